@@ -1,0 +1,28 @@
+/* The unchecked arguments of a call, in the order of the op's parameters. Typed structs, by-name
+ * lists and Python calls all become this. */
+#ifndef OW_CORE_ARGS_H
+#define OW_CORE_ARGS_H
+
+#include "core/op.h"
+
+typedef struct ow_args {
+    const ow_op *op;
+    int64_t threads;
+    int host_threads; /* see ow_thread_count */
+    opw_value value[OW_MAX_TENSORS + OW_MAX_ATTRS];
+} ow_args;
+
+/* No tensors; attributes at their defaults, or zero if they have none. */
+void ow_args_init(ow_args *args, const ow_op *op);
+
+/* From an opw_<op>_args of any release. */
+opw_status ow_args_from_struct(ow_args *args, const ow_op *op, const void *fields);
+
+opw_status ow_args_from_list(ow_args *args, const ow_op *op, const opw_arg *list, size_t count);
+
+/* Checks the leading size of a public struct. One from a newer header passes if the fields that
+ * this library does not know are zero. */
+opw_status ow_check_struct_size(const void *fields, size_t least, size_t known, const char *op,
+                                const char *name);
+
+#endif

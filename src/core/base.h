@@ -1,0 +1,56 @@
+/* Compiler attributes and integer helpers. */
+#ifndef OW_CORE_BASE_H
+#define OW_CORE_BASE_H
+
+#include <opwright/core.h>
+
+_Static_assert(sizeof(void *) == 8, "Opwright needs a 64-bit target");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Opwright needs a little-endian target");
+
+/* For bodies that constant arguments specialise. */
+#define OW_INLINE static inline __attribute__((always_inline))
+#define OW_PRINTF(format_at, values_at) __attribute__((format(printf, format_at, values_at)))
+
+/* Before a loop with a small constant trip count, so that the arrays it indexes are registers. */
+#if defined(__clang__)
+#define OW_UNROLL _Pragma("unroll")
+#else
+#define OW_UNROLL _Pragma("GCC unroll 32")
+#endif
+
+#define OW_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
+
+enum { OW_CACHE_LINE = 64 };
+
+static inline int64_t ow_min(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+
+static inline int64_t ow_max(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+
+static inline int64_t ow_abs(int64_t a) {
+    return a < 0 ? -a : a;
+}
+
+/* The next three take a >= 0 and b > 0. */
+static inline int64_t ow_ceil_div(int64_t a, int64_t b) {
+    return a / b + (a % b != 0);
+}
+
+static inline int64_t ow_round_up(int64_t a, int64_t b) {
+    return ow_ceil_div(a, b) * b;
+}
+
+/* Where part i starts when a items are cut into b parts whose sizes differ by at most one. */
+static inline int64_t ow_part_start(int64_t a, int64_t b, int64_t i) {
+    return i * (a / b) + ow_min(i, a % b);
+}
+
+/* Prefetches into L2. The address is an integer because it may lie outside any object. */
+static inline void ow_prefetch(uintptr_t address) {
+    __builtin_prefetch((const void *)address, 0, 2); // NOLINT(performance-no-int-to-ptr)
+}
+
+#endif

@@ -1,0 +1,46 @@
+/* The checked arguments of a call, and the three steps that check them. */
+#ifndef OW_CORE_CALL_H
+#define OW_CORE_CALL_H
+
+#include "core/args.h"
+#include "core/text.h"
+#include "core/view.h"
+
+struct ow_call {
+    const ow_op *op;
+    opw_dtype dtype;              /* of the declared `data_type`: it selects the kernel */
+    uint64_t present;             /* a bit per tensor */
+    opw_value attr[OW_MAX_ATTRS]; /* a string points into the declared choices */
+    int64_t symbol[OW_MAX_SYMBOLS];
+    ow_view tensor[OW_MAX_TENSORS];
+};
+
+/* NULL if absent. */
+static inline const ow_view *ow_call_tensor(const ow_call *call, int index) {
+    return call->present >> index & 1 ? &call->tensor[index] : NULL;
+}
+
+/* Whether a tensor given for a parameter with `packed_by` is in packed form. */
+static inline bool ow_is_packed(const ow_view *view) {
+    return view->dtype == OPW_UINT8 && view->rank == 1;
+}
+
+/* Step 1: attributes and inputs, from which the shapes of the outputs follow. */
+opw_status ow_call_take_inputs(ow_call *call, const ow_args *args, ow_shapes *shapes);
+
+/* Step 2: the outputs. */
+opw_status ow_call_take_outputs(ow_call *call, const ow_args *args, const ow_shapes *shapes);
+
+/* Steps 1 and 2. */
+opw_status ow_call_init(ow_call *call, const ow_args *args);
+
+/* Step 3, the only one that needs data: pointers, overlaps and the op's own check of values. */
+opw_status ow_call_check_data(const ow_call *call);
+
+/* "int8[2,3]", and ":[1,2]" after it unless the strides are row-major. */
+void ow_text_add_view(ow_text *text, const ow_view *view);
+
+/* "op name=value ...": a problem line that opwright-bench can replay. */
+void ow_text_add_call(ow_text *text, const ow_call *call);
+
+#endif

@@ -1,0 +1,49 @@
+/* The floating-point mode of this thread: rounding, flushing of subnormals, and traps.
+ * Ops run in the default mode on every thread, whatever the caller has set. */
+#ifndef OW_CORE_FP_MODE_H
+#define OW_CORE_FP_MODE_H
+
+#include "core/base.h"
+
+typedef uint64_t ow_fp_mode;
+
+#if defined(__x86_64__)
+
+#define OW_FP_DEFAULT ((ow_fp_mode)0x1f80)
+
+static inline ow_fp_mode ow_fp_mode_get(void) {
+    uint32_t mxcsr;
+    __asm__ volatile("stmxcsr %0" : "=m"(mxcsr));
+    return mxcsr & ~0x3fu; /* less the exception flags */
+}
+
+static inline void ow_fp_mode_write(ow_fp_mode mode) {
+    const uint32_t mxcsr = (uint32_t)mode;
+    __asm__ volatile("ldmxcsr %0" : : "m"(mxcsr) : "memory");
+}
+
+#else
+
+#include <fenv.h>
+
+#define OW_FP_DEFAULT ((ow_fp_mode)FE_TONEAREST)
+
+static inline ow_fp_mode ow_fp_mode_get(void) {
+    return (ow_fp_mode)fegetround();
+}
+
+static inline void ow_fp_mode_write(ow_fp_mode mode) {
+    fesetround((int)mode);
+}
+
+#endif
+
+/* Returns the mode that was in force. */
+static inline ow_fp_mode ow_fp_mode_set(ow_fp_mode mode) {
+    const ow_fp_mode before = ow_fp_mode_get();
+    if (before != mode)
+        ow_fp_mode_write(mode);
+    return before;
+}
+
+#endif

@@ -1,0 +1,114 @@
+/* An op's declaration as a table. The generator writes the tables; the core, the Python extension
+ * and the tools walk them. */
+#ifndef OW_CORE_OP_H
+#define OW_CORE_OP_H
+
+#include <opwright/by_name.h>
+
+#include "core/base.h"
+
+/* The generator holds declarations to these. */
+enum { OW_MAX_TENSORS = 48, OW_MAX_ATTRS = 16, OW_MAX_SYMBOLS = 16 };
+
+typedef struct ow_call ow_call;
+typedef struct ow_shapes ow_shapes;
+typedef struct ow_team ow_team;
+
+typedef struct ow_axis_rule {
+    enum { OW_AXIS_CONSTANT, OW_AXIS_SYMBOL, OW_AXIS_ATTR } kind;
+    int64_t value; /* the size, or the index of the symbol or attribute */
+} ow_axis_rule;
+
+/* A shape such as [..., k]. "..." is the op's batch: any axes, the same wherever it stands. */
+typedef struct ow_pattern {
+    const char *text;
+    bool has_batch;
+    int rank; /* after the batch */
+    const ow_axis_rule *axes;
+} ow_pattern;
+
+typedef struct ow_param {
+    opw_param_info info;
+    size_t offset, size; /* of its field in the public argument struct */
+
+    /* Tensors. */
+    const struct ow_param *dtype_like; /* a tensor or a dtype attribute */
+    const struct ow_param *shape_like;
+    const ow_pattern *pattern;         /* without either shape rule, the op's `infer` decides */
+    const struct ow_param *may_alias;  /* an input that may be this very output */
+    const char *packed_by;             /* the op whose uint8 vector may stand for this input */
+    bool packed_only;
+    bool keeps_layout;       /* a binding allocates this output in the axis order of shape_like */
+    const char *gradient_of; /* in a backward op: a tensor of the forward op */
+    double tolerance;        /* of an output, as a share of its largest magnitude; 0 is exact */
+    double sample_low, sample_high; /* the range of test data; both 0 for the dtype's own */
+
+    /* Numeric attributes. */
+    double min, max;
+} ow_param;
+
+typedef struct ow_symbol {
+    const char *name;
+    int64_t max;
+} ow_symbol;
+
+/* The instruction whose peak bounds an op. */
+typedef enum ow_unit { OW_UNIT_NONE, OW_UNIT_INT8, OW_UNIT_FLOAT32 } ow_unit;
+
+typedef struct ow_bench {
+    const char *const *params; /* what the numbers of a short problem line mean; ends with NULL */
+    const char *const *cases;  /* problem lines; ends with NULL */
+    const char *rows;          /* the symbol or "..." along which results are independent */
+    ow_unit unit;
+    double (*operations)(const ow_call *call);
+} ow_bench;
+
+typedef struct ow_op {
+    opw_op_info info;
+    const ow_param *params; /* inputs, outputs, attributes */
+    const ow_param *data_type;
+    const ow_symbol *symbols;
+    int symbol_count;
+    const char *const *ignored_legacy_attrs; /* ends with NULL */
+    const uint8_t *call_order;               /* the inputs and attributes as Python takes them */
+    int positional_count;
+
+    /* Optional: shape rules that patterns cannot express. */
+    opw_status (*infer)(const ow_call *call, ow_shapes *shapes);
+    /* Optional: checks the values in tensors, before anything is written. */
+    opw_status (*check)(const ow_call *call);
+    /* Chooses kernel, tiling and workspace from plan->call, whose data must not be read. */
+    void (*plan)(opw_plan *plan);
+    /* Neither fails nor allocates. */
+    void (*run)(const opw_plan *plan, const ow_call *call, const ow_team *team);
+    opw_status (*reference)(const ow_call *call);
+
+    ow_bench bench;
+} ow_op;
+
+/* Generated. Ends with NULL. */
+extern const ow_op *const ow_registry[];
+
+/* Under its current or legacy name. NULL, with an error, if there is none. */
+const ow_op *ow_op_find(const char *name);
+
+/* Under its current or legacy name, else NULL. */
+const ow_param *ow_param_find(const ow_op *op, const char *name);
+
+static inline int ow_tensor_count(const ow_op *op) {
+    return op->info.input_count + op->info.output_count;
+}
+
+static inline int ow_param_count(const ow_op *op) {
+    return ow_tensor_count(op) + op->info.attr_count;
+}
+
+static inline int ow_param_index(const ow_op *op, const ow_param *param) {
+    return (int)(param - op->params);
+}
+
+static inline bool ow_param_is(const ow_param *param, uint32_t any_of_flags) {
+    return param->info.flags & any_of_flags;
+}
+
+#endif

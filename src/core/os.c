@@ -1,0 +1,25 @@
+#include "core/os.h"
+
+#include <time.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+double ow_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+void ow_advise_huge_pages(void *data, int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    enum { HUGE_PAGE = 2 << 20 };
+    const int64_t head = (int64_t)(-(uintptr_t)data % HUGE_PAGE);
+    const int64_t pages = (bytes - head) / HUGE_PAGE;
+    if (pages > 0)
+        madvise((char *)data + head, (size_t)(pages * HUGE_PAGE), MADV_HUGEPAGE);
+#else
+    (void)data;
+    (void)bytes;
+#endif
+}

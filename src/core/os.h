@@ -1,0 +1,14 @@
+/* What the library asks of the operating system, beyond threads. */
+#ifndef OW_CORE_OS_H
+#define OW_CORE_OS_H
+
+#include "core/base.h"
+
+/* Seconds on a clock that never goes back. */
+double ow_now(void);
+
+/* Asks that the untouched pages of a large range be huge ones, which spares page faults and TLB
+ * misses. Only a hint, which does not reach outside the range. */
+void ow_advise_huge_pages(void *data, int64_t bytes);
+
+#endif

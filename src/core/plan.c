@@ -1,0 +1,196 @@
+#include "core/plan.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "core/fp_mode.h"
+#include "core/os.h"
+#include "core/overlap.h"
+#include "core/status.h"
+#include "core/trace.h"
+
+/* ---- Planning ---- */
+
+static void choose_for(opw_plan *plan, int threads) {
+    plan->pool_size = plan->threads = threads;
+    plan->isa = OW_ISA_PORTABLE;
+    plan->shared_bytes = plan->scratch_bytes = 0;
+    plan->describe = NULL;
+    const ow_fp_mode callers_mode = ow_fp_mode_set(OW_FP_DEFAULT);
+    plan->call.op->plan(plan);
+    ow_fp_mode_set(callers_mode);
+    plan->shared_bytes = ow_round_up(plan->shared_bytes, OW_CACHE_LINE);
+    plan->scratch_bytes = ow_round_up(plan->scratch_bytes, OW_CACHE_LINE);
+}
+
+opw_status ow_plan_choose(opw_plan *plan, const ow_args *args) {
+    OW_TRY(ow_cpu_get(&plan->cpu, args->op->info.name));
+    choose_for(plan, ow_thread_count(args->threads, args->host_threads));
+    return OPW_OK;
+}
+
+size_t opw_plan_workspace_size(const opw_plan *plan) {
+    const int64_t bytes = plan ? plan->shared_bytes + plan->threads * plan->scratch_bytes : 0;
+    return bytes ? (size_t)bytes + OW_CACHE_LINE - 1 : 0;
+}
+
+void ow_text_add_kernel(ow_text *text, const opw_plan *plan) {
+    ow_text_add(text, "%s_%s", plan->kernel, ow_isa_name(plan->isa));
+}
+
+void ow_text_add_tiling(ow_text *text, const opw_plan *plan) {
+    if (plan->describe) {
+        plan->describe(plan, text);
+        ow_text_add(text, ", ");
+    }
+    ow_text_add(text, "%d thread%s", plan->threads, plan->threads == 1 ? "" : "s");
+}
+
+const char *opw_plan_kernel(const opw_plan *plan) {
+    return plan ? plan->kernel_name : "";
+}
+
+size_t opw_plan_tiling(const opw_plan *plan, char *buffer, size_t size) {
+    ow_text text = ow_text_in(buffer, buffer ? size : 0);
+    if (plan)
+        ow_text_add_tiling(&text, plan);
+    return text.length;
+}
+
+void opw_plan_destroy(opw_plan *plan) {
+    free(plan);
+}
+
+/* ---- Running ---- */
+
+static void launch(const opw_plan *plan, const ow_call *call, const opw_exec *exec, int threads) {
+    char *memory = opw_plan_workspace_size(plan) ? exec->workspace : NULL;
+    if (memory)
+        memory += -(uintptr_t)memory % OW_CACHE_LINE;
+    const ow_team team = {
+        .threads = (int)ow_min(plan->threads, threads),
+        .pool_size = threads,
+        .parallel_for = exec->parallel_for,
+        .pool = exec->pool,
+        .shared = memory,
+        .scratch = memory ? memory + plan->shared_bytes : NULL,
+        .scratch_stride = plan->scratch_bytes,
+    };
+    const bool is_traced = ow_trace_is_on();
+    const ow_fp_mode callers_mode = ow_fp_mode_set(OW_FP_DEFAULT);
+    const double start = is_traced ? ow_now() : 0;
+    call->op->run(plan, call, &team);
+    if (is_traced)
+        ow_trace(plan, ow_now() - start);
+    ow_fp_mode_set(callers_mode);
+}
+
+opw_status ow_plan_execute(opw_plan *plan, const ow_args *args) {
+    OW_TRY(ow_plan_choose(plan, args));
+    OW_TRY(ow_call_check_data(&plan->call));
+    opw_exec exec = opw_exec_defaults();
+    exec.workspace_size = opw_plan_workspace_size(plan);
+    if (exec.workspace_size) {
+        exec.workspace = malloc(exec.workspace_size);
+        if (!exec.workspace)
+            return ow_fail(OPW_ERROR_OUT_OF_MEMORY, args->op->info.name,
+                           "no memory for a workspace of %zu bytes", exec.workspace_size);
+    }
+    launch(plan, &plan->call, &exec, plan->pool_size);
+    free(exec.workspace);
+    return OPW_OK;
+}
+
+opw_status ow_call_reference(const ow_call *call) {
+    OW_TRY(ow_call_check_data(call));
+    const ow_fp_mode callers_mode = ow_fp_mode_set(OW_FP_DEFAULT);
+    const opw_status status = call->op->reference(call);
+    ow_fp_mode_set(callers_mode);
+    return status;
+}
+
+static void add_view_or_absent(ow_text *text, const ow_view *view) {
+    if (view)
+        ow_text_add_view(text, view);
+    else
+        ow_text_add(text, "absent");
+}
+
+static opw_status check_as_planned(const ow_call *planned, const ow_call *call) {
+    const ow_op *op = call->op;
+    for (int i = 0; i < ow_tensor_count(op); i++) {
+        const ow_view *was = ow_call_tensor(planned, i), *is = ow_call_tensor(call, i);
+        if (was && is ? ow_view_same_layout(was, is) : was == is)
+            continue;
+        ow_text text = ow_error_begin(op->info.name);
+        ow_text_add(&text, "`%s` was planned as ", op->params[i].info.name);
+        add_view_or_absent(&text, was);
+        ow_text_add(&text, " but is ");
+        add_view_or_absent(&text, is);
+        return OPW_ERROR_ARGUMENT;
+    }
+    for (int i = 0; i < op->info.attr_count; i++)
+        if (planned->attr[i].integer != call->attr[i].integer)
+            return ow_fail(OPW_ERROR_ARGUMENT, op->info.name, "`%s` is not what was planned",
+                           op->params[ow_tensor_count(op) + i].info.name);
+    return OPW_OK;
+}
+
+static opw_status take_exec(opw_exec *exec, const opw_exec *given, const char *op) {
+    *exec = opw_exec_defaults();
+    if (!given)
+        return OPW_OK;
+    OW_TRY(ow_check_struct_size(given, sizeof given->size, sizeof *exec, op, "exec"));
+    memcpy(exec, given, given->size < sizeof *exec ? given->size / 8 * 8 : sizeof *exec);
+    if (exec->threads < 0)
+        return ow_fail(OPW_ERROR_ARGUMENT, op, "`exec.threads` must be at least 0, got %" PRId64,
+                       exec->threads);
+    if (exec->stream)
+        return ow_fail(OPW_ERROR_DEVICE, op, "`exec.stream` must be NULL on the CPU");
+    if (!exec->workspace)
+        exec->workspace_size = 0;
+    return OPW_OK;
+}
+
+static opw_status check_workspace(const opw_plan *plan, const ow_call *call, const opw_exec *exec) {
+    const ow_op *op = call->op;
+    const int64_t needed = (int64_t)opw_plan_workspace_size(plan);
+    if (exec->workspace_size < (size_t)needed)
+        return ow_fail(OPW_ERROR_ARGUMENT, op->info.name,
+                       "`exec.workspace` must have %" PRId64 " bytes, got %zu", needed,
+                       exec->workspace_size);
+    const ow_view workspace = {exec->workspace, OPW_UINT8, 1, needed, {needed}, {1}};
+    for (int i = 0; i < ow_tensor_count(op); i++)
+        if (ow_call_tensor(call, i) && !ow_param_is(&op->params[i], OPW_PARAM_SHAPE_ONLY) &&
+            ow_views_overlap(&workspace, &call->tensor[i]))
+            return ow_fail(OPW_ERROR_ARGUMENT, op->info.name, "`exec.workspace` overlaps `%s`",
+                           op->params[i].info.name);
+    return OPW_OK;
+}
+
+opw_status ow_plan_run(const opw_plan *plan, const ow_args *args, const opw_exec *given) {
+    const char *op = args->op->info.name;
+    if (!plan)
+        return ow_fail(OPW_ERROR_ARGUMENT, op, "`plan` is NULL");
+    if (plan->call.op != args->op)
+        return ow_fail(OPW_ERROR_ARGUMENT, op, "`plan` was made for %s", plan->call.op->info.name);
+    opw_exec exec;
+    opw_plan again;
+    OW_TRY(take_exec(&exec, given, op));
+    OW_TRY(ow_call_init(&again.call, args));
+    OW_TRY(check_as_planned(&plan->call, &again.call));
+    OW_TRY(ow_call_check_data(&again.call));
+
+    /* Another thread count wants another tiling, if that fits the workspace. */
+    const int64_t wish = exec.threads ? exec.threads : args->threads;
+    const int threads = wish ? ow_thread_count(wish, 0) : plan->pool_size;
+    if (threads != plan->pool_size) {
+        again.cpu = plan->cpu;
+        choose_for(&again, threads);
+        if (opw_plan_workspace_size(&again) <= exec.workspace_size)
+            plan = &again;
+    }
+    OW_TRY(check_workspace(plan, &again.call, &exec));
+    launch(plan, &again.call, &exec, threads);
+    return OPW_OK;
+}

@@ -1,0 +1,79 @@
+#include "core/trace.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "core/plan.h"
+
+void ow_text_add_view(ow_text *text, const ow_view *view) {
+    ow_text_add_dtype(text, view->dtype);
+    ow_text_add_dims(text, view->rank, view->shape);
+    int64_t strides[OPW_MAX_RANK], dense = 1;
+    bool is_dense = true;
+    for (int axis = view->rank - 1; axis >= 0; axis--) {
+        strides[axis] = view->stride[axis] / ow_max(ow_dtype_size(view->dtype), 1);
+        is_dense &= strides[axis] == dense;
+        dense *= ow_max(view->shape[axis], 1);
+    }
+    if (!is_dense) {
+        ow_text_add(text, ":");
+        ow_text_add_dims(text, view->rank, strides);
+    }
+}
+
+static void add_attr(ow_text *text, opw_kind kind, opw_value value) {
+    switch (kind) {
+    case OPW_KIND_INT: ow_text_add(text, "%" PRId64, value.integer); break;
+    case OPW_KIND_FLOAT: ow_text_add(text, "%.17g", value.real); break;
+    case OPW_KIND_BOOL: ow_text_add(text, "%s", value.integer ? "true" : "false"); break;
+    case OPW_KIND_STRING: ow_text_add(text, "%s", value.string); break;
+    default: ow_text_add_dtype(text, value.dtype); break;
+    }
+}
+
+void ow_text_add_call(ow_text *text, const ow_call *call) {
+    const ow_op *op = call->op;
+    const int tensors = ow_tensor_count(op);
+    ow_text_add(text, "%s", op->info.name);
+    for (int i = 0; i < ow_param_count(op); i++) {
+        if (i < op->info.input_count && !ow_call_tensor(call, i))
+            continue;
+        ow_text_add(text, " %s=", op->params[i].info.name);
+        if (i >= tensors)
+            add_attr(text, op->params[i].info.kind, call->attr[i - tensors]);
+        else if (ow_call_tensor(call, i))
+            ow_text_add_view(text, &call->tensor[i]);
+        else
+            ow_text_add(text, "none");
+    }
+}
+
+static bool is_on;
+
+static void read_environment(void) {
+    static const char *const off[] = {"", "0", "false", "no", "off"};
+    const char *value = getenv("OPWRIGHT_VERBOSE");
+    is_on = value != NULL;
+    for (int i = 0; is_on && i < OW_COUNT(off); i++)
+        is_on = strcasecmp(value, off[i]) != 0;
+}
+
+bool ow_trace_is_on(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_environment);
+    return is_on;
+}
+
+void ow_trace(const opw_plan *plan, double seconds) {
+    char line[4096];
+    ow_text text = ow_text_in(line, sizeof line);
+    ow_text_add_call(&text, &plan->call);
+    ow_text_add(&text, " threads=%d # ", plan->pool_size);
+    ow_text_add_kernel(&text, plan);
+    ow_text_add(&text, " | ");
+    ow_text_add_tiling(&text, plan);
+    fprintf(stderr, OW_TRACE_PREFIX " %s | %.4f ms\n", line, seconds * 1e3);
+}

@@ -1,0 +1,65 @@
+/* A checked tensor as the ops see it. */
+#ifndef OW_CORE_VIEW_H
+#define OW_CORE_VIEW_H
+
+#include "core/dtype.h"
+
+/* No tensor spans more bytes than this, so sums of a few offsets cannot overflow. */
+#define OW_MAX_BYTES (INT64_C(1) << 56)
+
+typedef struct ow_view {
+    char *data; /* the first element, at any alignment */
+    opw_dtype dtype;
+    int rank;
+    int64_t numel;
+    int64_t shape[OPW_MAX_RANK];
+    /* In bytes. A stride that is never taken (its axis has size 1, or the tensor is empty) is
+     * replaced by the one that a dense tensor would have. */
+    int64_t stride[OPW_MAX_RANK];
+} ow_view;
+
+/* Checks all of a tensor but its data pointer. `op` and `name` are for the message. */
+opw_status ow_view_init(ow_view *view, const opw_tensor *tensor, const char *op, const char *name);
+
+/* The byte offset of item `index` when axes [0, axes) are counted through in row-major order. */
+static inline int64_t ow_view_offset(const ow_view *view, int axes, int64_t index) {
+    if (axes == 0)
+        return 0;
+    int64_t offset = 0;
+    for (int axis = axes - 1; axis > 0; axis--) {
+        offset += index % view->shape[axis] * view->stride[axis];
+        index /= view->shape[axis];
+    }
+    return offset + index * view->stride[0];
+}
+
+/* Element `index` in row-major order. */
+static inline char *ow_view_element(const ow_view *view, int64_t index) {
+    return view->data + ow_view_offset(view, view->rank, index);
+}
+
+/* A tensor [..., columns] seen as a matrix. */
+static inline char *ow_view_row(const ow_view *view, int64_t row) {
+    return view->data + ow_view_offset(view, view->rank - 1, row);
+}
+
+static inline int64_t ow_view_column_stride(const ow_view *view) {
+    return view->stride[view->rank - 1];
+}
+
+static inline bool ow_view_rows_are_dense(const ow_view *view) {
+    return ow_view_column_stride(view) == ow_dtype_size(view->dtype);
+}
+
+static inline int64_t ow_view_bytes(const ow_view *view) {
+    return view->numel * ow_dtype_size(view->dtype);
+}
+
+/* Equal in dtype, shape and strides. */
+bool ow_view_same_layout(const ow_view *a, const ow_view *b);
+
+/* Copies `count` elements of `size` bytes (1, 2, 4 or 8). Strides are in bytes. */
+void ow_copy_strided(char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                     int64_t count, int64_t size);
+
+#endif

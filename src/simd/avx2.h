@@ -1,0 +1,81 @@
+/* The vector layer on AVX2 with FMA and F16C. */
+#ifndef OW_SIMD_AVX2_H
+#define OW_SIMD_AVX2_H
+
+#include <immintrin.h>
+
+#define OW_SIMD_NAME(name) name##_avx2
+
+enum { VF_LANES = 8 };
+typedef __m256 vf;
+typedef int32_t vi __attribute__((vector_size(32)));
+typedef uint32_t vu __attribute__((vector_size(32)));
+typedef __m256 vmask;
+
+OW_INLINE vf vf_splat(float value) {
+    return _mm256_set1_ps(value);
+}
+
+OW_INLINE vi vi_splat(int32_t value) {
+    return (vi)_mm256_set1_epi32(value);
+}
+
+OW_INLINE vf vf_fma(vf a, vf b, vf c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+OW_INLINE vmask vf_greater(vf a, vf b) {
+    return _mm256_cmp_ps(a, b, _CMP_GT_OQ);
+}
+
+OW_INLINE vmask vf_is_nan(vf value) {
+    return _mm256_cmp_ps(value, value, _CMP_UNORD_Q);
+}
+
+OW_INLINE vf vf_select(vmask mask, vf if_set, vf if_clear) {
+    return _mm256_blendv_ps(if_clear, if_set, mask);
+}
+
+OW_INLINE vf vf_unify_nan(vf value) {
+    return vf_select(vf_is_nan(value), (vf)vi_splat(OW_F32_NAN), value);
+}
+
+OW_INLINE vi vi_max(vi a, vi b) {
+    return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b);
+}
+
+OW_INLINE vi vf_round(vf value) {
+    return (vi)_mm256_cvtps_epi32(value);
+}
+
+OW_INLINE vf vf_load(const void *from, opw_dtype dtype) {
+    if (dtype == OPW_FLOAT32)
+        return (vf)_mm256_loadu_si256(from);
+    const __m128i halves = _mm_loadu_si128(from);
+    if (dtype == OPW_FLOAT16)
+        return _mm256_cvtph_ps(halves);
+    return (vf)((vu)_mm256_cvtepu16_epi32(halves) << 16);
+}
+
+/* Lanes that fit an int16, side by side. */
+OW_INLINE __m128i vi_narrow(vi value) {
+    return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value),
+                           _mm256_extracti128_si256((__m256i)value, 1));
+}
+
+OW_INLINE void vf_store(void *to, opw_dtype dtype, vf value) {
+    const vu bits = (vu)vf_unify_nan(value);
+    if (dtype == OPW_FLOAT32)
+        _mm256_storeu_si256(to, (__m256i)value);
+    else if (dtype == OPW_FLOAT16)
+        _mm_storeu_si128(to, _mm256_cvtps_ph((vf)bits, _MM_FROUND_TO_NEAREST_INT));
+    else
+        _mm_storeu_si128(to, vi_narrow((vi)(bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+}
+
+OW_INLINE void vi_store_int8(int8_t *to, vi value) {
+    const __m128i words = vi_narrow(value), bytes = _mm_packs_epi16(words, words);
+    memcpy(to, &bytes, VF_LANES);
+}
+
+#endif

@@ -1,0 +1,73 @@
+/* The vector layer. A file named *.simd.c is compiled once per vector ISA against this header.
+ *
+ * `vf` is VF_LANES floats and `vi` as many int32; C's operators work on both, and a cast between
+ * them keeps the bits. Each ISA's header supplies:
+ *
+ *   vf_splat, vi_splat      one value in every lane
+ *   vf_load, vf_store       VF_LANES elements of f32, bf16 or f16, converted as core/half.h says
+ *   vf_fma(a, b, c)         a * b + c, rounded once where the ISA can
+ *   vf_greater, vf_is_nan   a `vmask`, for vf_select(mask, if_set, if_clear)
+ *   vf_round                to the nearest int32, ties to even, for |x| < 2^22
+ *   vi_max, vi_store_int8
+ *
+ * Nothing asks for alignment. A dtype should be a constant, so that its branches fold away. */
+#ifndef OW_SIMD_SIMD_H
+#define OW_SIMD_SIMD_H
+
+#include "core/dtype.h"
+#include "core/half.h"
+
+#if defined(__AVX512F__)
+#include "simd/avx512.h"
+#elif defined(__AVX2__)
+#include "simd/avx2.h"
+#else
+#include "simd/portable.h"
+#endif
+
+/* The first `count` lanes, count in [0, VF_LANES]. Other lanes load as 0, and the memory behind
+ * them is not touched. An ISA with masks brings its own. */
+#ifndef OW_SIMD_HAS_MASKS
+
+OW_INLINE vf vf_load_part(const void *from, opw_dtype dtype, int64_t count) {
+    char lanes[sizeof(vf)] = {0};
+    memcpy(lanes, from, (size_t)count * opw_dtype_size(dtype));
+    return vf_load(lanes, dtype);
+}
+
+OW_INLINE void vf_store_part(void *to, opw_dtype dtype, vf value, int64_t count) {
+    char lanes[sizeof(vf)];
+    vf_store(lanes, dtype, value);
+    memcpy(to, lanes, (size_t)count * opw_dtype_size(dtype));
+}
+
+OW_INLINE void vi_store_int8_part(int8_t *to, vi value, int64_t count) {
+    int8_t lanes[VF_LANES];
+    vi_store_int8(lanes, value);
+    memcpy(to, lanes, (size_t)count);
+}
+
+#endif
+
+OW_INLINE vf vi_to_float(vi value) {
+    return __builtin_convertvector(value, vf);
+}
+
+OW_INLINE vi vi_load(const void *from) {
+    vi value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+OW_INLINE void vi_store(void *to, vi value) {
+    memcpy(to, &value, sizeof value);
+}
+
+OW_INLINE int32_t vi_reduce_max(vi value) {
+    int32_t largest = value[0];
+    for (int lane = 1; lane < VF_LANES; lane++)
+        largest = value[lane] > largest ? value[lane] : largest;
+    return largest;
+}
+
+#endif
