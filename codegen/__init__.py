@@ -1,0 +1,1 @@
+"""Turns the ops.yaml of each family into headers, descriptor tables, stubs and reference pages."""

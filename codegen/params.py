@@ -1,0 +1,164 @@
+"""Reads an op's attributes, inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from codegen import names
+from codegen.schema import BATCH, DTYPES, MAX_RANK, Attr, Op, Param, Tensor
+from codegen.source import Value
+
+_P = TypeVar("_P", bound=Param)
+
+_ATTR_FIELDS = {
+    "int": ("min", "max"),
+    "float": ("min", "max"),
+    "bool": (),
+    "string": ("choices",),
+    "dtype": ("choices",),
+}
+_INPUT_FLAGS = ("optional", "in_place", "packed_only")
+_OUTPUT_FLAGS = ("optional", "intermediate", "keeps_layout")
+
+
+def find(value: Value, candidates: Iterable[_P], what: str) -> _P:
+    """The candidate that `value` names."""
+    by_name = {param.name: param for param in candidates}
+    return by_name[value.choice(by_name, what)]
+
+
+def new_name(op: Op, key: Value) -> str:
+    name = names.identifier(key, names.RESERVED_PARAMS)
+    for param in op.params:
+        if param.name == name:
+            key.fail(f"duplicate `{name}`; the first is at {param.source.where}")
+    return name
+
+
+def _dtype_list(value: Value) -> tuple[str, ...]:
+    items = value.unique_items() if value.is_list else [value]
+    if not items:
+        value.fail("expected at least one dtype")
+    return tuple(item.choice(DTYPES, "a dtype") for item in items)
+
+
+def _read_default(attr: Attr, value: Value) -> int | float | bool | str:
+    if attr.type == "bool":
+        return value.boolean()
+    if attr.type in ("string", "dtype"):
+        return value.choice(attr.choices, f"one of the choices of `{attr.name}`")
+    number = value.integer() if attr.type == "int" else value.real()
+    if not attr.min <= number <= attr.max:
+        value.fail(f"the default {number} is outside [{attr.min}, {attr.max}]")
+    return number
+
+
+def read_attr(op: Op, key: Value, entry: Value) -> Attr:
+    common = ("default", "since")
+    kind = entry.fields(("type", "doc"), (*common, "min", "max", "choices"))["type"]
+    extra = _ATTR_FIELDS[kind.choice(_ATTR_FIELDS, "an attribute type")]
+    required = ("type", "doc", *(extra if "choices" in extra else ()))
+    fields = entry.fields(required, (*common, *extra))
+    attr = Attr(name=new_name(op, key), source=key, doc=fields["doc"].text(), type=kind.text())
+    if attr.type == "dtype":
+        attr.choices = _dtype_list(fields["choices"])
+    elif attr.type == "string":
+        attr.choices = tuple(item.text() for item in fields["choices"].unique_items())
+    for bound in ("min", "max"):
+        if bound in fields:
+            setattr(attr, bound, fields[bound].real())
+    if "default" in fields:
+        attr.default = _read_default(attr, fields["default"])
+    _read_since(attr, fields)
+    return attr
+
+
+def _read_since(param: Tensor | Attr, fields: dict[str, Value]) -> None:
+    if "since" in fields:
+        param.since = fields["since"].integer()
+        if param.since > 1 and not param.optional:
+            fields["since"].fail(f"`{param.name}` is added later, so it must be optional")
+
+
+def _model(value: Value, candidates: Iterable[_P], what: str) -> _P | None:
+    """The x of "like x"; None if `value` does not read so."""
+    if value.is_list or not value.text().startswith("like "):
+        return None
+    by_name = {param.name: param for param in candidates}
+    name = value.text().removeprefix("like ").strip()
+    if name not in by_name:
+        value.fail(f"`{name}` is not {what}; expected one of: {', '.join(by_name) or 'none'}")
+    return by_name[name]
+
+
+def _required_inputs(op: Op) -> list[Tensor]:
+    return [tensor for tensor in op.inputs if not tensor.optional and not tensor.packed_by]
+
+
+def _read_dtype(op: Op, tensor: Tensor, value: Value) -> None:
+    models: list[Tensor | Attr] = [*_required_inputs(op), *(a for a in op.attrs if a.type == "dtype")]
+    model = tensor.dtype_like = _model(value, models, "an earlier required input or a dtype attribute")
+    if model:
+        tensor.dtypes = model.choices if isinstance(model, Attr) else model.dtypes
+    else:
+        tensor.dtypes = _dtype_list(value)
+    if tensor.is_output and not model and len(tensor.dtypes) > 1:
+        value.fail('an output needs one dtype, or "like" an input or attribute')
+
+
+def _read_axis(op: Op, value: Value, position: int) -> str | int:
+    text = value.text()
+    if text == BATCH:
+        return text if position == 0 else value.fail('"..." must come first')
+    if text.isdecimal():
+        return value.integer()
+    name = names.identifier(value)
+    for attr in op.attrs:
+        if attr.name == name and (attr.type != "int" or attr.min < 0):
+            value.fail(f"`{name}` gives a size, so it must be an int with `min` of 0 or more")
+    return name
+
+
+def _read_shape(op: Op, tensor: Tensor, value: Value) -> None:
+    tensor.shape_like = _model(value, _required_inputs(op), "an earlier required input")
+    if not tensor.shape_like:
+        if not value.is_list:
+            value.fail('expected a list of axes, or "like" an input')
+        tensor.pattern = tuple(_read_axis(op, axis, i) for i, axis in enumerate(value.items()))
+        if len(tensor.pattern) > MAX_RANK:
+            value.fail(f"a tensor has at most {MAX_RANK} axes")
+
+
+def _read_sample(value: Value) -> tuple[float, float]:
+    bounds = [item.real() for item in value.items()]
+    if len(bounds) != 2 or bounds[0] > bounds[1]:
+        value.fail("expected [low, high]")
+    return bounds[0], bounds[1]
+
+
+def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
+    flags = _OUTPUT_FLAGS if is_output else _INPUT_FLAGS
+    others = ("may_alias", "tolerance") if is_output else ("packed_by", "sample", "tolerance")
+    fields = entry.fields(("dtype", "doc"), ("shape", "since", *flags, *others))
+    doc = fields["doc"].text()
+    tensor = Tensor(name=new_name(op, key), source=key, doc=doc, is_output=is_output)
+    _read_dtype(op, tensor, fields["dtype"])
+    if "shape" in fields:
+        _read_shape(op, tensor, fields["shape"])
+    for flag in flags:
+        setattr(tensor, flag, flag in fields and fields[flag].boolean())
+    tensor.optional |= tensor.intermediate
+    tensor.packed_by = fields.get("packed_by")
+    if "may_alias" in fields:
+        tensor.may_alias = find(fields["may_alias"], op.inputs, "an input")
+    if "tolerance" in fields:
+        tensor.tolerance = fields["tolerance"].real()
+    if "sample" in fields:
+        tensor.sample = _read_sample(fields["sample"])
+    if tensor.packed_only and not tensor.packed_by:
+        fields["packed_only"].fail("`packed_only` needs `packed_by`")
+    if tensor.keeps_layout and not tensor.shape_like:
+        fields["keeps_layout"].fail('`keeps_layout` needs a shape "like" an input')
+    _read_since(tensor, fields)
+    return tensor

@@ -1,0 +1,94 @@
+"""Reads and checks every family."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from codegen import names, rules
+from codegen.backward import read_backward
+from codegen.legacy import read_legacy
+from codegen.params import read_attr, read_tensor
+from codegen.schema import Family, Op
+from codegen.source import SchemaError, Value, load
+
+_RESERVED_FAMILIES = ("by_name", "core", "ops", "opwright")
+
+
+def read_families(root: Path) -> list[Family]:
+    """Raises one SchemaError that lists the first mistake of each op."""
+    errors: list[SchemaError] = []
+    families = []
+    for path in sorted(root.glob("src/ops/*/ops.yaml")):
+        try:
+            families.append(_read_family(load(root, path.relative_to(root)), errors))
+        except SchemaError as error:
+            errors.append(error)
+    if errors:
+        raise SchemaError("\n".join(map(str, errors)))
+    _check_across_ops([op for family in families for op in family.ops])
+    return families
+
+
+def _read_family(file: Value, errors: list[SchemaError]) -> Family:
+    name = file.path.parent.name
+    if name in _RESERVED_FAMILIES or not (name.isascii() and name.isidentifier()):
+        file.fail(f"a family cannot be called `{name}`")
+    fields = file.fields(("doc", "ops"), ("declarations",))
+    declarations = fields["declarations"].text() if "declarations" in fields else ""
+    family = Family(name=name, doc=fields["doc"].text(), declarations=declarations, ops=[])
+    for key, entry in fields["ops"].pairs():
+        try:
+            op = _read_op(key, entry)
+        except SchemaError as error:
+            errors.append(error)
+        else:
+            family.ops += [op, op.backward] if op.backward else [op]
+    return family
+
+
+def _read_op(key: Value, entry: Value) -> Op:
+    fields = entry.fields(
+        ("inputs", "outputs", *rules.REQUIRED), ("attrs", "legacy", "backward", *rules.OPTIONAL)
+    )
+    op = Op(name=names.op_name(key), source=key, doc=fields["doc"].text())
+    for name, value in fields["attrs"].pairs() if "attrs" in fields else ():
+        op.attrs.append(read_attr(op, name, value))
+    for name, value in fields["inputs"].pairs():
+        op.inputs.append(read_tensor(op, name, value, is_output=False))
+    for name, value in fields["outputs"].pairs():
+        op.outputs.append(read_tensor(op, name, value, is_output=True))
+    if not op.results:
+        fields["outputs"].fail("expected at least one output that is not intermediate")
+    for param in [*op.inputs, *op.attrs]:
+        if param.name == "out":
+            param.source.fail("`out` is the keyword for an op's result; only an output can have it")
+    rules.read_shared_fields(op, fields)
+    if "legacy" in fields:
+        read_legacy(op, fields["legacy"])
+    if "backward" in fields:
+        op.backward = read_backward(op, fields["backward"])
+    return op
+
+
+def _check_across_ops(ops: list[Op]) -> None:
+    taken: dict[str, Value] = {}
+    for op in ops:
+        if op.legacy and op.legacy.text() == op.name:
+            op.legacy.fail(f"`{op.name}` is mapped to itself; list only names that changed")
+        for value in filter(None, (op.source, op.legacy)):
+            if (first := taken.setdefault(value.text(), value)) is not value:
+                value.fail(f"duplicate op `{value.text()}`; the first is at {first.where}")
+
+    current = [op.name for op in ops]
+    packers = [
+        op.name
+        for op in ops
+        if len(op.inputs) == 1 and [tensor.dtypes for tensor in op.outputs] == [("uint8",)]
+    ]
+    for op in ops:
+        stem, _, suffix = op.name.rpartition("_")
+        if suffix in names.SUFFIXES and stem in current:
+            op.source.fail(f"opw_{op.name} is already part of the API of `{stem}`")
+        for tensor in op.inputs:
+            if tensor.packed_by:
+                tensor.packed_by.choice(packers, "an op from one tensor to uint8")

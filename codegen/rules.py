@@ -1,0 +1,130 @@
+"""Reads the fields that forward and backward ops share, once the op has its parameters."""
+
+from __future__ import annotations
+
+import ast
+
+from codegen import names, schema
+from codegen.params import find
+from codegen.schema import BATCH, Attr, Bench, Op, Tensor
+from codegen.source import Value, one_of
+
+REQUIRED = ("doc", "data_type", "bench")
+OPTIONAL = ("limits", "infer", "check", "cost", "signature")
+
+_OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+
+
+def read_shared_fields(op: Op, fields: dict[str, Value]) -> None:
+    selectors: list[Tensor | Attr] = [
+        *(tensor for tensor in op.inputs if not tensor.optional),
+        *(attr for attr in op.attrs if attr.type == "dtype"),
+    ]
+    op.data_type = find(fields["data_type"], selectors, "a required input or a dtype attribute")
+    for hook in ("infer", "check"):
+        if hook in fields:
+            setattr(op, hook, names.identifier(fields[hook]))
+    if "limits" in fields:
+        for key, limit in fields["limits"].pairs():
+            op.limits[key.choice(op.symbols, "a symbol of the shapes")] = limit.integer()
+    if "cost" in fields:
+        cost = fields["cost"].fields(("operations",), ("unit",))
+        op.operations = _c_expression(op, cost["operations"])
+        if "unit" in cost:
+            op.unit = cost["unit"].choice(("int8", "float32"), "a unit")
+    _read_signature(op, fields.get("signature"))
+    _read_bench(op, fields["bench"])
+    _check_sizes(op)
+    _check_shapes(op)
+
+
+def _c_expression(op: Op, value: Value) -> str:
+    known = [*op.symbols, *(attr.name for attr in op.attrs if attr.type == "int")]
+    tensors = [tensor.name for tensor in op.tensors if not tensor.optional]
+
+    def translate(node: ast.expr) -> str:
+        match node:
+            case ast.Constant(int() | float() as number):
+                return repr(float(number))
+            case ast.Name(name) if name in known:
+                return f"(double)op.{name}"
+            case ast.Call(ast.Name("numel"), [ast.Name(name)], []) if name in tensors:
+                return f"(double)op.{name}->numel"
+            case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
+                return f"({translate(left)} {_OPERATORS[type(operator)]} {translate(right)})"
+        allowed = one_of([*known, *(f"numel({name})" for name in tensors)])
+        value.fail(f"cannot count with `{ast.unparse(node)}`; use numbers, + - * / and {allowed}")
+
+    try:
+        return translate(ast.parse(value.text(), mode="eval").body)
+    except SyntaxError:
+        value.fail(f"`{value.text()}` is no arithmetic expression")
+
+
+def _read_signature(op: Op, value: Value | None) -> None:
+    arguments: list[Tensor | Attr] = [*op.inputs, *op.attrs]
+    if value is None:
+        op.positional = sorted(arguments, key=lambda param: (param.since, param.optional))
+        return
+    listed = op.positional
+    for item in value.unique_items():
+        if item.text() == "*":
+            listed = op.keyword_only
+            continue
+        param = find(item, arguments, "an input or attribute")
+        if listed is op.positional and listed and listed[-1].optional and not param.optional:
+            item.fail(f"`{param.name}` is required, so it cannot follow `{listed[-1].name}`")
+        listed.append(param)
+    for param in arguments:
+        if param not in op.positional + op.keyword_only:
+            value.fail(f"`{param.name}` is missing from the signature")
+
+
+def _read_bench(op: Op, value: Value) -> None:
+    fields = value.fields(("params", "cases"), ("rows",))
+    has_batch = any(BATCH in (tensor.pattern or ()) for tensor in op.tensors)
+    sizes = [*([BATCH] if has_batch else []), *op.symbols]
+    allowed = [
+        *sizes,
+        *(attr.name for attr in op.attrs if attr.type == "int"),
+        *(f"layout {tensor.name}" for tensor in op.inputs),
+    ]
+    op.bench = Bench(
+        params=[item.choice(allowed, "a size or layout") for item in fields["params"].unique_items()],
+        cases=[item.text() for item in fields["cases"].unique_items()],
+        rows=fields["rows"].choice(sizes, "an axis") if "rows" in fields else None,
+    )
+    if not op.bench.cases:
+        fields["cases"].fail("expected at least one case")
+
+
+def _check_sizes(op: Op) -> None:
+    for what, count, most in (
+        ("tensors", len(op.tensors), schema.MAX_TENSORS),
+        ("outputs", len(op.outputs), schema.MAX_OUTPUTS),
+        ("attributes", len(op.attrs), schema.MAX_ATTRS),
+        ("symbols", len(op.symbols), schema.MAX_SYMBOLS),
+    ):
+        if count > most:
+            op.source.fail(f"`{op.name}` has {count} {what}; the core holds {most}")
+
+
+def _check_shapes(op: Op) -> None:
+    for tensor in op.tensors:
+        if tensor.name in op.symbols:
+            tensor.source.fail(f"`{tensor.name}` is both a tensor and a size in a shape")
+    if op.infer:
+        return
+    bound: set[str | int] = {attr.name for attr in op.attrs}
+    for tensor in op.inputs:
+        if not tensor.optional and not tensor.packed_by:
+            bound.update(tensor.pattern or ())
+    for tensor in op.tensors:
+        if tensor.pattern is None and not tensor.shape_like:
+            tensor.source.fail(f"`{tensor.name}` has no `shape`, and the op has no `infer`")
+        for axis in tensor.pattern or ():
+            if tensor.is_output and isinstance(axis, str) and axis not in bound:
+                tensor.source.fail(
+                    f"no required input gives `{axis}` in the shape of `{tensor.name}`, "
+                    "and the op has no `infer`"
+                )

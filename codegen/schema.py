@@ -1,0 +1,123 @@
+"""What a checked declaration holds. docs/adding-an-op.md describes the fields."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from codegen.source import Value
+
+FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
+DTYPES = (*FLOAT_DTYPES, "int8", "uint8", "int32", "int64")
+BATCH = "..."
+
+# The sizes of the core's tables: src/core/op.h and src/core/shapes.h.
+MAX_RANK = 8
+MAX_TENSORS = 48
+MAX_OUTPUTS = 24
+MAX_ATTRS = 16
+MAX_SYMBOLS = 16
+
+
+@dataclass(kw_only=True, eq=False)
+class Param:
+    name: str
+    source: Value
+    doc: str
+    legacy: str | None = None
+    since: int = 1
+
+
+@dataclass(kw_only=True, eq=False)
+class Attr(Param):
+    type: str
+    default: int | float | bool | str | None = None
+    choices: tuple[str, ...] = ()
+    min: float = -math.inf
+    max: float = math.inf
+
+    @property
+    def optional(self) -> bool:
+        return self.default is not None
+
+
+@dataclass(kw_only=True, eq=False)
+class Tensor(Param):
+    is_output: bool
+    dtypes: tuple[str, ...] = ()
+    dtype_like: Tensor | Attr | None = None
+    pattern: tuple[str | int, ...] | None = None
+    shape_like: Tensor | None = None
+    optional: bool = False
+    in_place: bool = False
+    intermediate: bool = False
+    shape_only: bool = False
+    may_alias: Tensor | None = None
+    keeps_layout: bool = False
+    packed_by: Value | None = None
+    packed_only: bool = False
+    gradient_of: str | None = None
+    tolerance: float = 0
+    sample: tuple[float, float] = (0, 0)
+
+    @property
+    def is_float(self) -> bool:
+        return all(dtype in FLOAT_DTYPES for dtype in self.dtypes)
+
+
+@dataclass(kw_only=True)
+class Bench:
+    params: list[str]
+    cases: list[str]
+    rows: str | None = None
+
+
+@dataclass(kw_only=True, eq=False)
+class Op:
+    name: str
+    source: Value
+    doc: str
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    attrs: list[Attr] = field(default_factory=list)
+    positional: list[Tensor | Attr] = field(default_factory=list)
+    keyword_only: list[Tensor | Attr] = field(default_factory=list)
+    data_type: Tensor | Attr | None = None
+    limits: dict[str, int] = field(default_factory=dict)
+    infer: str | None = None
+    check: str | None = None
+    unit: str = "none"
+    operations: str = "0"  # a C expression
+    bench: Bench | None = None
+    legacy: Value | None = None
+    ignored_attrs: list[str] = field(default_factory=list)
+    backward: Op | None = None
+    forward: Op | None = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.inputs + self.outputs
+
+    @property
+    def params(self) -> list[Tensor | Attr]:
+        return [*self.inputs, *self.outputs, *self.attrs]
+
+    @property
+    def results(self) -> list[Tensor]:
+        """The outputs that Python returns."""
+        return [tensor for tensor in self.outputs if not tensor.intermediate]
+
+    @property
+    def symbols(self) -> list[str]:
+        """The names in shape patterns that are not attributes, in order of appearance."""
+        taken = {BATCH, *(attr.name for attr in self.attrs)}
+        axes = (axis for tensor in self.tensors for axis in tensor.pattern or ())
+        return list(dict.fromkeys(a for a in axes if isinstance(a, str) and a not in taken))
+
+
+@dataclass(kw_only=True)
+class Family:
+    name: str
+    doc: str
+    declarations: str
+    ops: list[Op]

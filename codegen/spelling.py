@@ -1,0 +1,187 @@
+"""How the parts of a declaration are written in C, Python and prose. The templates call these."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+
+from codegen.schema import BATCH, Attr, Op, Tensor
+from codegen.source import one_of
+
+_C_TYPES = {
+    "int": "int64_t ",
+    "float": "double ",
+    "bool": "bool ",
+    "string": "const char *",
+    "dtype": "opw_dtype ",
+}
+_VALUE_MEMBERS = {
+    "int": "integer",
+    "float": "real",
+    "bool": "integer",
+    "string": "string",
+    "dtype": "dtype",
+}
+_ESCAPES = {ord("\\"): "\\\\", ord('"'): '\\"', ord("\n"): "\\n", ord("?"): "\\?"}
+
+# ---- C ----
+
+
+def c_string(text: str | None, indent: int = 0) -> str:
+    """A literal, in pieces of a line each if `indent` is given."""
+    if text is None:
+        return "NULL"
+    pieces = text.splitlines(keepends=True) if indent else [text]
+    return ("\n" + " " * indent).join(f'"{piece.translate(_ESCAPES)}"' for piece in pieces)
+
+
+def c_strings(texts: list[str] | tuple[str, ...]) -> str:
+    return f"(const char *const[]){{{', '.join([*map(c_string, texts), 'NULL'])}}}"
+
+
+def c_comment(text: str) -> str:
+    first, *rest = text.replace("*/", "* /").replace("/*", "/ *").splitlines()
+    return "\n".join([f"/* {first}", *(f" * {line}".rstrip() for line in rest)]) + " */"
+
+
+def c_real(number: float) -> str:
+    return repr(float(number)) if math.isfinite(number) else f"{'-' * (number < 0)}HUGE_VAL"
+
+
+def c_dtype(name: str) -> str:
+    return f"OPW_{name.upper()}"
+
+
+def c_type(attr: Attr) -> str:
+    return _C_TYPES[attr.type]
+
+
+def c_field(param: Tensor | Attr) -> str:
+    if isinstance(param, Tensor):
+        return f"const opw_tensor *{param.name}"
+    prefix = "OPW_FIELD " if param.type in ("bool", "dtype") else ""
+    return f"{prefix}{c_type(param)}{param.name}"
+
+
+def c_default(attr: Attr) -> str:
+    if attr.type == "dtype":
+        return c_dtype(str(attr.default))
+    if isinstance(attr.default, str):
+        return c_string(attr.default)
+    if isinstance(attr.default, float):
+        return c_real(attr.default)
+    return str(attr.default).lower()
+
+
+def c_member(attr: Attr) -> str:
+    return _VALUE_MEMBERS[attr.type]
+
+
+def c_flags(param: Tensor | Attr) -> str:
+    flags = ("is_output", "optional", "in_place", "intermediate", "shape_only")
+    set_flags = [flag.removeprefix("is_") for flag in flags if getattr(param, flag, False)]
+    return " | ".join(f"OPW_PARAM_{flag.upper()}" for flag in set_flags) or "0"
+
+
+def c_pattern(tensor: Tensor, op: Op) -> str:
+    def rule(axis: str | int) -> str:
+        if isinstance(axis, int):
+            return f"{{OW_AXIS_CONSTANT, {axis}}}"
+        if axis in op.symbols:
+            return f"{{OW_AXIS_SYMBOL, {op.symbols.index(axis)}}}"
+        return f"{{OW_AXIS_ATTR, {[attr.name for attr in op.attrs].index(axis)}}}"
+
+    pattern = tensor.pattern or ()
+    axes = [rule(axis) for axis in pattern if axis != BATCH]
+    rules = f"(const ow_axis_rule[]){{{', '.join(axes)}}}" if axes else "NULL"
+    has_batch = str(BATCH in pattern).lower()
+    return f"&(const ow_pattern){{{c_string(shape(tensor))}, {has_batch}, {len(axes)}, {rules}}}"
+
+
+def struct_order(op: Op) -> list[Tensor | Attr]:
+    """Parameters of a later release come last, so that older programs keep their offsets."""
+    return sorted(op.params, key=lambda param: param.since)
+
+
+# ---- Python ----
+
+
+def py_default(param: Tensor | Attr) -> str:
+    if isinstance(param, Tensor):
+        return "None"
+    return f'"{param.default}"' if isinstance(param.default, str) else repr(param.default)
+
+
+def takes_mask(op: Op) -> bool:
+    return any(tensor.optional for tensor in op.results)
+
+
+def signature(op: Op) -> str:
+    def spell(param: Tensor | Attr) -> str:
+        return f"{param.name}={py_default(param)}" if param.optional else param.name
+
+    keywords = [
+        *map(spell, op.keyword_only),
+        *(["out=None"] if len(op.results) == 1 else []),
+        *(["output_mask=None"] if takes_mask(op) else []),
+    ]
+    arguments = [*map(spell, op.positional), *(["*", *keywords] if keywords else [])]
+    results = ", ".join(tensor.name for tensor in op.results)
+    return f"{op.name}({', '.join(arguments)}) -> {results if len(op.results) == 1 else f'({results})'}"
+
+
+# ---- Prose ----
+
+
+def shape(tensor: Tensor) -> str:
+    if tensor.shape_like:
+        return f"like {tensor.shape_like.name}"
+    if tensor.pattern is None:
+        return "as described"
+    return f"[{', '.join(map(str, tensor.pattern))}]"
+
+
+def dtype(tensor: Tensor) -> str:
+    return f"like {tensor.dtype_like.name}" if tensor.dtype_like else one_of(tensor.dtypes)
+
+
+def allowed(attr: Attr) -> str:
+    if attr.choices:
+        return one_of(attr.choices)
+    bounds = ((">=", attr.min), ("<=", attr.max))
+    limits = " and ".join(f"{sign} {bound:g}" for sign, bound in bounds if math.isfinite(bound))
+    return f"{attr.type} {limits}".strip()
+
+
+def notes(param: Tensor | Attr) -> str:
+    """The parameter's own text, then what its flags mean."""
+    sentences = [" ".join(param.doc.split())]
+    if isinstance(param, Tensor):
+        packer = param.packed_by and param.packed_by.text()
+        alias = param.may_alias and param.may_alias.name
+        remarks = (
+            (param.optional and not param.intermediate, "Optional."),
+            (param.intermediate, "Optional; only the backward op needs it."),
+            (param.in_place, "Updated in place."),
+            (param.shape_only, "Only its shape and dtype are used."),
+            (packer, f"{'Must' if param.packed_only else 'May'} be the result of `{packer}`."),
+            (alias, f"May be `{alias}` itself."),
+        )
+        sentences += [remark for applies, remark in remarks if applies]
+    return " ".join(sentences)
+
+
+def described(param: Tensor | Attr) -> str:
+    """One line for a comment or docstring."""
+    if isinstance(param, Attr):
+        return f"{allowed(param)}. {notes(param)}"
+    rules = (dtype(param), shape(param))
+    return f"{rules[0] if rules[0] == rules[1] else ', shape '.join(rules)}. {notes(param)}"
+
+
+def wrap(text: str, width: int, hanging: int = 0) -> str:
+    return textwrap.fill(text, width, subsequent_indent=" " * hanging)
+
+
+def summary(op: Op) -> str:
+    return " ".join(op.doc.split("\n\n")[0].split())
