@@ -51,6 +51,7 @@ static inline int64_t ow_part_start(int64_t a, int64_t b, int64_t i) {
 /* Prefetches into L2. The address is an integer because it may lie outside any object. */
 static inline void ow_prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2); // NOLINT(performance-no-int-to-ptr)
+    __asm__ volatile(""); /* or gcc deletes a loop that only prefetches */
 }
 
 #endif

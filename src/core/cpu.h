@@ -5,7 +5,7 @@
 #include "core/base.h"
 
 enum {
-    OW_CPU_AVX2 = 1 << 0,   /* with FMA and F16C */
+    OW_CPU_AVX2 = 1 << 0, /* with FMA and F16C */
     OW_CPU_AVX_VNNI = 1 << 1,
     OW_CPU_AVX512 = 1 << 2, /* F, BW, DQ and VL */
     OW_CPU_AVX512_VNNI = 1 << 3,

@@ -34,9 +34,9 @@ typedef struct ow_param {
     /* Tensors. */
     const struct ow_param *dtype_like; /* a tensor or a dtype attribute */
     const struct ow_param *shape_like;
-    const ow_pattern *pattern;         /* without either shape rule, the op's `infer` decides */
-    const struct ow_param *may_alias;  /* an input that may be this very output */
-    const char *packed_by;             /* the op whose uint8 vector may stand for this input */
+    const ow_pattern *pattern;        /* without either shape rule, the op's `infer` decides */
+    const struct ow_param *may_alias; /* an input that may be this very output */
+    const char *packed_by;            /* the op whose uint8 vector may stand for this input */
     bool packed_only;
     bool keeps_layout;       /* a binding allocates this output in the axis order of shape_like */
     const char *gradient_of; /* in a backward op: a tensor of the forward op */

@@ -8,8 +8,8 @@ enum { OW_MAX_THREADS = 256 };
 
 /* The threads and memory of one run. Both kinds of memory start on a cache line. */
 typedef struct ow_team {
-    int threads;   /* that the work can use */
-    int pool_size; /* that the call may use */
+    int threads;                    /* that the work can use */
+    int pool_size;                  /* that the call may use */
     opw_parallel_for *parallel_for; /* NULL: OpenMP */
     void *pool;
     char *shared;  /* the plan's shared_bytes */

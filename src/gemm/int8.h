@@ -1,0 +1,63 @@
+/* The int8 matrix engine: out[i, j] = float(sum_k A[i, k] * B[k, j]) * scale[j] * scale[i] +
+ * bias[j].
+ *
+ * A task is a block of rows times a block of columns. A worker has the op load a block of rows into
+ * its scratch and keeps it for as many tasks as it can, so nothing is shared and no thread waits.
+ */
+#ifndef OW_GEMM_INT8_H
+#define OW_GEMM_INT8_H
+
+#include "core/parallel.h"
+#include "core/text.h"
+#include "gemm/int8_pack.h"
+#include "simd/convert.h"
+
+typedef enum ow_i8_layout {
+    OW_I8_PACKED,
+    OW_I8_ROW_MAJOR,
+    OW_I8_COLUMN_MAJOR,
+    OW_I8_STRIDED
+} ow_i8_layout;
+
+typedef struct ow_i8_problem {
+    int64_t m, n, k;
+    ow_i8_layout b_layout;
+    double load_cycles; /* roughly, for load_rows to make one element of A */
+} ow_i8_problem;
+
+typedef struct ow_i8_tiling {
+    ow_i8_problem problem;
+    const ow_i8_tier *tier;
+    const ow_converter *convert;
+    const struct ow_i8_kernel *kernel;
+    const char *kernel_name;
+    int threads;
+    int64_t row_blocks, column_blocks;
+    int64_t block_rows, block_columns, block_depth; /* at most */
+    int64_t a_stride;
+    int64_t rows_at, partial_at, panel_at, scratch_bytes; /* a worker's scratch; A is at 0 */
+} ow_i8_tiling;
+
+/* Writes `count` rows of A from `first` on as int8, `stride` apart, and gives each of `rows` its
+ * `out` and `scale`. */
+typedef void ow_i8_load_rows(const void *source, int64_t first, int64_t count, char *a,
+                             int64_t stride, ow_i8_row *rows);
+
+typedef struct ow_i8_gemm {
+    const ow_i8_tiling *tiling;
+    ow_i8_load_rows *load_rows;
+    const void *source;
+    ow_i8_weights b;
+    const ow_view *scale, *bias; /* [n] of any float; bias may be NULL */
+    opw_dtype out_dtype;
+    int64_t out_stride; /* between the columns of a row */
+} ow_i8_gemm;
+
+const ow_i8_tier *ow_i8_tier_for(const ow_cpu *cpu);
+ow_i8_layout ow_i8_layout_of(const ow_i8_weights *b);
+
+void ow_i8_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu *cpu, int threads);
+void ow_i8_describe(const ow_i8_tiling *tiling, ow_text *text);
+void ow_i8_run(const ow_i8_gemm *gemm, const ow_team *team);
+
+#endif

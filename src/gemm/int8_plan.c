@@ -1,0 +1,172 @@
+/* Choosing the kernel and the blocks from shape, layout, caches and threads. */
+#include "gemm/int8_kernels.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+const ow_i8_tier *ow_i8_tier_for(const ow_cpu *cpu) {
+    static const ow_i8_tier *const best_first[] = {
+#ifdef OW_HAVE_AVX512_VNNI
+        &ow_i8_avx512_vnni,
+#endif
+#ifdef OW_HAVE_AVX2
+        &ow_i8_avx2,
+#endif
+        &ow_i8_portable,
+    };
+    const ow_i8_tier *const *tier = best_first;
+    while (!ow_cpu_has(cpu, (*tier)->isa))
+        tier++;
+    return *tier;
+}
+
+ow_i8_layout ow_i8_layout_of(const ow_i8_weights *b) {
+    if (b->is_packed)
+        return OW_I8_PACKED;
+    return b->k_stride == 1   ? OW_I8_COLUMN_MAJOR
+           : b->n_stride == 1 ? OW_I8_ROW_MAJOR
+                              : OW_I8_STRIDED;
+}
+
+/* ---- The kernel ---- */
+
+/* With few rows the weights stream from memory once; with many, blocks are kept in cache. */
+typedef enum path { FEW_ROWS, BLOCKED } path;
+
+/* The key is (path, layout of B). */
+static const ow_i8_kernel kernels[2][4] = {
+    [FEW_ROWS][OW_I8_PACKED] = {"int8_few_rows_packed", ow_i8_multiply_packed},
+    [FEW_ROWS][OW_I8_ROW_MAJOR] = {"int8_few_rows_row_major", ow_i8_multiply_sweeps},
+    [FEW_ROWS][OW_I8_COLUMN_MAJOR] = {"int8_few_rows_column_major", ow_i8_multiply_dots},
+    [BLOCKED][OW_I8_PACKED] = {"int8_blocked_packed", ow_i8_multiply_packed},
+    [BLOCKED][OW_I8_ROW_MAJOR] = {"int8_blocked_row_major", ow_i8_multiply_repacked},
+    [BLOCKED][OW_I8_COLUMN_MAJOR] = {"int8_blocked_column_major", ow_i8_multiply_repacked},
+    [BLOCKED][OW_I8_STRIDED] = {"int8_blocked_strided", ow_i8_multiply_repacked},
+};
+
+static path choose_path(const ow_i8_problem *problem, const ow_i8_tier *tier) {
+    /* Past two tiles of rows, repacking costs less than reading A again for each few columns. */
+    const int few[] = {
+        [OW_I8_PACKED] = tier->tile_rows,
+        [OW_I8_ROW_MAJOR] = tier->sweep_rows,
+        [OW_I8_COLUMN_MAJOR] = 2 * tier->dot_rows,
+        [OW_I8_STRIDED] = 0,
+    };
+    return problem->m > 0 && problem->m <= few[problem->b_layout] && problem->k > 0 ? FEW_ROWS
+                                                                                    : BLOCKED;
+}
+
+/* ---- The blocks ---- */
+
+/* The size of the parts when `total` is cut evenly into parts of about `most` or less. */
+static int64_t even_part(int64_t total, int64_t most, int64_t multiple) {
+    return total ? ow_round_up(ow_ceil_div(total, ow_ceil_div(total, most)), multiple) : multiple;
+}
+
+/* A piece of B in L1 spares L2 while memory is the bound; with more rows, a piece in L2 spares the
+ * tiles the parking of their sums. */
+static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
+    enum { SWEEP_DEPTH = 8, SWEEP_COLUMNS = 2048, FEW_TILES = 8 };
+    const ow_i8_problem *problem = &tiling->problem;
+    const int width = tiling->tier->panel_width;
+    const int64_t in_l1 = cpu->l1_bytes / 2 / width, in_l2 = cpu->l2_bytes / 4 / width;
+    const int64_t tiles = ow_ceil_div(problem->m, tiling->tier->tile_rows);
+    int64_t depth = in_l2, columns = width, multiple = OW_I8_ROW_PADDING;
+    if (way == FEW_ROWS && problem->b_layout == OW_I8_ROW_MAJOR) {
+        depth = multiple = SWEEP_DEPTH;
+        columns = SWEEP_COLUMNS;
+    } else if (way == FEW_ROWS) {
+        depth = problem->k;
+    } else if (problem->b_layout == OW_I8_PACKED && tiles < FEW_TILES) {
+        depth = in_l1;
+    } else if (problem->b_layout == OW_I8_ROW_MAJOR) {
+        /* With few rows, a flatter piece gives memory the long runs that it needs. */
+        for (depth = 64; depth < 512 && depth < 6 * tiles;)
+            depth *= 2;
+        columns = 512 * OW_CACHE_LINE / depth;
+    }
+    columns = ow_min(columns, ow_ceil_div(problem->n, tiling->threads));
+    tiling->block_depth = even_part(problem->k, depth, multiple);
+    tiling->block_columns = even_part(problem->n, columns, width);
+    tiling->column_blocks = ow_ceil_div(problem->n, tiling->block_columns);
+}
+
+/* The cycles of the busiest thread, if m is cut into `row_blocks`. */
+static double estimate_cycles(const ow_i8_tiling *tiling, int64_t row_blocks) {
+    const ow_i8_problem *problem = &tiling->problem;
+    const double rows = (double)ow_ceil_div(problem->m, row_blocks), k = (double)problem->k + 64;
+    /* Per weight: the arithmetic or the wait for memory, and what of the fetch is not hidden. */
+    const double weight = fmax(rows / tiling->tier->macs_per_cycle, 1. / 8) +
+                          (problem->b_layout == OW_I8_PACKED ? 1. / 200 : 1. / 10);
+    const double task = (double)tiling->block_columns * k * weight;
+    const int64_t tasks = ow_ceil_div(row_blocks * tiling->column_blocks, tiling->threads);
+    const bool straddles = tasks % tiling->column_blocks && tiling->column_blocks % tasks;
+    const int64_t loads = ow_ceil_div(tasks, tiling->column_blocks) + straddles;
+    return (double)tasks * task + (double)loads * rows * k * problem->load_cycles;
+}
+
+static void choose_row_blocks(ow_i8_tiling *tiling, const ow_cpu *cpu) {
+    const int64_t m = tiling->problem.m;
+    /* A block need not fit L2: it is read slowly enough to stream from L3. Taller blocks read B
+     * less often, which counts for more when B is repacked each time. */
+    const int64_t least = tiling->problem.b_layout == OW_I8_PACKED ? 192 : 512;
+    const int64_t most = ow_min(ow_max(cpu->l2_bytes / 2 / tiling->a_stride, least), 512);
+    const int64_t fewest = ow_ceil_div(m, most);
+    tiling->row_blocks = fewest;
+    double best = estimate_cycles(tiling, fewest);
+    for (int64_t blocks = fewest + 1; blocks < fewest + tiling->threads && blocks <= m; blocks++) {
+        const double cycles = estimate_cycles(tiling, blocks);
+        if (cycles < best) {
+            best = cycles;
+            tiling->row_blocks = blocks;
+        }
+    }
+    tiling->block_rows = ow_ceil_div(m, tiling->row_blocks);
+}
+
+static void lay_out_scratch(ow_i8_tiling *tiling) {
+    const int64_t rows = tiling->block_rows;
+    const bool repacks = tiling->kernel->multiply == ow_i8_multiply_repacked;
+    tiling->rows_at = rows * tiling->a_stride;
+    tiling->partial_at =
+        tiling->rows_at + ow_round_up(rows * (int64_t)sizeof(ow_i8_row), OW_CACHE_LINE);
+    tiling->panel_at = tiling->partial_at + rows * tiling->block_columns * (int64_t)sizeof(int32_t);
+    tiling->scratch_bytes =
+        tiling->panel_at + (repacks ? ow_i8_panel_bytes(tiling->tier, tiling->block_depth) : 0);
+}
+
+void ow_i8_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu *cpu,
+                int threads) {
+    const ow_i8_tier *tier = ow_i8_tier_for(cpu);
+    const path way = choose_path(problem, tier);
+    const double weights = (double)problem->n * (double)problem->k;
+    const double cycles = weights * ((double)problem->m / tier->macs_per_cycle + 1. / 32) +
+                          (double)problem->m * (double)(problem->n + problem->k) / 4;
+    *tiling = (ow_i8_tiling){
+        .problem = *problem,
+        .tier = tier,
+        .convert = OW_SIMD_SELECT(ow_convert, cpu),
+        .kernel = &kernels[way][problem->b_layout],
+        .kernel_name = kernels[way][problem->b_layout].name,
+        .threads = 1,
+    };
+    if (problem->m == 0 || problem->n == 0)
+        return;
+
+    tiling->threads = ow_threads_worth(threads, cycles);
+    /* An odd number of lines, so that the rows of a tile fall into different cache sets. */
+    tiling->a_stride = ow_round_up(problem->k, OW_I8_ROW_PADDING) * tier->a_size | OW_CACHE_LINE;
+    choose_piece(tiling, way, cpu);
+    choose_row_blocks(tiling, cpu);
+    tiling->threads = (int)ow_min(tiling->threads, ow_i8_task_count(tiling));
+    lay_out_scratch(tiling);
+}
+
+void ow_i8_describe(const ow_i8_tiling *tiling, ow_text *text) {
+    const ow_i8_tier *tier = tiling->tier;
+    const bool dots = tiling->kernel->multiply == ow_i8_multiply_dots;
+    ow_text_add(text, "tile %dx%d, block %" PRId64 "x%" PRId64 "x%" PRId64 ", %" PRId64 " tasks",
+                (int)ow_min(dots ? tier->dot_rows : tier->tile_rows, tiling->block_rows),
+                dots ? tier->dot_columns : tier->panel_width, tiling->block_rows,
+                tiling->block_columns, tiling->block_depth, ow_i8_task_count(tiling));
+}

@@ -1,0 +1,285 @@
+/* The loops around the register tiles. */
+#include "gemm/int8_kernels.h"
+
+/* ---- One panel of columns ---- */
+
+/* A tile and the memory it points to. */
+typedef struct panel_work {
+    ow_i8_tile tile;
+    _Alignas(OW_CACHE_LINE) float scale[OW_I8_MAX_PANEL_WIDTH];
+    float bias[OW_I8_MAX_PANEL_WIDTH];
+} panel_work;
+
+static void widen_channels(float *to, const ow_i8_tiling *tiling, const ow_view *channels,
+                           int64_t column, int columns) {
+    const int given = channels ? columns : 0;
+    if (channels)
+        tiling->convert->widen(to, channels->data + column * channels->stride[0],
+                               channels->stride[0], channels->dtype, columns);
+    for (int c = given; c < tiling->tier->panel_width; c++)
+        to[c] = -0.0f; /* adding it changes nothing, not even the sign of a zero */
+}
+
+/* The top tile for k in [k, k + depth) of the panel that starts at `column`. */
+static ow_i8_tile tile_at(const ow_i8_task *task, int64_t column, int64_t k, int64_t depth) {
+    const ow_i8_gemm *gemm = task->gemm;
+    const ow_i8_tiling *tiling = gemm->tiling;
+    return (ow_i8_tile){
+        .columns = (int)ow_min(tiling->tier->panel_width, tiling->problem.n - column),
+        .depth = depth,
+        .a = task->scratch + k * tiling->tier->a_size,
+        .a_stride = tiling->a_stride,
+        .partial =
+            (int32_t *)(task->scratch + tiling->partial_at) + (column - task->column) * task->rows,
+        .is_first = k == 0,
+        .is_last = k + depth == tiling->problem.k,
+        .row = (const ow_i8_row *)(task->scratch + tiling->rows_at),
+        .out_offset = column * gemm->out_stride,
+        .out_dtype = gemm->out_dtype,
+    };
+}
+
+static void begin_panel(panel_work *work, const ow_i8_task *task, int64_t column, int64_t k,
+                        int64_t depth) {
+    const ow_i8_gemm *gemm = task->gemm;
+    work->tile = tile_at(task, column, k, depth);
+    work->tile.scale = work->scale;
+    work->tile.bias = work->bias;
+    if (work->tile.is_last) {
+        widen_channels(work->scale, gemm->tiling, gemm->scale, column, work->tile.columns);
+        widen_channels(work->bias, gemm->tiling, gemm->bias, column, work->tile.columns);
+    }
+}
+
+/* Tiles store dense rows; any other output goes through the stack. */
+static void tile_and_scatter(const ow_i8_gemm *gemm, const ow_i8_tile *tile) {
+    float dense[OW_I8_MAX_TILE_ROWS][OW_I8_MAX_PANEL_WIDTH];
+    ow_i8_row rows[OW_I8_MAX_TILE_ROWS];
+    ow_i8_tile staged = *tile;
+    staged.row = rows;
+    staged.out_offset = 0;
+    for (int r = 0; r < tile->rows; r++)
+        rows[r] = (ow_i8_row){(char *)dense[r], tile->row[r].scale, tile->row[r].start};
+    gemm->tiling->tier->panel_tile(&staged);
+    const int64_t size = ow_dtype_size(gemm->out_dtype);
+    for (int r = 0; r < tile->rows; r++)
+        ow_copy_strided(tile->row[r].out + tile->out_offset, gemm->out_stride, rows[r].out, size,
+                        tile->columns, size);
+}
+
+static void run_panel_tile(const ow_i8_gemm *gemm, const ow_i8_tile *tile) {
+    if (tile->is_last && gemm->out_stride != ow_dtype_size(gemm->out_dtype))
+        tile_and_scatter(gemm, tile);
+    else
+        gemm->tiling->tier->panel_tile(tile);
+}
+
+/* Rows cut into tiles whose heights differ by at most one: a low tile would wait on latency. */
+typedef struct row_split {
+    int count, height, taller;
+} row_split;
+
+static row_split split_rows(int64_t rows, int most) {
+    const int count = ((int)rows + most - 1) / most;
+    return (row_split){count, (int)rows / count, (int)rows % count};
+}
+
+static int height_of(row_split split, int index) {
+    return split.height + (index < split.taller);
+}
+
+static void step_down(ow_i8_tile *tile, int panel_width) {
+    tile->a += tile->rows * tile->a_stride;
+    tile->partial += tile->rows * panel_width;
+    tile->row += tile->rows;
+}
+
+/* A panel tile of no depth scales the sums that wait in `partial`. */
+static void finish_panel(const ow_i8_task *task, int64_t column) {
+    const ow_i8_tiling *tiling = task->gemm->tiling;
+    const row_split split = split_rows(task->rows, tiling->tier->tile_rows);
+    panel_work work;
+    begin_panel(&work, task, column, tiling->problem.k, 0);
+    for (int t = 0; t < split.count; t++) {
+        work.tile.rows = height_of(split, t);
+        run_panel_tile(task->gemm, &work.tile);
+        step_down(&work.tile, tiling->tier->panel_width);
+    }
+}
+
+/* ---- Panel tiles ---- */
+
+/* Far enough ahead to hide the latency of memory, when weights are used once as they stream by. */
+enum { STREAM_LEAD = 8192 };
+
+/* Lets `tiles` tiles share the prefetching of as many bytes from `address` as their piece has. */
+static ow_i8_prefetch share_prefetch(uintptr_t address, int panel_width, int tiles) {
+    const int64_t step = ow_ceil_div(panel_width * OW_I8_GROUP, tiles);
+    return (ow_i8_prefetch){address, step > OW_CACHE_LINE ? ow_ceil_div(step, 4) : 0, step};
+}
+
+static void next_tile(ow_i8_tile *tile, int panel_width) {
+    step_down(tile, panel_width);
+    tile->prefetch.address += (uintptr_t)(tile->prefetch.step * (tile->depth / OW_I8_GROUP));
+}
+
+void ow_i8_multiply_packed(const ow_i8_task *task) {
+    const ow_i8_tiling *tiling = task->gemm->tiling;
+    const int width = tiling->tier->panel_width;
+    const row_split split = split_rows(task->rows, tiling->tier->tile_rows);
+    const int64_t all = tiling->problem.k;
+    const char *panel =
+        task->gemm->b.data + task->column / width * ow_i8_panel_bytes(tiling->tier, all);
+    int64_t k = 0;
+    do {
+        panel_work work;
+        ow_i8_tile *tile = &work.tile;
+        begin_panel(&work, task, task->column, k, ow_min(tiling->block_depth, all - k));
+        tile->b = panel + k * width;
+        /* The next piece follows this one in memory. */
+        const int64_t lead =
+            split.count == 1 ? STREAM_LEAD : ow_min(tiling->block_depth, all) * width;
+        tile->prefetch = share_prefetch((uintptr_t)tile->b + (uintptr_t)lead, width, split.count);
+        for (int t = 0; t < split.count; t++) {
+            tile->rows = height_of(split, t);
+            run_panel_tile(task->gemm, tile);
+            next_tile(tile, width);
+        }
+        k += tile->depth;
+    } while (k < all);
+}
+
+/* Rows of B are too far apart for a tile's prefetching, so they are asked for between tiles. */
+static void prefetch_rows(const ow_i8_task *task, int64_t k, int64_t count) {
+    const ow_i8_weights *b = &task->gemm->b;
+    uintptr_t row = (uintptr_t)b->data + (uintptr_t)(k * b->k_stride + task->column);
+    for (; count > 0; count--, row += (uintptr_t)b->k_stride) {
+        for (int64_t at = 0; at < task->columns; at += OW_CACHE_LINE)
+            ow_prefetch(row + (uintptr_t)at);
+        if (row % OW_CACHE_LINE)
+            ow_prefetch(row + (uintptr_t)task->columns - 1);
+    }
+}
+
+void ow_i8_multiply_repacked(const ow_i8_task *task) {
+    const ow_i8_gemm *gemm = task->gemm;
+    const ow_i8_tiling *tiling = gemm->tiling;
+    const int width = tiling->tier->panel_width;
+    const row_split split = split_rows(task->rows, tiling->tier->tile_rows);
+    const int64_t all = tiling->problem.k, end = task->column + task->columns;
+    const int64_t tiles = ow_ceil_div(task->columns, width) * split.count;
+    const bool is_row_major = tiling->problem.b_layout == OW_I8_ROW_MAJOR;
+    const bool columns_follow =
+        gemm->b.k_stride == 1 && (uint64_t)gemm->b.n_stride <= 2 * (uint64_t)all;
+    char *panel = task->scratch + tiling->panel_at;
+    ow_i8_task next_task = *task;
+    next_task.column = end;
+
+    int64_t k = 0;
+    do {
+        const int64_t depth = ow_min(tiling->block_depth, all - k);
+        const int64_t share = ow_ceil_div(tiling->block_depth, tiles);
+        int64_t ahead = k + depth < all ? k + depth : 0;
+        for (int64_t column = task->column; column < end; column += width) {
+            panel_work work;
+            ow_i8_tile *tile = &work.tile;
+            begin_panel(&work, task, column, k, depth);
+            ow_i8_pack_panel(tiling->tier, panel, &gemm->b, k, depth, column, tile->columns);
+            tile->b = panel;
+            tile->prefetch.address = (uintptr_t)panel;
+            if (columns_follow)
+                tile->prefetch = share_prefetch((uintptr_t)gemm->b.data +
+                                                    (uintptr_t)(end * gemm->b.n_stride + k * width),
+                                                width, split.count);
+            for (int t = 0; t < split.count; t++, ahead += share) {
+                if (is_row_major)
+                    prefetch_rows(k + depth < all ? task : &next_task, ahead, share);
+                tile->rows = height_of(split, t);
+                run_panel_tile(gemm, tile);
+                next_tile(tile, width);
+            }
+        }
+        k += depth;
+    } while (k < all);
+}
+
+/* ---- Few rows on plain weights ---- */
+
+void ow_i8_multiply_dots(const ow_i8_task *task) {
+    const ow_i8_gemm *gemm = task->gemm;
+    const ow_i8_tier *tier = gemm->tiling->tier;
+    const int64_t depth = gemm->tiling->problem.k, stride = gemm->b.n_stride;
+    const row_split split = split_rows(task->rows, tier->dot_rows);
+    /* The tiles of a few columns share the prefetching of a later few. */
+    const int64_t step = ow_ceil_div(OW_CACHE_LINE, split.count);
+    const int64_t lead = tier->dot_columns * ow_ceil_div(STREAM_LEAD, tier->dot_columns * depth);
+    for (int64_t c = 0; c < task->columns; c += tier->dot_columns) {
+        ow_i8_tile dots = tile_at(task, task->column, 0, depth);
+        dots.columns = (int)ow_min(tier->dot_columns, task->columns - c);
+        dots.partial += c;
+        dots.b = gemm->b.data + (task->column + c) * stride;
+        dots.b_stride = stride;
+        dots.prefetch =
+            (ow_i8_prefetch){(uintptr_t)dots.b + (uintptr_t)lead * (uintptr_t)stride, stride, step};
+        for (int t = 0; t < split.count; t++) {
+            dots.rows = height_of(split, t);
+            tier->dot_tile(&dots);
+            step_down(&dots, tier->panel_width);
+            dots.prefetch.address += (uintptr_t)(step * (depth / OW_CACHE_LINE));
+        }
+    }
+    finish_panel(task, task->column);
+}
+
+void ow_i8_multiply_sweeps(const ow_i8_task *task) {
+    const ow_i8_weights *b = &task->gemm->b;
+    const ow_i8_tiling *tiling = task->gemm->tiling;
+    const int64_t all = tiling->problem.k;
+    for (int64_t k = 0; k < all; k += tiling->block_depth) {
+        ow_i8_tile tile = tile_at(task, task->column, k, ow_min(tiling->block_depth, all - k));
+        tile.rows = (int)task->rows;
+        tile.columns = (int)task->columns;
+        tile.b = b->data + k * b->k_stride + task->column;
+        tile.b_stride = b->k_stride;
+        tiling->tier->sweep(&tile);
+    }
+    for (int64_t c = 0; c < task->columns; c += tiling->tier->panel_width)
+        finish_panel(task, task->column + c);
+}
+
+/* ---- Tasks ---- */
+
+static int64_t load_block(const ow_i8_gemm *gemm, char *scratch, int64_t block) {
+    const ow_i8_tiling *tiling = gemm->tiling;
+    const int64_t k = tiling->problem.k, padded = ow_round_up(k, OW_I8_ROW_PADDING);
+    const int64_t first = ow_part_start(tiling->problem.m, tiling->row_blocks, block);
+    const int64_t count = ow_part_start(tiling->problem.m, tiling->row_blocks, block + 1) - first;
+    ow_i8_row *rows = (ow_i8_row *)(scratch + tiling->rows_at);
+    gemm->load_rows(gemm->source, first, count, scratch, tiling->a_stride, rows);
+    for (int64_t r = 0; r < count; r++) {
+        char *row = scratch + r * tiling->a_stride;
+        memset(row + k, 0, (size_t)(padded - k));
+        rows[r].start = tiling->tier->prepare_row(row, padded);
+    }
+    return count;
+}
+
+static void multiply(const void *job, ow_worker *worker) {
+    const ow_i8_gemm *gemm = job;
+    const ow_i8_tiling *tiling = gemm->tiling;
+    ow_i8_task task = {.gemm = gemm, .scratch = worker->scratch};
+    int64_t loaded = -1;
+    for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
+        if (loaded != index / tiling->column_blocks) {
+            loaded = index / tiling->column_blocks;
+            task.rows = load_block(gemm, task.scratch, loaded);
+        }
+        task.column = index % tiling->column_blocks * tiling->block_columns;
+        task.columns = ow_min(tiling->block_columns, tiling->problem.n - task.column);
+        tiling->kernel->multiply(&task);
+    }
+}
+
+void ow_i8_run(const ow_i8_gemm *gemm, const ow_team *team) {
+    ow_parallel(team, ow_i8_task_count(gemm->tiling), multiply, gemm);
+}

@@ -1,0 +1,97 @@
+/* What a tier supplies to the int8 engine.
+ *
+ * B reaches a register tile as a *panel* of `panel_width` columns. Each group of 4 k holds 4 bytes
+ * of the first column, then 4 of the second, and so on. Bytes are stored as b + 128, since
+ * vpdpbusd multiplies unsigned by signed, and each sum starts at -128 * sum(row of A) to make up
+ * for it. Sums may wrap on the way; they end exact because the true sum fits an int32.
+ * A is padded with zeros, so whatever pads B does not matter. */
+#ifndef OW_GEMM_INT8_TILE_H
+#define OW_GEMM_INT8_TILE_H
+
+#include "core/cpu.h"
+
+enum {
+    OW_I8_GROUP = 4,
+    OW_I8_OFFSET = 128,
+    OW_I8_ROW_PADDING = 64, /* a row of A is padded to a multiple of this many k */
+    OW_I8_MAX_PANEL_WIDTH = 64,
+    OW_I8_MAX_TILE_ROWS = 6
+};
+
+/* One row of A and of the result. */
+typedef struct ow_i8_row {
+    char *out;
+    float scale;
+    int32_t start; /* of its sums */
+} ow_i8_row;
+
+/* Lines to prefetch in the shadow of the arithmetic. Each step of a tile's loop asks for
+ * address + i * gap, i < 4, or for one line if gap is 0; then address moves on by `step`. */
+typedef struct ow_i8_prefetch {
+    uintptr_t address;
+    int64_t gap, step;
+} ow_i8_prefetch;
+
+typedef struct ow_i8_tile {
+    int rows, columns;
+    int64_t depth;
+    const char *a; /* prepared rows */
+    int64_t a_stride;
+    const char *b;
+    int64_t b_stride; /* of plain B, for a dot tile or a sweep */
+    ow_i8_prefetch prefetch;
+
+    /* When k is cut, sums wait between the pieces in `partial`, panel_width to a row. */
+    int32_t *partial;
+    bool is_first, is_last;
+
+    const ow_i8_row *row;
+    const float *scale, *bias; /* panel_width of each */
+    int64_t out_offset;        /* from row->out to the first column */
+    opw_dtype out_dtype;
+} ow_i8_tile;
+
+/* Makes `depth` k of one panel from a plain matrix, whose other axis has stride 1. */
+typedef void ow_i8_packer(char *panel, const char *b, int64_t stride, int64_t depth, int columns,
+                          int panel_width);
+
+typedef struct ow_i8_tier {
+    ow_isa isa;
+    int panel_width, tile_rows;
+    int a_size;         /* bytes per k in a prepared row */
+    int macs_per_cycle; /* roughly, for planning */
+
+    /* Turns a padded row of int8 into what the tiles read, in place; returns the row's start. */
+    int32_t (*prepare_row)(char *row, int64_t padded_depth);
+    ow_i8_packer *pack_row_major, *pack_column_major;
+
+    /* Rows times a panel; on the last piece of k, scales and stores the result. */
+    void (*panel_tile)(const ow_i8_tile *tile);
+
+    /* Optional. Rows times up to `dot_columns` columns of plain column-major B, over all of k,
+     * into `partial`. It needs no packing, but ends in a sum across each vector. */
+    void (*dot_tile)(const ow_i8_tile *tile);
+    int dot_rows, dot_columns;
+
+    /* Optional. Rows times a few k of plain row-major B, across any number of columns, into
+     * `partial` (rows x panel_width for each panel). Prefetches the next few k. */
+    void (*sweep)(const ow_i8_tile *tile);
+    int sweep_rows;
+} ow_i8_tier;
+
+extern const ow_i8_tier ow_i8_portable, ow_i8_avx2, ow_i8_avx512_vnni;
+
+/* For any tier whose panel width is a multiple of 16. */
+ow_i8_packer ow_i8_pack_row_major, ow_i8_pack_column_major;
+
+OW_INLINE void ow_i8_prefetch_step(ow_i8_prefetch *prefetch) {
+    ow_prefetch(prefetch->address);
+    if (prefetch->gap) {
+        ow_prefetch(prefetch->address + (uintptr_t)prefetch->gap);
+        ow_prefetch(prefetch->address + (uintptr_t)prefetch->gap * 2);
+        ow_prefetch(prefetch->address + (uintptr_t)prefetch->gap * 3);
+    }
+    prefetch->address += (uintptr_t)prefetch->step;
+}
+
+#endif
