@@ -1,0 +1,7 @@
+file(GLOB examples CONFIGURE_DEPENDS *.c)
+foreach(source IN LISTS examples)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(example-${name} ${source})
+  target_link_libraries(example-${name} PRIVATE opwright m)
+  add_test(NAME example-${name} COMMAND example-${name})
+endforeach()

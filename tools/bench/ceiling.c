@@ -1,0 +1,100 @@
+#include "bench/ceiling.h"
+
+#include <math.h>
+
+#include "bench/probes.h"
+#include "core/os.h"
+#include "gemm/int8.h"
+#include "problem/instance.h"
+
+static ow_cpu this_cpu(void) {
+    ow_cpu cpu;
+    ow_cpu_get(&cpu, "opwright-bench");
+    return cpu;
+}
+
+static double time_tasks(int threads, int64_t tasks, ow_work *work, const void *job) {
+    const ow_team team = {.threads = threads, .pool_size = threads};
+    const double start = ow_now();
+    ow_parallel(&team, tasks, work, job);
+    return ow_now() - start;
+}
+
+/* ---- Arithmetic ---- */
+
+enum { STEPS_PER_TASK = 20000, TASKS_PER_THREAD = 100 };
+
+static arithmetic_probe *probe_for(ow_unit unit) {
+    const ow_cpu cpu = this_cpu();
+    switch (unit == OW_UNIT_INT8 ? ow_i8_tier_for(&cpu)->isa : OW_ISA_PORTABLE) {
+#ifdef OW_HAVE_AVX512_VNNI
+    case OW_ISA_AVX512_VNNI: return probe_int8_avx512_vnni;
+#endif
+#ifdef OW_HAVE_AVX2
+    case OW_ISA_AVX2: return probe_int8_avx2;
+#endif
+    default: return OW_SIMD_SELECT(probes, &cpu)->float32; /* which portable int8 uses too */
+    }
+}
+
+static void calculate(const void *job, ow_worker *worker) {
+    arithmetic_probe *const *probe = job;
+    while (ow_next_task(worker) >= 0)
+        (*probe)(STEPS_PER_TASK);
+}
+
+double ceiling_arithmetic(ow_unit unit, int threads) {
+    arithmetic_probe *probe = probe_for(unit);
+    const int64_t tasks = (int64_t)threads * TASKS_PER_THREAD;
+    return probe(1) * STEPS_PER_TASK * (double)tasks /
+           time_tasks(threads, tasks, calculate, &probe);
+}
+
+/* ---- Memory ---- */
+
+enum { TASK_BYTES = 1 << 20 };
+
+typedef struct memory_job {
+    enum { READ, COPY, MEMCPY } kind;
+    int streams;
+    char *memory;
+} memory_job;
+
+static void move_bytes(const void *context, ow_worker *worker) {
+    const memory_job *job = context;
+    const ow_cpu cpu = this_cpu();
+    const vector_probes *loops = OW_SIMD_SELECT(probes, &cpu);
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
+        char *from = job->memory + task * TASK_BYTES;
+        if (job->kind == READ)
+            loops->read(from, TASK_BYTES, job->streams);
+        else if (job->kind == COPY)
+            loops->copy(from + COLD_BYTES / 2, from, TASK_BYTES);
+        else
+            memcpy(from + COLD_BYTES / 2, from, TASK_BYTES);
+    }
+}
+
+static double bandwidth(memory_job job, int threads) {
+    static char *memory;
+    if (!memory) {
+        memory = recipe_default(0).allocate(COLD_BYTES);
+        if (!memory)
+            return 0;
+        memset(memory, 0x5a, COLD_BYTES);
+    }
+    job.memory = memory;
+    const int64_t tasks = COLD_BYTES / TASK_BYTES / (job.kind == READ ? 1 : 2);
+    return COLD_BYTES / time_tasks(threads, tasks, move_bytes, &job);
+}
+
+/* Which loop is the fastest differs between machines. */
+double ceiling_read(int threads) {
+    return fmax(bandwidth((memory_job){.kind = READ, .streams = 1}, threads),
+                bandwidth((memory_job){.kind = READ, .streams = 4}, threads));
+}
+
+double ceiling_copy(int threads) {
+    return fmax(bandwidth((memory_job){.kind = COPY}, threads),
+                bandwidth((memory_job){.kind = MEMCPY}, threads));
+}

@@ -1,0 +1,18 @@
+/* What this machine can do right now. Each call measures afresh, for a few milliseconds. */
+#ifndef OW_TOOLS_CEILING_H
+#define OW_TOOLS_CEILING_H
+
+#include "core/op.h"
+
+/* More than any last-level cache that a few cores share. */
+enum { COLD_BYTES = 256 << 20 };
+
+/* Operations a second of the instruction that the tier in use has for `unit`. */
+double ceiling_arithmetic(ow_unit unit, int threads);
+
+/* Bytes a second from memory; a copy counts what it reads and what it writes.
+ * 0 if there is no memory to measure on. */
+double ceiling_read(int threads);
+double ceiling_copy(int threads);
+
+#endif

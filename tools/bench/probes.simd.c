@@ -1,0 +1,41 @@
+#include "bench/probes.h"
+
+#include "simd/simd.h"
+
+/* Values pass through here, so that the compiler can neither foresee nor discard them. */
+static _Thread_local volatile float opaque = 0.5f;
+
+static double float32(int64_t steps) {
+    const vf factor = vf_splat(opaque), addend = vf_splat(opaque);
+    vf chain[PROBE_CHAINS];
+    for (int i = 0; i < PROBE_CHAINS; i++)
+        chain[i] = vf_splat(opaque);
+    for (int64_t step = 0; step < steps; step++) {
+        OW_UNROLL
+        for (int i = 0; i < PROBE_CHAINS; i++)
+            chain[i] = vf_fma(chain[i], factor, addend);
+    }
+    for (int i = 0; i < PROBE_CHAINS; i++)
+        opaque = (float)(vi_reduce_max((vi)chain[i]) != 0) / 2;
+    return 2.0 * VF_LANES * PROBE_CHAINS * (double)steps;
+}
+
+static void read_all(const char *from, int64_t bytes, int streams) {
+    const int64_t length = bytes / streams, ahead = 8192 / streams;
+    vi all = vi_splat(0);
+    for (int64_t at = 0; at < length; at += OW_CACHE_LINE)
+        for (const char *line = from + at; line < from + bytes; line += length) {
+            ow_prefetch((uintptr_t)line + (uintptr_t)ahead);
+            for (size_t i = 0; i < OW_CACHE_LINE; i += sizeof(vi))
+                all |= vi_load(line + i);
+        }
+    opaque = (float)(vi_reduce_max(all) != 1) / 2;
+}
+
+static void copy_all(char *to, const char *from, int64_t bytes) {
+    const vi nothing = vi_splat(opaque > 1); /* or this would become memcpy, which is timed too */
+    for (int64_t at = 0; at < bytes; at += sizeof(vi))
+        vi_store(to + at, vi_load(from + at) | nothing);
+}
+
+const vector_probes OW_SIMD_NAME(probes) = {float32, read_all, copy_all};

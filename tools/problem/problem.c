@@ -1,0 +1,372 @@
+#include "problem/problem.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "core/shapes.h"
+#include "core/status.h"
+#include "core/trace.h"
+#include "problem/words.h"
+
+static const char LAYOUT[] = "layout ", BATCH[] = "...";
+
+/* What a line has said so far. Ranks and sizes are -1 until given. */
+typedef struct draft {
+    problem *result;
+    const ow_op *op;
+    int64_t symbol[OW_MAX_SYMBOLS];
+    int batch_rank;
+    int64_t batch[OPW_MAX_RANK];
+    uint64_t column_major, has_strides, given_attrs; /* a bit per parameter */
+} draft;
+
+#define fail(line, ...) ow_fail(OPW_ERROR_ARGUMENT, (line)->op->info.name, __VA_ARGS__)
+
+const ow_pattern *pattern_of(const ow_param *param) {
+    while (param->shape_like)
+        param = param->shape_like;
+    return param->pattern;
+}
+
+void tensor_spec_make_dense(tensor_spec *spec, const int *order) {
+    int64_t stride = 1;
+    for (int i = spec->rank - 1; i >= 0; i--) {
+        const int axis = order ? order[i] : i;
+        spec->strides[axis] = stride;
+        if (__builtin_mul_overflow(stride, ow_max(spec->shape[axis], 1), &stride))
+            stride = 0; /* the size is refused later */
+    }
+}
+
+opw_tensor tensor_spec_describe(const tensor_spec *spec, void *data) {
+    opw_tensor tensor = opw_dense_tensor(data, spec->dtype, spec->rank, spec->shape);
+    tensor.strides = spec->strides;
+    return tensor;
+}
+
+/* ---- The numbers after the op's name ---- */
+
+static bool is_layout(const char *param) {
+    return strncmp(param, LAYOUT, strlen(LAYOUT)) == 0;
+}
+
+static void add_param_name(ow_text *text, const char *param) {
+    if (is_layout(param))
+        ow_text_add(text, "layout%c%s", toupper(param[strlen(LAYOUT)]), param + strlen(LAYOUT) + 1);
+    else
+        ow_text_add(text, "%s", strcmp(param, BATCH) == 0 ? "dims" : param);
+}
+
+void problem_usage(ow_text *text, const ow_op *op) {
+    ow_text_add(text, "%s", op->info.name);
+    for (const char *const *param = op->bench.params; *param; param++) {
+        ow_text_add(text, " ");
+        add_param_name(text, *param);
+    }
+}
+
+static opw_status fail_on_count(const draft *line, const char *amount) {
+    ow_text text = ow_error_begin(line->op->info.name);
+    ow_text_add(&text, "too %s numbers; expected: ", amount);
+    problem_usage(&text, line->op);
+    ow_text_add(&text, " [device]");
+    return OPW_ERROR_ARGUMENT;
+}
+
+static opw_status take_layout(draft *line, const char *param, const char *value) {
+    int64_t layout;
+    if (!parse_integer(value, &layout) || layout < 0 || layout > 1) {
+        ow_text text = ow_error_begin(line->op->info.name);
+        add_param_name(&text, param);
+        ow_text_add(&text, " must be 0 (row-major) or 1 (column-major), got \"%.64s\"", value);
+        return OPW_ERROR_ARGUMENT;
+    }
+    const ow_param *tensor = ow_param_find(line->op, param + strlen(LAYOUT));
+    line->column_major |= (uint64_t)layout << ow_param_index(line->op, tensor);
+    return OPW_OK;
+}
+
+static opw_status take_device(const draft *line, const char *value) {
+    int64_t device;
+    if (!parse_integer(value, &device) || device != 0)
+        return fail(line, "the device must be 0, the CPU, got \"%.64s\"", value);
+    return OPW_OK;
+}
+
+/* ---- NAME=VALUE ---- */
+
+static opw_status take_attr(draft *line, const ow_param *param, const char *text) {
+    const int index = ow_param_index(line->op, param);
+    opw_value *value = &line->result->args.value[index];
+    const char *const *choice = param->info.choices;
+    char *end = NULL;
+    bool is_valid = false;
+    switch (param->info.kind) {
+    case OPW_KIND_INT: is_valid = parse_integer(text, &value->integer); break;
+    case OPW_KIND_FLOAT:
+        value->real = strtod(text, &end);
+        is_valid = end != text && !*end;
+        break;
+    case OPW_KIND_BOOL:
+        value->integer = strcasecmp(text, "true") == 0 || strcmp(text, "1") == 0;
+        is_valid = value->integer || strcasecmp(text, "false") == 0 || strcmp(text, "0") == 0;
+        break;
+    case OPW_KIND_STRING:
+        while (*choice && strcasecmp(*choice, text) != 0)
+            choice++;
+        is_valid = (value->string = *choice) != NULL;
+        break;
+    default: is_valid = (value->dtype = ow_dtype_named(text)) != 0; break;
+    }
+    line->given_attrs |= UINT64_C(1) << index;
+    return is_valid ? OPW_OK
+                    : fail(line, "\"%.64s\" is no value for `%s`: %s", text, param->info.name,
+                           param->info.doc);
+}
+
+/* none | auto | packed | [DTYPE][[SHAPE]][:[STRIDES]] */
+static opw_status take_tensor(draft *line, const ow_param *param, const char *text) {
+    const int index = ow_param_index(line->op, param);
+    tensor_spec *spec = &line->result->tensor[index];
+    char word[WORD_SIZE] = {0};
+    const size_t length = strcspn(text, "[:");
+    memcpy(word, text, length);
+    if (strcmp(text, "none") == 0) {
+        spec->is_present = false;
+        return OPW_OK;
+    }
+    spec->is_present = true;
+    if (strcmp(text, "auto") == 0)
+        return OPW_OK;
+    if (param->packed_by && (strcmp(text, "packed") == 0 || strcmp(word, "uint8") == 0)) {
+        spec->is_packed = true;
+        return OPW_OK;
+    }
+    const char *rest = text + length;
+    int stride_count = -1;
+    if (*rest == '[')
+        rest = parse_dims(rest, &spec->rank, spec->shape);
+    if (rest && *rest == ':')
+        rest = parse_dims(rest + 1, &stride_count, spec->strides);
+    if (length)
+        spec->dtype = ow_dtype_named(word);
+    if (!*text || !rest || *rest || (length && !spec->dtype) ||
+        (stride_count >= 0 && stride_count != spec->rank))
+        return fail(line,
+                    "expected %s=DTYPE[SHAPE]:[STRIDES], a part of that%s or none, got \"%.64s\"",
+                    param->info.name, param->packed_by ? ", packed" : "", text);
+    line->has_strides |= (uint64_t)(stride_count >= 0) << index;
+    return OPW_OK;
+}
+
+static opw_status take_size(const draft *line, const char *name, const char *text, int64_t *size) {
+    if (!parse_integer(text, size) || *size < 0)
+        return fail(line, "%s must be a whole number of 0 or more, got \"%.64s\"", name, text);
+    return OPW_OK;
+}
+
+static opw_status take_setting(draft *line, const char *name, const char *value) {
+    const ow_op *op = line->op;
+    const ow_param *param = ow_param_find(op, name);
+    if (param)
+        return param->info.kind == OPW_KIND_TENSOR ? take_tensor(line, param, value)
+                                                   : take_attr(line, param, value);
+    for (int i = 0; i < op->symbol_count; i++)
+        if (strcmp(name, op->symbols[i].name) == 0)
+            return take_size(line, name, value, &line->symbol[i]);
+    if (strcmp(name, "threads") == 0)
+        return take_size(line, name, value, &line->result->args.threads);
+    if (strcmp(name, BATCH) == 0 || strcmp(name, "dims") == 0) {
+        const char *end = parse_dims(value, &line->batch_rank, line->batch);
+        return end && !*end ? OPW_OK
+                            : fail(line, "dims must read like 512 or 4x128, got \"%.64s\"", value);
+    }
+    ow_text text = ow_error_begin(op->info.name);
+    ow_text_add(&text, "nothing is called `%.64s`; expected ", name);
+    for (int i = 0; i < op->symbol_count; i++)
+        ow_text_add(&text, "%s, ", op->symbols[i].name);
+    for (int i = 0; i < ow_param_count(op); i++)
+        ow_text_add(&text, "%s, ", op->params[i].info.name);
+    ow_text_add(&text, "or threads");
+    return OPW_ERROR_ARGUMENT;
+}
+
+static opw_status take_words(draft *line, const char *rest) {
+    const char *const *params = line->op->bench.params;
+    int expected = 0, numbers = 0, settings = 0;
+    while (params[expected])
+        expected++;
+    for (char word[WORD_SIZE]; next_word(&rest, word);) {
+        char *equals = strchr(word, '=');
+        if (equals) {
+            *equals = '\0';
+            settings++;
+            OW_TRY(take_setting(line, word, equals + 1));
+        } else if (numbers < expected) {
+            const char *param = params[numbers++];
+            OW_TRY(is_layout(param) ? take_layout(line, param, word)
+                                    : take_setting(line, param, word));
+        } else {
+            OW_TRY(numbers++ == expected ? take_device(line, word) : fail_on_count(line, "many"));
+        }
+    }
+    return numbers >= expected || (numbers == 0 && settings) ? OPW_OK : fail_on_count(line, "few");
+}
+
+/* ---- Filling in what the line left out ---- */
+
+static void learn_sizes(draft *line, const ow_pattern *pattern, const tensor_spec *spec) {
+    const int batch_rank = spec->rank - pattern->rank;
+    if (batch_rank < 0)
+        return;
+    if (pattern->has_batch && line->batch_rank < 0) {
+        line->batch_rank = batch_rank;
+        memcpy(line->batch, spec->shape, sizeof line->batch);
+    }
+    for (int i = 0; i < pattern->rank; i++)
+        if (pattern->axes[i].kind == OW_AXIS_SYMBOL && line->symbol[pattern->axes[i].value] < 0)
+            line->symbol[pattern->axes[i].value] = spec->shape[batch_rank + i];
+}
+
+static opw_status shape_from_pattern(const draft *line, const ow_param *param, tensor_spec *spec) {
+    const ow_op *op = line->op;
+    const ow_pattern *pattern = pattern_of(param);
+    const int batch_rank = pattern && pattern->has_batch ? line->batch_rank : 0;
+    if (!pattern || batch_rank < 0 || batch_rank + pattern->rank > OPW_MAX_RANK)
+        return fail(line, "give the shape of `%s`, as in %s=[2,3]", param->info.name,
+                    param->info.name);
+    memcpy(spec->shape, line->batch, sizeof line->batch);
+    spec->rank = batch_rank;
+    for (int i = 0; i < pattern->rank; i++) {
+        int64_t size = pattern->axes[i].value;
+        if (pattern->axes[i].kind == OW_AXIS_ATTR)
+            size = line->result->args.value[ow_tensor_count(op) + size].integer;
+        else if (pattern->axes[i].kind == OW_AXIS_SYMBOL && line->symbol[size] < 0)
+            return fail(line, "%s is missing", op->symbols[size].name);
+        else if (pattern->axes[i].kind == OW_AXIS_SYMBOL)
+            size = line->symbol[size];
+        spec->shape[spec->rank++] = size;
+    }
+    return OPW_OK;
+}
+
+static void choose_strides(const draft *line, int index) {
+    tensor_spec *spec = &line->result->tensor[index];
+    int order[OPW_MAX_RANK];
+    for (int i = 0; i < spec->rank; i++)
+        order[i] = line->column_major >> index & 1 ? spec->rank - 1 - i : i;
+    if (!(line->has_strides >> index & 1))
+        tensor_spec_make_dense(spec, order);
+}
+
+static opw_dtype dtype_by_rule(const draft *line, const ow_param *param) {
+    const ow_param *model = param->dtype_like;
+    if (!model)
+        return param->info.dtypes[0];
+    const int index = ow_param_index(line->op, model);
+    if (model->info.kind == OPW_KIND_TENSOR)
+        return line->result->tensor[index].dtype;
+    const opw_dtype given = line->result->args.value[index].dtype;
+    return given ? given : model->info.default_value.dtype;
+}
+
+/* From the declaration alone, as all inputs must be. */
+static opw_status complete_by_rule(const draft *line, int index) {
+    const ow_param *param = &line->op->params[index];
+    tensor_spec *spec = &line->result->tensor[index];
+    if (!spec->dtype)
+        spec->dtype = dtype_by_rule(line, param);
+    if (spec->rank < 0 && param->shape_like) {
+        const tensor_spec *model =
+            &line->result->tensor[ow_param_index(line->op, param->shape_like)];
+        spec->rank = model->rank;
+        memcpy(spec->shape, model->shape, sizeof spec->shape);
+    } else if (spec->rank < 0) {
+        OW_TRY(shape_from_pattern(line, param, spec));
+    }
+    choose_strides(line, index);
+    return OPW_OK;
+}
+
+/* Has the library infer the outputs and check everything, with packed inputs in plain form. */
+static opw_status complete_by_inference(const draft *line) {
+    const ow_op *op = line->op;
+    tensor_spec *specs = line->result->tensor;
+    ow_args args = line->result->args;
+    opw_tensor tensors[OW_MAX_TENSORS];
+    for (int i = 0; i < ow_tensor_count(op); i++) {
+        tensors[i] = tensor_spec_describe(&specs[i], NULL);
+        args.value[i].tensor = specs[i].is_present && specs[i].dtype ? &tensors[i] : NULL;
+    }
+    ow_call call;
+    ow_shapes shapes;
+    OW_TRY(ow_call_take_inputs(&call, &args, &shapes));
+    for (int i = op->info.input_count; i < ow_tensor_count(op); i++) {
+        const opw_shape shape = ow_shapes_output(&shapes, i - op->info.input_count);
+        specs[i].is_present &= shape.dtype != 0;
+        specs[i].dtype = specs[i].dtype ? specs[i].dtype : shape.dtype;
+        if (specs[i].rank < 0) {
+            specs[i].rank = shape.ndim;
+            memcpy(specs[i].shape, shape.dims, sizeof shape.dims);
+        }
+        choose_strides(line, i);
+        tensors[i] = tensor_spec_describe(&specs[i], NULL);
+        args.value[i].tensor = specs[i].is_present ? &tensors[i] : NULL;
+    }
+    return ow_call_take_outputs(&call, &args, &shapes);
+}
+
+static opw_status complete(draft *line) {
+    const ow_op *op = line->op;
+    tensor_spec *specs = line->result->tensor;
+    for (int i = ow_tensor_count(op); i < ow_param_count(op); i++)
+        if (!(line->given_attrs >> i & 1) && !ow_param_is(&op->params[i], OPW_PARAM_OPTIONAL))
+            return fail(line, "`%s` is missing", op->params[i].info.name);
+    bool needs_data = false;
+    for (int i = 0; i < ow_tensor_count(op); i++) {
+        needs_data |= op->params[i].packed_only;
+        if (specs[i].rank >= 0 && pattern_of(&op->params[i]))
+            learn_sizes(line, pattern_of(&op->params[i]), &specs[i]);
+    }
+    for (int i = 0; i < (needs_data ? ow_tensor_count(op) : op->info.input_count); i++)
+        if (specs[i].is_present)
+            OW_TRY(complete_by_rule(line, i));
+    return needs_data ? OPW_OK : complete_by_inference(line);
+}
+
+const char *problem_line_start(const char *line) {
+    const char *prefix = strstr(line, OW_TRACE_PREFIX), *comment = strchr(line, '#');
+    return prefix && (!comment || prefix < comment) ? prefix + strlen(OW_TRACE_PREFIX) : line;
+}
+
+bool problem_line_is_blank(const char *line) {
+    char word[WORD_SIZE];
+    return !next_word(&line, word);
+}
+
+opw_status problem_parse(problem *result, const char *text) {
+    char name[WORD_SIZE];
+    text = problem_line_start(text);
+    next_word(&text, name);
+    const ow_op *op = ow_op_find(name);
+    if (!op)
+        return OPW_ERROR_ARGUMENT;
+
+    ow_args_init(&result->args, op);
+    draft line = {.result = result, .op = op, .batch_rank = -1};
+    for (int i = 0; i < OW_MAX_SYMBOLS; i++)
+        line.symbol[i] = -1;
+    for (int i = 0; i < ow_tensor_count(op); i++) {
+        const ow_param *param = &op->params[i];
+        result->tensor[i] = (tensor_spec){
+            .is_present =
+                ow_param_is(param, OPW_PARAM_OUTPUT) || !ow_param_is(param, OPW_PARAM_OPTIONAL),
+            .is_packed = param->packed_only,
+            .rank = -1,
+        };
+    }
+    OW_TRY(take_words(&line, text));
+    return complete(&line);
+}

@@ -1,0 +1,45 @@
+/* A problem is one call without its data, written as a line of text:
+ *
+ *     OP [NUMBER...] [NAME=VALUE...]
+ *
+ * docs/bench.md gives the grammar. opwright-bench and the tests both start from it. */
+#ifndef OW_TOOLS_PROBLEM_H
+#define OW_TOOLS_PROBLEM_H
+
+#include "core/call.h"
+
+typedef struct tensor_spec {
+    bool is_present;
+    bool is_packed; /* the rest then describes the plain tensor that it is made from */
+    opw_dtype dtype;
+    int rank;
+    int64_t shape[OPW_MAX_RANK], strides[OPW_MAX_RANK];
+} tensor_spec;
+
+typedef struct problem {
+    ow_args args; /* the op, its attributes and the threads; no tensors */
+    tensor_spec tensor[OW_MAX_TENSORS];
+} problem;
+
+/* Gives a problem that the op accepts, or fails with a message in opw_last_error(). */
+opw_status problem_parse(problem *result, const char *line);
+
+/* Skips the prefix of an OPWRIGHT_VERBOSE line, and whatever a log has put before that. */
+const char *problem_line_start(const char *line);
+
+/* Whether a line holds nothing but white space and a comment. */
+bool problem_line_is_blank(const char *line);
+
+/* "quant_matmul m n k layoutA layoutB" */
+void problem_usage(ow_text *text, const ow_op *op);
+
+/* The pattern that a tensor has, itself or by being like another; or NULL. */
+const ow_pattern *pattern_of(const ow_param *param);
+
+/* Dense strides with the axes in this order, outermost first; NULL is row-major. */
+void tensor_spec_make_dense(tensor_spec *spec, const int *order);
+
+/* Points into `spec`. */
+opw_tensor tensor_spec_describe(const tensor_spec *spec, void *data);
+
+#endif
