@@ -1,0 +1,17 @@
+find_path(CMOCKA_INCLUDE cmocka.h REQUIRED)
+find_library(CMOCKA_LIBRARY cmocka REQUIRED)
+find_path(DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS harness/*.c)
+add_library(opwright_harness STATIC ${sources})
+target_include_directories(opwright_harness PUBLIC .)
+target_include_directories(opwright_harness SYSTEM PUBLIC ${CMOCKA_INCLUDE} ${DLPACK_INCLUDE})
+target_link_libraries(opwright_harness PUBLIC opwright_problem ${CMOCKA_LIBRARY})
+
+file(GLOB tests CONFIGURE_DEPENDS test_*.c)
+foreach(source IN LISTS tests)
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE opwright_harness)
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()

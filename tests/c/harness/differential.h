@@ -1,0 +1,21 @@
+/* The differential test of any op. Each case draws sizes, dtypes, optional tensors, strides, cache
+ * sizes and data, and runs on every tier of this machine, between guard pages, at several thread
+ * counts. Results must match the reference and each other, and no other byte may change.
+ *
+ * OPWRIGHT_TEST_SEED is a number or "random"; OPWRIGHT_TEST_CASE runs one case of that seed. */
+#ifndef OW_TESTS_DIFFERENTIAL_H
+#define OW_TESTS_DIFFERENTIAL_H
+
+#include "core/text.h"
+#include "problem/random.h"
+
+/* Appends what follows the op's name in a problem line. */
+typedef void draw_sizes(ow_text *line, rng *source);
+
+/* NULL draws small values for the op's benchmark numbers. */
+void check_against_reference(const char *op, draw_sizes *draw, int cases);
+
+/* In [0, most], favouring the sizes next to a vector's or a tile's edge. */
+int draw_size(rng *source, int most);
+
+#endif
