@@ -4,11 +4,12 @@
 #   x.c          once, with no ISA flags
 include(CheckCCompilerFlag)
 
-set(OPW_KNOWN_TIERS avx2 avx512 avx512_vnni)
+set(OPW_KNOWN_TIERS avx2 avx512 avx512_vnni avx512_bf16)
 set(OPW_VECTOR_TIERS avx2 avx512)
 set(OPW_FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(OPW_FLAGS_avx512 ${OPW_FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 set(OPW_FLAGS_avx512_vnni ${OPW_FLAGS_avx512} -mavx512vnni)
+set(OPW_FLAGS_avx512_bf16 ${OPW_FLAGS_avx512_vnni} -mavx512bf16)
 
 set(OPW_TIERS)
 set(OPW_TIER_DEFINITIONS)

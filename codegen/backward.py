@@ -9,7 +9,15 @@ from codegen.params import find, new_name
 from codegen.schema import Attr, Op, Tensor
 from codegen.source import Value
 
-_FIELDS = ("attrs", "shape_only", "optional", "gradient_names", "tolerance", "legacy_op")
+_FIELDS = (
+    "attrs",
+    "shape_only",
+    "optional",
+    "gradient_names",
+    "tolerance",
+    "may_alias",
+    "legacy_op",
+)
 
 
 def read_backward(forward: Op, value: Value) -> Op:
@@ -17,6 +25,8 @@ def read_backward(forward: Op, value: Value) -> Op:
     op = Op(name=names.op_name(fields["op"]), source=fields["op"], doc=fields["doc"].text())
     if not op.name.endswith("_grad"):
         fields["op"].fail(f"the name of a backward op ends in `_grad`, got `{op.name}`")
+    if any(tensor.in_place for tensor in forward.inputs):
+        value.fail("an op that writes an input has no autograd; give the write an op of its own")
     op.forward = forward
     op.legacy = fields.get("legacy_op")
     op.ignored_attrs = forward.ignored_attrs
@@ -36,7 +46,7 @@ def read_backward(forward: Op, value: Value) -> Op:
 
 def _gradient_names(forward: Op, renamed: Value | None) -> dict[str, Tensor]:
     """Each float tensor of the forward op under the name of its gradient."""
-    floats = [t for t in forward.tensors if t.is_float and not (t.intermediate or t.in_place)]
+    floats = [t for t in forward.tensors if t.is_float and not t.intermediate]
     name_of = {tensor: f"{tensor.name}_grad" for tensor in floats}
     for key, name in renamed.pairs() if renamed else ():
         name_of[find(key, floats, "a float tensor of the forward op")] = names.identifier(name)
@@ -83,8 +93,6 @@ def _read_inputs(
         tensor = _derive(op, item, origin, origins, is_gradient=name in incoming, is_output=False)
         tensor.shape_only = name in flagged.get("shape_only", ())
         tensor.optional |= name in flagged.get("optional", ())
-        if origin.in_place and not tensor.shape_only:
-            item.fail(f"`{name}` is overwritten by the forward op, so it cannot be saved")
         op.inputs.append(tensor)
     for order in ([t.name for t in forward.inputs], [t.name for t in forward.outputs], [*incoming]):
         _check_order(items, order)
@@ -103,15 +111,21 @@ def _read_outputs(
         origin = outgoing[item.choice(outgoing, "the gradient of a float input of the forward op")]
         tensor = _derive(op, item, origin, origins, is_gradient=True, is_output=True)
         if not tensor.dtype_like and len(tensor.dtypes) > 1:
-            item.fail(f"nothing gives the dtype of `{tensor.name}`; add `{origin.name}` to `inputs`")
+            item.fail(
+                f"nothing gives the dtype of `{tensor.name}`; add `{origin.name}` to `inputs`"
+            )
         op.outputs.append(tensor)
     _check_order(items, list(outgoing))
     for key, tolerance in fields["tolerance"].pairs() if "tolerance" in fields else ():
         find(key, op.outputs, "an output").tolerance = tolerance.real()
+    for key, alias in fields["may_alias"].pairs() if "may_alias" in fields else ():
+        find(key, op.outputs, "an output").may_alias = find(alias, op.inputs, "an input")
 
 
 def _dtype_root(param: Tensor | Attr) -> Tensor | Attr:
-    return _dtype_root(param.dtype_like) if isinstance(param, Tensor) and param.dtype_like else param
+    return (
+        _dtype_root(param.dtype_like) if isinstance(param, Tensor) and param.dtype_like else param
+    )
 
 
 def _shape_root(tensor: Tensor) -> Tensor:

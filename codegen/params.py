@@ -18,7 +18,7 @@ _ATTR_FIELDS = {
     "string": ("choices",),
     "dtype": ("choices",),
 }
-_INPUT_FLAGS = ("optional", "in_place", "packed_only")
+_INPUT_FLAGS = ("optional", "in_place", "packed_only", "autocasts")
 _OUTPUT_FLAGS = ("optional", "intermediate", "keeps_layout")
 
 
@@ -97,8 +97,13 @@ def _required_inputs(op: Op) -> list[Tensor]:
 
 
 def _read_dtype(op: Op, tensor: Tensor, value: Value) -> None:
-    models: list[Tensor | Attr] = [*_required_inputs(op), *(a for a in op.attrs if a.type == "dtype")]
-    model = tensor.dtype_like = _model(value, models, "an earlier required input or a dtype attribute")
+    models: list[Tensor | Attr] = [
+        *_required_inputs(op),
+        *(a for a in op.attrs if a.type == "dtype"),
+    ]
+    model = tensor.dtype_like = _model(
+        value, models, "an earlier required input or a dtype attribute"
+    )
     if model:
         tensor.dtypes = model.choices if isinstance(model, Attr) else model.dtypes
     else:

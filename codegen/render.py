@@ -28,16 +28,26 @@ def render(families: list[Family]) -> dict[Path, str]:
     environment.filters.update(inspect.getmembers(spelling, inspect.isfunction))
     environment.tests["tensor"] = lambda param: isinstance(param, Tensor)
 
+    ops = [op for family in families for op in family.ops]
+
     def fill(template: str, family: Family | None = None, **values: object) -> str:
         source = f"src/ops/{family.name if family else '<family>'}/ops.yaml"
         return environment.get_template(f"{template}.j2").render(
-            families=families, family=family, mark=f"{MARK} from {source}. Do not edit.", **values
+            families=families,
+            ops=ops,
+            family=family,
+            mark=f"{MARK} from {source}. Do not edit.",
+            **values,
         )
 
     files = {
         "include/opwright/ops.h": fill("ops.h"),
         "src/ops/registry.c": fill("registry.c"),
         "docs/ops/README.md": fill("index.md"),
+        "python/opwright/_ops.py": fill("ops.py", is_reference=False),
+        "python/opwright/_ops.pyi": fill("ops.pyi"),
+        "python/opwright/reference.py": fill("ops.py", is_reference=True),
+        "python/opwright/reference.pyi": fill("reference.pyi"),
     }
     for family in families:
         files[f"include/opwright/{family.name}.h"] = fill("family.h", family)

@@ -31,7 +31,7 @@ def read_shared_fields(op: Op, fields: dict[str, Value]) -> None:
         cost = fields["cost"].fields(("operations",), ("unit",))
         op.operations = _c_expression(op, cost["operations"])
         if "unit" in cost:
-            op.unit = cost["unit"].choice(("int8", "float32"), "a unit")
+            op.unit = cost["unit"].choice(("int8", "float32", "float"), "a unit")
     _read_signature(op, fields.get("signature"))
     _read_bench(op, fields["bench"])
     _check_sizes(op)
@@ -90,7 +90,9 @@ def _read_bench(op: Op, value: Value) -> None:
         *(f"layout {tensor.name}" for tensor in op.inputs),
     ]
     op.bench = Bench(
-        params=[item.choice(allowed, "a size or layout") for item in fields["params"].unique_items()],
+        params=[
+            item.choice(allowed, "a size or layout") for item in fields["params"].unique_items()
+        ],
         cases=[item.text() for item in fields["cases"].unique_items()],
         rows=fields["rows"].choice(sizes, "an axis") if "rows" in fields else None,
     )

@@ -54,6 +54,7 @@ class Tensor(Param):
     shape_only: bool = False
     may_alias: Tensor | None = None
     keeps_layout: bool = False
+    autocasts: bool = False
     packed_by: Value | None = None
     packed_only: bool = False
     gradient_of: str | None = None

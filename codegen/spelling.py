@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
+from collections.abc import Callable, Sequence
 
 from codegen.schema import BATCH, Attr, Op, Tensor
 from codegen.source import one_of
@@ -112,22 +113,73 @@ def py_default(param: Tensor | Attr) -> str:
     return f'"{param.default}"' if isinstance(param.default, str) else repr(param.default)
 
 
+def takes_out(op: Op) -> bool:
+    return len(op.results) == 1
+
+
 def takes_mask(op: Op) -> bool:
     return any(tensor.optional for tensor in op.results)
 
 
-def signature(op: Op) -> str:
-    def spell(param: Tensor | Attr) -> str:
-        return f"{param.name}={py_default(param)}" if param.optional else param.name
-
+def _parameters(op: Op, spell: Callable[[Tensor | Attr], str], out: str, mask: str) -> list[str]:
     keywords = [
         *map(spell, op.keyword_only),
-        *(["out=None"] if len(op.results) == 1 else []),
-        *(["output_mask=None"] if takes_mask(op) else []),
+        *([out] if takes_out(op) else []),
+        *([mask] if takes_mask(op) else []),
     ]
-    arguments = [*map(spell, op.positional), *(["*", *keywords] if keywords else [])]
+    return [*map(spell, op.positional), *(["*", *keywords] if keywords else [])]
+
+
+def py_parameters(op: Op, wrap_dtype: str = "{}") -> list[str]:
+    def spell(param: Tensor | Attr) -> str:
+        is_dtype = isinstance(param, Attr) and param.type == "dtype"
+        default = (wrap_dtype if is_dtype else "{}").format(py_default(param))
+        return f"{param.name}={default}" if param.optional else param.name
+
+    return _parameters(op, spell, "out=None", "output_mask=None")
+
+
+def py_typed_parameters(op: Op, first_type: str) -> list[str]:
+    """`first_type` is that of the first input, which decides the type of the results."""
+
+    def spell(param: Tensor | Attr) -> str:
+        if isinstance(param, Tensor):
+            kind = first_type if param is op.inputs[0] else "_Tensor"
+            kind += " | None" * param.optional
+        elif param.type == "string":
+            kind = f"Literal[{', '.join(map(c_string, param.choices))}]"
+        else:
+            kind = "_DType" if param.type == "dtype" else param.type
+        return f"{param.name}: {kind}" + f" = {py_default(param)}" * param.optional
+
+    mask = "output_mask: Sequence[bool] | None = None"
+    return _parameters(op, spell, "out: _Tensor | None = None", mask)
+
+
+def py_result_type(op: Op, kind: str) -> str:
+    kinds = [f"{kind} | Any" if tensor.optional else kind for tensor in op.results]
+    return kinds[0] if takes_out(op) else f"tuple[{', '.join(kinds)}]"
+
+
+def py_docstring(op: Op) -> str:
+    def entries(params: Sequence[Tensor | Attr]) -> list[str]:
+        return [wrap(f"    {param.name}: {described(param)}", 94, 8) for param in params]
+
+    lines = [op.doc, "", "Args:", *entries(op.positional + op.keyword_only)]
+    if takes_out(op):
+        lines.append("    out: Where to write the result, instead of a new array.")
+    if takes_mask(op):
+        lines.append(
+            "    output_mask: A bool per result; one that is false is skipped and is None."
+        )
+    text = "\n".join([*lines, "", "Returns:", *entries(op.results)])
+    return text.replace("\\", "\\\\").replace('"""', "'''")
+
+
+def signature(op: Op) -> str:
     results = ", ".join(tensor.name for tensor in op.results)
-    return f"{op.name}({', '.join(arguments)}) -> {results if len(op.results) == 1 else f'({results})'}"
+    results = results if takes_out(op) else f"({results})"
+    return f"{op.name}({', '.join(py_parameters(op))}) -> {results}"
 
 
 # ---- Prose ----

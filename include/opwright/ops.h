@@ -2,6 +2,7 @@
 #ifndef OPWRIGHT_OPS_H
 #define OPWRIGHT_OPS_H
 
+#include "activation.h"
 #include "quant.h"
 
 #endif

@@ -128,6 +128,49 @@ OPW_API opw_status opw_quant_linear_run(
     const opw_plan *plan, const opw_quant_linear_args *args, const opw_exec *exec);
 OPW_API opw_status opw_quant_linear_reference(const opw_quant_linear_args *args);
 
+/* The straight-through gradients of `quant_linear`, which take the rounding of `x` for exact.
+ *
+ *     x_grad[i, k] = sum_j out_grad[i, j] * b_scale[j] * b[k, j]
+ *     bias_grad[j] = sum_i out_grad[i, j]
+ *
+ * Products and sums are in float32 or wider. The weights and their scales get no gradient. */
+typedef struct opw_quant_linear_grad_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [..., k]. Activations. Only its shape and dtype are
+     * used. */
+    const opw_tensor *x;
+    /* int8, shape [k, n]. Weights; for a linear layer, the transpose of its `weight`. May be the
+     * result of `pack`. */
+    const opw_tensor *b;
+    /* float32, bfloat16 or float16, shape [n]. One scale per output channel. */
+    const opw_tensor *b_scale;
+    /* float32, bfloat16 or float16, shape [n]. Added last. Optional. Only its shape and dtype
+     * are used. */
+    const opw_tensor *bias;
+    /* like x, shape [..., n]. The gradient of `out`. */
+    const opw_tensor *out_grad;
+    /* like x. The gradient of `x`. Optional. */
+    const opw_tensor *x_grad;
+    /* like bias. The gradient of `bias`. Optional. */
+    const opw_tensor *bias_grad;
+} opw_quant_linear_grad_args;
+
+static inline opw_quant_linear_grad_args opw_quant_linear_grad_defaults(void) {
+    opw_quant_linear_grad_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    return args;
+}
+
+OPW_API opw_status opw_quant_linear_grad(const opw_quant_linear_grad_args *args);
+OPW_API opw_status opw_quant_linear_grad_infer(
+    const opw_quant_linear_grad_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_quant_linear_grad_plan(const opw_quant_linear_grad_args *args, opw_plan **plan);
+OPW_API opw_status opw_quant_linear_grad_run(
+    const opw_plan *plan, const opw_quant_linear_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_quant_linear_grad_reference(const opw_quant_linear_grad_args *args);
+
 /* Rearranges int8 weights into the order in which this CPU's kernels read them.
  *
  * The result can stand for `b` in any op of this family. It may be copied to any address, but

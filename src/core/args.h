@@ -9,6 +9,7 @@ typedef struct ow_args {
     const ow_op *op;
     int64_t threads;
     int host_threads; /* see ow_thread_count */
+    bool is_symbolic; /* inference alone: a size that needs data may stay unknown */
     opw_value value[OW_MAX_TENSORS + OW_MAX_ATTRS];
 } ow_args;
 

@@ -141,6 +141,7 @@ opw_status ow_call_take_inputs(ow_call *call, const ow_args *args, ow_shapes *sh
     for (int i = 0; i < op->info.input_count; i++)
         OW_TRY(take_tensor(call, args, i));
     call->dtype = dtype_of(call, op->data_type);
+    shapes->is_symbolic = args->is_symbolic;
     OW_TRY(ow_shapes_infer(shapes, call));
     for (int i = 0; i < op->info.output_count; i++) {
         const ow_param *param = &op->params[op->info.input_count + i];

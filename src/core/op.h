@@ -39,6 +39,7 @@ typedef struct ow_param {
     const char *packed_by;            /* the op whose uint8 vector may stand for this input */
     bool packed_only;
     bool keeps_layout;       /* a binding allocates this output in the axis order of shape_like */
+    bool autocasts;          /* PyTorch's autocast converts this input */
     const char *gradient_of; /* in a backward op: a tensor of the forward op */
     double tolerance;        /* of an output, as a share of its largest magnitude; 0 is exact */
     double sample_low, sample_high; /* the range of test data; both 0 for the dtype's own */
@@ -53,7 +54,12 @@ typedef struct ow_symbol {
 } ow_symbol;
 
 /* The instruction whose peak bounds an op. */
-typedef enum ow_unit { OW_UNIT_NONE, OW_UNIT_INT8, OW_UNIT_FLOAT32 } ow_unit;
+typedef enum ow_unit {
+    OW_UNIT_NONE,
+    OW_UNIT_INT8,
+    OW_UNIT_FLOAT32,
+    OW_UNIT_FLOAT /* what the float engine uses for the op's data_type */
+} ow_unit;
 
 typedef struct ow_bench {
     const char *const *params; /* what the numbers of a short problem line mean; ends with NULL */

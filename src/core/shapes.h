@@ -29,6 +29,7 @@ enum { OW_MAX_OUTPUTS = 24, OW_MAX_DIM_STEPS = 32 };
 
 struct ow_shapes {
     ow_call *call;
+    bool is_symbolic; /* see ow_args */
     bool overflowed;
     uint32_t bound; /* a bit per symbol */
     ow_dim symbol[OW_MAX_SYMBOLS];

@@ -73,6 +73,19 @@ opw_status ow_view_init(ow_view *view, const opw_tensor *tensor, const char *op,
     return OPW_OK;
 }
 
+bool ow_view_merge_axes(const ow_view *view, int axes, int64_t *stride) {
+    int64_t count = 1;
+    *stride = axes ? view->stride[axes - 1] : ow_dtype_size(view->dtype);
+    for (int axis = axes - 1; axis >= 0 && view->numel; axis--) {
+        if (count == 1 && view->shape[axis] > 1)
+            *stride = view->stride[axis];
+        else if (view->shape[axis] > 1 && view->stride[axis] != *stride * count)
+            return false;
+        count *= view->shape[axis];
+    }
+    return true;
+}
+
 bool ow_view_same_layout(const ow_view *a, const ow_view *b) {
     if (a->dtype != b->dtype || a->rank != b->rank)
         return false;

@@ -55,6 +55,9 @@ static inline int64_t ow_view_bytes(const ow_view *view) {
     return view->numel * ow_dtype_size(view->dtype);
 }
 
+/* Whether one stride steps through axes [0, axes) in row-major order. */
+bool ow_view_merge_axes(const ow_view *view, int axes, int64_t *stride);
+
 /* Equal in dtype, shape and strides. */
 bool ow_view_same_layout(const ow_view *a, const ow_view *b);
 

@@ -224,30 +224,6 @@ static void sweep(const ow_i8_tile *tile) {
 
 /* ---- Packing ---- */
 
-/* Transposes four vectors as a 4 x 4 matrix of 128-bit lanes. */
-OW_INLINE void transpose_lanes(__m512i *v) {
-    const __m512i low01 = _mm512_shuffle_i32x4(v[0], v[1], 0x44);
-    const __m512i high01 = _mm512_shuffle_i32x4(v[0], v[1], 0xee);
-    const __m512i low23 = _mm512_shuffle_i32x4(v[2], v[3], 0x44);
-    const __m512i high23 = _mm512_shuffle_i32x4(v[2], v[3], 0xee);
-    v[0] = _mm512_shuffle_i32x4(low01, low23, 0x88);
-    v[1] = _mm512_shuffle_i32x4(low01, low23, 0xdd);
-    v[2] = _mm512_shuffle_i32x4(high01, high23, 0x88);
-    v[3] = _mm512_shuffle_i32x4(high01, high23, 0xdd);
-}
-
-/* Transposes four vectors as a 4 x 4 matrix of int32 within each lane. */
-OW_INLINE void transpose_within_lanes(__m512i *v) {
-    const __m512i low01 = _mm512_unpacklo_epi32(v[0], v[1]);
-    const __m512i high01 = _mm512_unpackhi_epi32(v[0], v[1]);
-    const __m512i low23 = _mm512_unpacklo_epi32(v[2], v[3]);
-    const __m512i high23 = _mm512_unpackhi_epi32(v[2], v[3]);
-    v[0] = _mm512_unpacklo_epi64(low01, low23);
-    v[1] = _mm512_unpackhi_epi64(low01, low23);
-    v[2] = _mm512_unpacklo_epi64(high01, high23);
-    v[3] = _mm512_unpackhi_epi64(high01, high23);
-}
-
 OW_INLINE void pack_group(char *to, const char *b, int64_t stride, int64_t depth, int columns) {
     vi group[TILE_VECTORS];
     group_from_rows(group, b, stride, depth, first_bytes(columns));
@@ -268,23 +244,17 @@ static void pack_row_major(char *panel, const char *b, int64_t stride, int64_t d
 
 /* Up to 64 k of up to 16 columns: a 16 x 16 transpose of groups. */
 OW_INLINE void pack_square(char *panel, const char *b, int64_t stride, int64_t depth, int columns) {
-    __m512i v[16];
+    vf v[VF_LANES];
     OW_UNROLL
-    for (int c = 0; c < 16; c++)
-        v[c] = add_offset(c < columns ? _mm512_maskz_loadu_epi8(first_bytes(depth), b + c * stride)
-                                      : _mm512_setzero_si512());
+    for (int c = 0; c < VF_LANES; c++)
+        v[c] =
+            (vf)add_offset(c < columns ? _mm512_maskz_loadu_epi8(first_bytes(depth), b + c * stride)
+                                       : _mm512_setzero_si512());
+    vf_transpose(v);
     OW_UNROLL
-    for (int c = 0; c < 16; c += 4)
-        transpose_within_lanes(&v[c]);
-    OW_UNROLL
-    for (int i = 0; i < 4; i++) {
-        __m512i groups[4] = {v[i], v[4 + i], v[8 + i], v[12 + i]};
-        transpose_lanes(groups);
-        OW_UNROLL
-        for (int lane = 0; lane < 4; lane++)
-            if ((4 * lane + i) * OW_I8_GROUP < depth)
-                _mm512_storeu_si512(panel + (4 * lane + i) * GROUP_BYTES, groups[lane]);
-    }
+    for (int group = 0; group < VF_LANES; group++)
+        if (group * OW_I8_GROUP < depth)
+            vi_store(panel + group * GROUP_BYTES, (vi)v[group]);
 }
 
 static void pack_column_major(char *panel, const char *b, int64_t stride, int64_t depth,

@@ -4,6 +4,8 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "gemm/split.h"
+
 const ow_i8_tier *ow_i8_tier_for(const ow_cpu *cpu) {
     static const ow_i8_tier *const best_first[] = {
 #ifdef OW_HAVE_AVX512_VNNI
@@ -57,11 +59,6 @@ static path choose_path(const ow_i8_problem *problem, const ow_i8_tier *tier) {
 }
 
 /* ---- The blocks ---- */
-
-/* The size of the parts when `total` is cut evenly into parts of about `most` or less. */
-static int64_t even_part(int64_t total, int64_t most, int64_t multiple) {
-    return total ? ow_round_up(ow_ceil_div(total, ow_ceil_div(total, most)), multiple) : multiple;
-}
 
 /* A piece of B in L1 spares L2 while memory is the bound; with more rows, a piece in L2 spares the
  * tiles the parking of their sums. */

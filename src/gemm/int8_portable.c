@@ -5,8 +5,6 @@ enum { TILE_ROWS = 2, TILE_VECTORS = 4, EXACT_DEPTH = 512 };
 
 #include "gemm/int8_sums.h"
 
-typedef uint32_t vu __attribute__((vector_size(sizeof(vi))));
-
 static int32_t prepare_row(char *row, int64_t padded_depth) {
     int32_t sum = 0;
     for (int64_t k = padded_depth - 1; k >= 0; k--) {

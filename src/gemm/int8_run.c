@@ -1,5 +1,6 @@
 /* The loops around the register tiles. */
 #include "gemm/int8_kernels.h"
+#include "gemm/split.h"
 
 /* ---- One panel of columns ---- */
 
@@ -72,20 +73,6 @@ static void run_panel_tile(const ow_i8_gemm *gemm, const ow_i8_tile *tile) {
         tile_and_scatter(gemm, tile);
     else
         gemm->tiling->tier->panel_tile(tile);
-}
-
-/* Rows cut into tiles whose heights differ by at most one: a low tile would wait on latency. */
-typedef struct row_split {
-    int count, height, taller;
-} row_split;
-
-static row_split split_rows(int64_t rows, int most) {
-    const int count = ((int)rows + most - 1) / most;
-    return (row_split){count, (int)rows / count, (int)rows % count};
-}
-
-static int height_of(row_split split, int index) {
-    return split.height + (index < split.taller);
 }
 
 static void step_down(ow_i8_tile *tile, int panel_width) {

@@ -5,12 +5,14 @@
 #include <immintrin.h>
 
 #define OW_SIMD_NAME(name) name##_avx2
+#define OW_SIMD_ISA OW_ISA_AVX2
 
-enum { VF_LANES = 8 };
-typedef __m256 vf;
+enum { VF_LANES = 8, VF_REGISTERS = 16 };
+typedef float vf __attribute__((vector_size(32)));
 typedef int32_t vi __attribute__((vector_size(32)));
 typedef uint32_t vu __attribute__((vector_size(32)));
-typedef __m256 vmask;
+typedef double vd __attribute__((vector_size(32)));
+typedef vf vmask;
 
 OW_INLINE vf vf_splat(float value) {
     return _mm256_set1_ps(value);
@@ -76,6 +78,34 @@ OW_INLINE void vf_store(void *to, opw_dtype dtype, vf value) {
 OW_INLINE void vi_store_int8(int8_t *to, vi value) {
     const __m128i words = vi_narrow(value), bytes = _mm_packs_epi16(words, words);
     memcpy(to, &bytes, VF_LANES);
+}
+
+OW_INLINE void vf_transpose(vf rows[VF_LANES]) {
+    vf quads[VF_LANES];
+    OW_UNROLL
+    for (int i = 0; i < VF_LANES; i += 4) {
+        const vf low01 = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+        const vf high01 = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+        const vf low23 = _mm256_unpacklo_ps(rows[i + 2], rows[i + 3]);
+        const vf high23 = _mm256_unpackhi_ps(rows[i + 2], rows[i + 3]);
+        quads[i] = _mm256_shuffle_ps(low01, low23, 0x44);
+        quads[i + 1] = _mm256_shuffle_ps(low01, low23, 0xee);
+        quads[i + 2] = _mm256_shuffle_ps(high01, high23, 0x44);
+        quads[i + 3] = _mm256_shuffle_ps(high01, high23, 0xee);
+    }
+    OW_UNROLL
+    for (int i = 0; i < 4; i++) {
+        rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+}
+
+OW_INLINE vd vd_widen(vf value, int half) {
+    return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(value, 1) : _mm256_castps256_ps128(value));
+}
+
+OW_INLINE vmask vd_greater(vd a, vd b) {
+    return (vmask)_mm256_cmp_pd(a, b, _CMP_GT_OQ);
 }
 
 #endif

@@ -5,12 +5,14 @@
 #include <immintrin.h>
 
 #define OW_SIMD_NAME(name) name##_avx512
+#define OW_SIMD_ISA OW_ISA_AVX512
 #define OW_SIMD_HAS_MASKS
 
-enum { VF_LANES = 16 };
-typedef __m512 vf;
+enum { VF_LANES = 16, VF_REGISTERS = 32 };
+typedef float vf __attribute__((vector_size(64)));
 typedef int32_t vi __attribute__((vector_size(64)));
 typedef uint32_t vu __attribute__((vector_size(64)));
+typedef double vd __attribute__((vector_size(64)));
 typedef __mmask16 vmask;
 
 OW_INLINE vf vf_splat(float value) {
@@ -70,13 +72,13 @@ OW_INLINE __m256i vf_to_halves(vf value, opw_dtype dtype) {
 }
 
 OW_INLINE vf vf_load(const void *from, opw_dtype dtype) {
-    return dtype == OPW_FLOAT32 ? _mm512_loadu_ps(from)
+    return dtype == OPW_FLOAT32 ? (vf)_mm512_loadu_ps(from)
                                 : vf_from_halves(_mm256_loadu_si256(from), dtype);
 }
 
 OW_INLINE vf vf_load_part(const void *from, opw_dtype dtype, int64_t count) {
     const vmask lanes = vmask_first(count);
-    return dtype == OPW_FLOAT32 ? _mm512_maskz_loadu_ps(lanes, from)
+    return dtype == OPW_FLOAT32 ? (vf)_mm512_maskz_loadu_ps(lanes, from)
                                 : vf_from_halves(_mm256_maskz_loadu_epi16(lanes, from), dtype);
 }
 
@@ -100,6 +102,41 @@ OW_INLINE void vi_store_int8(int8_t *to, vi value) {
 
 OW_INLINE void vi_store_int8_part(int8_t *to, vi value, int64_t count) {
     _mm_mask_storeu_epi8(to, vmask_first(count), _mm512_cvtepi32_epi8((__m512i)value));
+}
+
+/* First 4 x 4 elements within each 128-bit lane, then 4 x 4 lanes. */
+OW_INLINE void vf_transpose(vf rows[VF_LANES]) {
+    vf quads[VF_LANES];
+    OW_UNROLL
+    for (int i = 0; i < VF_LANES; i += 4) {
+        const vf low01 = _mm512_unpacklo_ps(rows[i], rows[i + 1]);
+        const vf high01 = _mm512_unpackhi_ps(rows[i], rows[i + 1]);
+        const vf low23 = _mm512_unpacklo_ps(rows[i + 2], rows[i + 3]);
+        const vf high23 = _mm512_unpackhi_ps(rows[i + 2], rows[i + 3]);
+        quads[i] = _mm512_shuffle_ps(low01, low23, 0x44);
+        quads[i + 1] = _mm512_shuffle_ps(low01, low23, 0xee);
+        quads[i + 2] = _mm512_shuffle_ps(high01, high23, 0x44);
+        quads[i + 3] = _mm512_shuffle_ps(high01, high23, 0xee);
+    }
+    OW_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const vf low01 = _mm512_shuffle_f32x4(quads[i], quads[i + 4], 0x44);
+        const vf high01 = _mm512_shuffle_f32x4(quads[i], quads[i + 4], 0xee);
+        const vf low23 = _mm512_shuffle_f32x4(quads[i + 8], quads[i + 12], 0x44);
+        const vf high23 = _mm512_shuffle_f32x4(quads[i + 8], quads[i + 12], 0xee);
+        rows[i] = _mm512_shuffle_f32x4(low01, low23, 0x88);
+        rows[i + 4] = _mm512_shuffle_f32x4(low01, low23, 0xdd);
+        rows[i + 8] = _mm512_shuffle_f32x4(high01, high23, 0x88);
+        rows[i + 12] = _mm512_shuffle_f32x4(high01, high23, 0xdd);
+    }
+}
+
+OW_INLINE vd vd_widen(vf value, int half) {
+    return _mm512_cvtps_pd(half ? _mm512_extractf32x8_ps(value, 1) : _mm512_castps512_ps256(value));
+}
+
+OW_INLINE vmask vd_greater(vd a, vd b) {
+    return _mm512_movepi32_mask(_mm512_movm_epi64(_mm512_cmp_pd_mask(a, b, _CMP_GT_OQ)));
 }
 
 #endif

@@ -2,11 +2,16 @@
 #ifndef OW_SIMD_PORTABLE_H
 #define OW_SIMD_PORTABLE_H
 
-#define OW_SIMD_NAME(name) name##_portable
+#include "simd/shuffle.h"
 
-enum { VF_LANES = 4 };
+#define OW_SIMD_NAME(name) name##_portable
+#define OW_SIMD_ISA OW_ISA_PORTABLE
+
+enum { VF_LANES = 4, VF_REGISTERS = 16 };
 typedef float vf __attribute__((vector_size(16)));
 typedef int32_t vi __attribute__((vector_size(16)));
+typedef uint32_t vu __attribute__((vector_size(16)));
+typedef double vd __attribute__((vector_size(16)));
 typedef vi vmask;
 
 OW_INLINE vf vf_splat(float value) {
@@ -62,6 +67,18 @@ OW_INLINE void vf_store(void *to, opw_dtype dtype, vf value) {
 OW_INLINE void vi_store_int8(int8_t *to, vi value) {
     for (int lane = 0; lane < VF_LANES; lane++)
         to[lane] = (int8_t)value[lane];
+}
+
+OW_INLINE void vf_transpose(vf rows[VF_LANES]) {
+    u8x16_transpose((u8x16 *)rows, VF_LANES, sizeof(float));
+}
+
+OW_INLINE vd vd_widen(vf value, int half) {
+    return (vd){value[2 * half], value[2 * half + 1]};
+}
+
+OW_INLINE vmask vd_greater(vd a, vd b) {
+    return (vmask)(a > b);
 }
 
 #endif

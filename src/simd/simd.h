@@ -1,7 +1,7 @@
 /* The vector layer. A file named *.simd.c is compiled once per vector ISA against this header.
  *
- * `vf` is VF_LANES floats and `vi` as many int32; C's operators work on both, and a cast between
- * them keeps the bits. Each ISA's header supplies:
+ * `vf` is VF_LANES floats, `vi` and `vu` as many (u)int32; C's operators work on them, and a
+ * cast between them keeps the bits. Each ISA's header supplies:
  *
  *   vf_splat, vi_splat      one value in every lane
  *   vf_load, vf_store       VF_LANES elements of f32, bf16 or f16, converted as core/half.h says
@@ -9,6 +9,9 @@
  *   vf_greater, vf_is_nan   a `vmask`, for vf_select(mask, if_set, if_clear)
  *   vf_round                to the nearest int32, ties to even, for |x| < 2^22
  *   vi_max, vi_store_int8
+ *   vf_transpose            VF_LANES vectors as a square matrix
+ *   vd_widen(value, half)   the low (0) or high (1) lanes as a `vd` of VD_LANES doubles
+ *   vd_greater              a mask for vf_select, on doubles cast to `vf`
  *
  * Nothing asks for alignment. A dtype should be a constant, so that its branches fold away. */
 #ifndef OW_SIMD_SIMD_H
@@ -68,6 +71,42 @@ OW_INLINE int32_t vi_reduce_max(vi value) {
     for (int lane = 1; lane < VF_LANES; lane++)
         largest = value[lane] > largest ? value[lane] : largest;
     return largest;
+}
+
+/* Pairwise, so that the chain is short. */
+OW_INLINE float vf_reduce_add(vf value) {
+    OW_UNROLL
+    for (int half = VF_LANES / 2; half > 0; half /= 2) {
+        OW_UNROLL
+        for (int lane = 0; lane < half; lane++)
+            value[lane] += value[lane + half];
+    }
+    return value[0];
+}
+
+enum { VD_LANES = VF_LANES / 2 };
+
+OW_INLINE vd vd_splat(double value) {
+    return value - (vd){0}; /* keeps the sign of a zero */
+}
+
+OW_INLINE double vd_reduce_add(vd value) {
+    double sum = value[0];
+    for (int lane = 1; lane < VD_LANES; lane++)
+        sum += value[lane];
+    return sum;
+}
+
+/* The first `count` lanes, or all if count >= VF_LANES. */
+OW_INLINE vf vf_load_upto(const void *from, opw_dtype dtype, int64_t count) {
+    return count >= VF_LANES ? vf_load(from, dtype) : vf_load_part(from, dtype, count);
+}
+
+OW_INLINE void vf_store_upto(void *to, opw_dtype dtype, vf value, int64_t count) {
+    if (count >= VF_LANES)
+        vf_store(to, dtype, value);
+    else
+        vf_store_part(to, dtype, value, count);
 }
 
 #endif

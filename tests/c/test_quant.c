@@ -48,6 +48,7 @@ TEST(quant_matmul_matches_the_reference) {
 
 TEST(quant_linear_matches_the_reference) {
     check_against_reference("quant_linear", draw_linear, 200);
+    check_against_reference("quant_linear_grad", draw_linear, 150);
 }
 
 TEST(quantize_per_token_matches_the_reference) {

@@ -4,8 +4,9 @@
 #include "problem/problem.h"
 
 TEST(every_op_matches_its_reference_in_every_dtype) {
-    for (size_t i = 0; opw_op_at(i); i++)
-        check_against_reference(opw_op_at(i)->name, NULL, 40);
+    for (const ow_op *const *op = ow_registry; *op; op++)
+        check_against_reference((*op)->info.name, NULL,
+                                strchr((*op)->bench.cases[0], '[') ? 8 : 40);
 }
 
 TEST(every_benchmark_shape_is_a_valid_problem) {

@@ -4,6 +4,7 @@
 
 #include "bench/probes.h"
 #include "core/os.h"
+#include "gemm/float.h"
 #include "gemm/int8.h"
 #include "problem/instance.h"
 
@@ -24,14 +25,20 @@ static double time_tasks(int threads, int64_t tasks, ow_work *work, const void *
 
 enum { STEPS_PER_TASK = 20000, TASKS_PER_THREAD = 100 };
 
-static arithmetic_probe *probe_for(ow_unit unit) {
+static arithmetic_probe *probe_for(ow_unit unit, opw_dtype dtype) {
     const ow_cpu cpu = this_cpu();
-    switch (unit == OW_UNIT_INT8 ? ow_i8_tier_for(&cpu)->isa : OW_ISA_PORTABLE) {
+    const ow_isa isa = unit == OW_UNIT_INT8    ? ow_i8_tier_for(&cpu)->isa
+                       : unit == OW_UNIT_FLOAT ? ow_float_tier_for(&cpu, dtype)->isa
+                                               : OW_ISA_PORTABLE;
+    switch (isa) {
+#ifdef OW_HAVE_AVX512_BF16
+    case OW_ISA_AVX512_BF16: return probe_bf16_avx512_bf16;
+#endif
 #ifdef OW_HAVE_AVX512_VNNI
     case OW_ISA_AVX512_VNNI: return probe_int8_avx512_vnni;
 #endif
 #ifdef OW_HAVE_AVX2
-    case OW_ISA_AVX2: return probe_int8_avx2;
+    case OW_ISA_AVX2: return unit == OW_UNIT_INT8 ? probe_int8_avx2 : probes_avx2.float32;
 #endif
     default: return OW_SIMD_SELECT(probes, &cpu)->float32; /* which portable int8 uses too */
     }
@@ -43,8 +50,8 @@ static void calculate(const void *job, ow_worker *worker) {
         (*probe)(STEPS_PER_TASK);
 }
 
-double ceiling_arithmetic(ow_unit unit, int threads) {
-    arithmetic_probe *probe = probe_for(unit);
+double ceiling_arithmetic(ow_unit unit, opw_dtype dtype, int threads) {
+    arithmetic_probe *probe = probe_for(unit, dtype);
     const int64_t tasks = (int64_t)threads * TASKS_PER_THREAD;
     return probe(1) * STEPS_PER_TASK * (double)tasks /
            time_tasks(threads, tasks, calculate, &probe);

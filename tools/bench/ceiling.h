@@ -7,8 +7,8 @@
 /* More than any last-level cache that a few cores share. */
 enum { COLD_BYTES = 256 << 20 };
 
-/* Operations a second of the instruction that the tier in use has for `unit`. */
-double ceiling_arithmetic(ow_unit unit, int threads);
+/* Operations a second of the instruction that the tier in use has for `unit` and `dtype`. */
+double ceiling_arithmetic(ow_unit unit, opw_dtype dtype, int threads);
 
 /* Bytes a second from memory; a copy counts what it reads and what it writes.
  * 0 if there is no memory to measure on. */

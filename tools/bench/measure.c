@@ -114,8 +114,10 @@ static opw_status time_rounds(measurement *result, trial *run) {
         if (rounds == 0 || result->is_cold)
             memory = memory_seconds(run, result->threads);
         const double arithmetic =
-            unit == OW_UNIT_NONE ? 0
-                                 : result->operations / ceiling_arithmetic(unit, result->threads);
+            unit == OW_UNIT_NONE
+                ? 0
+                : result->operations /
+                      ceiling_arithmetic(unit, run->plan.call.dtype, result->threads);
         OW_TRY(time_round(run, &ours[rounds]));
         share[rounds] = fmax(memory, arithmetic) / ours[rounds];
         memory_bound += memory >= arithmetic;

@@ -19,6 +19,6 @@ typedef struct vector_probes {
 
 OW_SIMD_DECLARE(vector_probes, probes);
 
-arithmetic_probe probe_int8_avx2, probe_int8_avx512_vnni;
+arithmetic_probe probe_int8_avx2, probe_int8_avx512_vnni, probe_bf16_avx512_bf16;
 
 #endif

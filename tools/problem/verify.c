@@ -107,10 +107,16 @@ static void find_row_axes(const ow_call *call, int index, int *first, int *count
         }
 }
 
+/* 1 if some result, such as a sum over the rows, needs them all. */
 static int64_t count_rows(const ow_call *call) {
     int64_t rows = 1;
-    for (int i = 0, first, count = 0; count == 0 && i < ow_tensor_count(call->op); i++) {
+    for (int i = 0, first, count; i < ow_tensor_count(call->op); i++) {
+        if (!is_written(call, i))
+            continue;
         find_row_axes(call, i, &first, &count);
+        if (count == 0)
+            return 1;
+        rows = 1;
         for (int axis = first; axis < first + count; axis++)
             rows *= call->tensor[i].shape[axis];
     }

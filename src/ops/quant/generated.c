@@ -272,6 +272,7 @@ static const ow_param quant_linear_params[] = {
         .size = sizeof(void *),
         .info.dtypes = (const opw_dtype[]){OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0},
         .pattern = &(const ow_pattern){"[..., k]", true, 1, (const ow_axis_rule[]){{OW_AXIS_SYMBOL, 0}}},
+        .autocasts = true,
     },
     {
         .info.name = "b",
@@ -332,6 +333,7 @@ const ow_op ow_quant_linear_op = {
                 "\n"
                 "It gives the bits of `quantize_per_token` followed by `quant_matmul`, without their\n"
                 "temporary. A row of zeros gives the bias; NaN or infinity makes its own row NaN.",
+    .info.backward = "quant_linear_grad",
     .info.input_count = 4,
     .info.output_count = 1,
     .info.attr_count = 0,
@@ -379,6 +381,153 @@ opw_status opw_quant_linear_run(const opw_plan *plan, const opw_quant_linear_arg
 
 opw_status opw_quant_linear_reference(const opw_quant_linear_args *args) {
     return ow_entry_reference(&ow_quant_linear_op, args);
+}
+
+/* ---- quant_linear_grad ---- */
+
+static const ow_param quant_linear_grad_params[] = {
+    {
+        .info.name = "x",
+        .info.doc = "float32, bfloat16 or float16, shape [..., k]. Activations. Only its shape and dtype are used.",
+        .info.kind = OPW_KIND_TENSOR,
+        .info.flags = OPW_PARAM_SHAPE_ONLY,
+        .offset = offsetof(opw_quant_linear_grad_args, x),
+        .size = sizeof(void *),
+        .info.dtypes = (const opw_dtype[]){OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0},
+        .pattern = &(const ow_pattern){"[..., k]", true, 1, (const ow_axis_rule[]){{OW_AXIS_SYMBOL, 0}}},
+    },
+    {
+        .info.name = "b",
+        .info.doc = "int8, shape [k, n]. Weights; for a linear layer, the transpose of its `weight`. May be the result of `pack`.",
+        .info.kind = OPW_KIND_TENSOR,
+        .info.flags = 0,
+        .offset = offsetof(opw_quant_linear_grad_args, b),
+        .size = sizeof(void *),
+        .info.dtypes = (const opw_dtype[]){OPW_INT8, 0},
+        .pattern = &(const ow_pattern){"[k, n]", false, 2, (const ow_axis_rule[]){{OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}}},
+        .packed_by = "pack",
+    },
+    {
+        .info.name = "b_scale",
+        .info.doc = "float32, bfloat16 or float16, shape [n]. One scale per output channel.",
+        .info.kind = OPW_KIND_TENSOR,
+        .info.flags = 0,
+        .offset = offsetof(opw_quant_linear_grad_args, b_scale),
+        .size = sizeof(void *),
+        .info.dtypes = (const opw_dtype[]){OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0},
+        .pattern = &(const ow_pattern){"[n]", false, 1, (const ow_axis_rule[]){{OW_AXIS_SYMBOL, 1}}},
+        .sample_low = 0.001,
+        .sample_high = 0.02,
+    },
+    {
+        .info.name = "bias",
+        .info.doc = "float32, bfloat16 or float16, shape [n]. Added last. Optional. Only its shape and dtype are used.",
+        .info.kind = OPW_KIND_TENSOR,
+        .info.flags = OPW_PARAM_OPTIONAL | OPW_PARAM_SHAPE_ONLY,
+        .offset = offsetof(opw_quant_linear_grad_args, bias),
+        .size = sizeof(void *),
+        .info.dtypes = (const opw_dtype[]){OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0},
+        .pattern = &(const ow_pattern){"[n]", false, 1, (const ow_axis_rule[]){{OW_AXIS_SYMBOL, 1}}},
+    },
+    {
+        .info.name = "out_grad",
+        .info.doc = "like x, shape [..., n]. The gradient of `out`.",
+        .info.kind = OPW_KIND_TENSOR,
+        .info.flags = 0,
+        .offset = offsetof(opw_quant_linear_grad_args, out_grad),
+        .size = sizeof(void *),
+        .info.dtypes = (const opw_dtype[]){OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0},
+        .dtype_like = &quant_linear_grad_params[0],
+        .pattern = &(const ow_pattern){"[..., n]", true, 1, (const ow_axis_rule[]){{OW_AXIS_SYMBOL, 1}}},
+        .gradient_of = "out",
+    },
+    {
+        .info.name = "x_grad",
+        .info.doc = "like x. The gradient of `x`. Optional.",
+        .info.kind = OPW_KIND_TENSOR,
+        .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+        .offset = offsetof(opw_quant_linear_grad_args, x_grad),
+        .size = sizeof(void *),
+        .info.dtypes = (const opw_dtype[]){OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0},
+        .dtype_like = &quant_linear_grad_params[0],
+        .shape_like = &quant_linear_grad_params[0],
+        .gradient_of = "x",
+        .tolerance = 2e-05,
+    },
+    {
+        .info.name = "bias_grad",
+        .info.doc = "like bias. The gradient of `bias`. Optional.",
+        .info.kind = OPW_KIND_TENSOR,
+        .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+        .offset = offsetof(opw_quant_linear_grad_args, bias_grad),
+        .size = sizeof(void *),
+        .info.dtypes = (const opw_dtype[]){OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0},
+        .dtype_like = &quant_linear_grad_params[3],
+        .shape_like = &quant_linear_grad_params[3],
+        .gradient_of = "bias",
+        .tolerance = 1e-12,
+    },
+};
+
+static double quant_linear_grad_operations(const ow_call *call) {
+    const ow_quant_linear_grad op = ow_quant_linear_grad_operands(call);
+    return ((2.0 * (double)op.x->numel) * (double)op.n);
+}
+
+const ow_op ow_quant_linear_grad_op = {
+    .info.name = "quant_linear_grad",
+    .info.family = "quant",
+    .info.signature = "quant_linear_grad(x, b, b_scale, out_grad, bias=None, *, output_mask=None) -> (x_grad, bias_grad)",
+    .info.doc = "The straight-through gradients of `quant_linear`, which take the rounding of `x` for exact.\n"
+                "\n"
+                "    x_grad[i, k] = sum_j out_grad[i, j] * b_scale[j] * b[k, j]\n"
+                "    bias_grad[j] = sum_i out_grad[i, j]\n"
+                "\n"
+                "Products and sums are in float32 or wider. The weights and their scales get no gradient.",
+    .info.input_count = 5,
+    .info.output_count = 2,
+    .info.attr_count = 0,
+    .params = quant_linear_grad_params,
+    .data_type = &quant_linear_grad_params[0],
+    .symbols = (const ow_symbol[]){
+        {"k", 131071},
+        {"n", INT64_MAX},
+    },
+    .symbol_count = 2,
+    .call_order = (const uint8_t[]){0, 1, 2, 4, 3},
+    .positional_count = 5,
+    .check = ow_quant_linear_grad_check,
+    .plan = ow_quant_linear_grad_plan,
+    .run = ow_quant_linear_grad_run,
+    .reference = ow_quant_linear_grad_reference,
+    .bench.params = (const char *const[]){"...", "n", "k", "layout b", NULL},
+    .bench.cases = (const char *const[]){
+        "512 4096 4096 1 b=packed",
+        NULL,
+    },
+    .bench.rows = "...",
+    .bench.unit = OW_UNIT_FLOAT32,
+    .bench.operations = quant_linear_grad_operations,
+};
+
+opw_status opw_quant_linear_grad(const opw_quant_linear_grad_args *args) {
+    return ow_entry_call(&ow_quant_linear_grad_op, args);
+}
+
+opw_status opw_quant_linear_grad_infer(const opw_quant_linear_grad_args *args, opw_shape *shapes, size_t count) {
+    return ow_entry_infer(&ow_quant_linear_grad_op, args, shapes, count);
+}
+
+opw_status opw_quant_linear_grad_plan(const opw_quant_linear_grad_args *args, opw_plan **plan) {
+    return ow_entry_plan(&ow_quant_linear_grad_op, args, plan);
+}
+
+opw_status opw_quant_linear_grad_run(const opw_plan *plan, const opw_quant_linear_grad_args *args, const opw_exec *exec) {
+    return ow_entry_run(&ow_quant_linear_grad_op, plan, args, exec);
+}
+
+opw_status opw_quant_linear_grad_reference(const opw_quant_linear_grad_args *args) {
+    return ow_entry_reference(&ow_quant_linear_grad_op, args);
 }
 
 /* ---- pack ---- */

@@ -96,6 +96,40 @@ void ow_quant_linear_plan(opw_plan *plan);
 void ow_quant_linear_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_quant_linear_reference(const ow_call *call);
 
+/* ---- quant_linear_grad ---- */
+
+typedef struct ow_quant_linear_grad {
+    const ow_view *x;
+    const ow_view *b;
+    const ow_view *b_scale;
+    const ow_view *bias; /* or NULL */
+    const ow_view *out_grad;
+    const ow_view *x_grad; /* or NULL */
+    const ow_view *bias_grad; /* or NULL */
+    int64_t k, n;
+} ow_quant_linear_grad;
+
+static inline ow_quant_linear_grad ow_quant_linear_grad_operands(const ow_call *call) {
+    return (ow_quant_linear_grad){
+        .x = &call->tensor[0],
+        .b = &call->tensor[1],
+        .b_scale = &call->tensor[2],
+        .bias = ow_call_tensor(call, 3),
+        .out_grad = &call->tensor[4],
+        .x_grad = ow_call_tensor(call, 5),
+        .bias_grad = ow_call_tensor(call, 6),
+        .k = call->symbol[0],
+        .n = call->symbol[1],
+    };
+}
+
+extern const ow_op ow_quant_linear_grad_op;
+
+opw_status ow_quant_linear_grad_check(const ow_call *call);
+void ow_quant_linear_grad_plan(opw_plan *plan);
+void ow_quant_linear_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_quant_linear_grad_reference(const ow_call *call);
+
 /* ---- pack ---- */
 
 typedef struct ow_pack {

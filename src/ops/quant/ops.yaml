@@ -73,7 +73,7 @@ ops:
       A row of zeros has scale 0. A row that holds NaN or infinity has that as its scale, and
       q = 0. Where 127 / M would overflow, the row is first multiplied by 2^64, which is exact.
     inputs:
-      x: &activations {dtype: *floats, shape: [..., k], doc: Activations.}
+      x: {dtype: *floats, shape: [..., k], doc: Activations.}
     outputs:
       q: {dtype: int8, shape: like x, doc: "Codes in [-127, 127]."}
       scale: {dtype: float32, shape: [...], doc: One scale per row.}
@@ -93,7 +93,7 @@ ops:
       It gives the bits of `quantize_per_token` followed by `quant_matmul`, without their
       temporary. A row of zeros gives the bias; NaN or infinity makes its own row NaN.
     inputs:
-      x: *activations
+      x: {dtype: *floats, shape: [..., k], autocasts: true, doc: Activations.}
       b: *weights
       b_scale: *channel_scales
       bias: *bias
@@ -111,6 +111,27 @@ ops:
         - 32 4096 4096 1 b=packed x=bfloat16
         - 512 4096 4096 1 b=packed x=bfloat16
         - 128 3072 768 1 b=packed bias=float32
+    backward:
+      op: quant_linear_grad
+      doc: |
+        The straight-through gradients of `quant_linear`, which take the rounding of `x` for exact.
+
+            x_grad[i, k] = sum_j out_grad[i, j] * b_scale[j] * b[k, j]
+            bias_grad[j] = sum_i out_grad[i, j]
+
+        Products and sums are in float32 or wider. The weights and their scales get no gradient.
+      inputs: [x, b, b_scale, bias, out_grad]
+      shape_only: [x, bias]
+      outputs: [x_grad, bias_grad]
+      tolerance: {x_grad: 2.0e-5, bias_grad: 1.0e-12}
+      data_type: x
+      check: ow_quant_linear_grad_check
+      cost: {unit: float32, operations: 2 * numel(x) * n}
+      bench:
+        params: [..., n, k, layout b]
+        rows: ...
+        cases:
+          - 512 4096 4096 1 b=packed
 
   pack:
     doc: |

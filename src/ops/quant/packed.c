@@ -33,6 +33,8 @@ opw_status ow_packed_read_header(ow_packed_header *header, const ow_view *packed
     ow_cpu cpu;
     OW_TRY(ow_cpu_get(&cpu, op));
     const ow_i8_tier *tier = ow_i8_tier_for(&cpu);
+    if (!packed->data && packed->numel)
+        return ow_fail(OPW_ERROR_ARGUMENT, op, "the data of `%s` is NULL", name);
     if (packed->stride[0] != 1)
         return ow_fail(OPW_ERROR_ARGUMENT, op, "packed `%s` must have stride 1, got %" PRId64, name,
                        packed->stride[0]);
@@ -96,10 +98,9 @@ opw_status ow_pack_infer(const ow_call *call, ow_shapes *shapes) {
 
 opw_status ow_unpack_infer(const ow_call *call, ow_shapes *shapes) {
     const ow_view *packed = ow_unpack_operands(call).packed;
-    if (!packed->data && packed->numel)
-        return ow_fail(OPW_ERROR_ARGUMENT, "unpack", "the data of `packed` is NULL");
-    ow_packed_header header;
-    OW_TRY(ow_packed_read_header(&header, packed, "unpack", "packed"));
+    ow_packed_header header = {0};
+    if (!shapes->is_symbolic)
+        OW_TRY(ow_packed_read_header(&header, packed, "unpack", "packed"));
     ow_shapes_bind(shapes, "k", ow_dim_from_data(header.k));
     ow_shapes_bind(shapes, "n", ow_dim_from_data(header.n));
     return OPW_OK;

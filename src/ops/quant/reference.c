@@ -125,3 +125,28 @@ opw_status ow_quant_linear_reference(const ow_call *call) {
     free(codes);
     return OPW_OK;
 }
+
+opw_status ow_quant_linear_grad_reference(const ow_call *call) {
+    const ow_quant_linear_grad op = ow_quant_linear_grad_operands(call);
+    double *scaled = malloc((size_t)(op.n + 1) * sizeof(double));
+    if (!scaled)
+        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, "quant_linear_grad", "no memory for a row");
+    for (int64_t i = 0; op.x_grad && i * op.k < op.x_grad->numel; i++) {
+        for (int64_t j = 0; j < op.n; j++)
+            scaled[j] = ow_get(op.out_grad, i * op.n + j) * ow_get(op.b_scale, j);
+        for (int64_t k = 0; k < op.k; k++) {
+            double sum = 0;
+            for (int64_t j = 0; j < op.n; j++)
+                sum += scaled[j] * weight(op.b, k, j);
+            ow_set(op.x_grad, i * op.k + k, sum);
+        }
+    }
+    for (int64_t j = 0; op.bias_grad && j < op.n; j++) {
+        double sum = 0;
+        for (int64_t at = j; at < op.out_grad->numel; at += op.n)
+            sum += ow_get(op.out_grad, at);
+        ow_set(op.bias_grad, j, sum);
+    }
+    free(scaled);
+    return OPW_OK;
+}

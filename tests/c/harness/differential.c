@@ -9,6 +9,7 @@
 #include "harness/guarded.h"
 #include "harness/testing.h"
 #include "problem/verify.h"
+#include "problem/words.h"
 
 /* ---- Drawing a problem ---- */
 
@@ -24,13 +25,19 @@ int draw_size(rng *source, int most) {
     }
 }
 
+/* The first benchmark case with small numbers; as it is, if it spells out shapes. */
 static void draw_small_numbers(ow_text *line, const ow_op *op, rng *source) {
-    for (const char *const *param = op->bench.params; *param; param++) {
+    const char *rest = op->bench.cases[0];
+    const bool has_shapes = strchr(rest, '[');
+    char word[WORD_SIZE];
+    for (const char *const *param = op->bench.params; *param && !has_shapes; param++) {
+        next_word(&rest, word);
         if (strcmp(*param, "...") == 0)
             ow_text_add(line, " %dx%d", draw_size(source, 4), draw_size(source, 40));
         else
             ow_text_add(line, " %d", strchr(*param, ' ') ? 0 : 1 + draw_size(source, 70));
     }
+    ow_text_add(line, " %s", has_shapes ? rest : "");
 }
 
 /* The op's `data_type` goes through its dtypes in turn, so that each is certain to run. */

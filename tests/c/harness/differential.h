@@ -12,7 +12,8 @@
 /* Appends what follows the op's name in a problem line. */
 typedef void draw_sizes(ow_text *line, rng *source);
 
-/* NULL draws small values for the op's benchmark numbers. */
+/* NULL draws small values for the op's benchmark numbers, or takes its first benchmark case if
+ * that spells out shapes. */
 void check_against_reference(const char *op, draw_sizes *draw, int cases);
 
 /* In [0, most], favouring the sizes next to a vector's or a tile's edge. */

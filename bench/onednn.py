@@ -1,0 +1,79 @@
+"""oneDNN as a peer: installed on first use, and called through bench/onednn.c."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+
+def _install(prefix: Path) -> None:
+    """conda-forge's build shares our OpenMP pool. Without conda, Intel's TBB build on PyPI serves."""
+    print(f"Installing oneDNN in {prefix}", file=sys.stderr)
+    shutil.rmtree(prefix, ignore_errors=True)
+    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if conda:
+        command = [conda, "create", "-qy", "-p", str(prefix), "--override-channels"]
+        command += ["-c", "conda-forge", "onednn>=3.11", "onednn=*=omp*"]
+    else:
+        command = [sys.executable, "-m", "pip", "install", "-qI", "--prefix", str(prefix)]
+        command += ["--no-warn-script-location", "onednn-devel>=2026"]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    (prefix / "ready").touch()
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    prefix = Path(os.environ.get("CACHE", "build")).resolve() / "onednn"
+    if not (prefix / "ready").exists():
+        _install(prefix)
+    shim = Path("build/onednn.so").resolve()
+    flags = [f"-I{prefix}/include", f"-L{prefix}/lib", "-ldnnl"]
+    flags += [f"-Wl,--disable-new-dtags,-rpath,{prefix}/lib"]
+    source = Path(__file__).with_suffix(".c")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", shim, *flags], check=True)
+    library = ctypes.CDLL(str(shim))
+    library.matmul_size.restype = library.matmul_packed_size.restype = ctypes.c_size_t
+    library.matmul_kernel.restype = library.onednn_version.restype = ctypes.c_char_p
+    return library
+
+
+def version() -> str:
+    parts = [ctypes.c_int() for _ in range(3)]
+    runtime = _library().onednn_version(*map(ctypes.byref, parts))
+    return f"{'.'.join(str(part.value) for part in parts)} ({runtime.decode()})"
+
+
+def pointer(tensor: torch.Tensor) -> ctypes.c_void_p:
+    return ctypes.c_void_p(tensor.data_ptr())
+
+
+def _check(status: int) -> None:
+    if status:
+        raise RuntimeError("a call to oneDNN failed; ONEDNN_VERBOSE=all says why")
+
+
+class Matmul:
+    """out = a @ b * b_scale * a_scale in bf16. A uint8 `a` has the zero point 128."""
+
+    def __init__(
+        self, a: torch.Tensor, a_scale: torch.Tensor, b_scale: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        library = _library()
+        self._tensors = a, a_scale, b_scale, out
+        self._handle = ctypes.create_string_buffer(library.matmul_size())
+        sizes = map(ctypes.c_int64, (*out.shape, a.shape[1]))
+        _check(library.matmul_create(self._handle, *sizes, a.dtype == torch.uint8))
+        _check(library.matmul_bind(self._handle, *map(pointer, self._tensors)))
+        self.kernel: str = library.matmul_kernel(self._handle).decode()
+        self.packed_size: int = library.matmul_packed_size(self._handle)
+        self.run = functools.partial(library.matmul_run, self._handle)
+
+    def pack(self, column_major: torch.Tensor, packed: torch.Tensor) -> None:
+        _check(_library().matmul_pack(self._handle, pointer(column_major), pointer(packed)))

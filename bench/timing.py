@@ -1,0 +1,55 @@
+"""Timing contenders in turn, so that all of them meet the same noise."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+Contenders = dict[str, Callable[[], object]]
+
+_WARM_UP_SECONDS = 0.004  # also lets the threads of the last contender stop spinning
+_ROUND_SECONDS = 0.01
+_FEWEST_ROUNDS, _MOST_ROUNDS = 9, 101
+
+
+@dataclass(frozen=True)
+class Race:
+    rounds: dict[str, list[float]]
+
+    def seconds(self, name: str) -> float:
+        return statistics.median(self.rounds[name])
+
+    def fastest(self, names: Iterable[str]) -> str:
+        return min(names, key=self.seconds)
+
+    def speedup(self, name: str, over: str) -> float:
+        """The median of the rounds' ratios."""
+        pairs = zip(self.rounds[over], self.rounds[name], strict=True)
+        return statistics.median(theirs / ours for theirs, ours in pairs)
+
+
+def _mean_time(function: Callable[[], object], at_least: float, batch: int) -> float:
+    start, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - start < at_least:
+        for _ in range(batch):
+            function()
+        calls += batch
+    return (time.perf_counter() - start) / calls
+
+
+def race(contenders: Contenders, seconds: float = 3) -> Race:
+    names = list(contenders)
+    rounds: dict[str, list[float]] = {name: [] for name in names}
+    for function in contenders.values():
+        function()
+    start = time.perf_counter()
+    for turn in range(_MOST_ROUNDS):
+        if turn >= _FEWEST_ROUNDS and time.perf_counter() - start > seconds:
+            break
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            estimate = _mean_time(contenders[name], _WARM_UP_SECONDS, 1)
+            batch = max(1, int(_ROUND_SECONDS / 10 / estimate))
+            rounds[name].append(_mean_time(contenders[name], _ROUND_SECONDS, batch))
+    return Race(rounds)

@@ -1,0 +1,163 @@
+#include "native.h"
+
+host_hooks host;
+torch_hooks torch;
+interned_names names;
+
+int raise_on(opw_status status) {
+    PyObject *type = PyExc_ValueError;
+    switch (status) {
+    case OPW_OK: return 0;
+    case OPW_ERROR_TYPE: type = PyExc_TypeError; break;
+    case OPW_ERROR_OUT_OF_MEMORY: type = PyExc_MemoryError; break;
+    default: break;
+    }
+    PyErr_Format(type, "%s", opw_last_error());
+    return -1;
+}
+
+const ow_op *op_at(PyObject *index) {
+    const opw_op_info *op = opw_op_at(PyLong_AsSize_t(index));
+    if (!op && !PyErr_Occurred())
+        PyErr_SetString(PyExc_IndexError, "no op has this index");
+    return (const ow_op *)op;
+}
+
+int truth_of(PyObject *result) {
+    if (!result)
+        return -1;
+    const int truth = PyObject_IsTrue(result);
+    Py_DECREF(result);
+    return truth;
+}
+
+PyObject *tuple_of_sizes(const int64_t *sizes, int count) {
+    PyObject *tuple = PyTuple_New(count);
+    for (int i = 0; tuple && i < count; i++) {
+        PyObject *size = PyLong_FromLongLong(sizes[i]);
+        if (!size || PyTuple_SetItem(tuple, i, size) < 0)
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+/* ---- Hooks ---- */
+
+typedef struct hook {
+    const char *name;
+    PyObject **slot;
+} hook;
+
+static PyObject *take_hooks(PyObject *source, const hook *hooks, int count) {
+    for (int i = 0; i < count; i++) {
+        *hooks[i].slot = Py_XNewRef(PyDict_GetItemString(source, hooks[i].name));
+        if (!*hooks[i].slot)
+            return PyErr_Format(PyExc_KeyError, "%s", hooks[i].name);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *bind_host(PyObject *module, PyObject *source) {
+    const hook hooks[] = {
+        {"default_dtype_type", &host.default_dtype_type},
+        {"dtype_name", &host.dtype_name},
+        {"empty", &host.empty},
+        {"export_dlpack", &host.export_dlpack},
+    };
+    (void)module;
+    return take_hooks(source, hooks, OW_COUNT(hooks));
+}
+
+static PyObject *bind_torch(PyObject *module, PyObject *source) {
+    const hook hooks[] = {
+        {"parameter_type", &torch.parameter_type},
+        {"dtypes", &torch.dtypes},
+        {"empty_like", &torch.empty_like},
+        {"dispatch", &torch.dispatch},
+        {"refuse", &torch.refuse},
+        {"is_grad_enabled", &torch.is_grad_enabled},
+        {"is_autocasting", &torch.is_autocasting},
+        {"get_num_threads", &torch.get_num_threads},
+        {"increment_version", &torch.increment_version},
+        {"interceptors", &torch.interceptors},
+        {"forward_ad", &torch.forward_ad},
+        {"tensor_type", &torch.tensor_type}, /* last: it says that the others are set */
+    };
+    (void)module;
+    PyObject *capsule = PyDict_GetItemString(source, "exchange_api");
+    const dl_exchange *api = capsule && PyCapsule_IsValid(capsule, "dlpack_exchange_api")
+                                 ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
+                                 : NULL;
+    while (api && api->version.major != 1)
+        api = api->older;
+    torch.exchange = api && api->borrow ? api : NULL;
+    return take_hooks(source, hooks, OW_COUNT(hooks));
+}
+
+/* ---- The machine ---- */
+
+static PyObject *set_num_threads(PyObject *module, PyObject *argument) {
+    (void)module;
+    const Py_ssize_t threads = PyNumber_AsSsize_t(argument, NULL);
+    if (PyErr_Occurred() ||
+        raise_on(opw_set_num_threads((int)ow_max(ow_min(threads, INT_MAX), INT_MIN))))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *thread_count(PyObject *module, PyObject *host_threads) {
+    (void)module;
+    const long count = PyLong_AsLong(host_threads);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(ow_thread_count(0, (int)count));
+}
+
+static PyObject *machine(PyObject *module, PyObject *unused) {
+    (void)module;
+    (void)unused;
+    ow_cpu cpu;
+    if (raise_on(ow_cpu_get(&cpu, "opwright")))
+        return NULL;
+    return Py_BuildValue("ssLL", ow_cpu_model(), opw_isa(), (long long)cpu.l1_bytes,
+                         (long long)cpu.l2_bytes);
+}
+
+/* ---- The module ---- */
+
+#define FAST_CALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
+
+static PyMethodDef methods[] = {
+    {"run", FAST_CALL(native_run), NULL},
+    {"run_kernel", FAST_CALL(native_run_kernel), NULL},
+    {"reference", FAST_CALL(native_reference), NULL},
+    {"infer", FAST_CALL(native_infer), NULL},
+    {"describe", native_describe, METH_NOARGS, NULL},
+    {"bind_host", bind_host, METH_O, NULL},
+    {"bind_torch", bind_torch, METH_O, NULL},
+    {"set_num_threads", set_num_threads, METH_O, NULL},
+    {"thread_count", thread_count, METH_O, NULL},
+    {"machine", machine, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "opwright._native", .m_size = -1,
+                                 .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void); // NOLINT(bugprone-reserved-identifier)
+
+PyMODINIT_FUNC PyInit__native(void) {
+    const hook strings[] = {
+        {"requires_grad", &names.requires_grad},
+        {"is_neg", &names.is_neg},
+        {"resolve_neg", &names.resolve_neg},
+        {"new_empty", &names.new_empty},
+        {"dtype", &names.dtype},
+        {"_current_level", &names.current_level},
+    };
+    for (int i = 0; i < OW_COUNT(strings); i++)
+        if (!(*strings[i].slot = PyUnicode_InternFromString(strings[i].name)))
+            return NULL;
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddStringConstant(module, "version", opw_version()) < 0)
+        Py_CLEAR(module);
+    return module;
+}

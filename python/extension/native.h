@@ -1,0 +1,84 @@
+/* opwright._native: one extension for all ops, on CPython's stable ABI.
+ * As in Python's own API, a function fails with an exception set and returns NULL or -1. */
+#ifndef OW_PYTHON_NATIVE_H
+#define OW_PYTHON_NATIVE_H
+
+#include <Python.h>
+
+#include "core/plan.h"
+#include "core/shapes.h"
+#include "dlpack_abi.h"
+
+/* ---- What opwright._host and opwright._torch hand over. Kept until the process ends. ---- */
+
+typedef struct host_hooks {
+    PyObject *default_dtype_type, *dtype_name, *empty, *export_dlpack;
+} host_hooks;
+
+typedef struct torch_hooks {
+    PyObject *tensor_type, *parameter_type, *dtypes, *empty_like, *dispatch, *refuse;
+    PyObject *is_grad_enabled, *is_autocasting, *get_num_threads, *increment_version;
+    PyObject *interceptors; /* functions that are true while a mode must see each op */
+    PyObject *forward_ad;   /* the module, for its current level */
+    const dl_exchange *exchange;
+} torch_hooks;
+
+extern host_hooks host;
+extern torch_hooks torch; /* all NULL until torch is imported */
+
+typedef struct interned_names {
+    PyObject *requires_grad, *is_neg, *resolve_neg, *new_empty, *dtype, *current_level;
+} interned_names;
+
+extern interned_names names;
+
+/* ---- module.c ---- */
+
+/* Raises the exception for a status, with opw_last_error(). Returns -1, or 0 for OPW_OK. */
+int raise_on(opw_status status);
+
+/* The op of a Python index into the registry. */
+const ow_op *op_at(PyObject *index);
+
+/* Takes over the reference to `result`, which may be NULL. Returns 0, 1 or -1. */
+int truth_of(PyObject *result);
+
+PyObject *tuple_of_sizes(const int64_t *sizes, int count);
+
+/* ---- tensors.c ---- */
+
+/* A Python object's memory, for as long as one call. */
+typedef struct borrowed {
+    PyObject *object; /* a strong reference */
+    PyObject *capsule;
+    Py_buffer buffer;
+    bool has_buffer, is_torch;
+    opw_tensor tensor;
+    int64_t shape[OPW_MAX_RANK], strides[OPW_MAX_RANK];
+} borrowed;
+
+bool is_torch_tensor(PyObject *object);
+
+/* Release it even if this fails. `is_fresh` skips the checks that a new array cannot fail. */
+int borrow(borrowed *memory, PyObject *object, const ow_op *op, const ow_param *param,
+           bool is_fresh);
+void release(borrowed *memory);
+
+/* A new array of the kind of `kin`, in the axis order of `model` if that is not NULL. */
+PyObject *allocate(const opw_shape *shape, const borrowed *kin, const borrowed *model);
+
+/* ---- attrs.c ---- */
+
+/* The strings of `args` borrow from `values`. */
+int take_attrs(ow_args *args, PyObject *const *values);
+int take_dtype(opw_dtype *dtype, PyObject *value, const ow_op *op, const ow_param *param);
+
+/* ---- call.c and describe.c; _native.pyi has their signatures. ---- */
+
+PyObject *native_run(PyObject *module, PyObject *const *values, Py_ssize_t count);
+PyObject *native_run_kernel(PyObject *module, PyObject *const *values, Py_ssize_t count);
+PyObject *native_reference(PyObject *module, PyObject *const *values, Py_ssize_t count);
+PyObject *native_infer(PyObject *module, PyObject *const *values, Py_ssize_t count);
+PyObject *native_describe(PyObject *module, PyObject *unused);
+
+#endif

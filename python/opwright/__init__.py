@@ -1,0 +1,33 @@
+"""The operators of current language models, on any CPU.
+
+Every op takes NumPy arrays or torch tensors and returns the same kind. `opwright ops` lists them.
+"""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from opwright import _openmp  # noqa: F401 - before the extension is loaded
+
+# isort: split
+from opwright import _import_hook, _native, _ops, reference
+from opwright._api import call, get_num_threads, isa, packed_size, set_num_threads
+from opwright._ops import *  # noqa: F403
+
+if TYPE_CHECKING:
+    from opwright import nn as nn
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name == "nn":  # it imports torch
+            return importlib.import_module("opwright.nn")
+        raise AttributeError(f"module 'opwright' has no attribute {name!r}")
+
+
+__version__ = _native.version
+__all__ = ["call", "get_num_threads", "isa", "packed_size", "reference", "set_num_threads"]
+__all__ += _ops.__all__
+
+_import_hook.when_imported("torch", lambda: importlib.import_module("opwright._torch"))

@@ -1,0 +1,56 @@
+"""The public functions that are no op."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from opwright import _native, _ops, _schema
+
+
+def set_num_threads(n: int) -> None:
+    """Sets the thread count of all calls in this process. 0 unsets it.
+
+    While it is unset, calls on torch tensors use torch's count, and others OpenMP's.
+    """
+    _native.set_num_threads(n)
+
+
+def get_num_threads() -> int:
+    """The count given to `set_num_threads`, or else OpenMP's."""
+    return _native.thread_count(0)
+
+
+def isa() -> str:
+    """The best ISA tier in use, under the cap of OPWRIGHT_MAX_ISA."""
+    return _native.machine()[1]
+
+
+def packed_size(k: int, n: int) -> int:
+    """The length in bytes of what `pack` makes of [k, n] weights on this CPU."""
+    ((_, ((size, *_),)),), _ = _native.infer(_schema.find("pack").index, ("int8", (k, n)))
+    return size
+
+
+def call(op: str, /, **arguments: Any) -> Any:
+    """Calls an op by name. The op and its arguments may go by their legacy names.
+
+    For example `call("prelu", X=x, Alpha=alpha, mode="channel")`. An op with one result also takes
+    the array for it, under the result's name.
+    """
+    found = _schema.find(op)
+    keywords = {param: param.name for param in found.inputs + found.attrs}
+    if len(found.results) == 1:
+        keywords[found.results[0]] = "out"
+    current = {
+        name: keyword
+        for param, keyword in keywords.items()
+        for name in (param.name, param.legacy_name)
+    }
+    renamed = {}
+    for name, value in arguments.items():
+        keyword = current.get(name, name)
+        if keyword in renamed:
+            raise TypeError(f"{found.name}: `{keyword}` is given twice")
+        if name not in found.ignored_attrs:
+            renamed[keyword] = value
+    return getattr(_ops, found.name)(**renamed)

@@ -1,0 +1,73 @@
+"""What the extension needs from Python, and what the generated functions call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opwright import _native
+
+run = _native.run
+reference = _native.reference
+
+# opwright._torch replaces these two, so that torch.compile traces `dispatch`.
+is_compiling: Callable[[], bool] = bool
+dispatch: Callable[..., Any] = run
+
+_CACHE_LINE = 64
+
+
+class DefaultDType(str):
+    """The default of a dtype argument. Unlike one that was asked for, it yields to `out`."""
+
+    __slots__ = ()
+
+
+def dtype_name(dtype: Any) -> str:
+    if type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    return str(np.dtype(dtype))
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise TypeError("NumPy has bfloat16 only through `pip install ml_dtypes`") from None
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def _empty(shape: tuple[int, ...], dtype: str, model: object) -> NDArray[Any]:
+    if type(model) is np.ndarray:
+        return np.empty_like(model, numpy_dtype(dtype))
+    if dtype == "uint8" and len(shape) == 1:
+        # Packed weights are read in whole cache lines, and NumPy aligns only to 16 bytes.
+        padded = np.empty(shape[0] + _CACHE_LINE, np.uint8)
+        return padded[-padded.ctypes.data % _CACHE_LINE :][: shape[0]]
+    return np.empty(shape, numpy_dtype(dtype))
+
+
+def _export_dlpack(array: Any) -> object:
+    if getattr(array, "requires_grad", False):
+        array = array.detach()
+    try:
+        return array.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        return array.__dlpack__()
+
+
+_native.bind_host(
+    {
+        "default_dtype_type": DefaultDType,
+        "dtype_name": dtype_name,
+        "empty": _empty,
+        "export_dlpack": _export_dlpack,
+    }
+)

@@ -1,0 +1,72 @@
+"""The library's op table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from opwright import _native
+
+
+@dataclass(frozen=True)
+class Param:
+    name: str
+    legacy_name: str | None
+    doc: str
+    kind: str
+    dtypes: tuple[str, ...]
+    choices: tuple[str, ...]
+    default: int | float | bool | str | None
+    pattern: str | None
+    shape_like: str | None
+    dtype_like: str | None
+    gradient_of: str | None
+    optional: bool
+    in_place: bool
+    intermediate: bool
+    shape_only: bool
+    keeps_layout: bool
+    autocasts: bool
+
+
+@dataclass(frozen=True)
+class Op:
+    index: int
+    name: str
+    legacy_name: str | None
+    family: str
+    signature: str
+    doc: str
+    backward: str | None
+    inputs: tuple[Param, ...]
+    outputs: tuple[Param, ...]
+    attrs: tuple[Param, ...]
+    call_order: tuple[str, ...]
+    ignored_attrs: tuple[str, ...]
+
+    @property
+    def results(self) -> list[Param]:
+        return [param for param in self.outputs if not param.intermediate]
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.outputs[0].gradient_of is not None
+
+
+def _read_table() -> tuple[Op, ...]:
+    ops = []
+    for index, entry in enumerate(_native.describe()):
+        for group in ("inputs", "outputs", "attrs"):
+            entry[group] = tuple(Param(**fields) for fields in entry[group])
+        ops.append(Op(index=index, **entry))
+    return tuple(ops)
+
+
+OPS = _read_table()
+
+
+def find(name: str) -> Op:
+    """The op of this current or legacy name."""
+    for op in OPS:
+        if name == op.name or (op.legacy_name and name == op.legacy_name):
+            return op
+    raise ValueError(f"no op is called {name!r}; the ops are {', '.join(op.name for op in OPS)}")

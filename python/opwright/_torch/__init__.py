@@ -1,0 +1,54 @@
+"""Makes every op a `torch.ops.opwright.<op>`. Imported as soon as both packages are."""
+
+from __future__ import annotations
+
+import warnings
+
+import torch
+
+from opwright import _host, _native, _schema
+
+_OLDEST = (2, 10)
+
+
+def _install() -> None:
+    from opwright._torch import autograd, dispatch, library
+
+    for op in _schema.OPS:
+        dispatch.OPS.append(library.define(op))
+    for defined in dispatch.OPS:
+        autograd.register(defined, dispatch.OPS)
+
+    _native.bind_torch(
+        {
+            "tensor_type": torch.Tensor,
+            "parameter_type": torch.nn.Parameter,
+            "exchange_api": getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+            "dtypes": library.DTYPES,
+            "empty_like": torch.empty_like,
+            "dispatch": dispatch.dispatch,
+            "refuse": library.refuse,
+            "is_grad_enabled": torch.is_grad_enabled,
+            "is_autocasting": torch._C._is_any_autocast_enabled,
+            "get_num_threads": torch.get_num_threads,
+            "increment_version": torch.autograd.graph.increment_version,
+            "interceptors": (
+                torch._C._len_torch_dispatch_stack,
+                torch._C._is_tracing,
+                torch._C._are_functorch_transforms_active,
+            ),
+            "forward_ad": torch.autograd.forward_ad,
+        }
+    )
+    _host.dispatch = dispatch.dispatch
+    _host.is_compiling = torch.compiler.is_dynamo_compiling
+
+
+if torch.__version__ >= _OLDEST:
+    _install()
+else:
+    warnings.warn(
+        f"opwright needs torch 2.10 or newer, not {torch.__version__}; "
+        "it will treat tensors as plain arrays, without autograd",
+        stacklevel=1,
+    )

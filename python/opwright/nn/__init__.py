@@ -1,0 +1,15 @@
+"""PyTorch layers on Opwright's ops."""
+
+try:
+    import torch  # noqa: F401
+except ImportError as error:
+    raise ImportError('opwright.nn needs PyTorch: pip install "opwright[torch]"') from error
+
+from opwright.nn._prelu import PReLU
+from opwright.nn._quant_linear import QuantLinear
+
+__all__ = ["PReLU", "QuantLinear"]
+
+# Pickles name a class by its module, and must outlive the private ones.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

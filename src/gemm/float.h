@@ -1,0 +1,86 @@
+/* The float matrix engine: sums[i, j] = sum_k A[i, k] * B[k, j] in f32, from f32, bf16 or f16 in
+ * any layout, with nothing packed ahead of time.
+ *
+ * A is read where it lies if its elements already are words; B is packed a cache-sized piece at a
+ * time. A sum runs through k in order however the work is cut, so threads cannot change a bit.
+ *
+ * There are three ways in: ow_float_run for a whole product on all threads, ow_float_block for a
+ * block of one inside a worker, and ow_float_small for f32 matrices in a kernel's own scratch. */
+#ifndef OW_GEMM_FLOAT_H
+#define OW_GEMM_FLOAT_H
+
+#include "core/parallel.h"
+#include "core/text.h"
+#include "gemm/float_tile.h"
+
+/* The piece [first, first + count) x [k, k + depth) of an operand that is no single matrix: where
+ * it lies, or made in `buffer`. That has room for the piece as floats with both sides rounded up
+ * to OW_FLOAT_PADDING, and one more padding on each. If `buffer` is NULL the engine only wants to
+ * prefetch, and a piece that would have to be made is answered with NULL data. */
+typedef ow_matrix ow_float_fetch(const void *source, int64_t first, int64_t count, int64_t k,
+                                 int64_t depth, char *buffer);
+
+typedef struct ow_float_operand {
+    ow_matrix matrix; /* unless `fetch` is set */
+    ow_float_fetch *fetch;
+    const void *source;
+} ow_float_operand;
+
+typedef struct ow_float_problem {
+    int64_t m, n, k;
+    opw_dtype dtype; /* bf16 if both operands are, which allows a tier of pairs; else any other */
+    double a_cycles; /* roughly, to fetch and pack an element of A; 0 if it is read in place */
+    double b_cycles; /* likewise for B */
+    bool b_is_dense_in_k; /* as a linear layer's weight is: few rows then need no packing */
+} ow_float_problem;
+
+typedef struct ow_float_tiling {
+    const ow_float_tier *tier;
+    const ow_float_packer *packer;
+    const char *kernel_name;
+    int64_t m, n, k;
+    bool uses_dots;
+    int threads;
+    int64_t row_blocks, column_blocks;
+    int64_t block_rows, block_columns, block_depth; /* at most */
+    int64_t a_stride, sums_stride;
+    /* A worker's scratch. The words of A are at 0. */
+    int64_t a_buffer_at, b_buffer_at, panel_at, sums_at, scratch_bytes;
+} ow_float_tiling;
+
+typedef struct ow_float_range {
+    int64_t row, rows, column, columns;
+} ow_float_range;
+
+typedef struct ow_float_gemm {
+    const ow_float_tiling *tiling;
+    ow_float_operand a, b;
+    /* Takes each finished block while it is in cache. `stride` counts floats. */
+    void (*epilogue)(const void *sink, ow_float_range block, float *sums, int64_t stride);
+    const void *sink;
+} ow_float_gemm;
+
+const ow_float_tier *ow_float_tier_for(const ow_cpu *cpu, opw_dtype dtype);
+
+/* What ow_float_problem should say of a plain matrix. */
+double ow_float_a_cycles(const ow_cpu *cpu, ow_matrix a);
+
+void ow_float_plan(ow_float_tiling *tiling, const ow_float_problem *problem, const ow_cpu *cpu,
+                   int threads);
+
+/* For an op that cuts its own tasks: blocks of at most this size, for ow_float_block. */
+void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *problem,
+                          const ow_cpu *cpu, int64_t rows, int64_t columns);
+
+void ow_float_describe(const ow_float_tiling *tiling, ow_text *text);
+
+void ow_float_run(const ow_float_gemm *gemm, const ow_team *team);
+
+/* One block over k in [0, depth). Returns its sums, tiling->sums_stride to a row, in `scratch`. */
+float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t depth,
+                      char *scratch);
+
+/* A tile of any number of rows and columns, for a tier of single words. */
+void ow_float_small(const ow_float_tier *tier, ow_float_tile product);
+
+#endif

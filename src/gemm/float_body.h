@@ -1,0 +1,158 @@
+/* The tiles of the float engine. The including file defines WORD_DEPTH and
+ * multiply_add(sum, a, b) on vectors of words. */
+#ifndef OW_GEMM_FLOAT_BODY_H
+#define OW_GEMM_FLOAT_BODY_H
+
+#include "gemm/float_tile.h"
+#include "simd/simd.h"
+
+enum {
+    TILE_ROWS = 6,
+    TILE_VECTORS = VF_REGISTERS / 8,
+    PANEL_WIDTH = TILE_VECTORS * VF_LANES,
+    DOT_ROWS = VF_REGISTERS == 32 ? 6 : 2,
+    DOT_COLUMNS = 4
+};
+
+/* ---- Panel tiles ---- */
+
+OW_INLINE void tile_of(const ow_float_tile *given, int rows, int vectors) {
+    const ow_float_tile tile = *given;
+    vf sum[TILE_ROWS][TILE_VECTORS];
+    OW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++)
+            sum[r][v] = tile.accumulates
+                            ? vf_load(tile.sums + r * tile.sums_stride + v * VF_LANES, OPW_FLOAT32)
+                            : vf_splat(0);
+    }
+    const char *a = tile.a, *b = tile.b;
+    for (int64_t left = tile.steps; left > 0; left--, a += tile.a_step, b += tile.b_step) {
+        vf columns[TILE_VECTORS];
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++)
+            columns[v] = vf_load(b + v * sizeof(vf), OPW_FLOAT32);
+        OW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            const vf word = vf_splat(ow_load_f32(a + r * tile.a_stride, OPW_FLOAT32));
+            OW_UNROLL
+            for (int v = 0; v < vectors; v++)
+                sum[r][v] = multiply_add(sum[r][v], word, columns[v]);
+        }
+    }
+    OW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++)
+            vf_store(tile.sums + r * tile.sums_stride + v * VF_LANES, OPW_FLOAT32, sum[r][v]);
+    }
+}
+
+OW_INLINE void tile_with_rows(const ow_float_tile *tile, int rows) {
+    if (tile->columns > (TILE_VECTORS - 1) * VF_LANES)
+        tile_of(tile, rows, TILE_VECTORS);
+    else if (tile->columns <= VF_LANES || TILE_VECTORS == 2)
+        tile_of(tile, rows, 1);
+    else if (tile->columns <= 2 * VF_LANES)
+        tile_of(tile, rows, 2);
+    else
+        tile_of(tile, rows, TILE_VECTORS - 1);
+}
+
+static void panel_tile(const ow_float_tile *tile) {
+    switch (tile->rows) {
+    case 1: tile_with_rows(tile, 1); break;
+    case 2: tile_with_rows(tile, 2); break;
+    case 3: tile_with_rows(tile, 3); break;
+    case 4: tile_with_rows(tile, 4); break;
+    case 5: tile_with_rows(tile, 5); break;
+    default: tile_with_rows(tile, 6); break;
+    }
+}
+
+/* ---- Dots ---- */
+
+/* A vector of words from the first `count` elements. */
+OW_INLINE vf load_words(const char *from, opw_dtype dtype, int64_t count) {
+    if (WORD_DEPTH == 1)
+        return vf_load_upto(from, dtype, count);
+    if (count >= WORD_DEPTH * VF_LANES)
+        return vf_load(from, OPW_FLOAT32);
+    char padded[sizeof(vf)] = {0};
+    memcpy(padded, from, (size_t)count * opw_dtype_size(dtype));
+    return vf_load(padded, OPW_FLOAT32);
+}
+
+OW_INLINE void dot_step(vf sum[][DOT_COLUMNS], const ow_float_dots *dots, int rows, opw_dtype dtype,
+                        const char *const *column, int64_t k, int64_t count) {
+    vf words[DOT_COLUMNS];
+    OW_UNROLL
+    for (int c = 0; c < DOT_COLUMNS; c++) {
+        const char *from = column[c] + k * ow_dtype_size(dtype);
+        ow_prefetch((uintptr_t)from + (uintptr_t)(DOT_COLUMNS * dots->b.outer_stride));
+        words[c] = load_words(from, dtype, count);
+    }
+    OW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        const vf row =
+            vf_load(dots->a + r * dots->a_stride + k * (OW_WORD / WORD_DEPTH), OPW_FLOAT32);
+        OW_UNROLL
+        for (int c = 0; c < DOT_COLUMNS; c++)
+            sum[r][c] = multiply_add(sum[r][c], row, words[c]);
+    }
+}
+
+OW_INLINE void dots_of(const ow_float_dots *given, int rows, opw_dtype dtype) {
+    enum { STEP = WORD_DEPTH * VF_LANES };
+    const ow_float_dots dots = *given;
+    for (int64_t first = 0; first < dots.columns; first += DOT_COLUMNS) {
+        vf sum[DOT_ROWS][DOT_COLUMNS];
+        const char *column[DOT_COLUMNS];
+        OW_UNROLL
+        for (int c = 0; c < DOT_COLUMNS; c++) {
+            column[c] = dots.b.data + ow_min(first + c, dots.columns - 1) * dots.b.outer_stride;
+            OW_UNROLL
+            for (int r = 0; r < rows; r++)
+                sum[r][c] = vf_splat(0);
+        }
+        int64_t k = 0;
+        for (; k + STEP <= dots.depth; k += STEP)
+            dot_step(sum, &dots, rows, dtype, column, k, STEP);
+        if (k < dots.depth)
+            dot_step(sum, &dots, rows, dtype, column, k, dots.depth - k);
+        OW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            float *to = dots.sums + r * dots.sums_stride + first;
+            OW_UNROLL
+            for (int c = 0; c < DOT_COLUMNS; c++)
+                to[c] = vf_reduce_add(sum[r][c]) + (dots.accumulates ? to[c] : 0);
+        }
+    }
+}
+
+OW_INLINE void dots_with_rows(const ow_float_dots *dots, int rows) {
+    if (WORD_DEPTH == 2 || dots->b.dtype == OPW_BFLOAT16)
+        dots_of(dots, rows, OPW_BFLOAT16);
+    else if (dots->b.dtype == OPW_FLOAT16)
+        dots_of(dots, rows, OPW_FLOAT16);
+    else
+        dots_of(dots, rows, OPW_FLOAT32);
+}
+
+static void dot_tiles(const ow_float_dots *dots) {
+    if (dots->rows == 1)
+        dots_with_rows(dots, 1);
+    else if (dots->rows == 2 || DOT_ROWS == 2)
+        dots_with_rows(dots, 2);
+    else if (dots->rows == 3)
+        dots_with_rows(dots, (int)ow_min(3, DOT_ROWS));
+    else if (dots->rows == 4)
+        dots_with_rows(dots, (int)ow_min(4, DOT_ROWS));
+    else if (dots->rows == 5)
+        dots_with_rows(dots, (int)ow_min(5, DOT_ROWS));
+    else
+        dots_with_rows(dots, DOT_ROWS);
+}
+
+#endif

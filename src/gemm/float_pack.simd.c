@@ -1,0 +1,105 @@
+/* Any float matrix into the words of the float engine, a square of vectors at a time. */
+#include "core/view.h"
+#include "gemm/float_tile.h"
+#include "simd/simd.h"
+
+/* How words come out of a matrix. */
+typedef struct reader {
+    opw_dtype dtype;
+    int word_depth;
+    bool along_depth; /* a vector holds steps of one outer, or else outers of one step */
+} reader;
+
+/* Vector `index` of the square at `from`, where `outer` x `depth` elements are left. */
+OW_INLINE vf read_vector(reader how, ow_matrix from, int index, int64_t outer, int64_t depth,
+                         bool is_whole) {
+    const int64_t size = ow_dtype_size(how.dtype);
+    char first[sizeof(vf)] = {0}, second[sizeof(vf)] = {0};
+    if (how.along_depth) {
+        const char *run = is_whole ? from.data + index * from.outer_stride : first;
+        if (!is_whole && index < outer)
+            ow_copy_strided(first, size, from.data + index * from.outer_stride, from.depth_stride,
+                            ow_min(depth, VF_LANES * how.word_depth), size);
+        return vf_load(run, how.word_depth == 2 ? OPW_FLOAT32 : how.dtype);
+    }
+    const int64_t k = index * how.word_depth;
+    const char *even = is_whole ? from.data + k * from.depth_stride : first;
+    const char *odd = is_whole && how.word_depth == 2 ? even + from.depth_stride : second;
+    for (int i = 0; !is_whole && i < how.word_depth && k + i < depth; i++)
+        ow_copy_strided(i ? second : first, size, from.data + (k + i) * from.depth_stride,
+                        from.outer_stride, ow_min(outer, VF_LANES), size);
+    if (how.word_depth == 1)
+        return vf_load(even, how.dtype);
+    return (vf)((vu)vf_load(even, OPW_BFLOAT16) >> 16 | (vu)vf_load(odd, OPW_BFLOAT16));
+}
+
+/* Stores `count` vectors of one square. */
+OW_INLINE void pack_square(char *to, int64_t stride, int64_t count, bool as_rows, reader how,
+                           ow_matrix from, int64_t outer, int64_t depth, bool is_whole) {
+    vf square[VF_LANES];
+    if (is_whole) {
+        OW_UNROLL
+        for (int i = 0; i < VF_LANES; i++)
+            square[i] = read_vector(how, from, i, outer, depth, true);
+    } else {
+        for (int i = 0; i < VF_LANES; i++)
+            square[i] = read_vector(how, from, i, outer, depth, false);
+    }
+    if (as_rows != how.along_depth)
+        vf_transpose(square);
+    OW_UNROLL
+    for (int i = 0; i < VF_LANES; i++)
+        if (is_whole || i < count)
+            vf_store(to + i * stride, OPW_FLOAT32, square[i]);
+}
+
+static void pack_edge(char *to, int64_t stride, bool as_rows, reader how, ow_matrix from,
+                      int64_t outer, int64_t depth) {
+    const int64_t count = as_rows ? outer : ow_ceil_div(depth, how.word_depth);
+    pack_square(to, stride, count, as_rows, how, from, outer, depth, false);
+}
+
+OW_INLINE void pack_with(reader how, char *words, int64_t stride, bool as_rows, ow_matrix from,
+                         int64_t outer, int64_t depth) {
+    const int64_t square_depth = VF_LANES * how.word_depth;
+    const bool is_dense =
+        (how.along_depth ? from.depth_stride : from.outer_stride) == ow_dtype_size(how.dtype);
+    /* The inner loop follows the source through memory. */
+    const int64_t outers = ow_ceil_div(outer, VF_LANES), depths = ow_ceil_div(depth, square_depth);
+    for (int64_t slow = 0; slow < (how.along_depth ? outers : depths); slow++)
+        for (int64_t fast = 0; fast < (how.along_depth ? depths : outers); fast++) {
+            const int64_t o = (how.along_depth ? slow : fast) * VF_LANES;
+            const int64_t step = (how.along_depth ? fast : slow) * VF_LANES,
+                          k = step * how.word_depth;
+            char *to =
+                words + (as_rows ? o * stride + step * OW_WORD : step * stride + o * OW_WORD);
+            const ow_matrix square = ow_matrix_from(from, o, k);
+            if (is_dense && o + VF_LANES <= outer && k + square_depth <= depth)
+                pack_square(to, stride, VF_LANES, as_rows, how, square, VF_LANES, square_depth,
+                            true);
+            else
+                pack_edge(to, stride, as_rows, how, square, outer - o, depth - k);
+        }
+}
+
+OW_INLINE void pack_as(opw_dtype dtype, int word_depth, char *words, int64_t stride, bool as_rows,
+                       ow_matrix from, int64_t outer, int64_t depth) {
+    if (ow_abs(from.depth_stride) <= ow_abs(from.outer_stride) || outer == 1)
+        pack_with((reader){dtype, word_depth, true}, words, stride, as_rows, from, outer, depth);
+    else
+        pack_with((reader){dtype, word_depth, false}, words, stride, as_rows, from, outer, depth);
+}
+
+static void pack(char *words, int64_t stride, bool as_rows, int word_depth, ow_matrix from,
+                 int64_t outer, int64_t depth) {
+    if (word_depth == 2)
+        pack_as(OPW_BFLOAT16, 2, words, stride, as_rows, from, outer, depth);
+    else if (from.dtype == OPW_BFLOAT16)
+        pack_as(OPW_BFLOAT16, 1, words, stride, as_rows, from, outer, depth);
+    else if (from.dtype == OPW_FLOAT16)
+        pack_as(OPW_FLOAT16, 1, words, stride, as_rows, from, outer, depth);
+    else
+        pack_as(OPW_FLOAT32, 1, words, stride, as_rows, from, outer, depth);
+}
+
+const ow_float_packer OW_SIMD_NAME(ow_float_pack) = {pack};

@@ -1,0 +1,33 @@
+#include "gemm/float_rows.h"
+
+static ow_matrix gather_rows(const void *source, int64_t first, int64_t count, int64_t k,
+                             int64_t depth, char *buffer) {
+    const ow_view *view = source;
+    const int64_t size = ow_dtype_size(view->dtype), stride = ow_view_column_stride(view);
+    for (int64_t r = 0; buffer && r < count; r++)
+        ow_copy_strided(buffer + r * depth * size, size, ow_view_row(view, first + r) + k * stride,
+                        stride, depth, size);
+    return (ow_matrix){buffer, view->dtype, depth * size, size};
+}
+
+ow_float_operand ow_float_rows(const ow_view *view) {
+    int64_t stride;
+    if (!ow_view_merge_axes(view, view->rank - 1, &stride))
+        return (ow_float_operand){.fetch = gather_rows, .source = view};
+    return (ow_float_operand){
+        .matrix = {view->data, view->dtype, stride, ow_view_column_stride(view)}};
+}
+
+double ow_float_rows_cycles(const ow_cpu *cpu, const ow_view *view) {
+    const ow_float_operand rows = ow_float_rows(view);
+    return rows.fetch ? 0.5 : ow_float_a_cycles(cpu, rows.matrix);
+}
+
+void ow_float_store_rows(const void *sink, ow_float_range block, float *sums, int64_t stride) {
+    const ow_float_store *store = sink;
+    const int64_t column_stride = ow_view_column_stride(store->view);
+    for (int64_t r = 0; r < block.rows; r++)
+        store->convert->narrow(ow_view_row(store->view, block.row + r) +
+                                   block.column * column_stride,
+                               column_stride, store->view->dtype, sums + r * stride, block.columns);
+}

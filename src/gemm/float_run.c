@@ -1,0 +1,202 @@
+/* The loops around the float tiles. */
+#include "gemm/float.h"
+
+#include "core/dtype.h"
+#include "gemm/split.h"
+
+static ow_matrix piece_of(const ow_float_operand *operand, int64_t first, int64_t count, int64_t k,
+                          int64_t depth, char *buffer) {
+    return operand->fetch ? operand->fetch(operand->source, first, count, k, depth, buffer)
+                          : ow_matrix_from(operand->matrix, first, k);
+}
+
+/* ---- Prefetching a piece of B, a share between each two tiles ---- */
+
+typedef struct line_walk {
+    uintptr_t run;
+    int64_t run_stride, run_bytes, runs_left, offset;
+    int64_t share;
+} line_walk;
+
+static line_walk lines_of(ow_matrix piece, int64_t count, int64_t depth, int shares) {
+    const int64_t size = ow_dtype_size(piece.dtype);
+    const bool along_depth = piece.depth_stride == size;
+    if (!piece.data || !(along_depth || piece.outer_stride == size))
+        return (line_walk){0};
+    const uintptr_t start = (uintptr_t)piece.data;
+    const int64_t bytes = (along_depth ? depth : count) * size + (int64_t)(start % OW_CACHE_LINE);
+    const int64_t runs = along_depth ? count : depth;
+    return (line_walk){start, along_depth ? piece.outer_stride : piece.depth_stride,
+                       bytes, runs,
+                       0,     ow_ceil_div(runs * ow_ceil_div(bytes, OW_CACHE_LINE), shares)};
+}
+
+static void prefetch_share(line_walk *walk) {
+    line_walk at = *walk;
+    for (int64_t left = at.share; left > 0 && at.runs_left > 0; left--) {
+        ow_prefetch(at.run + (uintptr_t)at.offset);
+        at.offset += OW_CACHE_LINE;
+        if (at.offset >= at.run_bytes) {
+            at.run += (uintptr_t)at.run_stride;
+            at.offset = 0;
+            at.runs_left--;
+        }
+    }
+    *walk = at;
+}
+
+/* ---- One piece of k ---- */
+
+typedef struct piece {
+    const ow_float_gemm *gemm;
+    ow_float_range block;
+    int64_t k, depth, total_depth;
+    char *scratch;
+    float *sums;
+    const char *a; /* words */
+    int64_t a_stride;
+} piece;
+
+static void load_a(piece *work) {
+    const ow_float_tiling *tiling = work->gemm->tiling;
+    const int word_depth = tiling->tier->word_depth;
+    const ow_matrix a = piece_of(&work->gemm->a, work->block.row, work->block.rows, work->k,
+                                 work->depth, work->scratch + tiling->a_buffer_at);
+    const int64_t size = ow_dtype_size(a.dtype);
+    if (a.depth_stride == size && size * word_depth == OW_WORD && work->depth % word_depth == 0 &&
+        !tiling->uses_dots) {
+        work->a = a.data;
+        work->a_stride = a.outer_stride;
+        return;
+    }
+    tiling->packer->pack(work->scratch, tiling->a_stride, true, word_depth, a, work->block.rows,
+                         work->depth);
+    work->a = work->scratch;
+    work->a_stride = tiling->a_stride;
+}
+
+/* The piece of B that this worker will most likely need after the one at `column`. */
+static line_walk next_piece(const piece *work, int64_t column, int shares) {
+    const ow_float_tiling *tiling = work->gemm->tiling;
+    int64_t k = work->k;
+    column += tiling->tier->panel_width;
+    if (column >= work->block.column + work->block.columns) {
+        k = k + work->depth < work->total_depth ? k + work->depth : 0;
+        column = k ? work->block.column : column;
+    }
+    if (column >= tiling->n)
+        return (line_walk){0};
+    const int64_t count = ow_min(tiling->tier->panel_width, tiling->n - column);
+    const int64_t depth = ow_min(tiling->block_depth, work->total_depth - k);
+    return lines_of(piece_of(&work->gemm->b, column, count, k, depth, NULL), count, depth, shares);
+}
+
+static void multiply_panel(const piece *work, ow_matrix b, int64_t offset, int columns) {
+    const ow_float_tiling *tiling = work->gemm->tiling;
+    const ow_float_tier *tier = tiling->tier;
+    char *panel = work->scratch + tiling->panel_at;
+    ow_float_tile tile = {
+        .columns = columns,
+        .steps = ow_ceil_div(work->depth, tier->word_depth),
+        .a = work->a,
+        .a_stride = work->a_stride,
+        .a_step = OW_WORD,
+        .b = panel,
+        .b_step = tier->panel_width * OW_WORD,
+        .sums = work->sums + offset,
+        .sums_stride = tiling->sums_stride,
+        .accumulates = work->k > 0,
+    };
+    tiling->packer->pack(panel, tile.b_step, false, tier->word_depth, b, columns, work->depth);
+    const row_split split = split_rows(work->block.rows, tier->tile_rows);
+    line_walk ahead = next_piece(work, work->block.column + offset, split.count);
+    for (int t = 0; t < split.count; t++) {
+        tile.a += tile.rows * tile.a_stride;
+        tile.sums += tile.rows * tile.sums_stride;
+        tile.rows = height_of(split, t);
+        prefetch_share(&ahead);
+        tier->tile(&tile);
+    }
+}
+
+/* With two tiles of rows, both take a few columns while those are in cache. */
+static void multiply_dots(const piece *work, ow_matrix b, int64_t offset, int columns) {
+    const ow_float_tiling *tiling = work->gemm->tiling;
+    const row_split split = split_rows(work->block.rows, tiling->tier->dot_rows);
+    const int few = split.count == 1 ? columns : 4;
+    for (int c = 0; c < columns; c += few) {
+        ow_float_dots dots = {
+            .columns = ow_min(few, columns - c),
+            .depth = work->depth,
+            .a = work->a,
+            .a_stride = work->a_stride,
+            .b = ow_matrix_from(b, c, 0),
+            .sums = work->sums + offset + c,
+            .sums_stride = tiling->sums_stride,
+            .accumulates = work->k > 0,
+        };
+        for (int t = 0; t < split.count; t++) {
+            dots.a += dots.rows * dots.a_stride;
+            dots.sums += dots.rows * dots.sums_stride;
+            dots.rows = height_of(split, t);
+            tiling->tier->dots(&dots);
+        }
+    }
+}
+
+/* ---- The three ways in ---- */
+
+float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t depth,
+                      char *scratch) {
+    const ow_float_tiling *tiling = gemm->tiling;
+    piece work = {gemm, block, 0, 0, depth, scratch, (float *)(scratch + tiling->sums_at), NULL, 0};
+    if (depth == 0)
+        memset(work.sums, 0, (size_t)(block.rows * tiling->sums_stride) * sizeof(float));
+    for (; work.k < depth && block.rows > 0; work.k += work.depth) {
+        work.depth = ow_min(tiling->block_depth, depth - work.k);
+        load_a(&work);
+        for (int64_t offset = 0; offset < block.columns; offset += tiling->tier->panel_width) {
+            const int columns = (int)ow_min(tiling->tier->panel_width, block.columns - offset);
+            const ow_matrix b = piece_of(&gemm->b, block.column + offset, columns, work.k,
+                                         work.depth, scratch + tiling->b_buffer_at);
+            (tiling->uses_dots ? multiply_dots : multiply_panel)(&work, b, offset, columns);
+        }
+    }
+    return work.sums;
+}
+
+static void multiply(const void *job, ow_worker *worker) {
+    const ow_float_gemm *gemm = job;
+    const ow_float_tiling *tiling = gemm->tiling;
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
+        const int64_t row = task / tiling->column_blocks * tiling->block_rows;
+        const int64_t column = task % tiling->column_blocks * tiling->block_columns;
+        const ow_float_range block = {row, ow_min(tiling->block_rows, tiling->m - row), column,
+                                      ow_min(tiling->block_columns, tiling->n - column)};
+        float *sums = ow_float_block(gemm, block, tiling->k, worker->scratch);
+        gemm->epilogue(gemm->sink, block, sums, tiling->sums_stride);
+    }
+}
+
+void ow_float_run(const ow_float_gemm *gemm, const ow_team *team) {
+    ow_parallel(team, gemm->tiling->row_blocks * gemm->tiling->column_blocks, multiply, gemm);
+}
+
+void ow_float_small(const ow_float_tier *tier, ow_float_tile product) {
+    if (product.rows == 0)
+        return;
+    const row_split split = split_rows(product.rows, tier->tile_rows);
+    for (int c = 0; c < product.columns; c += tier->panel_width) {
+        ow_float_tile tile = product;
+        tile.rows = 0;
+        tile.columns = (int)ow_min(tier->panel_width, product.columns - c);
+        tile.b += c * OW_WORD;
+        tile.sums += c;
+        for (int t = 0; t < split.count; t++) {
+            tile.a += tile.rows * tile.a_stride;
+            tile.sums += tile.rows * tile.sums_stride;
+            tile.rows = height_of(split, t);
+            tier->tile(&tile);
+        }
+    }
+}

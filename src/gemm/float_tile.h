@@ -1,0 +1,71 @@
+/* What a tier supplies to the float engine.
+ *
+ * Tiles multiply 4-byte *words*: one f32, or two bf16 that are neighbours in k. A word of A is
+ * broadcast, so A may have any strides. The words of B lie side by side for each step of k. */
+#ifndef OW_GEMM_FLOAT_TILE_H
+#define OW_GEMM_FLOAT_TILE_H
+
+#include "simd/dispatch.h"
+
+/* An operand of f32, bf16 or f16. Its `outer` axis is the rows of A or the columns of B. */
+typedef struct ow_matrix {
+    const char *data;
+    opw_dtype dtype;
+    int64_t outer_stride, depth_stride; /* in bytes */
+} ow_matrix;
+
+static inline ow_matrix ow_matrix_from(ow_matrix matrix, int64_t outer, int64_t k) {
+    matrix.data += outer * matrix.outer_stride + k * matrix.depth_stride;
+    return matrix;
+}
+
+/* Rows of B and of the sums are padded to a multiple of this many words. Tiles may read and write
+ * the padding. */
+enum { OW_FLOAT_PADDING = 16, OW_WORD = 4 };
+
+typedef struct ow_float_tile {
+    int rows, columns;
+    int64_t steps;
+    const char *a;
+    int64_t a_stride, a_step; /* from row to row and from step to step, in bytes */
+    const char *b;
+    int64_t b_step;
+    float *sums;
+    int64_t sums_stride; /* in floats */
+    bool accumulates;    /* adds to the sums instead of replacing them */
+} ow_float_tile;
+
+/* A few rows of dense words, padded with zeros, times columns of B where they lie. */
+typedef struct ow_float_dots {
+    int rows;
+    int64_t columns, depth;
+    const char *a;
+    int64_t a_stride;
+    ow_matrix b; /* dense in k */
+    float *sums;
+    int64_t sums_stride;
+    bool accumulates;
+} ow_float_dots;
+
+typedef struct ow_float_tier {
+    ow_isa isa;
+    int word_depth; /* k in a word */
+    int tile_rows, panel_width, dot_rows;
+    int macs_per_cycle; /* roughly, for planning */
+    void (*tile)(const ow_float_tile *tile);
+    void (*dots)(const ow_float_dots *dots);
+} ow_float_tier;
+
+OW_SIMD_DECLARE(ow_float_tier, ow_float_f32);
+extern const ow_float_tier ow_float_avx512_bf16;
+
+/* Turns `outer` x `depth` elements into words, padded with zeros to whole vectors. Consecutive
+ * rows (as_rows), or else consecutive steps, are `stride` bytes apart. */
+typedef struct ow_float_packer {
+    void (*pack)(char *words, int64_t stride, bool as_rows, int word_depth, ow_matrix from,
+                 int64_t outer, int64_t depth);
+} ow_float_packer;
+
+OW_SIMD_DECLARE(ow_float_packer, ow_float_pack);
+
+#endif

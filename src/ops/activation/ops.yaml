@@ -1,0 +1,62 @@
+doc: Activation functions with learned parameters.
+
+ops:
+  prelu:
+    doc: |
+      The parametric rectifier: out = x where x > 0, and a * x elsewhere.
+
+      `mode` says which slope a of `alpha` an element has:
+
+          all       one for all; alpha has one element, in any shape
+          channel   one per channel; alpha has that many elements, in any shape
+          element   one per position, shared along axis 0; alpha is [1] + x.shape[1:]
+
+      The branch is selected, not blended, so infinities pass through and NaN stays where it is.
+    inputs:
+      x: {dtype: [float32, float64, bfloat16, float16], shape: [...], autocasts: true, doc: The input.}
+      alpha: {dtype: like x, autocasts: true, doc: The slopes.}
+    attrs:
+      data_format:
+        type: string
+        choices: [NCHW, NC, NCL, NCDHW, NHWC, NLC, NDHWC]
+        default: NCHW
+        doc: In `channel` mode, those that start with NC mean axis 1 and the others the last axis.
+      mode: {type: string, choices: [all, channel, element], default: all, doc: How slopes are shared.}
+    outputs:
+      out: {dtype: like x, shape: like x, may_alias: x, keeps_layout: true, doc: The result.}
+    data_type: x
+    infer: ow_prelu_infer
+    cost: {operations: numel(x)}
+    legacy:
+      inputs: {x: X, alpha: Alpha}
+      outputs: {out: Out}
+      ignored: [use_mkldnn, mkldnn_data_type, is_test]
+    bench:
+      params: [...]
+      cases:
+        - 4x16x14x14 alpha=[16] mode=channel
+        - 8x64x56x56 alpha=[64] mode=channel
+        - 8x56x56x64 alpha=[64] mode=channel data_format=NHWC
+        - 8x64x56x56 alpha=[64] mode=channel x=bfloat16
+    backward:
+      op: prelu_grad
+      doc: |
+        The gradients of `prelu`, both from one pass.
+
+        Where x > 0, x_grad = out_grad and the slope gets nothing. Elsewhere x_grad = a * out_grad,
+        and the slope gets x * out_grad. Those terms are summed in float64, in an order that does
+        not depend on the thread count. An empty `x` gives an `alpha_grad` of zeros.
+      inputs: [x, alpha, out_grad]
+      attrs: [data_format, mode]
+      outputs: [x_grad, alpha_grad]
+      may_alias: {x_grad: out_grad}
+      tolerance: {alpha_grad: 1.0e-10}
+      data_type: x
+      infer: ow_prelu_grad_infer
+      cost: {operations: 3 * numel(x)}
+      bench:
+        params: [...]
+        cases:
+          - 4x16x14x14 alpha=[16] mode=channel
+          - 8x64x56x56 alpha=[64] mode=channel
+          - 8x56x56x64 alpha=[64] mode=channel data_format=NHWC

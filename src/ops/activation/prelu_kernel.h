@@ -1,0 +1,32 @@
+/* One tile of PReLU, forward or backward: result = x > 0 ? value : slope * value.
+ * Forward, the value is x itself; backward it is the gradient, and x * value is summed too. */
+#ifndef OW_OPS_ACTIVATION_PRELU_KERNEL_H
+#define OW_OPS_ACTIVATION_PRELU_KERNEL_H
+
+#include "simd/dispatch.h"
+
+enum {
+    OW_PRELU_X,
+    OW_PRELU_VALUE,
+    OW_PRELU_RESULT,
+    OW_PRELU_SLOPE,
+    OW_PRELU_SUM,
+    OW_PRELU_OPERANDS
+};
+
+/* Columns are dense. The result and the sums (doubles, one per slope) may each be NULL. */
+typedef struct ow_prelu_tile {
+    opw_dtype dtype;
+    int64_t rows, columns;
+    bool slope_per_column; /* else one per row */
+    char *data[OW_PRELU_OPERANDS];
+    int64_t row_stride[OW_PRELU_OPERANDS];
+} ow_prelu_tile;
+
+typedef struct ow_prelu_kernel {
+    void (*run)(const ow_prelu_tile *tile);
+} ow_prelu_kernel;
+
+OW_SIMD_DECLARE(ow_prelu_kernel, ow_prelu_tiles);
+
+#endif

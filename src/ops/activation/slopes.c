@@ -1,0 +1,60 @@
+#include "ops/activation/slopes.h"
+
+#include <inttypes.h>
+
+#include "core/status.h"
+#include "ops/activation/generated.h"
+
+ow_slope_axes ow_slope_axes_of(const ow_view *x, const char *data_format, const char *mode) {
+    if (strcmp(mode, "all") == 0)
+        return (ow_slope_axes){0, 0};
+    if (strcmp(mode, "element") == 0)
+        return (ow_slope_axes){1, x->rank};
+    const int axis = data_format[1] == 'C' ? 1 : x->rank - 1;
+    return (ow_slope_axes){axis, axis + 1};
+}
+
+static opw_status check_slopes(const char *op, const ow_view *x, const ow_view *alpha,
+                               const char *data_format, const char *mode) {
+    const bool is_channel = strcmp(mode, "channel") == 0, is_element = strcmp(mode, "element") == 0;
+    const int least_rank = is_channel ? 2 : is_element;
+    if (x->rank < least_rank)
+        return ow_fail(OPW_ERROR_ARGUMENT, op, "`x` must have at least %d ax%s in %s mode, got %d",
+                       least_rank, is_channel ? "es" : "is", mode, x->rank);
+
+    int64_t want[OPW_MAX_RANK] = {1};
+    for (int axis = 1; axis < x->rank; axis++)
+        want[axis] = x->shape[axis];
+    const int channel_axis = ow_slope_axes_of(x, data_format, mode).first;
+    const int64_t count = is_channel ? x->shape[channel_axis] : 1;
+    if (is_element ? alpha->rank == x->rank &&
+                         memcmp(alpha->shape, want, (size_t)x->rank * sizeof *want) == 0
+                   : alpha->numel == count)
+        return OPW_OK;
+
+    ow_text text = ow_error_begin(op);
+    if (is_element) {
+        ow_text_add(&text, "`alpha` must have shape ");
+        ow_text_add_dims(&text, x->rank, want);
+    } else if (is_channel) {
+        ow_text_add(&text, "`alpha` must have %" PRId64 " elements, as axis %d of `x` has,", count,
+                    channel_axis);
+    } else {
+        ow_text_add(&text, "`alpha` must have 1 element");
+    }
+    ow_text_add(&text, " in mode \"%s\", got ", mode);
+    ow_text_add_dims(&text, alpha->rank, alpha->shape);
+    return OPW_ERROR_ARGUMENT;
+}
+
+opw_status ow_prelu_infer(const ow_call *call, ow_shapes *shapes) {
+    const ow_prelu op = ow_prelu_operands(call);
+    (void)shapes;
+    return check_slopes(call->op->info.name, op.x, op.alpha, op.data_format, op.mode);
+}
+
+opw_status ow_prelu_grad_infer(const ow_call *call, ow_shapes *shapes) {
+    const ow_prelu_grad op = ow_prelu_grad_operands(call);
+    (void)shapes;
+    return check_slopes(call->op->info.name, op.x, op.alpha, op.data_format, op.mode);
+}

@@ -1,0 +1,114 @@
+/* The float engine in every dtype and transposition. Small integers make its sums exact. */
+#include "core/element.h"
+#include "gemm/float_rows.h"
+#include "harness/differential.h"
+#include "harness/guarded.h"
+#include "harness/testing.h"
+
+typedef struct matrix {
+    ow_view view;
+    size_t bytes;
+} matrix;
+
+/* Row-major, column-major, or dense in neither direction. */
+static matrix draw_matrix(const recipe *how, opw_dtype dtype, int64_t rows, int64_t columns,
+                          rng *source) {
+    const int64_t layout = rng_int(source, 0, 4), gap = layout == 4 ? 2 : 1;
+    matrix made = {.bytes = (size_t)(rows * columns * gap) * opw_dtype_size(dtype)};
+    opw_tensor *tensor = TENSOR(how->allocate(made.bytes), dtype, rows, columns);
+    tensor->strides = layout % 2 ? DIMS(1, rows) : DIMS(columns * gap, gap);
+    assert_ok(ow_view_init(&made.view, tensor, "test", "matrix"));
+    for (int64_t i = 0; i < rows * columns; i++)
+        ow_set(&made.view, i, (double)rng_int(source, -9, 9));
+    return made;
+}
+
+static void read_all(double *to, const ow_view *view) {
+    for (int64_t i = 0; i < view->numel; i++)
+        to[i] = ow_get(view, i);
+}
+
+static void check_product(const ow_view *a, const ow_view *b, const ow_view *out) {
+    const int64_t m = a->shape[0], n = b->shape[0], k = a->shape[1];
+    double *left = test_malloc((size_t)((m + n) * k) * sizeof(double)), *right = left + m * k;
+    read_all(left, a);
+    read_all(right, b);
+    for (int64_t i = 0; i < m * n; i++) {
+        double sum = 0;
+        for (int64_t at = 0; at < k; at++)
+            sum += left[i / n * k + at] * right[i % n * k + at];
+        assert_true(ow_get(out, i) == sum);
+    }
+    test_free(left);
+}
+
+static void check_one(ow_cpu cpu, int number) {
+    static const opw_dtype dtypes[] = {OPW_BFLOAT16, OPW_FLOAT32, OPW_FLOAT16};
+    static const int most[][3] = {{14, 150, 300}, {1100, 20, 40}, {7, 5, 9000}, {70, 200, 200}};
+    rng source = {(uint64_t)number};
+    const opw_dtype dtype = dtypes[number % OW_COUNT(dtypes)];
+    const int *limit = most[rng_int(&source, 0, OW_COUNT(most) - 1)];
+    const int64_t m = draw_size(&source, limit[0]), n = draw_size(&source, limit[1]);
+    const int64_t k = draw_size(&source, limit[2]);
+    const recipe how = recipe_guarded(0, number % 4 ? AT_THE_END : AT_THE_START, ORDINARY);
+    const matrix a = draw_matrix(&how, dtype, m, k, &source);
+    const matrix b = draw_matrix(&how, dtype, n, k, &source);
+    const matrix out = draw_matrix(&how, OPW_FLOAT32, m, n, &source);
+
+    cpu.l2_bytes = number % 2 ? 1 << 20 : 32 << 10;
+    const ow_float_problem sizes = {
+        m, n, k, dtype, ow_float_rows_cycles(&cpu, &a.view), 0.1, ow_view_rows_are_dense(&b.view)};
+    ow_float_tiling tiling;
+    ow_float_plan(&tiling, &sizes, &cpu, 3);
+    const size_t bytes = (size_t)(tiling.threads * tiling.scratch_bytes);
+    const ow_team team = {.threads = tiling.threads,
+                          .pool_size = 3,
+                          .scratch = memset(how.allocate(bytes), 0xff, bytes),
+                          .scratch_stride = tiling.scratch_bytes};
+    const ow_float_gemm gemm = {&tiling, ow_float_rows(&a.view), ow_float_rows(&b.view),
+                                ow_float_store_rows,
+                                &(ow_float_store){&out.view, OW_SIMD_SELECT(ow_convert, &cpu)}};
+    ow_float_run(&gemm, &team);
+    check_product(&a.view, &b.view, &out.view);
+    how.release(team.scratch, bytes);
+    how.release(a.view.data, a.bytes);
+    how.release(b.view.data, b.bytes);
+    how.release(out.view.data, out.bytes);
+}
+
+TEST(products_are_right_on_every_tier) {
+    for (const ow_tier *tier = NULL; next_tier(&tier);)
+        for (int number = 0; number < 300; number++)
+            check_one((ow_cpu){tier->isa, 32 << 10, 0}, number);
+}
+
+TEST(a_small_product_takes_a_transposed_a_and_accumulates) {
+    enum { M = 13, N = 70, K = 9, PADDED = 80 };
+    static float a[K][M], b[K][PADDED], sums[M][PADDED];
+    for (int k = 0; k < K; k++)
+        for (int i = 0; i < N; i++) {
+            a[k][i % M] = (float)(i % M - k);
+            b[k][i] = (float)(i * k % 7);
+        }
+    for (const ow_tier *tier = NULL; next_tier(&tier);) {
+        const ow_float_tier *f32 = ow_float_tier_for(&(ow_cpu){.features = tier->isa}, OPW_FLOAT32);
+        for (int pass = 0; pass < 2; pass++)
+            ow_float_small(f32,
+                           (ow_float_tile){M, N, K, (const char *)a, sizeof(float), sizeof a[0],
+                                           (const char *)b, sizeof b[0], sums[0], PADDED, pass});
+        for (int i = 0; i < M * N; i++) {
+            float sum = 0;
+            for (int k = 0; k < K; k++)
+                sum += 2 * a[k][i / N] * b[k][i % N];
+            assert_true(sums[i / N][i % N] == sum);
+        }
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(products_are_right_on_every_tier),
+        cmocka_unit_test(a_small_product_takes_a_transposed_a_and_accumulates),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

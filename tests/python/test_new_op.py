@@ -1,0 +1,91 @@
+"""Follows docs/adding-an-op.md in a scratch copy, together with the ops of fixture_family/."""
+
+import re
+import shutil
+import sys
+
+import pytest
+
+from support import ROOT, run, run_python
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    copy = tmp_path_factory.mktemp("project")
+    for folder in ("cmake", "codegen", "examples", "include", "python", "src", "tests/c", "tools"):
+        shutil.copytree(ROOT / folder, copy / folder)
+    shutil.copy(ROOT / "CMakeLists.txt", copy)
+    shutil.copytree(ROOT / "tests/python/fixture_family", copy / "src/ops/fixture_family")
+    guide = (ROOT / "docs/adding-an-op.md").read_text()
+    for text, path in re.findall(r"```\w+\n((?:#|/\*) (\S+).*?)```", guide, re.DOTALL):
+        (copy / path).parent.mkdir(exist_ok=True)
+        (copy / path).write_text(text)
+
+    run(sys.executable, "-m", "codegen", cwd=copy)
+    options = {
+        "OPWRIGHT_PYTHON": "ON",
+        "OPWRIGHT_TESTS": "ON",
+        "OPWRIGHT_WERROR": "ON",
+        "Python_EXECUTABLE": sys.executable,
+        "CMAKE_BUILD_TYPE": "None",
+        "CMAKE_C_FLAGS": "-O1",
+    }
+    run("cmake", "-S", copy, "-B", copy / "build", *(f"-D{k}={v}" for k, v in options.items()))
+    targets = "_native", "opwright-bench", "example-square", "test_registry"
+    run("cmake", "--build", copy / "build", "--parallel", 2, "--target", *targets)
+    shutil.copy(copy / "build/python/extension/_native.abi3.so", copy / "python/opwright")
+    return copy
+
+
+def python_in(project, code):
+    run_python(code, env={"PYTHONPATH": str(project / "python")})
+
+
+def test_the_example_works_from_c_and_python(project):
+    run(project / "build/example-square")
+    assert "square_grad: 40 cases" in run(project / "build/test_registry").stdout
+    assert "Compare success." in run(project / "build/opwright-bench", "square", "3x5").stdout
+    assert (project / "docs/ops/square.md").exists()
+    python_in(
+        project,
+        (project / "examples/square.py").read_text()
+        + "torch.library.opcheck(torch.ops.opwright.square.default, (x, 2.0))",
+    )
+
+
+@pytest.mark.skipif(not shutil.which("clang-tidy"), reason="clang-tidy is not installed")
+def test_the_added_files_pass_clang_tidy(project):
+    shutil.copy(ROOT / ".clang-tidy", project)
+    added = "src/ops/fixture_family/ops.c", "src/ops/toy/square.c", "src/ops/toy/reference.c"
+    run("clang-tidy", "-p", "build", *added, cwd=project)
+
+
+@pytest.mark.parametrize("size", [10, 9_000_000])
+def test_the_bench_tool_exits_1_on_a_mismatch(project, size):
+    done = run(project / "build/opwright-bench", "grow", size, "wrong=true", expect=1)
+    assert "Compare failed. Error count: " in done.stdout
+    assert "got nan" in done.stderr
+
+
+def test_mutation_intermediates_and_inferred_shapes_reach_python(project):
+    header = (project / "include/opwright/fixture_family.h").read_text()
+    assert header.index("int64_t step;") < header.index("bool late;")
+    python_in(
+        project,
+        """
+        import pytest, torch, opwright as opw
+        counts = torch.zeros(5, dtype=torch.int32)
+        assert opw.call("count_up", counts=counts, width=2, Step=3).tolist() == [[3, 3]] * 4
+        assert counts.tolist() == [3] * 5 and counts._version > 0
+        with pytest.raises(ValueError, match="`width` must be at most 99, got 100"):
+            opw.tally(counts, 100)
+        torch.library.opcheck(torch.ops.opwright.tally.default, (counts, 2))
+        compiled = torch.compile(opw.tally, fullgraph=True, dynamic=True, backend="aot_eager")
+        assert compiled(counts[:2], 1, late=True).shape == (3, 1)
+        assert counts.tolist() == [5, 5, 3, 3, 3]
+
+        x = torch.randn(4, dtype=torch.float64, requires_grad=True)
+        assert torch.autograd.gradcheck(opw.grow, x)
+        torch.library.opcheck(torch.ops.opwright.grow.default, (x,))
+        """,
+    )

@@ -1,0 +1,232 @@
+"""What every op gets from its declaration when PyTorch is there."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import opwright as opw
+import samples
+from opwright._schema import OPS
+from support import as_tuple, assert_identical, codes, run_python
+
+every_op = pytest.mark.parametrize("name", [op.name for op in OPS])
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.results = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.results[op.name()] = op(*args, **(kwargs or {}))
+        return self.results[op.name()]
+
+
+@every_op
+def test_opcheck(name):
+    for arguments in samples.of(name):
+        torch.library.opcheck(getattr(torch.ops.opwright, name).default, arguments)
+
+
+def results_and_gradients(function, arguments):
+    results = [result for result in as_tuple(function(*arguments)) if result is not None]
+    leaves = [a for a in arguments if torch.is_tensor(a) and a.requires_grad]
+    return results, torch.autograd.grad(results[0].square().sum(), leaves) if leaves else ()
+
+
+@every_op
+def test_one_dynamic_graph_serves_all_sizes(name):
+    for which in range(len(samples.of(name))):
+        torch.compiler.reset()
+        counter = CompileCounterWithBackend("aot_eager")
+        op = samples.call_of(name)
+        compiled = torch.compile(op, fullgraph=True, dynamic=True, backend=counter)
+        for size in (7, 11, 23):
+            got, want = (
+                results_and_gradients(function, samples.of(name, size)[which])
+                for function in (compiled, op)
+            )
+            torch.testing.assert_close(got, want, rtol=0, atol=0)
+        assert counter.frame_count == 1
+
+
+def test_a_model_compiles_with_inductor():
+    linear = opw.nn.QuantLinear.from_float(torch.nn.Linear(32, 16))
+    model = torch.nn.Sequential(opw.nn.PReLU(32, data_format="NLC"), linear, torch.nn.Tanh())
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for tokens in (3, 9):
+        x = torch.randn(2, tokens, 32, requires_grad=True)
+        torch.testing.assert_close(*(results_and_gradients(f, [x]) for f in (compiled, model)))
+
+
+def test_compiled_code_takes_out_and_sizes_from_data():
+    def function(a, packed, a_scale, b_scale, out):
+        return opw.quant_matmul(a, opw.unpack(packed), a_scale, b_scale, out=out)
+
+    arguments = codes(3, 9), opw.pack(codes(9, 5)), torch.rand(3), torch.rand(5)
+    out = torch.zeros(3, 5)
+    torch.compile(function, fullgraph=True, backend="aot_eager")(*arguments, out)
+    assert_identical(out, opw.quant_matmul(*arguments, out_dtype="float32"))
+
+
+def test_only_wanted_gradients_are_computed():
+    for wanted in range(2):
+        leaves = [
+            torch.randn(3, requires_grad=wanted == 0),
+            torch.ones(1, requires_grad=wanted == 1),
+        ]
+        out = opw.prelu(*leaves).sum()
+        with Recorder() as recorder:
+            out.backward()
+        computed = [grad is not None for grad in recorder.results["opwright::prelu_grad"]]
+        assert computed == [wanted == 0, wanted == 1]
+
+
+def test_nothing_is_saved_that_is_not_needed():
+    saved = []
+    x, alpha = torch.randn(3, requires_grad=True), torch.ones(1)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        with torch.no_grad():
+            assert opw.prelu(x, alpha).grad_fn is None
+            assert torch.ops.opwright.prelu(x, alpha).grad_fn is None
+        assert not saved
+        opw.prelu(x, alpha)
+        assert len(saved) == 2
+
+    activations = x * 2
+    alive = weakref.ref(activations.untyped_storage())
+    out = opw.quant_linear(activations, codes(3, 2), torch.rand(2))
+    del activations
+    gc.collect()
+    assert alive() is None
+    out.sum().backward()
+
+
+def test_gradients_that_do_not_exist_raise():
+    x, alpha = torch.randn(3, requires_grad=True), torch.ones(1, requires_grad=True)
+    (grad,) = torch.autograd.grad(opw.prelu(x, alpha).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="prelu has no second derivative"):
+        grad.sum().backward()
+    with pytest.raises(RuntimeError, match="no gradient for `b_scale`"):
+        opw.quant_linear(x, codes(3, 1), alpha).sum().backward()
+    scale = torch.compile(opw.quantize_per_token, fullgraph=True, backend="aot_eager")(x)[1]
+    with pytest.raises(RuntimeError, match="no gradient for `x`"):
+        scale.backward()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        opw.prelu(forward_ad.make_dual(torch.ones(3), torch.ones(3)), torch.ones(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+@pytest.mark.parametrize("low", [torch.bfloat16, torch.float16])
+def test_autocast_is_torchs(dtype, low):
+    x, alpha = torch.randn(4, 8, dtype=dtype), torch.rand(1, dtype=dtype, requires_grad=True)
+    linear = torch.nn.Linear(8, 2)
+    with torch.autocast("cpu", dtype=low):
+        assert_identical(opw.prelu(x, alpha.detach()), F.prelu(x, alpha.detach()))
+        assert opw.prelu(x, alpha.detach(), out=torch.empty_like(x)).dtype == dtype
+        assert opw.nn.QuantLinear.from_float(linear)(x.float()).dtype == linear(x.float()).dtype
+        out = opw.prelu(x, alpha)
+    out.sum().backward()
+    assert alpha.grad.dtype == dtype
+
+
+def test_the_negation_bit_counts():
+    x, alpha = torch.tensor([1 + 2j, 3 - 4j]).conj().imag, torch.tensor([0.5])
+    assert x.is_neg()
+    for prelu in (opw.prelu, opw.reference.prelu, torch.ops.opwright.prelu):
+        assert prelu(x, alpha).tolist() == [-1, 4]
+    with pytest.raises(ValueError, match="negated"):
+        opw.prelu(torch.ones(2), alpha, out=x)
+
+
+def test_out_respects_autograd():
+    x, alpha = torch.randn(3), torch.ones(1, requires_grad=True)
+    with pytest.raises(ValueError, match="`out` cannot be used"):
+        opw.prelu(x, alpha, out=torch.empty(3))
+    loss = (x * alpha).sum()
+    assert opw.prelu(x, alpha.detach(), out=x) is x
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_other_devices_and_layouts_are_named(requires_grad):
+    alpha = torch.ones(1, requires_grad=requires_grad)
+    with pytest.raises(ValueError, match="prelu: `x` must be on the CPU, got device meta"):
+        opw.prelu(torch.ones(3, device="meta"), alpha)
+    with pytest.raises(TypeError, match=r"`x` must be a plain strided tensor.*sparse"):
+        opw.prelu(torch.ones(3).to_sparse(), alpha)
+    with pytest.raises(TypeError, match="`x` must be float32, float64"):
+        opw.prelu(torch.ones(3, dtype=torch.int32), alpha)
+    with pytest.raises(ValueError, match="`mode` must be all"):
+        opw.prelu(torch.ones(3), alpha, mode="none")
+    with FakeTensorMode(), pytest.raises(ValueError, match="got device cuda"):
+        torch.ops.opwright.prelu(torch.ones(3, device="cuda"), torch.ones(1, device="cuda"))
+
+
+def test_tracers_subclasses_and_vmap_see_the_op():
+    x, alpha = torch.randn(4, 3), torch.rand(1)
+    want = F.prelu(x, alpha)
+    with Recorder() as recorder:
+        opw.prelu(x, alpha)
+    assert list(recorder.results) == ["opwright::prelu"]
+    assert_identical(torch.vmap(opw.prelu, (0, None))(x, alpha), want)
+    assert_identical(
+        torch.export.export(opw.nn.PReLU(init=alpha.item()), (x * 0,)).module()(x), want
+    )
+
+    class Tagged(torch.Tensor):
+        pass
+
+    assert type(opw.prelu(x.as_subclass(Tagged), alpha)) is Tagged
+    with torch.device("meta"):
+        assert_identical(opw.prelu(x, alpha), want)
+    assert_identical(opw.prelu(x.numpy(), alpha), want)
+    assert opw.prelu(x.clone().requires_grad_(), np.float32([1])).grad_fn
+
+
+@pytest.mark.parametrize("order", ["torch, opwright", "opwright, torch"])
+def test_threads_in_either_import_order(order):
+    done = run_python(
+        f"""
+        import {order}, os
+        x, alpha = torch.randn(1 << 22), torch.ones(1)
+        torch.set_num_threads(4)
+        x.exp()
+        before = len(os.listdir("/proc/self/task"))
+        torch.ops.opwright.prelu(x, alpha)
+        assert len(os.listdir("/proc/self/task")) == before
+        maps = {{line.split()[-1] for line in open("/proc/self/maps")}}
+        assert sum("omp" in path.rpartition("/")[2] and ".so" in path for path in maps) == 1
+        opwright.set_num_threads(3)
+        opwright.prelu(x, alpha)
+        assert opwright.get_num_threads() == 3
+        opwright.set_num_threads(0)
+        torch.set_num_threads(1)
+        opwright.prelu(x, alpha)
+        """,
+        env={"OPWRIGHT_VERBOSE": "1"},
+    )
+    counts = [word for word in done.stderr.split() if word.startswith("threads=")]
+    assert counts == ["threads=4", "threads=3", "threads=1"]
+
+
+def test_a_torch_without_the_exchange_api_works():
+    run_python("""
+        import torch
+        torch.Tensor.__dlpack_c_exchange_api__ = None
+        import opwright
+        x = torch.tensor([-2.0, 2], dtype=torch.bfloat16, requires_grad=True)
+        opwright.prelu(x, x.detach()[1:]).sum().backward()
+        assert x.grad.tolist() == [2, 1]
+        x = x.detach()
+        assert opwright.prelu(x, x[1:], out=torch.empty_like(x)).tolist() == [-4, 2]
+    """)

@@ -1,0 +1,51 @@
+#!/bin/sh
+# Makes sure that the system packages for these jobs are there: build, test, python, lint.
+# As root on Debian or Ubuntu it installs what is missing; elsewhere it says what to install.
+set -eu
+
+has() { command -v "$1" > /dev/null; }
+has_header() { echo "#include <$1>" | ${CC:-cc} -include stdarg.h -E - > /dev/null 2>&1; }
+has_python() {
+    "${PYTHON:-python3}" -c 'import ensurepip, os, sys, sysconfig
+sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' 2> /dev/null
+}
+
+missing=
+need() {
+    packages=$1
+    shift
+    "$@" || missing="$missing $packages"
+}
+
+for job in "$@"; do
+    case $job in
+    build)
+        need "gcc libc6-dev" has_header stdio.h
+        need cmake has cmake
+        ;;
+    test)
+        need libcmocka-dev has_header cmocka.h
+        need libdlpack-dev has_header dlpack/dlpack.h
+        need g++ has "${CXX:-c++}"
+        ;;
+    python)
+        need "python3-venv python3-dev" has_python
+        ;;
+    lint)
+        need clang-format has clang-format
+        need clang-tidy has run-clang-tidy
+        need libomp-dev sh -c 'ls /usr/lib/llvm-*/lib/clang/*/include/omp.h > /dev/null 2>&1'
+        ;;
+    esac
+done
+[ -n "$missing" ] || exit 0
+
+if has apt-get && [ "$(id -u)" = 0 ]; then
+    echo "Installing$missing"
+    apt-get update -qq
+    # shellcheck disable=SC2086
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing > /dev/null
+else
+    echo "Some packages are missing. On Debian or Ubuntu: sudo apt-get install$missing" >&2
+    exit 1
+fi
