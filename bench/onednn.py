@@ -1,38 +1,20 @@
-"""oneDNN as a peer: installed on first use, and called through bench/onednn.c."""
+"""oneDNN as a peer: called through bench/onednn.c."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import os
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import torch
 
-
-def _install(prefix: Path) -> None:
-    """conda-forge's build shares our OpenMP pool. Without conda, Intel's TBB build on PyPI serves."""
-    print(f"Installing oneDNN in {prefix}", file=sys.stderr)
-    shutil.rmtree(prefix, ignore_errors=True)
-    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-    if conda:
-        command = [conda, "create", "-qy", "-p", str(prefix), "--override-channels"]
-        command += ["-c", "conda-forge", "onednn>=3.11", "onednn=*=omp*"]
-    else:
-        command = [sys.executable, "-m", "pip", "install", "-qI", "--prefix", str(prefix)]
-        command += ["--no-warn-script-location", "onednn-devel>=2026"]
-    subprocess.run(command, check=True, stdout=sys.stderr)
-    (prefix / "ready").touch()
+from bench import install
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    prefix = Path(os.environ.get("CACHE", "build")).resolve() / "onednn"
-    if not (prefix / "ready").exists():
-        _install(prefix)
+    prefix = install.onednn()
     shim = Path("build/onednn.so").resolve()
     flags = [f"-I{prefix}/include", f"-L{prefix}/lib", "-ldnnl"]
     flags += [f"-Wl,--disable-new-dtags,-rpath,{prefix}/lib"]
