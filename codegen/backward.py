@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 from codegen import names, rules
 from codegen.params import find, new_name
@@ -63,7 +64,7 @@ def _in_forward_order(value: Value, allowed: dict[str, Attr]) -> list[tuple[Valu
 
 def _check_order(items: list[Value], order: list[str]) -> None:
     listed = [item for item in items if item.text() in order]
-    for before, item in zip(listed, listed[1:], strict=False):
+    for before, item in itertools.pairwise(listed):
         if order.index(item.text()) < order.index(before.text()):
             item.fail(f"`{item.text()}` must come before `{before.text()}`, as in the forward op")
 

@@ -52,8 +52,9 @@ def _c_expression(op: Op, value: Value) -> str:
                 return f"(double)op.{name}->numel"
             case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
                 return f"({translate(left)} {_OPERATORS[type(operator)]} {translate(right)})"
-        allowed = one_of([*known, *(f"numel({name})" for name in tensors)])
-        value.fail(f"cannot count with `{ast.unparse(node)}`; use numbers, + - * / and {allowed}")
+            case _:
+                allowed = one_of([*known, *(f"numel({name})" for name in tensors)])
+                value.fail(f"cannot count with `{ast.unparse(node)}`; use + - * / on {allowed}")
 
     try:
         return translate(ast.parse(value.text(), mode="eval").body)

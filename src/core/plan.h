@@ -6,7 +6,7 @@
 #include "core/cpu.h"
 #include "core/parallel.h"
 
-enum { OW_PLAN_STATE_BYTES = 512 };
+enum { OW_PLAN_STATE_BYTES = 1024 };
 
 struct opw_plan {
     /* Given to the op's `plan`. */

@@ -97,7 +97,8 @@ def test_calls_keep_no_references():
     for _ in range(100):
         opw.prelu(OnlyDLPack(x), HALF, out=out)
         opw.prelu_grad(x, HALF, x)
-        pytest.raises(ValueError, opw.prelu, x, HALF, mode="channel", out=out)
+        with pytest.raises(ValueError, match="axes"):
+            opw.prelu(x, HALF, mode="channel", out=out)
     gc.collect()
     assert [sys.getrefcount(item) for item in (x, out, HALF)] == before
 

@@ -43,7 +43,7 @@ class QuantLinear(torch.nn.Module):
 
     @classmethod
     def from_float(cls, linear: torch.nn.Linear) -> Self:
-        """Quantizes a layer's weights with one scale per output channel. `linear` is not changed."""
+        """Quantizes a layer's weights with a scale per output channel. `linear` is unchanged."""
         weight, bias = _narrowed(linear.weight), linear.bias
         if weight.ndim != 2:
             raise ValueError(f"from_float: the weight must be a matrix, got {list(weight.shape)}")

@@ -3,10 +3,11 @@
 #include "ops/activation/generated.h"
 #include "ops/activation/prelu_space.h"
 
+_Static_assert(sizeof(ow_prelu_space) <= OW_PLAN_STATE_BYTES, "the space must fit a plan");
+
 typedef struct prelu_job {
     const ow_view *x, *value, *result, *alpha, *alpha_grad;
-    ow_slope_axes slopes;
-    ow_prelu_space space;
+    const ow_prelu_space *space;
     const ow_prelu_kernel *kernel;
     char *base[OW_PRELU_OPERANDS];
     int64_t part_bytes;
@@ -36,7 +37,7 @@ static void copy_tile(char *to, const int64_t to_stride[2], const char *from,
 
 static void run_staged(const prelu_job *job, ow_prelu_tile tile, unsigned staged) {
     _Alignas(OW_CACHE_LINE) char stage[OW_PRELU_OPERANDS][STAGE_BYTES];
-    const ow_prelu_axis *columns = &job->space.axis[job->space.rank - 1];
+    const ow_prelu_axis *columns = &job->space->axis[job->space->rank - 1];
     const ow_prelu_tile real = tile;
     for (int pass = 0; pass < 2; pass++) {
         for (int i = 0; i < OW_PRELU_OPERANDS; i++) {
@@ -60,7 +61,7 @@ static void run_staged(const prelu_job *job, ow_prelu_tile tile, unsigned staged
 
 /* A plane of the last two axes. */
 static void run_plane(const prelu_job *job, char *const *data, int64_t rows, int64_t columns) {
-    const ow_prelu_axis *row = &job->space.axis[job->space.rank - 2], *column = row + 1;
+    const ow_prelu_axis *row = &job->space->axis[job->space->rank - 2], *column = row + 1;
     ow_prelu_tile tile = {job->x->dtype, rows, columns, column->stride[OW_PRELU_SUM] != 0,
                           {0},           {0}};
     unsigned staged = 0;
@@ -97,7 +98,7 @@ static void advance(char **data, const ow_prelu_axis *axis, int64_t steps) {
 }
 
 static void run_box(const prelu_job *job, int64_t box) {
-    const ow_prelu_space *space = &job->space;
+    const ow_prelu_space *space = job->space;
     char *corner[OW_PRELU_OPERANDS];
     int64_t size[OPW_MAX_RANK], part = 0, planes = 1;
     memcpy(corner, job->base, sizeof corner);
@@ -149,7 +150,7 @@ static void add_parts(const void *context, ow_worker *worker) {
         const int64_t end = ow_min((task + 1) * SLOPES_PER_TASK, alpha_grad->numel);
         for (int64_t slope = task * SLOPES_PER_TASK; slope < end; slope++) {
             double sum = 0;
-            for (int64_t part = 0; part < job->of->space.parts; part++)
+            for (int64_t part = 0; part < job->of->space->parts; part++)
                 sum += ((const double *)(job->parts + part * job->of->part_bytes))[slope];
             char *to =
                 is_flat ? alpha_grad->data + slope * stride : ow_view_element(alpha_grad, slope);
@@ -163,29 +164,32 @@ static void add_parts(const void *context, ow_worker *worker) {
 
 /* ---- Both ops ---- */
 
-static void prepare(prelu_job *job) {
+static int64_t part_bytes(const prelu_job *job) {
     const int64_t bytes = job->alpha->numel * (int64_t)sizeof(double);
-    job->part_bytes = job->alpha_grad ? ow_round_up(bytes, OW_CACHE_LINE) : 0;
-    if (job->x->numel && (job->result || job->alpha_grad))
-        ow_prelu_space_init(&job->space, job->x, job->value, job->result, job->alpha, job->slopes,
-                            job->alpha_grad != NULL);
+    return job->alpha_grad ? ow_round_up(bytes, OW_CACHE_LINE) : 0;
 }
 
-static void plan_job(opw_plan *plan, prelu_job job) {
-    prepare(&job);
+static void plan_job(opw_plan *plan, prelu_job job, const char *data_format, const char *mode) {
+    ow_prelu_space *space = (ow_prelu_space *)plan->state;
+    if (job.x->numel && (job.result || job.alpha_grad))
+        ow_prelu_space_init(space, job.x, job.value, job.result, job.alpha,
+                            ow_slope_axes_of(job.x, data_format, mode), job.alpha_grad != NULL);
+    else
+        *space = (ow_prelu_space){0};
     plan->kernel = "prelu_tiles";
     plan->isa = ow_simd_isa(&plan->cpu);
-    plan->threads = ow_threads_worth(plan->threads, (double)ow_view_bytes(job.x) / 12);
-    plan->shared_bytes = job.space.parts * job.part_bytes +
-                         (job.space.gathers_slopes ? ow_view_bytes(job.alpha) : 0);
+    plan->threads = ow_threads_worth(plan->threads, (double)ow_view_bytes(job.x) / 5);
+    plan->shared_bytes =
+        space->parts * part_bytes(&job) + (space->gathers_slopes ? ow_view_bytes(job.alpha) : 0);
 }
 
 static void run_job(const opw_plan *plan, prelu_job job, const ow_team *team) {
-    prepare(&job);
+    const ow_prelu_space *space = job.space = (const ow_prelu_space *)plan->state;
     job.kernel = OW_SIMD_SELECT(ow_prelu_tiles, &plan->cpu);
-    const int64_t sum_bytes = job.space.parts * job.part_bytes;
+    job.part_bytes = part_bytes(&job);
+    const int64_t sum_bytes = space->parts * job.part_bytes;
     char *slopes = job.alpha->data;
-    if (job.space.gathers_slopes) {
+    if (space->gathers_slopes) {
         const int64_t size = ow_dtype_size(job.alpha->dtype);
         slopes = team->shared + sum_bytes;
         for (int64_t i = 0; i < job.alpha->numel; i++)
@@ -196,44 +200,39 @@ static void run_job(const opw_plan *plan, prelu_job job, const ow_team *team) {
     char *const data[] = {job.x->data, job.value->data, job.result ? job.result->data : NULL,
                           slopes, sum_bytes ? team->shared : NULL};
     for (int i = 0; i < OW_PRELU_OPERANDS; i++)
-        job.base[i] = data[i] ? data[i] + job.space.start[i] : NULL;
-    ow_parallel(team, job.space.boxes, run_boxes, &job);
+        job.base[i] = data[i] ? data[i] + space->start[i] : NULL;
+    ow_parallel(team, space->boxes, run_boxes, &job);
     if (job.alpha_grad)
         ow_parallel(team, ow_ceil_div(job.alpha->numel, SLOPES_PER_TASK), add_parts,
                     &(sums_job){&job, team->shared});
 }
 
-static prelu_job forward_job(const ow_call *call) {
-    const ow_prelu op = ow_prelu_operands(call);
-    return (prelu_job){.x = op.x,
-                       .value = op.x,
-                       .result = op.out,
-                       .alpha = op.alpha,
-                       .slopes = ow_slope_axes_of(op.x, op.data_format, op.mode)};
+static prelu_job forward_job(ow_prelu op) {
+    return (prelu_job){.x = op.x, .value = op.x, .result = op.out, .alpha = op.alpha};
 }
 
-static prelu_job backward_job(const ow_call *call) {
-    const ow_prelu_grad op = ow_prelu_grad_operands(call);
+static prelu_job backward_job(ow_prelu_grad op) {
     return (prelu_job){.x = op.x,
                        .value = op.out_grad,
                        .result = op.x_grad,
                        .alpha = op.alpha,
-                       .alpha_grad = op.alpha_grad,
-                       .slopes = ow_slope_axes_of(op.x, op.data_format, op.mode)};
+                       .alpha_grad = op.alpha_grad};
 }
 
 void ow_prelu_plan(opw_plan *plan) {
-    plan_job(plan, forward_job(&plan->call));
+    const ow_prelu op = ow_prelu_operands(&plan->call);
+    plan_job(plan, forward_job(op), op.data_format, op.mode);
 }
 
 void ow_prelu_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    run_job(plan, forward_job(call), team);
+    run_job(plan, forward_job(ow_prelu_operands(call)), team);
 }
 
 void ow_prelu_grad_plan(opw_plan *plan) {
-    plan_job(plan, backward_job(&plan->call));
+    const ow_prelu_grad op = ow_prelu_grad_operands(&plan->call);
+    plan_job(plan, backward_job(op), op.data_format, op.mode);
 }
 
 void ow_prelu_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    run_job(plan, backward_job(call), team);
+    run_job(plan, backward_job(ow_prelu_grad_operands(call)), team);
 }

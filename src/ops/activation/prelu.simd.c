@@ -36,9 +36,6 @@ typedef struct variant {
     bool per_column, writes, sums;
 } variant;
 
-/* Far enough ahead for memory, and across page borders, where the hardware stops. */
-enum { PREFETCH_BYTES = 2048 };
-
 /* `count` elements at byte `at` of a row. Adds their terms to `sum`; products of floats are exact
  * as doubles. */
 OW_INLINE void step(variant how, char *const *row, int64_t at, int64_t count, vf slope, vd sum[2]) {
@@ -46,12 +43,8 @@ OW_INLINE void step(variant how, char *const *row, int64_t at, int64_t count, vf
     const vf zero = vf_splat(0), x = load(row[OW_PRELU_X] + at, how.dtype, count);
     const vf value = load(row[OW_PRELU_VALUE] + at, how.dtype, count);
     const vmask positive = is_double ? vd_greater((vd)x, (vd)zero) : vf_greater(x, zero);
-    ow_prefetch((uintptr_t)row[OW_PRELU_X] + (uintptr_t)at + PREFETCH_BYTES);
-    if (how.sums)
-        ow_prefetch((uintptr_t)row[OW_PRELU_VALUE] + (uintptr_t)at + PREFETCH_BYTES);
     if (how.writes) {
         const vf scaled = is_double ? (vf)((vd)slope * (vd)value) : slope * value;
-        ow_prefetch((uintptr_t)row[OW_PRELU_RESULT] + (uintptr_t)at + PREFETCH_BYTES);
         store(row[OW_PRELU_RESULT] + at, how.dtype, vf_select(positive, value, scaled), count);
     }
     const vf left = vf_select(positive, zero, x), right = vf_select(positive, zero, value);

@@ -59,7 +59,7 @@ static void cut_into_boxes(ow_prelu_space *space, int64_t elements, int64_t slop
     int64_t wanted = ow_min(ow_ceil_div(elements, BOX_ELEMENTS), MOST_BOXES);
     const int64_t most_parts = ow_min(ow_max(elements / slopes / 64, 1), MOST_PARTS);
     space->boxes = space->parts = 1;
-    for (int i = 0; i < space->rank; i++) {
+    for (int i = 0; i < space->rank && wanted > 1; i++) {
         ow_prelu_axis *axis = &space->axis[i];
         const bool makes_parts = sums && axis->stride[OW_PRELU_SUM] == 0;
         const int64_t most =

@@ -9,7 +9,8 @@
 #include "ops/activation/slopes.h"
 
 typedef struct ow_prelu_axis {
-    int64_t size, cuts;
+    int64_t size;
+    int64_t cuts; /* 0 or 1: none */
     int64_t stride[OW_PRELU_OPERANDS];
 } ow_prelu_axis;
 
