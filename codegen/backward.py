@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 
 from codegen import names, rules
-from codegen.params import find, new_name
+from codegen.params import find, new_name, read_tolerance
 from codegen.schema import Attr, Op, Tensor
 from codegen.source import Value
 
@@ -26,8 +26,6 @@ def read_backward(forward: Op, value: Value) -> Op:
     op = Op(name=names.op_name(fields["op"]), source=fields["op"], doc=fields["doc"].text())
     if not op.name.endswith("_grad"):
         fields["op"].fail(f"the name of a backward op ends in `_grad`, got `{op.name}`")
-    if any(tensor.in_place for tensor in forward.inputs):
-        value.fail("an op that writes an input has no autograd; give the write an op of its own")
     op.forward = forward
     op.legacy = fields.get("legacy_op")
     op.ignored_attrs = forward.ignored_attrs
@@ -47,7 +45,7 @@ def read_backward(forward: Op, value: Value) -> Op:
 
 def _gradient_names(forward: Op, renamed: Value | None) -> dict[str, Tensor]:
     """Each float tensor of the forward op under the name of its gradient."""
-    floats = [t for t in forward.tensors if t.is_float and not t.intermediate]
+    floats = [t for t in forward.tensors if t.is_float and not (t.intermediate or t.in_place)]
     name_of = {tensor: f"{tensor.name}_grad" for tensor in floats}
     for key, name in renamed.pairs() if renamed else ():
         name_of[find(key, floats, "a float tensor of the forward op")] = names.identifier(name)
@@ -94,6 +92,8 @@ def _read_inputs(
         tensor = _derive(op, item, origin, origins, is_gradient=name in incoming, is_output=False)
         tensor.shape_only = name in flagged.get("shape_only", ())
         tensor.optional |= name in flagged.get("optional", ())
+        if origin.in_place and not tensor.shape_only:
+            item.fail(f"`{name}` is overwritten by the forward op, so it cannot be saved")
         op.inputs.append(tensor)
     for order in ([t.name for t in forward.inputs], [t.name for t in forward.outputs], [*incoming]):
         _check_order(items, order)
@@ -118,7 +118,7 @@ def _read_outputs(
         op.outputs.append(tensor)
     _check_order(items, list(outgoing))
     for key, tolerance in fields["tolerance"].pairs() if "tolerance" in fields else ():
-        find(key, op.outputs, "an output").tolerance = tolerance.real()
+        read_tolerance(find(key, op.outputs, "an output"), tolerance)
     for key, alias in fields["may_alias"].pairs() if "may_alias" in fields else ():
         find(key, op.outputs, "an output").may_alias = find(alias, op.inputs, "an input")
 

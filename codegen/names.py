@@ -16,7 +16,7 @@ _C_WORDS = """
 _RESERVED = {*_C_WORDS.split(), *keyword.kwlist}
 
 # Fields of every argument struct, and keywords of the Python functions.
-RESERVED_PARAMS = {"size", "threads", "output_mask"}
+RESERVED_PARAMS = {"size", "threads", "output_mask", "return_saved"}
 
 # opw_<name> or opwright.<name> means something else.
 RESERVED_OPS = {

@@ -142,6 +142,14 @@ def _read_sample(value: Value) -> tuple[float, float]:
     return bounds[0], bounds[1]
 
 
+def read_tolerance(tensor: Tensor, value: Value) -> None:
+    share, *roundings = (value.items() or [value]) if value.is_list else [value]
+    if share.real() < 0 or len(roundings) > 1:
+        value.fail("expected a share of 0 or more, or [share, roundings]")
+    tensor.tolerance = share.real()
+    tensor.roundings = roundings[0].integer() if roundings else 0
+
+
 def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
     flags = _OUTPUT_FLAGS if is_output else _INPUT_FLAGS
     others = ("may_alias", "tolerance") if is_output else ("packed_by", "sample", "tolerance")
@@ -158,8 +166,12 @@ def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
     if "may_alias" in fields:
         tensor.may_alias = find(fields["may_alias"], op.inputs, "an input")
     if "tolerance" in fields:
-        tensor.tolerance = fields["tolerance"].real()
-    if "sample" in fields:
+        read_tolerance(tensor, fields["tolerance"])
+    if "sample" in fields and not fields["sample"].is_list:
+        tensor.counts_up = bool(
+            fields["sample"].choice(["counting"], "[low, high] or a kind of data")
+        )
+    elif "sample" in fields:
         tensor.sample = _read_sample(fields["sample"])
     if tensor.packed_only and not tensor.packed_by:
         fields["packed_only"].fail("`packed_only` needs `packed_by`")

@@ -59,6 +59,8 @@ class Tensor(Param):
     packed_only: bool = False
     gradient_of: str | None = None
     tolerance: float = 0
+    roundings: int = 0
+    counts_up: bool = False
     sample: tuple[float, float] = (0, 0)
 
     @property

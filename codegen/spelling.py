@@ -121,11 +121,18 @@ def takes_mask(op: Op) -> bool:
     return any(tensor.optional for tensor in op.results)
 
 
-def _parameters(op: Op, spell: Callable[[Tensor | Attr], str], out: str, mask: str) -> list[str]:
+def saves_outputs(op: Op) -> bool:
+    return len(op.results) < len(op.outputs)
+
+
+def _parameters(
+    op: Op, spell: Callable[[Tensor | Attr], str], out: str, mask: str, saved: str
+) -> list[str]:
     keywords = [
         *map(spell, op.keyword_only),
         *([out] if takes_out(op) else []),
         *([mask] if takes_mask(op) else []),
+        *([saved] if saves_outputs(op) else []),
     ]
     return [*map(spell, op.positional), *(["*", *keywords] if keywords else [])]
 
@@ -136,10 +143,10 @@ def py_parameters(op: Op, wrap_dtype: str = "{}") -> list[str]:
         default = (wrap_dtype if is_dtype else "{}").format(py_default(param))
         return f"{param.name}={default}" if param.optional else param.name
 
-    return _parameters(op, spell, "out=None", "output_mask=None")
+    return _parameters(op, spell, "out=None", "output_mask=None", "return_saved=False")
 
 
-def py_typed_parameters(op: Op, first_type: str) -> list[str]:
+def py_typed_parameters(op: Op, first_type: str, saved: str) -> list[str]:
     """`first_type` is that of the first input, which decides the type of the results."""
 
     def spell(param: Tensor | Attr) -> str:
@@ -153,7 +160,7 @@ def py_typed_parameters(op: Op, first_type: str) -> list[str]:
         return f"{param.name}: {kind}" + f" = {py_default(param)}" * param.optional
 
     mask = "output_mask: Sequence[bool] | None = None"
-    return _parameters(op, spell, "out: _Tensor | None = None", mask)
+    return _parameters(op, spell, "out: _Tensor | None = None", mask, f"return_saved: {saved}")
 
 
 def py_result_type(op: Op, kind: str) -> str:
@@ -172,7 +179,9 @@ def py_docstring(op: Op) -> str:
         lines.append(
             "    output_mask: A bool per result; one that is false is skipped and is None."
         )
-    text = "\n".join([*lines, "", "Returns:", *entries(op.results)])
+    if saves_outputs(op):
+        lines.append("    return_saved: Return all outputs, with those that the backward op needs.")
+    text = "\n".join([*lines, "", "Returns:", *entries(op.outputs)])
     return text.replace("\\", "\\\\").replace('"""', "'''")
 
 

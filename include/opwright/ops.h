@@ -3,6 +3,7 @@
 #define OPWRIGHT_OPS_H
 
 #include "activation.h"
+#include "compressor.h"
 #include "quant.h"
 
 #endif

@@ -14,7 +14,7 @@ typedef struct request {
     const ow_op *op;
     PyObject *const *values; /* the inputs, then the attributes */
     PyObject *out, *mask;
-    bool keeps_layouts;
+    bool keeps_layouts, returns_all;
     uint64_t held; /* a bit per borrowed tensor */
     borrowed tensor[OW_MAX_TENSORS];
     ow_args args;
@@ -89,7 +89,7 @@ static PyObject *call_with(PyObject *function, PyObject *const *values, Py_ssize
 /* ---- Outputs ---- */
 
 static bool is_result(const request *call, int index) {
-    return call->way == KERNEL || !ow_param_is(&call->op->params[index], OPW_PARAM_INTERMEDIATE);
+    return call->returns_all || !ow_param_is(&call->op->params[index], OPW_PARAM_INTERMEDIATE);
 }
 
 static int count_results(const request *call) {
@@ -227,7 +227,7 @@ static int hold_given(request *call) {
         if (call->values[i] != Py_None && hold(call, i, call->values[i], false) < 0)
             return -1;
     int result = op->info.input_count;
-    while (!is_result(call, result))
+    while (ow_param_is(&op->params[result], OPW_PARAM_INTERMEDIATE))
         result++;
     return call->out == Py_None ? 0 : hold(call, result, call->out, false);
 }
@@ -258,7 +258,8 @@ static PyObject *enter(entry way, PyObject *const *values, Py_ssize_t count) {
     call.values = values + 1;
     call.out = way == KERNEL ? Py_None : values[count - 2];
     call.keeps_layouts = way == KERNEL && values[count - 2] == Py_True;
-    call.mask = values[count - 1];
+    call.returns_all = way == KERNEL || values[count - 1] == Py_Ellipsis;
+    call.mask = values[count - 1] == Py_Ellipsis ? Py_None : values[count - 1];
     call.held = 0;
 
     const int detour = way == PUBLIC && torch.tensor_type ? needs_dispatcher(&call) : 0;

@@ -18,6 +18,8 @@ reference = _native.reference
 is_compiling: Callable[[], bool] = bool
 dispatch: Callable[..., Any] = run
 
+ALL = ...  # an output mask that makes results of the intermediate outputs too
+
 _CACHE_LINE = 64
 
 

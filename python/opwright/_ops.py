@@ -6,6 +6,10 @@ from opwright import _host
 __all__ = [
     "prelu",
     "prelu_grad",
+    "compressor",
+    "compressor_grad",
+    "rmsnorm_rope",
+    "rmsnorm_rope_grad",
     "quant_matmul",
     "quantize_per_token",
     "quant_linear",
@@ -82,6 +86,207 @@ def prelu_grad(
     )
 
 
+def compressor(
+    x,
+    wkv,
+    wgate,
+    state_cache=None,
+    ape=None,
+    cmp_ratio=4,
+    *,
+    state_block_table=None,
+    cu_seqlens=None,
+    seqused=None,
+    start_pos=None,
+    coff=1,
+    cache_mode=1,
+    out=None,
+    return_saved=False,
+):
+    """Pools every `cmp_ratio` consecutive tokens into one vector, by a softmax for each channel.
+
+    With r = cmp_ratio, c = coff and D = C / c, the token at position t gives two vectors of C:
+
+        V[t] = wkv . x[t]        Z[t] = wgate . x[t] + ape[t mod r]
+
+    Window w holds positions w*r to w*r + r - 1. It has N = c*r slots: slot j*c + h takes
+    columns h*D to h*D + D - 1 of position (w - (c-1) + h)*r + j. So with c = 2, a token's first
+    D columns serve the next window and its last D its own. Slots before position 0 are empty.
+
+        cmp_kv[w, d] = sum over the slots of softmax(Z)[d] * V[d]
+
+    `x` is [B, S, H], or [T, H] with `cu_seqlens`. A call emits the windows whose last token it
+    holds: (p + n) // r - p // r rows for a sequence with start_pos p and n tokens. Earlier
+    tokens of those windows come from `state_cache`. Results have the leading axes
+    [B, ceil(S / r)], or [min(T, T // r + B)] with the rows of all sequences following each
+    other. Rows that are not emitted are zero. All arithmetic is in float32.
+
+    A cache row holds V[t], then Z[t]. Position t is in row t mod block_size of a block:
+
+        cache_mode  state_block_table       new tokens that are stored
+        1, paged    [B, M]: t // block_size all; those in block 0 are skipped
+        2, ring     [B]                     those that a later window needs
+        3, ring     [B]                     the last block_size
+
+    A ring needs block_size >= N - 1. To go back by k tokens, as after rejected drafts, use mode 1,
+    or mode 3 with block_size >= N - 1 + k. A block that one sequence writes may not be read or
+    written by another. The cache needs no initial value.
+
+    Args:
+        x: bfloat16, float16 or float32, shape as described. [B, S, H] or [T, H].
+        wkv: like x, shape [C, H]. The value projection.
+        wgate: like x, shape [C, H]. The gate projection.
+        state_cache: float32, shape [blocks, block_size, row_size]. row_size is 2C. Without a
+            cache, no emitted window may reach before `start_pos`. Optional. Updated in place.
+        ape: float32, shape [cmp_ratio, C]. The gate's position bias. Optional.
+        cmp_ratio: int >= 1 and <= 1.04858e+06. Tokens in a window.
+        state_block_table: int32 or int64, shape as described. The blocks of each sequence, all in
+            [0, blocks). A cache needs it. Optional.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence of a packed `x` starts,
+            then T. Optional.
+        seqused: int32 or int64, shape [B]. The tokens of each sequence that are not padding; by
+            default all. Optional.
+        start_pos: int32 or int64, shape [B]. The position of each sequence's first token; by
+            default 0. Optional.
+        coff: int >= 1 and <= 2. 1: disjoint windows; 2: each also sees the one before.
+        cache_mode: int >= 1 and <= 3. How the cache is addressed.
+        out: Where to write the result, instead of a new array.
+        return_saved: Return all outputs, with those that the backward op needs.
+
+    Returns:
+        cmp_kv: like x, shape as described. [rows..., D].
+        softmax_score: float32, shape as described. [rows..., N, D]: each slot's weight. Optional;
+            only the backward op needs it.
+        kv: float32, shape as described. [rows..., N, D]: each slot's V. Optional; only the
+            backward op needs it.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        2, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+    )
+
+
+def compressor_grad(
+    x,
+    wkv,
+    wgate,
+    d_cmp_kv,
+    softmax_score,
+    kv,
+    *,
+    cu_seqlens=None,
+    seqused=None,
+    start_pos=None,
+    cmp_ratio=4,
+    coff=1,
+    output_mask=None,
+):
+    """The gradients of `compressor`, from the P = softmax_score and K = kv that it saved.
+
+    For each slot of each emitted row, with g = d_cmp_kv:
+
+        dV = g * P        dZ = g * P * (K - sum over the slots of P * K)
+
+    Then d_x = dV . wkv + dZ . wgate, d_wkv = dV^T . x, d_wgate = dZ^T . x, and d_ape sums dZ by
+    position. dV and dZ are rounded to the dtype of `x` before the products; d_ape is summed
+    from the unrounded values, in float64.
+
+    Slots that came from the cache get no gradient, so calls that continue a sequence give
+    truncated backpropagation. Padding and a trailing incomplete window get a d_x of zero, and
+    their `x` is not read.
+
+    Args:
+        x: bfloat16, float16 or float32, shape as described. [B, S, H] or [T, H].
+        wkv: like x, shape [C, H]. The value projection.
+        wgate: like x, shape [C, H]. The gate projection.
+        d_cmp_kv: like x, shape as described. The gradient of `cmp_kv`.
+        softmax_score: float32, shape as described. [rows..., N, D]: each slot's weight.
+        kv: float32, shape as described. [rows..., N, D]: each slot's V.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence of a packed `x` starts,
+            then T. Optional.
+        seqused: int32 or int64, shape [B]. The tokens of each sequence that are not padding; by
+            default all. Optional.
+        start_pos: int32 or int64, shape [B]. The position of each sequence's first token; by
+            default 0. Optional.
+        cmp_ratio: int >= 1 and <= 1.04858e+06. Tokens in a window.
+        coff: int >= 1 and <= 2. 1: disjoint windows; 2: each also sees the one before.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        d_x: like x. The gradient of `x`. Optional.
+        d_wkv: like wkv. The gradient of `wkv`. Optional.
+        d_wgate: like wgate. The gradient of `wgate`. Optional.
+        d_ape: float32, shape [cmp_ratio, C]. The gradient of `ape`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        3, x, wkv, wgate, d_cmp_kv, softmax_score, kv, cu_seqlens, seqused, start_pos, cmp_ratio, coff, None, output_mask
+    )
+
+
+def rmsnorm_rope(
+    x,
+    weight,
+    cos,
+    sin,
+    eps=1e-06,
+    *,
+    out=None,
+):
+    """An RMS norm over the last axis, then a rotation of its last channels in adjacent pairs.
+
+        u = weight * x / sqrt(mean(x^2) + eps)
+        (a, b) = (u[D-R+2i], u[D-R+2i+1])  becomes  (a*cos[i] - b*sin[i], a*sin[i] + b*cos[i])
+
+    R is twice the last axis of `cos`. Both steps compute in float32 and round to the dtype of `x`.
+    DeepSeek-V4 applies this to the row of window w, with the angles of position w * cmp_ratio.
+
+    Args:
+        x: bfloat16, float16 or float32, shape [..., D]. The rows.
+        weight: bfloat16, float16 or float32, shape [D]. The norm's gain.
+        cos: bfloat16, float16 or float32, shape as described. [..., R / 2], whose leading axes
+            broadcast to those of `x`.
+        sin: like cos. The sines of the same angles.
+        eps: float >= 0. Added to the mean square.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like x. The result. May be `x` itself.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        4, x, weight, cos, sin, eps, out, None
+    )
+
+
+def rmsnorm_rope_grad(
+    x,
+    weight,
+    cos,
+    sin,
+    out_grad,
+    eps=1e-06,
+    *,
+    output_mask=None,
+):
+    """The gradients of `rmsnorm_rope`. The tables get none.
+
+    Args:
+        x: bfloat16, float16 or float32, shape [..., D]. The rows.
+        weight: bfloat16, float16 or float32, shape [D]. The norm's gain.
+        cos: bfloat16, float16 or float32, shape as described. [..., R / 2], whose leading axes
+            broadcast to those of `x`.
+        sin: like cos. The sines of the same angles.
+        out_grad: like x. The gradient of `out`.
+        eps: float >= 0. Added to the mean square.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+        weight_grad: like weight. The gradient of `weight`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        5, x, weight, cos, sin, out_grad, eps, None, output_mask
+    )
+
+
 def quant_matmul(
     a,
     b,
@@ -114,7 +319,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        2, a, b, a_scale, b_scale, bias, out_dtype, out, None
+        6, a, b, a_scale, b_scale, bias, out_dtype, out, None
     )
 
 
@@ -138,7 +343,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        3, x, None, None
+        7, x, None, None
     )
 
 
@@ -167,7 +372,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        4, x, b, b_scale, bias, out, None
+        8, x, b, b_scale, bias, out, None
     )
 
 
@@ -203,7 +408,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        5, x, b, b_scale, bias, out_grad, None, output_mask
+        9, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -225,7 +430,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        6, b, out, None
+        10, b, out, None
     )
 
 
@@ -245,5 +450,5 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        7, packed, out, None
+        11, packed, out, None
     )

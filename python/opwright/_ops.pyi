@@ -8,6 +8,10 @@ from numpy.typing import DTypeLike, NDArray
 __all__ = [
     "prelu",
     "prelu_grad",
+    "compressor",
+    "compressor_grad",
+    "rmsnorm_rope",
+    "rmsnorm_rope_grad",
     "quant_matmul",
     "quantize_per_token",
     "quant_linear",
@@ -59,6 +63,156 @@ def prelu_grad(
     out_grad: _Tensor,
     data_format: Literal["NCHW", "NC", "NCL", "NCDHW", "NHWC", "NLC", "NDHWC"] = "NCHW",
     mode: Literal["all", "channel", "element"] = "all",
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any]: ...
+
+@overload
+def compressor(  # type: ignore[overload-overlap, unused-ignore]
+    x: torch.Tensor,
+    wkv: _Tensor,
+    wgate: _Tensor,
+    state_cache: _Tensor | None = None,
+    ape: _Tensor | None = None,
+    cmp_ratio: int = 4,
+    *,
+    state_block_table: _Tensor | None = None,
+    cu_seqlens: _Tensor | None = None,
+    seqused: _Tensor | None = None,
+    start_pos: _Tensor | None = None,
+    coff: int = 1,
+    cache_mode: int = 1,
+    out: _Tensor | None = None,
+    return_saved: Literal[False] = False,
+) -> torch.Tensor: ...
+@overload
+def compressor(  # type: ignore[overload-overlap, unused-ignore]
+    x: torch.Tensor,
+    wkv: _Tensor,
+    wgate: _Tensor,
+    state_cache: _Tensor | None = None,
+    ape: _Tensor | None = None,
+    cmp_ratio: int = 4,
+    *,
+    state_block_table: _Tensor | None = None,
+    cu_seqlens: _Tensor | None = None,
+    seqused: _Tensor | None = None,
+    start_pos: _Tensor | None = None,
+    coff: int = 1,
+    cache_mode: int = 1,
+    out: _Tensor | None = None,
+    return_saved: Literal[True],
+) -> tuple[torch.Tensor, ...]: ...
+@overload
+def compressor(
+    x: _Array,
+    wkv: _Tensor,
+    wgate: _Tensor,
+    state_cache: _Tensor | None = None,
+    ape: _Tensor | None = None,
+    cmp_ratio: int = 4,
+    *,
+    state_block_table: _Tensor | None = None,
+    cu_seqlens: _Tensor | None = None,
+    seqused: _Tensor | None = None,
+    start_pos: _Tensor | None = None,
+    coff: int = 1,
+    cache_mode: int = 1,
+    out: _Tensor | None = None,
+    return_saved: Literal[False] = False,
+) -> NDArray[Any]: ...
+@overload
+def compressor(
+    x: _Array,
+    wkv: _Tensor,
+    wgate: _Tensor,
+    state_cache: _Tensor | None = None,
+    ape: _Tensor | None = None,
+    cmp_ratio: int = 4,
+    *,
+    state_block_table: _Tensor | None = None,
+    cu_seqlens: _Tensor | None = None,
+    seqused: _Tensor | None = None,
+    start_pos: _Tensor | None = None,
+    coff: int = 1,
+    cache_mode: int = 1,
+    out: _Tensor | None = None,
+    return_saved: Literal[True],
+) -> tuple[NDArray[Any], ...]: ...
+
+@overload
+def compressor_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: torch.Tensor,
+    wkv: _Tensor,
+    wgate: _Tensor,
+    d_cmp_kv: _Tensor,
+    softmax_score: _Tensor,
+    kv: _Tensor,
+    *,
+    cu_seqlens: _Tensor | None = None,
+    seqused: _Tensor | None = None,
+    start_pos: _Tensor | None = None,
+    cmp_ratio: int = 4,
+    coff: int = 1,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+@overload
+def compressor_grad(
+    x: _Array,
+    wkv: _Tensor,
+    wgate: _Tensor,
+    d_cmp_kv: _Tensor,
+    softmax_score: _Tensor,
+    kv: _Tensor,
+    *,
+    cu_seqlens: _Tensor | None = None,
+    seqused: _Tensor | None = None,
+    start_pos: _Tensor | None = None,
+    cmp_ratio: int = 4,
+    coff: int = 1,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+
+@overload
+def rmsnorm_rope(  # type: ignore[overload-overlap, unused-ignore]
+    x: torch.Tensor,
+    weight: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    eps: float = 1e-06,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+@overload
+def rmsnorm_rope(
+    x: _Array,
+    weight: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    eps: float = 1e-06,
+    *,
+    out: _Tensor | None = None,
+) -> NDArray[Any]: ...
+
+@overload
+def rmsnorm_rope_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: torch.Tensor,
+    weight: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    out_grad: _Tensor,
+    eps: float = 1e-06,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any]: ...
+@overload
+def rmsnorm_rope_grad(
+    x: _Array,
+    weight: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    out_grad: _Tensor,
+    eps: float = 1e-06,
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any]: ...

@@ -6,6 +6,10 @@ from opwright import _host
 __all__ = [
     "prelu",
     "prelu_grad",
+    "compressor",
+    "compressor_grad",
+    "rmsnorm_rope",
+    "rmsnorm_rope_grad",
     "quant_matmul",
     "quantize_per_token",
     "quant_linear",
@@ -44,6 +48,81 @@ def prelu_grad(
     )
 
 
+def compressor(
+    x,
+    wkv,
+    wgate,
+    state_cache=None,
+    ape=None,
+    cmp_ratio=4,
+    *,
+    state_block_table=None,
+    cu_seqlens=None,
+    seqused=None,
+    start_pos=None,
+    coff=1,
+    cache_mode=1,
+    out=None,
+    return_saved=False,
+):
+    """The reference of `opwright.compressor`."""
+    return _host.reference(
+        2, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+    )
+
+
+def compressor_grad(
+    x,
+    wkv,
+    wgate,
+    d_cmp_kv,
+    softmax_score,
+    kv,
+    *,
+    cu_seqlens=None,
+    seqused=None,
+    start_pos=None,
+    cmp_ratio=4,
+    coff=1,
+    output_mask=None,
+):
+    """The reference of `opwright.compressor_grad`."""
+    return _host.reference(
+        3, x, wkv, wgate, d_cmp_kv, softmax_score, kv, cu_seqlens, seqused, start_pos, cmp_ratio, coff, None, output_mask
+    )
+
+
+def rmsnorm_rope(
+    x,
+    weight,
+    cos,
+    sin,
+    eps=1e-06,
+    *,
+    out=None,
+):
+    """The reference of `opwright.rmsnorm_rope`."""
+    return _host.reference(
+        4, x, weight, cos, sin, eps, out, None
+    )
+
+
+def rmsnorm_rope_grad(
+    x,
+    weight,
+    cos,
+    sin,
+    out_grad,
+    eps=1e-06,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.rmsnorm_rope_grad`."""
+    return _host.reference(
+        5, x, weight, cos, sin, out_grad, eps, None, output_mask
+    )
+
+
 def quant_matmul(
     a,
     b,
@@ -56,7 +135,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        2, a, b, a_scale, b_scale, bias, out_dtype, out, None
+        6, a, b, a_scale, b_scale, bias, out_dtype, out, None
     )
 
 
@@ -65,7 +144,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        3, x, None, None
+        7, x, None, None
     )
 
 
@@ -79,7 +158,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        4, x, b, b_scale, bias, out, None
+        8, x, b, b_scale, bias, out, None
     )
 
 
@@ -94,7 +173,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        5, x, b, b_scale, bias, out_grad, None, output_mask
+        9, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -105,7 +184,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        6, b, out, None
+        10, b, out, None
     )
 
 
@@ -116,5 +195,5 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        7, packed, out, None
+        11, packed, out, None
     )

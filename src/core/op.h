@@ -41,7 +41,11 @@ typedef struct ow_param {
     bool keeps_layout;       /* a binding allocates this output in the axis order of shape_like */
     bool autocasts;          /* PyTorch's autocast converts this input */
     const char *gradient_of; /* in a backward op: a tensor of the forward op */
-    double tolerance;        /* of an output, as a share of its largest magnitude; 0 is exact */
+    /* An output may be off by this share of its largest magnitude (0: exact), and by that many
+     * roundings of it to the output's dtype. */
+    double tolerance;
+    int roundings;
+    bool counts_up;                 /* test data is 1, 2, 3, ... */
     double sample_low, sample_high; /* the range of test data; both 0 for the dtype's own */
 
     /* Numeric attributes. */

@@ -81,7 +81,7 @@ static void launch(const opw_plan *plan, const ow_call *call, const opw_exec *ex
     const double start = is_traced ? ow_now() : 0;
     call->op->run(plan, call, &team);
     if (is_traced)
-        ow_trace(plan, ow_now() - start);
+        ow_trace(plan, call, ow_now() - start);
     ow_fp_mode_set(callers_mode);
 }
 

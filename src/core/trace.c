@@ -34,6 +34,15 @@ static void add_attr(ow_text *text, opw_kind kind, opw_value value) {
     }
 }
 
+static void add_indices(ow_text *text, const ow_view *view) {
+    if ((view->dtype != OPW_INT32 && view->dtype != OPW_INT64) || !view->data || !view->numel ||
+        view->numel > OW_TRACED_VALUES)
+        return;
+    for (int64_t i = 0; i < view->numel; i++)
+        ow_text_add(text, "%c%" PRId64, i ? ',' : '{', ow_view_index(view, i));
+    ow_text_add(text, "}");
+}
+
 void ow_text_add_call(ow_text *text, const ow_call *call) {
     const ow_op *op = call->op;
     const int tensors = ow_tensor_count(op);
@@ -48,6 +57,8 @@ void ow_text_add_call(ow_text *text, const ow_call *call) {
             ow_text_add_view(text, &call->tensor[i]);
         else
             ow_text_add(text, "none");
+        if (i < op->info.input_count && !ow_param_is(&op->params[i], OPW_PARAM_SHAPE_ONLY))
+            add_indices(text, &call->tensor[i]);
     }
 }
 
@@ -67,10 +78,10 @@ bool ow_trace_is_on(void) {
     return is_on;
 }
 
-void ow_trace(const opw_plan *plan, double seconds) {
+void ow_trace(const opw_plan *plan, const ow_call *call, double seconds) {
     char line[4096];
     ow_text text = ow_text_in(line, sizeof line);
-    ow_text_add_call(&text, &plan->call);
+    ow_text_add_call(&text, call);
     ow_text_add(&text, " threads=%d # ", plan->pool_size);
     ow_text_add_kernel(&text, plan);
     ow_text_add(&text, " | ");

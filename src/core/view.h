@@ -38,6 +38,19 @@ static inline char *ow_view_element(const ow_view *view, int64_t index) {
     return view->data + ow_view_offset(view, view->rank, index);
 }
 
+/* The value of an int32 or int64 element. */
+static inline int64_t ow_load_index(const char *from, opw_dtype dtype) {
+    int32_t narrow;
+    int64_t wide;
+    if (dtype == OPW_INT32)
+        return memcpy(&narrow, from, sizeof narrow), narrow;
+    return memcpy(&wide, from, sizeof wide), wide;
+}
+
+static inline int64_t ow_view_index(const ow_view *view, int64_t index) {
+    return ow_load_index(ow_view_element(view, index), view->dtype);
+}
+
 /* A tensor [..., columns] seen as a matrix. */
 static inline char *ow_view_row(const ow_view *view, int64_t row) {
     return view->data + ow_view_offset(view, view->rank - 1, row);

@@ -14,8 +14,8 @@
 #include "gemm/float_tile.h"
 
 /* The piece [first, first + count) x [k, k + depth) of an operand that is no single matrix: where
- * it lies, or made in `buffer`. That has room for the piece as floats with both sides rounded up
- * to OW_FLOAT_PADDING, and one more padding on each. If `buffer` is NULL the engine only wants to
+ * it lies, or made in `buffer`. That has room for the piece with both sides rounded up to
+ * OW_FLOAT_PADDING, and twice that more on each. If `buffer` is NULL the engine only wants to
  * prefetch, and a piece that would have to be made is answered with NULL data. */
 typedef ow_matrix ow_float_fetch(const void *source, int64_t first, int64_t count, int64_t k,
                                  int64_t depth, char *buffer);
@@ -26,12 +26,17 @@ typedef struct ow_float_operand {
     const void *source;
 } ow_float_operand;
 
+/* What the plan must know of an operand. */
+typedef struct ow_float_supply {
+    opw_dtype dtype;
+    bool is_dense_in_k; /* in every piece, as the rows of a linear layer's weight are */
+    bool uses_buffer;   /* its fetch may make pieces */
+    double cycles;      /* roughly, for its fetch to make an element */
+} ow_float_supply;
+
 typedef struct ow_float_problem {
     int64_t m, n, k;
-    opw_dtype dtype; /* bf16 if both operands are, which allows a tier of pairs; else any other */
-    double a_cycles; /* roughly, to fetch and pack an element of A; 0 if it is read in place */
-    double b_cycles; /* likewise for B */
-    bool b_is_dense_in_k; /* as a linear layer's weight is: few rows then need no packing */
+    ow_float_supply a, b;
 } ow_float_problem;
 
 typedef struct ow_float_tiling {
@@ -39,8 +44,9 @@ typedef struct ow_float_tiling {
     const ow_float_packer *packer;
     const char *kernel_name;
     int64_t m, n, k;
-    bool uses_dots;
+    bool uses_dots, packs_a;
     int threads;
+    int panel_width; /* the tier's; with dots, an op may lower it to a multiple of 16 */
     int64_t row_blocks, column_blocks;
     int64_t block_rows, block_columns, block_depth; /* at most */
     int64_t a_stride, sums_stride;
@@ -60,17 +66,23 @@ typedef struct ow_float_gemm {
     const void *sink;
 } ow_float_gemm;
 
+/* `dtype` is that of both operands; f32 if they differ. */
 const ow_float_tier *ow_float_tier_for(const ow_cpu *cpu, opw_dtype dtype);
 
-/* What ow_float_problem should say of a plain matrix. */
-double ow_float_a_cycles(const ow_cpu *cpu, ow_matrix a);
-
+/* The scratch does not grow once m, n and k have passed the size of a block. */
 void ow_float_plan(ow_float_tiling *tiling, const ow_float_problem *problem, const ow_cpu *cpu,
                    int threads);
 
 /* For an op that cuts its own tasks: blocks of at most this size, for ow_float_block. */
 void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *problem,
                           const ow_cpu *cpu, int64_t rows, int64_t columns);
+
+/* The cycles, per k, of the busiest of `threads` on `tasks` blocks of this size. */
+double ow_float_cycles(const ow_float_tiling *tiling, const ow_float_problem *problem, int64_t rows,
+                       int64_t columns, int64_t tasks, int threads);
+
+/* For sizes that only the data tells: m and k no larger than planned. */
+void ow_float_shrink(ow_float_tiling *tiling, int64_t m, int64_t k);
 
 void ow_float_describe(const ow_float_tiling *tiling, ow_text *text);
 

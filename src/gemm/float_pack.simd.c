@@ -59,11 +59,30 @@ static void pack_edge(char *to, int64_t stride, bool as_rows, reader how, ow_mat
     pack_square(to, stride, count, as_rows, how, from, outer, depth, false);
 }
 
+/* Dense rows into rows of words: no squares are needed. */
+OW_INLINE void copy_rows(reader how, char *words, int64_t stride, ow_matrix from, int64_t outer,
+                         int64_t depth) {
+    const int64_t step = VF_LANES * how.word_depth;
+    for (int64_t o = 0; o < outer; o++) {
+        char *to = words + o * stride;
+        int64_t k = 0;
+        for (; k + step <= depth; k += step, to += sizeof(vf))
+            vf_store(to, OPW_FLOAT32,
+                     read_vector(how, ow_matrix_from(from, o, k), 0, 1, step, true));
+        if (k < depth)
+            pack_edge(to, stride, true, how, ow_matrix_from(from, o, k), 1, depth - k);
+    }
+}
+
 OW_INLINE void pack_with(reader how, char *words, int64_t stride, bool as_rows, ow_matrix from,
                          int64_t outer, int64_t depth) {
     const int64_t square_depth = VF_LANES * how.word_depth;
     const bool is_dense =
         (how.along_depth ? from.depth_stride : from.outer_stride) == ow_dtype_size(how.dtype);
+    if (as_rows && how.along_depth && is_dense) {
+        copy_rows(how, words, stride, from, outer, depth);
+        return;
+    }
     /* The inner loop follows the source through memory. */
     const int64_t outers = ow_ceil_div(outer, VF_LANES), depths = ow_ceil_div(depth, square_depth);
     for (int64_t slow = 0; slow < (how.along_depth ? outers : depths); slow++)

@@ -7,7 +7,7 @@
 #include "core/dtype.h"
 #include "gemm/split.h"
 
-enum { MOST_SUMS = 256 << 10, MOST_ROWS = 1024, MOST_PACKED_ROWS = 512 };
+enum { MOST_ROWS = 512, MOST_COLUMNS = 1024 };
 
 const ow_float_tier *ow_float_tier_for(const ow_cpu *cpu, opw_dtype dtype) {
 #ifdef OW_HAVE_AVX512_BF16
@@ -19,21 +19,11 @@ const ow_float_tier *ow_float_tier_for(const ow_cpu *cpu, opw_dtype dtype) {
     return OW_SIMD_SELECT(ow_float_f32, cpu);
 }
 
-double ow_float_a_cycles(const ow_cpu *cpu, ow_matrix a) {
-    const int64_t size = ow_dtype_size(a.dtype);
-    if (a.depth_stride == size && size * ow_float_tier_for(cpu, a.dtype)->word_depth == OW_WORD)
-        return 0;
-    return a.depth_stride == size || a.outer_stride == size ? 0.25 : 2;
-}
-
-static bool wants_dots(const ow_float_problem *problem, const ow_float_tier *tier) {
-    return problem->b_is_dense_in_k && problem->m <= 2 * tier->dot_rows;
-}
-
 /* See ow_float_fetch. */
-static int64_t buffer_bytes(int64_t count, int64_t depth) {
-    return (ow_round_up(count, OW_FLOAT_PADDING) + OW_FLOAT_PADDING) *
-           (ow_round_up(depth, OW_FLOAT_PADDING) + OW_FLOAT_PADDING) * OW_WORD;
+static int64_t buffer_bytes(ow_float_supply of, int64_t count, int64_t depth) {
+    const int64_t elements = (ow_round_up(count, OW_FLOAT_PADDING) + 2 * OW_FLOAT_PADDING) *
+                             (ow_round_up(depth, OW_FLOAT_PADDING) + 2 * OW_FLOAT_PADDING);
+    return of.uses_buffer ? elements * ow_dtype_size(of.dtype) : 0;
 }
 
 /* An odd number of cache lines, so that neighbouring rows fall into different sets. */
@@ -44,11 +34,17 @@ static int64_t row_bytes(int64_t words) {
 void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *problem,
                           const ow_cpu *cpu, int64_t rows, int64_t columns) {
     enum { DOT_DEPTH = 8192, DEPTH_MULTIPLE = 2 * OW_FLOAT_PADDING };
-    const ow_float_tier *tier = ow_float_tier_for(cpu, problem->dtype);
-    const bool dots = wants_dots(problem, tier);
-    /* A piece of B takes a quarter of L2, or half of that beside a packed piece of A. */
+    const ow_float_supply a = problem->a, b = problem->b;
+    const ow_float_tier *tier = ow_float_tier_for(cpu, a.dtype == b.dtype ? a.dtype : OPW_FLOAT32);
+    const bool dots = b.is_dense_in_k && problem->m <= 2 * tier->dot_rows;
+    const bool packs_a = dots || !a.is_dense_in_k || problem->k % tier->word_depth ||
+                         ow_dtype_size(a.dtype) * tier->word_depth != OW_WORD;
+    /* A piece of B takes a quarter of L2, or half of that beside a piece of A that is made. */
     const int64_t steps = ow_min(cpu->l2_bytes / 4 / (tier->panel_width * OW_WORD), 1024);
-    const int64_t depth = dots ? DOT_DEPTH : steps * tier->word_depth / (problem->a_cycles ? 2 : 1);
+    const int64_t deepest =
+        dots ? DOT_DEPTH : steps * tier->word_depth / (packs_a || a.uses_buffer ? 2 : 1);
+    const int64_t depth = ow_round_up(ow_min(ow_max(problem->k, 1), deepest), DEPTH_MULTIPLE);
+    const int64_t words = depth / tier->word_depth;
     *tiling = (ow_float_tiling){
         .tier = tier,
         .packer = OW_SIMD_SELECT(ow_float_pack, cpu),
@@ -57,55 +53,64 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
         .n = problem->n,
         .k = problem->k,
         .uses_dots = dots,
+        .packs_a = packs_a,
         .threads = 1,
+        .panel_width = tier->panel_width,
         .block_rows = rows,
         .block_columns = columns,
         .block_depth = even_part(problem->k, depth, DEPTH_MULTIPLE),
+        .a_stride = row_bytes(words),
         .sums_stride = row_bytes(columns) / OW_WORD,
     };
-    const int64_t words = tiling->block_depth / tier->word_depth;
-    tiling->a_stride = row_bytes(words);
-    tiling->a_buffer_at = rows * tiling->a_stride;
-    tiling->b_buffer_at = tiling->a_buffer_at + buffer_bytes(rows, tiling->block_depth);
-    tiling->panel_at = tiling->b_buffer_at + buffer_bytes(tier->panel_width, tiling->block_depth);
+    tiling->a_buffer_at = packs_a ? rows * tiling->a_stride : 0;
+    tiling->b_buffer_at = tiling->a_buffer_at + buffer_bytes(a, rows, depth);
+    tiling->panel_at = tiling->b_buffer_at + buffer_bytes(b, tier->panel_width, depth);
     tiling->sums_at = tiling->panel_at + (dots ? 0 : words * tier->panel_width * OW_WORD);
     tiling->scratch_bytes = tiling->sums_at + rows * tiling->sums_stride * OW_WORD;
 }
 
-/* The cycles, per k, of the busiest thread. Threads end half a task apart on average. */
-static double estimate_cycles(const ow_float_problem *problem, const ow_float_tier *tier,
-                              int threads, int64_t rows, int64_t columns) {
-    const double task = (double)(rows * columns) / tier->macs_per_cycle +
-                        (double)rows * problem->a_cycles + (double)columns * problem->b_cycles;
-    const double tasks =
-        (double)ow_ceil_div(problem->m, rows) * (double)ow_ceil_div(problem->n, columns);
-    return task * (ceil(tasks / threads) + (threads > 1 ? 0.25 : 0));
+/* Threads of unequal speed end some part of a task apart. */
+double ow_float_cycles(const ow_float_tiling *tiling, const ow_float_problem *problem, int64_t rows,
+                       int64_t columns, int64_t tasks, int threads) {
+    const double packing = 0.15, streaming = 0.02;
+    const double task =
+        (double)(rows * columns) / tiling->tier->macs_per_cycle +
+        (double)rows * (problem->a.cycles + (tiling->packs_a ? packing : streaming)) +
+        (double)columns * (problem->b.cycles + packing);
+    return task * ((double)ow_ceil_div(tasks, threads) + (threads > 1 ? 0.25 : 0));
 }
 
 void ow_float_plan(ow_float_tiling *tiling, const ow_float_problem *problem, const ow_cpu *cpu,
                    int threads) {
-    const ow_float_tier *tier = ow_float_tier_for(cpu, problem->dtype);
-    const double per_weight = (double)problem->m / tier->macs_per_cycle + problem->b_cycles;
-    threads =
-        ow_threads_worth(threads, per_weight * (double)problem->n * (double)(problem->k + 16));
+    const int64_t m = problem->m, n = problem->n;
+    ow_float_plan_blocks(tiling, problem, cpu, ow_min(ow_max(m, 1), MOST_ROWS),
+                         ow_min(ow_round_up(ow_max(n, 1), 64), MOST_COLUMNS));
+    const double per_weight = (double)m / tiling->tier->macs_per_cycle + 0.15 + problem->b.cycles;
+    threads = ow_threads_worth(threads, per_weight * (double)n * (double)(problem->k + 16));
 
-    int64_t best_rows = 1, best_columns = tier->panel_width;
     double best = INFINITY;
-    for (int64_t tall = problem->a_cycles ? MOST_PACKED_ROWS : MOST_ROWS; tall >= 16; tall /= 2)
-        for (int64_t wide = tier->panel_width; wide <= 4096; wide *= 2) {
-            const int64_t rows = even_part(problem->m, tall, 1);
-            const int64_t columns = even_part(problem->n, wide, tier->panel_width);
-            const double cycles = estimate_cycles(problem, tier, threads, rows, columns);
-            if (rows * columns <= MOST_SUMS && cycles < best) {
+    for (int64_t tall = MOST_ROWS; tall >= 16; tall /= 2)
+        for (int64_t wide = tiling->panel_width; wide <= MOST_COLUMNS; wide *= 2) {
+            const int64_t rows = even_part(m, tall, 1),
+                          columns = even_part(n, wide, tiling->panel_width);
+            const int64_t tasks = ow_ceil_div(m, rows) * ow_ceil_div(n, columns);
+            const double cycles = ow_float_cycles(tiling, problem, rows, columns, tasks, threads);
+            if (cycles < best) {
                 best = cycles;
-                best_rows = rows;
-                best_columns = columns;
+                tiling->block_rows = rows;
+                tiling->block_columns = columns;
+                tiling->threads = (int)ow_max(ow_min(threads, tasks), 1);
             }
         }
-    ow_float_plan_blocks(tiling, problem, cpu, best_rows, best_columns);
-    tiling->row_blocks = ow_ceil_div(problem->m, best_rows);
-    tiling->column_blocks = ow_ceil_div(problem->n, best_columns);
-    tiling->threads = (int)ow_max(ow_min(threads, tiling->row_blocks * tiling->column_blocks), 1);
+    tiling->sums_stride = row_bytes(tiling->block_columns) / OW_WORD;
+    tiling->row_blocks = ow_ceil_div(m, tiling->block_rows);
+    tiling->column_blocks = ow_ceil_div(n, tiling->block_columns);
+}
+
+void ow_float_shrink(ow_float_tiling *tiling, int64_t m, int64_t k) {
+    tiling->m = m;
+    tiling->k = k;
+    tiling->row_blocks = ow_ceil_div(m, tiling->block_rows);
 }
 
 void ow_float_describe(const ow_float_tiling *tiling, ow_text *text) {

@@ -62,9 +62,7 @@ static void load_a(piece *work) {
     const int word_depth = tiling->tier->word_depth;
     const ow_matrix a = piece_of(&work->gemm->a, work->block.row, work->block.rows, work->k,
                                  work->depth, work->scratch + tiling->a_buffer_at);
-    const int64_t size = ow_dtype_size(a.dtype);
-    if (a.depth_stride == size && size * word_depth == OW_WORD && work->depth % word_depth == 0 &&
-        !tiling->uses_dots) {
+    if (!tiling->packs_a) {
         work->a = a.data;
         work->a_stride = a.outer_stride;
         return;
@@ -79,14 +77,14 @@ static void load_a(piece *work) {
 static line_walk next_piece(const piece *work, int64_t column, int shares) {
     const ow_float_tiling *tiling = work->gemm->tiling;
     int64_t k = work->k;
-    column += tiling->tier->panel_width;
+    column += tiling->panel_width;
     if (column >= work->block.column + work->block.columns) {
         k = k + work->depth < work->total_depth ? k + work->depth : 0;
         column = k ? work->block.column : column;
     }
     if (column >= tiling->n)
         return (line_walk){0};
-    const int64_t count = ow_min(tiling->tier->panel_width, tiling->n - column);
+    const int64_t count = ow_min(tiling->panel_width, tiling->n - column);
     const int64_t depth = ow_min(tiling->block_depth, work->total_depth - k);
     return lines_of(piece_of(&work->gemm->b, column, count, k, depth, NULL), count, depth, shares);
 }
@@ -155,8 +153,8 @@ float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t d
     for (; work.k < depth && block.rows > 0; work.k += work.depth) {
         work.depth = ow_min(tiling->block_depth, depth - work.k);
         load_a(&work);
-        for (int64_t offset = 0; offset < block.columns; offset += tiling->tier->panel_width) {
-            const int columns = (int)ow_min(tiling->tier->panel_width, block.columns - offset);
+        for (int64_t offset = 0; offset < block.columns; offset += tiling->panel_width) {
+            const int columns = (int)ow_min(tiling->panel_width, block.columns - offset);
             const ow_matrix b = piece_of(&gemm->b, block.column + offset, columns, work.k,
                                          work.depth, scratch + tiling->b_buffer_at);
             (tiling->uses_dots ? multiply_dots : multiply_panel)(&work, b, offset, columns);

@@ -1,10 +1,8 @@
 #include <sys/mman.h>
 
 #include "core/half.h"
-#include "core/plan.h"
 #include "harness/differential.h"
 #include "harness/testing.h"
-#include "problem/problem.h"
 
 /* ---- Against the reference ---- */
 
@@ -248,20 +246,6 @@ TEST(weights_packed_for_another_tier_are_refused) {
 }
 
 /* ---- Plans ---- */
-
-static opw_plan plan_of(const char *line) {
-    problem parsed;
-    opw_tensor tensors[OW_MAX_TENSORS];
-    opw_plan plan;
-    assert_ok(problem_parse(&parsed, line));
-    for (int i = 0; i < ow_tensor_count(parsed.args.op); i++) {
-        tensors[i] = tensor_spec_describe(&parsed.tensor[i], NULL);
-        parsed.args.value[i].tensor = parsed.tensor[i].is_present ? &tensors[i] : NULL;
-    }
-    assert_ok(ow_call_init(&plan.call, &parsed.args));
-    assert_ok(ow_plan_choose(&plan, &parsed.args));
-    return plan;
-}
 
 TEST(the_workspace_does_not_grow_with_m_or_n) {
     for (const ow_tier *tier = NULL; next_tier(&tier);) {

@@ -72,7 +72,7 @@ MISTAKES = [
     ("[x_grad, weight_grad]", "[ids_grad]", 25, "expected x_grad or weight_grad"),
     ("attrs: [count]", "attrs: [size]", 24, "not an attribute of the forward op"),
     ("attrs: [count]", "attrs: []", 21, "needs the attribute `count`"),
-    ("doc: Experts.}\n    attrs", "in_place: true, doc: E.}\n    attrs", 21, "writes an input"),
+    ("doc: Weights.", "in_place: true, doc: Weights.", 23, "cannot be saved"),
     ("    data_type: x", "    signature: [count, x]\n    data_type: x", 14, "cannot follow"),
     ("    data_type: x", "\tdata_type: x", 14, "not valid YAML"),
 ]

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "core/element.h"
 #include "core/half.h"
 #include "core/os.h"
 #include "core/status.h"
@@ -100,9 +101,21 @@ static opw_status pack_into(buffer *packed, const buffer *plain, const ow_param 
                             opw_tensor_arg(packer->params[1].info.name, &packed->tensor)};
     opw_shape shape;
     OW_TRY(opw_call_infer(packer->info.name, args, 1, &shape, 1));
-    const tensor_spec spec = {true, true, shape.dtype, 1, {shape.dims[0]}, {1}};
+    const tensor_spec spec = {true, true, shape.dtype, 1, {shape.dims[0]}, {1}, 0, {0}};
     OW_TRY(buffer_create(packed, &spec, how, packer->info.name, param->info.name));
     return opw_call(packer->info.name, args, 2);
+}
+
+static opw_status write_values(const buffer *made, const ow_param *param, const char *op) {
+    const tensor_spec *spec = &made->spec;
+    ow_view view;
+    OW_TRY(ow_view_init(&view, &made->tensor, op, param->info.name));
+    if (spec->value_count && spec->value_count != view.numel)
+        return ow_fail(OPW_ERROR_ARGUMENT, op, "the %d values do not fill `%s`", spec->value_count,
+                       param->info.name);
+    for (int64_t i = 0; (spec->value_count || param->counts_up) && i < view.numel; i++)
+        ow_set(&view, i, (double)(spec->value_count ? spec->values[i] : i + 1));
+    return OPW_OK;
 }
 
 static opw_status make_tensor(instance *made, int index, bool is_packed) {
@@ -118,8 +131,9 @@ static opw_status make_tensor(instance *made, int index, bool is_packed) {
     how->fill(filled->tensor.data, (int64_t)filled->bytes / ow_dtype_size(spec->dtype), spec->dtype,
               param, &source);
     made->args.value[index].tensor = &made->tensor[index].tensor;
-    const opw_status status =
-        is_packed ? pack_into(&made->tensor[index], &plain, param, how) : OPW_OK;
+    opw_status status = write_values(filled, param, op->info.name);
+    if (status == OPW_OK && is_packed)
+        status = pack_into(&made->tensor[index], &plain, param, how);
     buffer_destroy(&plain, how);
     return status;
 }

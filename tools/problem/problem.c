@@ -7,7 +7,6 @@
 
 #include "core/shapes.h"
 #include "core/status.h"
-#include "core/trace.h"
 #include "problem/words.h"
 
 static const char LAYOUT[] = "layout ", BATCH[] = "...";
@@ -126,12 +125,12 @@ static opw_status take_attr(draft *line, const ow_param *param, const char *text
                            param->info.doc);
 }
 
-/* none | auto | packed | [DTYPE][[SHAPE]][:[STRIDES]] */
+/* none | auto | packed | [DTYPE][[SHAPE]][:[STRIDES]][{VALUES}] */
 static opw_status take_tensor(draft *line, const ow_param *param, const char *text) {
     const int index = ow_param_index(line->op, param);
     tensor_spec *spec = &line->result->tensor[index];
     char word[WORD_SIZE] = {0};
-    const size_t length = strcspn(text, "[:");
+    const size_t length = strcspn(text, "[:{");
     memcpy(word, text, length);
     if (strcmp(text, "none") == 0) {
         spec->is_present = false;
@@ -150,13 +149,20 @@ static opw_status take_tensor(draft *line, const ow_param *param, const char *te
         rest = parse_dims(rest, &spec->rank, spec->shape);
     if (rest && *rest == ':')
         rest = parse_dims(rest + 1, &stride_count, spec->strides);
+    if (rest && *rest == '{')
+        rest = parse_values(rest, OW_TRACED_VALUES, &spec->value_count, spec->values);
+    if (spec->value_count && spec->rank < 0) {
+        spec->rank = 1;
+        spec->shape[0] = spec->value_count;
+    }
     if (length)
         spec->dtype = ow_dtype_named(word);
     if (!*text || !rest || *rest || (length && !spec->dtype) ||
         (stride_count >= 0 && stride_count != spec->rank))
-        return fail(line,
-                    "expected %s=DTYPE[SHAPE]:[STRIDES], a part of that%s or none, got \"%.64s\"",
-                    param->info.name, param->packed_by ? ", packed" : "", text);
+        return fail(
+            line,
+            "expected %s=DTYPE[SHAPE]:[STRIDES]{VALUES}, a part of that%s or none, got \"%.64s\"",
+            param->info.name, param->packed_by ? ", packed" : "", text);
     line->has_strides |= (uint64_t)(stride_count >= 0) << index;
     return OPW_OK;
 }

@@ -7,6 +7,7 @@
 #define OW_TOOLS_PROBLEM_H
 
 #include "core/call.h"
+#include "core/trace.h"
 
 typedef struct tensor_spec {
     bool is_present;
@@ -14,6 +15,8 @@ typedef struct tensor_spec {
     opw_dtype dtype;
     int rank;
     int64_t shape[OPW_MAX_RANK], strides[OPW_MAX_RANK];
+    int value_count; /* 0: random */
+    int64_t values[OW_TRACED_VALUES];
 } tensor_spec;
 
 typedef struct problem {

@@ -35,13 +35,15 @@ static void compare(verdict *result, const ow_param *param, const ow_view *got, 
     for (int64_t i = 0; param->tolerance && i < want->numel; i++)
         if (isfinite(ow_get(want, i)))
             largest = fmax(largest, fabs(ow_get(want, i)));
+    const double bound =
+        param->tolerance * largest + param->roundings * last_place(want->dtype, largest) / 2;
     for (int64_t i = 0; i < want->numel; i++) {
         const int64_t offset = ow_view_offset(want, want->rank, i); /* the layouts are equal */
         if (memcmp(got->data + offset, want->data + offset, opw_dtype_size(want->dtype)) == 0)
             continue;
         const double ours = ow_get(got, i), right = ow_get(want, i);
         if (ow_dtype_is_float(want->dtype) &&
-            agrees(ours, right, want->dtype, !param->tolerance, param->tolerance * largest))
+            agrees(ours, right, want->dtype, !param->tolerance, bound))
             continue;
         if (result->mismatches++)
             continue;

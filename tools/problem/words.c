@@ -15,7 +15,7 @@ bool next_word(const char **line, char word[WORD_SIZE]) {
                 continue;
             break;
         }
-        in_brackets = *at == '[' || (in_brackets && *at != ']');
+        in_brackets = *at == '[' || *at == '{' || (in_brackets && *at != ']' && *at != '}');
         if (length + 1 < WORD_SIZE)
             word[length++] = *at;
     }
@@ -38,6 +38,12 @@ static const char *parse_leading_integer(const char *text, int64_t *value) {
 bool parse_integer(const char *text, int64_t *value) {
     const char *end = parse_leading_integer(text, value);
     return end && !*end;
+}
+
+const char *parse_values(const char *text, int most, int *count, int64_t *values) {
+    for (*count = 0; text && *count < most && *text == (*count ? ',' : '{');)
+        text = parse_leading_integer(text + 1, &values[(*count)++]);
+    return text && *count && *text == '}' ? text + 1 : NULL;
 }
 
 const char *parse_dims(const char *text, int *rank, int64_t *dims) {

@@ -43,6 +43,9 @@ class _Rule:
         values.update(zip(self.output_names, outputs, strict=True))
         intermediates = [values[param.name] for param in op.outputs if param.intermediate]
         ctx.mark_non_differentiable(*(tensor for tensor in intermediates if tensor is not None))
+        for name in self.saved:
+            if name in self.output_names and values[name] is None:
+                raise ValueError(f"{op.name}: autograd needs `{name}`, but `output_mask` omits it")
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(values[name] for name in self.saved))
         ctx.attrs = {param.name: values[param.name] for param in op.attrs}
@@ -98,10 +101,39 @@ class _Rule:
         return tuple(results.get(name) for name in names)
 
 
+def _register_mutating(rule: _Rule) -> None:
+    """torch.library gives no autograd to an op that mutates. Here the mutated input is a cache,
+    which has no gradient and is not saved, so a plain autograd function is right."""
+    defined = rule.forward
+    caches = [param.name for param in defined.op.inputs if param.in_place]
+
+    def run(*values: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return defined.overload(*values)
+
+    class Function(torch.autograd.Function):
+        forward = staticmethod(run)
+        setup_context = staticmethod(rule.setup_context)
+        backward = staticmethod(rule.differentiate)
+
+    def kernel(*values: Any) -> Any:
+        wanting = [n for n, v in defined.bind(values).items() if getattr(v, "requires_grad", False)]
+        if not (wanting and torch.is_grad_enabled()):
+            return run(*values)
+        for name in set(wanting) & set(caches):
+            raise ValueError(
+                f"{defined.op.name}: `{name}` is written, so it cannot require a gradient"
+            )
+        return Function.apply(*values)
+
+    LIBRARY.impl(defined.op.name, kernel, "Autograd")
+
+
 def register(defined: TorchOp, others: list[TorchOp]) -> None:
-    if any(param.in_place for param in defined.op.inputs):
-        return  # torch.library gives no autograd to an op that mutates
     rule = _Rule(defined, next((o for o in others if o.op.name == defined.op.backward), None))
-    torch.library.register_autograd(
-        defined.overload, rule.differentiate, setup_context=rule.setup_context, lib=LIBRARY
-    )
+    if any(param.in_place for param in defined.op.inputs):
+        _register_mutating(rule)
+    else:
+        torch.library.register_autograd(
+            defined.overload, rule.differentiate, setup_context=rule.setup_context, lib=LIBRARY
+        )

@@ -35,6 +35,10 @@ def _as_tensor(op: Op, name: str, value: Any) -> torch.Tensor:
 def _as_attr(op: Op, param: Param, value: Any, out: torch.Tensor | None) -> Any:
     if param.kind == "string" and not isinstance(value, str):
         raise TypeError(f"{op.name}: `{param.name}` must be a string, got {value!r}")
+    if param.kind == "int" and not isinstance(value, (int, torch.SymInt)):
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{op.name}: `{param.name}` must be an integer, got {value!r}")
+        return int(value)
     if param.kind != "dtype" or isinstance(value, torch.dtype):
         return value
     if value is None or isinstance(value, _host.DefaultDType):
@@ -68,7 +72,8 @@ def dispatch(index: int, *values: Any) -> Any:
     """Takes what `_native.run` takes."""
     defined = OPS[index]
     op = defined.op
-    given_out, mask = values[-2:]
+    given_out, returns_all = values[-2], values[-1] is _host.ALL
+    mask = None if returns_all else values[-1]
     out = None if given_out is None else _as_tensor(op, "out", given_out)
 
     arguments: dict[str, Any] = {}
@@ -83,7 +88,7 @@ def dispatch(index: int, *values: Any) -> Any:
     needs_grad = needs_grad and torch.is_grad_enabled()
     for param, value in zip(op.attrs, values[len(op.inputs) :], strict=False):
         arguments[param.name] = _as_attr(op, param, value, out)
-    arguments["output_mask"] = _mask_of_outputs(op, mask, needs_grad)
+    arguments["output_mask"] = _mask_of_outputs(op, mask, needs_grad or returns_all)
 
     if out is None:
         outputs = defined.call(arguments)
@@ -93,10 +98,12 @@ def dispatch(index: int, *values: Any) -> Any:
         with torch.autocast("cpu", enabled=False):  # like torch's own out= variants
             outputs = defined.call(arguments)
 
-    results = [o for param, o in zip(op.outputs, outputs, strict=True) if not param.intermediate]
-    if out is not None:
-        _write(op, out, results[0])
-        return given_out
-    if not any(isinstance(value, torch.Tensor) for value in values):
-        results = [None if result is None else result.numpy() for result in results]
+    results = []
+    for param, output in zip(op.outputs, outputs, strict=True):
+        if out is not None and not param.intermediate:
+            _write(op, out, output)
+            results.append(given_out)
+        elif returns_all or not param.intermediate:
+            is_numpy = output is not None and not any(isinstance(v, torch.Tensor) for v in values)
+            results.append(output.numpy() if is_numpy else output)
     return results[0] if len(results) == 1 else tuple(results)

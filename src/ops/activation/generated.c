@@ -194,6 +194,7 @@ static const ow_param prelu_grad_params[] = {
         .shape_like = &prelu_grad_params[1],
         .gradient_of = "alpha",
         .tolerance = 1e-10,
+        .roundings = 0,
     },
     {
         .info.name = "data_format",

@@ -453,6 +453,7 @@ static const ow_param quant_linear_grad_params[] = {
         .shape_like = &quant_linear_grad_params[0],
         .gradient_of = "x",
         .tolerance = 2e-05,
+        .roundings = 0,
     },
     {
         .info.name = "bias_grad",
@@ -466,6 +467,7 @@ static const ow_param quant_linear_grad_params[] = {
         .shape_like = &quant_linear_grad_params[3],
         .gradient_of = "bias",
         .tolerance = 1e-12,
+        .roundings = 0,
     },
 };
 

@@ -88,12 +88,8 @@ void ow_quant_linear_grad_plan(opw_plan *plan) {
         .m = op.x_grad && op.k ? op.x->numel / op.k : 0,
         .n = op.k,
         .k = op.n,
-        .dtype = OPW_FLOAT32,
-        .a_cycles = op.out_grad->dtype == OPW_FLOAT32
-                        ? ow_float_rows_cycles(&plan->cpu, op.out_grad)
-                        : 0.25,
-        .b_cycles = 0.5,
-        .b_is_dense_in_k = true,
+        .a = ow_float_rows_supply(op.out_grad),
+        .b = {OPW_FLOAT32, .is_dense_in_k = true, .uses_buffer = true, .cycles = 0.35},
     };
     ow_float_tiling *tiling = (ow_float_tiling *)plan->state;
     ow_float_plan(tiling, &problem, &plan->cpu, plan->threads);

@@ -41,7 +41,7 @@ static void draw_small_numbers(ow_text *line, const ow_op *op, rng *source) {
 }
 
 /* The op's `data_type` goes through its dtypes in turn, so that each is certain to run. */
-static void draw_dtypes(ow_text *line, const ow_op *op, int number, rng *source) {
+static void draw_dtypes(ow_text *line, const ow_op *op, int number, bool has_draw, rng *source) {
     for (int i = 0; i < ow_param_count(op); i++) {
         const ow_param *param = &op->params[i];
         const bool is_output = ow_param_is(param, OPW_PARAM_OUTPUT);
@@ -58,6 +58,9 @@ static void draw_dtypes(ow_text *line, const ow_op *op, int number, rng *source)
             ow_text_add(line, " %s=none", param->info.name);
         else if (param->packed_by && rng_bits(source) % 3 == 0)
             ow_text_add(line, " %s=packed", param->info.name);
+        else if (i < op->info.input_count && ow_param_is(param, OPW_PARAM_OPTIONAL) && !has_draw &&
+                 op->infer)
+            continue; /* only a draw knows which shape fits */
         else if (!is_output && !param->dtype_like)
             ow_text_add(line, " %s=%s", param->info.name, opw_dtype_name(dtype));
         else if (!is_output)
@@ -80,7 +83,8 @@ static void draw_strides(tensor_spec *spec, bool is_written, rng *source) {
         spec->strides[axis] = is_wild && rng_bits(source) % 3 == 0 ? -stride : stride;
         if (spec->shape[axis] == 1)
             spec->strides[axis] = rng_int(source, -1, 1) * (int64_t)(rng_bits(source) >> 20);
-        else if (is_wild && !is_written && rng_bits(source) % 4 == 0)
+        else if (is_wild && !is_written && !spec->value_count && spec->dtype != OPW_INT32 &&
+                 spec->dtype != OPW_INT64 && rng_bits(source) % 4 == 0)
             spec->strides[axis] = 0;
         stride = stride * spec->shape[axis] + (rng_bits(source) % 3 ? 0 : rng_int(source, 1, 9));
     }
@@ -93,10 +97,10 @@ static bool is_packed_output(const ow_param *param) {
 
 static void draw_problem(problem *drawn, const ow_op *op, draw_sizes *draw, int number,
                          rng source) {
-    char words[1024];
+    char words[2048];
     ow_text line = ow_text_in(words, sizeof words);
     ow_text_add(&line, "%s", op->info.name);
-    draw_dtypes(&line, op, number, &source);
+    draw_dtypes(&line, op, number, draw != NULL, &source);
     ow_text_add(&line, " ");
     if (draw)
         draw(&line, &source);

@@ -1,5 +1,7 @@
 #include "harness/testing.h"
 
+#include "problem/problem.h"
+
 void expect_status(opw_status got, opw_status want, const char *words, const char *file, int line) {
     if (got == want && (got == OPW_OK || strstr(opw_last_error(), words)))
         return;
@@ -19,4 +21,18 @@ bool next_tier(const ow_tier **tier) {
             return true;
         }
     return false;
+}
+
+opw_plan plan_of(const char *line) {
+    problem parsed;
+    opw_tensor tensors[OW_MAX_TENSORS];
+    opw_plan plan;
+    assert_ok(problem_parse(&parsed, line));
+    for (int i = 0; i < ow_tensor_count(parsed.args.op); i++) {
+        tensors[i] = tensor_spec_describe(&parsed.tensor[i], NULL);
+        parsed.args.value[i].tensor = parsed.tensor[i].is_present ? &tensors[i] : NULL;
+    }
+    assert_ok(ow_call_init(&plan.call, &parsed.args));
+    assert_ok(ow_plan_choose(&plan, &parsed.args));
+    return plan;
 }

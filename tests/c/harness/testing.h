@@ -13,7 +13,7 @@
 #include <cmocka.h>
 #include <opwright/opwright.h>
 
-#include "core/cpu.h"
+#include "core/plan.h"
 
 #define TEST(name) static void name(__attribute__((unused)) void **state)
 
@@ -40,5 +40,8 @@ void expect_status(opw_status got, opw_status want, const char *words, const cha
 /* Caps the library to each tier that this machine can run, in turn:
  *     for (const ow_tier *tier = NULL; next_tier(&tier);) */
 bool next_tier(const ow_tier **tier);
+
+/* The plan for a problem line, made without data. */
+opw_plan plan_of(const char *line);
 
 #endif

@@ -1,0 +1,119 @@
+#include "ops/compressor/batch.h"
+
+#include <inttypes.h>
+
+#include "core/status.h"
+
+ow_batch ow_batch_of(const ow_view *x, const ow_view *cu_seqlens, const ow_view *seqused,
+                     const ow_view *start_pos, int64_t ratio, int64_t overlap, int64_t columns) {
+    const int64_t count = cu_seqlens ? cu_seqlens->numel - 1 : x->shape[0];
+    return (ow_batch){x, cu_seqlens, seqused, start_pos, count, ratio, overlap, columns / overlap};
+}
+
+int64_t ow_batch_rows(const ow_batch *batch) {
+    return batch->x->shape[0] * (batch->cu_seqlens ? 1 : batch->x->shape[1]);
+}
+
+static int64_t first_row(const ow_batch *batch, int64_t index) {
+    return batch->cu_seqlens ? ow_view_index(batch->cu_seqlens, index) : index * batch->x->shape[1];
+}
+
+opw_status ow_batch_check(const ow_batch *batch, const char *op) {
+    const int64_t rows = ow_batch_rows(batch);
+    if (first_row(batch, 0) != 0 || first_row(batch, batch->count) != rows)
+        return ow_fail(OPW_ERROR_ARGUMENT, op,
+                       "`cu_seqlens` must run from 0 to the %" PRId64 " rows of `x`, got %" PRId64
+                       " to %" PRId64,
+                       rows, first_row(batch, 0), first_row(batch, batch->count));
+    const bool has_values = batch->cu_seqlens || batch->seqused || batch->start_pos;
+    for (int64_t b = 0; has_values && b < batch->count; b++) {
+        const int64_t row = first_row(batch, b), next = first_row(batch, b + 1);
+        if (next < row)
+            return ow_fail(OPW_ERROR_ARGUMENT, op,
+                           "`cu_seqlens` must not decrease, got %" PRId64 " after %" PRId64
+                           " at index %" PRId64,
+                           next, row, b + 1);
+        const int64_t used = batch->seqused ? ow_view_index(batch->seqused, b) : 0;
+        if (used < 0 || used > next - row)
+            return ow_fail(OPW_ERROR_ARGUMENT, op,
+                           "`seqused`[%" PRId64 "] must be in [0, %" PRId64 "], got %" PRId64, b,
+                           next - row, used);
+        const int64_t start = batch->start_pos ? ow_view_index(batch->start_pos, b) : 0;
+        if (start < 0 || start > INT64_C(1) << 62)
+            return ow_fail(OPW_ERROR_ARGUMENT, op,
+                           "`start_pos`[%" PRId64 "] must be in [0, 2^62], got %" PRId64, b, start);
+    }
+    return OPW_OK;
+}
+
+ow_sequence ow_sequence_at(const ow_batch *batch, int64_t index) {
+    ow_sequence s = {.row = first_row(batch, index)};
+    s.length = first_row(batch, index + 1) - s.row;
+    s.start = batch->start_pos ? ow_view_index(batch->start_pos, index) : 0;
+    s.end = s.start + (batch->seqused ? ow_view_index(batch->seqused, index) : s.length);
+    s.window = s.start / batch->ratio;
+    s.windows = s.end / batch->ratio - s.window;
+    s.history = s.windows ? ow_max(s.window - (batch->overlap - 1), 0) * batch->ratio : s.start;
+    return s;
+}
+
+ow_tokens ow_tokens_number(const ow_batch *batch, ow_sequence *table, bool only_emitted) {
+    int64_t token = 0, out_row = 0;
+    for (int64_t b = 0; b < batch->count; b++) {
+        ow_sequence *s = &table[b];
+        *s = ow_sequence_at(batch, b);
+        s->token = token;
+        s->out_row = out_row;
+        token +=
+            ow_max((only_emitted ? s->end / batch->ratio * batch->ratio : s->end) - s->start, 0);
+        out_row += batch->cu_seqlens ? s->windows : ow_ceil_div(s->length, batch->ratio);
+    }
+    table[batch->count] =
+        (ow_sequence){.row = ow_batch_rows(batch), .out_row = out_row, .token = token};
+    return (ow_tokens){batch, table, token};
+}
+
+const ow_sequence *ow_tokens_find(const ow_tokens *tokens, int64_t token) {
+    int64_t low = 0,
+            high = tokens->batch->count; /* table[low].token <= token < table[high].token */
+    while (high - low > 1) {
+        const int64_t middle = (low + high) / 2;
+        *(tokens->table[middle].token <= token ? &low : &high) = middle;
+    }
+    return &tokens->table[low];
+}
+
+ow_matrix ow_tokens_fetch(const ow_tokens *tokens, int64_t token, int64_t count, int64_t column,
+                          int64_t columns, char *buffer) {
+    const ow_view *x = tokens->batch->x;
+    const int64_t size = ow_dtype_size(x->dtype), stride = ow_view_column_stride(x);
+    const ow_sequence *s = ow_tokens_find(tokens, token);
+    const ow_sequence *last = ow_tokens_find(tokens, token + count - 1);
+    int64_t row_stride = x->stride[x->rank - 2];
+    if (s == last || (last->row - s->row == last->token - s->token &&
+                      ow_view_merge_axes(x, x->rank - 1, &row_stride)))
+        return (ow_matrix){ow_view_row(x, s->row + token - s->token) + column * stride, x->dtype,
+                           row_stride, stride};
+
+    const int64_t pitch = ow_round_up(columns, OW_FLOAT_PADDING) * size + 32;
+    for (int64_t i = 0; buffer && i < count; i++) {
+        while (token + i >= s[1].token)
+            s++;
+        ow_copy_strided(buffer + i * pitch, size,
+                        ow_view_row(x, s->row + token + i - s->token) + column * stride, stride,
+                        columns, size);
+    }
+    return (ow_matrix){buffer, x->dtype, pitch, size};
+}
+
+void ow_zero_rows(const ow_view *view, int64_t first, int64_t end) {
+    static const char zero[sizeof(double)];
+    const int64_t columns = view->shape[view->rank - 1], size = ow_dtype_size(view->dtype);
+    for (int64_t row = first; columns && row < end; row++) {
+        if (ow_view_rows_are_dense(view))
+            memset(ow_view_row(view, row), 0, (size_t)(columns * size));
+        else
+            ow_copy_strided(ow_view_row(view, row), ow_view_column_stride(view), zero, 0, columns,
+                            size);
+    }
+}

@@ -1,0 +1,71 @@
+#include "ops/compressor/kernels.h"
+
+#include "simd/exp.h"
+
+/* Up to a vector of floats from element i on. */
+OW_INLINE vf load(const void *floats, int64_t i, int64_t count) {
+    return vf_load_upto((const char *)floats + i * (int64_t)sizeof(float), OPW_FLOAT32, count - i);
+}
+
+static void add(float *to, const float *from, int64_t count) {
+    for (int64_t i = 0; i < count; i += VF_LANES)
+        vf_store_upto(to + i, OPW_FLOAT32, load(to, i, count) + load(from, i, count), count - i);
+}
+
+static void add_wide(double *restrict to, const float *restrict from, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        to[i] += from[i];
+}
+
+static void pool(float *pooled, float *gate, const float *value, int64_t slots, int64_t stride,
+                 int64_t count) {
+    for (int64_t i = 0; i < count; i += VF_LANES) {
+        const int64_t end = i + slots * stride;
+        vf largest = vf_load(gate + i, OPW_FLOAT32), total = vf_splat(0), sum = vf_splat(0);
+        for (int64_t at = i + stride; at < end; at += stride) {
+            const vf logit = vf_load(gate + at, OPW_FLOAT32);
+            largest = vf_select(vf_greater(logit, largest), logit, largest);
+        }
+        for (int64_t at = i; at < end; at += stride) {
+            const vf weight = vf_exp(vf_load(gate + at, OPW_FLOAT32) - largest);
+            vf_store(gate + at, OPW_FLOAT32, weight);
+            total += weight;
+        }
+        const vf inverse = 1 / total;
+        for (int64_t at = i; at < end; at += stride) {
+            const vf score = vf_load(gate + at, OPW_FLOAT32) * inverse;
+            vf_store(gate + at, OPW_FLOAT32, score);
+            sum = vf_fma(score, vf_load(value + at, OPW_FLOAT32), sum);
+        }
+        vf_store(pooled + i, OPW_FLOAT32, sum);
+    }
+}
+
+static void add_weighted(float *pooled, const char *score, const char *value, int64_t count) {
+    for (int64_t i = 0; i < count; i += VF_LANES)
+        vf_store_upto(pooled + i, OPW_FLOAT32,
+                      vf_fma(load(score, i, count), load(value, i, count), load(pooled, i, count)),
+                      count - i);
+}
+
+OW_INLINE void slot_gradient_as(opw_dtype dtype, char *to, const float *grad, const char *score,
+                                const char *value, const float *pooled, int64_t count) {
+    for (int64_t i = 0; i < count; i += VF_LANES) {
+        vf result = load(grad, i, count) * load(score, i, count);
+        if (value)
+            result *= load(value, i, count) - load(pooled, i, count);
+        vf_store_upto(to + i * ow_dtype_size(dtype), dtype, result, count - i);
+    }
+}
+
+static void slot_gradient(char *to, opw_dtype dtype, const float *grad, const char *score,
+                          const char *value, const float *pooled, int64_t count) {
+    switch (dtype) {
+    case OPW_BFLOAT16: slot_gradient_as(OPW_BFLOAT16, to, grad, score, value, pooled, count); break;
+    case OPW_FLOAT16: slot_gradient_as(OPW_FLOAT16, to, grad, score, value, pooled, count); break;
+    default: slot_gradient_as(OPW_FLOAT32, to, grad, score, value, pooled, count); break;
+    }
+}
+
+const ow_pooling OW_SIMD_NAME(ow_pooling_kernels) = {add, add_wide, pool, add_weighted,
+                                                     slot_gradient};

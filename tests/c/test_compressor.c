@@ -1,0 +1,186 @@
+#include <sys/mman.h>
+
+#include "harness/differential.h"
+#include "harness/testing.h"
+
+/* ---- Against the reference ---- */
+
+enum { MOST_SEQUENCES = 4, PAGES = 12 };
+
+typedef struct scene {
+    int count, ratio, overlap, width, longest;
+    int rows; /* of the results; for each sequence, unless packed */
+    bool is_packed;
+    int start[MOST_SEQUENCES], end[MOST_SEQUENCES];
+} scene;
+
+static void add_values(ow_text *line, const char *name, const int *values, int count, rng *source) {
+    ow_text_add(line, " %s=%s[%d]", name, rng_bits(source) % 2 ? "int32" : "int64", count);
+    for (int i = 0; i < count; i++)
+        ow_text_add(line, "%c%d%s", i ? ',' : '{', values[i], i + 1 == count ? "}" : "");
+}
+
+static scene draw_scene(ow_text *line, rng *source, bool may_continue) {
+    /* The longest sequence, the widest D and the largest H. */
+    static const int most[][3] = {{3, 150, 300}, {40, 70, 100}, {700, 20, 40}, {12, 8, 2300}};
+    static const int ratios[] = {1, 2, 3, 4, 4, 8, 37, 128, 1030};
+    const int *limit = most[rng_int(source, 0, OW_COUNT(most) - 1)];
+    scene s = {.count = draw_size(source, MOST_SEQUENCES), .is_packed = rng_bits(source) % 2};
+    s.ratio = ratios[rng_int(source, 0, limit[0] > 100 ? 8 : 5)];
+    s.overlap = (int)rng_int(source, 1, 2);
+    s.width = rng_bits(source) % 30 ? 5 + draw_size(source, limit[1]) : 0;
+    s.longest = draw_size(source, limit[0]);
+    const int hidden = rng_bits(source) % 30 ? 7 + draw_size(source, limit[2]) : 0;
+    const bool has_used = rng_bits(source) % 2, has_start = may_continue && rng_bits(source) % 4;
+    int edges[MOST_SEQUENCES + 1] = {0}, used[MOST_SEQUENCES];
+    for (int b = 0; b < s.count; b++) {
+        const int length = s.is_packed ? (int)rng_int(source, 0, s.longest) : s.longest;
+        edges[b + 1] = edges[b] + length;
+        used[b] = has_used ? (int)rng_int(source, 0, length) : length;
+        s.start[b] = has_start ? (int)rng_int(source, 0, 3 * s.ratio) : 0;
+        s.end[b] = s.start[b] + used[b];
+    }
+    const int total = edges[s.count];
+    s.rows = (int)(s.is_packed ? ow_min(total, total / s.ratio + s.count)
+                               : ow_ceil_div(s.longest, s.ratio));
+    ow_text_add(line, "%d %d cmp_ratio=%d coff=%d cu_seqlens=none seqused=none start_pos=none",
+                s.overlap * s.width, hidden, s.ratio, s.overlap);
+    if (s.is_packed) {
+        ow_text_add(line, " x=[%d,%d]", total, hidden);
+        add_values(line, "cu_seqlens", edges, s.count + 1, source);
+    } else {
+        ow_text_add(line, " x=[%d,%d,%d]", s.count, s.longest, hidden);
+    }
+    if (has_used)
+        add_values(line, "seqused", used, s.count, source);
+    if (has_start)
+        add_values(line, "start_pos", s.start, s.count, source);
+    return s;
+}
+
+static void draw_forward(ow_text *line, rng *source) {
+    const int mode = (int)rng_int(source, 0, 3);
+    const scene s = draw_scene(line, source, mode != 0);
+    if (mode == 0) {
+        ow_text_add(line, " state_cache=none state_block_table=none");
+        return;
+    }
+    int longest = 1;
+    for (int b = 0; b < s.count; b++)
+        longest = (int)ow_max(longest, s.end[b]);
+    const int pages = mode == 1 ? (int)rng_int(source, 1, PAGES) : 1, entries = s.count * pages;
+    const int least = mode == 1 ? (int)ow_ceil_div(longest, pages) : s.overlap * s.ratio - 1;
+    ow_text_add(line, " cache_mode=%d state_cache=[%d,%d,%d] state_block_table=", mode, entries + 1,
+                (int)ow_max(least + rng_int(source, 0, 3), 1), 2 * s.overlap * s.width);
+    ow_text_add(line, mode == 1 ? "[%d,%d]" : "[%d]", s.count, pages);
+    for (int i = 0; i < entries; i++) {
+        const bool is_unallocated = mode == 1 && rng_bits(source) % 6 == 0;
+        ow_text_add(line, "%c%d%s", i ? ',' : '{', is_unallocated ? 0 : entries - i - (mode > 1),
+                    i + 1 == entries ? "}" : "");
+    }
+}
+
+static void draw_backward(ow_text *line, rng *source) {
+    const scene s = draw_scene(line, source, true);
+    char rows[32];
+    if (s.is_packed)
+        snprintf(rows, sizeof rows, "%d", s.rows);
+    else
+        snprintf(rows, sizeof rows, "%d,%d", s.count, s.rows);
+    ow_text_add(line, " d_cmp_kv=[%s,%d]", rows, s.width);
+    ow_text_add(line, " softmax_score=[%s,%d,%d]", rows, s.overlap * s.ratio, s.width);
+    ow_text_add(line, " kv=[%s,%d,%d]", rows, s.overlap * s.ratio, s.width);
+}
+
+static void draw_rope(ow_text *line, rng *source) {
+    const int outer = draw_size(source, 5), rows = draw_size(source, 60);
+    const int width = 8 + draw_size(source, 300), pairs = (int)rng_int(source, 0, width / 2);
+    ow_text_add(line, "%dx%d %d cos=[", outer, rows, width);
+    switch (rng_bits(source) % 4) {
+    case 0: ow_text_add(line, "%d,%d,", outer, rows); break;
+    case 1: ow_text_add(line, "%d,1,", outer); break;
+    case 2: ow_text_add(line, "%d,", rows); break;
+    default: break;
+    }
+    ow_text_add(line, "%d]", pairs);
+}
+
+TEST(compressor_matches_the_reference) {
+    check_against_reference("compressor", draw_forward, 250);
+}
+
+TEST(compressor_grad_matches_the_reference) {
+    check_against_reference("compressor_grad", draw_backward, 200);
+}
+
+TEST(rmsnorm_rope_matches_the_reference) {
+    check_against_reference("rmsnorm_rope", draw_rope, 80);
+    check_against_reference("rmsnorm_rope_grad", draw_rope, 80);
+}
+
+/* ---- Memory ---- */
+
+TEST(the_workspace_does_not_grow_with_the_sequence) {
+    static const int scenarios[][3] = {{512, 2, 4}, {128, 2, 4}, {512, 1, 128}};
+    for (int i = 0; i < 2 * OW_COUNT(scenarios); i++) {
+        const int width = scenarios[i / 2][0], overlap = scenarios[i / 2][1],
+                  ratio = scenarios[i / 2][2];
+        size_t bytes[2];
+        for (int longer = 0; longer < 2; longer++) {
+            const int tokens = longer ? 20480 : 2048, rows = tokens / ratio;
+            char words[512];
+            ow_text line = ow_text_in(words, sizeof words);
+            ow_text_add(
+                &line,
+                "compressor%s %d 4096 x=[1,%d,4096] cmp_ratio=%d coff=%d threads=2 start_pos=[1]",
+                i % 2 ? "_grad" : "", overlap * width, tokens, ratio, overlap);
+            if (i % 2)
+                ow_text_add(&line, " d_cmp_kv=[1,%d,%d] softmax_score=[1,%d,%d,%d] kv=[1,%d,%d,%d]",
+                            rows, width, rows, overlap * ratio, width, rows, overlap * ratio,
+                            width);
+            else
+                ow_text_add(&line, " state_cache=[1,128,%d] state_block_table=[1] cache_mode=3",
+                            2 * overlap * width);
+            const opw_plan plan = plan_of(words);
+            bytes[longer] = opw_plan_workspace_size(&plan);
+        }
+        assert_int_equal(bytes[1], bytes[0]);
+        assert_in_range(bytes[1], 1, 24 << 20);
+    }
+}
+
+TEST(cache_offsets_have_64_bits) {
+    const int64_t far = INT64_C(1) << 32; /* floats */
+    float *cache = mmap(NULL, (size_t)(far + 16) * sizeof(float), PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    assert_true(cache != MAP_FAILED);
+    float x = 3, wkv = 2, wgate = 0, out;
+    int64_t block = 1, position = far;
+    opw_compressor_args args = opw_compressor_defaults();
+    args.x = TENSOR(&x, OPW_FLOAT32, 1, 1, 1);
+    args.wkv = TENSOR(&wkv, OPW_FLOAT32, 1, 1);
+    args.wgate = TENSOR(&wgate, OPW_FLOAT32, 1, 1);
+    args.state_cache = with_strides(TENSOR(cache, OPW_FLOAT32, 2, 1, 2), DIMS(far, 2, 1));
+    args.state_block_table = TENSOR(&block, OPW_INT64, 1);
+    args.start_pos = TENSOR(&position, OPW_INT64, 1);
+    args.cmp_kv = TENSOR(&out, OPW_FLOAT32, 1, 1, 1);
+    args.cmp_ratio = args.cache_mode = 2;
+    assert_ok(opw_compressor(&args));
+    assert_true(out == 0 && cache[far] == 6);
+    x = 5;
+    position++;
+    assert_ok(opw_compressor(&args));
+    assert_true(out == 8);
+    munmap(cache, (size_t)(far + 16) * sizeof(float));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(compressor_matches_the_reference),
+        cmocka_unit_test(compressor_grad_matches_the_reference),
+        cmocka_unit_test(rmsnorm_rope_matches_the_reference),
+        cmocka_unit_test(the_workspace_does_not_grow_with_the_sequence),
+        cmocka_unit_test(cache_offsets_have_64_bits),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
