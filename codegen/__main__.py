@@ -6,6 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from codegen import snapshot
 from codegen.parse import read_families
 from codegen.render import MARK, PLACES, render
 from codegen.source import SchemaError
@@ -23,7 +24,9 @@ def _changes(root: Path) -> dict[Path, str | None]:
         for path in root.glob(place)
         if MARK in path.read_text("utf-8").partition("\n")[0]
     }
-    wanted.update(render(read_families(root)))
+    families = read_families(root)
+    wanted.update(render(families))
+    wanted.update(snapshot.updated(root, family) for family in families)
     return {path: text for path, text in sorted(wanted.items()) if text != _read(root / path)}
 
 

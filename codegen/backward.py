@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 
 from codegen import names, rules
-from codegen.params import find, new_name, read_tolerance
+from codegen.params import find, new_name, read_alias, read_tolerance
 from codegen.schema import Attr, Op, Tensor
 from codegen.source import Value
 
@@ -24,8 +24,8 @@ _FIELDS = (
 def read_backward(forward: Op, value: Value) -> Op:
     fields = value.fields(("op", "inputs", "outputs", *rules.REQUIRED), _FIELDS + rules.OPTIONAL)
     op = Op(name=names.op_name(fields["op"]), source=fields["op"], doc=fields["doc"].text())
-    if not op.name.endswith("_grad"):
-        fields["op"].fail(f"the name of a backward op ends in `_grad`, got `{op.name}`")
+    if op.name != f"{forward.name}_grad":
+        fields["op"].fail(f"the backward op must be called `{forward.name}_grad`, got `{op.name}`")
     op.forward = forward
     op.legacy = fields.get("legacy_op")
     op.ignored_attrs = forward.ignored_attrs
@@ -48,7 +48,7 @@ def _gradient_names(forward: Op, renamed: Value | None) -> dict[str, Tensor]:
     floats = [t for t in forward.tensors if t.is_float and not (t.intermediate or t.in_place)]
     name_of = {tensor: f"{tensor.name}_grad" for tensor in floats}
     for key, name in renamed.pairs() if renamed else ():
-        name_of[find(key, floats, "a float tensor of the forward op")] = names.identifier(name)
+        name_of[find(key, floats, "a float tensor of the forward op")] = new_name(forward, name)
     return {name: tensor for tensor, name in name_of.items()}
 
 
@@ -64,7 +64,9 @@ def _check_order(items: list[Value], order: list[str]) -> None:
     listed = [item for item in items if item.text() in order]
     for before, item in itertools.pairwise(listed):
         if order.index(item.text()) < order.index(before.text()):
-            item.fail(f"`{item.text()}` must come before `{before.text()}`, as in the forward op")
+            item.fail(
+                f"`{item.text()}` must come before `{before.text()}`: the order is that of the forward op, then the gradients"
+            )
 
 
 def _read_inputs(
@@ -81,7 +83,7 @@ def _read_inputs(
     flagged = {
         flag: {item.choice(among, kind) for item in fields[flag].unique_items()}
         for flag, among, kind in (
-            ("shape_only", [item.text() for item in items], "among `inputs`"),
+            ("shape_only", [i.text() for i in items if i.text() in saved], "a saved tensor"),
             ("optional", list(incoming), "the gradient of an output"),
         )
         if flag in fields
@@ -95,8 +97,7 @@ def _read_inputs(
         if origin.in_place and not tensor.shape_only:
             item.fail(f"`{name}` is overwritten by the forward op, so it cannot be saved")
         op.inputs.append(tensor)
-    for order in ([t.name for t in forward.inputs], [t.name for t in forward.outputs], [*incoming]):
-        _check_order(items, order)
+    _check_order(items, [*saved, *incoming])
     if not any(tensor.gradient_of for tensor in op.inputs):
         fields["inputs"].fail(f"expected the gradient of an output: {', '.join(incoming)}")
 
@@ -120,7 +121,7 @@ def _read_outputs(
     for key, tolerance in fields["tolerance"].pairs() if "tolerance" in fields else ():
         read_tolerance(find(key, op.outputs, "an output"), tolerance)
     for key, alias in fields["may_alias"].pairs() if "may_alias" in fields else ():
-        find(key, op.outputs, "an output").may_alias = find(alias, op.inputs, "an input")
+        read_alias(op, find(key, op.outputs, "an output"), alias)
 
 
 def _dtype_root(param: Tensor | Attr) -> Tensor | Attr:

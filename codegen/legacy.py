@@ -33,6 +33,8 @@ def read_legacy(op: Op, value: Value) -> None:
 
 def _unused(op: Op, value: Value) -> str:
     name = value.text()
+    if name == "threads":
+        value.fail("`threads` is an argument of every by-name call")
     for param in op.params:
         if name in (param.name, param.legacy):
             value.fail(f"duplicate `{name}`: it already means `{param.name}`")

@@ -12,15 +12,20 @@ _C_WORDS = """
     explicit export extern float friend goto inline int linux long namespace new operator private
     protected public register restrict short signed sizeof static struct switch template this throw
     typedef typename union unix unsigned using virtual void volatile
+    INFINITY NAN NULL bitand bitor compl concept constexpr decltype false mutable noexcept nullptr
+    requires true typeid typeof xor
 """
 _RESERVED = {*_C_WORDS.split(), *keyword.kwlist}
 
 # Fields of every argument struct, and keywords of the Python functions.
 RESERVED_PARAMS = {"size", "threads", "output_mask", "return_saved"}
 
-# opw_<name> or opwright.<name> means something else.
+# opw_<name>, ow_<name> or opwright.<name> means something else.
 RESERVED_OPS = {
     *("arg", "call", "device", "dtype", "exec", "hf", "isa", "kind", "nn", "op", "plan"),
+    *("abs", "args", "cpu", "dim", "get", "max", "min", "param", "read", "set", "text", "write"),
+    *("batch", "cache", "fail", "matrix", "now", "parallel", "team", "tier", "tokens", "work"),
+    *("get_num_threads", "last_error", "packed_size", "set_num_threads"),
     *("reference", "shape", "status", "tensor", "testing", "value", "version", "view"),
 }
 

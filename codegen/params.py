@@ -65,9 +65,13 @@ def read_attr(op: Op, key: Value, entry: Value) -> Attr:
         attr.choices = _dtype_list(fields["choices"])
     elif attr.type == "string":
         attr.choices = tuple(item.text() for item in fields["choices"].unique_items())
+        if not attr.choices:
+            fields["choices"].fail("expected at least one choice")
     for bound in ("min", "max"):
         if bound in fields:
             setattr(attr, bound, fields[bound].real())
+    if attr.min > attr.max:
+        fields["max"].fail(f"`max` is below `min`, {attr.min:g}")
     if "default" in fields:
         attr.default = _read_default(attr, fields["default"])
     _read_since(attr, fields)
@@ -77,6 +81,8 @@ def read_attr(op: Op, key: Value, entry: Value) -> Attr:
 def _read_since(param: Tensor | Attr, fields: dict[str, Value]) -> None:
     if "since" in fields:
         param.since = fields["since"].integer()
+        if param.since < 1:
+            fields["since"].fail("releases count from 1")
         if param.since > 1 and not param.optional:
             fields["since"].fail(f"`{param.name}` is added later, so it must be optional")
 
@@ -142,6 +148,14 @@ def _read_sample(value: Value) -> tuple[float, float]:
     return bounds[0], bounds[1]
 
 
+def read_alias(op: Op, tensor: Tensor, value: Value) -> None:
+    def rules(of: Tensor) -> tuple[object, object]:
+        return of.dtypes, rules(of.shape_like)[1] if of.shape_like else of.pattern
+
+    twins = [given for given in op.inputs if rules(given) == rules(tensor)]
+    tensor.may_alias = find(value, twins, "an input of the same dtype and shape")
+
+
 def read_tolerance(tensor: Tensor, value: Value) -> None:
     share, *roundings = (value.items() or [value]) if value.is_list else [value]
     if share.real() < 0 or len(roundings) > 1:
@@ -164,7 +178,7 @@ def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
     tensor.optional |= tensor.intermediate
     tensor.packed_by = fields.get("packed_by")
     if "may_alias" in fields:
-        tensor.may_alias = find(fields["may_alias"], op.inputs, "an input")
+        read_alias(op, tensor, fields["may_alias"])
     if "tolerance" in fields:
         read_tolerance(tensor, fields["tolerance"])
     if "sample" in fields and not fields["sample"].is_list:

@@ -27,6 +27,8 @@ def read_shared_fields(op: Op, fields: dict[str, Value]) -> None:
     if "limits" in fields:
         for key, limit in fields["limits"].pairs():
             op.limits[key.choice(op.symbols, "a symbol of the shapes")] = limit.integer()
+            if limit.integer() < 0:
+                limit.fail("a size is never negative")
     if "cost" in fields:
         cost = fields["cost"].fields(("operations",), ("unit",))
         op.operations = _c_expression(op, cost["operations"])
@@ -44,7 +46,7 @@ def _c_expression(op: Op, value: Value) -> str:
 
     def translate(node: ast.expr) -> str:
         match node:
-            case ast.Constant(int() | float() as number):
+            case ast.Constant(int() | float() as number) if number < 2**63:
                 return repr(float(number))
             case ast.Name(name) if name in known:
                 return f"(double)op.{name}"

@@ -90,7 +90,7 @@ class Op:
     infer: str | None = None
     check: str | None = None
     unit: str = "none"
-    operations: str = "0"  # a C expression
+    operations: str | None = None  # a C expression
     bench: Bench | None = None
     legacy: Value | None = None
     ignored_attrs: list[str] = field(default_factory=list)

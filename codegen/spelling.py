@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import textwrap
 from collections.abc import Callable, Sequence
@@ -96,7 +97,7 @@ def c_pattern(tensor: Tensor, op: Op) -> str:
     axes = [rule(axis) for axis in pattern if axis != BATCH]
     rules = f"(const ow_axis_rule[]){{{', '.join(axes)}}}" if axes else "NULL"
     has_batch = str(BATCH in pattern).lower()
-    return f"&(const ow_pattern){{{c_string(shape(tensor))}, {has_batch}, {len(axes)}, {rules}}}"
+    return f"&(const ow_pattern){{{c_string(_pattern_text(tensor))}, {has_batch}, {len(axes)}, {rules}}}"
 
 
 def struct_order(op: Op) -> list[Tensor | Attr]:
@@ -110,7 +111,7 @@ def struct_order(op: Op) -> list[Tensor | Attr]:
 def py_default(param: Tensor | Attr) -> str:
     if isinstance(param, Tensor):
         return "None"
-    return f'"{param.default}"' if isinstance(param.default, str) else repr(param.default)
+    return json.dumps(param.default) if isinstance(param.default, str) else repr(param.default)
 
 
 def takes_out(op: Op) -> bool:
@@ -146,21 +147,18 @@ def py_parameters(op: Op, wrap_dtype: str = "{}") -> list[str]:
     return _parameters(op, spell, "out=None", "output_mask=None", "return_saved=False")
 
 
-def py_typed_parameters(op: Op, first_type: str, saved: str) -> list[str]:
-    """`first_type` is that of the first input, which decides the type of the results."""
-
+def py_typed_parameters(op: Op, tensor_type: str, saved: str) -> list[str]:
     def spell(param: Tensor | Attr) -> str:
         if isinstance(param, Tensor):
-            kind = first_type if param is op.inputs[0] else "_Tensor"
-            kind += " | None" * param.optional
+            kind = tensor_type + " | None" * param.optional
         elif param.type == "string":
-            kind = f"Literal[{', '.join(map(c_string, param.choices))}]"
+            kind = f"Literal[{', '.join(map(json.dumps, param.choices))}]"
         else:
             kind = "_DType" if param.type == "dtype" else param.type
         return f"{param.name}: {kind}" + f" = {py_default(param)}" * param.optional
 
-    mask = "output_mask: Sequence[bool] | None = None"
-    return _parameters(op, spell, "out: _Tensor | None = None", mask, f"return_saved: {saved}")
+    out, mask = f"out: {tensor_type} | None = None", "output_mask: Sequence[bool] | None = None"
+    return _parameters(op, spell, out, mask, f"return_saved: {saved}")
 
 
 def py_result_type(op: Op, kind: str) -> str:
@@ -199,10 +197,16 @@ def shape(tensor: Tensor) -> str:
         return f"like {tensor.shape_like.name}"
     if tensor.pattern is None:
         return "as described"
-    return f"[{', '.join(map(str, tensor.pattern))}]"
+    return "[bytes]" if tensor.packed_only else _pattern_text(tensor)
+
+
+def _pattern_text(tensor: Tensor) -> str:
+    return f"[{', '.join(map(str, tensor.pattern or ()))}]"
 
 
 def dtype(tensor: Tensor) -> str:
+    if tensor.packed_only:
+        return "uint8"
     return f"like {tensor.dtype_like.name}" if tensor.dtype_like else one_of(tensor.dtypes)
 
 

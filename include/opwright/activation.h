@@ -5,7 +5,7 @@
  *   opw_<op>_defaults   arguments with no tensors and the default attributes
  *   opw_<op>            checks, plans and runs
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
- *   opw_<op>_plan       checks and chooses once; reads no data
+ *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_ACTIVATION_H

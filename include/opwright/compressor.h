@@ -5,7 +5,7 @@
  *   opw_<op>_defaults   arguments with no tensors and the default attributes
  *   opw_<op>            checks, plans and runs
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
- *   opw_<op>_plan       checks and chooses once; reads no data
+ *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_COMPRESSOR_H
@@ -127,12 +127,6 @@ typedef struct opw_compressor_grad_args {
     const opw_tensor *wkv;
     /* like x, shape [C, H]. The gate projection. */
     const opw_tensor *wgate;
-    /* like x, shape as described. The gradient of `cmp_kv`. */
-    const opw_tensor *d_cmp_kv;
-    /* float32, shape as described. [rows..., N, D]: each slot's weight. */
-    const opw_tensor *softmax_score;
-    /* float32, shape as described. [rows..., N, D]: each slot's V. */
-    const opw_tensor *kv;
     /* int32 or int64, shape [edges]. Where each sequence of a packed `x` starts, then T.
      * Optional. */
     const opw_tensor *cu_seqlens;
@@ -142,6 +136,12 @@ typedef struct opw_compressor_grad_args {
     /* int32 or int64, shape [B]. The position of each sequence's first token; by default 0.
      * Optional. */
     const opw_tensor *start_pos;
+    /* float32, shape as described. [rows..., N, D]: each slot's weight. */
+    const opw_tensor *softmax_score;
+    /* float32, shape as described. [rows..., N, D]: each slot's V. */
+    const opw_tensor *kv;
+    /* like x, shape as described. The gradient of `cmp_kv`. */
+    const opw_tensor *d_cmp_kv;
     /* like x. The gradient of `x`. Optional. */
     const opw_tensor *d_x;
     /* like wkv. The gradient of `wkv`. Optional. */

@@ -11,7 +11,7 @@
 #define OPW_VERSION_MINOR 1
 #define OPW_VERSION_PATCH 0
 
-#if defined(__GNUC__) && !defined(OPW_STATIC)
+#if defined(__GNUC__)
 #define OPW_API __attribute__((visibility("default")))
 #else
 #define OPW_API

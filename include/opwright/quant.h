@@ -5,7 +5,7 @@
  *   opw_<op>_defaults   arguments with no tensors and the default attributes
  *   opw_<op>            checks, plans and runs
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
- *   opw_<op>_plan       checks and chooses once; reads no data
+ *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_QUANT_H
@@ -203,8 +203,8 @@ OPW_API opw_status opw_pack_reference(const opw_pack_args *args);
 typedef struct opw_unpack_args {
     size_t size;
     int64_t threads; /* 0: opw_get_num_threads() */
-    /* int8, shape [k, n]. Packed weights. Shape inference reads their header, so it needs their
-     * data. Must be the result of `pack`. */
+    /* uint8, shape [bytes]. Packed weights. Shape inference reads their header, so it needs
+     * their data. Must be the result of `pack`. */
     const opw_tensor *packed;
     /* int8, shape [k, n]. The weights. */
     const opw_tensor *b;

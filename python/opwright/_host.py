@@ -32,7 +32,7 @@ class DefaultDType(str):
 def dtype_name(dtype: Any) -> str:
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
-    return str(np.dtype(dtype))
+    return np.dtype(dtype).name
 
 
 @functools.cache

@@ -218,7 +218,7 @@ def compressor_grad(
         d_ape: float32, shape [cmp_ratio, C]. The gradient of `ape`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        3, x, wkv, wgate, d_cmp_kv, softmax_score, kv, cu_seqlens, seqused, start_pos, cmp_ratio, coff, None, output_mask
+        3, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 
@@ -442,7 +442,7 @@ def unpack(
     """Recovers the weights that `pack` was given.
 
     Args:
-        packed: int8, shape [k, n]. Packed weights. Shape inference reads their header, so it
+        packed: uint8, shape [bytes]. Packed weights. Shape inference reads their header, so it
             needs their data. Must be the result of `pack`.
         out: Where to write the result, instead of a new array.
 

@@ -88,7 +88,7 @@ def compressor_grad(
 ):
     """The reference of `opwright.compressor_grad`."""
     return _host.reference(
-        3, x, wkv, wgate, d_cmp_kv, softmax_score, kv, cu_seqlens, seqused, start_pos, cmp_ratio, coff, None, output_mask
+        3, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 

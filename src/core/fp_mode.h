@@ -10,15 +10,20 @@ typedef uint64_t ow_fp_mode;
 #if defined(__x86_64__)
 
 #define OW_FP_DEFAULT ((ow_fp_mode)0x1f80)
+#define OW_FP_FLAGS 0x3fu /* the exceptions that have occurred are no part of the mode */
 
-static inline ow_fp_mode ow_fp_mode_get(void) {
+static inline uint32_t ow_mxcsr(void) {
     uint32_t mxcsr;
     __asm__ volatile("stmxcsr %0" : "=m"(mxcsr));
-    return mxcsr & ~0x3fu; /* less the exception flags */
+    return mxcsr;
+}
+
+static inline ow_fp_mode ow_fp_mode_get(void) {
+    return ow_mxcsr() & ~OW_FP_FLAGS;
 }
 
 static inline void ow_fp_mode_write(ow_fp_mode mode) {
-    const uint32_t mxcsr = (uint32_t)mode;
+    const uint32_t mxcsr = (uint32_t)mode | (ow_mxcsr() & OW_FP_FLAGS);
     __asm__ volatile("ldmxcsr %0" : : "m"(mxcsr) : "memory");
 }
 

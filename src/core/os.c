@@ -1,5 +1,7 @@
 #include "core/os.h"
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <time.h>
 #ifdef __linux__
 #include <sys/mman.h>
@@ -22,4 +24,18 @@ void ow_advise_huge_pages(void *data, int64_t bytes) {
     (void)data;
     (void)bytes;
 #endif
+}
+
+/* Linux has a flag for it in the ninth field of /proc/self/stat. The second may hold blanks. */
+bool ow_was_forked(void) {
+    enum { FORKED_WITHOUT_EXEC = 0x40 };
+    char line[256] = {0};
+    FILE *file = fopen("/proc/self/stat", "r");
+    if (!file)
+        return false;
+    const char *field = fread(line, 1, sizeof line - 1, file) ? strrchr(line, ')') : NULL;
+    fclose(file);
+    for (int number = 2; field && number < 9; number++)
+        field = strchr(field + 1, ' ');
+    return field && strtoul(field, NULL, 10) & FORKED_WITHOUT_EXEC;
 }

@@ -7,6 +7,7 @@
 #endif
 
 #include "core/fp_mode.h"
+#include "core/os.h"
 #include "core/status.h"
 
 /* ---- The thread count ---- */
@@ -23,6 +24,7 @@ static void note_fork(void) {
 }
 
 __attribute__((constructor)) static void watch_forks(void) {
+    is_forked_child = ow_was_forked(); /* before the library was loaded */
     pthread_atfork(NULL, NULL, note_fork);
 }
 

@@ -103,12 +103,13 @@ static double estimate_cycles(const ow_i8_tiling *tiling, int64_t row_blocks) {
 }
 
 static void choose_row_blocks(ow_i8_tiling *tiling, const ow_cpu *cpu) {
+    enum { MOST_BLOCK_BYTES = 3 << 20 };
     const int64_t m = tiling->problem.m;
     /* A block need not fit L2: it is read slowly enough to stream from L3. Taller blocks read B
      * less often, which counts for more when B is repacked each time. */
     const int64_t least = tiling->problem.b_layout == OW_I8_PACKED ? 192 : 512;
     const int64_t most = ow_min(ow_max(cpu->l2_bytes / 2 / tiling->a_stride, least), 512);
-    const int64_t fewest = ow_ceil_div(m, most);
+    const int64_t fewest = ow_ceil_div(m, ow_min(most, MOST_BLOCK_BYTES / tiling->a_stride));
     tiling->row_blocks = fewest;
     double best = estimate_cycles(tiling, fewest);
     for (int64_t blocks = fewest + 1; blocks < fewest + tiling->threads && blocks <= m; blocks++) {

@@ -1,6 +1,7 @@
 #include <sys/mman.h>
 
 #include "core/half.h"
+#include "core/os.h"
 #include "harness/differential.h"
 #include "harness/testing.h"
 
@@ -155,6 +156,39 @@ TEST(offsets_pass_two_to_the_32) {
     munmap(memory, (size_t)far + 4096);
 }
 
+TEST(tensors_pass_two_to_the_31_elements) {
+    enum { ROWS = (1 << 19) + 1, K = 4096 };
+    static float x[K] = {[K - 1] = -254}, scale[ROWS];
+    int8_t *q = malloc((size_t)ROWS * K);
+    assert_non_null(q);
+    ow_advise_huge_pages(q, (int64_t)ROWS * K);
+    opw_quantize_per_token_args args = opw_quantize_per_token_defaults();
+    args.x = with_strides(TENSOR(x, OPW_FLOAT32, ROWS, K), DIMS(0, 1));
+    args.q = TENSOR(q, OPW_INT8, ROWS, K);
+    args.scale = TENSOR(scale, OPW_FLOAT32, ROWS);
+    assert_ok(opw_quantize_per_token(&args));
+    assert_true(q[(size_t)ROWS * K - 1] == -127 && scale[ROWS - 1] == 2);
+    free(q);
+}
+
+/* CPUs differ in the NaN that 0 * infinity gives, and in which payload survives. */
+TEST(every_nan_has_the_same_bits) {
+    int8_t zero = 0, q;
+    float odd = ow_f32_from_bits(0xffc12345), out[3];
+    const opw_tensor *one = TENSOR(&zero, OPW_INT8, 1, 1);
+    opw_quantize_per_token_args args = opw_quantize_per_token_defaults();
+    args.x = TENSOR(&odd, OPW_FLOAT32, 1, 1);
+    args.q = TENSOR(&q, OPW_INT8, 1, 1);
+    args.scale = TENSOR(&out[2], OPW_FLOAT32, 1);
+    for (const ow_tier *tier = NULL; next_tier(&tier);) {
+        assert_ok(multiply(one, one, 1, INFINITY, TENSOR(&out[0], OPW_FLOAT32, 1, 1)));
+        assert_ok(multiply(one, one, odd, 1, TENSOR(&out[1], OPW_FLOAT32, 1, 1)));
+        assert_ok(opw_quantize_per_token(&args));
+        for (int i = 0; i < OW_COUNT(out); i++)
+            assert_int_equal(ow_f32_bits(out[i]), OW_F32_NAN);
+    }
+}
+
 TEST(quantizing_rounds_to_even_and_keeps_rows_apart) {
     float x[2][3][4] = {{{127, 0.5f, 1.5f, -2.5f}, {0, -0.0f, 0, 0}, {1, NAN, 2, 3}},
                         {{1, -INFINITY, 2, 3}, {0x1p-140f, -0x1p-142f, 0, 0}, {-254, 2, 3, 5}}};
@@ -218,7 +252,7 @@ TEST(bad_packed_weights_are_refused) {
         OPW_ERROR_ARGUMENT, "stride 1");
     assert_memory_equal(out, ((float[]){5, 5, 5}), sizeof out);
     assert_refused(opw_packed_size(131072, 1, &size), OPW_ERROR_ARGUMENT, "at most 131071");
-    assert_refused(opw_packed_size(4, -1, &size), OPW_ERROR_ARGUMENT, "negative");
+    assert_refused(opw_packed_size(4, -1, &size), OPW_ERROR_ARGUMENT, "packed_size: k and n");
     test_free(packed.data);
 }
 
@@ -247,12 +281,15 @@ TEST(weights_packed_for_another_tier_are_refused) {
 
 /* ---- Plans ---- */
 
-TEST(the_workspace_does_not_grow_with_m_or_n) {
-    for (const ow_tier *tier = NULL; next_tier(&tier);) {
-        const opw_plan small = plan_of("quant_matmul 2048 2048 1024 0 0 threads=2");
-        const opw_plan large = plan_of("quant_matmul 1048576 1048576 1024 0 0 threads=2");
-        assert_in_range(opw_plan_workspace_size(&large), 1, opw_plan_workspace_size(&small));
-    }
+TEST(the_workspace_is_bounded_for_each_thread) {
+    static const char *const lines[] = {"quant_matmul 1048576 1048576 1024 0 0 threads=2",
+                                        "quant_matmul 2048 14336 14336 0 1 threads=64",
+                                        "quant_linear 512 65536 131071 0 threads=64"};
+    for (const ow_tier *tier = NULL; next_tier(&tier);)
+        for (int i = 0; i < OW_COUNT(lines); i++) {
+            const opw_plan plan = plan_of(lines[i]);
+            assert_in_range(opw_plan_workspace_size(&plan), 1, (size_t)plan.threads * (5 << 20));
+        }
 }
 
 TEST(shape_and_layout_choose_the_kernel) {
@@ -278,12 +315,14 @@ int main(void) {
         cmocka_unit_test(the_channel_scale_comes_first),
         cmocka_unit_test(the_stride_of_an_axis_of_one_is_not_trusted),
         cmocka_unit_test(offsets_pass_two_to_the_32),
+        cmocka_unit_test(tensors_pass_two_to_the_31_elements),
+        cmocka_unit_test(every_nan_has_the_same_bits),
         cmocka_unit_test(quantizing_rounds_to_even_and_keeps_rows_apart),
         cmocka_unit_test(there_is_a_scale_per_row_of_the_last_axis),
         cmocka_unit_test(a_row_of_zeros_gives_the_bias_and_nan_spoils_its_own_row),
         cmocka_unit_test(bad_packed_weights_are_refused),
         cmocka_unit_test(weights_packed_for_another_tier_are_refused),
-        cmocka_unit_test(the_workspace_does_not_grow_with_m_or_n),
+        cmocka_unit_test(the_workspace_is_bounded_for_each_thread),
         cmocka_unit_test(shape_and_layout_choose_the_kernel),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -62,8 +62,11 @@ TEST(the_count_is_the_calls_then_the_set_one_then_the_hosts) {
 
 static void own_pool(void *pool, int count, void (*body)(void *, int), void *context) {
     *(int *)pool = count;
+    fesetround(FE_DOWNWARD); /* a pool's threads have modes of their own */
     for (int i = 0; i < count; i++)
         body(context, i);
+    assert_int_equal(fegetround(), FE_DOWNWARD);
+    fesetround(FE_TONEAREST);
 }
 
 /* How many workers a caller's pool is asked for. */
@@ -93,7 +96,7 @@ static int workers_for(const char *line, int exec_threads, size_t workspace_fact
 }
 
 TEST(a_callers_pool_gets_the_work_that_is_worth_it) {
-    assert_int_equal(workers_for("quant_matmul 64 512 512 0 1 threads=4", 0, 1), 4);
+    assert_int_equal(workers_for("quant_matmul 64 512 512 0 1 threads=4 out=float32", 0, 1), 4);
     assert_int_equal(workers_for("quant_matmul 64 512 512 0 1 threads=4", 2, 1), 2);
     assert_int_equal(workers_for("quant_matmul 64 512 512 0 1 threads=2", 8, 1), 2);
     assert_int_equal(workers_for("quant_matmul 64 512 512 0 1 threads=2", 8, 4), 8);

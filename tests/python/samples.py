@@ -53,6 +53,34 @@ def prelu_grad(size):
     yield x, torch.randn(size), torch.randn_like(x), "NLC", "channel"
 
 
+def _indices(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def compressor(size):
+    weights, ape = (_grad(12, size), _grad(12, size)), _grad(4, 12)
+    yield _grad(2, 3 * size, size), *weights, None, ape, 4, None, None, None, None, 2
+    cache, starts = torch.randn(3, 8, 24), _indices(5, 0)
+    edges = _indices(0, size, 3 * size)
+    yield _grad(3 * size, size), *weights, cache, None, 4, _indices(2, 0), edges, None, starts, 2, 3
+
+
+def compressor_grad(size):
+    x, wkv, wgate = (t.detach() for t in next(compressor(size))[:3])
+    out, *saved = opw.compressor(x, wkv, wgate, return_saved=True)
+    yield x, wkv, wgate, torch.randn_like(out), *saved
+
+
+def rmsnorm_rope(size):
+    angles = torch.randn(size, 3)
+    yield _grad(2, size, 2 * size), _grad(2 * size), angles.cos(), angles.sin()
+
+
+def rmsnorm_rope_grad(size):
+    x, weight, cos, sin = (t.detach() for t in next(rmsnorm_rope(size)))
+    yield x, weight, cos, sin, torch.randn_like(x)
+
+
 def of(op, size=5):
     """Arguments in the order of torch.ops.opwright.<op>; equal for equal sizes."""
     torch.manual_seed(size)

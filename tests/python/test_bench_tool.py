@@ -48,7 +48,8 @@ def test_verbose_lines_replay():
     ).stderr
     calls = [line.removeprefix("opwright: ").split(" threads=")[0] for line in log.splitlines()]
     assert len(calls) == 4
-    assert [result["call"] for result in results("--batch", "-", input=log)] == calls
+    assert [result["call"] for result in results("--batch", "-", input="hello\n" + log)] == calls
+    assert len(results("--batch", "-", input=log, env={"OPWRIGHT_MAX_ISA": "portable"})) == 4
     (one,) = results("--threads", 1, "--replay", "12:00 " + log.splitlines()[1])
     assert (one["call"], one["threads"]) == (calls[1], 1)
 
@@ -84,6 +85,10 @@ def test_batch_files_as_people_save_them(tmp_path):
         ("quant_matmul 1 1 1 0 0 out_dtype=int8", "must be float32, bfloat16 or float16"),
         ("quant_matmul 1 1 1 0 0 a=int8[1", "expected a="),
         ("quant_matmul 1 1 1 0 0 c=1", "nothing is called `c`"),
+        ("quant_matmul 4 4 4 0 0 a=:[8]", "2 axes but 1 strides"),
+        ("quant_matmul 4 4 4 0 0 out=:[0,1]", "overlap"),
+        ("quant_matmul 4 4 4 0 0 b=uint8[4,4]", "must be int8"),
+        ("pack 4 4 0 k=9", "k is given twice"),
         ("--threads 0", "from 1 to 256"),
         ("--threads", "a value must follow"),
         ("--fast", "no such option"),

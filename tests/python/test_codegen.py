@@ -63,7 +63,7 @@ MISTAKES = [
     ("shape: [h], ", "", 7, "has no `shape`"),
     ("t * h", "t * n", 15, "cannot count with `n`"),
     ("[t, h], cases: [4", "[t, n], cases: [4", 16, "not a size or layout"),
-    ("op: route_grad", "op: route_back", 21, "ends in `_grad`"),
+    ("op: route_grad", "op: route_back", 21, "must be called `route_grad`"),
     ("[x, weight, out_grad]", "[x, bias, out_grad]", 23, "`bias` is not a tensor of the forward"),
     ("[x, weight, out_grad]", "[weight, x, out_grad]", 23, "`x` must come before `weight`"),
     ("[x, weight, out_grad]", "[x, weight]", 23, "expected the gradient of an output"),
@@ -71,6 +71,13 @@ MISTAKES = [
     ("[x_grad, weight_grad]", "[weight_grad, x_grad]", 25, "must come before"),
     ("[x_grad, weight_grad]", "[ids_grad]", 25, "expected x_grad or weight_grad"),
     ("attrs: [count]", "attrs: [size]", 24, "not an attribute of the forward op"),
+    ("[x, weight, out_grad]", "[out_grad, x]", 23, "`x` must come before `out_grad`"),
+    ("attrs: [count]", "attrs: [count]\n      shape_only: [out_grad]", 25, "not a saved tensor"),
+    ("attrs: [count]", "gradient_names: {out: x}", 24, "duplicate `x`"),
+    ("min: 1,", "min: 1, max: 0,", 10, "below `min`"),
+    ("[all, one]", "[]", 11, "at least one choice"),
+    ("doc: Scores.", "may_alias: x, doc: Scores.", 13, "same dtype and shape"),
+    ("{ids: GateIdx}", "{ids: threads}", 19, "every by-name call"),
     ("attrs: [count]", "attrs: []", 21, "needs the attribute `count`"),
     ("doc: Weights.", "in_place: true, doc: Weights.", 23, "cannot be saved"),
     ("    data_type: x", "    signature: [count, x]\n    data_type: x", 14, "cannot follow"),
@@ -109,10 +116,26 @@ def test_stale_and_orphaned_files_are_found(tmp_path, capsys):
     assert [main([*root, "--check"]), main(root), main([*root, "--check"])] == [1, 0, 0]
     capsys.readouterr()
     declare(tmp_path, GOOD[: GOOD.index("    backward:")])
+    assert main(root) == 1
+    assert "signatures.txt:4: the op `route_grad` is no longer" in capsys.readouterr().err
+    (tmp_path / "src/ops/demo/signatures.txt").unlink()
     assert main([*root, "--check"]) == 1
     assert "docs/ops/route_grad.md is stale" in capsys.readouterr().err
     assert main(root) == 0
     assert not (tmp_path / "docs/ops/route_grad.md").exists()
+
+
+def test_a_signature_may_grow_but_not_change(tmp_path, capsys):
+    root = ["--root", str(tmp_path)]
+    declare(tmp_path, GOOD)
+    assert main(root) == 0
+    added = "    attrs:\n      new: {type: bool, default: false, %s doc: New.}\n"
+    for text in (GOOD.replace("default: 1, ", ""), GOOD.replace("    attrs:\n", added % "")):
+        declare(tmp_path, text)
+        assert main(root) == 1
+        assert "ops.yaml:3: this changes" in capsys.readouterr().err
+    declare(tmp_path, GOOD.replace("    attrs:\n", added % "since: 2,"))
+    assert main(root) == 0
 
 
 def test_the_projects_generated_files_are_current():

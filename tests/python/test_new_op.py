@@ -87,5 +87,11 @@ def test_mutation_intermediates_and_inferred_shapes_reach_python(project):
         x = torch.randn(4, dtype=torch.float64, requires_grad=True)
         assert torch.autograd.gradcheck(opw.grow, x)
         torch.library.opcheck(torch.ops.opwright.grow.default, (x,))
+        torch.vmap(opw.grow)(x[None]).sum().backward()
+        assert torch.allclose(x.grad, x.exp())
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.functional.hessian(lambda x: opw.grow(x).sum(), x)
+        with pytest.raises(RuntimeError, match="no gradient through `kept`"):
+            opw.grow(x, return_saved=True)[1].sum().backward()
         """,
     )

@@ -175,3 +175,23 @@ def test_converting_the_layer_keeps_its_scales(layer):
     layer.to(torch.bfloat16)
     assert_identical(layer.weight_scale, scale)
     assert layer.bias.dtype == layer(torch.randn(256, dtype=torch.bfloat16)).dtype == torch.bfloat16
+
+
+def test_the_layer_copes_with_what_modules_go_through(layer):
+    other, x = opw.nn.QuantLinear.from_float(torch.nn.Linear(256, 128)), torch.randn(2, 256)
+    layer.compile(backend="eager")
+    twin = copy.deepcopy(layer)
+    assert [name for name, _ in twin.named_buffers()] == [name for name, _ in layer.named_buffers()]
+    with torch.inference_mode():
+        twin.load_state_dict(other.state_dict())
+    assert_identical(twin(x.requires_grad_()), other(x))
+
+    empty = opw.nn.QuantLinear(256, 128, device="meta").to_empty(device="cpu")
+    assert not empty.state_dict()["weight"].any()
+    empty.register_load_state_dict_pre_hook(
+        lambda _, state, *__: state.update(weight=state.pop("w"))
+    )
+    state = other.state_dict()
+    state["w"] = state.pop("weight")
+    empty.load_state_dict(state)
+    assert_identical(empty(x), other(x))

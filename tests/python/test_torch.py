@@ -69,7 +69,7 @@ def test_a_model_compiles_with_inductor():
 
 def test_compiled_code_takes_out_and_sizes_from_data():
     def function(a, packed, a_scale, b_scale, out):
-        return opw.quant_matmul(a, opw.unpack(packed), a_scale, b_scale, out=out)
+        return opw.quant_matmul(a, opw.unpack(packed), a_scale, b_scale, None, np.float32, out=out)
 
     arguments = codes(3, 9), opw.pack(codes(9, 5)), torch.rand(3), torch.rand(5)
     out = torch.zeros(3, 5)
@@ -122,6 +122,10 @@ def test_gradients_that_do_not_exist_raise():
         scale.backward()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         opw.prelu(forward_ad.make_dual(torch.ones(3), torch.ones(3)), torch.ones(1))
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: torch.ops.opwright.prelu(x, torch.ones(1)), (x,), (x,))
+    with pytest.raises(NotImplementedError, match=r"torch\.func\.grad"):
+        torch.func.grad(lambda x: opw.prelu(x, torch.ones(1)).sum())(x)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
@@ -190,14 +194,17 @@ def test_tracers_subclasses_and_vmap_see_the_op():
     with torch.device("meta"):
         assert_identical(opw.prelu(x, alpha), want)
     assert_identical(opw.prelu(x.numpy(), alpha), want)
-    assert opw.prelu(x.clone().requires_grad_(), np.float32([1])).grad_fn
+    for slope in (np.float32(1), np.float32([1, 2])[:0:-1], memoryview(np.float32([1]))):
+        assert opw.prelu(x.clone().requires_grad_(), slope).grad_fn
+    with pytest.raises(ValueError, match="read-only"):
+        opw.prelu(x[0].as_subclass(Tagged), alpha, out=np.frombuffer(bytes(12), np.float32))
 
 
 @pytest.mark.parametrize("order", ["torch, opwright", "opwright, torch"])
 def test_threads_in_either_import_order(order):
     done = run_python(
         f"""
-        import {order}, os
+        import {order}, glob, os, threading
         x, alpha = torch.randn(1 << 22), torch.ones(1)
         torch.set_num_threads(4)
         x.exp()
@@ -205,18 +212,35 @@ def test_threads_in_either_import_order(order):
         torch.ops.opwright.prelu(x, alpha)
         assert len(os.listdir("/proc/self/task")) == before
         maps = {{line.split()[-1] for line in open("/proc/self/maps")}}
-        assert sum("omp" in path.rpartition("/")[2] and ".so" in path for path in maps) == 1
+        (runtime,) = [path for path in maps if "omp" in os.path.basename(path) and ".so" in path]
+        bundled = glob.glob(os.path.dirname(torch.__file__) + "/lib/libgomp*")
+        assert not bundled or os.path.samefile(runtime, bundled[0])
         opwright.set_num_threads(3)
         opwright.prelu(x, alpha)
         assert opwright.get_num_threads() == 3
         opwright.set_num_threads(0)
-        torch.set_num_threads(1)
-        opwright.prelu(x, alpha)
+        torch.set_num_threads(5)
+        # OpenMP's count for a new thread is not torch's.
+        threading.Thread(target=opwright.prelu, args=(x, alpha), kwargs={{"out": x}}).start()
         """,
         env={"OPWRIGHT_VERBOSE": "1"},
     )
     counts = [word for word in done.stderr.split() if word.startswith("threads=")]
-    assert counts == ["threads=4", "threads=3", "threads=1"]
+    assert counts == ["threads=4", "threads=3", "threads=5"]
+
+
+def test_a_child_that_imports_after_the_fork_does_not_hang():
+    run_python("""
+        import os, signal, numpy as np, torch
+        torch.set_num_threads(2)
+        torch.ones(1 << 22).exp()
+        if os.fork() == 0:
+            signal.alarm(60)
+            import opwright
+            opwright.prelu(np.ones(1 << 22), np.ones(1))
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """)
 
 
 def test_a_torch_without_the_exchange_api_works():

@@ -150,7 +150,9 @@ static opw_status run(report *out, options *given, int argc, char **argv) {
 int main(int argc, char **argv) {
     options given = {.seed = 1};
     report out = {0};
-    const opw_status status = run(&out, &given, argc, argv);
+    opw_status status = run(&out, &given, argc, argv);
+    if (status == OPW_OK && (fflush(stdout) || ferror(stdout)))
+        status = ow_fail(OPW_ERROR_ARGUMENT, "standard output", "the report could not be written");
     if (status != OPW_OK)
         fprintf(stderr, "opwright-bench: %s\n", opw_last_error());
     queue_destroy(&given.problems);

@@ -5,12 +5,13 @@
 #include <stdlib.h>
 
 #include "core/status.h"
-#include "problem/problem.h"
+#include "problem/instance.h"
 #include "problem/words.h"
 
 opw_status queue_add_line(queue *list, const char *line) {
     problem parsed;
     OW_TRY(problem_parse(&parsed, line));
+    OW_TRY(instance_check(&parsed));
     line = problem_line_start(line);
     char *tidy = malloc(strlen(line) + 1);
     char **lines = tidy ? realloc(list->lines, (list->count + 1) * sizeof *lines) : NULL;
@@ -35,45 +36,52 @@ opw_status queue_add_op(queue *list, const ow_op *op) {
     return OPW_OK;
 }
 
-static opw_status add_file_line(queue *list, char *line, size_t length) {
+/* If any line comes from OPWRIGHT_VERBOSE, the file is a log and its other lines are not ours. */
+static opw_status add_lines(queue *list, char *text, const char *path) {
     static const char UTF8_MARK[] = "\xef\xbb\xbf";
-    if (strlen(line) != length)
-        return ow_fail(OPW_ERROR_ARGUMENT, "not text", "save the file as UTF-8, not UTF-16");
-    if (strncmp(line, UTF8_MARK, strlen(UTF8_MARK)) == 0)
-        line += strlen(UTF8_MARK);
-    /* A lone carriage return ends a line too. */
-    for (char *rest, *part = strtok_r(line, "\r", &rest); part; part = strtok_r(NULL, "\r", &rest))
-        if (!problem_line_is_blank(part))
-            OW_TRY(queue_add_line(list, part));
-    return OPW_OK;
+    if (strncmp(text, UTF8_MARK, strlen(UTF8_MARK)) == 0)
+        text += strlen(UTF8_MARK);
+    const bool is_log = strstr(text, OW_TRACE_PREFIX " ") && strstr(text, " ms");
+    const size_t before = list->count;
+    for (long number = 1; *text; number++) {
+        char *line = text, *end = text + strcspn(text, "\r\n"), cause[512];
+        text = end + (*end != '\0') + (end[0] == '\r' && end[1] == '\n');
+        *end = '\0';
+        const bool is_foreign = is_log && problem_line_start(line) == line;
+        char name[WORD_SIZE];
+        if (!next_word(&(const char *){line}, name) || (is_foreign && !ow_op_find(name)))
+            continue;
+        const opw_status status = queue_add_line(list, line);
+        snprintf(cause, sizeof cause, "%s", opw_last_error());
+        if (status != OPW_OK)
+            return ow_fail(status, path, "line %ld: %s", number, cause);
+    }
+    return list->count > before ? OPW_OK : ow_fail(OPW_ERROR_ARGUMENT, path, "it lists no problem");
 }
 
-static opw_status add_lines(queue *list, FILE *file, const char *path) {
-    const size_t before = list->count;
-    char *line = NULL, cause[512];
+static opw_status add_stream(queue *list, FILE *file, const char *path) {
+    char *text = NULL;
     size_t size = 0;
-    long number = 0;
-    opw_status status = OPW_OK;
-    for (ssize_t length; status == OPW_OK && (length = getline(&line, &size, file)) >= 0; number++)
-        status = add_file_line(list, line, (size_t)length);
-    const int error = errno;
-    free(line);
-    if (status != OPW_OK) {
-        snprintf(cause, sizeof cause, "%s", opw_last_error());
-        return ow_fail(status, path, "line %ld: %s", number, cause);
-    }
-    if (ferror(file))
-        return ow_fail(OPW_ERROR_ARGUMENT, path, "%s", strerror(error));
-    return list->count > before ? OPW_OK : ow_fail(OPW_ERROR_ARGUMENT, path, "it lists no problem");
+    const ssize_t length = getdelim(&text, &size, '\0', file); /* all of it, if it is text */
+    opw_status status;
+    if (length <= 0)
+        status =
+            ow_fail(OPW_ERROR_ARGUMENT, path, "%s", ferror(file) ? strerror(errno) : "it is empty");
+    else if (text[length - 1] == '\0')
+        status = ow_fail(OPW_ERROR_ARGUMENT, path, "it is not text; save it as UTF-8, not UTF-16");
+    else
+        status = add_lines(list, text, path);
+    free(text);
+    return status;
 }
 
 opw_status queue_add_file(queue *list, const char *path) {
     if (strcmp(path, "-") == 0)
-        return add_lines(list, stdin, "standard input");
+        return add_stream(list, stdin, "standard input");
     FILE *file = fopen(path, "r");
     if (!file)
         return ow_fail(OPW_ERROR_ARGUMENT, path, "%s", strerror(errno));
-    const opw_status status = add_lines(list, file, path);
+    const opw_status status = add_stream(list, file, path);
     fclose(file);
     return status;
 }

@@ -6,6 +6,7 @@
 #include "core/element.h"
 #include "core/half.h"
 #include "core/os.h"
+#include "core/overlap.h"
 #include "core/status.h"
 
 /* ---- The default recipe ---- */
@@ -139,7 +140,7 @@ static opw_status make_tensor(instance *made, int index, bool is_packed) {
 }
 
 /* The system may promise memory that it does not have, and kill us for touching it. */
-static opw_status check_memory(const problem *source) {
+opw_status instance_check(const problem *source) {
     const ow_op *op = source->args.op;
     const double installed = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     double needed = 0;
@@ -148,6 +149,13 @@ static opw_status check_memory(const problem *source) {
         if (source->tensor[i].is_present)
             OW_TRY(measure_span(&source->tensor[i], op->info.name, op->params[i].info.name, &bytes,
                                 &before));
+        ow_view view = {0};
+        const opw_tensor tensor = tensor_spec_describe(&source->tensor[i], NULL);
+        if (bytes && ow_param_is(&op->params[i], OPW_PARAM_OUTPUT | OPW_PARAM_IN_PLACE))
+            OW_TRY(ow_view_init(&view, &tensor, op->info.name, op->params[i].info.name));
+        if (ow_view_overlaps_itself(&view))
+            return ow_fail(OPW_ERROR_ARGUMENT, op->info.name, "the strides of `%s` overlap",
+                           op->params[i].info.name);
         needed += 2 * (double)bytes; /* the reference gets a copy */
     }
     if (needed > 0.8 * installed)
@@ -161,7 +169,7 @@ opw_status instance_create(instance *made, const problem *source, const recipe *
                            bool for_reference) {
     const ow_op *op = source->args.op;
     *made = (instance){.source = source, .made_with = *how, .args = source->args};
-    OW_TRY(check_memory(source));
+    OW_TRY(instance_check(source));
     for (int i = 0; i < ow_tensor_count(op); i++) {
         const bool stays_plain = for_reference && !op->params[i].packed_only;
         if (source->tensor[i].is_present)

@@ -31,6 +31,10 @@ typedef struct instance {
     buffer tensor[OW_MAX_TENSORS];
 } instance;
 
+/* What can be known without allocating: whether it fits in memory, and its strides can be written.
+ */
+opw_status instance_check(const problem *source);
+
 /* Equal problems and recipes give equal bytes, outputs included. With `for_reference`, an input
  * that need not be packed stays plain. Destroy the instance even if this fails. */
 opw_status instance_create(instance *made, const problem *source, const recipe *how,

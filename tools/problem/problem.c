@@ -18,7 +18,8 @@ typedef struct draft {
     int64_t symbol[OW_MAX_SYMBOLS];
     int batch_rank;
     int64_t batch[OPW_MAX_RANK];
-    uint64_t column_major, has_strides, given_attrs; /* a bit per parameter */
+    int stride_count[OW_MAX_TENSORS];
+    uint64_t column_major, given_attrs; /* a bit per parameter */
 } draft;
 
 #define fail(line, ...) ow_fail(OPW_ERROR_ARGUMENT, (line)->op->info.name, __VA_ARGS__)
@@ -139,16 +140,17 @@ static opw_status take_tensor(draft *line, const ow_param *param, const char *te
     spec->is_present = true;
     if (strcmp(text, "auto") == 0)
         return OPW_OK;
-    if (param->packed_by && (strcmp(text, "packed") == 0 || strcmp(word, "uint8") == 0)) {
+    if (param->packed_by &&
+        (strcmp(text, "packed") == 0 || (strcmp(word, "uint8") == 0 && !strchr(text, ',')))) {
         spec->is_packed = true;
         return OPW_OK;
     }
     const char *rest = text + length;
-    int stride_count = -1;
+    int *stride_count = &line->stride_count[index];
     if (*rest == '[')
         rest = parse_dims(rest, &spec->rank, spec->shape);
     if (rest && *rest == ':')
-        rest = parse_dims(rest + 1, &stride_count, spec->strides);
+        rest = parse_dims(rest + 1, stride_count, spec->strides);
     if (rest && *rest == '{')
         rest = parse_values(rest, OW_TRACED_VALUES, &spec->value_count, spec->values);
     if (spec->value_count && spec->rank < 0) {
@@ -157,13 +159,14 @@ static opw_status take_tensor(draft *line, const ow_param *param, const char *te
     }
     if (length)
         spec->dtype = ow_dtype_named(word);
-    if (!*text || !rest || *rest || (length && !spec->dtype) ||
-        (stride_count >= 0 && stride_count != spec->rank))
+    if (!*text || !rest || *rest || (length && !spec->dtype))
         return fail(
             line,
             "expected %s=DTYPE[SHAPE]:[STRIDES]{VALUES}, a part of that%s or none, got \"%.64s\"",
             param->info.name, param->packed_by ? ", packed" : "", text);
-    line->has_strides |= (uint64_t)(stride_count >= 0) << index;
+    /* The length of packed bytes depends on the tier that a line came from. */
+    if (spec->dtype == OPW_UINT8 && ow_param_is(param, OPW_PARAM_OUTPUT))
+        spec->rank = -1;
     return OPW_OK;
 }
 
@@ -181,7 +184,8 @@ static opw_status take_setting(draft *line, const char *name, const char *value)
                                                    : take_attr(line, param, value);
     for (int i = 0; i < op->symbol_count; i++)
         if (strcmp(name, op->symbols[i].name) == 0)
-            return take_size(line, name, value, &line->symbol[i]);
+            return line->symbol[i] < 0 ? take_size(line, name, value, &line->symbol[i])
+                                       : fail(line, "%s is given twice", name);
     if (strcmp(name, "threads") == 0)
         return take_size(line, name, value, &line->result->args.threads);
     if (strcmp(name, BATCH) == 0 || strcmp(name, "dims") == 0) {
@@ -258,13 +262,17 @@ static opw_status shape_from_pattern(const draft *line, const ow_param *param, t
     return OPW_OK;
 }
 
-static void choose_strides(const draft *line, int index) {
+static opw_status choose_strides(const draft *line, int index) {
     tensor_spec *spec = &line->result->tensor[index];
     int order[OPW_MAX_RANK];
     for (int i = 0; i < spec->rank; i++)
         order[i] = line->column_major >> index & 1 ? spec->rank - 1 - i : i;
-    if (!(line->has_strides >> index & 1))
+    if (line->stride_count[index] < 0)
         tensor_spec_make_dense(spec, order);
+    else if (line->stride_count[index] != spec->rank)
+        return fail(line, "`%s` has %d axes but %d strides", line->op->params[index].info.name,
+                    spec->rank, line->stride_count[index]);
+    return OPW_OK;
 }
 
 static opw_dtype dtype_by_rule(const draft *line, const ow_param *param) {
@@ -292,8 +300,7 @@ static opw_status complete_by_rule(const draft *line, int index) {
     } else if (spec->rank < 0) {
         OW_TRY(shape_from_pattern(line, param, spec));
     }
-    choose_strides(line, index);
-    return OPW_OK;
+    return choose_strides(line, index);
 }
 
 /* Has the library infer the outputs and check everything, with packed inputs in plain form. */
@@ -311,13 +318,13 @@ static opw_status complete_by_inference(const draft *line) {
     OW_TRY(ow_call_take_inputs(&call, &args, &shapes));
     for (int i = op->info.input_count; i < ow_tensor_count(op); i++) {
         const opw_shape shape = ow_shapes_output(&shapes, i - op->info.input_count);
-        specs[i].is_present &= shape.dtype != 0;
+        specs[i].is_present &= shape.dtype || specs[i].dtype;
         specs[i].dtype = specs[i].dtype ? specs[i].dtype : shape.dtype;
         if (specs[i].rank < 0) {
             specs[i].rank = shape.ndim;
             memcpy(specs[i].shape, shape.dims, sizeof shape.dims);
         }
-        choose_strides(line, i);
+        OW_TRY(choose_strides(line, i));
         tensors[i] = tensor_spec_describe(&specs[i], NULL);
         args.value[i].tensor = specs[i].is_present ? &tensors[i] : NULL;
     }
@@ -347,11 +354,6 @@ const char *problem_line_start(const char *line) {
     return prefix && (!comment || prefix < comment) ? prefix + strlen(OW_TRACE_PREFIX) : line;
 }
 
-bool problem_line_is_blank(const char *line) {
-    char word[WORD_SIZE];
-    return !next_word(&line, word);
-}
-
 opw_status problem_parse(problem *result, const char *text) {
     char name[WORD_SIZE];
     text = problem_line_start(text);
@@ -366,6 +368,7 @@ opw_status problem_parse(problem *result, const char *text) {
         line.symbol[i] = -1;
     for (int i = 0; i < ow_tensor_count(op); i++) {
         const ow_param *param = &op->params[i];
+        line.stride_count[i] = -1;
         result->tensor[i] = (tensor_spec){
             .is_present =
                 ow_param_is(param, OPW_PARAM_OUTPUT) || !ow_param_is(param, OPW_PARAM_OPTIONAL),

@@ -30,9 +30,6 @@ opw_status problem_parse(problem *result, const char *line);
 /* Skips the prefix of an OPWRIGHT_VERBOSE line, and whatever a log has put before that. */
 const char *problem_line_start(const char *line);
 
-/* Whether a line holds nothing but white space and a comment. */
-bool problem_line_is_blank(const char *line);
-
 /* "quant_matmul m n k layoutA layoutB" */
 void problem_usage(ow_text *text, const ow_op *op);
 

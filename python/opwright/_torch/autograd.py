@@ -1,10 +1,15 @@
-"""Autograd from the backward entry of each declaration."""
+"""Autograd from the backward entry of each declaration.
+
+torch.library.register_autograd would refuse an op with a cache, and drop forward-mode tangents
+without a word, so this is an Autograd kernel of our own.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from opwright._torch.library import LIBRARY, TorchOp
 
@@ -34,6 +39,7 @@ class _Rule:
         self.saved = [p.name for p in takes if not p.gradient_of and not p.shape_only]
         self.shape_only = [p.name for p in takes if p.shape_only]
         self.incoming = [p for p in takes if p.gradient_of]
+        self.intermediates = [param.name for param in forward.op.outputs if param.intermediate]
         self.output_names = [param.name for param in forward.op.outputs]
 
     def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -41,11 +47,6 @@ class _Rule:
         values = self.forward.bind(tuple(inputs))
         outputs = output if isinstance(output, tuple) else (output,)
         values.update(zip(self.output_names, outputs, strict=True))
-        intermediates = [values[param.name] for param in op.outputs if param.intermediate]
-        ctx.mark_non_differentiable(*(tensor for tensor in intermediates if tensor is not None))
-        for name in self.saved:
-            if name in self.output_names and values[name] is None:
-                raise ValueError(f"{op.name}: autograd needs `{name}`, but `output_mask` omits it")
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(values[name] for name in self.saved))
         ctx.attrs = {param.name: values[param.name] for param in op.attrs}
@@ -80,8 +81,12 @@ class _Rule:
         arguments["keep_layouts"] = True
         return dict(zip(targets, backward.call(arguments), strict=True))
 
-    def _explain(self, name: str) -> str:
+    def _explain(self, name: str, reaches_saved: bool) -> str:
         op = self.forward.op
+        if reaches_saved:
+            return (
+                f"opwright.{op.name} has no gradient through `{'` or `'.join(self.intermediates)}`"
+            )
         if op.is_gradient:
             return f"opwright.{op.name.removesuffix('_grad')} has no second derivative"
         return f"opwright.{op.name} has no gradient for `{name}`; detach it, or use torch.no_grad()"
@@ -93,47 +98,58 @@ class _Rule:
             return (None,) * len(names)
         needed = [name for name, needs in zip(names, ctx.needs_input_grad, strict=True) if needs]
         grads = dict(zip(self.output_names, output_grads, strict=True))
-        results = self._compute(self.backward, ctx, grads, some, needed) if self.backward else {}
+        reaches_saved = any(grads[name] is not None for name in self.intermediates)
+        backward = None if reaches_saved else self.backward
+        results = self._compute(backward, ctx, grads, some, needed) if backward else {}
         for name in needed:
             if name not in results:
-                why = self._explain(name)
+                why = self._explain(name, reaches_saved)
                 results[name] = torch.ops.opwright._no_gradient(some, *ctx.shapes[name], why)
         return tuple(results.get(name) for name in names)
 
 
-def _register_mutating(rule: _Rule) -> None:
-    """torch.library gives no autograd to an op that mutates. Here the mutated input is a cache,
-    which has no gradient and is not saved, so a plain autograd function is right."""
-    defined = rule.forward
-    caches = [param.name for param in defined.op.inputs if param.in_place]
+def _refuse_tangents(name: str, tensors: list[torch.Tensor]) -> None:
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    ):
+        raise NotImplementedError(f"opwright.{name} has no forward-mode derivative")
+
+
+def register(defined: TorchOp, others: list[TorchOp]) -> None:
+    op = defined.op
+    rule = _Rule(defined, next((other for other in others if other.op.name == op.backward), None))
 
     def run(*values: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return defined.overload(*values)
 
-    class Function(torch.autograd.Function):
-        forward = staticmethod(run)
-        setup_context = staticmethod(rule.setup_context)
-        backward = staticmethod(rule.differentiate)
+    methods = {"forward": run, "setup_context": rule.setup_context, "backward": rule.differentiate}
+    function: Any = type(
+        op.name, (torch.autograd.Function,), {name: staticmethod(f) for name, f in methods.items()}
+    )
 
     def kernel(*values: Any) -> Any:
-        wanting = [n for n, v in defined.bind(values).items() if getattr(v, "requires_grad", False)]
-        if not (wanting and torch.is_grad_enabled()):
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        _refuse_tangents(op.name, tensors)
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             return run(*values)
-        for name in set(wanting) & set(caches):
-            raise ValueError(
-                f"{defined.op.name}: `{name}` is written, so it cannot require a gradient"
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError(
+                f"opwright.{op.name} has no rule for torch.func.grad and its kin; use torch.autograd"
             )
-        return Function.apply(*values)
-
-    LIBRARY.impl(defined.op.name, kernel, "Autograd")
-
-
-def register(defined: TorchOp, others: list[TorchOp]) -> None:
-    rule = _Rule(defined, next((o for o in others if o.op.name == defined.op.backward), None))
-    if any(param.in_place for param in defined.op.inputs):
-        _register_mutating(rule)
-    else:
-        torch.library.register_autograd(
-            defined.overload, rule.differentiate, setup_context=rule.setup_context, lib=LIBRARY
+        arguments = defined.bind(values)
+        for param in op.inputs:
+            if param.in_place and getattr(arguments[param.name], "requires_grad", False):
+                raise ValueError(f"{op.name}: `{param.name}` is written; it cannot need a gradient")
+        mask = arguments.get("output_mask")
+        if not (rule.intermediates and mask):
+            return function.apply(*values)
+        # Only here is it certain that a gradient is needed, and with it the intermediates.
+        pairs = list(zip(op.outputs, mask, strict=True))
+        arguments["output_mask"] = [wanted or param.intermediate for param, wanted in pairs]
+        outputs = zip(function.apply(*arguments.values()), pairs, strict=True)
+        return tuple(
+            out if wanted or not param.optional else None for out, (param, wanted) in outputs
         )
+
+    LIBRARY.impl(op.name, kernel, "Autograd")

@@ -5,30 +5,42 @@ torch.compile traces this file.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from opwright import _host
 from opwright._schema import Op, Param
+from opwright._torch import shapes
 from opwright._torch.library import DTYPES, TorchOp, refuse
 
 OPS: list[TorchOp] = []
 
 
-def _as_tensor(op: Op, name: str, value: Any) -> torch.Tensor:
+def _from_array(op: Op, name: str, value: Any, is_written: bool) -> torch.Tensor:
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    if is_compiling and isinstance(value, np.ndarray) and not is_written:
+        return torch.as_tensor(value)
+    if is_compiling or value is None or isinstance(value, (str, list, tuple, int, float)):
+        raise TypeError(f"{op.name}: `{name}` must be a tensor, got {type(value).__name__}")
+    is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+    array = np.from_dlpack(value) if is_foreign else np.asarray(value)
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
+        if is_written:
+            raise ValueError(f"{op.name}: `{name}` is written, but it is read-only or reversed")
+        array = array.copy()
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _as_tensor(op: Op, name: str, value: Any, is_written: bool) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
-        if not isinstance(value, np.ndarray):
-            raise TypeError(f"{op.name}: `{name}` must be a tensor, got {type(value).__name__}")
-        if torch.compiler.is_dynamo_compiling() or value.dtype.name != "bfloat16":
-            return torch.as_tensor(value)
-        return torch.as_tensor(value.view(np.int16)).view(torch.bfloat16)
-    if value.device.type != "cpu" or value.layout != torch.strided:
+        return _from_array(op, name, value, is_written)
+    if value.device.type != "cpu" or value.layout != torch.strided or value.is_nested:
         refuse(op.name, name, value)
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
-        raise NotImplementedError(f"opwright.{op.name} has no forward-mode derivative")
     return value
 
 
@@ -50,22 +62,30 @@ def _as_attr(op: Op, param: Param, value: Any, out: torch.Tensor | None) -> Any:
     return DTYPES[name]
 
 
-def _mask_of_outputs(op: Op, mask: Any, keeps_intermediates: bool) -> list[bool]:
+def _mask_of_outputs(op: Op, mask: Any, wants_intermediates: bool) -> list[bool]:
     count = len(op.results)
     if mask is not None and (not isinstance(mask, (list, tuple)) or len(mask) != count):
         raise ValueError(
             f"{op.name}: `output_mask` must be a list or tuple of {count} bools, got {mask!r}"
         )
     wanted = [True] * count if mask is None else list(mask)
-    return [keeps_intermediates if p.intermediate else bool(wanted.pop(0)) for p in op.outputs]
+    return [wants_intermediates if p.intermediate else bool(wanted.pop(0)) for p in op.outputs]
 
 
-def _write(op: Op, out: torch.Tensor, result: torch.Tensor) -> None:
-    if out.dtype != result.dtype:
-        raise TypeError(f"{op.name}: `out` must be {result.dtype}, got {out.dtype}")
-    if out.shape != result.shape:
-        raise ValueError(f"{op.name}: `out` must have shape {result.shape}, got {out.shape}")
-    out.copy_(result)
+def _check_out(op: Op, out: torch.Tensor, dtype: torch.dtype, shape: Sequence[int]) -> None:
+    if out.dtype != dtype:
+        raise TypeError(f"{op.name}: `out` must be {dtype}, got {out.dtype}")
+    if tuple(out.shape) != tuple(shape):
+        raise ValueError(f"{op.name}: `out` must have shape {list(shape)}, got {list(out.shape)}")
+
+
+def _check_out_early(op: Op, out: torch.Tensor, arguments: dict[str, Any]) -> None:
+    """Before an op changes its cache. A compiled call has been checked by being traced."""
+    if any(param.in_place for param in op.inputs) and not torch.compiler.is_compiling():
+        dtype, shape = shapes.infer(op, arguments)[op.outputs.index(op.results[0])]
+        _check_out(op, out, DTYPES[str(dtype)], shape)
+    if any(size > 1 and stride == 0 for size, stride in zip(out.shape, out.stride(), strict=True)):
+        raise ValueError(f"{op.name}: `out` is written, but some of its elements share memory")
 
 
 def dispatch(index: int, *values: Any) -> Any:
@@ -74,7 +94,7 @@ def dispatch(index: int, *values: Any) -> Any:
     op = defined.op
     given_out, returns_all = values[-2], values[-1] is _host.ALL
     mask = None if returns_all else values[-1]
-    out = None if given_out is None else _as_tensor(op, "out", given_out)
+    out = None if given_out is None else _as_tensor(op, "out", given_out, True)
 
     arguments: dict[str, Any] = {}
     needs_grad = out is not None and out.requires_grad
@@ -82,26 +102,28 @@ def dispatch(index: int, *values: Any) -> Any:
         if value is None and not param.optional:
             raise TypeError(f"{op.name}: `{param.name}` is missing")
         tensor = arguments[param.name] = (
-            None if value is None else _as_tensor(op, param.name, value)
+            None if value is None else _as_tensor(op, param.name, value, param.in_place)
         )
         needs_grad = needs_grad or (tensor is not None and tensor.requires_grad)
     needs_grad = needs_grad and torch.is_grad_enabled()
     for param, value in zip(op.attrs, values[len(op.inputs) :], strict=False):
         arguments[param.name] = _as_attr(op, param, value, out)
-    arguments["output_mask"] = _mask_of_outputs(op, mask, needs_grad or returns_all)
+    arguments["output_mask"] = _mask_of_outputs(op, mask, returns_all)
 
     if out is None:
         outputs = defined.call(arguments)
     elif needs_grad:
         raise ValueError(f"{op.name}: `out` cannot be used while an argument requires a gradient")
     else:
+        _check_out_early(op, out, arguments)
         with torch.autocast("cpu", enabled=False):  # like torch's own out= variants
             outputs = defined.call(arguments)
 
     results = []
     for param, output in zip(op.outputs, outputs, strict=True):
         if out is not None and not param.intermediate:
-            _write(op, out, output)
+            _check_out(op, out, output.dtype, output.shape)
+            out.copy_(output)
             results.append(given_out)
         elif returns_all or not param.intermediate:
             is_numpy = output is not None and not any(isinstance(v, torch.Tensor) for v in values)

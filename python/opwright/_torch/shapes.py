@@ -6,6 +6,7 @@ same arithmetic on the symbols gives the symbolic shape, with no guard on any of
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +38,7 @@ def _named_sizes(param: Param, tensor: torch.Tensor) -> list[tuple[str, Any]]:
     return list(zip(names, tensor.shape, strict=True))
 
 
-def _examples(op: Op, tensors: list[torch.Tensor | None]) -> list[object]:
+def _examples(op: Op, tensors: list[torch.Tensor | None], guess: int) -> list[object]:
     sizes = [
         [] if t is None else _named_sizes(p, t) for p, t in zip(op.inputs, tensors, strict=True)
     ]
@@ -50,7 +51,7 @@ def _examples(op: Op, tensors: list[torch.Tensor | None]) -> list[object]:
             return _hint(size)
         if name in known:
             torch._check(size == known[name])
-        return _hint(known.get(name, 2))
+        return _hint(known.get(name, guess))
 
     return [
         None if tensor is None else (tensor.dtype, tuple(example(*pair) for pair in pairs))
@@ -62,7 +63,15 @@ def infer(op: Op, arguments: dict[str, Any]) -> list[tuple[str | None, list[Any]
     """The dtype and shape of each output."""
     tensors = [arguments[param.name] for param in op.inputs]
     attrs = [arguments[param.name] for param in op.attrs]
-    outputs, steps = _native.infer(op.index, *_examples(op, tensors), *attrs)
+    # A size that depends on data is taken for whichever of the others fits; the run checks it.
+    hints = [_hint(size) for tensor in tensors if tensor is not None for size in tensor.shape]
+    for guess in dict.fromkeys([*filter(None, hints), 1]) if None in hints else ():
+        with contextlib.suppress(ValueError):
+            _native.infer(op.index, *_examples(op, tensors, guess), *attrs)
+            break
+    else:
+        guess = 1
+    outputs, steps = _native.infer(op.index, *_examples(op, tensors, guess), *attrs)
 
     def evaluate(dim: _native.Dim) -> Any:
         size, origin, index, axis = dim

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 import opwright
+from opwright import _schema
 
 
 class PReLU(torch.nn.Module):
@@ -26,6 +27,11 @@ class PReLU(torch.nn.Module):
         data_format: str = "NCHW",
     ) -> None:
         super().__init__()
+        formats = _schema.find("prelu").attrs[0].choices
+        if data_format not in formats:
+            raise ValueError(
+                f"data_format must be one of {', '.join(formats)}, got {data_format!r}"
+            )
         self.num_parameters = num_parameters
         self.init = init
         self.data_format: Any = data_format

@@ -11,8 +11,8 @@ import opwright
 class QuantLinear(torch.nn.Module):
     """A linear layer with int8 weights, whose input is quantized per token as it arrives.
 
-    In memory the weights exist once, packed for this CPU. Whatever leaves the process (the state
-    dict, a pickle) holds them plain: `weight`, int8 [out_features, in_features], and
+    In memory the weights exist once, packed for this CPU. The state dict and a pickle
+    hold them plain: `weight`, int8 [out_features, in_features], and
     `weight_scale`, float32 [out_features, 1]. Gradients pass straight through to the input and
     reach the bias; the weights are frozen.
 
@@ -80,7 +80,15 @@ class QuantLinear(torch.nn.Module):
             is_fixed = tensor is self._packed or tensor is self.weight_scale
             return tensor.to(result.device) if is_fixed and result.dtype != tensor.dtype else result
 
+        before = self._packed
         super()._apply(convert, recurse)
+        if (
+            self._packed is not before
+            and self._packed.is_cpu
+            and not _starts_alike(before, self._packed)
+        ):
+            zeros = torch.zeros(self.out_features, self.in_features, dtype=torch.int8, device="cpu")
+            self._packed = _pack(zeros)  # `to_empty` left bytes that are no packed weights
         return self
 
     # ---- Packed bytes never leave ----
@@ -102,6 +110,10 @@ class QuantLinear(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         state = dict(state_dict)
+        reports = local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        hooks = self._load_state_dict_pre_hooks
+        for hook in hooks.values():  # they may rename keys, so they come first
+            hook(state, prefix, *reports)
         faults = [fault for name in self._shapes() if (fault := self._fault(state, prefix, name))]
         if faults:
             error_msgs += faults
@@ -109,12 +121,18 @@ class QuantLinear(torch.nn.Module):
         if prefix + "weight_scale" in state:
             state[prefix + "weight_scale"] = state[prefix + "weight_scale"].float()
         if prefix + "weight" in state:
-            self._packed = _pack(state.pop(prefix + "weight").cpu())
+            packed = _pack(state.pop(prefix + "weight"))
+            if local_metadata.get("assign_to_params_buffers"):
+                self._packed = packed
+            else:
+                self._packed.copy_(packed)
         elif strict:
             missing_keys.append(prefix + "weight")
-        super()._load_from_state_dict(
-            state, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        self._load_state_dict_pre_hooks = {}
+        try:
+            super()._load_from_state_dict(state, prefix, *reports)
+        finally:
+            self._load_state_dict_pre_hooks = hooks
 
     def _shapes(self) -> dict[str, list[int]]:
         n, k = self.out_features, self.in_features
@@ -135,16 +153,18 @@ class QuantLinear(torch.nn.Module):
         return None
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(self.__dict__)
-        state["_buffers"] = {name: b for name, b in self._buffers.items() if name != "_packed"}
-        state["weight"] = self.weight
-        return state
+        state: dict[str, Any] = super().__getstate__()
+        return {**state, "_buffers": {**self._buffers, "_packed": None}, "weight": self.weight}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         packed = _pack(state.pop("weight"))
         super().__setstate__(state)
-        self.register_buffer("_packed", packed, persistent=False)
+        self._packed = packed
+
+
+def _starts_alike(old: torch.Tensor, new: torch.Tensor) -> bool:
+    return not old.is_meta and torch.equal(old[:64].cpu(), new[:64])
 
 
 def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
@@ -155,4 +175,4 @@ def _pack(weight: torch.Tensor) -> torch.Tensor:
     if weight.is_meta:
         n, k = weight.shape
         return weight.new_empty(opwright.packed_size(k, n), dtype=torch.uint8)
-    return opwright.pack(weight.T)
+    return opwright.pack(weight.cpu().T)

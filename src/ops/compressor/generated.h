@@ -69,12 +69,12 @@ typedef struct ow_compressor_grad {
     const ow_view *x;
     const ow_view *wkv;
     const ow_view *wgate;
-    const ow_view *d_cmp_kv;
-    const ow_view *softmax_score;
-    const ow_view *kv;
     const ow_view *cu_seqlens; /* or NULL */
     const ow_view *seqused; /* or NULL */
     const ow_view *start_pos; /* or NULL */
+    const ow_view *softmax_score;
+    const ow_view *kv;
+    const ow_view *d_cmp_kv;
     const ow_view *d_x; /* or NULL */
     const ow_view *d_wkv; /* or NULL */
     const ow_view *d_wgate; /* or NULL */
@@ -89,12 +89,12 @@ static inline ow_compressor_grad ow_compressor_grad_operands(const ow_call *call
         .x = &call->tensor[0],
         .wkv = &call->tensor[1],
         .wgate = &call->tensor[2],
-        .d_cmp_kv = &call->tensor[3],
-        .softmax_score = &call->tensor[4],
-        .kv = &call->tensor[5],
-        .cu_seqlens = ow_call_tensor(call, 6),
-        .seqused = ow_call_tensor(call, 7),
-        .start_pos = ow_call_tensor(call, 8),
+        .cu_seqlens = ow_call_tensor(call, 3),
+        .seqused = ow_call_tensor(call, 4),
+        .start_pos = ow_call_tensor(call, 5),
+        .softmax_score = &call->tensor[6],
+        .kv = &call->tensor[7],
+        .d_cmp_kv = &call->tensor[8],
         .d_x = ow_call_tensor(call, 9),
         .d_wkv = ow_call_tensor(call, 10),
         .d_wgate = ow_call_tensor(call, 11),

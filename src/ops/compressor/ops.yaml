@@ -102,7 +102,7 @@ ops:
         Slots that came from the cache get no gradient, so calls that continue a sequence give
         truncated backpropagation. Padding and a trailing incomplete window get a d_x of zero, and
         their `x` is not read.
-      inputs: [x, wkv, wgate, d_cmp_kv, softmax_score, kv, cu_seqlens, seqused, start_pos]
+      inputs: [x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv]
       attrs: [cmp_ratio, coff]
       outputs: [d_x, d_wkv, d_wgate, d_ape]
       gradient_names: {x: d_x, wkv: d_wkv, wgate: d_wgate, ape: d_ape, cmp_kv: d_cmp_kv}

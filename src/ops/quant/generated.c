@@ -616,7 +616,7 @@ opw_status opw_pack_reference(const opw_pack_args *args) {
 static const ow_param unpack_params[] = {
     {
         .info.name = "packed",
-        .info.doc = "int8, shape [k, n]. Packed weights. Shape inference reads their header, so it needs their data. Must be the result of `pack`.",
+        .info.doc = "uint8, shape [bytes]. Packed weights. Shape inference reads their header, so it needs their data. Must be the result of `pack`.",
         .info.kind = OPW_KIND_TENSOR,
         .info.flags = 0,
         .offset = offsetof(opw_unpack_args, packed),

@@ -109,6 +109,9 @@ opw_status ow_unpack_infer(const ow_call *call, ow_shapes *shapes) {
 opw_status opw_packed_size(int64_t k, int64_t n, int64_t *size) {
     if (!size)
         return ow_fail(OPW_ERROR_ARGUMENT, "packed_size", "`size` is NULL");
+    if (k < 0 || n < 0)
+        return ow_fail(OPW_ERROR_ARGUMENT, "packed_size",
+                       "k and n must be at least 0, got %" PRId64 " and %" PRId64, k, n);
     const int64_t shape[] = {k, n};
     const opw_tensor b = opw_dense_tensor(NULL, OPW_INT8, 2, shape);
     opw_pack_args args = opw_pack_defaults();

@@ -31,7 +31,7 @@ ops:
     backward:
       op: grow_grad
       doc: The gradient.
-      inputs: [d_out, kept]
+      inputs: [kept, d_out]
       outputs: [d_x]
       gradient_names: {x: d_x, out: d_out}
       data_type: kept
