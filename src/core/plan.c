@@ -86,6 +86,7 @@ static void launch(const opw_plan *plan, const ow_call *call, const opw_exec *ex
 }
 
 opw_status ow_plan_execute(opw_plan *plan, const ow_args *args) {
+    enum { FRESH_BYTES = 16 << 20 }; /* malloc keeps smaller blocks for the next call */
     OW_TRY(ow_plan_choose(plan, args));
     OW_TRY(ow_call_check_data(&plan->call));
     opw_exec exec = opw_exec_defaults();
@@ -95,6 +96,8 @@ opw_status ow_plan_execute(opw_plan *plan, const ow_args *args) {
         if (!exec.workspace)
             return ow_fail(OPW_ERROR_OUT_OF_MEMORY, args->op->info.name,
                            "no memory for a workspace of %zu bytes", exec.workspace_size);
+        if (exec.workspace_size > FRESH_BYTES)
+            ow_advise_huge_pages(exec.workspace, (int64_t)exec.workspace_size);
     }
     launch(plan, &plan->call, &exec, plan->pool_size);
     free(exec.workspace);

@@ -81,7 +81,8 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
 double ow_float_cycles(const ow_float_tiling *tiling, const ow_float_problem *problem, int64_t rows,
                        int64_t columns, int64_t tasks, int threads);
 
-/* For sizes that only the data tells: m and k no larger than planned. */
+/* For sizes that only the data tells: m and k no larger than planned. If k turns odd, an A of
+ * pairs that is read in place must be padded with a zero. */
 void ow_float_shrink(ow_float_tiling *tiling, int64_t m, int64_t k);
 
 void ow_float_describe(const ow_float_tiling *tiling, ow_text *text);

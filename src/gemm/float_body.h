@@ -16,6 +16,43 @@ enum {
 
 /* ---- Panel tiles ---- */
 
+OW_INLINE void prefetch_for_chunk(const ow_float_tile *tile, int64_t chunk) {
+    ow_float_ahead *ahead = tile->ahead;
+    OW_UNROLL
+    for (int r = 0; r < TILE_ROWS; r++)
+        ow_prefetch((uintptr_t)ahead->a + (uintptr_t)(r * tile->a_stride + chunk * OW_CACHE_LINE));
+    if (chunk < TILE_ROWS) {
+        OW_UNROLL
+        for (size_t at = 0; at < sizeof(vf[TILE_VECTORS]); at += OW_CACHE_LINE)
+            ow_prefetch((uintptr_t)ahead->sums + (uintptr_t)(chunk * tile->sums_stride * OW_WORD) +
+                        at);
+    }
+    for (int64_t left = ahead->lines; left > 0 && ahead->runs_left > 0; left--) {
+        ow_prefetch(ahead->run + (uintptr_t)ahead->offset);
+        ahead->offset += OW_CACHE_LINE;
+        if (ahead->offset >= ahead->run_bytes) {
+            ahead->run += (uintptr_t)ahead->run_stride;
+            ahead->offset = 0;
+            ahead->runs_left--;
+        }
+    }
+}
+
+OW_INLINE void tile_step(vf sum[][TILE_VECTORS], int rows, int vectors, const char *a,
+                         int64_t a_stride, const char *b) {
+    vf columns[TILE_VECTORS];
+    OW_UNROLL
+    for (int v = 0; v < vectors; v++)
+        columns[v] = vf_load(b + v * sizeof(vf), OPW_FLOAT32);
+    OW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        const vf word = vf_splat(ow_load_f32(a + r * a_stride, OPW_FLOAT32));
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++)
+            sum[r][v] = multiply_add(sum[r][v], word, columns[v]);
+    }
+}
+
 OW_INLINE void tile_of(const ow_float_tile *given, int rows, int vectors) {
     const ow_float_tile tile = *given;
     vf sum[TILE_ROWS][TILE_VECTORS];
@@ -28,24 +65,21 @@ OW_INLINE void tile_of(const ow_float_tile *given, int rows, int vectors) {
                             : vf_splat(0);
     }
     const char *a = tile.a, *b = tile.b;
-    for (int64_t left = tile.steps; left > 0; left--, a += tile.a_step, b += tile.b_step) {
-        vf columns[TILE_VECTORS];
-        OW_UNROLL
-        for (int v = 0; v < vectors; v++)
-            columns[v] = vf_load(b + v * sizeof(vf), OPW_FLOAT32);
-        OW_UNROLL
-        for (int r = 0; r < rows; r++) {
-            const vf word = vf_splat(ow_load_f32(a + r * tile.a_stride, OPW_FLOAT32));
-            OW_UNROLL
-            for (int v = 0; v < vectors; v++)
-                sum[r][v] = multiply_add(sum[r][v], word, columns[v]);
+    const int64_t chunk = tile.ahead ? OW_FLOAT_CHUNK : tile.steps;
+    for (int64_t done = 0; done < tile.steps; done += chunk) {
+        if (tile.ahead)
+            prefetch_for_chunk(given, done / OW_FLOAT_CHUNK);
+        for (int64_t left = ow_min(chunk, tile.steps - done); left > 0; left--) {
+            tile_step(sum, rows, vectors, a, tile.a_stride, b);
+            a += tile.a_step;
+            b += tile.b_step;
         }
     }
     OW_UNROLL
     for (int r = 0; r < rows; r++) {
         OW_UNROLL
         for (int v = 0; v < vectors; v++)
-            vf_store(tile.sums + r * tile.sums_stride + v * VF_LANES, OPW_FLOAT32, sum[r][v]);
+            vf_store(given->sums + r * given->sums_stride + v * VF_LANES, OPW_FLOAT32, sum[r][v]);
     }
 }
 

@@ -7,7 +7,7 @@
 #include "core/dtype.h"
 #include "gemm/split.h"
 
-enum { MOST_ROWS = 512, MOST_COLUMNS = 1024 };
+enum { MOST_SUMS = 512 << 10 };
 
 const ow_float_tier *ow_float_tier_for(const ow_cpu *cpu, opw_dtype dtype) {
 #ifdef OW_HAVE_AVX512_BF16
@@ -72,25 +72,29 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
 /* Threads of unequal speed end some part of a task apart. */
 double ow_float_cycles(const ow_float_tiling *tiling, const ow_float_problem *problem, int64_t rows,
                        int64_t columns, int64_t tasks, int threads) {
-    const double packing = 0.15, streaming = 0.02;
+    const double packing = 0.3, per_row = 60 / ((double)problem->k + 64);
     const double task =
         (double)(rows * columns) / tiling->tier->macs_per_cycle +
-        (double)rows * (problem->a.cycles + (tiling->packs_a ? packing : streaming)) +
+        (double)rows * (problem->a.cycles + (tiling->packs_a ? packing : 0) + per_row) +
         (double)columns * (problem->b.cycles + packing);
-    return task * ((double)ow_ceil_div(tasks, threads) + (threads > 1 ? 0.25 : 0));
+    return task * ((double)ow_ceil_div(tasks, threads) + (threads > 1 ? 0.1 : 0));
 }
 
 void ow_float_plan(ow_float_tiling *tiling, const ow_float_problem *problem, const ow_cpu *cpu,
                    int threads) {
     const int64_t m = problem->m, n = problem->n;
-    ow_float_plan_blocks(tiling, problem, cpu, ow_min(ow_max(m, 1), MOST_ROWS),
-                         ow_min(ow_round_up(ow_max(n, 1), 64), MOST_COLUMNS));
+    /* A that is read in place costs nothing to read again, so its blocks are tall and narrow. */
+    ow_float_plan_blocks(tiling, problem, cpu, 1, 1);
+    const int64_t most_rows = tiling->packs_a || problem->a.uses_buffer ? 512 : 2048;
+    const int64_t most_columns = MOST_SUMS / most_rows;
+    ow_float_plan_blocks(tiling, problem, cpu, ow_min(ow_max(m, 1), most_rows),
+                         ow_min(ow_round_up(ow_max(n, 1), 64), most_columns));
     const double per_weight = (double)m / tiling->tier->macs_per_cycle + 0.15 + problem->b.cycles;
     threads = ow_threads_worth(threads, per_weight * (double)n * (double)(problem->k + 16));
 
     double best = INFINITY;
-    for (int64_t tall = MOST_ROWS; tall >= 16; tall /= 2)
-        for (int64_t wide = tiling->panel_width; wide <= MOST_COLUMNS; wide *= 2) {
+    for (int64_t tall = most_rows; tall >= 16; tall /= 2)
+        for (int64_t wide = tiling->panel_width; wide <= most_columns; wide *= 2) {
             const int64_t rows = even_part(m, tall, 1),
                           columns = even_part(n, wide, tiling->panel_width);
             const int64_t tasks = ow_ceil_div(m, rows) * ow_ceil_div(n, columns);

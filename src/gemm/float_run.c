@@ -10,39 +10,19 @@ static ow_matrix piece_of(const ow_float_operand *operand, int64_t first, int64_
                           : ow_matrix_from(operand->matrix, first, k);
 }
 
-/* ---- Prefetching a piece of B, a share between each two tiles ---- */
-
-typedef struct line_walk {
-    uintptr_t run;
-    int64_t run_stride, run_bytes, runs_left, offset;
-    int64_t share;
-} line_walk;
-
-static line_walk lines_of(ow_matrix piece, int64_t count, int64_t depth, int shares) {
+/* A walk that covers a piece of B in `chunks` shares. */
+static ow_float_ahead lines_of(ow_matrix piece, int64_t count, int64_t depth, int64_t chunks) {
     const int64_t size = ow_dtype_size(piece.dtype);
     const bool along_depth = piece.depth_stride == size;
-    if (!piece.data || !(along_depth || piece.outer_stride == size))
-        return (line_walk){0};
-    const uintptr_t start = (uintptr_t)piece.data;
-    const int64_t bytes = (along_depth ? depth : count) * size + (int64_t)(start % OW_CACHE_LINE);
-    const int64_t runs = along_depth ? count : depth;
-    return (line_walk){start, along_depth ? piece.outer_stride : piece.depth_stride,
-                       bytes, runs,
-                       0,     ow_ceil_div(runs * ow_ceil_div(bytes, OW_CACHE_LINE), shares)};
-}
-
-static void prefetch_share(line_walk *walk) {
-    line_walk at = *walk;
-    for (int64_t left = at.share; left > 0 && at.runs_left > 0; left--) {
-        ow_prefetch(at.run + (uintptr_t)at.offset);
-        at.offset += OW_CACHE_LINE;
-        if (at.offset >= at.run_bytes) {
-            at.run += (uintptr_t)at.run_stride;
-            at.offset = 0;
-            at.runs_left--;
-        }
+    ow_float_ahead walk = {.run = (uintptr_t)piece.data};
+    if (piece.data && (along_depth || piece.outer_stride == size)) {
+        walk.run_stride = along_depth ? piece.outer_stride : piece.depth_stride;
+        walk.run_bytes = (along_depth ? depth : count) * size + (int64_t)(walk.run % OW_CACHE_LINE);
+        walk.runs_left = along_depth ? count : depth;
+        walk.lines =
+            ow_ceil_div(walk.runs_left * ow_ceil_div(walk.run_bytes, OW_CACHE_LINE), chunks);
     }
-    *walk = at;
+    return walk;
 }
 
 /* ---- One piece of k ---- */
@@ -74,7 +54,7 @@ static void load_a(piece *work) {
 }
 
 /* The piece of B that this worker will most likely need after the one at `column`. */
-static line_walk next_piece(const piece *work, int64_t column, int shares) {
+static ow_float_ahead next_piece(const piece *work, int64_t column, int64_t chunks) {
     const ow_float_tiling *tiling = work->gemm->tiling;
     int64_t k = work->k;
     column += tiling->panel_width;
@@ -83,10 +63,10 @@ static line_walk next_piece(const piece *work, int64_t column, int shares) {
         column = k ? work->block.column : column;
     }
     if (column >= tiling->n)
-        return (line_walk){0};
+        return (ow_float_ahead){0};
     const int64_t count = ow_min(tiling->panel_width, tiling->n - column);
     const int64_t depth = ow_min(tiling->block_depth, work->total_depth - k);
-    return lines_of(piece_of(&work->gemm->b, column, count, k, depth, NULL), count, depth, shares);
+    return lines_of(piece_of(&work->gemm->b, column, count, k, depth, NULL), count, depth, chunks);
 }
 
 static void multiply_panel(const piece *work, ow_matrix b, int64_t offset, int columns) {
@@ -107,12 +87,16 @@ static void multiply_panel(const piece *work, ow_matrix b, int64_t offset, int c
     };
     tiling->packer->pack(panel, tile.b_step, false, tier->word_depth, b, columns, work->depth);
     const row_split split = split_rows(work->block.rows, tier->tile_rows);
-    line_walk ahead = next_piece(work, work->block.column + offset, split.count);
+    ow_float_ahead ahead = next_piece(work, work->block.column + offset,
+                                      split.count * ow_ceil_div(tile.steps, OW_FLOAT_CHUNK));
+    tile.ahead = &ahead;
     for (int t = 0; t < split.count; t++) {
         tile.a += tile.rows * tile.a_stride;
         tile.sums += tile.rows * tile.sums_stride;
         tile.rows = height_of(split, t);
-        prefetch_share(&ahead);
+        const bool is_last = t + 1 == split.count;
+        ahead.a = is_last ? work->a : tile.a + tile.rows * tile.a_stride;
+        ahead.sums = is_last ? tile.sums : tile.sums + tile.rows * tile.sums_stride;
         tier->tile(&tile);
     }
 }

@@ -19,9 +19,25 @@ static inline ow_matrix ow_matrix_from(ow_matrix matrix, int64_t outer, int64_t 
     return matrix;
 }
 
+static inline ow_matrix ow_matrix_transposed(ow_matrix matrix) {
+    return (ow_matrix){matrix.data, matrix.dtype, matrix.depth_stride, matrix.outer_stride};
+}
+
 /* Rows of B and of the sums are padded to a multiple of this many words. Tiles may read and write
  * the padding. */
 enum { OW_FLOAT_PADDING = 16, OW_WORD = 4 };
+
+/* What a tile prefetches in the shadow of its arithmetic: the A and the sums of the next tile, and
+ * a share of the next piece of B, which is a walk through runs of cache lines. */
+typedef struct ow_float_ahead {
+    const char *a;
+    const float *sums;
+    uintptr_t run;
+    int64_t run_stride, run_bytes, runs_left, offset;
+    int64_t lines; /* of B, for every OW_FLOAT_CHUNK steps */
+} ow_float_ahead;
+
+enum { OW_FLOAT_CHUNK = OW_CACHE_LINE / OW_WORD };
 
 typedef struct ow_float_tile {
     int rows, columns;
@@ -31,8 +47,9 @@ typedef struct ow_float_tile {
     const char *b;
     int64_t b_step;
     float *sums;
-    int64_t sums_stride; /* in floats */
-    bool accumulates;    /* adds to the sums instead of replacing them */
+    int64_t sums_stride;   /* in floats */
+    bool accumulates;      /* adds to the sums instead of replacing them */
+    ow_float_ahead *ahead; /* or NULL */
 } ow_float_tile;
 
 /* A few rows of dense words, padded with zeros, times columns of B where they lie. */

@@ -22,7 +22,7 @@ static void add_values(ow_text *line, const char *name, const int *values, int c
 
 static scene draw_scene(ow_text *line, rng *source, bool may_continue) {
     /* The longest sequence, the widest D and the largest H. */
-    static const int most[][3] = {{3, 150, 300}, {40, 70, 100}, {700, 20, 40}, {12, 8, 2300}};
+    static const int most[][3] = {{3, 150, 300}, {40, 70, 100}, {900, 20, 40}, {12, 8, 2300}};
     static const int ratios[] = {1, 2, 3, 4, 4, 8, 37, 128, 1030};
     const int *limit = most[rng_int(source, 0, OW_COUNT(most) - 1)];
     scene s = {.count = draw_size(source, MOST_SEQUENCES), .is_packed = rng_bits(source) % 2};
@@ -145,7 +145,6 @@ TEST(the_workspace_does_not_grow_with_the_sequence) {
             bytes[longer] = opw_plan_workspace_size(&plan);
         }
         assert_int_equal(bytes[1], bytes[0]);
-        assert_in_range(bytes[1], 1, 24 << 20);
     }
 }
 

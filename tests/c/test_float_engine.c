@@ -93,9 +93,9 @@ TEST(a_small_product_takes_a_transposed_a_and_accumulates) {
     for (const ow_tier *tier = NULL; next_tier(&tier);) {
         const ow_float_tier *f32 = ow_float_tier_for(&(ow_cpu){.features = tier->isa}, OPW_FLOAT32);
         for (int pass = 0; pass < 2; pass++)
-            ow_float_small(f32,
-                           (ow_float_tile){M, N, K, (const char *)a, sizeof(float), sizeof a[0],
-                                           (const char *)b, sizeof b[0], sums[0], PADDED, pass});
+            ow_float_small(f32, (ow_float_tile){M, N, K, (const char *)a, sizeof(float),
+                                                sizeof a[0], (const char *)b, sizeof b[0], sums[0],
+                                                PADDED, pass, NULL});
         for (int i = 0; i < M * N; i++) {
             float sum = 0;
             for (int k = 0; k < K; k++)

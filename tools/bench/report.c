@@ -18,7 +18,7 @@ static void print_json_string(const char *key, const char *text) {
 }
 
 void report_begin(report *out) {
-    enum { WIDEST_LABEL = 72 };
+    enum { WIDEST_LABEL = 64 };
     out->label_width = (int)ow_min(out->label_width, WIDEST_LABEL);
     if (out->format == REPORT_JSON) {
         printf("{");
@@ -68,8 +68,10 @@ static void print_details(const measurement *result) {
 }
 
 static void print_row(const report *out, const char *label, const measurement *result) {
-    printf("%3zu/%-3zu %-*s %-38s %9.4f %7.1f %6.1f %3.0f%% %-7s  %s\n", out->done, out->total,
-           out->label_width, label, result->kernel, result->seconds * 1e3,
+    const bool is_long = strlen(label) > (size_t)out->label_width;
+    printf("%3zu/%-3zu %-*.*s%s %-38s %9.4f %7.1f %6.1f %3.0f%% %-7s  %s\n", out->done, out->total,
+           out->label_width - 3 * is_long, out->label_width - 3 * is_long, label,
+           is_long ? "..." : "", result->kernel, result->seconds * 1e3,
            result->operations / result->seconds / 1e9, result->bytes / result->seconds / 1e9,
            result->share * 100, bound_of(result), result->check.mismatches ? "FAILED" : "ok");
 }

@@ -42,6 +42,9 @@ static void compare(verdict *result, const ow_param *param, const ow_view *got, 
         if (memcmp(got->data + offset, want->data + offset, opw_dtype_size(want->dtype)) == 0)
             continue;
         const double ours = ow_get(got, i), right = ow_get(want, i);
+        /* An intermediate that is rounded to zero turns an infinite product into NaN. */
+        if (param->roundings && isinf(right) && isnan(ours))
+            continue;
         if (ow_dtype_is_float(want->dtype) &&
             agrees(ours, right, want->dtype, !param->tolerance, bound))
             continue;

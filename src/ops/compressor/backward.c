@@ -1,10 +1,19 @@
 /* compressor_grad. With G = [dV | dZ] over the tokens of emitted windows and W = [wkv; wgate]:
- * d_x = G W and [d_wkv; d_wgate] = G^T x. Both products make their pieces of G as they go. */
+ * d_x = G W and [d_wkv; d_wgate] = G^T x.
+ *
+ * Tokens go in chunks. Each chunk's G is made once, as the engine's words and in both orientations,
+ * so that both products read it in place. Between chunks the weights' sums wait in float32. */
+#include "core/half.h"
 #include "ops/compressor/generated.h"
 #include "ops/compressor/slot_gradients.h"
 
+enum { MOST_CHUNK = 2048, PIECE_TOKENS = 128, PIECE_COLUMNS = OW_SLOT_COLUMNS };
+
 typedef struct backward_plan {
     ow_float_tiling for_x, for_weights;
+    int64_t chunk;
+    int64_t g_stride, g_transposed_stride;
+    int64_t g_at, g_transposed_at, ape_sums_at, weight_sums_at; /* in the shared memory */
 } backward_plan;
 
 _Static_assert(sizeof(backward_plan) <= OW_PLAN_STATE_BYTES, "it must fit a plan");
@@ -13,174 +22,213 @@ typedef struct backward_job {
     ow_compressor_grad op;
     ow_batch batch;
     ow_slot_source slots;
-    int64_t first_weight; /* the row of W at which the wanted weight gradients start */
+    const backward_plan *plan;
+    char *shared;
+    int64_t first_weight;  /* the row of W at which the wanted weight gradients start */
+    int64_t token, tokens; /* the chunk */
 } backward_job;
 
-/* Room for `columns`, on an odd number of cache lines where they are many. */
-static int64_t pitch_of(int64_t columns, opw_dtype dtype) {
-    return ow_round_up(columns, OW_FLOAT_PADDING) * ow_dtype_size(dtype) + OW_CACHE_LINE;
+static opw_dtype word_dtype(const ow_float_tier *tier) {
+    return tier->word_depth == 2 ? OPW_BFLOAT16 : OPW_FLOAT32;
 }
 
-static ow_matrix transposed(ow_matrix matrix) {
-    return (ow_matrix){matrix.data, matrix.dtype, matrix.depth_stride, matrix.outer_stride};
+static ow_float_operand words_at(const backward_job *job, int64_t at, int64_t stride) {
+    const opw_dtype dtype = word_dtype(job->plan->for_x.tier);
+    return (ow_float_operand){.matrix = {job->shared + at, dtype, stride, ow_dtype_size(dtype)}};
 }
 
-static ow_matrix fetch_g(const void *source, int64_t token, int64_t count, int64_t column,
-                         int64_t columns, char *buffer) {
-    const backward_job *job = source;
+static void store_row(const backward_job *job, const ow_view *view, int64_t row, int64_t column,
+                      int64_t columns, const float *sums) {
+    const int64_t stride = ow_view_column_stride(view);
+    char *to = ow_view_row(view, row) + column * stride;
+    /* A block's rows are too short and far apart for the hardware to foresee. */
+    for (int64_t at = 0; stride == ow_dtype_size(view->dtype) && at < columns * stride;
+         at += OW_CACHE_LINE)
+        ow_prefetch((uintptr_t)to + (uintptr_t)(at + 8 * view->stride[view->rank - 2]));
+    job->slots.convert->narrow(to, stride, view->dtype, sums, columns);
+}
+
+/* ---- G. A task takes a few columns through the chunk, so it alone adds to their d_ape. ---- */
+
+static void sum_by_position(const backward_job *job, const float *piece, int64_t token,
+                            int64_t count, int64_t column, int64_t columns) {
+    const int64_t C = job->op.C, skipped = ow_max(C - column, 0);
+    const ow_sequence *s = ow_tokens_find(&job->slots.tokens, token);
+    double *sums = (double *)(job->shared + job->plan->ape_sums_at);
+    for (int64_t i = 0; i < count && skipped < columns; i++) {
+        while (token + i >= s[1].token)
+            s++;
+        const int64_t j = (s->start + token + i - s->token) % job->op.cmp_ratio;
+        job->slots.kernels->add_wide(sums + j * C + column + skipped - C,
+                                     piece + i * PIECE_COLUMNS + skipped, columns - skipped);
+    }
+}
+
+static void lay_out(const backward_job *job, ow_matrix piece, int64_t first, int64_t count,
+                    int64_t column, int64_t columns) {
+    const backward_plan *plan = job->plan;
+    const int word_depth = plan->for_x.tier->word_depth;
+    const int64_t size = OW_WORD / word_depth;
+    if (job->op.d_x)
+        plan->for_x.packer->pack(job->shared + plan->g_at + first * plan->g_stride + column * size,
+                                 plan->g_stride, true, word_depth, piece, count, columns);
+    if (plan->for_weights.m)
+        plan->for_x.packer->pack(job->shared + plan->g_transposed_at +
+                                     column * plan->g_transposed_stride + first * size,
+                                 plan->g_transposed_stride, true, word_depth,
+                                 ow_matrix_transposed(piece), columns, count);
+}
+
+static void make_g(const void *context, ow_worker *worker) {
+    const backward_job *job = context;
     const opw_dtype dtype = job->op.x->dtype;
-    const int64_t pitch = pitch_of(columns, dtype);
-    ow_slot_gradients(&job->slots, buffer, pitch, dtype, token, count, column, columns);
-    return (ow_matrix){buffer, dtype, pitch, ow_dtype_size(dtype)};
+    const int64_t size = ow_dtype_size(dtype);
+    float *exact = (float *)worker->scratch;
+    char *rounded = (char *)(exact + PIECE_TOKENS * PIECE_COLUMNS);
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
+        const int64_t column = task * PIECE_COLUMNS,
+                      columns = ow_min(PIECE_COLUMNS, 2 * job->op.C - column);
+        memset(exact, 0, columns < PIECE_COLUMNS ? sizeof(float[PIECE_TOKENS][PIECE_COLUMNS]) : 0);
+        for (int64_t first = 0; first < job->tokens; first += PIECE_TOKENS) {
+            const int64_t token = job->token + first,
+                          count = ow_min(PIECE_TOKENS, job->tokens - first);
+            ow_slot_gradients(&job->slots, exact, token, count, column, columns);
+            if (job->op.d_ape)
+                sum_by_position(job, exact, token, count, column, columns);
+            job->slots.convert->narrow(rounded, size, dtype, exact, count * PIECE_COLUMNS);
+            lay_out(job, (ow_matrix){rounded, dtype, PIECE_COLUMNS * size, size}, first, count,
+                    column, columns);
+        }
+    }
+}
+
+static void store_d_ape(const backward_job *job) {
+    const double *sums = (const double *)(job->shared + job->plan->ape_sums_at);
+    const ow_view *d_ape = job->op.d_ape;
+    for (int64_t j = 0; j < job->op.cmp_ratio; j++)
+        for (int64_t i = 0; i < job->op.C; i++)
+            ow_store_f32(d_ape->data + j * d_ape->stride[0] + i * d_ape->stride[1], OPW_FLOAT32,
+                         (float)sums[j * job->op.C + i]);
 }
 
 /* ---- d_x ---- */
 
-static const char *weight_at(const ow_compressor_grad *op, int64_t row, int64_t column,
-                             const ow_view **weight) {
-    *weight = row < op->C ? op->wkv : op->wgate;
-    return (*weight)->data + row % op->C * (*weight)->stride[0] + column * (*weight)->stride[1];
+static ow_matrix weight_rows(const ow_compressor_grad *op, int64_t row, int64_t column) {
+    const ow_view *weight = row < op->C ? op->wkv : op->wgate;
+    const ow_matrix all = {weight->data, weight->dtype, weight->stride[1], weight->stride[0]};
+    return ow_matrix_from(all, column, row % op->C);
 }
 
 static ow_matrix fetch_w(const void *source, int64_t column, int64_t columns, int64_t row,
                          int64_t rows, char *buffer) {
     const ow_compressor_grad *op = &((const backward_job *)source)->op;
     const int64_t size = ow_dtype_size(op->x->dtype);
-    const ow_view *weight;
-    const char *from = weight_at(op, row, column, &weight);
     if (row >= op->C || row + rows <= op->C)
-        return (ow_matrix){from, weight->dtype, weight->stride[1], weight->stride[0]};
+        return weight_rows(op, row, column);
     for (int64_t i = 0; buffer && i < rows; i++) {
-        from = weight_at(op, row + i, column, &weight);
-        ow_copy_strided(buffer + i * columns * size, size, from, weight->stride[1], columns, size);
+        const ow_matrix from = weight_rows(op, row + i, column);
+        ow_copy_strided(buffer + i * columns * size, size, from.data, from.outer_stride, columns,
+                        size);
     }
-    return (ow_matrix){buffer, weight->dtype, size, columns * size};
-}
-
-static void store_row(const backward_job *job, const ow_view *view, int64_t row,
-                      ow_float_range block, const float *sums) {
-    const int64_t stride = ow_view_column_stride(view);
-    job->slots.convert->narrow(ow_view_row(view, row) + block.column * stride, stride, view->dtype,
-                               sums, block.columns);
+    return (ow_matrix){buffer, op->x->dtype, size, columns * size};
 }
 
 static void store_d_x(const void *sink, ow_float_range block, float *sums, int64_t stride) {
     const backward_job *job = sink;
-    const ow_sequence *s = ow_tokens_find(&job->slots.tokens, block.row);
-    for (int64_t token = block.row; token < block.row + block.rows; token++, sums += stride) {
+    const int64_t first = job->token + block.row;
+    const ow_sequence *s = ow_tokens_find(&job->slots.tokens, first);
+    for (int64_t token = first; token < first + block.rows; token++, sums += stride) {
         while (token >= s[1].token)
             s++;
-        store_row(job, job->op.d_x, s->row + token - s->token, block, sums);
+        store_row(job, job->op.d_x, s->row + token - s->token, block.column, block.columns, sums);
     }
 }
 
-static void compute_d_x(const backward_job *job, ow_float_tiling tiling, const ow_team *team) {
-    const ow_tokens *tokens = &job->slots.tokens;
-    ow_float_shrink(&tiling, tokens->count, tiling.k);
+static void compute_d_x(const backward_job *job, const ow_team *team) {
+    ow_float_tiling tiling = job->plan->for_x;
+    ow_float_shrink(&tiling, job->tokens, tiling.k);
     const ow_float_gemm gemm = {&tiling,
-                                {.fetch = fetch_g, .source = job},
+                                words_at(job, job->plan->g_at, job->plan->g_stride),
                                 {.fetch = fetch_w, .source = job},
                                 store_d_x,
                                 job};
     ow_float_run(&gemm, team);
-    for (const ow_sequence *s = tokens->table; s < tokens->table + job->batch.count; s++)
-        ow_zero_rows(job->op.d_x, s->row + s[1].token - s->token, s->row + s->length);
 }
 
 /* ---- d_wkv and d_wgate ---- */
 
-static ow_matrix fetch_g_transposed(const void *source, int64_t column, int64_t columns,
-                                    int64_t token, int64_t count, char *buffer) {
-    const backward_job *job = source;
-    return transposed(fetch_g(job, token, count, job->first_weight + column, columns, buffer));
-}
-
-static ow_matrix fetch_x(const void *source, int64_t column, int64_t columns, int64_t token,
+static ow_matrix fetch_x(const void *source, int64_t column, int64_t columns, int64_t first,
                          int64_t count, char *buffer) {
-    return transposed(ow_tokens_fetch(source, token, count, column, columns, buffer));
+    const backward_job *job = source;
+    return ow_matrix_transposed(
+        ow_tokens_fetch(&job->slots.tokens, job->token + first, count, column, columns, buffer));
 }
 
 static void store_d_w(const void *sink, ow_float_range block, float *sums, int64_t stride) {
     const backward_job *job = sink;
-    for (int64_t i = 0; i < block.rows; i++) {
+    const bool is_first = job->token == 0,
+               is_last = job->token + job->tokens == job->slots.tokens.count;
+    /* Each block's waiting sums lie together. */
+    int64_t at = block.row * job->op.H + block.column * block.rows;
+    for (int64_t i = 0; i < block.rows; i++, sums += stride, at += block.columns) {
+        float *waiting =
+            is_first && is_last ? NULL : (float *)(job->shared + job->plan->weight_sums_at) + at;
         const int64_t row = job->first_weight + block.row + i;
-        store_row(job, row < job->op.C ? job->op.d_wkv : job->op.d_wgate, row % job->op.C, block,
-                  sums + i * stride);
+        if (!is_first)
+            job->slots.kernels->add(sums, waiting, block.columns);
+        if (!is_last)
+            memcpy(waiting, sums, (size_t)block.columns * sizeof(float));
+        else
+            store_row(job, row < job->op.C ? job->op.d_wkv : job->op.d_wgate, row % job->op.C,
+                      block.column, block.columns, sums);
     }
 }
 
-static void compute_d_w(const backward_job *job, ow_float_tiling tiling, const ow_team *team) {
-    ow_float_shrink(&tiling, tiling.m, job->slots.tokens.count);
+static void compute_d_w(const backward_job *job, const ow_team *team) {
+    const backward_plan *plan = job->plan;
+    ow_float_tiling tiling = plan->for_weights;
+    ow_float_shrink(&tiling, tiling.m, job->tokens);
+    const int64_t at = plan->g_transposed_at + job->first_weight * plan->g_transposed_stride;
     const ow_float_gemm gemm = {&tiling,
-                                {.fetch = fetch_g_transposed, .source = job},
-                                {.fetch = fetch_x, .source = &job->slots.tokens},
+                                words_at(job, at, plan->g_transposed_stride),
+                                {.fetch = fetch_x, .source = job},
                                 store_d_w,
                                 job};
     ow_float_run(&gemm, team);
 }
 
-/* ---- d_ape: a task sums a few columns of dZ by position ---- */
-
-enum { APE_COLUMNS = 128, APE_TOKENS = 256 };
-
-static int64_t ape_scratch_bytes(int64_t ratio) {
-    return APE_COLUMNS * (ratio * (int64_t)sizeof(double) + APE_TOKENS * (int64_t)sizeof(float));
-}
-
-static void sum_by_position(const backward_job *job, double *sums, float *piece, int64_t column,
-                            int64_t columns) {
-    const ow_tokens *tokens = &job->slots.tokens;
-    const ow_sequence *s = tokens->table;
-    for (int64_t first = 0; first < tokens->count; first += APE_TOKENS) {
-        const int64_t count = ow_min(APE_TOKENS, tokens->count - first);
-        ow_slot_gradients(&job->slots, (char *)piece, APE_COLUMNS * sizeof(float), OPW_FLOAT32,
-                          first, count, job->op.C + column, columns);
-        for (int64_t i = 0; i < count; i++) {
-            while (first + i >= s[1].token)
-                s++;
-            const int64_t j = (s->start + first + i - s->token) % job->op.cmp_ratio;
-            job->slots.kernels->add_wide(sums + j * APE_COLUMNS, piece + i * APE_COLUMNS, columns);
-        }
-    }
-}
-
-static void compute_d_ape(const void *context, ow_worker *worker) {
-    const backward_job *job = context;
-    const int64_t ratio = job->op.cmp_ratio;
-    double *sums = (double *)worker->scratch;
-    float *piece = (float *)(sums + ratio * APE_COLUMNS);
-    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
-        const int64_t column = task * APE_COLUMNS,
-                      columns = ow_min(APE_COLUMNS, job->op.C - column);
-        memset(sums, 0, (size_t)(ratio * APE_COLUMNS) * sizeof(double));
-        sum_by_position(job, sums, piece, column, columns);
-        for (int64_t j = 0; j < ratio; j++) {
-            for (int64_t i = 0; i < columns; i++)
-                piece[i] = (float)sums[j * APE_COLUMNS + i];
-            store_row(job, job->op.d_ape, j, (ow_float_range){.column = column, .columns = columns},
-                      piece);
-        }
-    }
-}
-
 /* ---- The op ---- */
 
 void ow_compressor_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    const backward_plan *made = (const backward_plan *)plan->state;
-    backward_job job = {.op = ow_compressor_grad_operands(call)};
-    job.batch = OW_BATCH_OF(job.op);
-    job.first_weight = job.op.d_wkv ? 0 : job.op.C;
-    job.slots = (ow_slot_source){job.op.d_cmp_kv,
-                                 job.op.softmax_score,
-                                 job.op.kv,
+    backward_job job = {.op = ow_compressor_grad_operands(call),
+                        .plan = (const backward_plan *)plan->state,
+                        .shared = team->shared};
+    const ow_compressor_grad *op = &job.op;
+    job.batch = OW_BATCH_OF(*op);
+    job.first_weight = op->d_wkv ? 0 : op->C;
+    job.slots = (ow_slot_source){op->d_cmp_kv,
+                                 op->softmax_score,
+                                 op->kv,
                                  ow_tokens_number(&job.batch, (ow_sequence *)team->shared, true),
                                  OW_SIMD_SELECT(ow_convert, &plan->cpu),
                                  OW_SIMD_SELECT(ow_pooling_kernels, &plan->cpu)};
-    if (job.op.d_x)
-        compute_d_x(&job, made->for_x, team);
-    compute_d_w(&job, made->for_weights, team);
-    if (job.op.d_ape)
-        ow_parallel(team, ow_ceil_div(job.op.C, APE_COLUMNS), compute_d_ape, &job);
+    const ow_tokens *tokens = &job.slots.tokens;
+    memset(job.shared + job.plan->ape_sums_at, 0,
+           (size_t)(job.plan->weight_sums_at - job.plan->ape_sums_at));
+    do {
+        job.tokens = ow_min(job.plan->chunk, tokens->count - job.token);
+        ow_parallel(team, ow_ceil_div(2 * op->C, PIECE_COLUMNS), make_g, &job);
+        if (op->d_x)
+            compute_d_x(&job, team);
+        if (job.plan->for_weights.m)
+            compute_d_w(&job, team);
+        job.token += job.tokens;
+    } while (job.token < tokens->count);
+
+    for (const ow_sequence *s = tokens->table; op->d_x && s < tokens->table + job.batch.count; s++)
+        ow_zero_rows(op->d_x, s->row + s[1].token - s->token, s->row + s->length);
+    if (op->d_ape)
+        store_d_ape(&job);
 }
 
 static void describe(const opw_plan *plan, ow_text *text) {
@@ -191,28 +239,52 @@ static void describe(const opw_plan *plan, ow_text *text) {
     ow_float_describe(&made->for_weights, text);
 }
 
+/* An odd number of cache lines. */
+static int64_t stride_for(int64_t count, opw_dtype dtype) {
+    return ow_round_up(count * ow_dtype_size(dtype), OW_CACHE_LINE) | OW_CACHE_LINE;
+}
+
+static int64_t lay_out_shared(backward_plan *made, const ow_compressor_grad *op,
+                              const ow_batch *batch) {
+    const opw_dtype words = word_dtype(made->for_x.tier);
+    const int64_t weights = made->for_weights.m;
+    made->g_stride = stride_for(2 * op->C, words);
+    made->g_transposed_stride = stride_for(made->chunk, words);
+    made->g_at = ow_tokens_table_bytes(batch);
+    made->g_transposed_at = made->g_at + (op->d_x ? made->chunk * made->g_stride : 0);
+    made->ape_sums_at =
+        made->g_transposed_at + (weights ? 2 * op->C * made->g_transposed_stride : 0);
+    made->weight_sums_at =
+        made->ape_sums_at + (op->d_ape ? op->d_ape->numel * (int64_t)sizeof(double) : 0);
+    /* From one full chunk on, the size is the same for every length. */
+    const bool may_wait = ow_batch_rows(batch) >= made->chunk;
+    return made->weight_sums_at + (may_wait ? weights * op->H * (int64_t)sizeof(float) : 0);
+}
+
 void ow_compressor_grad_plan(opw_plan *plan) {
     const ow_compressor_grad op = ow_compressor_grad_operands(&plan->call);
     const ow_batch batch = OW_BATCH_OF(op);
     const opw_dtype dtype = op.x->dtype;
     const int64_t rows = ow_batch_rows(&batch), weights = (op.d_wkv != NULL) + (op.d_wgate != NULL);
-    const double g_cycles = 0.5;
-    const ow_float_problem for_x = {
-        op.d_x ? rows : 0, op.H, 2 * op.C, {dtype, true, true, g_cycles}, {dtype, false, true, 0}};
-    const ow_float_problem for_weights = {weights * op.C,
-                                          op.H,
-                                          rows,
-                                          {dtype, false, true, g_cycles},
-                                          {dtype, false, batch.count > 1, 0}};
+    const ow_float_supply g = {word_dtype(ow_float_tier_for(&plan->cpu, dtype)), true, false, 0};
     backward_plan *made = (backward_plan *)plan->state;
+    const int64_t most = ow_min(ow_max(plan->cpu.l2_bytes / 128, 2 * PIECE_TOKENS), MOST_CHUNK);
+    made->chunk = ow_min(ow_round_up(rows + 1, 2), most);
+
+    const ow_float_problem for_x = {
+        op.d_x ? made->chunk : 0, op.H, 2 * op.C, g, {dtype, false, true, 0}};
+    const ow_float_problem for_weights = {
+        weights * op.C, op.H, made->chunk, g, {dtype, false, batch.count > 1, 0}};
     ow_float_plan(&made->for_x, &for_x, &plan->cpu, plan->threads);
     ow_float_plan(&made->for_weights, &for_weights, &plan->cpu, plan->threads);
+    if (op.C >= 512 && op.C % 32 == 0) /* a piece that spans both weights would be copied */
+        made->for_x.block_depth = ow_min(made->for_x.block_depth, op.C);
     plan->kernel = "compressor_grad_blocked";
     plan->isa = made->for_x.tier->isa;
     plan->threads = (int)ow_max(ow_max(made->for_x.threads, made->for_weights.threads),
                                 ow_threads_worth(plan->threads, (double)op.kv->numel));
-    plan->shared_bytes = ow_tokens_table_bytes(&batch);
+    plan->shared_bytes = lay_out_shared(made, &op, &batch);
     plan->scratch_bytes = ow_max(ow_max(made->for_x.scratch_bytes, made->for_weights.scratch_bytes),
-                                 op.d_ape ? ape_scratch_bytes(op.cmp_ratio) : 0);
+                                 2 * sizeof(float[PIECE_TOKENS][PIECE_COLUMNS]));
     plan->describe = describe;
 }

@@ -246,6 +246,7 @@ const ow_op ow_compressor_op = {
         "256 4096 x=[1,1024,4096] coff=2 ape=auto",
         "512 4096 x=[1,512,4096] cmp_ratio=128 ape=auto",
         "1024 4096 x=[1,1,4096] coff=2 cache_mode=2 state_cache=[2,8,2048] state_block_table={1} start_pos={7}",
+        "256 4096 x=[1,1,4096] coff=2 cache_mode=2 state_cache=[2,8,512] state_block_table={1} start_pos={7}",
         NULL,
     },
     .bench.unit = OW_UNIT_FLOAT,

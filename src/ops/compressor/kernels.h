@@ -18,8 +18,8 @@ typedef struct ow_pooling {
     void (*add_weighted)(float *pooled, const char *score, const char *value, int64_t count);
 
     /* to = grad * score, and times (value - pooled) unless `value` is NULL. */
-    void (*slot_gradient)(char *to, opw_dtype dtype, const float *grad, const char *score,
-                          const char *value, const float *pooled, int64_t count);
+    void (*slot_gradient)(float *to, const float *grad, const char *score, const char *value,
+                          const float *pooled, int64_t count);
 } ow_pooling;
 
 OW_SIMD_DECLARE(ow_pooling, ow_pooling_kernels);

@@ -48,22 +48,13 @@ static void add_weighted(float *pooled, const char *score, const char *value, in
                       count - i);
 }
 
-OW_INLINE void slot_gradient_as(opw_dtype dtype, char *to, const float *grad, const char *score,
-                                const char *value, const float *pooled, int64_t count) {
+static void slot_gradient(float *to, const float *grad, const char *score, const char *value,
+                          const float *pooled, int64_t count) {
     for (int64_t i = 0; i < count; i += VF_LANES) {
         vf result = load(grad, i, count) * load(score, i, count);
         if (value)
             result *= load(value, i, count) - load(pooled, i, count);
-        vf_store_upto(to + i * ow_dtype_size(dtype), dtype, result, count - i);
-    }
-}
-
-static void slot_gradient(char *to, opw_dtype dtype, const float *grad, const char *score,
-                          const char *value, const float *pooled, int64_t count) {
-    switch (dtype) {
-    case OPW_BFLOAT16: slot_gradient_as(OPW_BFLOAT16, to, grad, score, value, pooled, count); break;
-    case OPW_FLOAT16: slot_gradient_as(OPW_FLOAT16, to, grad, score, value, pooled, count); break;
-    default: slot_gradient_as(OPW_FLOAT32, to, grad, score, value, pooled, count); break;
+        vf_store_upto(to + i, OPW_FLOAT32, result, count - i);
     }
 }
 

@@ -86,6 +86,7 @@ ops:
         - 256 4096 x=[1,1024,4096] coff=2 ape=auto
         - 512 4096 x=[1,512,4096] cmp_ratio=128 ape=auto
         - 1024 4096 x=[1,1,4096] coff=2 cache_mode=2 state_cache=[2,8,2048] state_block_table={1} start_pos={7}
+        - 256 4096 x=[1,1,4096] coff=2 cache_mode=2 state_cache=[2,8,512] state_block_table={1} start_pos={7}
     backward:
       op: compressor_grad
       doc: |

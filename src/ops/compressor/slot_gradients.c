@@ -1,14 +1,10 @@
 #include "ops/compressor/slot_gradients.h"
 
-enum { MOST_CHANNELS = 512 };
-
 /* Columns within one of the 2c segments. */
 typedef struct strip {
     const ow_slot_source *source;
     bool is_gate;
     int64_t half, channel, channels;
-    int64_t pitch;
-    opw_dtype dtype;
 } strip;
 
 /* The strip's floats of one slot: where they lie, or in `spare` if they are not dense. */
@@ -23,14 +19,14 @@ static const char *slot_floats(const strip *part, const ow_view *saved, const ch
 }
 
 /* For tokens [first, end) of the r that feed this half of the window in `row`. */
-static void write_window(const strip *part, char *to, int64_t row, int64_t first, int64_t end) {
+static void write_window(const strip *part, float *to, int64_t row, int64_t first, int64_t end) {
     const ow_slot_source *source = part->source;
     const ow_batch *batch = source->tokens.batch;
     const char *scores = ow_saved_row(source->score, row),
                *values = ow_saved_row(source->value, row);
     const int64_t stride = ow_view_column_stride(source->grad);
-    _Alignas(OW_CACHE_LINE) float grad[MOST_CHANNELS], pooled[MOST_CHANNELS],
-        spare[2][MOST_CHANNELS];
+    _Alignas(OW_CACHE_LINE) float grad[OW_SLOT_COLUMNS], pooled[OW_SLOT_COLUMNS],
+        spare[2][OW_SLOT_COLUMNS];
     source->convert->widen(grad, ow_view_row(source->grad, row) + part->channel * stride, stride,
                            source->grad->dtype, part->channels);
     if (part->is_gate) {
@@ -40,16 +36,16 @@ static void write_window(const strip *part, char *to, int64_t row, int64_t first
                 pooled, slot_floats(part, source->score, scores, slot, spare[0]),
                 slot_floats(part, source->value, values, slot, spare[1]), part->channels);
     }
-    for (int64_t j = first; j < end; j++, to += part->pitch) {
+    for (int64_t j = first; j < end; j++, to += OW_SLOT_COLUMNS) {
         const int64_t slot = j * batch->overlap + part->half;
         source->kernels->slot_gradient(
-            to, part->dtype, grad, slot_floats(part, source->score, scores, slot, spare[0]),
+            to, grad, slot_floats(part, source->score, scores, slot, spare[0]),
             part->is_gate ? slot_floats(part, source->value, values, slot, spare[1]) : NULL, pooled,
             part->channels);
     }
 }
 
-static void write_strip(const strip *part, char *to, int64_t token, int64_t end) {
+static void write_strip(const strip *part, float *to, int64_t token, int64_t end) {
     const ow_batch *batch = part->source->tokens.batch;
     const ow_sequence *s = ow_tokens_find(&part->source->tokens, token);
     while (token < end) {
@@ -63,25 +59,22 @@ static void write_strip(const strip *part, char *to, int64_t token, int64_t end)
             write_window(part, to, s->out_row + emitted, first, first + count);
         else /* the first half of the last window serves one that is not complete yet */
             for (int64_t i = 0; i < count; i++)
-                memset(to + i * part->pitch, 0,
-                       (size_t)(part->channels * ow_dtype_size(part->dtype)));
+                memset(to + i * OW_SLOT_COLUMNS, 0, (size_t)part->channels * sizeof *to);
         token += count;
-        to += count * part->pitch;
+        to += count * OW_SLOT_COLUMNS;
     }
 }
 
-void ow_slot_gradients(const ow_slot_source *source, char *to, int64_t pitch, opw_dtype dtype,
-                       int64_t token, int64_t count, int64_t column, int64_t columns) {
+void ow_slot_gradients(const ow_slot_source *source, float *to, int64_t token, int64_t count,
+                       int64_t column, int64_t columns) {
     const ow_batch *batch = source->tokens.batch;
     for (const int64_t end = column + columns; column < end;) {
         const int64_t segment = column / batch->width, channel = column % batch->width;
-        const int64_t channels =
-            ow_min(ow_min(batch->width - channel, end - column), MOST_CHANNELS);
-        const strip part = {
-            source, segment >= batch->overlap, segment % batch->overlap, channel, channels, pitch,
-            dtype};
+        const int64_t channels = ow_min(batch->width - channel, end - column);
+        const strip part = {source, segment >= batch->overlap, segment % batch->overlap, channel,
+                            channels};
         write_strip(&part, to, token, token + count);
-        to += channels * ow_dtype_size(dtype);
+        to += channels;
         column += channels;
     }
 }

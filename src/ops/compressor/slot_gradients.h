@@ -1,4 +1,4 @@
-/* dV and dZ, made where and when a product needs them, so that they are never stored whole. */
+/* Pieces of dV and dZ from what the forward pass saved. */
 #ifndef OW_OPS_COMPRESSOR_SLOT_GRADIENTS_H
 #define OW_OPS_COMPRESSOR_SLOT_GRADIENTS_H
 
@@ -13,9 +13,11 @@ typedef struct ow_slot_source {
     const ow_pooling *kernels;
 } ow_slot_source;
 
-/* Writes [token : token + count, column : column + columns] of the matrix [dV | dZ] as `dtype`,
- * rows `pitch` bytes apart. */
-void ow_slot_gradients(const ow_slot_source *source, char *to, int64_t pitch, opw_dtype dtype,
-                       int64_t token, int64_t count, int64_t column, int64_t columns);
+enum { OW_SLOT_COLUMNS = 128 };
+
+/* Writes [token : token + count, column : column + columns] of the matrix [dV | dZ] in rows of
+ * OW_SLOT_COLUMNS floats. */
+void ow_slot_gradients(const ow_slot_source *source, float *to, int64_t token, int64_t count,
+                       int64_t column, int64_t columns);
 
 #endif
