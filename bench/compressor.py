@@ -39,7 +39,8 @@ def in_torch(
             )
 
         value, gate = with_previous(value, 0), with_previous(gate, -torch.inf)
-    return (gate.softmax(2) * value).sum(2).to(x.dtype)
+    pooled: torch.Tensor = (gate.softmax(2) * value).sum(2)
+    return pooled.to(x.dtype)
 
 
 def _ours(

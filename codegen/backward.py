@@ -64,9 +64,7 @@ def _check_order(items: list[Value], order: list[str]) -> None:
     listed = [item for item in items if item.text() in order]
     for before, item in itertools.pairwise(listed):
         if order.index(item.text()) < order.index(before.text()):
-            item.fail(
-                f"`{item.text()}` must come before `{before.text()}`: the order is that of the forward op, then the gradients"
-            )
+            item.fail(f"`{item.text()}` must come before `{before.text()}`, as in the forward op")
 
 
 def _read_inputs(

@@ -97,7 +97,8 @@ def c_pattern(tensor: Tensor, op: Op) -> str:
     axes = [rule(axis) for axis in pattern if axis != BATCH]
     rules = f"(const ow_axis_rule[]){{{', '.join(axes)}}}" if axes else "NULL"
     has_batch = str(BATCH in pattern).lower()
-    return f"&(const ow_pattern){{{c_string(_pattern_text(tensor))}, {has_batch}, {len(axes)}, {rules}}}"
+    text = c_string(_pattern_text(tensor))
+    return f"&(const ow_pattern){{{text}, {has_batch}, {len(axes)}, {rules}}}"
 
 
 def struct_order(op: Op) -> list[Tensor | Attr]:

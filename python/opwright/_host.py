@@ -32,7 +32,8 @@ class DefaultDType(str):
 def dtype_name(dtype: Any) -> str:
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
-    return np.dtype(dtype).name
+    name: str = np.dtype(dtype).name
+    return name
 
 
 @functools.cache
@@ -43,7 +44,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError:
         raise TypeError("NumPy has bfloat16 only through `pip install ml_dtypes`") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 def _empty(shape: tuple[int, ...], dtype: str, model: object) -> NDArray[Any]:

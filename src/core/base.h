@@ -20,6 +20,9 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Opwright needs a litt
 
 #define OW_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
+/* What the checks have already made sure of. The compiler and the analyser may rely on it. */
+#define OW_ASSUME(condition) ((condition) ? (void)0 : __builtin_unreachable())
+
 enum { OW_CACHE_LINE = 64 };
 
 static inline int64_t ow_min(int64_t a, int64_t b) {
@@ -36,6 +39,7 @@ static inline int64_t ow_abs(int64_t a) {
 
 /* The next three take a >= 0 and b > 0. */
 static inline int64_t ow_ceil_div(int64_t a, int64_t b) {
+    OW_ASSUME(b > 0);
     return a / b + (a % b != 0);
 }
 

@@ -31,8 +31,8 @@ opw_status ow_plan_choose(opw_plan *plan, const ow_args *args);
 /* The rest of a one-step call: check the data, plan, find a workspace, run. */
 opw_status ow_plan_execute(opw_plan *plan, const ow_args *args);
 
-/* Runs a plan on other tensors of the same layout. `exec` may be NULL. */
-opw_status ow_plan_run(const opw_plan *plan, const ow_args *args, const opw_exec *exec);
+/* Runs a plan on other tensors of the same layout. `given` may be NULL. */
+opw_status ow_plan_run(const opw_plan *plan, const ow_args *args, const opw_exec *given);
 
 /* Checks the data and runs the op's reference. */
 opw_status ow_call_reference(const ow_call *call);

@@ -16,6 +16,6 @@ typedef struct ow_float_store {
     const ow_converter *convert;
 } ow_float_store;
 
-void ow_float_store_rows(const void *store, ow_float_range block, float *sums, int64_t stride);
+void ow_float_store_rows(const void *sink, ow_float_range block, float *sums, int64_t stride);
 
 #endif

@@ -16,10 +16,10 @@ const ow_i8_tier *ow_i8_tier_for(const ow_cpu *cpu) {
 #endif
         &ow_i8_portable,
     };
-    const ow_i8_tier *const *tier = best_first;
-    while (!ow_cpu_has(cpu, (*tier)->isa))
-        tier++;
-    return *tier;
+    int i = 0;
+    while (i + 1 < OW_COUNT(best_first) && !ow_cpu_has(cpu, best_first[i]->isa))
+        i++;
+    return best_first[i];
 }
 
 ow_i8_layout ow_i8_layout_of(const ow_i8_weights *b) {
@@ -97,6 +97,7 @@ static double estimate_cycles(const ow_i8_tiling *tiling, int64_t row_blocks) {
                           (problem->b_layout == OW_I8_PACKED ? 1. / 200 : 1. / 10);
     const double task = (double)tiling->block_columns * k * weight;
     const int64_t tasks = ow_ceil_div(row_blocks * tiling->column_blocks, tiling->threads);
+    OW_ASSUME(tasks > 0 && tiling->column_blocks > 0);
     const bool straddles = tasks % tiling->column_blocks && tiling->column_blocks % tasks;
     const int64_t loads = ow_ceil_div(tasks, tiling->column_blocks) + straddles;
     return (double)tasks * task + (double)loads * rows * k * problem->load_cycles;

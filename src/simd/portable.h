@@ -31,7 +31,7 @@ OW_INLINE vmask vf_greater(vf a, vf b) {
 }
 
 OW_INLINE vmask vf_is_nan(vf value) {
-    return value != value;
+    return value != value; // NOLINT(misc-redundant-expression)
 }
 
 OW_INLINE vf vf_select(vmask mask, vf if_set, vf if_clear) {

@@ -129,7 +129,7 @@ def test_a_signature_may_grow_but_not_change(tmp_path, capsys):
     root = ["--root", str(tmp_path)]
     declare(tmp_path, GOOD)
     assert main(root) == 0
-    added = "    attrs:\n      new: {type: bool, default: false, %s doc: New.}\n"
+    added = "    attrs:\n      more: {type: bool, default: false, %s doc: New.}\n"
     for text in (GOOD.replace("default: 1, ", ""), GOOD.replace("    attrs:\n", added % "")):
         declare(tmp_path, text)
         assert main(root) == 1

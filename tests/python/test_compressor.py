@@ -158,7 +158,7 @@ def test_the_layer_is_that_of_transformers(kind):
     for mine, other in pairs:
         mine.data.copy_(other.data.normal_(0, 0.3))
     theirs.register_forward_hook(lambda _, args, out: seen.update(x=args[0], out=out[0]))
-    model(inputs_embeds=torch.randn(2, 300, 64), use_cache=False)
+    model(torch.randint(16, (2, 300)), use_cache=False)
 
     got = ours(seen["x"].detach())
     want, grad = seen["out"][:, 0, : 300 // ratio], torch.randn_like(got)
@@ -264,7 +264,8 @@ def test_each_gradient_alone(wanted):
         *leaves[:3], cache, leaves[3], state_block_table=ints(2, 1), coff=2, cache_mode=2
     )
     assert_close(torch.autograd.grad(out, leaves[wanted], grad)[0], want)
-    assert cache[1:].any() and not cache.requires_grad
+    assert cache[1:].any()
+    assert not cache.requires_grad
 
 
 def test_padding_is_never_read_and_numpy_works():
@@ -272,14 +273,16 @@ def test_padding_is_never_read_and_numpy_works():
     x[0, 5:] = float("nan")
     operands, seqused = [to_numpy(t) for t in (x, wkv, wgate)], ints(5, 10).numpy()
     out, *saved = opw.compressor(*operands, seqused=seqused, return_saved=True)
-    assert not out[0, 1:].any() and not out[1, 2].any()
+    assert not out[0, 1:].any()
+    assert not out[1, 2].any()
     out[0, 1:] = float("nan")
     grads = [
         torch.tensor(g.astype("f4"))
         for g in opw.compressor_grad(*operands, out, *saved, seqused=seqused)
     ]
     assert all(grad.isfinite().all() and grad.any() for grad in grads)
-    assert not grads[0][0, 4:].any() and not grads[0][1, 8:].any()
+    assert not grads[0][0, 4:].any()
+    assert not grads[0][1, 8:].any()
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 8), (2, 0, 8)])

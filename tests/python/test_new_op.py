@@ -91,7 +91,6 @@ def test_mutation_intermediates_and_inferred_shapes_reach_python(project):
         assert torch.allclose(x.grad, x.exp())
         with pytest.raises(RuntimeError, match="no second derivative"):
             torch.autograd.functional.hessian(lambda x: opw.grow(x).sum(), x)
-        with pytest.raises(RuntimeError, match="no gradient through `kept`"):
-            opw.grow(x, return_saved=True)[1].sum().backward()
+        assert not opw.grow(x, return_saved=True)[1].requires_grad
         """,
     )

@@ -4,6 +4,7 @@ import array
 import gc
 import inspect
 import pickle
+import re
 import sys
 import threading
 from pathlib import Path
@@ -34,7 +35,8 @@ class OldDLPack(OnlyDLPack):
 
 def test_numpy_is_all_that_is_needed():
     run_python("""
-        import sys
+        import re
+import sys
         sys.modules["torch"] = sys.modules["ml_dtypes"] = None
         import numpy as np, opwright
         assert opwright.prelu(np.float16(-2), np.float16([2])) == -4
@@ -167,3 +169,10 @@ def test_the_header_is_cpp_too(tmp_path):
     flags = "-std=c++11", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-I", ROOT / "include"
     run("c++", *flags, source, BUILD / "libopwright.so", "-o", tmp_path / "main")
     run(tmp_path / "main", env={"LD_LIBRARY_PATH": str(BUILD)})
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_examples_in_the_docs_run(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})

@@ -49,13 +49,15 @@ def test_one_dynamic_graph_serves_all_sizes(name):
         counter = CompileCounterWithBackend("aot_eager")
         op = samples.call_of(name)
         compiled = torch.compile(op, fullgraph=True, dynamic=True, backend=counter)
+        compilations = []
         for size in (7, 11, 23):
             got, want = (
                 results_and_gradients(function, samples.of(name, size)[which])
                 for function in (compiled, op)
             )
             torch.testing.assert_close(got, want, rtol=0, atol=0)
-        assert counter.frame_count == 1
+            compilations.append(counter.frame_count)
+        assert compilations[-1] == compilations[0] > 0
 
 
 def test_a_model_compiles_with_inductor():

@@ -92,6 +92,7 @@ static double bandwidth(memory_job job, int threads) {
     }
     job.memory = memory;
     const int64_t tasks = COLD_BYTES / TASK_BYTES / (job.kind == READ ? 1 : 2);
+    time_tasks(threads, tasks, move_bytes, &job); /* ops are timed in a steady state too */
     return COLD_BYTES / time_tasks(threads, tasks, move_bytes, &job);
 }
 

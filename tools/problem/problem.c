@@ -264,7 +264,7 @@ static opw_status shape_from_pattern(const draft *line, const ow_param *param, t
 
 static opw_status choose_strides(const draft *line, int index) {
     tensor_spec *spec = &line->result->tensor[index];
-    int order[OPW_MAX_RANK];
+    int order[OPW_MAX_RANK] = {0};
     for (int i = 0; i < spec->rank; i++)
         order[i] = line->column_major >> index & 1 ? spec->rank - 1 - i : i;
     if (line->stride_count[index] < 0)

@@ -25,7 +25,7 @@ typedef struct problem {
 } problem;
 
 /* Gives a problem that the op accepts, or fails with a message in opw_last_error(). */
-opw_status problem_parse(problem *result, const char *line);
+opw_status problem_parse(problem *result, const char *text);
 
 /* Skips the prefix of an OPWRIGHT_VERBOSE line, and whatever a log has put before that. */
 const char *problem_line_start(const char *line);

@@ -8,8 +8,6 @@ import torch
 
 from opwright import _host, _native, _schema
 
-_OLDEST = (2, 10)
-
 
 def _install() -> None:
     from opwright._torch import autograd, dispatch, library
@@ -44,7 +42,7 @@ def _install() -> None:
     _host.is_compiling = torch.compiler.is_dynamo_compiling
 
 
-if torch.__version__ >= _OLDEST:
+if torch.__version__ >= "2.10.0a0":
     _install()
 else:
     warnings.warn(

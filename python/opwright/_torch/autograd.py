@@ -47,6 +47,9 @@ class _Rule:
         values = self.forward.bind(tuple(inputs))
         outputs = output if isinstance(output, tuple) else (output,)
         values.update(zip(self.output_names, outputs, strict=True))
+        ctx.mark_non_differentiable(
+            *(values[n] for n in self.intermediates if values[n] is not None)
+        )
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(values[name] for name in self.saved))
         ctx.attrs = {param.name: values[param.name] for param in op.attrs}
@@ -81,12 +84,8 @@ class _Rule:
         arguments["keep_layouts"] = True
         return dict(zip(targets, backward.call(arguments), strict=True))
 
-    def _explain(self, name: str, reaches_saved: bool) -> str:
+    def _explain(self, name: str) -> str:
         op = self.forward.op
-        if reaches_saved:
-            return (
-                f"opwright.{op.name} has no gradient through `{'` or `'.join(self.intermediates)}`"
-            )
         if op.is_gradient:
             return f"opwright.{op.name.removesuffix('_grad')} has no second derivative"
         return f"opwright.{op.name} has no gradient for `{name}`; detach it, or use torch.no_grad()"
@@ -98,12 +97,13 @@ class _Rule:
             return (None,) * len(names)
         needed = [name for name, needs in zip(names, ctx.needs_input_grad, strict=True) if needs]
         grads = dict(zip(self.output_names, output_grads, strict=True))
-        reaches_saved = any(grads[name] is not None for name in self.intermediates)
-        backward = None if reaches_saved else self.backward
-        results = self._compute(backward, ctx, grads, some, needed) if backward else {}
+        if self.intermediates and torch.is_grad_enabled() and not set(needed) <= set(self.saved):
+            # No edge would lead back to that input, so a second derivative would be silently zero.
+            raise RuntimeError(f"opwright.{self.forward.op.name} has no second derivative")
+        results = self._compute(self.backward, ctx, grads, some, needed) if self.backward else {}
         for name in needed:
             if name not in results:
-                why = self._explain(name, reaches_saved)
+                why = self._explain(name)
                 results[name] = torch.ops.opwright._no_gradient(some, *ctx.shapes[name], why)
         return tuple(results.get(name) for name in names)
 
@@ -135,7 +135,7 @@ def register(defined: TorchOp, others: list[TorchOp]) -> None:
             return run(*values)
         if torch._C._are_functorch_transforms_active():
             raise NotImplementedError(
-                f"opwright.{op.name} has no rule for torch.func.grad and its kin; use torch.autograd"
+                f"opwright.{op.name} has no rule for torch.func.grad; use torch.autograd"
             )
         arguments = defined.bind(values)
         for param in op.inputs:

@@ -26,8 +26,8 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 
 def _hint(size: Any) -> int | None:
     """None for a size that depends on data."""
-    hint: int | None = size.node.hint if isinstance(size, torch.SymInt) else size
-    return hint
+    hint: Any = size.node.hint if isinstance(size, torch.SymInt) else size
+    return None if hint is None else int(hint)
 
 
 def _named_sizes(param: Param, tensor: torch.Tensor) -> list[tuple[str, Any]]:

@@ -97,7 +97,7 @@ class Compressor(torch.nn.Module):
         return CompressorState(cache, self.cmp_ratio, self.coff)
 
     def forward(self, x: torch.Tensor, state: CompressorState | None = None) -> torch.Tensor:
-        """From x [B, S, hidden_size] to a row [B, rows, head_dim] for each window that it completes.
+        """From x [B, S, hidden_size] to [B, rows, head_dim]: a row for each window it completes.
 
         With a state, `x` continues the sequences that it has seen. No gradient reaches those.
         """
@@ -140,8 +140,8 @@ class Compressor(torch.nn.Module):
 
 
 def _yarn_frequencies(dim: int, theta: float, factor: float, length: int) -> torch.Tensor:
-    """Pairs that turn over 32 times in `length` keep their frequency, those that turn less than once
-    are slowed by `factor`, and those between are blended."""
+    """Pairs that turn over 32 times in `length` keep their frequency, those that turn less than
+    once are slowed by `factor`, and those between are blended."""
 
     def pair_that_turns(times: float) -> float:
         return dim * math.log(length / (2 * math.pi * times)) / (2 * math.log(theta))

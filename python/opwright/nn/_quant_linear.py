@@ -81,7 +81,7 @@ class QuantLinear(torch.nn.Module):
             return tensor.to(result.device) if is_fixed and result.dtype != tensor.dtype else result
 
         before = self._packed
-        super()._apply(convert, recurse)
+        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
         if (
             self._packed is not before
             and self._packed.is_cpu
@@ -153,13 +153,13 @@ class QuantLinear(torch.nn.Module):
         return None
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return {**state, "_buffers": {**self._buffers, "_packed": None}, "weight": self.weight}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         packed = _pack(state.pop("weight"))
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._packed = packed
 
 

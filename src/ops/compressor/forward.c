@@ -215,6 +215,7 @@ static void copy_histories(const forward_job *job, float **copied, float *room) 
         const ow_sequence *s = &job->tokens.table[b];
         const bool spans_tasks =
             s->history < s->start && s->token / tokens != (s[1].token - 1) / tokens;
+        OW_ASSUME(!spans_tasks || job->op.state_cache);
         copied[b] = spans_tasks ? room : NULL;
         for (int64_t position = s->history; spans_tasks && position < s->start; position++) {
             job->convert->widen(room, ow_cache_row(&job->cache, b, position, false),

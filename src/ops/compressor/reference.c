@@ -50,6 +50,7 @@ static void fill(const ow_view *view, const double *values) {
 static int64_t cache_row(const ow_compressor *op, int64_t b, int64_t t, bool to_write) {
     const ow_view *table = op->state_block_table;
     const bool is_paged = op->cache_mode == 1;
+    OW_ASSUME(table && op->state_cache);
     const int64_t block =
         ow_view_index(table, is_paged ? b * table->shape[1] + t / op->block_size : b);
     return to_write && is_paged && block == 0

@@ -69,7 +69,7 @@ static void draw_dtypes(ow_text *line, const ow_op *op, int number, bool has_dra
 }
 
 static void draw_strides(tensor_spec *spec, bool is_written, rng *source) {
-    int order[OPW_MAX_RANK];
+    int order[OPW_MAX_RANK] = {0};
     const bool is_shuffled = rng_bits(source) % 2, is_wild = rng_bits(source) % 4 == 0;
     for (int i = 0; i < spec->rank; i++) {
         const int other = is_shuffled ? (int)rng_int(source, 0, i) : i;
@@ -173,7 +173,7 @@ static void check_on_this_tier(const problem *drawn, uint64_t seed, flavour valu
             const buffer *tensor = &made.tensor[i];
             if (tensor->bytes && run == 0)
                 first[i] = memcpy(test_malloc(tensor->bytes), tensor->tensor.data, tensor->bytes);
-            else if (tensor->bytes && memcmp(first[i], tensor->tensor.data, tensor->bytes) != 0)
+            else if (first[i] && memcmp(first[i], tensor->tensor.data, tensor->bytes) != 0)
                 fail_msg("%s`%s` differs from the run on one thread", running,
                          op->params[i].info.name);
         }

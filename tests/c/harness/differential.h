@@ -14,7 +14,7 @@ typedef void draw_sizes(ow_text *line, rng *source);
 
 /* NULL draws small values for the op's benchmark numbers, or takes its first benchmark case if
  * that spells out shapes. */
-void check_against_reference(const char *op, draw_sizes *draw, int cases);
+void check_against_reference(const char *name, draw_sizes *draw, int cases);
 
 /* In [0, most], favouring the sizes next to a vector's or a tile's edge. */
 int draw_size(rng *source, int most);
