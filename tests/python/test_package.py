@@ -35,8 +35,7 @@ class OldDLPack(OnlyDLPack):
 
 def test_numpy_is_all_that_is_needed():
     run_python("""
-        import re
-import sys
+        import sys
         sys.modules["torch"] = sys.modules["ml_dtypes"] = None
         import numpy as np, opwright
         assert opwright.prelu(np.float16(-2), np.float16([2])) == -4
