@@ -215,7 +215,7 @@ def allowed(attr: Attr) -> str:
     if attr.choices:
         return one_of(attr.choices)
     bounds = ((">=", attr.min), ("<=", attr.max))
-    limits = " and ".join(f"{sign} {bound:g}" for sign, bound in bounds if math.isfinite(bound))
+    limits = " and ".join(f"{sign} {bound:.15g}" for sign, bound in bounds if math.isfinite(bound))
     return f"{attr.type} {limits}".strip()
 
 

@@ -43,8 +43,8 @@ OPW_BEGIN_DECLS
  *     3, ring     [B]                     the last block_size
  *
  * A ring needs block_size >= N - 1. To go back by k tokens, as after rejected drafts, use mode 1,
- * or mode 3 with block_size >= N - 1 + k. A block that one sequence writes may not be read or
- * written by another. The cache needs no initial value. */
+ * or mode 3 with block_size >= N - 1 + k. A block that a call writes may not be written as
+ * a second page too, nor be read by another sequence. The cache needs no initial value. */
 typedef struct opw_compressor_args {
     size_t size;
     int64_t threads; /* 0: opw_get_num_threads() */
@@ -60,7 +60,7 @@ typedef struct opw_compressor_args {
     /* float32, shape [cmp_ratio, C]. The gate's position bias. Optional. */
     const opw_tensor *ape;
     /* int32 or int64, shape as described. The blocks of each sequence, all in [0, blocks). A
-     * cache needs it. Optional. */
+     * cache needs it; without one it is ignored. Optional. */
     const opw_tensor *state_block_table;
     /* int32 or int64, shape [edges]. Where each sequence of a packed `x` starts, then T.
      * Optional. */
@@ -79,7 +79,7 @@ typedef struct opw_compressor_args {
     /* float32, shape as described. [rows..., N, D]: each slot's V. Optional; only the backward
      * op needs it. */
     const opw_tensor *kv;
-    /* int >= 1 and <= 1.04858e+06. Tokens in a window. */
+    /* int >= 1 and <= 1048576. Tokens in a window. */
     int64_t cmp_ratio;
     /* int >= 1 and <= 2. 1: disjoint windows; 2: each also sees the one before. */
     int64_t coff;
@@ -150,7 +150,7 @@ typedef struct opw_compressor_grad_args {
     const opw_tensor *d_wgate;
     /* float32, shape [cmp_ratio, C]. The gradient of `ape`. Optional. */
     const opw_tensor *d_ape;
-    /* int >= 1 and <= 1.04858e+06. Tokens in a window. */
+    /* int >= 1 and <= 1048576. Tokens in a window. */
     int64_t cmp_ratio;
     /* int >= 1 and <= 2. 1: disjoint windows; 2: each also sees the one before. */
     int64_t coff;

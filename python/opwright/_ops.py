@@ -129,8 +129,8 @@ def compressor(
         3, ring     [B]                     the last block_size
 
     A ring needs block_size >= N - 1. To go back by k tokens, as after rejected drafts, use mode 1,
-    or mode 3 with block_size >= N - 1 + k. A block that one sequence writes may not be read or
-    written by another. The cache needs no initial value.
+    or mode 3 with block_size >= N - 1 + k. A block that a call writes may not be written as
+    a second page too, nor be read by another sequence. The cache needs no initial value.
 
     Args:
         x: bfloat16, float16 or float32, shape as described. [B, S, H] or [T, H].
@@ -139,9 +139,9 @@ def compressor(
         state_cache: float32, shape [blocks, block_size, row_size]. row_size is 2C. Without a
             cache, no emitted window may reach before `start_pos`. Optional. Updated in place.
         ape: float32, shape [cmp_ratio, C]. The gate's position bias. Optional.
-        cmp_ratio: int >= 1 and <= 1.04858e+06. Tokens in a window.
+        cmp_ratio: int >= 1 and <= 1048576. Tokens in a window.
         state_block_table: int32 or int64, shape as described. The blocks of each sequence, all in
-            [0, blocks). A cache needs it. Optional.
+            [0, blocks). A cache needs it; without one it is ignored. Optional.
         cu_seqlens: int32 or int64, shape [edges]. Where each sequence of a packed `x` starts,
             then T. Optional.
         seqused: int32 or int64, shape [B]. The tokens of each sequence that are not padding; by
@@ -207,7 +207,7 @@ def compressor_grad(
             default all. Optional.
         start_pos: int32 or int64, shape [B]. The position of each sequence's first token; by
             default 0. Optional.
-        cmp_ratio: int >= 1 and <= 1.04858e+06. Tokens in a window.
+        cmp_ratio: int >= 1 and <= 1048576. Tokens in a window.
         coff: int >= 1 and <= 2. 1: disjoint windows; 2: each also sees the one before.
         output_mask: A bool per result; one that is false is skipped and is None.
 

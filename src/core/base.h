@@ -49,6 +49,7 @@ static inline int64_t ow_round_up(int64_t a, int64_t b) {
 
 /* Where part i starts when a items are cut into b parts whose sizes differ by at most one. */
 static inline int64_t ow_part_start(int64_t a, int64_t b, int64_t i) {
+    OW_ASSUME(b > 0);
     return i * (a / b) + ow_min(i, a % b);
 }
 

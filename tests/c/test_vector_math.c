@@ -11,7 +11,7 @@ TEST(exp_is_within_two_ulp) {
     for (const ow_tier *tier = NULL; next_tier(&tier);) {
         OW_SIMD_SELECT(math_on, &(ow_cpu){.features = tier->isa})->exp(y, x, COUNT);
         for (int i = 0; i < COUNT; i++) {
-            const double want = exp(x[i]);
+            const double want = exp((double)x[i]);
             assert_true(fabs(y[i] - want) <= ldexp(2, ilogb(want) - 23));
         }
     }

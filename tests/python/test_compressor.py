@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import opwright as opw
 from bench.compressor import SCENARIOS, in_torch
@@ -222,7 +224,7 @@ def test_the_layer_decodes_and_rewinds():
     rows = [layer(x[:, :9], state)]
     for t in range(9, 30):
         layer(torch.randn(3, 3, 16), state)
-        state.rewind(3)
+        state.rewind(torch.tensor(3))
         rows.append(layer(x[:, t : t + 1], state))
     assert_close(torch.cat(rows, 1), layer(x))
     with pytest.raises(ValueError, match="max_rewind"):
@@ -230,6 +232,37 @@ def test_the_layer_decodes_and_rewinds():
     with pytest.raises(ValueError, match="batch size"):
         layer(x[:2], state)
     assert state.position == 30
+
+
+def test_a_cache_compiles_but_is_never_recomputed():
+    x, wkv, wgate, ape = draw(1, 10, 16, 8, 4, 2)
+    options = {"state_block_table": ints(0), "start_pos": ints(6), "coff": 2, "cache_mode": 3}
+    before, grad = torch.randn(1, 8, 32), torch.randn(1, 3, 8)
+
+    def function(x, cache):
+        return opw.compressor(x, wkv, wgate, cache, ape, **options)
+
+    results = []
+    for candidate in (function, torch.compile(function, fullgraph=True)):
+        cache = before.clone()
+        results.append((*value_and_gradients(partial(candidate, cache=cache), [x], grad), cache))
+    assert_close(*results, rtol=0, atol=0)
+
+    layer = opw.nn.Compressor(16, 8, rope_dim=4)
+    state = layer.new_state(1)
+    checkpoint(layer, x.requires_grad_(), use_reentrant=False).sum().backward()
+    with pytest.raises(RuntimeError, match="cannot be recomputed"):
+        checkpoint(layer, x, state, use_reentrant=False).sum().backward()
+    assert state.position == 10
+
+
+def test_numpy_indices_may_change_before_the_backward_pass():
+    x, wkv, wgate, _ = draw(1, 8, 16, 8, 4, 1)
+    seqused = ints(8).numpy()
+    out = opw.compressor(x.requires_grad_(), wkv, wgate, seqused=seqused)
+    seqused[0] = 1
+    out.sum().backward()
+    assert x.grad.all()
 
 
 # ---- Edges ----

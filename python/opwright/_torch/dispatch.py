@@ -31,6 +31,8 @@ def _from_array(op: Op, name: str, value: Any, is_written: bool) -> torch.Tensor
         if is_written:
             raise ValueError(f"{op.name}: `{name}` is written, but it is read-only or reversed")
         array = array.copy()
+    elif array.dtype.kind == "i" and array.itemsize > 1 and not is_written:
+        array = array.copy()  # indices get saved, and autograd cannot see NumPy change them
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import math
+import operator
 
 import torch
 
@@ -25,6 +26,7 @@ class CompressorState:
 
         The caller drops the rows past `position // cmp_ratio` that it has collected.
         """
+        tokens = operator.index(tokens)
         position = self.position - tokens
         if tokens < 0 or position < 0:
             raise ValueError(f"cannot rewind {tokens} tokens at position {self.position}")
@@ -35,6 +37,15 @@ class CompressorState:
             )
         self.position = position
         self._oldest = min(self._oldest, position)
+
+    def _fits(self, batch_size: int, layer: Compressor) -> bool:
+        made_for = len(self._cache), self._cache.shape[2], self._cmp_ratio, self._coff
+        return made_for == (
+            batch_size,
+            2 * layer.coff * layer.head_dim,
+            layer.cmp_ratio,
+            layer.coff,
+        )
 
     def _advance(self, tokens: int) -> None:
         self.position += tokens
@@ -77,7 +88,7 @@ class Compressor(torch.nn.Module):
             raise ValueError(
                 f"rope_dim must be even and at most head_dim = {head_dim}, got {rope_dim}"
             )
-        self.head_dim, self.cmp_ratio, self.coff, self.eps = head_dim, cmp_ratio, coff, eps
+        self.head_dim, self.cmp_ratio, self.coff = head_dim, cmp_ratio, coff
         width = coff * head_dim
         self.wkv = torch.nn.Linear(hidden_size, width, bias=False, device=device, dtype=dtype)
         self.wgate = torch.nn.Linear(hidden_size, width, bias=False, device=device, dtype=dtype)
@@ -88,8 +99,12 @@ class Compressor(torch.nn.Module):
         # No buffer, so that it stays float64: in float32 an angle is 0.06 off at position 10^6.
         self._frequencies = _yarn_frequencies(rope_dim, rope_theta, yarn_factor, yarn_length)
 
+    def reset_parameters(self) -> None:
+        """Of `ape`; the projections and the norm have their own."""
+        torch.nn.init.zeros_(self.ape)
+
     def new_state(self, batch_size: int, max_rewind: int = 0) -> CompressorState:
-        """An empty state, from which up to `max_rewind` tokens can always be taken back."""
+        """An empty state. It can go back `max_rewind` tokens from the furthest that it has been."""
         if max_rewind < 0:
             raise ValueError(f"max_rewind must be at least 0, got {max_rewind}")
         rows = self.coff * self.cmp_ratio + max_rewind
@@ -103,12 +118,10 @@ class Compressor(torch.nn.Module):
         """
         if x.ndim != 3:
             raise ValueError(f"Compressor: `x` must be [B, S, hidden_size], got {list(x.shape)}")
-        if state and (len(state._cache), state._cmp_ratio, state._coff) != (
-            len(x),
-            self.cmp_ratio,
-            self.coff,
-        ):
-            raise ValueError("Compressor: `state` was made for another batch size or another layer")
+        if state and not state._fits(len(x), self):
+            raise ValueError(
+                "Compressor: `state` was made for another batch size or shape of layer"
+            )
         start = state.position if state else 0
         pooled = opwright.compressor(
             x,
@@ -129,10 +142,10 @@ class Compressor(torch.nn.Module):
         angles = positions[:, None] * self._frequencies
         return opwright.rmsnorm_rope(
             pooled[:, : end - first],
-            self.norm.weight,
+            self.norm.weight.float(),
             angles.cos().float(),
             angles.sin().float(),
-            self.eps,
+            1e-6 if self.norm.eps is None else self.norm.eps,
         )
 
     def extra_repr(self) -> str:

@@ -68,7 +68,7 @@ static const ow_param compressor_params[] = {
     },
     {
         .info.name = "state_block_table",
-        .info.doc = "int32 or int64, shape as described. The blocks of each sequence, all in [0, blocks). A cache needs it. Optional.",
+        .info.doc = "int32 or int64, shape as described. The blocks of each sequence, all in [0, blocks). A cache needs it; without one it is ignored. Optional.",
         .info.kind = OPW_KIND_TENSOR,
         .info.flags = OPW_PARAM_OPTIONAL,
         .offset = offsetof(opw_compressor_args, state_block_table),
@@ -146,7 +146,7 @@ static const ow_param compressor_params[] = {
     },
     {
         .info.name = "cmp_ratio",
-        .info.doc = "int >= 1 and <= 1.04858e+06. Tokens in a window.",
+        .info.doc = "int >= 1 and <= 1048576. Tokens in a window.",
         .info.kind = OPW_KIND_INT,
         .info.flags = OPW_PARAM_OPTIONAL,
         .offset = offsetof(opw_compressor_args, cmp_ratio),
@@ -214,8 +214,8 @@ const ow_op ow_compressor_op = {
                 "    3, ring     [B]                     the last block_size\n"
                 "\n"
                 "A ring needs block_size >= N - 1. To go back by k tokens, as after rejected drafts, use mode 1,\n"
-                "or mode 3 with block_size >= N - 1 + k. A block that one sequence writes may not be read or\n"
-                "written by another. The cache needs no initial value.",
+                "or mode 3 with block_size >= N - 1 + k. A block that a call writes may not be written as\n"
+                "a second page too, nor be read by another sequence. The cache needs no initial value.",
     .info.backward = "compressor_grad",
     .info.input_count = 9,
     .info.output_count = 3,
@@ -431,7 +431,7 @@ static const ow_param compressor_grad_params[] = {
     },
     {
         .info.name = "cmp_ratio",
-        .info.doc = "int >= 1 and <= 1.04858e+06. Tokens in a window.",
+        .info.doc = "int >= 1 and <= 1048576. Tokens in a window.",
         .info.kind = OPW_KIND_INT,
         .info.flags = OPW_PARAM_OPTIONAL,
         .offset = offsetof(opw_compressor_grad_args, cmp_ratio),

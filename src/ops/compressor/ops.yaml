@@ -29,8 +29,8 @@ ops:
           3, ring     [B]                     the last block_size
 
       A ring needs block_size >= N - 1. To go back by k tokens, as after rejected drafts, use mode 1,
-      or mode 3 with block_size >= N - 1 + k. A block that one sequence writes may not be read or
-      written by another. The cache needs no initial value.
+      or mode 3 with block_size >= N - 1 + k. A block that a call writes may not be written as
+      a second page too, nor be read by another sequence. The cache needs no initial value.
     inputs:
       x: {dtype: &floats [bfloat16, float16, float32], autocasts: true, doc: "[B, S, H] or [T, H]."}
       wkv: {dtype: like x, shape: [C, H], autocasts: true, sample: [-0.1, 0.1], doc: The value projection.}
@@ -47,7 +47,7 @@ ops:
         dtype: &indices [int32, int64]
         optional: true
         sample: counting
-        doc: The blocks of each sequence, all in [0, blocks). A cache needs it.
+        doc: The blocks of each sequence, all in [0, blocks). A cache needs it; without one it is ignored.
       cu_seqlens:
         dtype: *indices
         shape: [edges]

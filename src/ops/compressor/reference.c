@@ -62,6 +62,7 @@ static double token_value(const ow_compressor *op, const double *rows, int64_t b
                           int64_t column) {
     if (t < 0)
         return column < op->C ? 0 : -INFINITY;
+    OW_ASSUME(t >= s.start || op->state_cache);
     if (t < s.start)
         return ow_get(op->state_cache, cache_row(op, b, t, false) + column);
     return rows[(t - s.start) * 2 * op->C + column];
