@@ -33,6 +33,7 @@ static int32_t prepare_row(char *row, int64_t padded_depth) {
         sum = multiply_add(sum, _mm256_add_epi16(even, odd), _mm256_set1_epi16(-OW_I8_OFFSET));
     }
     int32_t start = 0;
+    OW_UNROLL
     for (int lane = 0; lane < VF_LANES; lane++)
         start += sum[lane];
     return start;

@@ -66,10 +66,12 @@ OW_INLINE void vi_store(void *to, vi value) {
     memcpy(to, &value, sizeof value);
 }
 
+/* Lanes are indexed by constants or in a copy; else gcc keeps the caller's vector in memory. */
 OW_INLINE int32_t vi_reduce_max(vi value) {
-    int32_t largest = value[0];
-    for (int lane = 1; lane < VF_LANES; lane++)
-        largest = value[lane] > largest ? value[lane] : largest;
+    int32_t lanes[VF_LANES], largest = INT32_MIN;
+    vi_store(lanes, value);
+    for (int lane = 0; lane < VF_LANES; lane++)
+        largest = lanes[lane] > largest ? lanes[lane] : largest;
     return largest;
 }
 
@@ -92,6 +94,7 @@ OW_INLINE vd vd_splat(double value) {
 
 OW_INLINE double vd_reduce_add(vd value) {
     double sum = value[0];
+    OW_UNROLL
     for (int lane = 1; lane < VD_LANES; lane++)
         sum += value[lane];
     return sum;

@@ -83,23 +83,23 @@ static void move_bytes(const void *context, ow_worker *worker) {
 }
 
 static double bandwidth(memory_job job, int threads) {
-    static char *memory;
-    if (!memory) {
-        memory = recipe_default(0).allocate(COLD_BYTES);
-        if (!memory)
+    static char *spare;
+    if (!job.memory && !spare) {
+        spare = recipe_default(0).allocate(COLD_BYTES);
+        if (!spare)
             return 0;
-        memset(memory, 0x5a, COLD_BYTES);
+        memset(spare, 0x5a, COLD_BYTES);
     }
-    job.memory = memory;
+    job.memory = job.memory ? job.memory : spare;
     const int64_t tasks = COLD_BYTES / TASK_BYTES / (job.kind == READ ? 1 : 2);
     time_tasks(threads, tasks, move_bytes, &job); /* ops are timed in a steady state too */
     return COLD_BYTES / time_tasks(threads, tasks, move_bytes, &job);
 }
 
 /* Which loop is the fastest differs between machines. */
-double ceiling_read(int threads) {
-    return fmax(bandwidth((memory_job){.kind = READ, .streams = 1}, threads),
-                bandwidth((memory_job){.kind = READ, .streams = 4}, threads));
+double ceiling_read(char *memory, int threads) {
+    return fmax(bandwidth((memory_job){.kind = READ, .streams = 1, .memory = memory}, threads),
+                bandwidth((memory_job){.kind = READ, .streams = 4, .memory = memory}, threads));
 }
 
 double ceiling_copy(int threads) {

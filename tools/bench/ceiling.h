@@ -11,8 +11,11 @@ enum { COLD_BYTES = 256 << 20 };
 double ceiling_arithmetic(ow_unit unit, opw_dtype dtype, int threads);
 
 /* Bytes a second from memory; a copy counts what it reads and what it writes.
- * 0 if there is no memory to measure on. */
-double ceiling_read(int threads);
+ * 0 if there is no memory to measure on.
+ *
+ * Some memory may be nearer than other, so reading is measured on the
+ * op's own if that has COLD_BYTES; else `memory` is NULL. */
+double ceiling_read(char *memory, int threads);
 double ceiling_copy(int threads);
 
 #endif

@@ -16,7 +16,7 @@ enum {
     COLD_INTENSITY = 128,
     MOST_COPIES = 4096
 };
-static const double ROUND_SECONDS = 0.02, TOTAL_SECONDS = 0.7, REFERENCE_OPERATIONS = 5e8;
+static const double ROUND_SECONDS = 0.02, TOTAL_SECONDS = 0.6, REFERENCE_OPERATIONS = 5e8;
 
 typedef struct trial {
     instance data;
@@ -26,6 +26,8 @@ typedef struct trial {
     /* The large tensors rotate through copies of themselves. */
     int64_t copies, next_copy;
     char *pool[OW_MAX_TENSORS];
+    char *arena; /* holds the pools */
+    int64_t arena_bytes;
 } trial;
 
 static int64_t pool_stride(const buffer *tensor) {
@@ -47,19 +49,25 @@ static void count_bytes(trial *run) {
 
 static opw_status make_copies(trial *run) {
     const ow_op *op = run->data.args.op;
-    double all = 0;
+    const buffer *tensors = run->data.tensor;
+    size_t all = 0;
+    int64_t large = 0;
     for (int i = 0; i < ow_tensor_count(op); i++)
-        all += (double)run->data.tensor[i].bytes;
-    run->copies = (int64_t)fmin(ceil(COLD_BYTES / fmax(all, 1)), MOST_COPIES);
-    for (int i = 0; run->copies > 1 && i < ow_tensor_count(op); i++) {
-        const buffer *tensor = &run->data.tensor[i];
-        if ((double)tensor->bytes <= all / 8)
-            continue;
-        run->pool[i] = run->data.made_with.allocate((size_t)(run->copies * pool_stride(tensor)));
-        if (!run->pool[i])
-            return ow_fail(OPW_ERROR_OUT_OF_MEMORY, op->info.name, "no memory for cold copies");
-        for (int64_t copy = 0; copy < run->copies; copy++)
-            memcpy(run->pool[i] + copy * pool_stride(tensor), tensor->tensor.data, tensor->bytes);
+        all += tensors[i].bytes;
+    for (int i = 0; i < ow_tensor_count(op); i++)
+        large += tensors[i].bytes > all / 8 ? pool_stride(&tensors[i]) : 0;
+    if (large == 0 || large >= COLD_BYTES)
+        return OPW_OK;
+    run->copies = ow_min(ow_ceil_div(COLD_BYTES, large), MOST_COPIES);
+    run->arena_bytes = run->copies * large;
+    char *next = run->arena = run->data.made_with.allocate((size_t)run->arena_bytes);
+    if (!next)
+        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, op->info.name, "no memory for cold copies");
+    for (int i = 0; i < ow_tensor_count(op); i++) {
+        run->pool[i] = tensors[i].bytes > all / 8 ? next : NULL;
+        for (int64_t copy = 0; run->pool[i] && copy < run->copies;
+             copy++, next += pool_stride(&tensors[i]))
+            memcpy(next, tensors[i].tensor.data, tensors[i].bytes);
     }
     return OPW_OK;
 }
@@ -85,7 +93,7 @@ static opw_status time_round(trial *run, double *seconds) {
 }
 
 static double memory_seconds(const trial *run, int threads) {
-    const double read = ceiling_read(threads);
+    const double read = ceiling_read(run->arena_bytes >= COLD_BYTES ? run->arena : NULL, threads);
     if (read == 0)
         return 0;
     const bool writes_matter = run->written_bytes > run->read_bytes / 8;
@@ -168,8 +176,7 @@ opw_status measure(measurement *result, const problem *source, uint64_t seed) {
     opw_status status = instance_create(&run.data, source, &how, false);
     if (status == OPW_OK)
         status = check_and_time(result, &run);
-    for (int i = 0; i < OW_MAX_TENSORS; i++)
-        how.release(run.pool[i], 0);
+    how.release(run.arena, 0);
     how.release(run.exec.workspace, 0);
     instance_destroy(&run.data);
     return status;

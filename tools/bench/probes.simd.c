@@ -21,7 +21,7 @@ static double float32(int64_t steps) {
 }
 
 static void read_all(const char *from, int64_t bytes, int streams) {
-    const int64_t length = bytes / streams, ahead = 8192 / streams;
+    const int64_t length = bytes / streams, ahead = 16384 / streams;
     vi all = vi_splat(0);
     for (int64_t at = 0; at < length; at += OW_CACHE_LINE)
         for (const char *line = from + at; line < from + bytes; line += length) {
