@@ -120,11 +120,18 @@ OW_INLINE vf load_words(const char *from, opw_dtype dtype, int64_t count) {
 
 OW_INLINE void dot_step(vf sum[][DOT_COLUMNS], const ow_float_dots *dots, int rows, opw_dtype dtype,
                         const char *const *column, int64_t k, int64_t count) {
+    /* Memory likes one stream best, and neighbouring columns are one. */
+    const int64_t size = ow_dtype_size(dtype), stride = dots->b.outer_stride;
+    const bool is_stream = stride == dots->depth * size;
+    const int64_t gap = is_stream ? WORD_DEPTH * VF_LANES * size : stride;
+    const uintptr_t ahead =
+        (uintptr_t)column[0] +
+        (uintptr_t)(DOT_COLUMNS * stride + (is_stream ? DOT_COLUMNS : 1) * k * size);
     vf words[DOT_COLUMNS];
     OW_UNROLL
     for (int c = 0; c < DOT_COLUMNS; c++) {
-        const char *from = column[c] + k * ow_dtype_size(dtype);
-        ow_prefetch((uintptr_t)from + (uintptr_t)(DOT_COLUMNS * dots->b.outer_stride));
+        const char *from = column[c] + k * size;
+        ow_prefetch(ahead + (uintptr_t)(c * gap));
         words[c] = load_words(from, dtype, count);
     }
     OW_UNROLL

@@ -198,7 +198,10 @@ void ow_i8_multiply_dots(const ow_i8_task *task) {
     const int64_t depth = gemm->tiling->problem.k, stride = gemm->b.n_stride;
     const row_split split = split_rows(task->rows, tier->dot_rows);
     /* The tiles of a few columns share the prefetching of a later few. */
-    const int64_t step = ow_ceil_div(OW_CACHE_LINE, split.count);
+    const int64_t share = ow_ceil_div(OW_CACHE_LINE, split.count);
+    const bool is_stream =
+        stride == depth && split.count == 1; /* which memory likes better than several */
+    const int64_t gap = is_stream ? share : stride, step = is_stream ? 4 * share : share;
     const int64_t lead = tier->dot_columns * ow_ceil_div(STREAM_LEAD, tier->dot_columns * depth);
     for (int64_t c = 0; c < task->columns; c += tier->dot_columns) {
         ow_i8_tile dots = tile_at(task, task->column, 0, depth);
@@ -207,7 +210,7 @@ void ow_i8_multiply_dots(const ow_i8_task *task) {
         dots.b = gemm->b.data + (task->column + c) * stride;
         dots.b_stride = stride;
         dots.prefetch =
-            (ow_i8_prefetch){(uintptr_t)dots.b + (uintptr_t)lead * (uintptr_t)stride, stride, step};
+            (ow_i8_prefetch){(uintptr_t)dots.b + (uintptr_t)lead * (uintptr_t)stride, gap, step};
         for (int t = 0; t < split.count; t++) {
             dots.rows = height_of(split, t);
             tier->dot_tile(&dots);
