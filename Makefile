@@ -67,7 +67,7 @@ format: env-lint
 generate: env-generate
 	$(PY) -m codegen
 
-compare: all package
+compare: all package env-compare
 	CACHE=$(CACHE) $(PY) -m bench $(ARGS)
 
 package: env-build # this checkout's Python package, in $(SITE)

@@ -36,18 +36,24 @@ OW_INLINE void add_products(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int 
             sum[r][v] = (vi)((vu)sum[r][v] + (vu) __builtin_convertvector(exact[r][v], vi));
 }
 
-static void panel_tile(const ow_i8_tile *tile) {
-    const int vectors = (int)ow_ceil_div(tile->columns, VF_LANES);
-    vi sum[TILE_ROWS][TILE_VECTORS] = {{{0}}};
-    begin_sums(sum, tile, tile->rows == 1 ? 1 : TILE_ROWS, (int)ow_min(vectors, TILE_VECTORS));
-    for (int64_t k = 0; k < tile->depth; k += EXACT_DEPTH) {
-        const int64_t end = ow_min(k + EXACT_DEPTH, tile->depth);
-        if (tile->rows == 1)
-            add_products(sum, tile, 1, TILE_VECTORS, k, end);
-        else
-            add_products(sum, tile, TILE_ROWS, TILE_VECTORS, k, end);
+OW_INLINE void panel_tile_of(const ow_i8_tile *tile, int rows) {
+    vi sum[TILE_ROWS][TILE_VECTORS];
+    begin_sums(sum, tile, rows, TILE_VECTORS);
+    for (int64_t k = 0; k < tile->depth; k += EXACT_DEPTH)
+        add_products(sum, tile, rows, TILE_VECTORS, k, ow_min(k + EXACT_DEPTH, tile->depth));
+    switch (ow_ceil_div(tile->columns, VF_LANES)) {
+    case 1: end_sums(sum, tile, rows, 1); break;
+    case 2: end_sums(sum, tile, rows, 2); break;
+    case 3: end_sums(sum, tile, rows, 3); break;
+    default: end_sums(sum, tile, rows, 4); break;
     }
-    end_sums(sum, tile, tile->rows == 1 ? 1 : TILE_ROWS, (int)ow_min(vectors, TILE_VECTORS));
+}
+
+static void panel_tile(const ow_i8_tile *tile) {
+    if (tile->rows == 1)
+        panel_tile_of(tile, 1);
+    else
+        panel_tile_of(tile, 2);
 }
 
 const ow_i8_tier ow_i8_portable = {
