@@ -28,9 +28,7 @@ int take_dtype(opw_dtype *dtype, PyObject *value, const ow_op *op, const ow_para
         return 0;
     char expected[128];
     ow_text list = ow_text_in(expected, sizeof expected);
-    for (int i = 0; param->info.dtypes[i]; i++)
-        ow_text_add_choice(&list, opw_dtype_name(param->info.dtypes[i]), i,
-                           !param->info.dtypes[i + 1]);
+    ow_text_add_dtypes(&list, param->info.dtypes);
     return refuse(op, param, expected, value);
 }
 

@@ -105,10 +105,10 @@ static PyObject *set_num_threads(PyObject *module, PyObject *argument) {
     Py_RETURN_NONE;
 }
 
-static PyObject *thread_count(PyObject *module, PyObject *host_threads) {
+static PyObject *get_num_threads(PyObject *module, PyObject *unused) {
     (void)module;
-    const long count = PyLong_AsLong(host_threads);
-    return PyErr_Occurred() ? NULL : PyLong_FromLong(ow_thread_count(0, (int)count));
+    (void)unused;
+    return PyLong_FromLong(opw_get_num_threads());
 }
 
 static PyObject *machine(PyObject *module, PyObject *unused) {
@@ -134,7 +134,7 @@ static PyMethodDef methods[] = {
     {"bind_host", bind_host, METH_O, NULL},
     {"bind_torch", bind_torch, METH_O, NULL},
     {"set_num_threads", set_num_threads, METH_O, NULL},
-    {"thread_count", thread_count, METH_O, NULL},
+    {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
     {"machine", machine, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -17,7 +17,7 @@ def set_num_threads(n: int) -> None:
 
 def get_num_threads() -> int:
     """The count given to `set_num_threads`, or else OpenMP's."""
-    return _native.thread_count(0)
+    return _native.get_num_threads()
 
 
 def isa() -> str:

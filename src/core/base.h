@@ -53,6 +53,12 @@ static inline int64_t ow_part_start(int64_t a, int64_t b, int64_t i) {
     return i * (a / b) + ow_min(i, a % b);
 }
 
+/* The stride for rows of `bytes`: an odd number of cache lines, so that neighbouring rows fall
+ * into different sets. */
+static inline int64_t ow_skewed_stride(int64_t bytes) {
+    return ow_round_up(bytes, OW_CACHE_LINE) | OW_CACHE_LINE;
+}
+
 /* Prefetches into L2. The address is an integer because it may lie outside any object. */
 static inline void ow_prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2); // NOLINT(performance-no-int-to-ptr)

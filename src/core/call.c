@@ -22,8 +22,7 @@ static opw_status check_dtype_allowed(const ow_op *op, const ow_param *param, op
         return OPW_OK;
     ow_text text = ow_error_begin(op->info.name);
     ow_text_add(&text, "`%s` must be ", param->info.name);
-    for (int i = 0; allowed[i]; i++)
-        ow_text_add_choice(&text, opw_dtype_name(allowed[i]), i, !allowed[i + 1]);
+    ow_text_add_dtypes(&text, allowed);
     if (param->packed_by)
         ow_text_add(&text, " or the result of `%s`", param->packed_by);
     ow_text_add(&text, ", got ");
@@ -157,8 +156,7 @@ opw_status ow_call_take_outputs(ow_call *call, const ow_args *args, const ow_sha
         OW_TRY(take_tensor(call, args, i));
         const ow_view *view = ow_call_tensor(call, i);
         const opw_shape want = ow_shapes_output(shapes, i - op->info.input_count);
-        if (view && (view->rank != want.ndim ||
-                     memcmp(view->shape, want.dims, (size_t)want.ndim * sizeof(int64_t)) != 0)) {
+        if (view && !ow_view_has_shape(view, want.ndim, want.dims)) {
             ow_text text = ow_error_begin(op->info.name);
             ow_text_add(&text, "`%s` must have shape ", op->params[i].info.name);
             ow_text_add_dims(&text, want.ndim, want.dims);

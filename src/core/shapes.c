@@ -154,8 +154,7 @@ static opw_status match_like(const ow_call *call, int input) {
     const ow_param *param = &call->op->params[input];
     const ow_view *view = &call->tensor[input];
     const ow_view *model = &call->tensor[ow_param_index(call->op, param->shape_like)];
-    if (view->rank == model->rank &&
-        memcmp(view->shape, model->shape, (size_t)view->rank * sizeof(int64_t)) == 0)
+    if (ow_view_has_shape(view, model->rank, model->shape))
         return OPW_OK;
     ow_text text = ow_error_begin(call->op->info.name);
     ow_text_add(&text, "`%s` must have shape ", param->info.name);

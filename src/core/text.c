@@ -43,3 +43,8 @@ void ow_text_add_dtype(ow_text *text, opw_dtype dtype) {
 void ow_text_add_choice(ow_text *text, const char *item, int index, bool is_last) {
     ow_text_add(text, "%s%s", index == 0 ? "" : is_last ? " or " : ", ", item);
 }
+
+void ow_text_add_dtypes(ow_text *text, const opw_dtype *dtypes) {
+    for (int i = 0; dtypes[i]; i++)
+        ow_text_add_choice(text, opw_dtype_name(dtypes[i]), i, !dtypes[i + 1]);
+}

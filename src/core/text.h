@@ -25,4 +25,7 @@ void ow_text_add_dtype(ow_text *text, opw_dtype dtype);
 /* Item `index` of "a, b or c". */
 void ow_text_add_choice(ow_text *text, const char *item, int index, bool is_last);
 
+/* "float32, float16 or bfloat16", from a list that ends in 0. */
+void ow_text_add_dtypes(ow_text *text, const opw_dtype *dtypes);
+
 #endif

@@ -68,6 +68,10 @@ static inline int64_t ow_view_bytes(const ow_view *view) {
     return view->numel * ow_dtype_size(view->dtype);
 }
 
+static inline bool ow_view_has_shape(const ow_view *view, int rank, const int64_t *shape) {
+    return view->rank == rank && memcmp(view->shape, shape, (size_t)rank * sizeof *shape) == 0;
+}
+
 /* Whether one stride steps through axes [0, axes) in row-major order. */
 bool ow_view_merge_axes(const ow_view *view, int axes, int64_t *stride);
 

@@ -26,11 +26,6 @@ static int64_t buffer_bytes(ow_float_supply of, int64_t count, int64_t depth) {
     return of.uses_buffer ? elements * ow_dtype_size(of.dtype) : 0;
 }
 
-/* An odd number of cache lines, so that neighbouring rows fall into different sets. */
-static int64_t row_bytes(int64_t words) {
-    return ow_round_up(words * OW_WORD, OW_CACHE_LINE) | OW_CACHE_LINE;
-}
-
 void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *problem,
                           const ow_cpu *cpu, int64_t rows, int64_t columns) {
     enum { DOT_DEPTH = 8192, DEPTH_MULTIPLE = 2 * OW_FLOAT_PADDING };
@@ -59,8 +54,8 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
         .block_rows = rows,
         .block_columns = columns,
         .block_depth = even_part(problem->k, depth, DEPTH_MULTIPLE),
-        .a_stride = row_bytes(words),
-        .sums_stride = row_bytes(columns) / OW_WORD,
+        .a_stride = ow_skewed_stride(words * OW_WORD),
+        .sums_stride = ow_skewed_stride(columns * OW_WORD) / OW_WORD,
     };
     tiling->a_buffer_at = packs_a ? rows * tiling->a_stride : 0;
     tiling->b_buffer_at = tiling->a_buffer_at + buffer_bytes(a, rows, depth);
@@ -106,7 +101,7 @@ void ow_float_plan(ow_float_tiling *tiling, const ow_float_problem *problem, con
                 tiling->threads = (int)ow_max(ow_min(threads, tasks), 1);
             }
         }
-    tiling->sums_stride = row_bytes(tiling->block_columns) / OW_WORD;
+    tiling->sums_stride = ow_skewed_stride(tiling->block_columns * OW_WORD) / OW_WORD;
     tiling->row_blocks = ow_ceil_div(m, tiling->block_rows);
     tiling->column_blocks = ow_ceil_div(n, tiling->block_columns);
 }

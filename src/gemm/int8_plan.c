@@ -153,8 +153,7 @@ void ow_i8_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu
         return;
 
     tiling->threads = ow_threads_worth(threads, cycles);
-    /* An odd number of lines, so that the rows of a tile fall into different cache sets. */
-    tiling->a_stride = ow_round_up(problem->k, OW_I8_ROW_PADDING) * tier->a_size | OW_CACHE_LINE;
+    tiling->a_stride = ow_skewed_stride(ow_round_up(problem->k, OW_I8_ROW_PADDING) * tier->a_size);
     choose_piece(tiling, way, cpu);
     choose_row_blocks(tiling, cpu);
     tiling->threads = (int)ow_min(tiling->threads, ow_i8_task_count(tiling));

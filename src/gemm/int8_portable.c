@@ -15,14 +15,14 @@ static int32_t prepare_row(char *row, int64_t padded_depth) {
     return -OW_I8_OFFSET * sum;
 }
 
-OW_INLINE void add_products(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int rows, int vectors,
-                            int64_t first, int64_t end) {
+OW_INLINE void add_products(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int rows, int64_t first,
+                            int64_t end) {
     vf exact[TILE_ROWS][TILE_VECTORS] = {{{0}}};
     for (int64_t k = first; k < end; k += OW_I8_GROUP) {
         OW_UNROLL
         for (int i = 0; i < OW_I8_GROUP; i++) {
             OW_UNROLL
-            for (int v = 0; v < vectors; v++) {
+            for (int v = 0; v < TILE_VECTORS; v++) {
                 const vu groups = (vu)vi_load(tile->b + k * PANEL_WIDTH + v * sizeof(vi));
                 const vf weights = vi_to_float((vi)(groups >> 8 * i & 0xff));
                 OW_UNROLL
@@ -32,7 +32,7 @@ OW_INLINE void add_products(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int 
         }
     }
     for (int r = 0; r < rows; r++)
-        for (int v = 0; v < vectors; v++)
+        for (int v = 0; v < TILE_VECTORS; v++)
             sum[r][v] = (vi)((vu)sum[r][v] + (vu) __builtin_convertvector(exact[r][v], vi));
 }
 
@@ -40,7 +40,7 @@ OW_INLINE void panel_tile_of(const ow_i8_tile *tile, int rows) {
     vi sum[TILE_ROWS][TILE_VECTORS];
     begin_sums(sum, tile, rows, TILE_VECTORS);
     for (int64_t k = 0; k < tile->depth; k += EXACT_DEPTH)
-        add_products(sum, tile, rows, TILE_VECTORS, k, ow_min(k + EXACT_DEPTH, tile->depth));
+        add_products(sum, tile, rows, k, ow_min(k + EXACT_DEPTH, tile->depth));
     switch (ow_ceil_div(tile->columns, VF_LANES)) {
     case 1: end_sums(sum, tile, rows, 1); break;
     case 2: end_sums(sum, tile, rows, 2); break;

@@ -1,5 +1,6 @@
 #include <stdlib.h>
 
+#include "core/dense.h"
 #include "core/element.h"
 #include "core/status.h"
 #include "ops/activation/generated.h"
@@ -26,7 +27,7 @@ opw_status ow_prelu_reference(const ow_call *call) {
 opw_status ow_prelu_grad_reference(const ow_call *call) {
     const ow_prelu_grad op = ow_prelu_grad_operands(call);
     const int64_t run = run_length(op.x, op.data_format, op.mode);
-    double *sums = calloc((size_t)op.alpha->numel + 1, sizeof(double));
+    double *sums = ow_dense_zeros(1, op.alpha->numel);
     if (!sums)
         return ow_fail(OPW_ERROR_OUT_OF_MEMORY, "prelu_grad", "no memory for the sums");
     for (int64_t i = 0; i < op.x->numel; i++) {

@@ -27,9 +27,7 @@ static opw_status check_slopes(const char *op, const ow_view *x, const ow_view *
         want[axis] = x->shape[axis];
     const int channel_axis = ow_slope_axes_of(x, data_format, mode).first;
     const int64_t count = is_channel ? x->shape[channel_axis] : 1;
-    if (is_element ? alpha->rank == x->rank &&
-                         memcmp(alpha->shape, want, (size_t)x->rank * sizeof *want) == 0
-                   : alpha->numel == count)
+    if (is_element ? ow_view_has_shape(alpha, x->rank, want) : alpha->numel == count)
         return OPW_OK;
 
     ow_text text = ow_error_begin(op);

@@ -239,17 +239,12 @@ static void describe(const opw_plan *plan, ow_text *text) {
     ow_float_describe(&made->for_weights, text);
 }
 
-/* An odd number of cache lines. */
-static int64_t stride_for(int64_t count, opw_dtype dtype) {
-    return ow_round_up(count * ow_dtype_size(dtype), OW_CACHE_LINE) | OW_CACHE_LINE;
-}
-
 static int64_t lay_out_shared(backward_plan *made, const ow_compressor_grad *op,
                               const ow_batch *batch) {
     const opw_dtype words = word_dtype(made->for_x.tier);
     const int64_t weights = made->for_weights.m;
-    made->g_stride = stride_for(2 * op->C, words);
-    made->g_transposed_stride = stride_for(made->chunk, words);
+    made->g_stride = ow_skewed_stride(2 * op->C * ow_dtype_size(words));
+    made->g_transposed_stride = ow_skewed_stride(made->chunk * ow_dtype_size(words));
     made->g_at = ow_tokens_table_bytes(batch);
     made->g_transposed_at = made->g_at + (op->d_x ? made->chunk * made->g_stride : 0);
     made->ape_sums_at =

@@ -19,8 +19,7 @@ static opw_status fail_on_shape(const ow_call *call, const char *name, const ow_
 /* `view` may be NULL. */
 static opw_status expect(const ow_call *call, const char *name, const ow_view *view,
                          const char *want, int rank, const int64_t *sizes) {
-    if (view &&
-        (view->rank != rank || memcmp(view->shape, sizes, (size_t)rank * sizeof *sizes) != 0))
+    if (view && !ow_view_has_shape(view, rank, sizes))
         return fail_on_shape(call, name, view, want, rank, sizes);
     return OPW_OK;
 }

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "core/dense.h"
 #include "core/element.h"
 #include "core/status.h"
 #include "gemm/int8.h"
@@ -128,7 +129,7 @@ opw_status ow_quant_linear_reference(const ow_call *call) {
 
 opw_status ow_quant_linear_grad_reference(const ow_call *call) {
     const ow_quant_linear_grad op = ow_quant_linear_grad_operands(call);
-    double *scaled = malloc((size_t)(op.n + 1) * sizeof(double));
+    double *scaled = ow_dense_zeros(1, op.n);
     if (!scaled)
         return ow_fail(OPW_ERROR_OUT_OF_MEMORY, "quant_linear_grad", "no memory for a row");
     for (int64_t i = 0; op.x_grad && i * op.k < op.x_grad->numel; i++) {
