@@ -55,7 +55,7 @@ def _read_default(attr: Attr, value: Value) -> int | float | bool | str:
 
 
 def read_attr(op: Op, key: Value, entry: Value) -> Attr:
-    common = ("default", "since")
+    common = ("default", "none", "pair", "since")
     kind = entry.fields(("type", "doc"), (*common, "min", "max", "choices"))["type"]
     extra = _ATTR_FIELDS[kind.choice(_ATTR_FIELDS, "an attribute type")]
     required = ("type", "doc", *(extra if "choices" in extra else ()))
@@ -72,8 +72,11 @@ def read_attr(op: Op, key: Value, entry: Value) -> Attr:
             setattr(attr, bound, fields[bound].real())
     if attr.min > attr.max:
         fields["max"].fail(f"`max` is below `min`, {attr.min:g}")
-    if "default" in fields:
-        attr.default = _read_default(attr, fields["default"])
+    attr.takes_none, attr.pair = "none" in fields, fields.get("pair")
+    if "default" in fields and attr.takes_none:
+        fields["none"].fail("`none` takes the place of `default`")
+    if default := fields.get("default") or fields.get("none"):
+        attr.default = _read_default(attr, default)
     _read_since(attr, fields)
     return attr
 
@@ -157,17 +160,18 @@ def read_alias(op: Op, tensor: Tensor, value: Value) -> None:
 
 
 def read_tolerance(tensor: Tensor, value: Value) -> None:
-    share, *roundings = (value.items() or [value]) if value.is_list else [value]
-    if share.real() < 0 or len(roundings) > 1:
-        value.fail("expected a share of 0 or more, or [share, roundings]")
+    share, *rest = (value.items() or [value]) if value.is_list else [value]
+    if share.real() < 0 or len(rest) > 2:
+        value.fail("expected a share of 0 or more, [share, roundings] or [share, roundings, least]")
     tensor.tolerance = share.real()
-    tensor.roundings = roundings[0].integer() if roundings else 0
+    tensor.roundings = rest[0].integer() if rest else 0
+    tensor.least_magnitude = rest[1].real() if rest[1:] else 0
 
 
 def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
     flags = _OUTPUT_FLAGS if is_output else _INPUT_FLAGS
-    others = ("may_alias", "tolerance") if is_output else ("packed_by", "sample", "tolerance")
-    fields = entry.fields(("dtype", "doc"), ("shape", "since", *flags, *others))
+    others = ("may_alias", "updates", "when", "keyword") if is_output else ("packed_by", "sample")
+    fields = entry.fields(("dtype", "doc"), ("shape", "since", "tolerance", *flags, *others))
     doc = fields["doc"].text()
     tensor = Tensor(name=new_name(op, key), source=key, doc=doc, is_output=is_output)
     _read_dtype(op, tensor, fields["dtype"])
@@ -175,10 +179,12 @@ def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
         _read_shape(op, tensor, fields["shape"])
     for flag in flags:
         setattr(tensor, flag, flag in fields and fields[flag].boolean())
-    tensor.optional |= tensor.intermediate
+    tensor.when, tensor.keyword = fields.get("when"), fields.get("keyword")
+    tensor.optional |= tensor.intermediate or "when" in fields
+    tensor.updates = "updates" in fields
     tensor.packed_by = fields.get("packed_by")
-    if "may_alias" in fields:
-        read_alias(op, tensor, fields["may_alias"])
+    if alias := fields.get("updates") or fields.get("may_alias"):
+        read_alias(op, tensor, alias)
     if "tolerance" in fields:
         read_tolerance(tensor, fields["tolerance"])
     if "sample" in fields and not fields["sample"].is_list:

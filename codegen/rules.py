@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from codegen import names, schema
+from codegen.keywords import read_keywords
 from codegen.params import find
 from codegen.schema import BATCH, Attr, Bench, Op, Tensor
 from codegen.source import Value, one_of
@@ -34,6 +35,7 @@ def read_shared_fields(op: Op, fields: dict[str, Value]) -> None:
         op.operations = _c_expression(op, cost["operations"])
         if "unit" in cost:
             op.unit = cost["unit"].choice(("int8", "float32", "float"), "a unit")
+    read_keywords(op)
     _read_signature(op, fields.get("signature"))
     _read_bench(op, fields["bench"])
     _check_sizes(op)
@@ -65,7 +67,7 @@ def _c_expression(op: Op, value: Value) -> str:
 
 
 def _read_signature(op: Op, value: Value | None) -> None:
-    arguments: list[Tensor | Attr] = [*op.inputs, *op.attrs]
+    arguments = op.arguments
     if value is None:
         op.positional = sorted(arguments, key=lambda param: (param.since, param.optional))
         return
@@ -84,7 +86,7 @@ def _read_signature(op: Op, value: Value | None) -> None:
 
 
 def _read_bench(op: Op, value: Value) -> None:
-    fields = value.fields(("params", "cases"), ("rows",))
+    fields = value.fields(("params", "cases"), ("rows", "small", "finite"))
     has_batch = any(BATCH in (tensor.pattern or ()) for tensor in op.tensors)
     sizes = [*([BATCH] if has_batch else []), *op.symbols]
     allowed = [
@@ -98,6 +100,8 @@ def _read_bench(op: Op, value: Value) -> None:
         ],
         cases=[item.text() for item in fields["cases"].unique_items()],
         rows=fields["rows"].choice(sizes, "an axis") if "rows" in fields else None,
+        small=fields["small"].text() if "small" in fields else None,
+        finite="finite" in fields and fields["finite"].boolean(),
     )
     if not op.bench.cases:
         fields["cases"].fail("expected at least one case")

@@ -35,6 +35,8 @@ class Attr(Param):
     choices: tuple[str, ...] = ()
     min: float = -math.inf
     max: float = math.inf
+    takes_none: bool = False  # Python spells the default None
+    pair: Value | None = None
 
     @property
     def optional(self) -> bool:
@@ -60,12 +62,31 @@ class Tensor(Param):
     gradient_of: str | None = None
     tolerance: float = 0
     roundings: int = 0
+    least_magnitude: float = 0
     counts_up: bool = False
     sample: tuple[float, float] = (0, 0)
+    when: Value | None = None
+    keyword: Value | None = None
+    updates: bool = False  # Python writes it into `may_alias` unless `out` is given
 
     @property
     def is_float(self) -> bool:
         return all(dtype in FLOAT_DTYPES for dtype in self.dtypes)
+
+
+@dataclass(kw_only=True, eq=False)
+class Keyword(Param):
+    """A parameter that only Python has.
+
+    A "pair" gives two attributes, a "flag" asks for outputs, and a "place" receives one.
+    """
+
+    kind: str
+    members: list[Tensor | Attr]
+    optional: bool = True
+
+
+Argument = Tensor | Attr | Keyword
 
 
 @dataclass(kw_only=True)
@@ -73,6 +94,8 @@ class Bench:
     params: list[str]
     cases: list[str]
     rows: str | None = None
+    small: str | None = None
+    finite: bool = False
 
 
 @dataclass(kw_only=True, eq=False)
@@ -83,8 +106,9 @@ class Op:
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     attrs: list[Attr] = field(default_factory=list)
-    positional: list[Tensor | Attr] = field(default_factory=list)
-    keyword_only: list[Tensor | Attr] = field(default_factory=list)
+    keywords: list[Keyword] = field(default_factory=list)
+    positional: list[Argument] = field(default_factory=list)
+    keyword_only: list[Argument] = field(default_factory=list)
     data_type: Tensor | Attr | None = None
     limits: dict[str, int] = field(default_factory=dict)
     infer: str | None = None
@@ -109,6 +133,26 @@ class Op:
     def results(self) -> list[Tensor]:
         """The outputs that Python returns."""
         return [tensor for tensor in self.outputs if not tensor.intermediate]
+
+    @property
+    def arguments(self) -> list[Argument]:
+        """What Python takes."""
+        return [*self.inputs, *(attr for attr in self.attrs if not attr.pair), *self.keywords]
+
+    @property
+    def call_order(self) -> list[Tensor | Attr]:
+        """The inputs and attributes in the order of Python's signature."""
+        order: list[Tensor | Attr] = []
+        for param in self.positional + self.keyword_only:
+            if not isinstance(param, Keyword):
+                order.append(param)
+            elif param.kind == "pair":
+                order += param.members
+        return order
+
+    @property
+    def has_flags(self) -> bool:
+        return any(tensor.when for tensor in self.outputs)
 
     @property
     def symbols(self) -> list[str]:

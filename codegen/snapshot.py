@@ -16,7 +16,7 @@ _HEAD = "# Kept by `make generate`. A line may only grow; see docs/adding-an-op.
 
 
 def _lines(op: Op) -> dict[str, list[str]]:
-    defaults = {p.name: f"={spelling.py_default(p)}" * p.optional for p in op.inputs + op.attrs}
+    defaults = {p.name: f"={spelling.py_default(p)}" * p.optional for p in op.arguments}
     return {
         f"{op.name} struct": [param.name for param in spelling.struct_order(op)],
         f"{op.name} positional": [param.name + defaults[param.name] for param in op.positional],

@@ -7,7 +7,7 @@ import math
 import textwrap
 from collections.abc import Callable, Sequence
 
-from codegen.schema import BATCH, Attr, Op, Tensor
+from codegen.schema import BATCH, Argument, Attr, Keyword, Op, Tensor
 from codegen.source import one_of
 
 _C_TYPES = {
@@ -109,10 +109,19 @@ def struct_order(op: Op) -> list[Tensor | Attr]:
 # ---- Python ----
 
 
-def py_default(param: Tensor | Attr) -> str:
-    if isinstance(param, Tensor):
-        return "None"
-    return json.dumps(param.default) if isinstance(param.default, str) else repr(param.default)
+def _py_value(value: object) -> str:
+    if isinstance(value, float) and math.isinf(value):
+        return f'float("{value}")'
+    return json.dumps(value) if isinstance(value, str) else repr(value)
+
+
+def py_default(param: Argument) -> str:
+    if isinstance(param, Keyword) and param.kind == "pair":
+        values = (_py_value(m.default) for m in param.members if isinstance(m, Attr))
+        return f"({', '.join(values)})"
+    if isinstance(param, Attr) and not param.takes_none:
+        return _py_value(param.default)
+    return "False" if isinstance(param, Keyword) and param.kind == "flag" else "None"
 
 
 def takes_out(op: Op) -> bool:
@@ -120,7 +129,7 @@ def takes_out(op: Op) -> bool:
 
 
 def takes_mask(op: Op) -> bool:
-    return any(tensor.optional for tensor in op.results)
+    return any(tensor.optional for tensor in op.results) and not op.has_flags
 
 
 def saves_outputs(op: Op) -> bool:
@@ -128,7 +137,7 @@ def saves_outputs(op: Op) -> bool:
 
 
 def _parameters(
-    op: Op, spell: Callable[[Tensor | Attr], str], out: str, mask: str, saved: str
+    op: Op, spell: Callable[[Argument], str], out: str, mask: str, saved: str
 ) -> list[str]:
     keywords = [
         *map(spell, op.keyword_only),
@@ -140,8 +149,8 @@ def _parameters(
 
 
 def py_parameters(op: Op, wrap_dtype: str = "{}") -> list[str]:
-    def spell(param: Tensor | Attr) -> str:
-        is_dtype = isinstance(param, Attr) and param.type == "dtype"
+    def spell(param: Argument) -> str:
+        is_dtype = isinstance(param, Attr) and param.type == "dtype" and not param.takes_none
         default = (wrap_dtype if is_dtype else "{}").format(py_default(param))
         return f"{param.name}={default}" if param.optional else param.name
 
@@ -149,14 +158,20 @@ def py_parameters(op: Op, wrap_dtype: str = "{}") -> list[str]:
 
 
 def py_typed_parameters(op: Op, tensor_type: str, saved: str) -> list[str]:
-    def spell(param: Tensor | Attr) -> str:
-        if isinstance(param, Tensor):
-            kind = tensor_type + " | None" * param.optional
-        elif param.type == "string":
-            kind = f"Literal[{', '.join(map(json.dumps, param.choices))}]"
-        else:
-            kind = "_DType" if param.type == "dtype" else param.type
-        return f"{param.name}: {kind}" + f" = {py_default(param)}" * param.optional
+    def type_of(param: Argument) -> str:
+        if isinstance(param, Keyword) and param.kind == "pair":
+            return f"Sequence[{type_of(param.members[0])}]"
+        if isinstance(param, Keyword) and param.kind == "flag":
+            return "bool"
+        if not isinstance(param, Attr):
+            return tensor_type + " | None" * param.optional
+        literal = f"Literal[{', '.join(map(json.dumps, param.choices))}]"
+        kind = {"string": literal, "dtype": "_DType"}.get(param.type, param.type)
+        return kind + " | None" * param.takes_none
+
+    def spell(param: Argument) -> str:
+        default = "..." if "(" in py_default(param) else py_default(param)
+        return f"{param.name}: {type_of(param)}" + f" = {default}" * param.optional
 
     out, mask = f"out: {tensor_type} | None = None", "output_mask: Sequence[bool] | None = None"
     return _parameters(op, spell, out, mask, f"return_saved: {saved}")
@@ -164,11 +179,13 @@ def py_typed_parameters(op: Op, tensor_type: str, saved: str) -> list[str]:
 
 def py_result_type(op: Op, kind: str) -> str:
     kinds = [f"{kind} | Any" if tensor.optional else kind for tensor in op.results]
+    if op.has_flags:
+        return f"{kind} | Any"
     return kinds[0] if takes_out(op) else f"tuple[{', '.join(kinds)}]"
 
 
 def py_docstring(op: Op) -> str:
-    def entries(params: Sequence[Tensor | Attr]) -> list[str]:
+    def entries(params: Sequence[Argument]) -> list[str]:
         return [wrap(f"    {param.name}: {described(param)}", 94, 8) for param in params]
 
     lines = [op.doc, "", "Args:", *entries(op.positional + op.keyword_only)]
@@ -185,7 +202,10 @@ def py_docstring(op: Op) -> str:
 
 
 def signature(op: Op) -> str:
-    results = ", ".join(tensor.name for tensor in op.results)
+    results = "".join(
+        ("[{}]" if tensor.when else "{}").format(", " * bool(position) + tensor.name)
+        for position, tensor in enumerate(op.results)
+    )
     results = results if takes_out(op) else f"({results})"
     return f"{op.name}({', '.join(py_parameters(op))}) -> {results}"
 
@@ -227,18 +247,29 @@ def notes(param: Tensor | Attr) -> str:
         alias = param.may_alias and param.may_alias.name
         remarks = (
             (param.optional and not param.intermediate, "Optional."),
+            (param.when, f"Python returns it with `{param.when and param.when.text()}`."),
             (param.intermediate, "Optional; only the backward op needs it."),
             (param.in_place, "Updated in place."),
             (param.shape_only, "Only its shape and dtype are used."),
             (packer, f"{'Must' if param.packed_only else 'May'} be the result of `{packer}`."),
-            (alias, f"May be `{alias}` itself."),
+            (alias, f"May be `{alias}` itself{', as in Python by default' * param.updates}."),
+            (
+                param.keyword,
+                f"Python writes it to `{param.keyword and param.keyword.text()}`, if given.",
+            ),
         )
         sentences += [remark for applies, remark in remarks if applies]
+    elif param.pair:
+        sentences.append(f"Python takes it in the pair `{param.pair.text()}`.")
+    elif param.takes_none:
+        sentences.append(f"Python's None is {_py_value(param.default)}.")
     return " ".join(sentences)
 
 
-def described(param: Tensor | Attr) -> str:
+def described(param: Argument) -> str:
     """One line for a comment or docstring."""
+    if isinstance(param, Keyword):
+        return param.doc
     if isinstance(param, Attr):
         return f"{allowed(param)}. {notes(param)}"
     rules = (dtype(param), shape(param))

@@ -33,6 +33,8 @@ int take_dtype(opw_dtype *dtype, PyObject *value, const ow_op *op, const ow_para
 }
 
 static int take_attr(opw_value *attr, PyObject *value, const ow_op *op, const ow_param *param) {
+    if (value == Py_None && param->takes_none)
+        return 0;
     switch (param->info.kind) {
     case OPW_KIND_INT:
         attr->integer = PyLong_AsLongLong(value);

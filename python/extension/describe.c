@@ -57,7 +57,7 @@ static PyObject *param_at(const void *params, int i) {
     while (info->dtypes && info->dtypes[dtypes])
         dtypes++;
     // clang-format off
-    return Py_BuildValue("{ss sz ss ss sN sN sN sz sz sz sz sO sO sO sO sO sO}",
+    return Py_BuildValue("{ss sz ss ss sN sN sN sz sz sz sz sO sO sO sO sO sO sO}",
         "name", info->name,
         "legacy_name", info->legacy_name,
         "doc", info->doc,
@@ -74,6 +74,7 @@ static PyObject *param_at(const void *params, int i) {
         "intermediate", flag(ow_param_is(param, OPW_PARAM_INTERMEDIATE)),
         "shape_only", flag(ow_param_is(param, OPW_PARAM_SHAPE_ONLY)),
         "keeps_layout", flag(param->keeps_layout),
+        "takes_none", flag(param->takes_none),
         "autocasts", flag(param->autocasts));
     // clang-format on
 }

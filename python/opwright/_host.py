@@ -29,6 +29,43 @@ class DefaultDType(str):
     __slots__ = ()
 
 
+def pair(op: str, name: str, value: Any) -> tuple[Any, Any]:
+    if value is None:
+        return None, None
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise TypeError(f"{op}: `{name}` must be a pair, got {value!r}")
+    return value[0], value[1]
+
+
+def either(op: str, name: str, value: Any, out: Any) -> Any:
+    """`name` is another word for `out`."""
+    if value is not None and out is not None:
+        raise TypeError(f"{op}: give `{name}` or `out`, not both")
+    return out if value is None else value
+
+
+def place(op: str, name: str, target: Any, results: Any, position: int) -> Any:
+    """Moves one of the results into `target`, which may be an input too."""
+    if target is None:
+        return results
+    result = results[position]
+    is_array = isinstance(result, np.ndarray)
+    if isinstance(target, np.ndarray) != is_array or getattr(target, "dtype", None) != result.dtype:
+        kind = "array" if is_array else "tensor"
+        raise TypeError(f"{op}: `{name}` must be a {dtype_name(result.dtype)} {kind}")
+    if target.shape != result.shape:
+        raise ValueError(
+            f"{op}: `{name}` must have shape {list(result.shape)}, got {list(target.shape)}"
+        )
+    target[...] = result
+    return (*results[:position], target, *results[position + 1 :])
+
+
+def asked_for(results: Any, *flags: Any) -> Any:
+    chosen = tuple(result for result, flag in zip(results, flags, strict=True) if flag)
+    return chosen[0] if len(chosen) == 1 else chosen
+
+
 def dtype_name(dtype: Any) -> str:
     if type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")

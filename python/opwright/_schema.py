@@ -25,6 +25,7 @@ class Param:
     intermediate: bool
     shape_only: bool
     keeps_layout: bool
+    takes_none: bool
     autocasts: bool
 
 

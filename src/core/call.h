@@ -20,6 +20,11 @@ static inline const ow_view *ow_call_tensor(const ow_call *call, int index) {
     return call->present >> index & 1 ? &call->tensor[index] : NULL;
 }
 
+/* Of one of the call's own views. */
+static inline const char *ow_call_name_of(const ow_call *call, const ow_view *view) {
+    return call->op->params[view - call->tensor].info.name;
+}
+
 /* Whether a tensor given for a parameter with `packed_by` is in packed form. */
 static inline bool ow_is_packed(const ow_view *view) {
     return view->dtype == OPW_UINT8 && view->rank == 1;

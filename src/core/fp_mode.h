@@ -10,6 +10,7 @@ typedef uint64_t ow_fp_mode;
 #if defined(__x86_64__)
 
 #define OW_FP_DEFAULT ((ow_fp_mode)0x1f80)
+#define OW_FP_FLUSH ((ow_fp_mode)0x9fc0) /* subnormals count as zero: they are slow on x86 */
 #define OW_FP_FLAGS 0x3fu /* the exceptions that have occurred are no part of the mode */
 
 static inline uint32_t ow_mxcsr(void) {
@@ -32,6 +33,7 @@ static inline void ow_fp_mode_write(ow_fp_mode mode) {
 #include <fenv.h>
 
 #define OW_FP_DEFAULT ((ow_fp_mode)FE_TONEAREST)
+#define OW_FP_FLUSH OW_FP_DEFAULT
 
 static inline ow_fp_mode ow_fp_mode_get(void) {
     return (ow_fp_mode)fegetround();

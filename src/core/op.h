@@ -40,16 +40,19 @@ typedef struct ow_param {
     bool packed_only;
     bool keeps_layout;       /* a binding allocates this output in the axis order of shape_like */
     bool autocasts;          /* PyTorch's autocast converts this input */
+    const char *when;        /* Python's flag that asks for this output */
     const char *gradient_of; /* in a backward op: a tensor of the forward op */
     /* An output may be off by this share of its largest magnitude (0: exact), and by that many
      * roundings of it to the output's dtype. */
     double tolerance;
     int roundings;
+    double least_magnitude;         /* on test data, for a sum whose terms may cancel */
     bool counts_up;                 /* test data is 1, 2, 3, ... */
     double sample_low, sample_high; /* the range of test data; both 0 for the dtype's own */
 
-    /* Numeric attributes. */
+    /* Attributes. */
     double min, max;
+    bool takes_none; /* Python's None stands for the default */
 } ow_param;
 
 typedef struct ow_symbol {
@@ -69,6 +72,8 @@ typedef struct ow_bench {
     const char *const *params; /* what the numbers of a short problem line mean; ends with NULL */
     const char *const *cases;  /* problem lines; ends with NULL */
     const char *rows;          /* the symbol or "..." along which results are independent */
+    const char *small;         /* a problem line for tests, or NULL */
+    bool finite;               /* NaN and infinity may spread further than in the reference */
     ow_unit unit;
     double (*operations)(const ow_call *call);
 } ow_bench;
@@ -81,7 +86,6 @@ typedef struct ow_op {
     int symbol_count;
     const char *const *ignored_legacy_attrs; /* ends with NULL */
     const uint8_t *call_order;               /* the inputs and attributes as Python takes them */
-    int positional_count;
 
     /* Optional: shape rules that patterns cannot express. */
     opw_status (*infer)(const ow_call *call, ow_shapes *shapes);

@@ -63,6 +63,15 @@ void opw_plan_destroy(opw_plan *plan) {
 
 /* ---- Running ---- */
 
+/* Empty tensors may have axes of any size, which no op should have to count through. */
+static bool writes_anything(const ow_call *call) {
+    for (int i = 0; i < ow_tensor_count(call->op); i++)
+        if (ow_call_tensor(call, i) && call->tensor[i].numel > 0 &&
+            ow_param_is(&call->op->params[i], OPW_PARAM_OUTPUT | OPW_PARAM_IN_PLACE))
+            return true;
+    return false;
+}
+
 static void launch(const opw_plan *plan, const ow_call *call, const opw_exec *exec, int threads) {
     char *memory = opw_plan_workspace_size(plan) ? exec->workspace : NULL;
     if (memory)
@@ -79,7 +88,8 @@ static void launch(const opw_plan *plan, const ow_call *call, const opw_exec *ex
     const bool is_traced = ow_trace_is_on();
     const ow_fp_mode callers_mode = ow_fp_mode_set(OW_FP_DEFAULT);
     const double start = is_traced ? ow_now() : 0;
-    call->op->run(plan, call, &team);
+    if (writes_anything(call))
+        call->op->run(plan, call, &team);
     if (is_traced)
         ow_trace(plan, call, ow_now() - start);
     ow_fp_mode_set(callers_mode);
@@ -107,7 +117,7 @@ opw_status ow_plan_execute(opw_plan *plan, const ow_args *args) {
 opw_status ow_call_reference(const ow_call *call) {
     OW_TRY(ow_call_check_data(call));
     const ow_fp_mode callers_mode = ow_fp_mode_set(OW_FP_DEFAULT);
-    const opw_status status = call->op->reference(call);
+    const opw_status status = writes_anything(call) ? call->op->reference(call) : OPW_OK;
     ow_fp_mode_set(callers_mode);
     return status;
 }

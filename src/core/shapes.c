@@ -89,6 +89,25 @@ opw_shape ow_shapes_output(const ow_shapes *shapes, int output) {
 
 /* ---- Inputs ---- */
 
+opw_status ow_fail_on_shape(const ow_call *call, const ow_view *input, const char *want) {
+    ow_text text = ow_error_begin(call->op->info.name);
+    ow_text_add(&text, "`%s` must have shape %s, got ", ow_call_name_of(call, input), want);
+    ow_text_add_dims(&text, input->rank, input->shape);
+    return OPW_ERROR_ARGUMENT;
+}
+
+opw_status ow_expect_shape(const ow_call *call, const ow_view *input, const char *axes, int rank,
+                           const int64_t *sizes) {
+    if (!input || ow_view_has_shape(input, rank, sizes))
+        return OPW_OK;
+    char want[256];
+    ow_text text = ow_text_in(want, sizeof want);
+    if (axes)
+        ow_text_add(&text, "%s = ", axes);
+    ow_text_add_dims(&text, rank, sizes);
+    return ow_fail_on_shape(call, input, want);
+}
+
 static void add_origin(ow_text *text, const ow_op *op, ow_dim dim) {
     if (dim.origin == OW_DIM_INPUT)
         ow_text_add(text, " as in `%s`", op->params[dim.index].info.name);

@@ -71,4 +71,11 @@ void ow_shapes_bind(ow_shapes *shapes, const char *symbol, ow_dim dim);
 /* Gives an output that has no shape rule its shape. */
 void ow_shapes_set(ow_shapes *shapes, const char *output, int rank, const ow_dim *dims);
 
+/* Refuses an input: "`name` must have shape <want>, got ...". */
+opw_status ow_fail_on_shape(const ow_call *call, const ow_view *input, const char *want);
+
+/* Refuses an input that is present with other sizes. `axes`, such as "[b, S]", may be NULL. */
+opw_status ow_expect_shape(const ow_call *call, const ow_view *input, const char *axes, int rank,
+                           const int64_t *sizes);
+
 #endif

@@ -5,7 +5,7 @@
  * time. A sum runs through k in order however the work is cut, so threads cannot change a bit.
  *
  * There are three ways in: ow_float_run for a whole product on all threads, ow_float_block for a
- * block of one inside a worker, and ow_float_small for f32 matrices in a kernel's own scratch. */
+ * block of one inside a worker, and float_small.h for f32 matrices in a kernel's own scratch. */
 #ifndef OW_GEMM_FLOAT_H
 #define OW_GEMM_FLOAT_H
 
@@ -92,8 +92,5 @@ void ow_float_run(const ow_float_gemm *gemm, const ow_team *team);
 /* One block over k in [0, depth). Returns its sums, tiling->sums_stride to a row, in `scratch`. */
 float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t depth,
                       char *scratch);
-
-/* A tile of any number of rows and columns, for a tier of single words. */
-void ow_float_small(const ow_float_tier *tier, ow_float_tile product);
 
 #endif

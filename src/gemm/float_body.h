@@ -27,15 +27,7 @@ OW_INLINE void prefetch_for_chunk(const ow_float_tile *tile, int64_t chunk) {
             ow_prefetch((uintptr_t)ahead->sums + (uintptr_t)(chunk * tile->sums_stride * OW_WORD) +
                         at);
     }
-    for (int64_t left = ahead->lines; left > 0 && ahead->runs_left > 0; left--) {
-        ow_prefetch(ahead->run + (uintptr_t)ahead->offset);
-        ahead->offset += OW_CACHE_LINE;
-        if (ahead->offset >= ahead->run_bytes) {
-            ahead->run += (uintptr_t)ahead->run_stride;
-            ahead->offset = 0;
-            ahead->runs_left--;
-        }
-    }
+    ow_walk_on(&ahead->b);
 }
 
 OW_INLINE void tile_step(vf sum[][TILE_VECTORS], int rows, int vectors, const char *a,
@@ -60,9 +52,17 @@ OW_INLINE void tile_of(const ow_float_tile *given, int rows, int vectors) {
     for (int r = 0; r < rows; r++) {
         OW_UNROLL
         for (int v = 0; v < vectors; v++)
-            sum[r][v] = tile.accumulates
-                            ? vf_load(tile.sums + r * tile.sums_stride + v * VF_LANES, OPW_FLOAT32)
+            sum[r][v] = tile.start
+                            ? vf_load(tile.start + r * tile.sums_stride + v * VF_LANES, OPW_FLOAT32)
                             : vf_splat(0);
+    }
+    if (tile.factors) {
+        OW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            OW_UNROLL
+            for (int v = 0; v < vectors; v++)
+                sum[r][v] *= tile.factors[r];
+        }
     }
     const char *a = tile.a, *b = tile.b;
     const int64_t chunk = tile.ahead ? OW_FLOAT_CHUNK : tile.steps;

@@ -10,17 +10,16 @@ static ow_matrix piece_of(const ow_float_operand *operand, int64_t first, int64_
                           : ow_matrix_from(operand->matrix, first, k);
 }
 
-/* A walk that covers a piece of B in `chunks` shares. */
-static ow_float_ahead lines_of(ow_matrix piece, int64_t count, int64_t depth, int64_t chunks) {
-    const int64_t size = ow_dtype_size(piece.dtype);
-    const bool along_depth = piece.depth_stride == size;
-    ow_float_ahead walk = {.run = (uintptr_t)piece.data};
-    if (piece.data && (along_depth || piece.outer_stride == size)) {
-        walk.run_stride = along_depth ? piece.outer_stride : piece.depth_stride;
-        walk.run_bytes = (along_depth ? depth : count) * size + (int64_t)(walk.run % OW_CACHE_LINE);
-        walk.runs_left = along_depth ? count : depth;
+ow_walk ow_walk_over(ow_matrix matrix, int64_t outer, int64_t depth, int64_t shares) {
+    const int64_t size = ow_dtype_size(matrix.dtype);
+    const bool along_depth = matrix.depth_stride == size;
+    ow_walk walk = {.run = (uintptr_t)matrix.data};
+    if (matrix.data && (along_depth || matrix.outer_stride == size)) {
+        walk.run_stride = along_depth ? matrix.outer_stride : matrix.depth_stride;
+        walk.run_bytes = (along_depth ? depth : outer) * size + (int64_t)(walk.run % OW_CACHE_LINE);
+        walk.runs_left = along_depth ? outer : depth;
         walk.lines =
-            ow_ceil_div(walk.runs_left * ow_ceil_div(walk.run_bytes, OW_CACHE_LINE), chunks);
+            ow_ceil_div(walk.runs_left * ow_ceil_div(walk.run_bytes, OW_CACHE_LINE), shares);
     }
     return walk;
 }
@@ -54,7 +53,7 @@ static void load_a(piece *work) {
 }
 
 /* The piece of B that this worker will most likely need after the one at `column`. */
-static ow_float_ahead next_piece(const piece *work, int64_t column, int64_t chunks) {
+static ow_walk next_piece(const piece *work, int64_t column, int64_t chunks) {
     const ow_float_tiling *tiling = work->gemm->tiling;
     int64_t k = work->k;
     column += tiling->panel_width;
@@ -63,10 +62,11 @@ static ow_float_ahead next_piece(const piece *work, int64_t column, int64_t chun
         column = k ? work->block.column : column;
     }
     if (column >= tiling->n)
-        return (ow_float_ahead){0};
+        return (ow_walk){0};
     const int64_t count = ow_min(tiling->panel_width, tiling->n - column);
     const int64_t depth = ow_min(tiling->block_depth, work->total_depth - k);
-    return lines_of(piece_of(&work->gemm->b, column, count, k, depth, NULL), count, depth, chunks);
+    return ow_walk_over(piece_of(&work->gemm->b, column, count, k, depth, NULL), count, depth,
+                        chunks);
 }
 
 static void multiply_panel(const piece *work, ow_matrix b, int64_t offset, int columns) {
@@ -83,16 +83,16 @@ static void multiply_panel(const piece *work, ow_matrix b, int64_t offset, int c
         .b_step = tier->panel_width * OW_WORD,
         .sums = work->sums + offset,
         .sums_stride = tiling->sums_stride,
-        .accumulates = work->k > 0,
     };
     tiling->packer->pack(panel, tile.b_step, false, tier->word_depth, b, columns, work->depth);
     const row_split split = split_rows(work->block.rows, tier->tile_rows);
-    ow_float_ahead ahead = next_piece(work, work->block.column + offset,
-                                      split.count * ow_ceil_div(tile.steps, OW_FLOAT_CHUNK));
+    ow_float_ahead ahead = {.b = next_piece(work, work->block.column + offset,
+                                            split.count * ow_ceil_div(tile.steps, OW_FLOAT_CHUNK))};
     tile.ahead = &ahead;
     for (int t = 0; t < split.count; t++) {
         tile.a += tile.rows * tile.a_stride;
         tile.sums += tile.rows * tile.sums_stride;
+        tile.start = work->k > 0 ? tile.sums : NULL;
         tile.rows = height_of(split, t);
         const bool is_last = t + 1 == split.count;
         ahead.a = is_last ? work->a : tile.a + tile.rows * tile.a_stride;
@@ -126,7 +126,7 @@ static void multiply_dots(const piece *work, ow_matrix b, int64_t offset, int co
     }
 }
 
-/* ---- The three ways in ---- */
+/* ---- The ways in ---- */
 
 float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t depth,
                       char *scratch) {
@@ -162,23 +162,4 @@ static void multiply(const void *job, ow_worker *worker) {
 
 void ow_float_run(const ow_float_gemm *gemm, const ow_team *team) {
     ow_parallel(team, gemm->tiling->row_blocks * gemm->tiling->column_blocks, multiply, gemm);
-}
-
-void ow_float_small(const ow_float_tier *tier, ow_float_tile product) {
-    if (product.rows == 0)
-        return;
-    const row_split split = split_rows(product.rows, tier->tile_rows);
-    for (int c = 0; c < product.columns; c += tier->panel_width) {
-        ow_float_tile tile = product;
-        tile.rows = 0;
-        tile.columns = (int)ow_min(tier->panel_width, product.columns - c);
-        tile.b += c * OW_WORD;
-        tile.sums += c;
-        for (int t = 0; t < split.count; t++) {
-            tile.a += tile.rows * tile.a_stride;
-            tile.sums += tile.rows * tile.sums_stride;
-            tile.rows = height_of(split, t);
-            tier->tile(&tile);
-        }
-    }
 }

@@ -27,14 +27,34 @@ static inline ow_matrix ow_matrix_transposed(ow_matrix matrix) {
  * the padding. */
 enum { OW_FLOAT_PADDING = 16, OW_WORD = 4 };
 
+/* Runs of bytes to prefetch, a share at a time. */
+typedef struct ow_walk {
+    uintptr_t run;
+    int64_t run_stride, run_bytes, runs_left, offset;
+    int64_t lines; /* in a share */
+} ow_walk;
+
+/* Covers `outer` x `depth` elements in `shares`. It is empty unless one of the axes is dense. */
+ow_walk ow_walk_over(ow_matrix matrix, int64_t outer, int64_t depth, int64_t shares);
+
+static inline void ow_walk_on(ow_walk *walk) {
+    for (int64_t left = walk->lines; left > 0 && walk->runs_left > 0; left--) {
+        ow_prefetch(walk->run + (uintptr_t)walk->offset);
+        walk->offset += OW_CACHE_LINE;
+        if (walk->offset >= walk->run_bytes) {
+            walk->run += (uintptr_t)walk->run_stride;
+            walk->offset = 0;
+            walk->runs_left--;
+        }
+    }
+}
+
 /* What a tile prefetches in the shadow of its arithmetic: the A and the sums of the next tile, and
- * a share of the next piece of B, which is a walk through runs of cache lines. */
+ * a share of the next piece of B for every OW_FLOAT_CHUNK steps. */
 typedef struct ow_float_ahead {
     const char *a;
     const float *sums;
-    uintptr_t run;
-    int64_t run_stride, run_bytes, runs_left, offset;
-    int64_t lines; /* of B, for every OW_FLOAT_CHUNK steps */
+    ow_walk b;
 } ow_float_ahead;
 
 enum { OW_FLOAT_CHUNK = OW_CACHE_LINE / OW_WORD };
@@ -48,7 +68,8 @@ typedef struct ow_float_tile {
     int64_t b_step;
     float *sums;
     int64_t sums_stride;   /* in floats */
-    bool accumulates;      /* adds to the sums instead of replacing them */
+    const float *start;    /* what the sums start from, with their stride; NULL for zeros */
+    const float *factors;  /* if not NULL, row r of `start` is multiplied by factors[r] */
     ow_float_ahead *ahead; /* or NULL */
 } ow_float_tile;
 

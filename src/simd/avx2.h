@@ -42,6 +42,18 @@ OW_INLINE vf vf_unify_nan(vf value) {
     return vf_select(vf_is_nan(value), (vf)vi_splat(OW_F32_NAN), value);
 }
 
+OW_INLINE vf vf_min(vf a, vf b) {
+    return _mm256_min_ps(a, b);
+}
+
+OW_INLINE vf vf_max(vf a, vf b) {
+    return _mm256_max_ps(a, b);
+}
+
+OW_INLINE vf vf_permute(vf value, vi from) {
+    return _mm256_permutevar8x32_ps(value, (__m256i)from);
+}
+
 OW_INLINE vi vi_max(vi a, vi b) {
     return (vi)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }

@@ -7,6 +7,7 @@
 #define OW_SIMD_NAME(name) name##_avx512
 #define OW_SIMD_ISA OW_ISA_AVX512
 #define OW_SIMD_HAS_MASKS
+#define OW_SIMD_HAS_SCALE
 
 enum { VF_LANES = 16, VF_REGISTERS = 32 };
 typedef float vf __attribute__((vector_size(64)));
@@ -41,6 +42,22 @@ OW_INLINE vf vf_select(vmask mask, vf if_set, vf if_clear) {
 
 OW_INLINE vf vf_unify_nan(vf value) {
     return vf_select(vf_is_nan(value), (vf)vi_splat(OW_F32_NAN), value);
+}
+
+OW_INLINE vf vf_min(vf a, vf b) {
+    return _mm512_min_ps(a, b);
+}
+
+OW_INLINE vf vf_max(vf a, vf b) {
+    return _mm512_max_ps(a, b);
+}
+
+OW_INLINE vf vf_scale(vf value, vf power) {
+    return _mm512_scalef_ps(value, power);
+}
+
+OW_INLINE vf vf_permute(vf value, vi from) {
+    return _mm512_permutexvar_ps((__m512i)from, value);
 }
 
 OW_INLINE vi vi_max(vi a, vi b) {

@@ -7,6 +7,7 @@
 typedef struct ow_converter {
     void (*widen)(float *to, const char *from, int64_t stride, opw_dtype dtype, int64_t count);
     void (*narrow)(char *to, int64_t stride, opw_dtype dtype, const float *from, int64_t count);
+    void (*add_wide)(double *to, const float *from, int64_t count);
 } ow_converter;
 
 OW_SIMD_DECLARE(ow_converter, ow_convert);

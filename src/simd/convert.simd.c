@@ -38,4 +38,9 @@ static void narrow(char *to, int64_t stride, opw_dtype dtype, const float *from,
     }
 }
 
-const ow_converter OW_SIMD_NAME(ow_convert) = {widen, narrow};
+static void add_wide(double *restrict to, const float *restrict from, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        to[i] += from[i];
+}
+
+const ow_converter OW_SIMD_NAME(ow_convert) = {widen, narrow, add_wide};

@@ -42,6 +42,19 @@ OW_INLINE vf vf_unify_nan(vf value) {
     return vf_select(vf_is_nan(value), (vf)vi_splat(OW_F32_NAN), value);
 }
 
+OW_INLINE vf vf_min(vf a, vf b) {
+    return vf_select(a < b, a, b);
+}
+
+OW_INLINE vf vf_max(vf a, vf b) {
+    return vf_select(a > b, a, b);
+}
+
+OW_INLINE vf vf_permute(vf value, vi from) {
+    from &= VF_LANES - 1;
+    return (vf){value[from[0]], value[from[1]], value[from[2]], value[from[3]]};
+}
+
 OW_INLINE vi vi_max(vi a, vi b) {
     return (vi)vf_select(a > b, (vf)a, (vf)b);
 }

@@ -8,6 +8,8 @@
  *   vf_fma(a, b, c)         a * b + c, rounded once where the ISA can
  *   vf_greater, vf_is_nan   a `vmask`, for vf_select(mask, if_set, if_clear)
  *   vf_round                to the nearest int32, ties to even, for |x| < 2^22
+ *   vf_min, vf_max          the second argument if either is NaN
+ *   vf_permute(value, from) lane i takes lane from[i] mod VF_LANES
  *   vi_max, vi_store_int8
  *   vf_transpose            VF_LANES vectors as a square matrix
  *   vd_widen(value, half)   the low (0) or high (1) lanes as a `vd` of VD_LANES doubles
@@ -52,8 +54,31 @@ OW_INLINE void vi_store_int8_part(int8_t *to, vi value, int64_t count) {
 
 #endif
 
+/* value * 2^power, for a whole `power` in [-252, 254]. */
+#ifndef OW_SIMD_HAS_SCALE
+OW_INLINE vf vf_scale(vf value, vf power) {
+    const vi whole = vf_round(power);
+    const vu half = (vu)(whole >> 1); /* 2^128 is no float */
+    return value * (vf)((half + 127) << 23) * (vf)(((vu)whole - half + 127) << 23);
+}
+#endif
+
+/* 0, 1, 2, ... */
+OW_INLINE vi vi_lanes(void) {
+    vi lanes;
+    OW_UNROLL
+    for (int lane = 0; lane < VF_LANES; lane++)
+        lanes[lane] = lane;
+    return lanes;
+}
+
 OW_INLINE vf vi_to_float(vi value) {
     return __builtin_convertvector(value, vf);
+}
+
+/* The lanes below `count`, which may be any number of less than 2^24. */
+OW_INLINE vmask vmask_below(int64_t count) {
+    return vf_greater(vf_splat((float)count), vi_to_float(vi_lanes()));
 }
 
 OW_INLINE vi vi_load(const void *from) {

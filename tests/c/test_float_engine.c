@@ -1,6 +1,7 @@
 /* The float engine in every dtype and transposition. Small integers make its sums exact. */
 #include "core/element.h"
 #include "gemm/float_rows.h"
+#include "gemm/float_small.h"
 #include "harness/differential.h"
 #include "harness/guarded.h"
 #include "harness/testing.h"
@@ -82,25 +83,40 @@ TEST(products_are_right_on_every_tier) {
             check_one((ow_cpu){tier->isa, 32 << 10, 0}, number);
 }
 
-TEST(a_small_product_takes_a_transposed_a_and_accumulates) {
-    enum { M = 13, N = 70, K = 9, PADDED = 80 };
-    static float a[K][M], b[K][PADDED], sums[M][PADDED];
-    for (int k = 0; k < K; k++)
-        for (int i = 0; i < N; i++) {
-            a[k][i % M] = (float)(i % M - k);
-            b[k][i] = (float)(i * k % 7);
-        }
-    for (const ow_tier *tier = NULL; next_tier(&tier);) {
-        const ow_float_tier *f32 = ow_float_tier_for(&(ow_cpu){.features = tier->isa}, OPW_FLOAT32);
-        for (int pass = 0; pass < 2; pass++)
-            ow_float_small(f32, (ow_float_tile){M, N, K, (const char *)a, sizeof(float),
-                                                sizeof a[0], (const char *)b, sizeof b[0], sums[0],
-                                                PADDED, pass, NULL});
+/* With small integers, so that the sums are exact. */
+TEST(a_small_product_takes_a_transposed_a_a_scaled_start_and_a_triangle) {
+    enum { M = 39, N = 70, PADDED = 80, BLOCK = 3 };
+    static float a[M][M], b[M][PADDED], start[M][PADDED], sums[M][PADDED], factors[M];
+    for (ow_triangle shape = OW_FULL; shape <= OW_LOWER_SUMS; shape++) {
         for (int i = 0; i < M * N; i++) {
-            float sum = 0;
-            for (int k = 0; k < K; k++)
-                sum += 2 * a[k][i / N] * b[k][i % N];
-            assert_true(sums[i / N][i % N] == sum);
+            const int k = i / N, r = i % N % M;
+            const bool is_zero = (shape == OW_LOWER_A && k / BLOCK > r / BLOCK) ||
+                                 (shape == OW_UPPER_A && k / BLOCK < r / BLOCK);
+            a[k][r] = is_zero ? 0 : (float)(r - 2 * k);
+            b[k][i % N] = (float)(i % 7);
+            start[k][i % N] = factors[k] = (float)(i % 5);
+        }
+        for (const ow_tier *tier = NULL; next_tier(&tier);) {
+            const ow_small_product product = {.rows = M,
+                                              .columns = N,
+                                              .depth = M,
+                                              .a = {a[0], M},
+                                              .a_is_transposed = true,
+                                              .b = {b[0], PADDED},
+                                              .sums = {sums[0], PADDED},
+                                              .start = start[0],
+                                              .factors = factors,
+                                              .triangle = shape,
+                                              .block = BLOCK};
+            ow_float_small(ow_float_tier_for(&(ow_cpu){.features = tier->isa}, OPW_FLOAT32),
+                           &product, NULL);
+            for (int i = 0; i < M * N; i++) {
+                const int r = i / N, c = i % N;
+                float sum = factors[r] * start[r][c];
+                for (int k = 0; k < M; k++)
+                    sum += a[k][r] * b[k][c];
+                assert_true(sums[r][c] == sum || (shape == OW_LOWER_SUMS && c / BLOCK > r / BLOCK));
+            }
         }
     }
 }
@@ -108,7 +124,7 @@ TEST(a_small_product_takes_a_transposed_a_and_accumulates) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(products_are_right_on_every_tier),
-        cmocka_unit_test(a_small_product_takes_a_transposed_a_and_accumulates),
+        cmocka_unit_test(a_small_product_takes_a_transposed_a_a_scaled_start_and_a_triangle),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

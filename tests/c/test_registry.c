@@ -5,8 +5,7 @@
 
 TEST(every_op_matches_its_reference_in_every_dtype) {
     for (const ow_op *const *op = ow_registry; *op; op++)
-        check_against_reference((*op)->info.name, NULL,
-                                strchr((*op)->bench.cases[0], '[') ? 8 : 40);
+        check_against_reference((*op)->info.name, NULL, (*op)->bench.small ? 8 : 40);
 }
 
 TEST(every_benchmark_shape_is_a_valid_problem) {

@@ -328,7 +328,7 @@ def test_empty_input(shape):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"cu_seqlens": ints(1, 6, 12)}, "must run from 0 to the 12 rows"),
+        ({"cu_seqlens": ints(1, 6, 12)}, "must run from 0 to the 12 tokens"),
         ({"cu_seqlens": ints(0, 13, 12)}, "must not decrease"),
         ({"cu_seqlens": None}, "must be given"),
         ({"seqused": ints(6, 7)}, r"`seqused`\[1\] must be in \[0, 6\], got 7"),

@@ -370,8 +370,9 @@ opw_status problem_parse(problem *result, const char *text) {
         const ow_param *param = &op->params[i];
         line.stride_count[i] = -1;
         result->tensor[i] = (tensor_spec){
-            .is_present =
-                ow_param_is(param, OPW_PARAM_OUTPUT) || !ow_param_is(param, OPW_PARAM_OPTIONAL),
+            .is_present = ow_param_is(param, OPW_PARAM_OUTPUT)
+                              ? !param->when
+                              : !ow_param_is(param, OPW_PARAM_OPTIONAL),
             .is_packed = param->packed_only,
             .rank = -1,
         };

@@ -31,7 +31,7 @@ static bool agrees(double got, double want, opw_dtype dtype, bool is_exact, doub
 
 static void compare(verdict *result, const ow_param *param, const ow_view *got, const ow_view *want,
                     int64_t row) {
-    double largest = 0;
+    double largest = param->least_magnitude;
     for (int64_t i = 0; param->tolerance && i < want->numel; i++)
         if (isfinite(ow_get(want, i)))
             largest = fmax(largest, fabs(ow_get(want, i)));

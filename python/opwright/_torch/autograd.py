@@ -41,15 +41,15 @@ class _Rule:
         self.incoming = [p for p in takes if p.gradient_of]
         self.intermediates = [param.name for param in forward.op.outputs if param.intermediate]
         self.output_names = [param.name for param in forward.op.outputs]
+        carriers = {param.gradient_of for param in self.incoming}
+        self.constants = [name for name in self.output_names if backward and name not in carriers]
 
     def setup_context(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         op = self.forward.op
         values = self.forward.bind(tuple(inputs))
         outputs = output if isinstance(output, tuple) else (output,)
         values.update(zip(self.output_names, outputs, strict=True))
-        ctx.mark_non_differentiable(
-            *(values[n] for n in self.intermediates if values[n] is not None)
-        )
+        ctx.mark_non_differentiable(*(values[n] for n in self.constants if values[n] is not None))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(values[name] for name in self.saved))
         ctx.attrs = {param.name: values[param.name] for param in op.attrs}

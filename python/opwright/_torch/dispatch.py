@@ -47,6 +47,8 @@ def _as_tensor(op: Op, name: str, value: Any, is_written: bool) -> torch.Tensor:
 
 
 def _as_attr(op: Op, param: Param, value: Any, out: torch.Tensor | None) -> Any:
+    if value is None and param.takes_none:
+        return None
     if param.kind == "string" and not isinstance(value, str):
         raise TypeError(f"{op.name}: `{param.name}` must be a string, got {value!r}")
     if param.kind == "int" and not isinstance(value, (int, torch.SymInt)):

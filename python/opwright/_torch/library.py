@@ -17,7 +17,7 @@ DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
     for name in ("float32", "bfloat16", "float16", "float64", "int8", "uint8", "int32", "int64")
 }
-_TYPES = {"int": "int", "float": "float", "bool": "bool", "string": "str", "dtype": "ScalarType?"}
+_TYPES = {"int": "int", "float": "float", "bool": "bool", "string": "str", "dtype": "ScalarType"}
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,10 @@ def refuse(op: str, name: str, tensor: torch.Tensor) -> NoReturn:
 
 def _spell(param: Param, position: int) -> tuple[str, object]:
     """The parameter in a schema, and its default."""
+    if param.kind == "dtype" or param.takes_none:
+        return f"{_TYPES[param.kind]}? {param.name}", None
     if param.kind != "tensor":
-        return (
-            f"{_TYPES[param.kind]} {param.name}",
-            None if param.kind == "dtype" else param.default,
-        )
+        return f"{_TYPES[param.kind]} {param.name}", param.default
     alias = f"(a{position}!)" if param.in_place else ""
     return f"Tensor{alias}{'?' * param.optional} {param.name}", None
 

@@ -33,8 +33,8 @@ ops:
       ignored: [use_mkldnn, mkldnn_data_type, is_test]
     bench:
       params: [...]
+      small: 4x16x14x14 alpha=[16] mode=channel
       cases:
-        - 4x16x14x14 alpha=[16] mode=channel
         - 8x64x56x56 alpha=[64] mode=channel
         - 8x56x56x64 alpha=[64] mode=channel data_format=NHWC
         - 8x64x56x56 alpha=[64] mode=channel x=bfloat16
@@ -56,7 +56,7 @@ ops:
       cost: {operations: 3 * numel(x)}
       bench:
         params: [...]
+        small: 4x16x14x14 alpha=[16] mode=channel
         cases:
-          - 4x16x14x14 alpha=[16] mode=channel
           - 8x64x56x56 alpha=[64] mode=channel
           - 8x56x56x64 alpha=[64] mode=channel data_format=NHWC

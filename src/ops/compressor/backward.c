@@ -59,7 +59,7 @@ static void sum_by_position(const backward_job *job, const float *piece, int64_t
         while (token + i >= s[1].token)
             s++;
         const int64_t j = (s->start + token + i - s->token) % job->op.cmp_ratio;
-        job->slots.kernels->add_wide(sums + j * C + column + skipped - C,
+        job->slots.convert->add_wide(sums + j * C + column + skipped - C,
                                      piece + i * PIECE_COLUMNS + skipped, columns - skipped);
     }
 }

@@ -19,20 +19,10 @@ static int64_t first_row(const ow_batch *batch, int64_t index) {
 }
 
 opw_status ow_batch_check(const ow_batch *batch, const char *op) {
-    const int64_t rows = ow_batch_rows(batch);
-    if (first_row(batch, 0) != 0 || first_row(batch, batch->count) != rows)
-        return ow_fail(OPW_ERROR_ARGUMENT, op,
-                       "`cu_seqlens` must run from 0 to the %" PRId64 " rows of `x`, got %" PRId64
-                       " to %" PRId64,
-                       rows, first_row(batch, 0), first_row(batch, batch->count));
-    const bool has_values = batch->cu_seqlens || batch->seqused || batch->start_pos;
+    OW_TRY(ow_check_cu_seqlens(batch->cu_seqlens, ow_batch_rows(batch), op));
+    const bool has_values = batch->seqused || batch->start_pos;
     for (int64_t b = 0; has_values && b < batch->count; b++) {
         const int64_t row = first_row(batch, b), next = first_row(batch, b + 1);
-        if (next < row)
-            return ow_fail(OPW_ERROR_ARGUMENT, op,
-                           "`cu_seqlens` must not decrease, got %" PRId64 " after %" PRId64
-                           " at index %" PRId64,
-                           next, row, b + 1);
         const int64_t used = batch->seqused ? ow_view_index(batch->seqused, b) : 0;
         if (used < 0 || used > next - row)
             return ow_fail(OPW_ERROR_ARGUMENT, op,

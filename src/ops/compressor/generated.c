@@ -233,7 +233,6 @@ const ow_op ow_compressor_op = {
     },
     .symbol_count = 7,
     .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 12, 5, 6, 7, 8, 13, 14},
-    .positional_count = 6,
     .infer = ow_compressor_infer,
     .check = ow_compressor_check,
     .plan = ow_compressor_plan,
@@ -241,7 +240,6 @@ const ow_op ow_compressor_op = {
     .reference = ow_compressor_reference,
     .bench.params = (const char *const[]){"C", "H", NULL},
     .bench.cases = (const char *const[]){
-        "64 128 x=[2,50,128] coff=2",
         "1024 4096 x=[1,512,4096] coff=2 ape=auto",
         "256 4096 x=[1,1024,4096] coff=2 ape=auto",
         "512 4096 x=[1,512,4096] cmp_ratio=128 ape=auto",
@@ -249,6 +247,7 @@ const ow_op ow_compressor_op = {
         "256 4096 x=[1,1,4096] coff=2 cache_mode=2 state_cache=[2,8,512] state_block_table={1} start_pos={7}",
         NULL,
     },
+    .bench.small = "64 128 x=[2,50,128] coff=2",
     .bench.unit = OW_UNIT_FLOAT,
     .bench.operations = compressor_operations,
 };
@@ -488,7 +487,6 @@ const ow_op ow_compressor_grad_op = {
     },
     .symbol_count = 4,
     .call_order = (const uint8_t[]){0, 1, 2, 8, 6, 7, 3, 4, 5, 13, 14},
-    .positional_count = 6,
     .infer = ow_compressor_grad_infer,
     .check = ow_compressor_grad_check,
     .plan = ow_compressor_grad_plan,
@@ -496,10 +494,10 @@ const ow_op ow_compressor_grad_op = {
     .reference = ow_compressor_grad_reference,
     .bench.params = (const char *const[]){"C", "H", NULL},
     .bench.cases = (const char *const[]){
-        "64 128 x=[2,50,128] coff=2 d_cmp_kv=[2,13,32] softmax_score=[2,13,8,32] kv=[2,13,8,32]",
         "256 4096 x=[1,1024,4096] coff=2 d_cmp_kv=[1,256,128] softmax_score=[1,256,8,128] kv=[1,256,8,128]",
         NULL,
     },
+    .bench.small = "64 128 x=[2,50,128] coff=2 d_cmp_kv=[2,13,32] softmax_score=[2,13,8,32] kv=[2,13,8,32]",
     .bench.unit = OW_UNIT_FLOAT,
     .bench.operations = compressor_grad_operations,
 };
@@ -616,7 +614,6 @@ const ow_op ow_rmsnorm_rope_op = {
     },
     .symbol_count = 1,
     .call_order = (const uint8_t[]){0, 1, 2, 3, 5},
-    .positional_count = 5,
     .infer = ow_rmsnorm_rope_infer,
     .plan = ow_rmsnorm_rope_plan,
     .run = ow_rmsnorm_rope_run,
@@ -626,6 +623,7 @@ const ow_op ow_rmsnorm_rope_op = {
         "256 512 cos=[256,32]",
         NULL,
     },
+    .bench.small = "3x7 70 cos=[7,9]",
     .bench.unit = OW_UNIT_NONE,
 };
 
@@ -760,7 +758,6 @@ const ow_op ow_rmsnorm_rope_grad_op = {
     },
     .symbol_count = 1,
     .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 7},
-    .positional_count = 6,
     .infer = ow_rmsnorm_rope_grad_infer,
     .plan = ow_rmsnorm_rope_grad_plan,
     .run = ow_rmsnorm_rope_grad_run,
@@ -770,6 +767,7 @@ const ow_op ow_rmsnorm_rope_grad_op = {
         "256 512 cos=[256,32]",
         NULL,
     },
+    .bench.small = "3x7 70 cos=[7,9]",
     .bench.unit = OW_UNIT_NONE,
 };
 

@@ -7,7 +7,6 @@
 typedef struct ow_pooling {
     /* to += from */
     void (*add)(float *to, const float *from, int64_t count);
-    void (*add_wide)(double *to, const float *from, int64_t count);
 
     /* Over `slots` rows that are `stride` floats apart and padded to whole vectors: turns `gate`
      * into its softmax, and gives pooled = sum of gate * value. */

@@ -1,6 +1,6 @@
 #include "ops/compressor/kernels.h"
 
-#include "simd/exp.h"
+#include "simd/math.h"
 
 /* Up to a vector of floats from element i on. */
 OW_INLINE vf load(const void *floats, int64_t i, int64_t count) {
@@ -10,11 +10,6 @@ OW_INLINE vf load(const void *floats, int64_t i, int64_t count) {
 static void add(float *to, const float *from, int64_t count) {
     for (int64_t i = 0; i < count; i += VF_LANES)
         vf_store_upto(to + i, OPW_FLOAT32, load(to, i, count) + load(from, i, count), count - i);
-}
-
-static void add_wide(double *restrict to, const float *restrict from, int64_t count) {
-    for (int64_t i = 0; i < count; i++)
-        to[i] += from[i];
 }
 
 static void pool(float *pooled, float *gate, const float *value, int64_t slots, int64_t stride,
@@ -58,5 +53,4 @@ static void slot_gradient(float *to, const float *grad, const char *score, const
     }
 }
 
-const ow_pooling OW_SIMD_NAME(ow_pooling_kernels) = {add, add_wide, pool, add_weighted,
-                                                     slot_gradient};
+const ow_pooling OW_SIMD_NAME(ow_pooling_kernels) = {add, pool, add_weighted, slot_gradient};

@@ -80,8 +80,8 @@ ops:
     cost: {unit: float, operations: 4 * numel(x) * C}
     bench:
       params: [C, H]
+      small: 64 128 x=[2,50,128] coff=2
       cases:
-        - 64 128 x=[2,50,128] coff=2
         - 1024 4096 x=[1,512,4096] coff=2 ape=auto
         - 256 4096 x=[1,1024,4096] coff=2 ape=auto
         - 512 4096 x=[1,512,4096] cmp_ratio=128 ape=auto
@@ -115,8 +115,8 @@ ops:
       cost: {unit: float, operations: 8 * numel(x) * C}
       bench:
         params: [C, H]
+        small: 64 128 x=[2,50,128] coff=2 d_cmp_kv=[2,13,32] softmax_score=[2,13,8,32] kv=[2,13,8,32]
         cases:
-          - 64 128 x=[2,50,128] coff=2 d_cmp_kv=[2,13,32] softmax_score=[2,13,8,32] kv=[2,13,8,32]
           - 256 4096 x=[1,1024,4096] coff=2 d_cmp_kv=[1,256,128] softmax_score=[1,256,8,128] kv=[1,256,8,128]
 
   rmsnorm_rope:
@@ -141,6 +141,7 @@ ops:
     infer: ow_rmsnorm_rope_infer
     bench:
       params: [..., D]
+      small: 3x7 70 cos=[7,9]
       cases:
         - 256 512 cos=[256,32]
     backward:
@@ -154,5 +155,6 @@ ops:
       infer: ow_rmsnorm_rope_grad_infer
       bench:
         params: [..., D]
+        small: 3x7 70 cos=[7,9]
         cases:
           - 256 512 cos=[256,32]

@@ -1,7 +1,6 @@
 /* rmsnorm_rope and its gradient. A task is a part of the rows, with its own sums for the weight. */
 #include "ops/compressor/rmsnorm_rope.h"
 
-#include "core/half.h"
 #include "core/status.h"
 #include "ops/compressor/generated.h"
 #include "simd/convert.h"
@@ -102,12 +101,7 @@ static void run_job(const opw_plan *plan, rope_job job, const ow_team *team) {
     job.sums = (double *)team->shared;
     const int64_t parts = part_count(&job);
     ow_parallel(team, parts, run_parts, &job);
-    for (int64_t d = 0; job.weight_grad && d < width_of(&job); d++) {
-        double sum = 0;
-        for (int64_t part = 0; part < parts; part++)
-            sum += job.sums[part * width_of(&job) + d];
-        ow_store_f32(ow_view_element(job.weight_grad, d), job.weight_grad->dtype, (float)sum);
-    }
+    ow_view_sum_parts(job.weight_grad, job.sums, parts, width_of(&job));
 }
 
 static rope_job forward_job(const ow_call *call) {

@@ -5,25 +5,6 @@
 #include "ops/compressor/cache.h"
 #include "ops/compressor/generated.h"
 
-static opw_status fail_on_shape(const ow_call *call, const char *name, const ow_view *view,
-                                const char *want, int rank, const int64_t *sizes) {
-    ow_text text = ow_error_begin(call->op->info.name);
-    ow_text_add(&text, "`%s` must have shape %s", name, want);
-    if (sizes)
-        ow_text_add_dims(&text, rank, sizes);
-    ow_text_add(&text, ", got ");
-    ow_text_add_dims(&text, view->rank, view->shape);
-    return OPW_ERROR_ARGUMENT;
-}
-
-/* `view` may be NULL. */
-static opw_status expect(const ow_call *call, const char *name, const ow_view *view,
-                         const char *want, int rank, const int64_t *sizes) {
-    if (view && !ow_view_has_shape(view, rank, sizes))
-        return fail_on_shape(call, name, view, want, rank, sizes);
-    return OPW_OK;
-}
-
 /* The shapes of cmp_kv and of the two saved tensors. */
 typedef struct results {
     int rank; /* of cmp_kv; the saved ones have one more */
@@ -34,7 +15,7 @@ static opw_status check_layout(const ow_call *call, const ow_view *x, const ow_v
                                const ow_view *cu_seqlens, int64_t coff) {
     const char *op = call->op->info.name;
     if (x->rank != 2 && x->rank != 3)
-        return fail_on_shape(call, "x", x, "[B, S, H] or [T, H]", 0, NULL);
+        return ow_fail_on_shape(call, x, "[B, S, H] or [T, H]");
     if (x->shape[x->rank - 1] != wkv->shape[1])
         return ow_fail(OPW_ERROR_ARGUMENT, op,
                        "the last axis of `x` must be H = %" PRId64 " as in `wkv`, got %" PRId64,
@@ -43,7 +24,7 @@ static opw_status check_layout(const ow_call *call, const ow_view *x, const ow_v
         return ow_fail(OPW_ERROR_ARGUMENT, op, "`cu_seqlens` must be %s",
                        cu_seqlens ? "absent when `x` is [B, S, H]" : "given when `x` is [T, H]");
     if (cu_seqlens && cu_seqlens->numel == 0)
-        return fail_on_shape(call, "cu_seqlens", cu_seqlens, "[B + 1]", 0, NULL);
+        return ow_fail_on_shape(call, cu_seqlens, "[B + 1]");
     if (wkv->shape[0] % coff)
         return ow_fail(OPW_ERROR_ARGUMENT, op,
                        "`wkv` must have an even number of rows for coff = 2, got %" PRId64,
@@ -53,8 +34,8 @@ static opw_status check_layout(const ow_call *call, const ow_view *x, const ow_v
 
 static opw_status infer_results(results *shape, const ow_call *call, ow_shapes *shapes,
                                 const ow_batch *batch, const ow_view *wkv) {
-    OW_TRY(expect(call, "seqused", batch->seqused, "[B] = ", 1, &batch->count));
-    OW_TRY(expect(call, "start_pos", batch->start_pos, "[B] = ", 1, &batch->count));
+    OW_TRY(ow_expect_shape(call, batch->seqused, "[B]", 1, &batch->count));
+    OW_TRY(ow_expect_shape(call, batch->start_pos, "[B]", 1, &batch->count));
     const ow_dim first = ow_dim_of(call, batch->x, 0);
     int rank = 0;
     if (batch->cu_seqlens) {
@@ -82,8 +63,8 @@ static opw_status check_cache_shapes(const ow_call *call, const ow_compressor *o
     const char *name = call->op->info.name;
     const ow_view *table = op->state_block_table;
     const int64_t least = op->cache_mode == OW_PAGED ? 1 : ow_max(op->coff * op->cmp_ratio - 1, 1);
-    OW_TRY(expect(call, "state_cache", op->state_cache, "[blocks, block_size, 2C] = ", 3,
-                  (int64_t[]){op->blocks, op->block_size, 2 * op->C}));
+    OW_TRY(ow_expect_shape(call, op->state_cache, "[blocks, block_size, 2C]", 3,
+                           (int64_t[]){op->blocks, op->block_size, 2 * op->C}));
     if (op->block_size < least)
         return ow_fail(OPW_ERROR_ARGUMENT, name,
                        "the blocks of `state_cache` must hold at least %" PRId64
@@ -92,9 +73,9 @@ static opw_status check_cache_shapes(const ow_call *call, const ow_compressor *o
     if (!table)
         return ow_fail(OPW_ERROR_TYPE, name, "`state_block_table` is missing; a cache needs it");
     if (op->cache_mode != OW_PAGED)
-        return expect(call, "state_block_table", table, "[B] for a ring = ", 1, &count);
-    return expect(call, "state_block_table", table, "[B, M] for a paged cache = ", 2,
-                  (int64_t[]){count, table->rank ? table->shape[table->rank - 1] : 1});
+        return ow_expect_shape(call, table, "[B] for a ring", 1, &count);
+    return ow_expect_shape(call, table, "[B, M] for a paged cache", 2,
+                           (int64_t[]){count, table->rank ? table->shape[table->rank - 1] : 1});
 }
 
 opw_status ow_compressor_infer(const ow_call *call, ow_shapes *shapes) {
@@ -122,12 +103,12 @@ opw_status ow_compressor_check(const ow_call *call) {
 
 /* ---- compressor_grad ---- */
 
-static opw_status expect_dims(const ow_call *call, const char *name, const ow_view *view, int rank,
+static opw_status expect_dims(const ow_call *call, const ow_view *view, int rank,
                               const ow_dim *dims) {
     int64_t sizes[4];
     for (int axis = 0; axis < rank; axis++)
         sizes[axis] = dims[axis].size;
-    return expect(call, name, view, "", rank, sizes);
+    return ow_expect_shape(call, view, NULL, rank, sizes);
 }
 
 opw_status ow_compressor_grad_infer(const ow_call *call, ow_shapes *shapes) {
@@ -136,9 +117,9 @@ opw_status ow_compressor_grad_infer(const ow_call *call, ow_shapes *shapes) {
     const ow_batch batch = OW_BATCH_OF(op);
     results shape;
     OW_TRY(infer_results(&shape, call, shapes, &batch, op.wkv));
-    OW_TRY(expect_dims(call, "d_cmp_kv", op.d_cmp_kv, shape.rank, shape.pooled));
-    OW_TRY(expect_dims(call, "softmax_score", op.softmax_score, shape.rank + 1, shape.saved));
-    return expect_dims(call, "kv", op.kv, shape.rank + 1, shape.saved);
+    OW_TRY(expect_dims(call, op.d_cmp_kv, shape.rank, shape.pooled));
+    OW_TRY(expect_dims(call, op.softmax_score, shape.rank + 1, shape.saved));
+    return expect_dims(call, op.kv, shape.rank + 1, shape.saved);
 }
 
 opw_status ow_compressor_grad_check(const ow_call *call) {

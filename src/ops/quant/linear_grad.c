@@ -63,8 +63,7 @@ static void sum_columns(const void *context, ow_worker *worker) {
         for (int64_t r = 0; r < grad->numel / job->op.n; r++) {
             job->convert->widen(row, ow_view_row(grad, r) + first * stride, stride, grad->dtype,
                                 count);
-            for (int64_t c = 0; c < count; c++)
-                sum[c] += row[c];
+            job->convert->add_wide(sum, row, count);
         }
         for (int64_t c = 0; c < count; c++)
             row[c] = (float)sum[c];

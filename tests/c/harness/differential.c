@@ -9,7 +9,6 @@
 #include "harness/guarded.h"
 #include "harness/testing.h"
 #include "problem/verify.h"
-#include "problem/words.h"
 
 /* ---- Drawing a problem ---- */
 
@@ -25,19 +24,15 @@ int draw_size(rng *source, int most) {
     }
 }
 
-/* The first benchmark case with small numbers; as it is, if it spells out shapes. */
+/* The op's small problem, or else small values for its benchmark numbers. */
 static void draw_small_numbers(ow_text *line, const ow_op *op, rng *source) {
-    const char *rest = op->bench.cases[0];
-    const bool has_shapes = strchr(rest, '[');
-    char word[WORD_SIZE];
-    for (const char *const *param = op->bench.params; *param && !has_shapes; param++) {
-        next_word(&rest, word);
+    for (const char *const *param = op->bench.params; *param && !op->bench.small; param++) {
         if (strcmp(*param, "...") == 0)
             ow_text_add(line, " %dx%d", draw_size(source, 4), draw_size(source, 40));
         else
             ow_text_add(line, " %d", strchr(*param, ' ') ? 0 : 1 + draw_size(source, 70));
     }
-    ow_text_add(line, " %s", has_shapes ? rest : "");
+    ow_text_add(line, " %s", op->bench.small ? op->bench.small : "");
 }
 
 /* The op's `data_type` goes through its dtypes in turn, so that each is certain to run. */
@@ -192,6 +187,8 @@ static uint64_t choose_seed(void) {
 }
 
 static flavour choose_flavour(const ow_op *op, rng *source) {
+    if (op->bench.finite)
+        return ORDINARY;
     bool is_exact = true;
     for (int i = 0; i < ow_tensor_count(op); i++)
         is_exact &= op->params[i].tolerance == 0;

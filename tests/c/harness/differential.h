@@ -12,8 +12,7 @@
 /* Appends what follows the op's name in a problem line. */
 typedef void draw_sizes(ow_text *line, rng *source);
 
-/* NULL draws small values for the op's benchmark numbers, or takes its first benchmark case if
- * that spells out shapes. */
+/* NULL takes the op's `small` problem, or else draws small values for its benchmark numbers. */
 void check_against_reference(const char *name, draw_sizes *draw, int cases);
 
 /* In [0, most], favouring the sizes next to a vector's or a tile's edge. */

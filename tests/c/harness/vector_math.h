@@ -4,8 +4,10 @@
 
 #include "simd/dispatch.h"
 
+typedef enum math_function { EXP, LOG, SIGMOID, SOFTPLUS, TANH, SIN, COS, FRACTION } math_function;
+
 typedef struct vector_math {
-    void (*exp)(float *to, const float *from, int count);
+    void (*apply)(math_function function, float *to, const float *from, int count);
 } vector_math;
 
 OW_SIMD_DECLARE(vector_math, math_on);

@@ -1,0 +1,53 @@
+"""The body of an op's Python function."""
+
+from __future__ import annotations
+
+from codegen import spelling
+from codegen.schema import Op, Tensor
+
+
+def _flag(tensor: Tensor) -> str:
+    return tensor.when.text() if tensor.when else "True"
+
+
+def _out(op: Op) -> str:
+    result = op.results[0]
+    if not spelling.takes_out(op):
+        return "None"
+    if result.keyword:
+        name = result.keyword.text()
+        return f'_host.either("{op.name}", "{name}", {name}, out)'
+    if result.updates and result.may_alias:
+        return f"{result.may_alias.name} if out is None else out"
+    return "out"
+
+
+def _mask(op: Op) -> str:
+    def wanted(tensor: Tensor) -> str:
+        return _flag(tensor) + (
+            f" or {tensor.keyword.text()} is not None" if tensor.keyword else ""
+        )
+
+    mask = "output_mask" if spelling.takes_mask(op) else "None"
+    if op.has_flags:
+        mask = f"[{', '.join(map(wanted, op.results))}]"
+    return "_host.ALL if return_saved else " * spelling.saves_outputs(op) + mask
+
+
+def py_body(op: Op, runner: str, index: int) -> list[str]:
+    """The lines that hand the arguments to `runner`, and its results back."""
+    lines = []
+    for pair in (keyword for keyword in op.keywords if keyword.kind == "pair"):
+        members = ", ".join(member.name for member in pair.members)
+        lines.append(f'{members} = _host.pair("{op.name}", "{pair.name}", {pair.name})')
+    values = ", ".join([str(index), *(p.name for p in op.inputs + op.attrs), _out(op), _mask(op)])
+    if not op.has_flags:
+        return [*lines, f"return {runner}(", f"    {values}", ")"]
+    lines += [f"results = {runner}(", f"    {values}", ")"]
+    lines += ["if return_saved:", "    return results"] * spelling.saves_outputs(op)
+    for position, tensor in enumerate(op.results):
+        if name := tensor.keyword and tensor.keyword.text():
+            lines.append(
+                f'results = _host.place("{op.name}", "{name}", {name}, results, {position})'
+            )
+    return [*lines, f"return _host.asked_for(results, {', '.join(map(_flag, op.results))})"]

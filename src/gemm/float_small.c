@@ -1,0 +1,41 @@
+#include "gemm/float_small.h"
+
+#include "gemm/split.h"
+
+void ow_float_small(const ow_float_tier *tier, const ow_small_product *product, ow_walk *ahead) {
+    const ow_small_product p = *product;
+    if (p.rows == 0)
+        return;
+    const row_split split = split_rows(p.rows, tier->tile_rows);
+    const int64_t row_stride = p.a_is_transposed ? 1 : p.a.stride;
+    const int64_t step_stride = p.a_is_transposed ? p.a.stride : 1;
+    ow_float_tile tile = {
+        .a_stride = row_stride * OW_WORD,
+        .a_step = step_stride * OW_WORD,
+        .b_step = p.b.stride * OW_WORD,
+        .sums_stride = p.sums.stride,
+    };
+    for (int64_t column = 0; column < p.columns; column += tier->panel_width)
+        for (int t = 0, row = 0; t < split.count; t++, row += tile.rows) {
+            tile.rows = height_of(split, t);
+            int64_t first = 0, end = p.depth, columns = p.columns;
+            if (p.triangle == OW_UPPER_A)
+                first = row - row % p.block;
+            else if (p.triangle == OW_LOWER_A)
+                end = ow_min(end, ow_round_up(row + tile.rows, p.block));
+            else if (p.triangle == OW_LOWER_SUMS)
+                columns = ow_min(columns, ow_round_up(row + tile.rows, p.block));
+            if (columns <= column)
+                continue;
+            tile.columns = (int)ow_min(tier->panel_width, columns - column);
+            tile.steps = end - first;
+            tile.a = (const char *)(p.a.data + row * row_stride + first * step_stride);
+            tile.b = (const char *)(ow_floats_row(p.b, first) + column);
+            tile.sums = ow_floats_row(p.sums, row) + column;
+            tile.start = p.start ? p.start + row * p.sums.stride + column : NULL;
+            tile.factors = p.factors ? p.factors + row : NULL;
+            if (ahead)
+                ow_walk_on(ahead);
+            tier->tile(&tile);
+        }
+}
