@@ -144,11 +144,19 @@ def _read_shape(op: Op, tensor: Tensor, value: Value) -> None:
             value.fail(f"a tensor has at most {MAX_RANK} axes")
 
 
-def _read_sample(value: Value) -> tuple[float, float]:
-    bounds = [item.real() for item in value.items()]
-    if len(bounds) != 2 or bounds[0] > bounds[1]:
+def _read_sample(tensor: Tensor, value: Value) -> None:
+    if not value.is_list:
+        tensor.counts_up = bool(value.choice(["counting"], "[low, high] or a kind of data"))
+        return
+    if len(value.items()) != 2:
         value.fail("expected [low, high]")
-    return bounds[0], bounds[1]
+    low, high = value.items()
+    if high.text().isidentifier():
+        tensor.sample, tensor.sample_below = (low.integer(), low.integer()), high
+    elif low.real() > high.real():
+        value.fail("expected [low, high]")
+    else:
+        tensor.sample = low.real(), high.real()
 
 
 def read_alias(op: Op, tensor: Tensor, value: Value) -> None:
@@ -170,8 +178,9 @@ def read_tolerance(tensor: Tensor, value: Value) -> None:
 
 def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
     flags = _OUTPUT_FLAGS if is_output else _INPUT_FLAGS
-    others = ("may_alias", "updates", "when", "keyword") if is_output else ("packed_by", "sample")
-    fields = entry.fields(("dtype", "doc"), ("shape", "since", "tolerance", *flags, *others))
+    others = ("may_alias", "updates", "when", "keyword") if is_output else ("packed_by",)
+    common = ("shape", "since", "tolerance", "sample")
+    fields = entry.fields(("dtype", "doc"), (*common, *flags, *others))
     doc = fields["doc"].text()
     tensor = Tensor(name=new_name(op, key), source=key, doc=doc, is_output=is_output)
     _read_dtype(op, tensor, fields["dtype"])
@@ -187,12 +196,8 @@ def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
         read_alias(op, tensor, alias)
     if "tolerance" in fields:
         read_tolerance(tensor, fields["tolerance"])
-    if "sample" in fields and not fields["sample"].is_list:
-        tensor.counts_up = bool(
-            fields["sample"].choice(["counting"], "[low, high] or a kind of data")
-        )
-    elif "sample" in fields:
-        tensor.sample = _read_sample(fields["sample"])
+    if "sample" in fields:
+        _read_sample(tensor, fields["sample"])
     if tensor.packed_only and not tensor.packed_by:
         fields["packed_only"].fail("`packed_only` needs `packed_by`")
     if tensor.keeps_layout and not tensor.shape_like:

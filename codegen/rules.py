@@ -122,6 +122,10 @@ def _check_shapes(op: Op) -> None:
     for tensor in op.tensors:
         if tensor.name in op.symbols:
             tensor.source.fail(f"`{tensor.name}` is both a tensor and a size in a shape")
+    sizes = [*op.symbols, *(attr.name for attr in op.attrs if attr.type == "int")]
+    for tensor in op.inputs:
+        if tensor.sample_below:
+            tensor.sample_below.choice(sizes, f"a size or integer attribute of `{op.name}`")
     if op.infer:
         return
     bound: set[str | int] = {attr.name for attr in op.attrs}

@@ -65,6 +65,7 @@ class Tensor(Param):
     least_magnitude: float = 0
     counts_up: bool = False
     sample: tuple[float, float] = (0, 0)
+    sample_below: Value | None = None
     when: Value | None = None
     keyword: Value | None = None
     updates: bool = False  # Python writes it into `may_alias` unless `out` is given

@@ -49,6 +49,7 @@ typedef struct ow_param {
     double least_magnitude;         /* on test data, for a sum whose terms may cancel */
     bool counts_up;                 /* test data is 1, 2, 3, ... */
     double sample_low, sample_high; /* the range of test data; both 0 for the dtype's own */
+    const char *sample_below;       /* a size or attribute that replaces sample_high + 1 */
 
     /* Attributes. */
     double min, max;

@@ -39,7 +39,10 @@ def test_opcheck(name):
 def results_and_gradients(function, arguments):
     results = [result for result in as_tuple(function(*arguments)) if result is not None]
     leaves = [a for a in arguments if torch.is_tensor(a) and a.requires_grad]
-    return results, torch.autograd.grad(results[0].square().sum(), leaves) if leaves else ()
+    if not leaves:
+        return results, ()
+    first = next(result for result in results if result.is_floating_point())
+    return results, torch.autograd.grad(first.square().sum(), leaves)
 
 
 @every_op

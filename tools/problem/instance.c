@@ -102,18 +102,22 @@ static opw_status pack_into(buffer *packed, const buffer *plain, const ow_param 
                             opw_tensor_arg(packer->params[1].info.name, &packed->tensor)};
     opw_shape shape;
     OW_TRY(opw_call_infer(packer->info.name, args, 1, &shape, 1));
-    const tensor_spec spec = {true, true, shape.dtype, 1, {shape.dims[0]}, {1}, 0, {0}};
+    const tensor_spec spec = {true, true, shape.dtype, 1, {shape.dims[0]}, .strides = {1}};
     OW_TRY(buffer_create(packed, &spec, how, packer->info.name, param->info.name));
     return opw_call(packer->info.name, args, 2);
 }
 
-static opw_status write_values(const buffer *made, const ow_param *param, const char *op) {
+static opw_status write_values(const buffer *made, const ow_param *param, const char *op,
+                               rng *source) {
     const tensor_spec *spec = &made->spec;
     ow_view view;
     OW_TRY(ow_view_init(&view, &made->tensor, op, param->info.name));
     if (spec->value_count && spec->value_count != view.numel)
         return ow_fail(OPW_ERROR_ARGUMENT, op, "the %d values do not fill `%s`", spec->value_count,
                        param->info.name);
+    const int64_t highest = spec->below - 1, lowest = ow_min((int64_t)param->sample_low, highest);
+    for (int64_t i = 0; param->sample_below && i < view.numel; i++)
+        ow_set(&view, i, (double)rng_int(source, lowest, highest));
     for (int64_t i = 0; (spec->value_count || param->counts_up) && i < view.numel; i++)
         ow_set(&view, i, (double)(spec->value_count ? spec->values[i] : i + 1));
     return OPW_OK;
@@ -132,7 +136,7 @@ static opw_status make_tensor(instance *made, int index, bool is_packed) {
     how->fill(filled->tensor.data, (int64_t)filled->bytes / ow_dtype_size(spec->dtype), spec->dtype,
               param, &source);
     made->args.value[index].tensor = &made->tensor[index].tensor;
-    opw_status status = write_values(filled, param, op->info.name);
+    opw_status status = write_values(filled, param, op->info.name, &source);
     if (status == OPW_OK && is_packed)
         status = pack_into(&made->tensor[index], &plain, param, how);
     buffer_destroy(&plain, how);

@@ -303,6 +303,15 @@ static opw_status complete_by_rule(const draft *line, int index) {
     return choose_strides(line, index);
 }
 
+/* Of a symbol or an integer attribute. */
+static int64_t size_called(const ow_call *call, const char *name) {
+    const ow_op *op = call->op;
+    for (int i = 0; i < op->symbol_count; i++)
+        if (strcmp(name, op->symbols[i].name) == 0)
+            return call->symbol[i];
+    return call->attr[ow_param_index(op, ow_param_find(op, name)) - ow_tensor_count(op)].integer;
+}
+
 /* Has the library infer the outputs and check everything, with packed inputs in plain form. */
 static opw_status complete_by_inference(const draft *line) {
     const ow_op *op = line->op;
@@ -316,6 +325,9 @@ static opw_status complete_by_inference(const draft *line) {
     ow_call call;
     ow_shapes shapes;
     OW_TRY(ow_call_take_inputs(&call, &args, &shapes));
+    for (int i = 0; i < op->info.input_count; i++)
+        if (op->params[i].sample_below)
+            specs[i].below = size_called(&call, op->params[i].sample_below);
     for (int i = op->info.input_count; i < ow_tensor_count(op); i++) {
         const opw_shape shape = ow_shapes_output(&shapes, i - op->info.input_count);
         specs[i].is_present &= shape.dtype || specs[i].dtype;

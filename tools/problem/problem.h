@@ -17,6 +17,7 @@ typedef struct tensor_spec {
     int64_t shape[OPW_MAX_RANK], strides[OPW_MAX_RANK];
     int value_count; /* 0: random */
     int64_t values[OW_TRACED_VALUES];
+    int64_t below; /* the value of the parameter's `sample_below` */
 } tensor_spec;
 
 typedef struct problem {
