@@ -26,12 +26,18 @@ typedef struct ow_float_operand {
     const void *source;
 } ow_float_operand;
 
+static inline opw_dtype ow_float_word_dtype(const ow_float_tier *tier) {
+    return tier->word_depth == 2 ? OPW_BFLOAT16 : OPW_FLOAT32;
+}
+
 /* What the plan must know of an operand. */
 typedef struct ow_float_supply {
     opw_dtype dtype;
     bool is_dense_in_k; /* in every piece, as the rows of a linear layer's weight are */
     bool uses_buffer;   /* its fetch may make pieces */
     double cycles;      /* roughly, for its fetch to make an element */
+    bool is_words;      /* an A whose rows are words already, padded with zeros to whole vectors */
+    bool is_dense_in_n; /* a B of one matrix, as the transpose of a linear layer's weight is */
 } ow_float_supply;
 
 typedef struct ow_float_problem {
@@ -44,7 +50,7 @@ typedef struct ow_float_tiling {
     const ow_float_packer *packer;
     const char *kernel_name;
     int64_t m, n, k;
-    bool uses_dots, packs_a;
+    bool uses_dots, uses_sweeps, has_flat_pieces, packs_a;
     int threads;
     int panel_width; /* the tier's; with dots, an op may lower it to a multiple of 16 */
     int64_t row_blocks, column_blocks;
@@ -68,6 +74,9 @@ typedef struct ow_float_gemm {
 
 /* `dtype` is that of both operands; f32 if they differ. */
 const ow_float_tier *ow_float_tier_for(const ow_cpu *cpu, opw_dtype dtype);
+
+/* The most rows that take B where it lies, with no packing. */
+int ow_float_few_rows(const ow_float_tier *tier, ow_float_supply b);
 
 /* The scratch does not grow once m, n and k have passed the size of a block. */
 void ow_float_plan(ow_float_tiling *tiling, const ow_float_problem *problem, const ow_cpu *cpu,

@@ -25,4 +25,5 @@ const ow_float_tier ow_float_avx512_bf16 = {
     .macs_per_cycle = 4 * VF_LANES,
     .tile = panel_tile,
     .dots = dot_tiles,
+    .sweep = sweep_tiles,
 };

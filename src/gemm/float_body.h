@@ -196,4 +196,97 @@ static void dot_tiles(const ow_float_dots *dots) {
         dots_with_rows(dots, DOT_ROWS);
 }
 
+/* ---- Sweeps: across all columns, a few rows of B at a time ---- */
+
+enum { SWEEP_STEPS = 4, SWEEP_DEPTH = SWEEP_STEPS * WORD_DEPTH, SWEEP_VECTORS = 2 };
+
+/* The words of up to a vector of columns, where `depth` rows of B are left. */
+OW_INLINE vf words_across(const char *from, int64_t stride, opw_dtype dtype, int64_t columns,
+                          int64_t depth) {
+    const vf even = vf_load_upto(from, dtype, columns);
+    if (WORD_DEPTH == 1)
+        return even;
+    const vf odd = depth > 1 ? vf_load_upto(from + stride, dtype, columns) : vf_splat(0);
+    return (vf)((vu)even >> 16 | (vu)odd);
+}
+
+/* Adds `depth` rows of B from row k on to `vectors` vectors of sums from `column` on. */
+OW_INLINE void sweep_step(const ow_float_dots *dots, int rows, opw_dtype dtype, int vectors,
+                          int64_t k, int64_t depth, int64_t column, int64_t columns) {
+    const int64_t size = ow_dtype_size(dtype), stride = dots->b.depth_stride;
+    vf sum[TILE_ROWS][SWEEP_VECTORS];
+    OW_UNROLL
+    for (int i = 0; i < rows * vectors; i++)
+        sum[i / vectors][i % vectors] =
+            vf_load(dots->sums + i / vectors * dots->sums_stride + column + i % vectors * VF_LANES,
+                    OPW_FLOAT32);
+    for (int64_t at = k; at < k + depth; at += WORD_DEPTH) {
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++) {
+            const vf words =
+                words_across(dots->b.data + at * stride + (column + v * VF_LANES) * size, stride,
+                             dtype, columns, k + depth - at);
+            OW_UNROLL
+            for (int r = 0; r < rows; r++) {
+                const char *word = dots->a + r * dots->a_stride + at * (OW_WORD / WORD_DEPTH);
+                sum[r][v] =
+                    multiply_add(sum[r][v], vf_splat(ow_load_f32(word, OPW_FLOAT32)), words);
+            }
+        }
+    }
+    OW_UNROLL
+    for (int i = 0; i < rows * vectors; i++)
+        vf_store(dots->sums + i / vectors * dots->sums_stride + column + i % vectors * VF_LANES,
+                 OPW_FLOAT32, sum[i / vectors][i % vectors]);
+}
+
+OW_INLINE void sweep_of(const ow_float_dots *given, int rows, opw_dtype dtype) {
+    enum { WIDTH = SWEEP_VECTORS * VF_LANES };
+    const ow_float_dots dots = *given;
+    const int64_t size = ow_dtype_size(dtype), stride = dots.b.depth_stride;
+    const int64_t share = ow_ceil_div(SWEEP_DEPTH * WIDTH * size, OW_CACHE_LINE);
+    for (int64_t k = 0; k < dots.depth; k += SWEEP_DEPTH) {
+        const int64_t depth = ow_min(SWEEP_DEPTH, dots.depth - k);
+        /* The next rows are prefetched one after another, the order that memory likes. */
+        uintptr_t ahead_row = (uintptr_t)dots.b.data + (uintptr_t)((k + SWEEP_DEPTH) * stride);
+        int64_t ahead = 0, column = 0;
+        for (; depth == SWEEP_DEPTH && column + WIDTH <= dots.columns; column += WIDTH) {
+            OW_UNROLL
+            for (int line = 0; line < share; line++)
+                ow_prefetch(ahead_row + (uintptr_t)(ahead + line * OW_CACHE_LINE));
+            ahead += share * OW_CACHE_LINE;
+            if (ahead >= dots.columns * size) {
+                ahead = 0;
+                ahead_row += (uintptr_t)stride;
+            }
+            sweep_step(&dots, rows, dtype, SWEEP_VECTORS, k, SWEEP_DEPTH, column, VF_LANES);
+        }
+        for (; column < dots.columns; column += VF_LANES)
+            sweep_step(&dots, rows, dtype, 1, k, depth, column, dots.columns - column);
+    }
+}
+
+OW_INLINE void sweep_with_rows(const ow_float_dots *dots, int rows) {
+    if (WORD_DEPTH == 2 || dots->b.dtype == OPW_BFLOAT16)
+        sweep_of(dots, rows, OPW_BFLOAT16);
+    else if (dots->b.dtype == OPW_FLOAT16)
+        sweep_of(dots, rows, OPW_FLOAT16);
+    else
+        sweep_of(dots, rows, OPW_FLOAT32);
+}
+
+static void sweep_tiles(const ow_float_dots *dots) {
+    for (int r = 0; !dots->accumulates && r < dots->rows; r++)
+        memset(dots->sums + r * dots->sums_stride, 0,
+               (size_t)ow_round_up(dots->columns, VF_LANES) * sizeof(float));
+    switch (dots->rows) {
+    case 1: sweep_with_rows(dots, 1); break;
+    case 2: sweep_with_rows(dots, 2); break;
+    case 3: sweep_with_rows(dots, 3); break;
+    case 4: sweep_with_rows(dots, 4); break;
+    case 5: sweep_with_rows(dots, 5); break;
+    default: sweep_with_rows(dots, 6); break;
+    }
+}
+
 #endif

@@ -18,4 +18,5 @@ const ow_float_tier OW_SIMD_NAME(ow_float_f32) = {
     .macs_per_cycle = 2 * VF_LANES,
     .tile = panel_tile,
     .dots = dot_tiles,
+    .sweep = sweep_tiles,
 };

@@ -26,28 +26,41 @@ static int64_t buffer_bytes(ow_float_supply of, int64_t count, int64_t depth) {
     return of.uses_buffer ? elements * ow_dtype_size(of.dtype) : 0;
 }
 
+int ow_float_few_rows(const ow_float_tier *tier, ow_float_supply b) {
+    return b.is_dense_in_k   ? (int)ow_max(2 * tier->dot_rows, 8)
+           : b.is_dense_in_n ? tier->tile_rows
+                             : 0;
+}
+
 void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *problem,
                           const ow_cpu *cpu, int64_t rows, int64_t columns) {
-    enum { DOT_DEPTH = 8192, DEPTH_MULTIPLE = 2 * OW_FLOAT_PADDING };
+    enum { DOT_DEPTH = 8192, FLAT_STEPS = 64, DEPTH_MULTIPLE = 2 * OW_FLOAT_PADDING };
     const ow_float_supply a = problem->a, b = problem->b;
     const ow_float_tier *tier = ow_float_tier_for(cpu, a.dtype == b.dtype ? a.dtype : OPW_FLOAT32);
-    const bool dots = b.is_dense_in_k && problem->m <= 2 * tier->dot_rows;
-    const bool packs_a = dots || !a.is_dense_in_k || problem->k % tier->word_depth ||
-                         ow_dtype_size(a.dtype) * tier->word_depth != OW_WORD;
+    const bool is_few = problem->m <= ow_float_few_rows(tier, b);
+    const bool dots = is_few && b.is_dense_in_k, sweeps = is_few && !dots && b.is_dense_in_n;
+    const bool is_flat = !is_few && !b.is_dense_in_k && b.is_dense_in_n;
+    const bool packs_a =
+        !a.is_words && (dots || !a.is_dense_in_k || problem->k % tier->word_depth ||
+                        a.dtype != ow_float_word_dtype(tier));
     /* A piece of B takes a quarter of L2, or half of that beside a piece of A that is made. */
     const int64_t steps = ow_min(cpu->l2_bytes / 4 / (tier->panel_width * OW_WORD), 1024);
-    const int64_t deepest =
-        dots ? DOT_DEPTH : steps * tier->word_depth / (packs_a || a.uses_buffer ? 2 : 1);
+    const int64_t deepest = dots || sweeps ? DOT_DEPTH
+                            : is_flat
+                                ? FLAT_STEPS * tier->word_depth
+                                : steps * tier->word_depth / (packs_a || a.uses_buffer ? 2 : 1);
     const int64_t depth = ow_round_up(ow_min(ow_max(problem->k, 1), deepest), DEPTH_MULTIPLE);
     const int64_t words = depth / tier->word_depth;
     *tiling = (ow_float_tiling){
         .tier = tier,
         .packer = OW_SIMD_SELECT(ow_float_pack, cpu),
-        .kernel_name = dots ? "float_few_rows" : "float_blocked",
+        .kernel_name = dots || sweeps ? "float_few_rows" : "float_blocked",
         .m = problem->m,
         .n = problem->n,
         .k = problem->k,
         .uses_dots = dots,
+        .uses_sweeps = sweeps,
+        .has_flat_pieces = is_flat,
         .packs_a = packs_a,
         .threads = 1,
         .panel_width = tier->panel_width,
@@ -60,7 +73,7 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
     tiling->a_buffer_at = packs_a ? rows * tiling->a_stride : 0;
     tiling->b_buffer_at = tiling->a_buffer_at + buffer_bytes(a, rows, depth);
     tiling->panel_at = tiling->b_buffer_at + buffer_bytes(b, tier->panel_width, depth);
-    tiling->sums_at = tiling->panel_at + (dots ? 0 : words * tier->panel_width * OW_WORD);
+    tiling->sums_at = tiling->panel_at + (dots || sweeps ? 0 : words * tier->panel_width * OW_WORD);
     tiling->scratch_bytes = tiling->sums_at + rows * tiling->sums_stride * OW_WORD;
 }
 

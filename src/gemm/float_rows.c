@@ -20,7 +20,8 @@ ow_float_operand ow_float_rows(const ow_view *view) {
 
 ow_float_supply ow_float_rows_supply(const ow_view *view) {
     const bool gathers = ow_float_rows(view).fetch, is_dense = ow_view_rows_are_dense(view);
-    return (ow_float_supply){view->dtype, gathers || is_dense, gathers, gathers ? 0.2 : 0};
+    return (ow_float_supply){view->dtype, gathers || is_dense, gathers,
+                             .cycles = gathers ? 0.2 : 0};
 }
 
 void ow_float_store_rows(const void *sink, ow_float_range block, float *sums, int64_t stride) {

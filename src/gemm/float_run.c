@@ -34,6 +34,7 @@ typedef struct piece {
     float *sums;
     const char *a; /* words */
     int64_t a_stride;
+    ow_float_ahead ahead;
 } piece;
 
 static void load_a(piece *work) {
@@ -52,24 +53,24 @@ static void load_a(piece *work) {
     work->a_stride = tiling->a_stride;
 }
 
-/* The piece of B that this worker will most likely need after the one at `column`. */
-static ow_walk next_piece(const piece *work, int64_t column, int64_t chunks) {
+/* The piece of B that this worker will most likely need after the `width` columns at `column`. */
+static ow_walk next_piece(const piece *work, int64_t column, int64_t width, int64_t chunks) {
     const ow_float_tiling *tiling = work->gemm->tiling;
     int64_t k = work->k;
-    column += tiling->panel_width;
+    column += width;
     if (column >= work->block.column + work->block.columns) {
         k = k + work->depth < work->total_depth ? k + work->depth : 0;
         column = k ? work->block.column : column;
     }
     if (column >= tiling->n)
         return (ow_walk){0};
-    const int64_t count = ow_min(tiling->panel_width, tiling->n - column);
+    const int64_t count = ow_min(width, tiling->n - column);
     const int64_t depth = ow_min(tiling->block_depth, work->total_depth - k);
     return ow_walk_over(piece_of(&work->gemm->b, column, count, k, depth, NULL), count, depth,
                         chunks);
 }
 
-static void multiply_panel(const piece *work, ow_matrix b, int64_t offset, int columns) {
+static void multiply_panel(piece *work, ow_matrix b, int64_t offset, int columns) {
     const ow_float_tiling *tiling = work->gemm->tiling;
     const ow_float_tier *tier = tiling->tier;
     char *panel = work->scratch + tiling->panel_at;
@@ -86,17 +87,21 @@ static void multiply_panel(const piece *work, ow_matrix b, int64_t offset, int c
     };
     tiling->packer->pack(panel, tile.b_step, false, tier->word_depth, b, columns, work->depth);
     const row_split split = split_rows(work->block.rows, tier->tile_rows);
-    ow_float_ahead ahead = {.b = next_piece(work, work->block.column + offset,
-                                            split.count * ow_ceil_div(tile.steps, OW_FLOAT_CHUNK))};
-    tile.ahead = &ahead;
+    /* Flat pieces are prefetched across the whole block, which gives memory long runs. */
+    const int64_t width = tiling->has_flat_pieces ? work->block.columns : tiling->panel_width;
+    const int64_t tiles = ow_ceil_div(width, tiling->panel_width) * split.count;
+    if (offset % width == 0)
+        work->ahead.b = next_piece(work, work->block.column + offset, width,
+                                   tiles * ow_ceil_div(tile.steps, OW_FLOAT_CHUNK));
+    tile.ahead = &work->ahead;
     for (int t = 0; t < split.count; t++) {
         tile.a += tile.rows * tile.a_stride;
         tile.sums += tile.rows * tile.sums_stride;
         tile.start = work->k > 0 ? tile.sums : NULL;
         tile.rows = height_of(split, t);
         const bool is_last = t + 1 == split.count;
-        ahead.a = is_last ? work->a : tile.a + tile.rows * tile.a_stride;
-        ahead.sums = is_last ? tile.sums : tile.sums + tile.rows * tile.sums_stride;
+        tile.ahead->a = is_last ? work->a : tile.a + tile.rows * tile.a_stride;
+        tile.ahead->sums = is_last ? tile.sums : tile.sums + tile.rows * tile.sums_stride;
         tier->tile(&tile);
     }
 }
@@ -126,22 +131,36 @@ static void multiply_dots(const piece *work, ow_matrix b, int64_t offset, int co
     }
 }
 
+static void multiply_sweep(const piece *work, ow_matrix b, int64_t offset, int columns) {
+    const ow_float_tiling *tiling = work->gemm->tiling;
+    tiling->tier->sweep(&(ow_float_dots){(int)work->block.rows, columns, work->depth, work->a,
+                                         work->a_stride, b, work->sums + offset,
+                                         tiling->sums_stride, work->k > 0});
+}
+
 /* ---- The ways in ---- */
 
 float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t depth,
                       char *scratch) {
     const ow_float_tiling *tiling = gemm->tiling;
-    piece work = {gemm, block, 0, 0, depth, scratch, (float *)(scratch + tiling->sums_at), NULL, 0};
+    const int64_t width = tiling->uses_sweeps ? block.columns : tiling->panel_width;
+    piece work = {gemm, block, .total_depth = depth, .scratch = scratch,
+                  .sums = (float *)(scratch + tiling->sums_at)};
     if (depth == 0)
         memset(work.sums, 0, (size_t)(block.rows * tiling->sums_stride) * sizeof(float));
     for (; work.k < depth && block.rows > 0; work.k += work.depth) {
         work.depth = ow_min(tiling->block_depth, depth - work.k);
         load_a(&work);
-        for (int64_t offset = 0; offset < block.columns; offset += tiling->panel_width) {
-            const int columns = (int)ow_min(tiling->panel_width, block.columns - offset);
+        for (int64_t offset = 0; offset < block.columns; offset += width) {
+            const int columns = (int)ow_min(width, block.columns - offset);
             const ow_matrix b = piece_of(&gemm->b, block.column + offset, columns, work.k,
                                          work.depth, scratch + tiling->b_buffer_at);
-            (tiling->uses_dots ? multiply_dots : multiply_panel)(&work, b, offset, columns);
+            if (tiling->uses_dots)
+                multiply_dots(&work, b, offset, columns);
+            else if (tiling->uses_sweeps)
+                multiply_sweep(&work, b, offset, columns);
+            else
+                multiply_panel(&work, b, offset, columns);
         }
     }
     return work.sums;

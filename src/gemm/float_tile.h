@@ -79,7 +79,7 @@ typedef struct ow_float_dots {
     int64_t columns, depth;
     const char *a;
     int64_t a_stride;
-    ow_matrix b; /* dense in k */
+    ow_matrix b; /* dense in k for dots, and in its columns for a sweep */
     float *sums;
     int64_t sums_stride;
     bool accumulates;
@@ -91,7 +91,8 @@ typedef struct ow_float_tier {
     int tile_rows, panel_width, dot_rows;
     int macs_per_cycle; /* roughly, for planning */
     void (*tile)(const ow_float_tile *tile);
-    void (*dots)(const ow_float_dots *dots);
+    void (*dots)(const ow_float_dots *dots);  /* of up to dot_rows */
+    void (*sweep)(const ow_float_dots *dots); /* of up to tile_rows */
 } ow_float_tier;
 
 OW_SIMD_DECLARE(ow_float_tier, ow_float_f32);

@@ -60,4 +60,20 @@ void ow_i8_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu
 void ow_i8_describe(const ow_i8_tiling *tiling, ow_text *text);
 void ow_i8_run(const ow_i8_gemm *gemm, const ow_team *team);
 
+/* ---- For an op that cuts its own tasks ---- */
+
+/* The most rows for which the weights just stream by. */
+int ow_i8_few_rows(const ow_i8_tier *tier, ow_i8_layout layout);
+
+/* Blocks of at most `rows`, with the kernel that suits problem->m of them. */
+void ow_i8_plan_blocks(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu *cpu,
+                       int64_t rows);
+
+/* Loads rows into `scratch`, for any number of the calls below. */
+void ow_i8_load_block(const ow_i8_gemm *gemm, char *scratch, int64_t first, int64_t rows);
+
+/* Multiplies them by at most block_columns columns, from the start of a panel on. */
+void ow_i8_block(const ow_i8_gemm *gemm, char *scratch, int64_t rows, int64_t column,
+                 int64_t columns);
+
 #endif

@@ -46,7 +46,7 @@ static const ow_i8_kernel kernels[2][4] = {
     [BLOCKED][OW_I8_STRIDED] = {"int8_blocked_strided", ow_i8_multiply_repacked},
 };
 
-static path choose_path(const ow_i8_problem *problem, const ow_i8_tier *tier) {
+int ow_i8_few_rows(const ow_i8_tier *tier, ow_i8_layout layout) {
     /* Past two tiles of rows, repacking costs less than reading A again for each few columns. */
     const int few[] = {
         [OW_I8_PACKED] = tier->tile_rows,
@@ -54,8 +54,12 @@ static path choose_path(const ow_i8_problem *problem, const ow_i8_tier *tier) {
         [OW_I8_COLUMN_MAJOR] = 2 * tier->dot_rows,
         [OW_I8_STRIDED] = 0,
     };
-    return problem->m > 0 && problem->m <= few[problem->b_layout] && problem->k > 0 ? FEW_ROWS
-                                                                                    : BLOCKED;
+    return few[layout];
+}
+
+static path choose_path(const ow_i8_problem *problem, const ow_i8_tier *tier) {
+    const bool is_few = problem->m <= ow_i8_few_rows(tier, problem->b_layout);
+    return is_few && problem->m > 0 && problem->k > 0 ? FEW_ROWS : BLOCKED;
 }
 
 /* ---- The blocks ---- */
@@ -134,8 +138,9 @@ static void lay_out_scratch(ow_i8_tiling *tiling) {
         tiling->panel_at + (repacks ? ow_i8_panel_bytes(tiling->tier, tiling->block_depth) : 0);
 }
 
-void ow_i8_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu *cpu,
-                int threads) {
+/* All but the blocks of rows and the scratch. Returns whether there is any work. */
+static bool begin_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu *cpu,
+                       int threads) {
     const ow_i8_tier *tier = ow_i8_tier_for(cpu);
     const path way = choose_path(problem, tier);
     const double weights = (double)problem->n * (double)problem->k;
@@ -150,13 +155,27 @@ void ow_i8_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu
         .threads = 1,
     };
     if (problem->m == 0 || problem->n == 0)
-        return;
-
+        return false;
     tiling->threads = ow_threads_worth(threads, cycles);
     tiling->a_stride = ow_skewed_stride(ow_round_up(problem->k, OW_I8_ROW_PADDING) * tier->a_size);
     choose_piece(tiling, way, cpu);
+    return true;
+}
+
+void ow_i8_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu *cpu,
+                int threads) {
+    if (!begin_plan(tiling, problem, cpu, threads))
+        return;
     choose_row_blocks(tiling, cpu);
     tiling->threads = (int)ow_min(tiling->threads, ow_i8_task_count(tiling));
+    lay_out_scratch(tiling);
+}
+
+void ow_i8_plan_blocks(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu *cpu,
+                       int64_t rows) {
+    if (!begin_plan(tiling, problem, cpu, 1))
+        return;
+    tiling->block_rows = rows;
     lay_out_scratch(tiling);
 }
 

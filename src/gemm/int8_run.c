@@ -239,34 +239,37 @@ void ow_i8_multiply_sweeps(const ow_i8_task *task) {
 
 /* ---- Tasks ---- */
 
-static int64_t load_block(const ow_i8_gemm *gemm, char *scratch, int64_t block) {
+void ow_i8_load_block(const ow_i8_gemm *gemm, char *scratch, int64_t first, int64_t rows) {
     const ow_i8_tiling *tiling = gemm->tiling;
     const int64_t k = tiling->problem.k, padded = ow_round_up(k, OW_I8_ROW_PADDING);
-    const int64_t first = ow_part_start(tiling->problem.m, tiling->row_blocks, block);
-    const int64_t count = ow_part_start(tiling->problem.m, tiling->row_blocks, block + 1) - first;
-    ow_i8_row *rows = (ow_i8_row *)(scratch + tiling->rows_at);
-    gemm->load_rows(gemm->source, first, count, scratch, tiling->a_stride, rows);
-    for (int64_t r = 0; r < count; r++) {
-        char *row = scratch + r * tiling->a_stride;
-        memset(row + k, 0, (size_t)(padded - k));
-        rows[r].start = tiling->tier->prepare_row(row, padded);
+    ow_i8_row *row = (ow_i8_row *)(scratch + tiling->rows_at);
+    gemm->load_rows(gemm->source, first, rows, scratch, tiling->a_stride, row);
+    for (int64_t r = 0; r < rows; r++) {
+        char *codes = scratch + r * tiling->a_stride;
+        memset(codes + k, 0, (size_t)(padded - k));
+        row[r].start = tiling->tier->prepare_row(codes, padded);
     }
-    return count;
+}
+
+void ow_i8_block(const ow_i8_gemm *gemm, char *scratch, int64_t rows, int64_t column,
+                 int64_t columns) {
+    gemm->tiling->kernel->multiply(&(ow_i8_task){gemm, scratch, rows, column, columns});
 }
 
 static void multiply(const void *job, ow_worker *worker) {
     const ow_i8_gemm *gemm = job;
     const ow_i8_tiling *tiling = gemm->tiling;
-    ow_i8_task task = {.gemm = gemm, .scratch = worker->scratch};
-    int64_t loaded = -1;
-    for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
-        if (loaded != index / tiling->column_blocks) {
-            loaded = index / tiling->column_blocks;
-            task.rows = load_block(gemm, task.scratch, loaded);
+    int64_t loaded = -1, rows = 0;
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
+        if (loaded != task / tiling->column_blocks) {
+            loaded = task / tiling->column_blocks;
+            const int64_t first = ow_part_start(tiling->problem.m, tiling->row_blocks, loaded);
+            rows = ow_part_start(tiling->problem.m, tiling->row_blocks, loaded + 1) - first;
+            ow_i8_load_block(gemm, worker->scratch, first, rows);
         }
-        task.column = index % tiling->column_blocks * tiling->block_columns;
-        task.columns = ow_min(tiling->block_columns, tiling->problem.n - task.column);
-        tiling->kernel->multiply(&task);
+        const int64_t column = task % tiling->column_blocks * tiling->block_columns;
+        ow_i8_block(gemm, worker->scratch, rows, column,
+                    ow_min(tiling->block_columns, tiling->problem.n - column));
     }
 }
 

@@ -57,8 +57,9 @@ static void check_one(ow_cpu cpu, int number) {
     const matrix out = draw_matrix(&how, OPW_FLOAT32, m, n, &source);
 
     cpu.l2_bytes = number % 2 ? 1 << 20 : 32 << 10;
-    const ow_float_problem sizes = {m, n, k, ow_float_rows_supply(&a.view),
-                                    ow_float_rows_supply(&b.view)};
+    ow_float_problem sizes = {m, n, k, ow_float_rows_supply(&a.view),
+                              ow_float_rows_supply(&b.view)};
+    sizes.b.is_dense_in_n = b.view.stride[0] == ow_dtype_size(dtype) && number % 5;
     ow_float_tiling tiling;
     ow_float_plan(&tiling, &sizes, &cpu, 3);
     const size_t bytes = (size_t)(tiling.threads * tiling.scratch_bytes);

@@ -28,12 +28,8 @@ typedef struct backward_job {
     int64_t token, tokens; /* the chunk */
 } backward_job;
 
-static opw_dtype word_dtype(const ow_float_tier *tier) {
-    return tier->word_depth == 2 ? OPW_BFLOAT16 : OPW_FLOAT32;
-}
-
 static ow_float_operand words_at(const backward_job *job, int64_t at, int64_t stride) {
-    const opw_dtype dtype = word_dtype(job->plan->for_x.tier);
+    const opw_dtype dtype = ow_float_word_dtype(job->plan->for_x.tier);
     return (ow_float_operand){.matrix = {job->shared + at, dtype, stride, ow_dtype_size(dtype)}};
 }
 
@@ -241,7 +237,7 @@ static void describe(const opw_plan *plan, ow_text *text) {
 
 static int64_t lay_out_shared(backward_plan *made, const ow_compressor_grad *op,
                               const ow_batch *batch) {
-    const opw_dtype words = word_dtype(made->for_x.tier);
+    const opw_dtype words = ow_float_word_dtype(made->for_x.tier);
     const int64_t weights = made->for_weights.m;
     made->g_stride = ow_skewed_stride(2 * op->C * ow_dtype_size(words));
     made->g_transposed_stride = ow_skewed_stride(made->chunk * ow_dtype_size(words));
@@ -261,15 +257,16 @@ void ow_compressor_grad_plan(opw_plan *plan) {
     const ow_batch batch = OW_BATCH_OF(op);
     const opw_dtype dtype = op.x->dtype;
     const int64_t rows = ow_batch_rows(&batch), weights = (op.d_wkv != NULL) + (op.d_wgate != NULL);
-    const ow_float_supply g = {word_dtype(ow_float_tier_for(&plan->cpu, dtype)), true, false, 0};
+    const ow_float_supply g = {ow_float_word_dtype(ow_float_tier_for(&plan->cpu, dtype)),
+                               .is_dense_in_k = true};
     backward_plan *made = (backward_plan *)plan->state;
     const int64_t most = ow_min(ow_max(plan->cpu.l2_bytes / 128, 2 * PIECE_TOKENS), MOST_CHUNK);
     made->chunk = ow_min(ow_round_up(rows + 1, 2), most);
 
     const ow_float_problem for_x = {
-        op.d_x ? made->chunk : 0, op.H, 2 * op.C, g, {dtype, false, true, 0}};
+        op.d_x ? made->chunk : 0, op.H, 2 * op.C, g, {dtype, .uses_buffer = true}};
     const ow_float_problem for_weights = {
-        weights * op.C, op.H, made->chunk, g, {dtype, false, batch.count > 1, 0}};
+        weights * op.C, op.H, made->chunk, g, {dtype, .uses_buffer = batch.count > 1}};
     ow_float_plan(&made->for_x, &for_x, &plan->cpu, plan->threads);
     ow_float_plan(&made->for_weights, &for_weights, &plan->cpu, plan->threads);
     if (op.C >= 512 && op.C % 32 == 0) /* a piece that spans both weights would be copied */

@@ -307,9 +307,9 @@ void ow_compressor_plan(opw_plan *plan) {
     ow_float_problem problem = {
         .m = rows,
         .k = op.H,
-        .a = {op.x->dtype, ow_view_rows_are_dense(op.x), gathers, 0},
+        .a = {op.x->dtype, ow_view_rows_are_dense(op.x), .uses_buffer = gathers},
         .b = {op.x->dtype, ow_view_rows_are_dense(op.wkv) && ow_view_rows_are_dense(op.wgate),
-              batch.width % MOST_CHANNELS != 0, 0},
+              .uses_buffer = batch.width % MOST_CHANNELS != 0},
     };
     const int64_t most_rows = ow_min(rows, MOST_TOKENS + slots - 1);
     ow_float_plan_blocks(&made->tiling, &problem, &plan->cpu, most_rows,
