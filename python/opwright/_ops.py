@@ -10,6 +10,26 @@ __all__ = [
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "moe_gate",
+    "moe_gate_grad",
+    "moe_router_loss",
+    "moe_router_loss_grad",
+    "moe_drop_routes",
+    "moe_drop_routes_grad",
+    "moe_permute",
+    "moe_permute_grad",
+    "grouped_matmul",
+    "grouped_matmul_grad",
+    "moe_unpermute",
+    "moe_unpermute_grad",
+    "moe_experts",
+    "moe_experts_grad",
+    "quant_moe_experts",
+    "prune_gate_by_capacity",
+    "number_count",
+    "limit_by_capacity",
+    "assign_pos",
+    "random_routing",
     "quant_matmul",
     "quantize_per_token",
     "quant_linear",
@@ -287,6 +307,683 @@ def rmsnorm_rope_grad(
     )
 
 
+def moe_gate(
+    logits,
+    top_k,
+    *,
+    bias=None,
+    scoring="softmax",
+    normalize=False,
+    scale=1.0,
+    num_groups=1,
+    top_groups=1,
+    group_top_k=1,
+):
+    """Chooses each token's `top_k` experts, and their weights, from the router's logits.
+
+    The scores s are the softmax or the sigmoid of the logits, in float32. Experts rank by
+    s + bias: larger first, NaN before any number, and the lower id on a tie. A chosen expert's
+    weight does not include the bias:
+
+        w = scale * s        or with `normalize`        w = scale * s / (sum of the chosen s + 1e-20)
+
+    With `num_groups` > 1 the experts form that many equal runs. A group ranks by the sum of its
+    best `group_top_k` values of s + bias, and only the best `top_groups` groups take part.
+
+    Args:
+        logits: float32, bfloat16 or float16, shape [T, E]. A row per token.
+        top_k: int >= 1. Experts per token.
+        bias: float32, bfloat16 or float16, shape [E]. It steers the choice alone and gets no
+            gradient. Optional.
+        scoring: softmax or sigmoid. How logits become scores.
+        normalize: bool. Whether the chosen scores are divided by their sum.
+        scale: float. Multiplies the weights.
+        num_groups: int >= 1. It must divide E.
+        top_groups: int >= 1. Groups that a token may use.
+        group_top_k: int >= 1. 1 in DeepSeek-V2, 2 in V3, and top_k // top_groups in Megatron.
+
+    Returns:
+        top_k_index: int64, shape [T, top_k]. The experts, best first.
+        top_k_weights: float32, shape [T, top_k]. Their weights.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        6, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+    )
+
+
+def moe_gate_grad(
+    logits,
+    top_k_index,
+    top_k_weights_grad,
+    top_k,
+    *,
+    scoring="softmax",
+    normalize=False,
+    scale=1.0,
+    out=None,
+    output_mask=None,
+):
+    """The gradient of `moe_gate`. The choice of experts counts as a constant.
+
+    Args:
+        logits: float32, bfloat16 or float16, shape [T, E]. A row per token.
+        top_k_index: int64, shape [T, top_k]. The experts, best first.
+        top_k_weights_grad: float32, shape [T, top_k]. The gradient of `top_k_weights`.
+        top_k: int >= 1. Experts per token.
+        scoring: softmax or sigmoid. How logits become scores.
+        normalize: bool. Whether the chosen scores are divided by their sum.
+        scale: float. Multiplies the weights.
+        out: Where to write the result, instead of a new array.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        logits_grad: like logits. The gradient of `logits`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        7, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+    )
+
+
+def moe_router_loss(
+    logits,
+    expert_count,
+):
+    """The two auxiliary losses of a router.
+
+    With p the softmax of the logits, and f = expert_count / sum(expert_count):
+
+        balance_loss = E * sum over e of f[e] * mean over t of p[t, e]
+        z_loss = mean over t of logsumexp(logits[t])^2
+
+    An even load gives a balance_loss of 1. Without tokens both are 0, and so is f without routes.
+
+    Args:
+        logits: float32, bfloat16 or float16, shape [T, E]. A row per token.
+        expert_count: int64 or int32, shape [E]. The routes to each expert before any is dropped,
+            as `number_count` gives them.
+
+    Returns:
+        balance_loss: float32, shape []. The load-balancing loss.
+        z_loss: float32, shape []. It keeps the logits small.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        8, logits, expert_count, None, None
+    )
+
+
+def moe_router_loss_grad(
+    logits,
+    expert_count,
+    balance_loss_grad,
+    z_loss_grad,
+    *,
+    out=None,
+    output_mask=None,
+):
+    """The gradient of `moe_router_loss`.
+
+    Args:
+        logits: float32, bfloat16 or float16, shape [T, E]. A row per token.
+        expert_count: int64 or int32, shape [E]. The routes to each expert before any is dropped,
+            as `number_count` gives them.
+        balance_loss_grad: float32, shape []. The gradient of `balance_loss`.
+        z_loss_grad: float32, shape []. The gradient of `z_loss`.
+        out: Where to write the result, instead of a new array.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        logits_grad: like logits. The gradient of `logits`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        9, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+    )
+
+
+def moe_drop_routes(
+    top_k_index,
+    top_k_weights,
+    num_experts,
+    capacity,
+    drop_policy="position",
+    renormalize=False,
+):
+    """Lets no expert keep more than `capacity` routes.
+
+    A route is one choice of one token. Among the routes to an expert, those stay that come first:
+
+        drop_policy  order
+        position     by token, then by choice
+        choice       all first choices by token, then all second ones, and so on
+        weight       larger weights first, NaN before any number; then as `position`
+
+    A dropped route gets the id -1 and the weight 0. Routes that arrive as -1 or `num_experts` count
+    as dropped. `renormalize` divides a token's remaining weights by max(their sum, 2^-23).
+
+    Args:
+        top_k_index: int64 or int32, shape [T, k]. The experts of each token.
+        top_k_weights: float32, bfloat16 or float16, shape [T, k]. Their weights.
+        num_experts: int >= 1 and <= 16777216. E, the number of experts.
+        capacity: int >= 0. The most routes per expert; usually ceil(T * k / E * factor).
+        drop_policy: position, choice or weight. Which routes stay.
+        renormalize: bool. Whether the remaining weights are scaled to a sum of 1.
+
+    Returns:
+        kept_index: like top_k_index. The experts, or -1.
+        kept_weights: like top_k_weights. The weights, or 0.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        10, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+    )
+
+
+def moe_drop_routes_grad(
+    top_k_weights,
+    kept_index,
+    kept_weights_grad,
+    renormalize=False,
+    *,
+    out=None,
+    output_mask=None,
+):
+    """The gradient of `moe_drop_routes`. Which routes stay counts as a constant.
+
+    Args:
+        top_k_weights: float32, bfloat16 or float16, shape [T, k]. Their weights.
+        kept_index: int64 or int32, shape [T, k]. The experts, or -1.
+        kept_weights_grad: like top_k_weights. The gradient of `kept_weights`.
+        renormalize: bool. Whether the remaining weights are scaled to a sum of 1.
+        out: Where to write the result, instead of a new array.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        11, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+    )
+
+
+def moe_permute(
+    x,
+    top_k_index,
+    num_experts,
+):
+    """Copies each token once for each of its experts, in the order of the experts.
+
+    Route t * k + j is choice j of token t. The sort is stable, and skips routes marked -1 or
+    `num_experts`. Expert e gets rows offsets[e] up to offsets[e + 1]. So offsets[E] rows are in
+    use; the others are zeros, with a route of -1.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [T, H]. A row per token.
+        top_k_index: int64 or int32, shape [T, k]. The experts of each token.
+        num_experts: int >= 1 and <= 16777216. E, the number of experts.
+
+    Returns:
+        rows: like x, shape [routes, H]. rows[r] = x[route_of_row[r] // k]; there are T * k.
+        offsets: int64, shape [edges]. Where each expert's rows start, then where they end.
+        route_of_row: int64, shape [routes]. The route that each row serves.
+        row_of_route: int64, shape [T, k]. The row of each route, or -1.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        12, x, top_k_index, num_experts, None, None
+    )
+
+
+def moe_permute_grad(
+    x,
+    row_of_route,
+    rows_grad,
+    *,
+    out=None,
+    output_mask=None,
+):
+    """The gradient of `moe_permute`. Each token sums the gradients of its rows, in float32.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [T, H]. A row per token. Only its shape and dtype
+            are used.
+        row_of_route: int64, shape [T, k]. The row of each route, or -1.
+        rows_grad: like x, shape [routes, H]. The gradient of `rows`.
+        out: Where to write the result, instead of a new array.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        13, x, row_of_route, rows_grad, out, output_mask
+    )
+
+
+def grouped_matmul(
+    x,
+    weight,
+    offsets,
+    bias=None,
+    *,
+    out=None,
+):
+    """Multiplies each run of rows by a matrix of its own.
+
+        out[r] = weight[e] . x[r] + bias[e]        for offsets[e] <= r < offsets[e + 1]
+
+    Sums are in float32. Rows outside all runs are not read, and give zeros. Weights that are stored
+    as [E, K, N] are passed as a transposed view; they are read where they lie.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group.
+        weight: like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it.
+        offsets: int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease.
+        bias: float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like x, shape [M, N]. The products.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        14, x, weight, offsets, bias, out, None
+    )
+
+
+def grouped_matmul_grad(
+    x,
+    weight,
+    offsets,
+    out_grad,
+    bias=None,
+    *,
+    output_mask=None,
+):
+    """The gradients of `grouped_matmul`. Groups without rows, and rows outside all groups, get zeros.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group.
+        weight: like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it.
+        offsets: int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease.
+        out_grad: like x, shape [M, N]. The gradient of `out`.
+        bias: float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional. Only its
+            shape and dtype are used.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+        weight_grad: like weight. The gradient of `weight`. Optional.
+        bias_grad: like bias. The gradient of `bias`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        15, x, weight, offsets, bias, out_grad, None, output_mask
+    )
+
+
+def moe_unpermute(
+    rows,
+    row_of_route,
+    top_k_weights=None,
+    *,
+    out=None,
+):
+    """Sums the rows of each token, which undoes `moe_permute`.
+
+        out[t] = sum over j of top_k_weights[t, j] * rows[row_of_route[t, j]]
+
+    The sum is in float32, with j ascending. A route whose row is -1 is skipped, whatever its weight,
+    so a token without routes gets zeros.
+
+    Args:
+        rows: float32, bfloat16 or float16, shape [M, H]. The experts' results.
+        row_of_route: int64 or int32, shape [T, k]. In [0, M), or -1.
+        top_k_weights: float32, bfloat16 or float16, shape [T, k]. By default all are 1. Optional.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like rows, shape [T, H]. A row per token.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        16, rows, row_of_route, top_k_weights, out, None
+    )
+
+
+def moe_unpermute_grad(
+    rows,
+    row_of_route,
+    out_grad,
+    top_k_weights=None,
+    *,
+    output_mask=None,
+):
+    """The gradients of `moe_unpermute`. Skipped routes, and rows that no route names, get zeros.
+
+    Args:
+        rows: float32, bfloat16 or float16, shape [M, H]. The experts' results.
+        row_of_route: int64 or int32, shape [T, k]. In [0, M), or -1.
+        out_grad: like rows, shape [T, H]. The gradient of `out`.
+        top_k_weights: float32, bfloat16 or float16, shape [T, k]. By default all are 1. Optional.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        rows_grad: like rows. The gradient of `rows`. Optional.
+        top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        17, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+    )
+
+
+def moe_experts(
+    x,
+    top_k_index,
+    top_k_weights,
+    gate_up_proj,
+    down_proj,
+    *,
+    gate_up_bias=None,
+    down_bias=None,
+    activation="silu",
+    gate_layout="concatenated",
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    out=None,
+    return_saved=False,
+):
+    """Runs each token through its experts and sums their weighted results.
+
+    For a route of token t to expert e with weight w:
+
+        gate, up = gate_up_proj[e] . x[t] + gate_up_bias[e]
+        hidden = act(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
+        out[t] += w * (down_proj[e] . hidden + down_bias[e])
+
+    By default that is SwiGLU. Without a gate, hidden = act(min(up, limit)). Routes marked -1 or E
+    are skipped, whatever their weight. `hidden` is rounded to the dtype of `x`; all else is in
+    float32, and a token's routes are added in the order of their experts.
+
+    Weights are read where they lie. Those that are stored as [E, H, N] and [E, I, H] are passed as
+    transposed views.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [T, H]. A row per token.
+        top_k_index: int64 or int32, shape [T, k]. The experts of each token.
+        top_k_weights: float32, bfloat16 or float16, shape [T, k]. Their weights.
+        gate_up_proj: like x, shape [E, N, H]. N is 2I, or I without a gate.
+        down_proj: like x, shape [E, H, I]. The second matrix of each expert.
+        gate_up_bias: float32, bfloat16 or float16, shape [E, N]. In the order of `gate_up_proj`.
+            Optional.
+        down_bias: float32, bfloat16 or float16, shape [E, H]. Added before the route's weight
+            applies. Optional.
+        activation: silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and
+            `relu2` the square of `relu`.
+        gate_layout: concatenated, interleaved or none. The gate is the first half of the N
+            channels, or the even ones, or absent.
+        alpha: float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702.
+        limit: float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float("inf").
+        up_offset: float. gpt-oss has 1.
+        limit_after_activation: bool. Takes min(act(gate), limit) instead.
+        out: Where to write the result, instead of a new array.
+        return_saved: Return all outputs, with those that the backward op needs.
+
+    Returns:
+        out: like x. A row per token.
+        gate_up: float32, shape [T, k, N]. The first product of each route with its bias; zeros
+            for a skipped one. Optional; only the backward op needs it.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        18, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+    )
+
+
+def moe_experts_grad(
+    x,
+    top_k_index,
+    top_k_weights,
+    gate_up_proj,
+    down_proj,
+    gate_up,
+    out_grad,
+    *,
+    gate_up_bias=None,
+    down_bias=None,
+    activation="silu",
+    gate_layout="concatenated",
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    output_mask=None,
+):
+    """The gradients of `moe_experts`, from the `gate_up` that it saved.
+
+    The gradient of `gate_up`, and w * hidden, are rounded to the dtype of `x` before the products
+    that take them. Skipped routes and experts without routes get zeros.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [T, H]. A row per token.
+        top_k_index: int64 or int32, shape [T, k]. The experts of each token.
+        top_k_weights: float32, bfloat16 or float16, shape [T, k]. Their weights.
+        gate_up_proj: like x, shape [E, N, H]. N is 2I, or I without a gate.
+        down_proj: like x, shape [E, H, I]. The second matrix of each expert.
+        gate_up: float32, shape [T, k, N]. The first product of each route with its bias; zeros
+            for a skipped one.
+        out_grad: like x. The gradient of `out`.
+        gate_up_bias: float32, bfloat16 or float16, shape [E, N]. In the order of `gate_up_proj`.
+            Optional. Only its shape and dtype are used.
+        down_bias: float32, bfloat16 or float16, shape [E, H]. Added before the route's weight
+            applies. Optional.
+        activation: silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and
+            `relu2` the square of `relu`.
+        gate_layout: concatenated, interleaved or none. The gate is the first half of the N
+            channels, or the even ones, or absent.
+        alpha: float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702.
+        limit: float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float("inf").
+        up_offset: float. gpt-oss has 1.
+        limit_after_activation: bool. Takes min(act(gate), limit) instead.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+        top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
+        gate_up_proj_grad: like gate_up_proj. The gradient of `gate_up_proj`. Optional.
+        down_proj_grad: like down_proj. The gradient of `down_proj`. Optional.
+        gate_up_bias_grad: like gate_up_bias. The gradient of `gate_up_bias`. Optional.
+        down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        19, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+    )
+
+
+def quant_moe_experts(
+    x,
+    top_k_index,
+    top_k_weights,
+    gate_up_proj,
+    gate_up_scale,
+    down_proj,
+    down_scale,
+    *,
+    gate_up_bias=None,
+    down_bias=None,
+    activation="silu",
+    gate_layout="concatenated",
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    out=None,
+):
+    """`moe_experts` with int8 weights, for inference.
+
+    Both products are those of `quant_linear`: `x` and `hidden` are quantized per row, sums are
+    exact, and results stay in float32. A token has the same bits alone and in any batch.
+
+    Weights are plain int8, or packed: a uint8 matrix whose row e is `pack(weights[e].T)`. Packed
+    weights are the faster ones, and give the same bits.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [T, H]. A row per token.
+        top_k_index: int64 or int32, shape [T, k]. The experts of each token.
+        top_k_weights: float32, bfloat16 or float16, shape [T, k]. Their weights.
+        gate_up_proj: int8 or uint8, shape as described. int8 [E, N, H], or packed. N is 2I, or I
+            without a gate.
+        gate_up_scale: float32, bfloat16 or float16, shape [E, N]. One scale per output channel.
+        down_proj: int8 or uint8, shape as described. int8 [E, H, I], or packed.
+        down_scale: float32, bfloat16 or float16, shape [E, H]. One scale per output channel.
+        gate_up_bias: float32, bfloat16 or float16, shape [E, N]. In the order of `gate_up_proj`.
+            Optional.
+        down_bias: float32, bfloat16 or float16, shape [E, H]. Added before the route's weight
+            applies. Optional.
+        activation: silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and
+            `relu2` the square of `relu`.
+        gate_layout: concatenated, interleaved or none. The gate is the first half of the N
+            channels, or the even ones, or absent.
+        alpha: float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702.
+        limit: float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float("inf").
+        up_offset: float. gpt-oss has 1.
+        limit_after_activation: bool. Takes min(act(gate), limit) instead.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like x. A row per token. The last bit of an activation can move a code of `hidden` by
+            one.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        20, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, None
+    )
+
+
+def prune_gate_by_capacity(
+    gate_idx,
+    expert_count,
+    n_expert,
+    n_worker,
+    *,
+    out=None,
+):
+    """Drops the routes that exceed their expert's quota, as Paddle's op of this name does.
+
+    Going through `gate_idx` in row-major order, a route keeps its id while that expert has quota
+    left, and otherwise becomes -1. So the earliest routes win. An id of -1 passes through and uses
+    no quota; any other id outside [0, n_expert * n_worker) is an error.
+
+    Args:
+        gate_idx: int64 or int32, shape [...]. Expert ids.
+        expert_count: int64 or int32, shape as described. The quota of each expert, in any shape
+            of n_expert * n_worker elements. 0 or less keeps none.
+        n_expert: int >= 1. The experts of one worker.
+        n_worker: int >= 1. The number of workers.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        21, gate_idx, expert_count, n_expert, n_worker, out, None
+    )
+
+
+def number_count(
+    numbers,
+    upper_range,
+    *,
+    out=None,
+):
+    """Counts how often each of the numbers in [0, upper_range) occurs. Others, such as -1, are skipped.
+
+    Args:
+        numbers: int64 or int32, shape [...]. Expert ids.
+        upper_range: int >= 0 and <= 16777216. The number of experts.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like numbers, shape [upper_range]. The histogram.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        22, numbers, upper_range, out, None
+    )
+
+
+def limit_by_capacity(
+    expert_count,
+    capacity,
+    n_worker,
+    *,
+    out=None,
+):
+    """Shares the capacity of one worker's experts among the workers that send to them.
+
+    Senders are served in order. Each gets the lesser of its request and what remains; a negative
+    request or capacity counts as 0.
+
+    Args:
+        expert_count: int64 or int32, shape [...]. The requests, in any shape, read as [n_worker,
+            n_expert].
+        capacity: int64 or int32, shape [n_expert]. The most routes for each expert.
+        n_worker: int >= 1. The number of workers.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like expert_count. The grants. May be `expert_count` itself.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        23, expert_count, capacity, n_worker, out, None
+    )
+
+
+def assign_pos(
+    x,
+    cum_count,
+    eff_num_len=None,
+    *,
+    out=None,
+):
+    """Lists the flat positions of `x` by expert, and in ascending order within an expert.
+
+    Negative ids are skipped. The list has cum_count[-1] entries; the rest of the result is -1.
+    Counts that disagree with `x` are an error.
+
+    Args:
+        x: int64 or int32, shape [...]. Expert ids.
+        cum_count: int64 or int32, shape [E]. The inclusive prefix sums of `number_count`.
+        eff_num_len: int64 or int32, shape as described. One element, which must be cum_count[-1].
+            Optional.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like cum_count, shape [routes]. One entry for each element of `x`.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        24, x, cum_count, eff_num_len, out, None
+    )
+
+
+def random_routing(
+    prob,
+    topk_value,
+    topk_idx,
+    *,
+    out=None,
+):
+    """Drops a token's second choice by chance, as GShard does.
+
+    It becomes -1 where 2 * topk_value[t, 1] < prob[t]. `out` may be `topk_idx` itself.
+
+    Args:
+        prob: float32, float64, bfloat16 or float16, shape [T]. Uniform in [0, 1).
+        topk_value: float32, float64, bfloat16 or float16, shape [T, 2]. The weights of both
+            choices.
+        topk_idx: int64 or int32, shape [T, 2]. Their experts.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        25, prob, topk_value, topk_idx, out, None
+    )
+
+
 def quant_matmul(
     a,
     b,
@@ -319,7 +1016,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        6, a, b, a_scale, b_scale, bias, out_dtype, out, None
+        26, a, b, a_scale, b_scale, bias, out_dtype, out, None
     )
 
 
@@ -343,7 +1040,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        7, x, None, None
+        27, x, None, None
     )
 
 
@@ -372,7 +1069,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        8, x, b, b_scale, bias, out, None
+        28, x, b, b_scale, bias, out, None
     )
 
 
@@ -408,7 +1105,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        9, x, b, b_scale, bias, out_grad, None, output_mask
+        29, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -430,7 +1127,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        10, b, out, None
+        30, b, out, None
     )
 
 
@@ -450,5 +1147,5 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        11, packed, out, None
+        31, packed, out, None
     )

@@ -14,6 +14,26 @@ __all__ = [
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "moe_gate",
+    "moe_gate_grad",
+    "moe_router_loss",
+    "moe_router_loss_grad",
+    "moe_drop_routes",
+    "moe_drop_routes_grad",
+    "moe_permute",
+    "moe_permute_grad",
+    "grouped_matmul",
+    "grouped_matmul_grad",
+    "moe_unpermute",
+    "moe_unpermute_grad",
+    "moe_experts",
+    "moe_experts_grad",
+    "quant_moe_experts",
+    "prune_gate_by_capacity",
+    "number_count",
+    "limit_by_capacity",
+    "assign_pos",
+    "random_routing",
     "quant_matmul",
     "quantize_per_token",
     "quant_linear",
@@ -220,6 +240,484 @@ def rmsnorm_rope_grad(
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def moe_gate(  # type: ignore[overload-overlap, unused-ignore]
+    logits: _Array,
+    top_k: int,
+    *,
+    bias: _Array | None = None,
+    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    normalize: bool = False,
+    scale: float = 1.0,
+    num_groups: int = 1,
+    top_groups: int = 1,
+    group_top_k: int = 1,
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+@overload
+def moe_gate(
+    logits: _Tensor,
+    top_k: int,
+    *,
+    bias: _Tensor | None = None,
+    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    normalize: bool = False,
+    scale: float = 1.0,
+    num_groups: int = 1,
+    top_groups: int = 1,
+    group_top_k: int = 1,
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+@overload
+def moe_gate_grad(  # type: ignore[overload-overlap, unused-ignore]
+    logits: _Array,
+    top_k_index: _Array,
+    top_k_weights_grad: _Array,
+    top_k: int,
+    *,
+    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    normalize: bool = False,
+    scale: float = 1.0,
+    out: _Array | None = None,
+    output_mask: Sequence[bool] | None = None,
+) -> NDArray[Any] | Any: ...
+@overload
+def moe_gate_grad(
+    logits: _Tensor,
+    top_k_index: _Tensor,
+    top_k_weights_grad: _Tensor,
+    top_k: int,
+    *,
+    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    normalize: bool = False,
+    scale: float = 1.0,
+    out: _Tensor | None = None,
+    output_mask: Sequence[bool] | None = None,
+) -> torch.Tensor | Any: ...
+
+@overload
+def moe_router_loss(  # type: ignore[overload-overlap, unused-ignore]
+    logits: _Array,
+    expert_count: _Array,
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+@overload
+def moe_router_loss(
+    logits: _Tensor,
+    expert_count: _Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+@overload
+def moe_router_loss_grad(  # type: ignore[overload-overlap, unused-ignore]
+    logits: _Array,
+    expert_count: _Array,
+    balance_loss_grad: _Array,
+    z_loss_grad: _Array,
+    *,
+    out: _Array | None = None,
+    output_mask: Sequence[bool] | None = None,
+) -> NDArray[Any] | Any: ...
+@overload
+def moe_router_loss_grad(
+    logits: _Tensor,
+    expert_count: _Tensor,
+    balance_loss_grad: _Tensor,
+    z_loss_grad: _Tensor,
+    *,
+    out: _Tensor | None = None,
+    output_mask: Sequence[bool] | None = None,
+) -> torch.Tensor | Any: ...
+
+@overload
+def moe_drop_routes(  # type: ignore[overload-overlap, unused-ignore]
+    top_k_index: _Array,
+    top_k_weights: _Array,
+    num_experts: int,
+    capacity: int,
+    drop_policy: Literal["position", "choice", "weight"] = "position",
+    renormalize: bool = False,
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+@overload
+def moe_drop_routes(
+    top_k_index: _Tensor,
+    top_k_weights: _Tensor,
+    num_experts: int,
+    capacity: int,
+    drop_policy: Literal["position", "choice", "weight"] = "position",
+    renormalize: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+@overload
+def moe_drop_routes_grad(  # type: ignore[overload-overlap, unused-ignore]
+    top_k_weights: _Array,
+    kept_index: _Array,
+    kept_weights_grad: _Array,
+    renormalize: bool = False,
+    *,
+    out: _Array | None = None,
+    output_mask: Sequence[bool] | None = None,
+) -> NDArray[Any] | Any: ...
+@overload
+def moe_drop_routes_grad(
+    top_k_weights: _Tensor,
+    kept_index: _Tensor,
+    kept_weights_grad: _Tensor,
+    renormalize: bool = False,
+    *,
+    out: _Tensor | None = None,
+    output_mask: Sequence[bool] | None = None,
+) -> torch.Tensor | Any: ...
+
+@overload
+def moe_permute(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    top_k_index: _Array,
+    num_experts: int,
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any], NDArray[Any]]: ...
+@overload
+def moe_permute(
+    x: _Tensor,
+    top_k_index: _Tensor,
+    num_experts: int,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]: ...
+
+@overload
+def moe_permute_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    row_of_route: _Array,
+    rows_grad: _Array,
+    *,
+    out: _Array | None = None,
+    output_mask: Sequence[bool] | None = None,
+) -> NDArray[Any] | Any: ...
+@overload
+def moe_permute_grad(
+    x: _Tensor,
+    row_of_route: _Tensor,
+    rows_grad: _Tensor,
+    *,
+    out: _Tensor | None = None,
+    output_mask: Sequence[bool] | None = None,
+) -> torch.Tensor | Any: ...
+
+@overload
+def grouped_matmul(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    weight: _Array,
+    offsets: _Array,
+    bias: _Array | None = None,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def grouped_matmul(
+    x: _Tensor,
+    weight: _Tensor,
+    offsets: _Tensor,
+    bias: _Tensor | None = None,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def grouped_matmul_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    weight: _Array,
+    offsets: _Array,
+    out_grad: _Array,
+    bias: _Array | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def grouped_matmul_grad(
+    x: _Tensor,
+    weight: _Tensor,
+    offsets: _Tensor,
+    out_grad: _Tensor,
+    bias: _Tensor | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def moe_unpermute(  # type: ignore[overload-overlap, unused-ignore]
+    rows: _Array,
+    row_of_route: _Array,
+    top_k_weights: _Array | None = None,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def moe_unpermute(
+    rows: _Tensor,
+    row_of_route: _Tensor,
+    top_k_weights: _Tensor | None = None,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def moe_unpermute_grad(  # type: ignore[overload-overlap, unused-ignore]
+    rows: _Array,
+    row_of_route: _Array,
+    out_grad: _Array,
+    top_k_weights: _Array | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def moe_unpermute_grad(
+    rows: _Tensor,
+    row_of_route: _Tensor,
+    out_grad: _Tensor,
+    top_k_weights: _Tensor | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def moe_experts(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    top_k_index: _Array,
+    top_k_weights: _Array,
+    gate_up_proj: _Array,
+    down_proj: _Array,
+    *,
+    gate_up_bias: _Array | None = None,
+    down_bias: _Array | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu",
+    gate_layout: Literal["concatenated", "interleaved", "none"] = "concatenated",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    limit_after_activation: bool = False,
+    out: _Array | None = None,
+    return_saved: Literal[False] = False,
+) -> NDArray[Any]: ...
+@overload
+def moe_experts(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    top_k_index: _Array,
+    top_k_weights: _Array,
+    gate_up_proj: _Array,
+    down_proj: _Array,
+    *,
+    gate_up_bias: _Array | None = None,
+    down_bias: _Array | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu",
+    gate_layout: Literal["concatenated", "interleaved", "none"] = "concatenated",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    limit_after_activation: bool = False,
+    out: _Array | None = None,
+    return_saved: Literal[True],
+) -> tuple[NDArray[Any], ...]: ...
+@overload
+def moe_experts(
+    x: _Tensor,
+    top_k_index: _Tensor,
+    top_k_weights: _Tensor,
+    gate_up_proj: _Tensor,
+    down_proj: _Tensor,
+    *,
+    gate_up_bias: _Tensor | None = None,
+    down_bias: _Tensor | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu",
+    gate_layout: Literal["concatenated", "interleaved", "none"] = "concatenated",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    limit_after_activation: bool = False,
+    out: _Tensor | None = None,
+    return_saved: Literal[False] = False,
+) -> torch.Tensor: ...
+@overload
+def moe_experts(
+    x: _Tensor,
+    top_k_index: _Tensor,
+    top_k_weights: _Tensor,
+    gate_up_proj: _Tensor,
+    down_proj: _Tensor,
+    *,
+    gate_up_bias: _Tensor | None = None,
+    down_bias: _Tensor | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu",
+    gate_layout: Literal["concatenated", "interleaved", "none"] = "concatenated",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    limit_after_activation: bool = False,
+    out: _Tensor | None = None,
+    return_saved: Literal[True],
+) -> tuple[torch.Tensor, ...]: ...
+
+@overload
+def moe_experts_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    top_k_index: _Array,
+    top_k_weights: _Array,
+    gate_up_proj: _Array,
+    down_proj: _Array,
+    gate_up: _Array,
+    out_grad: _Array,
+    *,
+    gate_up_bias: _Array | None = None,
+    down_bias: _Array | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu",
+    gate_layout: Literal["concatenated", "interleaved", "none"] = "concatenated",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    limit_after_activation: bool = False,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def moe_experts_grad(
+    x: _Tensor,
+    top_k_index: _Tensor,
+    top_k_weights: _Tensor,
+    gate_up_proj: _Tensor,
+    down_proj: _Tensor,
+    gate_up: _Tensor,
+    out_grad: _Tensor,
+    *,
+    gate_up_bias: _Tensor | None = None,
+    down_bias: _Tensor | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu",
+    gate_layout: Literal["concatenated", "interleaved", "none"] = "concatenated",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    limit_after_activation: bool = False,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def quant_moe_experts(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    top_k_index: _Array,
+    top_k_weights: _Array,
+    gate_up_proj: _Array,
+    gate_up_scale: _Array,
+    down_proj: _Array,
+    down_scale: _Array,
+    *,
+    gate_up_bias: _Array | None = None,
+    down_bias: _Array | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu",
+    gate_layout: Literal["concatenated", "interleaved", "none"] = "concatenated",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    limit_after_activation: bool = False,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def quant_moe_experts(
+    x: _Tensor,
+    top_k_index: _Tensor,
+    top_k_weights: _Tensor,
+    gate_up_proj: _Tensor,
+    gate_up_scale: _Tensor,
+    down_proj: _Tensor,
+    down_scale: _Tensor,
+    *,
+    gate_up_bias: _Tensor | None = None,
+    down_bias: _Tensor | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu",
+    gate_layout: Literal["concatenated", "interleaved", "none"] = "concatenated",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    limit_after_activation: bool = False,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def prune_gate_by_capacity(  # type: ignore[overload-overlap, unused-ignore]
+    gate_idx: _Array,
+    expert_count: _Array,
+    n_expert: int,
+    n_worker: int,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def prune_gate_by_capacity(
+    gate_idx: _Tensor,
+    expert_count: _Tensor,
+    n_expert: int,
+    n_worker: int,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def number_count(  # type: ignore[overload-overlap, unused-ignore]
+    numbers: _Array,
+    upper_range: int,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def number_count(
+    numbers: _Tensor,
+    upper_range: int,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def limit_by_capacity(  # type: ignore[overload-overlap, unused-ignore]
+    expert_count: _Array,
+    capacity: _Array,
+    n_worker: int,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def limit_by_capacity(
+    expert_count: _Tensor,
+    capacity: _Tensor,
+    n_worker: int,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def assign_pos(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    cum_count: _Array,
+    eff_num_len: _Array | None = None,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def assign_pos(
+    x: _Tensor,
+    cum_count: _Tensor,
+    eff_num_len: _Tensor | None = None,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def random_routing(  # type: ignore[overload-overlap, unused-ignore]
+    prob: _Array,
+    topk_value: _Array,
+    topk_idx: _Array,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def random_routing(
+    prob: _Tensor,
+    topk_value: _Tensor,
+    topk_idx: _Tensor,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
 
 @overload
 def quant_matmul(  # type: ignore[overload-overlap, unused-ignore]

@@ -10,6 +10,26 @@ __all__ = [
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "moe_gate",
+    "moe_gate_grad",
+    "moe_router_loss",
+    "moe_router_loss_grad",
+    "moe_drop_routes",
+    "moe_drop_routes_grad",
+    "moe_permute",
+    "moe_permute_grad",
+    "grouped_matmul",
+    "grouped_matmul_grad",
+    "moe_unpermute",
+    "moe_unpermute_grad",
+    "moe_experts",
+    "moe_experts_grad",
+    "quant_moe_experts",
+    "prune_gate_by_capacity",
+    "number_count",
+    "limit_by_capacity",
+    "assign_pos",
+    "random_routing",
     "quant_matmul",
     "quantize_per_token",
     "quant_linear",
@@ -123,6 +143,316 @@ def rmsnorm_rope_grad(
     )
 
 
+def moe_gate(
+    logits,
+    top_k,
+    *,
+    bias=None,
+    scoring="softmax",
+    normalize=False,
+    scale=1.0,
+    num_groups=1,
+    top_groups=1,
+    group_top_k=1,
+):
+    """The reference of `opwright.moe_gate`."""
+    return _host.reference(
+        6, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+    )
+
+
+def moe_gate_grad(
+    logits,
+    top_k_index,
+    top_k_weights_grad,
+    top_k,
+    *,
+    scoring="softmax",
+    normalize=False,
+    scale=1.0,
+    out=None,
+    output_mask=None,
+):
+    """The reference of `opwright.moe_gate_grad`."""
+    return _host.reference(
+        7, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+    )
+
+
+def moe_router_loss(
+    logits,
+    expert_count,
+):
+    """The reference of `opwright.moe_router_loss`."""
+    return _host.reference(
+        8, logits, expert_count, None, None
+    )
+
+
+def moe_router_loss_grad(
+    logits,
+    expert_count,
+    balance_loss_grad,
+    z_loss_grad,
+    *,
+    out=None,
+    output_mask=None,
+):
+    """The reference of `opwright.moe_router_loss_grad`."""
+    return _host.reference(
+        9, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+    )
+
+
+def moe_drop_routes(
+    top_k_index,
+    top_k_weights,
+    num_experts,
+    capacity,
+    drop_policy="position",
+    renormalize=False,
+):
+    """The reference of `opwright.moe_drop_routes`."""
+    return _host.reference(
+        10, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+    )
+
+
+def moe_drop_routes_grad(
+    top_k_weights,
+    kept_index,
+    kept_weights_grad,
+    renormalize=False,
+    *,
+    out=None,
+    output_mask=None,
+):
+    """The reference of `opwright.moe_drop_routes_grad`."""
+    return _host.reference(
+        11, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+    )
+
+
+def moe_permute(
+    x,
+    top_k_index,
+    num_experts,
+):
+    """The reference of `opwright.moe_permute`."""
+    return _host.reference(
+        12, x, top_k_index, num_experts, None, None
+    )
+
+
+def moe_permute_grad(
+    x,
+    row_of_route,
+    rows_grad,
+    *,
+    out=None,
+    output_mask=None,
+):
+    """The reference of `opwright.moe_permute_grad`."""
+    return _host.reference(
+        13, x, row_of_route, rows_grad, out, output_mask
+    )
+
+
+def grouped_matmul(
+    x,
+    weight,
+    offsets,
+    bias=None,
+    *,
+    out=None,
+):
+    """The reference of `opwright.grouped_matmul`."""
+    return _host.reference(
+        14, x, weight, offsets, bias, out, None
+    )
+
+
+def grouped_matmul_grad(
+    x,
+    weight,
+    offsets,
+    out_grad,
+    bias=None,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.grouped_matmul_grad`."""
+    return _host.reference(
+        15, x, weight, offsets, bias, out_grad, None, output_mask
+    )
+
+
+def moe_unpermute(
+    rows,
+    row_of_route,
+    top_k_weights=None,
+    *,
+    out=None,
+):
+    """The reference of `opwright.moe_unpermute`."""
+    return _host.reference(
+        16, rows, row_of_route, top_k_weights, out, None
+    )
+
+
+def moe_unpermute_grad(
+    rows,
+    row_of_route,
+    out_grad,
+    top_k_weights=None,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.moe_unpermute_grad`."""
+    return _host.reference(
+        17, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+    )
+
+
+def moe_experts(
+    x,
+    top_k_index,
+    top_k_weights,
+    gate_up_proj,
+    down_proj,
+    *,
+    gate_up_bias=None,
+    down_bias=None,
+    activation="silu",
+    gate_layout="concatenated",
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    out=None,
+    return_saved=False,
+):
+    """The reference of `opwright.moe_experts`."""
+    return _host.reference(
+        18, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+    )
+
+
+def moe_experts_grad(
+    x,
+    top_k_index,
+    top_k_weights,
+    gate_up_proj,
+    down_proj,
+    gate_up,
+    out_grad,
+    *,
+    gate_up_bias=None,
+    down_bias=None,
+    activation="silu",
+    gate_layout="concatenated",
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    output_mask=None,
+):
+    """The reference of `opwright.moe_experts_grad`."""
+    return _host.reference(
+        19, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+    )
+
+
+def quant_moe_experts(
+    x,
+    top_k_index,
+    top_k_weights,
+    gate_up_proj,
+    gate_up_scale,
+    down_proj,
+    down_scale,
+    *,
+    gate_up_bias=None,
+    down_bias=None,
+    activation="silu",
+    gate_layout="concatenated",
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    out=None,
+):
+    """The reference of `opwright.quant_moe_experts`."""
+    return _host.reference(
+        20, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, None
+    )
+
+
+def prune_gate_by_capacity(
+    gate_idx,
+    expert_count,
+    n_expert,
+    n_worker,
+    *,
+    out=None,
+):
+    """The reference of `opwright.prune_gate_by_capacity`."""
+    return _host.reference(
+        21, gate_idx, expert_count, n_expert, n_worker, out, None
+    )
+
+
+def number_count(
+    numbers,
+    upper_range,
+    *,
+    out=None,
+):
+    """The reference of `opwright.number_count`."""
+    return _host.reference(
+        22, numbers, upper_range, out, None
+    )
+
+
+def limit_by_capacity(
+    expert_count,
+    capacity,
+    n_worker,
+    *,
+    out=None,
+):
+    """The reference of `opwright.limit_by_capacity`."""
+    return _host.reference(
+        23, expert_count, capacity, n_worker, out, None
+    )
+
+
+def assign_pos(
+    x,
+    cum_count,
+    eff_num_len=None,
+    *,
+    out=None,
+):
+    """The reference of `opwright.assign_pos`."""
+    return _host.reference(
+        24, x, cum_count, eff_num_len, out, None
+    )
+
+
+def random_routing(
+    prob,
+    topk_value,
+    topk_idx,
+    *,
+    out=None,
+):
+    """The reference of `opwright.random_routing`."""
+    return _host.reference(
+        25, prob, topk_value, topk_idx, out, None
+    )
+
+
 def quant_matmul(
     a,
     b,
@@ -135,7 +465,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        6, a, b, a_scale, b_scale, bias, out_dtype, out, None
+        26, a, b, a_scale, b_scale, bias, out_dtype, out, None
     )
 
 
@@ -144,7 +474,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        7, x, None, None
+        27, x, None, None
     )
 
 
@@ -158,7 +488,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        8, x, b, b_scale, bias, out, None
+        28, x, b, b_scale, bias, out, None
     )
 
 
@@ -173,7 +503,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        9, x, b, b_scale, bias, out_grad, None, output_mask
+        29, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -184,7 +514,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        10, b, out, None
+        30, b, out, None
     )
 
 
@@ -195,5 +525,5 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        11, packed, out, None
+        31, packed, out, None
     )

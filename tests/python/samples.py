@@ -81,6 +81,101 @@ def rmsnorm_rope_grad(size):
     yield x, weight, cos, sin, torch.randn_like(x)
 
 
+def _routes(size):
+    """For `size` tokens and 4 experts, with both marks for a skipped route."""
+    return torch.randint(-1, 5, (size, 2)), (torch.rand(size, 2) + 0.1).requires_grad_()
+
+
+def _detached(values):
+    return [value.detach() if torch.is_tensor(value) else value for value in values]
+
+
+def moe_gate(size):
+    yield _grad(size, 6), 2, torch.randn(6), "sigmoid", True, 2.5, 3, 2, 2
+
+
+def moe_gate_grad(size):
+    yield torch.randn(size, 6), torch.randint(6, (size, 2)), torch.randn(size, 2), 2
+
+
+def moe_router_loss(size):
+    yield _grad(size, 6), torch.arange(6)
+
+
+def moe_router_loss_grad(size):
+    yield torch.randn(size, 6), torch.arange(6), torch.tensor(2.0), torch.tensor(0.5)
+
+
+def moe_drop_routes(size):
+    yield *_routes(size), 4, 2, "weight", True
+
+
+def moe_drop_routes_grad(size):
+    yield torch.rand(size, 2), torch.randint(-1, 4, (size, 2)), torch.randn(size, 2), True
+
+
+def moe_permute(size):
+    yield _grad(size, 3), _routes(size)[0], 4
+
+
+def moe_permute_grad(size):
+    yield torch.zeros(size, 3), torch.randint(-1, size, (size, 2)), torch.randn(2 * size, 3)
+
+
+def moe_unpermute(size):
+    yield _grad(size + 1, 3), *_routes(size)
+
+
+def moe_unpermute_grad(size):
+    rows, row_of_route, weights = _detached(next(moe_unpermute(size)))
+    yield rows, row_of_route, torch.randn(size, 3), weights
+
+
+def grouped_matmul(size):
+    yield _grad(size, 6), _grad(2, 6, 4).mT, _indices(0, 2, size - 1), _grad(2, 4)
+
+
+def grouped_matmul_grad(size):
+    x, weight, offsets, bias = _detached(next(grouped_matmul(size)))
+    yield x, weight, offsets, torch.randn(size, 4), bias
+
+
+def moe_experts(size):
+    yield _grad(size, 8), *_routes(size), _grad(4, 6, 8), _grad(4, 3, 8).mT, _grad(4, 6)
+
+
+def moe_experts_grad(size):
+    arguments = _detached(next(moe_experts(size)))[:5]
+    yield *arguments, torch.randn(size, 2, 6), torch.randn(size, 8)
+
+
+def quant_moe_experts(size):
+    packed = torch.stack([opw.pack(codes(3, 8)) for _ in range(4)])
+    routes = _detached(_routes(size))
+    yield torch.randn(size, 8), *routes, codes(4, 6, 8), torch.rand(4, 6), packed, torch.rand(4, 8)
+
+
+def prune_gate_by_capacity(size):
+    yield torch.randint(-1, 4, (size, 2)), torch.arange(4), 2, 2
+
+
+def number_count(size):
+    yield _routes(size)[0], 4
+
+
+def limit_by_capacity(size):
+    yield torch.randint(5, (3, size)), torch.randint(9, (size,)), 3
+
+
+def assign_pos(size):
+    ids = torch.randint(4, (size, 2))
+    yield ids, opw.number_count(ids, 4).cumsum(0)
+
+
+def random_routing(size):
+    yield torch.rand(size), torch.rand(size, 2), _routes(size)[0]
+
+
 def of(op, size=5):
     """Arguments in the order of torch.ops.opwright.<op>; equal for equal sizes."""
     torch.manual_seed(size)

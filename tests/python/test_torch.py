@@ -32,8 +32,15 @@ class Recorder(TorchDispatchMode):
 
 @every_op
 def test_opcheck(name):
+    op = getattr(torch.ops.opwright, name).default
     for arguments in samples.of(name):
-        torch.library.opcheck(getattr(torch.ops.opwright, name).default, arguments)
+        checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+        # The fourth adds all results to the first in place, so that must not be one of ids. The
+        # next test makes the same comparison.
+        first, *others = (result for result in as_tuple(op(*arguments)) if result is not None)
+        if first.is_floating_point() or not any(other.requires_grad for other in others):
+            checks.append("test_aot_dispatch_dynamic")
+        torch.library.opcheck(op, arguments, test_utils=checks)
 
 
 def results_and_gradients(function, arguments):

@@ -1,5 +1,7 @@
 /* The quant ops, one element at a time. A double holds the product of two floats exactly, and
  * rounding a double's sum or quotient to f32 gives what f32 arithmetic would. */
+#include "ops/quant/reference.h"
+
 #include <math.h>
 #include <stdlib.h>
 
@@ -25,7 +27,7 @@ static uint8_t *packed_byte(const ow_view *packed, int64_t k, int64_t j) {
     return (uint8_t *)packed->data + sizeof header + (group * width + j % width) * 4 + k % 4;
 }
 
-static int weight(const ow_view *b, int64_t k, int64_t j) {
+int ow_reference_weight(const ow_view *b, int64_t k, int64_t j) {
     if (ow_is_packed(b))
         return *packed_byte(b, k, j) - 128;
     return (int8_t)b->data[k * b->stride[0] + j * b->stride[1]];
@@ -40,14 +42,14 @@ opw_status ow_pack_reference(const ow_call *call) {
     memcpy(op.packed->data, &header, sizeof header);
     for (int64_t j = 0; op.k && j < op.n; j++)
         for (int64_t k = 0; k < op.k; k++)
-            *packed_byte(op.packed, k, j) = (uint8_t)(weight(op.b, k, j) + 128);
+            *packed_byte(op.packed, k, j) = (uint8_t)(ow_reference_weight(op.b, k, j) + 128);
     return OPW_OK;
 }
 
 opw_status ow_unpack_reference(const ow_call *call) {
     const ow_unpack op = ow_unpack_operands(call);
     for (int64_t i = 0; i < op.b->numel; i++)
-        ow_set(op.b, i, weight(op.packed, i / op.n, i % op.n));
+        ow_set(op.b, i, ow_reference_weight(op.packed, i / op.n, i % op.n));
     return OPW_OK;
 }
 
@@ -64,7 +66,7 @@ static double row_peak(const ow_view *x, int64_t row, int64_t length) {
     return peak;
 }
 
-static double code(double x, double peak) {
+double ow_reference_code(double x, double peak) {
     if (peak == 0 || !isfinite(peak))
         return 0;
     const double lift = isinf(f32(127 / peak)) ? 0x1p64 : 1;
@@ -76,7 +78,7 @@ opw_status ow_quantize_per_token_reference(const ow_call *call) {
     for (int64_t row = 0; row < op.scale->numel; row++) {
         const double peak = row_peak(op.x, row, op.k);
         for (int64_t i = row * op.k; i < (row + 1) * op.k; i++)
-            ow_set(op.q, i, code(ow_get(op.x, i), peak));
+            ow_set(op.q, i, ow_reference_code(ow_get(op.x, i), peak));
         ow_set(op.scale, row, peak / 127);
     }
     return OPW_OK;
@@ -92,7 +94,7 @@ static void multiply_row(const ow_view *out, int64_t i, const int8_t *codes, int
     for (int64_t j = 0; j < n; j++) {
         int64_t sum = 0;
         for (int64_t k = 0; k < depth; k++)
-            sum += (int64_t)codes[k] * weight(b, k, j);
+            sum += (int64_t)codes[k] * ow_reference_weight(b, k, j);
         const double scaled = f32(f32(f32((double)sum) * ow_get(b_scale, j)) * scale);
         ow_set(out, i * n + j, bias ? f32(scaled + ow_get(bias, j)) : scaled);
     }
@@ -120,7 +122,7 @@ opw_status ow_quant_linear_reference(const ow_call *call) {
     for (int64_t i = 0; i * op.n < op.out->numel; i++) {
         const double peak = row_peak(op.x, i, op.k);
         for (int64_t k = 0; k < op.k; k++)
-            codes[k] = (int8_t)code(ow_get(op.x, i * op.k + k), peak);
+            codes[k] = (int8_t)ow_reference_code(ow_get(op.x, i * op.k + k), peak);
         multiply_row(op.out, i, codes, op.k, f32(peak / 127), op.b, op.b_scale, op.bias);
     }
     free(codes);
@@ -138,7 +140,7 @@ opw_status ow_quant_linear_grad_reference(const ow_call *call) {
         for (int64_t k = 0; k < op.k; k++) {
             double sum = 0;
             for (int64_t j = 0; j < op.n; j++)
-                sum += scaled[j] * weight(op.b, k, j);
+                sum += scaled[j] * ow_reference_weight(op.b, k, j);
             ow_set(op.x_grad, i * op.k + k, sum);
         }
     }

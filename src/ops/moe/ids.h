@@ -1,0 +1,66 @@
+/* Tensors of expert ids: reading, checking, counting and sorting them. */
+#ifndef OW_OPS_MOE_IDS_H
+#define OW_OPS_MOE_IDS_H
+
+#include "core/parallel.h"
+#include "core/view.h"
+
+/* Ids of any dtype and strides pass through the stack in pieces of this many. */
+enum { OW_ID_PIECE = 512 };
+
+/* Elements [first, first + count) in row-major order: where they lie if they are dense int64, else
+ * in `buffer`. */
+const int64_t *ow_ids_load(const ow_view *ids, int64_t first, int64_t count, int64_t *buffer);
+void ow_ids_store(const ow_view *ids, int64_t first, int64_t count, const int64_t *values);
+
+/* Fails on the first element outside [least, most], with its position and value. */
+opw_status ow_ids_check(const ow_view *ids, int64_t least, int64_t most, const char *op,
+                        const char *name);
+
+/* Whether an id names an expert. All others mark routes to skip. */
+static inline bool ow_is_expert(int64_t id, int64_t experts) {
+    return (uint64_t)id < (uint64_t)experts;
+}
+
+/* ---- Counting ---- */
+
+/* The ids cut into parts. Since a part knows how many routes to each expert come before it, the
+ * parts can be worked on at once, with the result of one pass from the first id to the last. */
+typedef struct ow_tally {
+    const ow_view *ids;
+    int64_t experts, parts;
+    int64_t *counts; /* parts + 1 rows */
+} ow_tally;
+
+/* How many of `threads` the ids repay. It is also the number of parts. */
+int ow_tally_threads(int64_t ids, int64_t experts, int threads);
+int64_t ow_tally_bytes(int64_t ids, int64_t experts, int threads);
+
+/* All counts start at 0. */
+ow_tally ow_tally_in(char *memory, const ow_view *ids, int64_t experts, int threads);
+
+/* Fills the rows up to `part`. */
+void ow_tally_count(const ow_tally *tally, int64_t part, const ow_team *team);
+
+/* For each expert, its routes before a part. Row `parts` has the totals. */
+static inline int64_t *ow_tally_before(const ow_tally *tally, int64_t part) {
+    return tally->counts + part * (ow_skewed_stride(tally->experts * 8) / 8);
+}
+
+static inline int64_t ow_tally_start(const ow_tally *tally, int64_t part) {
+    return ow_part_start(tally->ids->numel, tally->parts, part);
+}
+
+/* ---- Sorting ---- */
+
+/* A stable sort by expert. Expert e has the rows from offsets[e] up to offsets[e + 1]. */
+typedef struct ow_routes {
+    int64_t experts, rows;
+    int64_t *offsets;
+    int64_t *route; /* of each row: its position among the ids */
+} ow_routes;
+
+int64_t ow_routes_bytes(int64_t ids, int64_t experts, int threads);
+ow_routes ow_routes_sort(char *memory, const ow_view *ids, int64_t experts, const ow_team *team);
+
+#endif

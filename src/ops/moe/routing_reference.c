@@ -1,0 +1,302 @@
+/* Gating, dropping and permuting, one token at a time. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "core/dense.h"
+#include "core/element.h"
+#include "core/status.h"
+#include "ops/moe/generated.h"
+
+static opw_status no_memory(const ow_call *call) {
+    return ow_fail(OPW_ERROR_OUT_OF_MEMORY, call->op->info.name, "no memory for a row");
+}
+
+/* Whether value a with id i ranks before value b with id j. */
+static bool is_before(double a, int64_t i, double b, int64_t j) {
+    if (isnan(a) || isnan(b))
+        return isnan(a) && (!isnan(b) || i < j);
+    return a > b || (a == b && i < j);
+}
+
+/* How many of the values in [first, end) rank before value i, among those that `counts` marks. */
+static int64_t place_of(const double *values, int64_t i, int64_t first, int64_t end,
+                        const double *counts) {
+    int64_t place = 0;
+    for (int64_t j = first; j < end; j++)
+        place += (!counts || counts[j] != 0) && is_before(values[j], j, values[i], i);
+    return place;
+}
+
+/* ---- The gate ---- */
+
+/* Returns logsumexp. */
+static double score(double *s, const ow_view *logits, int64_t t, const char *scoring) {
+    const int64_t E = logits->shape[1];
+    double peak = -INFINITY, total = 0;
+    for (int64_t e = 0; e < E; e++)
+        peak = fmax(peak, ow_get(logits, t * E + e));
+    for (int64_t e = 0; e < E; e++)
+        total += exp(ow_get(logits, t * E + e) - peak);
+    for (int64_t e = 0; e < E; e++) {
+        const double z = ow_get(logits, t * E + e);
+        s[e] = strcmp(scoring, "softmax") == 0 ? exp(z - peak) / total : 1 / (1 + exp(-z));
+    }
+    return peak + log(total);
+}
+
+static void allow_best_groups(double *allowed, const ow_moe_gate *op, const double *values,
+                              double *totals) {
+    const int64_t size = op->E / op->num_groups;
+    memset(totals, 0, (size_t)op->num_groups * sizeof *totals);
+    for (int64_t e = 0; e < op->E; e++)
+        if (place_of(values, e, e / size * size, (e / size + 1) * size, NULL) < op->group_top_k)
+            totals[e / size] += values[e];
+    for (int64_t e = 0; e < op->E; e++)
+        allowed[e] = place_of(totals, e / size, 0, op->num_groups, NULL) < op->top_groups;
+}
+
+opw_status ow_moe_gate_reference(const ow_call *call) {
+    const ow_moe_gate op = ow_moe_gate_operands(call);
+    double *s = ow_dense_zeros(4, op.E);
+    if (!s)
+        return no_memory(call);
+    double *values = s + op.E, *allowed = values + op.E;
+    for (int64_t t = 0; t < op.T; t++) {
+        score(s, op.logits, t, op.scoring);
+        for (int64_t e = 0; e < op.E; e++)
+            values[e] = s[e] + (op.bias ? ow_get(op.bias, e) : 0);
+        allow_best_groups(allowed, &op, values, allowed + op.E);
+        double sum = 0;
+        for (int64_t e = 0; e < op.E; e++) {
+            const int64_t j = place_of(values, e, 0, op.E, allowed);
+            if (allowed[e] != 0 && j < op.top_k) {
+                ow_set(op.top_k_index, t * op.top_k + j, (double)e);
+                sum += s[e];
+            }
+        }
+        for (int64_t i = t * op.top_k; i < (t + 1) * op.top_k; i++)
+            ow_set(op.top_k_weights, i,
+                   op.scale * s[ow_view_index(op.top_k_index, i)] /
+                       (op.normalize ? sum + 1e-20 : 1));
+    }
+    free(s);
+    return OPW_OK;
+}
+
+opw_status ow_moe_gate_grad_reference(const ow_call *call) {
+    const ow_moe_gate_grad op = ow_moe_gate_grad_operands(call);
+    const bool is_softmax = strcmp(op.scoring, "softmax") == 0;
+    double *s = ow_dense_zeros(2, op.E);
+    if (!s)
+        return no_memory(call);
+    for (int64_t t = 0; op.logits_grad && t < op.T; t++) {
+        double *ds = memset(s + op.E, 0, (size_t)op.E * sizeof *s), sum = 1e-20, mean = 0, all = 0;
+        const int64_t first = t * op.top_k, end = first + op.top_k;
+        score(s, op.logits, t, op.scoring);
+        for (int64_t i = first; i < end; i++)
+            sum += s[ow_view_index(op.top_k_index, i)];
+        for (int64_t i = first; i < end; i++)
+            mean += ow_get(op.top_k_weights_grad, i) * (s[ow_view_index(op.top_k_index, i)] / sum);
+        for (int64_t i = first; i < end; i++) {
+            const double dw = ow_get(op.top_k_weights_grad, i);
+            ds[ow_view_index(op.top_k_index, i)] +=
+                op.scale * (op.normalize ? (dw - mean) / sum : dw);
+        }
+        /* With `normalize` this sum is 0. */
+        for (int64_t e = 0; !op.normalize && e < op.E; e++)
+            all += ds[e] != 0 ? s[e] * ds[e] : 0;
+        for (int64_t e = 0; e < op.E; e++) {
+            const double dz = is_softmax ? s[e] * (ds[e] - all) : s[e] * (1 - s[e]) * ds[e];
+            ow_set(op.logits_grad, t * op.E + e,
+                   ds[e] == 0 && (op.normalize || !is_softmax) ? 0 : dz);
+        }
+    }
+    free(s);
+    return OPW_OK;
+}
+
+/* ---- The losses ---- */
+
+/* Leaves the softmax in p and E * f after it. Returns E * sum(f * p). */
+static double balance_of(double *p, double *log_sum, const ow_view *logits, const ow_view *counts,
+                         int64_t t) {
+    const int64_t E = counts->numel;
+    double total = 0, balance = 0;
+    *log_sum = score(p, logits, t, "softmax");
+    for (int64_t e = 0; e < E; e++)
+        total += ow_get(counts, e);
+    for (int64_t e = 0; e < E; e++) {
+        p[E + e] = total != 0 ? (double)E * ow_get(counts, e) / total : 0;
+        balance += p[E + e] * p[e];
+    }
+    return balance;
+}
+
+opw_status ow_moe_router_loss_reference(const ow_call *call) {
+    const ow_moe_router_loss op = ow_moe_router_loss_operands(call);
+    double *p = ow_dense_zeros(2, op.E), balance = 0, z = 0, log_sum;
+    if (!p)
+        return no_memory(call);
+    for (int64_t t = 0; op.E && t < op.T; t++) {
+        balance += balance_of(p, &log_sum, op.logits, op.expert_count, t) / (double)op.T;
+        z += log_sum * log_sum / (double)op.T;
+    }
+    ow_set(op.balance_loss, 0, balance);
+    ow_set(op.z_loss, 0, z);
+    free(p);
+    return OPW_OK;
+}
+
+opw_status ow_moe_router_loss_grad_reference(const ow_call *call) {
+    const ow_moe_router_loss_grad op = ow_moe_router_loss_grad_operands(call);
+    double *p = ow_dense_zeros(2, op.E), log_sum;
+    if (!p)
+        return no_memory(call);
+    for (int64_t t = 0; op.logits_grad && op.E && t < op.T; t++) {
+        const double balance = balance_of(p, &log_sum, op.logits, op.expert_count, t);
+        for (int64_t e = 0; e < op.E; e++)
+            ow_set(op.logits_grad, t * op.E + e,
+                   p[e] / (double)op.T *
+                       (ow_get(op.balance_loss_grad, 0) * (p[op.E + e] - balance) +
+                        ow_get(op.z_loss_grad, 0) * 2 * log_sum));
+    }
+    free(p);
+    return OPW_OK;
+}
+
+/* ---- Dropping ---- */
+
+typedef struct contender {
+    int64_t expert, route;
+    double priority;
+} contender;
+
+static int by_expert_and_rank(const void *left, const void *right) {
+    const contender *a = left, *b = right;
+    if (a->expert != b->expert)
+        return a->expert < b->expert ? -1 : 1;
+    return is_before(b->priority, b->route, a->priority, a->route) -
+           is_before(a->priority, a->route, b->priority, b->route);
+}
+
+static double kept_sum(const ow_view *kept_index, const ow_view *weights, int64_t t) {
+    double sum = 0;
+    for (int64_t i = t * weights->shape[1]; i < (t + 1) * weights->shape[1]; i++)
+        sum += ow_get(kept_index, i) >= 0 ? ow_get(weights, i) : 0;
+    return sum;
+}
+
+opw_status ow_moe_drop_routes_reference(const ow_call *call) {
+    const ow_moe_drop_routes op = ow_moe_drop_routes_operands(call);
+    const int64_t routes = op.top_k_index->numel;
+    contender *queue = calloc((size_t)routes + 1, sizeof *queue);
+    if (!queue)
+        return no_memory(call);
+    for (int64_t i = 0; i < routes; i++)
+        queue[i] = (contender){ow_view_index(op.top_k_index, i), i,
+                               strcmp(op.drop_policy, "weight") == 0   ? ow_get(op.top_k_weights, i)
+                               : strcmp(op.drop_policy, "choice") == 0 ? (double)-(i % op.k)
+                                                                       : 0};
+    qsort(queue, (size_t)routes, sizeof *queue, by_expert_and_rank);
+    for (int64_t i = 0; i < routes; i++) {
+        const int64_t e = queue[i].expert;
+        const bool is_full = i >= op.capacity && queue[i - op.capacity].expert == e;
+        ow_set(op.kept_index, queue[i].route, is_full || e == op.num_experts ? -1 : (double)e);
+    }
+    for (int64_t i = 0; i < routes; i++) {
+        const double sum = op.renormalize ? kept_sum(op.kept_index, op.top_k_weights, i / op.k) : 1;
+        const double weight = ow_get(op.top_k_weights, i) / (sum < 0x1p-23 ? 0x1p-23 : sum);
+        ow_set(op.kept_weights, i, ow_get(op.kept_index, i) >= 0 ? weight : 0);
+    }
+    free(queue);
+    return OPW_OK;
+}
+
+opw_status ow_moe_drop_routes_grad_reference(const ow_call *call) {
+    const ow_moe_drop_routes_grad op = ow_moe_drop_routes_grad_operands(call);
+    for (int64_t i = 0; op.top_k_weights_grad && i < op.T * op.k; i++) {
+        const int64_t t = i / op.k;
+        const double sum = kept_sum(op.kept_index, op.top_k_weights, t);
+        double grad = ow_get(op.kept_weights_grad, i), mean = 0;
+        for (int64_t j = t * op.k; j < (t + 1) * op.k; j++)
+            if (ow_get(op.kept_index, j) >= 0)
+                mean += ow_get(op.kept_weights_grad, j) * (ow_get(op.top_k_weights, j) / sum);
+        if (op.renormalize)
+            grad = sum < 0x1p-23 ? grad / 0x1p-23 : (grad - mean) / sum;
+        ow_set(op.top_k_weights_grad, i, ow_get(op.kept_index, i) >= 0 ? grad : 0);
+    }
+    return OPW_OK;
+}
+
+/* ---- Permuting ---- */
+
+opw_status ow_moe_permute_reference(const ow_call *call) {
+    const ow_moe_permute op = ow_moe_permute_operands(call);
+    int64_t row = 0;
+    for (int64_t i = 0; i < op.routes; i++) {
+        ow_set(op.route_of_row, i, -1);
+        ow_set(op.row_of_route, i, -1);
+    }
+    for (int64_t e = 0; e <= op.num_experts; e++) {
+        ow_set(op.offsets, e, (double)row);
+        for (int64_t i = 0; e < op.num_experts && i < op.routes; i++)
+            if (ow_view_index(op.top_k_index, i) == e) {
+                ow_set(op.route_of_row, row, (double)i);
+                ow_set(op.row_of_route, i, (double)row++);
+            }
+    }
+    for (int64_t i = 0; i < op.rows->numel; i++) {
+        const int64_t route = ow_view_index(op.route_of_row, i / op.H);
+        ow_set(op.rows, i, route < 0 ? 0 : ow_get(op.x, route / op.k * op.H + i % op.H));
+    }
+    return OPW_OK;
+}
+
+static void unpermute(const ow_view *out, const ow_view *rows, const ow_view *row_of_route,
+                      const ow_view *weights) {
+    const int64_t H = rows->shape[1], k = row_of_route->shape[1];
+    for (int64_t i = 0; out && i < out->numel; i++) {
+        double sum = 0;
+        for (int64_t route = i / H * k; route < (i / H + 1) * k; route++) {
+            const int64_t row = ow_view_index(row_of_route, route);
+            if (row >= 0)
+                sum += (weights ? ow_get(weights, route) : 1) * ow_get(rows, row * H + i % H);
+        }
+        ow_set(out, i, sum);
+    }
+}
+
+opw_status ow_moe_permute_grad_reference(const ow_call *call) {
+    const ow_moe_permute_grad op = ow_moe_permute_grad_operands(call);
+    unpermute(op.x_grad, op.rows_grad, op.row_of_route, NULL);
+    return OPW_OK;
+}
+
+opw_status ow_moe_unpermute_reference(const ow_call *call) {
+    const ow_moe_unpermute op = ow_moe_unpermute_operands(call);
+    unpermute(op.out, op.rows, op.row_of_route, op.top_k_weights);
+    return OPW_OK;
+}
+
+opw_status ow_moe_unpermute_grad_reference(const ow_call *call) {
+    const ow_moe_unpermute_grad op = ow_moe_unpermute_grad_operands(call);
+    double *rows_grad = ow_dense_zeros(op.M, op.H);
+    if (!rows_grad)
+        return no_memory(call);
+    for (int64_t route = 0; route < op.row_of_route->numel; route++) {
+        const int64_t row = ow_view_index(op.row_of_route, route);
+        const double weight = op.top_k_weights ? ow_get(op.top_k_weights, route) : 1;
+        double dot = 0;
+        for (int64_t h = 0; row >= 0 && h < op.H; h++) {
+            const double grad = ow_get(op.out_grad, route / op.k * op.H + h);
+            rows_grad[row * op.H + h] += weight * grad;
+            dot += grad * ow_get(op.rows, row * op.H + h);
+        }
+        if (op.top_k_weights_grad)
+            ow_set(op.top_k_weights_grad, route, dot);
+    }
+    for (int64_t i = 0; op.rows_grad && i < op.rows->numel; i++)
+        ow_set(op.rows_grad, i, rows_grad[i]);
+    free(rows_grad);
+    return OPW_OK;
+}

@@ -1,0 +1,87 @@
+/* Rows of floats as the family moves them about, and the vector kernels on them. */
+#ifndef OW_OPS_MOE_ROWS_H
+#define OW_OPS_MOE_ROWS_H
+
+#include "core/half.h"
+#include "core/view.h"
+#include "simd/dispatch.h"
+
+/* Elements of f32, bf16 or f16. Strides are in bytes. */
+typedef struct ow_run {
+    char *data;
+    opw_dtype dtype;
+    int64_t stride;
+} ow_run;
+
+static inline ow_run ow_f32_run(float *data) {
+    return (ow_run){(char *)data, OPW_FLOAT32, sizeof(float)};
+}
+
+static inline ow_run ow_run_from(ow_run run, int64_t first) {
+    run.data += first * run.stride;
+    return run;
+}
+
+/* Row `index` of a tensor [..., columns]. */
+static inline ow_run ow_run_of(const ow_view *view, int64_t index) {
+    return (ow_run){ow_view_row(view, index), view->dtype, ow_view_column_stride(view)};
+}
+
+/* Element `index` in row-major order. */
+static inline float ow_element_f32(const ow_view *view, int64_t index) {
+    return ow_load_f32(ow_view_element(view, index), view->dtype);
+}
+
+/* A matrix under the row numbers of a sort by expert. */
+typedef struct ow_rows {
+    ow_run top;
+    int64_t stride;
+    int64_t first; /* the number of the top row, if the matrix holds only some */
+    int64_t k;     /* unless 0, row r is that of the token route[r] / k */
+    const int64_t *route;
+} ow_rows;
+
+static inline ow_rows ow_rows_of(const ow_view *matrix) {
+    return (ow_rows){.top = ow_run_of(matrix, 0), .stride = matrix->stride[0]};
+}
+
+static inline ow_rows ow_rows_of_tokens(const ow_view *tokens, const int64_t *route, int64_t k) {
+    return (ow_rows){ow_run_of(tokens, 0), tokens->stride[0], 0, k, route};
+}
+
+/* Dense rows in a workspace. */
+static inline ow_rows ow_rows_in(char *memory, opw_dtype dtype, int64_t columns) {
+    const int64_t size = ow_dtype_size(dtype);
+    return (ow_rows){.top = {memory, dtype, size}, .stride = ow_skewed_stride(columns * size)};
+}
+
+static inline int64_t ow_rows_bytes(int64_t rows, opw_dtype dtype, int64_t columns) {
+    return rows * ow_skewed_stride(columns * ow_dtype_size(dtype));
+}
+
+static inline ow_run ow_row(const ow_rows *rows, int64_t r) {
+    ow_run row = rows->top;
+    row.data += (rows->k ? rows->route[r] / rows->k : r - rows->first) * rows->stride;
+    return row;
+}
+
+static inline void ow_run_zero(ow_run run, int64_t count) {
+    const int64_t size = ow_dtype_size(run.dtype), zero = 0;
+    if (count && run.stride == size)
+        memset(run.data, 0, (size_t)(count * size));
+    else
+        ow_copy_strided(run.data, run.stride, (const char *)&zero, 0, count, size);
+}
+
+/* Their arithmetic is in f32. */
+typedef struct ow_row_kernels {
+    /* to = factor * from, rounded to its dtype; they may be the same run */
+    void (*scale)(ow_run to, float factor, ow_run from, int64_t count);
+    /* sums += factor * from */
+    void (*add)(float *sums, float factor, ow_run from, int64_t count);
+    float (*dot)(ow_run a, ow_run b, int64_t count);
+} ow_row_kernels;
+
+OW_SIMD_DECLARE(ow_row_kernels, ow_moe_rows);
+
+#endif

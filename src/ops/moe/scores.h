@@ -1,0 +1,17 @@
+/* A router's logits as scores, in place. The floats have room for a whole vector past the last. */
+#ifndef OW_OPS_MOE_SCORES_H
+#define OW_OPS_MOE_SCORES_H
+
+#include "simd/dispatch.h"
+
+enum { OW_SCORES_PADDING = 16 };
+
+typedef struct ow_scorer {
+    /* Returns logsumexp. */
+    float (*softmax)(float *logits, int64_t count);
+    void (*sigmoid)(float *logits, int64_t count);
+} ow_scorer;
+
+OW_SIMD_DECLARE(ow_scorer, ow_moe_scores);
+
+#endif
