@@ -25,7 +25,7 @@ RESERVED_OPS = {
     *("arg", "call", "device", "dtype", "exec", "hf", "isa", "kind", "nn", "op", "plan"),
     *("abs", "args", "cpu", "dim", "get", "max", "min", "param", "read", "set", "text", "write"),
     *("batch", "cache", "fail", "matrix", "now", "parallel", "team", "tier", "tokens", "work"),
-    *("get_num_threads", "last_error", "packed_size", "set_num_threads"),
+    *("distributed", "get_num_threads", "last_error", "packed_size", "set_num_threads"),
     *("reference", "shape", "status", "tensor", "testing", "value", "version", "view"),
 }
 

@@ -17,12 +17,13 @@ from opwright._api import call, get_num_threads, isa, packed_size, set_num_threa
 from opwright._ops import *  # noqa: F403
 
 if TYPE_CHECKING:
+    from opwright import distributed as distributed
     from opwright import nn as nn
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        if name == "nn":  # it imports torch
-            return importlib.import_module("opwright.nn")
+        if name in ("distributed", "nn"):  # they import torch
+            return importlib.import_module(f"opwright.{name}")
         raise AttributeError(f"module 'opwright' has no attribute {name!r}")
 
 

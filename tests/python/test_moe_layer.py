@@ -1,0 +1,123 @@
+"""opwright.nn.MoE in one process and over several."""
+
+import copy
+import pickle
+import re
+import socket
+import sys
+
+import pytest
+import torch
+
+import opwright as opw
+from support import ROOT, assert_identical, run
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def assert_stands_for(block, layer):
+    for parameter in block.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    state = {key: value for key, value in block.state_dict().items() if "shared" not in key}
+    layer.load_state_dict(state)
+    x = torch.randn(2, 9, 32, requires_grad=True)
+    want = block(x) - (block.shared_experts(x) if hasattr(block, "shared_experts") else 0)
+    got, names = layer(x), [name for name, _ in layer.named_parameters()]
+    gradients = (
+        torch.autograd.grad(out.square().sum(), [x, *map(module.get_parameter, names)])
+        for out, module in ((got, layer), (want, block))
+    )
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+def test_it_stands_for_mixtrals_block():
+    from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralSparseMoeBlock
+
+    config = MixtralConfig(hidden_size=32, intermediate_size=24, experts_implementation="eager")
+    assert_stands_for(MixtralSparseMoeBlock(config), opw.nn.MoE(32, 24, 8))
+
+
+def test_it_stands_for_deepseeks_block():
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Config, DeepseekV3MoE
+
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 24, "n_routed_experts": 16}
+    routing = {"n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+    block = DeepseekV3MoE(DeepseekV3Config(**sizes, **routing, experts_implementation="eager"))
+    block.gate.e_score_correction_bias.uniform_(0, 0.2)
+    groups = {"num_groups": 4, "top_groups": 2, "group_top_k": 2}
+    layer = opw.nn.MoE(32, 24, 16, 3, scoring="sigmoid", scale=2.5, selection_bias=True, **groups)
+    assert_stands_for(block, layer)
+
+
+def test_capacity_drops_and_losses():
+    layer = opw.nn.MoE(8, 4, 2, 1, capacity_factor=1.1, normalize=False)
+    assert layer.capacity(100) == 55
+    assert opw.nn.MoE(8, 4, 2, capacity_factor=0.5, min_capacity=8).capacity(3) == 8
+    x = torch.rand(100, 8)
+    layer.gate.weight.data = torch.tensor([[1.0], [-1]]).repeat(1, 8)
+    out = layer(x)
+    assert (layer.dropped_routes, layer.expert_count.tolist()) == (45, [100, 0])
+    assert out.any(1).tolist() == [True] * 55 + [False] * 45
+    logits = layer.gate(x)
+    torch.testing.assert_close(layer.balance_loss, 2 * logits.softmax(1)[:, 0].mean())
+    torch.testing.assert_close(layer.z_loss, logits.logsumexp(1).square().mean())
+    (layer.balance_loss + layer.z_loss).backward()
+    assert layer.gate.weight.grad.all()
+
+
+def test_renormalized_weights_sum_to_the_scale():
+    layer = opw.nn.MoE(
+        8, 4, 4, capacity_factor=0.7, drop_policy="choice", renormalize=True, scale=3
+    )
+    seen = []
+    layer.experts.register_forward_pre_hook(lambda _, arguments: seen.extend(arguments[1:]))
+    layer(torch.randn(50, 8))
+    index, weights = seen
+    assert (index < 0).any()
+    torch.testing.assert_close(weights.sum(1), 3.0 * (index >= 0).any(1))
+
+
+def test_it_behaves_as_a_module():
+    layer, x = opw.nn.MoE(16, 8, 4, capacity_factor=1.0), torch.randn(2, 5, 16)
+    out = layer(x)
+    for twin in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+        assert_identical(twin(x), out)
+    empty = opw.nn.MoE(16, 8, 4, capacity_factor=1.0, device="meta").to_empty(device="cpu")
+    empty.load_state_dict(layer.state_dict())
+    assert_identical(torch.compile(empty, fullgraph=True, backend="aot_eager")(x), out)
+    assert_identical(empty.z_loss, layer.z_loss)
+    assert layer(x[:0]).shape == (0, 5, 16)
+    with torch.autocast("cpu"):
+        assert layer(x).dtype == torch.bfloat16
+    assert layer.half()(x.half()).dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"drop_policy": "probs"}, "position, choice or weight"),
+        ({"top_k": 5}, "at most the 4 experts"),
+        ({"activation": "swish"}, "silu, gelu"),
+        ({"capacity_factor": 0}, "positive or None"),
+        ({"min_capacity": -1}, "at least 0"),
+    ],
+)
+def test_mistakes_are_named_at_once(options, message):
+    with pytest.raises(ValueError, match=message):
+        opw.nn.MoE(8, 4, 4, **options)
+
+
+def test_several_ranks(tmp_path):
+    done = run(sys.executable, ROOT / "tests/python/moe_ranks.py", tmp_path, env=LOOPBACK)
+    assert done.stdout.count("passed") == 5
+
+
+def test_the_example_learns():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2
+    address = "--master-addr", "127.0.0.1", "--master-port", port
+    done = run(*torchrun, *address, ROOT / "examples/moe_expert_parallel.py", env=LOOPBACK)
+    errors = [float(error) for error in re.findall(r"error ([\d.]+)", done.stdout)]
+    assert errors[-1] < 0.7 * errors[0]
