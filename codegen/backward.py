@@ -156,6 +156,7 @@ def _derive(
         packed_by=origin.packed_by,
         packed_only=origin.packed_only,
         sample=(0, 0) if is_gradient else origin.sample,
+        counts_up=origin.counts_up and not is_gradient,
         sample_below=None if is_gradient else origin.sample_below,
     )
     # A gradient follows its own input if that is given, else any input that is tied to it.

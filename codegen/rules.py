@@ -11,7 +11,7 @@ from codegen.schema import BATCH, Attr, Bench, Op, Tensor
 from codegen.source import Value, one_of
 
 REQUIRED = ("doc", "data_type", "bench")
-OPTIONAL = ("limits", "infer", "check", "cost", "signature")
+OPTIONAL = ("limits", "shares", "infer", "check", "cost", "signature")
 
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 
@@ -22,6 +22,7 @@ def read_shared_fields(op: Op, fields: dict[str, Value]) -> None:
         *(attr for attr in op.attrs if attr.type == "dtype"),
     ]
     op.data_type = find(fields["data_type"], selectors, "a required input or a dtype attribute")
+    op.stem = names.identifier(fields["shares"]) if "shares" in fields else op.name
     for hook in ("infer", "check"):
         if hook in fields:
             setattr(op, hook, names.identifier(fields[hook]))

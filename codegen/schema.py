@@ -112,6 +112,7 @@ class Op:
     keyword_only: list[Argument] = field(default_factory=list)
     data_type: Tensor | Attr | None = None
     limits: dict[str, int] = field(default_factory=dict)
+    stem: str = ""  # of its C functions: ow_<stem>_plan, _run and _reference
     infer: str | None = None
     check: str | None = None
     unit: str = "none"

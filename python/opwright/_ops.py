@@ -10,6 +10,24 @@ __all__ = [
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "mamba_chunk_scan_combined",
+    "mamba_chunk_scan_combined_grad",
+    "mamba3_siso_combined",
+    "mamba3_siso_combined_grad",
+    "mamba3_mimo",
+    "mamba3_mimo_grad",
+    "selective_state_update",
+    "mamba3_step",
+    "causal_conv1d_fn",
+    "causal_conv1d_fn_grad",
+    "causal_conv1d_update",
+    "rmsnorm_gated",
+    "rmsnorm_gated_grad",
+    "bwd_dadt_cumsum_fused",
+    "dacs_segsum",
+    "bwd_segsum_dadt",
+    "bwd_dadt_fused",
+    "bwd_dtrap_ddt",
     "moe_gate",
     "moe_gate_grad",
     "moe_router_loss",
@@ -307,6 +325,998 @@ def rmsnorm_rope_grad(
     )
 
 
+def mamba_chunk_scan_combined(
+    x,
+    dt,
+    A,
+    B,
+    C,
+    chunk_size=64,
+    D=None,
+    z=None,
+    dt_bias=None,
+    initial_states=None,
+    seq_idx=None,
+    cu_seqlens=None,
+    dt_softplus=False,
+    dt_limit=(0.0, float("inf")),
+    return_final_states=False,
+    return_varlen_states=False,
+    state_dtype=None,
+):
+    """The Mamba-2 scan.
+
+    Each head keeps a state h of [P, N], and reads the B and C of group head // (H / G):
+
+        Delta[t] = clamp(softplus(dt[t] + dt_bias), dt_limit)     softplus only with dt_softplus
+        h[t] = exp(Delta[t] * A) * h[t-1] + Delta[t] * outer(x[t], B[t])
+        out[t] = (h[t] . C[t] + D * x[t]) * silu(z[t])
+
+    The default limits turn a negative Delta into 0. The arithmetic is float32, with subnormals
+    taken as zero. Tokens go in chunks whose size the library chooses, so a NaN or an infinity
+    may also spoil up to 63 earlier tokens of its own sequence.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [b, S, H, P]. The values.
+        dt: float32, bfloat16 or float16, shape [b, S, H]. The step sizes.
+        A: float32, bfloat16 or float16, shape [H]. The decay rates, at most 0.
+        B: float32, bfloat16 or float16, shape [b, S, G, N]. The keys. G divides H.
+        C: float32, bfloat16 or float16, shape like B. The queries.
+        chunk_size: int >= 1. Has no effect; the library chooses its own.
+        D: float32, bfloat16 or float16, shape as described. [H] or [H, P]: the skip connection.
+            Optional.
+        z: float32, bfloat16 or float16, shape like x. The gate. Optional.
+        dt_bias: float32, bfloat16 or float16, shape [H]. Added to `dt`. Optional.
+        initial_states: float32, bfloat16 or float16, shape [b, H, P, N]. h[-1]; by default zero.
+            Optional.
+        seq_idx: int32 or int64, shape [b, S]. Each token's sequence: not negative, and not
+            decreasing along a row. The state is zero where it changes. `initial_states` belongs
+            to a leading sequence numbered 0. Optional.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then S, for b = 1.
+            It only selects `varlen_states`. Optional.
+        dt_softplus: bool. Whether the step sizes go through softplus.
+        dt_limit: (dt_min, dt_max). The smallest Delta. The largest Delta.
+        return_final_states: Return `final_states` too.
+        return_varlen_states: Return `varlen_states` too.
+        state_dtype: float32, bfloat16 or float16. Has no effect; states are float32. Python's
+            None is "float32".
+
+    Returns:
+        out: like x. The result.
+        final_states: float32, shape [b, H, P, N]. h[S-1]. Optional. Python returns it with
+            `return_final_states`.
+        varlen_states: float32, shape [n, H, P, N]. The last state of each sequence of
+            `cu_seqlens`, or else of each row; zero for an empty one. It has no gradient.
+            Optional. Python returns it with `return_varlen_states`.
+    """
+    dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        6, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+    )
+    return _host.asked_for(results, True, return_final_states, return_varlen_states)
+
+
+def mamba_chunk_scan_combined_grad(
+    x,
+    dt,
+    A,
+    B,
+    C,
+    out_grad,
+    *,
+    D=None,
+    z=None,
+    dt_bias=None,
+    initial_states=None,
+    seq_idx=None,
+    final_states_grad=None,
+    dt_softplus=False,
+    dt_limit=(0.0, float("inf")),
+    output_mask=None,
+):
+    """The gradients of `mamba_chunk_scan_combined`.
+
+    It recomputes the states, and keeps one for each chunk of the heads that a thread works on.
+    The clamp passes no gradient strictly outside its limits.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [b, S, H, P]. The values.
+        dt: float32, bfloat16 or float16, shape [b, S, H]. The step sizes.
+        A: float32, bfloat16 or float16, shape [H]. The decay rates, at most 0.
+        B: float32, bfloat16 or float16, shape [b, S, G, N]. The keys. G divides H.
+        C: float32, bfloat16 or float16, shape like B. The queries.
+        out_grad: like x. The gradient of `out`.
+        D: float32, bfloat16 or float16, shape as described. [H] or [H, P]: the skip connection.
+            Optional.
+        z: float32, bfloat16 or float16, shape like x. The gate. Optional.
+        dt_bias: float32, bfloat16 or float16, shape [H]. Added to `dt`. Optional.
+        initial_states: float32, bfloat16 or float16, shape [b, H, P, N]. h[-1]; by default zero.
+            Optional.
+        seq_idx: int32 or int64, shape [b, S]. Each token's sequence: not negative, and not
+            decreasing along a row. The state is zero where it changes. `initial_states` belongs
+            to a leading sequence numbered 0. Optional.
+        final_states_grad: float32, shape [b, H, P, N]. The gradient of `final_states`. Optional.
+        dt_softplus: bool. Whether the step sizes go through softplus.
+        dt_limit: (dt_min, dt_max). The smallest Delta. The largest Delta.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+        dt_grad: like dt. The gradient of `dt`. Optional.
+        A_grad: like A. The gradient of `A`. Optional.
+        B_grad: like B. The gradient of `B`. Optional.
+        C_grad: like C. The gradient of `C`. Optional.
+        D_grad: like D. The gradient of `D`. Optional.
+        z_grad: like z. The gradient of `z`. Optional.
+        dt_bias_grad: like dt_bias. The gradient of `dt_bias`. Optional.
+        initial_states_grad: like initial_states. The gradient of `initial_states`. Optional.
+    """
+    dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        7, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+    )
+
+
+def mamba3_siso_combined(
+    Q,
+    K,
+    V,
+    ADT,
+    DT,
+    Trap,
+    Q_bias,
+    K_bias,
+    Angles,
+    D=None,
+    Z=None,
+    *,
+    chunk_size=64,
+    cu_seqlens=None,
+    angle_state=None,
+    ssm_state=None,
+    k_state=None,
+    v_state=None,
+    return_final_states=False,
+    fuse_pregate_headwise_rms_norm=False,
+    outproj_norm_weight=None,
+    outproj_norm_eps=1e-05,
+):
+    """The Mamba-3 scan with one input and one output for each token.
+
+    Each head keeps angles theta and a state h of [P, N], and reads the Q and K of group
+    head // (H / G). rot turns components (2n, 2n+1) by theta[n]; lambda = sigmoid(Trap).
+
+        theta[t] = (theta[t-1] + pi * tanh(Angles[t]) * DT[t]) mod 2 pi
+        q[t] = rot(Q[t] + Q_bias)    k[t] = rot(K[t] + K_bias)    X[t] = outer(V[t], k[t])
+        h[t] = exp(ADT[t]) * (h[t-1] + (1 - lambda[t]) * DT[t] * X[t-1]) + lambda[t] * DT[t] * X[t]
+        u[t] = h[t] . q[t] + D * V[t]
+        out[t] = u[t] * silu(Z[t])
+
+    The fused norm turns u into u / sqrt(mean(u^2) + eps) * outproj_norm_weight before the gate.
+    The state after token t is (theta[t], h[t], k[t], V[t]), and starts as zero. There are n = b
+    sequences, or those of `cu_seqlens`. The arithmetic is that of `mamba_chunk_scan_combined`.
+
+    Args:
+        Q: float32, bfloat16 or float16, shape [b, S, G, N]. The queries. G divides H.
+        K: float32, bfloat16 or float16, shape like Q. The keys.
+        V: float32, bfloat16 or float16, shape [b, S, H, P]. The values.
+        ADT: float32, bfloat16 or float16, shape [b, H, S]. The logarithms of the decays, at most
+            0.
+        DT: float32, bfloat16 or float16, shape like ADT. The step sizes.
+        Trap: float32, bfloat16 or float16, shape like ADT. The trapezoid's weights, before the
+            sigmoid.
+        Q_bias: float32, bfloat16 or float16, shape [H, N]. Added to the queries.
+        K_bias: float32, bfloat16 or float16, shape like Q_bias. Added to the keys.
+        Angles: float32, bfloat16 or float16, shape [b, S, H, Na]. The turning rates, before tanh.
+            Na is at most N / 2.
+        D: float32, bfloat16 or float16, shape [H]. The skip connection. Optional.
+        Z: float32, bfloat16 or float16, shape like V. The gate. Optional.
+        chunk_size: int >= 1. Has no effect; the library chooses its own.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then S, for b = 1.
+            Each has its own state. Optional.
+        angle_state: float32, bfloat16 or float16, shape [n, H, Na]. theta[-1]. Optional.
+        ssm_state: float32, bfloat16 or float16, shape [n, H, P, N]. h[-1]. Optional.
+        k_state: float32, bfloat16 or float16, shape [n, H, N]. k[-1]. Optional.
+        v_state: float32, bfloat16 or float16, shape [n, H, P]. V[-1]. Optional.
+        return_final_states: Return `final_angle_state`, `final_ssm_state`, `final_k_state`,
+            `final_v_state` too.
+        fuse_pregate_headwise_rms_norm: bool. Whether each head is normalised before the gate.
+        outproj_norm_weight: float32, bfloat16 or float16, shape [H, P]. The gain of the fused
+            norm; by default ones. Optional.
+        outproj_norm_eps: float >= 0. Added to the mean square.
+
+    Returns:
+        out: like V. The result.
+        final_angle_state: float32, shape [n, H, Na]. The last theta, in [0, 2 pi). Optional.
+            Python returns it with `return_final_states`.
+        final_ssm_state: float32, shape [n, H, P, N]. The last h. Optional. Python returns it with
+            `return_final_states`.
+        final_k_state: float32, shape [n, H, N]. The last k. Optional. Python returns it with
+            `return_final_states`.
+        final_v_state: float32, shape [n, H, P]. The last V. Optional. Python returns it with
+            `return_final_states`.
+    """
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        8, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+    )
+    return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
+
+
+def mamba3_siso_combined_grad(
+    Q,
+    K,
+    V,
+    ADT,
+    DT,
+    Trap,
+    Q_bias,
+    K_bias,
+    Angles,
+    out_grad,
+    *,
+    D=None,
+    Z=None,
+    cu_seqlens=None,
+    angle_state=None,
+    ssm_state=None,
+    k_state=None,
+    v_state=None,
+    outproj_norm_weight=None,
+    final_angle_state_grad=None,
+    final_ssm_state_grad=None,
+    final_k_state_grad=None,
+    final_v_state_grad=None,
+    fuse_pregate_headwise_rms_norm=False,
+    outproj_norm_eps=1e-05,
+    output_mask=None,
+):
+    """The gradients of `mamba3_siso_combined`. It recomputes the states, and keeps one for each chunk.
+
+    Args:
+        Q: float32, bfloat16 or float16, shape [b, S, G, N]. The queries. G divides H.
+        K: float32, bfloat16 or float16, shape like Q. The keys.
+        V: float32, bfloat16 or float16, shape [b, S, H, P]. The values.
+        ADT: float32, bfloat16 or float16, shape [b, H, S]. The logarithms of the decays, at most
+            0.
+        DT: float32, bfloat16 or float16, shape like ADT. The step sizes.
+        Trap: float32, bfloat16 or float16, shape like ADT. The trapezoid's weights, before the
+            sigmoid.
+        Q_bias: float32, bfloat16 or float16, shape [H, N]. Added to the queries.
+        K_bias: float32, bfloat16 or float16, shape like Q_bias. Added to the keys.
+        Angles: float32, bfloat16 or float16, shape [b, S, H, Na]. The turning rates, before tanh.
+            Na is at most N / 2.
+        out_grad: like V. The gradient of `out`.
+        D: float32, bfloat16 or float16, shape [H]. The skip connection. Optional.
+        Z: float32, bfloat16 or float16, shape like V. The gate. Optional.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then S, for b = 1.
+            Each has its own state. Optional.
+        angle_state: float32, bfloat16 or float16, shape [n, H, Na]. theta[-1]. Optional.
+        ssm_state: float32, bfloat16 or float16, shape [n, H, P, N]. h[-1]. Optional.
+        k_state: float32, bfloat16 or float16, shape [n, H, N]. k[-1]. Optional.
+        v_state: float32, bfloat16 or float16, shape [n, H, P]. V[-1]. Optional.
+        outproj_norm_weight: float32, bfloat16 or float16, shape [H, P]. The gain of the fused
+            norm; by default ones. Optional.
+        final_angle_state_grad: float32, shape [n, H, Na]. The gradient of `final_angle_state`.
+            Optional.
+        final_ssm_state_grad: float32, shape [n, H, P, N]. The gradient of `final_ssm_state`.
+            Optional.
+        final_k_state_grad: float32, shape [n, H, N]. The gradient of `final_k_state`. Optional.
+        final_v_state_grad: float32, shape [n, H, P]. The gradient of `final_v_state`. Optional.
+        fuse_pregate_headwise_rms_norm: bool. Whether each head is normalised before the gate.
+        outproj_norm_eps: float >= 0. Added to the mean square.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        Q_grad: like Q. The gradient of `Q`. Optional.
+        K_grad: like K. The gradient of `K`. Optional.
+        V_grad: like V. The gradient of `V`. Optional.
+        ADT_grad: like ADT. The gradient of `ADT`. Optional.
+        DT_grad: like DT. The gradient of `DT`. Optional.
+        Trap_grad: like Trap. The gradient of `Trap`. Optional.
+        Q_bias_grad: like Q_bias. The gradient of `Q_bias`. Optional.
+        K_bias_grad: like K_bias. The gradient of `K_bias`. Optional.
+        Angles_grad: like Angles. The gradient of `Angles`. Optional.
+        D_grad: like D. The gradient of `D`. Optional.
+        Z_grad: like Z. The gradient of `Z`. Optional.
+        angle_state_grad: like angle_state. The gradient of `angle_state`. Optional.
+        ssm_state_grad: like ssm_state. The gradient of `ssm_state`. Optional.
+        k_state_grad: like k_state. The gradient of `k_state`. Optional.
+        v_state_grad: like v_state. The gradient of `v_state`. Optional.
+        outproj_norm_weight_grad: like outproj_norm_weight. The gradient of `outproj_norm_weight`.
+            Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        9, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+    )
+
+
+def mamba3_mimo(
+    Q,
+    K,
+    V,
+    ADT,
+    DT,
+    Trap,
+    Q_bias,
+    K_bias,
+    Angles,
+    D=None,
+    Z=None,
+    *,
+    MIMO_V,
+    MIMO_Z=None,
+    MIMO_Out=None,
+    rotary_dim_divisor=4,
+    chunk_size=64,
+    cu_seqlens=None,
+    angle_state=None,
+    ssm_state=None,
+    k_state=None,
+    v_state=None,
+    return_final_states=False,
+    fuse_pregate_headwise_rms_norm=False,
+    outproj_norm_weight=None,
+    outproj_norm_eps=1e-05,
+):
+    """The Mamba-3 scan with R inputs and outputs for each token.
+
+    It is `mamba3_siso_combined` with a rank r on q, k, v and u, and with rot turning components
+    (n, n + N/2):
+
+        v[t,r] = V[t] * MIMO_V[r]             X[t] = sum over r of outer(v[t,r], k[t,r])
+        u[t,r] = h[t] . q[t,r] + D * v[t,r]   o[t,r] = u[t,r] * silu(Z[t] * MIMO_Z[r])
+        out[t] = sum over r of o[t,r] * MIMO_Out[r]
+
+    The state holds V itself, without MIMO_V.
+
+    Args:
+        Q: float32, bfloat16 or float16, shape [b, S, R, G, N]. The queries. G divides H.
+        K: float32, bfloat16 or float16, shape like Q. The keys.
+        V: float32, bfloat16 or float16, shape [b, S, H, P]. The values.
+        ADT: float32, bfloat16 or float16, shape [b, H, S]. The logarithms of the decays, at most
+            0.
+        DT: float32, bfloat16 or float16, shape like ADT. The step sizes.
+        Trap: float32, bfloat16 or float16, shape like ADT. The trapezoid's weights, before the
+            sigmoid.
+        Q_bias: float32, bfloat16 or float16, shape [H, R, N]. Added to the queries.
+        K_bias: float32, bfloat16 or float16, shape like Q_bias. Added to the keys.
+        Angles: float32, bfloat16 or float16, shape [b, S, H, Na]. The turning rates, before tanh.
+            Na is N / rotary_dim_divisor.
+        D: float32, bfloat16 or float16, shape [H]. The skip connection. Optional.
+        Z: float32, bfloat16 or float16, shape like V. The gate. Optional.
+        MIMO_V: float32, bfloat16 or float16, shape [H, R, P]. Spreads the values over the ranks.
+        MIMO_Z: float32, bfloat16 or float16, shape [H, R, P]. Spreads the gate; by default ones.
+            Optional.
+        MIMO_Out: float32, bfloat16 or float16, shape [H, R, P]. Sums the ranks. Without it, `out`
+            is o. Optional.
+        rotary_dim_divisor: int >= 2 and <= 4. N / Na: 2 or 4.
+        chunk_size: int >= 1. Has no effect; the library chooses its own.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then S, for b = 1.
+            Each has its own state. Optional.
+        angle_state: float32, bfloat16 or float16, shape [n, H, Na]. theta[-1]. Optional.
+        ssm_state: float32, bfloat16 or float16, shape [n, H, P, N]. h[-1]. Optional.
+        k_state: float32, bfloat16 or float16, shape [n, R, H, N]. k[-1]. Optional.
+        v_state: float32, bfloat16 or float16, shape [n, H, P]. V[-1]. Optional.
+        return_final_states: Return `final_angle_state`, `final_ssm_state`, `final_k_state`,
+            `final_v_state` too.
+        fuse_pregate_headwise_rms_norm: bool. Whether each head is normalised before the gate.
+        outproj_norm_weight: float32, bfloat16 or float16, shape [H, P]. The gain of the fused
+            norm; by default ones. Optional.
+        outproj_norm_eps: float >= 0. Added to the mean square.
+
+    Returns:
+        out: like V, shape as described. [b, S, H, P], or [b, S, R, H, P] without `MIMO_Out`.
+        final_angle_state: float32, shape [n, H, Na]. The last theta, in [0, 2 pi). Optional.
+            Python returns it with `return_final_states`.
+        final_ssm_state: float32, shape [n, H, P, N]. The last h. Optional. Python returns it with
+            `return_final_states`.
+        final_k_state: float32, shape [n, R, H, N]. The last k. Optional. Python returns it with
+            `return_final_states`.
+        final_v_state: float32, shape [n, H, P]. The last V. Optional. Python returns it with
+            `return_final_states`.
+    """
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        10, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+    )
+    return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
+
+
+def mamba3_mimo_grad(
+    Q,
+    K,
+    V,
+    ADT,
+    DT,
+    Trap,
+    Q_bias,
+    K_bias,
+    Angles,
+    out_grad,
+    *,
+    D=None,
+    Z=None,
+    MIMO_V,
+    MIMO_Z=None,
+    MIMO_Out=None,
+    cu_seqlens=None,
+    angle_state=None,
+    ssm_state=None,
+    k_state=None,
+    v_state=None,
+    outproj_norm_weight=None,
+    final_angle_state_grad=None,
+    final_ssm_state_grad=None,
+    final_k_state_grad=None,
+    final_v_state_grad=None,
+    rotary_dim_divisor=4,
+    fuse_pregate_headwise_rms_norm=False,
+    outproj_norm_eps=1e-05,
+    output_mask=None,
+):
+    """The gradients of `mamba3_mimo`. It recomputes the states, and keeps one for each chunk.
+
+    Args:
+        Q: float32, bfloat16 or float16, shape [b, S, R, G, N]. The queries. G divides H.
+        K: float32, bfloat16 or float16, shape like Q. The keys.
+        V: float32, bfloat16 or float16, shape [b, S, H, P]. The values.
+        ADT: float32, bfloat16 or float16, shape [b, H, S]. The logarithms of the decays, at most
+            0.
+        DT: float32, bfloat16 or float16, shape like ADT. The step sizes.
+        Trap: float32, bfloat16 or float16, shape like ADT. The trapezoid's weights, before the
+            sigmoid.
+        Q_bias: float32, bfloat16 or float16, shape [H, R, N]. Added to the queries.
+        K_bias: float32, bfloat16 or float16, shape like Q_bias. Added to the keys.
+        Angles: float32, bfloat16 or float16, shape [b, S, H, Na]. The turning rates, before tanh.
+            Na is N / rotary_dim_divisor.
+        out_grad: like V, shape as described. The gradient of `out`.
+        D: float32, bfloat16 or float16, shape [H]. The skip connection. Optional.
+        Z: float32, bfloat16 or float16, shape like V. The gate. Optional.
+        MIMO_V: float32, bfloat16 or float16, shape [H, R, P]. Spreads the values over the ranks.
+        MIMO_Z: float32, bfloat16 or float16, shape [H, R, P]. Spreads the gate; by default ones.
+            Optional.
+        MIMO_Out: float32, bfloat16 or float16, shape [H, R, P]. Sums the ranks. Without it, `out`
+            is o. Optional.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then S, for b = 1.
+            Each has its own state. Optional.
+        angle_state: float32, bfloat16 or float16, shape [n, H, Na]. theta[-1]. Optional.
+        ssm_state: float32, bfloat16 or float16, shape [n, H, P, N]. h[-1]. Optional.
+        k_state: float32, bfloat16 or float16, shape [n, R, H, N]. k[-1]. Optional.
+        v_state: float32, bfloat16 or float16, shape [n, H, P]. V[-1]. Optional.
+        outproj_norm_weight: float32, bfloat16 or float16, shape [H, P]. The gain of the fused
+            norm; by default ones. Optional.
+        final_angle_state_grad: float32, shape [n, H, Na]. The gradient of `final_angle_state`.
+            Optional.
+        final_ssm_state_grad: float32, shape [n, H, P, N]. The gradient of `final_ssm_state`.
+            Optional.
+        final_k_state_grad: float32, shape [n, R, H, N]. The gradient of `final_k_state`.
+            Optional.
+        final_v_state_grad: float32, shape [n, H, P]. The gradient of `final_v_state`. Optional.
+        rotary_dim_divisor: int >= 2 and <= 4. N / Na: 2 or 4.
+        fuse_pregate_headwise_rms_norm: bool. Whether each head is normalised before the gate.
+        outproj_norm_eps: float >= 0. Added to the mean square.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        Q_grad: like Q. The gradient of `Q`. Optional.
+        K_grad: like K. The gradient of `K`. Optional.
+        V_grad: like V. The gradient of `V`. Optional.
+        ADT_grad: like ADT. The gradient of `ADT`. Optional.
+        DT_grad: like DT. The gradient of `DT`. Optional.
+        Trap_grad: like Trap. The gradient of `Trap`. Optional.
+        Q_bias_grad: like Q_bias. The gradient of `Q_bias`. Optional.
+        K_bias_grad: like K_bias. The gradient of `K_bias`. Optional.
+        Angles_grad: like Angles. The gradient of `Angles`. Optional.
+        D_grad: like D. The gradient of `D`. Optional.
+        Z_grad: like Z. The gradient of `Z`. Optional.
+        MIMO_V_grad: like MIMO_V. The gradient of `MIMO_V`. Optional.
+        MIMO_Z_grad: like MIMO_Z. The gradient of `MIMO_Z`. Optional.
+        MIMO_Out_grad: like MIMO_Out. The gradient of `MIMO_Out`. Optional.
+        angle_state_grad: like angle_state. The gradient of `angle_state`. Optional.
+        ssm_state_grad: like ssm_state. The gradient of `ssm_state`. Optional.
+        k_state_grad: like k_state. The gradient of `k_state`. Optional.
+        v_state_grad: like v_state. The gradient of `v_state`. Optional.
+        outproj_norm_weight_grad: like outproj_norm_weight. The gradient of `outproj_norm_weight`.
+            Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        11, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+    )
+
+
+def selective_state_update(
+    state,
+    x,
+    dt,
+    A,
+    B,
+    C,
+    D=None,
+    z=None,
+    dt_bias=None,
+    dt_softplus=False,
+    state_batch_indices=None,
+    *,
+    out=None,
+):
+    """One token of the Mamba-2 or Mamba-1 scan, on a state that it updates in place.
+
+        Delta = softplus(dt + dt_bias)                    softplus only with dt_softplus
+        state[p,n] = exp(Delta[p] * A[p,n]) * state[p,n] + Delta[p] * x[p] * B[n]
+        out[p] = (state[p] . C + D[p] * x[p]) * silu(z[p])
+
+    There is no clamp. Mamba-1 leaves out the H and G axes. For Mamba-2, pass `A` as a view with
+    stride 0 along N, which saves N exponentials in each row. The arithmetic is float32, with
+    subnormals taken as zero.
+
+    Args:
+        state: float32, bfloat16 or float16, shape as described. [n, H, P, N], with n = b unless
+            there are indices. Updated in place.
+        x: float32, bfloat16 or float16, shape as described. [b, H, P].
+        dt: float32, bfloat16 or float16, shape like x. The step sizes.
+        A: float32, bfloat16 or float16, shape as described. [H, P, N].
+        B: float32, bfloat16 or float16, shape as described. [b, G, N]. G divides H.
+        C: float32, bfloat16 or float16, shape like B. The queries.
+        D: float32, bfloat16 or float16, shape as described. [H, P]. Optional.
+        z: float32, bfloat16 or float16, shape like x. The gate. Optional.
+        dt_bias: float32, bfloat16 or float16, shape as described. [H, P]. Optional.
+        dt_softplus: bool. Whether the step sizes go through softplus.
+        state_batch_indices: int32 or int64, shape [b]. Each token's row of the states, no row
+            twice. A negative one gives zero output and no update. Optional.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like x. The result.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        12, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+    )
+
+
+def mamba3_step(
+    Q,
+    K,
+    V,
+    ADT,
+    DT,
+    Trap,
+    Q_bias,
+    K_bias,
+    Angles,
+    angle_state,
+    ssm_state,
+    k_state,
+    v_state,
+    D=None,
+    Z=None,
+    *,
+    MIMO_V=None,
+    MIMO_Z=None,
+    MIMO_Out=None,
+    state_batch_indices=None,
+    fuse_pregate_headwise_rms_norm=False,
+    outproj_norm_weight=None,
+    outproj_norm_eps=1e-05,
+    out=None,
+):
+    """One token of `mamba3_siso_combined` or, with `MIMO_V`, of `mamba3_mimo`, on states that it
+    updates in place.
+
+    The arguments are those of the scan without the S axis. The four states have n = b rows,
+    unless there are indices.
+
+    Args:
+        Q: float32, bfloat16 or float16, shape as described. [b, G, N], or [b, R, G, N] with
+            `MIMO_V`.
+        K: float32, bfloat16 or float16, shape like Q. The keys.
+        V: float32, bfloat16 or float16, shape [b, H, P]. The values.
+        ADT: float32, bfloat16 or float16, shape [b, H]. The logarithms of the decays, at most 0.
+        DT: float32, bfloat16 or float16, shape like ADT. The step sizes.
+        Trap: float32, bfloat16 or float16, shape like ADT. The trapezoid's weights, before the
+            sigmoid.
+        Q_bias: float32, bfloat16 or float16, shape as described. [H, N], or [H, R, N] with
+            `MIMO_V`.
+        K_bias: float32, bfloat16 or float16, shape like Q_bias. Added to the keys.
+        Angles: float32, bfloat16 or float16, shape [b, H, Na]. The turning rates, before tanh. Na
+            is at most N / 2.
+        angle_state: float32, shape [n, H, Na]. theta. Updated in place.
+        ssm_state: float32, bfloat16 or float16, shape [n, H, P, N]. h. Updated in place.
+        k_state: float32, bfloat16 or float16, shape as described. [n, H, N], or [n, R, H, N] with
+            `MIMO_V`. Updated in place.
+        v_state: float32, bfloat16 or float16, shape [n, H, P]. The last V. Updated in place.
+        D: float32, bfloat16 or float16, shape [H]. The skip connection. Optional.
+        Z: float32, bfloat16 or float16, shape like V. The gate. Optional.
+        MIMO_V: float32, bfloat16 or float16, shape [H, R, P]. Spreads the values over the ranks.
+            Optional.
+        MIMO_Z: float32, bfloat16 or float16, shape [H, R, P]. Spreads the gate; by default ones.
+            Optional.
+        MIMO_Out: float32, bfloat16 or float16, shape [H, R, P]. Sums the ranks. Without it, `out`
+            is o. Optional.
+        state_batch_indices: int32 or int64, shape [b]. Each token's row of the states, no row
+            twice. A negative one gives zero output and no update. Optional.
+        fuse_pregate_headwise_rms_norm: bool. Whether each head is normalised before the gate.
+        outproj_norm_weight: float32, bfloat16 or float16, shape [H, P]. The gain of the fused
+            norm; by default ones. Optional.
+        outproj_norm_eps: float >= 0. Added to the mean square.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like V, shape as described. [b, H, P], or [b, R, H, P] with `MIMO_V` but without
+            `MIMO_Out`.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        13, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+    )
+
+
+def causal_conv1d_fn(
+    x,
+    weight,
+    bias=None,
+    seq_idx=None,
+    initial_states=None,
+    return_final_states=False,
+    final_states_out=None,
+    activation=None,
+):
+    """A causal convolution of each channel with its own w taps.
+
+        out[d,t] = activation(bias[d] + sum over i < w of weight[d,i] * x[d, t - (w-1) + i])
+
+    Before token 0, x is `initial_states`, or zero. Either the channels or the tokens should have
+    stride 1; Python gives `out` the axis order of `x`. The arithmetic is float32.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [b, dim, S]. The signal.
+        weight: float32, bfloat16 or float16, shape [dim, w]. The taps, oldest first.
+        bias: float32, bfloat16 or float16, shape [dim]. Added before the activation. Optional.
+        seq_idx: int32 or int64, shape [b, S]. Each token's sequence. Taps on another sequence are
+            dropped, and a negative number gives zero output. `initial_states` belongs to sequence
+            0. Optional.
+        initial_states: float32, bfloat16 or float16, shape [b, dim, past]. The past = w - 1
+            tokens before `x`, oldest first. Optional.
+        return_final_states: Return `final_states` too.
+        final_states_out: Where to write `final_states`.
+        activation: none, silu or swish. "swish" is "silu". Python's None is "none".
+
+    Returns:
+        out: like x. The result.
+        final_states: like x, shape [b, dim, past]. The last w - 1 tokens, with zeros for those
+            that are not of the last token's sequence. Optional. Python returns it with
+            `return_final_states`. Python writes it to `final_states_out`, if given.
+    """
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        14, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+    )
+    results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
+    return _host.asked_for(results, True, return_final_states)
+
+
+def causal_conv1d_fn_grad(
+    x,
+    weight,
+    out_grad,
+    bias=None,
+    seq_idx=None,
+    initial_states=None,
+    final_states_grad=None,
+    activation=None,
+    *,
+    output_mask=None,
+):
+    """The gradients of `causal_conv1d_fn`.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [b, dim, S]. The signal.
+        weight: float32, bfloat16 or float16, shape [dim, w]. The taps, oldest first.
+        out_grad: like x. The gradient of `out`.
+        bias: float32, bfloat16 or float16, shape [dim]. Added before the activation. Optional.
+        seq_idx: int32 or int64, shape [b, S]. Each token's sequence. Taps on another sequence are
+            dropped, and a negative number gives zero output. `initial_states` belongs to sequence
+            0. Optional.
+        initial_states: float32, bfloat16 or float16, shape [b, dim, past]. The past = w - 1
+            tokens before `x`, oldest first. Optional.
+        final_states_grad: like x, shape [b, dim, past]. The gradient of `final_states`. Optional.
+        activation: none, silu or swish. "swish" is "silu". Python's None is "none".
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+        weight_grad: like weight. The gradient of `weight`. Optional.
+        bias_grad: like bias. The gradient of `bias`. Optional.
+        initial_states_grad: like initial_states. The gradient of `initial_states`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        15, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+    )
+
+
+def causal_conv1d_update(
+    x,
+    conv_state,
+    weight,
+    bias=None,
+    activation=None,
+    cache_seqlens=None,
+    *,
+    out=None,
+):
+    """`causal_conv1d_fn` on new tokens, with a history that it updates in place.
+
+    The history has the newest token last, and `x` is shifted into it. With `cache_seqlens` it is
+    a ring instead: token t goes to column (cache_seqlens + t) mod length, and the caller advances
+    the count.
+
+    Args:
+        x: float32, bfloat16 or float16, shape as described. [b, dim] or [b, dim, S].
+        conv_state: float32, bfloat16 or float16, shape [b, dim, length]. The history, of at least
+            w - 1 tokens. Updated in place.
+        weight: float32, bfloat16 or float16, shape [dim, w]. The taps, oldest first.
+        bias: float32, bfloat16 or float16, shape [dim]. Added before the activation. Optional.
+        activation: none, silu or swish. "swish" is "silu". Python's None is "none".
+        cache_seqlens: int32 or int64, shape [b]. The tokens that each ring has taken so far.
+            Optional.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like x. The result.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        16, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+    )
+
+
+def rmsnorm_gated(
+    x,
+    weight,
+    bias=None,
+    z=None,
+    eps=1e-06,
+    group_size=None,
+    norm_before_gate=True,
+    *,
+    out=None,
+):
+    """An RMS norm over groups of channels, with a gate before or after it.
+
+        n(u) = u / sqrt(mean(u^2) + eps) * weight + bias
+        out = n(x) * silu(z) with norm_before_gate, else n(x * silu(z))
+
+    The mean runs over each block of `group_size` channels. The arithmetic is float32.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [..., D]. The rows.
+        weight: float32, bfloat16 or float16, shape [D]. The gain.
+        bias: float32, bfloat16 or float16, shape [D]. Added after the gain. Optional.
+        z: float32, bfloat16 or float16, shape like x. The gate. Optional.
+        eps: float >= 0. Added to the mean square.
+        group_size: int >= 0. A divisor of D; 0 is all of D. Python's None is 0.
+        norm_before_gate: bool. Which comes first.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like x. The result. May be `x` itself.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        17, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+    )
+
+
+def rmsnorm_gated_grad(
+    x,
+    weight,
+    out_grad,
+    bias=None,
+    z=None,
+    eps=1e-06,
+    group_size=None,
+    norm_before_gate=True,
+    *,
+    output_mask=None,
+):
+    """The gradients of `rmsnorm_gated`.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [..., D]. The rows.
+        weight: float32, bfloat16 or float16, shape [D]. The gain.
+        out_grad: like x. The gradient of `out`.
+        bias: float32, bfloat16 or float16, shape [D]. Added after the gain. Optional.
+        z: float32, bfloat16 or float16, shape like x. The gate. Optional.
+        eps: float >= 0. Added to the mean square.
+        group_size: int >= 0. A divisor of D; 0 is all of D. Python's None is 0.
+        norm_before_gate: bool. Which comes first.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+        weight_grad: like weight. The gradient of `weight`. Optional.
+        bias_grad: like bias. The gradient of `bias`. Optional.
+        z_grad: like z. The gradient of `z`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        18, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+    )
+
+
+def bwd_dadt_cumsum_fused(
+    ddA_cs,
+    ddA_cs_rev,
+    dA_cs,
+    dA_cs_rev,
+    ddt_out=None,
+    chunk_size=64,
+    cu_seqlens=None,
+    *,
+    out_dtype=_host.DefaultDType("float32"),
+    out=None,
+):
+    """The gradient of log-decays a from those of exp(dA_cs) and exp(dA_cs_rev); see `dacs_segsum`.
+
+    Each sequence is cut into chunks of `chunk_size` tokens, of which the last may be short. For
+    t in the chunk [s, e):
+
+        ddt_out[t] = sum over i in [t, e) of ddA_cs[i] * exp(dA_cs[i])
+                   + sum over j in [s, t) of ddA_cs_rev[j] * exp(dA_cs_rev[j])
+
+    There is no scale and no clamp, and `ddt_out` is never read. The sums are float32.
+
+    Args:
+        ddA_cs: float32, bfloat16 or float16, shape [b, H, S]. The gradient of exp(dA_cs).
+        ddA_cs_rev: float32, bfloat16 or float16, shape like ddA_cs. The gradient of
+            exp(dA_cs_rev).
+        dA_cs: float32, bfloat16 or float16, shape like ddA_cs. The sums of a up to each token.
+        dA_cs_rev: float32, bfloat16 or float16, shape like ddA_cs. The sums of a after each
+            token.
+        ddt_out: Where to write `ddt_out`.
+        chunk_size: int >= 1. Tokens in a chunk.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence of every row starts, then
+            S. Optional.
+        out_dtype: float32, bfloat16 or float16. That of the result.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        ddt_out: like out_dtype, shape like ddA_cs. The gradient of a. Python writes it to
+            `ddt_out`, if given.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        19, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+    )
+
+
+def dacs_segsum(
+    da,
+    chunk_size=64,
+    cu_seqlens=None,
+):
+    """The sums of log-decays within each chunk.
+
+    With i and j counted from the start of a chunk, and `da` taken as 0 past its end:
+
+        dA_cs[i] = min(0, sum over t <= i of da[t])
+        dA_cs_rev[j] = min(0, sum over t > j of da[t])
+        segsum[i,j] = min(0, sum over j < t <= i of da[t]), and 0 for j >= i
+
+    `segsum` has a slot for each of the ceil(S / L) chunks, with L = chunk_size. For n packed
+    sequences it has S // L + n slots: chunk m of sequence i is in slot cu_seqlens[i] // L + i + m,
+    and slots without a chunk are zero.
+
+    Args:
+        da: float32, bfloat16 or float16, shape [b, H, S]. The log-decays.
+        chunk_size: int >= 1. Tokens in a chunk.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence of every row starts, then
+            S. Optional.
+
+    Returns:
+        dA_cs: float32, shape like da. The sums up to each token.
+        dA_cs_rev: float32, shape like da. The sums after each token.
+        segsum: float32, shape [b, H, slots, chunk_size, chunk_size]. The sums between tokens.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        20, da, cu_seqlens, chunk_size, None, None
+    )
+
+
+def bwd_segsum_dadt(
+    dSSdA,
+    segsum,
+    ddt_out,
+    cu_seqlens=None,
+    *,
+    out=None,
+):
+    """Adds the gradient of log-decays a from that of exp(segsum); see `dacs_segsum`.
+
+    For t counted from the start of a chunk of L tokens:
+
+        out[t] = ddt_out[t] + sum over i in [t, L) and j < t of dSSdA[j,i] * exp(segsum[i,j])
+
+    So in a short chunk the padding of `dSSdA` counts, and should be zero.
+
+    Args:
+        dSSdA: float32, bfloat16 or float16, shape [b, H, slots, L, L]. The gradient of
+            exp(segsum), transposed.
+        segsum: float32, bfloat16 or float16, shape like dSSdA. The sums of a between tokens.
+        ddt_out: float32, bfloat16 or float16, shape [b, H, S]. The gradient so far.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence of every row starts, then
+            S. Optional.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like ddt_out. The sum. May be `ddt_out` itself, as in Python by default.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        21, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+    )
+
+
+def bwd_dadt_fused(
+    dSSdA,
+    segsum,
+    ddA_cs,
+    ddA_cs_rev,
+    dA_cs,
+    dA_cs_rev,
+    chunk_size=64,
+    cu_seqlens=None,
+    *,
+    out=None,
+):
+    """`bwd_dadt_cumsum_fused` and then `bwd_segsum_dadt`, in one pass.
+
+    Args:
+        dSSdA: float32, bfloat16 or float16, shape [b, H, slots, chunk_size, chunk_size]. The
+            gradient of exp(segsum), transposed.
+        segsum: float32, bfloat16 or float16, shape like dSSdA. The sums of a between tokens.
+        ddA_cs: float32, bfloat16 or float16, shape [b, H, S]. The gradient of exp(dA_cs).
+        ddA_cs_rev: float32, bfloat16 or float16, shape like ddA_cs. The gradient of
+            exp(dA_cs_rev).
+        dA_cs: float32, bfloat16 or float16, shape like ddA_cs. The sums of a up to each token.
+        dA_cs_rev: float32, bfloat16 or float16, shape like ddA_cs. The sums of a after each
+            token.
+        chunk_size: int >= 1. Tokens in a chunk.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence of every row starts, then
+            S. Optional.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        ddt_out: float32, shape like ddA_cs. The gradient of the log-decays.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        22, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+    )
+
+
+def bwd_dtrap_ddt(
+    trap,
+    dt,
+    dfactor,
+    dgamma_diag,
+    cu_seqlens=None,
+):
+    """The gradients of Mamba-3's trapezoid weights.
+
+    With lambda = sigmoid(trap), a token weighs gamma[t] = lambda[t] * dt[t] in its own output and
+    factor[t] = gamma[t] + (1 - lambda[t+1]) * dt[t+1] in later ones. With
+    g = dfactor[t] + dgamma_diag[t], and p = dfactor[t-1] or 0 at the start of a sequence:
+
+        ddt[t] = lambda * g + (1 - lambda) * p      dtrap[t] = dt * (g - p) * lambda * (1 - lambda)
+
+    Args:
+        trap: float32, bfloat16 or float16, shape [b, H, S]. The weights before the sigmoid.
+        dt: float32, bfloat16 or float16, shape like trap. The step sizes.
+        dfactor: float32, bfloat16 or float16, shape like trap. The gradient of factor.
+        dgamma_diag: float32, bfloat16 or float16, shape like trap. The gradient of gamma.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence of every row starts, then
+            S. Optional.
+
+    Returns:
+        ddt: like dt, shape like trap. The gradient of `dt`.
+        dtrap: like trap. The gradient of `trap`.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        23, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+    )
+
+
 def moe_gate(
     logits,
     top_k,
@@ -347,7 +1357,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        6, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        24, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -380,7 +1390,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        7, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        25, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -407,7 +1417,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        8, logits, expert_count, None, None
+        26, logits, expert_count, None, None
     )
 
 
@@ -435,7 +1445,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        9, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        27, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -472,7 +1482,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        10, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        28, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -499,7 +1509,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        11, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        29, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -526,7 +1536,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        12, x, top_k_index, num_experts, None, None
+        30, x, top_k_index, num_experts, None, None
     )
 
 
@@ -552,7 +1562,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        13, x, row_of_route, rows_grad, out, output_mask
+        31, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -582,7 +1592,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        14, x, weight, offsets, bias, out, None
+        32, x, weight, offsets, bias, out, None
     )
 
 
@@ -612,7 +1622,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        15, x, weight, offsets, bias, out_grad, None, output_mask
+        33, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -640,7 +1650,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        16, rows, row_of_route, top_k_weights, out, None
+        34, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -666,7 +1676,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        17, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        35, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -730,7 +1740,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        18, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        36, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -790,7 +1800,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        19, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        37, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -849,7 +1859,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        20, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, None
+        38, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, None
     )
 
 
@@ -879,7 +1889,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        21, gate_idx, expert_count, n_expert, n_worker, out, None
+        39, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -900,7 +1910,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        22, numbers, upper_range, out, None
+        40, numbers, upper_range, out, None
     )
 
 
@@ -927,7 +1937,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        23, expert_count, capacity, n_worker, out, None
+        41, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -954,7 +1964,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        24, x, cum_count, eff_num_len, out, None
+        42, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -980,7 +1990,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        25, prob, topk_value, topk_idx, out, None
+        43, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -1016,7 +2026,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        26, a, b, a_scale, b_scale, bias, out_dtype, out, None
+        44, a, b, a_scale, b_scale, bias, out_dtype, out, None
     )
 
 
@@ -1040,7 +2050,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        27, x, None, None
+        45, x, None, None
     )
 
 
@@ -1069,7 +2079,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        28, x, b, b_scale, bias, out, None
+        46, x, b, b_scale, bias, out, None
     )
 
 
@@ -1105,7 +2115,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        29, x, b, b_scale, bias, out_grad, None, output_mask
+        47, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1127,7 +2137,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        30, b, out, None
+        48, b, out, None
     )
 
 
@@ -1147,5 +2157,5 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        31, packed, out, None
+        49, packed, out, None
     )

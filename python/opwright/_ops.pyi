@@ -14,6 +14,24 @@ __all__ = [
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "mamba_chunk_scan_combined",
+    "mamba_chunk_scan_combined_grad",
+    "mamba3_siso_combined",
+    "mamba3_siso_combined_grad",
+    "mamba3_mimo",
+    "mamba3_mimo_grad",
+    "selective_state_update",
+    "mamba3_step",
+    "causal_conv1d_fn",
+    "causal_conv1d_fn_grad",
+    "causal_conv1d_update",
+    "rmsnorm_gated",
+    "rmsnorm_gated_grad",
+    "bwd_dadt_cumsum_fused",
+    "dacs_segsum",
+    "bwd_segsum_dadt",
+    "bwd_dadt_fused",
+    "bwd_dtrap_ddt",
     "moe_gate",
     "moe_gate_grad",
     "moe_router_loss",
@@ -240,6 +258,638 @@ def rmsnorm_rope_grad(
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def mamba_chunk_scan_combined(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    dt: _Array,
+    A: _Array,
+    B: _Array,
+    C: _Array,
+    chunk_size: int = 64,
+    D: _Array | None = None,
+    z: _Array | None = None,
+    dt_bias: _Array | None = None,
+    initial_states: _Array | None = None,
+    seq_idx: _Array | None = None,
+    cu_seqlens: _Array | None = None,
+    dt_softplus: bool = False,
+    dt_limit: Sequence[float | None] = ...,
+    return_final_states: bool = False,
+    return_varlen_states: bool = False,
+    state_dtype: _DType | None = None,
+) -> NDArray[Any] | Any: ...
+@overload
+def mamba_chunk_scan_combined(
+    x: _Tensor,
+    dt: _Tensor,
+    A: _Tensor,
+    B: _Tensor,
+    C: _Tensor,
+    chunk_size: int = 64,
+    D: _Tensor | None = None,
+    z: _Tensor | None = None,
+    dt_bias: _Tensor | None = None,
+    initial_states: _Tensor | None = None,
+    seq_idx: _Tensor | None = None,
+    cu_seqlens: _Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: Sequence[float | None] = ...,
+    return_final_states: bool = False,
+    return_varlen_states: bool = False,
+    state_dtype: _DType | None = None,
+) -> torch.Tensor | Any: ...
+
+@overload
+def mamba_chunk_scan_combined_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    dt: _Array,
+    A: _Array,
+    B: _Array,
+    C: _Array,
+    out_grad: _Array,
+    *,
+    D: _Array | None = None,
+    z: _Array | None = None,
+    dt_bias: _Array | None = None,
+    initial_states: _Array | None = None,
+    seq_idx: _Array | None = None,
+    final_states_grad: _Array | None = None,
+    dt_softplus: bool = False,
+    dt_limit: Sequence[float | None] = ...,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def mamba_chunk_scan_combined_grad(
+    x: _Tensor,
+    dt: _Tensor,
+    A: _Tensor,
+    B: _Tensor,
+    C: _Tensor,
+    out_grad: _Tensor,
+    *,
+    D: _Tensor | None = None,
+    z: _Tensor | None = None,
+    dt_bias: _Tensor | None = None,
+    initial_states: _Tensor | None = None,
+    seq_idx: _Tensor | None = None,
+    final_states_grad: _Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: Sequence[float | None] = ...,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def mamba3_siso_combined(  # type: ignore[overload-overlap, unused-ignore]
+    Q: _Array,
+    K: _Array,
+    V: _Array,
+    ADT: _Array,
+    DT: _Array,
+    Trap: _Array,
+    Q_bias: _Array,
+    K_bias: _Array,
+    Angles: _Array,
+    D: _Array | None = None,
+    Z: _Array | None = None,
+    *,
+    chunk_size: int = 64,
+    cu_seqlens: _Array | None = None,
+    angle_state: _Array | None = None,
+    ssm_state: _Array | None = None,
+    k_state: _Array | None = None,
+    v_state: _Array | None = None,
+    return_final_states: bool = False,
+    fuse_pregate_headwise_rms_norm: bool = False,
+    outproj_norm_weight: _Array | None = None,
+    outproj_norm_eps: float = 1e-05,
+) -> NDArray[Any] | Any: ...
+@overload
+def mamba3_siso_combined(
+    Q: _Tensor,
+    K: _Tensor,
+    V: _Tensor,
+    ADT: _Tensor,
+    DT: _Tensor,
+    Trap: _Tensor,
+    Q_bias: _Tensor,
+    K_bias: _Tensor,
+    Angles: _Tensor,
+    D: _Tensor | None = None,
+    Z: _Tensor | None = None,
+    *,
+    chunk_size: int = 64,
+    cu_seqlens: _Tensor | None = None,
+    angle_state: _Tensor | None = None,
+    ssm_state: _Tensor | None = None,
+    k_state: _Tensor | None = None,
+    v_state: _Tensor | None = None,
+    return_final_states: bool = False,
+    fuse_pregate_headwise_rms_norm: bool = False,
+    outproj_norm_weight: _Tensor | None = None,
+    outproj_norm_eps: float = 1e-05,
+) -> torch.Tensor | Any: ...
+
+@overload
+def mamba3_siso_combined_grad(  # type: ignore[overload-overlap, unused-ignore]
+    Q: _Array,
+    K: _Array,
+    V: _Array,
+    ADT: _Array,
+    DT: _Array,
+    Trap: _Array,
+    Q_bias: _Array,
+    K_bias: _Array,
+    Angles: _Array,
+    out_grad: _Array,
+    *,
+    D: _Array | None = None,
+    Z: _Array | None = None,
+    cu_seqlens: _Array | None = None,
+    angle_state: _Array | None = None,
+    ssm_state: _Array | None = None,
+    k_state: _Array | None = None,
+    v_state: _Array | None = None,
+    outproj_norm_weight: _Array | None = None,
+    final_angle_state_grad: _Array | None = None,
+    final_ssm_state_grad: _Array | None = None,
+    final_k_state_grad: _Array | None = None,
+    final_v_state_grad: _Array | None = None,
+    fuse_pregate_headwise_rms_norm: bool = False,
+    outproj_norm_eps: float = 1e-05,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def mamba3_siso_combined_grad(
+    Q: _Tensor,
+    K: _Tensor,
+    V: _Tensor,
+    ADT: _Tensor,
+    DT: _Tensor,
+    Trap: _Tensor,
+    Q_bias: _Tensor,
+    K_bias: _Tensor,
+    Angles: _Tensor,
+    out_grad: _Tensor,
+    *,
+    D: _Tensor | None = None,
+    Z: _Tensor | None = None,
+    cu_seqlens: _Tensor | None = None,
+    angle_state: _Tensor | None = None,
+    ssm_state: _Tensor | None = None,
+    k_state: _Tensor | None = None,
+    v_state: _Tensor | None = None,
+    outproj_norm_weight: _Tensor | None = None,
+    final_angle_state_grad: _Tensor | None = None,
+    final_ssm_state_grad: _Tensor | None = None,
+    final_k_state_grad: _Tensor | None = None,
+    final_v_state_grad: _Tensor | None = None,
+    fuse_pregate_headwise_rms_norm: bool = False,
+    outproj_norm_eps: float = 1e-05,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def mamba3_mimo(  # type: ignore[overload-overlap, unused-ignore]
+    Q: _Array,
+    K: _Array,
+    V: _Array,
+    ADT: _Array,
+    DT: _Array,
+    Trap: _Array,
+    Q_bias: _Array,
+    K_bias: _Array,
+    Angles: _Array,
+    D: _Array | None = None,
+    Z: _Array | None = None,
+    *,
+    MIMO_V: _Array,
+    MIMO_Z: _Array | None = None,
+    MIMO_Out: _Array | None = None,
+    rotary_dim_divisor: int = 4,
+    chunk_size: int = 64,
+    cu_seqlens: _Array | None = None,
+    angle_state: _Array | None = None,
+    ssm_state: _Array | None = None,
+    k_state: _Array | None = None,
+    v_state: _Array | None = None,
+    return_final_states: bool = False,
+    fuse_pregate_headwise_rms_norm: bool = False,
+    outproj_norm_weight: _Array | None = None,
+    outproj_norm_eps: float = 1e-05,
+) -> NDArray[Any] | Any: ...
+@overload
+def mamba3_mimo(
+    Q: _Tensor,
+    K: _Tensor,
+    V: _Tensor,
+    ADT: _Tensor,
+    DT: _Tensor,
+    Trap: _Tensor,
+    Q_bias: _Tensor,
+    K_bias: _Tensor,
+    Angles: _Tensor,
+    D: _Tensor | None = None,
+    Z: _Tensor | None = None,
+    *,
+    MIMO_V: _Tensor,
+    MIMO_Z: _Tensor | None = None,
+    MIMO_Out: _Tensor | None = None,
+    rotary_dim_divisor: int = 4,
+    chunk_size: int = 64,
+    cu_seqlens: _Tensor | None = None,
+    angle_state: _Tensor | None = None,
+    ssm_state: _Tensor | None = None,
+    k_state: _Tensor | None = None,
+    v_state: _Tensor | None = None,
+    return_final_states: bool = False,
+    fuse_pregate_headwise_rms_norm: bool = False,
+    outproj_norm_weight: _Tensor | None = None,
+    outproj_norm_eps: float = 1e-05,
+) -> torch.Tensor | Any: ...
+
+@overload
+def mamba3_mimo_grad(  # type: ignore[overload-overlap, unused-ignore]
+    Q: _Array,
+    K: _Array,
+    V: _Array,
+    ADT: _Array,
+    DT: _Array,
+    Trap: _Array,
+    Q_bias: _Array,
+    K_bias: _Array,
+    Angles: _Array,
+    out_grad: _Array,
+    *,
+    D: _Array | None = None,
+    Z: _Array | None = None,
+    MIMO_V: _Array,
+    MIMO_Z: _Array | None = None,
+    MIMO_Out: _Array | None = None,
+    cu_seqlens: _Array | None = None,
+    angle_state: _Array | None = None,
+    ssm_state: _Array | None = None,
+    k_state: _Array | None = None,
+    v_state: _Array | None = None,
+    outproj_norm_weight: _Array | None = None,
+    final_angle_state_grad: _Array | None = None,
+    final_ssm_state_grad: _Array | None = None,
+    final_k_state_grad: _Array | None = None,
+    final_v_state_grad: _Array | None = None,
+    rotary_dim_divisor: int = 4,
+    fuse_pregate_headwise_rms_norm: bool = False,
+    outproj_norm_eps: float = 1e-05,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def mamba3_mimo_grad(
+    Q: _Tensor,
+    K: _Tensor,
+    V: _Tensor,
+    ADT: _Tensor,
+    DT: _Tensor,
+    Trap: _Tensor,
+    Q_bias: _Tensor,
+    K_bias: _Tensor,
+    Angles: _Tensor,
+    out_grad: _Tensor,
+    *,
+    D: _Tensor | None = None,
+    Z: _Tensor | None = None,
+    MIMO_V: _Tensor,
+    MIMO_Z: _Tensor | None = None,
+    MIMO_Out: _Tensor | None = None,
+    cu_seqlens: _Tensor | None = None,
+    angle_state: _Tensor | None = None,
+    ssm_state: _Tensor | None = None,
+    k_state: _Tensor | None = None,
+    v_state: _Tensor | None = None,
+    outproj_norm_weight: _Tensor | None = None,
+    final_angle_state_grad: _Tensor | None = None,
+    final_ssm_state_grad: _Tensor | None = None,
+    final_k_state_grad: _Tensor | None = None,
+    final_v_state_grad: _Tensor | None = None,
+    rotary_dim_divisor: int = 4,
+    fuse_pregate_headwise_rms_norm: bool = False,
+    outproj_norm_eps: float = 1e-05,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def selective_state_update(  # type: ignore[overload-overlap, unused-ignore]
+    state: _Array,
+    x: _Array,
+    dt: _Array,
+    A: _Array,
+    B: _Array,
+    C: _Array,
+    D: _Array | None = None,
+    z: _Array | None = None,
+    dt_bias: _Array | None = None,
+    dt_softplus: bool = False,
+    state_batch_indices: _Array | None = None,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def selective_state_update(
+    state: _Tensor,
+    x: _Tensor,
+    dt: _Tensor,
+    A: _Tensor,
+    B: _Tensor,
+    C: _Tensor,
+    D: _Tensor | None = None,
+    z: _Tensor | None = None,
+    dt_bias: _Tensor | None = None,
+    dt_softplus: bool = False,
+    state_batch_indices: _Tensor | None = None,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def mamba3_step(  # type: ignore[overload-overlap, unused-ignore]
+    Q: _Array,
+    K: _Array,
+    V: _Array,
+    ADT: _Array,
+    DT: _Array,
+    Trap: _Array,
+    Q_bias: _Array,
+    K_bias: _Array,
+    Angles: _Array,
+    angle_state: _Array,
+    ssm_state: _Array,
+    k_state: _Array,
+    v_state: _Array,
+    D: _Array | None = None,
+    Z: _Array | None = None,
+    *,
+    MIMO_V: _Array | None = None,
+    MIMO_Z: _Array | None = None,
+    MIMO_Out: _Array | None = None,
+    state_batch_indices: _Array | None = None,
+    fuse_pregate_headwise_rms_norm: bool = False,
+    outproj_norm_weight: _Array | None = None,
+    outproj_norm_eps: float = 1e-05,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def mamba3_step(
+    Q: _Tensor,
+    K: _Tensor,
+    V: _Tensor,
+    ADT: _Tensor,
+    DT: _Tensor,
+    Trap: _Tensor,
+    Q_bias: _Tensor,
+    K_bias: _Tensor,
+    Angles: _Tensor,
+    angle_state: _Tensor,
+    ssm_state: _Tensor,
+    k_state: _Tensor,
+    v_state: _Tensor,
+    D: _Tensor | None = None,
+    Z: _Tensor | None = None,
+    *,
+    MIMO_V: _Tensor | None = None,
+    MIMO_Z: _Tensor | None = None,
+    MIMO_Out: _Tensor | None = None,
+    state_batch_indices: _Tensor | None = None,
+    fuse_pregate_headwise_rms_norm: bool = False,
+    outproj_norm_weight: _Tensor | None = None,
+    outproj_norm_eps: float = 1e-05,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def causal_conv1d_fn(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    weight: _Array,
+    bias: _Array | None = None,
+    seq_idx: _Array | None = None,
+    initial_states: _Array | None = None,
+    return_final_states: bool = False,
+    final_states_out: _Array | None = None,
+    activation: Literal["none", "silu", "swish"] | None = None,
+) -> NDArray[Any] | Any: ...
+@overload
+def causal_conv1d_fn(
+    x: _Tensor,
+    weight: _Tensor,
+    bias: _Tensor | None = None,
+    seq_idx: _Tensor | None = None,
+    initial_states: _Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: _Tensor | None = None,
+    activation: Literal["none", "silu", "swish"] | None = None,
+) -> torch.Tensor | Any: ...
+
+@overload
+def causal_conv1d_fn_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    weight: _Array,
+    out_grad: _Array,
+    bias: _Array | None = None,
+    seq_idx: _Array | None = None,
+    initial_states: _Array | None = None,
+    final_states_grad: _Array | None = None,
+    activation: Literal["none", "silu", "swish"] | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def causal_conv1d_fn_grad(
+    x: _Tensor,
+    weight: _Tensor,
+    out_grad: _Tensor,
+    bias: _Tensor | None = None,
+    seq_idx: _Tensor | None = None,
+    initial_states: _Tensor | None = None,
+    final_states_grad: _Tensor | None = None,
+    activation: Literal["none", "silu", "swish"] | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def causal_conv1d_update(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    conv_state: _Array,
+    weight: _Array,
+    bias: _Array | None = None,
+    activation: Literal["none", "silu", "swish"] | None = None,
+    cache_seqlens: _Array | None = None,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def causal_conv1d_update(
+    x: _Tensor,
+    conv_state: _Tensor,
+    weight: _Tensor,
+    bias: _Tensor | None = None,
+    activation: Literal["none", "silu", "swish"] | None = None,
+    cache_seqlens: _Tensor | None = None,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def rmsnorm_gated(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    weight: _Array,
+    bias: _Array | None = None,
+    z: _Array | None = None,
+    eps: float = 1e-06,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def rmsnorm_gated(
+    x: _Tensor,
+    weight: _Tensor,
+    bias: _Tensor | None = None,
+    z: _Tensor | None = None,
+    eps: float = 1e-06,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def rmsnorm_gated_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    weight: _Array,
+    out_grad: _Array,
+    bias: _Array | None = None,
+    z: _Array | None = None,
+    eps: float = 1e-06,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def rmsnorm_gated_grad(
+    x: _Tensor,
+    weight: _Tensor,
+    out_grad: _Tensor,
+    bias: _Tensor | None = None,
+    z: _Tensor | None = None,
+    eps: float = 1e-06,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def bwd_dadt_cumsum_fused(  # type: ignore[overload-overlap, unused-ignore]
+    ddA_cs: _Array,
+    ddA_cs_rev: _Array,
+    dA_cs: _Array,
+    dA_cs_rev: _Array,
+    ddt_out: _Array | None = None,
+    chunk_size: int = 64,
+    cu_seqlens: _Array | None = None,
+    *,
+    out_dtype: _DType = "float32",
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def bwd_dadt_cumsum_fused(
+    ddA_cs: _Tensor,
+    ddA_cs_rev: _Tensor,
+    dA_cs: _Tensor,
+    dA_cs_rev: _Tensor,
+    ddt_out: _Tensor | None = None,
+    chunk_size: int = 64,
+    cu_seqlens: _Tensor | None = None,
+    *,
+    out_dtype: _DType = "float32",
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def dacs_segsum(  # type: ignore[overload-overlap, unused-ignore]
+    da: _Array,
+    chunk_size: int = 64,
+    cu_seqlens: _Array | None = None,
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]: ...
+@overload
+def dacs_segsum(
+    da: _Tensor,
+    chunk_size: int = 64,
+    cu_seqlens: _Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]: ...
+
+@overload
+def bwd_segsum_dadt(  # type: ignore[overload-overlap, unused-ignore]
+    dSSdA: _Array,
+    segsum: _Array,
+    ddt_out: _Array,
+    cu_seqlens: _Array | None = None,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def bwd_segsum_dadt(
+    dSSdA: _Tensor,
+    segsum: _Tensor,
+    ddt_out: _Tensor,
+    cu_seqlens: _Tensor | None = None,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def bwd_dadt_fused(  # type: ignore[overload-overlap, unused-ignore]
+    dSSdA: _Array,
+    segsum: _Array,
+    ddA_cs: _Array,
+    ddA_cs_rev: _Array,
+    dA_cs: _Array,
+    dA_cs_rev: _Array,
+    chunk_size: int = 64,
+    cu_seqlens: _Array | None = None,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def bwd_dadt_fused(
+    dSSdA: _Tensor,
+    segsum: _Tensor,
+    ddA_cs: _Tensor,
+    ddA_cs_rev: _Tensor,
+    dA_cs: _Tensor,
+    dA_cs_rev: _Tensor,
+    chunk_size: int = 64,
+    cu_seqlens: _Tensor | None = None,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def bwd_dtrap_ddt(  # type: ignore[overload-overlap, unused-ignore]
+    trap: _Array,
+    dt: _Array,
+    dfactor: _Array,
+    dgamma_diag: _Array,
+    cu_seqlens: _Array | None = None,
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+@overload
+def bwd_dtrap_ddt(
+    trap: _Tensor,
+    dt: _Tensor,
+    dfactor: _Tensor,
+    dgamma_diag: _Tensor,
+    cu_seqlens: _Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]: ...
 
 @overload
 def moe_gate(  # type: ignore[overload-overlap, unused-ignore]

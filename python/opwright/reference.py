@@ -10,6 +10,24 @@ __all__ = [
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "mamba_chunk_scan_combined",
+    "mamba_chunk_scan_combined_grad",
+    "mamba3_siso_combined",
+    "mamba3_siso_combined_grad",
+    "mamba3_mimo",
+    "mamba3_mimo_grad",
+    "selective_state_update",
+    "mamba3_step",
+    "causal_conv1d_fn",
+    "causal_conv1d_fn_grad",
+    "causal_conv1d_update",
+    "rmsnorm_gated",
+    "rmsnorm_gated_grad",
+    "bwd_dadt_cumsum_fused",
+    "dacs_segsum",
+    "bwd_segsum_dadt",
+    "bwd_dadt_fused",
+    "bwd_dtrap_ddt",
     "moe_gate",
     "moe_gate_grad",
     "moe_router_loss",
@@ -143,6 +161,410 @@ def rmsnorm_rope_grad(
     )
 
 
+def mamba_chunk_scan_combined(
+    x,
+    dt,
+    A,
+    B,
+    C,
+    chunk_size=64,
+    D=None,
+    z=None,
+    dt_bias=None,
+    initial_states=None,
+    seq_idx=None,
+    cu_seqlens=None,
+    dt_softplus=False,
+    dt_limit=(0.0, float("inf")),
+    return_final_states=False,
+    return_varlen_states=False,
+    state_dtype=None,
+):
+    """The reference of `opwright.mamba_chunk_scan_combined`."""
+    dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
+    results = _host.reference(
+        6, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+    )
+    return _host.asked_for(results, True, return_final_states, return_varlen_states)
+
+
+def mamba_chunk_scan_combined_grad(
+    x,
+    dt,
+    A,
+    B,
+    C,
+    out_grad,
+    *,
+    D=None,
+    z=None,
+    dt_bias=None,
+    initial_states=None,
+    seq_idx=None,
+    final_states_grad=None,
+    dt_softplus=False,
+    dt_limit=(0.0, float("inf")),
+    output_mask=None,
+):
+    """The reference of `opwright.mamba_chunk_scan_combined_grad`."""
+    dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
+    return _host.reference(
+        7, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+    )
+
+
+def mamba3_siso_combined(
+    Q,
+    K,
+    V,
+    ADT,
+    DT,
+    Trap,
+    Q_bias,
+    K_bias,
+    Angles,
+    D=None,
+    Z=None,
+    *,
+    chunk_size=64,
+    cu_seqlens=None,
+    angle_state=None,
+    ssm_state=None,
+    k_state=None,
+    v_state=None,
+    return_final_states=False,
+    fuse_pregate_headwise_rms_norm=False,
+    outproj_norm_weight=None,
+    outproj_norm_eps=1e-05,
+):
+    """The reference of `opwright.mamba3_siso_combined`."""
+    results = _host.reference(
+        8, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+    )
+    return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
+
+
+def mamba3_siso_combined_grad(
+    Q,
+    K,
+    V,
+    ADT,
+    DT,
+    Trap,
+    Q_bias,
+    K_bias,
+    Angles,
+    out_grad,
+    *,
+    D=None,
+    Z=None,
+    cu_seqlens=None,
+    angle_state=None,
+    ssm_state=None,
+    k_state=None,
+    v_state=None,
+    outproj_norm_weight=None,
+    final_angle_state_grad=None,
+    final_ssm_state_grad=None,
+    final_k_state_grad=None,
+    final_v_state_grad=None,
+    fuse_pregate_headwise_rms_norm=False,
+    outproj_norm_eps=1e-05,
+    output_mask=None,
+):
+    """The reference of `opwright.mamba3_siso_combined_grad`."""
+    return _host.reference(
+        9, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+    )
+
+
+def mamba3_mimo(
+    Q,
+    K,
+    V,
+    ADT,
+    DT,
+    Trap,
+    Q_bias,
+    K_bias,
+    Angles,
+    D=None,
+    Z=None,
+    *,
+    MIMO_V,
+    MIMO_Z=None,
+    MIMO_Out=None,
+    rotary_dim_divisor=4,
+    chunk_size=64,
+    cu_seqlens=None,
+    angle_state=None,
+    ssm_state=None,
+    k_state=None,
+    v_state=None,
+    return_final_states=False,
+    fuse_pregate_headwise_rms_norm=False,
+    outproj_norm_weight=None,
+    outproj_norm_eps=1e-05,
+):
+    """The reference of `opwright.mamba3_mimo`."""
+    results = _host.reference(
+        10, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+    )
+    return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
+
+
+def mamba3_mimo_grad(
+    Q,
+    K,
+    V,
+    ADT,
+    DT,
+    Trap,
+    Q_bias,
+    K_bias,
+    Angles,
+    out_grad,
+    *,
+    D=None,
+    Z=None,
+    MIMO_V,
+    MIMO_Z=None,
+    MIMO_Out=None,
+    cu_seqlens=None,
+    angle_state=None,
+    ssm_state=None,
+    k_state=None,
+    v_state=None,
+    outproj_norm_weight=None,
+    final_angle_state_grad=None,
+    final_ssm_state_grad=None,
+    final_k_state_grad=None,
+    final_v_state_grad=None,
+    rotary_dim_divisor=4,
+    fuse_pregate_headwise_rms_norm=False,
+    outproj_norm_eps=1e-05,
+    output_mask=None,
+):
+    """The reference of `opwright.mamba3_mimo_grad`."""
+    return _host.reference(
+        11, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+    )
+
+
+def selective_state_update(
+    state,
+    x,
+    dt,
+    A,
+    B,
+    C,
+    D=None,
+    z=None,
+    dt_bias=None,
+    dt_softplus=False,
+    state_batch_indices=None,
+    *,
+    out=None,
+):
+    """The reference of `opwright.selective_state_update`."""
+    return _host.reference(
+        12, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+    )
+
+
+def mamba3_step(
+    Q,
+    K,
+    V,
+    ADT,
+    DT,
+    Trap,
+    Q_bias,
+    K_bias,
+    Angles,
+    angle_state,
+    ssm_state,
+    k_state,
+    v_state,
+    D=None,
+    Z=None,
+    *,
+    MIMO_V=None,
+    MIMO_Z=None,
+    MIMO_Out=None,
+    state_batch_indices=None,
+    fuse_pregate_headwise_rms_norm=False,
+    outproj_norm_weight=None,
+    outproj_norm_eps=1e-05,
+    out=None,
+):
+    """The reference of `opwright.mamba3_step`."""
+    return _host.reference(
+        13, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+    )
+
+
+def causal_conv1d_fn(
+    x,
+    weight,
+    bias=None,
+    seq_idx=None,
+    initial_states=None,
+    return_final_states=False,
+    final_states_out=None,
+    activation=None,
+):
+    """The reference of `opwright.causal_conv1d_fn`."""
+    results = _host.reference(
+        14, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+    )
+    results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
+    return _host.asked_for(results, True, return_final_states)
+
+
+def causal_conv1d_fn_grad(
+    x,
+    weight,
+    out_grad,
+    bias=None,
+    seq_idx=None,
+    initial_states=None,
+    final_states_grad=None,
+    activation=None,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.causal_conv1d_fn_grad`."""
+    return _host.reference(
+        15, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+    )
+
+
+def causal_conv1d_update(
+    x,
+    conv_state,
+    weight,
+    bias=None,
+    activation=None,
+    cache_seqlens=None,
+    *,
+    out=None,
+):
+    """The reference of `opwright.causal_conv1d_update`."""
+    return _host.reference(
+        16, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+    )
+
+
+def rmsnorm_gated(
+    x,
+    weight,
+    bias=None,
+    z=None,
+    eps=1e-06,
+    group_size=None,
+    norm_before_gate=True,
+    *,
+    out=None,
+):
+    """The reference of `opwright.rmsnorm_gated`."""
+    return _host.reference(
+        17, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+    )
+
+
+def rmsnorm_gated_grad(
+    x,
+    weight,
+    out_grad,
+    bias=None,
+    z=None,
+    eps=1e-06,
+    group_size=None,
+    norm_before_gate=True,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.rmsnorm_gated_grad`."""
+    return _host.reference(
+        18, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+    )
+
+
+def bwd_dadt_cumsum_fused(
+    ddA_cs,
+    ddA_cs_rev,
+    dA_cs,
+    dA_cs_rev,
+    ddt_out=None,
+    chunk_size=64,
+    cu_seqlens=None,
+    *,
+    out_dtype=_host.DefaultDType("float32"),
+    out=None,
+):
+    """The reference of `opwright.bwd_dadt_cumsum_fused`."""
+    return _host.reference(
+        19, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+    )
+
+
+def dacs_segsum(
+    da,
+    chunk_size=64,
+    cu_seqlens=None,
+):
+    """The reference of `opwright.dacs_segsum`."""
+    return _host.reference(
+        20, da, cu_seqlens, chunk_size, None, None
+    )
+
+
+def bwd_segsum_dadt(
+    dSSdA,
+    segsum,
+    ddt_out,
+    cu_seqlens=None,
+    *,
+    out=None,
+):
+    """The reference of `opwright.bwd_segsum_dadt`."""
+    return _host.reference(
+        21, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+    )
+
+
+def bwd_dadt_fused(
+    dSSdA,
+    segsum,
+    ddA_cs,
+    ddA_cs_rev,
+    dA_cs,
+    dA_cs_rev,
+    chunk_size=64,
+    cu_seqlens=None,
+    *,
+    out=None,
+):
+    """The reference of `opwright.bwd_dadt_fused`."""
+    return _host.reference(
+        22, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+    )
+
+
+def bwd_dtrap_ddt(
+    trap,
+    dt,
+    dfactor,
+    dgamma_diag,
+    cu_seqlens=None,
+):
+    """The reference of `opwright.bwd_dtrap_ddt`."""
+    return _host.reference(
+        23, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+    )
+
+
 def moe_gate(
     logits,
     top_k,
@@ -157,7 +579,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        6, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        24, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -175,7 +597,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        7, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        25, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -185,7 +607,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        8, logits, expert_count, None, None
+        26, logits, expert_count, None, None
     )
 
 
@@ -200,7 +622,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        9, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        27, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -214,7 +636,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        10, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        28, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -229,7 +651,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        11, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        29, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -240,7 +662,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        12, x, top_k_index, num_experts, None, None
+        30, x, top_k_index, num_experts, None, None
     )
 
 
@@ -254,7 +676,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        13, x, row_of_route, rows_grad, out, output_mask
+        31, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -268,7 +690,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        14, x, weight, offsets, bias, out, None
+        32, x, weight, offsets, bias, out, None
     )
 
 
@@ -283,7 +705,7 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        15, x, weight, offsets, bias, out_grad, None, output_mask
+        33, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -296,7 +718,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        16, rows, row_of_route, top_k_weights, out, None
+        34, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -310,7 +732,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        17, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        35, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -334,7 +756,7 @@ def moe_experts(
 ):
     """The reference of `opwright.moe_experts`."""
     return _host.reference(
-        18, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        36, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -359,7 +781,7 @@ def moe_experts_grad(
 ):
     """The reference of `opwright.moe_experts_grad`."""
     return _host.reference(
-        19, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        37, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -384,7 +806,7 @@ def quant_moe_experts(
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        20, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, None
+        38, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, None
     )
 
 
@@ -398,7 +820,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        21, gate_idx, expert_count, n_expert, n_worker, out, None
+        39, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -410,7 +832,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        22, numbers, upper_range, out, None
+        40, numbers, upper_range, out, None
     )
 
 
@@ -423,7 +845,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        23, expert_count, capacity, n_worker, out, None
+        41, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -436,7 +858,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        24, x, cum_count, eff_num_len, out, None
+        42, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -449,7 +871,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        25, prob, topk_value, topk_idx, out, None
+        43, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -465,7 +887,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        26, a, b, a_scale, b_scale, bias, out_dtype, out, None
+        44, a, b, a_scale, b_scale, bias, out_dtype, out, None
     )
 
 
@@ -474,7 +896,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        27, x, None, None
+        45, x, None, None
     )
 
 
@@ -488,7 +910,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        28, x, b, b_scale, bias, out, None
+        46, x, b, b_scale, bias, out, None
     )
 
 
@@ -503,7 +925,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        29, x, b, b_scale, bias, out_grad, None, output_mask
+        47, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -514,7 +936,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        30, b, out, None
+        48, b, out, None
     )
 
 
@@ -525,5 +947,5 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        31, packed, out, None
+        49, packed, out, None
     )

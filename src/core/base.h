@@ -53,6 +53,14 @@ static inline int64_t ow_part_start(int64_t a, int64_t b, int64_t i) {
     return i * (a / b) + ow_min(i, a % b);
 }
 
+/* a * b for sizes of workspace, capped so that sums of them cannot overflow. No machine has the
+ * memory for a capped size. */
+static inline int64_t ow_capped_product(int64_t a, int64_t b) {
+    int64_t product;
+    const int64_t cap = INT64_C(1) << 48;
+    return __builtin_mul_overflow(a, b, &product) ? cap : ow_min(product, cap);
+}
+
 /* The stride for rows of `bytes`: an odd number of cache lines, so that neighbouring rows fall
  * into different sets. */
 static inline int64_t ow_skewed_stride(int64_t bytes) {

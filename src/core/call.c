@@ -6,6 +6,20 @@
 #include "core/shapes.h"
 #include "core/status.h"
 
+const ow_view *ow_call_find(const ow_call *call, const char *name) {
+    for (int i = 0; i < ow_tensor_count(call->op); i++)
+        if (ow_call_tensor(call, i) && strcmp(call->op->params[i].info.name, name) == 0)
+            return &call->tensor[i];
+    return NULL;
+}
+
+opw_value ow_call_attr(const ow_call *call, const char *name) {
+    for (int i = 0; i < call->op->info.attr_count; i++)
+        if (strcmp(call->op->params[ow_tensor_count(call->op) + i].info.name, name) == 0)
+            return call->attr[i];
+    return (opw_value){.integer = 0};
+}
+
 /* ---- Dtypes ---- */
 
 /* Of a tensor or a dtype attribute; 0 if the tensor is absent. */

@@ -20,6 +20,10 @@ static inline const ow_view *ow_call_tensor(const ow_call *call, int index) {
     return call->present >> index & 1 ? &call->tensor[index] : NULL;
 }
 
+/* For code that several ops share. What the op lacks is NULL or zero, as is an absent tensor. */
+const ow_view *ow_call_find(const ow_call *call, const char *name);
+opw_value ow_call_attr(const ow_call *call, const char *name);
+
 /* Of one of the call's own views. */
 static inline const char *ow_call_name_of(const ow_call *call, const ow_view *view) {
     return call->op->params[view - call->tensor].info.name;

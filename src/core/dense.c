@@ -2,6 +2,9 @@
 
 #include <stdlib.h>
 
+#include "core/element.h"
+#include "core/status.h"
+
 double *ow_dense_zeros(int64_t rows, int64_t columns) {
     size_t count;
     if (__builtin_mul_overflow((size_t)rows, (size_t)columns, &count))
@@ -24,4 +27,35 @@ void ow_dense_multiply(double *c, const double *a, int64_t a_row, int64_t a_colu
                 for (int64_t at = first; at < ow_min(first + DEPTH, k); at++)
                     add_multiple(c + i * n + j, a[i * a_row + at * a_column], b + at * n + j,
                                  ow_min(COLUMNS, n - j));
+}
+
+static bool make_doubles(ow_view *view) {
+    int64_t stride = sizeof(double);
+    for (int axis = view->rank - 1; axis >= 0; axis--) {
+        view->stride[axis] = stride;
+        stride *= view->numel ? view->shape[axis] : 1;
+    }
+    view->dtype = OPW_FLOAT64;
+    view->data = (char *)ow_dense_zeros(1, view->numel);
+    return view->data != NULL;
+}
+
+opw_status ow_dense_accumulate(const ow_call *call, opw_status (*body)(const ow_call *call)) {
+    const int first = call->op->info.input_count, end = ow_tensor_count(call->op);
+    ow_call wide = *call;
+    bool has_memory = true;
+    for (int i = first; i < end; i++)
+        has_memory &= !ow_call_tensor(call, i) || make_doubles(&wide.tensor[i]);
+    const opw_status status = has_memory ? body(&wide)
+                                         : ow_fail(OPW_ERROR_OUT_OF_MEMORY, call->op->info.name,
+                                                   "no memory for the results as doubles");
+    for (int i = first; i < end; i++) {
+        if (!ow_call_tensor(call, i))
+            continue;
+        double *values = (double *)wide.tensor[i].data;
+        for (int64_t at = 0; status == OPW_OK && at < wide.tensor[i].numel; at++)
+            ow_set(&call->tensor[i], at, values[at]);
+        free(values);
+    }
+    return status;
 }

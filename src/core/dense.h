@@ -1,8 +1,8 @@
-/* Dense matrices of doubles, for the references that multiply matrices. No kernel uses this. */
+/* Dense arrays of doubles, for the references. No kernel uses this. */
 #ifndef OW_CORE_DENSE_H
 #define OW_CORE_DENSE_H
 
-#include "core/base.h"
+#include "core/call.h"
 
 /* rows x columns zeros, to be freed; NULL if there is no memory. */
 double *ow_dense_zeros(int64_t rows, int64_t columns);
@@ -11,5 +11,9 @@ double *ow_dense_zeros(int64_t rows, int64_t columns);
  */
 void ow_dense_multiply(double *c, const double *a, int64_t a_row, int64_t a_column, const double *b,
                        int64_t m, int64_t n, int64_t k);
+
+/* Runs `body` on a copy of the call whose outputs are doubles that start as zero, so that it can
+ * add to them. Then rounds them into the real outputs. */
+opw_status ow_dense_accumulate(const ow_call *call, opw_status (*body)(const ow_call *call));
 
 #endif

@@ -23,4 +23,10 @@ static inline void ow_set(const ow_view *view, int64_t index, double value) {
     ow_write(ow_view_element(view, index), view->dtype, value);
 }
 
+/* The view may be NULL. */
+static inline void ow_add(const ow_view *view, int64_t index, double value) {
+    if (view)
+        ow_set(view, index, ow_get(view, index) + value);
+}
+
 #endif

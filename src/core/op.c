@@ -6,14 +6,32 @@ static bool answers_to(const char *name, const char *current, const char *legacy
     return strcmp(name, current) == 0 || (legacy && strcmp(name, legacy) == 0);
 }
 
+/* Whether the names have a run of five letters in common. */
+static bool resembles(const char *given, const char *name) {
+    enum { RUN = 5 };
+    for (; strlen(name) >= RUN; name++) {
+        char run[RUN + 1] = {0};
+        if (strstr(given, memcpy(run, name, RUN)))
+            return true;
+    }
+    return false;
+}
+
 const ow_op *ow_op_find(const char *name) {
-    for (const ow_op *const *op = ow_registry; name && *op; op++)
+    name = name ? name : "";
+    int similar = 0;
+    for (const ow_op *const *op = ow_registry; *op; op++)
         if (answers_to(name, (*op)->info.name, (*op)->info.legacy_name))
             return *op;
+    for (const ow_op *const *op = ow_registry; *op; op++)
+        similar += resembles(name, (*op)->info.name);
     ow_text text = ow_error_begin("opwright");
-    ow_text_add(&text, "no op is called \"%.64s\"; expected ", name ? name : "");
-    for (int i = 0; ow_registry[i]; i++)
-        ow_text_add_choice(&text, ow_registry[i]->info.name, i, !ow_registry[i + 1]);
+    ow_text_add(&text, "no op is called \"%.64s\"%s", name, similar ? "; perhaps " : "");
+    for (int i = 0, listed = 0; ow_registry[i]; i++)
+        if (resembles(name, ow_registry[i]->info.name)) {
+            ow_text_add_choice(&text, ow_registry[i]->info.name, listed, listed + 1 == similar);
+            listed++;
+        }
     return NULL;
 }
 

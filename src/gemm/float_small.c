@@ -2,7 +2,7 @@
 
 #include "gemm/split.h"
 
-void ow_float_small(const ow_float_tier *tier, const ow_small_product *product, ow_walk *ahead) {
+void ow_float_small(const ow_float_tier *tier, const ow_small_product *product, ow_walks *ahead) {
     const ow_small_product p = *product;
     if (p.rows == 0)
         return;
@@ -34,8 +34,8 @@ void ow_float_small(const ow_float_tier *tier, const ow_small_product *product, 
             tile.sums = ow_floats_row(p.sums, row) + column;
             tile.start = p.start ? p.start + row * p.sums.stride + column : NULL;
             tile.factors = p.factors ? p.factors + row : NULL;
-            if (ahead)
-                ow_walk_on(ahead);
+            for (int i = 0; i < ahead->count; i++)
+                ow_walk_on(&ahead->walk[i]);
             tier->tile(&tile);
         }
 }

@@ -3,16 +3,7 @@
 #define OW_GEMM_FLOAT_SMALL_H
 
 #include "gemm/float_tile.h"
-
-/* Rows that are `stride` floats apart, and padded to OW_FLOAT_PADDING. */
-typedef struct ow_floats {
-    float *data;
-    int64_t stride;
-} ow_floats;
-
-static inline float *ow_floats_row(ow_floats matrix, int64_t row) {
-    return matrix.data + row * matrix.stride;
-}
+#include "simd/blocks.h"
 
 /* Lets a product skip work. A triangle includes the squares of `block` on its diagonal. */
 typedef enum ow_triangle {
@@ -33,8 +24,14 @@ typedef struct ow_small_product {
     int64_t block;
 } ow_small_product;
 
-/* For a tier of single words. Before each tile it prefetches a share of `ahead`, unless NULL. */
-void ow_float_small(const ow_float_tier *tier, const ow_small_product *product, ow_walk *ahead);
+/* What the kernel will need after these products. */
+typedef struct ow_walks {
+    int count;
+    ow_walk walk[12];
+} ow_walks;
+
+/* For a tier of single words. Before each tile it prefetches a share of each walk. */
+void ow_float_small(const ow_float_tier *tier, const ow_small_product *product, ow_walks *ahead);
 
 static inline int64_t ow_float_small_tiles(const ow_float_tier *tier, int64_t rows,
                                            int64_t columns) {

@@ -76,9 +76,51 @@ OW_INLINE vf vi_to_float(vi value) {
     return __builtin_convertvector(value, vf);
 }
 
-/* The lanes below `count`, which may be any number of less than 2^24. */
+/* The lanes below `count`, which may be any number. */
 OW_INLINE vmask vmask_below(int64_t count) {
+#ifdef OW_SIMD_HAS_MASKS
+    return vmask_first(ow_min(ow_max(count, 0), VF_LANES));
+#else
     return vf_greater(vf_splat((float)count), vi_to_float(vi_lanes()));
+#endif
+}
+
+OW_INLINE vf vf_broadcast_lane(vf value, int lane) {
+    return vf_permute(value, vi_splat(lane));
+}
+
+/* Moves the lanes up by `by`, or down if it is negative. Zeros come in. */
+OW_INLINE vf vf_shift(vf value, int by) {
+    const vf moved = vf_permute(value, vi_lanes() - by);
+    return by > 0 ? vf_select(vmask_below(by), vf_splat(0), moved)
+                  : vf_select(vmask_below(VF_LANES + by), moved, vf_splat(0));
+}
+
+/* Each lane plus those below it (direction 1), or above it (-1). */
+OW_INLINE vf vf_running_sum(vf value, int direction) {
+    OW_UNROLL
+    for (int by = 1; by < VF_LANES; by *= 2)
+        value += vf_shift(value, direction * by);
+    return value;
+}
+
+typedef struct vf_pair {
+    vf x, y;
+} vf_pair;
+
+/* The even and the odd lanes of two consecutive vectors. */
+OW_INLINE vf_pair vf_unzip(vf low, vf high) {
+    const vi even = 2 * vi_lanes();
+    const vmask from_low = vmask_below(VF_LANES / 2);
+    return (vf_pair){vf_select(from_low, vf_permute(low, even), vf_permute(high, even)),
+                     vf_select(from_low, vf_permute(low, even + 1), vf_permute(high, even + 1))};
+}
+
+OW_INLINE vf_pair vf_zip(vf even, vf odd) {
+    const vi low = vi_lanes() >> 1, high = low + VF_LANES / 2;
+    const vmask is_odd = vf_greater(vi_to_float(vi_lanes() & 1), vf_splat(0));
+    return (vf_pair){vf_select(is_odd, vf_permute(odd, low), vf_permute(even, low)),
+                     vf_select(is_odd, vf_permute(odd, high), vf_permute(even, high))};
 }
 
 OW_INLINE vi vi_load(const void *from) {
@@ -103,11 +145,8 @@ OW_INLINE int32_t vi_reduce_max(vi value) {
 /* Pairwise, so that the chain is short. */
 OW_INLINE float vf_reduce_add(vf value) {
     OW_UNROLL
-    for (int half = VF_LANES / 2; half > 0; half /= 2) {
-        OW_UNROLL
-        for (int lane = 0; lane < half; lane++)
-            value[lane] += value[lane + half];
-    }
+    for (int half = VF_LANES / 2; half > 0; half /= 2)
+        value += vf_permute(value, vi_lanes() + half);
     return value[0];
 }
 

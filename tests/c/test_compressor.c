@@ -14,12 +14,6 @@ typedef struct scene {
     int start[MOST_SEQUENCES], end[MOST_SEQUENCES];
 } scene;
 
-static void add_values(ow_text *line, const char *name, const int *values, int count, rng *source) {
-    ow_text_add(line, " %s=%s[%d]", name, rng_bits(source) % 2 ? "int32" : "int64", count);
-    for (int i = 0; i < count; i++)
-        ow_text_add(line, "%c%d%s", i ? ',' : '{', values[i], i + 1 == count ? "}" : "");
-}
-
 static scene draw_scene(ow_text *line, rng *source, bool may_continue) {
     /* The longest sequence, the widest D and the largest H. */
     static const int most[][3] = {{3, 150, 300}, {40, 70, 100}, {900, 20, 40}, {12, 8, 2300}};
@@ -47,14 +41,14 @@ static scene draw_scene(ow_text *line, rng *source, bool may_continue) {
                 s.overlap * s.width, hidden, s.ratio, s.overlap);
     if (s.is_packed) {
         ow_text_add(line, " x=[%d,%d]", total, hidden);
-        add_values(line, "cu_seqlens", edges, s.count + 1, source);
+        add_indices(line, "cu_seqlens", edges, s.count + 1, source);
     } else {
         ow_text_add(line, " x=[%d,%d,%d]", s.count, s.longest, hidden);
     }
     if (has_used)
-        add_values(line, "seqused", used, s.count, source);
+        add_indices(line, "seqused", used, s.count, source);
     if (has_start)
-        add_values(line, "start_pos", s.start, s.count, source);
+        add_indices(line, "start_pos", s.start, s.count, source);
     return s;
 }
 

@@ -2,6 +2,7 @@
 
 import torch
 
+import mamba_samples
 import opwright as opw
 from opwright._schema import find
 from support import codes
@@ -176,9 +177,17 @@ def random_routing(size):
     yield torch.rand(size), torch.rand(size, 2), _routes(size)[0]
 
 
+def _in_order(op, named):
+    schema = getattr(torch.ops.opwright, op).default._schema.arguments
+    count = max(i for i, argument in enumerate(schema) if argument.name in named) + 1
+    return tuple(named.get(argument.name, argument.default_value) for argument in schema[:count])
+
+
 def of(op, size=5):
     """Arguments in the order of torch.ops.opwright.<op>; equal for equal sizes."""
     torch.manual_seed(size)
+    if find(op).family == "mamba":
+        return [_in_order(op, named) for named in mamba_samples.of(op, size)]
     return list(globals()[op](size))
 
 

@@ -122,7 +122,8 @@ def test_the_gil_is_released():
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_functions_look_handwritten(op):
     function = getattr(opw, op.name)
-    assert f"{op.name}{inspect.signature(function)} ->".replace("'", '"') in op.signature
+    signature = str(inspect.signature(function)).replace("'", '"').replace(" inf", ' float("inf")')
+    assert f"{op.name}{signature} ->" in op.signature
     assert op.doc.split("\n")[0] in function.__doc__
     assert pickle.loads(pickle.dumps(function)) is function
     assert f"def {op.name}(" in Path(opw.__file__).with_name("_ops.pyi").read_text()

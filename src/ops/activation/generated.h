@@ -29,11 +29,6 @@ static inline ow_prelu ow_prelu_operands(const ow_call *call) {
 
 extern const ow_op ow_prelu_op;
 
-opw_status ow_prelu_infer(const ow_call *call, ow_shapes *shapes);
-void ow_prelu_plan(opw_plan *plan);
-void ow_prelu_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_prelu_reference(const ow_call *call);
-
 /* ---- prelu_grad ---- */
 
 typedef struct ow_prelu_grad {
@@ -60,7 +55,15 @@ static inline ow_prelu_grad ow_prelu_grad_operands(const ow_call *call) {
 
 extern const ow_op ow_prelu_grad_op;
 
+/* ---- What the family supplies ---- */
+
+opw_status ow_prelu_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_prelu_grad_infer(const ow_call *call, ow_shapes *shapes);
+
+void ow_prelu_plan(opw_plan *plan);
+void ow_prelu_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_prelu_reference(const ow_call *call);
+
 void ow_prelu_grad_plan(opw_plan *plan);
 void ow_prelu_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_prelu_grad_reference(const ow_call *call);

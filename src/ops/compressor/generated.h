@@ -57,12 +57,6 @@ static inline ow_compressor ow_compressor_operands(const ow_call *call) {
 
 extern const ow_op ow_compressor_op;
 
-opw_status ow_compressor_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_compressor_check(const ow_call *call);
-void ow_compressor_plan(opw_plan *plan);
-void ow_compressor_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_compressor_reference(const ow_call *call);
-
 /* ---- compressor_grad ---- */
 
 typedef struct ow_compressor_grad {
@@ -110,12 +104,6 @@ static inline ow_compressor_grad ow_compressor_grad_operands(const ow_call *call
 
 extern const ow_op ow_compressor_grad_op;
 
-opw_status ow_compressor_grad_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_compressor_grad_check(const ow_call *call);
-void ow_compressor_grad_plan(opw_plan *plan);
-void ow_compressor_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_compressor_grad_reference(const ow_call *call);
-
 /* ---- rmsnorm_rope ---- */
 
 typedef struct ow_rmsnorm_rope {
@@ -141,11 +129,6 @@ static inline ow_rmsnorm_rope ow_rmsnorm_rope_operands(const ow_call *call) {
 }
 
 extern const ow_op ow_rmsnorm_rope_op;
-
-opw_status ow_rmsnorm_rope_infer(const ow_call *call, ow_shapes *shapes);
-void ow_rmsnorm_rope_plan(opw_plan *plan);
-void ow_rmsnorm_rope_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_rmsnorm_rope_reference(const ow_call *call);
 
 /* ---- rmsnorm_rope_grad ---- */
 
@@ -177,7 +160,27 @@ static inline ow_rmsnorm_rope_grad ow_rmsnorm_rope_grad_operands(const ow_call *
 
 extern const ow_op ow_rmsnorm_rope_grad_op;
 
+/* ---- What the family supplies ---- */
+
+opw_status ow_compressor_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_compressor_grad_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_rmsnorm_rope_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_rmsnorm_rope_grad_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_compressor_check(const ow_call *call);
+opw_status ow_compressor_grad_check(const ow_call *call);
+
+void ow_compressor_plan(opw_plan *plan);
+void ow_compressor_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_compressor_reference(const ow_call *call);
+
+void ow_compressor_grad_plan(opw_plan *plan);
+void ow_compressor_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_compressor_grad_reference(const ow_call *call);
+
+void ow_rmsnorm_rope_plan(opw_plan *plan);
+void ow_rmsnorm_rope_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_rmsnorm_rope_reference(const ow_call *call);
+
 void ow_rmsnorm_rope_grad_plan(opw_plan *plan);
 void ow_rmsnorm_rope_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_rmsnorm_rope_grad_reference(const ow_call *call);

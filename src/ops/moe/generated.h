@@ -44,11 +44,6 @@ static inline ow_moe_gate ow_moe_gate_operands(const ow_call *call) {
 
 extern const ow_op ow_moe_gate_op;
 
-opw_status ow_moe_gate_infer(const ow_call *call, ow_shapes *shapes);
-void ow_moe_gate_plan(opw_plan *plan);
-void ow_moe_gate_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_moe_gate_reference(const ow_call *call);
-
 /* ---- moe_gate_grad ---- */
 
 typedef struct ow_moe_gate_grad {
@@ -80,11 +75,6 @@ static inline ow_moe_gate_grad ow_moe_gate_grad_operands(const ow_call *call) {
 
 extern const ow_op ow_moe_gate_grad_op;
 
-opw_status ow_moe_gate_grad_check(const ow_call *call);
-void ow_moe_gate_grad_plan(opw_plan *plan);
-void ow_moe_gate_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_moe_gate_grad_reference(const ow_call *call);
-
 /* ---- moe_router_loss ---- */
 
 typedef struct ow_moe_router_loss {
@@ -107,11 +97,6 @@ static inline ow_moe_router_loss ow_moe_router_loss_operands(const ow_call *call
 }
 
 extern const ow_op ow_moe_router_loss_op;
-
-opw_status ow_moe_router_loss_check(const ow_call *call);
-void ow_moe_router_loss_plan(opw_plan *plan);
-void ow_moe_router_loss_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_moe_router_loss_reference(const ow_call *call);
 
 /* ---- moe_router_loss_grad ---- */
 
@@ -137,11 +122,6 @@ static inline ow_moe_router_loss_grad ow_moe_router_loss_grad_operands(const ow_
 }
 
 extern const ow_op ow_moe_router_loss_grad_op;
-
-opw_status ow_moe_router_loss_grad_check(const ow_call *call);
-void ow_moe_router_loss_grad_plan(opw_plan *plan);
-void ow_moe_router_loss_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_moe_router_loss_grad_reference(const ow_call *call);
 
 /* ---- moe_drop_routes ---- */
 
@@ -174,11 +154,6 @@ static inline ow_moe_drop_routes ow_moe_drop_routes_operands(const ow_call *call
 
 extern const ow_op ow_moe_drop_routes_op;
 
-opw_status ow_moe_drop_routes_check(const ow_call *call);
-void ow_moe_drop_routes_plan(opw_plan *plan);
-void ow_moe_drop_routes_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_moe_drop_routes_reference(const ow_call *call);
-
 /* ---- moe_drop_routes_grad ---- */
 
 typedef struct ow_moe_drop_routes_grad {
@@ -203,10 +178,6 @@ static inline ow_moe_drop_routes_grad ow_moe_drop_routes_grad_operands(const ow_
 }
 
 extern const ow_op ow_moe_drop_routes_grad_op;
-
-void ow_moe_drop_routes_grad_plan(opw_plan *plan);
-void ow_moe_drop_routes_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_moe_drop_routes_grad_reference(const ow_call *call);
 
 /* ---- moe_permute ---- */
 
@@ -240,12 +211,6 @@ static inline ow_moe_permute ow_moe_permute_operands(const ow_call *call) {
 
 extern const ow_op ow_moe_permute_op;
 
-opw_status ow_moe_permute_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_moe_permute_check(const ow_call *call);
-void ow_moe_permute_plan(opw_plan *plan);
-void ow_moe_permute_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_moe_permute_reference(const ow_call *call);
-
 /* ---- moe_permute_grad ---- */
 
 typedef struct ow_moe_permute_grad {
@@ -270,11 +235,6 @@ static inline ow_moe_permute_grad ow_moe_permute_grad_operands(const ow_call *ca
 }
 
 extern const ow_op ow_moe_permute_grad_op;
-
-opw_status ow_moe_permute_grad_check(const ow_call *call);
-void ow_moe_permute_grad_plan(opw_plan *plan);
-void ow_moe_permute_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_moe_permute_grad_reference(const ow_call *call);
 
 /* ---- grouped_matmul ---- */
 
@@ -303,12 +263,6 @@ static inline ow_grouped_matmul ow_grouped_matmul_operands(const ow_call *call) 
 }
 
 extern const ow_op ow_grouped_matmul_op;
-
-opw_status ow_grouped_matmul_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_grouped_matmul_check(const ow_call *call);
-void ow_grouped_matmul_plan(opw_plan *plan);
-void ow_grouped_matmul_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_grouped_matmul_reference(const ow_call *call);
 
 /* ---- grouped_matmul_grad ---- */
 
@@ -344,12 +298,6 @@ static inline ow_grouped_matmul_grad ow_grouped_matmul_grad_operands(const ow_ca
 
 extern const ow_op ow_grouped_matmul_grad_op;
 
-opw_status ow_grouped_matmul_grad_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_grouped_matmul_grad_check(const ow_call *call);
-void ow_grouped_matmul_grad_plan(opw_plan *plan);
-void ow_grouped_matmul_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_grouped_matmul_grad_reference(const ow_call *call);
-
 /* ---- moe_unpermute ---- */
 
 typedef struct ow_moe_unpermute {
@@ -374,11 +322,6 @@ static inline ow_moe_unpermute ow_moe_unpermute_operands(const ow_call *call) {
 }
 
 extern const ow_op ow_moe_unpermute_op;
-
-opw_status ow_moe_unpermute_check(const ow_call *call);
-void ow_moe_unpermute_plan(opw_plan *plan);
-void ow_moe_unpermute_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_moe_unpermute_reference(const ow_call *call);
 
 /* ---- moe_unpermute_grad ---- */
 
@@ -408,11 +351,6 @@ static inline ow_moe_unpermute_grad ow_moe_unpermute_grad_operands(const ow_call
 }
 
 extern const ow_op ow_moe_unpermute_grad_op;
-
-opw_status ow_moe_unpermute_grad_check(const ow_call *call);
-void ow_moe_unpermute_grad_plan(opw_plan *plan);
-void ow_moe_unpermute_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_moe_unpermute_grad_reference(const ow_call *call);
 
 /* ---- moe_experts ---- */
 
@@ -462,12 +400,6 @@ static inline ow_moe_experts ow_moe_experts_operands(const ow_call *call) {
 }
 
 extern const ow_op ow_moe_experts_op;
-
-opw_status ow_moe_experts_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_moe_experts_check(const ow_call *call);
-void ow_moe_experts_plan(opw_plan *plan);
-void ow_moe_experts_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_moe_experts_reference(const ow_call *call);
 
 /* ---- moe_experts_grad ---- */
 
@@ -530,12 +462,6 @@ static inline ow_moe_experts_grad ow_moe_experts_grad_operands(const ow_call *ca
 
 extern const ow_op ow_moe_experts_grad_op;
 
-opw_status ow_moe_experts_grad_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_moe_experts_grad_check(const ow_call *call);
-void ow_moe_experts_grad_plan(opw_plan *plan);
-void ow_moe_experts_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_moe_experts_grad_reference(const ow_call *call);
-
 /* ---- quant_moe_experts ---- */
 
 typedef struct ow_quant_moe_experts {
@@ -586,12 +512,6 @@ static inline ow_quant_moe_experts ow_quant_moe_experts_operands(const ow_call *
 
 extern const ow_op ow_quant_moe_experts_op;
 
-opw_status ow_quant_moe_experts_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_quant_moe_experts_check(const ow_call *call);
-void ow_quant_moe_experts_plan(opw_plan *plan);
-void ow_quant_moe_experts_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_quant_moe_experts_reference(const ow_call *call);
-
 /* ---- prune_gate_by_capacity ---- */
 
 typedef struct ow_prune_gate_by_capacity {
@@ -614,12 +534,6 @@ static inline ow_prune_gate_by_capacity ow_prune_gate_by_capacity_operands(const
 
 extern const ow_op ow_prune_gate_by_capacity_op;
 
-opw_status ow_prune_gate_by_capacity_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_prune_gate_by_capacity_check(const ow_call *call);
-void ow_prune_gate_by_capacity_plan(opw_plan *plan);
-void ow_prune_gate_by_capacity_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_prune_gate_by_capacity_reference(const ow_call *call);
-
 /* ---- number_count ---- */
 
 typedef struct ow_number_count {
@@ -637,11 +551,6 @@ static inline ow_number_count ow_number_count_operands(const ow_call *call) {
 }
 
 extern const ow_op ow_number_count_op;
-
-opw_status ow_number_count_infer(const ow_call *call, ow_shapes *shapes);
-void ow_number_count_plan(opw_plan *plan);
-void ow_number_count_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_number_count_reference(const ow_call *call);
 
 /* ---- limit_by_capacity ---- */
 
@@ -664,11 +573,6 @@ static inline ow_limit_by_capacity ow_limit_by_capacity_operands(const ow_call *
 }
 
 extern const ow_op ow_limit_by_capacity_op;
-
-opw_status ow_limit_by_capacity_infer(const ow_call *call, ow_shapes *shapes);
-void ow_limit_by_capacity_plan(opw_plan *plan);
-void ow_limit_by_capacity_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_limit_by_capacity_reference(const ow_call *call);
 
 /* ---- assign_pos ---- */
 
@@ -693,12 +597,6 @@ static inline ow_assign_pos ow_assign_pos_operands(const ow_call *call) {
 
 extern const ow_op ow_assign_pos_op;
 
-opw_status ow_assign_pos_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_assign_pos_check(const ow_call *call);
-void ow_assign_pos_plan(opw_plan *plan);
-void ow_assign_pos_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_assign_pos_reference(const ow_call *call);
-
 /* ---- random_routing ---- */
 
 typedef struct ow_random_routing {
@@ -720,6 +618,111 @@ static inline ow_random_routing ow_random_routing_operands(const ow_call *call) 
 }
 
 extern const ow_op ow_random_routing_op;
+
+/* ---- What the family supplies ---- */
+
+opw_status ow_moe_gate_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_moe_permute_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_grouped_matmul_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_grouped_matmul_grad_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_moe_experts_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_moe_experts_grad_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_quant_moe_experts_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_prune_gate_by_capacity_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_number_count_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_limit_by_capacity_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_assign_pos_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_moe_gate_grad_check(const ow_call *call);
+opw_status ow_moe_router_loss_check(const ow_call *call);
+opw_status ow_moe_router_loss_grad_check(const ow_call *call);
+opw_status ow_moe_drop_routes_check(const ow_call *call);
+opw_status ow_moe_permute_check(const ow_call *call);
+opw_status ow_moe_permute_grad_check(const ow_call *call);
+opw_status ow_grouped_matmul_check(const ow_call *call);
+opw_status ow_grouped_matmul_grad_check(const ow_call *call);
+opw_status ow_moe_unpermute_check(const ow_call *call);
+opw_status ow_moe_unpermute_grad_check(const ow_call *call);
+opw_status ow_moe_experts_check(const ow_call *call);
+opw_status ow_moe_experts_grad_check(const ow_call *call);
+opw_status ow_quant_moe_experts_check(const ow_call *call);
+opw_status ow_prune_gate_by_capacity_check(const ow_call *call);
+opw_status ow_assign_pos_check(const ow_call *call);
+
+void ow_moe_gate_plan(opw_plan *plan);
+void ow_moe_gate_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_gate_reference(const ow_call *call);
+
+void ow_moe_gate_grad_plan(opw_plan *plan);
+void ow_moe_gate_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_gate_grad_reference(const ow_call *call);
+
+void ow_moe_router_loss_plan(opw_plan *plan);
+void ow_moe_router_loss_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_router_loss_reference(const ow_call *call);
+
+void ow_moe_router_loss_grad_plan(opw_plan *plan);
+void ow_moe_router_loss_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_router_loss_grad_reference(const ow_call *call);
+
+void ow_moe_drop_routes_plan(opw_plan *plan);
+void ow_moe_drop_routes_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_drop_routes_reference(const ow_call *call);
+
+void ow_moe_drop_routes_grad_plan(opw_plan *plan);
+void ow_moe_drop_routes_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_drop_routes_grad_reference(const ow_call *call);
+
+void ow_moe_permute_plan(opw_plan *plan);
+void ow_moe_permute_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_permute_reference(const ow_call *call);
+
+void ow_moe_permute_grad_plan(opw_plan *plan);
+void ow_moe_permute_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_permute_grad_reference(const ow_call *call);
+
+void ow_grouped_matmul_plan(opw_plan *plan);
+void ow_grouped_matmul_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_grouped_matmul_reference(const ow_call *call);
+
+void ow_grouped_matmul_grad_plan(opw_plan *plan);
+void ow_grouped_matmul_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_grouped_matmul_grad_reference(const ow_call *call);
+
+void ow_moe_unpermute_plan(opw_plan *plan);
+void ow_moe_unpermute_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_unpermute_reference(const ow_call *call);
+
+void ow_moe_unpermute_grad_plan(opw_plan *plan);
+void ow_moe_unpermute_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_unpermute_grad_reference(const ow_call *call);
+
+void ow_moe_experts_plan(opw_plan *plan);
+void ow_moe_experts_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_experts_reference(const ow_call *call);
+
+void ow_moe_experts_grad_plan(opw_plan *plan);
+void ow_moe_experts_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_experts_grad_reference(const ow_call *call);
+
+void ow_quant_moe_experts_plan(opw_plan *plan);
+void ow_quant_moe_experts_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_quant_moe_experts_reference(const ow_call *call);
+
+void ow_prune_gate_by_capacity_plan(opw_plan *plan);
+void ow_prune_gate_by_capacity_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_prune_gate_by_capacity_reference(const ow_call *call);
+
+void ow_number_count_plan(opw_plan *plan);
+void ow_number_count_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_number_count_reference(const ow_call *call);
+
+void ow_limit_by_capacity_plan(opw_plan *plan);
+void ow_limit_by_capacity_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_limit_by_capacity_reference(const ow_call *call);
+
+void ow_assign_pos_plan(opw_plan *plan);
+void ow_assign_pos_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_assign_pos_reference(const ow_call *call);
 
 void ow_random_routing_plan(opw_plan *plan);
 void ow_random_routing_run(const opw_plan *plan, const ow_call *call, const ow_team *team);

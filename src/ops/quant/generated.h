@@ -37,11 +37,6 @@ static inline ow_quant_matmul ow_quant_matmul_operands(const ow_call *call) {
 
 extern const ow_op ow_quant_matmul_op;
 
-opw_status ow_quant_matmul_check(const ow_call *call);
-void ow_quant_matmul_plan(opw_plan *plan);
-void ow_quant_matmul_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_quant_matmul_reference(const ow_call *call);
-
 /* ---- quantize_per_token ---- */
 
 typedef struct ow_quantize_per_token {
@@ -61,10 +56,6 @@ static inline ow_quantize_per_token ow_quantize_per_token_operands(const ow_call
 }
 
 extern const ow_op ow_quantize_per_token_op;
-
-void ow_quantize_per_token_plan(opw_plan *plan);
-void ow_quantize_per_token_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_quantize_per_token_reference(const ow_call *call);
 
 /* ---- quant_linear ---- */
 
@@ -90,11 +81,6 @@ static inline ow_quant_linear ow_quant_linear_operands(const ow_call *call) {
 }
 
 extern const ow_op ow_quant_linear_op;
-
-opw_status ow_quant_linear_check(const ow_call *call);
-void ow_quant_linear_plan(opw_plan *plan);
-void ow_quant_linear_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_quant_linear_reference(const ow_call *call);
 
 /* ---- quant_linear_grad ---- */
 
@@ -125,11 +111,6 @@ static inline ow_quant_linear_grad ow_quant_linear_grad_operands(const ow_call *
 
 extern const ow_op ow_quant_linear_grad_op;
 
-opw_status ow_quant_linear_grad_check(const ow_call *call);
-void ow_quant_linear_grad_plan(opw_plan *plan);
-void ow_quant_linear_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_quant_linear_grad_reference(const ow_call *call);
-
 /* ---- pack ---- */
 
 typedef struct ow_pack {
@@ -150,12 +131,6 @@ static inline ow_pack ow_pack_operands(const ow_call *call) {
 
 extern const ow_op ow_pack_op;
 
-opw_status ow_pack_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_pack_check(const ow_call *call);
-void ow_pack_plan(opw_plan *plan);
-void ow_pack_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_pack_reference(const ow_call *call);
-
 /* ---- unpack ---- */
 
 typedef struct ow_unpack {
@@ -175,7 +150,35 @@ static inline ow_unpack ow_unpack_operands(const ow_call *call) {
 
 extern const ow_op ow_unpack_op;
 
+/* ---- What the family supplies ---- */
+
+opw_status ow_pack_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_unpack_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_quant_matmul_check(const ow_call *call);
+opw_status ow_quant_linear_check(const ow_call *call);
+opw_status ow_quant_linear_grad_check(const ow_call *call);
+opw_status ow_pack_check(const ow_call *call);
+
+void ow_quant_matmul_plan(opw_plan *plan);
+void ow_quant_matmul_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_quant_matmul_reference(const ow_call *call);
+
+void ow_quantize_per_token_plan(opw_plan *plan);
+void ow_quantize_per_token_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_quantize_per_token_reference(const ow_call *call);
+
+void ow_quant_linear_plan(opw_plan *plan);
+void ow_quant_linear_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_quant_linear_reference(const ow_call *call);
+
+void ow_quant_linear_grad_plan(opw_plan *plan);
+void ow_quant_linear_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_quant_linear_grad_reference(const ow_call *call);
+
+void ow_pack_plan(opw_plan *plan);
+void ow_pack_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_pack_reference(const ow_call *call);
+
 void ow_unpack_plan(opw_plan *plan);
 void ow_unpack_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_unpack_reference(const ow_call *call);

@@ -24,6 +24,16 @@ int draw_size(rng *source, int most) {
     }
 }
 
+void add_values(ow_text *line, const int *values, int count) {
+    for (int i = 0; i < count; i++)
+        ow_text_add(line, "%c%d%s", i ? ',' : '{', values[i], i + 1 == count ? "}" : "");
+}
+
+void add_indices(ow_text *line, const char *name, const int *values, int count, rng *source) {
+    ow_text_add(line, " %s=%s[%d]", name, rng_bits(source) % 2 ? "int32" : "int64", count);
+    add_values(line, values, count);
+}
+
 /* The op's small problem, or else small values for its benchmark numbers. */
 static void draw_small_numbers(ow_text *line, const ow_op *op, rng *source) {
     for (const char *const *param = op->bench.params; *param && !op->bench.small; param++) {

@@ -18,4 +18,10 @@ void check_against_reference(const char *name, draw_sizes *draw, int cases);
 /* In [0, most], favouring the sizes next to a vector's or a tile's edge. */
 int draw_size(rng *source, int most);
 
+/* Appends "{values}". */
+void add_values(ow_text *line, const int *values, int count);
+
+/* Appends " name=DTYPE[count]{values}", as int32 or int64. */
+void add_indices(ow_text *line, const char *name, const int *values, int count, rng *source);
+
 #endif

@@ -1,0 +1,155 @@
+#include "ops/mamba/decay.h"
+
+#include "simd/math.h"
+#include "simd/rows.h"
+
+OW_INLINE vf load(const float *floats, int64_t at, int64_t count) {
+    return vf_load_upto(floats + at, OPW_FLOAT32, count - at);
+}
+
+OW_INLINE void store(float *floats, int64_t at, int64_t count, vf value) {
+    vf_store_upto(floats + at, OPW_FLOAT32, value, count - at);
+}
+
+OW_INLINE int64_t last_vector(int64_t count) {
+    return (vf_count(count) - 1) * VF_LANES;
+}
+
+/* A running sum over consecutive vectors, upwards (direction 1) or downwards (-1). */
+OW_INLINE vf sum_with_own(vf *carry, vf terms, int direction) {
+    const vf sums = vf_running_sum(terms, direction) + *carry;
+    *carry = vf_broadcast_lane(sums, direction > 0 ? VF_LANES - 1 : 0);
+    return sums;
+}
+
+/* By shifting, not by subtracting: a lane's own term may be NaN or huge. */
+OW_INLINE vf sum_without_own(vf *carry, vf terms, int direction) {
+    const vf sums = vf_running_sum(vf_shift(terms, direction), direction) + *carry;
+    *carry = vf_broadcast_lane(sums + terms, direction > 0 ? VF_LANES - 1 : 0);
+    return sums;
+}
+
+/* ---- Forward ---- */
+
+static void sums(float *up_to, float *after, const float *a, int64_t count) {
+    vf rising = vf_splat(0), falling = vf_splat(0);
+    for (int64_t up = 0, down = last_vector(count); up < count; up += VF_LANES, down -= VF_LANES) {
+        store(up_to, up, count, sum_with_own(&rising, load(a, up, count), 1));
+        store(after, down, count, sum_without_own(&falling, load(a, down, count), -1));
+    }
+}
+
+static void segment_sums(ow_floats segsum, const float *a, int64_t count) {
+    for (int64_t v = 0; v < vf_count(count); v++) {
+        vf sum = vf_splat(0);
+        for (int64_t i = 0; i < count; i++) {
+            sum = vf_select(vmask_below(i - v * VF_LANES), sum + a[i], sum);
+            vf_row(segsum, i)[v] = vf_min(vf_splat(0), sum);
+        }
+    }
+}
+
+static void clamp(float *values, int64_t count) {
+    for (int64_t at = 0; at < count; at += VF_LANES)
+        store(values, at, count, vf_min(vf_splat(0), load(values, at, count)));
+}
+
+static void weigh(ow_floats terms, ow_floats exponents, int64_t count) {
+    for (int64_t i = 1; i < count; i++)
+        for (int64_t v = 0; v < vf_count(i); v++)
+            vf_row(terms, i)[v] *= vf_exp(vf_row(exponents, i)[v]);
+}
+
+/* ---- Backward ---- */
+
+OW_INLINE void cumsum_of_chunk(float *da, ow_cumsum_terms in, int64_t first, int64_t count) {
+    const int64_t end = first + count;
+    vf carry = vf_splat(0);
+    for (int64_t at = first; at < end; at += VF_LANES) {
+        const vf terms = load(in.ddA_cs_rev, at, end) * vf_exp(load(in.dA_cs_rev, at, end));
+        store(da, at, end, sum_without_own(&carry, terms, 1));
+    }
+    carry = vf_splat(0);
+    for (int64_t at = first + last_vector(count); at >= first; at -= VF_LANES) {
+        const vf terms = load(in.ddA_cs, at, end) * vf_exp(load(in.dA_cs, at, end));
+        store(da, at, end, load(da, at, end) + sum_with_own(&carry, terms, -1));
+    }
+}
+
+/* A chunk of so few whole vectors that they all stay in registers. */
+OW_INLINE void cumsum_of_vectors(float *da, ow_cumsum_terms in, int64_t first, int vectors) {
+    enum { MOST = 8, AHEAD = 512 };
+    vf before[MOST], carry = vf_splat(0);
+    OW_UNROLL
+    for (int v = 0; v < vectors; v++) {
+        const int64_t at = first + v * VF_LANES;
+        before[v] = sum_without_own(&carry,
+                                    vf_load(in.ddA_cs_rev + at, OPW_FLOAT32) *
+                                        vf_exp(vf_load(in.dA_cs_rev + at, OPW_FLOAT32)),
+                                    1);
+        const float *const streams[] = {in.ddA_cs, in.ddA_cs_rev, in.dA_cs, in.dA_cs_rev, da};
+        OW_UNROLL
+        for (int i = 0; i < OW_COUNT(streams); i++)
+            if (v * VF_LANES % OW_LINE_FLOATS == 0)
+                ow_prefetch((uintptr_t)(streams[i] + at) + AHEAD * sizeof(float));
+    }
+    carry = vf_splat(0);
+    OW_UNROLL
+    for (int v = vectors - 1; v >= 0; v--) {
+        const int64_t at = first + v * VF_LANES;
+        const vf terms =
+            vf_load(in.ddA_cs + at, OPW_FLOAT32) * vf_exp(vf_load(in.dA_cs + at, OPW_FLOAT32));
+        vf_store(da + at, OPW_FLOAT32, before[v] + sum_with_own(&carry, terms, -1));
+    }
+}
+
+/* Returns where the whole chunks end. */
+OW_INLINE int64_t cumsum_in_registers(float *da, ow_cumsum_terms in, int64_t count, int vectors) {
+    int64_t first = 0;
+    for (; first + vectors * VF_LANES <= count; first += vectors * VF_LANES)
+        cumsum_of_vectors(da, in, first, vectors);
+    return first;
+}
+
+static void cumsum_backward(float *da, ow_cumsum_terms in, int64_t count, int64_t chunk) {
+    int64_t first = 0;
+    switch (chunk) {
+    case VF_LANES: first = cumsum_in_registers(da, in, count, 1); break;
+    case 2 * VF_LANES: first = cumsum_in_registers(da, in, count, 2); break;
+    case 4 * VF_LANES: first = cumsum_in_registers(da, in, count, 4); break;
+    case 8 * VF_LANES: first = cumsum_in_registers(da, in, count, 8); break;
+    default: break;
+    }
+    for (; first < count; first += chunk)
+        cumsum_of_chunk(da, in, first, ow_min(chunk, count - first));
+}
+
+/* From the last row up, each row becomes the sum of itself and those below it. */
+static void segsum_backward(float *da, ow_floats terms, int64_t count, int64_t rows) {
+    for (int64_t t = rows - 1; t > 0; t--) {
+        vf *row = vf_row(terms, t), total = vf_splat(0);
+        for (int64_t v = 0; v < vf_count(t); v++) {
+            if (t + 1 < rows)
+                row[v] += vf_row(terms, t + 1)[v];
+            total += vf_select(vmask_below(t - v * VF_LANES), row[v], vf_splat(0));
+        }
+        if (t < count)
+            da[t] += vf_reduce_add(total);
+    }
+}
+
+static void trap_backward(float *ddt, float *dtrap, ow_trap_terms in, int64_t count) {
+    for (int64_t at = 0; at < count; at += VF_LANES) {
+        const vf trap = load(in.trap, at, count), dfactor = load(in.dfactor, at, count);
+        const vf own = vf_sigmoid(trap), previous = vf_sigmoid(-trap);
+        const vf g = dfactor + load(in.dgamma, at, count);
+        const vf p =
+            at ? load(in.dfactor, at - 1, count - 1)
+               : vf_select(vmask_below(1), vf_splat(in.dfactor_before), vf_shift(dfactor, 1));
+        store(ddt, at, count, vf_fma(own, g, previous * p));
+        store(dtrap, at, count, load(in.dt, at, count) * (g - p) * own * previous);
+    }
+}
+
+const ow_decay_kernels OW_SIMD_NAME(ow_decay) = {
+    sums, segment_sums, clamp, weigh, cumsum_backward, segsum_backward, trap_backward};

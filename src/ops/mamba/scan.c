@@ -1,0 +1,213 @@
+/* The plans and tasks of the scans. A task is a block of heads on some of the sequences. */
+#include "ops/mamba/scan.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "core/fp_mode.h"
+#include "core/half.h"
+#include "gemm/float.h"
+#include "ops/mamba/generated.h"
+
+/* ---- Planning ---- */
+
+static int64_t heads_in_group(const ow_scan *scan) {
+    return scan->G ? scan->H / scan->G : 0;
+}
+
+static void describe(const opw_plan *plan, ow_text *text) {
+    const ow_scan_tiling *tiling = (const ow_scan_tiling *)plan->state;
+    ow_text_add(text, "chunk %" PRId64 ", %" PRId64 " heads a task", tiling->chunk, tiling->heads);
+}
+
+static ow_scan_tiling *begin_plan(opw_plan *plan, const ow_scan *scan, int64_t rows,
+                                  double products) {
+    ow_scan_tiling *tiling = (ow_scan_tiling *)plan->state;
+    *tiling = (ow_scan_tiling){
+        .tier = ow_float_tier_for(&plan->cpu, OPW_FLOAT32),
+        .chunk = ow_max(ow_min(rows / scan->R, scan->S), 1),
+    };
+    const double per_row = products * (double)((scan->P + 16) * (scan->N + 16));
+    plan->isa = tiling->tier->isa;
+    plan->describe = describe;
+    plan->threads =
+        ow_threads_worth(plan->threads, per_row / tiling->tier->macs_per_cycle * (double)scan->b *
+                                            (double)(scan->S + 1) * (double)(scan->R * scan->H));
+    return tiling;
+}
+
+static void set_blocks(ow_scan_tiling *tiling, const ow_scan *scan, int64_t most_heads) {
+    tiling->blocks =
+        ow_ceil_div(heads_in_group(scan), ow_max(ow_min(most_heads, OW_MOST_HEADS), 1));
+    tiling->heads = tiling->blocks ? ow_ceil_div(heads_in_group(scan), tiling->blocks) : 0;
+}
+
+static int64_t task_count(const ow_scan *scan, const ow_scan_tiling *tiling) {
+    return ow_capped_product(tiling->parts, scan->G * tiling->blocks);
+}
+
+static void end_plan(opw_plan *plan, const ow_scan *scan, ow_pass pass) {
+    ow_scan_work work = {.scan = scan, .tiling = (const ow_scan_tiling *)plan->state};
+    plan->threads = (int)ow_max(ow_min(plan->threads, task_count(scan, work.tiling)), 1);
+    plan->scratch_bytes = ow_scan_lay_out(&work, pass, NULL);
+}
+
+/* A head's result does not depend on its block, so blocks may follow the threads. Each block
+ * repeats the work on Q and K, and its states should stay in L2. */
+void ow_scan_plan(opw_plan *plan) {
+    enum { ROWS = 32 };
+    ow_scan scan;
+    ow_scan_of(&scan, &plan->call);
+    ow_scan_tiling *tiling = begin_plan(plan, &scan, ROWS, 2);
+    const int64_t fitting = plan->cpu.l2_bytes / 2 / (scan.P * scan.N * OW_WORD + 1);
+    const double shared_work = scan.is_mamba3 ? 0.05 : 0.25,
+                 unevenness = plan->threads > 1 ? 0.1 : 0;
+    tiling->parts = scan.sequences;
+    int64_t best = 1;
+    double least = INFINITY;
+    for (int64_t heads = 1; heads <= ow_min(fitting, OW_MOST_HEADS); heads++) {
+        set_blocks(tiling, &scan, heads);
+        const double time =
+            ((double)tiling->heads + shared_work) *
+            ((double)ow_ceil_div(task_count(&scan, tiling), plan->threads) + unevenness);
+        best = time < least ? heads : best;
+        least = fmin(time, least);
+    }
+    set_blocks(tiling, &scan, best);
+    plan->kernel = "chunk_scan";
+    end_plan(plan, &scan, OW_FORWARD);
+}
+
+/* Blocks and parts decide the order of sums, so they follow the shape alone. */
+void ow_scan_grad_plan(opw_plan *plan) {
+    enum { ROWS = 64, FEWEST_TASKS = 8, MOST_HEADS = 8, MOST_PARTS = 32 };
+    ow_scan scan;
+    ow_scan_of(&scan, &plan->call);
+    ow_scan_tiling *tiling = begin_plan(plan, &scan, ROWS, 5);
+    tiling->parts = ow_min(scan.sequences, MOST_PARTS);
+    set_blocks(tiling, &scan, ow_min(tiling->parts * scan.H / FEWEST_TASKS, MOST_HEADS));
+
+    ow_arena counter = {NULL, 0}, shared = {NULL, 0};
+    tiling->sums_per_head = ow_lay_out_parameters((ow_floats[OW_PARAMETERS]){0}, &scan, &counter);
+    ow_arena_take(&shared, tiling->parts * scan.H * tiling->sums_per_head, sizeof(double));
+    tiling->partials_at = shared.used;
+    if (tiling->blocks > 1 && (ow_scan_has_grad(&scan, OW_Q) || ow_scan_has_grad(&scan, OW_K))) {
+        tiling->partial_rows = scan.b * scan.G * scan.S * scan.R;
+        ow_arena_take(&shared, ow_capped_product(2 * tiling->blocks, tiling->partial_rows),
+                      ow_round_up(scan.N * OW_WORD, OW_CACHE_LINE));
+    }
+    plan->shared_bytes = shared.used;
+    plan->kernel = "chunk_scan_backward";
+    end_plan(plan, &scan, OW_BACKWARD);
+}
+
+/* ---- Running ---- */
+
+typedef struct scan_job {
+    ow_scan scan;
+    const ow_scan_tiling *tiling;
+    const ow_scan_pass *kernels;
+    ow_pass pass;
+    char *shared;
+} scan_job;
+
+static void set_up(ow_scan_work *work, const scan_job *job, const ow_worker *worker) {
+    *work = (ow_scan_work){.scan = &job->scan, .tiling = job->tiling, .shared = job->shared};
+    ow_scan_lay_out(work, job->pass, worker->scratch);
+}
+
+static double *sums_of(const scan_job *job, int64_t part, int64_t head) {
+    return (double *)job->shared + (part * job->scan.H + head) * job->tiling->sums_per_head;
+}
+
+static void run_tasks(const void *context, ow_worker *worker) {
+    const scan_job *job = context;
+    const ow_scan *scan = &job->scan;
+    const ow_scan_tiling *tiling = job->tiling;
+    const int64_t heads = heads_in_group(scan);
+    ow_scan_work work;
+    set_up(&work, job, worker);
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
+        const int64_t part = task / tiling->blocks / scan->G;
+        work.block = task % tiling->blocks;
+        work.group = task / tiling->blocks % scan->G;
+        const int64_t first = ow_part_start(heads, tiling->blocks, work.block);
+        work.head_count = (int)(ow_part_start(heads, tiling->blocks, work.block + 1) - first);
+        for (int i = 0; i < work.head_count; i++) {
+            ow_scan_head *head = &work.head[i];
+            head->index = work.group * heads + first + i;
+            if (job->pass == OW_BACKWARD)
+                head->sums = memset(sums_of(job, part, head->index), 0,
+                                    (size_t)tiling->sums_per_head * sizeof(double));
+        }
+        job->kernels->sequences(&work, ow_part_start(scan->sequences, tiling->parts, part),
+                                ow_part_start(scan->sequences, tiling->parts, part + 1));
+    }
+}
+
+static void gather_blocks(const void *context, ow_worker *worker) {
+    const scan_job *job = context;
+    const ow_scan *scan = &job->scan;
+    const int64_t chunks = ow_ceil_div(scan->S, job->tiling->chunk);
+    ow_scan_work work;
+    set_up(&work, job, worker);
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
+        work.span.b = task / chunks / scan->G;
+        work.group = task / chunks % scan->G;
+        work.first = task % chunks * job->tiling->chunk;
+        work.tokens = ow_min(job->tiling->chunk, scan->S - work.first);
+        work.rows = work.tokens * scan->R;
+        job->kernels->gather(&work);
+    }
+}
+
+/* `at` and `stride` place the parameter among a head's sums. */
+static void store_parameter_gradient(const scan_job *job, ow_role role, int64_t at,
+                                     int64_t stride) {
+    const ow_scan *scan = &job->scan;
+    const ow_field *field = &scan->grad[role];
+    const int64_t columns = ow_parameter_columns(scan, role);
+    const int64_t numbers = field->has_columns ? columns : 1,
+                  repeats = field->has_columns ? 1 : columns;
+    for (int64_t h = 0; h < scan->H; h++)
+        for (int64_t r = 0; r < ow_parameter_rows(scan, role); r++)
+            for (int64_t c = 0; c < numbers; c++) {
+                double sum = 0;
+                for (int64_t part = 0; part < job->tiling->parts; part++)
+                    for (int64_t i = 0; i < repeats; i++)
+                        sum += sums_of(job, part, h)[at + r * stride + c + i];
+                ow_store_f32(ow_field_at(field, 0, 0, r, h) + c * field->c, field->view->dtype,
+                             (float)sum);
+            }
+}
+
+static void run_pass(scan_job *job, const opw_plan *plan, const ow_call *call,
+                     const ow_team *team) {
+    ow_scan_of(&job->scan, call);
+    job->tiling = (const ow_scan_tiling *)plan->state;
+    job->shared = team->shared;
+    ow_fp_mode_set(OW_FP_FLUSH);
+    ow_parallel(team, task_count(&job->scan, job->tiling), run_tasks, job);
+}
+
+void ow_scan_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    scan_job job = {.kernels = OW_SIMD_SELECT(ow_scan_forward, &plan->cpu), .pass = OW_FORWARD};
+    run_pass(&job, plan, call, team);
+}
+
+void ow_scan_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    scan_job job = {.kernels = OW_SIMD_SELECT(ow_scan_backward, &plan->cpu), .pass = OW_BACKWARD};
+    const ow_scan *scan = &job.scan;
+    run_pass(&job, plan, call, team);
+    if (job.tiling->blocks != 1 && scan->N > 0)
+        ow_parallel(team, scan->b * scan->G * ow_ceil_div(scan->S, job.tiling->chunk),
+                    gather_blocks, &job);
+    ow_arena counter = {NULL, 0};
+    for (ow_role role = 0; role < OW_PARAMETERS; role++) {
+        const int64_t at = counter.used / OW_WORD;
+        const ow_floats rows = ow_arena_floats(&counter, ow_parameter_rows(scan, role),
+                                               ow_parameter_columns(scan, role));
+        if (ow_scan_has_grad(scan, role))
+            store_parameter_gradient(&job, role, at, rows.stride);
+    }
+}

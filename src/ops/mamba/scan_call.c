@@ -1,0 +1,128 @@
+#include "ops/mamba/scan_call.h"
+
+typedef struct known_name {
+    const char *name;
+    ow_role role;
+    const char *axes, *step_axes;
+} known_name;
+
+static const known_name NAMES[] = {
+    {"Q", OW_Q, "btRhc", "bRhc"},
+    {"K", OW_K, "btRhc", "bRhc"},
+    {"V", OW_V, "bthc", "bhc"},
+    {"Z", OW_Z, "bthc", "bhc"},
+    {"ADT", OW_ADT, "bht", "bh"},
+    {"DT", OW_DT, "bht", "bh"},
+    {"Trap", OW_TRAP, "bht", "bh"},
+    {"Angles", OW_ANGLES, "bthc", "bhc"},
+    {"out", OW_OUT, "btRhc", "bRhc"},
+    {"D", OW_SKIP, "hC", NULL},
+    {"Q_bias", OW_Q_BIAS, "hRc", NULL},
+    {"K_bias", OW_K_BIAS, "hRc", NULL},
+    {"MIMO_V", OW_MIMO_V, "hrc", NULL},
+    {"MIMO_Z", OW_MIMO_Z, "hrc", NULL},
+    {"MIMO_Out", OW_MIMO_OUT, "hrc", NULL},
+    {"outproj_norm_weight", OW_GAIN, "hc", NULL},
+    {"angle_state", OW_FIRST_ANGLE, "bhc", NULL},
+    {"ssm_state", OW_FIRST_STATE, "bhpc", NULL},
+    {"k_state", OW_FIRST_K, "bRhc", NULL},
+    {"v_state", OW_FIRST_V, "bhc", NULL},
+    {"final_angle_state", OW_LAST_ANGLE, "bhc", NULL},
+    {"final_ssm_state", OW_LAST_STATE, "bhpc", NULL},
+    {"final_k_state", OW_LAST_K, "bRhc", NULL},
+    {"final_v_state", OW_LAST_V, "bhc", NULL},
+    /* Mamba-2 */
+    {"C", OW_Q, "bthc", NULL},
+    {"B", OW_K, "bthc", NULL},
+    {"x", OW_V, "bthc", NULL},
+    {"z", OW_Z, "bthc", NULL},
+    {"dt", OW_DT, "bth", NULL},
+    {"A", OW_RATE, "h", NULL},
+    {"dt_bias", OW_DT_BIAS, "h", NULL},
+    {"initial_states", OW_FIRST_STATE, "bhpc", NULL},
+    {"final_states", OW_LAST_STATE, "bhpc", NULL},
+    {"varlen_states", OW_EDGE_STATES, "bhpc", NULL},
+};
+
+static void take_fields(ow_scan *scan, const ow_call *call, bool is_step) {
+    for (int i = 0; i < ow_tensor_count(call->op); i++) {
+        const ow_param *param = &call->op->params[i];
+        const char *name = param->gradient_of ? param->gradient_of : param->info.name;
+        for (int at = 0; ow_call_tensor(call, i) && at < OW_COUNT(NAMES); at++) {
+            const known_name *known = &NAMES[at];
+            if (*known->name == *name && strcmp(known->name, name) == 0)
+                (param->gradient_of ? scan->grad : scan->value)[known->role] = ow_field_of(
+                    &call->tensor[i], is_step && known->step_axes ? known->step_axes : known->axes);
+        }
+    }
+}
+
+static int64_t size_from_end(const ow_scan *scan, ow_role role, int axis) {
+    const ow_view *view = scan->value[role].view;
+    return view ? view->shape[view->rank - axis] : 0;
+}
+
+void ow_scan_of(ow_scan *scan, const ow_call *call) {
+    const ow_view *V = &call->tensor[ow_param_index(call->op, call->op->data_type)];
+    const bool is_step = V->rank == 3;
+    memset(scan, 0, sizeof *scan);
+    take_fields(scan, call, is_step);
+    for (ow_role role = OW_FIRST_ANGLE; is_step && role < OW_LAST_ANGLE; role++)
+        scan->value[role - OW_FIRST_ANGLE + OW_LAST_ANGLE] = scan->value[role];
+    scan->is_mamba3 = ow_scan_has(scan, OW_TRAP);
+    scan->is_mimo = ow_scan_has(scan, OW_MIMO_V);
+    *(scan->is_mamba3 ? &scan->packing : &scan->edges) = ow_call_find(call, "cu_seqlens");
+    scan->seq_idx = ow_call_find(call, "seq_idx");
+    scan->state_rows = ow_call_find(call, "state_batch_indices");
+    scan->b = V->shape[0];
+    scan->S = is_step ? 1 : V->shape[1];
+    scan->R = scan->is_mimo ? size_from_end(scan, OW_MIMO_V, 2) : 1;
+    scan->H = size_from_end(scan, OW_V, 2);
+    scan->P = size_from_end(scan, OW_V, 1);
+    scan->G = size_from_end(scan, OW_Q, 2);
+    scan->N = size_from_end(scan, OW_Q, 1);
+    scan->pairs = size_from_end(scan, OW_ANGLES, 1);
+    scan->sequences = scan->packing ? scan->packing->numel - 1 : scan->b;
+    scan->has_softplus = ow_call_attr(call, "dt_softplus").integer;
+    scan->has_norm = ow_call_attr(call, "fuse_pregate_headwise_rms_norm").integer;
+    scan->dt_min = (float)ow_call_attr(call, "dt_min").real;
+    scan->dt_max = (float)ow_call_attr(call, "dt_max").real;
+    scan->eps = (float)ow_call_attr(call, "outproj_norm_eps").real;
+}
+
+/* ---- Spans ---- */
+
+static int64_t id_at(const ow_scan *scan, int64_t b, int64_t t) {
+    return ow_view_index(scan->seq_idx, b * scan->S + t);
+}
+
+static void extend_while(const ow_scan *scan, ow_span *span, int64_t id) {
+    while (span->end < scan->S && id_at(scan, span->b, span->end) == id)
+        span->end++;
+    span->is_last = span->end == scan->S;
+}
+
+ow_span ow_scan_first_span(const ow_scan *scan, int64_t sequence) {
+    if (scan->packing)
+        return (ow_span){sequence,
+                         0,
+                         ow_view_index(scan->packing, sequence),
+                         ow_view_index(scan->packing, sequence + 1),
+                         true,
+                         true};
+    ow_span span = {sequence, sequence, 0, scan->seq_idx ? 0 : scan->S, true, true};
+    if (scan->state_rows)
+        span.sequence = ow_view_index(scan->state_rows, sequence);
+    if (scan->seq_idx)
+        extend_while(scan, &span, 0);
+    return span;
+}
+
+bool ow_scan_next_span(const ow_scan *scan, ow_span *span) {
+    if (span->is_last)
+        return false;
+    span->first = span->end;
+    span->is_first = false;
+    extend_while(scan, span, id_at(scan, span->b, span->first));
+    return true;
+}

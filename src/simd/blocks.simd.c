@@ -1,0 +1,154 @@
+#include "simd/blocks.h"
+
+#include "simd/simd.h"
+
+/* Below this many rows or columns, single elements beat a transposition. */
+enum { FEWEST_FOR_SQUARES = 5 };
+
+typedef struct move {
+    opw_dtype dtype;
+    bool loads;
+} move;
+
+OW_INLINE void move_rows(move how, ow_floats floats, ow_block block, int64_t rows,
+                         int64_t columns) {
+    const int64_t size = ow_dtype_size(how.dtype), whole = columns - columns % VF_LANES;
+    for (int64_t r = 0; r < rows; r++) {
+        vf *row = (vf *)ow_floats_row(floats, r);
+        char *at = block.data + r * block.row_stride;
+        for (int64_t c = 0; c < whole; c += VF_LANES, row++, at += VF_LANES * size)
+            if (how.loads)
+                *row = vf_load(at, how.dtype);
+            else
+                vf_store(at, how.dtype, *row);
+        if (whole < columns && how.loads)
+            *row = vf_load_part(at, how.dtype, columns - whole);
+        else if (whole < columns)
+            vf_store_part(at, how.dtype, *row, columns - whole);
+    }
+}
+
+/* Of at most VF_LANES rows and columns, where the block's columns are dense. */
+OW_INLINE void move_square(move how, ow_floats floats, ow_block block, int64_t rows,
+                           int64_t columns) {
+    vf square[VF_LANES];
+    OW_UNROLL
+    for (int i = 0; i < VF_LANES; i++)
+        if (how.loads)
+            square[i] = i < columns
+                            ? vf_load_upto(block.data + i * block.column_stride, how.dtype, rows)
+                            : vf_splat(0);
+        else
+            square[i] = i < rows ? *(vf *)ow_floats_row(floats, i) : vf_splat(0);
+    vf_transpose(square);
+    OW_UNROLL
+    for (int i = 0; i < VF_LANES; i++)
+        if (how.loads && i < rows)
+            *(vf *)ow_floats_row(floats, i) = square[i];
+        else if (!how.loads && i < columns)
+            vf_store_upto(block.data + i * block.column_stride, how.dtype, square[i], rows);
+}
+
+OW_INLINE void move_squares(move how, ow_floats floats, ow_block block, int64_t rows,
+                            int64_t columns) {
+    for (int64_t c = 0; c < columns; c += VF_LANES)
+        for (int64_t r = 0; r < rows; r += VF_LANES) {
+            const ow_floats corner = {ow_floats_row(floats, r) + c, floats.stride};
+            if (rows - r >= VF_LANES && columns - c >= VF_LANES)
+                move_square(how, corner, ow_block_from(block, r, c), VF_LANES, VF_LANES);
+            else
+                move_square(how, corner, ow_block_from(block, r, c), rows - r, columns - c);
+        }
+}
+
+/* Four rows whose columns follow each other in memory, like the taps of a short convolution.
+ * Returns the columns done. */
+OW_INLINE int64_t move_quads(move how, ow_floats floats, ow_block block, int64_t columns) {
+    const int64_t step = VF_LANES * ow_dtype_size(how.dtype), vectors = columns / VF_LANES;
+    vf *const row[] = {(vf *)ow_floats_row(floats, 0), (vf *)ow_floats_row(floats, 1),
+                       (vf *)ow_floats_row(floats, 2), (vf *)ow_floats_row(floats, 3)};
+    char *at = block.data;
+    for (int64_t v = 0; v < vectors; v++, at += 4 * step)
+        if (how.loads) {
+            const vf_pair low = vf_unzip(vf_load(at, how.dtype), vf_load(at + step, how.dtype));
+            const vf_pair high =
+                vf_unzip(vf_load(at + 2 * step, how.dtype), vf_load(at + 3 * step, how.dtype));
+            const vf_pair even = vf_unzip(low.x, high.x), odd = vf_unzip(low.y, high.y);
+            row[0][v] = even.x, row[1][v] = odd.x, row[2][v] = even.y, row[3][v] = odd.y;
+        } else {
+            const vf_pair even = vf_zip(row[0][v], row[2][v]), odd = vf_zip(row[1][v], row[3][v]);
+            const vf_pair low = vf_zip(even.x, odd.x), high = vf_zip(even.y, odd.y);
+            vf_store(at, how.dtype, low.x);
+            vf_store(at + step, how.dtype, low.y);
+            vf_store(at + 2 * step, how.dtype, high.x);
+            vf_store(at + 3 * step, how.dtype, high.y);
+        }
+    return vectors * VF_LANES;
+}
+
+OW_INLINE void load_repeated(opw_dtype dtype, ow_floats floats, ow_block block, int64_t rows,
+                             int64_t columns) {
+    for (int64_t r = 0; r < rows; r++) {
+        const vf value = vf_splat(ow_load_f32(block.data + r * block.row_stride, dtype));
+        vf *row = (vf *)ow_floats_row(floats, r);
+        int64_t left = columns;
+        for (; left > VF_LANES; left -= VF_LANES)
+            *row++ = value;
+        *row = vf_select(vmask_below(left), value, vf_splat(0));
+    }
+}
+
+OW_INLINE void move_elements(move how, ow_floats floats, ow_block block, int64_t rows,
+                             int64_t columns) {
+    for (int64_t r = 0; r < rows; r++) {
+        float *row = ow_floats_row(floats, r);
+        char *at = block.data + r * block.row_stride;
+        if (how.loads)
+            ((vf *)row)[(columns - 1) / VF_LANES] = vf_splat(0);
+        for (int64_t c = 0; c < columns; c++, at += block.column_stride)
+            if (how.loads)
+                row[c] = ow_load_f32(at, how.dtype);
+            else
+                ow_store_f32(at, how.dtype, row[c]);
+    }
+}
+
+OW_INLINE void move_as(move how, ow_floats floats, ow_block block, int64_t rows, int64_t columns) {
+    const int64_t size = ow_dtype_size(how.dtype);
+    if (block.column_stride == size)
+        move_rows(how, floats, block, rows, columns);
+    else if (block.column_stride == 0 && how.loads)
+        load_repeated(how.dtype, floats, block, rows, columns);
+    else if (block.row_stride == size && ow_min(rows, columns) >= FEWEST_FOR_SQUARES)
+        move_squares(how, floats, block, rows, columns);
+    else {
+        const bool has_quads =
+            rows == 4 && block.row_stride == size && block.column_stride == 4 * size;
+        const int64_t done = has_quads ? move_quads(how, floats, block, columns) : 0;
+        if (done < columns)
+            move_elements(how, (ow_floats){floats.data + done, floats.stride},
+                          ow_block_from(block, 0, done), rows, columns - done);
+    }
+}
+
+OW_INLINE void move_block(bool loads, ow_floats floats, ow_block block, int64_t rows,
+                          int64_t columns) {
+    if (columns == 0)
+        return;
+    if (block.dtype == OPW_BFLOAT16)
+        move_as((move){OPW_BFLOAT16, loads}, floats, block, rows, columns);
+    else if (block.dtype == OPW_FLOAT16)
+        move_as((move){OPW_FLOAT16, loads}, floats, block, rows, columns);
+    else
+        move_as((move){OPW_FLOAT32, loads}, floats, block, rows, columns);
+}
+
+static void load(ow_floats to, ow_block from, int64_t rows, int64_t columns) {
+    move_block(true, to, from, rows, columns);
+}
+
+static void store(ow_block to, ow_floats from, int64_t rows, int64_t columns) {
+    move_block(false, from, to, rows, columns);
+}
+
+const ow_block_mover OW_SIMD_NAME(ow_blocks) = {load, store};

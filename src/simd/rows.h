@@ -1,0 +1,74 @@
+/* Arithmetic on rows of whole vectors, as ow_blocks loads them. For a *.simd.c file. */
+#ifndef OW_SIMD_ROWS_H
+#define OW_SIMD_ROWS_H
+
+#include "simd/blocks.h"
+#include "simd/simd.h"
+
+OW_INLINE int64_t vf_count(int64_t floats) {
+    return (floats + VF_LANES - 1) / VF_LANES;
+}
+
+OW_INLINE vf *vf_row(ow_floats matrix, int64_t row) {
+    return (vf *)ow_floats_row(matrix, row);
+}
+
+OW_INLINE void vf_load_block(ow_floats to, ow_block from, int64_t rows, int64_t columns) {
+    OW_SIMD_NAME(ow_blocks).load(to, from, rows, columns);
+}
+
+OW_INLINE void vf_store_block(ow_block to, ow_floats from, int64_t rows, int64_t columns) {
+    OW_SIMD_NAME(ow_blocks).store(to, from, rows, columns);
+}
+
+/* `from` is rows x columns. */
+OW_INLINE void vf_transpose_block(ow_floats to, ow_floats from, int64_t rows, int64_t columns) {
+    vf_load_block(to, ow_block_transposed(ow_block_of(from)), columns, rows);
+}
+
+OW_INLINE void vf_fill(vf *to, float value, int64_t vectors) {
+    for (int64_t i = 0; i < vectors; i++)
+        to[i] = vf_splat(value);
+}
+
+OW_INLINE void vf_clear_rows(ow_floats matrix, int64_t rows) {
+    memset(matrix.data, 0, (size_t)(rows * matrix.stride) * sizeof(float));
+}
+
+/* to = a * factor */
+OW_INLINE void vf_scale_row(vf *to, const vf *a, float factor, int64_t vectors) {
+    for (int64_t i = 0; i < vectors; i++)
+        to[i] = a[i] * factor;
+}
+
+/* to += a * factor */
+OW_INLINE void vf_add_scaled(vf *to, const vf *a, float factor, int64_t vectors) {
+    for (int64_t i = 0; i < vectors; i++)
+        to[i] = vf_fma(a[i], vf_splat(factor), to[i]);
+}
+
+/* to = a * b */
+OW_INLINE void vf_multiply_rows(vf *to, const vf *a, const vf *b, int64_t vectors) {
+    for (int64_t i = 0; i < vectors; i++)
+        to[i] = a[i] * b[i];
+}
+
+/* to += a * b */
+OW_INLINE void vf_add_product(vf *to, const vf *a, const vf *b, int64_t vectors) {
+    for (int64_t i = 0; i < vectors; i++)
+        to[i] = vf_fma(a[i], b[i], to[i]);
+}
+
+/* The lanes of a dot product, not yet summed. */
+OW_INLINE vf vf_dot_lanes(const vf *a, const vf *b, int64_t vectors) {
+    vf sum = vf_splat(0);
+    for (int64_t i = 0; i < vectors; i++)
+        sum = vf_fma(a[i], b[i], sum);
+    return sum;
+}
+
+OW_INLINE float vf_dot(const vf *a, const vf *b, int64_t vectors) {
+    return vf_reduce_add(vf_dot_lanes(a, b, vectors));
+}
+
+#endif
