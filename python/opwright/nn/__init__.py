@@ -6,11 +6,21 @@ except ImportError as error:
     raise ImportError('opwright.nn needs PyTorch: pip install "opwright[torch]"') from error
 
 from opwright.nn._compressor import Compressor, CompressorState
+from opwright.nn._mamba import Mamba2, Mamba3, MambaState
 from opwright.nn._moe import MoE
 from opwright.nn._prelu import PReLU
 from opwright.nn._quant_linear import QuantLinear
 
-__all__ = ["Compressor", "CompressorState", "MoE", "PReLU", "QuantLinear"]
+__all__ = [
+    "Compressor",
+    "CompressorState",
+    "Mamba2",
+    "Mamba3",
+    "MambaState",
+    "MoE",
+    "PReLU",
+    "QuantLinear",
+]
 
 # Pickles name a class by its module, and must outlive the private ones.
 for _name in __all__:
