@@ -52,7 +52,7 @@ typedef struct ow_float_tiling {
     int64_t m, n, k;
     bool uses_dots, uses_sweeps, has_flat_pieces, packs_a;
     int threads;
-    int panel_width; /* the tier's; with dots, an op may lower it to a multiple of 16 */
+    int panel_width; /* of a piece of B; with dots, an op may lower it to a multiple of 16 */
     int64_t row_blocks, column_blocks;
     int64_t block_rows, block_columns, block_depth; /* at most */
     int64_t a_stride, sums_stride;

@@ -10,8 +10,9 @@ enum {
     TILE_ROWS = 6,
     TILE_VECTORS = VF_REGISTERS / 8,
     PANEL_WIDTH = TILE_VECTORS * VF_LANES,
-    DOT_ROWS = VF_REGISTERS == 32 ? 6 : 2,
-    DOT_COLUMNS = 4
+    DOT_ROWS = VF_REGISTERS == 32 ? 6 : 4,
+    DOT_COLUMNS = VF_REGISTERS == 32 ? 4 : 3,
+    LIKES_STREAMS = VF_REGISTERS < 32
 };
 
 /* ---- Panel tiles ---- */
@@ -118,87 +119,99 @@ OW_INLINE vf load_words(const char *from, opw_dtype dtype, int64_t count) {
     return vf_load(padded, OPW_FLOAT32);
 }
 
-OW_INLINE void dot_step(vf sum[][DOT_COLUMNS], const ow_float_dots *dots, int rows, opw_dtype dtype,
-                        const char *const *column, int64_t k, int64_t count) {
-    /* Memory likes one stream best, and neighbouring columns are one. */
-    const int64_t size = ow_dtype_size(dtype), stride = dots->b.outer_stride;
-    const bool is_stream = stride == dots->depth * size;
-    const int64_t gap = is_stream ? WORD_DEPTH * VF_LANES * size : stride;
-    const uintptr_t ahead =
-        (uintptr_t)column[0] +
-        (uintptr_t)(DOT_COLUMNS * stride + (is_stream ? DOT_COLUMNS : 1) * k * size);
-    vf words[DOT_COLUMNS];
+typedef struct dot_tile {
+    int rows, columns;
+    opw_dtype dtype;
+    const char *column[OW_MOST_DOT_COLUMNS];
+    vf sum[DOT_ROWS][OW_MOST_DOT_COLUMNS];
+} dot_tile;
+
+OW_INLINE void dot_step(dot_tile *tile, const ow_float_strip *strip, int64_t k, int64_t count) {
+    vf words[OW_MOST_DOT_COLUMNS];
     OW_UNROLL
-    for (int c = 0; c < DOT_COLUMNS; c++) {
-        const char *from = column[c] + k * size;
-        ow_prefetch(ahead + (uintptr_t)(c * gap));
-        words[c] = load_words(from, dtype, count);
-    }
+    for (int c = 0; c < tile->columns; c++)
+        words[c] = load_words(tile->column[c] + k * ow_dtype_size(tile->dtype), tile->dtype, count);
     OW_UNROLL
-    for (int r = 0; r < rows; r++) {
+    for (int r = 0; r < tile->rows; r++) {
         const vf row =
-            vf_load(dots->a + r * dots->a_stride + k * (OW_WORD / WORD_DEPTH), OPW_FLOAT32);
+            vf_load(strip->a + r * strip->a_stride + k * (OW_WORD / WORD_DEPTH), OPW_FLOAT32);
         OW_UNROLL
-        for (int c = 0; c < DOT_COLUMNS; c++)
-            sum[r][c] = multiply_add(sum[r][c], row, words[c]);
+        for (int c = 0; c < tile->columns; c++)
+            tile->sum[r][c] = multiply_add(tile->sum[r][c], row, words[c]);
     }
 }
 
 OW_INLINE void dots_of(const ow_float_dots *given, int rows, opw_dtype dtype) {
     enum { STEP = WORD_DEPTH * VF_LANES };
+    const int64_t line = OW_CACHE_LINE / ow_dtype_size(dtype);
     const ow_float_dots dots = *given;
-    for (int64_t first = 0; first < dots.columns; first += DOT_COLUMNS) {
-        vf sum[DOT_ROWS][DOT_COLUMNS];
-        const char *column[DOT_COLUMNS];
+    const ow_float_strip *strip = &dots.strip;
+    dot_tile tile = {rows, rows == 1 ? OW_MOST_DOT_COLUMNS : DOT_COLUMNS, .dtype = dtype};
+    OW_UNROLL
+    for (int c = 0; c < tile.columns; c++)
+        tile.column[c] = strip->b.data + ow_min(c, strip->columns - 1) * strip->b.outer_stride;
+    int64_t k = 0;
+    for (uintptr_t ahead = dots.address; k + line <= strip->depth; k += line) {
         OW_UNROLL
-        for (int c = 0; c < DOT_COLUMNS; c++) {
-            column[c] = dots.b.data + ow_min(first + c, dots.columns - 1) * dots.b.outer_stride;
-            OW_UNROLL
-            for (int r = 0; r < rows; r++)
-                sum[r][c] = vf_splat(0);
-        }
-        int64_t k = 0;
-        for (; k + STEP <= dots.depth; k += STEP)
-            dot_step(sum, &dots, rows, dtype, column, k, STEP);
-        if (k < dots.depth)
-            dot_step(sum, &dots, rows, dtype, column, k, dots.depth - k);
+        for (int c = 0; c < tile.columns; c++)
+            ow_prefetch(ahead + (uintptr_t)(c * dots.gap));
+        ahead += (uintptr_t)dots.step;
         OW_UNROLL
-        for (int r = 0; r < rows; r++) {
-            float *to = dots.sums + r * dots.sums_stride + first;
-            OW_UNROLL
-            for (int c = 0; c < DOT_COLUMNS; c++)
-                to[c] = vf_reduce_add(sum[r][c]) + (dots.accumulates ? to[c] : 0);
-        }
+        for (int64_t at = 0; at < line; at += STEP)
+            dot_step(&tile, strip, k + at, STEP);
+    }
+    for (; k < strip->depth; k += STEP)
+        dot_step(&tile, strip, k, strip->depth - k);
+    OW_UNROLL
+    for (int i = 0; i < rows * tile.columns; i++) {
+        const int r = i / tile.columns, c = i % tile.columns;
+        if (c >= strip->columns)
+            continue;
+        float *to = strip->sums + r * strip->sums_stride + c * dots.sums_gap;
+        *to = vf_reduce_add(tile.sum[r][c]) + (strip->accumulates ? *to : 0);
     }
 }
 
 OW_INLINE void dots_with_rows(const ow_float_dots *dots, int rows) {
-    if (WORD_DEPTH == 2 || dots->b.dtype == OPW_BFLOAT16)
+    if (WORD_DEPTH == 2 || dots->strip.b.dtype == OPW_BFLOAT16)
         dots_of(dots, rows, OPW_BFLOAT16);
-    else if (dots->b.dtype == OPW_FLOAT16)
+    else if (dots->strip.b.dtype == OPW_FLOAT16)
         dots_of(dots, rows, OPW_FLOAT16);
     else
         dots_of(dots, rows, OPW_FLOAT32);
 }
 
 static void dot_tiles(const ow_float_dots *dots) {
-    if (dots->rows == 1)
+    const int rows = dots->strip.rows;
+    if (rows == 1)
         dots_with_rows(dots, 1);
-    else if (dots->rows == 2 || DOT_ROWS == 2)
+    else if (rows == 2)
         dots_with_rows(dots, 2);
-    else if (dots->rows == 3)
-        dots_with_rows(dots, (int)ow_min(3, DOT_ROWS));
-    else if (dots->rows == 4)
-        dots_with_rows(dots, (int)ow_min(4, DOT_ROWS));
-    else if (dots->rows == 5)
-        dots_with_rows(dots, (int)ow_min(5, DOT_ROWS));
+    else if (rows == 3)
+        dots_with_rows(dots, 3);
+    else if (rows == 4 || DOT_ROWS == 4)
+        dots_with_rows(dots, 4);
+    else if (rows == 5)
+        dots_with_rows(dots, DOT_ROWS - 1);
     else
         dots_with_rows(dots, DOT_ROWS);
 }
 
 /* ---- Sweeps: across all columns, a few rows of B at a time ---- */
 
-enum { SWEEP_STEPS = 4, SWEEP_DEPTH = SWEEP_STEPS * WORD_DEPTH, SWEEP_VECTORS = 2 };
+enum {
+    SWEEP_STEPS = LIKES_STREAMS ? 8 : 4,
+    SWEEP_DEPTH = SWEEP_STEPS * WORD_DEPTH,
+    SWEEP_VECTORS = 2,
+    SWEEP_WIDTH = SWEEP_VECTORS * VF_LANES
+};
+
+/* One pass across the columns takes `depth` rows of B, whose steps are `gap` bytes apart. */
+typedef struct sweep_pass {
+    const char *b;
+    int64_t gap, depth;
+    float a[TILE_ROWS][SWEEP_STEPS];
+} sweep_pass;
 
 /* The words of up to a vector of columns, where `depth` rows of B are left. */
 OW_INLINE vf words_across(const char *from, int64_t stride, opw_dtype dtype, int64_t columns,
@@ -210,82 +223,119 @@ OW_INLINE vf words_across(const char *from, int64_t stride, opw_dtype dtype, int
     return (vf)((vu)even >> 16 | (vu)odd);
 }
 
-/* Adds `depth` rows of B from row k on to `vectors` vectors of sums from `column` on. */
-OW_INLINE void sweep_step(const ow_float_dots *dots, int rows, opw_dtype dtype, int vectors,
-                          int64_t k, int64_t depth, int64_t column, int64_t columns) {
-    const int64_t size = ow_dtype_size(dtype), stride = dots->b.depth_stride;
+OW_INLINE void sweep_step(const ow_float_strip *strip, const sweep_pass *pass, int rows,
+                          opw_dtype dtype, int64_t column) {
+    const int64_t size = ow_dtype_size(dtype);
+    float *sums = strip->sums + column;
     vf sum[TILE_ROWS][SWEEP_VECTORS];
     OW_UNROLL
-    for (int i = 0; i < rows * vectors; i++)
-        sum[i / vectors][i % vectors] =
-            vf_load(dots->sums + i / vectors * dots->sums_stride + column + i % vectors * VF_LANES,
-                    OPW_FLOAT32);
-    for (int64_t at = k; at < k + depth; at += WORD_DEPTH) {
+    for (int r = 0; r < rows; r++) {
         OW_UNROLL
-        for (int v = 0; v < vectors; v++) {
-            const vf words =
-                words_across(dots->b.data + at * stride + (column + v * VF_LANES) * size, stride,
-                             dtype, columns, k + depth - at);
+        for (int v = 0; v < SWEEP_VECTORS; v++)
+            sum[r][v] = vf_load(sums + r * strip->sums_stride + v * VF_LANES, OPW_FLOAT32);
+    }
+    const char *b = pass->b + column * size;
+    for (int step = 0; step < SWEEP_STEPS; step++, b += pass->gap) {
+        vf words[SWEEP_VECTORS];
+        OW_UNROLL
+        for (int v = 0; v < SWEEP_VECTORS; v++)
+            words[v] = words_across(b + v * VF_LANES * size, strip->b.depth_stride, dtype, VF_LANES,
+                                    WORD_DEPTH);
+        OW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            const vf word = vf_splat(pass->a[r][step]);
             OW_UNROLL
-            for (int r = 0; r < rows; r++) {
-                const char *word = dots->a + r * dots->a_stride + at * (OW_WORD / WORD_DEPTH);
-                sum[r][v] =
-                    multiply_add(sum[r][v], vf_splat(ow_load_f32(word, OPW_FLOAT32)), words);
-            }
+            for (int v = 0; v < SWEEP_VECTORS; v++)
+                sum[r][v] = multiply_add(sum[r][v], word, words[v]);
         }
     }
     OW_UNROLL
-    for (int i = 0; i < rows * vectors; i++)
-        vf_store(dots->sums + i / vectors * dots->sums_stride + column + i % vectors * VF_LANES,
-                 OPW_FLOAT32, sum[i / vectors][i % vectors]);
-}
-
-OW_INLINE void sweep_of(const ow_float_dots *given, int rows, opw_dtype dtype) {
-    enum { WIDTH = SWEEP_VECTORS * VF_LANES };
-    const ow_float_dots dots = *given;
-    const int64_t size = ow_dtype_size(dtype), stride = dots.b.depth_stride;
-    const int64_t share = ow_ceil_div(SWEEP_DEPTH * WIDTH * size, OW_CACHE_LINE);
-    for (int64_t k = 0; k < dots.depth; k += SWEEP_DEPTH) {
-        const int64_t depth = ow_min(SWEEP_DEPTH, dots.depth - k);
-        /* The next rows are prefetched one after another, the order that memory likes. */
-        uintptr_t ahead_row = (uintptr_t)dots.b.data + (uintptr_t)((k + SWEEP_DEPTH) * stride);
-        int64_t ahead = 0, column = 0;
-        for (; depth == SWEEP_DEPTH && column + WIDTH <= dots.columns; column += WIDTH) {
-            OW_UNROLL
-            for (int line = 0; line < share; line++)
-                ow_prefetch(ahead_row + (uintptr_t)(ahead + line * OW_CACHE_LINE));
-            ahead += share * OW_CACHE_LINE;
-            if (ahead >= dots.columns * size) {
-                ahead = 0;
-                ahead_row += (uintptr_t)stride;
-            }
-            sweep_step(&dots, rows, dtype, SWEEP_VECTORS, k, SWEEP_DEPTH, column, VF_LANES);
-        }
-        for (; column < dots.columns; column += VF_LANES)
-            sweep_step(&dots, rows, dtype, 1, k, depth, column, dots.columns - column);
+    for (int r = 0; r < rows; r++) {
+        OW_UNROLL
+        for (int v = 0; v < SWEEP_VECTORS; v++)
+            vf_store(sums + r * strip->sums_stride + v * VF_LANES, OPW_FLOAT32, sum[r][v]);
     }
 }
 
-OW_INLINE void sweep_with_rows(const ow_float_dots *dots, int rows) {
-    if (WORD_DEPTH == 2 || dots->b.dtype == OPW_BFLOAT16)
-        sweep_of(dots, rows, OPW_BFLOAT16);
-    else if (dots->b.dtype == OPW_FLOAT16)
-        sweep_of(dots, rows, OPW_FLOAT16);
-    else
-        sweep_of(dots, rows, OPW_FLOAT32);
+/* A pass of full depth, as far as whole steps of columns go. Streams are each prefetched a little
+ * ahead; else the next pass is, one row after another. */
+OW_INLINE void sweep_across(const ow_float_strip *given, const sweep_pass *pass, int rows,
+                            opw_dtype dtype) {
+    const ow_float_strip strip = *given;
+    const int64_t size = ow_dtype_size(dtype), stride = strip.b.depth_stride,
+                  run = strip.columns * size;
+    const int64_t lines = ow_ceil_div(SWEEP_DEPTH * SWEEP_WIDTH * size, OW_CACHE_LINE);
+    uintptr_t row = (uintptr_t)pass->b + (LIKES_STREAMS ? 0 : (uintptr_t)(SWEEP_DEPTH * stride));
+    int64_t ahead = LIKES_STREAMS ? ow_min(OW_STREAM_LEAD, run) : 0;
+    for (int64_t column = 0; column + SWEEP_WIDTH <= strip.columns; column += SWEEP_WIDTH) {
+        if (ahead >= run) {
+            ahead = 0;
+            row += (uintptr_t)stride;
+        }
+        OW_UNROLL
+        for (int i = 0; i < (LIKES_STREAMS ? SWEEP_STEPS : lines); i++)
+            ow_prefetch(row + (uintptr_t)(ahead + i * (LIKES_STREAMS ? pass->gap : OW_CACHE_LINE)));
+        ahead += LIKES_STREAMS ? SWEEP_WIDTH * size : lines * OW_CACHE_LINE;
+        sweep_step(&strip, pass, rows, dtype, column);
+    }
 }
 
-static void sweep_tiles(const ow_float_dots *dots) {
-    for (int r = 0; !dots->accumulates && r < dots->rows; r++)
-        memset(dots->sums + r * dots->sums_stride, 0,
-               (size_t)ow_round_up(dots->columns, VF_LANES) * sizeof(float));
-    switch (dots->rows) {
-    case 1: sweep_with_rows(dots, 1); break;
-    case 2: sweep_with_rows(dots, 2); break;
-    case 3: sweep_with_rows(dots, 3); break;
-    case 4: sweep_with_rows(dots, 4); break;
-    case 5: sweep_with_rows(dots, 5); break;
-    default: sweep_with_rows(dots, 6); break;
+OW_INLINE void sweep_with_rows(const ow_float_strip *strip, const sweep_pass *pass, int rows) {
+    if (WORD_DEPTH == 2 || strip->b.dtype == OPW_BFLOAT16)
+        sweep_across(strip, pass, rows, OPW_BFLOAT16);
+    else if (strip->b.dtype == OPW_FLOAT16)
+        sweep_across(strip, pass, rows, OPW_FLOAT16);
+    else
+        sweep_across(strip, pass, rows, OPW_FLOAT32);
+}
+
+static void sweep_whole_steps(const ow_float_strip *strip, const sweep_pass *pass) {
+    switch (strip->rows) {
+    case 1: sweep_with_rows(strip, pass, 1); break;
+    case 2: sweep_with_rows(strip, pass, 2); break;
+    case 3: sweep_with_rows(strip, pass, 3); break;
+    case 4: sweep_with_rows(strip, pass, 4); break;
+    case 5: sweep_with_rows(strip, pass, 5); break;
+    default: sweep_with_rows(strip, pass, 6); break;
+    }
+}
+
+/* Any pass, from `column` on. The sums run in the same order as in whole steps. */
+static void sweep_edge(const ow_float_strip *strip, const sweep_pass *pass, int64_t column) {
+    const ow_matrix b = strip->b;
+    for (; column < strip->columns; column += VF_LANES)
+        for (int step = 0; step * WORD_DEPTH < pass->depth; step++) {
+            const vf words =
+                words_across(pass->b + step * pass->gap + column * b.outer_stride, b.depth_stride,
+                             b.dtype, strip->columns - column, pass->depth - step * WORD_DEPTH);
+            for (int r = 0; r < strip->rows; r++) {
+                float *sums = strip->sums + r * strip->sums_stride + column;
+                vf_store(
+                    sums, OPW_FLOAT32,
+                    multiply_add(vf_load(sums, OPW_FLOAT32), vf_splat(pass->a[r][step]), words));
+            }
+        }
+}
+
+static void sweep_tiles(const ow_float_strip *strip) {
+    const int64_t whole = strip->depth / SWEEP_DEPTH,
+                  step_stride = WORD_DEPTH * strip->b.depth_stride;
+    for (int r = 0; !strip->accumulates && r < strip->rows; r++)
+        memset(strip->sums + r * strip->sums_stride, 0,
+               (size_t)ow_round_up(strip->columns, VF_LANES) * sizeof(float));
+    for (int64_t i = 0; i * SWEEP_DEPTH < strip->depth; i++) {
+        /* As streams, the steps of a pass lie as far apart as they can. */
+        const bool is_spread = LIKES_STREAMS && i < whole;
+        const int64_t first = is_spread ? i : i * SWEEP_STEPS, apart = is_spread ? whole : 1;
+        sweep_pass pass = {strip->b.data + first * step_stride, apart * step_stride,
+                           .depth = ow_min(SWEEP_DEPTH, strip->depth - i * SWEEP_DEPTH)};
+        for (int r = 0; r < strip->rows; r++)
+            for (int step = 0; step < SWEEP_STEPS && step * WORD_DEPTH < pass.depth; step++)
+                memcpy(&pass.a[r][step],
+                       strip->a + r * strip->a_stride + (first + step * apart) * OW_WORD, OW_WORD);
+        if (i < whole)
+            sweep_whole_steps(strip, &pass);
+        sweep_edge(strip, &pass, i < whole ? strip->columns / SWEEP_WIDTH * SWEEP_WIDTH : 0);
     }
 }
 

@@ -74,6 +74,45 @@ OW_INLINE void copy_rows(reader how, char *words, int64_t stride, ow_matrix from
     }
 }
 
+/* A square of bf16 pairs from rows into twice as many steps of f32. Turning pairs halves the
+ * shuffles; a shift and a mask then part them. */
+OW_INLINE void pack_square_of_pairs(char *to, int64_t stride, const char *row, int64_t row_stride) {
+    vf pairs[VF_LANES];
+    OW_UNROLL
+    for (int i = 0; i < VF_LANES; i++)
+        pairs[i] = vf_load(row + i * row_stride, OPW_FLOAT32);
+    vf_transpose(pairs);
+    OW_UNROLL
+    for (int i = 0; i < VF_LANES; i++, to += 2 * stride) {
+        vi_store(to, (vi)((vu)pairs[i] << 16));
+        vi_store(to + stride, (vi)((vu)pairs[i] & 0xffff0000));
+    }
+}
+
+/* Dense elements into steps, whole vectors wide, where there is a quicker way than by squares.
+ * Returns the depth that it has covered. */
+OW_INLINE int64_t pack_whole_steps(reader how, char *words, int64_t stride, ow_matrix from,
+                                   int64_t outer, int64_t depth) {
+    if (!how.along_depth) { /* a step at a time, since steps often share their sets of L1 */
+        const int64_t steps = depth / how.word_depth;
+        from.outer_stride = ow_dtype_size(how.dtype);
+        for (int64_t step = 0; step < steps; step++)
+            for (int64_t o = 0; o < outer; o += VF_LANES)
+                vf_store(words + step * stride + o * OW_WORD, OPW_FLOAT32,
+                         read_vector(how, ow_matrix_from(from, o, step * how.word_depth), 0,
+                                     VF_LANES, how.word_depth, true));
+        return steps * how.word_depth;
+    }
+    if (how.dtype != OPW_BFLOAT16 || how.word_depth != 1)
+        return 0;
+    const int64_t whole = depth - depth % (2 * VF_LANES);
+    for (int64_t o = 0; o < outer; o += VF_LANES)
+        for (int64_t k = 0; k < whole; k += 2 * VF_LANES)
+            pack_square_of_pairs(words + k * stride + o * OW_WORD, stride,
+                                 ow_matrix_from(from, o, k).data, from.outer_stride);
+    return whole;
+}
+
 OW_INLINE void pack_with(reader how, char *words, int64_t stride, bool as_rows, ow_matrix from,
                          int64_t outer, int64_t depth) {
     const int64_t square_depth = VF_LANES * how.word_depth;
@@ -82,6 +121,12 @@ OW_INLINE void pack_with(reader how, char *words, int64_t stride, bool as_rows, 
     if (as_rows && how.along_depth && is_dense) {
         copy_rows(how, words, stride, from, outer, depth);
         return;
+    }
+    if (!as_rows && is_dense && outer % VF_LANES == 0) {
+        const int64_t done = pack_whole_steps(how, words, stride, from, outer, depth);
+        words += done / how.word_depth * stride;
+        from = ow_matrix_from(from, 0, done);
+        depth -= done;
     }
     /* The inner loop follows the source through memory. */
     const int64_t outers = ow_ceil_div(outer, VF_LANES), depths = ow_ceil_div(depth, square_depth);

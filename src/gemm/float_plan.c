@@ -27,43 +27,51 @@ static int64_t buffer_bytes(ow_float_supply of, int64_t count, int64_t depth) {
 }
 
 int ow_float_few_rows(const ow_float_tier *tier, ow_float_supply b) {
-    return b.is_dense_in_k   ? (int)ow_max(2 * tier->dot_rows, 8)
-           : b.is_dense_in_n ? tier->tile_rows
-                             : 0;
+    return b.is_dense_in_k ? 2 * tier->dot_rows : b.is_dense_in_n ? tier->tile_rows : 0;
+}
+
+/* The most steps in a packed panel of B. It takes half of L1 if that leaves a tile enough steps to
+ * repay moving its sums, and the piece of A stays in L2. Else it takes a quarter of L2, or half of
+ * that beside a piece of A that is made. */
+static int64_t panel_steps(const ow_cpu *cpu, int64_t rows, int width, bool makes_a) {
+    enum { ENOUGH_STEPS = 256, MOST_STEPS = 1024 };
+    const int64_t in_l1 = cpu->l1_bytes / 2 / (width * OW_WORD);
+    if (in_l1 >= ENOUGH_STEPS && rows * in_l1 * OW_WORD <= cpu->l2_bytes / 2)
+        return in_l1;
+    return ow_min(cpu->l2_bytes / 4 / (width * OW_WORD), MOST_STEPS) / (makes_a ? 2 : 1);
 }
 
 void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *problem,
                           const ow_cpu *cpu, int64_t rows, int64_t columns) {
-    enum { DOT_DEPTH = 8192, FLAT_STEPS = 64, DEPTH_MULTIPLE = 2 * OW_FLOAT_PADDING };
+    enum { DOT_DEPTH = 8192, DEPTH_MULTIPLE = 2 * OW_FLOAT_PADDING };
+    enum { FLAT_WIDTH = 32, FLAT_WORDS = 4096 }; /* at least a line of bf16 wide, and in L1 */
     const ow_float_supply a = problem->a, b = problem->b;
     const ow_float_tier *tier = ow_float_tier_for(cpu, a.dtype == b.dtype ? a.dtype : OPW_FLOAT32);
-    const bool is_few = problem->m <= ow_float_few_rows(tier, b);
-    const bool dots = is_few && b.is_dense_in_k, sweeps = is_few && !dots && b.is_dense_in_n;
+    const int few_rows = ow_float_few_rows(tier, b);
+    const bool is_few = few_rows > 0 && problem->m <= few_rows, dots = is_few && b.is_dense_in_k;
     const bool is_flat = !is_few && !b.is_dense_in_k && b.is_dense_in_n;
     const bool packs_a =
         !a.is_words && (dots || !a.is_dense_in_k || problem->k % tier->word_depth ||
                         a.dtype != ow_float_word_dtype(tier));
-    /* A piece of B takes a quarter of L2, or half of that beside a piece of A that is made. */
-    const int64_t steps = ow_min(cpu->l2_bytes / 4 / (tier->panel_width * OW_WORD), 1024);
-    const int64_t deepest = dots || sweeps ? DOT_DEPTH
-                            : is_flat
-                                ? FLAT_STEPS * tier->word_depth
-                                : steps * tier->word_depth / (packs_a || a.uses_buffer ? 2 : 1);
+    const int width = is_flat ? (int)ow_max(tier->panel_width, FLAT_WIDTH) : tier->panel_width;
+    const int64_t steps =
+        is_flat ? FLAT_WORDS / width : panel_steps(cpu, rows, width, packs_a || a.uses_buffer);
+    const int64_t deepest = is_few ? DOT_DEPTH : steps * tier->word_depth;
     const int64_t depth = ow_round_up(ow_min(ow_max(problem->k, 1), deepest), DEPTH_MULTIPLE);
     const int64_t words = depth / tier->word_depth;
     *tiling = (ow_float_tiling){
         .tier = tier,
         .packer = OW_SIMD_SELECT(ow_float_pack, cpu),
-        .kernel_name = dots || sweeps ? "float_few_rows" : "float_blocked",
+        .kernel_name = is_few ? "float_few_rows" : "float_blocked",
         .m = problem->m,
         .n = problem->n,
         .k = problem->k,
         .uses_dots = dots,
-        .uses_sweeps = sweeps,
+        .uses_sweeps = is_few && !dots,
         .has_flat_pieces = is_flat,
         .packs_a = packs_a,
         .threads = 1,
-        .panel_width = tier->panel_width,
+        .panel_width = width,
         .block_rows = rows,
         .block_columns = columns,
         .block_depth = even_part(problem->k, depth, DEPTH_MULTIPLE),
@@ -72,8 +80,8 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
     };
     tiling->a_buffer_at = packs_a ? rows * tiling->a_stride : 0;
     tiling->b_buffer_at = tiling->a_buffer_at + buffer_bytes(a, rows, depth);
-    tiling->panel_at = tiling->b_buffer_at + buffer_bytes(b, tier->panel_width, depth);
-    tiling->sums_at = tiling->panel_at + (dots || sweeps ? 0 : words * tier->panel_width * OW_WORD);
+    tiling->panel_at = tiling->b_buffer_at + buffer_bytes(b, tiling->panel_width, depth);
+    tiling->sums_at = tiling->panel_at + (is_few ? 0 : words * tiling->panel_width * OW_WORD);
     tiling->scratch_bytes = tiling->sums_at + rows * tiling->sums_stride * OW_WORD;
 }
 

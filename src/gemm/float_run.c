@@ -70,72 +70,101 @@ static ow_walk next_piece(const piece *work, int64_t column, int64_t width, int6
                         chunks);
 }
 
-static void multiply_panel(piece *work, ow_matrix b, int64_t offset, int columns) {
-    const ow_float_tiling *tiling = work->gemm->tiling;
-    const ow_float_tier *tier = tiling->tier;
-    char *panel = work->scratch + tiling->panel_at;
-    ow_float_tile tile = {
-        .columns = columns,
-        .steps = ow_ceil_div(work->depth, tier->word_depth),
-        .a = work->a,
-        .a_stride = work->a_stride,
-        .a_step = OW_WORD,
-        .b = panel,
-        .b_step = tier->panel_width * OW_WORD,
-        .sums = work->sums + offset,
-        .sums_stride = tiling->sums_stride,
-    };
-    tiling->packer->pack(panel, tile.b_step, false, tier->word_depth, b, columns, work->depth);
-    const row_split split = split_rows(work->block.rows, tier->tile_rows);
-    /* Flat pieces are prefetched across the whole block, which gives memory long runs. */
-    const int64_t width = tiling->has_flat_pieces ? work->block.columns : tiling->panel_width;
-    const int64_t tiles = ow_ceil_div(width, tiling->panel_width) * split.count;
-    if (offset % width == 0)
-        work->ahead.b = next_piece(work, work->block.column + offset, width,
-                                   tiles * ow_ceil_div(tile.steps, OW_FLOAT_CHUNK));
-    tile.ahead = &work->ahead;
+/* One column of tiles, from the top of the block down. */
+static void multiply_tiles(piece *work, ow_float_tile tile, row_split split) {
     for (int t = 0; t < split.count; t++) {
         tile.a += tile.rows * tile.a_stride;
         tile.sums += tile.rows * tile.sums_stride;
         tile.start = work->k > 0 ? tile.sums : NULL;
         tile.rows = height_of(split, t);
         const bool is_last = t + 1 == split.count;
-        tile.ahead->a = is_last ? work->a : tile.a + tile.rows * tile.a_stride;
-        tile.ahead->sums = is_last ? tile.sums : tile.sums + tile.rows * tile.sums_stride;
-        tier->tile(&tile);
+        work->ahead.a = is_last ? work->a : tile.a + tile.rows * tile.a_stride;
+        work->ahead.sums = is_last ? tile.sums : tile.sums + tile.rows * tile.sums_stride;
+        work->gemm->tiling->tier->tile(&tile);
     }
 }
 
-/* With two tiles of rows, both take a few columns while those are in cache. */
-static void multiply_dots(const piece *work, ow_matrix b, int64_t offset, int columns) {
+static void multiply_panel(piece *work, ow_matrix b, int64_t offset, int columns) {
     const ow_float_tiling *tiling = work->gemm->tiling;
-    const row_split split = split_rows(work->block.rows, tiling->tier->dot_rows);
-    const int few = split.count == 1 ? columns : 4;
-    for (int c = 0; c < columns; c += few) {
-        ow_float_dots dots = {
-            .columns = ow_min(few, columns - c),
-            .depth = work->depth,
-            .a = work->a,
-            .a_stride = work->a_stride,
-            .b = ow_matrix_from(b, c, 0),
-            .sums = work->sums + offset + c,
-            .sums_stride = tiling->sums_stride,
-            .accumulates = work->k > 0,
-        };
-        for (int t = 0; t < split.count; t++) {
-            dots.a += dots.rows * dots.a_stride;
-            dots.sums += dots.rows * dots.sums_stride;
-            dots.rows = height_of(split, t);
-            tiling->tier->dots(&dots);
+    const ow_float_tier *tier = tiling->tier;
+    char *panel = work->scratch + tiling->panel_at;
+    ow_float_tile tile = {
+        .steps = ow_ceil_div(work->depth, tier->word_depth),
+        .a = work->a,
+        .a_stride = work->a_stride,
+        .a_step = OW_WORD,
+        .b_step = tiling->panel_width * OW_WORD,
+        .sums_stride = tiling->sums_stride,
+        .ahead = &work->ahead,
+    };
+    tiling->packer->pack(panel, tile.b_step, false, tier->word_depth, b, columns, work->depth);
+    const row_split split = split_rows(work->block.rows, tier->tile_rows);
+    /* Flat pieces are prefetched across the whole block, which gives memory long runs. */
+    const int64_t width = tiling->has_flat_pieces ? work->block.columns : tiling->panel_width;
+    const int64_t tiles = ow_ceil_div(width, tier->panel_width) * split.count;
+    if (offset % width == 0)
+        work->ahead.b = next_piece(work, work->block.column + offset, width,
+                                   tiles * ow_ceil_div(tile.steps, OW_FLOAT_CHUNK));
+    for (int c = 0; c < columns; c += tier->panel_width) {
+        tile.columns = (int)ow_min(tier->panel_width, columns - c);
+        tile.b = panel + c * OW_WORD;
+        tile.sums = work->sums + offset + c;
+        multiply_tiles(work, tile, split);
+    }
+}
+
+static ow_float_strip strip_of(const piece *work, ow_matrix b, int64_t offset, int64_t columns) {
+    return (ow_float_strip){(int)work->block.rows,
+                            columns,
+                            work->depth,
+                            work->a,
+                            work->a_stride,
+                            b,
+                            work->sums + offset,
+                            work->gemm->tiling->sums_stride,
+                            work->k > 0};
+}
+
+/* Each of the tile's columns is a stream of its own. Two tiles of rows, which take the same columns
+ * in turn, prefetch half of the next ones each. */
+static void prefetch_streams(ow_float_dots *dots, ow_matrix b, int tile, int tiles) {
+    const int64_t bytes = dots->strip.depth * ow_dtype_size(b.dtype);
+    const int64_t lead = tiles == 1 ? OW_STREAM_LEAD : b.outer_stride + tile * bytes / tiles;
+    dots->address = (uintptr_t)dots->strip.b.data + (uintptr_t)lead;
+    dots->gap = dots->strip.b.outer_stride;
+    dots->step = OW_CACHE_LINE / tiles;
+}
+
+/* The tile's columns are neighbours. If nothing lies between them, the next ones are one stream. */
+static void prefetch_neighbours(ow_float_dots *dots, ow_matrix b, int width) {
+    const bool is_stream = b.outer_stride == dots->strip.depth * ow_dtype_size(b.dtype);
+    dots->address = (uintptr_t)dots->strip.b.data + (uintptr_t)width * (uintptr_t)b.outer_stride;
+    dots->gap = is_stream ? OW_CACHE_LINE : b.outer_stride;
+    dots->step = (is_stream ? width : 1) * OW_CACHE_LINE;
+}
+
+static void multiply_dots(const ow_float_tier *tier, ow_float_strip all) {
+    const row_split split = split_rows(all.rows, tier->dot_rows);
+    const int width = all.rows == 1 ? OW_MOST_DOT_COLUMNS : tier->dot_columns;
+    const int64_t count = ow_ceil_div(all.columns, width), gap = tier->likes_streams ? count : 1;
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t first = tier->likes_streams ? i : i * width;
+        ow_float_dots dots = {all, .sums_gap = gap};
+        dots.strip.columns =
+            first + (width - 1) * gap < all.columns ? width : ow_ceil_div(all.columns - first, gap);
+        dots.strip.b = ow_matrix_from(all.b, first, 0);
+        dots.strip.b.outer_stride *= gap;
+        for (int t = 0, row = 0; t < split.count; t++, row += dots.strip.rows) {
+            dots.strip.rows = height_of(split, t);
+            dots.strip.a = all.a + row * all.a_stride;
+            dots.strip.sums = all.sums + row * all.sums_stride + first;
+            if (tier->likes_streams)
+                prefetch_streams(&dots, all.b, t, split.count);
+            else
+                prefetch_neighbours(&dots, all.b, width);
+            tier->dots(&dots);
         }
     }
-}
-
-static void multiply_sweep(const piece *work, ow_matrix b, int64_t offset, int columns) {
-    const ow_float_tiling *tiling = work->gemm->tiling;
-    tiling->tier->sweep(&(ow_float_dots){(int)work->block.rows, columns, work->depth, work->a,
-                                         work->a_stride, b, work->sums + offset,
-                                         tiling->sums_stride, work->k > 0});
 }
 
 /* ---- The ways in ---- */
@@ -143,7 +172,8 @@ static void multiply_sweep(const piece *work, ow_matrix b, int64_t offset, int c
 float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t depth,
                       char *scratch) {
     const ow_float_tiling *tiling = gemm->tiling;
-    const int64_t width = tiling->uses_sweeps ? block.columns : tiling->panel_width;
+    const bool takes_all = tiling->uses_sweeps || (tiling->uses_dots && !gemm->b.fetch);
+    const int64_t width = takes_all ? block.columns : tiling->panel_width;
     piece work = {gemm, block, .total_depth = depth, .scratch = scratch,
                   .sums = (float *)(scratch + tiling->sums_at)};
     if (depth == 0)
@@ -155,10 +185,11 @@ float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t d
             const int columns = (int)ow_min(width, block.columns - offset);
             const ow_matrix b = piece_of(&gemm->b, block.column + offset, columns, work.k,
                                          work.depth, scratch + tiling->b_buffer_at);
+            const ow_float_strip strip = strip_of(&work, b, offset, columns);
             if (tiling->uses_dots)
-                multiply_dots(&work, b, offset, columns);
+                multiply_dots(tiling->tier, strip);
             else if (tiling->uses_sweeps)
-                multiply_sweep(&work, b, offset, columns);
+                tiling->tier->sweep(&strip);
             else
                 multiply_panel(&work, b, offset, columns);
         }

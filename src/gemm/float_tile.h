@@ -74,7 +74,7 @@ typedef struct ow_float_tile {
 } ow_float_tile;
 
 /* A few rows of dense words, padded with zeros, times columns of B where they lie. */
-typedef struct ow_float_dots {
+typedef struct ow_float_strip {
     int rows;
     int64_t columns, depth;
     const char *a;
@@ -83,16 +83,32 @@ typedef struct ow_float_dots {
     float *sums;
     int64_t sums_stride;
     bool accumulates;
+} ow_float_strip;
+
+/* For each cache line that dots take from column c, they prefetch one at address + c * gap, and the
+ * address goes on by `step`. */
+typedef struct ow_float_dots {
+    ow_float_strip strip;
+    int64_t sums_gap; /* from column to column, in floats */
+    uintptr_t address;
+    int64_t gap, step;
 } ow_float_dots;
+
+enum {
+    OW_MOST_DOT_COLUMNS = 4, /* which dots on a single row have */
+    OW_STREAM_LEAD = 512     /* bytes; the hardware prefetches what lies further ahead */
+};
 
 typedef struct ow_float_tier {
     ow_isa isa;
     int word_depth; /* k in a word */
-    int tile_rows, panel_width, dot_rows;
+    int tile_rows, panel_width, dot_rows, dot_columns;
     int macs_per_cycle; /* roughly, for planning */
+    /* Whether its CPUs read memory faster as several streams (Zen 3) than as one (Zen 5). */
+    bool likes_streams;
     void (*tile)(const ow_float_tile *tile);
-    void (*dots)(const ow_float_dots *dots);  /* of up to dot_rows */
-    void (*sweep)(const ow_float_dots *dots); /* of up to tile_rows */
+    void (*dots)(const ow_float_dots *dots);    /* of up to dot_rows x dot_columns */
+    void (*sweep)(const ow_float_strip *strip); /* of up to tile_rows */
 } ow_float_tier;
 
 OW_SIMD_DECLARE(ow_float_tier, ow_float_f32);

@@ -68,7 +68,15 @@ OW_INLINE vf vf_load(const void *from, opw_dtype dtype) {
     const __m128i halves = _mm_loadu_si128(from);
     if (dtype == OPW_FLOAT16)
         return _mm256_cvtph_ps(halves);
-    return (vf)((vu)_mm256_cvtepu16_epi32(halves) << 16);
+    /* The load does the broadcast, which leaves one instruction for the vector pipes. That is
+     * assembly, so that its pattern takes no register from a tile. */
+    static const vu upper_halves = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                                    0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+    vf wide;
+    __asm__("vpshufb %2, %1, %0"
+            : "=x"(wide)
+            : "x"(_mm256_broadcastsi128_si256(halves)), "m"(upper_halves));
+    return wide;
 }
 
 /* Lanes that fit an int16, side by side. */

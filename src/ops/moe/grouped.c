@@ -90,9 +90,15 @@ static void tile_int8(engine *made, const ow_cpu *cpu) {
     }
 }
 
+/* Wide tasks give memory long runs, as long as the sums of a task stay in cache. */
+static int64_t widest_task(const ow_float_tier *tier, ow_float_supply weights, int way) {
+    if (weights.is_dense_in_n && !weights.is_dense_in_k)
+        return way == FEW ? 4096 : 16 * tier->panel_width;
+    return way == FEW && tier->likes_streams ? 192 : 64;
+}
+
 static void tile_floats(engine *made, const ow_cpu *cpu) {
-    /* Across weights that are dense in n, only wide tasks give memory long runs. */
-    static const int64_t wide[] = {[FEW] = 4096, [MANY] = 1024};
+
     const ow_stack *weights = &made->product->weights;
     const ow_rows *in = &made->product->in;
     const ow_float_tier *tier = ow_float_tier_for(cpu, weights->dtype);
@@ -105,8 +111,7 @@ static void tile_floats(engine *made, const ow_cpu *cpu) {
     made->few_rows = ow_float_few_rows(tier, b);
     made->column_multiple = OW_FLOAT_PADDING;
     for (int way = FEW; way <= last_way(made); way++) {
-        const int64_t most = b.is_dense_in_n && !b.is_dense_in_k ? wide[way] : 64;
-        made->widest[way] = even_part(weights->n, most, tier->panel_width);
+        made->widest[way] = even_part(weights->n, widest_task(tier, b, way), tier->panel_width);
         ow_float_plan_blocks(
             &made->floats[way],
             &(ow_float_problem){made->few_rows + way, weights->n, weights->k, a, b}, cpu,
@@ -151,7 +156,8 @@ void ow_grouped_plan(const ow_grouped *product, opw_plan *plan) {
 typedef struct grouped_job {
     engine engine;
     ow_blocks blocks;
-    int64_t task_cost; /* the most that a task should have */
+    int64_t thread_cost; /* an even share of all blocks */
+    int tasks_per_thread;
 } grouped_job;
 
 static int64_t cost_of(const ow_block *block) {
@@ -160,12 +166,10 @@ static int64_t cost_of(const ow_block *block) {
 
 static grouped_job job_for(const ow_grouped *product, ow_blocks blocks, const ow_cpu *cpu,
                            int threads) {
-    enum { TASKS_PER_THREAD = 8 };
     int64_t cost = 0;
     for (int64_t i = 0; i < blocks.count; i++)
         cost += cost_of(&blocks.block[i]) * product->weights.n;
-    return (grouped_job){engine_for(product, cpu), blocks,
-                         threads > 1 ? cost / (TASKS_PER_THREAD * threads) : cost};
+    return (grouped_job){engine_for(product, cpu), blocks, cost / threads, threads > 1 ? 8 : 1};
 }
 
 static int way_for(const engine *of, const ow_block *block) {
@@ -174,11 +178,14 @@ static int way_for(const engine *of, const ow_block *block) {
 
 static int64_t task_columns(const grouped_job *job, const ow_block *block) {
     const engine *of = &job->engine;
-    const int64_t widest = of->widest[way_for(of, block)];
+    const int way = way_for(of, block);
+    const int64_t share = job->thread_cost / cost_of(block);
+    /* A sweep over less than a page of each row runs at 60%, which no balance makes up for. */
+    const int64_t page = of->floats[way].uses_sweeps ? 4096 / of->product->weights.n_stride : 0;
+    const int64_t fair = ow_max(ow_max(share / job->tasks_per_thread, ow_min(share, page)), 1);
     /* Tiles narrower than a panel wait on latency, so whole ones are worth some imbalance. */
-    const int64_t fair = ow_max(job->task_cost / cost_of(block), 1);
     const int64_t multiple = fair >= 24 ? ow_max(of->column_multiple, 64) : of->column_multiple;
-    return ow_min(even_part(of->product->weights.n, fair, multiple), widest);
+    return ow_min(even_part(of->product->weights.n, fair, multiple), of->widest[way]);
 }
 
 int64_t ow_grouped_task_columns(const ow_grouped *product, ow_blocks blocks, int64_t index,
