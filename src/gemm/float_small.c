@@ -34,8 +34,7 @@ void ow_float_small(const ow_float_tier *tier, const ow_small_product *product, 
             tile.sums = ow_floats_row(p.sums, row) + column;
             tile.start = p.start ? p.start + row * p.sums.stride + column : NULL;
             tile.factors = p.factors ? p.factors + row : NULL;
-            for (int i = 0; i < ahead->count; i++)
-                ow_walk_on(&ahead->walk[i]);
+            ow_walks_on(ahead);
             tier->tile(&tile);
         }
 }

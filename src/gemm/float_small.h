@@ -2,8 +2,7 @@
 #ifndef OW_GEMM_FLOAT_SMALL_H
 #define OW_GEMM_FLOAT_SMALL_H
 
-#include "gemm/float_tile.h"
-#include "simd/blocks.h"
+#include "gemm/walks.h"
 
 /* Lets a product skip work. A triangle includes the squares of `block` on its diagonal. */
 typedef enum ow_triangle {
@@ -24,13 +23,7 @@ typedef struct ow_small_product {
     int64_t block;
 } ow_small_product;
 
-/* What the kernel will need after these products. */
-typedef struct ow_walks {
-    int count;
-    ow_walk walk[12];
-} ow_walks;
-
-/* For a tier of single words. Before each tile it prefetches a share of each walk. */
+/* For a tier of single words. Before each tile it prefetches a share of `ahead`. */
 void ow_float_small(const ow_float_tier *tier, const ow_small_product *product, ow_walks *ahead);
 
 static inline int64_t ow_float_small_tiles(const ow_float_tier *tier, int64_t rows,

@@ -50,8 +50,14 @@ OW_INLINE vf vf_max(vf a, vf b) {
     return _mm256_max_ps(a, b);
 }
 
+/* Lane-crossing is slow on AMD. Either compiler finds a quicker way for a constant that allows it.
+ */
 OW_INLINE vf vf_permute(vf value, vi from) {
+#if defined(__clang__)
     return _mm256_permutevar8x32_ps(value, (__m256i)from);
+#else
+    return __builtin_shuffle(value, from);
+#endif
 }
 
 OW_INLINE vi vi_max(vi a, vi b) {

@@ -7,7 +7,6 @@
 #define OW_SIMD_NAME(name) name##_avx512
 #define OW_SIMD_ISA OW_ISA_AVX512
 #define OW_SIMD_HAS_MASKS
-#define OW_SIMD_HAS_SCALE
 
 enum { VF_LANES = 16, VF_REGISTERS = 32 };
 typedef float vf __attribute__((vector_size(64)));
@@ -50,10 +49,6 @@ OW_INLINE vf vf_min(vf a, vf b) {
 
 OW_INLINE vf vf_max(vf a, vf b) {
     return _mm512_max_ps(a, b);
-}
-
-OW_INLINE vf vf_scale(vf value, vf power) {
-    return _mm512_scalef_ps(value, power);
 }
 
 OW_INLINE vf vf_permute(vf value, vi from) {

@@ -29,18 +29,43 @@ OW_INLINE vf vf_nearest(vf x, float scale) {
     return vf_fma(x, vf_splat(scale), vf_splat(0x1.8p23f)) - 0x1.8p23f;
 }
 
-/* e^x within 2 ULP. Below x = -87.3, where the result would be subnormal and slow, it is 0; above
- * 88.72 it is infinity.
+/* One exponential is a long chain, and a core overlaps few of them by itself. So the hot loops take
+ * up to this many in step. */
+enum { VF_CHAINS = 4 };
+
+/* e^x within 2 ULP. Below x = -86.9, just before the result would be subnormal and slow, it drops
+ * to 0; above 88.72 it is infinity.
  *
- * e^x = 2^n * e^r with n = round(x / ln 2) and |r| <= ln 2 / 2. */
+ * e^x = 2^(n-1) * 2 e^r with n = round(x / ln 2) and |r| <= ln 2 / 2. The sum that rounds n has the
+ * biased exponent of 2^(n-1) in its last bits; at the lower clamp that is 0. */
+OW_INLINE void vf_exp_each(vf *x, int count) {
+    static const float twice_exp_r[] = {
+        0x1.6a244cp-9f, 0x1.1239d4p-6f, 0x1.5558f2p-4f, 0x1.555492p-2f, 0x1.fffffcp-1f, 2, 2};
+    const float rounder = 0x1.8p23f + 126;
+    vf sum[VF_CHAINS], r[VF_CHAINS];
+    OW_UNROLL
+    for (int i = 0; i < count; i++) {
+        r[i] = vf_max(vf_splat(-87.4f), vf_min(vf_splat(88.8f), x[i]));
+        sum[i] = vf_fma(r[i], vf_splat(0x1.715476p0f), vf_splat(rounder));
+    }
+    OW_UNROLL
+    for (int i = 0; i < count; i++) {
+        const vf n = sum[i] - rounder;
+        r[i] = vf_fma(n, vf_splat(-OW_LN2_LOW), vf_fma(n, vf_splat(-OW_LN2_HIGH), r[i]));
+        x[i] = vf_splat(twice_exp_r[0]);
+    }
+    OW_UNROLL
+    for (int step = count; step < count * OW_COUNT(twice_exp_r); step++)
+        x[step % count] =
+            vf_fma(x[step % count], r[step % count], vf_splat(twice_exp_r[step / count]));
+    OW_UNROLL
+    for (int i = 0; i < count; i++)
+        x[i] *= (vf)((vu)sum[i] << 23);
+}
+
 OW_INLINE vf vf_exp(vf x) {
-    static const float exp_r[] = {
-        0x1.6a244cp-10f, 0x1.1239d4p-7f, 0x1.5558f2p-5f, 0x1.555492p-3f, 0x1.fffffcp-2f, 1, 1};
-    const vf lowest = vf_splat(-87.3f), clamped = vf_max(lowest, vf_min(vf_splat(88.8f), x));
-    const vf n = vf_nearest(clamped, 0x1.715476p0f);
-    const vf r = vf_fma(n, vf_splat(-OW_LN2_LOW), vf_fma(n, vf_splat(-OW_LN2_HIGH), clamped));
-    return vf_select(vf_greater(lowest, x), vf_splat(0),
-                     vf_scale(vf_polynomial(r, exp_r, OW_COUNT(exp_r)), n));
+    vf_exp_each(&x, 1);
+    return x;
 }
 
 /* ln x within 3 ULP, subnormals included. It is -infinity at 0 and NaN below.
@@ -75,7 +100,7 @@ OW_INLINE vf vf_silu_slope(vf x, vf s) {
     return s * vf_fma(x, 1 - s, vf_splat(1));
 }
 
-/* ln(1 + e^x) within 4 ULP, down to x = -87.3. The last term restores what 1 + u rounded off. */
+/* ln(1 + e^x) within 4 ULP, down to x = -86.9. The last term restores what 1 + u rounded off. */
 OW_INLINE vf vf_softplus(vf x) {
     const vf u = vf_exp(-vf_abs(x)), sum = 1 + u;
     return vf_max(vf_splat(0), x) + (vf_log(sum) + (u - (sum - 1)) / sum);

@@ -3,7 +3,7 @@
 #define OW_SIMD_ROWS_H
 
 #include "simd/blocks.h"
-#include "simd/simd.h"
+#include "simd/math.h"
 
 OW_INLINE int64_t vf_count(int64_t floats) {
     return (floats + VF_LANES - 1) / VF_LANES;
@@ -59,12 +59,34 @@ OW_INLINE void vf_add_product(vf *to, const vf *a, const vf *b, int64_t vectors)
         to[i] = vf_fma(a[i], b[i], to[i]);
 }
 
+OW_INLINE void vf_times_sigmoid_of(vf *to, const vf *a, const vf *z, int count) {
+    vf powers[VF_CHAINS];
+    OW_UNROLL
+    for (int i = 0; i < count; i++)
+        powers[i] = -z[i];
+    vf_exp_each(powers, count);
+    OW_UNROLL
+    for (int i = 0; i < count; i++)
+        to[i] = (a ? a[i] : vf_splat(1)) / (1 + powers[i]);
+}
+
+/* to = a * sigmoid(z), where `a` may be NULL for ones. With a = z, it is silu. */
+OW_INLINE void vf_times_sigmoid(vf *to, const vf *a, const vf *z, int64_t vectors) {
+    int64_t i = 0;
+    for (; i + VF_CHAINS <= vectors; i += VF_CHAINS)
+        vf_times_sigmoid_of(to + i, a ? a + i : NULL, z + i, VF_CHAINS);
+    for (; i < vectors; i++)
+        vf_times_sigmoid_of(to + i, a ? a + i : NULL, z + i, 1);
+}
+
 /* The lanes of a dot product, not yet summed. */
 OW_INLINE vf vf_dot_lanes(const vf *a, const vf *b, int64_t vectors) {
-    vf sum = vf_splat(0);
-    for (int64_t i = 0; i < vectors; i++)
-        sum = vf_fma(a[i], b[i], sum);
-    return sum;
+    vf even = vf_splat(0), odd = even;
+    for (int64_t i = 0; i + 1 < vectors; i += 2) {
+        even = vf_fma(a[i], b[i], even);
+        odd = vf_fma(a[i + 1], b[i + 1], odd);
+    }
+    return vectors % 2 ? vf_fma(a[vectors - 1], b[vectors - 1], even + odd) : even + odd;
 }
 
 OW_INLINE float vf_dot(const vf *a, const vf *b, int64_t vectors) {

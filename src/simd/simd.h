@@ -54,15 +54,6 @@ OW_INLINE void vi_store_int8_part(int8_t *to, vi value, int64_t count) {
 
 #endif
 
-/* value * 2^power, for a whole `power` in [-252, 254]. */
-#ifndef OW_SIMD_HAS_SCALE
-OW_INLINE vf vf_scale(vf value, vf power) {
-    const vi whole = vf_round(power);
-    const vu half = (vu)(whole >> 1); /* 2^128 is no float */
-    return value * (vf)((half + 127) << 23) * (vf)(((vu)whole - half + 127) << 23);
-}
-#endif
-
 /* 0, 1, 2, ... */
 OW_INLINE vi vi_lanes(void) {
     vi lanes;
@@ -91,16 +82,19 @@ OW_INLINE vf vf_broadcast_lane(vf value, int lane) {
 
 /* Moves the lanes up by `by`, or down if it is negative. Zeros come in. */
 OW_INLINE vf vf_shift(vf value, int by) {
-    const vf moved = vf_permute(value, vi_lanes() - by);
-    return by > 0 ? vf_select(vmask_below(by), vf_splat(0), moved)
-                  : vf_select(vmask_below(VF_LANES + by), moved, vf_splat(0));
+    const vi from = vi_lanes() - by;
+    return (vf)((vi)vf_permute(value, from) & (from >= 0) & (from < VF_LANES));
 }
 
-/* Each lane plus those below it (direction 1), or above it (-1). */
+/* Each lane plus those below it (direction 1), or above it (-1). In blocks that double, one half
+ * adds the other's total; so only the last rounds cross the 128-bit lanes. */
 OW_INLINE vf vf_running_sum(vf value, int direction) {
     OW_UNROLL
-    for (int by = 1; by < VF_LANES; by *= 2)
-        value += vf_shift(value, direction * by);
+    for (int half = 1; half < VF_LANES; half *= 2) {
+        const vi block = vi_lanes() & -2 * half, is_upper = (vi_lanes() & half) != 0;
+        value += direction > 0 ? (vf)((vi)vf_permute(value, block + half - 1) & is_upper)
+                               : (vf)((vi)vf_permute(value, block + half) & ~is_upper);
+    }
     return value;
 }
 
@@ -146,7 +140,7 @@ OW_INLINE int32_t vi_reduce_max(vi value) {
 OW_INLINE float vf_reduce_add(vf value) {
     OW_UNROLL
     for (int half = VF_LANES / 2; half > 0; half /= 2)
-        value += vf_permute(value, vi_lanes() + half);
+        value += vf_permute(value, vi_lanes() ^ half);
     return value[0];
 }
 

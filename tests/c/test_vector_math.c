@@ -47,10 +47,10 @@ static void check_bound(math_function function, double (*exact)(double), float l
 }
 
 TEST(each_function_is_within_its_bound) {
-    check_bound(EXP, exp, -87.3f, 88.7f, 2, 0);
+    check_bound(EXP, exp, -86.9f, 88.7f, 2, 0);
     check_bound(LOG, log, 0x1p-149f, INFINITY, 3, 0);
     check_bound(SIGMOID, sigmoid, -87.3f, INFINITY, 3, 0);
-    check_bound(SOFTPLUS, softplus, -87.3f, INFINITY, 4, 0);
+    check_bound(SOFTPLUS, softplus, -86.9f, INFINITY, 4, 0);
     check_bound(TANH, tanh, -INFINITY, INFINITY, 2, 0);
     check_bound(SIN, sin_of_turns, -0x1p20f, 0x1p20f, 0, 0x1p-23);
     check_bound(COS, cos_of_turns, -0x1p20f, 0x1p20f, 0, 0x1p-23);
@@ -63,7 +63,7 @@ TEST(each_function_has_the_right_ends) {
     } ends[] = {
         {EXP, 0, 1},
         {EXP, -INFINITY, 0},
-        {EXP, -87.4f, 0},
+        {EXP, -87.0f, 0},
         {EXP, -1e30f, 0},
         {EXP, 88.73f, INFINITY},
         {EXP, 1e30f, INFINITY},

@@ -1,5 +1,6 @@
 #include "ops/mamba/conv.h"
 
+#include "gemm/walks.h"
 #include "simd/convert.h"
 #include "simd/math.h"
 #include "simd/rows.h"
@@ -11,6 +12,14 @@ static ow_block tokens_of(const ow_conv_work *work, const ow_view *view, int64_t
     const ow_block all = {view->data + work->b * view->stride[0], view->dtype,
                           view->rank == 3 ? view->stride[2] : 0, view->stride[1]};
     return ow_block_from(all, t, work->channel);
+}
+
+/* At the tile that starts with `first`. The tensor may be absent. */
+static void aim(ow_walks *ahead, const ow_conv_work *work, const ow_view *view, int64_t first,
+                int64_t shares) {
+    if (view && first < work->op->S && work->op->S > 1)
+        ow_walks_add(ahead, tokens_of(work, view, first),
+                     ow_min(work->tile_tokens, work->op->S - first), work->channels, shares);
 }
 
 static void load_taps(const ow_conv_work *work) {
@@ -112,13 +121,18 @@ static void forward(const ow_conv_work *work, int64_t first, int64_t end) {
         tokens = ow_min(work->tile_tokens, end - first);
         vf_load_block(ow_floats_from(work->signal, op->kept), tokens_of(work, op->x, first), tokens,
                       work->channels);
+        ow_walks ahead;
+        ahead.count = 0;
+        aim(&ahead, work, op->x, first + tokens, tokens);
+        aim(&ahead, work, op->out, first, tokens);
         for (int64_t t = 0; t < tokens; t++) {
             const uint64_t mask = taps_of(work, first + t);
             vf *out = vf_row(work->result, t);
             sum_taps(out, mask ? vf_row(work->taps, op->w) : NULL, work->taps,
                      ow_floats_from(work->signal, op->kept - (op->w - 1) + t), mask, vectors);
-            for (int64_t v = 0; op->has_silu && v < vectors; v++)
-                out[v] = vf_silu(out[v]);
+            if (op->has_silu)
+                vf_times_sigmoid(out, out, out, vectors);
+            ow_walks_on(&ahead);
         }
         vf_store_block(tokens_of(work, op->out, first), work->result, tokens, work->channels);
         memmove(work->signal.data, ow_floats_row(work->signal, tokens),
@@ -140,12 +154,20 @@ static void make_grads(const ow_conv_work *work, int64_t first, int64_t tokens) 
                   work->channels);
     for (int64_t row = 0; row < tokens + 2 * past; row++)
         work->masks[row] = taps_of(work, first - past + row);
+    ow_walks ahead;
+    ahead.count = 0;
+    aim(&ahead, work, op->x, first + tokens, count);
+    aim(&ahead, work, op->out_grad, first + tokens, count);
+    aim(&ahead, work, op->x_grad, first, count);
     for (int64_t t = 0; op->has_silu && t < count; t++) {
-        vf *sum = vf_row(work->result, 0), *grad = vf_row(work->grads, past + t);
+        vf *sum = vf_row(work->result, 0), *sigmoid = vf_row(work->dtaps, 0),
+           *grad = vf_row(work->grads, past + t);
         sum_taps(sum, vf_row(work->taps, op->w), work->taps, ow_floats_from(work->signal, t),
                  work->masks[past + t], vectors);
+        vf_times_sigmoid(sigmoid, NULL, sum, vectors);
         for (int64_t v = 0; v < vectors; v++)
-            grad[v] *= vf_silu_slope(sum[v], vf_sigmoid(sum[v]));
+            grad[v] *= vf_silu_slope(sum[v], sigmoid[v]);
+        ow_walks_on(&ahead);
     }
 }
 

@@ -17,15 +17,15 @@ OW_INLINE int64_t last_vector(int64_t count) {
 
 /* A running sum over consecutive vectors, upwards (direction 1) or downwards (-1). */
 OW_INLINE vf sum_with_own(vf *carry, vf terms, int direction) {
-    const vf sums = vf_running_sum(terms, direction) + *carry;
-    *carry = vf_broadcast_lane(sums, direction > 0 ? VF_LANES - 1 : 0);
+    const vf own = vf_running_sum(terms, direction), sums = own + *carry;
+    *carry += vf_broadcast_lane(own, direction > 0 ? VF_LANES - 1 : 0);
     return sums;
 }
 
 /* By shifting, not by subtracting: a lane's own term may be NaN or huge. */
 OW_INLINE vf sum_without_own(vf *carry, vf terms, int direction) {
-    const vf sums = vf_running_sum(vf_shift(terms, direction), direction) + *carry;
-    *carry = vf_broadcast_lane(sums + terms, direction > 0 ? VF_LANES - 1 : 0);
+    const vf own = vf_running_sum(terms, direction), sums = vf_shift(own, direction) + *carry;
+    *carry += vf_broadcast_lane(own, direction > 0 ? VF_LANES - 1 : 0);
     return sums;
 }
 
@@ -76,38 +76,49 @@ OW_INLINE void cumsum_of_chunk(float *da, ow_cumsum_terms in, int64_t first, int
     }
 }
 
-/* A chunk of so few whole vectors that they all stay in registers. */
-OW_INLINE void cumsum_of_vectors(float *da, ow_cumsum_terms in, int64_t first, int vectors) {
-    enum { MOST = 8, AHEAD = 512 };
-    vf before[MOST], carry = vf_splat(0);
+/* terms = grads * exp(exponents), for VF_CHAINS vectors. */
+OW_INLINE void make_terms(vf *terms, const float *grads, const float *exponents) {
+    enum { AHEAD = 512 * sizeof(float) };
     OW_UNROLL
-    for (int v = 0; v < vectors; v++) {
-        const int64_t at = first + v * VF_LANES;
-        before[v] = sum_without_own(&carry,
-                                    vf_load(in.ddA_cs_rev + at, OPW_FLOAT32) *
-                                        vf_exp(vf_load(in.dA_cs_rev + at, OPW_FLOAT32)),
-                                    1);
-        const float *const streams[] = {in.ddA_cs, in.ddA_cs_rev, in.dA_cs, in.dA_cs_rev, da};
-        OW_UNROLL
-        for (int i = 0; i < OW_COUNT(streams); i++)
-            if (v * VF_LANES % OW_LINE_FLOATS == 0)
-                ow_prefetch((uintptr_t)(streams[i] + at) + AHEAD * sizeof(float));
-    }
-    carry = vf_splat(0);
+    for (int v = 0; v < VF_CHAINS; v++)
+        terms[v] = vf_load(exponents + v * VF_LANES, OPW_FLOAT32);
+    vf_exp_each(terms, VF_CHAINS);
     OW_UNROLL
-    for (int v = vectors - 1; v >= 0; v--) {
-        const int64_t at = first + v * VF_LANES;
-        const vf terms =
-            vf_load(in.ddA_cs + at, OPW_FLOAT32) * vf_exp(vf_load(in.dA_cs + at, OPW_FLOAT32));
-        vf_store(da + at, OPW_FLOAT32, before[v] + sum_with_own(&carry, terms, -1));
+    for (int v = 0; v < VF_CHAINS; v++)
+        terms[v] *= vf_load(grads + v * VF_LANES, OPW_FLOAT32);
+    OW_UNROLL
+    for (size_t at = 0; at < sizeof(vf[VF_CHAINS]); at += OW_CACHE_LINE) {
+        ow_prefetch((uintptr_t)grads + AHEAD + at);
+        ow_prefetch((uintptr_t)exponents + AHEAD + at);
     }
 }
 
-/* Returns where the whole chunks end. */
+/* Chunks of so few whole vectors that their sums stay in registers; one, or as many as make
+ * VF_CHAINS vectors. Returns where it stopped. */
 OW_INLINE int64_t cumsum_in_registers(float *da, ow_cumsum_terms in, int64_t count, int vectors) {
+    enum { MOST = 2 * VF_CHAINS };
+    const int step = vectors > VF_CHAINS ? vectors : VF_CHAINS;
     int64_t first = 0;
-    for (; first + vectors * VF_LANES <= count; first += vectors * VF_LANES)
-        cumsum_of_vectors(da, in, first, vectors);
+    for (; first + step * VF_LANES <= count; first += step * VF_LANES) {
+        vf before[MOST], terms[VF_CHAINS], carry = vf_splat(0);
+        OW_UNROLL
+        for (int v = 0; v < step; v++) {
+            const int64_t at = first + v * VF_LANES;
+            if (v % VF_CHAINS == 0)
+                make_terms(terms, in.ddA_cs_rev + at, in.dA_cs_rev + at);
+            carry = v % vectors ? carry : vf_splat(-0.0f);
+            before[v] = sum_without_own(&carry, terms[v % VF_CHAINS], 1);
+        }
+        OW_UNROLL
+        for (int v = step - 1; v >= 0; v--) {
+            const int64_t at = first + (v - v % VF_CHAINS) * VF_LANES;
+            if ((v + 1) % VF_CHAINS == 0)
+                make_terms(terms, in.ddA_cs + at, in.dA_cs + at);
+            carry = (v + 1) % vectors ? carry : vf_splat(-0.0f);
+            vf_store(da + first + v * VF_LANES, OPW_FLOAT32,
+                     before[v] + sum_with_own(&carry, terms[v % VF_CHAINS], -1));
+        }
+    }
     return first;
 }
 

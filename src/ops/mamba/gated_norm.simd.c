@@ -1,5 +1,6 @@
 #include "ops/mamba/gated_norm.h"
 
+#include "gemm/walks.h"
 #include "simd/convert.h"
 #include "simd/math.h"
 #include "simd/rows.h"
@@ -26,24 +27,46 @@ static void load_parameters(const ow_gated_norm_work *work) {
     load(work->op, work->bias, work->op->bias, 0);
 }
 
+/* The sigmoids hide the fetching of the next inputs, and of the outputs. */
+enum { VECTORS_PER_SHARE = 16 };
+
+static void aim(ow_walks *ahead, const ow_gated_norm *op, int64_t row) {
+    const ow_view *const inputs_then_outputs[] = {op->x,   op->z,      op->out_grad,
+                                                  op->out, op->x_grad, op->z_grad};
+    const int64_t shares = op->groups * ow_ceil_div(vf_count(op->group), VECTORS_PER_SHARE);
+    ahead->count = 0;
+    for (int i = 0; op->z && row + 1 < op->rows && i < OW_COUNT(inputs_then_outputs); i++)
+        if (inputs_then_outputs[i])
+            ow_walks_add(ahead, groups_of(op, inputs_then_outputs[i], row + (i < 3)), 1, op->D,
+                         shares);
+}
+
+OW_INLINE void times_sigmoid(vf *to, const vf *a, const vf *z, int64_t vectors, ow_walks *ahead) {
+    for (int64_t v = 0; v < vectors; v += VECTORS_PER_SHARE) {
+        ow_walks_on(ahead);
+        vf_times_sigmoid(to + v, a ? a + v : NULL, z + v, ow_min(VECTORS_PER_SHARE, vectors - v));
+    }
+}
+
 static float factor_of(const ow_gated_norm *op, vf squares) {
     return 1 / sqrtf(vf_reduce_add(squares) / (float)op->group + (float)op->eps);
 }
 
 /* Leaves the result in x. */
-static void forward_group(const ow_gated_norm_work *work, int64_t group) {
+static void forward_group(const ow_gated_norm_work *work, int64_t group, ow_walks *ahead) {
     const ow_gated_norm *op = work->op;
     const int64_t vectors = vf_count(op->group);
     const vf *weight = vf_row(work->weight, group), *bias = vf_row(work->bias, group);
-    const vf *z = vf_row(work->z, group);
-    vf *x = vf_row(work->x, group);
-    for (int64_t v = 0; op->z && op->gates_first && v < vectors; v++)
-        x[v] *= vf_silu(z[v]);
+    vf *x = vf_row(work->x, group), *z = vf_row(work->z, group);
+    if (op->z)
+        times_sigmoid(z, z, z, vectors, ahead);
+    if (op->z && op->gates_first)
+        vf_multiply_rows(x, x, z, vectors);
     const float factor = factor_of(op, vf_dot_lanes(x, x, vectors));
     for (int64_t v = 0; v < vectors; v++)
         x[v] = vf_fma(x[v] * factor, weight[v], bias[v]);
-    for (int64_t v = 0; op->z && !op->gates_first && v < vectors; v++)
-        x[v] *= vf_silu(z[v]);
+    if (op->z && !op->gates_first)
+        vf_multiply_rows(x, x, z, vectors);
 }
 
 static void forward(const ow_gated_norm_work *work, int64_t first_row, int64_t end) {
@@ -52,25 +75,27 @@ static void forward(const ow_gated_norm_work *work, int64_t first_row, int64_t e
     for (int64_t row = first_row; row < end; row++) {
         load(op, work->x, op->x, row);
         load(op, work->z, op->z, row);
+        ow_walks ahead;
+        aim(&ahead, op, row);
         for (int64_t group = 0; group < op->groups; group++)
-            forward_group(work, group);
+            forward_group(work, group, &ahead);
         store(op, op->out, work->x, row);
     }
 }
 
 /* With n = u * factor: du = factor * (dn - n * mean(dn * n)). Leaves the gradients in x and z. */
-OW_INLINE void backward_group(const ow_gated_norm_work *work, int64_t group, bool gates_first,
-                              bool gates_last) {
+OW_INLINE void backward_group(const ow_gated_norm_work *work, int64_t group, ow_walks *ahead,
+                              bool gates_first, bool gates_last) {
     const int64_t vectors = vf_count(work->op->group);
     const vf *weight = vf_row(work->weight, group), *bias = vf_row(work->bias, group);
     const vf *grad = vf_row(work->grad, group);
     vf *x = vf_row(work->x, group), *z = vf_row(work->z, group),
        *sigmoid = vf_row(work->sigmoid, group);
     vf *dweight = vf_row(work->dweight, group), *dbias = vf_row(work->dbias, group);
+    if (gates_first || gates_last)
+        times_sigmoid(sigmoid, NULL, z, vectors, ahead);
     vf squares = vf_splat(0), dots = vf_splat(0);
     for (int64_t v = 0; v < vectors; v++) {
-        if (gates_first || gates_last)
-            sigmoid[v] = vf_sigmoid(z[v]);
         const vf u = gates_first ? x[v] * (z[v] * sigmoid[v]) : x[v];
         squares = vf_fma(u, u, squares);
         dots = vf_fma((gates_last ? grad[v] * (z[v] * sigmoid[v]) : grad[v]) * weight[v], u, dots);
@@ -96,13 +121,15 @@ static void backward_row(const ow_gated_norm_work *work, int64_t row) {
     load(op, work->x, op->x, row);
     load(op, work->z, op->z, row);
     load(op, work->grad, op->out_grad, row);
+    ow_walks ahead;
+    aim(&ahead, op, row);
     for (int64_t group = 0; group < op->groups; group++)
         if (!op->z)
-            backward_group(work, group, false, false);
+            backward_group(work, group, &ahead, false, false);
         else if (op->gates_first)
-            backward_group(work, group, true, false);
+            backward_group(work, group, &ahead, true, false);
         else
-            backward_group(work, group, false, true);
+            backward_group(work, group, &ahead, false, true);
     store(op, op->x_grad, work->x, row);
     store(op, op->z_grad, work->z, row);
 }

@@ -58,8 +58,9 @@ static void keep_next_state(ow_scan_work *work, const ow_scan_head *head) {
     aim(work, next, scan->value, OW_ANGLES);
     aim(work, next, scan->value, OW_K);
     if (next.first + next.tokens < work->span.end)
-        aim_at(work, ow_block_of(kept_state(work, next.head, next.first + next.tokens)), scan->P,
-               scan->N, next.tiles);
+        ow_walks_add(&work->ahead,
+                     ow_block_of(kept_state(work, next.head, next.first + next.tokens)), scan->P,
+                     scan->N, next.tiles);
 
     make_numbers(work, head);
     load_values(work, head);
@@ -282,7 +283,8 @@ static void aim_back(ow_scan_work *work, const ow_scan_head *head) {
                           tiles_of(work, scan->P, scan->N);
     const next_up next = look_ahead(work, head, -work->tiling->chunk, tiles);
     if (next.tokens > 0)
-        aim_at(work, ow_block_of(kept_state(work, next.head, next.first)), scan->P, scan->N, tiles);
+        ow_walks_add(&work->ahead, ow_block_of(kept_state(work, next.head, next.first)), scan->P,
+                     scan->N, tiles);
     aim(work, next, scan->grad, OW_OUT);
     for (ow_role role = OW_V; role <= OW_ANGLES; role++)
         if (role <= OW_Z || role == OW_ANGLES) {

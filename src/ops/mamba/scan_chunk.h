@@ -218,11 +218,20 @@ OW_INLINE float skip_and_normalise(const ow_scan *scan, finish with, vf *y, cons
     return factor;
 }
 
+/* Z * MIMO_Z, in the first row of `scaled` if there is a product. */
+OW_INLINE const vf *gate_of(const ow_scan_work *work, finish with, int64_t t, int64_t r) {
+    if (!with.mimo_z.data)
+        return vf_row(work->Z, t);
+    vf_multiply_rows(vf_row(work->scaled, 0), vf_row(work->Z, t), vf_row(with.mimo_z, r),
+                     with.vectors);
+    return vf_row(work->scaled, 0);
+}
+
 /* Uses up y. */
 static inline void store_output(const ow_scan_work *work, const ow_scan_head *head) {
     const ow_scan *scan = work->scan;
     const finish with = finish_of(work, head);
-    const ow_floats ys = work->y, vs = work->v, zs = work->Z;
+    const ow_floats ys = work->y, vs = work->v;
     const int64_t tokens = work->tokens, R = scan->R;
     for (int64_t t = 0, row = 0; t < tokens; t++)
         for (int64_t r = 0; r < R; r++, row++) {
@@ -230,9 +239,10 @@ static inline void store_output(const ow_scan_work *work, const ow_scan_head *he
             skip_and_normalise(scan, with, y, vf_row(vs, row));
             if (with.gain)
                 vf_multiply_rows(y, y, with.gain, with.vectors);
-            for (int64_t i = 0; with.has_gate && i < with.vectors; i++) {
-                const vf z = vf_row(zs, t)[i];
-                y[i] *= vf_silu(with.mimo_z.data ? z * vf_row(with.mimo_z, r)[i] : z);
+            if (with.has_gate) {
+                const vf *z = gate_of(work, with, t, r);
+                vf_multiply_rows(y, y, z, with.vectors);
+                vf_times_sigmoid(y, y, z, with.vectors);
             }
             /* The sum over the ranks goes into row t, which is done with. */
             if (with.mimo_out.data && r == 0)

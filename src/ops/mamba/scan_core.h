@@ -15,13 +15,6 @@ static inline int64_t tiles_of(const ow_scan_work *work, int64_t rows, int64_t c
 
 /* ---- Prefetching ---- */
 
-static inline void aim_at(ow_scan_work *work, ow_block block, int64_t rows, int64_t columns,
-                          int64_t tiles) {
-    const ow_matrix matrix = {block.data, block.dtype, block.row_stride, block.column_stride};
-    if (tiles > 0 && work->ahead.count < OW_COUNT(work->ahead.walk))
-        work->ahead.walk[work->ahead.count++] = ow_walk_over(matrix, rows, columns, tiles);
-}
-
 /* What follows a head's work on this chunk, and the tiles that can hide its fetching. */
 typedef struct next_up {
     const ow_scan_head *head;
@@ -47,10 +40,10 @@ static inline void aim(ow_scan_work *work, next_up next, const ow_field *fields,
     if (!fields[role].view || next.tokens <= 0 || (is_key && next.head != work->head))
         return;
     for (int64_t r = 0; r < (fields[role].r ? scan->R : 1); r++)
-        aim_at(work,
-               ow_field_tokens(&fields[role], work->span.b, next.first, r,
-                               is_key ? work->group : next.head->index),
-               next.tokens, columns, next.tiles);
+        ow_walks_add(&work->ahead,
+                     ow_field_tokens(&fields[role], work->span.b, next.first, r,
+                                     is_key ? work->group : next.head->index),
+                     next.tokens, columns, next.tiles);
 }
 
 /* ---- Numbers ---- */

@@ -10,12 +10,13 @@ static inline bool gradients_need_y(const ow_scan *scan) {
            ow_scan_has_grad(scan, OW_MIMO_OUT);
 }
 
-/* One vector of a row: through MIMO_Out and the gate. `value` is what the gate multiplies. */
+/* One vector of a row: through MIMO_Out and the gate. `value` is what the gate multiplies, and
+ * the first row of `scaled` has the gate's sigmoids. */
 OW_INLINE vf through_gate(const ow_scan_work *work, finish with, int64_t t, int64_t r, int64_t i,
                           vf grad, vf value) {
     const vf raw = with.has_gate ? vf_row(work->Z, t)[i] : vf_splat(0);
     const vf spread = with.mimo_z.data ? vf_row(with.mimo_z, r)[i] : vf_splat(1);
-    const vf z = raw * spread, sigmoid = with.has_gate ? vf_sigmoid(z) : z;
+    const vf z = raw * spread, sigmoid = with.has_gate ? vf_row(work->scaled, 0)[i] : z;
     const vf gate = with.has_gate ? z * sigmoid : vf_splat(1);
     if (with.mimo_out.data) {
         vf_row(work->dparameter[OW_MIMO_OUT], r)[i] += grad * value * gate;
@@ -56,6 +57,9 @@ static inline void make_dy(const ow_scan_work *work, const ow_scan_head *head) {
             vf *dy = vf_row(work->dy, row), *y = vf_row(work->y, row), *v = vf_row(work->v, row);
             const vf *grad = is_summed ? vf_row(work->dout, t) : dy;
             const float factor = has_y ? skip_and_normalise(scan, with, y, v) : 1;
+            if (with.has_gate)
+                vf_times_sigmoid(vf_row(work->scaled, 0), NULL, gate_of(work, with, t, r),
+                                 with.vectors);
             for (int64_t i = 0; (with.has_gate || is_summed) && i < with.vectors; i++) {
                 const vf value = !has_y ? vf_splat(0) : with.gain ? y[i] * with.gain[i] : y[i];
                 dy[i] = through_gate(work, with, t, r, i, grad[i], value);
