@@ -171,7 +171,7 @@ def test_the_header_is_cpp_too(tmp_path):
     run(tmp_path / "main", env={"LD_LIBRARY_PATH": str(BUILD)})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/moe.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/mamba.md", "docs/moe.md"])
 def test_the_examples_in_the_docs_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
