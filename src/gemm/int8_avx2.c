@@ -85,6 +85,36 @@ static void panel_tile(const ow_i8_tile *tile) {
     }
 }
 
+/* ---- One row times several panels ---- */
+
+static void stream_tile(const ow_i8_tile *tile) {
+    enum { LEAD = 512 }; /* the hardware prefetches what lies further ahead */
+    vi sum[OW_I8_STREAMS][TILE_VECTORS];
+    const char *panel[OW_I8_STREAMS];
+    OW_UNROLL
+    for (int p = 0; p < OW_I8_STREAMS; p++) {
+        panel[p] = tile->b + ow_min(p, tile->columns / PANEL_WIDTH - 1) * tile->b_stride;
+        sum[p][0] = sum[p][1] = vi_splat(tile->row->start);
+    }
+    for (int64_t k = 0; k < tile->depth; k += OW_I8_GROUP) {
+        const char *a = tile->a + k + (k & -CHUNK);
+        const __m256i even = (__m256i)vi_splat(*(const int32_t *)a);
+        const __m256i odd = (__m256i)vi_splat(*(const int32_t *)(a + CHUNK));
+        OW_UNROLL
+        for (int p = 0; p < OW_I8_STREAMS; p++) {
+            const char *b = panel[p] + k * PANEL_WIDTH;
+            ow_prefetch((uintptr_t)b + LEAD);
+            OW_UNROLL
+            for (int v = 0; v < TILE_VECTORS; v++) {
+                const __m256i bytes = (__m256i)vi_load(b + v * sizeof(vi));
+                sum[p][v] = multiply_add(sum[p][v], even, unsigned_bytes_at(0, bytes));
+                sum[p][v] = multiply_add(sum[p][v], odd, unsigned_bytes_at(1, bytes));
+            }
+        }
+    }
+    park_sums(sum, tile->partial, OW_I8_STREAMS, TILE_VECTORS);
+}
+
 /* ---- Dot tiles ---- */
 
 OW_INLINE void dot_step(vi sum[][DOT_COLUMNS], int rows, int c, const char *a, int64_t a_stride,
@@ -152,6 +182,7 @@ const ow_i8_tier ow_i8_avx2 = {
     .pack_row_major = ow_i8_pack_row_major,
     .pack_column_major = ow_i8_pack_column_major,
     .panel_tile = panel_tile,
+    .stream_tile = stream_tile,
     .dot_tile = dot_tile,
     .dot_rows = DOT_ROWS,
     .dot_columns = DOT_COLUMNS,

@@ -67,7 +67,7 @@ static path choose_path(const ow_i8_problem *problem, const ow_i8_tier *tier) {
 /* A piece of B in L1 spares L2 while memory is the bound; with more rows, a piece in L2 spares the
  * tiles the parking of their sums. */
 static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
-    enum { SWEEP_DEPTH = 8, SWEEP_COLUMNS = 2048, FEW_TILES = 8 };
+    enum { SWEEP_DEPTH = 8, SWEEP_COLUMNS = 2048, FEW_TILES = 8, STREAM_COLUMNS = 256 };
     const ow_i8_problem *problem = &tiling->problem;
     const int width = tiling->tier->panel_width;
     const int64_t in_l1 = cpu->l1_bytes / 2 / width, in_l2 = cpu->l2_bytes / 4 / width;
@@ -77,7 +77,12 @@ static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
         depth = multiple = SWEEP_DEPTH;
         columns = SWEEP_COLUMNS;
     } else if (way == FEW_ROWS) {
+        /* Streams need wide tasks, and each thread needs several of those. */
+        const bool streams = problem->m == 1 && problem->b_layout == OW_I8_PACKED &&
+                             tiling->tier->stream_tile &&
+                             problem->n >= 4 * tiling->threads * STREAM_COLUMNS;
         depth = problem->k;
+        columns = streams ? STREAM_COLUMNS : width;
     } else if (problem->b_layout == OW_I8_PACKED && tiles < FEW_TILES) {
         depth = in_l1;
     } else if (problem->b_layout == OW_I8_ROW_MAJOR) {

@@ -110,18 +110,46 @@ static void next_tile(ow_i8_tile *tile, int panel_width) {
     tile->prefetch.address += (uintptr_t)(tile->prefetch.step * (tile->depth / OW_I8_GROUP));
 }
 
-void ow_i8_multiply_packed(const ow_i8_task *task) {
+static const char *packed_panel(const ow_i8_gemm *gemm, int64_t column) {
+    const ow_i8_tier *tier = gemm->tiling->tier;
+    return gemm->b.data +
+           column / tier->panel_width * ow_i8_panel_bytes(tier, gemm->tiling->problem.k);
+}
+
+/* A tile takes panels that lie as far apart as they can, so each stream goes on into the next. */
+static void multiply_streams(const ow_i8_task *task) {
+    const ow_i8_tiling *tiling = task->gemm->tiling;
+    const int width = tiling->tier->panel_width;
+    const int64_t panels = ow_ceil_div(task->columns, width),
+                  apart = ow_ceil_div(panels, OW_I8_STREAMS);
+    int32_t sums[OW_I8_STREAMS * OW_I8_MAX_PANEL_WIDTH];
+    ow_i8_tile tile = tile_at(task, task->column, 0, tiling->problem.k);
+    int32_t *partial = tile.partial;
+    tile.partial = sums;
+    tile.b_stride = apart * ow_i8_panel_bytes(tiling->tier, tile.depth);
+    for (int64_t first = 0; first < apart; first++) {
+        tile.columns = (int)ow_ceil_div(panels - first, apart) * width;
+        tile.b = packed_panel(task->gemm, task->column + first * width);
+        tiling->tier->stream_tile(&tile);
+        for (int c = 0; c < tile.columns; c += width) {
+            const int64_t offset = first * width + c * apart;
+            memcpy(partial + offset, sums + c, (size_t)width * sizeof *sums);
+            finish_panel(task, task->column + offset);
+        }
+    }
+}
+
+static void multiply_packed_panel(const ow_i8_task *task, int64_t column) {
     const ow_i8_tiling *tiling = task->gemm->tiling;
     const int width = tiling->tier->panel_width;
     const row_split split = split_rows(task->rows, tiling->tier->tile_rows);
     const int64_t all = tiling->problem.k;
-    const char *panel =
-        task->gemm->b.data + task->column / width * ow_i8_panel_bytes(tiling->tier, all);
+    const char *panel = packed_panel(task->gemm, column);
     int64_t k = 0;
     do {
         panel_work work;
         ow_i8_tile *tile = &work.tile;
-        begin_panel(&work, task, task->column, k, ow_min(tiling->block_depth, all - k));
+        begin_panel(&work, task, column, k, ow_min(tiling->block_depth, all - k));
         tile->b = panel + k * width;
         /* The next piece follows this one in memory. */
         const int64_t lead =
@@ -134,6 +162,16 @@ void ow_i8_multiply_packed(const ow_i8_task *task) {
         }
         k += tile->depth;
     } while (k < all);
+}
+
+void ow_i8_multiply_packed(const ow_i8_task *task) {
+    const ow_i8_tiling *tiling = task->gemm->tiling;
+    const int width = tiling->tier->panel_width;
+    if (task->rows == 1 && task->columns > width && tiling->tier->stream_tile)
+        multiply_streams(task);
+    else
+        for (int64_t c = 0; c < task->columns; c += width)
+            multiply_packed_panel(task, task->column + c);
 }
 
 /* Rows of B are too far apart for a tile's prefetching, so they are asked for between tiles. */

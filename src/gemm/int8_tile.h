@@ -15,7 +15,8 @@ enum {
     OW_I8_OFFSET = 128,
     OW_I8_ROW_PADDING = 64, /* a row of A is padded to a multiple of this many k */
     OW_I8_MAX_PANEL_WIDTH = 64,
-    OW_I8_MAX_TILE_ROWS = 6
+    OW_I8_MAX_TILE_ROWS = 6,
+    OW_I8_STREAMS = 4
 };
 
 /* One row of A and of the result. */
@@ -38,7 +39,7 @@ typedef struct ow_i8_tile {
     const char *a; /* prepared rows */
     int64_t a_stride;
     const char *b;
-    int64_t b_stride; /* of plain B, for a dot tile or a sweep */
+    int64_t b_stride; /* of plain B for a dot tile or a sweep, or between the panels of streams */
     ow_i8_prefetch prefetch;
 
     /* When k is cut, sums wait between the pieces in `partial`, panel_width to a row. */
@@ -67,6 +68,10 @@ typedef struct ow_i8_tier {
 
     /* Rows times a panel; on the last piece of k, scales and stores the result. */
     void (*panel_tile)(const ow_i8_tile *tile);
+
+    /* Optional, for CPUs that read memory faster as several streams than as one. A single row times
+     * the panels of `columns`, at most OW_I8_STREAMS, over all of k, into `partial`. */
+    void (*stream_tile)(const ow_i8_tile *tile);
 
     /* Optional. Rows times up to `dot_columns` columns of plain column-major B, over all of k,
      * into `partial`. It needs no packing, but ends in a sum across each vector. */

@@ -82,7 +82,8 @@ static void tile_int8(engine *made, const ow_cpu *cpu) {
     made->column_multiple = tier->panel_width;
     made->quantizer = OW_SIMD_SELECT(ow_quantize, cpu);
     for (int way = FEW; way <= last_way(made); way++) {
-        const int64_t m = way == FEW ? made->few_rows : ow_max(usual, made->few_rows + 1);
+        const int64_t m =
+            way == FEW ? ow_min(made->few_rows, 1) : ow_max(usual, made->few_rows + 1);
         ow_i8_plan_blocks(&made->int8[way], &(ow_i8_problem){m, weights->n, weights->k, layout, 0},
                           cpu, tallest(made, way));
         made->widest[way] = made->int8[way].block_columns;
