@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import timeit
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,11 +15,12 @@ from torch.nn import functional
 import opwright as opw
 from bench.memory import huge_empty
 from bench.table import Table
-from bench.timing import Contenders, race
+from bench.timing import Contenders, Race, race
 
 EXPERTS, TOP_K, HIDDEN, WIDTH = 64, 8, 2048, 1024
 
 Experts = Callable[..., torch.Tensor]
+Product = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 # ---- Pruning ----
 
@@ -64,12 +66,13 @@ def by_loop(
     weights: torch.Tensor,
     gate_up_proj: torch.Tensor,
     down_proj: torch.Tensor,
+    linear: Product = functional.linear,
 ) -> torch.Tensor:
     """One sort, then a product per expert. `unbind` makes one gradient of all, not one of each."""
     ids, order = index.flatten().sort(stable=True)
     rows = x[order // index.shape[1]].split(ids.bincount(minlength=len(down_proj)).tolist())
     results = [
-        functional.linear(_swiglu(functional.linear(part, gate_up)), down)
+        linear(_swiglu(linear(part, gate_up)), down)
         for part, gate_up, down in zip(rows, gate_up_proj.unbind(), down_proj.unbind(), strict=True)
         if len(part)
     ]
@@ -101,13 +104,21 @@ def by_transformers(
     return grouped_mm_experts_forward(module, x, index, weights)
 
 
-PEERS: dict[str, Experts] = {"loop": by_loop, "grouped_mm": by_transformers}
-EVERYONE: dict[str, Experts] = {"ours": opw.moe_experts, **PEERS}
+def _widened_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """On a CPU without bfloat16 instructions, this beats torch's own product."""
+    return functional.linear(x.float(), weight.float()).to(x.dtype)
 
 
-def _weights(n: int, k: int) -> torch.Tensor:
-    weights = huge_empty(EXPERTS, n, k, dtype=torch.bfloat16)
-    base = (torch.randn(n + EXPERTS, k) / k**0.5).bfloat16()
+PEERS: dict[str, Experts] = {
+    "loop": by_loop,
+    "grouped_mm": by_transformers,
+    "widened": partial(by_loop, linear=_widened_linear),
+}
+
+
+def _weights(n: int, k: int, dtype: torch.dtype) -> torch.Tensor:
+    weights = huge_empty(EXPERTS, n, k, dtype=dtype)
+    base = torch.randn(n + EXPERTS, k) / k**0.5
     for expert, matrix in enumerate(weights):
         matrix.copy_(base[expert : expert + n])
     return weights
@@ -136,53 +147,63 @@ def _assert_close(got: Any, want: Any, share: float = 0.03) -> None:
             torch.testing.assert_close(left, right, rtol=0, atol=share * largest)
 
 
-def _forward(gate_up: torch.Tensor, down: torch.Tensor) -> Table:
-    columns = "tokens", "case", "Opwright ms", "loop ms", "grouped_mm ms", "ratio", "GB/s"
-    title = f"moe_experts, bfloat16, {EXPERTS} experts, top {TOP_K}, H {HIDDEN}, I {WIDTH}, forward"
-    table = Table(title, *columns, "share of read")
-    layouts = {
-        "transposed": (gate_up.view(-1, HIDDEN, 2 * WIDTH).mT, down.view(-1, WIDTH, HIDDEN).mT)
-    }
-    cases = [*itertools.product(("even", "transposed"), (1, 32, 512)), ("skewed", 512)]
+def _bearable(tokens: int, *matrices: torch.Tensor) -> dict[str, Experts]:
+    """The peers. Where torch's own products by these matrices would take minutes, only the last."""
+    samples = [(m.new_ones(8, m.shape[1]), m[:64]) for m in matrices]
+    seconds = max(min(timeit.repeat(partial(functional.linear, *s), number=1)) for s in samples)
+    times_as_much = tokens * TOP_K / 8 * 3 * WIDTH / 64
+    return PEERS if seconds * times_as_much < 15 else {"widened": PEERS["widened"]}
+
+
+def _contest(calls: Contenders) -> tuple[Race, list[str | float]]:
+    """The race, and the cells from "Opwright ms" to "ratio". A peer far behind runs only twice."""
+    peers = PEERS.keys() & calls
+    seconds = {name: min(timeit.repeat(calls[name], number=1, repeat=2)) for name in peers}
+    close = {name for name in peers if seconds[name] < 2 * min(seconds.values())}
+    result = race({name: call for name, call in calls.items() if name not in peers - close})
+    seconds |= {name: result.seconds(name) for name in result.rounds}
+    times = [seconds[name] * 1e3 if name in seconds else "" for name in ("ours", *PEERS)]
+    return result, [*times, result.speedup("ours", result.fastest(close))]
+
+
+_CONTEST_COLUMNS = "Opwright ms", *(f"{name} ms" for name in PEERS), "ratio"
+
+
+def _forward(gate_up: torch.Tensor, down: torch.Tensor, cases: list[tuple[str, int]]) -> Table:
+    title = f"moe_experts, {gate_up.dtype}, {EXPERTS} experts, top {TOP_K}, H {HIDDEN}, I {WIDTH}"
+    table = Table(title, "tokens", "case", *_CONTEST_COLUMNS, "GB/s", "of torch.sum's")
+    transposed = gate_up.view(-1, HIDDEN, 2 * WIDTH).mT, down.view(-1, WIDTH, HIDDEN).mT
     for case, tokens in cases:
-        x, routes = (
-            torch.randn(tokens, HIDDEN).bfloat16(),
-            _routes(tokens, is_skewed=case == "skewed"),
-        )
-        calls = {
-            name: _in_turn(function, x, routes, *layouts.get(case, (gate_up, down)))
-            for name, function in EVERYONE.items()
-        }
-        _assert_close([calls["ours"]()] * 2, [calls[name]() for name in PEERS])
-        result = race({**calls, "read": gate_up.view(torch.float32).sum})
+        x = torch.randn(tokens, HIDDEN).to(gate_up.dtype)
+        routes = _routes(tokens, is_skewed=case == "skewed")
+        weights = transposed if case == "transposed" else (gate_up, down)
+        peers = _bearable(tokens, weights[0][0])
+        calls = {name: _in_turn(function, x, routes, *weights) for name, function in peers.items()}
+        ours = _in_turn(opw.moe_experts, x, routes, *weights)
+        _assert_close([ours()] * len(calls), [call() for call in calls.values()])
+        result, cells = _contest({"ours": ours, **calls, "read": gate_up.view(torch.float32).sum})
         used = sum(len(index.unique()) for index, _ in routes) / len(routes) / EXPERTS
         moved = used * (gate_up.nbytes + down.nbytes)
-        table.add(
-            str(tokens),
-            case,
-            *(result.seconds(name) * 1e3 for name in calls),
-            result.speedup("ours", result.fastest(PEERS)),
-            moved / result.seconds("ours") / 1e9,
-            result.speedup("ours", "read") * moved / gate_up.nbytes,
-        )
+        share = result.speedup("ours", "read") * moved / gate_up.nbytes
+        table.add(str(tokens), case, *cells, moved / result.seconds("ours") / 1e9, share)
     return table
 
 
 def _training(gate_up: torch.Tensor, down: torch.Tensor) -> Table:
-    columns = "tokens", "Opwright ms", "loop ms", "grouped_mm ms", "ratio"
-    table = Table("The same, forward and backward", *columns)
+    table = Table(f"The same in {gate_up.dtype}, forward and backward", "tokens", *_CONTEST_COLUMNS)
     tokens = 512
     (index, weights), *_ = _routes(tokens)
-    x, grad = torch.randn(2, tokens, HIDDEN).bfloat16()
+    x, grad = torch.randn(2, tokens, HIDDEN).to(gate_up.dtype)
     leaves = [leaf.detach().requires_grad_() for leaf in (x, weights, gate_up, down)]
 
     def step(function: Experts) -> tuple[torch.Tensor, ...]:
         return torch.autograd.grad(function(leaves[0], index, *leaves[1:]), leaves, grad)
 
-    _assert_close(step(opw.moe_experts), step(by_transformers))
-    result = race({name: partial(step, function) for name, function in EVERYONE.items()})
-    times = (result.seconds(name) * 1e3 for name in EVERYONE)
-    table.add(str(tokens), *times, result.speedup("ours", result.fastest(PEERS)))
+    _assert_close(step(opw.moe_experts), step(PEERS["widened"]))
+    functions: dict[str, Experts] = {"ours": opw.moe_experts}
+    functions |= _bearable(tokens, gate_up[0], gate_up[0].T)
+    _, cells = _contest({name: partial(step, function) for name, function in functions.items()})
+    table.add(str(tokens), *cells)
     return table
 
 
@@ -214,9 +235,15 @@ def _int8(gate_up: torch.Tensor, down: torch.Tensor) -> Table:
     return table
 
 
+def _experts(dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    return _weights(2 * WIDTH, HIDDEN, dtype), _weights(HIDDEN, WIDTH, dtype)
+
+
 def compare() -> Iterator[Table]:
     yield _pruning()
-    weights = _weights(2 * WIDTH, HIDDEN), _weights(HIDDEN, WIDTH)
-    yield _forward(*weights)
+    cases = [*itertools.product(("even", "transposed"), (1, 32, 512)), ("skewed", 512)]
+    yield _forward(*_experts(torch.float32), cases[:3])
+    weights = _experts(torch.bfloat16)
+    yield _forward(*weights, cases)
     yield _training(*weights)
     yield _int8(*weights)

@@ -11,6 +11,7 @@ Contenders = dict[str, Callable[[], object]]
 
 _WARM_UP_SECONDS = 0.004  # also lets the threads of the last contender stop spinning
 _ROUND_SECONDS = 0.01
+_LONG_SECONDS = 0.2  # a call that needs no warming up
 _FEWEST_ROUNDS, _MOST_ROUNDS = 9, 101
 
 
@@ -50,6 +51,9 @@ def race(contenders: Contenders, seconds: float = 3) -> Race:
             break
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             estimate = _mean_time(contenders[name], _WARM_UP_SECONDS, 1)
+            if estimate > _LONG_SECONDS:
+                rounds[name].append(estimate)
+                continue
             batch = max(1, int(_ROUND_SECONDS / 10 / estimate))
             rounds[name].append(_mean_time(contenders[name], _ROUND_SECONDS, batch))
     return Race(rounds)

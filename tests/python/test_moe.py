@@ -1,5 +1,6 @@
 """The ops of the mixture-of-experts family, against worked examples and plain PyTorch."""
 
+import itertools
 import math
 
 import numpy as np
@@ -496,6 +497,15 @@ def test_mistakes_are_named():
     for message, function, *arguments in refusals():
         with pytest.raises(ValueError, match=message):
             function(*arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_a_bad_id_is_found_wherever_it_is(dtype):
+    limits = torch.iinfo(dtype)
+    for at, bad in itertools.product(range(71), (-2, 3, limits.min, limits.max)):
+        ids = torch.full((71,), 2, dtype=dtype).index_fill(0, tensor(at), bad)
+        with pytest.raises(ValueError, match=f"has {bad} at flat position {at};"):
+            opw.prune_gate_by_capacity(ids, tensor([1, 1, 1]), 3, 1)
 
 
 def test_a_bad_id_at_the_end_changes_nothing():

@@ -6,12 +6,6 @@
 #include "ops/moe/generated.h"
 #include "ops/moe/ids.h"
 
-static void plan_tally(opw_plan *plan, const char *kernel, int64_t ids, int64_t experts) {
-    plan->kernel = kernel;
-    plan->threads = ow_tally_threads(ids, experts, plan->threads);
-    plan->shared_bytes = ow_tally_bytes(ids, experts, plan->threads);
-}
-
 static opw_status expect_elements(const ow_call *call, const ow_view *expert_count,
                                   int64_t n_expert, int64_t n_worker) {
     if (expert_count->numel % n_worker || expert_count->numel / n_worker != n_expert)
@@ -46,44 +40,93 @@ opw_status ow_prune_gate_by_capacity_check(const ow_call *call) {
                         "gate_idx");
 }
 
+/* The first part needs no counts, and the last gives none. So with a part more than threads, all of
+ * them are busy in both rounds: one prunes the first part while the others count, then all prune.
+ */
+static int64_t prune_parts(const opw_plan *plan) {
+    return plan->threads + 1;
+}
+
 void ow_prune_gate_by_capacity_plan(opw_plan *plan) {
     const ow_prune_gate_by_capacity op = ow_prune_gate_by_capacity_operands(&plan->call);
-    plan_tally(plan, "prune", op.gate_idx->numel, op.expert_count->numel);
+    plan->kernel = "prune";
+    plan->threads = ow_tally_threads(op.gate_idx->numel, op.expert_count->numel, plan->threads);
+    plan->shared_bytes = ow_tally_bytes(prune_parts(plan), op.expert_count->numel);
 }
 
 typedef struct prune_job {
     ow_prune_gate_by_capacity op;
-    ow_tally tally;
+    ow_tally tally; /* less the quotas, so a route stays while its slot is negative */
 } prune_job;
 
-static void prune_parts(const void *context, ow_worker *worker) {
-    const prune_job *job = context;
-    const int64_t experts = job->tally.experts;
-    int64_t kept[OW_ID_PIECE];
-    for (int64_t part; (part = ow_next_task(worker)) >= 0;) {
-        /* Routes so far less the quota: a route stays while that is negative. */
-        int64_t *excess = ow_tally_before(&job->tally, part);
-        for (int64_t e = 0; e < experts; e++)
-            excess[e] -= ow_max(ow_view_index(job->op.expert_count, e), 0);
-        const int64_t end = ow_tally_start(&job->tally, part + 1);
-        for (int64_t first = ow_tally_start(&job->tally, part); first < end; first += OW_ID_PIECE) {
-            const int64_t count = ow_min(OW_ID_PIECE, end - first);
-            const int64_t *ids = ow_ids_load(job->op.gate_idx, first, count, kept);
-            for (int64_t i = 0; i < count; i++) {
-                const int64_t id = ids[i];
-                kept[i] = ow_is_expert(id, experts) ? id | -(int64_t)(excess[id]++ >= 0) : -1;
-            }
-            ow_ids_store(job->op.out_gate_idx, first, count, kept);
+OW_INLINE void prune_batch(char *kept, const char *ids, opw_dtype dtype, int count, int64_t *excess,
+                           int64_t experts) {
+    const int64_t size = ow_dtype_size(dtype);
+    int64_t slot[OW_ID_BATCH];
+    OW_UNROLL
+    for (int i = 0; i < count; i++)
+        slot[i] = ow_tally_slot(ow_load_index(ids + i * size, dtype), experts);
+    OW_UNROLL
+    for (int i = 0; i < count; i++) {
+        const int64_t result = slot[i] | ~(excess[slot[i]]++ >> 63);
+        memcpy(kept + i * size, &result, (size_t)size);
+    }
+}
+
+OW_INLINE void prune_ids(char *kept, const char *ids, opw_dtype dtype, int64_t count,
+                         int64_t *excess, int64_t experts) {
+    const int64_t size = ow_dtype_size(dtype);
+    int64_t i = 0;
+    for (; i + OW_ID_BATCH <= count; i += OW_ID_BATCH)
+        prune_batch(kept + i * size, ids + i * size, dtype, OW_ID_BATCH, excess, experts);
+    for (; i < count; i++)
+        prune_batch(kept + i * size, ids + i * size, dtype, 1, excess, experts);
+}
+
+static void prune_part(const prune_job *job, int64_t part, int64_t *excess) {
+    const ow_view *ids = job->op.gate_idx, *out = job->op.out_gate_idx;
+    const int64_t experts = job->tally.experts, end = ow_tally_start(&job->tally, part + 1);
+    const bool is_dense = ow_ids_are_dense(ids) && ow_ids_are_dense(out);
+    int64_t buffer[OW_ID_PIECE];
+    for (int64_t first = ow_tally_start(&job->tally, part); first < end; first += OW_ID_PIECE) {
+        const int64_t count = ow_min(OW_ID_PIECE, end - first),
+                      at = first * ow_dtype_size(ids->dtype);
+        if (!is_dense) {
+            prune_ids((char *)buffer, (const char *)ow_ids_load(ids, first, count, buffer),
+                      OPW_INT64, count, excess, experts);
+            ow_ids_store(out, first, count, buffer);
+        } else if (ids->dtype == OPW_INT32) {
+            prune_ids(out->data + at, ids->data + at, OPW_INT32, count, excess, experts);
+        } else {
+            prune_ids(out->data + at, ids->data + at, OPW_INT64, count, excess, experts);
         }
     }
 }
 
+static void prune_first_or_count(const void *context, ow_worker *worker) {
+    const prune_job *job = context;
+    for (int64_t part; (part = ow_next_task(worker)) >= 0;)
+        if (part == 0)
+            prune_part(job, 0, ow_tally_before(&job->tally, 1));
+        else
+            ow_tally_count_part(&job->tally, part);
+}
+
+static void prune_the_rest(const void *context, ow_worker *worker) {
+    const prune_job *job = context;
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;)
+        prune_part(job, task + 1, ow_tally_before(&job->tally, task + 1));
+}
+
 void ow_prune_gate_by_capacity_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    prune_job job = {.op = ow_prune_gate_by_capacity_operands(call)};
-    job.tally =
-        ow_tally_in(team->shared, job.op.gate_idx, job.op.expert_count->numel, plan->threads);
-    ow_tally_count(&job.tally, job.tally.parts - 1, team);
-    ow_parallel(team, job.tally.parts, prune_parts, &job);
+    const ow_prune_gate_by_capacity op = ow_prune_gate_by_capacity_operands(call);
+    const prune_job job = {
+        op, ow_tally_in(team->shared, op.gate_idx, op.expert_count->numel, prune_parts(plan))};
+    for (int64_t e = 0; e < job.tally.experts; e++)
+        ow_tally_before(&job.tally, 1)[e] = -ow_max(ow_view_index(op.expert_count, e), 0);
+    ow_parallel(team, job.tally.parts - 1, prune_first_or_count, &job);
+    ow_tally_accumulate(&job.tally);
+    ow_parallel(team, job.tally.parts - 1, prune_the_rest, &job);
 }
 
 /* ---- number_count ---- */
@@ -96,13 +139,15 @@ opw_status ow_number_count_infer(const ow_call *call, ow_shapes *shapes) {
 
 void ow_number_count_plan(opw_plan *plan) {
     const ow_number_count op = ow_number_count_operands(&plan->call);
-    plan_tally(plan, "count", op.numbers->numel, op.upper_range);
+    plan->kernel = "count";
+    plan->threads = ow_tally_threads(op.numbers->numel, op.upper_range, plan->threads);
+    plan->shared_bytes = ow_tally_bytes(plan->threads, op.upper_range);
 }
 
 void ow_number_count_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const ow_number_count op = ow_number_count_operands(call);
     const ow_tally tally = ow_tally_in(team->shared, op.numbers, op.upper_range, plan->threads);
-    ow_tally_count(&tally, tally.parts, team);
+    ow_tally_count(&tally, team);
     ow_ids_store(op.out, 0, op.upper_range, ow_tally_before(&tally, tally.parts));
 }
 

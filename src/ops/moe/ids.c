@@ -3,8 +3,14 @@
 #include <inttypes.h>
 
 #include "core/status.h"
+#include "ops/moe/bounds.h"
 
 /* ---- Reading and writing ---- */
+
+bool ow_ids_are_dense(const ow_view *ids) {
+    int64_t stride;
+    return ow_view_merge_axes(ids, ids->rank, &stride) && stride == ow_dtype_size(ids->dtype);
+}
 
 const int64_t *ow_ids_load(const ow_view *ids, int64_t first, int64_t count, int64_t *buffer) {
     int64_t stride;
@@ -39,21 +45,18 @@ void ow_ids_store(const ow_view *ids, int64_t first, int64_t count, const int64_
 
 /* ---- Checking ---- */
 
-/* By sign bits, which any vector unit can gather. */
-static bool surely_within(const int64_t *id, int64_t count, int64_t least, int64_t most) {
-    uint64_t signs = 0;
-    for (int64_t i = 0; i < count; i++)
-        signs |= ((uint64_t)id[i] - (uint64_t)least) | ((uint64_t)most - (uint64_t)id[i]);
-    return signs >> 63 == 0;
-}
-
 opw_status ow_ids_check(const ow_view *ids, int64_t least, int64_t most, const char *op,
                         const char *name) {
+    ow_cpu cpu;
+    OW_TRY(ow_cpu_get(&cpu, op));
+    if (ow_ids_are_dense(ids) && OW_SIMD_SELECT(ow_moe_bounds, &cpu)
+                                     ->surely_hold(ids->data, ids->dtype, ids->numel, least, most))
+        return OPW_OK;
     int64_t buffer[OW_ID_PIECE];
     for (int64_t first = 0; first < ids->numel; first += OW_ID_PIECE) {
         const int64_t count = ow_min(OW_ID_PIECE, ids->numel - first);
         const int64_t *id = ow_ids_load(ids, first, count, buffer);
-        for (int64_t i = surely_within(id, count, least, most) ? count : 0; i < count; i++)
+        for (int64_t i = 0; i < count; i++)
             if (id[i] < least || id[i] > most)
                 return ow_fail(OPW_ERROR_ARGUMENT, op,
                                "`%s` has %" PRId64 " at flat position %" PRId64
@@ -72,40 +75,56 @@ int ow_tally_threads(int64_t ids, int64_t experts, int threads) {
     return (int)ow_max(ow_min(ow_threads_worth(threads, (double)ids), most), 1);
 }
 
-int64_t ow_tally_bytes(int64_t ids, int64_t experts, int threads) {
-    return (ow_tally_threads(ids, experts, threads) + 1) * ow_skewed_stride(experts * 8);
+int64_t ow_tally_bytes(int64_t parts, int64_t experts) {
+    return (parts + 1) * ow_tally_stride(experts);
 }
 
-ow_tally ow_tally_in(char *memory, const ow_view *ids, int64_t experts, int threads) {
-    return (ow_tally){ids, experts, ow_tally_threads(ids->numel, experts, threads),
-                      memset(memory, 0, (size_t)ow_tally_bytes(ids->numel, experts, threads))};
+ow_tally ow_tally_in(char *memory, const ow_view *ids, int64_t experts, int64_t parts) {
+    return (ow_tally){ids, experts, parts,
+                      memset(memory, 0, (size_t)ow_tally_bytes(parts, experts))};
 }
 
-static void count_parts(const void *job, ow_worker *worker) {
-    const ow_tally *tally = job;
-    const int64_t experts = tally->experts;
-    int64_t buffer[OW_ID_PIECE];
-    for (int64_t part; (part = ow_next_task(worker)) >= 0;) {
-        int64_t *counts = ow_tally_before(tally, part + 1);
-        const int64_t end = ow_tally_start(tally, part + 1);
-        for (int64_t first = ow_tally_start(tally, part); first < end; first += OW_ID_PIECE) {
-            const int64_t count = ow_min(OW_ID_PIECE, end - first);
-            const int64_t *id = ow_ids_load(tally->ids, first, count, buffer);
-            for (int64_t i = 0; i < count; i++)
-                if (ow_is_expert(id[i], experts))
-                    counts[id[i]]++;
-        }
+OW_INLINE void count_batch(int64_t *counts, const int64_t *ids, int count, int64_t experts) {
+    int64_t slot[OW_ID_BATCH];
+    OW_UNROLL
+    for (int i = 0; i < count; i++)
+        slot[i] = ow_tally_slot(ids[i], experts);
+    OW_UNROLL
+    for (int i = 0; i < count; i++)
+        counts[slot[i]]++;
+}
+
+void ow_tally_count_part(const ow_tally *tally, int64_t part) {
+    const int64_t experts = tally->experts, end = ow_tally_start(tally, part + 1);
+    int64_t buffer[OW_ID_PIECE], *counts = ow_tally_before(tally, part + 1);
+    for (int64_t first = ow_tally_start(tally, part); first < end; first += OW_ID_PIECE) {
+        const int64_t count = ow_min(OW_ID_PIECE, end - first);
+        const int64_t *id = ow_ids_load(tally->ids, first, count, buffer);
+        int64_t i = 0;
+        for (; i + OW_ID_BATCH <= count; i += OW_ID_BATCH)
+            count_batch(counts, id + i, OW_ID_BATCH, experts);
+        for (; i < count; i++)
+            count_batch(counts, id + i, 1, experts);
     }
 }
 
-void ow_tally_count(const ow_tally *tally, int64_t part, const ow_team *team) {
-    ow_parallel(team, part, count_parts, tally);
-    for (int64_t row = 2; row <= part; row++) {
+void ow_tally_accumulate(const ow_tally *tally) {
+    for (int64_t row = 2; row <= tally->parts; row++) {
         int64_t *counts = ow_tally_before(tally, row);
         const int64_t *earlier = ow_tally_before(tally, row - 1);
         for (int64_t e = 0; e < tally->experts; e++)
             counts[e] += earlier[e];
     }
+}
+
+static void count_parts(const void *tally, ow_worker *worker) {
+    for (int64_t part; (part = ow_next_task(worker)) >= 0;)
+        ow_tally_count_part(tally, part);
+}
+
+void ow_tally_count(const ow_tally *tally, const ow_team *team) {
+    ow_parallel(team, tally->parts, count_parts, tally);
+    ow_tally_accumulate(tally);
 }
 
 /* ---- Sorting ---- */
@@ -139,15 +158,16 @@ static int64_t result_bytes(int64_t ids, int64_t experts) {
 }
 
 int64_t ow_routes_bytes(int64_t ids, int64_t experts, int threads) {
-    return result_bytes(ids, experts) + ow_tally_bytes(ids, experts, threads);
+    return result_bytes(ids, experts) +
+           ow_tally_bytes(ow_tally_threads(ids, experts, threads), experts);
 }
 
 ow_routes ow_routes_sort(char *memory, const ow_view *ids, int64_t experts, const ow_team *team) {
     int64_t *offsets = (int64_t *)memory;
-    sort_job job = {
-        ow_tally_in(memory + result_bytes(ids->numel, experts), ids, experts, team->threads),
-        {.experts = experts, .offsets = offsets, .route = offsets + experts + 1}};
-    ow_tally_count(&job.tally, job.tally.parts, team);
+    sort_job job = {ow_tally_in(memory + result_bytes(ids->numel, experts), ids, experts,
+                                ow_tally_threads(ids->numel, experts, team->threads)),
+                    {.experts = experts, .offsets = offsets, .route = offsets + experts + 1}};
+    ow_tally_count(&job.tally, team);
     const int64_t *totals = ow_tally_before(&job.tally, job.tally.parts);
     offsets[0] = 0;
     for (int64_t e = 0; e < experts; e++)

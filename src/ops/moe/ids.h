@@ -8,6 +8,8 @@
 /* Ids of any dtype and strides pass through the stack in pieces of this many. */
 enum { OW_ID_PIECE = 512 };
 
+bool ow_ids_are_dense(const ow_view *ids);
+
 /* Elements [first, first + count) in row-major order: where they lie if they are dense int64, else
  * in `buffer`. */
 const int64_t *ow_ids_load(const ow_view *ids, int64_t first, int64_t count, int64_t *buffer);
@@ -29,22 +31,37 @@ static inline bool ow_is_expert(int64_t id, int64_t experts) {
 typedef struct ow_tally {
     const ow_view *ids;
     int64_t experts, parts;
-    int64_t *counts; /* parts + 1 rows */
+    char *counts; /* parts + 1 rows */
 } ow_tally;
 
-/* How many of `threads` the ids repay. It is also the number of parts. */
+/* How many of `threads` the ids repay. */
 int ow_tally_threads(int64_t ids, int64_t experts, int threads);
-int64_t ow_tally_bytes(int64_t ids, int64_t experts, int threads);
+int64_t ow_tally_bytes(int64_t parts, int64_t experts);
 
 /* All counts start at 0. */
-ow_tally ow_tally_in(char *memory, const ow_view *ids, int64_t experts, int threads);
+ow_tally ow_tally_in(char *memory, const ow_view *ids, int64_t experts, int64_t parts);
 
-/* Fills the rows up to `part`. */
-void ow_tally_count(const ow_tally *tally, int64_t part, const ow_team *team);
+/* Fills all rows: it counts each part into the row after its own, then accumulates the rows. */
+void ow_tally_count(const ow_tally *tally, const ow_team *team);
+void ow_tally_count_part(const ow_tally *tally, int64_t part);
+void ow_tally_accumulate(const ow_tally *tally);
+
+/* Loops read this many ids before they touch the first one's count. Where loads may not pass stores
+ * of unknown address, as in many virtual machines, each id would otherwise wait for the last. */
+enum { OW_ID_BATCH = 8 };
+
+/* Skipped routes have a slot after the experts', which spares a branch that cannot be predicted. */
+static inline int64_t ow_tally_slot(int64_t id, int64_t experts) {
+    return (int64_t)((uint64_t)id < (uint64_t)experts ? (uint64_t)id : (uint64_t)experts);
+}
+
+static inline int64_t ow_tally_stride(int64_t experts) {
+    return ow_skewed_stride((experts + 1) * (int64_t)sizeof(int64_t));
+}
 
 /* For each expert, its routes before a part. Row `parts` has the totals. */
 static inline int64_t *ow_tally_before(const ow_tally *tally, int64_t part) {
-    return tally->counts + part * (ow_skewed_stride(tally->experts * 8) / 8);
+    return (int64_t *)(tally->counts + part * ow_tally_stride(tally->experts));
 }
 
 static inline int64_t ow_tally_start(const ow_tally *tally, int64_t part) {

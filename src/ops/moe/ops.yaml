@@ -315,6 +315,7 @@ ops:
     cost: {unit: float, operations: 2 * T * k * H * (N + I)}
     bench:
       params: []
+      rows: T
       small: x=[40,96] top_k_index=[40,2] gate_up_proj=[5,96,96] I=48
       cases:
         - x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} gate_up_proj=[4,1024,1024] I=512
@@ -382,6 +383,7 @@ ops:
     cost: {unit: int8, operations: 3 * T * k * H * N}
     bench:
       params: []
+      rows: T
       small: T=40 k=2 E=5 N=96 H=96 gate_up_proj=int8[5,96,96] down_proj=int8[5,96,48]
       cases:
         - x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} E=4 N=1024 gate_up_proj=int8[4,1024,1024] down_proj=int8[4,1024,512]
