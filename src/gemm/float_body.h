@@ -10,6 +10,7 @@ enum {
     TILE_ROWS = 6,
     TILE_VECTORS = VF_REGISTERS / 8,
     PANEL_WIDTH = TILE_VECTORS * VF_LANES,
+    UNROLLED_STEPS = 4,
     DOT_ROWS = VF_REGISTERS == 32 ? 6 : 4,
     DOT_COLUMNS = VF_REGISTERS == 32 ? 4 : 3,
     LIKES_STREAMS = VF_REGISTERS < 32
@@ -17,8 +18,8 @@ enum {
 
 /* ---- Panel tiles ---- */
 
-OW_INLINE void prefetch_for_chunk(const ow_float_tile *tile, int64_t chunk) {
-    ow_float_ahead *ahead = tile->ahead;
+OW_INLINE void prefetch_next_tile(const ow_float_tile *tile, int64_t chunk) {
+    const ow_float_ahead *ahead = tile->ahead;
     OW_UNROLL
     for (int r = 0; r < TILE_ROWS; r++)
         ow_prefetch((uintptr_t)ahead->a + (uintptr_t)(r * tile->a_stride + chunk * OW_CACHE_LINE));
@@ -28,7 +29,6 @@ OW_INLINE void prefetch_for_chunk(const ow_float_tile *tile, int64_t chunk) {
             ow_prefetch((uintptr_t)ahead->sums + (uintptr_t)(chunk * tile->sums_stride * OW_WORD) +
                         at);
     }
-    ow_walk_on(&ahead->b);
 }
 
 OW_INLINE void tile_step(vf sum[][TILE_VECTORS], int rows, int vectors, const char *a,
@@ -68,13 +68,21 @@ OW_INLINE void tile_of(const ow_float_tile *given, int rows, int vectors) {
     const char *a = tile.a, *b = tile.b;
     const int64_t chunk = tile.ahead ? OW_FLOAT_CHUNK : tile.steps;
     for (int64_t done = 0; done < tile.steps; done += chunk) {
+        if (tile.ahead && tile.ahead->a)
+            prefetch_next_tile(given, done / OW_FLOAT_CHUNK);
         if (tile.ahead)
-            prefetch_for_chunk(given, done / OW_FLOAT_CHUNK);
-        for (int64_t left = ow_min(chunk, tile.steps - done); left > 0; left--) {
-            tile_step(sum, rows, vectors, a, tile.a_stride, b);
-            a += tile.a_step;
-            b += tile.b_step;
+            ow_walk_on(&tile.ahead->b);
+        int64_t left = ow_min(chunk, tile.steps - done);
+        /* With 16 registers a step is so short that the instructions of its loop count. */
+        for (;
+             VF_REGISTERS == 16 && vectors > 1 && tile.a_step == OW_WORD && left >= UNROLLED_STEPS;
+             left -= UNROLLED_STEPS) {
+            OW_UNROLL
+            for (int step = 0; step < UNROLLED_STEPS; step++, a += OW_WORD, b += tile.b_step)
+                tile_step(sum, rows, vectors, a, tile.a_stride, b);
         }
+        for (; left > 0; left--, a += tile.a_step, b += tile.b_step)
+            tile_step(sum, rows, vectors, a, tile.a_stride, b);
     }
     OW_UNROLL
     for (int r = 0; r < rows; r++) {

@@ -30,15 +30,16 @@ int ow_float_few_rows(const ow_float_tier *tier, ow_float_supply b) {
     return b.is_dense_in_k ? 2 * tier->dot_rows : b.is_dense_in_n ? tier->tile_rows : 0;
 }
 
-/* The most steps in a packed panel of B. It takes half of L1 if that leaves a tile enough steps to
- * repay moving its sums, and the piece of A stays in L2. Else it takes a quarter of L2, or half of
- * that beside a piece of A that is made. */
-static int64_t panel_steps(const ow_cpu *cpu, int64_t rows, int width, bool makes_a) {
-    enum { ENOUGH_STEPS = 256, MOST_STEPS = 1024 };
-    const int64_t in_l1 = cpu->l1_bytes / 2 / (width * OW_WORD);
-    if (in_l1 >= ENOUGH_STEPS && rows * in_l1 * OW_WORD <= cpu->l2_bytes / 2)
-        return in_l1;
-    return ow_min(cpu->l2_bytes / 4 / (width * OW_WORD), MOST_STEPS) / (makes_a ? 2 : 1);
+/* The steps of a panel of B in half of L1, if they are enough to repay a tile for moving its sums,
+ * and the piece of A then stays in L2. Else 0. */
+static int64_t steps_in_l1(const ow_cpu *cpu, int64_t rows, int width) {
+    const int64_t steps = cpu->l1_bytes / 2 / (width * OW_WORD);
+    return steps >= 256 && rows * steps * OW_WORD <= cpu->l2_bytes / 2 ? steps : 0;
+}
+
+/* A panel takes a quarter of L2, or half of that beside a piece of A that is made. */
+static int64_t steps_in_l2(const ow_cpu *cpu, int width, bool makes_a) {
+    return ow_min(cpu->l2_bytes / 4 / (width * OW_WORD), 1024) / (makes_a ? 2 : 1);
 }
 
 void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *problem,
@@ -54,8 +55,8 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
         !a.is_words && (dots || !a.is_dense_in_k || problem->k % tier->word_depth ||
                         a.dtype != ow_float_word_dtype(tier));
     const int width = is_flat ? (int)ow_max(tier->panel_width, FLAT_WIDTH) : tier->panel_width;
-    const int64_t steps =
-        is_flat ? FLAT_WORDS / width : panel_steps(cpu, rows, width, packs_a || a.uses_buffer);
+    const int64_t in_l1 = is_flat ? FLAT_WORDS / width : steps_in_l1(cpu, rows, width);
+    const int64_t steps = in_l1 ? in_l1 : steps_in_l2(cpu, width, packs_a || a.uses_buffer);
     const int64_t deepest = is_few ? DOT_DEPTH : steps * tier->word_depth;
     const int64_t depth = ow_round_up(ow_min(ow_max(problem->k, 1), deepest), DEPTH_MULTIPLE);
     const int64_t words = depth / tier->word_depth;
@@ -70,6 +71,7 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
         .uses_sweeps = is_few && !dots,
         .has_flat_pieces = is_flat,
         .packs_a = packs_a,
+        .is_compact = in_l1 && !is_flat && rows * columns * OW_WORD <= cpu->l2_bytes / 4,
         .threads = 1,
         .panel_width = width,
         .block_rows = rows,

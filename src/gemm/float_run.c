@@ -77,9 +77,11 @@ static void multiply_tiles(piece *work, ow_float_tile tile, row_split split) {
         tile.sums += tile.rows * tile.sums_stride;
         tile.start = work->k > 0 ? tile.sums : NULL;
         tile.rows = height_of(split, t);
-        const bool is_last = t + 1 == split.count;
-        work->ahead.a = is_last ? work->a : tile.a + tile.rows * tile.a_stride;
-        work->ahead.sums = is_last ? tile.sums : tile.sums + tile.rows * tile.sums_stride;
+        if (!work->gemm->tiling->is_compact) {
+            const bool is_last = t + 1 == split.count;
+            work->ahead.a = is_last ? work->a : tile.a + tile.rows * tile.a_stride;
+            work->ahead.sums = is_last ? tile.sums : tile.sums + tile.rows * tile.sums_stride;
+        }
         work->gemm->tiling->tier->tile(&tile);
     }
 }

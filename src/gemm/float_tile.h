@@ -52,7 +52,7 @@ static inline void ow_walk_on(ow_walk *walk) {
 /* What a tile prefetches in the shadow of its arithmetic: the A and the sums of the next tile, and
  * a share of the next piece of B for every OW_FLOAT_CHUNK steps. */
 typedef struct ow_float_ahead {
-    const char *a;
+    const char *a; /* NULL if both are in L2 already */
     const float *sums;
     ow_walk b;
 } ow_float_ahead;
