@@ -34,21 +34,23 @@ def prune_by_sorting(gate_idx: torch.Tensor, quota: torch.Tensor) -> torch.Tenso
 
 
 def _pruning() -> Table:
-    columns = "routes", "Opwright ms", "ns a route", "eager ms", "compiled ms", "ratio"
+    columns = "routes", "Opwright ms", "eager ms", "compiled ms", "ratio", "ns a route", "with out="
     table = Table(f"prune_gate_by_capacity, int64, {EXPERTS} experts", *columns)
     for routes in (1 << 20, 10 << 20):
         ids = torch.randint(EXPERTS, (routes,))
         quota = torch.randint(routes // EXPERTS * 2, (EXPERTS,))
         contenders: Contenders = {
             "ours": partial(opw.prune_gate_by_capacity, ids, quota, EXPERTS, 1),
+            "reusing": partial(opw.prune_gate_by_capacity, ids, quota, EXPERTS, 1, out=ids.clone()),
             "eager": partial(prune_by_sorting, ids, quota),
             "compiled": partial(torch.compile(prune_by_sorting, dynamic=False), ids, quota),
         }
         torch.testing.assert_close(contenders["ours"](), contenders["eager"]())
         result = race(contenders)
-        ours, eager, compiled = (result.seconds(name) * 1e3 for name in contenders)
+        ours, reusing, eager, compiled = (result.seconds(name) * 1e3 for name in contenders)
         speedup = result.speedup("ours", result.fastest(("eager", "compiled")))
-        table.add(str(routes), ours, ours * 1e6 / routes, eager, compiled, speedup)
+        each = (milliseconds * 1e6 / routes for milliseconds in (ours, reusing))
+        table.add(str(routes), ours, eager, compiled, speedup, *each)
     return table
 
 
