@@ -25,7 +25,7 @@
 #define OW_SIMD_DECLARE(type, name) extern const type name##_portable, name##_avx2, name##_avx512
 #define OW_SIMD_PICK(name, cpu)                                                                    \
     OW_SIMD_OR_AVX512(name, cpu, OW_SIMD_OR_AVX2(name, cpu, name##_portable))
-#define OW_SIMD_SELECT(name, cpu) OW_SIMD_PICK(&name, cpu)
+#define OW_SIMD_SELECT(name, cpu) ((void)(cpu), OW_SIMD_PICK(&name, cpu))
 
 /* The ISA of the build that OW_SIMD_SELECT takes. */
 static inline ow_isa ow_simd_isa(const ow_cpu *cpu) {
