@@ -188,6 +188,15 @@ def test_the_mamba3_step_follows_the_scan(R, S):
         assert_near(inputs[name], final, name)
 
 
+def test_angles_do_not_drift_over_many_steps():
+    inputs, states = mamba3(1, 8000), mamba3_states(1)
+    inputs["ADT"] /= 1000
+    want, angles, *_ = scan3(inputs | states, opw.reference, return_final_states=True)
+    got = [opw.mamba3_step(**tokens(inputs, t), **states) for t in range(8000)]
+    assert_near(torch.stack(got, 1), want)
+    assert_near(states["angle_state"], angles, "angle_state")
+
+
 @siso_and_mimo
 @pytest.mark.parametrize("edges", [(0, 5, 12), (0, 0, 70, 70, 71, 200)])
 def test_packed_sequences_equal_separate_calls(R, edges):

@@ -8,7 +8,7 @@
 #include "simd/math.h"
 #include "simd/rows.h"
 
-#define OW_TWO_PI 6.28318530717958647692f
+#define OW_PI 3.14159265358979323846
 
 static inline ow_floats as_row(float *numbers) {
     return (ow_floats){numbers, 0};
@@ -71,12 +71,20 @@ static inline void store_small_state(const ow_field *field, ow_floats from, int6
 
 /* ---- Angles ---- */
 
+/* In double: a step converts both ways, and the error of a float 2 pi would add up over tokens. */
+static inline void rescale_angles(const ow_scan *scan, float *angles, double factor) {
+    const int64_t count = vf_count(scan->pairs) * VF_LANES;
+    for (int64_t n = 0; n < count; n++)
+        angles[n] = (float)(angles[n] * factor);
+}
+
 static inline void load_turns(const ow_scan *scan, const ow_scan_head *head, int64_t sequence) {
     vf *turns = vf_row(head->turns, 0);
     load_small_state(head->turns, &scan->value[OW_FIRST_ANGLE], sequence, head->index, 1,
                      scan->pairs);
+    rescale_angles(scan, head->turns.data, 1 / (2 * OW_PI));
     for (int64_t i = 0; i < vf_count(scan->pairs); i++)
-        turns[i] = vf_fraction(turns[i] * (1 / OW_TWO_PI));
+        turns[i] = vf_fraction(turns[i]);
 }
 
 /* In [0, 2 pi). The float nearest to 2 pi is above it. */
@@ -84,9 +92,10 @@ static inline void store_turns(const ow_scan *scan, const ow_field *field, const
                                int64_t sequence) {
     vf *turns = vf_row(head->turns, 0);
     for (int64_t i = 0; i < vf_count(scan->pairs); i++)
-        turns[i] =
-            vf_min(vf_splat(0x1.921fb4p2f), OW_TWO_PI * vf_select(vf_greater(vf_splat(0), turns[i]),
-                                                                  turns[i] + 1, turns[i]));
+        turns[i] = vf_select(vf_greater(vf_splat(0), turns[i]), turns[i] + 1, turns[i]);
+    rescale_angles(scan, head->turns.data, 2 * OW_PI);
+    for (int64_t i = 0; i < vf_count(scan->pairs); i++)
+        turns[i] = vf_min(vf_splat(0x1.921fb4p2f), turns[i]);
     store_small_state(field, head->turns, sequence, head->index, 1, scan->pairs);
 }
 

@@ -118,13 +118,12 @@ static inline void store_angle_gradients(const ow_scan_work *work, const ow_scan
     for (int64_t t = work->tokens - 1; t >= 0; t--) {
         const vf *rate = vf_row(work->rates, t);
         vf *grad = vf_row(work->dtheta, t);
-        const float half_turn = OW_TWO_PI / 2 * work->number.dt[t];
+        const float half_turn = (float)OW_PI * work->number.dt[t];
         for (int64_t i = 0; i < vectors; i++) {
             later[i] += grad[i];
             grad[i] = half_turn * (1 - rate[i]) * (1 + rate[i]) * later[i];
         }
-        head->ddt[work->first - work->span.first + t] =
-            OW_TWO_PI / 2 * vf_dot(rate, later, vectors);
+        head->ddt[work->first - work->span.first + t] = (float)OW_PI * vf_dot(rate, later, vectors);
     }
     store_rows(work, &scan->grad[OW_ANGLES], work->dtheta, head->index, 1, scan->pairs);
 }
