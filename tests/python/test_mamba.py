@@ -141,6 +141,15 @@ def test_mamba3_forgets_without_nan(R, log_decay):
         assert_near(out, scan3(inputs, opw.reference))
 
 
+def test_the_lowest_gate_gives_zero():
+    lowest = torch.full((1, 5, 4, 6), torch.finfo().min)
+    second, third = mamba2(1, 5) | {"z": lowest}, mamba3(1, 5) | {"Z": lowest}
+    assert not opw.mamba_chunk_scan_combined(**second).any()
+    assert not opw.selective_state_update(**update(tokens(second, 0), torch.ones(1, 4, 6, 8))).any()
+    assert not scan3(third).any()
+    assert not opw.mamba3_step(**tokens(third, 0), **mamba3_states(1)).any()
+
+
 @siso_and_mimo
 def test_angles_stay_accurate_over_a_long_sequence(R):
     inputs = mamba3(1, 20480, R, H=2)
