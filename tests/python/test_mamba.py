@@ -1,5 +1,6 @@
 import json
 import math
+import platform
 
 import numpy as np
 import pytest
@@ -91,6 +92,15 @@ def test_the_last_reverse_term_of_a_chunk_reaches_nothing(chunk):
     want = opw.bwd_dadt_cumsum_fused(*given, chunk_size=chunk)
     given[1::2, ..., chunk - 1 :: chunk] = torch.nan
     assert_identical(opw.bwd_dadt_cumsum_fused(*given, chunk_size=chunk), want)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="subnormals are slow only there")
+def test_strong_decay_makes_no_subnormals():
+    grads, sums = torch.full((1, 1, 1, 4, 4), 1e-3), torch.full((1, 1, 1, 4, 4), -86.0)
+    terms = [grads[:, :, 0, 0]] * 2 + [sums[:, :, 0, 0]] * 2
+    assert not opw.bwd_dadt_cumsum_fused(*terms, chunk_size=4).any()
+    assert not opw.bwd_segsum_dadt(grads, sums, torch.zeros(1, 1, 4)).any()
+    assert not opw.bwd_dadt_fused(grads, sums, *terms, 4).any()
 
 
 def test_the_backward_ops_are_the_gradient_of_dacs_segsum():
