@@ -11,6 +11,15 @@
 
 /* ---- Planning ---- */
 
+/* Empty tensors may have axes of any size, which no op should have to count through. */
+static bool writes_anything(const ow_call *call) {
+    for (int i = 0; i < ow_tensor_count(call->op); i++)
+        if (ow_call_tensor(call, i) && call->tensor[i].numel > 0 &&
+            ow_param_is(&call->op->params[i], OPW_PARAM_OUTPUT | OPW_PARAM_IN_PLACE))
+            return true;
+    return false;
+}
+
 static void choose_for(opw_plan *plan, int threads) {
     plan->pool_size = plan->threads = threads;
     plan->isa = OW_ISA_PORTABLE;
@@ -19,6 +28,8 @@ static void choose_for(opw_plan *plan, int threads) {
     const ow_fp_mode callers_mode = ow_fp_mode_set(OW_FP_DEFAULT);
     plan->call.op->plan(plan);
     ow_fp_mode_set(callers_mode);
+    if (!writes_anything(&plan->call))
+        plan->shared_bytes = plan->scratch_bytes = 0;
     plan->shared_bytes = ow_round_up(plan->shared_bytes, OW_CACHE_LINE);
     plan->scratch_bytes = ow_round_up(plan->scratch_bytes, OW_CACHE_LINE);
 }
@@ -62,15 +73,6 @@ void opw_plan_destroy(opw_plan *plan) {
 }
 
 /* ---- Running ---- */
-
-/* Empty tensors may have axes of any size, which no op should have to count through. */
-static bool writes_anything(const ow_call *call) {
-    for (int i = 0; i < ow_tensor_count(call->op); i++)
-        if (ow_call_tensor(call, i) && call->tensor[i].numel > 0 &&
-            ow_param_is(&call->op->params[i], OPW_PARAM_OUTPUT | OPW_PARAM_IN_PLACE))
-            return true;
-    return false;
-}
 
 static void launch(const opw_plan *plan, const ow_call *call, const opw_exec *exec, int threads) {
     char *memory = opw_plan_workspace_size(plan) ? exec->workspace : NULL;

@@ -271,6 +271,20 @@ def test_a_nan_stays_in_its_sequence(name):
         assert_identical(*pair)
 
 
+@pytest.mark.parametrize("module", [opw, opw.reference])
+@pytest.mark.parametrize(("b", "S"), [(2**40, 0), (0, 2**40)])
+def test_a_huge_axis_of_an_empty_tensor_costs_nothing(module, b, S):
+    x, keys, dt, ones = *torch.empty(2, b, S, 2, 2), torch.empty(b, S, 2), torch.ones(2, 2)
+    for grads in (
+        module.mamba_chunk_scan_combined_grad(x, dt, ones[0], keys, keys, x),
+        module.mamba3_siso_combined_grad(keys, keys, x, *[dt.mT] * 3, ones, ones, x[..., :1], x),
+        module.causal_conv1d_fn_grad(dt.mT, ones, out_grad=dt.mT),
+    ):
+        assert not any(grad.any() for grad in grads if grad is not None)
+    history = torch.empty(0, 2, 2**40)
+    assert module.causal_conv1d_update(torch.empty(0, 2), history, ones).shape == (0, 2)
+
+
 # ---- Refusals ----
 
 

@@ -31,6 +31,7 @@ ow_conv ow_conv_of(const ow_call *call) {
     op.S = op.x->rank == 3 ? op.x->shape[2] : 1;
     op.w = op.weight->shape[1];
     op.kept = state ? state->shape[2] : op.w - 1;
+    op.visited = op.S || (op.kept && (op.final || op.history_grad)) ? op.b : 0;
     return op;
 }
 
@@ -76,7 +77,7 @@ enum { TILE_FLOATS = 4096, SPAN_TOKENS = 256, MOST_PARTS = 32 };
 typedef struct conv_job {
     ow_conv op;
     const ow_conv_kernels *kernels;
-    int64_t tile_tokens, tile_channels, blocks, span_tokens, row_spans, parts;
+    int64_t tile_tokens, tile_channels, blocks, span_tokens, row_spans, spans, parts;
     double *sums; /* [parts, w + 1, dim] */
 } conv_job;
 
@@ -91,7 +92,8 @@ static conv_job job_of(const ow_call *call, const ow_cpu *cpu) {
     job.blocks = ow_ceil_div(op->dim, job.tile_channels);
     job.span_tokens = op->final && op->final == op->history ? ow_max(op->S, 1) : SPAN_TOKENS;
     job.row_spans = ow_max(ow_ceil_div(op->S, job.span_tokens), 1);
-    job.parts = op->out_grad ? ow_min(op->b * job.row_spans, MOST_PARTS) : op->b * job.row_spans;
+    job.spans = op->visited * job.row_spans;
+    job.parts = op->out_grad ? ow_min(job.spans, MOST_PARTS) : job.spans;
     return job;
 }
 
@@ -116,15 +118,15 @@ static void run_tasks(const void *context, ow_worker *worker) {
     ow_conv_work work;
     lay_out(&work, job, worker->scratch);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
-        const int64_t part = task / job->blocks, spans = op->b * job->row_spans;
+        const int64_t part = task / job->blocks;
         work.channel = task % job->blocks * job->tile_channels;
         work.channels = ow_min(job->tile_channels, op->dim - work.channel);
         if (op->out_grad)
             work.sums = job->sums + part * (op->w + 1) * op->dim + work.channel;
         for (int64_t i = 0; op->out_grad && i <= op->w; i++)
             memset(work.sums + i * op->dim, 0, (size_t)work.channels * sizeof(double));
-        for (int64_t span = ow_part_start(spans, job->parts, part);
-             span < ow_part_start(spans, job->parts, part + 1); span++) {
+        for (int64_t span = ow_part_start(job->spans, job->parts, part);
+             span < ow_part_start(job->spans, job->parts, part + 1); span++) {
             const int64_t first = span % job->row_spans * job->span_tokens;
             work.b = span / job->row_spans;
             (op->out_grad ? job->kernels->backward : job->kernels->forward)(

@@ -11,7 +11,8 @@ typedef struct ow_conv {
     const ow_view *x, *weight, *bias, *seq_idx, *history, *counts, *out, *final;
     const ow_view *out_grad, *final_grad, *x_grad, *weight_grad, *bias_grad, *history_grad;
     int64_t b, dim, S, w;
-    int64_t kept; /* tokens of history */
+    int64_t kept;    /* tokens of history */
+    int64_t visited; /* b, or 0 if the rows have neither tokens nor states to write */
     bool has_silu;
 } ow_conv;
 

@@ -80,7 +80,7 @@ static void convolve_token(const ow_conv *op, int64_t line, int64_t t) {
 
 static opw_status convolve(const ow_call *call) {
     const ow_conv op = ow_conv_of(call);
-    for (int64_t line = 0; line < op.b * op.dim; line++) {
+    for (int64_t line = 0; line < op.visited * op.dim; line++) {
         const int64_t b = line / op.dim;
         for (int64_t t = 0; t < op.S; t++)
             if (ow_conv_id(&op, b, t) >= 0)

@@ -62,7 +62,7 @@ void ow_scan_plan(opw_plan *plan) {
     const int64_t fitting = plan->cpu.l2_bytes / 2 / (scan.P * scan.N * OW_WORD + 1);
     const double shared_work = scan.is_mamba3 ? 0.05 : 0.25,
                  unevenness = plan->threads > 1 ? 0.1 : 0;
-    tiling->parts = scan.sequences;
+    tiling->parts = scan.visited;
     int64_t best = 1;
     double least = INFINITY;
     for (int64_t heads = 1; heads <= ow_min(fitting, OW_MOST_HEADS); heads++) {
@@ -84,7 +84,7 @@ void ow_scan_grad_plan(opw_plan *plan) {
     ow_scan scan;
     ow_scan_of(&scan, &plan->call);
     ow_scan_tiling *tiling = begin_plan(plan, &scan, ROWS, 5);
-    tiling->parts = ow_min(scan.sequences, MOST_PARTS);
+    tiling->parts = ow_min(scan.visited, MOST_PARTS);
     set_blocks(tiling, &scan, ow_min(tiling->parts * scan.H / FEWEST_TASKS, MOST_HEADS));
 
     ow_arena counter = {NULL, 0}, shared = {NULL, 0};
@@ -140,8 +140,8 @@ static void run_tasks(const void *context, ow_worker *worker) {
                 head->sums = memset(sums_of(job, part, head->index), 0,
                                     (size_t)tiling->sums_per_head * sizeof(double));
         }
-        job->kernels->sequences(&work, ow_part_start(scan->sequences, tiling->parts, part),
-                                ow_part_start(scan->sequences, tiling->parts, part + 1));
+        job->kernels->sequences(&work, ow_part_start(scan->visited, tiling->parts, part),
+                                ow_part_start(scan->visited, tiling->parts, part + 1));
     }
 }
 

@@ -62,6 +62,17 @@ static int64_t size_from_end(const ow_scan *scan, ow_role role, int axis) {
     return view ? view->shape[view->rank - axis] : 0;
 }
 
+static bool has_elements(const ow_field *field) {
+    return field->view && field->view->numel > 0;
+}
+
+static bool has_states(const ow_scan *scan) {
+    for (ow_role role = OW_FIRST_ANGLE; role < OW_ROLES; role++)
+        if (has_elements(&scan->value[role]) || has_elements(&scan->grad[role]))
+            return true;
+    return false;
+}
+
 void ow_scan_of(ow_scan *scan, const ow_call *call) {
     const ow_view *V = &call->tensor[ow_param_index(call->op, call->op->data_type)];
     const bool is_step = V->rank == 3;
@@ -75,7 +86,7 @@ void ow_scan_of(ow_scan *scan, const ow_call *call) {
     scan->seq_idx = ow_call_find(call, "seq_idx");
     scan->state_rows = ow_call_find(call, "state_batch_indices");
     scan->b = V->shape[0];
-    scan->S = is_step ? 1 : V->shape[1];
+    scan->S = is_step ? 1 : scan->b ? V->shape[1] : 0; /* an empty batch keeps no chunks */
     scan->R = scan->is_mimo ? size_from_end(scan, OW_MIMO_V, 2) : 1;
     scan->H = size_from_end(scan, OW_V, 2);
     scan->P = size_from_end(scan, OW_V, 1);
@@ -83,6 +94,7 @@ void ow_scan_of(ow_scan *scan, const ow_call *call) {
     scan->N = size_from_end(scan, OW_Q, 1);
     scan->pairs = size_from_end(scan, OW_ANGLES, 1);
     scan->sequences = scan->packing ? scan->packing->numel - 1 : scan->b;
+    scan->visited = scan->S || has_states(scan) ? scan->sequences : 0;
     scan->has_softplus = ow_call_attr(call, "dt_softplus").integer;
     scan->has_norm = ow_call_attr(call, "fuse_pregate_headwise_rms_norm").integer;
     scan->dt_min = (float)ow_call_attr(call, "dt_min").real;

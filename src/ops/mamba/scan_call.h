@@ -49,6 +49,7 @@ typedef struct ow_scan {
     const ow_view *seq_idx;
     const ow_view *state_rows; /* a step's state_batch_indices */
     int64_t b, S, R, H, G, P, N, pairs, sequences;
+    int64_t visited; /* the sequences, or 0 if they have neither tokens nor states */
     bool is_mamba3, is_mimo, has_softplus, has_norm;
     float dt_min, dt_max, eps;
 } ow_scan;

@@ -347,7 +347,7 @@ static opw_status run(const ow_call *call) {
     if (!at.memory)
         return ow_fail(OPW_ERROR_OUT_OF_MEMORY, call->op->info.name, "no memory for the states");
     for (at.index = 0; at.index < scan.H; at.index++)
-        for (int64_t sequence = 0; sequence < scan.sequences; sequence++) {
+        for (int64_t sequence = 0; sequence < scan.visited; sequence++) {
             at.span = ow_scan_first_span(&scan, sequence);
             for (bool more = at.span.sequence >= 0; more;
                  more = ow_scan_next_span(&scan, &at.span)) {
