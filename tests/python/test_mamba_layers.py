@@ -122,7 +122,23 @@ def test_a_refused_call_leaves_the_state(kind, options):
         layer(torch.randn(2, 1, 16), state)
     with pytest.raises(ValueError, match=r"must be \[b, S, 16\]"):
         layer(u[0], state)
+    with pytest.raises(TypeError, match="must come from new_state, got Tensor"):
+        layer(u, torch.tensor([0, 3]))
     torch.testing.assert_close(layer(u, state), layer(u))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (opw.nn.Mamba2, {"d_conv": 0}),
+        (opw.nn.Mamba2, {"ngroups": 3}),
+        (opw.nn.Mamba3, {"rope_fraction": 0.25}),
+        (opw.nn.Mamba3, {"mimo_rank": 0, "is_mimo": True}),
+    ],
+)
+def test_bad_sizes_are_refused_at_construction(kind, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        kind(**SIZES, **options)
 
 
 def test_the_example_learns_and_samples(tmp_path):

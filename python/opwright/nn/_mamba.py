@@ -59,6 +59,8 @@ class _Mamba(torch.nn.Module):
         name = type(self).__name__
         if u.ndim != 3 or u.shape[2] != self.d_model:
             raise ValueError(f"{name}: `u` must be [b, S, {self.d_model}], got {list(u.shape)}")
+        if not (state is None or isinstance(state, MambaState)):
+            raise TypeError(f"{name}: `state` must come from new_state, got {type(state).__name__}")
         shapes = self._state_shapes(len(u) if sequences is None else sequences)
         if state and [tuple(tensor.shape) for tensor in state._tensors] != shapes:
             raise ValueError(f"{name}: `state` was made for another batch size or shape of layer")
@@ -101,6 +103,8 @@ class Mamba2(_Mamba):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(d_model, d_state, expand, headdim, ngroups, device)
+        if d_conv < 1:
+            raise ValueError(f"d_conv must be at least 1, got {d_conv}")
         self.dt_limit = tuple(dt_limit)
         channels = self.d_inner + 2 * ngroups * d_state
         like: dict[str, Any] = {"device": device, "dtype": dtype}
