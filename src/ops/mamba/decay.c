@@ -134,7 +134,10 @@ static int64_t sequence_of_slot(const ow_decay_call *op, int64_t slot) {
     int64_t low = 0;
     for (int64_t high = op->sequences; high - low > 1;) {
         const int64_t middle = low + (high - low) / 2;
-        *(ow_decay_slot(op, middle) <= slot ? &low : &high) = middle;
+        if (ow_decay_slot(op, middle) <= slot)
+            low = middle;
+        else
+            high = middle;
     }
     return low;
 }

@@ -56,12 +56,14 @@ static norm_job job_of(const ow_call *call, const ow_cpu *cpu) {
 }
 
 static int64_t lay_out(ow_gated_norm_work *work, const ow_gated_norm *op, char *scratch) {
-    ow_floats *const all[] = {&work->weight, &work->bias,    &work->x,       &work->z,
-                              &work->grad,   &work->sigmoid, &work->dweight, &work->dbias};
+    ow_floats *const always[] = {&work->weight, &work->bias, &work->x, &work->z};
+    ow_floats *const backward[] = {&work->grad, &work->sigmoid, &work->dweight, &work->dbias};
     ow_arena arena = {scratch, 0};
     work->op = op;
-    for (int i = 0; i < (op->out_grad ? OW_COUNT(all) : 4); i++)
-        *all[i] = ow_arena_floats(&arena, op->groups, op->group);
+    for (int i = 0; i < OW_COUNT(always); i++)
+        *always[i] = ow_arena_floats(&arena, op->groups, op->group);
+    for (int i = 0; op->out_grad && i < OW_COUNT(backward); i++)
+        *backward[i] = ow_arena_floats(&arena, op->groups, op->group);
     return arena.used;
 }
 

@@ -31,13 +31,14 @@ static void load_parameters(const ow_gated_norm_work *work) {
 enum { VECTORS_PER_SHARE = 16 };
 
 static void aim(ow_walks *ahead, const ow_gated_norm *op, int64_t row) {
+    enum { INPUTS = 3 };
     const ow_view *const inputs_then_outputs[] = {op->x,   op->z,      op->out_grad,
                                                   op->out, op->x_grad, op->z_grad};
     const int64_t shares = op->groups * ow_ceil_div(vf_count(op->group), VECTORS_PER_SHARE);
     ahead->count = 0;
     for (int i = 0; op->z && row + 1 < op->rows && i < OW_COUNT(inputs_then_outputs); i++)
         if (inputs_then_outputs[i])
-            ow_walks_add(ahead, groups_of(op, inputs_then_outputs[i], row + (i < 3)), 1, op->D,
+            ow_walks_add(ahead, groups_of(op, inputs_then_outputs[i], row + (i < INPUTS)), 1, op->D,
                          shares);
 }
 

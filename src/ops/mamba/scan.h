@@ -1,4 +1,4 @@
-/* The chunked scan. docs/architecture.md gives its mathematics.
+/* The chunked scan. docs/mamba.md gives its mathematics.
  *
  * A worker takes a block of heads of one group through a sequence, chunk by chunk. A chunk's *rows*
  * are its tokens times the ranks, with the rank running fastest. */

@@ -133,12 +133,13 @@ static void through_state(ow_scan_work *work, ow_floats grads, float *dots, ow_f
         dots[row] = vf_dot(vf_row(grads, row), vf_row(values, row), vectors);
 }
 
-/* dq = diag(from_start) dq + dscores k, or dk = diag(carried) dk + dscores^T q, in general. */
+/* dq = diag(from_start) dq + dscores k, or dk = diag(carried) dk + dscores^T q. */
 static void add_within(ow_scan_work *work, ow_role role, ow_floats grads, const float *factors,
                        ow_floats dscores) {
     const bool is_k = role == OW_K;
     multiply(work, (ow_small_product){work->rows, work->scan->N, work->rows, dscores,
-                                      is_k ? work->q : work->k, grads, is_k, grads.data, factors,
+                                      is_k ? work->q : work->k, grads, .a_is_transposed = is_k,
+                                      .start = grads.data, .factors = factors,
                                       .triangle = is_k ? OW_UPPER_A : OW_LOWER_A});
 }
 
@@ -183,8 +184,9 @@ static void store_value_gradients(ow_scan_work *work, const ow_scan_head *head, 
         values_through_state(work, head);
     multiply(work,
              (ow_small_product){work->rows, scan->P, work->rows, work->weighted, work->dy, work->dv,
-                                true, has_dstate ? work->dv.data : NULL,
-                                has_dstate ? work->number.carried : NULL, .triangle = OW_UPPER_A});
+                                .a_is_transposed = true, .start = has_dstate ? work->dv.data : NULL,
+                                .factors = has_dstate ? work->number.carried : NULL,
+                                .triangle = OW_UPPER_A});
     for (int64_t row = 0; ow_scan_has(scan, OW_SKIP) && row < work->rows; row++)
         vf_add_product(vf_row(work->dv, row), vf_row(work->dy, row),
                        vf_row(head->parameter[OW_SKIP], 0), vectors);
@@ -286,11 +288,11 @@ static void aim_back(ow_scan_work *work, const ow_scan_head *head) {
         ow_walks_add(&work->ahead, ow_block_of(kept_state(work, next.head, next.first)), scan->P,
                      scan->N, tiles);
     aim(work, next, scan->grad, OW_OUT);
-    for (ow_role role = OW_V; role <= OW_ANGLES; role++)
-        if (role <= OW_Z || role == OW_ANGLES) {
-            aim(work, next, scan->value, role);
-            aim(work, next, scan->grad, role);
-        }
+    static const ow_role of_head[] = {OW_V, OW_Z, OW_ANGLES};
+    for (int i = 0; i < OW_COUNT(of_head); i++) {
+        aim(work, next, scan->value, of_head[i]);
+        aim(work, next, scan->grad, of_head[i]);
+    }
     aim(work, next, scan->value, OW_Q);
     aim(work, next, scan->value, OW_K);
 }
@@ -331,9 +333,9 @@ static void run_chunk(ow_scan_work *work, const ow_scan_head *head, bool with_ke
         store_value_gradients(work, head, has_dstate);
     if (has_state) {
         scale_rows(work, work->dy, n->from_start);
-        multiply(work,
-                 (ow_small_product){scan->P, scan->N, work->rows, work->scaled, work->q,
-                                    head->state, true, head->state.data, .factors = n->decay});
+        multiply(work, (ow_small_product){scan->P, scan->N, work->rows, work->scaled, work->q,
+                                          head->state, .a_is_transposed = true,
+                                          .start = head->state.data, .factors = n->decay});
     }
     flush_sums(work, head);
 }

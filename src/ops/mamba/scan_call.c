@@ -82,7 +82,8 @@ void ow_scan_of(ow_scan *scan, const ow_call *call) {
         scan->value[role - OW_FIRST_ANGLE + OW_LAST_ANGLE] = scan->value[role];
     scan->is_mamba3 = ow_scan_has(scan, OW_TRAP);
     scan->is_mimo = ow_scan_has(scan, OW_MIMO_V);
-    *(scan->is_mamba3 ? &scan->packing : &scan->edges) = ow_call_find(call, "cu_seqlens");
+    scan->packing = scan->is_mamba3 ? ow_call_find(call, "cu_seqlens") : NULL;
+    scan->edges = scan->is_mamba3 ? NULL : ow_call_find(call, "cu_seqlens");
     scan->seq_idx = ow_call_find(call, "seq_idx");
     scan->state_rows = ow_call_find(call, "state_batch_indices");
     scan->b = V->shape[0];
@@ -115,18 +116,18 @@ static void extend_while(const ow_scan *scan, ow_span *span, int64_t id) {
 }
 
 ow_span ow_scan_first_span(const ow_scan *scan, int64_t sequence) {
-    if (scan->packing)
-        return (ow_span){sequence,
-                         0,
-                         ow_view_index(scan->packing, sequence),
-                         ow_view_index(scan->packing, sequence + 1),
-                         true,
-                         true};
-    ow_span span = {sequence, sequence, 0, scan->seq_idx ? 0 : scan->S, true, true};
+    ow_span span = {.sequence = sequence, .b = sequence, .is_first = true, .is_last = true};
     if (scan->state_rows)
         span.sequence = ow_view_index(scan->state_rows, sequence);
-    if (scan->seq_idx)
+    if (scan->packing) {
+        span.b = 0;
+        span.first = ow_view_index(scan->packing, sequence);
+        span.end = ow_view_index(scan->packing, sequence + 1);
+    } else if (scan->seq_idx) {
         extend_while(scan, &span, 0);
+    } else {
+        span.end = scan->S;
+    }
     return span;
 }
 

@@ -3,7 +3,6 @@
 #ifndef OW_OPS_MAMBA_SCAN_CHUNK_H
 #define OW_OPS_MAMBA_SCAN_CHUNK_H
 
-#include "ops/mamba/decay.h"
 #include "ops/mamba/scan.h"
 #include "simd/math.h"
 #include "simd/rows.h"
@@ -197,8 +196,9 @@ typedef struct finish {
     int64_t vectors;
 } finish;
 
-static inline ow_floats parameter_or_null(const ow_scan *scan, const ow_floats *all, ow_role role) {
-    return ow_scan_has(scan, role) ? all[role] : (ow_floats){NULL, 0};
+static inline ow_floats parameter_or_null(const ow_scan *scan, const ow_scan_head *head,
+                                          ow_role role) {
+    return ow_scan_has(scan, role) ? head->parameter[role] : (ow_floats){NULL, 0};
 }
 
 /* Loads the gate. */
@@ -206,14 +206,15 @@ static inline finish finish_of(const ow_scan_work *work, const ow_scan_head *hea
     const ow_scan *scan = work->scan;
     if (ow_scan_has(scan, OW_Z))
         load_rows(work, work->Z, &scan->value[OW_Z], head->index, 1, scan->P);
-    return (finish){(vf *)parameter_or_null(scan, head->parameter, OW_SKIP).data,
-                    scan->has_norm ? (vf *)parameter_or_null(scan, head->parameter, OW_GAIN).data
-                                   : NULL,
-                    parameter_or_null(scan, head->parameter, OW_MIMO_Z),
-                    parameter_or_null(scan, head->parameter, OW_MIMO_OUT),
-                    scan->has_norm,
-                    ow_scan_has(scan, OW_Z),
-                    vf_count(scan->P)};
+    return (finish){
+        .skip = (vf *)parameter_or_null(scan, head, OW_SKIP).data,
+        .gain = scan->has_norm ? (vf *)parameter_or_null(scan, head, OW_GAIN).data : NULL,
+        .mimo_z = parameter_or_null(scan, head, OW_MIMO_Z),
+        .mimo_out = parameter_or_null(scan, head, OW_MIMO_OUT),
+        .has_norm = scan->has_norm,
+        .has_gate = ow_scan_has(scan, OW_Z),
+        .vectors = vf_count(scan->P),
+    };
 }
 
 /* Turns a row of y into y + D * v, normalised if that is asked. Returns the norm's factor. */

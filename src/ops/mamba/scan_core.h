@@ -2,6 +2,7 @@
 #ifndef OW_OPS_MAMBA_SCAN_CORE_H
 #define OW_OPS_MAMBA_SCAN_CORE_H
 
+#include "ops/mamba/decay.h"
 #include "ops/mamba/scan_chunk.h"
 
 static inline void multiply(ow_scan_work *work, ow_small_product product) {
@@ -199,11 +200,13 @@ static inline void advance(ow_scan_work *work, ow_floats to, const float *from,
                            bool is_transposed) {
     const int64_t P = work->scan->P, N = work->scan->N;
     scale_rows(work, work->v, work->number.carried);
-    multiply(work,
-             (ow_small_product){is_transposed ? N : P, is_transposed ? P : N, work->rows,
-                                is_transposed ? work->k : work->scaled,
-                                is_transposed ? work->scaled : work->k, to, .a_is_transposed = true,
-                                .start = from, .factors = work->number.decay});
+    ow_small_product product =
+        is_transposed ? (ow_small_product){N, P, work->rows, work->k, work->scaled, .sums = to}
+                      : (ow_small_product){P, N, work->rows, work->scaled, work->k, .sums = to};
+    product.a_is_transposed = true;
+    product.start = from;
+    product.factors = work->number.decay;
+    multiply(work, product);
 }
 
 /* The initial k and v act as a chunk of one token without decay, whose factor is

@@ -124,17 +124,19 @@ static void update(const ow_update_work *work) {
         const vf *x = load_per_row(work, work->x, &op->x);
         vf_load_block(work->B, ow_field_ranks(&op->B, work->b, group), 1, op->N);
         vf_load_block(work->C, ow_field_ranks(&op->C, work->b, group), 1, op->N);
-        const state_rows rows = {ow_field_tokens(&op->state, row, work->first, 0, work->head),
-                                 work->rows,
-                                 op->N,
-                                 1,
-                                 1,
-                                 make_decays(work, x),
-                                 work->dt,
-                                 work->B,
-                                 work->C,
-                                 work->y,
-                                 work->stage};
+        const state_rows rows = {
+            .state = ow_field_tokens(&op->state, row, work->first, 0, work->head),
+            .rows = work->rows,
+            .N = op->N,
+            .terms = 1,
+            .ranks = 1,
+            .decays = make_decays(work, x),
+            .weights = work->dt,
+            .keys = work->B,
+            .queries = work->C,
+            .y = work->y,
+            .stage = work->stage,
+        };
         if (op->N && ow_update_decays_vary(op))
             update_rows_of(1, true, &rows);
         else if (op->N)
@@ -194,17 +196,19 @@ static void mamba3(ow_scan_work *work) {
     }
     load_parameters(scan, head);
     make_terms(work);
-    const state_rows rows = {ow_field_tokens(&scan->value[OW_FIRST_STATE], row, 0, 0, head->index),
-                             scan->P,
-                             scan->N,
-                             2 * scan->R,
-                             scan->R,
-                             as_row(work->number.decay),
-                             work->scaled,
-                             work->k,
-                             work->q,
-                             work->y,
-                             work->Q};
+    const state_rows rows = {
+        .state = ow_field_tokens(&scan->value[OW_FIRST_STATE], row, 0, 0, head->index),
+        .rows = scan->P,
+        .N = scan->N,
+        .terms = 2 * scan->R,
+        .ranks = scan->R,
+        .decays = as_row(work->number.decay),
+        .weights = work->scaled,
+        .keys = work->k,
+        .queries = work->q,
+        .y = work->y,
+        .stage = work->Q, /* done with */
+    };
     if (scan->R == 1)
         update_rows_of(2, false, &rows);
     else
