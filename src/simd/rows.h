@@ -59,7 +59,7 @@ OW_INLINE void vf_add_product(vf *to, const vf *a, const vf *b, int64_t vectors)
         to[i] = vf_fma(a[i], b[i], to[i]);
 }
 
-OW_INLINE void vf_times_sigmoid_of(vf *to, const vf *a, const vf *z, int count) {
+OW_INLINE void vf_logistic_chains(vf *to, const vf *z, bool times_z, int count) {
     vf powers[VF_CHAINS];
     OW_UNROLL
     for (int i = 0; i < count; i++)
@@ -67,16 +67,24 @@ OW_INLINE void vf_times_sigmoid_of(vf *to, const vf *a, const vf *z, int count) 
     vf_exp_each(powers, count);
     OW_UNROLL
     for (int i = 0; i < count; i++)
-        to[i] = (a ? a[i] : vf_splat(1)) / (1 + powers[i]);
+        to[i] = (times_z ? z[i] : vf_splat(1)) / (1 + powers[i]);
 }
 
-/* to = a * sigmoid(z), where `a` may be NULL for ones. With a = z, it is silu. */
-OW_INLINE void vf_times_sigmoid(vf *to, const vf *a, const vf *z, int64_t vectors) {
+/* to = sigmoid(z), or z * sigmoid(z). `to` may be `z`. */
+OW_INLINE void vf_logistic_row(vf *to, const vf *z, bool times_z, int64_t vectors) {
     int64_t i = 0;
     for (; i + VF_CHAINS <= vectors; i += VF_CHAINS)
-        vf_times_sigmoid_of(to + i, a ? a + i : NULL, z + i, VF_CHAINS);
+        vf_logistic_chains(to + i, z + i, times_z, VF_CHAINS);
     for (; i < vectors; i++)
-        vf_times_sigmoid_of(to + i, a ? a + i : NULL, z + i, 1);
+        vf_logistic_chains(to + i, z + i, times_z, 1);
+}
+
+OW_INLINE void vf_sigmoid_row(vf *to, const vf *z, int64_t vectors) {
+    vf_logistic_row(to, z, false, vectors);
+}
+
+OW_INLINE void vf_silu_row(vf *to, const vf *z, int64_t vectors) {
+    vf_logistic_row(to, z, true, vectors);
 }
 
 /* The lanes of a dot product, not yet summed. */

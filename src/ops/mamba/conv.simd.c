@@ -131,7 +131,7 @@ static void forward(const ow_conv_work *work, int64_t first, int64_t end) {
             sum_taps(out, mask ? vf_row(work->taps, op->w) : NULL, work->taps,
                      ow_floats_from(work->signal, op->kept - (op->w - 1) + t), mask, vectors);
             if (op->has_silu)
-                vf_times_sigmoid(out, out, out, vectors);
+                vf_silu_row(out, out, vectors);
             ow_walks_on(&ahead);
         }
         vf_store_block(tokens_of(work, op->out, first), work->result, tokens, work->channels);
@@ -164,7 +164,7 @@ static void make_grads(const ow_conv_work *work, int64_t first, int64_t tokens) 
            *grad = vf_row(work->grads, past + t);
         sum_taps(sum, vf_row(work->taps, op->w), work->taps, ow_floats_from(work->signal, t),
                  work->masks[past + t], vectors);
-        vf_times_sigmoid(sigmoid, NULL, sum, vectors);
+        vf_sigmoid_row(sigmoid, sum, vectors);
         for (int64_t v = 0; v < vectors; v++)
             grad[v] *= vf_silu_slope(sum[v], sigmoid[v]);
         ow_walks_on(&ahead);

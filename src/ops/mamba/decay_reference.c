@@ -63,7 +63,7 @@ opw_status ow_decay_reference(const ow_call *call) {
             for (int64_t slot = ow_decay_slot(&op, i); !op.trap && slot < ow_decay_slot(&op, i + 1);
                  slot++) {
                 c = (chunk){c.e, c.e + ow_min(op.L, end - c.e),
-                            op.segsum ? (row * op.slots + slot) * op.L * op.L : 0};
+                            op.da || op.dSSdA ? (row * op.slots + slot) * op.L * op.L : 0};
                 (op.da ? sums : backward)(&op, c);
             }
         }

@@ -42,10 +42,10 @@ static void aim(ow_walks *ahead, const ow_gated_norm *op, int64_t row) {
                          shares);
 }
 
-OW_INLINE void times_sigmoid(vf *to, const vf *a, const vf *z, int64_t vectors, ow_walks *ahead) {
+OW_INLINE void make_gates(vf *to, const vf *z, bool times_z, int64_t vectors, ow_walks *ahead) {
     for (int64_t v = 0; v < vectors; v += VECTORS_PER_SHARE) {
         ow_walks_on(ahead);
-        vf_times_sigmoid(to + v, a ? a + v : NULL, z + v, ow_min(VECTORS_PER_SHARE, vectors - v));
+        vf_logistic_row(to + v, z + v, times_z, ow_min(VECTORS_PER_SHARE, vectors - v));
     }
 }
 
@@ -60,7 +60,7 @@ static void forward_group(const ow_gated_norm_work *work, int64_t group, ow_walk
     const vf *weight = vf_row(work->weight, group), *bias = vf_row(work->bias, group);
     vf *x = vf_row(work->x, group), *z = vf_row(work->z, group);
     if (op->z)
-        times_sigmoid(z, z, z, vectors, ahead);
+        make_gates(z, z, true, vectors, ahead);
     if (op->z && op->gates_first)
         vf_multiply_rows(x, x, z, vectors);
     const float factor = factor_of(op, vf_dot_lanes(x, x, vectors));
@@ -94,7 +94,7 @@ OW_INLINE void backward_group(const ow_gated_norm_work *work, int64_t group, ow_
        *sigmoid = vf_row(work->sigmoid, group);
     vf *dweight = vf_row(work->dweight, group), *dbias = vf_row(work->dbias, group);
     if (gates_first || gates_last)
-        times_sigmoid(sigmoid, NULL, z, vectors, ahead);
+        make_gates(sigmoid, z, false, vectors, ahead);
     vf squares = vf_splat(0), dots = vf_splat(0);
     for (int64_t v = 0; v < vectors; v++) {
         const vf u = gates_first ? x[v] * (z[v] * sigmoid[v]) : x[v];

@@ -250,9 +250,8 @@ static inline void store_output(const ow_scan_work *work, const ow_scan_head *he
             if (with.gain)
                 vf_multiply_rows(y, y, with.gain, with.vectors);
             if (with.has_gate) {
-                const vf *z = gate_of(work, with, t, r);
                 vf *gate = vf_row(work->scaled, 0); /* on its own, since y * z may overflow */
-                vf_times_sigmoid(gate, z, z, with.vectors);
+                vf_silu_row(gate, gate_of(work, with, t, r), with.vectors);
                 vf_multiply_rows(y, y, gate, with.vectors);
             }
             /* The sum over the ranks goes into row t, which is done with. */

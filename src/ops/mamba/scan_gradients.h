@@ -58,8 +58,7 @@ static inline void make_dy(const ow_scan_work *work, const ow_scan_head *head) {
             const vf *grad = is_summed ? vf_row(work->dout, t) : dy;
             const float factor = has_y ? skip_and_normalise(scan, with, y, v) : 1;
             if (with.has_gate)
-                vf_times_sigmoid(vf_row(work->scaled, 0), NULL, gate_of(work, with, t, r),
-                                 with.vectors);
+                vf_sigmoid_row(vf_row(work->scaled, 0), gate_of(work, with, t, r), with.vectors);
             for (int64_t i = 0; (with.has_gate || is_summed) && i < with.vectors; i++) {
                 const vf value = !has_y ? vf_splat(0) : with.gain ? y[i] * with.gain[i] : y[i];
                 dy[i] = through_gate(work, with, t, r, i, grad[i], value);
