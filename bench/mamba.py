@@ -41,7 +41,8 @@ def _cumsum() -> Table:
         torch.compiler.reset()
         ours: Any = partial(opw.bwd_dadt_cumsum_fused, *tensors, chunk_size=chunk)
         contenders: Contenders = {"ours": ours}
-        for form in (mamba_in_torch.cumsum_backward, mamba_in_torch.cumsum_backward_by_sums):
+        forms: Any = mamba_in_torch.cumsum_backward, mamba_in_torch.cumsum_backward_by_sums
+        for form in forms:
             for mode, function in ("eager", form), ("compiled", torch.compile(form, dynamic=False)):
                 contenders[f"{mode} {form.__name__}"] = partial(function, *tensors, chunk)
                 _check((ours(),), (function(*tensors, chunk),))

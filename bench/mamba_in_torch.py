@@ -103,7 +103,8 @@ def mamba3(
     L = 64 // R
 
     def by_head(t: Tensor) -> Tensor:
-        return t.unflatten(1, (-1, L)).transpose(2, 3)
+        chunks: Tensor = t.unflatten(1, (-1, L))
+        return chunks.transpose(2, 3)
 
     theta = (Angles.tanh() * (math.pi * DT.mT[..., None])).cumsum(1, dtype=torch.float64)
     theta = by_head(theta.remainder(2 * math.pi).float())[..., None, :]
