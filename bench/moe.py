@@ -150,7 +150,7 @@ def _assert_close(got: Any, want: Any, share: float = 0.03) -> None:
 
 
 def _bearable(tokens: int, *matrices: torch.Tensor) -> dict[str, Experts]:
-    """The peers. Where torch's own products by these matrices would take too long, only the last."""
+    """The peers. Where torch's own products by these matrices take too long, only the last."""
     samples = [(m.new_ones(8, m.shape[1]), m[:64]) for m in matrices]
     seconds = max(min(timeit.repeat(partial(functional.linear, *s), number=1)) for s in samples)
     times_as_much = tokens * TOP_K / 8 * 3 * WIDTH / 64

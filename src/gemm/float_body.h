@@ -272,7 +272,8 @@ OW_INLINE void sweep_across(const ow_float_strip *given, const sweep_pass *pass,
     const ow_float_strip strip = *given;
     const int64_t size = ow_dtype_size(dtype), stride = strip.b.depth_stride,
                   run = strip.columns * size;
-    const int64_t lines = ow_ceil_div(SWEEP_DEPTH * SWEEP_WIDTH * size, OW_CACHE_LINE);
+    const int64_t lines =
+        LIKES_STREAMS ? SWEEP_STEPS : ow_ceil_div(SWEEP_DEPTH * SWEEP_WIDTH * size, OW_CACHE_LINE);
     uintptr_t row = (uintptr_t)pass->b + (LIKES_STREAMS ? 0 : (uintptr_t)(SWEEP_DEPTH * stride));
     int64_t ahead = LIKES_STREAMS ? ow_min(OW_STREAM_LEAD, run) : 0;
     for (int64_t column = 0; column + SWEEP_WIDTH <= strip.columns; column += SWEEP_WIDTH) {
@@ -281,7 +282,7 @@ OW_INLINE void sweep_across(const ow_float_strip *given, const sweep_pass *pass,
             row += (uintptr_t)stride;
         }
         OW_UNROLL
-        for (int i = 0; i < (LIKES_STREAMS ? SWEEP_STEPS : lines); i++)
+        for (int i = 0; i < lines; i++)
             ow_prefetch(row + (uintptr_t)(ahead + i * (LIKES_STREAMS ? pass->gap : OW_CACHE_LINE)));
         ahead += LIKES_STREAMS ? SWEEP_WIDTH * size : lines * OW_CACHE_LINE;
         sweep_step(&strip, pass, rows, dtype, column);
