@@ -18,11 +18,12 @@ from opwright._ops import *  # noqa: F403
 
 if TYPE_CHECKING:
     from opwright import distributed as distributed
+    from opwright import hf as hf
     from opwright import nn as nn
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        if name in ("distributed", "nn"):  # they import torch
+        if name in ("distributed", "hf", "nn"):  # they import torch
             return importlib.import_module(f"opwright.{name}")
         raise AttributeError(f"module 'opwright' has no attribute {name!r}")
 

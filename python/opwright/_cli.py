@@ -6,6 +6,7 @@ import argparse
 import importlib.metadata
 import sys
 import textwrap
+from pathlib import Path
 
 import opwright
 from opwright import _native, _schema
@@ -63,6 +64,33 @@ def _ops(options: argparse.Namespace) -> None:
             print(f"{label}: {value}")
 
 
+def _quantize(options: argparse.Namespace) -> None:
+    from opwright.hf._export import export
+
+    choices = {
+        name: getattr(options, name) for name in ("skip", "calibration", "smoothing", "force")
+    }
+    print(export(options.model, options.out_dir, **choices))
+    print(f"Wrote {options.out_dir}; open it with opwright.hf.load.")
+
+
+def _add_quantize(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, or the name of a model on the Hugging Face hub")
+    add("out_dir", metavar="OUT_DIR", type=Path, help="a new or empty folder")
+    add(
+        "--skip",
+        nargs="*",
+        action="extend",
+        metavar="NAME",
+        help="modules that stay float (the output head)",
+    )
+    add("--calibration", type=Path, metavar="FILE", help="text on which SmoothQuant finds outliers")
+    add("--smoothing", type=float, default=0.5, metavar="A", help="its strength, from 0 to 1 (0.5)")
+    add("--force", action="store_true", help="replace a checkpoint in OUT_DIR")
+    parser.set_defaults(run=_quantize)
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="opwright", description=str(opwright.__doc__).split("\n")[0]
@@ -73,10 +101,13 @@ def main(argv: list[str] | None = None) -> int:
     ops = commands.add_parser("ops", help="list the ops, or describe one")
     ops.add_argument("name", nargs="?", metavar="NAME", help="a current or legacy name")
     ops.set_defaults(run=_ops)
+    _add_quantize(commands.add_parser("quantize", help="write a model as a W8A8 checkpoint"))
     options = parser.parse_args(argv)
     try:
         options.run(options)
-    except ValueError as error:
+    except KeyboardInterrupt:
+        return 130
+    except (ValueError, OSError, ImportError) as error:
         print(f"opwright: {str(error).removeprefix('opwright: ')}", file=sys.stderr)
         return 2
     return 0

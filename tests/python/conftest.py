@@ -23,3 +23,18 @@ def golden():
     if not folder:
         pytest.skip("OPWRIGHT_GOLDEN is not set, so conformance with upstream was not checked")
     return Path(folder)
+
+
+@pytest.fixture
+def download():
+    def folder_of(name):
+        from huggingface_hub import snapshot_download
+
+        try:
+            return snapshot_download(
+                name, allow_patterns=["*.json", "*.safetensors", "*.txt"], ignore_patterns="*/*"
+            )
+        except Exception as error:  # each HTTP client has its own
+            pytest.skip(f"{name} could not be downloaded: {type(error).__name__}")
+
+    return folder_of

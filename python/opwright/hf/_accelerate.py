@@ -1,0 +1,122 @@
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from opwright.hf import _format, _quantize, _smooth
+from opwright.hf._compressor import Compressor
+from opwright.hf._experts import Experts, QuantExperts
+from opwright.hf._mamba import Mixer
+from opwright.hf._pointwise import GatedNorm, Gelu, Norm, PReLU
+from opwright.hf._summary import Summary
+from opwright.hf._swap import Replacement, UnrecognisedError, check_can_run, swap, unswap
+from opwright.nn import QuantLinear
+
+_LAYERS = Mixer, GatedNorm, Experts, Compressor, PReLU
+# These only save calls, so a model with nothing else for us stays exactly as it is.
+_EXTRAS = Norm, Gelu
+
+
+def accelerate(
+    model: torch.nn.Module,
+    quantize: str | None = None,
+    *,
+    skip: str | Iterable[str] | None = None,
+    calibration: str | Iterable[str] | torch.Tensor | None = None,
+    tokenizer: Any = None,
+    smoothing: float = 0.5,
+    progress: bool = False,
+) -> Summary:
+    """Switches one model to Opwright's kernels, in place. After an error it is as it was.
+
+    Args:
+        quantize: "w8a8" also turns linear layers and experts into int8, for good.
+        skip: Modules that stay float, with all that they hold: by name or its last parts
+            ("down_proj"), class name, glob, or "re:" and a regular expression. The default is the
+            output head, which a list of your own should name too.
+        calibration: Text, or token ids [rows, tokens], on which SmoothQuant looks for outliers.
+        tokenizer: For that text. By default, the one that was saved with the model.
+        smoothing: How much of an outlier moves into the weights, from 0 to 1.
+        progress: Whether to show progress bars.
+    """
+    _check_is_model("accelerate", model)
+    if quantize not in (None, "w8a8"):
+        raise ValueError(f'accelerate: `quantize` must be None or "w8a8", got {quantize!r}')
+    if quantize is None and (skip is not None or calibration is not None):
+        raise ValueError('accelerate: `skip` and `calibration` need quantize="w8a8"')
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"accelerate: `smoothing` must be from 0 to 1, got {smoothing}")
+
+    summary = Summary()
+    found = _recognise(model, _LAYERS, summary)
+    chosen = _quantize.choose(model, skip, found, summary) if quantize else []
+    smoothed: set[str] = set()
+    if calibration is not None:
+        batches = _smooth.batches_of(model, calibration, tokenizer)
+        smoothed = _smooth.smooth(model, chosen, batches, smoothing, progress)
+    _swap_all(model, found)
+    _quantize.convert(model, chosen, progress)
+    if chosen:
+        _format.describe_in_config(model)
+    if found or any(_is_quantized(module) for module in model.modules()):
+        _swap_all(model, _recognise(model, _EXTRAS, summary))
+
+    for name, module in model.named_modules():
+        if isinstance(module, (Replacement, QuantLinear)):
+            label = module.describe() if isinstance(module, Replacement) else "linear, W8A8"
+            summary.replaced[name] = label + ", smoothed" * (name in smoothed)
+    return summary
+
+
+def restore(model: torch.nn.Module) -> Summary:
+    """Undoes `accelerate`. Quantized layers cannot be undone; it warns of them."""
+    _check_is_model("restore", model)
+    summary = Summary()
+    for name, module in model.named_modules():
+        if _is_quantized(module):
+            summary.left[name] = "quantized weights cannot be undone"
+        elif isinstance(module, Replacement):
+            unswap(module)
+            summary.replaced[name] = "its own code"
+    if summary.left:
+        warnings.warn(
+            f"restore: {len(summary.left)} layers stay quantized, since that cannot be undone; "
+            "load the model again for its float weights",
+            stacklevel=2,
+        )
+    return summary
+
+
+def _check_is_model(function: str, model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"{function}: `model` must be a torch.nn.Module, got {type(model).__name__}"
+        )
+
+
+def _is_quantized(module: torch.nn.Module) -> bool:
+    return isinstance(module, (QuantLinear, QuantExperts))
+
+
+def _recognise(
+    model: torch.nn.Module, mixins: Iterable[type[Replacement]], summary: Summary
+) -> _quantize.Found:
+    found: _quantize.Found = {}
+    for name, module in model.named_modules():
+        if isinstance(module, Replacement):
+            found[name] = Replacement.kinds[module.kind], module._opwright
+        elif mixin := next((mixin for mixin in mixins if mixin.claims(module)), None):
+            try:
+                check_can_run(module)
+                found[name] = mixin, mixin.recognise(module)
+            except UnrecognisedError as reason:
+                summary.left[name] = str(reason)
+    return found
+
+
+def _swap_all(model: torch.nn.Module, found: _quantize.Found) -> None:
+    for name, (mixin, settings) in found.items():
+        swap(model.get_submodule(name), mixin, settings)

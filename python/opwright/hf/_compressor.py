@@ -1,0 +1,316 @@
+"""DeepSeek-V4's compressors and indexer.
+
+Each runs its own `forward`, for its masks and its cache, on a stand-in for `self` whose two
+projections do nothing. Our fused op then takes the place of the pooling.
+
+A *tail* is what later tokens need of earlier ones, as newer versions cache it: [B, coff * r, 2C],
+the two projections of the last whole window (if windows overlap) and of the open one, then zeros.
+"""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import opwright
+from opwright.hf._swap import (
+    Replacement,
+    UnrecognisedError,
+    agree,
+    can_run,
+    innermost,
+    names_in,
+    needs_grad,
+    noise,
+    with_globals,
+)
+
+
+@dataclass
+class _Projection:
+    """Both projections of x, not yet computed."""
+
+    x: Tensor
+    wkv: Tensor
+    wgate: Tensor
+    keeps_tail: bool
+
+    def of(self, tokens: Tensor) -> Tensor:
+        return torch.cat([functional.linear(tokens, w) for w in (self.wkv, self.wgate)], -1)
+
+
+def _gather(tokens: Tensor, index: Tensor) -> Tensor:
+    return tokens[torch.arange(len(tokens))[:, None], index]
+
+
+def _pool(
+    given: _Projection, ape: Tensor, coff: int, tail: Tensor | None, seen: Tensor, used: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """The windows that the first `used` [B] tokens close after `seen` [B] others, and the new tail.
+
+    The old tail becomes our ring, whose positions count from its first slot.
+    """
+    x, ratio, ape = given.x, len(ape), ape.float()
+    weights, slots, overlap = (
+        (given.wkv, given.wgate),
+        torch.arange(coff * ratio),
+        (coff - 1) * ratio,
+    )
+    total = (seen + used)[:, None]
+    positions = total // ratio * ratio - overlap + slots
+    if tail is None:
+        pooled = opwright.compressor(x, *weights, None, ape, ratio, seqused=used, coff=coff)
+        if not given.keeps_tail:
+            return pooled, None
+        tail = given.of(_gather(x, positions.clamp(0, x.shape[1] - 1)))
+    else:
+        bias = functional.pad(ape, (ape.shape[1], 0)).repeat(coff, 1)
+        ring = tail + bias
+        if overlap:
+            ring[:, :overlap, ape.shape[1] :].masked_fill_(
+                (seen < ratio)[:, None, None], -torch.inf
+            )
+        start = seen % ratio + overlap
+        places: Any = {
+            "state_block_table": torch.arange(len(x)),
+            "start_pos": start,
+            "seqused": used,
+        }
+        pooled = opwright.compressor(
+            x, *weights, ring, ape, ratio, **places, coff=coff, cache_mode=3
+        )
+        rows = (positions - (seen - start)[:, None]) % len(slots)
+        tail = (_gather(ring, rows) - bias).to(tail.dtype)
+    return pooled, tail.masked_fill(((positions < 0) | (positions >= total))[..., None], 0)
+
+
+class _StandIn:
+    def __init__(self, module: Any, **changes: Any) -> None:
+        vars(self).update(changes, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+# ---- Versions with a `compress_kv` function, whose masks count the real tokens ----
+
+
+def _compress_kv(
+    kv: _Projection,
+    gate: None,
+    position_bias: Tensor,
+    attention_mask: Tensor,
+    tail: Tensor | None = None,
+    overlap_groups: int = 0,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
+    counts, ratio = attention_mask[:, -kv.x.shape[1] - 1 :].long(), len(position_bias)
+    seen, used = counts[:, 0], counts[:, -1] - counts[:, 0]
+    if torch.compiler.is_compiling() or (used < kv.x.shape[1]).any():
+        kv.x = _gather(kv.x, counts.diff(dim=1).argsort(dim=1, descending=True, stable=True))
+    pooled, tail = _pool(kv, position_bias, 1 + overlap_groups, tail, seen, used)
+    return pooled, (seen[:, None] // ratio + torch.arange(pooled.shape[1])) * ratio, tail, None
+
+
+def _try_compress_kv(compress: Any, is_ours: bool) -> Any:
+    """Two calls on a batch with padding. Only whole windows count."""
+    x, (wkv, wgate), ape = noise(2, 12, 6), noise(2, 8, 6), noise(4, 8)
+    counts = (torch.arange(13, device="cpu") - torch.tensor([[0], [3]], device="cpu")).clamp(min=0)
+    results, tail = [], None
+    for first, end in (0, 7), (7, 12):
+        given = _Projection(x[:, first:end], wkv, wgate, keeps_tail=True)
+        pair = (given, None) if is_ours else given.of(given.x).chunk(2, -1)
+        pooled, positions, tail, _ = compress(
+            *pair, ape, counts[:, : end + 1], tail=tail, overlap_groups=1
+        )
+        results += [pooled[:, 0], positions, tail]
+    return results
+
+
+def _forward_with_our_function(original: Any) -> Any:
+    theirs = innermost(original.forward).__globals__["compress_kv"]
+    is_known = (
+        inspect.signature(theirs).parameters.keys()
+        == inspect.signature(_compress_kv).parameters.keys()
+    )
+    if not is_known or not agree(
+        lambda: _try_compress_kv(_compress_kv, True), lambda: _try_compress_kv(theirs, False)
+    ):
+        raise UnrecognisedError("its `compress_kv` is not the one that we know")
+    forward = with_globals(original.forward, {"compress_kv": _compress_kv})
+
+    def run(
+        module: Any,
+        hidden_states: Tensor,
+        q_residual: Tensor,
+        position_ids: Tensor,
+        attention_mask: Tensor,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        arguments = hidden_states, q_residual, position_ids, attention_mask, cache
+        given = _projection(module, hidden_states, cache)
+        if cache is not None:
+            layer = cache.layers[module.layer_idx] if module.layer_idx < len(cache.layers) else None
+            name = "indexer" if hasattr(module, "scorer") else "compressor"
+            has_tail = cache.get_compression_tail(module.layer_idx, name) is not None
+            if getattr(layer, "record_past", False) or (has_tail and _trains(module, given)):
+                return original.forward(module, *arguments, **kwargs)
+        if attention_mask.ndim != 2 or "past_key_values" in kwargs:
+            return original.forward(module, *arguments[: 4 + (cache is not None)], **kwargs)
+        idle = _StandIn(module, kv_proj=lambda x: given, gate_proj=lambda x: None)
+        return forward(idle, *arguments, **kwargs)
+
+    return run
+
+
+# ---- Older versions, which pool in `forward` and then hand the rows to their cache layer ----
+
+
+class _CacheLayer:
+    """Shows `forward` no whole window, and then gives it our rows."""
+
+    def __init__(self, module: Any, given: _Projection, layer: Any, rotate: Any) -> None:
+        self.module, self.given, self.layer, self.rotate = module, given, layer, rotate
+        self.ape, self.ratio, self.width = (
+            module.position_bias,
+            module.compress_rate,
+            module.head_dim,
+        )
+        self.coff = self.ape.shape[1] // self.width
+
+    def store_compression_weights(self, name: str, kv: Tensor, gate: Tensor) -> tuple[Any, ...]:
+        return kv, gate, 0
+
+    def _read_tail(self, name: str) -> tuple[Tensor | None, int]:
+        layer, overlap = self.layer, (self.coff - 1) * self.ratio
+        if layer is None or layer.buffer_kv[name] is None:
+            return None, 0
+        rows = torch.cat([layer.buffer_kv[name], layer.buffer_gate[name]], -1)
+        tail = functional.pad(rows, (0, 0, overlap, self.ratio - rows.shape[1]))
+        if overlap and layer.overlap_kv[name] is not None:
+            kv, gate = (half[..., : self.width] for half in tail[:, :overlap].chunk(2, -1))
+            kv.copy_(layer.overlap_kv[name])
+            gate.copy_(layer.overlap_gate[name] - self.ape[:, : self.width])
+        return tail, layer.entry_count[name] * self.ratio + rows.shape[1]
+
+    def _write_tail(self, name: str, tail: Tensor, total: int) -> None:
+        layer, overlap = self.layer, (self.coff - 1) * self.ratio
+        rows = tail[:, overlap : overlap + total % self.ratio]
+        layer.buffer_kv[name], layer.buffer_gate[name] = rows.chunk(2, -1)
+        if overlap and total >= self.ratio:
+            kv, gate = (half[..., : self.width] for half in tail[:, :overlap].chunk(2, -1))
+            layer.overlap_kv[name], layer.overlap_gate[name] = kv, gate + self.ape[:, : self.width]
+
+    def update_compressor_states(self, name: str, nothing: Tensor) -> Any:
+        batch, tokens, _ = self.given.x.shape
+        tail, seen = self._read_tail(name)
+        counts = torch.full((batch,), seen), torch.full((batch,), tokens)
+        pooled, tail = _pool(self.given, self.ape, self.coff, tail, *counts)
+        windows = torch.arange(seen // self.ratio, (seen + tokens) // self.ratio)
+        rows = pooled[:, : len(windows)]
+        if len(windows):
+            rows = self.module.kv_norm(rows)
+            positions = (windows * self.ratio).expand(batch, -1)
+            angles = self.module.rotary_emb(
+                rows, position_ids=positions, layer_type=self.module.rope_layer_type
+            )
+            rows = self.rotate(rows[:, None], *angles)[:, 0]
+        if tail is None:
+            return rows
+        self._write_tail(name, tail, seen + tokens)
+        return self.layer.update_compressor_states(name, rows)
+
+
+def _forward_with_our_cache(original: Any) -> Any:
+    rotate = innermost(original.forward).__globals__["apply_rotary_pos_emb"]
+
+    def run(
+        module: Any,
+        hidden_states: Tensor,
+        q_residual: Tensor,
+        position_ids: Tensor,
+        past_key_values: Any,
+        layer_idx: int,
+    ) -> Any:
+        arguments = hidden_states, q_residual, position_ids
+        given = _projection(module, hidden_states, past_key_values)
+        layer = None if past_key_values is None else past_key_values.layers[layer_idx]
+        name = "indexer" if hasattr(module, "scorer") else "compressor"
+        if layer is not None and layer.buffer_kv[name] is not None and _trains(module, given):
+            return original.forward(module, *arguments, past_key_values, layer_idx)
+        idle = _StandIn(
+            module,
+            kv_proj=lambda x: x[:, :0],
+            gate_proj=lambda x: x[:, :0],
+            indexer=lambda *_: module.indexer(*arguments, past_key_values, layer_idx),
+        )
+        cache = SimpleNamespace(layers={layer_idx: _CacheLayer(module, given, layer, rotate)})
+        return original.forward(idle, *arguments, cache, layer_idx)
+
+    return run
+
+
+# ---- Both ----
+
+
+def _projection(module: Any, x: Tensor, cache: Any) -> _Projection:
+    wkv, wgate = module.kv_proj.weight, module.gate_proj.weight
+    return _Projection(x.to(wkv.dtype), wkv, wgate, keeps_tail=cache is not None)
+
+
+def _trains(module: Any, given: _Projection) -> bool:
+    """Gradients cross calls through their cache, and would not through ours."""
+    return needs_grad(given.x, given.wkv, given.wgate, module.position_bias)
+
+
+def _is_plain(layer: Any) -> bool:
+    is_hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    return type(layer) is torch.nn.Linear and layer.bias is None and not is_hooked
+
+
+def _our_forward(original: Any) -> Any:
+    used = names_in(original.forward)
+    arguments = list(inspect.signature(innermost(original.forward)).parameters)[1:]
+    if used >= {"kv_proj", "gate_proj", "position_bias", "kv_norm", "apply_rotary_pos_emb"}:
+        first = ["hidden_states", "q_residual", "position_ids"]
+        if "compress_kv" in used and arguments == [*first, "attention_mask", "cache", "kwargs"]:
+            return _forward_with_our_function(original)
+        pools = used >= {"store_compression_weights", "update_compressor_states", "softmax"}
+        if pools and arguments == [*first, "past_key_values", "layer_idx"]:
+            return _forward_with_our_cache(original)
+    raise UnrecognisedError("its `forward` is not one that we know")
+
+
+class Compressor(Replacement, kind="compressor"):
+    label = "KV compressor"
+    kv_proj: Any
+    gate_proj: Any
+    _our_forward: Any
+
+    @classmethod
+    def claims(cls, module: torch.nn.Module) -> bool:
+        return all(hasattr(module, name) for name in ("kv_proj", "gate_proj", "position_bias"))
+
+    @classmethod
+    def recognise(cls, module: Any) -> dict[str, Any]:
+        _our_forward(type(module))
+        if not all(type(layer) is torch.nn.Linear for layer in (module.kv_proj, module.gate_proj)):
+            raise UnrecognisedError("its projections are not plain linear layers")
+        return {}
+
+    @classmethod
+    def members_for(cls, original: Any) -> dict[str, Any]:
+        return {"_our_forward": _our_forward(original)}
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_plain = _is_plain(self.kv_proj) and _is_plain(self.gate_proj)  # adapters may come later
+        if is_plain and can_run(hidden_states, self.kv_proj.weight) and hidden_states.shape[1]:
+            return self._our_forward(hidden_states, *args, **kwargs)
+        return self._original.forward(self, hidden_states, *args, **kwargs)

@@ -1,0 +1,187 @@
+"""The modules behind transformers' experts interface."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import opwright
+from opwright.hf._swap import Replacement, UnrecognisedError, agree, can_run, noise, swap
+
+
+def weight_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def rows_of(module: Any, weight: Tensor) -> Tensor:
+    """Between the module's layout and [E, outputs, inputs], either way."""
+    return weight.mT if module.is_transposed else weight
+
+
+def _biases(module: Any) -> list[Tensor | None]:
+    return [
+        getattr(module, f"{name}_bias") if module.has_bias else None
+        for name in weight_names(module)
+    ]
+
+
+def _activate(module: Any, projected: Tensor) -> Any:
+    return module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
+
+
+def _activations(module: Any) -> Iterator[dict[str, Any]]:
+    """What the module's activation might be, as arguments of `moe_experts`."""
+
+    def numbers(name: str) -> list[float]:
+        owners = module, getattr(module, "act_fn", None)
+        found = (getattr(owner, key, None) for owner in owners for key in (name, f"swiglu_{name}"))
+        return [number for number in found if isinstance(number, (int, float))]
+
+    choices: dict[str, Any] = {
+        "gate_layout": ("concatenated", "interleaved") if module.has_gate else ("none",),
+        "activation": ("silu", "gelu", "gelu_tanh", "relu", "relu2"),
+        "alpha": (*numbers("alpha"), 1.0),
+        "limit": (*numbers("limit"), None),
+        "up_offset": (0.0, 1.0),
+        "limit_after_activation": (False, True),
+    }
+    for values in itertools.product(*choices.values()):
+        yield dict(zip(choices, values, strict=True))
+
+
+def _fused_activation(module: Any) -> dict[str, Any] | None:
+    """Tries each through one expert whose matrices are identities, on sizes past any clamp."""
+    own = {*weight_names(module), *(f"{name}_bias" for name in weight_names(module))}
+    if (
+        getattr(module, "has_post_expert_norm", False)
+        or dict(module.named_parameters()).keys() - own
+    ):
+        return None
+    width, hidden = 16, 8 if module.has_gate else 16
+    x = noise(64, width) * torch.logspace(-1, 4, 64, dtype=torch.float32, device="cpu")[:, None]
+    identity, ones = torch.eye(width, dtype=x.dtype, device="cpu")[None], x.new_ones(len(x), 1)
+    matrices = identity, identity[..., :hidden]
+
+    def ours(settings: dict[str, Any]) -> Tensor:
+        return opwright.moe_experts(x, ones.long() - 1, ones, *matrices, **settings)[:, :hidden]
+
+    def scaled(function: Callable[[], Tensor]) -> Tensor:
+        return function() / x.abs().amax(1, keepdim=True).clamp(min=1)
+
+    theirs = partial(scaled, partial(_activate, module, x))
+    return next(
+        (s for s in _activations(module) if agree(partial(scaled, partial(ours, s)), theirs)), None
+    )
+
+
+def _in_steps(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    """Our products around the module's own activation."""
+    first, second = (rows_of(module, getattr(module, name)) for name in weight_names(module))
+    first_bias, second_bias = _biases(module)
+    rows, offsets, _, row_of_route = opwright.moe_permute(x, index, len(first))
+    rows = _activate(module, opwright.grouped_matmul(rows, first, offsets, first_bias))
+    rows = opwright.grouped_matmul(rows.to(x.dtype), second, offsets, second_bias)
+    if getattr(module, "has_post_expert_norm", False):
+        experts = torch.bucketize(torch.arange(len(rows)), offsets[1:-1], right=True)
+        rows = module._apply_post_expert_norm(rows, experts)
+    return opwright.moe_unpermute(rows, row_of_route, weights)
+
+
+class Experts(Replacement, kind="experts"):
+    label = "experts"
+    down_proj: Tensor
+
+    @classmethod
+    def claims(cls, module: torch.nn.Module) -> bool:
+        return type(module).__name__.endswith("Experts") or hasattr(module, "_apply_gate")
+
+    @classmethod
+    def recognise(cls, module: Any) -> dict[str, Any]:
+        home = getattr(type(module).forward, "__globals__", {}).get("__name__")
+        if home != "transformers.integrations.moe":
+            raise UnrecognisedError("it does not use transformers' experts interface")
+        flags = {name for name, value in vars(module).items() if value is True}
+        known = {"has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated"}
+        for flag in sorted(flags - known):
+            if flag.lstrip("_").startswith(("has_", "is_")) and flag != "_is_hf_initialized":
+                raise UnrecognisedError(f"we do not know its flag `{flag}`")
+        weights = [getattr(module, name, None) for name in weight_names(module)]
+        if not all(torch.is_tensor(weight) and weight.ndim == 3 for weight in weights):
+            raise UnrecognisedError("its weights are not stacked matrices")
+        return {"activation": _fused_activation(module)}
+
+    def describe(self) -> str:
+        return (
+            self.label if self._opwright["activation"] else "experts, around their own activation"
+        )
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        if not can_run(hidden_states, self.down_proj):
+            return self._original.forward(self, hidden_states, top_k_index, top_k_weights)
+        routes = hidden_states.to(self.down_proj.dtype), top_k_index, top_k_weights
+        if not self._opwright["activation"]:
+            return _in_steps(self, *routes).to(hidden_states.dtype)
+        first, second = (rows_of(self, getattr(self, name)) for name in weight_names(self))
+        first_bias, second_bias = _biases(self)
+        out = opwright.moe_experts(
+            *routes,
+            first,
+            second,
+            gate_up_bias=first_bias,
+            down_bias=second_bias,
+            **self._opwright["activation"],
+        )
+        return out.to(hidden_states.dtype)
+
+
+class QuantExperts(Replacement, kind="quant_experts"):
+    """Each weight is int8 under its own name and shape, with a float32 `<name>_scale` that has 1
+    in place of the inputs."""
+
+    label = "experts, W8A8"
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        matrices: Any = []
+        for name in weight_names(self):
+            matrices += (
+                rows_of(self, getattr(self, name)),
+                getattr(self, f"{name}_scale").flatten(1),
+            )
+        first_bias, second_bias = _biases(self)
+        routes = hidden_states, top_k_index, top_k_weights
+        return opwright.quant_moe_experts(
+            *routes,
+            *matrices,
+            gate_up_bias=first_bias,
+            down_bias=second_bias,
+            **self._opwright["activation"],
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """`half()` and `to(dtype)` leave the scales."""
+        scales = [getattr(self, f"{name}_scale") for name in weight_names(self)]
+
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            is_scale = any(tensor is scale for scale in scales)
+            return tensor.to(result.device) if is_scale and result.dtype != tensor.dtype else result
+
+        return self._original._apply(self, convert, recurse)
+
+
+def set_codes(module: Any, name: str, codes: Tensor, scale: Tensor) -> None:
+    """From codes [E, outputs, inputs] and scales [E, outputs]."""
+    setattr(module, name, torch.nn.Parameter(rows_of(module, codes), requires_grad=False))
+    module.register_buffer(f"{name}_scale", rows_of(module, scale[..., None]))
+
+
+def quantize(module: Any) -> None:
+    for name in weight_names(module):
+        weight = rows_of(module, getattr(module, name).detach())
+        set_codes(module, name, *opwright.quantize_per_token(weight))
+    swap(module, QuantExperts, module._opwright)

@@ -1,0 +1,215 @@
+"""Opening a compressed-tensors checkpoint.
+
+transformers does the reading, so that its renaming and stacking of tensors apply. The model that it
+fills has int8 places for the layers that are stored so.
+"""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from opwright.hf import _experts, _format, _quantize
+from opwright.hf._accelerate import accelerate
+from opwright.hf._files import Files, Stored, read_json
+from opwright.hf._renaming import Renaming
+from opwright.hf._swap import UnrecognisedError, swap
+from opwright.nn import QuantLinear
+
+_DOWNLOADING = "revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder"
+_UNRUN = "weight_zero_point", "weight_g_idx", "weight_packed", "input_scale", "input_zero_point"
+
+
+@dataclass
+class _Weight:
+    """An int8 weight of the model."""
+
+    owner: str
+    name: str
+    scale: torch.Tensor
+    first_part: Stored
+
+
+def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
+    """Opens a W8A8 checkpoint in the compressed-tensors format, as an accelerated model.
+
+    Args:
+        path_or_name: A folder, or the name of a model on the hub.
+        options: Those of `from_pretrained`, such as `dtype` and `revision`.
+    """
+    source = os.fspath(path_or_name)
+    files = Files(source, {name: options[name] for name in _DOWNLOADING if name in options})
+    path = files.need("config.json")
+    try:
+        _format.check(read_json(path).get("quantization_config"))
+        config = transformers.AutoConfig.from_pretrained(source, **files.options)
+        original = class_of(config)
+    except ValueError as error:
+        raise ValueError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
+    del config.quantization_config
+    tensors = files.tensors()
+    _check_tensors(tensors, path)
+    weights: list[_Weight] = []
+    origins: dict[str, list[Stored]] = {}
+
+    def build(model: Any, *args: Any, **kwargs: Any) -> None:
+        original.__init__(model, *args, **kwargs)
+        renaming = Renaming(model, tensors)
+        origins.update(renaming.parts)
+        weights.extend(_make_places(model, renaming, tensors))
+
+    with _without_report():
+        members = {"__init__": build, "__module__": original.__module__}
+        loader: Any = type(original.__name__, (original,), members)
+        fixed = {"config": config, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        model, report = loader.from_pretrained(source, **options | fixed)
+    model.__class__ = original
+    files_read = {stored.file for stored in tensors.values()}
+    _check_report(report, origins, files_read.pop() if len(files_read) == 1 else path.parent)
+    for weight in weights:
+        (_take_linear if weight.name == "weight" else _take_experts)(model, weight)
+    _format.describe_in_config(model)
+    accelerate(model)
+    return model
+
+
+def class_of(config: Any) -> Any:
+    names = config.architectures or ["(none)"]
+    if not hasattr(transformers, names[0]):
+        raise ValueError(f"transformers has no architecture {names[0]}")
+    return getattr(transformers, names[0])
+
+
+@contextmanager
+def _without_report() -> Iterator[None]:
+    """transformers would list what it has made up for bad tensors. We refuse those instead."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(max(level, transformers.logging.ERROR))
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
+# ---- Before reading ----
+
+
+def _check_tensors(tensors: dict[str, Stored], config_path: object) -> None:
+    for key, stored in tensors.items():
+        if key.endswith(_UNRUN):
+            raise stored.fault("belongs to another scheme than config.json names")
+        weight = tensors.get(key.removesuffix("_scale"))
+        if key.endswith("weight_scale") and (not weight or weight.dtype != "I8"):
+            raise stored.fault(
+                "has no int8 weight" + (f"; that is {weight.dtype}" if weight else "")
+            )
+        if stored.dtype != "I8":
+            continue
+        scale = tensors.get(f"{key}_scale")
+        if not scale:
+            raise stored.fault(f"is int8, but `{key}_scale` is missing")
+        by_channel = [(*stored.shape[:-1], 1), (*stored.shape[:-2], 1, *stored.shape[-1:])]
+        shapes = [(), (1,), *by_channel[: len(stored.shape) - 1]]
+        if scale.dtype not in ("F32", "BF16", "F16") or scale.shape not in shapes:
+            want, got = list(by_channel[0]), list(scale.shape)
+            raise scale.fault(f"must be floats of shape {want} or [1], got {scale.dtype} {got}")
+    if not any(stored.dtype == "I8" for stored in tensors.values()):
+        raise ValueError(f"{config_path}: it names a scheme, but no stored tensor is int8")
+
+
+def _make_places(model: Any, renaming: Renaming, tensors: dict[str, Stored]) -> Iterator[_Weight]:
+    def scales_of(stored: Stored) -> torch.Tensor:
+        scale: torch.Tensor = tensors[f"{stored.key}_scale"].read().to(torch.float32, copy=True)
+        if not scale.isfinite().all():
+            raise stored.fault("has a scale that is NaN or infinite")
+        return scale if scale.ndim > 1 else scale.expand(*stored.shape[:-1], 1)
+
+    modules = dict(model.named_modules())
+    for first, parts in renaming.parts.items():
+        if all(stored.dtype != "I8" for stored in parts):
+            continue
+        if floats := [stored for stored in parts if stored.dtype != "I8"]:
+            raise floats[0].fault("is not int8, though other parts of its layer are")
+        places = renaming.convert(
+            first, lambda s: torch.empty(s.shape, dtype=torch.int8, device="meta")
+        )
+        for key, scale in renaming.convert(first, scales_of).items():
+            owner, _, name = key.rpartition(".")
+            shape = _shape_of(modules.get(owner), name)
+            if shape is None:
+                raise parts[0].fault(
+                    f"is int8, but {type(model).__name__} has no such linear layer"
+                )
+            if places[key].shape != shape:
+                raise _mismatch(parts[0], key, places[key].shape, shape)
+            setattr(modules[owner], name, torch.nn.Parameter(places[key], requires_grad=False))
+            _quantize.untie(model, owner)
+            yield _Weight(owner, name, scale, parts[0])
+
+
+def _shape_of(module: Any, name: str) -> Any:
+    if isinstance(module, _quantize.LINEAR) and name == "weight":
+        return _quantize.matrices_of(module)[0].shape
+    if hasattr(module, "_apply_gate") and name in _experts.weight_names(module):
+        return getattr(module, name).shape
+    return None
+
+
+def _mismatch(stored: Stored, key: str, got: Any, want: Any) -> ValueError:
+    return stored.fault(f"gives `{key}` the shape {list(got)}, but config.json needs {list(want)}")
+
+
+# ---- After reading ----
+
+
+def _check_report(report: dict[str, Any], origins: dict[str, list[Stored]], place: object) -> None:
+    for key, got, want in sorted(report["mismatched_keys"]):
+        if key in origins:
+            raise _mismatch(origins[key][0], key, got, want)
+        raise ValueError(f"{place}: `{key}` has the shape {list(got)}, not {list(want)}")
+    if missing := sorted(report["missing_keys"]):
+        others = f", and {len(missing) - 1} more" if missing[1:] else ""
+        raise ValueError(f"{place}: `{missing[0]}` is missing{others}")
+    if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith("_scale")):
+        warnings.warn(f"{place}: the model has no use for {', '.join(unused[:5])}", stacklevel=3)
+
+
+def _take_linear(model: Any, weight: _Weight) -> None:
+    old = model.get_submodule(weight.owner)
+    codes, scale = old.weight.to(torch.int8), weight.scale.contiguous()
+    if _quantize.why_float(model, weight.owner):
+        floats = (codes * scale).to(model.dtype)
+        old.weight = torch.nn.Parameter(
+            floats if isinstance(old, torch.nn.Linear) else floats.T.contiguous()
+        )
+        return
+    layer = QuantLinear(codes.shape[1], len(codes), bias=False, device="meta").eval()
+    layer.load_state_dict({"weight": codes, "weight_scale": scale}, assign=True)
+    layer.bias = old.bias
+    _quantize.put(model, weight.owner, layer)
+
+
+def _take_experts(model: Any, weight: _Weight) -> None:
+    module = model.get_submodule(weight.owner)
+    codes, scale = (
+        _experts.rows_of(module, t) for t in (getattr(module, weight.name), weight.scale)
+    )
+    try:
+        if not isinstance(module, _experts.QuantExperts):
+            swap(module, _experts.QuantExperts, _experts.Experts.recognise(module))
+        if not module._opwright["activation"]:
+            raise UnrecognisedError("int8 experts cannot run its activation")
+        if any(matrix.dtype != torch.int8 for matrix in _quantize.matrices_of(module)):
+            raise UnrecognisedError("only one of its matrices is int8")
+        if scale.shape[-1] != 1:
+            raise UnrecognisedError("it has a scale per input")
+    except UnrecognisedError as reason:
+        raise weight.first_part.fault(f"is of experts that we cannot run: {reason}") from None
+    _experts.set_codes(module, weight.name, codes.contiguous(), scale[..., 0].contiguous())

@@ -1,0 +1,125 @@
+"""Norms and activations."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import itertools
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import opwright
+from opwright.hf._swap import Replacement, UnrecognisedError, agree, can_run, innermost, noise
+
+
+def _normalise(module: Any, settings: dict[str, Any], x: Tensor, gate: Tensor | None) -> Tensor:
+    eps, group = getattr(module, settings["eps"]), settings["group_size"]
+    return opwright.rmsnorm_gated(x, module.weight, None, gate, eps, group, settings["gate_last"])
+
+
+def _arguments(module: Any) -> list[str]:
+    return list(inspect.signature(innermost(type(module).forward)).parameters)[1:]
+
+
+def _recognise_norm(module: Any, is_gated: bool) -> dict[str, Any]:
+    """Tries each form of RMS norm on a copy with other weights, and on a row where eps counts."""
+    weights = dict(module.named_parameters())
+    eps = next((name for name in ("variance_epsilon", "eps") if hasattr(module, name)), None)
+    arguments = ["hidden_states", "gate"] if is_gated else ["hidden_states"]
+    if list(weights) == ["weight"] and eps and _arguments(module) == arguments:
+        width = len(module.weight)
+        twin = copy.copy(module)
+        twin._parameters = {"weight": noise(width)}
+        x = noise(2, 2, width) * torch.tensor([[1], [1e-3]], device="cpu")
+        gate = noise(3, 2, width)[1:] if is_gated else None
+        groups = getattr(module, "group_size", 0), width // getattr(module, "n_groups", 1), 0
+        for group, gate_last in itertools.product(groups, (False, True)):
+            settings = {"eps": eps, "group_size": group, "gate_last": gate_last}
+            theirs = partial(twin.forward, *(x, gate)[: 1 + is_gated])
+            if agree(partial(_normalise, twin, settings, x, gate), theirs):
+                return settings
+    raise UnrecognisedError("it is no RMS norm that we know")
+
+
+class GatedNorm(Replacement, kind="gated_norm"):
+    label = "gated RMS norm"
+    weight: Tensor
+
+    @classmethod
+    def claims(cls, module: torch.nn.Module) -> bool:
+        return type(module).__name__.endswith("RMSNormGated")
+
+    @classmethod
+    def recognise(cls, module: Any) -> dict[str, Any]:
+        return _recognise_norm(module, is_gated=True)
+
+    def forward(self, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
+        if can_run(hidden_states, self.weight):
+            return _normalise(self, self._opwright, hidden_states, gate)
+        return self._original.forward(self, hidden_states, gate)
+
+
+class Norm(Replacement, kind="norm"):
+    label = "RMS norm"
+    weight: Tensor
+
+    @classmethod
+    def claims(cls, module: torch.nn.Module) -> bool:
+        has_parts = hasattr(module, "weight") and hasattr(module, "variance_epsilon")
+        return has_parts and type(module).__name__.endswith("RMSNorm")
+
+    @classmethod
+    def recognise(cls, module: Any) -> dict[str, Any]:
+        return _recognise_norm(module, is_gated=False)
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        # With two dtypes, the models differ in that of the result.
+        if can_run(hidden_states) and hidden_states.dtype == self.weight.dtype:
+            return _normalise(self, self._opwright, hidden_states, None)
+        return self._original.forward(self, hidden_states)
+
+
+class Gelu(Replacement, kind="gelu"):
+    """GPT-2 spells its GELU out, in eight passes over the tensor."""
+
+    label = "GELU in one pass"
+
+    @classmethod
+    def claims(cls, module: torch.nn.Module) -> bool:
+        return type(module).__name__ == "NewGELUActivation"
+
+    @classmethod
+    def recognise(cls, module: Any) -> dict[str, Any]:
+        x = 3 * noise(100)
+        if not agree(partial(cls.forward, module, x), partial(module.forward, x)):
+            raise UnrecognisedError("it is no GELU that we know")
+        return {}
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.gelu(input, approximate="tanh")
+
+
+class PReLU(Replacement, kind="prelu"):
+    label = "PReLU"
+    weight: Tensor
+
+    @classmethod
+    def claims(cls, module: torch.nn.Module) -> bool:
+        return isinstance(module, torch.nn.PReLU)
+
+    @classmethod
+    def recognise(cls, module: Any) -> dict[str, Any]:
+        if type(module).forward is not torch.nn.PReLU.forward:
+            raise UnrecognisedError("it has a `forward` of its own")
+        return {}
+
+    def forward(self, input: Tensor) -> Any:
+        if not can_run(input, self.weight):
+            return self._original.forward(self, input)
+        if self.weight.numel() == 1:
+            return opwright.prelu(input, self.weight)
+        return opwright.prelu(input, self.weight, mode="channel")

@@ -1,0 +1,218 @@
+"""Which layers become int8, and their conversion."""
+
+from __future__ import annotations
+
+import dis
+import fnmatch
+import functools
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from opwright.hf import _experts
+from opwright.hf._compressor import Compressor
+from opwright.hf._mamba import Mixer
+from opwright.hf._summary import Summary
+from opwright.hf._swap import Replacement, UnrecognisedError, check_can_run, innermost
+from opwright.nn import QuantLinear
+
+# The modules that we know, by name.
+Found = dict[str, tuple[type[Replacement], dict[str, Any]]]
+
+LINEAR = torch.nn.Linear, Conv1D
+_MOST_INPUTS = 131071
+
+
+def matrices_of(module: Any) -> list[torch.Tensor]:
+    """Views of a linear layer's or of experts' weights, with the inputs last."""
+    if hasattr(module, "weight"):
+        return [module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()]
+    names = _experts.weight_names(module)
+    return [_experts.rows_of(module, getattr(module, name).detach()) for name in names]
+
+
+def _lineage(name: str) -> list[str]:
+    """The names of a module and of all that hold it."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:count]) for count in range(len(parts), -1, -1)]
+
+
+# ---- The skip list ----
+
+
+def _matches(entry: str, name: str, module: torch.nn.Module) -> bool:
+    if entry.startswith("re:"):
+        return re.match(entry.removeprefix("re:"), name) is not None
+    names = name, type(module).__name__
+    return entry in names or any(fnmatch.fnmatchcase(name, glob) for glob in (entry, f"*.{entry}"))
+
+
+def _skipped(model: torch.nn.Module, skip: str | Iterable[str]) -> set[str]:
+    names: set[str] = set()
+    for entry in [skip] if isinstance(skip, str) else skip:
+        if not isinstance(entry, str):
+            raise TypeError(f"accelerate: `skip` must hold strings, got {type(entry).__name__}")
+        try:
+            matching = {
+                name for name, module in model.named_modules() if _matches(entry, name, module)
+            }
+        except re.error as error:
+            raise ValueError(f"accelerate: `skip` has a bad pattern, {entry!r}: {error}") from None
+        if not matching:
+            raise ValueError(f"accelerate: `skip` has {entry!r}, which matches no module")
+        names |= matching
+    return names
+
+
+def _heads(model: torch.nn.Module) -> set[str]:
+    """The output embeddings, or else all that a task adds to its base model."""
+    heads = set()
+    for prefix, part in model.named_modules():
+        if isinstance(part, PreTrainedModel):
+            head, base = part.get_output_embeddings(), part.base_model
+            added = (
+                [] if base is part else [child for child in part.children() if child is not base]
+            )
+            wanted = [head] if head is not None else added
+            heads |= {
+                name
+                for name, module in part.named_modules(prefix=prefix)
+                if any(module is w for w in wanted)
+            }
+    return heads
+
+
+# ---- Layers that must stay float ----
+
+
+@functools.cache
+def _weights_read_by(owner: type) -> frozenset[str]:
+    """Each `name` for which a method of the class says `name.weight` while the model runs."""
+    names = set()
+    for base in owner.__mro__[: owner.__mro__.index(torch.nn.Module)]:
+        for title, method in vars(base).items() if base is not PreTrainedModel else ():
+            code = getattr(innermost(method), "__code__", None)
+            if code and not re.search("init|reset|resize|tie|load|prune", title):
+                steps = (s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG")
+                for step, following in itertools.pairwise(steps):
+                    if (
+                        step.opname == following.opname == "LOAD_ATTR"
+                        and following.argval == "weight"
+                    ):
+                        names.add(step.argval)
+    return frozenset(names)
+
+
+def why_float(model: torch.nn.Module, name: str) -> str | None:
+    """Why the model could not run with a `QuantLinear` in place of this layer."""
+    layer = model.get_submodule(name)
+    if not name:
+        return "it is the model itself; use QuantLinear.from_float"
+    if type(layer).forward not in (torch.nn.Linear.forward, Conv1D.forward):
+        return "it has a `forward` of its own"
+    parent, *owners = (model.get_submodule(owner) for owner in _lineage(name)[1:])
+    if Compressor.claims(parent) and name.endswith((".kv_proj", ".gate_proj")):
+        return "it is fused into the compressor"
+    # A mixer reads a weight only for the fused GPU layer, which we turn off.
+    readers = owners if Mixer.claims(parent) and hasattr(parent, "dt_bias") else [parent, *owners]
+    if any(name.rpartition(".")[2] in _weights_read_by(type(reader)) for reader in readers):
+        return "the model reads its weight directly"
+    return None
+
+
+def _routes(model: torch.nn.Module, name: str) -> bool:
+    parent, last = model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
+    return "router" in name.split(".") or (last == "gate" and hasattr(parent, "experts"))
+
+
+def _why_not_linear(model: torch.nn.Module, name: str, shared: set[int]) -> str | None:
+    layer: Any = model.get_submodule(name)
+    try:
+        check_can_run(layer)
+    except UnrecognisedError as reason:
+        return str(reason)
+    if reason_to_stay := why_float(model, name):
+        return reason_to_stay
+    if layer._forward_hooks or layer._forward_pre_hooks or "weight" not in layer._parameters:
+        return "it has hooks or a parametrization"
+    if not layer.weight.is_floating_point() or hasattr(layer, "weight_scale"):
+        return "something else has quantized it"
+    if _routes(model, name):
+        return "it is a router"
+    return "its weight is tied to another" if id(layer.weight) in shared else None
+
+
+def choose(
+    model: torch.nn.Module, skip: str | Iterable[str] | None, found: Found, summary: Summary
+) -> list[str]:
+    """The names of the layers to quantize. It changes nothing but the summary."""
+    heads = _heads(model)
+    skipped = heads if skip is None else _skipped(model, skip)
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    shared = {key for key, count in owners.items() if count > 1}
+    chosen = []
+    for name, module in model.named_modules():
+        mixin, settings = found.get(name, (None, {}))
+        if not isinstance(module, LINEAR) and mixin is not _experts.Experts:
+            continue
+        if skipped.intersection(_lineage(name)):
+            reason = "it is the output head" if skip is None else "it is on the skip list"
+        elif mixin is _experts.Experts:
+            reason = None if settings["activation"] else "int8 experts cannot run its activation"
+        else:
+            reason = _why_not_linear(model, name, set() if name in heads else shared)
+        if not reason and any(
+            m.shape[-1] > _MOST_INPUTS or not m.numel() for m in matrices_of(module)
+        ):
+            reason = f"it is empty, or has over {_MOST_INPUTS} inputs"
+        if reason:
+            summary.left[name] = f"not quantized: {reason}"
+        elif all(bound.isfinite() for m in matrices_of(module) for bound in (m.amin(), m.amax())):
+            chosen.append(name)
+        else:
+            raise ValueError(f"accelerate: the weights of `{name}` hold NaN or infinity")
+    return chosen
+
+
+# ---- Converting ----
+
+
+def untie(model: torch.nn.Module, name: str) -> None:
+    """Keeps transformers from tying this layer's weight again."""
+    for prefix in _lineage(name)[1:]:
+        owner: Any = model.get_submodule(prefix)
+        key = f"{name}.weight".removeprefix(f"{prefix}." if prefix else "")
+        for table in ("_tied_weights_keys", "all_tied_weights_keys"):
+            if isinstance(ties := getattr(owner, table, None), dict):
+                setattr(owner, table, {a: b for a, b in ties.items() if key not in (a, b)})
+
+
+def put(model: torch.nn.Module, name: str, layer: QuantLinear) -> None:
+    """In every place that has the old layer."""
+    old = model.get_submodule(name)
+    for place, module in list(model.named_modules(remove_duplicate=False)):
+        if module is old:
+            model.set_submodule(place, layer)
+            untie(model, place)
+
+
+def convert(model: torch.nn.Module, names: list[str], progress: bool) -> None:
+    """One at a time, so that each float weight is freed before the next is read."""
+    for name in tqdm(names, "Quantizing", unit="layer", disable=not (progress and names)):
+        layer: Any = model.get_submodule(name)
+        if isinstance(layer, _experts.Experts):
+            _experts.quantize(layer)
+            continue
+        linear = torch.nn.Linear(1, 1, device="meta").train(layer.training)
+        linear.weight = torch.nn.Parameter(matrices_of(layer)[0], requires_grad=False)
+        linear.bias = None
+        quantized = QuantLinear.from_float(linear)
+        quantized.bias = layer.bias
+        put(model, name, quantized)

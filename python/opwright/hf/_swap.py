@@ -1,0 +1,157 @@
+"""Changing the code of one module, and of no other.
+
+The module stays where it is, with its parameters and hooks. Only its class changes, to a subclass
+of the same name.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+
+_FLOATS = torch.float32, torch.bfloat16, torch.float16
+
+
+class UnrecognisedError(Exception):
+    """Says why a module is left alone."""
+
+
+class Replacement:
+    """A mixin whose `forward` stands before that of a module's class."""
+
+    kinds: ClassVar[dict[str, type[Replacement]]] = {}
+    kind: ClassVar[str]  # in pickles, so it never changes
+    label: ClassVar[str]
+    _opwright: dict[str, Any]  # what `recognise` returned
+    _original: ClassVar[Any]
+
+    def __init_subclass__(cls, kind: str = "") -> None:
+        if kind:
+            cls.kind, Replacement.kinds[kind] = kind, cls
+
+    @classmethod
+    def claims(cls, module: torch.nn.Module) -> bool:
+        """Whether the module is of the sort that this replaces."""
+        raise NotImplementedError
+
+    @classmethod
+    def recognise(cls, module: Any) -> dict[str, Any]:
+        """The settings that reproduce the module, or an `UnrecognisedError`."""
+        return {}
+
+    @classmethod
+    def members_for(cls, original: Any) -> dict[str, Any]:
+        """More attributes of the subclass."""
+        return {}
+
+    def describe(self) -> str:
+        return self.label
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _rebuild, (self.kind, self._original), self.__getstate__()
+
+
+@functools.cache
+def _subclass(kind: str, original: Any) -> Any:
+    mixin = Replacement.kinds[kind]
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    members = {"_original": original, **names, **mixin.members_for(original)}
+    return type(original.__name__, (mixin, original), members)
+
+
+def _rebuild(kind: str, original: Any) -> Any:
+    return object.__new__(_subclass(kind, original))
+
+
+def swap(module: Any, mixin: type[Replacement], settings: dict[str, Any]) -> None:
+    module.__class__ = _subclass(mixin.kind, getattr(module, "_original", type(module)))
+    module._opwright = settings
+
+
+def unswap(module: Any) -> None:
+    module.__class__ = module._original
+    del module._opwright
+
+
+def can_run(*tensors: torch.Tensor) -> bool:
+    """Asked at each call, since a model may be moved or converted at any time."""
+    return all(tensor.is_cpu and tensor.dtype in _FLOATS for tensor in tensors)
+
+
+def check_can_run(module: torch.nn.Module) -> None:
+    if "forward" in vars(module):
+        raise UnrecognisedError("something else has replaced its `forward`")
+    for tensor in module.parameters():
+        if type(tensor) is not torch.nn.Parameter:
+            raise UnrecognisedError(f"it has a parameter of type {type(tensor).__name__}")
+        if not tensor.is_cpu:
+            raise UnrecognisedError(f"it is on the device {tensor.device}")
+        if tensor.is_floating_point() and tensor.dtype not in _FLOATS:
+            raise UnrecognisedError(f"it is {tensor.dtype}")
+
+
+def needs_grad(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+# ---- Recognising code by what it computes ----
+
+
+def noise(*shape: int) -> torch.Tensor:
+    """The same at each call, and without a trace in torch's generator."""
+    source = torch.Generator().manual_seed(sum(shape) + len(shape))
+    return torch.randn(shape, generator=source, dtype=torch.float32, device="cpu")
+
+
+def agree(ours: Callable[[], Any], theirs: Callable[[], Any]) -> bool:
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            torch.testing.assert_close(ours(), theirs(), rtol=2e-5, atol=2e-5, check_dtype=False)
+    except Exception:  # unknown code may fail in any way
+        return False
+    return True
+
+
+# ---- Running transformers' own code on other functions ----
+
+
+def innermost(function: Any) -> Any:
+    """The function inside decorators, and inside the module that `kernels` may make of one."""
+    while True:
+        if isinstance(function, torch.nn.Module):
+            cells = type(function).forward.__closure__ or ()
+            inner = next((c.cell_contents for c in cells if callable(c.cell_contents)), None)
+        else:
+            inner = getattr(function, "__wrapped__", None)
+        if inner is None:
+            return function
+        function = inner
+
+
+def with_globals(function: Any, changes: dict[str, Any]) -> Any:
+    """A copy of a function, and of its decorators, to which some globals mean other things."""
+    inner, closure = getattr(function, "__wrapped__", None), function.__closure__
+    namespace = function.__globals__
+    if inner is None:
+        # With a name, torch.compile would look the globals up in the real module.
+        namespace = {key: value for key, value in namespace.items() if key != "__name__"} | changes
+    elif any(cell.cell_contents is inner for cell in closure or ()):
+        closure = tuple(
+            types.CellType(with_globals(inner, changes)) if cell.cell_contents is inner else cell
+            for cell in closure
+        )
+    else:
+        raise UnrecognisedError(f"`{function.__name__}` has an unknown decorator")
+    copy = types.FunctionType(function.__code__, namespace, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def names_in(function: Any) -> set[str]:
+    """The globals and attributes that a function mentions."""
+    code = getattr(innermost(function), "__code__", None)
+    return set(code.co_names if code else ())

@@ -1,0 +1,238 @@
+"""accelerate and restore, without quantizing."""
+
+import copy
+import io
+import sys
+
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hf_models import COMPRESSOR, MAMBA, MOE, logits, relative_error, tiny, tokens
+from opwright import hf
+from support import assert_identical
+
+every_model = pytest.mark.parametrize("kind", [*MAMBA, *MOE, *COMPRESSOR])
+
+
+class OurOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "opwright":
+            self.seen.append(op.name().removeprefix("opwright::"))
+        return op(*args, **(kwargs or {}))
+
+
+def pair(kind, **changes):
+    theirs, ours = tiny(kind, **changes), tiny(kind, **changes)
+    summary = hf.accelerate(ours)
+    assert not summary.left
+    return ours, theirs
+
+
+def assert_close(got, want):
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
+
+
+def generate(model, ids, **options):
+    return model.generate(
+        ids,
+        max_new_tokens=14,
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_logits=True,
+        **options,
+    )
+
+
+@every_model
+def test_logits_and_padded_generation(kind):
+    ours, theirs = pair(kind)
+    assert_close(logits(ours), logits(theirs))
+    assert_close(logits(ours, use_cache=False), logits(theirs, use_cache=False))
+    for length in (2, 13):
+        ids = tokens(3, length)
+        mask = torch.arange(length) >= torch.tensor([[0], [length // 2], [length - 1]])
+        got, want = (
+            generate(model, ids * mask, attention_mask=mask.long()) for model in (ours, theirs)
+        )
+        assert_identical(got.sequences, want.sequences)
+        assert_close(got.logits, want.logits)
+
+
+@every_model
+def test_our_kernels_run_in_prefill_decoding_and_training(kind):
+    model = pair(kind)[0]
+    prefill, decoding = {"moe_experts"}, {"moe_experts"}
+    if kind in MAMBA:
+        prefill = {"mamba_chunk_scan_combined", "causal_conv1d_fn", "rmsnorm_gated"}
+        decoding = {"selective_state_update", "causal_conv1d_update", "rmsnorm_gated"}
+    with OurOps() as generating:
+        model.generate(tokens(), max_new_tokens=2, do_sample=False)
+    with OurOps() as training:
+        model.train()(tokens(), labels=tokens()).loss.backward()
+    assert set(generating.seen) >= prefill | decoding
+    assert set(training.seen) >= {f"{name}_grad" for name in prefill}
+    if kind in COMPRESSOR:  # two compressors and an indexer
+        assert (generating.seen.count("compressor"), training.seen.count("compressor")) == (6, 3)
+        assert "compressor_grad" in training.seen
+
+
+@every_model
+def test_twenty_training_steps_give_the_same_losses(kind):
+    def losses(model):
+        optimizer = torch.optim.SGD(model.train().parameters(), lr=0.02)
+        for step in range(20):
+            loss = model(tokens(2, 12 + step), labels=tokens(2, 12 + step)).loss
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            yield loss.item()
+
+    ours, theirs = pair(kind)
+    assert list(losses(ours)) == pytest.approx(list(losses(theirs)), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["mamba2", "bamba", "deepseek_v4"])
+@pytest.mark.parametrize("with_grad", [False, True])
+def test_a_cache_continues_in_pieces_and_after_restore(kind, with_grad):
+    def run(model):
+        cache = transformers.DynamicCache(config=model.config)
+        name = (
+            "cache_params"
+            if kind == "mamba2" and transformers.__version__ < "5.2"
+            else "past_key_values"
+        )
+        for index, piece in enumerate(tokens(2, 40).split([3, 1, 9, 1, 1, 14, 11], 1)):
+            if index == 6:
+                hf.restore(model)
+            with torch.set_grad_enabled(with_grad):
+                yield model(piece, use_cache=True, **{name: cache}).logits
+
+    assert_close(*(list(run(model)) for model in pair(kind)))
+
+
+@pytest.mark.parametrize("kind", ["mamba2", "mixtral", "deepseek_v4"])
+def test_checkpointing_autocast_and_half_precision(kind):
+    ours, theirs = pair(kind)
+    for model in (ours, theirs):
+        model.gradient_checkpointing_enable()
+        model.train()(tokens(), labels=tokens()).loss.backward()
+    for got, want in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_close(got.grad, want.grad)
+    want = logits(theirs.eval())
+    with torch.autocast("cpu"):
+        assert relative_error(logits(ours.eval()), want) < 2 * relative_error(logits(theirs), want)
+    got, narrow = (logits(model.bfloat16()) for model in (ours, theirs))
+    assert got.dtype == narrow.dtype
+    assert relative_error(got, want) < 2 * relative_error(narrow, want)
+
+
+@every_model
+def test_only_that_model_changes_and_restore_undoes_it(kind, tmp_path):
+    model = tiny(kind)
+    other, want = type(model)(model.config).eval(), logits(model)
+    other.load_state_dict(model.state_dict())
+    classes = [type(module) for module in model.modules()]
+    source = vars(sys.modules[type(model).__module__])
+    functions, seed = dict(source), torch.get_rng_state()
+
+    assert hf.accelerate(model) == hf.accelerate(model)
+    assert source == functions
+    assert torch.equal(torch.get_rng_state(), seed)
+    with OurOps() as ops:
+        assert_identical(logits(other), want)
+    assert not ops.seen
+
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+    model.save_pretrained(tmp_path)
+    assert_close(logits(type(model).from_pretrained(tmp_path)), want)
+    assert hf.restore(model).replaced
+    assert [type(module) for module in model.modules()] == classes
+    assert_identical(logits(model), want)
+
+
+@pytest.mark.parametrize("kind", ["mamba2", "mixtral", "deepseek_v4"])
+def test_copies_and_pickles_stay_accelerated(kind):
+    model, file = pair(kind)[0], io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    for twin in (copy.deepcopy(model), torch.load(file, weights_only=False)):
+        assert_identical(logits(twin), logits(model))
+        assert hf.restore(twin).replaced.keys() == hf.accelerate(model).replaced.keys()
+
+
+@pytest.mark.parametrize("kind", ["mamba2", "mixtral"])
+def test_it_compiles(kind):
+    model = pair(kind)[0]
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_close(logits(compiled, use_cache=False), logits(model))
+
+
+def test_a_model_converted_later_runs_its_own_code():
+    ours, theirs = pair("bamba")
+    assert_identical(logits(ours.double()), logits(theirs.double()))
+    assert "float64" in str(hf.accelerate(theirs))
+
+
+@pytest.mark.parametrize("activation", ["gelu", "relu", "tanh"])
+def test_any_activation(activation):
+    for kind in ("mamba2", "mixtral"):
+        ours, theirs = pair(kind, hidden_act=activation)
+        assert_close(*(generate(model, tokens()).logits for model in (ours, theirs)))
+    is_fused = hf.accelerate(ours).replaced["model.layers.0.mlp.experts"] == "experts"
+    assert is_fused == (activation != "tanh")
+
+
+def test_gpt_oss_clamps():
+    ours, theirs = (model.model.layers[0].mlp.experts for model in pair("gpt_oss"))
+    routes = 40 * torch.randn(9, 32), torch.randint(0, 4, (9, 1)), torch.rand(9, 1)
+    assert relative_error(ours(*routes), theirs(*routes)) < 1e-5
+
+
+def test_unknown_code_is_left_alone_and_reported(monkeypatch):
+    model = tiny("granitemoehybrid")
+    layer, source = model.model.layers[0], sys.modules[type(model).__module__]
+    scan = source.mamba2_chunk_scan
+    monkeypatch.setattr(source, "mamba2_chunk_scan", lambda x, *a, **k: scan(2 * x, *a, **k))
+    for module in (layer.mamba.norm, layer.block_sparse_moe.experts):
+        forward = type(module).forward
+        members = {
+            "forward": lambda self, *arguments, forward=forward: 2 * forward(self, *arguments)
+        }
+        module.__class__ = type(type(module).__name__, (type(module),), members)
+    want, summary = logits(model), hf.accelerate(model)
+    assert summary.left.keys() == {
+        f"model.layers.0.{name}" for name in ("mamba", "mamba.norm", "block_sparse_moe.experts")
+    }
+    assert "`mamba2_chunk_scan` is not the one that we know" in str(summary)
+    assert_close(logits(model), want)
+
+
+def test_a_hooked_projection_of_a_compressor_still_runs():
+    models = pair("deepseek_v4")
+    for model in models:
+        model.model.layers[0].self_attn.compressor.kv_proj.register_forward_hook(lambda m, x, y: -y)
+    assert_close(*map(logits, models))
+
+
+def test_a_model_with_nothing_for_us_stays_exactly_as_it_is():
+    model = tiny("llama")
+    want = logits(model)
+    assert str(hf.accelerate(model)) == "Replaced nothing."
+    assert_identical(logits(model), want)
+
+
+def test_prelu():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 5, 1), torch.nn.PReLU(5), torch.nn.PReLU())
+    torch.nn.init.normal_(model[1].weight)
+    x = torch.randn(2, 3, 4, 4)
+    want = model(x)
+    assert str(hf.accelerate(model)) == "Replaced:\n    2 x *  PReLU"
+    with OurOps() as ops:
+        assert_identical(model(x), want)
+    assert ops.seen == ["prelu"] * 2

@@ -1,0 +1,259 @@
+"""opwright.hf.load and `opwright quantize`, and both against the compressed-tensors package."""
+
+import json
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import opwright as opw
+from hf_models import COMPRESSOR, DENSE, MAMBA, MOE, logits, relative_error, tiny
+from opwright import hf
+from opwright._cli import main
+from support import ROOT, assert_identical, run
+
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+def save(folder, kind="llama", skip=None, **options):
+    model = tiny(kind)
+    hf.accelerate(model, "w8a8", skip=skip)
+    model.save_pretrained(folder, **options)
+    return model
+
+
+def edit_json(path, change):
+    value = json.loads(path.read_text())
+    change(value)
+    path.write_text(json.dumps(value))
+
+
+def edit_tensors(path, change):
+    tensors = {name: value.clone() for name, value in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path, {"format": "pt"})
+
+
+def compress_with_the_package(model, folder, strategy="channel"):
+    from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    scheme = quantization.preset_name_to_scheme("W8A8", ["Linear"])
+    scheme.weights.strategy = strategy
+    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    for layer in model.modules():
+        if hasattr(layer, "weight_scale"):
+            weight = layer.weight.data if strategy == "channel" else layer.weight.data.view(1, -1)
+            scale, _ = calculate_qparams(weight.amin(1), weight.amax(1), scheme.weights)
+            layer.weight_scale.data.copy_(scale.view_as(layer.weight_scale))
+    compressor = ModelCompressor.from_pretrained_model(model, quantization_format="int-quantized")
+    compressor.compress_model(model)
+    model.save_pretrained(folder, max_shard_size="20KB")
+    compressor.update_config(folder)
+
+
+@pytest.mark.parametrize("kind", [*DENSE, *MAMBA, *MOE, *COMPRESSOR])
+def test_what_we_save_opens_whole(kind, tmp_path):
+    model = save(tmp_path / "first", kind, max_shard_size="20KB")
+    assert (tmp_path / "first/model.safetensors.index.json").exists()
+    loaded = hf.load(tmp_path / "first")
+    assert type(loaded) is type(model)
+    assert_identical(logits(loaded), logits(model))
+    loaded.save_pretrained(tmp_path / "second")
+    torch.testing.assert_close(
+        hf.load(tmp_path / "second").state_dict(), model.state_dict(), rtol=0, atol=0
+    )
+
+
+def test_a_quantized_tied_head_opens(tmp_path):
+    model = save(tmp_path, skip=[])
+    assert_identical(logits(hf.load(tmp_path)), logits(model))
+    assert relative_error(logits(type(model).from_pretrained(tmp_path)), logits(model)) < 0.05
+
+
+@pytest.mark.parametrize("strategy", ["channel", "tensor"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_we_open_what_the_package_writes(strategy, dtype, tmp_path):
+    compress_with_the_package(tiny("qwen2").to(dtype), tmp_path, strategy)
+    stored = {
+        name: value
+        for path in tmp_path.glob("*.safetensors")
+        for name, value in load_file(path).items()
+    }
+    assert min(value.min() for value in stored.values()) == -128
+
+    class NoFloatWeights(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **(kwargs or {}))
+            if torch.is_tensor(out) and out.is_cpu and out.is_floating_point():
+                assert out.shape != stored[f"{DOWN}.weight"].shape
+            return out
+
+    with NoFloatWeights():
+        model = hf.load(tmp_path)
+    assert model.dtype == dtype
+    assert_identical(model.get_submodule(DOWN).weight, stored[f"{DOWN}.weight"])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert relative_error(logits(model), logits(theirs)) < 0.04
+
+
+def test_the_package_opens_what_the_command_writes(tmp_path, capsys):
+    original = tiny("qwen2")
+    original.save_pretrained(tmp_path / "float")
+    assert main(["quantize", str(tmp_path / "float"), str(tmp_path / "int8")]) == 0
+    output = capsys.readouterr()
+    assert "linear, W8A8" in output.out
+    assert "Quantizing: 100%" in output.err
+    theirs, report = type(original).from_pretrained(tmp_path / "int8", output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]  # noqa: PT018
+    assert relative_error(logits(theirs), logits(original)) < 0.04
+    assert relative_error(logits(theirs), logits(hf.load(tmp_path / "int8"))) < 0.04
+
+
+def test_experts_are_stored_as_a_linear_layer_each(tmp_path):
+    experts = save(tmp_path, "mixtral").model.layers[1].mlp.experts
+    stored, prefix = (
+        load_file(tmp_path / "model.safetensors"),
+        "model.layers.1.block_sparse_moe.experts",
+    )
+    assert_identical(stored[f"{prefix}.2.w3.weight"], experts.gate_up_proj.data[2, 48:])
+    assert_identical(stored[f"{prefix}.2.w3.weight_scale"], experts.gate_up_proj_scale[2, 48:])
+
+    def one_scale_each(tensors):
+        tensors.update(
+            {n: value[0].clone() for n, value in tensors.items() if n.endswith("_scale")}
+        )
+
+    edit_tensors(tmp_path / "model.safetensors", one_scale_each)
+    scales = hf.load(tmp_path).model.layers[1].mlp.experts.gate_up_proj_scale
+    assert_identical(scales, experts.gate_up_proj_scale[:, ::48].repeat_interleave(48, 1))
+
+
+@pytest.mark.parametrize(
+    ("part", "changes", "words"),
+    [
+        ("", {"quant_method": "gptq"}, "'gptq'"),
+        ("", {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        ("", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
+        ("", {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ("", {"config_groups": {"W4A16": ["Linear"]}}, "W4A16"),
+        ("", {"config_groups": [1]}, "malformed"),
+        ("group", {"input_activations": None}, "W8A16, weights only"),
+        ("group", {"format": "pack-quantized"}, "pack-quantized"),
+        ("group", {"output_activations": {"num_bits": 8}}, "output_activations"),
+        ("weights", {"num_bits": 4, "strategy": "group"}, "W4A8, weights per group"),
+        ("weights", {"type": "float"}, "FP8"),
+        ("weights", {"symmetric": False}, "asymmetric weights"),
+        ("input_activations", {"dynamic": False, "strategy": "tensor"}, "static activations"),
+        ("input_activations", {"symmetric": False}, "asymmetric activations"),
+    ],
+)
+def test_other_schemes_are_refused_by_name(part, changes, words, tmp_path):
+    def change(config):
+        group = config["quantization_config"]["config_groups"]["group_0"]
+        {"": config["quantization_config"], "group": group, **group}[part].update(changes)
+
+    save(tmp_path)
+    edit_json(tmp_path / "config.json", change)
+    with pytest.raises(ValueError, match=f"config.json: .*{words}"):
+        hf.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({f"{DOWN}.weight_scale": None}, "weight_scale` is missing"),
+        ({f"{DOWN}.weight": None}, "has no int8 weight"),
+        ({f"{DOWN}.weight": torch.ones(32, 48)}, "has no int8 weight; that is F32"),
+        ({f"{DOWN}.weight": torch.ones(32, 40, dtype=torch.int8)}, r"needs \[32, 48\]"),
+        ({f"{DOWN}.weight_scale": torch.ones(32, 2)}, r"must be floats of shape \[32, 1\]"),
+        ({f"{DOWN}.weight_scale": torch.full((32, 1), torch.nan)}, "NaN"),
+        ({f"{DOWN}.input_scale": torch.ones(1)}, "another scheme"),
+        ({"model.norm.weight": None}, "`model.norm.weight` is missing"),
+        ({"model.norm.weight": torch.ones(3)}, r"needs \[32\]"),
+        ({"a.weight": torch.ones(1, 1).char(), "a.weight_scale": torch.ones(1)}, "no such linear"),
+    ],
+)
+def test_an_inconsistent_file_is_named(changes, words, tmp_path):
+    def change(tensors):
+        tensors.update(changes)
+        for name in [name for name, value in changes.items() if value is None]:
+            del tensors[name]
+
+    save(tmp_path)
+    edit_tensors(tmp_path / "model.safetensors", change)
+    with pytest.raises(ValueError, match=f"model.safetensors: .*{words}"):
+        hf.load(tmp_path)
+
+
+def test_damaged_and_missing_files_are_named(tmp_path):
+    save(tmp_path, max_shard_size="10KB")
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    for path in (shard, tmp_path / "config.json", tmp_path / "model.safetensors.index.json"):
+        whole = path.read_bytes()
+        for length in (0, 20, len(whole) - 5):
+            path.write_bytes(whole[:length])
+            with pytest.raises(ValueError, match=path.name):
+                hf.load(tmp_path)
+        path.write_bytes(whole)
+    edit_tensors(shard, dict.popitem)
+    with pytest.raises(ValueError, match=f"{shard.name}: .* is missing"):
+        hf.load(tmp_path)
+    shard.unlink()
+    with pytest.raises(FileNotFoundError, match=shard.name):
+        hf.load(tmp_path)
+    with pytest.raises(FileNotFoundError, match="no such folder"):
+        hf.load(tmp_path / "absent")
+
+
+def test_the_command_writes_all_or_nothing(tmp_path, capsys, monkeypatch):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    source, target = str(tmp_path / "float"), tmp_path / "int8"
+    tiny("llama").save_pretrained(source)
+    save(target, max_shard_size="10KB")
+    (target / "notes.txt").write_text("mine")
+    before = contents()
+    for arguments, words in [
+        ([source, str(target)], "not empty"),
+        ([source, source, "--force"], "the model's own folder"),
+        ([source, str(target / "notes.txt"), "--force"], "not a folder"),
+        ([str(target), str(tmp_path / "again")], "quantized already"),
+        ([source, str(tmp_path / "new"), "--skip", "nothing"], "matches no module"),
+        (
+            [source, str(tmp_path / "new"), "--calibration", str(tmp_path / "absent")],
+            "No such file",
+        ),
+    ]:
+        assert main(["quantize", *arguments]) == 2
+        assert words in capsys.readouterr().err
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", lambda _: (_ for _ in ()).throw(OSError("No space left")))
+        assert main(["quantize", source, str(target), "--force"]) == 2
+    assert contents() == before
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["float", "int8"]
+
+    assert main(["quantize", source, str(target), "--force", "--skip", "lm_head", "down_proj"]) == 0
+    assert [path.name for path in target.glob("model*")] == ["model.safetensors"]
+    assert (target / "notes.txt").read_text() == "mine"
+    assert not isinstance(hf.load(target).get_submodule(DOWN), opw.nn.QuantLinear)
+
+
+def test_the_example_generates(download):
+    folder = download("openai-community/gpt2")
+    done = run(
+        sys.executable,
+        ROOT / "examples/generate.py",
+        "--model",
+        folder,
+        "--tokens",
+        4,
+        "The capital of",
+    )
+    assert "The capital of" in done.stdout
+    assert "tokens a second" in done.stdout
