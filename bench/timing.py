@@ -12,7 +12,7 @@ Contenders = dict[str, Callable[[], object]]
 _WARM_UP_SECONDS = 0.004  # also lets the threads of the last contender stop spinning
 _ROUND_SECONDS = 0.01
 _LONG_SECONDS = 0.2  # a call that needs no warming up
-_FEWEST_ROUNDS, _MOST_ROUNDS = 9, 101
+_MOST_ROUNDS = 101
 
 
 @dataclass(frozen=True)
@@ -40,14 +40,14 @@ def _mean_time(function: Callable[[], object], at_least: float, batch: int) -> f
     return (time.perf_counter() - start) / calls
 
 
-def race(contenders: Contenders, seconds: float = 3) -> Race:
+def race(contenders: Contenders, seconds: float = 3, fewest_rounds: int = 9) -> Race:
     names = list(contenders)
     rounds: dict[str, list[float]] = {name: [] for name in names}
     for function in contenders.values():
         function()
     start = time.perf_counter()
     for turn in range(_MOST_ROUNDS):
-        if turn >= _FEWEST_ROUNDS and time.perf_counter() - start > seconds:
+        if turn >= fewest_rounds and time.perf_counter() - start > seconds:
             break
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             estimate = _mean_time(contenders[name], _WARM_UP_SECONDS, 1)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import transformers
 
-from opwright.hf import _experts, _format, _quantize
+from opwright.hf import _experts, _format, _memory, _quantize
 from opwright.hf._accelerate import accelerate
 from opwright.hf._files import Files, Stored, read_json
 from opwright.hf._renaming import Renaming
@@ -75,6 +75,7 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     _check_report(report, origins, files_read.pop() if len(files_read) == 1 else path.parent)
     for weight in weights:
         (_take_linear if weight.name == "weight" else _take_experts)(model, weight)
+    _memory.trim_heap()
     _format.describe_in_config(model)
     accelerate(model)
     return model
@@ -116,7 +117,7 @@ def _check_tensors(tensors: dict[str, Stored], config_path: object) -> None:
         if not scale:
             raise stored.fault(f"is int8, but `{key}_scale` is missing")
         by_channel = [(*stored.shape[:-1], 1), (*stored.shape[:-2], 1, *stored.shape[-1:])]
-        shapes = [(), (1,), *by_channel[: len(stored.shape) - 1]]
+        shapes = [(), (1,), stored.shape[:-1], *by_channel[: len(stored.shape) - 1]]
         if scale.dtype not in ("F32", "BF16", "F16") or scale.shape not in shapes:
             want, got = list(by_channel[0]), list(scale.shape)
             raise scale.fault(f"must be floats of shape {want} or [1], got {scale.dtype} {got}")
@@ -129,7 +130,7 @@ def _make_places(model: Any, renaming: Renaming, tensors: dict[str, Stored]) -> 
         scale: torch.Tensor = tensors[f"{stored.key}_scale"].read().to(torch.float32, copy=True)
         if not scale.isfinite().all():
             raise stored.fault("has a scale that is NaN or infinite")
-        return scale if scale.ndim > 1 else scale.expand(*stored.shape[:-1], 1)
+        return scale if scale.ndim == len(stored.shape) else scale[..., None].expand(*stored.shape[:-1], 1)
 
     modules = dict(model.named_modules())
     for first, parts in renaming.parts.items():
@@ -194,6 +195,7 @@ def _take_linear(model: Any, weight: _Weight) -> None:
     layer.load_state_dict({"weight": codes, "weight_scale": scale}, assign=True)
     layer.bias = old.bias
     _quantize.put(model, weight.owner, layer)
+    _memory.page_out(codes)
 
 
 def _take_experts(model: Any, weight: _Weight) -> None:

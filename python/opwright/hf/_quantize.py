@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from opwright.hf import _experts
+from opwright.hf import _experts, _memory
 from opwright.hf._compressor import Compressor
 from opwright.hf._mamba import Mixer
 from opwright.hf._summary import Summary
@@ -203,16 +203,23 @@ def put(model: torch.nn.Module, name: str, layer: QuantLinear) -> None:
             untie(model, place)
 
 
-def convert(model: torch.nn.Module, names: list[str], progress: bool) -> None:
-    """One at a time, so that each float weight is freed before the next is read."""
-    for name in tqdm(names, "Quantizing", unit="layer", disable=not (progress and names)):
-        layer: Any = model.get_submodule(name)
-        if isinstance(layer, _experts.Experts):
-            _experts.quantize(layer)
-            continue
-        linear = torch.nn.Linear(1, 1, device="meta").train(layer.training)
-        linear.weight = torch.nn.Parameter(matrices_of(layer)[0], requires_grad=False)
-        linear.bias = None
+def _convert_one(model: torch.nn.Module, name: str) -> None:
+    layer: Any = model.get_submodule(name)
+    weights = matrices_of(layer)
+    if isinstance(layer, _experts.Experts):
+        _experts.quantize(layer)
+    else:
+        linear = torch.nn.Linear(1, 1, bias=False, device="meta").train(layer.training)
+        linear.weight = torch.nn.Parameter(weights[0], requires_grad=False)
         quantized = QuantLinear.from_float(linear)
         quantized.bias = layer.bias
         put(model, name, quantized)
+    for weight in weights:
+        _memory.page_out(weight)
+
+
+def convert(model: torch.nn.Module, names: list[str], progress: bool) -> None:
+    """One at a time, so that each float weight is freed before the next is read."""
+    for name in tqdm(names, "Quantizing", unit="layer", disable=not (progress and names)):
+        _convert_one(model, name)
+        _memory.trim_heap()

@@ -60,6 +60,17 @@ class Renaming:
         return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
 
 
+class _KeepColumns:
+    """The last step in saving scales. Older versions drop every axis of size 1 when they split."""
+
+    @property
+    def reverse_op(self) -> _KeepColumns:
+        return self
+
+    def convert(self, tensors: dict[str, torch.Tensor], **options: Any) -> dict[str, torch.Tensor]:
+        return {key: t[:, None] if torch.is_tensor(t) and t.ndim == 1 else t for key, t in tensors.items()}
+
+
 def save_scales_like_weights(model: Any) -> None:
     """Gives each rule for saving a weight a twin for its scale."""
     rules = getattr(model, "_weight_conversions", None)
@@ -75,7 +86,7 @@ def save_scales_like_weights(model: Any) -> None:
         )
         if sources not in known and targets != sides[1]:
             twin = type(rule)(
-                sources, targets, *([rule.operations] if hasattr(rule, "operations") else [])
+                sources, targets, *([[_KeepColumns(), *rule.operations]] if hasattr(rule, "operations") else [])
             )
             twin.scope_prefix, twin.base_model_prefix = rule.scope_prefix, rule.base_model_prefix
             twins.append(twin)
