@@ -20,7 +20,7 @@ endef
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all bench test test-c test-python sanitize lint format generate compare package clean
+.PHONY: all bench test test-c test-python test-oldest-hf sanitize lint format generate compare package clean
 
 all: # the libraries, opwright-bench and the examples, in build/release
 	@tools/require.sh build
@@ -38,6 +38,15 @@ test-c:
 
 test-python: all package env-test
 	$(PY) -m pytest $(ARGS)
+
+test-oldest-hf: package env-test $(CACHE)/oldest-hf # opwright.hf on the oldest transformers
+	PYTHONPATH=$(CACHE)/oldest-hf:$(CURDIR)/$(SITE) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(VENV)/bin/python -m pytest tests/python/test_hf*.py -k 'not example and not perplexity'
+
+$(CACHE)/oldest-hf: | $(VENV)/ready
+	@rm -rf $@.part
+	$(VENV)/bin/python -m pip install --quiet --no-warn-conflicts --target $@.part 'transformers==5.17.*'
+	@mv $@.part $@
 
 sanitize:
 	@tools/require.sh build test

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import rattler
 
-
 _CACHE = Path(os.environ.get("CACHE", "build")).resolve()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import multiprocessing
 import re
 import warnings
@@ -109,10 +110,12 @@ def _decoding(model: Any, ids: torch.Tensor) -> Callable[[], object]:
 
     def steps() -> Iterator[None]:
         out = _prefill(model, ids[:, :32])
-        name = "past_key_values" if "past_key_values" in out else "cache_params"
+        cache = next(value for value in out.values() if isinstance(value, transformers.Cache))
+        takes = inspect.signature(model.forward).parameters
+        name = next(name for name in ("cache", "cache_params", "past_key_values") if name in takes)
         while True:
             with torch.no_grad():
-                out = model(out.logits.argmax(-1), use_cache=True, **{name: out[name]})
+                out = model(out.logits.argmax(-1), use_cache=True, **{name: cache})
             yield
 
     return steps().__next__
@@ -120,22 +123,33 @@ def _decoding(model: Any, ids: torch.Tensor) -> Callable[[], object]:
 
 def _speeds(models: dict[str, Any], ids: torch.Tensor) -> dict[str, tuple[float, ...]]:
     """Tokens a second and the ratio to the first model, of prefill and of decoding."""
-    prefill = race({key: partial(_prefill, model, ids) for key, model in models.items()}, 0, fewest_rounds=3)
+    prefill = race(
+        {key: partial(_prefill, model, ids) for key, model in models.items()}, 0, fewest_rounds=3
+    )
     decoding = race({key: _decoding(model, ids) for key, model in models.items()})
     first = next(iter(models))
     return {
-        key: (ids.shape[1] / prefill.seconds(key), prefill.speedup(key, first), 1 / decoding.seconds(key), decoding.speedup(key, first))
+        key: (
+            ids.shape[1] / prefill.seconds(key),
+            prefill.speedup(key, first),
+            1 / decoding.seconds(key),
+            decoding.speedup(key, first),
+        )
         for key in models
     }
 
 
 def _megabytes(name: str, form: str) -> tuple[float, float]:
-    """In a fresh process: the peak from loading to generating, and what stays, beyond the imports."""
+    """In a fresh process: the peak up to generating, and what stays, beyond the imports."""
 
     def resident(field: str) -> float:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+        return (
+            int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+        )
 
-    transformers.AutoModelForCausalLM._model_mapping[type(transformers.AutoConfig.from_pretrained(name))]
+    transformers.AutoModelForCausalLM._model_mapping[
+        type(transformers.AutoConfig.from_pretrained(name))
+    ]
     before = resident("VmRSS")
     model = FORMS[form](name)
     model.generate(torch.arange(8)[None], max_new_tokens=2)
@@ -148,10 +162,14 @@ def _quantized() -> Table:
     fresh = multiprocessing.get_context("forkserver")
     fresh.set_forkserver_preload([__name__])
     for name in DENSE:
-        speeds = _speeds({form: make(name) for form, make in FORMS.items()}, torch.arange(PROMPT)[None])
+        speeds = _speeds(
+            {form: make(name) for form, make in FORMS.items()}, torch.arange(PROMPT)[None]
+        )
         for form in FORMS:
             with ProcessPoolExecutor(1, fresh) as process:
-                table.add(name, form, *speeds[form], *process.submit(_megabytes, name, form).result())
+                table.add(
+                    name, form, *speeds[form], *process.submit(_megabytes, name, form).result()
+                )
     return table
 
 
@@ -182,24 +200,40 @@ def _losses(model: Any, ids: torch.Tensor) -> torch.Tensor:
 FLOAT_MODELS: dict[str, Callable[[], Any]] = {
     "Mamba-2 130M, random weights": partial(_seeded, "mamba2", MAMBA2_130M),
     MOE: partial(_pretrained, MOE),
-    "DeepSeek-V4, 2 layers of 8 experts, random weights": partial(_seeded, "deepseek_v4", DEEPSEEK_V4),
+    "DeepSeek-V4, 2 layers of 8 experts, random weights": partial(
+        _seeded, "deepseek_v4", DEEPSEEK_V4
+    ),
 }
 
 
 def _float_models() -> Table:
     columns = "prefill tokens/s", "prefill ratio", "decoding tokens/s", "decoding ratio"
-    table = Table(f"float32 beside transformers, a prompt of {PROMPT}", "model", *columns, "logits differ by", "same 16 tokens")
+    table = Table(
+        f"float32 beside transformers, a prompt of {PROMPT}",
+        "model",
+        *columns,
+        "logits differ by",
+        "same 16 tokens",
+    )
     for name, make in FLOAT_MODELS.items():
         models, ids = _twins(make()), torch.randint(4096, (1, PROMPT))
         want, got = (_prefill(model, ids).logits for model in models.values())
-        texts = [m.generate(ids[:, :8], max_new_tokens=16, do_sample=False) for m in models.values()]
+        texts = [
+            m.generate(ids[:, :8], max_new_tokens=16, do_sample=False) for m in models.values()
+        ]
         checks = f"{(got - want).abs().max():.0e}", "yes" if torch.equal(*texts) else "no"
         table.add(name, *_speeds(models, ids)["Opwright"], *checks)
     return table
 
 
 def _training() -> Table:
-    table = Table("20 steps of SGD on 16 tokens each, float32", "model", "first loss", "last", "losses differ by")
+    table = Table(
+        "20 steps of SGD on 16 tokens each, float32",
+        "model",
+        "first loss",
+        "last",
+        "losses differ by",
+    )
     for name, make in FLOAT_MODELS.items():
         ids = torch.randint(4096, (1, 16)).expand(20, -1)
         want, got = (_losses(model, ids) for model in _twins(make()).values())

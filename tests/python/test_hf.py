@@ -1,13 +1,16 @@
 """accelerate and restore, without quantizing."""
 
 import copy
+import inspect
 import io
 import sys
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.pytorch_utils import Conv1D
 
 from hf_models import COMPRESSOR, MAMBA, MOE, logits, relative_error, tiny, tokens
 from opwright import hf
@@ -49,9 +52,16 @@ def generate(model, ids, **options):
     )
 
 
+def as_one_row(norm, x, gate):
+    return norm(x.flatten(0, 1)[None], gate.flatten(0, 1)[None]).view_as(x)
+
+
 @every_model
 def test_logits_and_padded_generation(kind):
     ours, theirs = pair(kind)
+    if kind == "falcon_h1":  # in 5.17 its norm drops the axis of one token, which breaks a batch
+        for layer in theirs.model.layers:
+            layer.mamba.norm.forward = partial(as_one_row, layer.mamba.norm.forward)
     assert_close(logits(ours), logits(theirs))
     assert_close(logits(ours, use_cache=False), logits(theirs, use_cache=False))
     for length in (2, 13):
@@ -102,18 +112,19 @@ def test_twenty_training_steps_give_the_same_losses(kind):
 def test_a_cache_continues_in_pieces_and_after_restore(kind, with_grad):
     def run(model):
         cache = transformers.DynamicCache(config=model.config)
-        name = (
-            "cache_params"
-            if kind == "mamba2" and transformers.__version__ < "5.2"
-            else "past_key_values"
-        )
-        for index, piece in enumerate(tokens(2, 40).split([3, 1, 9, 1, 1, 14, 11], 1)):
+        takes = inspect.signature(model.forward).parameters
+        name = next(name for name in ("cache", "cache_params", "past_key_values") if name in takes)
+        for index, places in enumerate(torch.arange(40).split([3, 1, 9, 1, 1, 14, 11])):
             if index == 6:
                 hf.restore(model)
             with torch.set_grad_enabled(with_grad):
-                yield model(piece, use_cache=True, **{name: cache}).logits
+                options = {name: cache, "position_ids": places.expand(2, -1), "use_cache": True}
+                yield model(tokens(2, 40)[:, places], **options).logits
 
-    assert_close(*(list(run(model)) for model in pair(kind)))
+    ours, theirs = pair(kind)
+    got = torch.cat(list(run(ours)), 1)
+    assert_close(got, torch.cat(list(run(theirs)), 1))
+    assert_close(got, logits(theirs, tokens(2, 40)))
 
 
 @pytest.mark.parametrize("kind", ["mamba2", "mixtral", "deepseek_v4"])
@@ -225,6 +236,23 @@ def test_a_model_with_nothing_for_us_stays_exactly_as_it_is():
     want = logits(model)
     assert str(hf.accelerate(model)) == "Replaced nothing."
     assert_identical(logits(model), want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_linear_layers_come_along(dtype):
+    layers = torch.nn.Linear(300, 500), Conv1D(400, 500), torch.nn.Linear(400, 333, False)
+    model = torch.nn.Sequential(torch.nn.PReLU(), *layers).to(dtype)
+    torch.nn.init.normal_(model[2].bias)
+    inputs = [torch.randn(*shape, 300, dtype=dtype) for shape in [(), (1, 1), (2, 3), (3, 40)]]
+    wanted = [model(x) for x in inputs]
+    hf.accelerate(model)
+    for x, want in zip(inputs, wanted, strict=True):
+        assert_identical(model(x), want)
+        with torch.no_grad(), OurOps() as ops:
+            assert relative_error(model(x), want) < 4 * torch.finfo(dtype).eps
+        assert len(x) == 3 or ops.seen.count("grouped_matmul") == 3
+    assert len(hf.accelerate(model, "w8a8").replaced) == 4
+    assert model[1].weight.dtype == torch.int8
 
 
 def test_prelu():

@@ -32,7 +32,7 @@ def test_it_stays_close_and_generates(kind):
     scales = {
         name: value
         for name, value in model.state_dict().items()
-        if name.endswith("t_scale") or name.endswith("proj_scale")
+        if name.endswith(("weight_scale", "proj_scale"))
     }
     narrow = model.bfloat16().state_dict()
     assert all(torch.equal(narrow[name], scale) for name, scale in scales.items())

@@ -171,8 +171,12 @@ def test_the_header_is_cpp_too(tmp_path):
     run(tmp_path / "main", env={"LD_LIBRARY_PATH": str(BUILD)})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/mamba.md", "docs/moe.md"])
-def test_the_examples_in_the_docs_run(page):
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/hugging-face.md", "docs/mamba.md", "docs/moe.md"]
+)
+def test_the_examples_in_the_docs_run(page, download):
+    if page in ("README.md", "docs/hugging-face.md"):
+        download("HuggingFaceTB/SmolLM2-135M-Instruct")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {})

@@ -9,6 +9,7 @@ import torch
 from opwright.hf import _format, _quantize, _smooth
 from opwright.hf._compressor import Compressor
 from opwright.hf._experts import Experts, QuantExperts
+from opwright.hf._linear import Linear
 from opwright.hf._mamba import Mixer
 from opwright.hf._pointwise import GatedNorm, Gelu, Norm, PReLU
 from opwright.hf._summary import Summary
@@ -16,8 +17,8 @@ from opwright.hf._swap import Replacement, UnrecognisedError, check_can_run, swa
 from opwright.nn import QuantLinear
 
 _LAYERS = Mixer, GatedNorm, Experts, Compressor, PReLU
-# These only save calls, so a model with nothing else for us stays exactly as it is.
-_EXTRAS = Norm, Gelu
+# These come along with the others. A model with nothing else for us stays exactly as it is.
+_EXTRAS = Norm, Gelu, Linear
 
 
 def accelerate(
@@ -61,7 +62,7 @@ def accelerate(
     _quantize.convert(model, chosen, progress)
     if chosen:
         _format.describe_in_config(model)
-    if found or any(_is_quantized(module) for module in model.modules()):
+    if any(isinstance(module, (Replacement, QuantLinear)) for module in model.modules()):
         _swap_all(model, _recognise(model, _EXTRAS, summary))
 
     for name, module in model.named_modules():

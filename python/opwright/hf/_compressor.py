@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import opwright
+from opwright.hf._linear import is_plain
 from opwright.hf._swap import (
     Replacement,
     UnrecognisedError,
@@ -270,9 +271,9 @@ def _trains(module: Any, given: _Projection) -> bool:
     return needs_grad(given.x, given.wkv, given.wgate, module.position_bias)
 
 
-def _is_plain(layer: Any) -> bool:
+def _can_fuse(layer: Any) -> bool:
     is_hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-    return type(layer) is torch.nn.Linear and layer.bias is None and not is_hooked
+    return is_plain(layer) and layer.bias is None and not is_hooked
 
 
 def _our_forward(original: Any) -> Any:
@@ -301,7 +302,7 @@ class Compressor(Replacement, kind="compressor"):
     @classmethod
     def recognise(cls, module: Any) -> dict[str, Any]:
         _our_forward(type(module))
-        if not all(type(layer) is torch.nn.Linear for layer in (module.kv_proj, module.gate_proj)):
+        if not (is_plain(module.kv_proj) and is_plain(module.gate_proj)):
             raise UnrecognisedError("its projections are not plain linear layers")
         return {}
 
@@ -310,7 +311,7 @@ class Compressor(Replacement, kind="compressor"):
         return {"_our_forward": _our_forward(original)}
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        is_plain = _is_plain(self.kv_proj) and _is_plain(self.gate_proj)  # adapters may come later
-        if is_plain and can_run(hidden_states, self.kv_proj.weight) and hidden_states.shape[1]:
+        fuses = _can_fuse(self.kv_proj) and _can_fuse(self.gate_proj)  # adapters may come later
+        if fuses and can_run(hidden_states, self.kv_proj.weight) and hidden_states.shape[1]:
             return self._our_forward(hidden_states, *args, **kwargs)
         return self._original.forward(self, hidden_states, *args, **kwargs)

@@ -67,7 +67,7 @@ def _fused_activation(module: Any) -> dict[str, Any] | None:
     identity, ones = torch.eye(width, dtype=x.dtype, device="cpu")[None], x.new_ones(len(x), 1)
     matrices = identity, identity[..., :hidden]
 
-    def ours(settings: dict[str, Any]) -> Tensor:
+    def ours(settings: dict[str, Any]) -> Any:
         return opwright.moe_experts(x, ones.long() - 1, ones, *matrices, **settings)[:, :hidden]
 
     def scaled(function: Callable[[], Tensor]) -> Tensor:

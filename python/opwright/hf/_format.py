@@ -9,12 +9,15 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from opwright.hf import _experts
-from opwright.hf._quantize import LINEAR
+from opwright.hf._linear import LINEAR
 from opwright.hf._renaming import save_scales_like_weights
 
 _FORMAT = "int-quantized"
 _INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
-_RUNS = "Opwright runs W8A8: symmetric int8 weights per channel or tensor, and dynamic symmetric int8 activations per token"
+_RUNS = (
+    "Opwright runs W8A8: symmetric int8 weights per channel or tensor, "
+    "and dynamic symmetric int8 activations per token"
+)
 
 
 def _own_config(model: Any) -> Any:

@@ -6,6 +6,7 @@ fills has int8 places for the layers that are stored so.
 
 from __future__ import annotations
 
+import logging
 import os
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ import transformers
 from opwright.hf import _experts, _format, _memory, _quantize
 from opwright.hf._accelerate import accelerate
 from opwright.hf._files import Files, Stored, read_json
+from opwright.hf._linear import LINEAR
 from opwright.hf._renaming import Renaming
 from opwright.hf._swap import UnrecognisedError, swap
 from opwright.nn import QuantLinear
@@ -92,7 +94,7 @@ def class_of(config: Any) -> Any:
 def _without_report() -> Iterator[None]:
     """transformers would list what it has made up for bad tensors. We refuse those instead."""
     level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(max(level, transformers.logging.ERROR))
+    transformers.logging.set_verbosity(max(level, logging.ERROR))
     try:
         yield
     finally:
@@ -130,7 +132,11 @@ def _make_places(model: Any, renaming: Renaming, tensors: dict[str, Stored]) -> 
         scale: torch.Tensor = tensors[f"{stored.key}_scale"].read().to(torch.float32, copy=True)
         if not scale.isfinite().all():
             raise stored.fault("has a scale that is NaN or infinite")
-        return scale if scale.ndim == len(stored.shape) else scale[..., None].expand(*stored.shape[:-1], 1)
+        return (
+            scale
+            if scale.ndim == len(stored.shape)
+            else scale[..., None].expand(*stored.shape[:-1], 1)
+        )
 
     modules = dict(model.named_modules())
     for first, parts in renaming.parts.items():
@@ -156,7 +162,7 @@ def _make_places(model: Any, renaming: Renaming, tensors: dict[str, Stored]) -> 
 
 
 def _shape_of(module: Any, name: str) -> Any:
-    if isinstance(module, _quantize.LINEAR) and name == "weight":
+    if isinstance(module, LINEAR) and name == "weight":
         return _quantize.matrices_of(module)[0].shape
     if hasattr(module, "_apply_gate") and name in _experts.weight_names(module):
         return getattr(module, name).shape

@@ -17,7 +17,9 @@ def page_out(weight: torch.Tensor) -> None:
     if _LIBC and not weight.untyped_storage().resizable():
         skipped = -weight.data_ptr() % mmap.PAGESIZE
         length = max(weight.nbytes - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
-        _LIBC.madvise(ctypes.c_void_p(weight.data_ptr() + skipped), ctypes.c_size_t(length), _MADV_PAGEOUT)
+        _LIBC.madvise(
+            ctypes.c_void_p(weight.data_ptr() + skipped), ctypes.c_size_t(length), _MADV_PAGEOUT
+        )
 
 
 def trim_heap() -> None:

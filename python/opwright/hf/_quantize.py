@@ -18,15 +18,15 @@ from transformers.pytorch_utils import Conv1D
 
 from opwright.hf import _experts, _memory
 from opwright.hf._compressor import Compressor
+from opwright.hf._linear import LINEAR, is_plain
 from opwright.hf._mamba import Mixer
 from opwright.hf._summary import Summary
-from opwright.hf._swap import Replacement, UnrecognisedError, check_can_run, innermost
+from opwright.hf._swap import Replacement, UnrecognisedError, check_can_run, innermost, original_of
 from opwright.nn import QuantLinear
 
 # The modules that we know, by name.
 Found = dict[str, tuple[type[Replacement], dict[str, Any]]]
 
-LINEAR = torch.nn.Linear, Conv1D
 _MOST_INPUTS = 131071
 
 
@@ -115,14 +115,14 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
     layer = model.get_submodule(name)
     if not name:
         return "it is the model itself; use QuantLinear.from_float"
-    if type(layer).forward not in (torch.nn.Linear.forward, Conv1D.forward):
+    if not is_plain(layer):
         return "it has a `forward` of its own"
     parent, *owners = (model.get_submodule(owner) for owner in _lineage(name)[1:])
     if Compressor.claims(parent) and name.endswith((".kv_proj", ".gate_proj")):
         return "it is fused into the compressor"
     # A mixer reads a weight only for the fused GPU layer, which we turn off.
     readers = owners if Mixer.claims(parent) and hasattr(parent, "dt_bias") else [parent, *owners]
-    if any(name.rpartition(".")[2] in _weights_read_by(type(reader)) for reader in readers):
+    if any(name.rpartition(".")[2] in _weights_read_by(original_of(reader)) for reader in readers):
         return "the model reads its weight directly"
     return None
 
@@ -158,6 +158,7 @@ def choose(
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     shared = {key for key, count in owners.items() if count > 1}
     chosen = []
+    reason: str | None
     for name, module in model.named_modules():
         mixin, settings = found.get(name, (None, {}))
         if not isinstance(module, LINEAR) and mixin is not _experts.Experts:

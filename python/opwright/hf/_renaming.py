@@ -50,7 +50,7 @@ class Renaming:
         parts = self.parts[name]
         if not self._patterns[parts[0].key]:
             return {name: stand_in(parts[0])}
-        rule = copy.deepcopy(self._rules[self._patterns[parts[0].key]])
+        rule: Any = copy.deepcopy(self._rules[self._patterns[parts[0].key]])
         for stored in parts:
             rule.add_tensor(name, stored.key, self._patterns[stored.key], stand_in(stored))
         try:
@@ -68,7 +68,10 @@ class _KeepColumns:
         return self
 
     def convert(self, tensors: dict[str, torch.Tensor], **options: Any) -> dict[str, torch.Tensor]:
-        return {key: t[:, None] if torch.is_tensor(t) and t.ndim == 1 else t for key, t in tensors.items()}
+        return {
+            key: t[:, None] if torch.is_tensor(t) and t.ndim == 1 else t
+            for key, t in tensors.items()
+        }
 
 
 def save_scales_like_weights(model: Any) -> None:
@@ -86,7 +89,9 @@ def save_scales_like_weights(model: Any) -> None:
         )
         if sources not in known and targets != sides[1]:
             twin = type(rule)(
-                sources, targets, *([[_KeepColumns(), *rule.operations]] if hasattr(rule, "operations") else [])
+                sources,
+                targets,
+                *([[_KeepColumns(), *rule.operations]] if hasattr(rule, "operations") else []),
             )
             twin.scope_prefix, twin.base_model_prefix = rule.scope_prefix, rule.base_model_prefix
             twins.append(twin)

@@ -62,7 +62,7 @@ def _tokenizer_of(model: Any) -> Any:
 
 @dataclass
 class _Link:
-    """A norm or linear layer, the modules that read its channels, and each channel's largest value."""
+    """A norm or linear layer, the modules that read its channels, and each channel's peak."""
 
     source: Any
     readers: dict[str, Any] = field(default_factory=dict)

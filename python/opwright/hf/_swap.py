@@ -67,8 +67,12 @@ def _rebuild(kind: str, original: Any) -> Any:
     return object.__new__(_subclass(kind, original))
 
 
+def original_of(module: Any) -> Any:
+    return getattr(module, "_original", type(module))
+
+
 def swap(module: Any, mixin: type[Replacement], settings: dict[str, Any]) -> None:
-    module.__class__ = _subclass(mixin.kind, getattr(module, "_original", type(module)))
+    module.__class__ = _subclass(mixin.kind, original_of(module))
     module._opwright = settings
 
 

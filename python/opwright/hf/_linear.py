@@ -1,0 +1,67 @@
+"""Float linear layers, where the float engine beats PyTorch's BLAS."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+import opwright
+from opwright import _native
+from opwright.hf._swap import Replacement, UnrecognisedError, can_run, original_of
+
+LINEAR = torch.nn.Linear, Conv1D
+
+# BLAS reads the weights of a decoding step well below the speed of memory. With many rows, MKL and
+# oneDNN are hard to beat on Intel's CPUs.
+_FEW_ROWS = 8
+_TAKES_MANY_ROWS = "AMD" in _native.machine()[0]
+_LEAST_WEIGHTS = 1 << 17  # that repay a call from Python
+
+
+def is_plain(layer: torch.nn.Module) -> bool:
+    """Whether its class computes just the product and the bias."""
+    return original_of(layer).forward in (torch.nn.Linear.forward, Conv1D.forward)
+
+
+@functools.lru_cache(64)
+def _one_group(rows: int) -> Any:
+    return np.array([0, rows])  # no mode of torch's, such as fake tensors, can reach this
+
+
+class Linear(Replacement, kind="linear"):
+    label = "linear, without gradients"
+    weight: Tensor
+    bias: Tensor | None
+
+    @classmethod
+    def claims(cls, module: Any) -> bool:
+        is_large = isinstance(module, LINEAR) and module.weight.numel() >= _LEAST_WEIGHTS
+        return is_large and is_plain(module)
+
+    @classmethod
+    def recognise(cls, module: Any) -> dict[str, Any]:
+        if "weight" not in module._parameters:
+            raise UnrecognisedError("it has a parametrization")
+        return {}
+
+    def forward(self, input: Tensor) -> Any:
+        weight, bias, rows = self.weight, self.bias, input.shape[:-1].numel()
+        is_special = (
+            torch.is_grad_enabled()
+            or torch.is_autocast_enabled("cpu")
+            or torch.compiler.is_compiling()
+        )
+        suits = (rows <= _FEW_ROWS or _TAKES_MANY_ROWS) and input.dtype == weight.dtype
+        if is_special or not suits or not can_run(input, weight):
+            return self._original.forward(self, input)
+        matrix = (weight.T if isinstance(self, Conv1D) else weight)[None]
+        x = input.reshape(rows, input.shape[-1])
+        out = opwright.grouped_matmul(
+            x, matrix, _one_group(rows), None if bias is None else bias[None]
+        )
+        return out.view(*input.shape[:-1], out.shape[1])
