@@ -24,6 +24,7 @@ from opwright import hf
 
 DENSE = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MAMBA = "Mamba-2 130M, random weights"
 PROMPT, WINDOW, WINDOWS = 256, 512, 10
 
 # Real layer sizes, with seeded random weights.
@@ -198,7 +199,7 @@ def _losses(model: Any, ids: torch.Tensor) -> torch.Tensor:
 
 
 FLOAT_MODELS: dict[str, Callable[[], Any]] = {
-    "Mamba-2 130M, random weights": partial(_seeded, "mamba2", MAMBA2_130M),
+    MAMBA: partial(_seeded, "mamba2", MAMBA2_130M),
     MOE: partial(_pretrained, MOE),
     "DeepSeek-V4, 2 layers of 8 experts, random weights": partial(
         _seeded, "deepseek_v4", DEEPSEEK_V4
@@ -209,20 +210,21 @@ FLOAT_MODELS: dict[str, Callable[[], Any]] = {
 def _float_models() -> Table:
     columns = "prefill tokens/s", "prefill ratio", "decoding tokens/s", "decoding ratio"
     table = Table(
-        f"float32 beside transformers, a prompt of {PROMPT}",
+        "float32 beside transformers",
         "model",
+        "prompt",
         *columns,
         "logits differ by",
         "same 16 tokens",
     )
-    for name, make in FLOAT_MODELS.items():
-        models, ids = _twins(make()), torch.randint(4096, (1, PROMPT))
+    for name, prompt in [(MAMBA, 4 * PROMPT), *((name, PROMPT) for name in FLOAT_MODELS)]:
+        models, ids = _twins(FLOAT_MODELS[name]()), torch.randint(4096, (1, prompt))
         want, got = (_prefill(model, ids).logits for model in models.values())
         texts = [
             m.generate(ids[:, :8], max_new_tokens=16, do_sample=False) for m in models.values()
         ]
         checks = f"{(got - want).abs().max():.0e}", "yes" if torch.equal(*texts) else "no"
-        table.add(name, *_speeds(models, ids)["Opwright"], *checks)
+        table.add(name, str(prompt), *_speeds(models, ids)["Opwright"], *checks)
     return table
 
 

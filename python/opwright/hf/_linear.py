@@ -11,15 +11,14 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 import opwright
-from opwright import _native
 from opwright.hf._swap import Replacement, UnrecognisedError, can_run, original_of
 
 LINEAR = torch.nn.Linear, Conv1D
 
-# BLAS reads the weights of a decoding step well below the speed of memory. With many rows, MKL and
-# oneDNN are hard to beat on Intel's CPUs.
+# BLAS reads the weights of a decoding step well below the speed of memory. With many rows it is as
+# fast as we are, except that PyTorch has no tuned 16-bit products for AVX2.
 _FEW_ROWS = 8
-_TAKES_MANY_ROWS = "AMD" in _native.machine()[0]
+_SLOW_IN_TORCH = (torch.bfloat16, torch.float16) if opwright.isa() == "avx2" else ()
 _LEAST_WEIGHTS = 1 << 17  # that repay a call from Python
 
 
@@ -56,7 +55,9 @@ class Linear(Replacement, kind="linear"):
             or torch.is_autocast_enabled("cpu")
             or torch.compiler.is_compiling()
         )
-        suits = (rows <= _FEW_ROWS or _TAKES_MANY_ROWS) and input.dtype == weight.dtype
+        suits = (
+            rows <= _FEW_ROWS or weight.dtype in _SLOW_IN_TORCH
+        ) and input.dtype == weight.dtype
         if is_special or not suits or not can_run(input, weight):
             return self._original.forward(self, input)
         matrix = (weight.T if isinstance(self, Conv1D) else weight)[None]
