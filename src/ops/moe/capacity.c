@@ -263,8 +263,7 @@ static void route_pieces(const void *job, ow_worker *worker) {
         const int64_t first = piece * OW_ID_PIECE, count = ow_min(OW_ID_PIECE, 2 * op->T - first);
         const int64_t *id = ow_ids_load(op->topk_idx, first, count, buffer);
         for (int64_t i = 0, t = first / 2; i < count; i += 2, t++) {
-            const double second =
-                load_real(value->data + t * value->stride[0] + value->stride[1], value->dtype);
+            const double second = load_real(ow_route_at(value, t, 1), value->dtype);
             const double prob =
                 load_real(op->prob->data + t * op->prob->stride[0], op->prob->dtype);
             kept[i] = id[i];

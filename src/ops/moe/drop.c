@@ -8,12 +8,8 @@
 
 enum { TASK_TOKENS = 256 };
 
-static char *route_at(const ow_view *routes, int64_t t, int64_t j) {
-    return routes->data + t * routes->stride[0] + j * routes->stride[1];
-}
-
 static float real_at(const ow_view *routes, int64_t t, int64_t j) {
-    return ow_load_f32(route_at(routes, t, j), routes->dtype);
+    return ow_load_f32(ow_route_at(routes, t, j), routes->dtype);
 }
 
 static int64_t token_tasks(const ow_view *routes) {
@@ -85,12 +81,12 @@ static void write_token(const drop_job *job, int64_t t) {
     const double factor = op->renormalize ? 1 / divisor_for(sum) : 1;
     for (int64_t j = 0; j < op->k; j++) {
         const bool stays = is_kept[j * step];
-        const char *id = stays ? route_at(op->top_k_index, t, j) : (const char *)&dropped;
+        const char *id = stays ? ow_route_at(op->top_k_index, t, j) : (const char *)&dropped;
         if (op->kept_index->dtype == OPW_INT32)
-            memcpy(route_at(op->kept_index, t, j), id, sizeof(int32_t));
+            memcpy(ow_route_at(op->kept_index, t, j), id, sizeof(int32_t));
         else
-            memcpy(route_at(op->kept_index, t, j), id, sizeof(int64_t));
-        ow_store_f32(route_at(op->kept_weights, t, j), op->kept_weights->dtype,
+            memcpy(ow_route_at(op->kept_index, t, j), id, sizeof(int64_t));
+        ow_store_f32(ow_route_at(op->kept_weights, t, j), op->kept_weights->dtype,
                      stays ? (float)(factor * real_at(op->top_k_weights, t, j)) : 0);
     }
 }
@@ -136,7 +132,7 @@ void ow_moe_drop_routes_run(const opw_plan *plan, const ow_call *call, const ow_
 /* ---- moe_drop_routes_grad ---- */
 
 static bool was_kept(const ow_moe_drop_routes_grad *op, int64_t t, int64_t j) {
-    return ow_load_index(route_at(op->kept_index, t, j), op->kept_index->dtype) >= 0;
+    return ow_load_index(ow_route_at(op->kept_index, t, j), op->kept_index->dtype) >= 0;
 }
 
 static void differentiate_token(const ow_moe_drop_routes_grad *op, int64_t t) {
@@ -149,7 +145,7 @@ static void differentiate_token(const ow_moe_drop_routes_grad *op, int64_t t) {
             mean += real_at(op->kept_weights_grad, t, j) * (real_at(op->top_k_weights, t, j) / sum);
     for (int64_t j = 0; j < op->k; j++) {
         const double grad = (real_at(op->kept_weights_grad, t, j) - mean) / divisor;
-        ow_store_f32(route_at(op->top_k_weights_grad, t, j), op->top_k_weights_grad->dtype,
+        ow_store_f32(ow_route_at(op->top_k_weights_grad, t, j), op->top_k_weights_grad->dtype,
                      was_kept(op, t, j) ? (float)grad : 0);
     }
 }

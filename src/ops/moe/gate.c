@@ -8,7 +8,10 @@
 #include "ops/moe/rows.h"
 #include "ops/moe/scores.h"
 
-enum { TASK_TOKENS = 16, SCRATCH_ROWS = 4 };
+enum { TASK_TOKENS = 16 };
+
+/* The rows of a worker's scratch. */
+enum { SCORES, BIASED, GRADIENT = BIASED, BEST_EXPERTS, BEST_GROUPS, SCRATCH_ROWS };
 
 /* ---- What all four share ---- */
 
@@ -61,10 +64,6 @@ static float score_token(const router *of, int64_t t, float *scores) {
         return of->scorer->softmax(scores, of->experts);
     of->scorer->sigmoid(scores, of->experts);
     return 0;
-}
-
-static char *choice_at(const ow_view *choices, int64_t t, int64_t j) {
-    return choices->data + t * choices->stride[0] + j * choices->stride[1];
 }
 
 static const double TINY_SUM = 1e-20;
@@ -148,12 +147,12 @@ static void choose_experts(const gate_job *job, const ow_worker *worker, const f
                            uint64_t *best) {
     const ow_moe_gate *op = &job->op;
     const int64_t size = op->E / op->num_groups;
-    uint64_t *groups = scratch_row(&job->router, worker, 3);
+    uint64_t *groups = scratch_row(&job->router, worker, BEST_GROUPS);
     if (op->top_groups == op->num_groups) {
         compete(no_entries(best, op->top_k), op->top_k, values, 0, op->E);
         return;
     }
-    choose_groups(op, values, (float *)best, groups);
+    choose_groups(op, values, (float *)best, groups); /* `best` is free until then */
     no_entries(best, op->top_k);
     for (int64_t i = 0; i < op->top_groups; i++)
         compete(best, op->top_k, values, id_of(groups[i]) * size, (id_of(groups[i]) + 1) * size);
@@ -162,9 +161,9 @@ static void choose_experts(const gate_job *job, const ow_worker *worker, const f
 static void gate_tokens(const void *context, ow_worker *worker) {
     const gate_job *job = context;
     const ow_moe_gate *op = &job->op;
-    float *scores = scratch_row(&job->router, worker, 0);
-    float *values = op->bias ? scratch_row(&job->router, worker, 1) : scores;
-    uint64_t *best = scratch_row(&job->router, worker, 2);
+    float *scores = scratch_row(&job->router, worker, SCORES);
+    float *values = op->bias ? scratch_row(&job->router, worker, BIASED) : scores;
+    uint64_t *best = scratch_row(&job->router, worker, BEST_EXPERTS);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;)
         for (int64_t t = task * TASK_TOKENS; t < task_end(&job->router, task); t++) {
             score_token(&job->router, t, scores);
@@ -179,8 +178,8 @@ static void gate_tokens(const void *context, ow_worker *worker) {
             const double factor = op->normalize ? op->scale / (sum + TINY_SUM) : op->scale;
             for (int64_t j = 0; j < op->top_k; j++) {
                 const int64_t id = id_of(best[j]);
-                memcpy(choice_at(op->top_k_index, t, j), &id, sizeof id);
-                ow_store_f32(choice_at(op->top_k_weights, t, j), OPW_FLOAT32,
+                memcpy(ow_route_at(op->top_k_index, t, j), &id, sizeof id);
+                ow_store_f32(ow_route_at(op->top_k_weights, t, j), OPW_FLOAT32,
                              (float)(factor * scores[id]));
             }
         }
@@ -204,11 +203,11 @@ typedef struct gate_grad_job {
 } gate_grad_job;
 
 static int64_t chosen(const ow_moe_gate_grad *op, int64_t t, int64_t j) {
-    return ow_load_index(choice_at(op->top_k_index, t, j), OPW_INT64);
+    return ow_load_index(ow_route_at(op->top_k_index, t, j), OPW_INT64);
 }
 
 static double weight_grad(const ow_moe_gate_grad *op, int64_t t, int64_t j) {
-    return ow_load_f32(choice_at(op->top_k_weights_grad, t, j), OPW_FLOAT32);
+    return ow_load_f32(ow_route_at(op->top_k_weights_grad, t, j), OPW_FLOAT32);
 }
 
 /* The differences cancel, so the few sums over the chosen experts are in doubles. */
@@ -238,8 +237,8 @@ static void differentiate_token(const gate_grad_job *job, int64_t t, const float
 
 static void differentiate_tokens(const void *context, ow_worker *worker) {
     const gate_grad_job *job = context;
-    float *scores = scratch_row(&job->router, worker, 0);
-    float *grad = scratch_row(&job->router, worker, 1);
+    float *scores = scratch_row(&job->router, worker, SCORES);
+    float *grad = scratch_row(&job->router, worker, GRADIENT);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;)
         for (int64_t t = task * TASK_TOKENS; t < task_end(&job->router, task); t++) {
             score_token(&job->router, t, scores);
@@ -296,7 +295,7 @@ static loss_job loss_job_of(const opw_plan *plan, const ow_view *logits, const o
 static void visit_tokens(const void *context, ow_worker *worker) {
     const loss_job *job = context;
     const router *of = &job->router;
-    float *p = scratch_row(of, worker, 0);
+    float *p = scratch_row(of, worker, SCORES);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
         losses sum = {0};
         for (int64_t t = task * TASK_TOKENS; t < task_end(of, task); t++) {

@@ -99,7 +99,6 @@ static int64_t widest_task(const ow_float_tier *tier, ow_float_supply weights, i
 }
 
 static void tile_floats(engine *made, const ow_cpu *cpu) {
-
     const ow_stack *weights = &made->product->weights;
     const ow_rows *in = &made->product->in;
     const ow_float_tier *tier = ow_float_tier_for(cpu, weights->dtype);

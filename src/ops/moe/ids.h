@@ -24,6 +24,11 @@ static inline bool ow_is_expert(int64_t id, int64_t experts) {
     return (uint64_t)id < (uint64_t)experts;
 }
 
+/* Choice j of token t in a tensor [T, k] of ids or weights. */
+static inline char *ow_route_at(const ow_view *routes, int64_t t, int64_t j) {
+    return routes->data + t * routes->stride[0] + j * routes->stride[1];
+}
+
 /* ---- Counting ---- */
 
 /* The ids cut into parts. Since a part knows how many routes to each expert come before it, the
