@@ -199,17 +199,21 @@ static double largest_task(const ow_grouped *product, const int64_t *offsets, in
 
 TEST(no_task_is_a_large_part_of_a_threads_share) {
     enum { E = 64, N = 2048, K = 2048 };
-    static const int64_t loads[][2] = {{1, 0}, {4, 4}, {512, 1}, {64, 64}}; /* of 8, and the rest */
+    static const struct {
+        int busy, rows_if_busy, rows_if_not;
+    } loads[] = {{8, 1, 0}, {8, 4, 4}, {8, 512, 1}, {8, 64, 64}, {1, 4096, 0}, {1, 4096, 1}};
     const ow_stack stored = {NULL, OPW_BFLOAT16, E, N, K, N * K * 2, K * 2, 2};
     const ow_stack packed = {NULL, OPW_UINT8, E, N, K, N * K, 0, 0};
     const ow_stack layouts[] = {stored, ow_stack_transposed(stored), packed};
     for (int i = 0; i < OW_COUNT(loads) * OW_COUNT(layouts); i++) {
+        const int load = i % OW_COUNT(loads);
         int64_t offsets[E + 1] = {0};
         for (int e = 0; e < E; e++)
-            offsets[e + 1] = offsets[e] + loads[i % OW_COUNT(loads)][e >= 8];
+            offsets[e + 1] = offsets[e] + (e < loads[load].busy ? loads[load].rows_if_busy
+                                                                : loads[load].rows_if_not);
         const ow_grouped product = {layouts[i / OW_COUNT(loads)], .most_rows = offsets[E]};
         /* Few rows on transposed weights are only cut to give each thread its share. */
-        const bool is_few = loads[i % OW_COUNT(loads)][0] <= 4;
+        const bool is_few = loads[load].rows_if_busy <= 4;
         const double most = is_few && product.weights.n_stride == 2 ? 1 : 0.25;
         for (int threads = 2; threads <= 64; threads *= 2)
             assert_true(largest_task(&product, offsets, threads) <= most);
