@@ -169,6 +169,12 @@ def test_ties_go_to_the_lower_id_and_nan_comes_first(ops):
     assert ops.moe_gate(torch.zeros(1, 6), 2, num_groups=3)[0].tolist() == [[0, 1]]
 
 
+@both_ways
+def test_scores_that_are_equal_in_float32_tie(ops):
+    assert ops.moe_gate(tensor([[20.0, 30, 25]]), 2, scoring="sigmoid")[0].tolist() == [[0, 1]]
+    assert ops.moe_gate(tensor([[-200.0, -150, 0]]), 2)[0].tolist() == [[2, 0]]
+
+
 def test_one_normalized_weight_gives_the_router_no_gradient():
     logits = torch.randn(9, 5, requires_grad=True)
     weights = opw.moe_gate(logits, 1, normalize=True)[1]
@@ -407,6 +413,17 @@ def test_no_tokens_give_gradients_of_zero():
     out = opw.moe_experts(x, *routes, *matrices)
     assert out.shape == (0, 16)
     assert not any(grad.any() for grad in torch.autograd.grad(out.sum(), matrices))
+
+
+@both_ways
+@pytest.mark.parametrize(("tokens", "k"), [(2**40, 0), (0, 2**40)])
+def test_a_huge_axis_of_an_empty_tensor_costs_nothing(ops, tokens, k):
+    x, weights = torch.empty(tokens, 0), torch.empty(tokens, k)
+    index, matrices = weights.long(), (torch.empty(2, 2, 0), torch.empty(2, 0, 1))
+    assert ops.moe_permute(x, index, 2)[1].tolist() == [0, 0, 0]
+    saved, bias = torch.empty(tokens, k, 2), torch.ones(2, 2)
+    grads = ops.moe_experts_grad(x, index, weights, *matrices, saved, x, gate_up_bias=bias)
+    assert grads[4].tolist() == [[0, 0], [0, 0]]
 
 
 def packed(weights):

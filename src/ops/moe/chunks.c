@@ -2,7 +2,8 @@
 
 ow_chunking ow_chunking_for(const opw_plan *plan, const ow_view *top_k_index, int64_t experts,
                             int64_t token_width, int64_t row_width) {
-    const int64_t routes = top_k_index->numel, tokens = top_k_index->shape[0];
+    const int64_t routes = top_k_index->numel;
+    const int64_t tokens = token_width ? top_k_index->shape[0] : 0; /* that have sums */
     /* Each step of a chunk ends with all threads waiting for the last, so more threads get more. */
     const int64_t blocks = ow_max(plan->threads / 2, 2);
     ow_chunking made = {.experts = experts,

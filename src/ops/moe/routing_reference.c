@@ -63,8 +63,8 @@ opw_status ow_moe_gate_reference(const ow_call *call) {
     double *values = s + op.E, *allowed = values + op.E;
     for (int64_t t = 0; t < op.T; t++) {
         score(s, op.logits, t, op.scoring);
-        for (int64_t e = 0; e < op.E; e++)
-            values[e] = s[e] + (op.bias ? ow_get(op.bias, e) : 0);
+        for (int64_t e = 0; e < op.E; e++) /* what float32 cannot tell apart is a tie */
+            values[e] = ow_round_to(OPW_FLOAT32, s[e] + (op.bias ? ow_get(op.bias, e) : 0));
         allow_best_groups(allowed, &op, values, allowed + op.E);
         double sum = 0;
         for (int64_t e = 0; e < op.E; e++) {
