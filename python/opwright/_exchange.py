@@ -21,6 +21,11 @@ def swap(parts: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
     return received
 
 
+def joining(rows: torch.Tensor, any_needs_grad: bool) -> torch.Tensor:
+    """Gradients travel only if all ranks take part, so rows need one if those of any rank do."""
+    return rows.detach().requires_grad_() if any_needs_grad and not rows.requires_grad else rows
+
+
 class Exchange:
     """The way of rows to their experts' ranks and back, for the counts of `global_scatter`."""
 

@@ -16,7 +16,7 @@ except ImportError as error:
         'opwright.distributed needs PyTorch: pip install "opwright[torch]"'
     ) from error
 
-from opwright._exchange import Exchange, swap
+from opwright._exchange import Exchange, joining, swap
 
 __all__ = ["global_gather", "global_scatter"]
 
@@ -106,4 +106,4 @@ def _agreed(
     if reports[:, 0].any():
         culprit = int(reports[:, 0].argmax())
         raise ValueError(f"{name}: {fault or f'the arguments of rank {culprit} were refused'}")
-    return x.detach().requires_grad_() if reports[:, 1].any() and not x.requires_grad else x
+    return joining(x, bool(reports[:, 1].any()))

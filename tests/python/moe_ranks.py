@@ -48,12 +48,14 @@ def summed(tensor):
     return total
 
 
-def compare_with_one_process(rank, lengths, options):
-    layers = []
+def whole_and_shard(*sizes, **options):
     for group in (None, dist.group.WORLD):
         torch.manual_seed(1)
-        layers.append(MoE(16, 12, 8, 3, selection_bias=True, group=group, **options))
-    whole, shard = layers
+        yield MoE(*sizes, group=group, **options)
+
+
+def compare_with_one_process(rank, lengths, options):
+    layers = whole, shard = tuple(whole_and_shard(16, 12, 8, 3, selection_bias=True, **options))
     held = slice(8 // len(lengths) * rank, 8 // len(lengths) * (rank + 1))
     assert torch.equal(shard.experts.down_proj, whole.experts.down_proj[held])
     whole.gate.e_score_correction_bias[-2:] = -9  # no token for these, which are all of a rank of 4
@@ -92,6 +94,26 @@ def the_layer_matches_one_process(rank, ranks):
         compare_with_one_process(rank, lengths, options)
 
 
+def ranks_may_differ_in_what_they_train_and_pass(rank, ranks):
+    whole, shard = whole_and_shard(16, 12, 4, capacity_factor=0.8)
+    x = torch.randn(2, 9, 16)
+    whole(x).sum().backward()
+    shard.requires_grad_(rank == 0)
+    shard(x[rank]).sum().backward()
+    if rank == 0:
+        torch.testing.assert_close(shard.experts.down_proj.grad, whole.experts.down_proj.grad[:2])
+
+    x = x.bfloat16()
+    with torch.autocast("cpu"):
+        want, got = whole(x)[rank], shard(x[rank].float() if rank else x[rank])
+    assert got.dtype == torch.bfloat16
+    assert (got - want).norm() < 2**-7 * want.norm()  # rows return rounded
+
+    dtype = [torch.bfloat16, torch.float16][rank]
+    with pytest.raises(ValueError, match=r"one dtype, got torch\.bfloat16 and torch\.float16"):
+        shard.to(dtype)(x[rank].to(dtype))
+
+
 def the_others_raise(rank, stop):
     group = dist.new_group(timeout=datetime.timedelta(seconds=SHORT_TIMEOUT))
     layer, x = MoE(16, 12, 6, capacity_factor=1, group=group), torch.randn(9, 16)
@@ -126,6 +148,7 @@ def main(folder):
         (rows_travel_as_in_paddle, 2),
         (the_layer_matches_one_process, 2),
         (the_layer_matches_one_process, 4),
+        (ranks_may_differ_in_what_they_train_and_pass, 2),
         (a_rank_dies, 3),
         (a_rank_hangs, 2),
     ):

@@ -66,6 +66,23 @@ def test_capacity_drops_and_losses():
     assert layer.gate.weight.grad.all()
 
 
+def test_a_capacity_past_int64_drops_nothing():
+    layer = opw.nn.MoE(8, 4, 2, capacity_factor=1e30)
+    layer(torch.randn(5, 8))
+    assert layer.dropped_routes == 0
+
+
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16])
+def test_the_default_dtype_is_only_that_of_the_parameters(default):
+    torch.set_default_dtype(default)
+    try:
+        layer = opw.nn.MoE(8, 4, 2, selection_bias=True, dtype=torch.float16)
+        assert layer(torch.randn(5, 8).half()).dtype == torch.float16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert layer.gate.e_score_correction_bias.dtype == torch.float32
+
+
 def test_renormalized_weights_sum_to_the_scale():
     layer = opw.nn.MoE(
         8, 4, 4, capacity_factor=0.7, drop_policy="choice", renormalize=True, scale=3
@@ -93,6 +110,16 @@ def test_it_behaves_as_a_module():
     assert layer.half()(x.half()).dtype == torch.float16
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_compiled_layer_follows_its_tokens_and_its_factor(dynamic):
+    torch.compiler.reset()
+    layer = opw.nn.MoE(8, 4, 4, renormalize=True, scale=2.5)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for layer.capacity_factor, tokens in ((1 / 3, 30), (1 / 3, 5000), (0.9, 77)):
+        x = torch.randn(tokens, 8)
+        assert_identical(compiled(x), layer(x))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -110,7 +137,7 @@ def test_mistakes_are_named_at_once(options, message):
 
 def test_several_ranks(tmp_path):
     done = run(sys.executable, ROOT / "tests/python/moe_ranks.py", tmp_path, env=LOOPBACK)
-    assert done.stdout.count("passed") == 5
+    assert done.stdout.count("passed") == 6
 
 
 def test_the_example_learns():

@@ -2,15 +2,16 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 
 import opwright
-from opwright._exchange import Exchange, swap
+from opwright._exchange import Exchange, joining, swap
 
 _Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
+_DTYPES = torch.float32, torch.bfloat16, torch.float16
 _STATISTICS = "balance_loss", "z_loss", "dropped_routes", "expert_count"
 
 
@@ -73,8 +74,8 @@ class MoE(torch.nn.Module):
         self._ranks = None if group is None else _Ranks(group)
         self._check(intermediate_size)
         self.gate = torch.nn.Linear(hidden_size, num_experts, False, device, dtype)
-        bias = torch.zeros(num_experts, device=device) if selection_bias else None
-        self.gate.register_buffer("e_score_correction_bias", bias)
+        bias = torch.zeros(num_experts, dtype=torch.float32, device=device)
+        self.gate.register_buffer("e_score_correction_bias", bias if selection_bias else None)
         held = self._ranks.share(num_experts) if self._ranks else range(num_experts)
         self.experts = _Experts(
             hidden_size, intermediate_size, num_experts, held, activation, device, dtype
@@ -93,21 +94,29 @@ class MoE(torch.nn.Module):
                 raise ValueError(
                     f"MoE: `{name}` must be an integer of at least {least}, got {value!r}"
                 )
-        if self.capacity_factor is not None and not 0 < self.capacity_factor < math.inf:
-            raise ValueError(
-                f"MoE: `capacity_factor` must be positive or None, got {self.capacity_factor}"
-            )
-        routes = self._choose(torch.empty(0, self.num_experts, device="cpu"), None)
+        routes = self._choose(_no_rows(self.num_experts), None)
         opwright.moe_drop_routes(*routes, self.num_experts, 0, self.drop_policy)
+
+    @property
+    def capacity_factor(self) -> float | None:
+        """It may change between calls, as from training to evaluation."""
+        return self._factor
+
+    @capacity_factor.setter
+    def capacity_factor(self, factor: float | None) -> None:
+        if factor is not None and not 0 < factor < math.inf:
+            raise ValueError(f"MoE: `capacity_factor` must be positive or None, got {factor}")
+        self._factor = factor
+        self._ratio = None if factor is None else Fraction(str(factor)).as_integer_ratio()
 
     def capacity(self, tokens: int) -> int | None:
         """max(min_capacity, ceil(tokens * top_k / num_experts * capacity_factor)), or None.
 
         The factor counts as the decimal that it prints as, so 50 * 1.1 is 55.
         """
-        if self.capacity_factor is None:
+        if self._ratio is None:
             return None
-        above, below = _as_decimal(self.capacity_factor)
+        above, below = self._ratio
         return max(self.min_capacity, -(-tokens * self.top_k * above // (self.num_experts * below)))
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
@@ -121,14 +130,16 @@ class MoE(torch.nn.Module):
         index, weights = self._choose(logits, bias)
         counts, tokens = opwright.number_count(index, self.num_experts), x.shape[0]
         if self._ranks:
-            x, counts, tokens = self._ranks.pool(x, counts)
-        index, weights = self._drop(index, weights, self.capacity(tokens))
+            x = x.to(logits.dtype)  # under autocast, before it travels
+            pool = self._ranks.pool(self.experts, x, counts)
+            counts, tokens = pool.counts, pool.tokens
+        index, weights = self._drop(index, weights, tokens)
         self.balance_loss, self.z_loss = opwright.moe_router_loss(logits, counts)
         self.dropped_routes, self.expert_count = (index < 0).sum(), counts
         if self._ranks:
             share = x.shape[0] / max(tokens, 1)
             self.balance_loss, self.z_loss = self.balance_loss * share, self.z_loss * share
-            out: torch.Tensor = self._ranks.run(self.experts, x, index, weights)
+            out: torch.Tensor = self._ranks.run(self.experts, x, index, weights, pool)
         else:
             out = self.experts(x, index, weights)
         return out.view(hidden_states.shape)
@@ -149,14 +160,15 @@ class MoE(torch.nn.Module):
         )
 
     def _drop(
-        self, index: torch.Tensor, weights: torch.Tensor, capacity: int | None
+        self, index: torch.Tensor, weights: torch.Tensor, tokens: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if capacity is None and not self.renormalize:
+        limit = self.capacity(tokens)
+        if limit is None and not self.renormalize:
             return index, weights
-        if capacity is not None and self._ranks:
+        # A token takes an expert at most once, so a capacity of `tokens` drops nothing.
+        capacity = tokens if limit is None else min(limit, tokens)
+        if limit is not None and self._ranks:
             index = self._ranks.prune(index, weights, self.num_experts, capacity, self.drop_policy)
-        if capacity is None or self._ranks:
-            capacity = index.numel()
         index, weights = opwright.moe_drop_routes(
             index, weights, self.num_experts, capacity, self.drop_policy, self.renormalize
         )
@@ -174,9 +186,8 @@ class MoE(torch.nn.Module):
         return {**state, **dict.fromkeys(_STATISTICS)}
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _as_decimal(number: float) -> tuple[int, int]:
-    return Fraction(str(number)).as_integer_ratio()
+def _no_rows(width: int) -> torch.Tensor:
+    return torch.empty(0, width, dtype=torch.float32, device="cpu")
 
 
 class _Experts(torch.nn.Module):
@@ -194,7 +205,7 @@ class _Experts(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.num_experts, self.held, self.activation = num_experts, held, activation
-        nothing = torch.empty(0, 0, device="cpu")
+        nothing = _no_rows(0)
         opwright.moe_experts(
             nothing, nothing.long(), nothing, nothing[None], nothing[None], activation=activation
         )
@@ -225,12 +236,20 @@ class _Experts(torch.nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A shard also takes its part of the state of all experts."""
         state = dict(state_dict)
-        for key in (
-            prefix + name for name in self._parameters if len(self.held) < self.num_experts
-        ):
-            if getattr(state.get(key), "shape", ())[:1] == (self.num_experts,):
+        is_shard = len(self.held) < self.num_experts
+        for key in (prefix + name for name in self._parameters):
+            if is_shard and getattr(state.get(key), "shape", ())[:1] == (self.num_experts,):
                 state[key] = state[key][self.held.start : self.held.stop].clone()
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+class _Pool(NamedTuple):
+    """What all ranks bring to one call."""
+
+    counts: torch.Tensor
+    tokens: int
+    any_x_needs_grad: bool
+    any_experts_need_grad: bool
 
 
 class _Ranks:
@@ -251,16 +270,17 @@ class _Ranks:
         return range(self.group.rank() * size, (self.group.rank() + 1) * size)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def pool(self, x: torch.Tensor, counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int]:
-        """`x`, and the counts and tokens of all ranks.
-
-        If one rank sends gradients back to its tokens, all must, so `x` then gets a gradient.
-        """
-        sums = torch.cat([counts, torch.tensor([len(x), x.requires_grad])])
+    def pool(self, experts: _Experts, x: torch.Tensor, counts: torch.Tensor) -> _Pool:
+        """Rows travel as bytes, so all ranks raise unless they agree on the dtype."""
+        learns = any(parameter.requires_grad for parameter in experts.parameters())
+        mine = [len(x), x.requires_grad, learns, *(x.dtype == dtype for dtype in _DTYPES)]
+        sums = torch.cat([counts, torch.tensor(mine)])
         dist.all_reduce(sums, group=self.group)
-        tokens, needs_grad = sums[-2:].tolist()
-        x = x.detach().requires_grad_() if needs_grad and not x.requires_grad else x
-        return x, sums[:-2], tokens
+        tokens, needing, learning, *users = sums[len(counts) :].tolist()
+        if self.count not in users:
+            used = " and ".join(str(dtype) for dtype, n in zip(_DTYPES, users, strict=True) if n)
+            raise ValueError(f"MoE: all ranks must compute in one dtype, got {used}")
+        return _Pool(sums[: len(counts)], tokens, needing > 0, learning > 0)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prune(
@@ -297,13 +317,19 @@ class _Ranks:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(
-        self, experts: _Experts, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor
+        self,
+        experts: _Experts,
+        x: torch.Tensor,
+        index: torch.Tensor,
+        weights: torch.Tensor,
+        pool: _Pool,
     ) -> torch.Tensor:
         rows, offsets, _, row_of_route = opwright.moe_permute(x, index, experts.num_experts)
         exchange = self._exchange(offsets)
-        arrived = exchange.scatter(rows[: int(offsets[-1])])
-        results = experts(arrived, exchange.experts[:, None], torch.ones(len(arrived), 1))
-        return opwright.moe_unpermute(exchange.gather(results), row_of_route, weights)
+        arrived = exchange.scatter(joining(rows[: int(offsets[-1])], pool.any_x_needs_grad))
+        results = experts(arrived, exchange.experts[:, None], weights.new_ones(len(arrived), 1))
+        returned = exchange.gather(joining(results, pool.any_experts_need_grad))
+        return opwright.moe_unpermute(returned, row_of_route, weights)
 
     def _exchange(self, offsets: torch.Tensor) -> Exchange:
         local_count = offsets.diff().view(self.count, -1)
