@@ -188,6 +188,14 @@ def test_other_devices_and_layouts_are_named(requires_grad):
         torch.ops.opwright.prelu(torch.ones(3, device="cuda"), torch.ones(1, device="cuda"))
 
 
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_an_integer_past_64_bits_is_named(requires_grad):
+    with pytest.raises(ValueError, match="`group_size`"):
+        opw.rmsnorm_gated(
+            torch.ones(2, requires_grad=requires_grad), torch.ones(2), group_size=10**30
+        )
+
+
 def test_tracers_subclasses_and_vmap_see_the_op():
     x, alpha = torch.randn(4, 3), torch.rand(1)
     want = F.prelu(x, alpha)

@@ -54,7 +54,9 @@ def _as_attr(op: Op, param: Param, value: Any, out: torch.Tensor | None) -> Any:
     if param.kind == "int" and not isinstance(value, (int, torch.SymInt)):
         if not hasattr(value, "__index__"):
             raise TypeError(f"{op.name}: `{param.name}` must be an integer, got {value!r}")
-        return int(value)
+        value = int(value)
+    if param.kind == "int" and isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise ValueError(f"{op.name}: `{param.name}` must fit in 64 bits, got {value}")
     if param.kind != "dtype" or isinstance(value, torch.dtype):
         return value
     if value is None or isinstance(value, _host.DefaultDType):
