@@ -58,8 +58,8 @@ COMPRESSOR = {
         ]
     },
 }
-DENSE = {"llama": {"tie_word_embeddings": True}, "gpt2": {}, "qwen2": {}}
-_ALL = MAMBA | MOE | COMPRESSOR | DENSE
+DENSE = {"llama": {"tie_word_embeddings": True}, "gpt2": {}, "qwen2": {}, "falcon": {}}
+_ALL = MAMBA | MOE | COMPRESSOR | DENSE | {"gemma": {"head_dim": 8}}
 
 
 def tiny(kind, **changes):

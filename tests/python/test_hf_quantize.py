@@ -98,6 +98,62 @@ def test_adapters_train_around_it_and_restore_says_what_stays():
     assert "quantized weights cannot be undone" in str(summary)
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "nemotron_h"])
+def test_gradients_pass_straight_through_int8_experts(kind):
+    def gradients(experts):
+        torch.manual_seed(0)
+        x, weights = torch.randn(9, 32, requires_grad=True), torch.rand(9, 2, requires_grad=True)
+        out = experts(x, torch.rand(9, 4).topk(2).indices, weights)
+        biases = [p for name, p in experts.named_parameters() if name.endswith("bias")]
+        return torch.autograd.grad(out, [x, weights, *biases], torch.randn_like(out))
+
+    model = tiny(kind)
+    name = next(name for name, _ in model.named_modules() if name.endswith(".experts"))
+    ours, theirs = model.get_submodule(name), tiny(kind).get_submodule(name)
+    hf.accelerate(model, "w8a8")
+    for key, scale in ours.named_buffers():
+        getattr(theirs, key.removesuffix("_scale")).data = (
+            getattr(ours, key.removesuffix("_scale")) * scale
+        )
+    torch.testing.assert_close(gradients(ours), gradients(theirs))
+    model.bfloat16().train()(tokens(), labels=tokens()).loss.backward()
+    assert model.get_input_embeddings().weight.grad.abs().sum() > 0
+
+
+def test_layers_in_an_adapter_stay_float():
+    model = tiny("llama")
+    attention, name = model.model.layers[0].self_attn, "model.layers.0.self_attn.q_proj"
+    attention.q_proj = torch.nn.ModuleDict(
+        {"base_layer": attention.q_proj, "lora_A": torch.nn.Linear(32, 2)}
+    )
+    summary = hf.accelerate(model, "w8a8")
+    assert summary.left.keys() == {"lm_head", f"{name}.base_layer", f"{name}.lora_A"}
+    assert name in model.config.quantization_config["ignore"]
+
+
+def test_it_leaves_no_inference_tensors():
+    model = tiny("mixtral")
+    with torch.inference_mode():
+        hf.accelerate(model, "w8a8", calibration=tokens())
+    assert not any(t.is_inference() for t in (*model.parameters(), *model.buffers()))
+
+
+def test_a_partly_quantized_model_is_saved_as_such(monkeypatch, tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    interrupted, by_parts = tiny("llama"), tiny("llama")
+    hf.accelerate(by_parts.model.layers[0], "w8a8")
+    hf.accelerate(by_parts)
+    with monkeypatch.context() as patch:
+        patch.setattr("opwright.hf._memory.trim_heap", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            hf.accelerate(interrupted, "w8a8")
+    for index, model in enumerate((interrupted, by_parts)):
+        model.save_pretrained(tmp_path / str(index))
+        assert relative_error(logits(hf.load(tmp_path / str(index))), logits(model)) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
@@ -141,6 +197,16 @@ def test_smoothing_tames_outliers(kind):
     assert error(calibration=tokens(4, 30)) < error() / 3
 
 
+def test_calibration_runs_on_our_kernels():
+    model, swapped = tiny("mamba2"), []
+    mixer = model.backbone.layers[0].mixer
+    original = type(mixer)
+    mixer.register_forward_pre_hook(lambda module, _: swapped.append(type(module) is not original))
+    summary = hf.accelerate(model, "w8a8", calibration=tokens())
+    assert set(swapped) == {True}
+    assert "smoothed" in summary.replaced["backbone.layers.0.mixer.in_proj"]
+
+
 def test_a_norm_that_also_feeds_the_residual_is_not_smoothed():
     config = transformers.BertConfig(
         vocab_size=96,
@@ -158,6 +224,21 @@ def test_a_norm_that_also_feeds_the_residual_is_not_smoothed():
     torch.testing.assert_close(
         model.bert.embeddings.state_dict(), plain.bert.embeddings.state_dict()
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_smoothing_keeps_the_results_of_a_narrow_model(dtype):
+    def is_smoothed(kind):
+        model = tiny(kind).to(dtype)
+        layer = model.model.layers[1]
+        for reader in (layer.mlp.gate_proj, layer.mlp.up_proj):
+            reader.weight.data[:, 5] /= 4
+        before = layer.post_attention_layernorm.weight.clone()
+        hf.accelerate(model, "w8a8", calibration=tokens())
+        return not torch.equal(layer.post_attention_layernorm.weight, before)
+
+    assert is_smoothed("llama")
+    assert not is_smoothed("gemma")  # its norms multiply by 1 + weight
 
 
 def test_gpt2_keeps_its_perplexity(download):

@@ -1,14 +1,15 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from opwright.hf import _format, _quantize, _smooth
 from opwright.hf._compressor import Compressor
-from opwright.hf._experts import Experts, QuantExperts
+from opwright.hf._experts import Experts
 from opwright.hf._linear import Linear
 from opwright.hf._mamba import Mixer
 from opwright.hf._pointwise import GatedNorm, Gelu, Norm, PReLU
@@ -31,7 +32,7 @@ def accelerate(
     smoothing: float = 0.5,
     progress: bool = False,
 ) -> Summary:
-    """Switches one model to Opwright's kernels, in place. After an error it is as it was.
+    """Switches one model to Opwright's kernels, in place. A refused call changes nothing.
 
     Args:
         quantize: "w8a8" also turns linear layers and experts into int8, for good.
@@ -57,10 +58,13 @@ def accelerate(
     smoothed: set[str] = set()
     if calibration is not None:
         batches = _smooth.batches_of(model, calibration, tokenizer)
-        smoothed = _smooth.smooth(model, chosen, batches, smoothing, progress)
+        # PyTorch's own bfloat16 products would take minutes on many CPUs.
+        with _swapped_for_now(model, found | _recognise(model, [Linear], Summary())):
+            smoothed = _smooth.smooth(model, chosen, batches, smoothing, progress)
     _swap_all(model, found)
-    _quantize.convert(model, chosen, progress)
-    if chosen:
+    try:
+        _quantize.convert(model, chosen, progress)
+    finally:  # an interrupted model must not save int8 weights as if they were floats
         _format.describe_in_config(model)
     if any(isinstance(module, (Replacement, QuantLinear)) for module in model.modules()):
         _swap_all(model, _recognise(model, _EXTRAS, summary))
@@ -77,7 +81,7 @@ def restore(model: torch.nn.Module) -> Summary:
     _check_is_model("restore", model)
     summary = Summary()
     for name, module in model.named_modules():
-        if _is_quantized(module):
+        if _format.is_quantized(module):
             summary.left[name] = "quantized weights cannot be undone"
         elif isinstance(module, Replacement):
             unswap(module)
@@ -96,10 +100,6 @@ def _check_is_model(function: str, model: object) -> None:
         raise TypeError(
             f"{function}: `model` must be a torch.nn.Module, got {type(model).__name__}"
         )
-
-
-def _is_quantized(module: torch.nn.Module) -> bool:
-    return isinstance(module, (QuantLinear, QuantExperts))
 
 
 def _recognise(
@@ -121,3 +121,16 @@ def _recognise(
 def _swap_all(model: torch.nn.Module, found: _quantize.Found) -> None:
     for name, (mixin, settings) in found.items():
         swap(model.get_submodule(name), mixin, settings)
+
+
+@contextmanager
+def _swapped_for_now(model: torch.nn.Module, found: _quantize.Found) -> Iterator[None]:
+    new = [
+        module for module in map(model.get_submodule, found) if not isinstance(module, Replacement)
+    ]
+    _swap_all(model, found)
+    try:
+        yield
+    finally:
+        for module in new:
+            unswap(module)

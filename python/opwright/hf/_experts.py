@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 
 import opwright
-from opwright.hf._swap import Replacement, UnrecognisedError, agree, can_run, noise, swap
+from opwright.hf._swap import (
+    Replacement,
+    UnrecognisedError,
+    agree,
+    can_run,
+    needs_grad,
+    noise,
+    swap,
+)
 
 
 def weight_names(module: Any) -> tuple[str, str]:
@@ -126,17 +134,51 @@ class Experts(Replacement, kind="experts"):
         routes = hidden_states.to(self.down_proj.dtype), top_k_index, top_k_weights
         if not self._opwright["activation"]:
             return _in_steps(self, *routes).to(hidden_states.dtype)
-        first, second = (rows_of(self, getattr(self, name)) for name in weight_names(self))
-        first_bias, second_bias = _biases(self)
-        out = opwright.moe_experts(
-            *routes,
-            first,
-            second,
-            gate_up_bias=first_bias,
-            down_bias=second_bias,
-            **self._opwright["activation"],
-        )
+        matrices = (rows_of(self, getattr(self, name)) for name in weight_names(self))
+        out = opwright.moe_experts(*routes, *matrices, **_options(self, *_biases(self)))
         return out.to(hidden_states.dtype)
+
+
+def _options(module: Any, first_bias: Tensor | None, second_bias: Tensor | None) -> dict[str, Any]:
+    return {"gate_up_bias": first_bias, "down_bias": second_bias, **module._opwright["activation"]}
+
+
+def _codes_and_scales(module: Any) -> list[tuple[Tensor, Tensor]]:
+    return [
+        (rows_of(module, getattr(module, name)), getattr(module, f"{name}_scale").flatten(1))
+        for name in weight_names(module)
+    ]
+
+
+def _run_int8(module: Any, index: Tensor, x: Tensor, weights: Tensor, *biases: Any) -> Tensor:
+    first, second = _codes_and_scales(module)
+    return opwright.quant_moe_experts(
+        x, index, weights, *first, *second, **_options(module, *biases)
+    )
+
+
+class _StraightThrough(torch.autograd.Function):
+    """The gradients of float experts with the same weights, which exist for one layer at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, module: Any, index: Tensor, *inputs: Any) -> Tensor:
+        ctx.module = module
+        ctx.save_for_backward(index, *inputs)
+        return _run_int8(module, index, *inputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        index, *saved = ctx.saved_tensors
+        inputs: Any = [t if t is None else t.detach().float().requires_grad_() for t in saved]
+        x, weights, *biases = inputs
+        matrices = (codes * scale[..., None] for codes, scale in _codes_and_scales(ctx.module))
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            out = opwright.moe_experts(
+                x, index, weights, *matrices, **_options(ctx.module, *biases)
+            )
+        torch.autograd.backward(out, grad.float())
+        return None, None, *(t if t is None else t.grad for t in inputs)
 
 
 class QuantExperts(Replacement, kind="quant_experts"):
@@ -146,21 +188,9 @@ class QuantExperts(Replacement, kind="quant_experts"):
     label = "experts, W8A8"
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-        matrices: Any = []
-        for name in weight_names(self):
-            matrices += (
-                rows_of(self, getattr(self, name)),
-                getattr(self, f"{name}_scale").flatten(1),
-            )
-        first_bias, second_bias = _biases(self)
-        routes = hidden_states, top_k_index, top_k_weights
-        return opwright.quant_moe_experts(
-            *routes,
-            *matrices,
-            gate_up_bias=first_bias,
-            down_bias=second_bias,
-            **self._opwright["activation"],
-        )
+        inputs = hidden_states, top_k_weights, *_biases(self)
+        run: Any = _StraightThrough.apply if needs_grad(*inputs) else _run_int8
+        return run(self, top_k_index, *inputs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`half()` and `to(dtype)` leave the scales."""

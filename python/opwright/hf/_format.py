@@ -11,7 +11,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from opwright.hf import _experts
 from opwright.hf._linear import LINEAR
 from opwright.hf._renaming import save_scales_like_weights
+from opwright.nn import QuantLinear
 
+KEYS = "quantization_config", "compression_config"  # early writers used the second
 _FORMAT = "int-quantized"
 _INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
 _RUNS = (
@@ -31,6 +33,10 @@ def _own_config(model: Any) -> Any:
     return config
 
 
+def is_quantized(module: torch.nn.Module) -> bool:
+    return isinstance(module, (QuantLinear, _experts.QuantExperts))
+
+
 def _stays_float(module: torch.nn.Module) -> bool:
     is_router = type(module).__name__.endswith(("Router", "Gate", "Gating"))
     return isinstance(module, LINEAR) or is_router
@@ -42,12 +48,12 @@ def describe_in_config(model: torch.nn.Module) -> None:
         for child in model.children():
             describe_in_config(child)
         return
-    ignore = [name for name, module in model.named_modules() if _stays_float(module)]
-    ignore += [
-        f"re:{name}\\."
-        for name, module in model.named_modules()
-        if isinstance(module, _experts.Experts)
-    ]
+    if not any(map(is_quantized, model.modules())):
+        return
+    # The names that layers have once their adapters are merged.
+    modules = [(name.replace(".base_layer", ""), module) for name, module in model.named_modules()]
+    ignore = [name for name, module in modules if _stays_float(module)]
+    ignore += [f"re:{name}\\." for name, module in modules if isinstance(module, _experts.Experts)]
     scheme = {
         "targets": ["Linear"],
         "weights": {**_INT8, "strategy": "channel", "dynamic": False},
@@ -75,6 +81,11 @@ def describe_in_config(model: torch.nn.Module) -> None:
 # ---- Reading ----
 
 
+def found_in(config: dict[str, Any]) -> Any:
+    """From the contents of config.json."""
+    return next(filter(None, map(config.get, KEYS)), None)
+
+
 def _name_of(scheme: dict[str, Any]) -> str:
     """Such as "W4A16"."""
     weights, inputs = (scheme.get(part) or {} for part in ("weights", "input_activations"))
@@ -84,14 +95,8 @@ def _name_of(scheme: dict[str, Any]) -> str:
 
 def _oddities(part: str, arguments: dict[str, Any], strategies: tuple[str, ...]) -> list[str]:
     is_dynamic = bool(arguments.get("dynamic"))
-    default = (
-        "group"
-        if (arguments.get("group_size") or 0) > 0
-        else "channel"
-        if arguments.get("group_size")
-        else "tensor"
-    )
-    strategy = arguments.get("strategy") or default
+    group = arguments.get("group_size") or 0
+    strategy = arguments.get("strategy") or {0: "tensor", -1: "channel"}.get(group, "group")
     odd = {
         f"{arguments.get('type')} {part}": arguments.get("type", "int") != "int",
         f"asymmetric {part}": not arguments.get("symmetric", True),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 import opwright
-from opwright.hf._swap import Replacement, UnrecognisedError, can_run, original_of
+from opwright.hf._swap import Replacement, UnrecognisedError, agree, can_run, noise, original_of
 
 LINEAR = torch.nn.Linear, Conv1D
 
@@ -24,7 +25,16 @@ _LEAST_WEIGHTS = 1 << 17  # that repay a call from Python
 
 def is_plain(layer: torch.nn.Module) -> bool:
     """Whether its class computes just the product and the bias."""
-    return original_of(layer).forward in (torch.nn.Linear.forward, Conv1D.forward)
+    original = original_of(layer)
+    if original.forward in (torch.nn.Linear.forward, Conv1D.forward):
+        return True
+    return original.__name__ == "FalconLinear" and _spells_linear_out(original.forward)
+
+
+@functools.cache
+def _spells_linear_out(forward: Any) -> bool:
+    x, twin = noise(2, 5), SimpleNamespace(weight=noise(3, 5), bias=noise(3))
+    return agree(lambda: x @ twin.weight.T + twin.bias, lambda: forward(twin, x))
 
 
 @functools.lru_cache(64)

@@ -132,6 +132,12 @@ def _routes(model: torch.nn.Module, name: str) -> bool:
     return "router" in name.split(".") or (last == "gate" and hasattr(parent, "experts"))
 
 
+def _is_adapted(model: torch.nn.Module, name: str) -> bool:
+    """PEFT's wrappers train the layers that they hold, or merge others into them."""
+    owners = map(model.get_submodule, _lineage(name)[1:])
+    return any(owner._modules.keys() & {"base_layer", "modules_to_save"} for owner in owners)
+
+
 def _why_not_linear(model: torch.nn.Module, name: str, shared: set[int]) -> str | None:
     layer: Any = model.get_submodule(name)
     try:
@@ -165,6 +171,8 @@ def choose(
             continue
         if skipped.intersection(_lineage(name)):
             reason = "it is the output head" if skip is None else "it is on the skip list"
+        elif _is_adapted(model, name):
+            reason = "it has an adapter; merge that first"
         elif mixin is _experts.Experts:
             reason = None if settings["activation"] else "int8 experts cannot run its activation"
         else:
@@ -219,6 +227,7 @@ def _convert_one(model: torch.nn.Module, name: str) -> None:
         _memory.page_out(weight)
 
 
+@torch.inference_mode(False)  # or the new weights could be neither loaded nor trained around
 def convert(model: torch.nn.Module, names: list[str], progress: bool) -> None:
     """One at a time, so that each float weight is freed before the next is read."""
     for name in tqdm(names, "Quantizing", unit="layer", disable=not (progress and names)):

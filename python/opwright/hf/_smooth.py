@@ -89,12 +89,8 @@ class _Link:
 
 
 def _run(model: Any, ids: Tensor) -> Tensor:
-    extra = (
-        {"decoder_input_ids": ids}
-        if getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-        else {}
-    )
-    out = model(ids, **extra)
+    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    out = model(ids, decoder_input_ids=ids) if has_decoder else model(ids)
     result: Tensor = out if isinstance(out, Tensor) else out[0]
     return result
 
@@ -163,7 +159,9 @@ def smooth(
         links = _find_links(model, chosen, tqdm(batches, "Calibrating", disable=not progress))
         ids = batches[0][:, :_CHECKED_TOKENS]
         want = _run(model, ids)
-        tolerance = 4 * torch.finfo(want.dtype).eps * want.abs().max().item()
+        # Only float16 has so narrow a range that a power of two rounds its numbers.
+        eps = torch.finfo(torch.float16 if want.dtype == torch.float16 else torch.float32).eps
+        tolerance = 4 * eps * want.abs().max().item()
         for link in tqdm(links, "Smoothing", disable=not progress):
             changes = list(link.changes(strength))
             originals, is_same = [weight.clone() for weight, _ in changes], False
