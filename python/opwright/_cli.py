@@ -65,12 +65,19 @@ def _ops(options: argparse.Namespace) -> None:
 
 
 def _quantize(options: argparse.Namespace) -> None:
+    if options.smoothing is not None and not options.calibration:
+        raise ValueError("--smoothing needs --calibration")
     from opwright.hf._export import export
 
-    choices = {
-        name: getattr(options, name) for name in ("skip", "calibration", "smoothing", "force")
-    }
-    print(export(options.model, options.out_dir, **choices))
+    summary = export(
+        options.model,
+        options.out_dir,
+        skip=options.skip,
+        calibration=options.calibration,
+        smoothing=0.5 if options.smoothing is None else options.smoothing,
+        force=options.force,
+    )
+    print(summary)
     print(f"Wrote {options.out_dir}; open it with opwright.hf.load.")
 
 
@@ -86,7 +93,7 @@ def _add_quantize(parser: argparse.ArgumentParser) -> None:
         help="modules that stay float (the output head)",
     )
     add("--calibration", type=Path, metavar="FILE", help="text on which SmoothQuant finds outliers")
-    add("--smoothing", type=float, default=0.5, metavar="A", help="its strength, from 0 to 1 (0.5)")
+    add("--smoothing", type=float, metavar="A", help="its strength, from 0 to 1 (0.5)")
     add("--force", action="store_true", help="replace a checkpoint in OUT_DIR")
     parser.set_defaults(run=_quantize)
 
@@ -108,6 +115,7 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except (ValueError, OSError, ImportError) as error:
-        print(f"opwright: {str(error).removeprefix('opwright: ')}", file=sys.stderr)
+        words = str(error).removeprefix("opwright: ").removeprefix("accelerate: ")
+        print("opwright:", *map(str.strip, filter(None, words.splitlines())), file=sys.stderr)
         return 2
     return 0

@@ -2,8 +2,10 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -35,6 +37,17 @@ def edit_tensors(path, change):
     tensors = {name: value.clone() for name, value in load_file(path).items()}
     change(tensors)
     save_file(tensors, path, {"format": "pt"})
+
+
+def interrupted_after(count, function):
+    calls = []
+
+    def call(*arguments):
+        calls.append(function(*arguments))
+        if len(calls) == count:
+            raise KeyboardInterrupt
+
+    return call
 
 
 def compress_with_the_package(model, folder, strategy="channel"):
@@ -101,8 +114,9 @@ def test_we_open_what_the_package_writes(strategy, dtype, tmp_path):
     assert relative_error(logits(model), logits(theirs)) < 0.04
 
 
-def test_the_package_opens_what_the_command_writes(tmp_path, capsys):
-    original = tiny("qwen2")
+@pytest.mark.parametrize("kind", ["qwen2", "falcon"])
+def test_the_package_opens_what_the_command_writes(kind, tmp_path, capsys):
+    original = tiny(kind)
     original.save_pretrained(tmp_path / "float")
     assert main(["quantize", str(tmp_path / "float"), str(tmp_path / "int8")]) == 0
     output = capsys.readouterr()
@@ -112,6 +126,42 @@ def test_the_package_opens_what_the_command_writes(tmp_path, capsys):
     assert not report["missing_keys"] and not report["unexpected_keys"]  # noqa: PT018
     assert relative_error(logits(theirs), logits(original)) < 0.04
     assert relative_error(logits(theirs), logits(hf.load(tmp_path / "int8"))) < 0.04
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_zero_points_of_zeros_are_ignored(kind, tmp_path):
+    def add(tensors):
+        for name in [name for name in tensors if name.endswith("weight_scale")]:
+            tensors[name.replace("scale", "zero_point")] = torch.zeros_like(tensors[name]).char()
+
+    model = save(tmp_path, kind)
+    edit_tensors(tmp_path / "model.safetensors", add)
+    assert_identical(logits(hf.load(tmp_path)), logits(model))
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_a_config_with_every_empty_field_opens(key, tmp_path):
+    def change(config):
+        ours = config.pop("quantization_config")
+        ours |= {"sparsity_config": {}, "transform_config": {}, "global_compression_ratio": None}
+        group = ours["config_groups"]["group_0"]
+        group["format"] = None
+        for part in (group["weights"], group["input_activations"]):
+            part |= dict.fromkeys(["actorder", "block_structure", "group_size", "observer"])
+        config[key] = ours
+
+    model = save(tmp_path)
+    edit_json(tmp_path / "config.json", change)
+    assert_identical(logits(hf.load(tmp_path)), logits(model))
+
+
+def test_options_reach_the_config(tmp_path):
+    save(tmp_path)
+    model = hf.load(tmp_path, use_cache=False, dtype="bfloat16", attn_implementation="eager")
+    assert (model.config.use_cache, model.dtype) == (False, torch.bfloat16)
+    assert model.config._attn_implementation == "eager"
+    with pytest.raises(TypeError, match="does not take `config`"):
+        hf.load(tmp_path, config=model.config)
 
 
 def test_experts_are_stored_as_a_linear_layer_each(tmp_path):
@@ -173,6 +223,7 @@ def test_other_schemes_are_refused_by_name(part, changes, words, tmp_path):
         ({f"{DOWN}.weight_scale": torch.ones(32, 2)}, r"must be floats of shape \[32, 1\]"),
         ({f"{DOWN}.weight_scale": torch.full((32, 1), torch.nan)}, "NaN"),
         ({f"{DOWN}.input_scale": torch.ones(1)}, "another scheme"),
+        ({f"{DOWN}.weight_zero_point": torch.ones(32, 1).char()}, "another scheme"),
         ({"model.norm.weight": None}, "`model.norm.weight` is missing"),
         ({"model.norm.weight": torch.ones(3)}, r"needs \[32\]"),
         ({"a.weight": torch.ones(1, 1).char(), "a.weight_scale": torch.ones(1)}, "no such linear"),
@@ -217,14 +268,17 @@ def test_the_command_writes_all_or_nothing(tmp_path, capsys, monkeypatch):
     source, target = str(tmp_path / "float"), tmp_path / "int8"
     tiny("llama").save_pretrained(source)
     save(target, max_shard_size="10KB")
-    (target / "notes.txt").write_text("mine")
+    for name in ("notes.txt", "model_of_mine.safetensors"):
+        (target / name).write_text("mine")
     before = contents()
     for arguments, words in [
         ([source, str(target)], "not empty"),
         ([source, source, "--force"], "the model's own folder"),
         ([source, str(target / "notes.txt"), "--force"], "not a folder"),
         ([str(target), str(tmp_path / "again")], "quantized already"),
-        ([source, str(tmp_path / "new"), "--skip", "nothing"], "matches no module"),
+        ([source, str(tmp_path / "new/er"), "--skip", "nothing"], "matches no module"),
+        ([source, str(tmp_path / "new"), "--smoothing", "0.8"], "needs --calibration"),
+        ([source, str(tmp_path / "new"), "--calibration", __file__], "has no tokenizer"),
         (
             [source, str(tmp_path / "new"), "--calibration", str(tmp_path / "absent")],
             "No such file",
@@ -235,13 +289,63 @@ def test_the_command_writes_all_or_nothing(tmp_path, capsys, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("os.fsync", lambda _: (_ for _ in ()).throw(OSError("No space left")))
         assert main(["quantize", source, str(target), "--force"]) == 2
+    for moves in (1, len(list(target.iterdir()))):  # among the old files, and among the new
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "rename", interrupted_after(moves, Path.rename))
+            assert main(["quantize", source, str(target), "--force"]) == 130
     assert contents() == before
     assert sorted(path.name for path in tmp_path.iterdir()) == ["float", "int8"]
 
-    assert main(["quantize", source, str(target), "--force", "--skip", "lm_head", "down_proj"]) == 0
-    assert [path.name for path in target.glob("model*")] == ["model.safetensors"]
+    monkeypatch.chdir(target)
+    assert main(["quantize", source, ".", "--force", "--skip", "lm_head", "down_proj"]) == 0
+    assert {path.name for path in Path().iterdir()} == {
+        *("config.json", "generation_config.json", "model.safetensors"),
+        *("notes.txt", "model_of_mine.safetensors"),
+    }
     assert (target / "notes.txt").read_text() == "mine"
     assert not isinstance(hf.load(target).get_submodule(DOWN), opw.nn.QuantLinear)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"hidden_size": 64}, "config.json needs [96, 64]"),
+        ({"hidden_size": "wide"}, "config.json: "),
+        ({"model_type": "unknown"}, "config.json: "),
+        ({"architectures": ["pipeline"]}, "no architecture pipeline"),
+        ({"hidden_act": "unknown"}, "KeyError: 'unknown'"),
+    ],
+)
+def test_the_command_refuses_a_bad_config_in_one_line(changes, words, tmp_path, capsys):
+    tiny("llama").save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.update(changes))
+    assert main(["quantize", str(tmp_path), str(tmp_path / "int8")]) == 2
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert last.startswith(f"opwright: {tmp_path}")
+    assert words in last
+
+
+def test_the_command_calibrates_and_carries_the_preprocessing_over(tmp_path, capsys):
+    def quantize(data):
+        text.write_bytes(data)
+        return main(["quantize", str(source), str(target), "--force", "--calibration", str(text)])
+
+    source, target, text = tmp_path / "float", tmp_path / "new/int8", tmp_path / "text"
+    tiny("llama").save_pretrained(source)
+    letters = tokenizers.models.BPE({c: i for i, c in enumerate("abcé\r\n")}, [])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(letters))
+    tokenizer.save_pretrained(source)
+    (source / "preprocessor_config.json").write_text("{}")
+    results = set()
+    for data in ("abc\né".encode(), "abc\r\né".encode("utf-16")):
+        assert quantize(data) == 0
+        results.add((target / "model.safetensors").read_bytes())
+    assert len(results) == 1
+    assert "smoothed" in capsys.readouterr().out
+    assert {path.name for path in target.iterdir()} == {path.name for path in source.iterdir()}
+    for data in (b" ", "é".encode("latin-1"), "abc".encode("utf-16-le")):
+        assert quantize(data) == 2
+        assert f"{text}: " in capsys.readouterr().err
 
 
 def test_the_example_generates(download):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from transformers.utils.hub import cached_file
 
+CONFIG = "config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,7 @@ class Files:
         self.source, self.options = source, options
         if os.path.isfile(source):
             raise NotADirectoryError(f"{source} is a file; give the folder that holds it")
-        if not os.path.isdir(source) and (
-            source.startswith((".", "/", "~")) or source.count("/") > 1
-        ):
+        if not os.path.isdir(source) and not _HUB_NAME.fullmatch(source):
             raise FileNotFoundError(f"{source}: no such folder")
 
     def find(self, name: str) -> Path | None:
@@ -51,6 +52,9 @@ class Files:
         if path := self.find(name):
             return path
         raise FileNotFoundError(f"{self.source}: {name} is missing")
+
+    def has_safetensors(self) -> bool:
+        return bool(self.find(_WEIGHTS) or self.find(_INDEX))
 
     def tensors(self) -> dict[str, Stored]:
         index = None if self.find(_WEIGHTS) else self.find(_INDEX)

@@ -6,21 +6,18 @@ fills has int8 places for the layers that are stored so.
 
 from __future__ import annotations
 
-import logging
 import os
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 
 from opwright.hf import _experts, _format, _memory, _quantize
 from opwright.hf._accelerate import accelerate
-from opwright.hf._files import Files, Stored, read_json
+from opwright.hf._files import CONFIG, Files, Stored, read_json
 from opwright.hf._linear import LINEAR
+from opwright.hf._pretrained import blaming, check_report, mismatch, read_config, read_model
 from opwright.hf._renaming import Renaming
 from opwright.hf._swap import UnrecognisedError, swap
 from opwright.nn import QuantLinear
@@ -46,17 +43,18 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
         path_or_name: A folder, or the name of a model on the hub.
         options: Those of `from_pretrained`, such as `dtype` and `revision`.
     """
+    for name in sorted(options.keys() & {"config", "quantization_config", "output_loading_info"}):
+        raise TypeError(f"load: it does not take `{name}`")
     source = os.fspath(path_or_name)
     files = Files(source, {name: options[name] for name in _DOWNLOADING if name in options})
-    path = files.need("config.json")
-    try:
-        _format.check(read_json(path).get("quantization_config"))
-        config = transformers.AutoConfig.from_pretrained(source, **files.options)
-        original = class_of(config)
-    except ValueError as error:
-        raise ValueError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None
-    del config.quantization_config
-    tensors = files.tensors()
+    path = files.need(CONFIG)
+    with blaming(path):
+        _format.check(_format.found_in(read_json(path)))
+    config, original = read_config(files)
+    # from_pretrained applies these only to a config that it reads itself.
+    for name in (options.keys() & vars(config).keys()) - {"dtype"}:
+        setattr(config, name, options.pop(name))
+    tensors = _without_idle_zero_points(files.tensors())
     _check_tensors(tensors, path)
     weights: list[_Weight] = []
     origins: dict[str, list[Stored]] = {}
@@ -67,41 +65,29 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
         origins.update(renaming.parts)
         weights.extend(_make_places(model, renaming, tensors))
 
-    with _without_report():
-        members = {"__init__": build, "__module__": original.__module__}
-        loader: Any = type(original.__name__, (original,), members)
-        fixed = {"config": config, "ignore_mismatched_sizes": True, "output_loading_info": True}
-        model, report = loader.from_pretrained(source, **options | fixed)
+    members = {"__init__": build, "__module__": original.__module__}
+    loader = type(original.__name__, (original,), members)
+    model, report = read_model(loader, files, options | {"config": config})
     model.__class__ = original
     files_read = {stored.file for stored in tensors.values()}
-    _check_report(report, origins, files_read.pop() if len(files_read) == 1 else path.parent)
+    check_report(report, files_read.pop() if len(files_read) == 1 else path.parent, origins)
     for weight in weights:
         (_take_linear if weight.name == "weight" else _take_experts)(model, weight)
     _memory.trim_heap()
-    _format.describe_in_config(model)
     accelerate(model)
     return model
 
 
-def class_of(config: Any) -> Any:
-    names = config.architectures or ["(none)"]
-    if not hasattr(transformers, names[0]):
-        raise ValueError(f"transformers has no architecture {names[0]}")
-    return getattr(transformers, names[0])
-
-
-@contextmanager
-def _without_report() -> Iterator[None]:
-    """transformers would list what it has made up for bad tensors. We refuse those instead."""
-    level = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(max(level, logging.ERROR))
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(level)
-
-
 # ---- Before reading ----
+
+
+def _without_idle_zero_points(tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """Some writers store zeros for a symmetric scheme."""
+    return {
+        key: stored
+        for key, stored in tensors.items()
+        if not key.endswith("_zero_point") or stored.read().any()
+    }
 
 
 def _check_tensors(tensors: dict[str, Stored], config_path: object) -> None:
@@ -155,7 +141,7 @@ def _make_places(model: Any, renaming: Renaming, tensors: dict[str, Stored]) -> 
                     f"is int8, but {type(model).__name__} has no such linear layer"
                 )
             if places[key].shape != shape:
-                raise _mismatch(parts[0], key, places[key].shape, shape)
+                raise mismatch(parts[0], key, places[key].shape, shape)
             setattr(modules[owner], name, torch.nn.Parameter(places[key], requires_grad=False))
             _quantize.untie(model, owner)
             yield _Weight(owner, name, scale, parts[0])
@@ -169,23 +155,7 @@ def _shape_of(module: Any, name: str) -> Any:
     return None
 
 
-def _mismatch(stored: Stored, key: str, got: Any, want: Any) -> ValueError:
-    return stored.fault(f"gives `{key}` the shape {list(got)}, but config.json needs {list(want)}")
-
-
 # ---- After reading ----
-
-
-def _check_report(report: dict[str, Any], origins: dict[str, list[Stored]], place: object) -> None:
-    for key, got, want in sorted(report["mismatched_keys"]):
-        if key in origins:
-            raise _mismatch(origins[key][0], key, got, want)
-        raise ValueError(f"{place}: `{key}` has the shape {list(got)}, not {list(want)}")
-    if missing := sorted(report["missing_keys"]):
-        others = f", and {len(missing) - 1} more" if missing[1:] else ""
-        raise ValueError(f"{place}: `{missing[0]}` is missing{others}")
-    if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith("_scale")):
-        warnings.warn(f"{place}: the model has no use for {', '.join(unused[:5])}", stacklevel=3)
 
 
 def _take_linear(model: Any, weight: _Weight) -> None:
