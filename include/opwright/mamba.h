@@ -977,7 +977,7 @@ OPW_API opw_status opw_rmsnorm_gated_grad_reference(const opw_rmsnorm_gated_grad
  *                + sum over j in [s, t) of ddA_cs_rev[j] * exp(dA_cs_rev[j])
  *
  * There is no scale and no clamp, and `ddt_out` is never read. The sums are float32, with
- * subnormals taken as zero. */
+ * subnormal results flushed to zero. */
 typedef struct opw_bwd_dadt_cumsum_fused_args {
     size_t size;
     int64_t threads; /* 0: opw_get_num_threads() */
@@ -1066,8 +1066,8 @@ OPW_API opw_status opw_dacs_segsum_reference(const opw_dacs_segsum_args *args);
  *
  *     out[t] = ddt_out[t] + sum over i in [t, L) and j < t of dSSdA[j,i] * exp(segsum[i,j])
  *
- * So in a short chunk the padding of `dSSdA` counts, and should be zero. Subnormals are taken
- * as zero. */
+ * So in a short chunk the padding of `dSSdA` counts, and should be zero. Subnormal results
+ * are flushed to zero. */
 typedef struct opw_bwd_segsum_dadt_args {
     size_t size;
     int64_t threads; /* 0: opw_get_num_threads() */

@@ -1158,7 +1158,7 @@ def bwd_dadt_cumsum_fused(
                    + sum over j in [s, t) of ddA_cs_rev[j] * exp(dA_cs_rev[j])
 
     There is no scale and no clamp, and `ddt_out` is never read. The sums are float32, with
-    subnormals taken as zero.
+    subnormal results flushed to zero.
 
     Args:
         ddA_cs: float32, bfloat16 or float16, shape [b, H, S]. The gradient of exp(dA_cs).
@@ -1230,8 +1230,8 @@ def bwd_segsum_dadt(
 
         out[t] = ddt_out[t] + sum over i in [t, L) and j < t of dSSdA[j,i] * exp(segsum[i,j])
 
-    So in a short chunk the padding of `dSSdA` counts, and should be zero. Subnormals are taken
-    as zero.
+    So in a short chunk the padding of `dSSdA` counts, and should be zero. Subnormal results
+    are flushed to zero.
 
     Args:
         dSSdA: float32, bfloat16 or float16, shape [b, H, slots, L, L]. The gradient of

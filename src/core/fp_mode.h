@@ -11,6 +11,7 @@ typedef uint64_t ow_fp_mode;
 
 #define OW_FP_DEFAULT ((ow_fp_mode)0x1f80)
 #define OW_FP_FLUSH ((ow_fp_mode)0x9fc0) /* subnormals count as zero: they are slow on x86 */
+#define OW_FP_FLUSH_RESULTS ((ow_fp_mode)0x9f80) /* but subnormal inputs keep their values */
 #define OW_FP_FLAGS 0x3fu /* the exceptions that have occurred are no part of the mode */
 
 static inline uint32_t ow_mxcsr(void) {
@@ -34,6 +35,7 @@ static inline void ow_fp_mode_write(ow_fp_mode mode) {
 
 #define OW_FP_DEFAULT ((ow_fp_mode)FE_TONEAREST)
 #define OW_FP_FLUSH OW_FP_DEFAULT
+#define OW_FP_FLUSH_RESULTS OW_FP_DEFAULT
 
 static inline ow_fp_mode ow_fp_mode_get(void) {
     return (ow_fp_mode)fegetround();

@@ -103,6 +103,11 @@ def test_strong_decay_makes_no_subnormals():
     assert not opw.bwd_dadt_fused(grads, sums, *terms, 4).any()
 
 
+def test_a_subnormal_gradient_is_not_zero():
+    tiny, huge = torch.full((1, 1, 1), -1e-40), torch.full((1, 1, 1), torch.inf)
+    assert opw.bwd_dadt_cumsum_fused(tiny, tiny, huge, huge).item() == -math.inf
+
+
 def test_the_backward_ops_are_the_gradient_of_dacs_segsum():
     a = -torch.rand(2, 3, 5, 8, dtype=torch.float64).requires_grad_()
     up_to = a.cumsum(-1)

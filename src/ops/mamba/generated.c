@@ -4038,7 +4038,7 @@ const ow_op ow_bwd_dadt_cumsum_fused_op = {
                 "               + sum over j in [s, t) of ddA_cs_rev[j] * exp(dA_cs_rev[j])\n"
                 "\n"
                 "There is no scale and no clamp, and `ddt_out` is never read. The sums are float32, with\n"
-                "subnormals taken as zero.",
+                "subnormal results flushed to zero.",
     .info.input_count = 5,
     .info.output_count = 1,
     .info.attr_count = 2,
@@ -4297,8 +4297,8 @@ const ow_op ow_bwd_segsum_dadt_op = {
                 "\n"
                 "    out[t] = ddt_out[t] + sum over i in [t, L) and j < t of dSSdA[j,i] * exp(segsum[i,j])\n"
                 "\n"
-                "So in a short chunk the padding of `dSSdA` counts, and should be zero. Subnormals are taken\n"
-                "as zero.",
+                "So in a short chunk the padding of `dSSdA` counts, and should be zero. Subnormal results\n"
+                "are flushed to zero.",
     .info.input_count = 4,
     .info.output_count = 1,
     .info.attr_count = 0,

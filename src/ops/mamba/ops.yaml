@@ -494,7 +494,7 @@ ops:
                      + sum over j in [s, t) of ddA_cs_rev[j] * exp(dA_cs_rev[j])
 
       There is no scale and no clamp, and `ddt_out` is never read. The sums are float32, with
-      subnormals taken as zero.
+      subnormal results flushed to zero.
     inputs:
       ddA_cs: &ddA_cs {dtype: *floats, shape: [b, H, S], doc: The gradient of exp(dA_cs).}
       ddA_cs_rev: &ddA_cs_rev {dtype: *floats, shape: like ddA_cs, doc: The gradient of exp(dA_cs_rev).}
@@ -563,8 +563,8 @@ ops:
 
           out[t] = ddt_out[t] + sum over i in [t, L) and j < t of dSSdA[j,i] * exp(segsum[i,j])
 
-      So in a short chunk the padding of `dSSdA` counts, and should be zero. Subnormals are taken
-      as zero.
+      So in a short chunk the padding of `dSSdA` counts, and should be zero. Subnormal results
+      are flushed to zero.
     inputs:
       dSSdA: {dtype: *floats, shape: [b, H, slots, L, L], doc: "The gradient of exp(segsum), transposed."}
       segsum: &segsum {dtype: *floats, shape: like dSSdA, doc: The sums of a between tokens.}
