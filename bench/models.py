@@ -187,10 +187,11 @@ def _twins(model: Any) -> dict[str, Any]:
 def _losses(model: Any, ids: torch.Tensor) -> torch.Tensor:
     """Of 20 steps. The weights are put back."""
     saved, losses = copy.deepcopy(model.state_dict()), []
-    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-4)
+    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-3)
     for row in ids:
         loss = model(row[None], labels=row[None], use_cache=False).loss
         loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.detach())
@@ -230,14 +231,16 @@ def _float_models() -> Table:
 
 def _training() -> Table:
     table = Table(
-        "20 steps of SGD on 16 tokens each, float32",
+        "20 steps of clipped SGD on 16 new tokens each, float32",
         "model",
         "first loss",
         "last",
         "losses differ by",
     )
-    for name, make in FLOAT_MODELS.items():
-        ids = torch.randint(4096, (1, 16)).expand(20, -1)
+    # transformers would pad each step to a chunk of 256, for the same result.
+    short = partial(_seeded, "mamba2", MAMBA2_130M | {"chunk_size": 16})
+    for name, make in (FLOAT_MODELS | {MAMBA: short}).items():
+        ids = torch.randint(4096, (20, 16))
         want, got = (_losses(model, ids) for model in _twins(make()).values())
         table.add(name, want[0].item(), want[-1].item(), f"{(got - want).abs().max():.0e}")
     return table
