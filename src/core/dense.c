@@ -29,33 +29,33 @@ void ow_dense_multiply(double *c, const double *a, int64_t a_row, int64_t a_colu
                                  ow_min(COLUMNS, n - j));
 }
 
-static bool make_doubles(ow_view *view) {
+static void place_doubles(ow_view *view, double *values) {
     int64_t stride = sizeof(double);
     for (int axis = view->rank - 1; axis >= 0; axis--) {
         view->stride[axis] = stride;
         stride *= view->numel ? view->shape[axis] : 1;
     }
     view->dtype = OPW_FLOAT64;
-    view->data = (char *)ow_dense_zeros(1, view->numel);
-    return view->data != NULL;
+    view->data = (char *)values;
 }
 
 opw_status ow_dense_accumulate(const ow_call *call, opw_status (*body)(const ow_call *call)) {
     const int first = call->op->info.input_count, end = ow_tensor_count(call->op);
-    ow_call wide = *call;
-    bool has_memory = true;
+    int64_t start[OW_MAX_TENSORS + 1] = {0};
     for (int i = first; i < end; i++)
-        has_memory &= !ow_call_tensor(call, i) || make_doubles(&wide.tensor[i]);
-    const opw_status status = has_memory ? body(&wide)
-                                         : ow_fail(OPW_ERROR_OUT_OF_MEMORY, call->op->info.name,
-                                                   "no memory for the results as doubles");
-    for (int i = first; i < end; i++) {
-        if (!ow_call_tensor(call, i))
-            continue;
-        double *values = (double *)wide.tensor[i].data;
-        for (int64_t at = 0; status == OPW_OK && at < wide.tensor[i].numel; at++)
-            ow_set(&call->tensor[i], at, values[at]);
-        free(values);
-    }
+        start[i + 1] = start[i] + (ow_call_tensor(call, i) ? call->tensor[i].numel : 0);
+    double *values = ow_dense_zeros(1, start[end]);
+    if (!values)
+        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, call->op->info.name,
+                       "no memory for the results as doubles");
+    ow_call wide = *call;
+    for (int i = first; i < end; i++)
+        if (ow_call_tensor(call, i))
+            place_doubles(&wide.tensor[i], values + start[i]);
+    const opw_status status = body(&wide);
+    for (int i = first; status == OPW_OK && i < end; i++)
+        for (int64_t at = start[i]; at < start[i + 1]; at++)
+            ow_set(&call->tensor[i], at - start[i], values[at]);
+    free(values);
     return status;
 }
