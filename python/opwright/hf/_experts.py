@@ -20,6 +20,7 @@ from opwright.hf._swap import (
     noise,
     swap,
 )
+from opwright.nn._quant_linear import keeping_dtypes
 
 
 def weight_names(module: Any) -> tuple[str, str]:
@@ -196,12 +197,7 @@ class QuantExperts(Replacement, kind="quant_experts"):
         """`half()` and `to(dtype)` leave the scales."""
         scales = [getattr(self, f"{name}_scale") for name in weight_names(self)]
 
-        def convert(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            is_scale = any(tensor is scale for scale in scales)
-            return tensor.to(result.device) if is_scale and result.dtype != tensor.dtype else result
-
-        return self._original._apply(self, convert, recurse)
+        return self._original._apply(self, keeping_dtypes(fn, *scales), recurse)
 
 
 def set_codes(module: Any, name: str, codes: Tensor, scale: Tensor) -> None:

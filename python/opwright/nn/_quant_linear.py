@@ -75,13 +75,8 @@ class QuantLinear(torch.nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`half()`, `to(dtype)` and `type()` convert the bias alone."""
 
-        def convert(tensor: torch.Tensor) -> torch.Tensor:
-            result = fn(tensor)
-            is_fixed = tensor is self._packed or tensor is self.weight_scale
-            return tensor.to(result.device) if is_fixed and result.dtype != tensor.dtype else result
-
         before = self._packed
-        super()._apply(convert, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(keeping_dtypes(fn, self._packed, self.weight_scale), recurse)  # type: ignore[no-untyped-call]
         if (
             self._packed is not before
             and self._packed.is_cpu
@@ -161,6 +156,19 @@ class QuantLinear(torch.nn.Module):
         packed = _pack(state.pop("weight"))
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._packed = packed
+
+
+def keeping_dtypes(
+    fn: Callable[[torch.Tensor], torch.Tensor], *fixed: torch.Tensor
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """For `Module._apply`: the `fixed` tensors follow `fn` to a device, but not to a dtype."""
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        result = fn(tensor)
+        is_fixed = any(tensor is other for other in fixed)
+        return tensor.to(result.device) if is_fixed and result.dtype != tensor.dtype else result
+
+    return convert
 
 
 def _starts_alike(old: torch.Tensor, new: torch.Tensor) -> bool:

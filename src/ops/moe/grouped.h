@@ -47,15 +47,6 @@ int64_t ow_blocks_bytes(int64_t rows, int64_t groups, const ow_cpu *cpu);
 /* Group g has the rows from offsets[g] up to offsets[g + 1]. */
 ow_blocks ow_blocks_cut(char *memory, const int64_t *offsets, int64_t groups, int64_t block_rows);
 
-/* Of blocks that are not empty. */
-static inline int64_t ow_blocks_first(ow_blocks blocks) {
-    return blocks.block[0].row;
-}
-
-static inline int64_t ow_blocks_end(ow_blocks blocks) {
-    return blocks.block[blocks.count - 1].row + blocks.block[blocks.count - 1].rows;
-}
-
 /* ---- out[r] = weights[g] . in[r] + bias[g] ---- */
 
 typedef struct ow_grouped {
