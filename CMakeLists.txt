@@ -69,6 +69,7 @@ foreach(library opwright opwright_static)
 endforeach()
 
 enable_testing()
+add_subdirectory(tools/problem)
 if(OPWRIGHT_TOOLS OR OPWRIGHT_TESTS)
   add_subdirectory(tools)
   add_subdirectory(examples)

@@ -45,7 +45,7 @@ def read_shared_fields(op: Op, fields: dict[str, Value]) -> None:
 
 def _c_expression(op: Op, value: Value) -> str:
     known = [*op.symbols, *(attr.name for attr in op.attrs if attr.type == "int")]
-    tensors = [tensor.name for tensor in op.tensors if not tensor.optional]
+    tensors = [tensor.name for tensor in op.inputs if not tensor.optional]
 
     def translate(node: ast.expr) -> str:
         match node:
@@ -87,7 +87,7 @@ def _read_signature(op: Op, value: Value | None) -> None:
 
 
 def _read_bench(op: Op, value: Value) -> None:
-    fields = value.fields(("params", "cases"), ("rows", "small", "finite"))
+    fields = value.fields(("params", "cases"), ("rows", "small", "finite", "case", "scenarios"))
     has_batch = any(BATCH in (tensor.pattern or ()) for tensor in op.tensors)
     sizes = [*([BATCH] if has_batch else []), *op.symbols]
     allowed = [
@@ -103,7 +103,10 @@ def _read_bench(op: Op, value: Value) -> None:
         rows=fields["rows"].choice(sizes, "an axis") if "rows" in fields else None,
         small=fields["small"].text() if "small" in fields else None,
         finite="finite" in fields and fields["finite"].boolean(),
+        case=fields["case"].text() if "case" in fields else None,
     )
+    for name, words in fields["scenarios"].pairs() if "scenarios" in fields else ():
+        op.bench.scenarios[names.identifier(name)] = words.text()
     if not op.bench.cases:
         fields["cases"].fail("expected at least one case")
 

@@ -97,6 +97,8 @@ class Bench:
     rows: str | None = None
     small: str | None = None
     finite: bool = False
+    case: str | None = None
+    scenarios: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True, eq=False)

@@ -4,7 +4,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.c)
 Python_add_library(_native MODULE ${sources})
 set_target_properties(_native PROPERTIES SUFFIX .abi3.so)
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030B0000)
-target_link_libraries(_native PRIVATE opwright_static opwright_internals)
+target_link_libraries(_native PRIVATE opwright_problem)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   # Keep this copy of the library apart from a libopwright.so in the same process.
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

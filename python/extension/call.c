@@ -4,9 +4,10 @@
 #include "core/os.h"
 
 typedef enum entry {
-    PUBLIC,   /* opwright.<op>, which leaves to torch's dispatcher what needs it */
-    KERNEL,   /* under the dispatcher: all outputs are results */
-    REFERENCE /* opwright.reference.<op> */
+    PUBLIC,    /* opwright.<op>, which leaves to torch's dispatcher what needs it */
+    KERNEL,    /* under the dispatcher: all outputs are results */
+    REFERENCE, /* opwright.reference.<op> */
+    GOLDEN     /* the reference with all outputs, as float64 */
 } entry;
 
 typedef struct request {
@@ -14,6 +15,7 @@ typedef struct request {
     const ow_op *op;
     PyObject *const *values; /* the inputs, then the attributes */
     PyObject *out, *mask;
+    ow_progress *progress;
     bool keeps_layouts, returns_all;
     uint64_t held; /* a bit per borrowed tensor */
     borrowed tensor[OW_MAX_TENSORS];
@@ -198,11 +200,11 @@ static int take_torch_threads(request *call) {
 }
 
 static opw_status execute(request *call) {
-    const ow_call *checked = &call->plan.call;
+    ow_call *checked = &call->plan.call;
     for (int i = call->op->info.input_count; i < ow_tensor_count(call->op); i++)
         if (holds(call, i) && call->tensor[i].object != call->out)
             ow_advise_huge_pages(checked->tensor[i].data, ow_view_bytes(&checked->tensor[i]));
-    return call->way == REFERENCE ? ow_call_reference(checked)
+    return call->way >= REFERENCE ? ow_call_reference(checked, &call->args)
                                   : ow_plan_execute(&call->plan, &call->args);
 }
 
@@ -235,6 +237,8 @@ static int hold_given(request *call) {
 static PyObject *serve(request *call) {
     ow_call *checked = &call->plan.call;
     ow_args_init(&call->args, call->op);
+    call->args.is_wide = call->way == GOLDEN;
+    call->args.progress = call->progress;
     if (hold_given(call) || take_attrs(&call->args, call->values + call->op->info.input_count) ||
         check_mask(call) || raise_on(ow_call_take_inputs(checked, &call->args, &call->shapes)) ||
         make_outputs(call) || raise_on(ow_call_take_outputs(checked, &call->args, &call->shapes)) ||
@@ -247,8 +251,9 @@ static PyObject *serve(request *call) {
 }
 
 /* values: the op's index, its inputs and attributes, `out` (for KERNEL: whether results keep the
- * layouts of their inputs) and the output mask. */
-static PyObject *enter(entry way, PyObject *const *values, Py_ssize_t count) {
+ * layouts of their inputs; for GOLDEN: the progress) and the output mask. */
+static PyObject *enter(entry way, ow_progress *progress, PyObject *const *values,
+                       Py_ssize_t count) {
     const ow_op *op = count > 0 ? op_at(values[0]) : NULL;
     if (!op || count != op->info.input_count + op->info.attr_count + 3)
         return PyErr_Format(PyExc_TypeError, "opwright's Python files and extension do not match");
@@ -256,9 +261,10 @@ static PyObject *enter(entry way, PyObject *const *values, Py_ssize_t count) {
     call.way = way;
     call.op = op;
     call.values = values + 1;
-    call.out = way == KERNEL ? Py_None : values[count - 2];
+    call.progress = progress;
+    call.out = way == KERNEL || way == GOLDEN ? Py_None : values[count - 2];
     call.keeps_layouts = way == KERNEL && values[count - 2] == Py_True;
-    call.returns_all = way == KERNEL || values[count - 1] == Py_Ellipsis;
+    call.returns_all = way == KERNEL || way == GOLDEN || values[count - 1] == Py_Ellipsis;
     call.mask = values[count - 1] == Py_Ellipsis ? Py_None : values[count - 1];
     call.held = 0;
 
@@ -274,15 +280,27 @@ static PyObject *enter(entry way, PyObject *const *values, Py_ssize_t count) {
 
 PyObject *native_run(PyObject *module, PyObject *const *values, Py_ssize_t count) {
     (void)module;
-    return enter(PUBLIC, values, count);
+    return enter(PUBLIC, NULL, values, count);
 }
 
 PyObject *native_run_kernel(PyObject *module, PyObject *const *values, Py_ssize_t count) {
     (void)module;
-    return enter(KERNEL, values, count);
+    return enter(KERNEL, NULL, values, count);
 }
 
 PyObject *native_reference(PyObject *module, PyObject *const *values, Py_ssize_t count) {
     (void)module;
-    return enter(REFERENCE, values, count);
+    return enter(REFERENCE, NULL, values, count);
+}
+
+PyObject *native_golden(PyObject *module, PyObject *const *values, Py_ssize_t count) {
+    (void)module;
+    Py_buffer progress;
+    if (PyObject_GetBuffer(count > 1 ? values[count - 2] : Py_None, &progress, PyBUF_WRITABLE) < 0)
+        return NULL;
+    PyObject *results = progress.len == sizeof(ow_progress)
+                            ? enter(GOLDEN, progress.buf, values, count)
+                            : PyErr_Format(PyExc_TypeError, "the progress must be two int64");
+    PyBuffer_Release(&progress);
+    return results;
 }

@@ -1,8 +1,7 @@
 /* The op table and shape inference as plain Python values. */
 #include "native.h"
 
-/* A tuple of make(items, 0), make(items, 1), ... */
-static PyObject *tuple_of(const void *items, int count, PyObject *(*make)(const void *, int)) {
+PyObject *tuple_of(const void *items, int count, PyObject *(*make)(const void *, int)) {
     PyObject *tuple = PyTuple_New(count);
     for (int i = 0; tuple && i < count; i++) {
         PyObject *item = make(items, i);
@@ -33,6 +32,10 @@ static PyObject *dtype_at(const void *dtypes, int i) {
     return PyUnicode_FromString(opw_dtype_name(((const opw_dtype *)dtypes)[i]));
 }
 
+static PyObject *symbol_at(const void *symbols, int i) {
+    return PyUnicode_FromString(((const ow_symbol *)symbols)[i].name);
+}
+
 static PyObject *default_of(const opw_param_info *param) {
     const opw_value value = param->default_value;
     switch (param->flags & OPW_PARAM_OPTIONAL ? param->kind : OPW_KIND_TENSOR) {
@@ -57,7 +60,7 @@ static PyObject *param_at(const void *params, int i) {
     while (info->dtypes && info->dtypes[dtypes])
         dtypes++;
     // clang-format off
-    return Py_BuildValue("{ss sz ss ss sN sN sN sz sz sz sz sO sO sO sO sO sO sO}",
+    return Py_BuildValue("{ss sz ss ss sN sN sN sz sz sz sz sz sz sz sd si sO sO sO sO sO sO sO sO sO}",
         "name", info->name,
         "legacy_name", info->legacy_name,
         "doc", info->doc,
@@ -69,6 +72,13 @@ static PyObject *param_at(const void *params, int i) {
         "shape_like", name_of(param->shape_like),
         "dtype_like", name_of(param->dtype_like),
         "gradient_of", param->gradient_of,
+        "may_alias", name_of(param->may_alias),
+        "when", param->when,
+        "pair", param->pair,
+        "tolerance", param->tolerance,
+        "roundings", param->roundings,
+        "packable", flag(param->packed_by),
+        "packed_only", flag(param->packed_only),
         "optional", flag(ow_param_is(param, OPW_PARAM_OPTIONAL)),
         "in_place", flag(ow_param_is(param, OPW_PARAM_IN_PLACE)),
         "intermediate", flag(ow_param_is(param, OPW_PARAM_INTERMEDIATE)),
@@ -87,19 +97,25 @@ static PyObject *argument_name_at(const void *op, int i) {
 static PyObject *op_entry_at(const void *registry, int i) {
     const ow_op *op = ((const ow_op *const *)registry)[i];
     const opw_op_info *info = &op->info;
+    const ow_bench *bench = &op->bench;
     // clang-format off
-    return Py_BuildValue("{ss sz ss ss ss sz sN sN sN sN sN}",
+    return Py_BuildValue("{ss sz ss ss ss sz ss sN sN sN sN sN sN sN ss sN}",
         "name", info->name,
         "legacy_name", info->legacy_name,
         "family", info->family,
         "signature", info->signature,
         "doc", info->doc,
         "backward", info->backward,
+        "data_type", name_of(op->data_type),
         "inputs", tuple_of(op->params, info->input_count, param_at),
         "outputs", tuple_of(op->params + info->input_count, info->output_count, param_at),
         "attrs", tuple_of(op->params + ow_tensor_count(op), info->attr_count, param_at),
         "call_order", tuple_of(op, info->input_count + info->attr_count, argument_name_at),
-        "ignored_attrs", tuple_of_strings(op->ignored_legacy_attrs));
+        "ignored_attrs", tuple_of_strings(op->ignored_legacy_attrs),
+        "symbols", tuple_of(op->symbols, op->symbol_count, symbol_at),
+        "numbers", tuple_of_strings(bench->params),
+        "case", bench->case_sizes ? bench->case_sizes : bench->small ? bench->small : *bench->cases,
+        "scenarios", tuple_of_strings(bench->scenarios));
     // clang-format on
 }
 
@@ -170,6 +186,7 @@ PyObject *native_infer(PyObject *module, PyObject *const *values, Py_ssize_t cou
     if (take_attrs(&args, values + 1 + op->info.input_count) < 0 ||
         raise_on(ow_call_take_inputs(&call, &args, &shapes)) < 0)
         return NULL;
-    return Py_BuildValue("NN", tuple_of(shapes.output, op->info.output_count, output_at),
-                         tuple_of(shapes.step, shapes.step_count, step_at));
+    return Py_BuildValue("NNd", tuple_of(shapes.output, op->info.output_count, output_at),
+                         tuple_of(shapes.step, shapes.step_count, step_at),
+                         op->bench.operations ? op->bench.operations(&call) : 0.0);
 }

@@ -31,14 +31,12 @@ int truth_of(PyObject *result) {
     return truth;
 }
 
+static PyObject *size_at(const void *sizes, int i) {
+    return PyLong_FromLongLong(((const int64_t *)sizes)[i]);
+}
+
 PyObject *tuple_of_sizes(const int64_t *sizes, int count) {
-    PyObject *tuple = PyTuple_New(count);
-    for (int i = 0; tuple && i < count; i++) {
-        PyObject *size = PyLong_FromLongLong(sizes[i]);
-        if (!size || PyTuple_SetItem(tuple, i, size) < 0)
-            Py_CLEAR(tuple);
-    }
-    return tuple;
+    return tuple_of(sizes, count, size_at);
 }
 
 /* ---- Hooks ---- */
@@ -129,6 +127,8 @@ static PyMethodDef methods[] = {
     {"run", FAST_CALL(native_run), NULL},
     {"run_kernel", FAST_CALL(native_run_kernel), NULL},
     {"reference", FAST_CALL(native_reference), NULL},
+    {"golden", FAST_CALL(native_golden), NULL},
+    {"draw", native_draw, METH_VARARGS, NULL},
     {"infer", FAST_CALL(native_infer), NULL},
     {"describe", native_describe, METH_NOARGS, NULL},
     {"bind_host", bind_host, METH_O, NULL},

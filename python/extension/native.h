@@ -73,11 +73,18 @@ PyObject *allocate(const opw_shape *shape, const borrowed *kin, const borrowed *
 int take_attrs(ow_args *args, PyObject *const *values);
 int take_dtype(opw_dtype *dtype, PyObject *value, const ow_op *op, const ow_param *param);
 
-/* ---- call.c and describe.c; _native.pyi has their signatures. ---- */
+/* ---- describe.c ---- */
+
+/* A tuple of make(items, 0), make(items, 1), ... */
+PyObject *tuple_of(const void *items, int count, PyObject *(*make)(const void *, int));
+
+/* ---- call.c, describe.c and draw.c; _native.pyi has their signatures. ---- */
 
 PyObject *native_run(PyObject *module, PyObject *const *values, Py_ssize_t count);
 PyObject *native_run_kernel(PyObject *module, PyObject *const *values, Py_ssize_t count);
 PyObject *native_reference(PyObject *module, PyObject *const *values, Py_ssize_t count);
+PyObject *native_golden(PyObject *module, PyObject *const *values, Py_ssize_t count);
+PyObject *native_draw(PyObject *module, PyObject *arguments);
 PyObject *native_infer(PyObject *module, PyObject *const *values, Py_ssize_t count);
 PyObject *native_describe(PyObject *module, PyObject *unused);
 

@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from opwright import distributed as distributed
     from opwright import hf as hf
     from opwright import nn as nn
+    from opwright import testing as testing
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        if name in ("distributed", "hf", "nn"):  # they import torch
+        if name in ("distributed", "hf", "nn", "testing"):  # slow to import
             return importlib.import_module(f"opwright.{name}")
         raise AttributeError(f"module 'opwright' has no attribute {name!r}")
 

@@ -27,7 +27,7 @@ def isa() -> str:
 
 def packed_size(k: int, n: int) -> int:
     """The length in bytes of what `pack` makes of [k, n] weights on this CPU."""
-    ((_, ((size, *_),)),), _ = _native.infer(_schema.find("pack").index, ("int8", (k, n)))
+    ((_, ((size, *_),)),), *_ = _native.infer(_schema.find("pack").index, ("int8", (k, n)))
     return size
 
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import io
 import sys
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 
 import opwright
 from opwright import _native, _schema
+from opwright._printable import printable
 
 
 def _installed(package: str) -> str:
@@ -98,6 +101,82 @@ def _add_quantize(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_quantize)
 
 
+def _porting(command: str) -> Callable[[argparse.Namespace], int | None]:
+    def run(options: argparse.Namespace) -> int | None:
+        from opwright.testing import _commands
+
+        status: int | None = getattr(_commands, command)(options)
+        return status
+
+    return run
+
+
+def _add_call_options(parser: argparse.ArgumentParser, dtype_help: str) -> None:
+    add = parser.add_argument
+    add("--attr", action="append", default=[], metavar="NAME=VALUE", help="an attribute")
+    add("--dtype", help=dtype_help)
+
+
+def _add_dump_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--op", help="the op, in place of the metadata")
+    _add_call_options(parser, "the dtype that the op ran in, if its tensors were stored wider")
+    add("--ignore", action="append", default=[], metavar="PATTERN", help="tensors to leave out")
+
+
+_OUTPUT_HELP = "a safetensors file, an .npz file, or a folder/ of .npy files"
+
+
+def _add_case(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("op", nargs="?", metavar="OP")
+    add("words", nargs="*", metavar="WORD", help="a scenario such as C4A, a size, or NAME=VALUE")
+    add("-o", "--output", metavar="FILE", help=_OUTPUT_HELP)
+    _add_call_options(parser, "the dtype to run in")
+    add("--seed", type=int, default=0, help="seeds the data (0)")
+    add("--forward-only", action="store_true", help="leave out the gradients")
+    add("--list", action="store_true", help="show the default sizes and the scenarios")
+    parser.set_defaults(run=_porting("case"))
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE")
+    add("-o", "--output", required=True, metavar="OUT", help=_OUTPUT_HELP)
+    add("--reference", action="store_true", help="the float64 golden, not the kernels' results")
+    _add_dump_options(parser)
+    parser.set_defaults(run=_porting("run"))
+
+
+def _add_verify(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE")
+    _add_dump_options(parser)
+    add("--against", metavar="OTHER", help="another device's dump of the same inputs")
+    add("--criterion", choices=("elementwise", "three-way"), default="elementwise")
+    for term, unit in ("atol", "absolute"), ("rtol", "relative"), ("ulps", "in ULPs"):
+        words = f"a term of the tolerance, {unit}; any replaces the default"
+        add(f"--{term}", action="append", default=[], metavar="[TENSOR=]X", help=words)
+    add("--time", metavar="T", help="the device's time, such as 1.5ms, for GOP/s and GB/s")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print one JSON object")
+    formats.add_argument("--markdown", action="store_true", help="print Markdown")
+    add("--html", type=Path, metavar="PAGE", help="also write a page that maps the errors")
+    parser.epilog = "Exits with 0 if all pass, 1 on a mismatch and 2 on unusable input."
+    parser.set_defaults(run=_porting("verify"))
+
+
+def _parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
+    """Files and words may also follow options."""
+    options, rest = parser.parse_known_args(argv)
+    listed = getattr(options, "files", getattr(options, "words", None))
+    if rest and (listed is None or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if listed is not None:
+        listed += rest
+    return options
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="opwright", description=str(opwright.__doc__).split("\n")[0]
@@ -109,13 +188,18 @@ def main(argv: list[str] | None = None) -> int:
     ops.add_argument("name", nargs="?", metavar="NAME", help="a current or legacy name")
     ops.set_defaults(run=_ops)
     _add_quantize(commands.add_parser("quantize", help="write a model as a W8A8 checkpoint"))
-    options = parser.parse_args(argv)
+    _add_case(commands.add_parser("case", help="write seeded inputs with their golden results"))
+    _add_run(commands.add_parser("run", help="compute the results for the inputs in a dump"))
+    _add_verify(commands.add_parser("verify", help="judge the results and gradients in dumps"))
+    options = _parse(parser, argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        options.run(options)
+        return options.run(options) or 0
     except KeyboardInterrupt:
         return 130
-    except (ValueError, OSError, ImportError) as error:
+    except (ValueError, OSError, ImportError, MemoryError) as error:
         words = str(error).removeprefix("opwright: ").removeprefix("accelerate: ")
-        print("opwright:", *map(str.strip, filter(None, words.splitlines())), file=sys.stderr)
+        line = " ".join(map(str.strip, filter(None, words.splitlines()))) or "out of memory"
+        print("opwright:", printable(line, 2000), file=sys.stderr)
         return 2
-    return 0

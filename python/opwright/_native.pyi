@@ -8,10 +8,18 @@ version: str
 def run(op: int, /, *inputs_attrs_out_mask: object) -> Any: ...
 def run_kernel(op: int, /, *inputs_attrs_keep_layouts_mask: object) -> Any: ...
 def reference(op: int, /, *inputs_attrs_out_mask: object) -> Any: ...
+def golden(op: int, /, *inputs_attrs_progress_mask: object) -> Any:
+    """The reference with float64 results. `progress` is an ow_progress; see src/core/args.h."""
+
+def draw(
+    line: str, seed: int, /
+) -> tuple[tuple[bytearray, str, tuple[int, ...], tuple[int, ...], int] | None, ...]:
+    """Each input of a problem line: its memory, dtype, shape, strides and byte offset."""
+
 def infer(
     op: int, /, *inputs_attrs: object
-) -> tuple[tuple[tuple[str | None, tuple[Dim, ...]], ...], tuple[tuple[str, Dim, Dim], ...]]:
-    """An input is (dtype, shape) or None. Gives each output's dtype and dims, and the steps."""
+) -> tuple[tuple[tuple[str | None, tuple[Dim, ...]], ...], tuple[tuple[str, Dim, Dim], ...], float]:
+    """An input is (dtype, shape) or None. Gives the outputs, the steps and the operation count."""
 
 def describe() -> tuple[dict[str, Any], ...]: ...
 def bind_host(hooks: dict[str, object], /) -> None: ...

@@ -20,6 +20,13 @@ class Param:
     shape_like: str | None
     dtype_like: str | None
     gradient_of: str | None
+    may_alias: str | None
+    when: str | None
+    pair: str | None
+    tolerance: float
+    roundings: int
+    packable: bool
+    packed_only: bool
     optional: bool
     in_place: bool
     intermediate: bool
@@ -29,7 +36,7 @@ class Param:
     autocasts: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Op:
     index: int
     name: str
@@ -38,11 +45,16 @@ class Op:
     signature: str
     doc: str
     backward: str | None
+    data_type: str
     inputs: tuple[Param, ...]
     outputs: tuple[Param, ...]
     attrs: tuple[Param, ...]
     call_order: tuple[str, ...]
     ignored_attrs: tuple[str, ...]
+    symbols: tuple[str, ...]
+    numbers: tuple[str, ...]  # what those of a problem line mean
+    case: str
+    scenarios: tuple[str, ...]
 
     @property
     def results(self) -> list[Param]:
@@ -70,4 +82,6 @@ def find(name: str) -> Op:
     for op in OPS:
         if name == op.name or (op.legacy_name and name == op.legacy_name):
             return op
-    raise ValueError(f"no op is called {name!r}; the ops are {', '.join(op.name for op in OPS)}")
+    raise ValueError(
+        f"no op is called {name[:80]!r}; the ops are {', '.join(op.name for op in OPS)}"
+    )

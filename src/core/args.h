@@ -5,11 +5,20 @@
 
 #include "core/op.h"
 
+/* How far a reference has come, for another thread to watch. A cancelled one leaves junk. */
+typedef struct ow_progress {
+    _Atomic int64_t done, is_cancelled;
+} ow_progress;
+
+enum { OW_PROGRESS_WHOLE = 1 << 30 };
+
 typedef struct ow_args {
     const ow_op *op;
     int64_t threads;
     int host_threads; /* see ow_thread_count */
     bool is_symbolic; /* inference alone: a size that needs data may stay unknown */
+    bool is_wide;     /* a reference alone: float outputs are float64, and float inputs may be */
+    ow_progress *progress;
     opw_value value[OW_MAX_TENSORS + OW_MAX_ATTRS];
 } ow_args;
 

@@ -134,6 +134,8 @@ static opw_status take_tensor(ow_call *call, const ow_args *args, int index) {
     call->present |= UINT64_C(1) << index;
     if (param->packed_by && ow_is_packed(view))
         return OPW_OK;
+    if (args->is_wide && view->dtype == OPW_FLOAT64 && ow_dtype_is_float(param->info.dtypes[0]))
+        return OPW_OK;
     if (!param->packed_only)
         return check_dtype(call, param, view->dtype);
     ow_text text = ow_error_begin(op);
@@ -158,8 +160,9 @@ opw_status ow_call_take_inputs(ow_call *call, const ow_args *args, ow_shapes *sh
     OW_TRY(ow_shapes_infer(shapes, call));
     for (int i = 0; i < op->info.output_count; i++) {
         const ow_param *param = &op->params[op->info.input_count + i];
-        shapes->output[i].dtype =
+        const opw_dtype dtype =
             param->dtype_like ? dtype_of(call, param->dtype_like) : param->info.dtypes[0];
+        shapes->output[i].dtype = args->is_wide && ow_dtype_is_float(dtype) ? OPW_FLOAT64 : dtype;
     }
     return OPW_OK;
 }

@@ -13,6 +13,9 @@ struct ow_call {
     opw_value attr[OW_MAX_ATTRS]; /* a string points into the declared choices */
     int64_t symbol[OW_MAX_SYMBOLS];
     ow_view tensor[OW_MAX_TENSORS];
+    /* For a reference. */
+    int threads;
+    ow_progress *progress;
 };
 
 /* NULL if absent. */

@@ -15,6 +15,10 @@ typedef union element {
 /* A 16-bit float is a sign, 15 - digits bits of exponent and `digits` bits of fraction. */
 enum { F16_DIGITS = 10, BF16_DIGITS = 7 };
 
+static double power_of_two(int exponent) {
+    return (element){.i64 = (int64_t)(exponent + 1023) << 52}.f64;
+}
+
 static double decode_half(unsigned bits, int digits) {
     const unsigned top = 0x7fffu >> digits, one = 1u << digits;
     const unsigned exponent = (bits & 0x7fff) >> digits, fraction = bits % one;
@@ -23,9 +27,9 @@ static double decode_half(unsigned bits, int digits) {
     if (exponent == top)
         magnitude = fraction ? NAN : INFINITY;
     else if (exponent == 0)
-        magnitude = ldexp(fraction, 1 - bias - digits);
+        magnitude = fraction * power_of_two(1 - bias - digits);
     else
-        magnitude = ldexp(one + fraction, (int)exponent - bias - digits);
+        magnitude = (one + fraction) * power_of_two((int)exponent - bias - digits);
     return bits >> 15 ? -magnitude : magnitude;
 }
 
@@ -35,17 +39,27 @@ static uint16_t encode_half(double value, int digits) {
         return (uint16_t)(infinity | 1 << (digits - 1));
     const int sign = signbit(value) ? 0x8000 : 0;
     const double magnitude = fabs(value);
-    if (magnitude >= ldexp(1, bias + 1))
+    if (magnitude >= power_of_two(bias + 1))
         return (uint16_t)(sign | infinity);
-    const int exponent = magnitude < ldexp(1, 1 - bias) ? 1 - bias : ilogb(magnitude);
+    const int exponent = magnitude < power_of_two(1 - bias) ? 1 - bias : ilogb(magnitude);
     /* The leading one, and any carry from rounding, add to the exponent field. */
-    const int steps = (int)nearbyint(ldexp(magnitude, digits - exponent));
+    const int steps = (int)nearbyint(magnitude * power_of_two(digits - exponent));
     return (uint16_t)(sign | (((exponent + bias - 1) << digits) + steps));
+}
+
+/* A constant size makes each copy one move. */
+static inline void copy_element(void *to, const void *from, opw_dtype dtype) {
+    switch (opw_dtype_size(dtype)) {
+    case 1: memcpy(to, from, 1); break;
+    case 2: memcpy(to, from, 2); break;
+    case 4: memcpy(to, from, 4); break;
+    default: memcpy(to, from, 8); break;
+    }
 }
 
 double ow_read(const void *from, opw_dtype dtype) {
     element e = {.i64 = 0};
-    memcpy(&e, from, opw_dtype_size(dtype));
+    copy_element(&e, from, dtype);
     switch (dtype) {
     case OPW_INT8: return e.i8;
     case OPW_UINT8: return e.u8;
@@ -67,7 +81,7 @@ void ow_write(void *to, opw_dtype dtype, double value) {
     case OPW_FLOAT64: e.f64 = isnan(value) ? NAN : value; break;
     default: e.i64 = (int64_t)nearbyint(value); break; /* the low bytes come first */
     }
-    memcpy(to, &e, opw_dtype_size(dtype));
+    copy_element(to, &e, dtype);
 }
 
 double ow_round_to(opw_dtype dtype, double value) {

@@ -16,7 +16,7 @@ static opw_status call(const ow_args *args) {
 static opw_status reference(const ow_args *args) {
     ow_call checked;
     OW_TRY(ow_call_init(&checked, args));
-    return ow_call_reference(&checked);
+    return ow_call_reference(&checked, args);
 }
 
 static opw_status infer(const ow_args *args, opw_shape *outputs, size_t count) {

@@ -53,7 +53,8 @@ typedef struct ow_param {
 
     /* Attributes. */
     double min, max;
-    bool takes_none; /* Python's None stands for the default */
+    const char *pair; /* Python's name for this one and its neighbour */
+    bool takes_none;  /* Python's None stands for the default */
 } ow_param;
 
 typedef struct ow_symbol {
@@ -74,7 +75,9 @@ typedef struct ow_bench {
     const char *const *cases;  /* problem lines; ends with NULL */
     const char *rows;          /* the symbol or "..." along which results are independent */
     const char *small;         /* a problem line for tests, or NULL */
-    bool finite;               /* NaN and infinity may spread further than in the reference */
+    const char *case_sizes;    /* the defaults of `opwright case`, or NULL */
+    const char *const *scenarios; /* each a name and the words that it stands for; or NULL */
+    bool finite;                  /* NaN and infinity may spread further than in the reference */
     ow_unit unit;
     double (*operations)(const ow_call *call);
 } ow_bench;

@@ -116,8 +116,10 @@ opw_status ow_plan_execute(opw_plan *plan, const ow_args *args) {
     return OPW_OK;
 }
 
-opw_status ow_call_reference(const ow_call *call) {
+opw_status ow_call_reference(ow_call *call, const ow_args *args) {
     OW_TRY(ow_call_check_data(call));
+    call->threads = ow_thread_count(args->threads, args->host_threads);
+    call->progress = args->progress;
     const ow_fp_mode callers_mode = ow_fp_mode_set(OW_FP_DEFAULT);
     const opw_status status = writes_anything(call) ? call->op->reference(call) : OPW_OK;
     ow_fp_mode_set(callers_mode);

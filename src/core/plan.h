@@ -35,7 +35,7 @@ opw_status ow_plan_execute(opw_plan *plan, const ow_args *args);
 opw_status ow_plan_run(const opw_plan *plan, const ow_args *args, const opw_exec *given);
 
 /* Checks the data and runs the op's reference. */
-opw_status ow_call_reference(const ow_call *call);
+opw_status ow_call_reference(ow_call *call, const ow_args *args);
 
 void ow_text_add_kernel(ow_text *text, const opw_plan *plan);
 void ow_text_add_tiling(ow_text *text, const opw_plan *plan);

@@ -63,9 +63,9 @@ static bool is_written(const ow_call *call, int index) {
            ow_param_is(&call->op->params[index], OPW_PARAM_OUTPUT | OPW_PARAM_IN_PLACE);
 }
 
-static opw_status run_and_compare(verdict *result, const ow_call *got, const ow_call *want,
-                                  int64_t row) {
-    OW_TRY(ow_call_reference(want));
+static opw_status run_and_compare(verdict *result, const ow_call *got, ow_call *want,
+                                  const ow_args *args, int64_t row) {
+    OW_TRY(ow_call_reference(want, args));
     for (int i = 0; i < ow_tensor_count(got->op); i++)
         if (is_written(got, i))
             compare(result, &got->op->params[i], &got->tensor[i], &want->tensor[i], row);
@@ -157,7 +157,7 @@ static opw_status verify_against(verdict *result, const instance *ran, const ins
         cost += is_written(&got, i) ? ELEMENT_COST * (double)got.tensor[i].numel : 0;
     result->rows = result->rows_checked = count_rows(&got);
     if (cost <= budget || result->rows <= FEWEST_ROWS) {
-        OW_TRY(run_and_compare(result, &got, &want, -1));
+        OW_TRY(run_and_compare(result, &got, &want, &twin->args, -1));
         check_untouched(result, ran, &got, twin, &want);
         return OPW_OK;
     }
@@ -175,7 +175,7 @@ static opw_status verify_against(verdict *result, const instance *ran, const ins
         ow_call got_row = got, want_row = want;
         narrow_to_row(&got_row, row);
         narrow_to_row(&want_row, row);
-        OW_TRY(run_and_compare(result, &got_row, &want_row, row));
+        OW_TRY(run_and_compare(result, &got_row, &want_row, &twin->args, row));
     }
     return OPW_OK;
 }

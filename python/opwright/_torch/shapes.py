@@ -71,7 +71,7 @@ def infer(op: Op, arguments: dict[str, Any]) -> list[tuple[str | None, list[Any]
             break
     else:
         guess = 1
-    outputs, steps = _native.infer(op.index, *_examples(op, tensors, guess), *attrs)
+    outputs, steps, _ = _native.infer(op.index, *_examples(op, tensors, guess), *attrs)
 
     def evaluate(dim: _native.Dim) -> Any:
         size, origin, index, axis = dim

@@ -104,6 +104,7 @@ const ow_op ow_prelu_op = {
         NULL,
     },
     .bench.small = "4x16x14x14 alpha=[16] mode=channel",
+    .bench.case_sizes = "dims=4x16x14x14",
     .bench.unit = OW_UNIT_NONE,
     .bench.operations = prelu_operations,
 };

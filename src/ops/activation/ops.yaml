@@ -34,6 +34,7 @@ ops:
     bench:
       params: [...]
       small: 4x16x14x14 alpha=[16] mode=channel
+      case: dims=4x16x14x14
       cases:
         - 8x64x56x56 alpha=[64] mode=channel
         - 8x56x56x64 alpha=[64] mode=channel data_format=NHWC

@@ -1,9 +1,6 @@
-#include <stdlib.h>
-
-#include "core/dense.h"
 #include "core/element.h"
-#include "core/status.h"
 #include "ops/activation/generated.h"
+#include "reference/dense.h"
 
 /* Flat element i has slope i / run % count. */
 static int64_t run_length(const ow_view *x, const char *data_format, const char *mode) {
@@ -14,31 +11,36 @@ static int64_t run_length(const ow_view *x, const char *data_format, const char 
     return run;
 }
 
+/* to = from where x > 0, and a * from elsewhere. */
+typedef struct rectifier {
+    const ow_view *x, *alpha, *from, *to;
+    int64_t run;
+} rectifier;
+
+static void rectify(const void *job, int64_t i, double *scratch) {
+    const rectifier *it = job;
+    const double value = ow_get(it->from, i), a = ow_get(it->alpha, i / it->run % it->alpha->numel);
+    (void)scratch;
+    ow_set(it->to, i, ow_get(it->x, i) > 0 ? value : a * value);
+}
+
 opw_status ow_prelu_reference(const ow_call *call) {
     const ow_prelu op = ow_prelu_operands(call);
-    const int64_t run = run_length(op.x, op.data_format, op.mode);
-    for (int64_t i = 0; i < op.x->numel; i++) {
-        const double x = ow_get(op.x, i);
-        ow_set(op.out, i, x > 0 ? x : ow_get(op.alpha, i / run % op.alpha->numel) * x);
-    }
-    return OPW_OK;
+    const rectifier it = {op.x, op.alpha, op.x, op.out, run_length(op.x, op.data_format, op.mode)};
+    return ow_dense_each(call, op.x->numel, 0, rectify, &it);
 }
 
 opw_status ow_prelu_grad_reference(const ow_call *call) {
     const ow_prelu_grad op = ow_prelu_grad_operands(call);
     const int64_t run = run_length(op.x, op.data_format, op.mode);
-    double *sums = ow_dense_zeros(1, op.alpha->numel);
-    if (!sums)
-        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, "prelu_grad", "no memory for the sums");
-    for (int64_t i = 0; i < op.x->numel; i++) {
-        const int64_t slope = i / run % op.alpha->numel;
-        const double x = ow_get(op.x, i), grad = ow_get(op.out_grad, i);
-        if (op.x_grad)
-            ow_set(op.x_grad, i, x > 0 ? grad : ow_get(op.alpha, slope) * grad);
-        sums[slope] += x > 0 ? 0 : x * grad;
+    ow_dense dense = ow_dense_open(call, 0);
+    double *sums = ow_dense_take(&dense, 1, op.alpha->numel);
+    for (int64_t i = 0; sums && i < op.x->numel; i++) {
+        const double x = ow_get(op.x, i);
+        sums[i / run % op.alpha->numel] += x > 0 ? 0 : x * ow_get(op.out_grad, i);
     }
-    for (int64_t slope = 0; op.alpha_grad && slope < op.alpha->numel; slope++)
-        ow_set(op.alpha_grad, slope, sums[slope]);
-    free(sums);
-    return OPW_OK;
+    ow_dense_write(&dense, op.alpha_grad, 0, op.alpha->numel, sums);
+    ow_dense_for(&dense, op.x_grad ? op.x->numel : 0, 1, rectify,
+                 &(rectifier){op.x, op.alpha, op.out_grad, op.x_grad, run});
+    return ow_dense_close(&dense);
 }

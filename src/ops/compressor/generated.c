@@ -248,6 +248,15 @@ const ow_op ow_compressor_op = {
         NULL,
     },
     .bench.small = "64 128 x=[2,50,128] coff=2",
+    .bench.case_sizes = "B=2 S=50 H=128 D=32 C=coff*D x=[B,S,H] ape=auto",
+    .bench.scenarios = (const char *const[]){
+        "C4A B=1 S=2048 H=4096 D=512 coff=2 cmp_ratio=4",
+        "C4Li B=1 S=2048 H=4096 D=128 coff=2 cmp_ratio=4",
+        "C128A B=1 S=2048 H=4096 D=512 coff=1 cmp_ratio=128",
+        "paged B=2 start_pos={0,130} pages=(S+130)//16+1 state_cache=[B*pages+1,16,2*C] state_block_table=[B,pages]",
+        "decode B=4 S=1 start_pos={1023,255,127,6} cache_mode=2 state_cache=[B+1,coff*cmp_ratio,2*C] state_block_table=[B]",
+        NULL,
+    },
     .bench.unit = OW_UNIT_FLOAT,
     .bench.operations = compressor_operations,
 };
@@ -592,6 +601,11 @@ static const ow_param rmsnorm_rope_params[] = {
     },
 };
 
+static double rmsnorm_rope_operations(const ow_call *call) {
+    const ow_rmsnorm_rope op = ow_rmsnorm_rope_operands(call);
+    return (7.0 * (double)op.x->numel);
+}
+
 const ow_op ow_rmsnorm_rope_op = {
     .info.name = "rmsnorm_rope",
     .info.family = "compressor",
@@ -624,7 +638,9 @@ const ow_op ow_rmsnorm_rope_op = {
         NULL,
     },
     .bench.small = "3x7 70 cos=[7,9]",
+    .bench.case_sizes = "dims=21 D=128 R=min(64,D) cos=[dims,R//2]",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = rmsnorm_rope_operations,
 };
 
 opw_status opw_rmsnorm_rope(const opw_rmsnorm_rope_args *args) {
@@ -743,6 +759,11 @@ static const ow_param rmsnorm_rope_grad_params[] = {
     },
 };
 
+static double rmsnorm_rope_grad_operations(const ow_call *call) {
+    const ow_rmsnorm_rope_grad op = ow_rmsnorm_rope_grad_operands(call);
+    return (14.0 * (double)op.x->numel);
+}
+
 const ow_op ow_rmsnorm_rope_grad_op = {
     .info.name = "rmsnorm_rope_grad",
     .info.family = "compressor",
@@ -769,6 +790,7 @@ const ow_op ow_rmsnorm_rope_grad_op = {
     },
     .bench.small = "3x7 70 cos=[7,9]",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = rmsnorm_rope_grad_operations,
 };
 
 opw_status opw_rmsnorm_rope_grad(const opw_rmsnorm_rope_grad_args *args) {

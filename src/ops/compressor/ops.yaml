@@ -81,6 +81,13 @@ ops:
     bench:
       params: [C, H]
       small: 64 128 x=[2,50,128] coff=2
+      case: B=2 S=50 H=128 D=32 C=coff*D x=[B,S,H] ape=auto
+      scenarios:
+        C4A: B=1 S=2048 H=4096 D=512 coff=2 cmp_ratio=4
+        C4Li: B=1 S=2048 H=4096 D=128 coff=2 cmp_ratio=4
+        C128A: B=1 S=2048 H=4096 D=512 coff=1 cmp_ratio=128
+        paged: B=2 start_pos={0,130} pages=(S+130)//16+1 state_cache=[B*pages+1,16,2*C] state_block_table=[B,pages]
+        decode: B=4 S=1 start_pos={1023,255,127,6} cache_mode=2 state_cache=[B+1,coff*cmp_ratio,2*C] state_block_table=[B]
       cases:
         - 1024 4096 x=[1,512,4096] coff=2 ape=auto
         - 256 4096 x=[1,1024,4096] coff=2 ape=auto
@@ -139,9 +146,11 @@ ops:
       out: {dtype: like x, shape: like x, may_alias: x, tolerance: [2.0e-6, 3], doc: The result.}
     data_type: x
     infer: ow_rmsnorm_rope_infer
+    cost: {operations: 7 * numel(x)}
     bench:
       params: [..., D]
       small: 3x7 70 cos=[7,9]
+      case: dims=21 D=128 R=min(64,D) cos=[dims,R//2]
       cases:
         - 256 512 cos=[256,32]
     backward:
@@ -153,6 +162,7 @@ ops:
       tolerance: {x_grad: 2.0e-5, weight_grad: 2.0e-5}
       data_type: x
       infer: ow_rmsnorm_rope_grad_infer
+      cost: {operations: 14 * numel(x)}
       bench:
         params: [..., D]
         small: 3x7 70 cos=[7,9]

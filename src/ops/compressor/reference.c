@@ -1,11 +1,9 @@
 /* compressor and compressor_grad in doubles, with no rounding before the results. */
 #include <math.h>
-#include <stdlib.h>
 
-#include "core/dense.h"
 #include "core/element.h"
-#include "core/status.h"
 #include "ops/compressor/generated.h"
+#include "reference/dense.h"
 
 /* Sequence b has `count` new tokens from position `start`, in the rows of x from `row`. */
 typedef struct span {
@@ -39,9 +37,14 @@ static int64_t position_of_slot(const layout *of, int64_t window, int64_t slot) 
     return (window - (of->c - 1) + slot % of->c) * of->r + slot / of->c;
 }
 
-static void fill(const ow_view *view, const double *values) {
-    for (int64_t i = 0; view && i < view->numel; i++)
-        ow_set(view, i, values ? values[i] : 0);
+/* [wkv; wgate], as 2C rows. */
+static double *read_weights(ow_dense *dense, const ow_view *wkv, const ow_view *wgate) {
+    double *weights = ow_dense_take(dense, 2, wkv->numel);
+    if (weights) {
+        ow_dense_read(dense, weights, wkv, 0, wkv->numel);
+        ow_dense_read(dense, weights + wkv->numel, wgate, 0, wkv->numel);
+    }
+    return weights;
 }
 
 /* ---- Forward. A token's row is [V | Z], as in the cache. ---- */
@@ -68,16 +71,28 @@ static double token_value(const ow_compressor *op, const double *rows, int64_t b
     return rows[(t - s.start) * 2 * op->C + column];
 }
 
-static void pool(const ow_compressor *op, const layout *of, const double *rows, int64_t b, span s,
-                 int64_t window, int64_t d) {
-    const int64_t slots = of->c * of->r, width = of->C / of->c,
-                  row = s.out_row + window - s.start / of->r;
+typedef struct pooling {
+    const ow_compressor *op;
+    const layout *of;
+    const double *rows;
+    int64_t b;
+    span s;
+} pooling;
+
+/* One channel of one of a sequence's windows. */
+static void pool(const void *job, int64_t item, double *scratch) {
+    const pooling *it = job;
+    const ow_compressor *op = it->op;
+    const layout *of = it->of;
+    const int64_t slots = of->c * of->r, width = of->C / of->c, d = item % width;
+    const int64_t window = it->s.start / of->r + item / width, row = it->s.out_row + item / width;
+    (void)scratch;
     double largest = -INFINITY, total = 0, pooled = 0;
     for (int pass = 0; pass < 3; pass++)
         for (int64_t slot = 0; slot < slots; slot++) {
             const int64_t t = position_of_slot(of, window, slot), column = slot % of->c * width + d;
-            const double value = token_value(op, rows, b, s, t, column);
-            const double gate = token_value(op, rows, b, s, t, of->C + column);
+            const double value = token_value(op, it->rows, it->b, it->s, t, column);
+            const double gate = token_value(op, it->rows, it->b, it->s, t, of->C + column);
             largest = fmax(largest, gate);
             total += pass == 1 ? exp(gate - largest) : 0;
             if (pass < 2)
@@ -101,26 +116,6 @@ static void store(const ow_compressor *op, const double *rows, int64_t b, span s
             ow_set(op->state_cache, row + i, rows[(t - s.start) * 2 * op->C + i]);
 }
 
-static void compress(const ow_compressor *op, const layout *of, const double *weights, double *x,
-                     double *rows) {
-    span s = {0};
-    for (int64_t b = 0; b < sequence_count(of); b++) {
-        s = next_span(of, b, s);
-        for (int64_t i = 0; i < s.count * op->H; i++)
-            x[i] = ow_get(op->x, s.row * op->H + i);
-        for (int64_t i = 0; i < s.count * 2 * op->C; i++) {
-            const int64_t t = s.start + i / (2 * op->C), column = i % (2 * op->C) - op->C;
-            rows[i] = op->ape && column >= 0 ? ow_get(op->ape, t % of->r * op->C + column) : 0;
-        }
-        ow_dense_multiply(rows, x, op->H, 1, weights, s.count, 2 * op->C, op->H);
-        for (int64_t w = 0; w < windows(of, s); w++)
-            for (int64_t d = 0; d < op->C / op->coff; d++)
-                pool(op, of, rows, b, s, s.start / of->r + w, d);
-        if (op->state_cache)
-            store(op, rows, b, s);
-    }
-}
-
 opw_status ow_compressor_reference(const ow_call *call) {
     const ow_compressor op = ow_compressor_operands(call);
     const layout of = {op.x,         op.cu_seqlens, op.seqused, op.start_pos,
@@ -128,99 +123,96 @@ opw_status ow_compressor_reference(const ow_call *call) {
     if (op.cmp_kv->numel == 0)
         return OPW_OK;
     const int64_t longest = op.x->shape[op.x->rank - 2];
-    double *weights = ow_dense_zeros(op.H, 2 * op.C), *x = ow_dense_zeros(longest, op.H);
-    double *rows = ow_dense_zeros(longest, 2 * op.C);
-    const bool has_memory = weights && x && rows;
-    if (has_memory) {
-        for (int64_t i = 0; i < op.C * op.H; i++) {
-            weights[i % op.H * 2 * op.C + i / op.H] = ow_get(op.wkv, i);
-            weights[i % op.H * 2 * op.C + op.C + i / op.H] = ow_get(op.wgate, i);
+    ow_dense dense = ow_dense_open(call, OW_DENSE_PRODUCTS);
+    double *x = ow_dense_take(&dense, longest, op.H),
+           *rows = ow_dense_take(&dense, longest, 2 * op.C);
+    const double *weights = read_weights(&dense, op.wkv, op.wgate);
+    const ow_view *results[] = {op.cmp_kv, op.softmax_score, op.kv};
+    for (int i = 0; i < OW_COUNT(results); i++)
+        ow_dense_write(&dense, results[i], 0, results[i] ? results[i]->numel : 0, NULL);
+    span s = {0};
+    for (int64_t b = 0; !dense.lacks_memory && b < sequence_count(&of); b++) {
+        s = next_span(&of, b, s);
+        ow_dense_read(&dense, x, op.x, s.row * op.H, s.count * op.H);
+        for (int64_t t = 0; t < s.count; t++) {
+            double *row = rows + t * 2 * op.C;
+            ow_dense_read(&dense, row, NULL, 0, op.C);
+            ow_dense_read(&dense, row + op.C, op.ape, (s.start + t) % of.r * op.C, op.C);
         }
-        fill(op.cmp_kv, NULL);
-        fill(op.softmax_score, NULL);
-        fill(op.kv, NULL);
-        compress(&op, &of, weights, x, rows);
+        ow_dense_multiply(&dense, rows, ow_as_is(x, op.H), ow_transposed(weights, op.H), s.count,
+                          2 * op.C, op.H);
+        ow_dense_for(&dense, windows(&of, s) * (op.C / op.coff), 0, pool,
+                     &(pooling){&op, &of, rows, b, s});
+        if (op.state_cache)
+            store(&op, rows, b, s);
     }
-    free(weights);
-    free(x);
-    free(rows);
-    return has_memory
-               ? OPW_OK
-               : ow_fail(OPW_ERROR_OUT_OF_MEMORY, "compressor", "no memory for the reference");
+    return ow_dense_close(&dense);
 }
 
 /* ---- Backward. `slots` has a row [dV | dZ] for each token. ---- */
 
-typedef struct gradients {
-    double *weights, *x, *slots, *d_x, *d_weights, *d_ape;
-} gradients;
+typedef struct spreading {
+    const ow_compressor_grad *op;
+    const layout *of;
+    double *slots;
+    span s;
+} spreading;
 
-static void spread(const ow_compressor_grad *op, const layout *of, const gradients *all, span s,
-                   int64_t window, int64_t d) {
-    const int64_t slots = of->c * of->r, width = of->C / of->c,
-                  row = s.out_row + window - s.start / of->r;
+static void spread(const void *job, int64_t item, double *scratch) {
+    const spreading *it = job;
+    const ow_compressor_grad *op = it->op;
+    const layout *of = it->of;
+    const int64_t slots = of->c * of->r, width = of->C / of->c, d = item % width;
+    const int64_t window = it->s.start / of->r + item / width, row = it->s.out_row + item / width;
     const int64_t first = row * slots * width + d;
     double pooled = 0;
+    (void)scratch;
     for (int64_t slot = 0; slot < slots; slot++)
         pooled +=
             ow_get(op->softmax_score, first + slot * width) * ow_get(op->kv, first + slot * width);
     for (int64_t slot = 0; slot < slots; slot++) {
         const int64_t t = position_of_slot(of, window, slot), column = slot % of->c * width + d;
-        if (t < s.start)
+        if (t < it->s.start)
             continue;
-        double *token = all->slots + (t - s.start) * 2 * of->C;
+        double *token = it->slots + (t - it->s.start) * 2 * of->C;
         token[column] =
             ow_get(op->d_cmp_kv, row * width + d) * ow_get(op->softmax_score, first + slot * width);
         token[of->C + column] = token[column] * (ow_get(op->kv, first + slot * width) - pooled);
-        all->d_ape[t % of->r * of->C + column] += token[of->C + column];
     }
-}
-
-static void differentiate(const ow_compressor_grad *op, const layout *of, const gradients *all) {
-    const int64_t C = op->C, H = op->H;
-    for (int64_t i = 0; i < C * H; i++) {
-        all->weights[i] = ow_get(op->wkv, i);
-        all->weights[C * H + i] = ow_get(op->wgate, i);
-    }
-    span s = {0};
-    for (int64_t b = 0; b < sequence_count(of); b++) {
-        s = next_span(of, b, s);
-        const int64_t tokens = ow_max((s.start + s.count) / of->r * of->r - s.start, 0);
-        memset(all->slots, 0, (size_t)(tokens * 2 * C) * sizeof(double));
-        for (int64_t w = 0; w < windows(of, s); w++)
-            for (int64_t d = 0; d < C / op->coff; d++)
-                spread(op, of, all, s, s.start / of->r + w, d);
-        for (int64_t i = 0; i < tokens * H; i++)
-            all->x[i] = ow_get(op->x, s.row * H + i);
-        ow_dense_multiply(all->d_x + s.row * H, all->slots, 2 * C, 1, all->weights, tokens, H,
-                          2 * C);
-        ow_dense_multiply(all->d_weights, all->slots, 1, 2 * C, all->x, 2 * C, H, tokens);
-    }
-    fill(op->d_x, all->d_x);
-    fill(op->d_wkv, all->d_weights);
-    fill(op->d_wgate, all->d_weights + C * H);
-    fill(op->d_ape, all->d_ape);
 }
 
 opw_status ow_compressor_grad_reference(const ow_call *call) {
     const ow_compressor_grad op = ow_compressor_grad_operands(call);
     const layout of = {op.x,         op.cu_seqlens, op.seqused, op.start_pos,
                        op.cmp_ratio, op.coff,       op.C,       op.H};
-    const int64_t longest = op.x->shape[op.x->rank - 2];
-    const gradients all = {ow_dense_zeros(2 * op.C, op.H),    ow_dense_zeros(longest, op.H),
-                           ow_dense_zeros(longest, 2 * op.C), ow_dense_zeros(op.x->numel, 1),
-                           ow_dense_zeros(2 * op.C, op.H),    ow_dense_zeros(op.cmp_ratio, op.C)};
-    const bool has_memory =
-        all.weights && all.x && all.slots && all.d_x && all.d_weights && all.d_ape;
-    if (has_memory)
-        differentiate(&op, &of, &all);
-    free(all.weights);
-    free(all.x);
-    free(all.slots);
-    free(all.d_x);
-    free(all.d_weights);
-    free(all.d_ape);
-    return has_memory
-               ? OPW_OK
-               : ow_fail(OPW_ERROR_OUT_OF_MEMORY, "compressor_grad", "no memory for the reference");
+    const int64_t C = op.C, H = op.H, longest = op.x->shape[op.x->rank - 2];
+    ow_dense dense = ow_dense_open(call, OW_DENSE_PRODUCTS);
+    double *x = ow_dense_take(&dense, longest, H), *slots = ow_dense_take(&dense, longest, 2 * C);
+    double *d_x = ow_dense_take(&dense, op.x->numel, 1),
+           *d_weights = ow_dense_take(&dense, 2 * C, H);
+    double *d_ape = ow_dense_take(&dense, of.r, C);
+    const double *weights = read_weights(&dense, op.wkv, op.wgate);
+    if (dense.lacks_memory)
+        return ow_dense_close(&dense);
+    span s = {0};
+    for (int64_t b = 0; b < sequence_count(&of); b++) {
+        s = next_span(&of, b, s);
+        const int64_t tokens = ow_max((s.start + s.count) / of.r * of.r - s.start, 0);
+        ow_dense_read(&dense, slots, NULL, 0, tokens * 2 * C);
+        ow_dense_for(&dense, windows(&of, s) * (C / op.coff), 0, spread,
+                     &(spreading){&op, &of, slots, s});
+        for (int64_t t = 0; t < tokens; t++)
+            for (int64_t column = 0; column < C; column++)
+                d_ape[(s.start + t) % of.r * C + column] += slots[t * 2 * C + C + column];
+        ow_dense_read(&dense, x, op.x, s.row * H, tokens * H);
+        ow_dense_multiply(&dense, d_x + s.row * H, ow_as_is(slots, 2 * C), ow_as_is(weights, H),
+                          tokens, H, 2 * C);
+        ow_dense_multiply(&dense, d_weights, ow_transposed(slots, 2 * C), ow_as_is(x, H), 2 * C, H,
+                          tokens);
+    }
+    ow_dense_write(&dense, op.d_x, 0, op.x->numel, d_x);
+    ow_dense_write(&dense, op.d_wkv, 0, C * H, d_weights);
+    ow_dense_write(&dense, op.d_wgate, 0, C * H, d_weights + C * H);
+    ow_dense_write(&dense, op.d_ape, 0, of.r * C, d_ape);
+    return ow_dense_close(&dense);
 }

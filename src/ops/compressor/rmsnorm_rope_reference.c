@@ -1,10 +1,8 @@
 #include <math.h>
-#include <stdlib.h>
 
-#include "core/dense.h"
 #include "core/element.h"
-#include "core/status.h"
 #include "ops/compressor/generated.h"
+#include "reference/dense.h"
 
 static double inverse_rms(const ow_view *x, int64_t row, int64_t width, double eps) {
     double squares = 0;
@@ -37,31 +35,27 @@ static void rotate(double *values, int64_t width, const ow_view *cos, const ow_v
     }
 }
 
+static void forward_row(const void *job, int64_t row, double *u) {
+    const ow_rmsnorm_rope *op = job;
+    const double scale = inverse_rms(op->x, row, op->D, op->eps);
+    for (int64_t d = 0; d < op->D; d++)
+        u[d] = ow_round_to(op->x->dtype,
+                           ow_get(op->weight, d) * ow_get(op->x, row * op->D + d) * scale);
+    rotate(u, op->D, op->cos, op->sin, first_angle(op->cos, op->x, row), 1);
+    for (int64_t d = 0; d < op->D; d++)
+        ow_set(op->out, row * op->D + d, u[d]);
+}
+
 opw_status ow_rmsnorm_rope_reference(const ow_call *call) {
     const ow_rmsnorm_rope op = ow_rmsnorm_rope_operands(call);
-    double *u = ow_dense_zeros(1, op.D);
-    if (!u)
-        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, "rmsnorm_rope", "no memory for a row");
-    for (int64_t row = 0; row * op.D < op.x->numel; row++) {
-        const double scale = inverse_rms(op.x, row, op.D, op.eps);
-        for (int64_t d = 0; d < op.D; d++)
-            u[d] = ow_round_to(op.x->dtype,
-                               ow_get(op.weight, d) * ow_get(op.x, row * op.D + d) * scale);
-        rotate(u, op.D, op.cos, op.sin, first_angle(op.cos, op.x, row), 1);
-        for (int64_t d = 0; d < op.D; d++)
-            ow_set(op.out, row * op.D + d, u[d]);
-    }
-    free(u);
-    return OPW_OK;
+    return ow_dense_each(call, op.x->numel / op.D, op.D, forward_row, &op);
 }
 
 opw_status ow_rmsnorm_rope_grad_reference(const ow_call *call) {
     const ow_rmsnorm_rope_grad op = ow_rmsnorm_rope_grad_operands(call);
-    double *du = ow_dense_zeros(2, op.D);
-    if (!du)
-        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, "rmsnorm_rope_grad", "no memory for a row");
-    double *weight_grad = du + op.D;
-    for (int64_t row = 0; row * op.D < op.x->numel; row++) {
+    ow_dense dense = ow_dense_open(call, 0);
+    double *du = ow_dense_take(&dense, 1, op.D), *weight_grad = ow_dense_take(&dense, 1, op.D);
+    for (int64_t row = 0; !dense.lacks_memory && row * op.D < op.x->numel; row++) {
         const double scale = inverse_rms(op.x, row, op.D, op.eps);
         for (int64_t d = 0; d < op.D; d++)
             du[d] = ow_get(op.out_grad, row * op.D + d);
@@ -77,8 +71,6 @@ opw_status ow_rmsnorm_rope_grad_reference(const ow_call *call) {
                    scale * (du[d] * ow_get(op.weight, d) -
                             ow_get(op.x, row * op.D + d) * scale * along));
     }
-    for (int64_t d = 0; op.weight_grad && d < op.D; d++)
-        ow_set(op.weight_grad, d, weight_grad[d]);
-    free(du);
-    return OPW_OK;
+    ow_dense_write(&dense, op.weight_grad, 0, op.D, weight_grad);
+    return ow_dense_close(&dense);
 }

@@ -3,6 +3,7 @@
 #include "core/element.h"
 #include "ops/mamba/decay_call.h"
 #include "ops/mamba/generated.h"
+#include "reference/dense.h"
 
 /* The tokens [s, e) of a row, as indices into [b, H, S], and its square in [b, H, slots, L, L]. */
 typedef struct chunk {
@@ -52,20 +53,24 @@ static void trap(const ow_decay_call *op, int64_t first, int64_t end) {
     }
 }
 
+static void walk_row(const void *job, int64_t row, double *scratch) {
+    const ow_decay_call *op = job;
+    (void)scratch;
+    for (int64_t i = 0; i < op->sequences; i++) {
+        const int64_t end = row * op->S + ow_decay_token(op, i + 1);
+        chunk c = {.e = row * op->S + ow_decay_token(op, i)};
+        if (op->trap)
+            trap(op, c.e, end);
+        for (int64_t slot = ow_decay_slot(op, i); !op->trap && slot < ow_decay_slot(op, i + 1);
+             slot++) {
+            c = (chunk){c.e, c.e + ow_min(op->L, end - c.e),
+                        op->da || op->dSSdA ? (row * op->slots + slot) * op->L * op->L : 0};
+            (op->da ? sums : backward)(op, c);
+        }
+    }
+}
+
 opw_status ow_decay_reference(const ow_call *call) {
     const ow_decay_call op = ow_decay_call_of(call);
-    for (int64_t row = 0; row < op.rows; row++)
-        for (int64_t i = 0; i < op.sequences; i++) {
-            const int64_t end = row * op.S + ow_decay_token(&op, i + 1);
-            chunk c = {.e = row * op.S + ow_decay_token(&op, i)};
-            if (op.trap)
-                trap(&op, c.e, end);
-            for (int64_t slot = ow_decay_slot(&op, i); !op.trap && slot < ow_decay_slot(&op, i + 1);
-                 slot++) {
-                c = (chunk){c.e, c.e + ow_min(op.L, end - c.e),
-                            op.da || op.dSSdA ? (row * op.slots + slot) * op.L * op.L : 0};
-                (op.da ? sums : backward)(&op, c);
-            }
-        }
-    return OPW_OK;
+    return ow_dense_each(call, op.rows, 0, walk_row, &op);
 }

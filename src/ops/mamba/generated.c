@@ -186,6 +186,7 @@ static const ow_param mamba_chunk_scan_combined_params[] = {
         .size = sizeof(double),
         .min = -HUGE_VAL,
         .max = HUGE_VAL,
+        .pair = "dt_limit",
         .takes_none = true,
         .info.default_value.real = 0.0,
     },
@@ -198,6 +199,7 @@ static const ow_param mamba_chunk_scan_combined_params[] = {
         .size = sizeof(double),
         .min = -HUGE_VAL,
         .max = HUGE_VAL,
+        .pair = "dt_limit",
         .takes_none = true,
         .info.default_value.real = HUGE_VAL,
     },
@@ -263,6 +265,12 @@ const ow_op ow_mamba_chunk_scan_combined_op = {
         NULL,
     },
     .bench.small = "2 70 4 24 2 20 D=[4] dt_softplus=true final_states=auto",
+    .bench.case_sizes = "b=2 S=70 H=4 P=24 G=1 N=20 D=[H] dt_bias=auto dt_softplus=true",
+    .bench.scenarios = (const char *const[]){
+        "mamba2_130m b=1 S=2048 H=24 P=64 G=1 N=128",
+        "stateful initial_states=auto return_final_states=true",
+        NULL,
+    },
     .bench.finite = true,
     .bench.unit = OW_UNIT_FLOAT32,
     .bench.operations = mamba_chunk_scan_combined_operations,
@@ -564,6 +572,7 @@ static const ow_param mamba_chunk_scan_combined_grad_params[] = {
         .size = sizeof(double),
         .min = -HUGE_VAL,
         .max = HUGE_VAL,
+        .pair = "dt_limit",
         .takes_none = true,
         .info.default_value.real = 0.0,
     },
@@ -576,6 +585,7 @@ static const ow_param mamba_chunk_scan_combined_grad_params[] = {
         .size = sizeof(double),
         .min = -HUGE_VAL,
         .max = HUGE_VAL,
+        .pair = "dt_limit",
         .takes_none = true,
         .info.default_value.real = HUGE_VAL,
     },
@@ -972,6 +982,11 @@ const ow_op ow_mamba3_siso_combined_op = {
         NULL,
     },
     .bench.small = "2 70 4 24 2 20 Na=5 n=2 D=auto Z=auto final_ssm_state=auto",
+    .bench.case_sizes = "b=2 S=70 H=4 P=24 G=1 N=20 Na=N//4 n=b D=auto Z=auto",
+    .bench.scenarios = (const char *const[]){
+        "stateful angle_state=auto ssm_state=auto k_state=auto v_state=auto return_final_states=true",
+        NULL,
+    },
     .bench.finite = true,
     .bench.unit = OW_UNIT_FLOAT32,
     .bench.operations = mamba3_siso_combined_operations,
@@ -1914,6 +1929,11 @@ const ow_op ow_mamba3_mimo_op = {
         NULL,
     },
     .bench.small = "2 30 3 4 24 2 20 Na=5 n=2 D=auto Z=auto MIMO_Z=auto MIMO_Out=auto final_k_state=auto",
+    .bench.case_sizes = "b=2 S=30 R=3 H=4 P=24 G=1 N=20 Na=N//rotary_dim_divisor n=b D=auto Z=auto MIMO_Z=auto MIMO_Out=auto",
+    .bench.scenarios = (const char *const[]){
+        "stateful angle_state=auto ssm_state=auto k_state=auto v_state=auto return_final_states=true",
+        NULL,
+    },
     .bench.finite = true,
     .bench.unit = OW_UNIT_FLOAT32,
     .bench.operations = mamba3_mimo_operations,
@@ -2741,6 +2761,7 @@ const ow_op ow_selective_state_update_op = {
         NULL,
     },
     .bench.small = "state=[2,4,24,20] x=[2,4,24] A=[4,24,20] B=[2,2,20] dt_softplus=true",
+    .bench.case_sizes = "b=2 H=4 P=24 G=1 N=20 state=[b,H,P,N] x=[b,H,P] A=[H,P,N] B=[b,G,N] D=[H,P] dt_bias=[H,P] dt_softplus=true",
     .bench.finite = true,
     .bench.unit = OW_UNIT_FLOAT32,
     .bench.operations = selective_state_update_operations,
@@ -3053,6 +3074,11 @@ const ow_op ow_mamba3_step_op = {
         NULL,
     },
     .bench.small = "2 4 24 20 n=2 Na=5 Q=[2,2,20] Q_bias=[4,20] k_state=[2,4,20]",
+    .bench.case_sizes = "b=2 H=4 P=24 G=1 N=20 n=b Na=N//4 Q=[b,G,N] Q_bias=[H,N] k_state=[n,H,N] D=auto Z=auto",
+    .bench.scenarios = (const char *const[]){
+        "mimo R=4 Q=[b,R,G,N] Q_bias=[H,R,N] k_state=[n,R,H,N] MIMO_V=auto MIMO_Z=auto MIMO_Out=auto",
+        NULL,
+    },
     .bench.finite = true,
     .bench.unit = OW_UNIT_FLOAT32,
     .bench.operations = mamba3_step_operations,
@@ -3213,6 +3239,11 @@ const ow_op ow_causal_conv1d_fn_op = {
         NULL,
     },
     .bench.small = "2 40 37 4 bias=auto activation=silu final_states=auto",
+    .bench.case_sizes = "b=2 dim=40 S=37 w=4 past=w-1 bias=auto activation=silu",
+    .bench.scenarios = (const char *const[]){
+        "stateful initial_states=auto return_final_states=true",
+        NULL,
+    },
     .bench.unit = OW_UNIT_FLOAT32,
     .bench.operations = causal_conv1d_fn_operations,
 };
@@ -3567,6 +3598,7 @@ const ow_op ow_causal_conv1d_update_op = {
         NULL,
     },
     .bench.small = "2 40 4 4 x=[2,40] bias=auto activation=silu",
+    .bench.case_sizes = "b=2 dim=40 w=4 length=w x=[b,dim] bias=auto activation=silu",
     .bench.unit = OW_UNIT_FLOAT32,
     .bench.operations = causal_conv1d_update_operations,
 };
@@ -3683,6 +3715,11 @@ static const ow_param rmsnorm_gated_params[] = {
     },
 };
 
+static double rmsnorm_gated_operations(const ow_call *call) {
+    const ow_rmsnorm_gated op = ow_rmsnorm_gated_operands(call);
+    return (9.0 * (double)op.x->numel);
+}
+
 const ow_op ow_rmsnorm_gated_op = {
     .info.name = "rmsnorm_gated",
     .info.family = "mamba",
@@ -3715,7 +3752,9 @@ const ow_op ow_rmsnorm_gated_op = {
     },
     .bench.rows = "...",
     .bench.small = "3x7 70 z=auto group_size=35",
+    .bench.case_sizes = "dims=21 D=70 z=auto",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = rmsnorm_gated_operations,
 };
 
 opw_status opw_rmsnorm_gated(const opw_rmsnorm_gated_args *args) {
@@ -3887,6 +3926,11 @@ static const ow_param rmsnorm_gated_grad_params[] = {
     },
 };
 
+static double rmsnorm_gated_grad_operations(const ow_call *call) {
+    const ow_rmsnorm_gated_grad op = ow_rmsnorm_gated_grad_operands(call);
+    return (22.0 * (double)op.x->numel);
+}
+
 const ow_op ow_rmsnorm_gated_grad_op = {
     .info.name = "rmsnorm_gated_grad",
     .info.family = "mamba",
@@ -3913,6 +3957,7 @@ const ow_op ow_rmsnorm_gated_grad_op = {
     },
     .bench.small = "3x7 70 z=auto group_size=35",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = rmsnorm_gated_grad_operations,
 };
 
 opw_status opw_rmsnorm_gated_grad(const opw_rmsnorm_gated_grad_args *args) {
@@ -4025,6 +4070,11 @@ static const ow_param bwd_dadt_cumsum_fused_params[] = {
     },
 };
 
+static double bwd_dadt_cumsum_fused_operations(const ow_call *call) {
+    const ow_bwd_dadt_cumsum_fused op = ow_bwd_dadt_cumsum_fused_operands(call);
+    return (((7.0 * (double)op.b) * (double)op.H) * (double)op.S);
+}
+
 const ow_op ow_bwd_dadt_cumsum_fused_op = {
     .info.name = "bwd_dadt_cumsum_fused",
     .info.family = "mamba",
@@ -4064,7 +4114,9 @@ const ow_op ow_bwd_dadt_cumsum_fused_op = {
         NULL,
     },
     .bench.rows = "b",
+    .bench.case_sizes = "b=2 H=3 S=200",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = bwd_dadt_cumsum_fused_operations,
 };
 
 opw_status opw_bwd_dadt_cumsum_fused(const opw_bwd_dadt_cumsum_fused_args *args) {
@@ -4164,6 +4216,11 @@ static const ow_param dacs_segsum_params[] = {
     },
 };
 
+static double dacs_segsum_operations(const ow_call *call) {
+    const ow_dacs_segsum op = ow_dacs_segsum_operands(call);
+    return ((((double)op.b * (double)op.H) * (double)op.S) * (2.0 + ((double)op.chunk_size / 2.0)));
+}
+
 const ow_op ow_dacs_segsum_op = {
     .info.name = "dacs_segsum",
     .info.family = "mamba",
@@ -4204,7 +4261,9 @@ const ow_op ow_dacs_segsum_op = {
         NULL,
     },
     .bench.rows = "b",
+    .bench.case_sizes = "b=2 H=3 S=100",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = dacs_segsum_operations,
 };
 
 opw_status opw_dacs_segsum(const opw_dacs_segsum_args *args) {
@@ -4287,6 +4346,11 @@ static const ow_param bwd_segsum_dadt_params[] = {
     },
 };
 
+static double bwd_segsum_dadt_operations(const ow_call *call) {
+    const ow_bwd_segsum_dadt op = ow_bwd_segsum_dadt_operands(call);
+    return (2.0 * (double)op.dSSdA->numel);
+}
+
 const ow_op ow_bwd_segsum_dadt_op = {
     .info.name = "bwd_segsum_dadt",
     .info.family = "mamba",
@@ -4326,7 +4390,9 @@ const ow_op ow_bwd_segsum_dadt_op = {
     },
     .bench.rows = "b",
     .bench.small = "2 3 37 3 16",
+    .bench.case_sizes = "b=2 H=3 S=100 L=16 slots=(S+L-1)//L",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = bwd_segsum_dadt_operations,
 };
 
 opw_status opw_bwd_segsum_dadt(const opw_bwd_segsum_dadt_args *args) {
@@ -4448,6 +4514,11 @@ static const ow_param bwd_dadt_fused_params[] = {
     },
 };
 
+static double bwd_dadt_fused_operations(const ow_call *call) {
+    const ow_bwd_dadt_fused op = ow_bwd_dadt_fused_operands(call);
+    return ((((7.0 * (double)op.b) * (double)op.H) * (double)op.S) + (2.0 * (double)op.dSSdA->numel));
+}
+
 const ow_op ow_bwd_dadt_fused_op = {
     .info.name = "bwd_dadt_fused",
     .info.family = "mamba",
@@ -4479,7 +4550,9 @@ const ow_op ow_bwd_dadt_fused_op = {
     },
     .bench.rows = "b",
     .bench.small = "2 3 37 3 16",
+    .bench.case_sizes = "b=2 H=3 S=100 slots=(S+chunk_size-1)//chunk_size",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = bwd_dadt_fused_operations,
 };
 
 opw_status opw_bwd_dadt_fused(const opw_bwd_dadt_fused_args *args) {
@@ -4585,6 +4658,11 @@ static const ow_param bwd_dtrap_ddt_params[] = {
     },
 };
 
+static double bwd_dtrap_ddt_operations(const ow_call *call) {
+    const ow_bwd_dtrap_ddt op = ow_bwd_dtrap_ddt_operands(call);
+    return (((12.0 * (double)op.b) * (double)op.H) * (double)op.S);
+}
+
 const ow_op ow_bwd_dtrap_ddt_op = {
     .info.name = "bwd_dtrap_ddt",
     .info.family = "mamba",
@@ -4620,7 +4698,9 @@ const ow_op ow_bwd_dtrap_ddt_op = {
         NULL,
     },
     .bench.rows = "b",
+    .bench.case_sizes = "b=2 H=3 S=100",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = bwd_dtrap_ddt_operations,
 };
 
 opw_status opw_bwd_dtrap_ddt(const opw_bwd_dtrap_ddt_args *args) {

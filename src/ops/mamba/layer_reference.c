@@ -1,11 +1,11 @@
 /* The references of the ops around the scan: the state update, the convolution and the norm. */
 #include <math.h>
 
-#include "core/dense.h"
 #include "core/element.h"
 #include "ops/mamba/conv.h"
 #include "ops/mamba/gated_norm.h"
 #include "ops/mamba/generated.h"
+#include "reference/dense.h"
 
 static double silu(double x) {
     return x / (1 + exp(-x));
@@ -19,26 +19,30 @@ static double get_or_zero(const ow_view *view, int64_t index) {
     return view ? ow_get(view, index) : 0;
 }
 
+static void update_channel(const void *job, int64_t i, double *scratch) {
+    const ow_selective_state_update *op = job;
+    const int64_t N = op->state->shape[op->state->rank - 1],
+                  G = op->B->rank == 3 ? op->B->shape[1] : 1;
+    const int64_t width = op->x->numel / op->x->shape[0], b = i / width, channel = i % width;
+    const int64_t row = op->state_batch_indices ? ow_view_index(op->state_batch_indices, b) : b;
+    const int64_t keys = (b * G + channel / (width / G)) * N;
+    const double raw = ow_get(op->dt, i) + get_or_zero(op->dt_bias, channel), x = ow_get(op->x, i);
+    const double dt = op->dt_softplus && raw <= 20 ? log1p(exp(raw)) : raw;
+    double y = get_or_zero(op->D, channel) * x;
+    (void)scratch;
+    for (int64_t n = 0; row >= 0 && n < N; n++) {
+        const int64_t at = (row * width + channel) * N + n;
+        const double state = exp(dt * ow_get(op->A, channel * N + n)) * ow_get(op->state, at) +
+                             dt * x * ow_get(op->B, keys + n);
+        ow_set(op->state, at, state);
+        y += state * ow_get(op->C, keys + n);
+    }
+    ow_set(op->out, i, row < 0 ? 0 : op->z ? y * silu(ow_get(op->z, i)) : y);
+}
+
 opw_status ow_selective_state_update_reference(const ow_call *call) {
     const ow_selective_state_update op = ow_selective_state_update_operands(call);
-    const int64_t N = op.state->shape[op.state->rank - 1], G = op.B->rank == 3 ? op.B->shape[1] : 1;
-    for (int64_t i = 0; i < op.x->numel; i++) {
-        const int64_t width = op.x->numel / op.x->shape[0], b = i / width, channel = i % width;
-        const int64_t row = op.state_batch_indices ? ow_view_index(op.state_batch_indices, b) : b;
-        const int64_t keys = (b * G + channel / (width / G)) * N;
-        const double raw = ow_get(op.dt, i) + get_or_zero(op.dt_bias, channel), x = ow_get(op.x, i);
-        const double dt = op.dt_softplus && raw <= 20 ? log1p(exp(raw)) : raw;
-        double y = get_or_zero(op.D, channel) * x;
-        for (int64_t n = 0; row >= 0 && n < N; n++) {
-            const int64_t at = (row * width + channel) * N + n;
-            const double state = exp(dt * ow_get(op.A, channel * N + n)) * ow_get(op.state, at) +
-                                 dt * x * ow_get(op.B, keys + n);
-            ow_set(op.state, at, state);
-            y += state * ow_get(op.C, keys + n);
-        }
-        ow_set(op.out, i, row < 0 ? 0 : op.z ? y * silu(ow_get(op.z, i)) : y);
-    }
-    return OPW_OK;
+    return ow_dense_each(call, op.x->numel, 0, update_channel, &op);
 }
 
 /* ---- The convolution. A line is one channel of one row; tokens below 0 are its history. ---- */
@@ -78,23 +82,27 @@ static void convolve_token(const ow_conv *op, int64_t line, int64_t t) {
         }
 }
 
-static opw_status convolve(const ow_call *call) {
-    const ow_conv op = ow_conv_of(call);
-    for (int64_t line = 0; line < op.visited * op.dim; line++) {
-        const int64_t b = line / op.dim;
-        for (int64_t t = 0; t < op.S; t++)
-            if (ow_conv_id(&op, b, t) >= 0)
-                convolve_token(&op, line, t);
-        for (int64_t j = 0, t = op.S - op.kept; j < op.kept; j++, t++) {
-            const bool stays = ow_conv_id(&op, b, t) == ow_conv_id(&op, b, op.S - 1);
-            const int64_t column = op.counts ? (ow_conv_oldest(&op, b) + op.S + j) % op.kept : j;
-            if (op.final && stays)
-                ow_set(op.final, line * op.kept + column, signal(&op, line, t));
-            if (op.final_grad && stays)
-                add_signal_grad(&op, line, t, ow_get(op.final_grad, line * op.kept + j));
+static void convolve_channel(const void *job, int64_t d, double *scratch) {
+    const ow_conv *op = job;
+    (void)scratch;
+    for (int64_t b = 0, line = d; b < op->visited; b++, line += op->dim) {
+        for (int64_t t = 0; t < op->S; t++)
+            if (ow_conv_id(op, b, t) >= 0)
+                convolve_token(op, line, t);
+        for (int64_t j = 0, t = op->S - op->kept; j < op->kept; j++, t++) {
+            const bool stays = ow_conv_id(op, b, t) == ow_conv_id(op, b, op->S - 1);
+            const int64_t column = op->counts ? (ow_conv_oldest(op, b) + op->S + j) % op->kept : j;
+            if (op->final && stays)
+                ow_set(op->final, line * op->kept + column, signal(op, line, t));
+            if (op->final_grad && stays)
+                add_signal_grad(op, line, t, ow_get(op->final_grad, line * op->kept + j));
         }
     }
-    return OPW_OK;
+}
+
+static opw_status convolve(const ow_call *call) {
+    const ow_conv op = ow_conv_of(call);
+    return ow_dense_each(call, op.dim, 0, convolve_channel, &op);
 }
 
 opw_status ow_conv_reference(const ow_call *call) {
@@ -107,8 +115,11 @@ static double gate(const ow_gated_norm *op, int64_t i, bool before_norm) {
     return op->z && op->gates_first == before_norm ? silu(ow_get(op->z, i)) : 1;
 }
 
-static void normalise_group(const ow_gated_norm *op, int64_t first, int64_t end) {
+static void normalise_group(const void *job, int64_t group, double *scratch) {
+    const ow_gated_norm *op = job;
+    const int64_t first = group * op->group, end = first + op->group;
     double squares = 0, along = 0;
+    (void)scratch;
     for (int64_t i = first; i < end; i++) {
         const double u = ow_get(op->x, i) * gate(op, i, true);
         squares += u * u;
@@ -133,8 +144,11 @@ static void normalise_group(const ow_gated_norm *op, int64_t first, int64_t end)
 
 static opw_status normalise(const ow_call *call) {
     const ow_gated_norm op = ow_gated_norm_of(call);
-    for (int64_t first = 0; first < op.x->numel; first += op.group)
-        normalise_group(&op, first, first + op.group);
+    const int64_t groups = op.group ? op.x->numel / op.group : 0;
+    if (!op.weight_grad && !op.bias_grad)
+        return ow_dense_each(call, groups, 0, normalise_group, &op);
+    for (int64_t group = 0; group < groups; group++) /* all add to the same sums */
+        normalise_group(&op, group, NULL);
     return OPW_OK;
 }
 

@@ -65,6 +65,10 @@ ops:
       params: &scan_sizes [b, S, H, P, G, N]
       finite: true
       small: 2 70 4 24 2 20 D=[4] dt_softplus=true final_states=auto
+      case: b=2 S=70 H=4 P=24 G=1 N=20 D=[H] dt_bias=auto dt_softplus=true
+      scenarios:
+        mamba2_130m: b=1 S=2048 H=24 P=64 G=1 N=128
+        stateful: initial_states=auto return_final_states=true
       cases:
         - 1 2048 24 64 1 128 D=[24] dt_softplus=true
     backward:
@@ -160,6 +164,9 @@ ops:
       params: *scan_sizes
       finite: true
       small: 2 70 4 24 2 20 Na=5 n=2 D=auto Z=auto final_ssm_state=auto
+      case: b=2 S=70 H=4 P=24 G=1 N=20 Na=N//4 n=b D=auto Z=auto
+      scenarios:
+        stateful: angle_state=auto ssm_state=auto k_state=auto v_state=auto return_final_states=true
       cases:
         - 1 1024 24 64 1 128 Na=32 D=auto Z=auto
     backward:
@@ -238,6 +245,9 @@ ops:
       params: &mimo_sizes [b, S, R, H, P, G, N]
       finite: true
       small: 2 30 3 4 24 2 20 Na=5 n=2 D=auto Z=auto MIMO_Z=auto MIMO_Out=auto final_k_state=auto
+      case: b=2 S=30 R=3 H=4 P=24 G=1 N=20 Na=N//rotary_dim_divisor n=b D=auto Z=auto MIMO_Z=auto MIMO_Out=auto
+      scenarios:
+        stateful: angle_state=auto ssm_state=auto k_state=auto v_state=auto return_final_states=true
       cases:
         - 1 512 4 16 64 1 128 Na=32 D=auto Z=auto MIMO_Z=auto MIMO_Out=auto
     backward:
@@ -300,6 +310,7 @@ ops:
       params: []
       finite: true
       small: state=[2,4,24,20] x=[2,4,24] A=[4,24,20] B=[2,2,20] dt_softplus=true
+      case: b=2 H=4 P=24 G=1 N=20 state=[b,H,P,N] x=[b,H,P] A=[H,P,N] B=[b,G,N] D=[H,P] dt_bias=[H,P] dt_softplus=true
       cases:
         - state=[16,64,64,128] x=[16,64,64] A=[64,64,128]:[1,0,0] B=[16,1,128] D=[64,64]:[1,0] dt_softplus=true
 
@@ -346,6 +357,9 @@ ops:
       params: [b, H, P, N]
       finite: true
       small: 2 4 24 20 n=2 Na=5 Q=[2,2,20] Q_bias=[4,20] k_state=[2,4,20]
+      case: b=2 H=4 P=24 G=1 N=20 n=b Na=N//4 Q=[b,G,N] Q_bias=[H,N] k_state=[n,H,N] D=auto Z=auto
+      scenarios:
+        mimo: R=4 Q=[b,R,G,N] Q_bias=[H,R,N] k_state=[n,R,H,N] MIMO_V=auto MIMO_Z=auto MIMO_Out=auto
       cases:
         - 16 64 64 128 n=16 Na=32 Q=[16,1,128] Q_bias=[64,128] k_state=[16,64,128] D=auto Z=auto
 
@@ -389,6 +403,9 @@ ops:
     bench:
       params: [b, dim, S, w]
       small: 2 40 37 4 bias=auto activation=silu final_states=auto
+      case: b=2 dim=40 S=37 w=4 past=w-1 bias=auto activation=silu
+      scenarios:
+        stateful: initial_states=auto return_final_states=true
       cases:
         - 1 1792 2048 4 x=:[1,1,1792] out=:[1,1,1792] bias=auto activation=silu
     backward:
@@ -436,6 +453,7 @@ ops:
     bench:
       params: [b, dim, length, w]
       small: 2 40 4 4 x=[2,40] bias=auto activation=silu
+      case: b=2 dim=40 w=4 length=w x=[b,dim] bias=auto activation=silu
       cases:
         - 16 4352 4 4 x=[16,4352] bias=auto activation=silu
 
@@ -461,10 +479,12 @@ ops:
     data_type: x
     shares: gated_norm
     infer: ow_gated_norm_infer
+    cost: {operations: 9 * numel(x)}
     bench:
       params: [..., D]
       rows: ...
       small: 3x7 70 z=auto group_size=35
+      case: dims=21 D=70 z=auto
       cases:
         - 2048 1536 z=auto norm_before_gate=false
     backward:
@@ -477,6 +497,7 @@ ops:
       data_type: x
       shares: gated_norm
       infer: ow_gated_norm_infer
+      cost: {operations: 22 * numel(x)}
       bench:
         params: [..., D]
         small: 3x7 70 z=auto group_size=35
@@ -515,9 +536,11 @@ ops:
     shares: decay
     infer: ow_decay_infer
     check: ow_decay_check
+    cost: {operations: 7 * b * H * S}
     bench:
       params: [b, H, S, chunk_size]
       rows: b
+      case: b=2 H=3 S=200
       cases:
         - 16 32 2048 16
         - 16 32 2048 64
@@ -549,9 +572,11 @@ ops:
     shares: decay
     infer: ow_decay_infer
     check: ow_decay_check
+    cost: {operations: b * H * S * (2 + chunk_size / 2)}
     bench:
       params: [b, H, S, chunk_size]
       rows: b
+      case: b=2 H=3 S=100
       cases:
         - 8 16 2048 16
 
@@ -576,10 +601,12 @@ ops:
     shares: decay
     infer: ow_decay_infer
     check: ow_decay_check
+    cost: {operations: 2 * numel(dSSdA)}
     bench:
       params: [b, H, S, slots, L]
       rows: b
       small: 2 3 37 3 16
+      case: b=2 H=3 S=100 L=16 slots=(S+L-1)//L
       cases:
         - 8 16 2048 128 16
 
@@ -602,10 +629,12 @@ ops:
     shares: decay
     infer: ow_decay_infer
     check: ow_decay_check
+    cost: {operations: 7 * b * H * S + 2 * numel(dSSdA)}
     bench:
       params: [b, H, S, slots, chunk_size]
       rows: b
       small: 2 3 37 3 16
+      case: b=2 H=3 S=100 slots=(S+chunk_size-1)//chunk_size
       cases:
         - 8 16 2048 128 16
 
@@ -631,8 +660,10 @@ ops:
     shares: decay
     infer: ow_decay_infer
     check: ow_decay_check
+    cost: {operations: 12 * b * H * S}
     bench:
       params: [b, H, S]
       rows: b
+      case: b=2 H=3 S=100
       cases:
         - 16 32 2048

@@ -5,13 +5,11 @@
  * Mamba-2 has before = 0. Outputs are doubles that start as zero, and an axis that a tensor lacks
  * has stride 0, so adding to them makes every sum over heads, ranks and tokens. */
 #include <math.h>
-#include <stdlib.h>
 
-#include "core/dense.h"
 #include "core/element.h"
-#include "core/status.h"
 #include "ops/mamba/generated.h"
 #include "ops/mamba/scan_call.h"
+#include "reference/dense.h"
 
 #define PI 3.14159265358979323846
 
@@ -21,6 +19,7 @@ typedef struct head {
     int64_t index;
     double *memory; /* for the tokens: all of the span's, or two in turn */
     int64_t kept;
+    double *key_grads; /* [H, 2, b, S, R, N]: what each head adds to the gradients of Q and K */
 } head;
 
 /* The arrays of one token; the one before a span holds the initial states. */
@@ -260,6 +259,12 @@ static void back_through_spread(const head *at, token it) {
         }
 }
 
+static double *key_grad(const head *at, ow_role role, int64_t t) {
+    const ow_scan *s = at->scan;
+    const int64_t row = (2 * at->index + (role == OW_K)) * s->b + at->span.b;
+    return at->key_grads + (row * s->S + t) * s->R * s->N;
+}
+
 static void back_through_rotation(const head *at, int64_t t, ow_role role, const double *rows,
                                   double *grads) {
     const ow_scan *s = at->scan;
@@ -272,7 +277,7 @@ static void back_through_rotation(const head *at, int64_t t, ow_role role, const
     rotate(s, grads, now.theta, -1);
     for (int64_t r = 0; r < s->R; r++)
         for (int64_t c = 0; c < s->N; c++) {
-            add_grad(at, role, t, r, c, grads[r * s->N + c]);
+            key_grad(at, role, t)[r * s->N + c] = grads[r * s->N + c];
             add_grad(at, role == OW_Q ? OW_Q_BIAS : OW_K_BIAS, 0, r, c, grads[r * s->N + c]);
         }
 }
@@ -338,25 +343,48 @@ static void run_span(const head *at, double *dh) {
                 (double *[]){first.dtheta, dh, first.dk, first.dV});
 }
 
-static opw_status run(const ow_call *call) {
-    ow_scan scan;
-    ow_scan_of(&scan, call);
-    const bool is_forward = ow_scan_has(&scan, OW_OUT);
-    const int64_t most = is_forward ? 2 : scan.S + 1;
-    head at = {&scan, .memory = ow_dense_zeros(most + 1, doubles_per_token(&scan))};
-    if (!at.memory)
-        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, call->op->info.name, "no memory for the states");
-    for (at.index = 0; at.index < scan.H; at.index++)
-        for (int64_t sequence = 0; sequence < scan.visited; sequence++) {
-            at.span = ow_scan_first_span(&scan, sequence);
-            for (bool more = at.span.sequence >= 0; more;
-                 more = ow_scan_next_span(&scan, &at.span)) {
-                at.kept = is_forward ? 2 : at.span.end - at.span.first + 1;
-                run_span(&at, at.memory + most * doubles_per_token(&scan));
-            }
+static int64_t tokens_in_memory(const ow_scan *s) {
+    return ow_scan_has(s, OW_OUT) ? 2 : s->S + 1;
+}
+
+static void run_head(const void *job, int64_t index, double *scratch) {
+    head at = *(const head *)job;
+    const ow_scan *s = at.scan;
+    at.index = index;
+    at.memory = scratch;
+    for (int64_t sequence = 0; sequence < s->visited; sequence++) {
+        at.span = ow_scan_first_span(s, sequence);
+        for (bool more = at.span.sequence >= 0; more; more = ow_scan_next_span(s, &at.span)) {
+            at.kept = ow_scan_has(s, OW_OUT) ? 2 : at.span.end - at.span.first + 1;
+            run_span(&at, scratch + tokens_in_memory(s) * doubles_per_token(s));
         }
-    free(at.memory);
-    return OPW_OK;
+    }
+}
+
+/* The heads of a group share their Q and K. */
+static void sum_key_grads(const void *job, int64_t item, double *scratch) {
+    head at = *(const head *)job;
+    const ow_scan *s = at.scan;
+    const int64_t t = item % s->S;
+    (void)scratch;
+    at.span.b = item / s->S;
+    for (at.index = 0; at.index < s->H; at.index++)
+        for (int64_t i = 0; i < s->R * s->N; i++) {
+            add_grad(&at, OW_Q, t, i / s->N, i % s->N, key_grad(&at, OW_Q, t)[i]);
+            add_grad(&at, OW_K, t, i / s->N, i % s->N, key_grad(&at, OW_K, t)[i]);
+        }
+}
+
+static opw_status run(const ow_call *call) {
+    ow_scan s;
+    ow_scan_of(&s, call);
+    const int64_t tokens = ow_scan_has(&s, OW_OUT) || !s.H || !s.N ? 0 : s.b * s.S;
+    ow_dense dense =
+        ow_dense_open(call, ow_capped_product(tokens_in_memory(&s) + 1, doubles_per_token(&s)));
+    const head all = {&s, .key_grads = ow_dense_take(&dense, 2 * s.H * s.R * s.N, tokens)};
+    ow_dense_for(&dense, s.H, 1, run_head, &all);
+    ow_dense_for(&dense, tokens, 0, sum_key_grads, &all);
+    return ow_dense_close(&dense);
 }
 
 opw_status ow_scan_reference(const ow_call *call) {

@@ -1,24 +1,20 @@
 /* Paddle's routing ops, one id at a time. */
 #include <math.h>
-#include <stdlib.h>
 
-#include "core/dense.h"
 #include "core/element.h"
-#include "core/status.h"
 #include "ops/moe/generated.h"
+#include "reference/dense.h"
 
 opw_status ow_prune_gate_by_capacity_reference(const ow_call *call) {
     const ow_prune_gate_by_capacity op = ow_prune_gate_by_capacity_operands(call);
-    double *used = ow_dense_zeros(1, op.expert_count->numel);
-    if (!used)
-        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, call->op->info.name, "no memory for the counts");
-    for (int64_t i = 0; i < op.gate_idx->numel; i++) {
+    ow_dense dense = ow_dense_open(call, 0);
+    double *used = ow_dense_take(&dense, 1, op.expert_count->numel);
+    for (int64_t i = 0; !dense.lacks_memory && i < op.gate_idx->numel; i++) {
         const int64_t e = (int64_t)ow_get(op.gate_idx, i);
         const bool stays = e >= 0 && used[e]++ < ow_get(op.expert_count, e);
         ow_set(op.out_gate_idx, i, stays ? (double)e : -1);
     }
-    free(used);
-    return OPW_OK;
+    return ow_dense_close(&dense);
 }
 
 opw_status ow_number_count_reference(const ow_call *call) {

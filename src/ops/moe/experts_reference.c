@@ -1,128 +1,96 @@
-/* grouped_matmul and the whole experts, one expert and one row at a time. */
+/* grouped_matmul and the whole experts, one expert at a time. */
 #include <math.h>
-#include <stdlib.h>
 
-#include "core/dense.h"
 #include "core/element.h"
-#include "core/status.h"
 #include "ops/moe/experts.h"
 #include "ops/moe/generated.h"
 #include "ops/quant/reference.h"
 
-/* ---- Memory ---- */
-
-typedef struct pool {
-    double *block[12];
-    int count;
-    bool has_failed;
-} pool;
-
-static double *take(pool *from, int64_t rows, int64_t columns) {
-    double *block = from->block[from->count++] = ow_dense_zeros(rows, columns);
-    from->has_failed |= !block;
-    return block;
-}
-
-static opw_status release(pool *all, const ow_call *call) {
-    while (all->count)
-        free(all->block[--all->count]);
-    return all->has_failed
-               ? ow_fail(OPW_ERROR_OUT_OF_MEMORY, call->op->info.name, "no memory for an expert")
-               : OPW_OK;
-}
-
-/* Part `index` of a tensor that is made of parts of `count`; zeros if it is absent. */
-static double *read_part(double *to, const ow_view *view, int64_t index, int64_t count) {
-    for (int64_t i = 0; i < count; i++)
-        to[i] = view ? ow_get(view, index * count + i) : 0;
-    return to;
-}
-
-static void write_part(const ow_view *view, int64_t index, const double *from, int64_t count) {
-    for (int64_t i = 0; view && i < count; i++)
-        ow_set(view, index * count + i, from[i]);
-}
-
-/* ---- One linear layer ---- */
+/* ---- One linear layer of each expert ---- */
 
 typedef struct layer {
+    const ow_dense *dense;
+    const ow_view *weights, *biases;
     int64_t n, k;
-    double *weight, *bias; /* n x k, and n */
+    double *weight; /* n x k: the expert's weight, or its gradient */
+    double *bias;
 } layer;
 
-static layer new_layer(pool *memory, int64_t n, int64_t k) {
-    double *weight = take(memory, n, k + 1);
-    return (layer){n, k, weight, weight ? weight + n * k : NULL};
+static layer new_layer(ow_dense *dense, const ow_view *weights, const ow_view *biases, int64_t n,
+                       int64_t k) {
+    double *weight = ow_dense_take(dense, n, k);
+    return (layer){dense, weights, biases, n, k, weight, ow_dense_take(dense, 1, n)};
 }
 
-static void read_layer(const layer *to, const ow_view *weight, const ow_view *bias, int64_t e) {
-    read_part(to->weight, weight, e, to->n * to->k);
-    read_part(to->bias, bias, e, to->n);
+static ow_factor weight_of(const layer *of, int64_t e) {
+    const int64_t size = of->n * of->k;
+    return ow_as_is(ow_dense_read(of->dense, of->weight, of->weights, e * size, size), of->k);
 }
 
-static void write_layer(const ow_view *weight, const ow_view *bias, int64_t e, const layer *from) {
-    write_part(weight, e, from->weight, from->n * from->k);
-    write_part(bias, e, from->bias, from->n);
+/* out = in . weight^T + bias */
+static void apply(double *out, const layer *of, int64_t e, const double *in, int64_t rows) {
+    for (int64_t r = 0; r < rows; r++)
+        ow_dense_read(of->dense, out + r * of->n, of->biases, e * of->n, of->n);
+    if (rows)
+        ow_dense_multiply(of->dense, out, ow_as_is(in, of->k),
+                          ow_transposed(weight_of(of, e).data, of->k), rows, of->n, of->k);
 }
 
-static void apply(double *out, const layer *of, const double *in) {
-    for (int64_t n = 0; n < of->n; n++) {
-        out[n] = of->bias[n];
-        for (int64_t k = 0; k < of->k; k++)
-            out[n] += of->weight[n * of->k + k] * in[k];
-    }
+/* in_grad = out_grad . weight */
+static void back_to_input(double *in_grad, const layer *of, int64_t e, const double *out_grad,
+                          int64_t rows) {
+    ow_dense_read(of->dense, in_grad, NULL, 0, rows * of->k);
+    if (rows)
+        ow_dense_multiply(of->dense, in_grad, ow_as_is(out_grad, of->n), weight_of(of, e), rows,
+                          of->k, of->n);
 }
 
-/* in_grad += weight^T . out_grad */
-static void add_input_grad(double *in_grad, const layer *of, const double *out_grad) {
-    ow_dense_multiply(in_grad, out_grad, 0, 1, of->weight, 1, of->k, of->n);
-}
-
-static void add_layer_grad(const layer *grad, const double *out_grad, const double *in,
-                           double bias_factor) {
-    ow_dense_multiply(grad->weight, out_grad, 1, 0, in, grad->n, grad->k, 1);
-    for (int64_t n = 0; n < grad->n; n++)
-        grad->bias[n] += bias_factor * out_grad[n];
+/* Row r counts for the bias by factors[r], or once. */
+static void back_to_layer(const ow_view *weights_grad, const ow_view *biases_grad, const layer *of,
+                          int64_t e, const double *out_grad, const double *in,
+                          const double *factors, int64_t rows) {
+    const int64_t size = of->n * of->k;
+    ow_dense_multiply(of->dense, ow_dense_read(of->dense, of->weight, NULL, 0, size),
+                      ow_transposed(out_grad, of->n), ow_as_is(in, of->k), of->n, of->k, rows);
+    ow_dense_write(of->dense, weights_grad, e * size, size, of->weight);
+    ow_dense_multiply(of->dense, ow_dense_read(of->dense, of->bias, NULL, 0, of->n),
+                      factors ? ow_as_is(factors, rows) : (ow_factor){&(double){1}, 0, 0},
+                      ow_as_is(out_grad, of->n), 1, of->n, rows);
+    ow_dense_write(of->dense, biases_grad, e * of->n, of->n, of->bias);
 }
 
 /* ---- grouped_matmul ---- */
 
 opw_status ow_grouped_matmul_reference(const ow_call *call) {
     const ow_grouped_matmul op = ow_grouped_matmul_operands(call);
-    pool memory = {0};
-    const layer group = new_layer(&memory, op.N, op.K);
-    double *in = take(&memory, 1, op.K), *out = take(&memory, 1, op.N);
-    for (int64_t r = 0; !memory.has_failed && r < op.M; r++)
-        write_part(op.out, r, out, op.N);
-    for (int64_t e = 0; !memory.has_failed && e < op.E; e++) {
-        read_layer(&group, op.weight, op.bias, e);
-        for (int64_t r = ow_view_index(op.offsets, e); r < ow_view_index(op.offsets, e + 1); r++) {
-            apply(out, &group, read_part(in, op.x, r, op.K));
-            write_part(op.out, r, out, op.N);
-        }
+    ow_dense dense = ow_dense_open(call, OW_DENSE_PRODUCTS);
+    const layer group = new_layer(&dense, op.weight, op.bias, op.N, op.K);
+    double *x = ow_dense_read(&dense, ow_dense_take(&dense, op.M, op.K), op.x, 0, op.x->numel);
+    double *out = ow_dense_take(&dense, op.M, op.N);
+    for (int64_t e = 0; !dense.lacks_memory && e < op.E; e++) {
+        const int64_t r = ow_view_index(op.offsets, e), rows = ow_view_index(op.offsets, e + 1) - r;
+        apply(out + r * op.N, &group, e, x + r * op.K, rows);
     }
-    return release(&memory, call);
+    ow_dense_write(&dense, op.out, 0, op.out->numel, out);
+    return ow_dense_close(&dense);
 }
 
 opw_status ow_grouped_matmul_grad_reference(const ow_call *call) {
     const ow_grouped_matmul_grad op = ow_grouped_matmul_grad_operands(call);
-    pool memory = {0};
-    const layer group = new_layer(&memory, op.N, op.K), grad = new_layer(&memory, op.N, op.K);
-    double *in = take(&memory, 1, op.K), *out_grad = take(&memory, 1, op.N);
-    double *x_grad = take(&memory, op.M, op.K);
-    if (memory.has_failed)
-        return release(&memory, call);
-    for (int64_t e = 0; e < op.E; e++) {
-        read_layer(&group, op.weight, NULL, e);
-        read_layer(&grad, NULL, NULL, e);
-        for (int64_t r = ow_view_index(op.offsets, e); r < ow_view_index(op.offsets, e + 1); r++) {
-            add_input_grad(x_grad + r * op.K, &group, read_part(out_grad, op.out_grad, r, op.N));
-            add_layer_grad(&grad, out_grad, read_part(in, op.x, r, op.K), 1);
-        }
-        write_layer(op.weight_grad, op.bias_grad, e, &grad);
+    ow_dense dense = ow_dense_open(call, OW_DENSE_PRODUCTS);
+    const layer group = new_layer(&dense, op.weight, NULL, op.N, op.K);
+    double *x = ow_dense_read(&dense, ow_dense_take(&dense, op.M, op.K), op.x, 0, op.x->numel);
+    double *grad = ow_dense_read(&dense, ow_dense_take(&dense, op.M, op.N), op.out_grad, 0,
+                                 op.out_grad->numel);
+    double *x_grad = ow_dense_take(&dense, op.M, op.K);
+    for (int64_t e = 0; !dense.lacks_memory && e < op.E; e++) {
+        const int64_t r = ow_view_index(op.offsets, e), rows = ow_view_index(op.offsets, e + 1) - r;
+        back_to_input(x_grad + r * op.K, &group, e, grad + r * op.N, rows);
+        back_to_layer(op.weight_grad, op.bias_grad, &group, e, grad + r * op.N, x + r * op.K, NULL,
+                      rows);
     }
-    write_part(op.x_grad, 0, x_grad, op.M * op.K);
-    return release(&memory, call);
+    ow_dense_write(&dense, op.x_grad, 0, op.x->numel, x_grad);
+    return ow_dense_close(&dense);
 }
 
 /* ---- The activation ---- */
@@ -162,107 +130,154 @@ static double hidden_channel(const ow_activation *how, double *gate_up, int64_t 
     return left * right;
 }
 
-/* ---- moe_experts ---- */
+/* ---- The routes of one expert ---- */
 
-/* The first route to expert e from `route` on, or -1. */
-static int64_t next_route(const ow_view *top_k_index, int64_t e, int64_t route) {
-    while (route < top_k_index->numel && ow_view_index(top_k_index, route) != e)
-        route++;
-    return route < top_k_index->numel ? route : -1;
+typedef struct expert {
+    const ow_dense *dense;
+    const ow_view *ids, *weights;
+    ow_activation how;
+    int64_t k, N, H;
+    opw_dtype rounding; /* of `hidden` */
+    int64_t most, rows;
+    double *route, *w, *x, *gate_up, *hidden; /* a row for each route */
+    double *sums;                             /* a row for each token */
+} expert;
+
+static int64_t count_routes(const ow_view *ids, int64_t e) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < ids->numel; i++)
+        count += ow_view_index(ids, i) == e;
+    return count;
 }
+
+static expert new_expert(ow_dense *dense, const ow_view *x, const ow_view *ids,
+                         const ow_view *weights, int64_t E, int64_t N) {
+    expert it = {dense,         ids, weights,     ow_activation_of(dense->call, N),
+                 ids->shape[1], N,   x->shape[1], .rounding = x->dtype};
+    for (int64_t e = 0; e < E; e++)
+        it.most = ow_max(it.most, count_routes(ids, e));
+    it.route = ow_dense_take(dense, it.most, 1);
+    it.w = ow_dense_take(dense, it.most, 1);
+    it.x = ow_dense_take(dense, it.most, it.H);
+    it.gate_up = ow_dense_take(dense, it.most, N);
+    it.hidden = ow_dense_take(dense, it.most, it.how.width);
+    it.sums = ow_dense_take(dense, 1, x->numel);
+    return it;
+}
+
+static void find_routes(expert *it, int64_t e) {
+    it->rows = 0;
+    for (int64_t i = 0; i < it->ids->numel; i++)
+        if (ow_view_index(it->ids, i) == e) {
+            it->w[it->rows] = ow_get(it->weights, i);
+            it->route[it->rows++] = (double)i;
+        }
+}
+
+/* From a tensor with a row for every `routes_per_row` routes. */
+static double *gather(double *rows, const expert *it, const ow_view *from, int64_t routes_per_row) {
+    const int64_t width = from->shape[from->rank - 1];
+    for (int64_t r = 0; r < it->rows; r++)
+        ow_dense_read(it->dense, rows + r * width, from,
+                      (int64_t)it->route[r] / routes_per_row * width, width);
+    return rows;
+}
+
+/* Adds the rows of `x`, times `factors` if there are any, to their tokens. */
+static void scatter(const expert *it, const double *factors) {
+    for (int64_t r = 0; r < it->rows; r++)
+        for (int64_t h = 0, t = (int64_t)it->route[r] / it->k; h < it->H; h++)
+            it->sums[t * it->H + h] += (factors ? factors[r] : 1) * it->x[r * it->H + h];
+}
+
+static void activate_row(const void *job, int64_t r, double *scratch) {
+    const expert *it = job;
+    (void)scratch;
+    for (int64_t c = 0; c < it->how.width; c++)
+        it->hidden[r * it->how.width + c] =
+            ow_round_to(it->rounding, hidden_channel(&it->how, it->gate_up + r * it->N, c, 0));
+}
+
+/* ---- moe_experts ---- */
 
 opw_status ow_moe_experts_reference(const ow_call *call) {
     const ow_moe_experts op = ow_moe_experts_operands(call);
-    const ow_activation how = ow_activation_of(call, op.N);
-    pool memory = {0};
-    const layer up = new_layer(&memory, op.N, op.H), down = new_layer(&memory, op.H, op.I);
-    double *row = take(&memory, 1, op.H), *gate_up = take(&memory, 1, op.N);
-    double *hidden = take(&memory, 1, op.I), *out = take(&memory, op.T, op.H);
-    if (memory.has_failed)
-        return release(&memory, call);
-    for (int64_t i = 0; i < op.T * op.k; i++)
-        write_part(op.gate_up, i, gate_up, op.N);
-    for (int64_t e = 0; e < op.E; e++) {
-        if (next_route(op.top_k_index, e, 0) < 0)
-            continue;
-        read_layer(&up, op.gate_up_proj, op.gate_up_bias, e);
-        read_layer(&down, op.down_proj, op.down_bias, e);
-        for (int64_t i = 0; (i = next_route(op.top_k_index, e, i)) >= 0; i++) {
-            apply(gate_up, &up, read_part(row, op.x, i / op.k, op.H));
-            write_part(op.gate_up, i, gate_up, op.N);
-            for (int64_t c = 0; c < op.I; c++)
-                hidden[c] = ow_round_to(op.x->dtype, hidden_channel(&how, gate_up, c, 0));
-            apply(row, &down, hidden);
-            for (int64_t h = 0; h < op.H; h++)
-                out[i / op.k * op.H + h] += ow_get(op.top_k_weights, i) * row[h];
-        }
+    ow_dense dense = ow_dense_open(call, OW_DENSE_PRODUCTS);
+    const layer up = new_layer(&dense, op.gate_up_proj, op.gate_up_bias, op.N, op.H);
+    const layer down = new_layer(&dense, op.down_proj, op.down_bias, op.H, op.I);
+    expert it = new_expert(&dense, op.x, op.top_k_index, op.top_k_weights, op.E, op.N);
+    ow_dense_write(&dense, op.gate_up, 0, op.gate_up ? op.gate_up->numel : 0, NULL);
+    for (int64_t e = 0; !dense.lacks_memory && e < op.E; e++) {
+        find_routes(&it, e);
+        apply(it.gate_up, &up, e, gather(it.x, &it, op.x, op.k), it.rows);
+        for (int64_t r = 0; r < it.rows; r++)
+            ow_dense_write(&dense, op.gate_up, (int64_t)it.route[r] * op.N, op.N,
+                           it.gate_up + r * op.N);
+        ow_dense_for(&dense, it.rows, 0, activate_row, &it);
+        apply(it.x, &down, e, it.hidden, it.rows);
+        scatter(&it, it.w);
     }
-    write_part(op.out, 0, out, op.T * op.H);
-    return release(&memory, call);
+    ow_dense_write(&dense, op.out, 0, op.out->numel, it.sums);
+    return ow_dense_close(&dense);
 }
 
 typedef struct expert_grad {
-    ow_moe_experts_grad op;
-    ow_activation how;
-    layer up, down, up_grad, down_grad;
-    double *x, *g, *gate_up, *hidden, *x_grad;
+    const ow_moe_experts_grad *op;
+    const expert *it;
+    const double *g, *down_bias;
 } expert_grad;
 
-/* Returns the gradient of the route's weight. */
-static double add_route_grad(const expert_grad *of, int64_t route) {
-    const ow_moe_experts_grad *op = &of->op;
-    const int64_t t = route / op->k;
-    const double w = ow_get(op->top_k_weights, route);
-    double *u = read_part(of->hidden, NULL, 0, op->I), w_grad = 0;
-    add_input_grad(u, &of->down, read_part(of->g, op->out_grad, t, op->H));
-    read_part(of->gate_up, op->gate_up, route, op->N);
+/* `hidden` comes as g . down_proj, and leaves as w * hidden; `gate_up` leaves as its gradient. */
+static void activate_row_back(const void *job, int64_t r, double *scratch) {
+    const expert_grad *of = job;
+    const ow_moe_experts_grad *op = of->op;
+    const expert *it = of->it;
+    double *u = it->hidden + r * op->I, *gate_up = it->gate_up + r * op->N, w_grad = 0;
+    (void)scratch;
     for (int64_t c = 0; c < op->I; c++) {
-        const double hidden = hidden_channel(&of->how, of->gate_up, c, w * u[c]);
+        const double hidden = hidden_channel(&it->how, gate_up, c, it->w[r] * u[c]);
         w_grad += u[c] * hidden;
-        of->hidden[c] = ow_round_to(op->x->dtype, w * hidden);
+        u[c] = ow_round_to(it->rounding, it->w[r] * hidden);
     }
     for (int64_t h = 0; op->down_bias && h < op->H; h++)
-        w_grad += of->g[h] * of->down.bias[h];
+        w_grad += of->g[r * op->H + h] * of->down_bias[h];
     for (int64_t n = 0; n < op->N; n++)
-        of->gate_up[n] = ow_round_to(op->x->dtype, of->gate_up[n]);
-    add_layer_grad(&of->down_grad, of->g, of->hidden, w);
-    add_layer_grad(&of->up_grad, of->gate_up, read_part(of->x, op->x, t, op->H), 1);
-    add_input_grad(of->x_grad + t * op->H, &of->up, of->gate_up);
-    return w_grad;
+        gate_up[n] = ow_round_to(it->rounding, gate_up[n]);
+    if (op->top_k_weights_grad)
+        ow_set(op->top_k_weights_grad, (int64_t)it->route[r], w_grad);
 }
 
 opw_status ow_moe_experts_grad_reference(const ow_call *call) {
     const ow_moe_experts_grad op = ow_moe_experts_grad_operands(call);
-    pool memory = {0};
-    expert_grad of = {.op = op, .how = ow_activation_of(call, op.N)};
-    of.up = new_layer(&memory, op.N, op.H);
-    of.up_grad = new_layer(&memory, op.N, op.H);
-    of.down = new_layer(&memory, op.H, op.I);
-    of.down_grad = new_layer(&memory, op.H, op.I);
-    of.x = take(&memory, 1, op.H);
-    of.g = take(&memory, 1, op.H);
-    of.gate_up = take(&memory, 1, op.N);
-    of.hidden = take(&memory, 1, op.I);
-    of.x_grad = take(&memory, op.T, op.H);
-    if (memory.has_failed)
-        return release(&memory, call);
-    for (int64_t i = 0; i < op.T * op.k; i++)
-        write_part(op.top_k_weights_grad, i, &(double){0}, 1);
-    for (int64_t e = 0; e < op.E; e++) {
-        read_layer(&of.up, op.gate_up_proj, NULL, e);
-        read_layer(&of.down, op.down_proj, op.down_bias, e);
-        read_layer(&of.up_grad, NULL, NULL, e);
-        read_layer(&of.down_grad, NULL, NULL, e);
-        for (int64_t i = 0; (i = next_route(op.top_k_index, e, i)) >= 0; i++)
-            write_part(op.top_k_weights_grad, i, &(double){add_route_grad(&of, i)}, 1);
-        write_layer(op.gate_up_proj_grad, op.gate_up_bias_grad, e, &of.up_grad);
-        write_layer(op.down_proj_grad, op.down_bias_grad, e, &of.down_grad);
+    ow_dense dense = ow_dense_open(call, OW_DENSE_PRODUCTS);
+    const layer up = new_layer(&dense, op.gate_up_proj, NULL, op.N, op.H);
+    const layer down = new_layer(&dense, op.down_proj, NULL, op.H, op.I);
+    expert it = new_expert(&dense, op.x, op.top_k_index, op.top_k_weights, op.E, op.N);
+    double *g = ow_dense_take(&dense, it.most, op.H);
+    ow_dense_write(&dense, op.top_k_weights_grad, 0, op.top_k_weights->numel, NULL);
+    for (int64_t e = 0; !dense.lacks_memory && e < op.E; e++) {
+        find_routes(&it, e);
+        back_to_input(it.hidden, &down, e, gather(g, &it, op.out_grad, op.k), it.rows);
+        gather(it.gate_up, &it, op.gate_up, 1);
+        ow_dense_read(&dense, down.bias, op.down_bias, e * op.H, op.H);
+        ow_dense_for(&dense, it.rows, 0, activate_row_back, &(expert_grad){&op, &it, g, down.bias});
+        back_to_layer(op.down_proj_grad, op.down_bias_grad, &down, e, g, it.hidden, it.w, it.rows);
+        back_to_layer(op.gate_up_proj_grad, op.gate_up_bias_grad, &up, e, it.gate_up,
+                      gather(it.x, &it, op.x, op.k), NULL, it.rows);
+        back_to_input(it.x, &up, e, it.gate_up, it.rows);
+        scatter(&it, NULL);
     }
-    write_part(op.x_grad, 0, of.x_grad, op.T * op.H);
-    return release(&memory, call);
+    ow_dense_write(&dense, op.x_grad, 0, op.x->numel, it.sums);
+    return ow_dense_close(&dense);
 }
 
 /* ---- quant_moe_experts ---- */
+
+typedef struct int8_layer {
+    const ow_view *weights, *scales, *biases;
+    int64_t n, k;
+    double *slab, *peak;
+} int8_layer;
 
 /* Expert e as the `b` of quant_linear. */
 static ow_view weights_of(const ow_view *all, int64_t e) {
@@ -278,42 +293,36 @@ static ow_view weights_of(const ow_view *all, int64_t e) {
 }
 
 /* Overwrites `in`. */
-static void apply_int8(double *out, double *in, int64_t k, const ow_view *weights,
-                       const ow_view *scale, const ow_view *bias, int64_t e) {
-    const ow_view b = weights_of(weights, e);
-    double peak = 0;
-    for (int64_t i = 0; i < k; i++)
-        peak = fabs(in[i]) > peak || isnan(in[i]) ? fabs(in[i]) : peak;
-    for (int64_t i = 0; i < k; i++)
-        in[i] = ow_reference_code(in[i], peak);
-    for (int64_t j = 0, at = e * scale->shape[1]; j < scale->shape[1]; j++, at++) {
-        double sum = 0;
-        for (int64_t i = 0; i < k; i++)
-            sum += in[i] * ow_reference_weight(&b, i, j);
-        out[j] = sum * ow_get(scale, at) * (peak / 127) + (bias ? ow_get(bias, at) : 0);
-    }
+static void apply_int8(double *out, const int8_layer *of, int64_t e, double *in, const expert *it) {
+    const ow_view b = weights_of(of->weights, e);
+    for (int64_t r = 0; r < it->rows; r++)
+        of->peak[r] = ow_reference_quantize(in + r * of->k, of->k);
+    ow_dense_read(it->dense, out, NULL, 0, it->rows * of->n);
+    ow_reference_multiply_int8(it->dense, out, in, &b, false, of->slab, it->rows, of->n, of->k);
+    for (int64_t r = 0; r < it->rows; r++)
+        for (int64_t at = e * of->n; at < (e + 1) * of->n; at++, out++)
+            *out = *out * ow_get(of->scales, at) * (of->peak[r] / 127) +
+                   (of->biases ? ow_get(of->biases, at) : 0);
 }
 
 opw_status ow_quant_moe_experts_reference(const ow_call *call) {
     const ow_quant_moe_experts op = ow_quant_moe_experts_operands(call);
-    const ow_activation how = ow_activation_of(call, op.N);
-    pool memory = {0};
-    double *row = take(&memory, 1, op.H), *gate_up = take(&memory, 1, op.N);
-    double *hidden = take(&memory, 1, how.width), *out = take(&memory, op.T, op.H);
-    if (memory.has_failed)
-        return release(&memory, call);
-    for (int64_t i = 0; i < op.T * op.k; i++) {
-        const int64_t e = ow_view_index(op.top_k_index, i);
-        if (e < 0 || e == op.E)
-            continue;
-        apply_int8(gate_up, read_part(row, op.x, i / op.k, op.H), op.H, op.gate_up_proj,
-                   op.gate_up_scale, op.gate_up_bias, e);
-        for (int64_t c = 0; c < how.width; c++)
-            hidden[c] = ow_round_to(OPW_FLOAT32, hidden_channel(&how, gate_up, c, 0));
-        apply_int8(row, hidden, how.width, op.down_proj, op.down_scale, op.down_bias, e);
-        for (int64_t h = 0; h < op.H; h++)
-            out[i / op.k * op.H + h] += ow_get(op.top_k_weights, i) * row[h];
+    ow_dense dense = ow_dense_open(call, OW_DENSE_PRODUCTS);
+    expert it = new_expert(&dense, op.x, op.top_k_index, op.top_k_weights, op.E, op.N);
+    double *slab = ow_dense_take(&dense, ow_max(op.N, op.H), OW_REFERENCE_SLAB);
+    double *peak = ow_dense_take(&dense, it.most, 1);
+    const int8_layer up = {
+        op.gate_up_proj, op.gate_up_scale, op.gate_up_bias, op.N, op.H, slab, peak};
+    const int8_layer down = {op.down_proj, op.down_scale, op.down_bias, op.H,
+                             it.how.width, slab,          peak};
+    it.rounding = OPW_FLOAT32;
+    for (int64_t e = 0; !dense.lacks_memory && e < op.E; e++) {
+        find_routes(&it, e);
+        apply_int8(it.gate_up, &up, e, gather(it.x, &it, op.x, op.k), &it);
+        ow_dense_for(&dense, it.rows, 0, activate_row, &it);
+        apply_int8(it.x, &down, e, it.hidden, &it);
+        scatter(&it, it.w);
     }
-    write_part(op.out, 0, out, op.T * op.H);
-    return release(&memory, call);
+    ow_dense_write(&dense, op.out, 0, op.out->numel, it.sums);
+    return ow_dense_close(&dense);
 }

@@ -128,6 +128,11 @@ static const ow_param moe_gate_params[] = {
     },
 };
 
+static double moe_gate_operations(const ow_call *call) {
+    const ow_moe_gate op = ow_moe_gate_operands(call);
+    return (((double)op.T * (double)op.E) * (4.0 + (double)op.top_k));
+}
+
 const ow_op ow_moe_gate_op = {
     .info.name = "moe_gate",
     .info.family = "moe",
@@ -165,7 +170,13 @@ const ow_op ow_moe_gate_op = {
     },
     .bench.rows = "T",
     .bench.small = "40 24 top_k=3 normalize=true",
+    .bench.case_sizes = "T=40 E=24 top_k=min(3,E)",
+    .bench.scenarios = (const char *const[]){
+        "deepseek_v3 E=256 top_k=8 bias=auto scoring=sigmoid normalize=true scale=2.5 num_groups=8 top_groups=4 group_top_k=2",
+        NULL,
+    },
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = moe_gate_operations,
 };
 
 opw_status opw_moe_gate(const opw_moe_gate_args *args) {
@@ -282,6 +293,11 @@ static const ow_param moe_gate_grad_params[] = {
     },
 };
 
+static double moe_gate_grad_operations(const ow_call *call) {
+    const ow_moe_gate_grad op = ow_moe_gate_grad_operands(call);
+    return ((7.0 * (double)op.T) * (double)op.E);
+}
+
 const ow_op ow_moe_gate_grad_op = {
     .info.name = "moe_gate_grad",
     .info.family = "moe",
@@ -310,6 +326,7 @@ const ow_op ow_moe_gate_grad_op = {
     .bench.rows = "T",
     .bench.small = "40 24 top_k=3",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = moe_gate_grad_operations,
 };
 
 opw_status opw_moe_gate_grad(const opw_moe_gate_grad_args *args) {
@@ -385,6 +402,11 @@ static const ow_param moe_router_loss_params[] = {
     },
 };
 
+static double moe_router_loss_operations(const ow_call *call) {
+    const ow_moe_router_loss op = ow_moe_router_loss_operands(call);
+    return ((6.0 * (double)op.T) * (double)op.E);
+}
+
 const ow_op ow_moe_router_loss_op = {
     .info.name = "moe_router_loss",
     .info.family = "moe",
@@ -418,7 +440,9 @@ const ow_op ow_moe_router_loss_op = {
         "4096 64",
         NULL,
     },
+    .bench.case_sizes = "T=40 E=24",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = moe_router_loss_operations,
 };
 
 opw_status opw_moe_router_loss(const opw_moe_router_loss_args *args) {
@@ -506,6 +530,11 @@ static const ow_param moe_router_loss_grad_params[] = {
     },
 };
 
+static double moe_router_loss_grad_operations(const ow_call *call) {
+    const ow_moe_router_loss_grad op = ow_moe_router_loss_grad_operands(call);
+    return ((9.0 * (double)op.T) * (double)op.E);
+}
+
 const ow_op ow_moe_router_loss_grad_op = {
     .info.name = "moe_router_loss_grad",
     .info.family = "moe",
@@ -532,6 +561,7 @@ const ow_op ow_moe_router_loss_grad_op = {
         NULL,
     },
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = moe_router_loss_grad_operations,
 };
 
 opw_status opw_moe_router_loss_grad(const opw_moe_router_loss_grad_args *args) {
@@ -645,6 +675,11 @@ static const ow_param moe_drop_routes_params[] = {
     },
 };
 
+static double moe_drop_routes_operations(const ow_call *call) {
+    const ow_moe_drop_routes op = ow_moe_drop_routes_operands(call);
+    return ((double)op.T * (double)op.k);
+}
+
 const ow_op ow_moe_drop_routes_op = {
     .info.name = "moe_drop_routes",
     .info.family = "moe",
@@ -681,7 +716,9 @@ const ow_op ow_moe_drop_routes_op = {
         "4096 8 64 512 drop_policy=weight",
         NULL,
     },
+    .bench.case_sizes = "T=40 k=2 num_experts=8 capacity=T*k//num_experts",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = moe_drop_routes_operations,
 };
 
 opw_status opw_moe_drop_routes(const opw_moe_drop_routes_args *args) {
@@ -766,6 +803,11 @@ static const ow_param moe_drop_routes_grad_params[] = {
     },
 };
 
+static double moe_drop_routes_grad_operations(const ow_call *call) {
+    const ow_moe_drop_routes_grad op = ow_moe_drop_routes_grad_operands(call);
+    return ((4.0 * (double)op.T) * (double)op.k);
+}
+
 const ow_op ow_moe_drop_routes_grad_op = {
     .info.name = "moe_drop_routes_grad",
     .info.family = "moe",
@@ -792,6 +834,7 @@ const ow_op ow_moe_drop_routes_grad_op = {
     },
     .bench.rows = "T",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = moe_drop_routes_grad_operations,
 };
 
 opw_status opw_moe_drop_routes_grad(const opw_moe_drop_routes_grad_args *args) {
@@ -894,6 +937,11 @@ static const ow_param moe_permute_params[] = {
     },
 };
 
+static double moe_permute_operations(const ow_call *call) {
+    const ow_moe_permute op = ow_moe_permute_operands(call);
+    return (((double)op.T * (double)op.k) * (double)op.H);
+}
+
 const ow_op ow_moe_permute_op = {
     .info.name = "moe_permute",
     .info.family = "moe",
@@ -928,7 +976,9 @@ const ow_op ow_moe_permute_op = {
         "512 8 1024 64 x=bfloat16",
         NULL,
     },
+    .bench.case_sizes = "T=40 k=2 H=96 num_experts=8",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = moe_permute_operations,
 };
 
 opw_status opw_moe_permute(const opw_moe_permute_args *args) {
@@ -1005,6 +1055,11 @@ static const ow_param moe_permute_grad_params[] = {
     },
 };
 
+static double moe_permute_grad_operations(const ow_call *call) {
+    const ow_moe_permute_grad op = ow_moe_permute_grad_operands(call);
+    return (((double)op.T * (double)op.k) * (double)op.H);
+}
+
 const ow_op ow_moe_permute_grad_op = {
     .info.name = "moe_permute_grad",
     .info.family = "moe",
@@ -1033,6 +1088,7 @@ const ow_op ow_moe_permute_grad_op = {
         NULL,
     },
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = moe_permute_grad_operations,
 };
 
 opw_status opw_moe_permute_grad(const opw_moe_permute_grad_args *args) {
@@ -1158,6 +1214,7 @@ const ow_op ow_grouped_matmul_op = {
         NULL,
     },
     .bench.small = "x=[100,96] weight=[4,80,96] offsets={0,70,70,73,100}",
+    .bench.case_sizes = "M=100 N=80 K=96 E=4 edges=E+1",
     .bench.unit = OW_UNIT_FLOAT,
     .bench.operations = grouped_matmul_operations,
 };
@@ -1395,6 +1452,11 @@ static const ow_param moe_unpermute_params[] = {
     },
 };
 
+static double moe_unpermute_operations(const ow_call *call) {
+    const ow_moe_unpermute op = ow_moe_unpermute_operands(call);
+    return (((2.0 * (double)op.T) * (double)op.k) * (double)op.H);
+}
+
 const ow_op ow_moe_unpermute_op = {
     .info.name = "moe_unpermute",
     .info.family = "moe",
@@ -1428,7 +1490,9 @@ const ow_op ow_moe_unpermute_op = {
         "512 8 1024 4096 rows=bfloat16 top_k_weights=auto",
         NULL,
     },
+    .bench.case_sizes = "T=40 k=2 H=96 M=T*k top_k_weights=auto",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = moe_unpermute_operations,
 };
 
 opw_status opw_moe_unpermute(const opw_moe_unpermute_args *args) {
@@ -1529,6 +1593,11 @@ static const ow_param moe_unpermute_grad_params[] = {
     },
 };
 
+static double moe_unpermute_grad_operations(const ow_call *call) {
+    const ow_moe_unpermute_grad op = ow_moe_unpermute_grad_operands(call);
+    return (((4.0 * (double)op.T) * (double)op.k) * (double)op.H);
+}
+
 const ow_op ow_moe_unpermute_grad_op = {
     .info.name = "moe_unpermute_grad",
     .info.family = "moe",
@@ -1557,6 +1626,7 @@ const ow_op ow_moe_unpermute_grad_op = {
         NULL,
     },
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = moe_unpermute_grad_operations,
 };
 
 opw_status opw_moe_unpermute_grad(const opw_moe_unpermute_grad_args *args) {
@@ -1806,6 +1876,7 @@ const ow_op ow_moe_experts_op = {
     },
     .bench.rows = "T",
     .bench.small = "x=[40,96] top_k_index=[40,2] gate_up_proj=[5,96,96] I=48",
+    .bench.case_sizes = "T=40 k=2 E=5 H=96 I=48 N=2*I",
     .bench.unit = OW_UNIT_FLOAT,
     .bench.operations = moe_experts_operations,
 };
@@ -2365,6 +2436,7 @@ const ow_op ow_quant_moe_experts_op = {
     },
     .bench.rows = "T",
     .bench.small = "T=40 k=2 E=5 N=96 H=96 gate_up_proj=int8[5,96,96] down_proj=int8[5,96,48]",
+    .bench.case_sizes = "T=40 k=2 E=5 H=96 I=48 N=2*I gate_up_proj=[E,N,H] down_proj=[E,H,I]",
     .bench.unit = OW_UNIT_INT8,
     .bench.operations = quant_moe_experts_operations,
 };
@@ -2453,6 +2525,11 @@ static const ow_param prune_gate_by_capacity_params[] = {
     },
 };
 
+static double prune_gate_by_capacity_operations(const ow_call *call) {
+    const ow_prune_gate_by_capacity op = ow_prune_gate_by_capacity_operands(call);
+    return (double)op.gate_idx->numel;
+}
+
 const ow_op ow_prune_gate_by_capacity_op = {
     .info.name = "prune_gate_by_capacity",
     .info.family = "moe",
@@ -2479,7 +2556,9 @@ const ow_op ow_prune_gate_by_capacity_op = {
         NULL,
     },
     .bench.small = "200 4 2 expert_count=[2,4]{9,0,70,-1,3,3,3,3}",
+    .bench.case_sizes = "dims=200 n_expert=4 n_worker=2 expert_count=[n_expert*n_worker]",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = prune_gate_by_capacity_operations,
 };
 
 opw_status opw_prune_gate_by_capacity(const opw_prune_gate_by_capacity_args *args) {
@@ -2541,6 +2620,11 @@ static const ow_param number_count_params[] = {
     },
 };
 
+static double number_count_operations(const ow_call *call) {
+    const ow_number_count op = ow_number_count_operands(call);
+    return (double)op.numbers->numel;
+}
+
 const ow_op ow_number_count_op = {
     .info.name = "number_count",
     .info.family = "moe",
@@ -2561,7 +2645,9 @@ const ow_op ow_number_count_op = {
         "1048576 64",
         NULL,
     },
+    .bench.case_sizes = "dims=200 upper_range=64",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = number_count_operations,
 };
 
 opw_status opw_number_count(const opw_number_count_args *args) {
@@ -2636,6 +2722,11 @@ static const ow_param limit_by_capacity_params[] = {
     },
 };
 
+static double limit_by_capacity_operations(const ow_call *call) {
+    const ow_limit_by_capacity op = ow_limit_by_capacity_operands(call);
+    return (2.0 * (double)op.expert_count->numel);
+}
+
 const ow_op ow_limit_by_capacity_op = {
     .info.name = "limit_by_capacity",
     .info.family = "moe",
@@ -2664,7 +2755,9 @@ const ow_op ow_limit_by_capacity_op = {
         NULL,
     },
     .bench.small = "6 3 expert_count=[3,6]",
+    .bench.case_sizes = "n_expert=6 n_worker=3 dims=n_expert*n_worker",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = limit_by_capacity_operations,
 };
 
 opw_status opw_limit_by_capacity(const opw_limit_by_capacity_args *args) {
@@ -2734,6 +2827,11 @@ static const ow_param assign_pos_params[] = {
     },
 };
 
+static double assign_pos_operations(const ow_call *call) {
+    const ow_assign_pos op = ow_assign_pos_operands(call);
+    return (double)op.x->numel;
+}
+
 const ow_op ow_assign_pos_op = {
     .info.name = "assign_pos",
     .info.family = "moe",
@@ -2764,7 +2862,9 @@ const ow_op ow_assign_pos_op = {
         NULL,
     },
     .bench.small = "x=[2,2]{0,2,0,2} cum_count={2,2,4,4}",
+    .bench.case_sizes = "dims=200 E=8",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = assign_pos_operations,
 };
 
 opw_status opw_assign_pos(const opw_assign_pos_args *args) {
@@ -2844,6 +2944,11 @@ static const ow_param random_routing_params[] = {
     },
 };
 
+static double random_routing_operations(const ow_call *call) {
+    const ow_random_routing op = ow_random_routing_operands(call);
+    return (2.0 * (double)op.T);
+}
+
 const ow_op ow_random_routing_op = {
     .info.name = "random_routing",
     .info.family = "moe",
@@ -2869,7 +2974,9 @@ const ow_op ow_random_routing_op = {
         "65536",
         NULL,
     },
+    .bench.case_sizes = "T=200",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = random_routing_operations,
 };
 
 opw_status opw_random_routing(const opw_random_routing_args *args) {

@@ -31,10 +31,14 @@ ops:
     data_type: logits
     limits: &most_experts {E: 16777216}
     infer: ow_moe_gate_infer
+    cost: {operations: T * E * (4 + top_k)}
     bench:
       params: [T, E]
       rows: T
       small: 40 24 top_k=3 normalize=true
+      case: T=40 E=24 top_k=min(3,E)
+      scenarios:
+        deepseek_v3: E=256 top_k=8 bias=auto scoring=sigmoid normalize=true scale=2.5 num_groups=8 top_groups=4 group_top_k=2
       cases:
         - 4096 64 top_k=8 normalize=true
     backward:
@@ -47,6 +51,7 @@ ops:
       signature: [logits, top_k_index, top_k_weights_grad, top_k, "*", scoring, normalize, scale]
       data_type: logits
       check: ow_moe_gate_grad_check
+      cost: {operations: 7 * T * E}
       bench:
         params: [T, E]
         rows: T
@@ -77,8 +82,10 @@ ops:
     data_type: logits
     limits: *most_experts
     check: ow_moe_router_loss_check
+    cost: {operations: 6 * T * E}
     bench:
       params: [T, E]
+      case: T=40 E=24
       cases:
         - 4096 64
     backward:
@@ -89,6 +96,7 @@ ops:
       tolerance: {logits_grad: 2.0e-5}
       data_type: logits
       check: ow_moe_router_loss_grad_check
+      cost: {operations: 9 * T * E}
       bench:
         params: [T, E]
         cases:
@@ -124,8 +132,10 @@ ops:
       kept_weights: {dtype: like top_k_weights, shape: like top_k_weights, tolerance: 1.0e-6, doc: "The weights, or 0."}
     data_type: top_k_weights
     check: ow_moe_drop_routes_check
+    cost: {operations: T * k}
     bench:
       params: [T, k, num_experts, capacity]
+      case: T=40 k=2 num_experts=8 capacity=T*k//num_experts
       cases:
         - 4096 8 64 512 drop_policy=weight
     backward:
@@ -136,6 +146,7 @@ ops:
       outputs: [top_k_weights_grad]
       tolerance: {top_k_weights_grad: 1.0e-6}
       data_type: top_k_weights
+      cost: {operations: 4 * T * k}
       bench:
         params: [T, k]
         rows: T
@@ -162,8 +173,10 @@ ops:
     data_type: x
     infer: ow_moe_permute_infer
     check: ow_moe_permute_check
+    cost: {operations: T * k * H}
     bench:
       params: [T, k, H, num_experts]
+      case: T=40 k=2 H=96 num_experts=8
       cases:
         - 512 8 1024 64 x=bfloat16
     backward:
@@ -175,6 +188,7 @@ ops:
       tolerance: {x_grad: 2.0e-6}
       data_type: x
       check: ow_moe_permute_grad_check
+      cost: {operations: T * k * H}
       bench:
         params: [T, k, H, routes]
         cases:
@@ -203,6 +217,7 @@ ops:
     bench:
       params: []
       small: x=[100,96] weight=[4,80,96] offsets={0,70,70,73,100}
+      case: M=100 N=80 K=96 E=4 edges=E+1
       cases:
         - x=bfloat16[256,2048] weight=[4,512,2048] offsets={0,60,130,190,256}
     backward:
@@ -238,8 +253,10 @@ ops:
       out: {dtype: like rows, shape: [T, H], tolerance: 2.0e-6, doc: A row per token.}
     data_type: rows
     check: ow_moe_unpermute_check
+    cost: {operations: 2 * T * k * H}
     bench:
       params: [T, k, H, M]
+      case: T=40 k=2 H=96 M=T*k top_k_weights=auto
       cases:
         - 512 8 1024 4096 rows=bfloat16 top_k_weights=auto
     backward:
@@ -250,6 +267,7 @@ ops:
       tolerance: {rows_grad: 2.0e-6, top_k_weights_grad: 2.0e-5}
       data_type: rows
       check: ow_moe_unpermute_grad_check
+      cost: {operations: 4 * T * k * H}
       bench:
         params: [T, k, H, M]
         cases:
@@ -317,6 +335,7 @@ ops:
       params: []
       rows: T
       small: x=[40,96] top_k_index=[40,2] gate_up_proj=[5,96,96] I=48
+      case: T=40 k=2 E=5 H=96 I=48 N=2*I
       cases:
         - x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} gate_up_proj=[4,1024,1024] I=512
         - x=bfloat16[128,1024] top_k_index=[128,2] gate_up_proj=[4,1024,1024] I=512
@@ -385,6 +404,7 @@ ops:
       params: []
       rows: T
       small: T=40 k=2 E=5 N=96 H=96 gate_up_proj=int8[5,96,96] down_proj=int8[5,96,48]
+      case: T=40 k=2 E=5 H=96 I=48 N=2*I gate_up_proj=[E,N,H] down_proj=[E,H,I]
       cases:
         - x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} E=4 N=1024 gate_up_proj=int8[4,1024,1024] down_proj=int8[4,1024,512]
 
@@ -412,9 +432,11 @@ ops:
     legacy:
       inputs: {gate_idx: GateIdx, expert_count: ExpertCount}
       outputs: {out_gate_idx: NewGateIdx}
+    cost: {operations: numel(gate_idx)}
     bench:
       params: [..., n_expert, n_worker]
       small: 200 4 2 expert_count=[2,4]{9,0,70,-1,3,3,3,3}
+      case: dims=200 n_expert=4 n_worker=2 expert_count=[n_expert*n_worker]
       cases:
         - 1048576 64 1 expert_count=[64]
 
@@ -430,8 +452,10 @@ ops:
     infer: ow_number_count_infer
     legacy:
       outputs: {out: Out}
+    cost: {operations: numel(numbers)}
     bench:
       params: [..., upper_range]
+      case: dims=200 upper_range=64
       cases:
         - 1048576 64
 
@@ -456,9 +480,11 @@ ops:
     infer: ow_limit_by_capacity_infer
     legacy:
       outputs: {out: Out}
+    cost: {operations: 2 * numel(expert_count)}
     bench:
       params: [n_expert, n_worker]
       small: 6 3 expert_count=[3,6]
+      case: n_expert=6 n_worker=3 dims=n_expert*n_worker
       cases:
         - 32 8 expert_count=[256]
 
@@ -481,9 +507,11 @@ ops:
     legacy:
       inputs: {x: X}
       outputs: {out: Out}
+    cost: {operations: numel(x)}
     bench:
       params: []
       small: x=[2,2]{0,2,0,2} cum_count={2,2,4,4}
+      case: dims=200 E=8
       cases:
         - x=[4,2]{0,2,0,2,-1,3,2,0} cum_count={3,3,6,7}
 
@@ -502,7 +530,9 @@ ops:
     legacy:
       inputs: {prob: Prob, topk_value: TopK_Value, topk_idx: TopK_Idx}
       outputs: {out: Out}
+    cost: {operations: 2 * T}
     bench:
       params: [T]
+      case: T=200
       cases:
         - 65536

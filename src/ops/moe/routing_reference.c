@@ -2,14 +2,10 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "core/dense.h"
 #include "core/element.h"
 #include "core/status.h"
 #include "ops/moe/generated.h"
-
-static opw_status no_memory(const ow_call *call) {
-    return ow_fail(OPW_ERROR_OUT_OF_MEMORY, call->op->info.name, "no memory for a row");
-}
+#include "reference/dense.h"
 
 /* Whether value a with id i ranks before value b with id j. */
 static bool is_before(double a, int64_t i, double b, int64_t j) {
@@ -55,64 +51,59 @@ static void allow_best_groups(double *allowed, const ow_moe_gate *op, const doub
         allowed[e] = place_of(totals, e / size, 0, op->num_groups, NULL) < op->top_groups;
 }
 
+static void gate_token(const void *job, int64_t t, double *s) {
+    const ow_moe_gate *op = job;
+    double *values = s + op->E, *allowed = values + op->E, sum = 0;
+    score(s, op->logits, t, op->scoring);
+    for (int64_t e = 0; e < op->E; e++) /* what float32 cannot tell apart is a tie */
+        values[e] = ow_round_to(OPW_FLOAT32, s[e] + (op->bias ? ow_get(op->bias, e) : 0));
+    allow_best_groups(allowed, op, values, allowed + op->E);
+    for (int64_t e = 0; e < op->E; e++) {
+        const int64_t j = place_of(values, e, 0, op->E, allowed);
+        if (allowed[e] != 0 && j < op->top_k) {
+            ow_set(op->top_k_index, t * op->top_k + j, (double)e);
+            sum += s[e];
+        }
+    }
+    for (int64_t i = t * op->top_k; i < (t + 1) * op->top_k; i++)
+        ow_set(op->top_k_weights, i,
+               op->scale * s[ow_view_index(op->top_k_index, i)] /
+                   (op->normalize ? sum + 1e-20 : 1));
+}
+
 opw_status ow_moe_gate_reference(const ow_call *call) {
     const ow_moe_gate op = ow_moe_gate_operands(call);
-    double *s = ow_dense_zeros(4, op.E);
-    if (!s)
-        return no_memory(call);
-    double *values = s + op.E, *allowed = values + op.E;
-    for (int64_t t = 0; t < op.T; t++) {
-        score(s, op.logits, t, op.scoring);
-        for (int64_t e = 0; e < op.E; e++) /* what float32 cannot tell apart is a tie */
-            values[e] = ow_round_to(OPW_FLOAT32, s[e] + (op.bias ? ow_get(op.bias, e) : 0));
-        allow_best_groups(allowed, &op, values, allowed + op.E);
-        double sum = 0;
-        for (int64_t e = 0; e < op.E; e++) {
-            const int64_t j = place_of(values, e, 0, op.E, allowed);
-            if (allowed[e] != 0 && j < op.top_k) {
-                ow_set(op.top_k_index, t * op.top_k + j, (double)e);
-                sum += s[e];
-            }
-        }
-        for (int64_t i = t * op.top_k; i < (t + 1) * op.top_k; i++)
-            ow_set(op.top_k_weights, i,
-                   op.scale * s[ow_view_index(op.top_k_index, i)] /
-                       (op.normalize ? sum + 1e-20 : 1));
+    return ow_dense_each(call, op.T, 4 * op.E, gate_token, &op);
+}
+
+static void gate_token_back(const void *job, int64_t t, double *s) {
+    const ow_moe_gate_grad *op = job;
+    const bool is_softmax = strcmp(op->scoring, "softmax") == 0;
+    double *ds = memset(s + op->E, 0, (size_t)op->E * sizeof *s), sum = 1e-20, mean = 0, all = 0;
+    const int64_t first = t * op->top_k, end = first + op->top_k;
+    score(s, op->logits, t, op->scoring);
+    for (int64_t i = first; i < end; i++)
+        sum += s[ow_view_index(op->top_k_index, i)];
+    for (int64_t i = first; i < end; i++)
+        mean += ow_get(op->top_k_weights_grad, i) * (s[ow_view_index(op->top_k_index, i)] / sum);
+    for (int64_t i = first; i < end; i++) {
+        const double dw = ow_get(op->top_k_weights_grad, i);
+        ds[ow_view_index(op->top_k_index, i)] +=
+            op->scale * (op->normalize ? (dw - mean) / sum : dw);
     }
-    free(s);
-    return OPW_OK;
+    /* With `normalize` this sum is 0. */
+    for (int64_t e = 0; !op->normalize && e < op->E; e++)
+        all += ds[e] != 0 ? s[e] * ds[e] : 0;
+    for (int64_t e = 0; e < op->E; e++) {
+        const double dz = is_softmax ? s[e] * (ds[e] - all) : s[e] * (1 - s[e]) * ds[e];
+        ow_set(op->logits_grad, t * op->E + e,
+               ds[e] == 0 && (op->normalize || !is_softmax) ? 0 : dz);
+    }
 }
 
 opw_status ow_moe_gate_grad_reference(const ow_call *call) {
     const ow_moe_gate_grad op = ow_moe_gate_grad_operands(call);
-    const bool is_softmax = strcmp(op.scoring, "softmax") == 0;
-    double *s = ow_dense_zeros(2, op.E);
-    if (!s)
-        return no_memory(call);
-    for (int64_t t = 0; op.logits_grad && t < op.T; t++) {
-        double *ds = memset(s + op.E, 0, (size_t)op.E * sizeof *s), sum = 1e-20, mean = 0, all = 0;
-        const int64_t first = t * op.top_k, end = first + op.top_k;
-        score(s, op.logits, t, op.scoring);
-        for (int64_t i = first; i < end; i++)
-            sum += s[ow_view_index(op.top_k_index, i)];
-        for (int64_t i = first; i < end; i++)
-            mean += ow_get(op.top_k_weights_grad, i) * (s[ow_view_index(op.top_k_index, i)] / sum);
-        for (int64_t i = first; i < end; i++) {
-            const double dw = ow_get(op.top_k_weights_grad, i);
-            ds[ow_view_index(op.top_k_index, i)] +=
-                op.scale * (op.normalize ? (dw - mean) / sum : dw);
-        }
-        /* With `normalize` this sum is 0. */
-        for (int64_t e = 0; !op.normalize && e < op.E; e++)
-            all += ds[e] != 0 ? s[e] * ds[e] : 0;
-        for (int64_t e = 0; e < op.E; e++) {
-            const double dz = is_softmax ? s[e] * (ds[e] - all) : s[e] * (1 - s[e]) * ds[e];
-            ow_set(op.logits_grad, t * op.E + e,
-                   ds[e] == 0 && (op.normalize || !is_softmax) ? 0 : dz);
-        }
-    }
-    free(s);
-    return OPW_OK;
+    return ow_dense_each(call, op.T, 2 * op.E, gate_token_back, &op);
 }
 
 /* ---- The losses ---- */
@@ -134,34 +125,33 @@ static double balance_of(double *p, double *log_sum, const ow_view *logits, cons
 
 opw_status ow_moe_router_loss_reference(const ow_call *call) {
     const ow_moe_router_loss op = ow_moe_router_loss_operands(call);
-    double *p = ow_dense_zeros(2, op.E), balance = 0, z = 0, log_sum;
-    if (!p)
-        return no_memory(call);
+    ow_dense dense = ow_dense_open(call, 0);
+    double *p = ow_dense_take(&dense, 2, op.E), balance = 0, z = 0, log_sum;
+    if (dense.lacks_memory)
+        return ow_dense_close(&dense);
     for (int64_t t = 0; op.E && t < op.T; t++) {
         balance += balance_of(p, &log_sum, op.logits, op.expert_count, t) / (double)op.T;
         z += log_sum * log_sum / (double)op.T;
     }
     ow_set(op.balance_loss, 0, balance);
     ow_set(op.z_loss, 0, z);
-    free(p);
-    return OPW_OK;
+    return ow_dense_close(&dense);
+}
+
+static void loss_token_back(const void *job, int64_t t, double *p) {
+    const ow_moe_router_loss_grad *op = job;
+    double log_sum;
+    const double balance = balance_of(p, &log_sum, op->logits, op->expert_count, t);
+    for (int64_t e = 0; e < op->E; e++)
+        ow_set(op->logits_grad, t * op->E + e,
+               p[e] / (double)op->T *
+                   (ow_get(op->balance_loss_grad, 0) * (p[op->E + e] - balance) +
+                    ow_get(op->z_loss_grad, 0) * 2 * log_sum));
 }
 
 opw_status ow_moe_router_loss_grad_reference(const ow_call *call) {
     const ow_moe_router_loss_grad op = ow_moe_router_loss_grad_operands(call);
-    double *p = ow_dense_zeros(2, op.E), log_sum;
-    if (!p)
-        return no_memory(call);
-    for (int64_t t = 0; op.logits_grad && op.E && t < op.T; t++) {
-        const double balance = balance_of(p, &log_sum, op.logits, op.expert_count, t);
-        for (int64_t e = 0; e < op.E; e++)
-            ow_set(op.logits_grad, t * op.E + e,
-                   p[e] / (double)op.T *
-                       (ow_get(op.balance_loss_grad, 0) * (p[op.E + e] - balance) +
-                        ow_get(op.z_loss_grad, 0) * 2 * log_sum));
-    }
-    free(p);
-    return OPW_OK;
+    return ow_dense_each(call, op.T, 2 * op.E, loss_token_back, &op);
 }
 
 /* ---- Dropping ---- */
@@ -191,7 +181,7 @@ opw_status ow_moe_drop_routes_reference(const ow_call *call) {
     const int64_t routes = op.top_k_index->numel;
     contender *queue = calloc((size_t)routes + 1, sizeof *queue);
     if (!queue)
-        return no_memory(call);
+        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, call->op->info.name, "no memory for the routes");
     for (int64_t i = 0; i < routes; i++)
         queue[i] = (contender){ow_view_index(op.top_k_index, i), i,
                                strcmp(op.drop_policy, "weight") == 0   ? ow_get(op.top_k_weights, i)
@@ -252,38 +242,41 @@ opw_status ow_moe_permute_reference(const ow_call *call) {
     return OPW_OK;
 }
 
-static void unpermute(const ow_view *out, const ow_view *rows, const ow_view *row_of_route,
-                      const ow_view *weights) {
-    const int64_t H = rows->shape[1], k = row_of_route->shape[1];
-    for (int64_t i = 0; out && i < out->numel; i++) {
-        double sum = 0;
-        for (int64_t route = i / H * k; route < (i / H + 1) * k; route++) {
-            const int64_t row = ow_view_index(row_of_route, route);
-            if (row >= 0)
-                sum += (weights ? ow_get(weights, route) : 1) * ow_get(rows, row * H + i % H);
-        }
-        ow_set(out, i, sum);
+typedef struct unpermuting {
+    const ow_view *out, *rows, *row_of_route, *weights;
+} unpermuting;
+
+static void unpermute(const void *job, int64_t i, double *scratch) {
+    const unpermuting *it = job;
+    const int64_t H = it->rows->shape[1], k = it->row_of_route->shape[1];
+    double sum = 0;
+    (void)scratch;
+    for (int64_t route = i / H * k; route < (i / H + 1) * k; route++) {
+        const int64_t row = ow_view_index(it->row_of_route, route);
+        if (row >= 0)
+            sum +=
+                (it->weights ? ow_get(it->weights, route) : 1) * ow_get(it->rows, row * H + i % H);
     }
+    ow_set(it->out, i, sum);
 }
 
 opw_status ow_moe_permute_grad_reference(const ow_call *call) {
     const ow_moe_permute_grad op = ow_moe_permute_grad_operands(call);
-    unpermute(op.x_grad, op.rows_grad, op.row_of_route, NULL);
-    return OPW_OK;
+    return ow_dense_each(call, op.x->numel, 0, unpermute,
+                         &(unpermuting){op.x_grad, op.rows_grad, op.row_of_route, NULL});
 }
 
 opw_status ow_moe_unpermute_reference(const ow_call *call) {
     const ow_moe_unpermute op = ow_moe_unpermute_operands(call);
-    unpermute(op.out, op.rows, op.row_of_route, op.top_k_weights);
-    return OPW_OK;
+    return ow_dense_each(call, op.out->numel, 0, unpermute,
+                         &(unpermuting){op.out, op.rows, op.row_of_route, op.top_k_weights});
 }
 
 opw_status ow_moe_unpermute_grad_reference(const ow_call *call) {
     const ow_moe_unpermute_grad op = ow_moe_unpermute_grad_operands(call);
-    double *rows_grad = ow_dense_zeros(op.M, op.H);
-    if (!rows_grad)
-        return no_memory(call);
-    for (int64_t route = 0; route < op.row_of_route->numel; route++) {
+    ow_dense dense = ow_dense_open(call, 0);
+    double *rows_grad = ow_dense_take(&dense, op.M, op.H);
+    for (int64_t route = 0; !dense.lacks_memory && route < op.row_of_route->numel; route++) {
         const int64_t row = ow_view_index(op.row_of_route, route);
         const double weight = op.top_k_weights ? ow_get(op.top_k_weights, route) : 1;
         double dot = 0;
@@ -295,8 +288,6 @@ opw_status ow_moe_unpermute_grad_reference(const ow_call *call) {
         if (op.top_k_weights_grad)
             ow_set(op.top_k_weights_grad, route, dot);
     }
-    for (int64_t i = 0; op.rows_grad && i < op.rows->numel; i++)
-        ow_set(op.rows_grad, i, rows_grad[i]);
-    free(rows_grad);
-    return OPW_OK;
+    ow_dense_write(&dense, op.rows_grad, 0, op.rows->numel, rows_grad);
+    return ow_dense_close(&dense);
 }

@@ -138,6 +138,7 @@ const ow_op ow_quant_matmul_op = {
         NULL,
     },
     .bench.rows = "m",
+    .bench.case_sizes = "m=70 n=200 k=300",
     .bench.unit = OW_UNIT_INT8,
     .bench.operations = quant_matmul_operations,
 };
@@ -234,6 +235,7 @@ const ow_op ow_quantize_per_token_op = {
         NULL,
     },
     .bench.rows = "...",
+    .bench.case_sizes = "dims=70 k=300",
     .bench.unit = OW_UNIT_NONE,
     .bench.operations = quantize_per_token_operations,
 };
@@ -356,6 +358,7 @@ const ow_op ow_quant_linear_op = {
         NULL,
     },
     .bench.rows = "...",
+    .bench.case_sizes = "dims=70 n=200 k=300",
     .bench.unit = OW_UNIT_INT8,
     .bench.operations = quant_linear_operations,
 };
@@ -553,6 +556,11 @@ static const ow_param pack_params[] = {
     },
 };
 
+static double pack_operations(const ow_call *call) {
+    const ow_pack op = ow_pack_operands(call);
+    return ((double)op.k * (double)op.n);
+}
+
 const ow_op ow_pack_op = {
     .info.name = "pack",
     .info.family = "quant",
@@ -583,7 +591,9 @@ const ow_op ow_pack_op = {
         "4096 4096 1",
         NULL,
     },
+    .bench.case_sizes = "k=300 n=200",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = pack_operations,
 };
 
 opw_status opw_pack(const opw_pack_args *args) {
@@ -633,6 +643,11 @@ static const ow_param unpack_params[] = {
     },
 };
 
+static double unpack_operations(const ow_call *call) {
+    const ow_unpack op = ow_unpack_operands(call);
+    return ((double)op.k * (double)op.n);
+}
+
 const ow_op ow_unpack_op = {
     .info.name = "unpack",
     .info.family = "quant",
@@ -658,7 +673,9 @@ const ow_op ow_unpack_op = {
         "4096 4096",
         NULL,
     },
+    .bench.case_sizes = "k=300 n=200",
     .bench.unit = OW_UNIT_NONE,
+    .bench.operations = unpack_operations,
 };
 
 opw_status opw_unpack(const opw_unpack_args *args) {

@@ -43,6 +43,7 @@ ops:
     bench:
       params: [m, n, k, layout a, layout b]
       rows: m
+      case: m=70 n=200 k=300
       cases:
         - 1 4096 4096 0 1 b=packed out_dtype=bfloat16
         - 4 4096 4096 0 1 b=packed out_dtype=bfloat16
@@ -82,6 +83,7 @@ ops:
     bench:
       params: [..., k]
       rows: ...
+      case: dims=70 k=300
       cases:
         - 2048 4096
         - 2048 4096 x=bfloat16
@@ -106,6 +108,7 @@ ops:
     bench:
       params: [..., n, k, layout b]
       rows: ...
+      case: dims=70 n=200 k=300
       cases:
         - 1 4096 4096 1 b=packed x=bfloat16
         - 32 4096 4096 1 b=packed x=bfloat16
@@ -147,8 +150,10 @@ ops:
     limits: {k: 131071}
     infer: ow_pack_infer
     check: ow_pack_check
+    cost: {operations: k * n}
     bench:
       params: [k, n, layout b]
+      case: k=300 n=200
       cases:
         - 4096 4096 1
 
@@ -165,7 +170,9 @@ ops:
       b: {dtype: int8, shape: [k, n], doc: The weights.}
     data_type: packed
     infer: ow_unpack_infer
+    cost: {operations: k * n}
     bench:
       params: [k, n]
+      case: k=300 n=200
       cases:
         - 4096 4096

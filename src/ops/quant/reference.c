@@ -3,9 +3,7 @@
 #include "ops/quant/reference.h"
 
 #include <math.h>
-#include <stdlib.h>
 
-#include "core/dense.h"
 #include "core/element.h"
 #include "core/status.h"
 #include "gemm/int8.h"
@@ -27,7 +25,7 @@ static uint8_t *packed_byte(const ow_view *packed, int64_t k, int64_t j) {
     return (uint8_t *)packed->data + sizeof header + (group * width + j % width) * 4 + k % 4;
 }
 
-int ow_reference_weight(const ow_view *b, int64_t k, int64_t j) {
+static int weight(const ow_view *b, int64_t k, int64_t j) {
     if (ow_is_packed(b))
         return *packed_byte(b, k, j) - 128;
     return (int8_t)b->data[k * b->stride[0] + j * b->stride[1]];
@@ -42,114 +40,135 @@ opw_status ow_pack_reference(const ow_call *call) {
     memcpy(op.packed->data, &header, sizeof header);
     for (int64_t j = 0; op.k && j < op.n; j++)
         for (int64_t k = 0; k < op.k; k++)
-            *packed_byte(op.packed, k, j) = (uint8_t)(ow_reference_weight(op.b, k, j) + 128);
+            *packed_byte(op.packed, k, j) = (uint8_t)(weight(op.b, k, j) + 128);
     return OPW_OK;
 }
 
 opw_status ow_unpack_reference(const ow_call *call) {
     const ow_unpack op = ow_unpack_operands(call);
     for (int64_t i = 0; i < op.b->numel; i++)
-        ow_set(op.b, i, ow_reference_weight(op.packed, i / op.n, i % op.n));
+        ow_set(op.b, i, weight(op.packed, i / op.n, i % op.n));
     return OPW_OK;
+}
+
+typedef struct slab_of_weights {
+    const ow_view *b;
+    bool transposes;
+    int64_t first, depth;
+    double *values; /* [n, depth] */
+} slab_of_weights;
+
+static void read_column(const void *job, int64_t j, double *scratch) {
+    const slab_of_weights *it = job;
+    (void)scratch;
+    for (int64_t i = 0, k = it->first; i < it->depth; i++, k++)
+        it->values[j * it->depth + i] = it->transposes ? weight(it->b, j, k) : weight(it->b, k, j);
+}
+
+void ow_reference_multiply_int8(const ow_dense *dense, double *c, const double *a, const ow_view *b,
+                                bool transposes, double *slab, int64_t m, int64_t n, int64_t k) {
+    for (int64_t first = 0; m && !dense->lacks_memory && first < k; first += OW_REFERENCE_SLAB) {
+        const int64_t depth = ow_min(k - first, OW_REFERENCE_SLAB);
+        ow_dense_for(dense, n, 0, read_column,
+                     &(slab_of_weights){b, transposes, first, depth, slab});
+        ow_dense_multiply(dense, c, ow_as_is(a + first, k), ow_transposed(slab, depth), m, n,
+                          depth);
+    }
 }
 
 /* ---- Quantizing ---- */
 
-/* max |x| over a row of `length` elements; NaN if it holds one. */
-static double row_peak(const ow_view *x, int64_t row, int64_t length) {
+double ow_reference_quantize(double *row, int64_t length) {
     double peak = 0;
-    for (int64_t k = 0; k < length; k++) {
-        const double magnitude = fabs(ow_get(x, row * length + k));
-        if (magnitude > peak || isnan(magnitude))
-            peak = magnitude;
-    }
+    for (int64_t k = 0; k < length; k++)
+        peak = fabs(row[k]) > peak || isnan(row[k]) ? fabs(row[k]) : peak;
+    const double lift = isinf(f32(127 / peak)) ? 0x1p64 : 1, factor = f32(127 / (peak * lift));
+    for (int64_t k = 0; k < length; k++)
+        row[k] = peak == 0 || !isfinite(peak) ? 0 : nearbyint(f32(row[k] * lift * factor));
     return peak;
 }
 
-double ow_reference_code(double x, double peak) {
-    if (peak == 0 || !isfinite(peak))
-        return 0;
-    const double lift = isinf(f32(127 / peak)) ? 0x1p64 : 1;
-    return nearbyint(f32(x * lift * f32(127 / (peak * lift))));
+static void quantize_token(const void *job, int64_t token, double *row) {
+    const ow_quantize_per_token *op = job;
+    for (int64_t k = 0; k < op->k; k++)
+        row[k] = ow_get(op->x, token * op->k + k);
+    ow_set(op->scale, token, ow_reference_quantize(row, op->k) / 127);
+    for (int64_t k = 0; k < op->k; k++)
+        ow_set(op->q, token * op->k + k, row[k]);
 }
 
 opw_status ow_quantize_per_token_reference(const ow_call *call) {
     const ow_quantize_per_token op = ow_quantize_per_token_operands(call);
-    for (int64_t row = 0; row < op.scale->numel; row++) {
-        const double peak = row_peak(op.x, row, op.k);
-        for (int64_t i = row * op.k; i < (row + 1) * op.k; i++)
-            ow_set(op.q, i, ow_reference_code(ow_get(op.x, i), peak));
-        ow_set(op.scale, row, peak / 127);
-    }
-    return OPW_OK;
+    return ow_dense_each(call, op.scale->numel, op.k, quantize_token, &op);
 }
 
 /* ---- Products ---- */
 
-/* Row i of `out` from `depth` codes and their scale. */
-static void multiply_row(const ow_view *out, int64_t i, const int8_t *codes, int64_t depth,
-                         double scale, const ow_view *b, const ow_view *b_scale,
-                         const ow_view *bias) {
-    const int64_t n = b_scale->numel;
-    for (int64_t j = 0; j < n; j++) {
-        int64_t sum = 0;
-        for (int64_t k = 0; k < depth; k++)
-            sum += (int64_t)codes[k] * ow_reference_weight(b, k, j);
-        const double scaled = f32(f32(f32((double)sum) * ow_get(b_scale, j)) * scale);
-        ow_set(out, i * n + j, bias ? f32(scaled + ow_get(bias, j)) : scaled);
+typedef struct product {
+    int64_t n, k;
+    bool has_bias;
+    double *a, *a_scale, *b_scale, *bias, *sums;
+} product;
+
+static void quantize_row(const void *job, int64_t i, double *scratch) {
+    const product *it = job;
+    (void)scratch;
+    it->a_scale[i] = f32(ow_reference_quantize(it->a + i * it->k, it->k) / 127);
+}
+
+static void scale_row(const void *job, int64_t i, double *scratch) {
+    const product *it = job;
+    double *row = it->sums + i * it->n;
+    (void)scratch;
+    for (int64_t j = 0; j < it->n; j++) {
+        const double scaled = f32(f32(f32(row[j]) * it->b_scale[j]) * it->a_scale[i]);
+        row[j] = it->has_bias ? f32(scaled + it->bias[j]) : scaled;
     }
+}
+
+/* Without `a_scale`, `a` holds floats to be quantized. */
+static opw_status multiply(const ow_call *call, const ow_view *out, const ow_view *a,
+                           const ow_view *a_scale, const ow_view *b, const ow_view *b_scale,
+                           const ow_view *bias) {
+    const int64_t n = b_scale->numel, m = out->numel / n, k = a->shape[a->rank - 1];
+    ow_dense dense = ow_dense_open(call, OW_DENSE_PRODUCTS);
+    product it = {n, k, bias != NULL, .sums = ow_dense_take(&dense, m, n)};
+    it.a = ow_dense_read(&dense, ow_dense_take(&dense, m, k), a, 0, m * k);
+    it.a_scale = ow_dense_read(&dense, ow_dense_take(&dense, 1, m), a_scale, 0, m);
+    it.b_scale = ow_dense_read(&dense, ow_dense_take(&dense, 1, n), b_scale, 0, n);
+    it.bias = ow_dense_read(&dense, ow_dense_take(&dense, 1, n), bias, 0, n);
+    double *slab = ow_dense_take(&dense, n, ow_min(k, OW_REFERENCE_SLAB));
+    ow_dense_for(&dense, a_scale ? 0 : m, 0, quantize_row, &it);
+    ow_reference_multiply_int8(&dense, it.sums, it.a, b, false, slab, m, n, k);
+    ow_dense_for(&dense, m, 0, scale_row, &it);
+    ow_dense_write(&dense, out, 0, m * n, it.sums);
+    return ow_dense_close(&dense);
 }
 
 opw_status ow_quant_matmul_reference(const ow_call *call) {
     const ow_quant_matmul op = ow_quant_matmul_operands(call);
-    int8_t *codes = malloc((size_t)op.k + 1);
-    if (!codes)
-        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, "quant_matmul", "no memory for a row");
-    for (int64_t i = 0; i * op.n < op.out->numel; i++) {
-        for (int64_t k = 0; k < op.k; k++)
-            codes[k] = (int8_t)ow_get(op.a, i * op.k + k);
-        multiply_row(op.out, i, codes, op.k, ow_get(op.a_scale, i), op.b, op.b_scale, op.bias);
-    }
-    free(codes);
-    return OPW_OK;
+    return multiply(call, op.out, op.a, op.a_scale, op.b, op.b_scale, op.bias);
 }
 
 opw_status ow_quant_linear_reference(const ow_call *call) {
     const ow_quant_linear op = ow_quant_linear_operands(call);
-    int8_t *codes = malloc((size_t)op.k + 1);
-    if (!codes)
-        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, "quant_linear", "no memory for a row");
-    for (int64_t i = 0; i * op.n < op.out->numel; i++) {
-        const double peak = row_peak(op.x, i, op.k);
-        for (int64_t k = 0; k < op.k; k++)
-            codes[k] = (int8_t)ow_reference_code(ow_get(op.x, i * op.k + k), peak);
-        multiply_row(op.out, i, codes, op.k, f32(peak / 127), op.b, op.b_scale, op.bias);
-    }
-    free(codes);
-    return OPW_OK;
+    return multiply(call, op.out, op.x, NULL, op.b, op.b_scale, op.bias);
 }
 
 opw_status ow_quant_linear_grad_reference(const ow_call *call) {
     const ow_quant_linear_grad op = ow_quant_linear_grad_operands(call);
-    double *scaled = ow_dense_zeros(1, op.n);
-    if (!scaled)
-        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, "quant_linear_grad", "no memory for a row");
-    for (int64_t i = 0; op.x_grad && i * op.k < op.x_grad->numel; i++) {
-        for (int64_t j = 0; j < op.n; j++)
-            scaled[j] = ow_get(op.out_grad, i * op.n + j) * ow_get(op.b_scale, j);
-        for (int64_t k = 0; k < op.k; k++) {
-            double sum = 0;
-            for (int64_t j = 0; j < op.n; j++)
-                sum += scaled[j] * ow_reference_weight(op.b, k, j);
-            ow_set(op.x_grad, i * op.k + k, sum);
-        }
+    const int64_t m = op.n ? op.out_grad->numel / op.n : op.x->numel / op.k;
+    const int64_t k = op.x_grad ? op.k : 0;
+    ow_dense dense = ow_dense_open(call, OW_DENSE_PRODUCTS);
+    double *grad = ow_dense_read(&dense, ow_dense_take(&dense, m, op.n), op.out_grad, 0, m * op.n);
+    double *x_grad = ow_dense_take(&dense, m, k), *bias_grad = ow_dense_take(&dense, 1, op.n);
+    double *slab = ow_dense_take(&dense, k, ow_min(op.n, OW_REFERENCE_SLAB));
+    for (int64_t i = 0; !dense.lacks_memory && i < m * op.n; i++) {
+        bias_grad[i % op.n] += grad[i];
+        grad[i] *= ow_get(op.b_scale, i % op.n);
     }
-    for (int64_t j = 0; op.bias_grad && j < op.n; j++) {
-        double sum = 0;
-        for (int64_t at = j; at < op.out_grad->numel; at += op.n)
-            sum += ow_get(op.out_grad, at);
-        ow_set(op.bias_grad, j, sum);
-    }
-    free(scaled);
-    return OPW_OK;
+    ow_reference_multiply_int8(&dense, x_grad, grad, op.b, true, slab, m, k, op.n);
+    ow_dense_write(&dense, op.x_grad, 0, m * k, x_grad);
+    ow_dense_write(&dense, op.bias_grad, 0, op.n, bias_grad);
+    return ow_dense_close(&dense);
 }

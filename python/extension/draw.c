@@ -1,0 +1,35 @@
+/* The seeded inputs of a problem line, as opwright-bench makes them. */
+#include "native.h"
+
+#include "problem/instance.h"
+
+static PyObject *input_at(const void *made, int i) {
+    const buffer *input = &((const instance *)made)->tensor[i];
+    const tensor_spec *spec = &input->spec;
+    if (!input->tensor.data)
+        Py_RETURN_NONE;
+    return Py_BuildValue(
+        "NsNNK", PyByteArray_FromStringAndSize(input->tensor.data, (Py_ssize_t)input->bytes),
+        opw_dtype_name(spec->dtype), tuple_of_sizes(spec->shape, spec->rank),
+        tuple_of_sizes(spec->strides, spec->rank), (unsigned long long)input->tensor.byte_offset);
+}
+
+PyObject *native_draw(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const char *line;
+    unsigned long long seed;
+    problem wanted;
+    if (!PyArg_ParseTuple(arguments, "sK", &line, &seed) ||
+        raise_on(problem_parse(&wanted, line)) || raise_on(instance_check(&wanted)))
+        return NULL;
+    const ow_op *op = wanted.args.op;
+    for (int i = op->info.input_count; i < ow_tensor_count(op); i++)
+        wanted.tensor[i].is_present = false;
+    const recipe how = recipe_default(seed);
+    instance made;
+    PyObject *inputs = raise_on(instance_create(&made, &wanted, &how, true))
+                           ? NULL
+                           : tuple_of(&made, op->info.input_count, input_at);
+    instance_destroy(&made);
+    return inputs;
+}

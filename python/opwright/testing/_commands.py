@@ -1,0 +1,180 @@
+"""`opwright case`, `run` and `verify`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from opwright import _schema
+from opwright._printable import printable
+from opwright.testing import _attrs, _call, _case, _dump, _html, _judge, _sizes, _text
+from opwright.testing._golden import Progress
+from opwright.testing._tolerance import Overrides
+
+_UNITS = {"": 1, "s": 1, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ns": 1e-9}
+
+
+@contextlib.contextmanager
+def _progress_bar(title: str) -> Iterator[Progress | None]:
+    """On a terminal, and only once there is progress to show."""
+    try:
+        from tqdm import tqdm
+    except ImportError:
+        yield None
+        return
+    shape = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+    with tqdm(
+        total=1000, desc=title, bar_format=shape, leave=False, disable=None, delay=0.2
+    ) as bar:
+
+        def show(share: float) -> None:
+            bar.update(int(1000 * share) - bar.n)
+
+        yield show
+
+
+@contextlib.contextmanager
+def _about(file: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"{file}: {error.strerror or error}") from None
+    except (ValueError, MemoryError) as error:
+        raise ValueError(f"{file}: {str(error) or 'out of memory'}") from None
+
+
+def _reading(options: argparse.Namespace) -> _call.Reading:
+    return _call.Reading(
+        options.op, _attrs.from_words(options.attr), options.dtype, tuple(options.ignore)
+    )
+
+
+# ---- case and run ----
+
+
+def _list_cases(ops: list[_schema.Op]) -> None:
+    for op in ops:
+        print(op.name, op.case)
+        for name, words in _sizes.scenarios(op).items():
+            print(f"    {name}: {words}")
+
+
+def case(options: argparse.Namespace) -> None:
+    op = options.op and _schema.find(options.op)
+    if options.list:
+        _list_cases(
+            [_attrs.forward_of(op)] if op else [o for o in _schema.OPS if not o.is_gradient]
+        )
+        return
+    if not op or not options.output:
+        raise ValueError("give an op and -o FILE, or --list")
+    if not 0 <= options.seed < 1 << 64:
+        raise ValueError(f"the seed must be in [0, 2^64), got {options.seed}")
+    write = _dump.writer(options.output)
+    with _progress_bar("golden") as progress:
+        call = _case.draw(
+            op,
+            [*options.words, *options.attr],
+            dtype=options.dtype,
+            seed=options.seed,
+            forward_only=options.forward_only,
+            progress=progress,
+        )
+        metadata, tensors = _case.as_dump(call, kernels=False, progress=progress)
+    write(metadata | {"seed": str(options.seed)}, tensors)
+    print(f"Wrote {printable(options.output)}: {', '.join(tensors)}")
+
+
+def run(options: argparse.Namespace) -> None:
+    write, reading = _dump.writer(options.output), _reading(options)
+    with _about(options.file), _progress_bar("golden") as progress:
+        call = _call.load(_dump.open_dump(options.file), reading, judged=False)
+        metadata, tensors = _case.as_dump(call, kernels=not options.reference, progress=progress)
+    write(metadata, tensors)
+    print(f"Wrote {printable(options.output)}: {', '.join(tensors)}")
+
+
+# ---- verify ----
+
+
+def _seconds(text: str) -> float:
+    number, unit = re.split(r"(?=[^\W\d]*$)", text.strip().lower(), maxsplit=1)
+    with contextlib.suppress(ValueError, KeyError):
+        if 0 < (seconds := float(number) * _UNITS[unit]) < math.inf:
+            return seconds
+    raise ValueError(f"--time must be a duration such as 1.5ms, 300us or 2s, got {text!r}")
+
+
+def _by_name(option: str, words: list[str]) -> dict[str, float]:
+    try:
+        return {name: float(value) for name, _, value in (word.rpartition("=") for word in words)}
+    except ValueError:
+        raise ValueError(
+            f"--{option} takes a number, or TENSOR=NUMBER; got {' '.join(words)}"
+        ) from None
+
+
+def _judge_file(
+    file: str, options: argparse.Namespace, reading: _call.Reading, overrides: Overrides
+) -> _judge.Report:
+    with _about(file):
+        call = _call.load(_dump.open_dump(file), reading, judged=True)
+    with _about(options.against):
+        other = (
+            _call.load_twin(_dump.open_dump(options.against), reading, call)
+            if options.against
+            else None
+        )
+    with _about(file), _progress_bar("golden") as progress:
+        return _judge.judge(call, other, options.criterion, overrides, progress)
+
+
+def verify(options: argparse.Namespace) -> int:
+    reading, seconds = _reading(options), None if options.time is None else _seconds(options.time)
+    overrides = Overrides.of(**{t: _by_name(t, vars(options)[t]) for t in ("atol", "rtol", "ulps")})
+    if seconds and len(options.files) > 1:
+        raise ValueError("--time is that of one dump; give one file")
+    if options.html:
+        _check_page(options.html)
+    status, entries, sections = 0, list[dict[str, Any]](), []
+    for file in options.files:
+        try:
+            report = _judge_file(file, options, reading, overrides)
+        except ValueError as error:
+            status, message = 2, printable(str(error), 2000)
+            print("opwright:", message, file=sys.stderr)
+            entries.append({"file": file, "passed": False, "error": str(error)})
+            sections.append(_html.unusable(message))
+            if options.markdown:
+                print(f"### UNUSABLE\n\n{_text.code(message)}\n")
+            continue
+        report.speed = _judge.speed(report.call, seconds) if seconds else None
+        status = max(status, int(not report.passed))
+        entries.append(_text.data(report))
+        sections += [_html.section(report)] if options.html else []
+        if not options.json:
+            print((_text.markdown if options.markdown else _text.terminal)(report), end="\n\n")
+        del report  # before the next one takes its memory
+    if options.json:
+        print(json.dumps({"passed": status == 0, "files": entries}, indent=1))
+    elif len(entries) > 1:
+        print(f"{sum(entry['passed'] for entry in entries)} of {len(entries)} dumps pass.")
+    if options.html and any("error" not in entry for entry in entries):
+        with _dump.replacing(options.html) as place:
+            place.write_text(_html.page(sections), "utf-8")
+    return status
+
+
+def _check_page(path: Path) -> None:
+    """`--html a.safetensors b.safetensors` must not cost the first dump."""
+    _dump.check_target(path)
+    if path.suffix.lower() not in (".html", ".htm") and os.path.exists(path):
+        raise ValueError(f"--html takes the page to write, and would replace {path}")
