@@ -10,7 +10,7 @@ from pathlib import Path
 from bench import install
 
 # Modules of this package, each with a `compare` that yields tables.
-COMPARISONS = "w8a8", "prelu", "compressor", "mamba", "moe", "models"
+COMPARISONS = "w8a8", "prelu", "compressor", "mamba", "moe", "models", "verify"
 
 
 def _run(names: list[str], threads: int | None, path: Path) -> None:

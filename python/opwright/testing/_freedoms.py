@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -73,7 +74,7 @@ def _segsum(values: _Values, expected: _Expectations) -> None:
     if "cu_seqlens" in values and "segsum" in expected:
         edges, length = values["cu_seqlens"].tolist(), values["chunk_size"]
         unused = np.ones((1, 1, expected["segsum"].golden.shape[2]), bool)
-        for i, (start, end) in enumerate(zip(edges, edges[1:], strict=False)):
+        for i, (start, end) in enumerate(itertools.pairwise(edges)):
             unused[..., start // length + i :][..., : -((start - end) // length)] = False
         _free(expected, unused, "segsum")
 

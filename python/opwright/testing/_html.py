@@ -31,6 +31,7 @@ _CLASSES = (
 _FIRST_OUTSIDE = 7
 _MAP_WIDTH, _MAP_HEIGHT, _MOST_ROWS, _MOST_COLUMNS = 512, 256, 64, 128
 
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #1c1c22; background: #fff;
        max-width: 1120px; margin: 24px auto; padding: 0 16px }
@@ -44,6 +45,7 @@ thead th { border-bottom: 1px solid #999 }
 .plots { display: flex; flex-wrap: wrap; gap: 8px 24px }
 figure { margin: 0; max-width: 570px } figcaption { color: #555; font-size: 12px }
 svg { max-width: 100%; height: auto; font-size: 11px } svg text { fill: #444 }
+svg g { shape-rendering: crispEdges }
 """
 
 
@@ -101,9 +103,7 @@ def _map(usage: Array) -> str:
     cells = _classes(np.maximum.reduceat(bands, np.arange(0, columns, wide), axis=1))
     left, top, height = 52, 18, min(_MAP_HEIGHT, 32 * len(cells))
     across, down = _MAP_WIDTH / cells.shape[1], height / len(cells)
-    parts = [
-        f'<g transform="translate({left} {top}) scale({across:g} {down:g})" shape-rendering="crispEdges">'
-    ]
+    parts = [f'<g transform="translate({left} {top}) scale({across:g} {down:g})">']
     parts += [f'<path fill="{_CLASSES[k][1]}" d="{_runs(cells, k)}"/>' for k in np.unique(cells)]
     parts.append(
         f'</g><path d="M{left} {top}h{_MAP_WIDTH}v{height}H{left}z" fill="none" stroke="#777"/>'
@@ -135,7 +135,8 @@ def _table(table: Table) -> str:
 
     head = "".join(f"<th>{escape(name)}</th>" for name in table.header)
     body = "".join(f"<tr>{''.join(map(cell, row))}</tr>" for row in table.rows)
-    return f'<h2>{table.title}</h2><div class="scroll"><table><thead><tr>{head}</tr></thead>{body}</table></div>'
+    whole = f"<table><thead><tr>{head}</tr></thead>{body}</table>"
+    return f'<h2>{table.title}</h2><div class="scroll">{whole}</div>'
 
 
 def section(report: Report) -> str:
@@ -165,7 +166,7 @@ def page(sections: list[str]) -> str:
         [
             '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width">',
-            "<meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">",
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             f"<title>Opwright accuracy report</title>\n<style>{_STYLE}</style>",
             *sections,
             "</html>\n",

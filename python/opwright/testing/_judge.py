@@ -41,6 +41,14 @@ class Speed:
     operations: float
     bytes: int
 
+    @property
+    def gop_per_s(self) -> float:
+        return self.operations / self.seconds / 1e9
+
+    @property
+    def gb_per_s(self) -> float:
+        return self.bytes / self.seconds / 1e9
+
 
 @dataclass
 class Report:

@@ -60,7 +60,8 @@ class Sizes:
         self._take([*chosen, *(word for word in typed if word.lower() not in named)], is_users=True)
 
     def _take(self, words: list[str], *, is_users: bool) -> None:
-        numbers = iter([*self.op.numbers, "layout of the device"])
+        order = self.op.numbers or re.findall(r"(\w+)=\d+(?= |$)", self.op.case)
+        numbers = iter([*order, *["layout of the device"] * ("layout b" in order)])
         settings = []
         for word in words:
             if "=" in word:
@@ -69,10 +70,12 @@ class Sizes:
                 known = ", ".join(scenarios(self.op)) or "none"
                 raise ValueError(f"{self.op.name} has no scenario {word!r}; it has {known}")
             elif (name := next(numbers, None)) is None:
-                expected = " ".join(self.op.numbers).replace("...", "dims") or "NAME=VALUE"
+                expected = " ".join(order).replace("...", "dims")
                 raise ValueError(f"too many numbers for {self.op.name}; expected {expected}")
-            elif not name.startswith("layout "):  # a dump is row-major
+            elif not name.startswith("layout "):
                 settings.append((name.replace("...", "dims"), word))
+            elif word not in ("0", "1"):  # a dump is row-major, but a problem line is welcome
+                raise ValueError(f"too many sizes for {self.op.name}: {word} is no layout")
         for name, value in sorted(settings, key=lambda setting: setting[0] not in self._params):
             if name in self._params:
                 self._take_tensor(self._params[name].name, value, is_users=is_users)

@@ -40,7 +40,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
         lines.append(("baseline" if report.criterion == "three-way" else "other", report.other))
     lines.append(("golden", f"Opwright {_native.version}, float64; {report.criterion} criterion"))
     if speed := report.speed:
-        rates = f"{speed.operations / speed.seconds / 1e9:.4g} GOP/s, {speed.bytes / speed.seconds / 1e9:.4g} GB/s"
+        rates = f"{speed.gop_per_s:.4g} GOP/s, {speed.gb_per_s:.4g} GB/s"
         lines.append(("speed", f"{rates} in {speed.seconds * 1e3:.4g} ms"))
     return [
         (printable(name), printable(value, 1000 if name == "file" else 300))

@@ -96,7 +96,7 @@ def data(report: Report) -> dict[str, Any]:
     if speed := report.speed:
         entry["speed"] = {
             **vars(speed),
-            "gop_per_s": _number(speed.operations / speed.seconds / 1e9),
-            "gb_per_s": _number(speed.bytes / speed.seconds / 1e9),
+            "gop_per_s": _number(speed.gop_per_s),
+            "gb_per_s": _number(speed.gb_per_s),
         }
     return entry

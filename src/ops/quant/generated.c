@@ -556,11 +556,6 @@ static const ow_param pack_params[] = {
     },
 };
 
-static double pack_operations(const ow_call *call) {
-    const ow_pack op = ow_pack_operands(call);
-    return ((double)op.k * (double)op.n);
-}
-
 const ow_op ow_pack_op = {
     .info.name = "pack",
     .info.family = "quant",
@@ -593,7 +588,6 @@ const ow_op ow_pack_op = {
     },
     .bench.case_sizes = "k=300 n=200",
     .bench.unit = OW_UNIT_NONE,
-    .bench.operations = pack_operations,
 };
 
 opw_status opw_pack(const opw_pack_args *args) {
@@ -643,11 +637,6 @@ static const ow_param unpack_params[] = {
     },
 };
 
-static double unpack_operations(const ow_call *call) {
-    const ow_unpack op = ow_unpack_operands(call);
-    return ((double)op.k * (double)op.n);
-}
-
 const ow_op ow_unpack_op = {
     .info.name = "unpack",
     .info.family = "quant",
@@ -675,7 +664,6 @@ const ow_op ow_unpack_op = {
     },
     .bench.case_sizes = "k=300 n=200",
     .bench.unit = OW_UNIT_NONE,
-    .bench.operations = unpack_operations,
 };
 
 opw_status opw_unpack(const opw_unpack_args *args) {

@@ -150,7 +150,6 @@ ops:
     limits: {k: 131071}
     infer: ow_pack_infer
     check: ow_pack_check
-    cost: {operations: k * n}
     bench:
       params: [k, n, layout b]
       case: k=300 n=200
@@ -170,7 +169,6 @@ ops:
       b: {dtype: int8, shape: [k, n], doc: The weights.}
     data_type: packed
     infer: ow_unpack_infer
-    cost: {operations: k * n}
     bench:
       params: [k, n]
       case: k=300 n=200
