@@ -114,7 +114,7 @@ def _porting(command: str) -> Callable[[argparse.Namespace], int | None]:
 def _add_call_options(parser: argparse.ArgumentParser, dtype_help: str) -> None:
     add = parser.add_argument
     add("--attr", action="append", default=[], metavar="NAME=VALUE", help="an attribute")
-    add("--dtype", help=dtype_help)
+    add("--dtype", action="append", default=[], metavar="[INPUT=]DTYPE", help=dtype_help)
 
 
 def _add_dump_options(parser: argparse.ArgumentParser) -> None:

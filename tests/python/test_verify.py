@@ -108,6 +108,42 @@ def test_tiny_gradients_are_held_to_their_own_scale(tmp_path):
     assert dump.failures() == {"grad.A"}
 
 
+@pytest.mark.parametrize(
+    ("words", "name", "at", "value", "result", "wrong"),
+    [
+        ("moe_experts --dtype bf16", "in.x", 0, 25, "out.out", np.s_[-1]),
+        ("rmsnorm_rope", "in.weight", 0, 200, "out.out", np.s_[:, -1]),
+        ("rmsnorm_gated", "in.weight", 0, 1e7, "out.out", np.s_[:, -1]),
+        ("compressor decode", "in.ape", np.s_[:, 0], -1e9, "out.state_cache", np.s_[..., 1]),
+    ],
+)
+def test_an_outlier_hides_no_other_row_or_column(tmp_path, words, name, at, value, result, wrong):
+    dump = device_dump(tmp_path, *words.split(), "--forward-only")
+    dump[name][at] = value
+    cli("run", dump.save(), "-o", dump.path)
+    dump = Sample(dump.path)
+    assert dump.passes()
+    dump[result][wrong] = dump["in.state_cache"][wrong] if "cache" in result else 0
+    assert dump.failures() == {result}
+
+
+@pytest.mark.parametrize(
+    ("words", "change"),
+    [
+        ("moe_gate T=300", {"in.logits": 40}),
+        ("moe_gate scoring=sigmoid", {"in.logits": 12}),
+        ("moe_gate deepseek_v3 T=500 --dtype bf16", {"in.logits": 4, "in.bias": 0}),
+        ("moe_router_loss E=3 expert_count={5,5,5}", {"dout.z_loss": 0}),
+        ("compressor --dtype f32", {"in.x": 300}),
+    ],
+)
+def test_the_kernels_pass_on_badly_conditioned_inputs(tmp_path, words, change):
+    dump = device_dump(tmp_path, *words.split())
+    dump.update({name: (dump[name] * by).astype(dump[name].dtype) for name, by in change.items()})
+    cli("run", dump.save(), "-o", dump.path)
+    cli("verify", dump.path)
+
+
 def test_junk_in_a_cache_must_stay_and_loosens_nothing(tmp_path):
     dump = device_dump(tmp_path, "compressor", "paged", "--forward-only")
     for name in "in.state_cache", "out.state_cache":
@@ -304,6 +340,8 @@ def test_angles_count_modulo_two_pi(tmp_path):
     assert dump.passes()
     dump["out.angle_state"] += np.float32(np.pi)
     assert dump.failures() == {"out.angle_state"}
+    dump["out.angle_state"][...] = 1e20
+    assert dump.tensors(expect=1)["out.angle_state"]["outside"] == dump["out.angle_state"].size
 
 
 # ---- Two devices ----
@@ -332,14 +370,24 @@ def test_three_way_goes_by_the_baselines_errors(tmp_path):
 
     def noisy(name, share):
         dump = Sample(golden.save(name))
-        dump["out.out"] *= 1 + share * np.random.default_rng(len(name)).uniform(-1, 1, (200, 70))
+        dump["out.out"] *= 1 + share * np.random.default_rng(0).uniform(-1, 1, (200, 70))
         return dump
 
     options = "--criterion", "three-way", "--against", noisy("base.safetensors", 1e-3).save()
     assert noisy("a.safetensors", 1.5e-3).failures() == {"out.out"}
     ratios = noisy("a.safetensors", 1.5e-3).tensors(*options, expect=0)["out.out"]["ratios"]
-    assert ratios == pytest.approx(dict.fromkeys(("max_rel", "mean_rel", "rms"), 1.5), rel=0.1)
+    assert ratios == pytest.approx(dict.fromkeys(ratios, 1.5), rel=1e-3)
     assert noisy("b.safetensors", 2.5e-3).failures(*options) == {"out.out"}
+    broken = noisy("broken.safetensors", 2)
+    assert not broken.tensors(*options[:3], broken.save(), expect=1)["out.out"]["other"]["passed"]
+
+
+def test_three_way_bounds_every_element_and_spares_float32_noise(tmp_path):
+    dump = device_dump(tmp_path, "compressor")
+    dump["grad.ape"] *= np.float32(1 + 2.0**-21)
+    assert dump.passes("--criterion", "three-way")
+    dump["grad.wkv"].flat[np.abs(dump["grad.wkv"].astype(float) - 0.13).argmin()] = 0
+    assert dump.failures("--criterion", "three-way") == {"grad.wkv"}
 
 
 # ---- Python ----

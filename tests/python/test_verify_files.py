@@ -46,6 +46,10 @@ def shapes_of(folder, *words):
         ("mamba_chunk_scan_combined --seed 3 H=6 dt_limit=(0,0.5)", "grad.D", [6]),
         ("bwd_dadt_fused S=33 chunk_size=16", "in.segsum", [2, 3, 3, 16, 16]),
         ("moe_experts I=8 E=3", "grad.gate_up_proj", [3, 16, 96]),
+        ("moe_experts gate_layout=none", "in.gate_up_proj", [5, 48, 96]),
+        ("compressor decode C4Li B=8 H=4.0", "out.cmp_kv", [8, 1, 128]),
+        ("compressor paged block_size=100", "in.state_cache", [9, 100, 64]),
+        ("unpack 5 7", "out.b", [5, 7]),
         ("assign_pos 10x4 E=3", "out.out", [40]),
     ],
 )
@@ -64,6 +68,11 @@ def test_a_case_has_the_sizes_that_were_asked_for(tmp_path, words, name, shape):
         ("quant_matmul 1 2 3 0 0 0 4", "too many"),
         ("quant_matmul 9999999 9999999 64", "memory"),
         ("quant_matmul --dtype int8", "out_dtype"),
+        ("quant_matmul 16x32x64", "`m` is one number"),
+        ("mamba3_step R=4", "`R` has no effect"),
+        ("compressor C=64 coff=2 D=16", "`D` has no effect"),
+        ("moe_permute routes=7", "make `routes` 80"),
+        ("prelu --dtype foo", "'foo' is no dtype"),
         ("prelu --seed -1", "seed"),
     ],
 )
@@ -152,6 +161,13 @@ def test_tensors_that_were_widened_are_judged_in_their_own_dtype(tmp_path):
     assert "`x` holds values" in refused("verify", dump.save(), "--dtype", "bf16")
 
 
+def test_each_input_may_have_been_widened(tmp_path):
+    dump = device_dump(tmp_path, "rmsnorm_rope", "--dtype", "weight=f16")
+    dump.update({name: array.astype(np.float32) for name, array in dump.items()})
+    assert "grad.weight holds 16-bit values" in dump.report(expect=1)["notes"][-1]
+    assert dump.passes("--dtype", "x=bf16", "--dtype", "in.weight=half")
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -190,6 +206,9 @@ def test_a_missing_result_must_be_excused(tmp_path):
     del dump["out.segsum"]
     assert "`out.segsum` is missing" in refused("verify", dump.save())
     assert "out.segsum" in dump.report("--ignore", "out.segsum", expect=0)["notes"][0]
+    dump = device_dump(tmp_path, "causal_conv1d_fn", "stateful")
+    del dump["out.final_states"]
+    assert "`out.final_states` is missing" in refused("verify", dump.save())
 
 
 @pytest.mark.parametrize("name", ["case.safetensors", "case.npz", "case/"])
@@ -233,6 +252,10 @@ def test_the_worst_file_decides_the_status_and_all_are_judged(tmp_path):
     assert "1 of 2" in cli("verify", bad.save(), good.path, expect=1).out
     result = json.loads(cli("verify", tmp_path / "no", "--json", bad.path, good.path, expect=2).out)
     assert [entry["passed"] for entry in result["files"]] == [False, False, True]
+    assert "empty" in refused("verify", good.path, "--against", "")
+    for path, status, word in (good.path, 0, "PASS"), (tmp_path / "no", 2, "UNUSABLE"):
+        cli("verify", path, "--html", tmp_path / "page.html", expect=status)
+        assert word in (tmp_path / "page.html").read_text()
     assert "would replace" in refused("verify", "--html", bad.path, good.path)
 
 

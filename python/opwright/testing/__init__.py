@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from opwright.testing import _call, _dump, _judge, _text
+from opwright.testing import _attrs, _call, _dump, _judge, _text
 from opwright.testing._tolerance import Overrides
 
 __all__ = ["assert_matches"]
@@ -19,7 +19,7 @@ def assert_matches(
     dump: _Source,
     *,
     op: str | None = None,
-    attrs: Mapping[str, Any] | None = None,
+    attrs: Mapping[str, Any] | str | None = None,
     against: _Source | None = None,
     criterion: Literal["elementwise", "three-way"] = "elementwise",
     atol: _Bound = None,
@@ -35,6 +35,7 @@ def assert_matches(
         assert_matches({"x": x, "alpha": alpha, "out": y}, op="prelu", attrs={"mode": "channel"})
 
     `atol`, `rtol` and `ulps` are numbers, or mappings from the names of results to numbers.
+    `dtype` is one dtype, or a mapping from the names of inputs to dtypes.
 
     Raises:
         AssertionError: A result is wrong. The message is the report.
@@ -42,7 +43,8 @@ def assert_matches(
     """
     __tracebackhide__ = True
     patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    reading = _call.Reading(op, dict(attrs or {}), dtype, patterns)
+    typed = _attrs.from_metadata(attrs) if isinstance(attrs, str) else dict(attrs or {})
+    reading = _call.Reading(op, typed, _call.float_dtypes(dtype), patterns)
     call = _call.load(_dump.open_dump(dump), reading, judged=True)
     other = None if against is None else _call.load_twin(_dump.open_dump(against), reading, call)
     report = _judge.judge(call, other, criterion, Overrides.of(atol=atol, rtol=rtol, ulps=ulps))

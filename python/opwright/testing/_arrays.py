@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -80,6 +82,8 @@ def last_place(values: Any, dtype: str) -> Any:
 def check_memory(nbytes: int) -> None:
     """The system may promise memory that it does not have, and kill us for touching it."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    with contextlib.suppress(OSError, ValueError):
+        installed = min(installed, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     if nbytes > 0.8 * installed:
         raise ValueError(
             f"this needs {nbytes / 1e9:.3g} GB of memory; there are {installed / 1e9:.3g} GB"

@@ -124,16 +124,14 @@ def _pair(name: str, value: Any) -> list[str]:
 
 def _value(param: Param, value: Any) -> Any:
     text = _text(value)
-    if text in ("none", "null"):
+    if value is None or (text in ("none", "null") and text not in param.choices):
         return None
     if param.kind == "bool":
         return _bool(param.name, value)
-    if param.kind in ("string", "dtype"):
-        choices = {choice.lower(): choice for choice in param.choices or param.dtypes}
+    if choices := {choice.lower(): choice for choice in param.choices or param.dtypes}:
         with contextlib.suppress(KeyError, TypeError):
-            return choices[
-                dtype_named(text if isinstance(value, str) else value) if param.dtypes else text
-            ]
+            typed = text if isinstance(value, str) else value
+            return choices[dtype_named(typed) if param.dtypes else text]
         raise _refusal(param.name, f"one of {', '.join(choices.values())}", value)
     with contextlib.suppress(ValueError):
         if param.kind == "float":

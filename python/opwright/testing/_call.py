@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import difflib
 import fnmatch
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,8 +26,18 @@ class Reading:
 
     op: str | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
-    dtype: Any = None
+    dtypes: dict[str, str] = field(default_factory=dict)  # by input, or by "" for the main one
     ignore: tuple[str, ...] = ()
+
+
+def float_dtypes(given: Any) -> dict[str, str]:
+    """From one dtype, or a mapping from inputs to dtypes."""
+    by_name = {} if given is None else given if isinstance(given, Mapping) else {"": given}
+    with refusals():
+        dtypes = {name: dtype_named(dtype) for name, dtype in by_name.items()}
+    for dtype in set(dtypes.values()) - FLOATS.keys():
+        raise ValueError(f"the dtype must be one of {', '.join(FLOATS)}, got {dtype[:80]!r}")
+    return dtypes
 
 
 @dataclass
@@ -199,7 +209,8 @@ def _require_results(call: Call, results: dict[str, Stored], dump: Dump, reading
     ignored = {_names.slots(call.op).get(key) for key in dump.tensors if _is_ignored(key, reading)}
     for param in call.op.outputs:
         label = call.label(param.name)
-        is_excused = param.optional or (True, param.name) in ignored or _is_ignored(label, reading)
+        is_optional = param.optional and not call.attrs.get(str(param.when))
+        is_excused = is_optional or (True, param.name) in ignored or _is_ignored(label, reading)
         if param.name not in results and not is_excused:
             raise ValueError(f"`{label}` is missing; --ignore {label} judges the rest")
 
@@ -221,12 +232,13 @@ def _check_results(call: Call, results: dict[str, Stored]) -> None:
 # ---- Data ----
 
 
-def _narrowed(op: Op, inputs: dict[str, Stored], dtype: Any) -> dict[str, Stored]:
-    """The op's main input, and those that share its dtype, as they were before being widened."""
-    if dtype is None:
-        return inputs
-    if (dtype := dtype_named(dtype)) not in FLOATS:
-        raise ValueError(f"the dtype must be one of {', '.join(FLOATS)}, got {dtype[:80]!r}")
+def _narrowed(op: Op, inputs: dict[str, Stored], dtypes: dict[str, str]) -> dict[str, Stored]:
+    """The inputs as they were before being widened."""
+    table, chosen = _names.slots(op), {}
+    for key, dtype in dtypes.items():
+        if key and (key not in table or table[key].name not in inputs):
+            raise ValueError(f"a dtype is given for `{key}`, which is no input of this dump")
+        chosen[table[key].name if key else op.data_type] = dtype
 
     def narrow(name: str, stored: Stored, to: str) -> Stored:
         def read() -> Array:
@@ -240,20 +252,20 @@ def _narrowed(op: Op, inputs: dict[str, Stored], dtype: Any) -> dict[str, Stored
 
     narrowed = dict(inputs)
     for param in (p for p in op.inputs if p.name in inputs and inputs[p.name].spec.dtype in FLOATS):
-        if op.data_type in (param.name, param.dtype_like):
-            narrowed[param.name] = narrow(param.name, inputs[param.name], dtype)
-        elif inputs[param.name].spec.dtype not in param.dtypes:
+        if to := chosen.get(param.name) or chosen.get(str(param.dtype_like)):
+            narrowed[param.name] = narrow(param.name, inputs[param.name], to)
+        elif chosen and inputs[param.name].spec.dtype not in param.dtypes:
             narrowed[param.name] = narrow(param.name, inputs[param.name], "float32")
     return narrowed
 
 
-def _result_dtypes(op: Op, attrs: Attrs, results: dict[str, Stored], dtype: Any) -> Attrs:
+def _result_dtypes(op: Op, attrs: Attrs, results: dict[str, Stored], dtype: str | None) -> Attrs:
     """Without `out_dtype`, the dtype that is asked for counts, and then that of the result."""
     choices = {param.name: param.dtypes for param in op.attrs}
     for param in op.outputs:
         if param.dtype_like in choices and not attrs.get(str(param.dtype_like)):
             stored = results[param.name].spec.dtype if param.name in results else None
-            chosen = dtype_named(dtype) if dtype and param.dtype_like == op.data_type else stored
+            chosen = dtype if dtype and param.dtype_like == op.data_type else stored
             if chosen in choices[param.dtype_like]:
                 attrs = attrs | {param.dtype_like: chosen}
     return attrs
@@ -264,8 +276,8 @@ def load(dump: Dump, reading: Reading, *, judged: bool) -> Call:
     op = _find_op(dump, reading)
     attrs, tensors = _split_off_attrs(op, dump, reading)
     op, inputs, results = _sort(op, tensors)
-    inputs = _narrowed(op, inputs, reading.dtype)
-    attrs = _attrs.completed(op, _result_dtypes(op, attrs, results, reading.dtype))
+    inputs = _narrowed(op, inputs, reading.dtypes)
+    attrs = _attrs.completed(op, _result_dtypes(op, attrs, results, reading.dtypes.get("")))
     attrs |= {param.when: True for param in op.outputs if param.when and param.name in results}
     call = plan(op, attrs, {name: stored.spec for name, stored in inputs.items()})
     if judged:

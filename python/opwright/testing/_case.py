@@ -66,7 +66,20 @@ def _state_rows(call: Call, random: Generator) -> Results:
     return {"state_batch_indices": np.where(drawn < rows, drawn, -1)}
 
 
+def _positions(call: Call, random: Generator) -> Results:
+    """Anywhere in the cache. Every other sequence starts with the last token of a window."""
+    inputs, ratio = call.inputs, call.attrs["cmp_ratio"]
+    if not {"start_pos", "state_cache"} <= inputs.keys():
+        return {}
+    room = inputs["state_block_table"].shape[-1] * inputs["state_cache"].shape[1]
+    most = max(room - inputs["x"].shape[-2], 0) if call.attrs["cache_mode"] == 1 else 4096
+    starts = random.integers(0, most + 1, inputs["start_pos"].shape)
+    starts[::2] = np.minimum(starts[::2] // ratio * ratio + ratio - 1, most)
+    return {"start_pos": starts}
+
+
 _INDICES: dict[str, Callable[[Call, Generator], Results]] = {
+    "compressor": _positions,
     "prune_gate_by_capacity": _quotas,
     "assign_pos": _counts,
     "grouped_matmul": _offsets,
@@ -123,7 +136,7 @@ def draw(
     op: Op,
     words: Iterable[str],
     *,
-    dtype: str | None,
+    dtypes: dict[str, str],
     seed: int,
     forward_only: bool,
     progress: Progress | None,
@@ -132,10 +145,13 @@ def draw(
     if op.is_gradient and forward_only:
         raise ValueError(f"{op.name} has no forward pass; name {_attrs.forward_of(op).name}")
     forward, random = _attrs.forward_of(op), np.random.default_rng(seed)
-    sizes = Sizes(forward, words, dtype)
+    sizes = Sizes(forward, words, dtypes)
     if forward.name == "prelu":
         _suggest_slopes(sizes)
+    if sizes.attrs.get("gate_layout") == "none":
+        sizes.suggest_size("N", "I")
     call = _call_of(forward, sizes.all_attrs(), _draw_inputs(sizes, seed))
+    sizes.check({name: spec_of(array) for name, array in call.inputs.items()} | call.specs)
     indices = _INDICES[forward.name](call, random) if forward.name in _INDICES else {}
     for name, drawn in indices.items():
         if not sizes.has_values(name):

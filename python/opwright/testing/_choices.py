@@ -78,10 +78,12 @@ def _gate(values: _Values, got: Results, want: Results) -> None:
         theirs, row = got["top_k_index"][token], {"logits": values["logits"][token : token + 1]}
         if theirs.min() < 0 or theirs.max() >= experts:
             continue
-        ranked, size = run_op(op, values | row | ranking), np.abs(bias) + 2.0**-126
+        ranked, size = run_op(op, values | row | ranking), np.abs(bias) + 2.0**-104
         size[ranked["top_k_index"][0]] += ranked["top_k_weights"][0]
         favoured = bias.copy()
         favoured[theirs] += size[theirs] * 2.0**-21 * np.arange(theirs.size, 0, -1)
+        spurned = np.setdiff1d(want["top_k_index"][token], theirs)
+        favoured[spurned] -= size[spurned] * 2.0**-21
         again = run_op(op, values | row | {"bias": favoured})
         if np.array_equal(again["top_k_index"][0], theirs):
             for name, array in again.items():

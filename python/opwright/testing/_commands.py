@@ -51,10 +51,13 @@ def _about(file: str) -> Iterator[None]:
         raise ValueError(f"{file}: {str(error) or 'out of memory'}") from None
 
 
+def _dtypes(options: argparse.Namespace) -> dict[str, str]:
+    return {name: dtype for name, _, dtype in (word.rpartition("=") for word in options.dtype)}
+
+
 def _reading(options: argparse.Namespace) -> _call.Reading:
-    return _call.Reading(
-        options.op, _attrs.from_words(options.attr), options.dtype, tuple(options.ignore)
-    )
+    attrs, dtypes = _attrs.from_words(options.attr), _call.float_dtypes(_dtypes(options))
+    return _call.Reading(options.op, attrs, dtypes, tuple(options.ignore))
 
 
 # ---- case and run ----
@@ -83,7 +86,7 @@ def case(options: argparse.Namespace) -> None:
         call = _case.draw(
             op,
             [*options.words, *options.attr],
-            dtype=options.dtype,
+            dtypes=_dtypes(options),
             seed=options.seed,
             forward_only=options.forward_only,
             progress=progress,
@@ -127,12 +130,10 @@ def _judge_file(
 ) -> _judge.Report:
     with _about(file):
         call = _call.load(_dump.open_dump(file), reading, judged=True)
-    with _about(options.against):
-        other = (
-            _call.load_twin(_dump.open_dump(options.against), reading, call)
-            if options.against
-            else None
-        )
+    other = None
+    if options.against is not None:
+        with _about(options.against):
+            other = _call.load_twin(_dump.open_dump(options.against), reading, call)
     with _about(file), _progress_bar("golden") as progress:
         return _judge.judge(call, other, options.criterion, overrides, progress)
 
@@ -167,7 +168,7 @@ def verify(options: argparse.Namespace) -> int:
         print(json.dumps({"passed": status == 0, "files": entries}, indent=1))
     elif len(entries) > 1:
         print(f"{sum(entry['passed'] for entry in entries)} of {len(entries)} dumps pass.")
-    if options.html and any("error" not in entry for entry in entries):
+    if options.html:
         with _dump.replacing(options.html) as place:
             place.write_text(_html.page(sections), "utf-8")
     return status

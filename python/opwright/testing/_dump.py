@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import json
 import math
 import os
 import tempfile
@@ -62,6 +63,8 @@ def _safetensors() -> Any:
 def open_dump(source: str | os.PathLike[str] | Mapping[str, Any]) -> Dump:
     if isinstance(source, Mapping):
         return _of_mapping(source)
+    if not os.fspath(source):
+        raise ValueError("the name of a dump is empty")
     path = Path(source)
     dump = Dump(os.fspath(source))
     if path.is_dir():
@@ -86,7 +89,10 @@ def _add_safetensors(dump: Dump, path: Path) -> None:
             array: Array = file.get_tensor(key)
         return array
 
-    with _decoding("the safetensors file"), safe_open(path, "np") as file:
+    with (
+        _decoding("the file is neither .npz nor safetensors, or it"),
+        safe_open(path, "np") as file,
+    ):
         dump.metadata.update(sorted((file.metadata() or {}).items()))
         for key in file.keys():  # noqa: SIM118
             part = file.get_slice(key)
@@ -154,6 +160,8 @@ def _of_mapping(values: Mapping[str, Any]) -> Dump:
     for key, value in values.items():
         if isinstance(value, str):
             dump.metadata[key] = value
+        elif isinstance(value, Mapping):
+            dump.metadata[key] = json.dumps(dict(value), default=str)
         elif value is not None:
             array = _as_array(value)
             dump.tensors[key] = Stored(spec_of(array), functools.partial(_native_order, array))
@@ -174,7 +182,7 @@ def _as_array(value: Any) -> Array:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A place to write a file or folder, which then takes that of `path` in one step."""
-    target = path.resolve()
+    target = Path(os.path.realpath(path))
     try:
         with tempfile.TemporaryDirectory(prefix=".opwright-", dir=target.parent) as folder:
             yield (written := Path(folder, "new"))
@@ -188,7 +196,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def check_target(path: Path, *, is_folder: bool = False) -> None:
     """Before the work whose result it would refuse."""
-    if not path.resolve().parent.is_dir():
+    if not Path(os.path.realpath(path)).parent.is_dir():
         raise ValueError(f"cannot write {path}: its folder does not exist")
     if is_folder and path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise ValueError(f"cannot write {path}: it exists, and is no empty folder")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from opwright.testing._tolerance import Expected, bound
 
 _PIECE = 1 << 15
 _WORST = 5
+_MOST_TURNS = 1024  # of an angle that was not reduced; junk would have any remainder
 # Next to a zero of the golden, relative errors are noise. A ratio of them needs a floor.
 _FLOOR = 2.0**-10
 
@@ -46,6 +48,8 @@ class Errors:
 
 
 def _piece_of(values: Any, shape: tuple[int, ...], piece: slice) -> Any:
+    if np.shape(values) == shape:
+        return np.ravel(values)[piece]
     return np.broadcast_to(values, shape).flat[piece] if np.ndim(values) else values
 
 
@@ -68,7 +72,9 @@ def _measure_piece(
     if expected.dtype not in FLOATS:
         error = np.maximum(error, got[piece] != golden[piece])  # doubles lose the low bits
     if expected.period:
-        error = np.abs(error - expected.period * np.rint(error / expected.period))
+        error = np.abs(
+            error - expected.period * np.minimum(np.rint(error / expected.period), _MOST_TURNS)
+        )
     free = _piece_of(False if expected.free is None else expected.free, shape, piece)
     if frees := np.count_nonzero(np.broadcast_to(free, error.shape)) if np.any(free) else 0:
         error[free] = 0
@@ -112,6 +118,7 @@ def _extent(is_outside: Array) -> list[tuple[int, int]]:
 
 
 def measure(got: Array, expected: Expected) -> Errors:
+    expected = dataclasses.replace(expected, atol=np.asarray(expected.atol, order="C"))
     flat, golden, usage = got.ravel(), expected.golden.ravel(), np.empty(got.size, np.float32)
 
     def measure_from(start: int) -> Array:

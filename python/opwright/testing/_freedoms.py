@@ -53,13 +53,15 @@ def _scan(values: _Values, expected: _Expectations) -> None:
     dtype = values["V" if "V" in values else "x"].dtype.name
     for name, it in expected.items():
         if it.is_sensitive and dtype != "float32" and name != "final_angle_state":
-            widen(it, 2 * rounding_of(it.largest, dtype))
+            widen(it, 2 * rounding_of(it.magnitude, dtype))
+        if name in ("A_grad", "dt_bias_grad"):  # each token adds a difference of long sums
+            widen(it, np.maximum(1e-3 * it.magnitude, 8 * rounding_of(it.magnitude, dtype)))
     _angles(values, expected)
 
 
 def _angles(values: _Values, expected: _Expectations) -> None:
     for it in (expected[n] for n in ("final_angle_state", "angle_state") if n in expected):
-        it.period = it.largest = 2 * math.pi
+        it.period = it.largest = it.magnitude = 2 * math.pi
         widen(it, 2e-5 * it.largest)
 
 
@@ -80,10 +82,17 @@ def _segsum(values: _Values, expected: _Expectations) -> None:
 
 
 def _gate(values: _Values, expected: _Expectations) -> None:
-    """With `normalize`, the gradient's terms cancel: wholly for one expert."""
-    if "logits_grad" in expected and values["normalize"]:
+    """Where a score is near 1, the gradient's terms cancel."""
+    if "logits_grad" in expected:
         largest = largest_finite(cast(values["top_k_weights_grad"], "float64"))
         widen(expected["logits_grad"], _FLOAT32_ROUNDINGS * abs(values["scale"]) * largest)
+
+
+def _router_loss(values: _Values, expected: _Expectations) -> None:
+    """Under an even load, the terms of the balance loss's gradient cancel."""
+    if "logits_grad" in expected and "balance_loss_grad" in values:
+        term = largest_finite(cast(values["balance_loss_grad"], "float64"))
+        widen(expected["logits_grad"], _FLOAT32_ROUNDINGS * term / max(len(values["logits"]), 1))
 
 
 def _permute(values: _Values, expected: _Expectations) -> None:
@@ -113,6 +122,7 @@ _FREEDOMS: dict[str, Callable[[_Values, _Expectations], None]] = {
     "compressor": _compressor,
     "dacs_segsum": _segsum,
     "moe_gate": _gate,
+    "moe_router_loss": _router_loss,
     "moe_permute": _permute,
     "assign_pos": _assign,
     "grouped_matmul": _grouped,

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,14 +12,17 @@ from opwright.testing._arrays import FLOATS, Array, cast, check_memory, spec_of
 from opwright.testing._call import Call, check_fit, golden_bytes
 from opwright.testing._errors import Errors, measure
 from opwright.testing._golden import Progress, Results
-from opwright.testing._tolerance import Expected, Overrides, declared, largest_finite, widen
+from opwright.testing._tolerance import Expected, Overrides, declared, magnitudes, widen
 
 CRITERIA = "elementwise", "three-way"
-THREE_WAY_LIMITS = {"max_rel": 10, "mean_rel": 2, "rms": 2}
+THREE_WAY_LIMITS = {"max_rel": 10, "mean_rel": 2, "rms": 2, "max_abs": 4}
 
 # A result may be as far off as moving the inputs by 64 float32 roundings takes it, but no further
 # than this share of its largest magnitude.
 _DISTURBANCE, _MOST_SENSITIVE = 2.0**-18, 1e-3
+# The errors of a baseline count as at least the first share of the largest magnitude. One whose RMS
+# error is more than the second share of the golden's RMS is broken itself.
+_BEST_BASELINE, _WORST_BASELINE = 2.0**-20, 0.25
 
 
 @dataclass
@@ -64,23 +66,18 @@ class Report:
         return all(verdict.passed and verdict.other_passed for verdict in self.verdicts)
 
 
+@dataclass
 class _Goldens:
     """The golden of one call, as each device's results should be held to it."""
 
-    def __init__(
-        self, call: Call, wanted: set[str], overrides: Overrides, progress: Progress | None
-    ) -> None:
-        self._call, self._wanted, self._overrides, self._progress = (
-            call,
-            wanted,
-            overrides,
-            progress,
-        )
-        self._known: dict[tuple[bool, int], Results] = {}
-        self.other_choices = 0
+    call: Call
+    overrides: Overrides
+    progress: Progress | None
+    other_choices: int = 0  # of the first device
+    _known: dict[tuple[bool, int], Results] = field(default_factory=dict)
 
     def _compute(self, got: Results, *, disturbed: bool) -> Results:
-        call, has_choices = self._call, _choices.has_choices(self._call.op.name)
+        call, has_choices = self.call, _choices.has_choices(self.call.op.name)
 
         def choose(want: Results) -> None:
             changed = _choices.follow(call.op.name, call.inputs | call.attrs, got, want)
@@ -89,74 +86,86 @@ class _Goldens:
         key = disturbed, id(got) * has_choices
         if key not in self._known:
             if disturbed:
-                check_memory(
-                    2 * golden_bytes(call)
-                    + sum(5 * a.size + a.nbytes for a in call.inputs.values())
-                )
-                call = dataclasses.replace(
-                    call, inputs=_golden.disturbed(call.inputs, _DISTURBANCE)
-                )
+                copies = sum(5 * array.size + array.nbytes for array in call.inputs.values())
+                check_memory(2 * golden_bytes(call) + copies)
+                call = replace(call, inputs=_golden.disturbed(call.inputs, _DISTURBANCE))
             self._known[key] = _golden.compute(
-                call, self._wanted, choose=choose if has_choices else None, progress=self._progress
+                call, call.results, choose=choose if has_choices else None, progress=self.progress
             )
         return self._known[key]
 
+    def _widen(self, name: str, it: Expected, got: Results) -> None:
+        with np.errstate(invalid="ignore"):
+            moved = np.abs(self._compute(got, disturbed=True)[name] - it.golden)
+        if it.period:
+            moved = np.minimum(moved, np.abs(it.period - moved))
+        widen(it, np.minimum(magnitudes(np.asarray(moved)), _MOST_SENSITIVE * it.largest))
+
     def hold(self, got: Results, *, may_widen: bool) -> dict[str, tuple[Expected, Errors]]:
-        call, golden = self._call, self._compute(got, disturbed=False)
+        call, golden = self.call, self._compute(got, disturbed=False)
         for name, array in got.items():
             check_fit(call.label(name), spec_of(array), spec_of(golden[name]))
         expected = {name: declared(call, name, golden[name]) for name in got}
         _freedoms.grant(call, expected)
-        self._overrides.apply(call, expected)
+        self.overrides.apply(call, expected)
+        may_widen &= not _choices.has_choices(call.op.name)  # other inputs would break their ties
         held = {}
         for name, it in expected.items():
-            errors, most = measure(got[name], it), _MOST_SENSITIVE * it.largest
-            could_help = errors.outside and not errors.misplaced and errors.max_abs <= 2 * most
-            if (
-                may_widen
-                and it.is_sensitive
-                and could_help
-                and not _choices.has_choices(call.op.name)
-            ):
-                with np.errstate(invalid="ignore"):
-                    moved = np.abs(self._compute(got, disturbed=True)[name] - it.golden)
-                if it.period:
-                    moved = np.minimum(moved, np.abs(it.period - moved))
-                widen(it, min(largest_finite(np.asarray(moved)), most))
+            errors = measure(got[name], it)
+            is_narrow = not errors.misplaced and errors.max_abs <= 2 * _MOST_SENSITIVE * it.largest
+            if may_widen and it.is_sensitive and errors.outside and is_narrow:
+                self._widen(name, it, got)
                 errors = measure(got[name], it)
             held[name] = it, errors
         return held
 
 
-def _three_way(errors: Errors, baseline: Errors, expected: Expected) -> dict[str, float]:
-    """No baseline is taken for better than the rounded golden."""
+def _three_way(verdict: Verdict, baseline: Errors) -> None:
+    def figures(of: Errors) -> tuple[float, ...]:
+        return of.floored_max_rel, of.floored_mean_rel, of.rms, of.max_abs
 
-    def figures(of: Errors) -> tuple[float, float, float]:
-        return of.floored_max_rel, of.floored_mean_rel, of.rms
-
-    rounded = measure(cast(expected.golden, expected.dtype), expected)
-    floors = map(max, figures(baseline), figures(rounded))
-    return {
+    it, errors = verdict.expected, verdict.errors
+    best = measure(cast(np.asarray(it.golden + _BEST_BASELINE * it.largest), it.dtype), it)
+    floors = map(max, figures(baseline), figures(best))
+    verdict.ratios = {
         name: ours / floor if floor else math.inf if ours else 0
         for name, ours, floor in zip(THREE_WAY_LIMITS, figures(errors), floors, strict=True)
     }
+    is_within = all(verdict.ratios[name] < limit for name, limit in THREE_WAY_LIMITS.items())
+    verdict.passed = is_within and not errors.misplaced
+    size = measure(np.zeros(it.golden.shape), it).rms
+    is_broken = baseline.outside and (baseline.misplaced or baseline.rms > _WORST_BASELINE * size)
+    verdict.other_passed = not is_broken
 
 
 def _between(got: Array, other: Array, expected: Expected) -> Errors | None:
     if got.shape != other.shape:
         return None
     golden = cast(other, expected.golden.dtype.name)
-    return measure(got, dataclasses.replace(expected, golden=golden))
+    return measure(got, replace(expected, golden=golden))
 
 
-def _notes(call: Call, other_choices: int) -> list[str]:
-    notes = []
+def _seems_widened(array: Array) -> bool:
+    """Whether float32 values have at most the digits of a 16-bit float."""
+    is_single = array.dtype == np.float32
+    return bool(is_single and array.any() and not (array.view(np.uint32) & 0x1FFF).any())
+
+
+def _notes(report: Report, other_choices: int) -> list[str]:
+    call, notes = report.call, []
+    failed = {
+        it.label for it in report.verdicts if not it.passed and it.expected.dtype == "float32"
+    }
     if absent := [call.label(name) for name in call.usual_results() if name not in call.results]:
         notes.append(f"Not in the dump, so not judged: {', '.join(absent)}.")
     for name, array in call.results.items():
         stored, made = array.dtype.name, call.specs[name].dtype
         if stored in FLOATS and FLOATS[stored].epsilon > FLOATS[made].epsilon:
             notes.append(f"{call.label(name)} is stored as {stored}, but judged as {made}.")
+        if call.label(name) in failed and _seems_widened(array):
+            notes.append(f"{call.label(name)} holds 16-bit values; if it was widened, see --dtype.")
+    if not any(it.errors.checked for it in report.verdicts):
+        notes.append("These results have no element that could be wrong.")
     if other_choices:
         notes.append(
             f"In {other_choices} places the device chose otherwise than Opwright, as it may."
@@ -183,23 +192,19 @@ def judge(
         computed = _golden.compute(call, call.results, kernels=True)
         theirs, report.other = {name: computed[name] for name in call.results}, "Opwright's kernels"
 
-    goldens = _Goldens(call, set(call.results), overrides, progress)
+    goldens = _Goldens(call, overrides, progress)
     ours = goldens.hold(call.results, may_widen=not is_three_way)
     held = goldens.hold(theirs, may_widen=not is_three_way) if theirs else {}
     for name, (expected, errors) in ours.items():
         verdict = Verdict(call.label(name), expected, errors, passed=not errors.outside)
         if name in held:
             verdict.other = held[name][1]
-            verdict.other_passed = not (
-                verdict.other.misplaced if is_three_way else verdict.other.outside
-            )
+            verdict.other_passed = not verdict.other.outside
             verdict.between = _between(call.results[name], theirs[name], expected)
         if is_three_way and verdict.other and expected.dtype in FLOATS:
-            verdict.ratios = ratios = _three_way(errors, verdict.other, expected)
-            is_within = all(ratios[key] < limit for key, limit in THREE_WAY_LIMITS.items())
-            verdict.passed = is_within and not errors.misplaced
+            _three_way(verdict, verdict.other)
         report.verdicts.append(verdict)
-    report.notes = _notes(call, goldens.other_choices)
+    report.notes = _notes(report, goldens.other_choices)
     if other and (lacking := [call.label(name) for name in call.results if name not in theirs]):
         report.notes.append(
             f"Not in the other dump, so held to the tolerance alone: {', '.join(lacking)}."

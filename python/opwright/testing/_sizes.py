@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 
 from opwright._schema import Op
 from opwright.testing import _attrs
-from opwright.testing._arrays import FLOATS, INTEGERS, dtype_named
+from opwright.testing._arrays import Spec, dtype_named, is_number
 from opwright.testing._attrs import Attrs
 
 _SHAPE = re.compile(r"(?<!:)\[([^\]]*)\]")
@@ -45,18 +45,22 @@ def scenarios(op: Op) -> dict[str, str]:
 
 
 class Sizes:
-    def __init__(self, op: Op, words: Iterable[str], dtype: str | None) -> None:
+    def __init__(self, op: Op, words: Iterable[str], dtypes: dict[str, str]) -> None:
         self.op, self.attrs = op, Attrs()
         self._sizes: dict[str, str] = {}
         self._tensors: dict[str, str] = {}
         self._dtypes: dict[str, str] = {}
+        self._given: list[str] = []  # the user's sizes
+        self._used: set[str] = set()
         self._params = {n: p for p in op.inputs for n in (p.name, p.legacy_name) if n}
         self._take(_split(op.case), is_users=False)
         named = {name.lower(): words for name, words in scenarios(op).items()}
         typed = _split(" ".join(words))
-        for word in typed:
-            self._take(_split(named.get(word.lower(), "")), is_users=False)
-        chosen = [f"{op.data_type}={dtype_named(dtype)}"] if dtype else []
+        for name in (name for name in named if name in map(str.lower, typed)):
+            self._take(_split(named[name]), is_users=False)
+        for dtype in (dtype for dtype in dtypes.values() if not is_number(dtype_named(dtype))):
+            raise ValueError(f"{dtype!r} is no dtype")
+        chosen = [f"{name or op.data_type}={dtype_named(dtype)}" for name, dtype in dtypes.items()]
         self._take([*chosen, *(word for word in typed if word.lower() not in named)], is_users=True)
 
     def _take(self, words: list[str], *, is_users: bool) -> None:
@@ -85,7 +89,9 @@ class Sizes:
                 known = ", ".join([*known_sizes, *_attrs.names(self.op), *self._params])
                 raise ValueError(f"{self.op.name} has nothing called `{name}`; it has {known}")
             else:
-                self._sizes[name] = value
+                self._given += [name] * is_users
+                self._used |= {name} if self._sizes.get(name) == value and is_users else set()
+                self._sizes[name] = re.sub(r"\.0+$", "", value)
 
     def _known_sizes(self) -> list[str]:
         has_batch = any("..." in (param.pattern or "") for param in self.op.inputs)
@@ -102,7 +108,7 @@ class Sizes:
 
     def _take_tensor(self, name: str, value: str, *, is_users: bool) -> None:
         dtype = re.split(r"[\[:{]", value)[0]
-        if dtype_named(dtype) in FLOATS | INTEGERS:
+        if is_number(dtype_named(dtype)):
             self._dtypes[name], value = dtype_named(dtype), value[len(dtype) :] or "auto"
         if is_users and (shape := _SHAPE.match(value)):
             self._learn(name, _split(shape[1]))
@@ -132,10 +138,11 @@ class Sizes:
                 case ast.List(items):
                     return [size for item in items for size in many(item)]
                 case ast.Name(name) if name in self._sizes and name not in within:
+                    self._used |= {name} if within or name != text else set()
                     return self.dims(self._sizes[name], (*within, name))
                 case ast.Name(name) if isinstance(value := self._attr(name), int):
                     return [value]
-                case ast.Constant(int() as number):
+                case ast.Constant(int() as number) if type(number) is int:
                     return [number]
                 case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
                     return [_OPERATORS[type(sign)](math.prod(many(left)), math.prod(many(right)))]
@@ -162,8 +169,30 @@ class Sizes:
         if self._tensors.get(name, "auto") == "auto":
             self._tensors[name] = str(shape).replace(" ", "")
 
+    def suggest_size(self, name: str, expression: str) -> None:
+        if name not in self._given:
+            self._sizes[name] = expression
+
+    def _size(self, name: str) -> int:
+        size, *more = self.dims(name)
+        if more:
+            raise ValueError(f"`{name}` is one number, got {self._sizes[name]}")
+        return size
+
+    def check(self, specs: dict[str, Spec]) -> None:
+        """Refuses a size of the user's that the call's tensors do not have."""
+        actual: dict[str, int] = {}
+        for param in (p for p in self.op.inputs + self.op.outputs if p.name in specs and p.pattern):
+            shape = () if param.packed_only else specs[param.name].shape
+            actual |= zip(_split(str(param.pattern)[1:-1])[::-1], shape[::-1], strict=False)
+        for name in (name for name in self._given if name != "dims"):
+            if name in actual and actual[name] not in (self._size(name), -1):
+                raise ValueError(f"the other sizes make `{name}` {actual[name]}")
+            if name not in actual and name not in self._used:
+                raise ValueError(f"`{name}` has no effect here; see `opwright case --list`")
+
     def all_attrs(self) -> Attrs:
-        computed = {p.name: self.dims(p.name)[0] for p in self.op.attrs if p.name in self._sizes}
+        computed = {p.name: self._size(p.name) for p in self.op.attrs if p.name in self._sizes}
         return _attrs.completed(self.op, self.attrs | computed)
 
     def line(self) -> str:
@@ -172,7 +201,7 @@ class Sizes:
 
         attrs = self.all_attrs()
         words = [f"{param.name}={attrs[param.name]}" for param in self.op.attrs]
-        words += [f"{n}={math.prod(self.dims(n))}" for n in self.op.symbols if n in self._sizes]
+        words += [f"{n}={self._size(n)}" for n in self.op.symbols if n in self._sizes]
         words += [f"dims={listed('dims')}"] if "dims" in self._sizes else []
         words += [f"{name}={dtype}" for name, dtype in self._dtypes.items()]
         for name, value in self._tensors.items():

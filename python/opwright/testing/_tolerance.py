@@ -15,6 +15,7 @@ from opwright.testing._call import Call
 
 # Our kernels may sum in float64, and a device need not.
 _LEAST_SHARE = 2e-5
+_OUTLIER = 4  # times the median
 
 
 @dataclass
@@ -22,7 +23,8 @@ class Expected:
     golden: Array
     dtype: str  # that of the op's result, however the dump stores it
     largest: float = 0
-    atol: float | Array = 0  # arrays broadcast to the golden
+    magnitude: float | Array = 0  # arrays broadcast to the golden
+    atol: float | Array = 0
     rtol: float = 0
     ulps: float = 0
     free: Array | None = None  # where anything is right
@@ -47,8 +49,23 @@ def largest_finite(values: Array) -> float:
     return largest_finite(values[np.isfinite(values)])
 
 
-def rounding_of(magnitude: float, dtype: str) -> float:
-    return max(magnitude, FLOATS[dtype].tiny) * FLOATS[dtype].epsilon / 2
+def magnitudes(values: Array) -> Any:
+    """The largest finite magnitude. A row or column that stands out keeps its own to itself: the
+    others get that of a typical one."""
+    if not values.size:
+        return 0.0
+    sizes = np.abs(values).reshape(-1, values.shape[-1] if values.ndim else 1)
+    if not np.isfinite(sizes.max()):
+        sizes[~np.isfinite(sizes)] = 0
+    result = largest = float(sizes.max())
+    for peaks in (sizes.max(1, keepdims=True), sizes.max(0, keepdims=True)) if largest else ():
+        if (typical := _OUTLIER * np.median(peaks[peaks > 0])) < largest:
+            result = np.minimum(result, np.maximum(peaks, typical))
+    return np.broadcast_to(result, sizes.shape).reshape(values.shape) if np.ndim(result) else result
+
+
+def rounding_of(magnitude: Any, dtype: str) -> Any:
+    return np.maximum(magnitude, FLOATS[dtype].tiny) * FLOATS[dtype].epsilon / 2
 
 
 def declared(call: Call, name: str, golden: Array) -> Expected:
@@ -59,16 +76,17 @@ def declared(call: Call, name: str, golden: Array) -> Expected:
         return Expected(golden, dtype)
     # What an op leaves alone in a cache must stay, and says nothing of the magnitude.
     written = golden != cast(call.inputs[name], "float64") if param.in_place else True
-    largest = largest_finite(golden if written is True else golden[written])
+    values = golden if written is True else np.where(written, golden, 0)
     flushed = 0 if dtype in ("float64", "float16") else FLOATS["float32"].tiny
     if not param.tolerance:
-        return Expected(golden, dtype, largest, flushed, ulps=0.5)
+        return Expected(golden, dtype, largest_finite(values), atol=flushed, ulps=0.5)
     share = param.tolerance if dtype == "float64" else max(param.tolerance, _LEAST_SHARE)
-    atol = share * largest + param.roundings * rounding_of(largest, dtype) + flushed
-    return Expected(golden, dtype, largest, atol * written, ulps=1, is_sensitive=True)
+    magnitude = magnitudes(values)
+    atol = (share * magnitude + param.roundings * rounding_of(magnitude, dtype) + flushed) * written
+    return Expected(golden, dtype, np.max(magnitude), magnitude, atol, ulps=1, is_sensitive=True)
 
 
-def widen(expected: Expected, atol: float) -> None:
+def widen(expected: Expected, atol: Any) -> None:
     """Raises `atol` to at least this, except where it is zero."""
     expected.atol = np.maximum(expected.atol, atol) * (expected.atol != 0)
 

@@ -86,8 +86,8 @@ ops:
         C4A: B=1 S=2048 H=4096 D=512 coff=2 cmp_ratio=4
         C4Li: B=1 S=2048 H=4096 D=128 coff=2 cmp_ratio=4
         C128A: B=1 S=2048 H=4096 D=512 coff=1 cmp_ratio=128
-        paged: B=2 start_pos={0,130} pages=(S+130)//16+1 state_cache=[B*pages+1,16,2*C] state_block_table=[B,pages]
-        decode: B=4 S=1 start_pos={1023,255,127,6} cache_mode=2 state_cache=[B+1,coff*cmp_ratio,2*C] state_block_table=[B]
+        paged: start_pos=[B] block_size=16 pages=(S+256)//block_size+1 state_cache=[B*pages+1,block_size,2*C] state_block_table=[B,pages]
+        decode: B=4 S=1 start_pos=[B] cache_mode=2 block_size=coff*cmp_ratio state_cache=[B+1,block_size,2*C] state_block_table=[B]
       cases:
         - 1024 4096 x=[1,512,4096] coff=2 ape=auto
         - 256 4096 x=[1,1024,4096] coff=2 ape=auto
@@ -150,7 +150,7 @@ ops:
     bench:
       params: [..., D]
       small: 3x7 70 cos=[7,9]
-      case: dims=21 D=128 R=min(64,D) cos=[dims,R//2]
+      case: dims=21 D=128 pairs=min(32,D//2) cos=[dims,pairs]
       cases:
         - 256 512 cos=[256,32]
     backward:
