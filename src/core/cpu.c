@@ -27,8 +27,37 @@ static char model[OW_CPU_MODEL_SIZE] = "unknown";
 static char unknown_cap[64];
 static const ow_cpu *pretended;
 
+/* The features for which the compiler could build kernels. */
+static const unsigned built = 0
+#ifdef OW_HAVE_AVX2
+                              | OW_ISA_AVX2
+#endif
+#ifdef OW_HAVE_AVX2_VNNI
+                              | OW_ISA_AVX2_VNNI
+#endif
+#ifdef OW_HAVE_AVX512
+                              | OW_ISA_AVX512
+#endif
+#ifdef OW_HAVE_AVX512_VNNI
+                              | OW_ISA_AVX512_VNNI
+#endif
+#ifdef OW_HAVE_AVX512_BF16
+                              | OW_ISA_AVX512_BF16
+#endif
+#ifdef OW_HAVE_NEON
+                              | OW_ISA_NEON
+#endif
+#ifdef OW_HAVE_NEON_DOTPROD
+                              | OW_ISA_NEON_DOTPROD
+#endif
+#ifdef OW_HAVE_NEON_I8MM
+                              | OW_ISA_NEON_I8MM
+#endif
+    ;
+
 static void detect(void) {
     ow_cpu_detect(&detected, model);
+    detected.features &= built;
     const char *cap = getenv("OPWRIGHT_MAX_ISA");
     if (!cap || !*cap)
         return;

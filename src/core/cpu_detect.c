@@ -1,5 +1,13 @@
 #include "core/cpu.h"
 
+/* Hypervisors may report nonsense. */
+__attribute__((unused)) static void set_cache(ow_cpu *cpu, int level, int64_t bytes) {
+    if (level == 1 && bytes > 0)
+        cpu->l1_bytes = ow_min(ow_max(bytes, 16 << 10), 128 << 10);
+    if (level == 2 && bytes > 0)
+        cpu->l2_bytes = ow_min(ow_max(bytes, 256 << 10), 2 << 20);
+}
+
 #if defined(__x86_64__)
 
 #include <cpuid.h>
@@ -40,7 +48,7 @@ static unsigned detect_features(void) {
     return features;
 }
 
-/* Intel's leaf 4 and AMD's 0x8000001d have one format. Hypervisors may report nonsense. */
+/* Intel's leaf 4 and AMD's 0x8000001d have one format. */
 static void detect_caches(ow_cpu *cpu, unsigned number) {
     enum { NO_CACHE = 0, INSTRUCTION_CACHE = 2 };
     for (unsigned index = 0; index < 8; index++) {
@@ -49,11 +57,8 @@ static void detect_caches(ow_cpu *cpu, unsigned number) {
         if (type == NO_CACHE)
             break;
         const int64_t ways = (cache.ebx >> 22) + 1, line = (cache.ebx & 0xfff) + 1;
-        const int64_t bytes = ways * line * ((int64_t)cache.ecx + 1);
-        if (level == 1 && type != INSTRUCTION_CACHE)
-            cpu->l1_bytes = ow_min(ow_max(bytes, 16 << 10), 128 << 10);
-        if (level == 2)
-            cpu->l2_bytes = ow_min(ow_max(bytes, 256 << 10), 2 << 20);
+        if (type != INSTRUCTION_CACHE)
+            set_cache(cpu, (int)level, ways * line * ((int64_t)cache.ecx + 1));
     }
 }
 
@@ -76,6 +81,26 @@ void ow_cpu_detect(ow_cpu *cpu, char *model) {
     detect_caches(cpu, 4);
     detect_caches(cpu, 0x8000001d);
     detect_model(model);
+}
+
+#elif defined(__aarch64__)
+
+#include "core/os.h"
+
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
+void ow_cpu_detect(ow_cpu *cpu, char *model) {
+    cpu->features = OW_CPU_NEON;
+#ifdef __linux__
+    enum { DOTPROD = 1 << 20, I8MM = 1 << 13 }; /* older headers lack them */
+    cpu->features |= (getauxval(AT_HWCAP) & DOTPROD ? OW_CPU_DOTPROD : 0) |
+                     (getauxval(AT_HWCAP2) & I8MM ? OW_CPU_I8MM : 0);
+#endif
+    for (int level = 1; level <= 2; level++)
+        set_cache(cpu, level, ow_data_cache_bytes(level));
+    strcpy(model, "AArch64");
 }
 
 #else

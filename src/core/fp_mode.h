@@ -29,6 +29,22 @@ static inline void ow_fp_mode_write(ow_fp_mode mode) {
     __asm__ volatile("ldmxcsr %0" : : "m"(mxcsr) : "memory");
 }
 
+#elif defined(__aarch64__)
+
+#define OW_FP_DEFAULT ((ow_fp_mode)0)
+#define OW_FP_FLUSH OW_FP_DEFAULT /* subnormals cost nothing here */
+#define OW_FP_FLUSH_RESULTS OW_FP_DEFAULT
+
+static inline ow_fp_mode ow_fp_mode_get(void) {
+    ow_fp_mode fpcr;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(fpcr));
+    return fpcr;
+}
+
+static inline void ow_fp_mode_write(ow_fp_mode mode) {
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+}
+
 #else
 
 #include <fenv.h>

@@ -11,6 +11,9 @@ double ow_now(void);
  * misses. Only a hint, which does not reach outside the range. */
 void ow_advise_huge_pages(void *data, int64_t bytes);
 
+/* Of the first core, or 0 where that is unknown. */
+int64_t ow_data_cache_bytes(int level);
+
 /* Whether this process came from a fork and has run no exec since. False where that is unknown. */
 bool ow_was_forked(void);
 

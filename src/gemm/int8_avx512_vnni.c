@@ -7,6 +7,7 @@
 enum { TILE_ROWS = 6, TILE_VECTORS = 4, DOT_COLUMNS = 4, SWEEP_ROWS = 4 };
 
 #include "gemm/int8_sums.h"
+#include "gemm/int8_x86.h"
 
 /* As assembly, because gcc copies the accumulator around the intrinsic. */
 OW_INLINE vi multiply_add(vi sum, vi unsigned_bytes, vi signed_bytes) {
@@ -104,19 +105,6 @@ OW_INLINE void dot_step(vi sum[][DOT_COLUMNS], int rows, const char *a, int64_t 
     }
 }
 
-/* The totals of four vectors. */
-OW_INLINE __m128i sum_across(const vi sum[DOT_COLUMNS]) {
-    const __m512i a = (__m512i)sum[0], b = (__m512i)sum[1];
-    const __m512i c = (__m512i)sum[2], d = (__m512i)sum[3];
-    const __m512i ab = _mm512_add_epi32(_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
-    const __m512i cd = _mm512_add_epi32(_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
-    const __m512i all =
-        _mm512_add_epi32(_mm512_unpacklo_epi64(ab, cd), _mm512_unpackhi_epi64(ab, cd));
-    const __m256i half =
-        _mm256_add_epi32(_mm512_castsi512_si256(all), _mm512_extracti64x4_epi64(all, 1));
-    return _mm_add_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
-}
-
 OW_INLINE void dot_tile_of(const ow_i8_tile *tile, int rows) {
     vi sum[TILE_ROWS][DOT_COLUMNS];
     const char *column[DOT_COLUMNS];
@@ -145,8 +133,9 @@ OW_INLINE void dot_tile_of(const ow_i8_tile *tile, int rows) {
     }
     OW_UNROLL
     for (int r = 0; r < rows; r++)
-        _mm_storeu_si128((void *)(tile->partial + r * PANEL_WIDTH),
-                         _mm_add_epi32(sum_across(sum[r]), _mm_set1_epi32(tile->row[r].start)));
+        _mm_storeu_si128(
+            (void *)(tile->partial + r * PANEL_WIDTH),
+            _mm_add_epi32((__m128i)sum_across(sum[r]), _mm_set1_epi32(tile->row[r].start)));
 }
 
 static void dot_tile(const ow_i8_tile *tile) {
@@ -165,23 +154,11 @@ static void dot_tile(const ow_i8_tile *tile) {
 /* One group of a panel from the first `depth` of four rows of 64 columns. */
 OW_INLINE void group_from_rows(vi group[TILE_VECTORS], const char *b, int64_t stride, int64_t depth,
                                __mmask64 columns) {
-    /* The interleaving below works within lanes; this order makes its result come out straight. */
-    const vi order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
-    __m512i v[OW_I8_GROUP];
     OW_UNROLL
-    for (int i = 0; i < OW_I8_GROUP; i++) {
-        v[i] =
-            i < depth ? _mm512_maskz_loadu_epi8(columns, b + i * stride) : _mm512_setzero_si512();
-        v[i] = _mm512_permutexvar_epi32((__m512i)order, add_offset(v[i]));
-    }
-    const __m512i low01 = _mm512_unpacklo_epi8(v[0], v[1]);
-    const __m512i high01 = _mm512_unpackhi_epi8(v[0], v[1]);
-    const __m512i low23 = _mm512_unpacklo_epi8(v[2], v[3]);
-    const __m512i high23 = _mm512_unpackhi_epi8(v[2], v[3]);
-    group[0] = (vi)_mm512_unpacklo_epi16(low01, low23);
-    group[1] = (vi)_mm512_unpackhi_epi16(low01, low23);
-    group[2] = (vi)_mm512_unpacklo_epi16(high01, high23);
-    group[3] = (vi)_mm512_unpackhi_epi16(high01, high23);
+    for (int i = 0; i < OW_I8_GROUP; i++)
+        group[i] = (vi)add_offset(i < depth ? _mm512_maskz_loadu_epi8(columns, b + i * stride)
+                                            : _mm512_setzero_si512());
+    interleave(group);
 }
 
 OW_INLINE void sweep_of(const ow_i8_tile *given, int rows) {

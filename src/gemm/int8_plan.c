@@ -11,8 +11,23 @@ const ow_i8_tier *ow_i8_tier_for(const ow_cpu *cpu) {
 #ifdef OW_HAVE_AVX512_VNNI
         &ow_i8_avx512_vnni,
 #endif
+#ifdef OW_HAVE_AVX2_VNNI
+        &ow_i8_avx2_vnni,
+#endif
+#ifdef OW_HAVE_AVX512
+        &ow_i8_avx512,
+#endif
 #ifdef OW_HAVE_AVX2
         &ow_i8_avx2,
+#endif
+#ifdef OW_HAVE_NEON_I8MM
+        &ow_i8_neon_i8mm,
+#endif
+#ifdef OW_HAVE_NEON_DOTPROD
+        &ow_i8_neon_dotprod,
+#endif
+#ifdef OW_HAVE_NEON
+        &ow_i8_neon,
 #endif
         &ow_i8_portable,
     };
@@ -67,14 +82,14 @@ static path choose_path(const ow_i8_problem *problem, const ow_i8_tier *tier) {
 /* A piece of B in L1 spares L2 while memory is the bound; with more rows, a piece in L2 spares the
  * tiles the parking of their sums. */
 static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
-    enum { SWEEP_DEPTH = 8, SWEEP_COLUMNS = 2048, FEW_TILES = 8, STREAM_COLUMNS = 256 };
+    enum { SWEEP_COLUMNS = 2048, FEW_TILES = 8, STREAM_COLUMNS = 256 };
     const ow_i8_problem *problem = &tiling->problem;
     const int width = tiling->tier->panel_width;
     const int64_t in_l1 = cpu->l1_bytes / 2 / width, in_l2 = cpu->l2_bytes / 4 / width;
     const int64_t tiles = ow_ceil_div(problem->m, tiling->tier->tile_rows);
     int64_t depth = in_l2, columns = width, multiple = OW_I8_ROW_PADDING;
     if (way == FEW_ROWS && problem->b_layout == OW_I8_ROW_MAJOR) {
-        depth = multiple = SWEEP_DEPTH;
+        depth = multiple = OW_I8_SWEEP_DEPTH;
         columns = SWEEP_COLUMNS;
     } else if (way == FEW_ROWS) {
         /* Streams need wide tasks, and each thread needs several of those. */

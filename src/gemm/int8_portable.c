@@ -12,7 +12,7 @@ static int32_t prepare_row(char *row, int64_t padded_depth) {
         sum += value;
         ((float *)row)[k] = value;
     }
-    return -OW_I8_OFFSET * sum;
+    return -128 * sum;
 }
 
 OW_INLINE void add_products(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int rows, int64_t first,
@@ -23,7 +23,8 @@ OW_INLINE void add_products(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int 
         for (int i = 0; i < OW_I8_GROUP; i++) {
             OW_UNROLL
             for (int v = 0; v < TILE_VECTORS; v++) {
-                const vu groups = (vu)vi_load(tile->b + k * PANEL_WIDTH + v * sizeof(vi));
+                const vu groups =
+                    (vu)vi_load(tile->b + k * PANEL_WIDTH + v * sizeof(vi)) ^ OW_I8_TO_UNSIGNED;
                 const vf weights = vi_to_float((vi)(groups >> 8 * i & 0xff));
                 OW_UNROLL
                 for (int r = 0; r < rows; r++)

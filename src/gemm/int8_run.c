@@ -27,6 +27,7 @@ static ow_i8_tile tile_at(const ow_i8_task *task, int64_t column, int64_t k, int
     const ow_i8_tiling *tiling = gemm->tiling;
     return (ow_i8_tile){
         .columns = (int)ow_min(tiling->tier->panel_width, tiling->problem.n - column),
+        .k = k,
         .depth = depth,
         .a = task->scratch + k * tiling->tier->a_size,
         .a_stride = tiling->a_stride,

@@ -1,9 +1,9 @@
 /* What a tier supplies to the int8 engine.
  *
  * B reaches a register tile as a *panel* of `panel_width` columns. Each group of 4 k holds 4 bytes
- * of the first column, then 4 of the second, and so on. Bytes are stored as b + 128, since
- * vpdpbusd multiplies unsigned by signed, and each sum starts at -128 * sum(row of A) to make up
- * for it. Sums may wrap on the way; they end exact because the true sum fits an int32.
+ * of the first column, then 4 of the second, and so on. On x86, bytes are stored as b + 128,
+ * since vpdpbusd multiplies unsigned by signed, and each sum starts at -128 * sum(row of A) to make
+ * up for it. Sums may wrap on the way; they end exact because the true sum fits an int32.
  * A is padded with zeros, so whatever pads B does not matter. */
 #ifndef OW_GEMM_INT8_TILE_H
 #define OW_GEMM_INT8_TILE_H
@@ -12,12 +12,20 @@
 
 enum {
     OW_I8_GROUP = 4,
+#ifdef __aarch64__
+    OW_I8_OFFSET = 0,
+#else
     OW_I8_OFFSET = 128,
+#endif
     OW_I8_ROW_PADDING = 64, /* a row of A is padded to a multiple of this many k */
     OW_I8_MAX_PANEL_WIDTH = 64,
     OW_I8_MAX_TILE_ROWS = 6,
-    OW_I8_STREAMS = 4
+    OW_I8_STREAMS = 4,
+    OW_I8_SWEEP_DEPTH = 8
 };
+
+/* Stored bytes xor this are b + 128 on any architecture. */
+#define OW_I8_TO_UNSIGNED (0x01010101u * (128 ^ OW_I8_OFFSET))
 
 /* One row of A and of the result. */
 typedef struct ow_i8_row {
@@ -35,8 +43,8 @@ typedef struct ow_i8_prefetch {
 
 typedef struct ow_i8_tile {
     int rows, columns;
-    int64_t depth;
-    const char *a; /* prepared rows */
+    int64_t k, depth;
+    const char *a; /* prepared rows, from k on */
     int64_t a_stride;
     const char *b;
     int64_t b_stride; /* of plain B for a dot tile or a sweep, or between the panels of streams */
@@ -84,7 +92,8 @@ typedef struct ow_i8_tier {
     int sweep_rows;
 } ow_i8_tier;
 
-extern const ow_i8_tier ow_i8_portable, ow_i8_avx2, ow_i8_avx512_vnni;
+extern const ow_i8_tier ow_i8_portable, ow_i8_avx2, ow_i8_avx2_vnni, ow_i8_avx512,
+    ow_i8_avx512_vnni, ow_i8_neon, ow_i8_neon_dotprod, ow_i8_neon_i8mm;
 
 /* For any tier whose panel width is a multiple of 16. */
 ow_i8_packer ow_i8_pack_row_major, ow_i8_pack_column_major;

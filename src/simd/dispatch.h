@@ -22,14 +22,28 @@
 #define OW_SIMD_OR_AVX512(name, cpu, otherwise) otherwise
 #endif
 
-#define OW_SIMD_DECLARE(type, name) extern const type name##_portable, name##_avx2, name##_avx512
+#ifdef OW_HAVE_NEON
+#define OW_SIMD_OR_NEON(name, cpu, otherwise)                                                      \
+    (ow_cpu_has(cpu, OW_ISA_NEON) ? name##_neon : otherwise)
+#else
+#define OW_SIMD_OR_NEON(name, cpu, otherwise) otherwise
+#endif
+
+#define OW_SIMD_DECLARE(type, name)                                                                \
+    extern const type name##_portable, name##_avx2, name##_avx512, name##_neon
 #define OW_SIMD_PICK(name, cpu)                                                                    \
-    OW_SIMD_OR_AVX512(name, cpu, OW_SIMD_OR_AVX2(name, cpu, name##_portable))
+    OW_SIMD_OR_AVX512(name, cpu,                                                                   \
+                      OW_SIMD_OR_AVX2(name, cpu, OW_SIMD_OR_NEON(name, cpu, name##_portable)))
 #define OW_SIMD_SELECT(name, cpu) ((void)(cpu), OW_SIMD_PICK(&name, cpu))
 
 /* The ISA of the build that OW_SIMD_SELECT takes. */
 static inline ow_isa ow_simd_isa(const ow_cpu *cpu) {
-    enum { isa_portable = OW_ISA_PORTABLE, isa_avx2 = OW_ISA_AVX2, isa_avx512 = OW_ISA_AVX512 };
+    enum {
+        isa_portable = OW_ISA_PORTABLE,
+        isa_avx2 = OW_ISA_AVX2,
+        isa_avx512 = OW_ISA_AVX512,
+        isa_neon = OW_ISA_NEON
+    };
     (void)cpu;
     return (ow_isa)OW_SIMD_PICK(isa, cpu);
 }

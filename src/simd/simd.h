@@ -26,6 +26,8 @@
 #include "simd/avx512.h"
 #elif defined(__AVX2__)
 #include "simd/avx2.h"
+#elif defined(OW_TIER_NEON)
+#include "simd/neon.h"
 #else
 #include "simd/portable.h"
 #endif

@@ -25,23 +25,47 @@ static double time_tasks(int threads, int64_t tasks, ow_work *work, const void *
 
 enum { STEPS_PER_TASK = 20000, TASKS_PER_THREAD = 100 };
 
-static arithmetic_probe *probe_for(ow_unit unit, opw_dtype dtype) {
-    const ow_cpu cpu = this_cpu();
-    const ow_isa isa = unit == OW_UNIT_INT8    ? ow_i8_tier_for(&cpu)->isa
-                       : unit == OW_UNIT_FLOAT ? ow_float_tier_for(&cpu, dtype)->isa
-                                               : OW_ISA_PORTABLE;
-    switch (isa) {
-#ifdef OW_HAVE_AVX512_BF16
-    case OW_ISA_AVX512_BF16: return probe_bf16_avx512_bf16;
+/* The tiers with an instruction of their own for int8 or bf16. */
+static const struct {
+    ow_isa isa;
+    arithmetic_probe *probe;
+} special[] = {
+#ifdef OW_HAVE_AVX2
+    {OW_ISA_AVX2, probe_int8_avx2},
+#endif
+#ifdef OW_HAVE_AVX2_VNNI
+    {OW_ISA_AVX2_VNNI, probe_int8_avx2_vnni},
+#endif
+#ifdef OW_HAVE_AVX512
+    {OW_ISA_AVX512, probe_int8_avx512},
 #endif
 #ifdef OW_HAVE_AVX512_VNNI
-    case OW_ISA_AVX512_VNNI: return probe_int8_avx512_vnni;
+    {OW_ISA_AVX512_VNNI, probe_int8_avx512_vnni},
 #endif
-#ifdef OW_HAVE_AVX2
-    case OW_ISA_AVX2: return unit == OW_UNIT_INT8 ? probe_int8_avx2 : probes_avx2.float32;
+#ifdef OW_HAVE_AVX512_BF16
+    {OW_ISA_AVX512_BF16, probe_bf16_avx512_bf16},
 #endif
-    default: return OW_SIMD_SELECT(probes, &cpu)->float32; /* which portable int8 uses too */
-    }
+#ifdef OW_HAVE_NEON
+    {OW_ISA_NEON, probe_int8_neon},
+#endif
+#ifdef OW_HAVE_NEON_DOTPROD
+    {OW_ISA_NEON_DOTPROD, probe_int8_neon_dotprod},
+#endif
+#ifdef OW_HAVE_NEON_I8MM
+    {OW_ISA_NEON_I8MM, probe_int8_neon_i8mm},
+#endif
+    {OW_ISA_PORTABLE, NULL},
+};
+
+static arithmetic_probe *probe_for(ow_unit unit, opw_dtype dtype) {
+    const ow_cpu cpu = this_cpu();
+    ow_isa isa = unit == OW_UNIT_INT8 ? ow_i8_tier_for(&cpu)->isa : OW_ISA_PORTABLE;
+    if (unit == OW_UNIT_FLOAT && ow_float_tier_for(&cpu, dtype)->isa != ow_simd_isa(&cpu))
+        isa = ow_float_tier_for(&cpu, dtype)->isa;
+    for (int i = 0; special[i].probe; i++)
+        if (special[i].isa == isa)
+            return special[i].probe;
+    return OW_SIMD_SELECT(probes, &cpu)->float32; /* which portable int8 uses too */
 }
 
 static void calculate(const void *job, ow_worker *worker) {

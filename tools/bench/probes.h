@@ -19,6 +19,7 @@ typedef struct vector_probes {
 
 OW_SIMD_DECLARE(vector_probes, probes);
 
-arithmetic_probe probe_int8_avx2, probe_int8_avx512_vnni, probe_bf16_avx512_bf16;
+arithmetic_probe probe_int8_avx2, probe_int8_avx2_vnni, probe_int8_avx512, probe_int8_avx512_vnni,
+    probe_int8_neon, probe_int8_neon_dotprod, probe_int8_neon_i8mm, probe_bf16_avx512_bf16;
 
 #endif

@@ -12,7 +12,7 @@ from opwright.testing._arrays import FLOATS, Array, cast, check_memory, spec_of
 from opwright.testing._call import Call, check_fit, golden_bytes
 from opwright.testing._errors import Errors, measure
 from opwright.testing._golden import Progress, Results
-from opwright.testing._tolerance import Expected, Overrides, declared, magnitudes, widen
+from opwright.testing._tolerance import Expected, Overrides, declared, largest_finite, widen
 
 CRITERIA = "elementwise", "three-way"
 THREE_WAY_LIMITS = {"max_rel": 10, "mean_rel": 2, "rms": 2, "max_abs": 4}
@@ -99,7 +99,8 @@ class _Goldens:
             moved = np.abs(self._compute(got, disturbed=True)[name] - it.golden)
         if it.period:
             moved = np.minimum(moved, np.abs(it.period - moved))
-        widen(it, np.minimum(magnitudes(np.asarray(moved)), _MOST_SENSITIVE * it.largest))
+        if it.largest:
+            widen(it, min(largest_finite(moved / it.magnitude), _MOST_SENSITIVE) * it.magnitude)
 
     def hold(self, got: Results, *, may_widen: bool) -> dict[str, tuple[Expected, Errors]]:
         call, golden = self.call, self._compute(got, disturbed=False)

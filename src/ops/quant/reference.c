@@ -16,7 +16,7 @@ static double f32(double value) {
 
 /* ---- Weights ---- */
 
-/* The byte of a packed tensor that holds b[k, j] + 128. */
+/* The byte of a packed tensor that holds b[k, j] + OW_I8_OFFSET. */
 static uint8_t *packed_byte(const ow_view *packed, int64_t k, int64_t j) {
     ow_packed_header header;
     memcpy(&header, packed->data, sizeof header);
@@ -27,7 +27,7 @@ static uint8_t *packed_byte(const ow_view *packed, int64_t k, int64_t j) {
 
 static int weight(const ow_view *b, int64_t k, int64_t j) {
     if (ow_is_packed(b))
-        return *packed_byte(b, k, j) - 128;
+        return (int8_t)(*packed_byte(b, k, j) - OW_I8_OFFSET);
     return (int8_t)b->data[k * b->stride[0] + j * b->stride[1]];
 }
 
@@ -36,11 +36,11 @@ opw_status ow_pack_reference(const ow_call *call) {
     ow_cpu cpu;
     OW_TRY(ow_cpu_get(&cpu, "pack"));
     const ow_packed_header header = ow_packed_header_for(ow_i8_tier_for(&cpu), op.k, op.n);
-    memset(op.packed->data, 128, (size_t)op.packed_size);
+    memset(op.packed->data, OW_I8_OFFSET, (size_t)op.packed_size);
     memcpy(op.packed->data, &header, sizeof header);
     for (int64_t j = 0; op.k && j < op.n; j++)
         for (int64_t k = 0; k < op.k; k++)
-            *packed_byte(op.packed, k, j) = (uint8_t)(weight(op.b, k, j) + 128);
+            *packed_byte(op.packed, k, j) = (uint8_t)(weight(op.b, k, j) + OW_I8_OFFSET);
     return OPW_OK;
 }
 

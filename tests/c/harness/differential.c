@@ -209,6 +209,8 @@ void check_against_reference(const char *name, draw_sizes *draw, int cases) {
     const ow_op *op = ow_op_find(name);
     assert_non_null(op);
     const uint64_t seed = choose_seed();
+    const char *most = getenv("OPWRIGHT_TEST_MOST_CASES");
+    cases = most ? (int)ow_min(cases, strtol(most, NULL, 10)) : cases;
     const char *only = getenv("OPWRIGHT_TEST_CASE");
     print_message("%s: %d cases with OPWRIGHT_TEST_SEED=%" PRIu64 "\n", name, cases, seed);
     signal(SIGSEGV, report_fault);

@@ -2,7 +2,8 @@
  * sizes and data, and runs on every tier of this machine, between guard pages, at several thread
  * counts. Results must match the reference and each other, and no other byte may change.
  *
- * OPWRIGHT_TEST_SEED is a number or "random"; OPWRIGHT_TEST_CASE runs one case of that seed. */
+ * OPWRIGHT_TEST_SEED is a number or "random"; OPWRIGHT_TEST_CASE runs one case of that seed, and
+ * OPWRIGHT_TEST_MOST_CASES only the first few. */
 #ifndef OW_TESTS_DIFFERENTIAL_H
 #define OW_TESTS_DIFFERENTIAL_H
 

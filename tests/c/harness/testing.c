@@ -1,5 +1,6 @@
 #include "harness/testing.h"
 
+#include "harness/trapped_vnni.h"
 #include "problem/problem.h"
 
 void expect_status(opw_status got, opw_status want, const char *words, const char *file, int line) {
@@ -14,6 +15,12 @@ bool next_tier(const ow_tier **tier) {
     ow_cpu cpu;
     ow_cpu_pretend(NULL);
     assert_ok(ow_cpu_get(&cpu, "test"));
+#ifdef OW_HAVE_AVX2_VNNI
+    if (getenv("OPWRIGHT_TEST_TRAP_VNNI") && cpu.features & OW_CPU_AVX2) {
+        trap_vnni();
+        cpu.features = OW_ISA_AVX2_VNNI;
+    }
+#endif
     for (*tier = *tier ? *tier + 1 : ow_tiers; (*tier)->name; ++*tier)
         if (ow_cpu_has(&cpu, (*tier)->isa)) {
             cpu.features = (*tier)->isa;

@@ -1,0 +1,5 @@
+# A toolchain file for Debian's cross compilers: -DOPWRIGHT_ARCH=aarch64 or x86_64.
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR ${OPWRIGHT_ARCH})
+set(CMAKE_C_COMPILER ${OPWRIGHT_ARCH}-linux-gnu-gcc)
+set(CMAKE_TRY_COMPILE_PLATFORM_VARIABLES OPWRIGHT_ARCH)

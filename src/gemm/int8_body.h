@@ -1,0 +1,263 @@
+/* The tiles of an int8 tier, written once over its multiply-add. The including file defines
+ * TILE_ROWS, TILE_VECTORS, DOT_ROWS and:
+ *
+ *   PARTS                      1 if it multiplies bytes. 2 if it widens them to int16, the even k
+ *                              apart from the odd ones; a chunk of A is then stored as those two.
+ *   weights_of(bytes, part)    a vector of stored weights as an operand
+ *   load_row(a), load_group(a) a vector of A, or 4 bytes of it for every lane, as an operand
+ *   multiply_add(sum, w, a)    each lane of `sum` plus the products in its 4 bytes
+ *   multiply_group(sum, w, a)  the same, for what load_group gives
+ *   sum_across(sums)           the totals of four vectors
+ *   interleave(rows)           four rows of B become the groups of their columns, in order */
+#ifndef OW_GEMM_INT8_BODY_H
+#define OW_GEMM_INT8_BODY_H
+
+#include "gemm/int8_sums.h"
+
+enum { CHUNK = sizeof(vi), DOT_COLUMNS = 4, SWEEP_ROWS = 4 };
+
+/* Where k of a part lies in a prepared row. */
+OW_INLINE int64_t place_in_row(int64_t k, int part) {
+    return PARTS == 1 ? k : k + (k & -CHUNK) + part * CHUNK;
+}
+
+/* Plain signed bytes as a panel stores them. */
+OW_INLINE vi stored(vi bytes) {
+    return (vi)((vu)bytes ^ 0x01010101u * OW_I8_OFFSET);
+}
+
+static int32_t prepare_row(char *row, int64_t padded_depth) {
+    typedef int16_t halves __attribute__((vector_size(CHUNK)));
+    typedef uint16_t unsigned_halves __attribute__((vector_size(CHUNK)));
+    vi sums[DOT_COLUMNS] = {{0}};
+    for (int64_t k = padded_depth - CHUNK; k >= 0; k -= CHUNK) {
+        const halves bytes = (halves)vi_load(row + k);
+        if (PARTS == 2) {
+            vi_store(row + place_in_row(k, 0), (vi)((halves)((unsigned_halves)bytes << 8) >> 8));
+            vi_store(row + place_in_row(k, 1), (vi)(bytes >> 8));
+        }
+        for (int part = 0; OW_I8_OFFSET && part < PARTS; part++)
+            sums[0] = multiply_add(sums[0], weights_of(stored((vi){0}), part),
+                                   load_row(row + place_in_row(k, part)));
+    }
+    return -(int32_t)sum_across(sums)[0];
+}
+
+/* ---- Panel tiles ---- */
+
+OW_INLINE void group_step(vi sum[][TILE_VECTORS], int rows, int vectors, const char *a,
+                          int64_t a_stride, const char *b) {
+    OW_UNROLL
+    for (int part = 0; part < PARTS; part++) {
+        vi weights[TILE_VECTORS];
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++)
+            weights[v] = weights_of(vi_load(b + v * CHUNK), part);
+        OW_UNROLL
+        for (int r = 0; r < rows; r++) {
+            const vi group = load_group(a + r * a_stride + part * CHUNK);
+            OW_UNROLL
+            for (int v = 0; v < vectors; v++)
+                sum[r][v] = multiply_group(sum[r][v], weights[v], group);
+        }
+    }
+}
+
+/* A tier with a better instruction for whole tiles defines OW_I8_HAS_BULK and this. It returns how
+ * many k it has added. */
+#ifndef OW_I8_HAS_BULK
+OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int rows, int vectors) {
+    (void)sum, (void)tile, (void)rows, (void)vectors;
+    return 0;
+}
+#endif
+
+OW_INLINE void panel_tile_of(const ow_i8_tile *tile, int rows, int vectors) {
+    vi sum[TILE_ROWS][TILE_VECTORS];
+    begin_sums(sum, tile, rows, vectors);
+    ow_i8_prefetch prefetch = tile->prefetch;
+    const char *a = tile->a, *b = tile->b;
+    const int64_t a_stride = tile->a_stride, depth = tile->depth;
+    for (int64_t k = add_bulk(sum, tile, rows, vectors); k < depth; k += OW_I8_GROUP) {
+        ow_i8_prefetch_step(&prefetch);
+        group_step(sum, rows, vectors, a + place_in_row(k, 0), a_stride, b + k * PANEL_WIDTH);
+    }
+    end_sums(sum, tile, rows, vectors);
+}
+
+OW_INLINE void panel_tile_with_rows(const ow_i8_tile *tile, int rows) {
+    if (tile->columns > (TILE_VECTORS - 1) * VF_LANES)
+        panel_tile_of(tile, rows, TILE_VECTORS);
+    else if (tile->columns <= VF_LANES || TILE_VECTORS == 2)
+        panel_tile_of(tile, rows, 1);
+    else if (tile->columns <= 2 * VF_LANES)
+        panel_tile_of(tile, rows, 2);
+    else
+        panel_tile_of(tile, rows, TILE_VECTORS - 1);
+}
+
+static void panel_tile(const ow_i8_tile *tile) {
+    switch (tile->rows) {
+    case 1: panel_tile_with_rows(tile, 1); break;
+    case 2: panel_tile_with_rows(tile, 2); break;
+    case 3: panel_tile_with_rows(tile, 3); break;
+    case 4: panel_tile_with_rows(tile, 4); break;
+    case 5: panel_tile_with_rows(tile, (int)ow_min(5, TILE_ROWS)); break;
+    default: panel_tile_with_rows(tile, TILE_ROWS); break;
+    }
+}
+
+/* ---- One row times several panels ---- */
+
+static void stream_tile(const ow_i8_tile *tile) {
+    enum { LEAD = 512 }; /* the hardware prefetches what lies further ahead */
+    vi sum[OW_I8_STREAMS][TILE_VECTORS];
+    const char *panel[OW_I8_STREAMS];
+    OW_UNROLL
+    for (int p = 0; p < OW_I8_STREAMS; p++) {
+        panel[p] = tile->b + ow_min(p, tile->columns / PANEL_WIDTH - 1) * tile->b_stride;
+        begin_sums(sum + p, tile, 1, TILE_VECTORS);
+    }
+    for (int64_t k = 0; k < tile->depth; k += OW_I8_GROUP) {
+        OW_UNROLL
+        for (int p = 0; p < OW_I8_STREAMS; p++) {
+            const char *b = panel[p] + k * PANEL_WIDTH;
+            ow_prefetch((uintptr_t)b + LEAD);
+            group_step(sum + p, 1, TILE_VECTORS, tile->a + place_in_row(k, 0), 0, b);
+        }
+    }
+    park_sums(sum, tile->partial, OW_I8_STREAMS, TILE_VECTORS);
+}
+
+/* ---- Dot tiles ---- */
+
+OW_INLINE void dot_step(vi sum[][DOT_COLUMNS], int rows, int c, const char *a, int64_t a_stride,
+                        const char *b) {
+    const vi bytes = stored(vi_load(b));
+    OW_UNROLL
+    for (int part = 0; part < PARTS; part++) {
+        const vi weights = weights_of(bytes, part);
+        OW_UNROLL
+        for (int r = 0; r < rows; r++)
+            sum[r][c] = multiply_add(sum[r][c], weights, load_row(a + r * a_stride + part * CHUNK));
+    }
+}
+
+OW_INLINE void dot_tile_of(const ow_i8_tile *tile, int rows) {
+    vi sum[DOT_ROWS][DOT_COLUMNS] = {{{0}}};
+    const char *column[DOT_COLUMNS];
+    OW_UNROLL
+    for (int c = 0; c < DOT_COLUMNS; c++)
+        column[c] = tile->b + ow_min(c, tile->columns - 1) * tile->b_stride;
+    ow_i8_prefetch prefetch = tile->prefetch;
+    int64_t k = 0;
+    for (; k + CHUNK <= tile->depth; k += CHUNK) {
+        if (k % OW_CACHE_LINE == 0)
+            ow_i8_prefetch_step(&prefetch);
+        OW_UNROLL
+        for (int c = 0; c < DOT_COLUMNS; c++)
+            dot_step(sum, rows, c, tile->a + PARTS * k, tile->a_stride, column[c] + k);
+    }
+    if (k < tile->depth) {
+        char tail[DOT_COLUMNS][CHUNK] = {{0}};
+        for (int c = 0; c < DOT_COLUMNS; c++)
+            memcpy(tail[c], column[c] + k, (size_t)(tile->depth - k));
+        OW_UNROLL
+        for (int c = 0; c < DOT_COLUMNS; c++)
+            dot_step(sum, rows, c, tile->a + PARTS * k, tile->a_stride, tail[c]);
+    }
+    OW_UNROLL
+    for (int r = 0; r < rows; r++)
+        u8x16_store(tile->partial + r * PANEL_WIDTH,
+                    (u8x16)(sum_across(sum[r]) + (uint32_t)tile->row[r].start));
+}
+
+static void dot_tile(const ow_i8_tile *tile) {
+    if (tile->rows == 1)
+        dot_tile_of(tile, 1);
+    else if (tile->rows == 2 || DOT_ROWS == 2)
+        dot_tile_of(tile, 2);
+    else if (tile->rows == 3)
+        dot_tile_of(tile, DOT_ROWS - 1);
+    else
+        dot_tile_of(tile, DOT_ROWS);
+}
+
+/* ---- Sweeps ---- */
+
+/* CHUNK columns, of which `columns` exist, over `depth` k. */
+OW_INLINE void sweep_chunk(const ow_i8_tile *tile, int rows, int column, int columns,
+                           int64_t depth) {
+    const char *a = tile->a - PARTS * tile->k;
+    vi sum[SWEEP_ROWS][OW_I8_GROUP];
+    int32_t *partial[OW_I8_GROUP];
+    OW_UNROLL
+    for (int v = 0; v < OW_I8_GROUP; v++) {
+        const int first = v * VF_LANES < columns ? v * VF_LANES : 0;
+        partial[v] =
+            tile->partial + (column + first - first % PANEL_WIDTH) * rows + first % PANEL_WIDTH;
+        OW_UNROLL
+        for (int r = 0; r < rows; r++)
+            sum[r][v] = tile->is_first ? vi_splat(tile->row[r].start)
+                                       : vi_load(partial[v] + r * PANEL_WIDTH);
+    }
+    for (int64_t k = 0; k < depth; k += OW_I8_GROUP) {
+        vi groups[OW_I8_GROUP] = {{0}};
+        OW_UNROLL
+        for (int i = 0; i < OW_I8_GROUP; i++) {
+            const char *b = tile->b + ow_min(k + i, depth - 1) * tile->b_stride + column;
+            if (column % OW_CACHE_LINE == 0)
+                ow_prefetch((uintptr_t)b + (uintptr_t)(depth * tile->b_stride));
+            if (columns == CHUNK)
+                groups[i] = vi_load(b);
+            else
+                memcpy(&groups[i], b, (size_t)columns);
+            groups[i] = stored(groups[i]);
+        }
+        interleave(groups);
+        OW_UNROLL
+        for (int i = 0; i < PARTS * rows; i++) {
+            const vi group =
+                load_group(a + i / PARTS * tile->a_stride + place_in_row(tile->k + k, i % PARTS));
+            OW_UNROLL
+            for (int v = 0; v < OW_I8_GROUP; v++)
+                sum[i / PARTS][v] =
+                    multiply_group(sum[i / PARTS][v], weights_of(groups[v], i % PARTS), group);
+        }
+    }
+    OW_UNROLL
+    for (int v = 0; v < OW_I8_GROUP; v++) {
+        OW_UNROLL
+        for (int r = 0; r < rows; r++)
+            if (v * VF_LANES < columns)
+                vi_store(partial[v] + r * PANEL_WIDTH, sum[r][v]);
+    }
+}
+
+OW_INLINE void sweep_of(const ow_i8_tile *given, int rows) {
+    const ow_i8_tile tile = *given;
+    int column = 0;
+    for (; tile.depth == OW_I8_SWEEP_DEPTH && column + CHUNK <= tile.columns; column += CHUNK)
+        sweep_chunk(&tile, rows, column, CHUNK, OW_I8_SWEEP_DEPTH);
+    for (; column < tile.columns; column += CHUNK)
+        sweep_chunk(&tile, rows, column, (int)ow_min(tile.columns - column, CHUNK), tile.depth);
+}
+
+static void sweep(const ow_i8_tile *tile) {
+    switch (tile->rows) {
+    case 1: sweep_of(tile, 1); break;
+    case 2: sweep_of(tile, 2); break;
+    case 3: sweep_of(tile, 3); break;
+    default: sweep_of(tile, 4); break;
+    }
+}
+
+/* The fields of an ow_i8_tier that follow from the above. Streams suit narrow panels. */
+#define OW_I8_BODY                                                                                 \
+    .panel_width = PANEL_WIDTH, .tile_rows = TILE_ROWS, .a_size = PARTS,                           \
+    .prepare_row = prepare_row, .pack_row_major = ow_i8_pack_row_major,                            \
+    .pack_column_major = ow_i8_pack_column_major, .panel_tile = panel_tile,                        \
+    .stream_tile = PANEL_WIDTH == 16 ? stream_tile : NULL, .dot_tile = dot_tile,        \
+    .dot_rows = DOT_ROWS, .dot_columns = DOT_COLUMNS, .sweep = sweep, .sweep_rows = SWEEP_ROWS
+
+#endif

@@ -1,0 +1,63 @@
+/* int8 tiles on smmla, which multiplies 2 rows by 2 columns over 8 k. Two groups of a panel are
+ * zipped into that form. Single rows, and an odd last group, take sdot. */
+#ifndef __ARM_FEATURE_MATMUL_INT8
+#error "this file needs the flags of its tier"
+#endif
+
+#include "gemm/int8_arm.h"
+#include "gemm/int8_sums.h"
+
+#define OW_I8_HAS_BULK
+
+/* Between two rows of 4 columns and two squares of 2 x 2, either way. */
+OW_INLINE void swap_halves(vi sum[][TILE_VECTORS], int rows, int vectors) {
+    OW_UNROLL
+    for (int r = 0; r < rows; r += 2) {
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++) {
+            const int64x2_t upper = (int64x2_t)sum[r][v], lower = (int64x2_t)sum[r + 1][v];
+            sum[r][v] = (vi)vzip1q_s64(upper, lower);
+            sum[r + 1][v] = (vi)vzip2q_s64(upper, lower);
+        }
+    }
+}
+
+OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int rows, int vectors) {
+    enum { STEP = 2 * OW_I8_GROUP };
+    if (rows == 1)
+        return 0;
+    const int64_t depth = tile->depth / STEP * STEP, a_stride = tile->a_stride;
+    const int8_t *a = (const int8_t *)tile->a;
+    ow_i8_prefetch prefetch = tile->prefetch;
+    if (rows % 2)
+        memset(sum[rows], 0, sizeof *sum);
+    swap_halves(sum, rows, vectors);
+    for (const char *b = tile->b; b < tile->b + depth * PANEL_WIDTH;
+         b += 2 * GROUP_BYTES, a += STEP) {
+        int8x16_t pair[TILE_ROWS / 2];
+        ow_i8_prefetch_step(&prefetch);
+        ow_i8_prefetch_step(&prefetch);
+        OW_UNROLL
+        for (int r = 0; r < rows; r += 2)
+            pair[r / 2] = vcombine_s8(vld1_s8(a + r * a_stride),
+                                      vld1_s8(a + ow_min(r + 1, rows - 1) * a_stride));
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++) {
+            const vi early = vi_load(b + v * sizeof(vi)),
+                     late = vi_load(b + GROUP_BYTES + v * sizeof(vi));
+            const int8x16_t left = (int8x16_t)vzip1q_s32(early, late),
+                            right = (int8x16_t)vzip2q_s32(early, late);
+            OW_UNROLL
+            for (int r = 0; r < rows; r += 2) {
+                sum[r][v] = vmmlaq_s32(sum[r][v], pair[r / 2], left);
+                sum[r + 1][v] = vmmlaq_s32(sum[r + 1][v], pair[r / 2], right);
+            }
+        }
+    }
+    swap_halves(sum, rows, vectors);
+    return depth;
+}
+
+#include "gemm/int8_body.h"
+
+const ow_i8_tier ow_i8_neon_i8mm = {.isa = OW_ISA_NEON_I8MM, .macs_per_cycle = 64, OW_I8_BODY};
