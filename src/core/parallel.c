@@ -12,6 +12,8 @@
 
 /* ---- The thread count ---- */
 
+double ow_cycles_per_thread = 12000;
+
 static atomic_int chosen_threads;
 
 #ifdef _OPENMP

@@ -38,9 +38,12 @@ int64_t ow_next_task(ow_worker *worker);
  * framework that owns the tensors, or 0. */
 int ow_thread_count(int64_t requested, int host);
 
+/* The least work that repays waking a thread. Tests lower it, while no op runs. */
+extern double ow_cycles_per_thread;
+
 /* How many of `threads` repay their waking on work that takes one of them about `cycles`. */
 static inline int ow_threads_worth(int threads, double cycles) {
-    const double worth = cycles / 12000;
+    const double worth = cycles / ow_cycles_per_thread;
     return worth >= threads ? threads : worth >= 1 ? (int)worth : 1;
 }
 

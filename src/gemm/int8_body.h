@@ -257,7 +257,7 @@ static void sweep(const ow_i8_tile *tile) {
     .panel_width = PANEL_WIDTH, .tile_rows = TILE_ROWS, .a_size = PARTS,                           \
     .prepare_row = prepare_row, .pack_row_major = ow_i8_pack_row_major,                            \
     .pack_column_major = ow_i8_pack_column_major, .panel_tile = panel_tile,                        \
-    .stream_tile = PANEL_WIDTH == 16 ? stream_tile : NULL, .dot_tile = dot_tile,        \
+    .stream_tile = PANEL_WIDTH == 16 ? stream_tile : NULL, .dot_tile = dot_tile,                   \
     .dot_rows = DOT_ROWS, .dot_columns = DOT_COLUMNS, .sweep = sweep, .sweep_rows = SWEEP_ROWS
 
 #endif

@@ -19,14 +19,14 @@ static int64_t bytes_of(int64_t rows, int64_t columns) {
 }
 
 ow_dense ow_dense_open(const ow_call *call, int64_t scratch) {
-    enum { FEW_ELEMENTS = 4096 };
+    enum { CYCLES_PER_ELEMENT = 10 }; /* at least */
     const int64_t bytes = bytes_of(1, scratch), most_bytes = INT64_C(4) << 30;
     int64_t largest = 0;
     for (int i = 0; i < ow_tensor_count(call->op); i++)
         largest = ow_max(largest, ow_call_tensor(call, i) ? call->tensor[i].numel : 0);
     const int64_t stride = ow_round_up(bytes, OW_CACHE_LINE);
-    const int64_t threads =
-        largest < FEW_ELEMENTS ? 1 : ow_max(ow_min(call->threads, most_bytes / stride), 1);
+    const int worth = ow_threads_worth(call->threads, CYCLES_PER_ELEMENT * (double)largest);
+    const int64_t threads = ow_max(ow_min(worth, most_bytes / stride), 1);
     ow_dense dense = {call, {(int)threads, call->threads, .scratch_stride = stride}, .block = {0}};
     dense.team.scratch = keep(&dense, aligned_alloc(OW_CACHE_LINE, (size_t)(threads * stride)));
     return dense;

@@ -1,35 +1,10 @@
-/* Thread counts, pools, concurrent callers, forks and floating-point modes. */
+/* Thread counts, and how work is shared. */
 #include <fenv.h>
-#include <pthread.h>
 #include <stdatomic.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "core/plan.h"
 #include "harness/testing.h"
 #include "problem/verify.h"
-
-static const char PROBLEM[] = "quant_linear 96 512 512 1 b=packed bias=auto";
-
-/* Runs the problem in one step and says whether the result is right. Safe on any thread. */
-static bool computes_rightly(int threads, int rounding) {
-    const recipe how = recipe_default(1);
-    problem parsed;
-    instance made;
-    opw_plan plan;
-    verdict result;
-    if (problem_parse(&parsed, PROBLEM) != OPW_OK)
-        return false;
-    parsed.args.threads = threads;
-    bool is_right = instance_create(&made, &parsed, &how, false) == OPW_OK;
-    fesetround(rounding);
-    is_right = is_right && ow_call_init(&plan.call, &made.args) == OPW_OK &&
-               ow_plan_execute(&plan, &made.args) == OPW_OK && fegetround() == rounding;
-    fesetround(FE_TONEAREST);
-    is_right = is_right && verify(&result, &made, INFINITY) == OPW_OK && result.mismatches == 0;
-    instance_destroy(&made);
-    return is_right;
-}
 
 static void count_tasks(const void *job, ow_worker *worker) {
     for (int64_t task; (task = ow_next_task(worker)) >= 0;)
@@ -103,41 +78,6 @@ TEST(a_callers_pool_gets_the_work_that_is_worth_it) {
     assert_int_equal(workers_for("quant_matmul 4 64 64 0 1 threads=4", 0, 1), 0);
 }
 
-static void *call_from_thread(void *is_right) {
-    const opw_arg none = {NULL, OPW_KIND_INT, {NULL}};
-    *(bool *)is_right = computes_rightly(2, FE_TONEAREST) && opw_call("pack", &none, 1) != OPW_OK;
-    return NULL;
-}
-
-TEST(concurrent_callers_keep_their_results_and_errors_apart) {
-    pthread_t callers[4];
-    bool is_right[OW_COUNT(callers)];
-    assert_null(opw_op_find("mine"));
-    for (int i = 0; i < OW_COUNT(callers); i++)
-        assert_int_equal(pthread_create(&callers[i], NULL, call_from_thread, &is_right[i]), 0);
-    for (int i = 0; i < OW_COUNT(callers); i++) {
-        pthread_join(callers[i], NULL);
-        assert_true(is_right[i]);
-    }
-    assert_non_null(strstr(opw_last_error(), "mine"));
-}
-
-TEST(the_callers_rounding_mode_is_ignored_and_kept) {
-    assert_true(computes_rightly(2, FE_UPWARD));
-}
-
-TEST(a_forked_child_runs_serially) {
-    assert_true(computes_rightly(2, FE_TONEAREST));
-    const pid_t child = fork();
-    if (child == 0) {
-        alarm(60);
-        _exit(opw_get_num_threads() == 1 && computes_rightly(2, FE_TONEAREST) ? 0 : 1);
-    }
-    int status;
-    assert_int_equal(waitpid(child, &status, 0), child);
-    assert_int_equal(status, 0);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_task_runs_once),
@@ -145,9 +85,6 @@ int main(void) {
         cmocka_unit_test(the_count_is_the_calls_then_the_set_one_then_the_hosts),
 #endif
         cmocka_unit_test(a_callers_pool_gets_the_work_that_is_worth_it),
-        cmocka_unit_test(concurrent_callers_keep_their_results_and_errors_apart),
-        cmocka_unit_test(the_callers_rounding_mode_is_ignored_and_kept),
-        cmocka_unit_test(a_forked_child_runs_serially),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

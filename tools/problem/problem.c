@@ -46,6 +46,16 @@ opw_tensor tensor_spec_describe(const tensor_spec *spec, void *data) {
     return tensor;
 }
 
+size_t args_as_list(opw_arg *list, const ow_args *args) {
+    const int count = ow_param_count(args->op);
+    for (int i = 0; i < count; i++) {
+        const opw_param_info *param = &args->op->params[i].info;
+        list[i] = (opw_arg){param->name, param->kind, args->value[i]};
+    }
+    list[count] = opw_int_arg("threads", args->threads);
+    return (size_t)count + 1;
+}
+
 /* ---- The numbers after the op's name ---- */
 
 static bool is_layout(const char *param) {
@@ -64,6 +74,15 @@ void problem_usage(ow_text *text, const ow_op *op) {
     for (const char *const *param = op->bench.params; *param; param++) {
         ow_text_add(text, " ");
         add_param_name(text, *param);
+    }
+}
+
+void problem_small(ow_text *line, const ow_op *op) {
+    ow_text_add(line, "%s %s", op->info.name, op->bench.small ? op->bench.small : "");
+    for (int i = 0; !op->bench.small && op->bench.params[i]; i++) {
+        const char *param = op->bench.params[i];
+        ow_text_add(line, "%s%d ", strcmp(param, BATCH) == 0 ? "3x" : "",
+                    is_layout(param) ? 0 : 35 + i);
     }
 }
 

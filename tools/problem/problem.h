@@ -34,6 +34,12 @@ const char *problem_line_start(const char *line);
 /* "quant_matmul m n k layoutA layoutB" */
 void problem_usage(ow_text *text, const ow_op *op);
 
+/* The line of a small problem of any op. */
+void problem_small(ow_text *line, const ow_op *op);
+
+/* For the by-name API: argument i is parameter i, and the last is `threads`. Returns the count. */
+size_t args_as_list(opw_arg *list, const ow_args *args);
+
 /* The pattern that a tensor has, itself or by being like another; or NULL. */
 const ow_pattern *pattern_of(const ow_param *param);
 

@@ -2,7 +2,9 @@
 #ifndef OW_TOOLS_RANDOM_H
 #define OW_TOOLS_RANDOM_H
 
+#include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 typedef struct rng {
     uint64_t state;
@@ -13,6 +15,17 @@ static inline uint64_t rng_bits(rng *source) {
     z = (z ^ z >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
     z = (z ^ z >> 27) * UINT64_C(0x94d049bb133111eb);
     return z ^ z >> 31;
+}
+
+/* Tells whether memory has changed. */
+static inline uint64_t digest_bytes(uint64_t digest, const void *bytes, size_t count) {
+    for (size_t at = 0; at < count; at += sizeof digest) {
+        uint64_t word = 0;
+        memcpy(&word, (const char *)bytes + at,
+               count - at < sizeof word ? count - at : sizeof word);
+        digest = rng_bits(&(rng){digest ^ word});
+    }
+    return digest;
 }
 
 /* In [low, high]. */

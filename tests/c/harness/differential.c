@@ -214,6 +214,7 @@ void check_against_reference(const char *name, draw_sizes *draw, int cases) {
     const char *only = getenv("OPWRIGHT_TEST_CASE");
     print_message("%s: %d cases with OPWRIGHT_TEST_SEED=%" PRIu64 "\n", name, cases, seed);
     signal(SIGSEGV, report_fault);
+    const double usual_cycles = ow_cycles_per_thread;
     for (int number = 0; number < cases; number++) {
         if (only && strtol(only, NULL, 10) != number)
             continue;
@@ -225,6 +226,7 @@ void check_against_reference(const char *name, draw_sizes *draw, int cases) {
         const flavour values = choose_flavour(op, &source);
         /* Tiny caches cut small problems into many blocks. */
         const int64_t l1_bytes = rng_bits(&source) % 2 ? 32 << 10 : 8 << 10;
+        ow_cycles_per_thread = number % 2 ? 1 : usual_cycles;
         for (const ow_tier *tier = NULL; next_tier(&tier);) {
             ow_cpu_pretend(&(ow_cpu){tier->isa, l1_bytes, l1_bytes > 8 << 10 ? 1 << 20 : 32 << 10});
             problem drawn;
@@ -232,5 +234,6 @@ void check_against_reference(const char *name, draw_sizes *draw, int cases) {
             check_on_this_tier(&drawn, data_seed, values, replay);
         }
     }
+    ow_cycles_per_thread = usual_cycles;
     signal(SIGSEGV, SIG_DFL);
 }
