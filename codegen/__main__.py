@@ -6,7 +6,6 @@ import argparse
 import sys
 from pathlib import Path
 
-from codegen import snapshot
 from codegen.parse import read_families
 from codegen.render import MARK, PLACES, render
 from codegen.source import SchemaError
@@ -24,9 +23,7 @@ def _changes(root: Path) -> dict[Path, str | None]:
         for path in root.glob(place)
         if MARK in path.read_text("utf-8").partition("\n")[0]
     }
-    families = read_families(root)
-    wanted.update(render(families))
-    wanted.update(snapshot.updated(root, family) for family in families)
+    wanted.update(render(read_families(root)))
     return {path: text for path, text in sorted(wanted.items()) if text != _read(root / path)}
 
 

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Makes sure that the system packages for these jobs are there: build, test, python, lint.
+# Makes sure that the system packages for these jobs are there: build, test, python, lint, clang
+# and cross.
 # As root on Debian or Ubuntu it installs what is missing; elsewhere it says what to install.
 set -eu
 
@@ -9,6 +10,12 @@ has_python() {
     "${PYTHON:-python3}" -c 'import ensurepip, os, sys, sysconfig
 sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' 2> /dev/null
 }
+has_clang_runtime() { [ -d "$(clang -print-resource-dir 2> /dev/null)/lib/linux" ]; }
+
+case $(uname -m) in
+aarch64) foreign=x86_64 debian_foreign=amd64 ;;
+*) foreign=aarch64 debian_foreign=arm64 ;;
+esac
 
 missing=
 need() {
@@ -27,6 +34,7 @@ for job in "$@"; do
         need libcmocka-dev has_header cmocka.h
         need libdlpack-dev has_header dlpack/dlpack.h
         need g++ has "${CXX:-c++}"
+        need pkg-config has pkg-config
         ;;
     python)
         need "python3-venv python3-dev" has_python
@@ -36,16 +44,32 @@ for job in "$@"; do
         need clang-tidy has run-clang-tidy
         need libomp-dev sh -c 'ls /usr/lib/llvm-*/lib/clang/*/include/omp.h > /dev/null 2>&1'
         ;;
+    clang)
+        need "clang libclang-rt-dev" has_clang_runtime
+        ;;
+    cross)
+        need qemu-user has "qemu-$foreign"
+        need "gcc-$(echo $foreign | tr _ -)-linux-gnu libc6-dev-$debian_foreign-cross" \
+            has "$foreign-linux-gnu-gcc"
+        need "libcmocka-dev:$debian_foreign libgomp1:$debian_foreign" \
+            test -e "/usr/lib/$foreign-linux-gnu/libcmocka.so"
+        ;;
     esac
 done
 [ -n "$missing" ] || exit 0
+case $missing in
+*:*) first="dpkg --add-architecture $debian_foreign" ;;
+*) first= ;;
+esac
 
 if has apt-get && [ "$(id -u)" = 0 ]; then
     echo "Installing$missing"
+    $first
     apt-get update -qq
     # shellcheck disable=SC2086
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing > /dev/null
 else
-    echo "Some packages are missing. On Debian or Ubuntu: sudo apt-get install$missing" >&2
+    echo "Some packages are missing. On Debian or Ubuntu, as root:" >&2
+    echo "    ${first:+$first && }apt-get update && apt-get install$missing" >&2
     exit 1
 fi

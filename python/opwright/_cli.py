@@ -177,7 +177,7 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.
     return options
 
 
-def main(argv: list[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="opwright", description=str(opwright.__doc__).split("\n")[0]
     )
@@ -191,7 +191,11 @@ def main(argv: list[str] | None = None) -> int:
     _add_case(commands.add_parser("case", help="write seeded inputs with their golden results"))
     _add_run(commands.add_parser("run", help="compute the results for the inputs in a dump"))
     _add_verify(commands.add_parser("verify", help="judge the results and gradients in dumps"))
-    options = _parse(parser, argv)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = _parse(make_parser(), argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -12,8 +12,11 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Opwright needs a litt
 #define OW_PRINTF(format_at, values_at) __attribute__((format(printf, format_at, values_at)))
 
 /* Before a loop with a small constant trip count, so that the arrays it indexes are registers. */
-#if defined(__clang__)
-#define OW_UNROLL _Pragma("unroll")
+#if defined(OW_SANITIZED)
+#define OW_UNROLL /* instrumenting the unrolled tiles takes clang many minutes */
+#elif defined(__clang__)
+#pragma clang diagnostic ignored "-Wpass-failed" /* where a count is not constant after all */
+#define OW_UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define OW_UNROLL _Pragma("GCC unroll 32")
 #endif

@@ -224,7 +224,7 @@ static opw_status check_written(const ow_call *call, int index) {
 opw_status ow_call_check_data(const ow_call *call) {
     const ow_op *op = call->op;
     for (int i = 0; i < ow_tensor_count(op); i++)
-        if (has_data(call, i) && !call->tensor[i].data)
+        if (has_data(call, i) && !ow_view_has_data(&call->tensor[i]))
             return ow_fail(OPW_ERROR_ARGUMENT, op->info.name, "the data of `%s` is NULL",
                            op->params[i].info.name);
     for (int i = 0; i < ow_tensor_count(op); i++)

@@ -35,8 +35,8 @@ static void add_attr(ow_text *text, opw_kind kind, opw_value value) {
 }
 
 static void add_indices(ow_text *text, const ow_view *view) {
-    if ((view->dtype != OPW_INT32 && view->dtype != OPW_INT64) || !view->data || !view->numel ||
-        view->numel > OW_TRACED_VALUES)
+    if ((view->dtype != OPW_INT32 && view->dtype != OPW_INT64) || !ow_view_has_data(view) ||
+        !view->numel || view->numel > OW_TRACED_VALUES)
         return;
     for (int64_t i = 0; i < view->numel; i++)
         ow_text_add(text, "%c%" PRId64, i ? ',' : '{', ow_view_index(view, i));

@@ -5,6 +5,8 @@
 #include "core/half.h"
 #include "core/status.h"
 
+char ow_no_data[1];
+
 /* *product *= factor, unless the result leaves [-OW_MAX_BYTES, OW_MAX_BYTES]. */
 static bool multiply_within_limit(int64_t *product, int64_t factor) {
     return !__builtin_mul_overflow(*product, factor, product) && *product <= OW_MAX_BYTES &&
@@ -55,7 +57,7 @@ opw_status ow_view_init(ow_view *view, const opw_tensor *tensor, const char *op,
         return ow_fail(OPW_ERROR_ARGUMENT, op, "`%s` has a byte offset past 2^56: %" PRIu64, name,
                        tensor->byte_offset);
 
-    view->data = tensor->data ? (char *)tensor->data + tensor->byte_offset : NULL;
+    view->data = tensor->data ? (char *)tensor->data + tensor->byte_offset : ow_no_data;
     view->dtype = tensor->dtype;
     view->rank = tensor->ndim;
     view->numel = 1;

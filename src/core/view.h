@@ -18,6 +18,13 @@ typedef struct ow_view {
     int64_t stride[OPW_MAX_RANK];
 } ow_view;
 
+/* Stands for NULL data, to which C lets nothing be added, not even 0. */
+extern char ow_no_data[1];
+
+static inline bool ow_view_has_data(const ow_view *view) {
+    return view->data != ow_no_data;
+}
+
 /* Checks all of a tensor but its data pointer. `op` and `name` are for the message. */
 opw_status ow_view_init(ow_view *view, const opw_tensor *tensor, const char *op, const char *name);
 

@@ -36,7 +36,7 @@ static int32_t prepare_row(char *row, int64_t padded_depth) {
             vi_store(row + place_in_row(k, 0), (vi)((halves)((unsigned_halves)bytes << 8) >> 8));
             vi_store(row + place_in_row(k, 1), (vi)(bytes >> 8));
         }
-        for (int part = 0; OW_I8_OFFSET && part < PARTS; part++)
+        for (int part = 0; OW_I8_OFFSET != 0 && part < PARTS; part++)
             sums[0] = multiply_add(sums[0], weights_of(stored((vi){0}), part),
                                    load_row(row + place_in_row(k, part)));
     }

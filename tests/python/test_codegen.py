@@ -121,26 +121,10 @@ def test_stale_and_orphaned_files_are_found(tmp_path, capsys):
     assert [main([*root, "--check"]), main(root), main([*root, "--check"])] == [1, 0, 0]
     capsys.readouterr()
     declare(tmp_path, GOOD[: GOOD.index("    backward:")])
-    assert main(root) == 1
-    assert "signatures.txt:4: the op `route_grad` is no longer" in capsys.readouterr().err
-    (tmp_path / "src/ops/demo/signatures.txt").unlink()
     assert main([*root, "--check"]) == 1
     assert "docs/ops/route_grad.md is stale" in capsys.readouterr().err
     assert main(root) == 0
     assert not (tmp_path / "docs/ops/route_grad.md").exists()
-
-
-def test_a_signature_may_grow_but_not_change(tmp_path, capsys):
-    root = ["--root", str(tmp_path)]
-    declare(tmp_path, GOOD)
-    assert main(root) == 0
-    added = "    attrs:\n      more: {type: bool, default: false, %s doc: New.}\n"
-    for text in (GOOD.replace("default: 1, ", ""), GOOD.replace("    attrs:\n", added % "")):
-        declare(tmp_path, text)
-        assert main(root) == 1
-        assert "ops.yaml:3: this changes" in capsys.readouterr().err
-    declare(tmp_path, GOOD.replace("    attrs:\n", added % "since: 2,"))
-    assert main(root) == 0
 
 
 def test_the_projects_generated_files_are_current():

@@ -31,7 +31,7 @@ def project(tmp_path_factory):
         "CMAKE_C_FLAGS": "-O1",
     }
     run("cmake", "-S", copy, "-B", copy / "build", *(f"-D{k}={v}" for k, v in options.items()))
-    targets = "_native", "opwright-bench", "example-square", "test_registry"
+    targets = "_native", "opwright", "opwright-bench", "example-square", "test_registry"
     run("cmake", "--build", copy / "build", "--parallel", 2, "--target", *targets)
     shutil.copy(copy / "build/python/extension/_native.abi3.so", copy / "python/opwright")
     return copy
@@ -65,6 +65,40 @@ def test_the_bench_tool_exits_1_on_a_mismatch(project, size):
     done = run(project / "build/opwright-bench", "grow", size, "wrong=true", expect=1)
     assert "Compare failed. Error count: " in done.stdout
     assert "got nan" in done.stderr
+
+
+def test_a_program_built_before_an_op_grew_still_runs(project, tmp_path):
+    """`late` came after the first release of `tally`. Its bytes are set, but past the old size."""
+    for folder in ("codegen", "include", "src/ops/fixture_family"):
+        shutil.copytree(project / folder, tmp_path / folder)
+    declaration = tmp_path / "src/ops/fixture_family/ops.yaml"
+    declaration.write_text(re.sub(r" +late: .*\n|, late(?=\])", "", declaration.read_text()))
+    run(sys.executable, "-m", "codegen", cwd=tmp_path)
+    program = """
+        #include <opwright/fixture_family.h>
+        int main(void) {
+            int32_t count = 0, rows[2];
+            const opw_tensor counts = opw_dense_tensor(&count, OPW_INT32, 1, (int64_t[]){1});
+            const opw_tensor out = opw_dense_tensor(rows, OPW_INT32, 2, (int64_t[]){2, 1});
+            struct { opw_tally_args args; int64_t beyond; } old = {opw_tally_defaults(), 1};
+            old.args.counts = &counts, old.args.out = &out, old.args.width = 1, old.args.step = 5;
+            if (opw_tally(&old.args) != OPW_OK || count != 5)
+                return 1;
+            old.args.size += sizeof old.beyond;
+            return opw_tally(&old.args) != OPW_OK || count != 15;
+        }"""
+    run(
+        "cc",
+        "-xc",
+        "-",
+        "-Iinclude",
+        "-L",
+        project / "build",
+        "-lopwright",
+        input=program,
+        cwd=tmp_path,
+    )
+    run(tmp_path / "a.out", env={"LD_LIBRARY_PATH": str(project / "build")})
 
 
 def test_mutation_intermediates_and_inferred_shapes_reach_python(project):

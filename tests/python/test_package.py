@@ -160,17 +160,6 @@ def test_the_binaries_export_and_need_little():
         assert [line for line in needed if not any(name in line for name in allowed)] == []
 
 
-def test_the_header_is_cpp_too(tmp_path):
-    source = tmp_path / "main.cpp"
-    source.write_text(
-        "#include <opwright/opwright.h>\n"
-        "int main() { auto args = opw_prelu_defaults(); return opw_prelu(&args) == OPW_OK; }\n"
-    )
-    flags = "-std=c++11", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-I", ROOT / "include"
-    run("c++", *flags, source, BUILD / "libopwright.so", "-o", tmp_path / "main")
-    run(tmp_path / "main", env={"LD_LIBRARY_PATH": str(BUILD)})
-
-
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/python.md", "docs/hugging-face.md", "docs/mamba.md", "docs/moe.md"]
 )

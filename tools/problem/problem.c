@@ -46,6 +46,15 @@ opw_tensor tensor_spec_describe(const tensor_spec *spec, void *data) {
     return tensor;
 }
 
+ow_args problem_describe(const problem *source, opw_tensor *tensors) {
+    ow_args args = source->args;
+    for (int i = 0; i < ow_tensor_count(args.op); i++) {
+        tensors[i] = tensor_spec_describe(&source->tensor[i], NULL);
+        args.value[i].tensor = source->tensor[i].is_present ? &tensors[i] : NULL;
+    }
+    return args;
+}
+
 size_t args_as_list(opw_arg *list, const ow_args *args) {
     const int count = ow_param_count(args->op);
     for (int i = 0; i < count; i++) {

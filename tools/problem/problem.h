@@ -37,6 +37,11 @@ void problem_usage(ow_text *text, const ow_op *op);
 /* The line of a small problem of any op. */
 void problem_small(ow_text *line, const ow_op *op);
 
+/* Its arguments with tensors that have no data. They point into `source` and `tensors`. */
+ow_args problem_describe(const problem *source, opw_tensor *tensors);
+
+enum { OW_MAX_ARGS = OW_MAX_TENSORS + OW_MAX_ATTRS + 1 };
+
 /* For the by-name API: argument i is parameter i, and the last is `threads`. Returns the count. */
 size_t args_as_list(opw_arg *list, const ow_args *args);
 

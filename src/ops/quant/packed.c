@@ -33,7 +33,7 @@ opw_status ow_packed_read_header(ow_packed_header *header, const ow_view *packed
     ow_cpu cpu;
     OW_TRY(ow_cpu_get(&cpu, op));
     const ow_i8_tier *tier = ow_i8_tier_for(&cpu);
-    if (!packed->data && packed->numel)
+    if (!ow_view_has_data(packed) && packed->numel)
         return ow_fail(OPW_ERROR_ARGUMENT, op, "the data of `%s` is NULL", name);
     if (packed->stride[0] != 1)
         return ow_fail(OPW_ERROR_ARGUMENT, op, "packed `%s` must have stride 1, got %" PRId64, name,
@@ -73,7 +73,7 @@ opw_status ow_check_weights(const ow_view *b, int64_t k, int64_t n, const char *
 ow_i8_weights ow_weights_of(const ow_view *b) {
     if (!ow_is_packed(b))
         return ow_i8_plain(b);
-    const bool has_panels = b->data && b->numel >= HEADER_BYTES;
+    const bool has_panels = ow_view_has_data(b) && b->numel >= HEADER_BYTES;
     return (ow_i8_weights){.data = has_panels ? b->data + HEADER_BYTES : NULL, .is_packed = true};
 }
 

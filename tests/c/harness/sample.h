@@ -13,7 +13,7 @@ typedef struct sample {
     const char *name;
     problem parsed;
     instance made;
-    opw_arg list[OW_MAX_TENSORS + OW_MAX_ATTRS + 1];
+    opw_arg list[OW_MAX_ARGS];
     size_t count;
 } sample;
 

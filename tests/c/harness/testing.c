@@ -35,11 +35,8 @@ opw_plan plan_of(const char *line) {
     opw_tensor tensors[OW_MAX_TENSORS];
     opw_plan plan;
     assert_ok(problem_parse(&parsed, line));
-    for (int i = 0; i < ow_tensor_count(parsed.args.op); i++) {
-        tensors[i] = tensor_spec_describe(&parsed.tensor[i], NULL);
-        parsed.args.value[i].tensor = parsed.tensor[i].is_present ? &tensors[i] : NULL;
-    }
-    assert_ok(ow_call_init(&plan.call, &parsed.args));
-    assert_ok(ow_plan_choose(&plan, &parsed.args));
+    const ow_args args = problem_describe(&parsed, tensors);
+    assert_ok(ow_call_init(&plan.call, &args));
+    assert_ok(ow_plan_choose(&plan, &args));
     return plan;
 }

@@ -1,0 +1,12 @@
+# Without OPWRIGHT_FUZZ they are only compiled, so that they stay current.
+add_library(fuzz_call_objects OBJECT fuzz_call.c mutations.c)
+add_library(fuzz_bench_objects OBJECT fuzz_bench.c ../../tools/bench/options.c ../../tools/bench/queue.c)
+foreach(name fuzz_call fuzz_bench)
+  target_link_libraries(${name}_objects PUBLIC opwright_problem)
+  if(OPWRIGHT_FUZZ)
+    add_executable(${name})
+    target_link_libraries(${name} PRIVATE ${name}_objects)
+    target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  endif()
+endforeach()
+target_link_options(fuzz_bench_objects INTERFACE LINKER:--wrap=fopen)

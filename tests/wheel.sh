@@ -1,0 +1,22 @@
+#!/bin/sh
+# Builds an sdist and from it a wheel, both into dist/, and uses the wheel in an empty environment
+# outside the checkout: wheel.sh PYTHON.
+set -eu
+unset PYTHONPATH
+rm -rf dist
+"$1" -m build --no-isolation --outdir dist . > /dev/null
+
+elsewhere=$(mktemp -d)
+trap 'rm -rf "$elsewhere"' EXIT
+"$1" -m venv "$elsewhere"
+"$elsewhere/bin/pip" install --quiet --disable-pip-version-check dist/*.whl
+cd "$elsewhere"
+bin/opwright info
+bin/python - <<'END'
+import importlib.metadata, numpy as np, opwright as opw
+
+installed = {package.name for package in importlib.metadata.distributions()}
+assert installed - {"pip", "setuptools"} == {"numpy", "opwright"}, installed
+a, one = np.arange(-8, 8, dtype=np.int8).reshape(4, 4), np.ones(4, np.float32)
+assert (opw.quant_matmul(a, opw.pack(a), one, one) == a.astype(int) @ a).all()
+END
