@@ -53,7 +53,7 @@ typedef struct ow_float_tiling {
     bool uses_dots, uses_sweeps, has_flat_pieces, packs_a;
     bool is_compact; /* a panel of B stays in L1, and the piece of A and the sums in L2 */
     int threads;
-    int panel_width; /* of a piece of B; with dots, an op may lower it to a multiple of 16 */
+    int panel_width; /* of a piece of B; with dots, an op may lower it */
     int64_t row_blocks, column_blocks;
     int64_t block_rows, block_columns, block_depth; /* at most */
     int64_t a_stride, sums_stride;

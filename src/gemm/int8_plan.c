@@ -79,6 +79,14 @@ static path choose_path(const ow_i8_problem *problem, const ow_i8_tier *tier) {
 
 /* ---- The blocks ---- */
 
+/* Few rows cannot be shared out, so threads share panels if whole ones would fall unevenly. */
+static int64_t part_of_a_panel(int64_t n, int width, int threads) {
+    while (width * OW_I8_GROUP > OW_CACHE_LINE && n > width &&
+           4 * ow_round_up(ow_ceil_div(n, width), threads) > 5 * ow_ceil_div(n, width))
+        width /= 2;
+    return width;
+}
+
 /* A piece of B in L1 spares L2 while memory is the bound; with more rows, a piece in L2 spares the
  * tiles the parking of their sums. */
 static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
@@ -109,6 +117,10 @@ static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
     columns = ow_min(columns, ow_ceil_div(problem->n, tiling->threads));
     tiling->block_depth = even_part(problem->k, depth, multiple);
     tiling->block_columns = even_part(problem->n, columns, width);
+    const bool has_columns_apart =
+        problem->b_layout == OW_I8_PACKED || problem->b_layout == OW_I8_COLUMN_MAJOR;
+    if (has_columns_apart && tiles < FEW_TILES && tiling->block_columns == width)
+        tiling->block_columns = part_of_a_panel(problem->n, width, tiling->threads);
     tiling->column_blocks = ow_ceil_div(problem->n, tiling->block_columns);
 }
 
@@ -149,11 +161,12 @@ static void choose_row_blocks(ow_i8_tiling *tiling, const ow_cpu *cpu) {
 
 static void lay_out_scratch(ow_i8_tiling *tiling) {
     const int64_t rows = tiling->block_rows;
+    const int64_t columns = ow_round_up(tiling->block_columns, tiling->tier->panel_width);
     const bool repacks = tiling->kernel->multiply == ow_i8_multiply_repacked;
     tiling->rows_at = rows * tiling->a_stride;
     tiling->partial_at =
         tiling->rows_at + ow_round_up(rows * (int64_t)sizeof(ow_i8_row), OW_CACHE_LINE);
-    tiling->panel_at = tiling->partial_at + rows * tiling->block_columns * (int64_t)sizeof(int32_t);
+    tiling->panel_at = tiling->partial_at + rows * columns * (int64_t)sizeof(int32_t);
     tiling->scratch_bytes =
         tiling->panel_at + (repacks ? ow_i8_panel_bytes(tiling->tier, tiling->block_depth) : 0);
 }
@@ -164,7 +177,7 @@ static bool begin_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const
     const ow_i8_tier *tier = ow_i8_tier_for(cpu);
     const path way = choose_path(problem, tier);
     const double weights = (double)problem->n * (double)problem->k;
-    const double cycles = weights * ((double)problem->m / tier->macs_per_cycle + 1. / 32) +
+    const double cycles = weights * ((double)problem->m / tier->macs_per_cycle + 1. / 16) +
                           (double)problem->m * (double)(problem->n + problem->k) / 4;
     *tiling = (ow_i8_tiling){
         .problem = *problem,

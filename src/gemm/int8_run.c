@@ -26,7 +26,7 @@ static ow_i8_tile tile_at(const ow_i8_task *task, int64_t column, int64_t k, int
     const ow_i8_gemm *gemm = task->gemm;
     const ow_i8_tiling *tiling = gemm->tiling;
     return (ow_i8_tile){
-        .columns = (int)ow_min(tiling->tier->panel_width, tiling->problem.n - column),
+        .columns = (int)ow_min(tiling->tier->panel_width, task->column + task->columns - column),
         .k = k,
         .depth = depth,
         .a = task->scratch + k * tiling->tier->a_size,
@@ -114,7 +114,8 @@ static void next_tile(ow_i8_tile *tile, int panel_width) {
 static const char *packed_panel(const ow_i8_gemm *gemm, int64_t column) {
     const ow_i8_tier *tier = gemm->tiling->tier;
     return gemm->b.data +
-           column / tier->panel_width * ow_i8_panel_bytes(tier, gemm->tiling->problem.k);
+           column / tier->panel_width * ow_i8_panel_bytes(tier, gemm->tiling->problem.k) +
+           column % tier->panel_width * OW_I8_GROUP;
 }
 
 /* A tile takes panels that lie as far apart as they can, so each stream goes on into the next. */
@@ -156,6 +157,11 @@ static void multiply_packed_panel(const ow_i8_task *task, int64_t column) {
         const int64_t lead =
             split.count == 1 ? STREAM_LEAD : ow_min(tiling->block_depth, all) * width;
         tile->prefetch = share_prefetch((uintptr_t)tile->b + (uintptr_t)lead, width, split.count);
+        if (tiling->block_columns < width) /* the other lines are another thread's */
+            tile->prefetch = (ow_i8_prefetch){
+                tile->prefetch.address,
+                ow_ceil_div(tiling->block_columns * OW_I8_GROUP - OW_CACHE_LINE, 3),
+                width * OW_I8_GROUP};
         for (int t = 0; t < split.count; t++) {
             tile->rows = height_of(split, t);
             run_panel_tile(task->gemm, tile);
@@ -197,6 +203,7 @@ void ow_i8_multiply_repacked(const ow_i8_task *task) {
     const bool is_row_major = tiling->problem.b_layout == OW_I8_ROW_MAJOR;
     const bool columns_follow =
         gemm->b.k_stride == 1 && (uint64_t)gemm->b.n_stride <= 2 * (uint64_t)all;
+    const int taken = (int)ow_min(width, tiling->block_columns);
     char *panel = task->scratch + tiling->panel_at;
     ow_i8_task next_task = *task;
     next_task.column = end;
@@ -215,8 +222,8 @@ void ow_i8_multiply_repacked(const ow_i8_task *task) {
             tile->prefetch.address = (uintptr_t)panel;
             if (columns_follow)
                 tile->prefetch = share_prefetch((uintptr_t)gemm->b.data +
-                                                    (uintptr_t)(end * gemm->b.n_stride + k * width),
-                                                width, split.count);
+                                                    (uintptr_t)(end * gemm->b.n_stride + k * taken),
+                                                taken, split.count);
             for (int t = 0; t < split.count; t++, ahead += share) {
                 if (is_row_major)
                     prefetch_rows(k + depth < all ? task : &next_task, ahead, share);

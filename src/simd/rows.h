@@ -41,6 +41,12 @@ OW_INLINE void vf_scale_row(vf *to, const vf *a, float factor, int64_t vectors) 
         to[i] = a[i] * factor;
 }
 
+/* to += a */
+OW_INLINE void vf_add_row(vf *to, const vf *a, int64_t vectors) {
+    for (int64_t i = 0; i < vectors; i++)
+        to[i] += a[i];
+}
+
 /* to += a * factor */
 OW_INLINE void vf_add_scaled(vf *to, const vf *a, float factor, int64_t vectors) {
     for (int64_t i = 0; i < vectors; i++)

@@ -7,11 +7,11 @@
 #include "ops/compressor/generated.h"
 #include "ops/compressor/slot_gradients.h"
 
-enum { MOST_CHUNK = 2048, PIECE_TOKENS = 128, PIECE_COLUMNS = OW_SLOT_COLUMNS };
+enum { MOST_CHUNK = 2048, PIECE_TOKENS = 128, PIECE_COLUMNS = OW_SLOT_COLUMNS, FEWEST_TASKS = 64 };
 
 typedef struct backward_plan {
     ow_float_tiling for_x, for_weights;
-    int64_t chunk;
+    int64_t chunk, column_pieces, token_parts;
     int64_t g_stride, g_transposed_stride;
     int64_t g_at, g_transposed_at, ape_sums_at, weight_sums_at; /* in the shared memory */
 } backward_plan;
@@ -44,13 +44,16 @@ static void store_row(const backward_job *job, const ow_view *view, int64_t row,
     job->slots.convert->narrow(to, stride, view->dtype, sums, columns);
 }
 
-/* ---- G. A task takes a few columns through the chunk, so it alone adds to their d_ape. ---- */
+/* ---- G. A task takes a few columns through a part of the chunk, with its own sums for d_ape. ---- */
 
-static void sum_by_position(const backward_job *job, const float *piece, int64_t token,
+static double *ape_sums(const backward_job *job, int64_t part) {
+    return (double *)(job->shared + job->plan->ape_sums_at) + part * job->op.d_ape->numel;
+}
+
+static void sum_by_position(const backward_job *job, double *sums, const float *piece, int64_t token,
                             int64_t count, int64_t column, int64_t columns) {
     const int64_t C = job->op.C, skipped = ow_max(C - column, 0);
     const ow_sequence *s = ow_tokens_find(&job->slots.tokens, token);
-    double *sums = (double *)(job->shared + job->plan->ape_sums_at);
     for (int64_t i = 0; i < count && skipped < columns; i++) {
         while (token + i >= s[1].token)
             s++;
@@ -82,15 +85,16 @@ static void make_g(const void *context, ow_worker *worker) {
     float *exact = (float *)worker->scratch;
     char *rounded = (char *)(exact + PIECE_TOKENS * PIECE_COLUMNS);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
-        const int64_t column = task * PIECE_COLUMNS,
+        const int64_t parts = job->plan->token_parts, part = task / job->plan->column_pieces;
+        const int64_t column = task % job->plan->column_pieces * PIECE_COLUMNS,
                       columns = ow_min(PIECE_COLUMNS, 2 * job->op.C - column);
         memset(exact, 0, columns < PIECE_COLUMNS ? sizeof(float[PIECE_TOKENS][PIECE_COLUMNS]) : 0);
-        for (int64_t first = 0; first < job->tokens; first += PIECE_TOKENS) {
+        for (int64_t first = part * PIECE_TOKENS; first < job->tokens; first += parts * PIECE_TOKENS) {
             const int64_t token = job->token + first,
                           count = ow_min(PIECE_TOKENS, job->tokens - first);
             ow_slot_gradients(&job->slots, exact, token, count, column, columns);
             if (job->op.d_ape)
-                sum_by_position(job, exact, token, count, column, columns);
+                sum_by_position(job, ape_sums(job, part), exact, token, count, column, columns);
             job->slots.convert->narrow(rounded, size, dtype, exact, count * PIECE_COLUMNS);
             lay_out(job, (ow_matrix){rounded, dtype, PIECE_COLUMNS * size, size}, first, count,
                     column, columns);
@@ -99,12 +103,7 @@ static void make_g(const void *context, ow_worker *worker) {
 }
 
 static void store_d_ape(const backward_job *job) {
-    const double *sums = (const double *)(job->shared + job->plan->ape_sums_at);
-    const ow_view *d_ape = job->op.d_ape;
-    for (int64_t j = 0; j < job->op.cmp_ratio; j++)
-        for (int64_t i = 0; i < job->op.C; i++)
-            ow_store_f32(d_ape->data + j * d_ape->stride[0] + i * d_ape->stride[1], OPW_FLOAT32,
-                         (float)sums[j * job->op.C + i]);
+    ow_view_sum_parts(job->op.d_ape, ape_sums(job, 0), job->plan->token_parts, job->op.d_ape->numel);
 }
 
 /* ---- d_x ---- */
@@ -213,7 +212,7 @@ void ow_compressor_grad_run(const opw_plan *plan, const ow_call *call, const ow_
            (size_t)(job.plan->weight_sums_at - job.plan->ape_sums_at));
     do {
         job.tokens = ow_min(job.plan->chunk, tokens->count - job.token);
-        ow_parallel(team, ow_ceil_div(2 * op->C, PIECE_COLUMNS), make_g, &job);
+        ow_parallel(team, job.plan->column_pieces * job.plan->token_parts, make_g, &job);
         if (op->d_x)
             compute_d_x(&job, team);
         if (job.plan->for_weights.m)
@@ -246,7 +245,7 @@ static int64_t lay_out_shared(backward_plan *made, const ow_compressor_grad *op,
     made->ape_sums_at =
         made->g_transposed_at + (weights ? 2 * op->C * made->g_transposed_stride : 0);
     made->weight_sums_at =
-        made->ape_sums_at + (op->d_ape ? op->d_ape->numel * (int64_t)sizeof(double) : 0);
+        made->ape_sums_at + (op->d_ape ? made->token_parts * op->d_ape->numel * (int64_t)sizeof(double) : 0);
     /* From one full chunk on, the size is the same for every length. */
     const bool may_wait = ow_batch_rows(batch) >= made->chunk;
     return made->weight_sums_at + (may_wait ? weights * op->H * (int64_t)sizeof(float) : 0);
@@ -262,6 +261,9 @@ void ow_compressor_grad_plan(opw_plan *plan) {
     backward_plan *made = (backward_plan *)plan->state;
     const int64_t most = ow_min(ow_max(plan->cpu.l2_bytes / 128, 2 * PIECE_TOKENS), MOST_CHUNK);
     made->chunk = ow_min(ow_round_up(rows + 1, 2), most);
+    made->column_pieces = ow_ceil_div(2 * op.C, PIECE_COLUMNS);
+    made->token_parts = ow_min(ow_ceil_div(made->chunk, PIECE_TOKENS),
+                               ow_ceil_div(FEWEST_TASKS, ow_max(made->column_pieces, 1)));
 
     const ow_float_problem for_x = {
         op.d_x ? made->chunk : 0, op.H, 2 * op.C, g, {dtype, .uses_buffer = true}};

@@ -194,7 +194,7 @@ static void compress(const void *context, ow_worker *worker) {
                                 .b = {.fetch = fetch_weights, .source = job}};
     task work = {.job = job, .gate = (float *)(worker->scratch + plan->tiling.scratch_bytes)};
     work.value = work.gate + job->slots * MOST_CHANNELS;
-    if (job->batch.width % OW_FLOAT_PADDING) /* whole vectors are pooled */
+    if ((job->batch.width | plan->channels) % OW_FLOAT_PADDING) /* whole vectors are pooled */
         memset(work.gate, 0, (size_t)(2 * job->slots * MOST_CHANNELS) * FLOAT);
     for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
         work.first = index / plan->channel_blocks * plan->block_tokens;
@@ -285,6 +285,14 @@ static int64_t choose_block_tokens(const forward_plan *made, const ow_float_prob
     return best_tokens;
 }
 
+/* Few rows give few tasks, and dots lose nothing on narrow ones. */
+static int channels_for_dots(int64_t width, int threads) {
+    int channels = OW_FLOAT_PADDING;
+    while (channels > OW_MOST_DOT_COLUMNS && width < 4 * threads * channels)
+        channels /= 2;
+    return channels;
+}
+
 static void describe(const opw_plan *plan, ow_text *text) {
     const forward_plan *made = (const forward_plan *)plan->state;
     ow_text_add(text, "%lld tokens x %lld channels a task, k in pieces of %lld",
@@ -318,12 +326,11 @@ void ow_compressor_plan(opw_plan *plan) {
     plan->threads =
         ow_threads_worth(plan->threads, per_weight * 2 * (double)op.C * (double)(op.H + 64));
 
-    /* Few rows give few tasks, and dots lose nothing on narrow ones. */
     if (made->tiling.uses_dots)
-        made->tiling.panel_width = OW_FLOAT_PADDING;
+        made->tiling.panel_width = channels_for_dots(batch.width, plan->threads);
     made->channels =
         made->tiling.uses_dots
-            ? OW_FLOAT_PADDING
+            ? made->tiling.panel_width
             : ow_min(ow_round_up(batch.width, made->tiling.panel_width), MOST_CHANNELS);
     made->channel_blocks = ow_ceil_div(batch.width, made->channels);
     made->tiling.block_columns = 2 * op.coff * made->channels;

@@ -181,7 +181,7 @@ static void add_tap_gradients(const ow_conv_work *work, int64_t tokens) {
             if (mask >> i & 1)
                 vf_add_product(vf_row(work->dtaps, i), grad, vf_row(work->signal, t + i), vectors);
         if (mask)
-            vf_add_scaled(vf_row(work->dtaps, w), grad, 1, vectors);
+            vf_add_row(vf_row(work->dtaps, w), grad, vectors);
     }
     for (int64_t i = 0; i <= w; i++)
         OW_SIMD_NAME(ow_convert)

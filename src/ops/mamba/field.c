@@ -1,7 +1,7 @@
 #include "ops/mamba/field.h"
 
 ow_field ow_field_of(const ow_view *view, const char *axes) {
-    ow_field field = {.view = view};
+    ow_field field = {.view = view, .data = view ? view->data : NULL};
     const bool has_all = view && (int)strlen(axes) == view->rank;
     for (int axis = 0; view && *axes && axis < view->rank; axes++) {
         const bool is_capital = *axes < 'a';

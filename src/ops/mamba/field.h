@@ -8,6 +8,7 @@
 
 typedef struct ow_field {
     const ow_view *view; /* NULL if the tensor is absent */
+    char *data;
     int64_t b, t, r, h, c;
     bool has_columns;
 } ow_field;
@@ -17,7 +18,7 @@ typedef struct ow_field {
 ow_field ow_field_of(const ow_view *view, const char *axes);
 
 static inline char *ow_field_at(const ow_field *field, int64_t b, int64_t t, int64_t r, int64_t h) {
-    return field->view->data + b * field->b + t * field->t + r * field->r + h * field->h;
+    return field->data + b * field->b + t * field->t + r * field->r + h * field->h;
 }
 
 /* A row for each token from t on. */

@@ -1,4 +1,5 @@
-/* The plans and tasks of the scans. A task is a block of heads on some of the sequences. */
+/* The plans and tasks of the scans. A task is a block of heads on some of the sequences, or
+ * with many threads a slice of one head. */
 #include "ops/mamba/scan.h"
 
 #include <inttypes.h>
@@ -17,7 +18,8 @@ static int64_t heads_in_group(const ow_scan *scan) {
 
 static void describe(const opw_plan *plan, ow_text *text) {
     const ow_scan_tiling *tiling = (const ow_scan_tiling *)plan->state;
-    ow_text_add(text, "chunk %" PRId64 ", %" PRId64 " heads a task", tiling->chunk, tiling->heads);
+    ow_text_add(text, "chunk %" PRId64 ", %" PRId64 " heads x %" PRId64 " values a task",
+                tiling->chunk, tiling->heads, tiling->width);
 }
 
 static ow_scan_tiling *begin_plan(opw_plan *plan, const ow_scan *scan, int64_t rows,
@@ -26,6 +28,8 @@ static ow_scan_tiling *begin_plan(opw_plan *plan, const ow_scan *scan, int64_t r
     *tiling = (ow_scan_tiling){
         .tier = ow_float_tier_for(&plan->cpu, OPW_FLOAT32),
         .chunk = ow_max(ow_min(rows / scan->R, scan->S), 1),
+        .width = scan->P,
+        .slices = 1,
     };
     const double per_row = products * (double)((scan->P + 16) * (scan->N + 16));
     plan->isa = tiling->tier->isa;
@@ -43,58 +47,98 @@ static void set_blocks(ow_scan_tiling *tiling, const ow_scan *scan, int64_t most
 }
 
 static int64_t task_count(const ow_scan *scan, const ow_scan_tiling *tiling) {
-    return ow_capped_product(tiling->parts, scan->G * tiling->blocks);
+    return ow_capped_product(tiling->parts, ow_capped_product(scan->G * tiling->blocks, tiling->slices));
+}
+
+/* The tasks of the busiest thread. Threads of unequal speed end some part of one apart. */
+static double rounds_of(const ow_scan *scan, const ow_scan_tiling *tiling, int threads) {
+    return (double)ow_ceil_div(task_count(scan, tiling), threads) + (threads > 1 ? 0.1 : 0);
+}
+
+static int64_t lay_out(ow_scan_work *work, ow_pass pass, char *scratch) {
+    const ow_scan *whole = work->scan;
+    ow_scan widest;
+    ow_scan_slice(&widest, whole, 0, work->tiling->width);
+    work->scan = &widest;
+    const int64_t bytes = ow_scan_lay_out(work, pass, scratch);
+    work->scan = whole;
+    return bytes;
 }
 
 static void end_plan(opw_plan *plan, const ow_scan *scan, ow_pass pass) {
     ow_scan_work work = {.scan = scan, .tiling = (const ow_scan_tiling *)plan->state};
     plan->threads = (int)ow_max(ow_min(plan->threads, task_count(scan, work.tiling)), 1);
-    plan->scratch_bytes = ow_scan_lay_out(&work, pass, NULL);
+    plan->scratch_bytes = lay_out(&work, pass, NULL);
 }
 
-/* A head's result does not depend on its block, so blocks may follow the threads. Each block
- * repeats the work on Q and K, and its states should stay in L2. */
+/* In units of the work on one head's values. Each block repeats the work on Q and K, and each slice
+ * that on its head's numbers, which for Mamba-3 includes turning Q and K. */
+static double forward_time(const ow_scan *scan, const ow_scan_tiling *tiling, int threads) {
+    const double per_block = scan->is_mamba3 ? 0.05 : 0.25, per_slice = scan->is_mamba3 ? 0.5 : 0.1;
+    const double values = (double)(tiling->width + 1) / (double)(scan->P + 1);
+    return ((double)tiling->heads * (values + per_slice) + per_block) *
+           rounds_of(scan, tiling, threads);
+}
+
+/* A result depends on neither its block nor its slice, so both may follow the threads. A block's
+ * states should stay in L2. */
 void ow_scan_plan(opw_plan *plan) {
-    enum { ROWS = 32 };
+    enum { ROWS = 32, MOST_SLICES = 8 };
     ow_scan scan;
     ow_scan_of(&scan, &plan->call);
-    ow_scan_tiling *tiling = begin_plan(plan, &scan, ROWS, 2);
-    const int64_t fitting = plan->cpu.l2_bytes / 2 / (scan.P * scan.N * OW_WORD + 1);
-    const double shared_work = scan.is_mamba3 ? 0.05 : 0.25,
-                 unevenness = plan->threads > 1 ? 0.1 : 0;
-    tiling->parts = scan.visited;
-    int64_t best = 1;
-    double least = INFINITY;
-    for (int64_t heads = 1; heads <= ow_min(fitting, OW_MOST_HEADS); heads++) {
-        set_blocks(tiling, &scan, heads);
-        const double time =
-            ((double)tiling->heads + shared_work) *
-            ((double)ow_ceil_div(task_count(&scan, tiling), plan->threads) + unevenness);
-        best = time < least ? heads : best;
-        least = fmin(time, least);
+    ow_scan_tiling *best = begin_plan(plan, &scan, ROWS, 2);
+    const int64_t fitting = plan->cpu.l2_bytes / 2 / (ow_capped_product(scan.P, scan.N) * OW_WORD + 1);
+    best->parts = scan.visited;
+    set_blocks(best, &scan, 1);
+    ow_scan_tiling tried = *best;
+    for (int slices = 1; slices <= (scan.has_norm || !scan.P ? 1 : MOST_SLICES); slices++) {
+        if (slices > 1) {
+            tried.width = ow_round_up(ow_ceil_div(scan.P, slices), OW_LINE_FLOATS);
+            tried.slices = ow_ceil_div(scan.P, tried.width);
+        }
+        for (int64_t heads = 1; heads <= ow_max(ow_min(fitting, OW_MOST_HEADS / slices), 1); heads++) {
+            set_blocks(&tried, &scan, heads);
+            if (forward_time(&scan, &tried, plan->threads) < forward_time(&scan, best, plan->threads))
+                *best = tried;
+        }
     }
-    set_blocks(tiling, &scan, best);
     plan->kernel = "chunk_scan";
     end_plan(plan, &scan, OW_FORWARD);
 }
 
-/* Blocks and parts decide the order of sums, so they follow the shape alone. */
+/* Bundles and parts decide the order of sums, so they follow the shape alone. If bundles would leave
+ * threads idle, their heads are spread, and summed afterwards in the same order. */
+static void choose_backward_blocks(ow_scan_tiling *tiling, const ow_scan *scan, int threads) {
+    enum { FEWEST_TASKS = 8, MOST_HEADS = 8, MOST_PARTS = 32 };
+    const double per_block = 0.4;
+    tiling->parts = ow_min(scan->visited, MOST_PARTS);
+    set_blocks(tiling, scan, ow_min(tiling->parts * scan->H / FEWEST_TASKS, MOST_HEADS));
+    tiling->bundles = tiling->blocks;
+    ow_scan_tiling spread = *tiling;
+    set_blocks(&spread, scan, 1);
+    if ((1 + per_block) * rounds_of(scan, &spread, threads) <
+        ((double)tiling->heads + per_block) * rounds_of(scan, tiling, threads))
+        *tiling = spread;
+}
+
 void ow_scan_grad_plan(opw_plan *plan) {
-    enum { ROWS = 64, FEWEST_TASKS = 8, MOST_HEADS = 8, MOST_PARTS = 32 };
+    enum { ROWS = 64 };
     ow_scan scan;
     ow_scan_of(&scan, &plan->call);
     ow_scan_tiling *tiling = begin_plan(plan, &scan, ROWS, 5);
-    tiling->parts = ow_min(scan.visited, MOST_PARTS);
-    set_blocks(tiling, &scan, ow_min(tiling->parts * scan.H / FEWEST_TASKS, MOST_HEADS));
+    choose_backward_blocks(tiling, &scan, plan->threads);
 
     ow_arena counter = {NULL, 0}, shared = {NULL, 0};
     tiling->sums_per_head = ow_lay_out_parameters((ow_floats[OW_PARAMETERS]){0}, &scan, &counter);
-    ow_arena_take(&shared, tiling->parts * scan.H * tiling->sums_per_head, sizeof(double));
+    ow_arena_take(&shared, ow_capped_product(tiling->parts * scan.H, tiling->sums_per_head),
+                  sizeof(double));
     tiling->partials_at = shared.used;
     if (tiling->blocks > 1 && (ow_scan_has_grad(&scan, OW_Q) || ow_scan_has_grad(&scan, OW_K))) {
+        const bool keeps_dscores = ow_scan_is_spread(tiling) && !scan.is_mamba3;
         tiling->partial_rows = scan.b * scan.G * scan.S * scan.R;
-        ow_arena_take(&shared, ow_capped_product(2 * tiling->blocks, tiling->partial_rows),
-                      ow_round_up(scan.N * OW_WORD, OW_CACHE_LINE));
+        tiling->partial_stride = 2 * ow_round_up(scan.N, OW_LINE_FLOATS) + keeps_dscores * ROWS;
+        ow_arena_take(&shared, ow_capped_product(tiling->blocks, tiling->partial_rows),
+                      tiling->partial_stride * OW_WORD);
     }
     plan->shared_bytes = shared.used;
     plan->kernel = "chunk_scan_backward";
@@ -109,11 +153,12 @@ typedef struct scan_job {
     const ow_scan_pass *kernels;
     ow_pass pass;
     char *shared;
+    int64_t stretches; /* of a row's tokens, for gathering */
 } scan_job;
 
 static void set_up(ow_scan_work *work, const scan_job *job, const ow_worker *worker) {
     *work = (ow_scan_work){.scan = &job->scan, .tiling = job->tiling, .shared = job->shared};
-    ow_scan_lay_out(work, job->pass, worker->scratch);
+    lay_out(work, job->pass, worker->scratch);
 }
 
 static double *sums_of(const scan_job *job, int64_t part, int64_t head) {
@@ -126,8 +171,15 @@ static void run_tasks(const void *context, ow_worker *worker) {
     const ow_scan_tiling *tiling = job->tiling;
     const int64_t heads = heads_in_group(scan);
     ow_scan_work work;
+    ow_scan slice;
     set_up(&work, job, worker);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
+        if (tiling->slices > 1) {
+            const int64_t value = task % tiling->slices * tiling->width;
+            ow_scan_slice(&slice, scan, value, ow_min(tiling->width, scan->P - value));
+            work.scan = &slice;
+            task /= tiling->slices;
+        }
         const int64_t part = task / tiling->blocks / scan->G;
         work.block = task % tiling->blocks;
         work.group = task / tiling->blocks % scan->G;
@@ -148,16 +200,14 @@ static void run_tasks(const void *context, ow_worker *worker) {
 static void gather_blocks(const void *context, ow_worker *worker) {
     const scan_job *job = context;
     const ow_scan *scan = &job->scan;
-    const int64_t chunks = ow_ceil_div(scan->S, job->tiling->chunk);
     ow_scan_work work;
     set_up(&work, job, worker);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
-        work.span.b = task / chunks / scan->G;
-        work.group = task / chunks % scan->G;
-        work.first = task % chunks * job->tiling->chunk;
-        work.tokens = ow_min(job->tiling->chunk, scan->S - work.first);
-        work.rows = work.tokens * scan->R;
-        job->kernels->gather(&work);
+        const int64_t stretch = task % job->stretches;
+        work.group = task / job->stretches % scan->G;
+        job->kernels->gather(&work, task / job->stretches / scan->G,
+                             ow_part_start(scan->S, job->stretches, stretch),
+                             ow_part_start(scan->S, job->stretches, stretch + 1));
     }
 }
 
@@ -199,9 +249,10 @@ void ow_scan_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *
     scan_job job = {.kernels = OW_SIMD_SELECT(ow_scan_backward, &plan->cpu), .pass = OW_BACKWARD};
     const ow_scan *scan = &job.scan;
     run_pass(&job, plan, call, team);
-    if (job.tiling->blocks != 1 && scan->N > 0)
-        ow_parallel(team, scan->b * scan->G * ow_ceil_div(scan->S, job.tiling->chunk),
-                    gather_blocks, &job);
+    job.stretches = ow_min(ow_ceil_div(scan->S, job.tiling->chunk), 4 * team->threads);
+    if (job.tiling->blocks != 1 && scan->N > 0 &&
+        (ow_scan_has_grad(scan, OW_Q) || ow_scan_has_grad(scan, OW_K)))
+        ow_parallel(team, scan->b * scan->G * job.stretches, gather_blocks, &job);
     ow_arena counter = {NULL, 0};
     for (ow_role role = 0; role < OW_PARAMETERS; role++) {
         const int64_t at = counter.used / OW_WORD;

@@ -14,10 +14,12 @@ typedef struct ow_scan_tiling {
     const ow_float_tier *tier;
     int64_t chunk;         /* tokens */
     int64_t heads, blocks; /* at most so many heads in each of a group's blocks */
+    int64_t parts;         /* of the sequences; backward, each has its own sums for the parameters */
+    int64_t width, slices; /* of P. Backward there is one */
     /* Backward. */
-    int64_t parts; /* of the sequences; each has its own sums for the parameters */
     int64_t sums_per_head;
-    int64_t partials_at, partial_rows; /* each block's share of Q's and K's gradients */
+    int64_t bundles; /* of a group's heads, which fix the order of sums; blocks, or more heads */
+    int64_t partials_at, partial_rows, partial_stride;
 } ow_scan_tiling;
 
 /* What a worker keeps for each of its heads. */
@@ -83,15 +85,24 @@ int64_t ow_parameter_columns(const ow_scan *scan, ow_role role);
 /* Places them one after the other. Returns the floats that they take. */
 int64_t ow_lay_out_parameters(ow_floats *parameter, const ow_scan *scan, ow_arena *arena);
 
-/* A block's share of the gradient of Q or K, from a token on. */
-ow_floats ow_scan_partial(const ow_scan_work *work, ow_role role, int64_t block, int64_t b,
-                          int64_t token);
+/* Whether each head is a block of its own, though it is summed in a larger bundle. */
+static inline bool ow_scan_is_spread(const ow_scan_tiling *tiling) {
+    return tiling->blocks > tiling->bundles;
+}
+
+/* A block's shares of the gradients, for the chunk of `work`. Only spread heads of Mamba-2 leave
+ * `dscores`, since a bundle multiplies their sum. */
+typedef struct ow_scan_partial {
+    ow_floats dQ, dK, dscores;
+} ow_scan_partial;
+
+ow_scan_partial ow_scan_partial_of(const ow_scan_work *work, int64_t block);
 
 typedef struct ow_scan_pass {
     /* Takes the task's heads through sequences [first, end). */
     void (*sequences)(ow_scan_work *work, int64_t first, int64_t end);
-    /* Backward: adds up the blocks' shares for the chunk of `work`. */
-    void (*gather)(ow_scan_work *work);
+    /* Backward: adds up the blocks' shares for the chunks that start in tokens [first, end) of row b. */
+    void (*gather)(ow_scan_work *work, int64_t b, int64_t first, int64_t end);
 } ow_scan_pass;
 
 OW_SIMD_DECLARE(ow_scan_pass, ow_scan_forward);

@@ -143,16 +143,17 @@ static void add_within(ow_scan_work *work, ow_role role, ow_floats grads, const 
                                       .triangle = is_k ? OW_UPPER_A : OW_LOWER_A});
 }
 
-/* Heads that share q and k add up their dscores, and multiply once. */
+/* Heads that share q and k add up their dscores, and multiply once. The products are rounded on
+ * their own, as those of spread heads are. */
 static void add_shared_keys(const ow_scan_work *work) {
     const int64_t rows = work->rows, vectors = vf_count(work->scan->N);
     for (int64_t row = 0; row < rows; row++) {
-        vf_add_scaled(vf_row(work->dQ, row), vf_row(work->dq, row), work->number.from_start[row],
-                      vectors);
-        vf_add_scaled(vf_row(work->dK, row), vf_row(work->dk, row), work->number.carried[row],
-                      vectors);
-        vf_add_scaled(vf_row(work->dscores_sum, row), vf_row(work->dscores, row), 1,
-                      vf_count(row + 1));
+        const float from_start = work->number.from_start[row], carried = work->number.carried[row];
+        for (int64_t i = 0; i < vectors; i++) {
+            vf_row(work->dQ, row)[i] += vf_row(work->dq, row)[i] * from_start;
+            vf_row(work->dK, row)[i] += vf_row(work->dk, row)[i] * carried;
+        }
+        vf_add_row(vf_row(work->dscores_sum, row), vf_row(work->dscores, row), vf_count(row + 1));
     }
 }
 
@@ -161,7 +162,7 @@ static void add_own_keys(ow_scan_work *work, const ow_scan_head *head) {
     add_within(work, OW_Q, work->dq, work->number.from_start, work->dscores);
     add_within(work, OW_K, work->dk, work->number.carried, work->dscores);
     for (int64_t r = 0; work->first + work->tokens == work->span.end && r < scan->R; r++)
-        vf_add_scaled(vf_row(work->dk, work->rows - scan->R + r), vf_row(head->last_k, r), 1,
+        vf_add_row(vf_row(work->dk, work->rows - scan->R + r), vf_row(head->last_k, r),
                       vf_count(scan->N));
     vf_clear_rows(work->dtheta, work->tokens);
     turn_back(work, work->dQ, work->dq, work->q, work->dparameter[OW_Q_BIAS]);
@@ -192,7 +193,7 @@ static void store_value_gradients(ow_scan_work *work, const ow_scan_head *head, 
                        vf_row(head->parameter[OW_SKIP], 0), vectors);
     gather_values(work, head);
     if (scan->is_mamba3 && work->first + work->tokens == work->span.end)
-        vf_add_scaled(vf_row(work->dv, work->tokens - 1), vf_row(head->last_v, 0), 1, vectors);
+        vf_add_row(vf_row(work->dv, work->tokens - 1), vf_row(head->last_v, 0), vectors);
     store_rows(work, &scan->grad[OW_V], work->dv, head->index, 1, scan->P);
 }
 
@@ -340,26 +341,48 @@ static void run_chunk(ow_scan_work *work, const ow_scan_head *head, bool with_ke
     flush_sums(work, head);
 }
 
+/* With -0, to which adding changes no bit. */
+static void begin_sums(ow_floats sums, int64_t rows) {
+    vf_fill(vf_row(sums, 0), -0.0f, rows * sums.stride / VF_LANES);
+}
+
+static void begin_bundle(const ow_scan_work *work) {
+    begin_sums(work->dQ, work->rows);
+    begin_sums(work->dK, work->rows);
+    begin_sums(work->dscores_sum, work->rows);
+}
+
+static void end_bundle(ow_scan_work *work) {
+    if (!work->scan->is_mamba3 && ow_scan_has_grad(work->scan, OW_Q))
+        add_within(work, OW_Q, work->dQ, NULL, work->dscores_sum);
+    if (!work->scan->is_mamba3 && ow_scan_has_grad(work->scan, OW_K))
+        add_within(work, OW_K, work->dK, NULL, work->dscores_sum);
+}
+
+static void store_keys(const ow_scan_work *work, ow_floats dQ, ow_floats dK) {
+    const ow_scan *scan = work->scan;
+    store_rows(work, &scan->grad[OW_Q], dQ, work->group, scan->R, scan->N);
+    store_rows(work, &scan->grad[OW_K], dK, work->group, scan->R, scan->N);
+}
+
 static void run_heads(ow_scan_work *work, bool with_keys) {
     const ow_scan *scan = work->scan;
+    const bool is_spread = ow_scan_is_spread(work->tiling);
     load_keys(work);
-    vf_clear_rows(work->dQ, work->rows);
-    vf_clear_rows(work->dK, work->rows);
-    vf_clear_rows(work->dscores_sum, work->rows);
+    begin_bundle(work);
     for (ow_scan_head *head = work->head; head < work->head + work->head_count; head++)
         run_chunk(work, head, with_keys);
-    for (ow_role role = OW_Q; role <= OW_K; role++) {
-        const ow_floats total = role == OW_Q ? work->dQ : work->dK;
-        if (!ow_scan_has_grad(scan, role))
-            continue;
-        if (!scan->is_mamba3)
-            add_within(work, role, total, NULL, work->dscores_sum);
-        if (work->tiling->blocks == 1)
-            store_rows(work, &scan->grad[role], total, work->group, scan->R, scan->N);
-        else
-            vf_load_block(ow_scan_partial(work, role, work->block, work->span.b, work->first),
-                          ow_block_of(total), work->rows, scan->N);
+    if (!is_spread)
+        end_bundle(work);
+    if (work->tiling->partial_rows == 0) {
+        store_keys(work, work->dQ, work->dK);
+        return;
     }
+    const ow_scan_partial share = ow_scan_partial_of(work, work->block);
+    vf_load_block(share.dQ, ow_block_of(work->dQ), work->rows, scan->N);
+    vf_load_block(share.dK, ow_block_of(work->dK), work->rows, scan->N);
+    if (is_spread && !scan->is_mamba3)
+        vf_load_block(share.dscores, ow_block_of(work->dscores_sum), work->rows, work->rows);
 }
 
 static void begin_span(const ow_scan_work *work, const ow_scan_head *head) {
@@ -440,19 +463,60 @@ static void run_sequences(ow_scan_work *work, int64_t first_sequence, int64_t en
     }
 }
 
-static void gather(ow_scan_work *work) {
-    const ow_scan *scan = work->scan;
-    for (ow_role role = OW_Q; role <= OW_K; role++) {
-        if (!ow_scan_has_grad(scan, role))
-            continue;
-        vf_clear_rows(work->dQ, work->rows);
-        for (int64_t block = 0; block < work->tiling->blocks; block++) {
-            const ow_floats share = ow_scan_partial(work, role, block, work->span.b, work->first);
-            for (int64_t row = 0; row < work->rows; row++)
-                vf_add_scaled(vf_row(work->dQ, row), vf_row(share, row), 1, vf_count(scan->N));
-        }
-        store_rows(work, &scan->grad[role], work->dQ, work->group, scan->R, scan->N);
+/* ---- Gathering the blocks' shares ---- */
+
+static void add_rows(ow_floats to, ow_floats from, int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < rows; row++)
+        vf_add_row(vf_row(to, row), vf_row(from, row), vf_count(columns));
+}
+
+static ow_scan_partial sum_spread_heads(ow_scan_work *work, int64_t bundle) {
+    const ow_scan_tiling *tiling = work->tiling;
+    begin_bundle(work);
+    for (int64_t head = ow_part_start(tiling->blocks, tiling->bundles, bundle);
+         head < ow_part_start(tiling->blocks, tiling->bundles, bundle + 1); head++) {
+        const ow_scan_partial share = ow_scan_partial_of(work, head);
+        add_rows(work->dQ, share.dQ, work->rows, work->scan->N);
+        add_rows(work->dK, share.dK, work->rows, work->scan->N);
+        if (!work->scan->is_mamba3)
+            add_rows(work->dscores_sum, share.dscores, work->rows, work->rows);
     }
+    end_bundle(work);
+    return (ow_scan_partial){work->dQ, work->dK, work->dscores_sum};
+}
+
+static void gather_chunk(ow_scan_work *work) {
+    const ow_scan *scan = work->scan;
+    const bool is_spread = ow_scan_is_spread(work->tiling);
+    if (is_spread && !scan->is_mamba3) {
+        load_rows(work, work->Q, &scan->value[OW_Q], work->group, 1, scan->N);
+        load_rows(work, work->K, &scan->value[OW_K], work->group, 1, scan->N);
+    }
+    begin_sums(work->dq, work->rows);
+    begin_sums(work->dk, work->rows);
+    for (int64_t bundle = 0; bundle < work->tiling->bundles; bundle++) {
+        const ow_scan_partial share =
+            is_spread ? sum_spread_heads(work, bundle) : ow_scan_partial_of(work, bundle);
+        add_rows(work->dq, share.dQ, work->rows, scan->N);
+        add_rows(work->dk, share.dK, work->rows, scan->N);
+    }
+    store_keys(work, work->dq, work->dk);
+}
+
+/* Mamba-2's dscores belong to the chunks of its spans. Mamba-3's shares may be cut anywhere. */
+static void gather(ow_scan_work *work, int64_t b, int64_t first, int64_t end) {
+    const ow_scan *scan = work->scan;
+    const int64_t chunk = work->tiling->chunk;
+    ow_span *span = &work->span;
+    *span = scan->is_mamba3 ? (ow_span){.b = b, .end = scan->S, .is_last = true}
+                            : ow_scan_first_span(scan, b);
+    do
+        for (int64_t at = span->first + ow_round_up(ow_max(first - span->first, 0), chunk);
+             at < ow_min(end, span->end); at += chunk) {
+            set_chunk(work, at, ow_min(chunk, span->end - at));
+            gather_chunk(work);
+        }
+    while (span->end < end && ow_scan_next_span(scan, span));
 }
 
 const ow_scan_pass OW_SIMD_NAME(ow_scan_backward) = {run_sequences, gather};

@@ -103,6 +103,22 @@ void ow_scan_of(ow_scan *scan, const ow_call *call) {
     scan->eps = (float)ow_call_attr(call, "outproj_norm_eps").real;
 }
 
+void ow_scan_slice(ow_scan *slice, const ow_scan *whole, int64_t first, int64_t count) {
+    static const ow_role by_column[] = {OW_MIMO_V, OW_MIMO_Z, OW_MIMO_OUT, OW_SKIP,   OW_V,
+                                        OW_Z,      OW_OUT,    OW_FIRST_V,  OW_LAST_V};
+    static const ow_role by_row[] = {OW_FIRST_STATE, OW_LAST_STATE, OW_EDGE_STATES};
+    *slice = *whole;
+    slice->P = count;
+    for (int i = 0; i < OW_COUNT(by_column); i++)
+        if (ow_scan_has(whole, by_column[i]))
+            slice->value[by_column[i]].data += first * whole->value[by_column[i]].c;
+    for (int i = 0; i < OW_COUNT(by_row); i++)
+        if (ow_scan_has(whole, by_row[i]))
+            slice->value[by_row[i]].data += first * whole->value[by_row[i]].t;
+    if (first > 0)
+        slice->value[OW_LAST_ANGLE].view = slice->value[OW_LAST_K].view = NULL;
+}
+
 /* ---- Spans ---- */
 
 static int64_t id_at(const ow_scan *scan, int64_t b, int64_t t) {

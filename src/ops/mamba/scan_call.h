@@ -57,6 +57,10 @@ typedef struct ow_scan {
 /* The ranks of Q and V must have been checked. */
 void ow_scan_of(ow_scan *scan, const ow_call *call);
 
+/* The forward scan of `count` of each head's P values, from `first` on. No value depends on another
+ * unless there is a norm. Only the first slice gives the final angles and keys. */
+void ow_scan_slice(ow_scan *slice, const ow_scan *whole, int64_t first, int64_t count);
+
 static inline bool ow_scan_has(const ow_scan *scan, ow_role role) {
     return scan->value[role].view != NULL;
 }

@@ -105,11 +105,12 @@ int64_t ow_scan_lay_out(ow_scan_work *work, ow_pass pass, char *scratch) {
     return arena.used;
 }
 
-ow_floats ow_scan_partial(const ow_scan_work *work, ow_role role, int64_t block, int64_t b,
-                          int64_t token) {
+ow_scan_partial ow_scan_partial_of(const ow_scan_work *work, int64_t block) {
     const ow_scan *scan = work->scan;
-    const ow_floats all = {(float *)(work->shared + work->tiling->partials_at),
-                           ow_round_up(scan->N, OW_LINE_FLOATS)};
-    return ow_floats_from(all, (2 * block + (role == OW_K)) * work->tiling->partial_rows +
-                                   ((b * scan->G + work->group) * scan->S + token) * scan->R);
+    const ow_scan_tiling *tiling = work->tiling;
+    const int64_t token = (work->span.b * scan->G + work->group) * scan->S + work->first;
+    const int64_t stride = tiling->partial_stride, keys = ow_round_up(scan->N, OW_LINE_FLOATS);
+    float *row = (float *)(work->shared + tiling->partials_at) +
+                 (block * tiling->partial_rows + token * scan->R) * stride;
+    return (ow_scan_partial){{row, stride}, {row + keys, stride}, {row + 2 * keys, stride}};
 }

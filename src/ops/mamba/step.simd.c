@@ -97,7 +97,7 @@ static ow_floats make_decays(const ow_update_work *work, const vf *x) {
     const ow_block A = ow_field_tokens(&op->A, 0, work->first, 0, work->head);
     vf *dt = load_per_row(work, work->dt, &op->dt);
     if (op->dt_bias.view)
-        vf_add_scaled(dt, load_per_row(work, work->other, &op->dt_bias), 1, vectors);
+        vf_add_row(dt, load_per_row(work, work->other, &op->dt_bias), vectors);
     for (int64_t v = 0; op->has_softplus && v < vectors; v++)
         dt[v] = vf_softplus(dt[v]);
     if (ow_update_decays_vary(op)) {

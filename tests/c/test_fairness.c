@@ -1,0 +1,158 @@
+/* At model sizes, 16 and 64 threads each get a fair share of every parallel step. The tasks of a
+ * step are of about one size; test_moe.c covers experts with unequal loads. */
+#include <sys/mman.h>
+
+#include "harness/testing.h"
+#include "problem/instance.h"
+
+/* The busiest thread may have this multiple of an even share. */
+static const double FAIR = 1.5;
+
+typedef struct model_size {
+    const char *line;
+    int minor_steps; /* that only route, activate or add up a little */
+    bool routes;     /* so later steps depend on those */
+} model_size;
+
+static struct {
+    bool runs;
+    int steps, unfair_steps;
+    int64_t tasks, threads; /* of the last unfair one */
+} seen;
+
+/* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
+void __real_ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job);
+void __wrap_ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job);
+void __wrap_ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job) {
+    const double even = (double)tasks / team->pool_size;
+    const bool is_fair = (double)ow_ceil_div(tasks, team->threads) <= FAIR * even;
+    seen.steps++;
+    if (!is_fair) {
+        seen.unfair_steps++;
+        seen.tasks = tasks;
+        seen.threads = team->threads;
+    }
+    ow_team alone = *team;
+    alone.threads = 1;
+    if (seen.runs && !is_fair)
+        __real_ow_parallel(&alone, tasks, work, job);
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+/* Zeros that take no memory. */
+static char *allocate(size_t bytes) {
+    char *pages = mmap(NULL, bytes + 1, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return pages == MAP_FAILED ? NULL : pages;
+}
+
+static void release(char *pages, size_t bytes) {
+    munmap(pages, bytes + 1);
+}
+
+static void leave(char *memory, int64_t count, opw_dtype dtype, const ow_param *param, rng *from) {
+    (void)memory, (void)count, (void)dtype, (void)param, (void)from;
+}
+
+static bool is_fair_on(model_size size, int threads) {
+    problem parsed;
+    instance made;
+    assert_ok(problem_parse(&parsed, size.line));
+    seen.runs = false;
+    assert_ok(instance_create(&made, &parsed, &(recipe){1, allocate, release, leave}, false));
+    made.args.threads = threads;
+    opw_plan plan;
+    assert_ok(ow_call_init(&plan.call, &made.args));
+    memset(&seen, 0, sizeof seen);
+    seen.runs = size.routes;
+    assert_ok(ow_plan_execute(&plan, &made.args));
+    instance_destroy(&made);
+    const bool is_fair = seen.steps > size.minor_steps && seen.unfair_steps <= size.minor_steps;
+    if (!is_fair)
+        print_error("%s on %s: %d of %d steps are unfair; %d of %d threads share %d tasks\n",
+                    size.line, ow_isa_name(plan.isa), seen.unfair_steps, seen.steps,
+                    (int)seen.threads, threads, (int)seen.tasks);
+    return is_fair;
+}
+
+static void check(const model_size *sizes, int count) {
+    int unfair = 0;
+    for (const ow_tier *tier = NULL; next_tier(&tier);) {
+        ow_cpu_pretend(&(ow_cpu){tier->isa, 32 << 10, 1 << 20});
+        for (int i = 0; tier->isa != OW_ISA_PORTABLE && i < count; i++)
+            unfair += !is_fair_on(sizes[i], 16) + !is_fair_on(sizes[i], 64);
+    }
+    assert_int_equal(unfair, 0);
+}
+
+TEST(int8_products) {
+    static const int layers[][2] = {{4096, 4096}, {14336, 4096}, {4096, 14336}, {3584, 3584},
+                                    {5120, 5120}, {1536, 8960},  {11008, 2048}};
+    static const int rows[] = {1, 4, 16, 100, 2048};
+    static const char *const layouts[] = {"1 b=packed", "1"};
+    for (int i = 0; i < OW_COUNT(layers) * OW_COUNT(rows) * OW_COUNT(layouts); i++) {
+        const int *layer = layers[i % OW_COUNT(layers)], rest = i / OW_COUNT(layers);
+        char line[128];
+        snprintf(line, sizeof line, "quant_linear %d %d %d %s", rows[rest % OW_COUNT(rows)],
+                 layer[0], layer[1], layouts[rest / OW_COUNT(rows)]);
+        check(&(model_size){.line = line}, 1);
+    }
+}
+
+#define RING "coff=2 cache_mode=2 state_cache=[2,8,2048] state_block_table={1} start_pos={7}"
+
+TEST(the_compressor) {
+    static const model_size sizes[] = {
+        {.line = "compressor 1024 4096 x=[1,1,4096] " RING},
+        {.line = "compressor 1024 4096 x=[1,2048,4096] coff=2"},
+        {.line = "compressor 256 7168 x=[1,2048,7168] coff=2"},
+        {.line = "compressor 512 4096 x=[1,2048,4096] cmp_ratio=128"},
+        {.line = "compressor_grad 256 4096 x=[1,2048,4096] coff=2 d_cmp_kv=[1,512,128] "
+                 "softmax_score=[1,512,8,128] kv=[1,512,8,128]"},
+    };
+    check(sizes, OW_COUNT(sizes));
+}
+
+TEST(one_sequence_of_mamba) {
+    static const model_size sizes[] = {
+        {.line = "mamba_chunk_scan_combined 1 2048 24 64 1 128"},
+        {.line = "mamba_chunk_scan_combined 1 2048 80 64 1 128"},
+        {.line = "mamba3_siso_combined 1 2048 32 64 1 128 Na=32"},
+        {.line = "mamba3_mimo 1 2048 4 32 64 1 128 Na=32"},
+        {.line = "mamba_chunk_scan_combined_grad 1 4096 64 64 1 128"},
+        {.line = "mamba3_siso_combined_grad 1 4096 48 64 1 128 Na=32", .minor_steps = 1},
+        {.line = "selective_state_update state=[4,128,64,128] x=[4,128,64] A=[128,64,128]:[1,0,0] "
+                 "B=[4,8,128]"},
+        {.line = "causal_conv1d_fn 1 5376 2048 4 x=:[1,1,5376] out=:[1,1,5376]"},
+        {.line = "rmsnorm_gated 2048 5120 z=auto"},
+        {.line = "bwd_dadt_cumsum_fused 1 128 8192 64"},
+    };
+    check(sizes, OW_COUNT(sizes));
+}
+
+#define ONE_TOKEN "moe_experts x=bfloat16[1,2048] top_k_index=[1,8]{0,1,2,3,4,5,6,7} I=1024 "
+
+TEST(one_token_through_experts) {
+    static const model_size sizes[] = {
+        {ONE_TOKEN "gate_up_proj=[8,2048,2048]", 4, true},
+        {ONE_TOKEN "gate_up_proj=[8,2048,2048]:[4194304,1,2048] down_proj=:[2097152,1,2048]", 4, true},
+    };
+    check(sizes, OW_COUNT(sizes));
+}
+
+TEST(prelu) {
+    static const model_size sizes[] = {
+        {.line = "prelu 64x64x112x112 alpha=[64] mode=channel"},
+        {.line = "prelu_grad 64x64x112x112 alpha=[64] mode=channel", .minor_steps = 1},
+    };
+    check(sizes, OW_COUNT(sizes));
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(int8_products),         cmocka_unit_test(the_compressor),
+        cmocka_unit_test(one_sequence_of_mamba), cmocka_unit_test(one_token_through_experts),
+        cmocka_unit_test(prelu),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
