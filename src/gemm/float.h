@@ -56,7 +56,7 @@ typedef struct ow_float_tiling {
     int panel_width; /* of a piece of B; with dots, an op may lower it */
     int64_t row_blocks, column_blocks;
     int64_t block_rows, block_columns, block_depth; /* at most */
-    int64_t a_stride, sums_stride;
+    int64_t a_stride, sums_stride, prefetch_gap;
     /* A worker's scratch. The words of A are at 0. */
     int64_t a_buffer_at, b_buffer_at, panel_at, sums_at, scratch_bytes;
 } ow_float_tiling;

@@ -134,42 +134,73 @@ typedef struct dot_tile {
     vf sum[DOT_ROWS][OW_MOST_DOT_COLUMNS];
 } dot_tile;
 
-OW_INLINE void dot_step(dot_tile *tile, const ow_float_strip *strip, int64_t k, int64_t count) {
+/* For columns [first, end). */
+OW_INLINE void dot_step(dot_tile *tile, const ow_float_strip *strip, int first, int end, int64_t k, int64_t count) {
     vf words[OW_MOST_DOT_COLUMNS];
     OW_UNROLL
-    for (int c = 0; c < tile->columns; c++)
+    for (int c = first; c < end; c++)
         words[c] = load_words(tile->column[c] + k * ow_dtype_size(tile->dtype), tile->dtype, count);
     OW_UNROLL
     for (int r = 0; r < tile->rows; r++) {
         const vf row =
             vf_load(strip->a + r * strip->a_stride + k * (OW_WORD / WORD_DEPTH), OPW_FLOAT32);
         OW_UNROLL
-        for (int c = 0; c < tile->columns; c++)
+        for (int c = first; c < end; c++)
             tile->sum[r][c] = multiply_add(tile->sum[r][c], row, words[c]);
     }
 }
 
+enum { DOT_STEP = WORD_DEPTH * VF_LANES };
+
+OW_INLINE void dots_side_by_side(dot_tile *tile, const ow_float_dots *dots) {
+    const int64_t line = OW_CACHE_LINE / ow_dtype_size(tile->dtype), depth = dots->strip.depth;
+    int64_t k = 0;
+    for (uintptr_t ahead = dots->address; k + line <= depth; k += line) {
+        OW_UNROLL
+        for (int c = 0; c < tile->columns; c++)
+            ow_prefetch(ahead + (uintptr_t)(c * dots->gap));
+        ahead += (uintptr_t)dots->step;
+        OW_UNROLL
+        for (int64_t at = 0; at < line; at += DOT_STEP)
+            dot_step(tile, &dots->strip, 0, tile->columns, k + at, DOT_STEP);
+    }
+    for (; k < depth; k += DOT_STEP)
+        dot_step(tile, &dots->strip, 0, tile->columns, k, depth - k);
+}
+
+/* One row can be read again for each column, so that memory sees one stream. */
+OW_INLINE void dots_in_order(dot_tile *tile, const ow_float_dots *dots) {
+    enum { LINES = 4 };
+    const int64_t size = ow_dtype_size(tile->dtype), run = LINES * OW_CACHE_LINE / size;
+    const int64_t depth = dots->strip.depth;
+    OW_UNROLL
+    for (int c = 0; c < tile->columns; c++) {
+        const uintptr_t ahead = dots->address + (uintptr_t)(c * dots->strip.b.outer_stride);
+        int64_t k = 0;
+        for (; k + run <= depth; k += run) {
+            OW_UNROLL
+            for (int line = 0; line < LINES; line++)
+                ow_prefetch(ahead + (uintptr_t)(k * size + line * dots->gap));
+            OW_UNROLL
+            for (int64_t at = 0; at < run; at += DOT_STEP)
+                dot_step(tile, &dots->strip, c, c + 1, k + at, DOT_STEP);
+        }
+        for (; k < depth; k += DOT_STEP)
+            dot_step(tile, &dots->strip, c, c + 1, k, depth - k);
+    }
+}
+
 OW_INLINE void dots_of(const ow_float_dots *given, int rows, opw_dtype dtype) {
-    enum { STEP = WORD_DEPTH * VF_LANES };
-    const int64_t line = OW_CACHE_LINE / ow_dtype_size(dtype);
     const ow_float_dots dots = *given;
     const ow_float_strip *strip = &dots.strip;
     dot_tile tile = {rows, rows == 1 ? OW_MOST_DOT_COLUMNS : DOT_COLUMNS, .dtype = dtype};
     OW_UNROLL
     for (int c = 0; c < tile.columns; c++)
         tile.column[c] = strip->b.data + ow_min(c, strip->columns - 1) * strip->b.outer_stride;
-    int64_t k = 0;
-    for (uintptr_t ahead = dots.address; k + line <= strip->depth; k += line) {
-        OW_UNROLL
-        for (int c = 0; c < tile.columns; c++)
-            ow_prefetch(ahead + (uintptr_t)(c * dots.gap));
-        ahead += (uintptr_t)dots.step;
-        OW_UNROLL
-        for (int64_t at = 0; at < line; at += STEP)
-            dot_step(&tile, strip, k + at, STEP);
-    }
-    for (; k < strip->depth; k += STEP)
-        dot_step(&tile, strip, k, strip->depth - k);
+    if (!LIKES_STREAMS && rows == 1)
+        dots_in_order(&tile, &dots);
+    else
+        dots_side_by_side(&tile, &dots);
     OW_UNROLL
     for (int i = 0; i < rows * tile.columns; i++) {
         const int r = i / tile.columns, c = i % tile.columns;

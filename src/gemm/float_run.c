@@ -138,14 +138,15 @@ static void prefetch_streams(ow_float_dots *dots, ow_matrix b, int tile, int til
 }
 
 /* The tile's columns are neighbours. If nothing lies between them, the next ones are one stream. */
-static void prefetch_neighbours(ow_float_dots *dots, ow_matrix b, int width) {
+static void prefetch_neighbours(ow_float_dots *dots, ow_matrix b, int width, int64_t gap) {
     const bool is_stream = b.outer_stride == dots->strip.depth * ow_dtype_size(b.dtype);
     dots->address = (uintptr_t)dots->strip.b.data + (uintptr_t)width * (uintptr_t)b.outer_stride;
-    dots->gap = is_stream ? OW_CACHE_LINE : b.outer_stride;
+    dots->gap = dots->strip.rows == 1 ? gap : is_stream ? OW_CACHE_LINE : b.outer_stride;
     dots->step = (is_stream ? width : 1) * OW_CACHE_LINE;
 }
 
-static void multiply_dots(const ow_float_tier *tier, ow_float_strip all) {
+static void multiply_dots(const ow_float_tiling *tiling, ow_float_strip all) {
+    const ow_float_tier *tier = tiling->tier;
     const row_split split = split_rows(all.rows, tier->dot_rows);
     const int width = all.rows == 1 ? OW_MOST_DOT_COLUMNS : tier->dot_columns;
     const int64_t count = ow_ceil_div(all.columns, width), gap = tier->likes_streams ? count : 1;
@@ -163,7 +164,7 @@ static void multiply_dots(const ow_float_tier *tier, ow_float_strip all) {
             if (tier->likes_streams)
                 prefetch_streams(&dots, all.b, t, split.count);
             else
-                prefetch_neighbours(&dots, all.b, width);
+                prefetch_neighbours(&dots, all.b, width, tiling->prefetch_gap);
             tier->dots(&dots);
         }
     }
@@ -189,7 +190,7 @@ float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t d
                                          work.depth, scratch + tiling->b_buffer_at);
             const ow_float_strip strip = strip_of(&work, b, offset, columns);
             if (tiling->uses_dots)
-                multiply_dots(tiling->tier, strip);
+                multiply_dots(tiling, strip);
             else if (tiling->uses_sweeps)
                 tiling->tier->sweep(&strip);
             else

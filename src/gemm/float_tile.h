@@ -86,7 +86,8 @@ typedef struct ow_float_strip {
 } ow_float_strip;
 
 /* For each cache line that dots take from column c, they prefetch one at address + c * gap, and the
- * address goes on by `step`. */
+ * address goes on by `step`. Unless the tier likes streams, a single row takes one column after
+ * another, and `gap` is then that of ow_cpu_prefetch_gap. */
 typedef struct ow_float_dots {
     ow_float_strip strip;
     int64_t sums_gap; /* from column to column, in floats */

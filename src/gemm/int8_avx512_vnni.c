@@ -105,6 +105,13 @@ OW_INLINE void dot_step(vi sum[][DOT_COLUMNS], int rows, const char *a, int64_t 
     }
 }
 
+OW_INLINE void park_dots(vi sum[][DOT_COLUMNS], const ow_i8_tile *tile, int rows) {
+    OW_UNROLL
+    for (int r = 0; r < rows; r++)
+        u8x16_store(tile->partial + r * PANEL_WIDTH,
+                    (u8x16)(sum_across(sum[r]) + (uint32_t)tile->row[r].start));
+}
+
 OW_INLINE void dot_tile_of(const ow_i8_tile *tile, int rows) {
     vi sum[TILE_ROWS][DOT_COLUMNS];
     const char *column[DOT_COLUMNS];
@@ -131,11 +138,7 @@ OW_INLINE void dot_tile_of(const ow_i8_tile *tile, int rows) {
             weights[c] = _mm512_maskz_loadu_epi8(first_bytes(tile->depth - k), column[c] + k);
         dot_step(sum, rows, tile->a + k, tile->a_stride, weights);
     }
-    OW_UNROLL
-    for (int r = 0; r < rows; r++)
-        _mm_storeu_si128(
-            (void *)(tile->partial + r * PANEL_WIDTH),
-            _mm_add_epi32((__m128i)sum_across(sum[r]), _mm_set1_epi32(tile->row[r].start)));
+    park_dots(sum, tile, rows);
 }
 
 static void dot_tile(const ow_i8_tile *tile) {
@@ -147,6 +150,25 @@ static void dot_tile(const ow_i8_tile *tile) {
     case 5: dot_tile_of(tile, 5); break;
     default: dot_tile_of(tile, 6); break;
     }
+}
+
+static void dots_in_order(const ow_i8_tile *given) {
+    const ow_i8_tile tile = *given;
+    vi sum[1][DOT_COLUMNS] = {{{0}}};
+    OW_UNROLL
+    for (int c = 0; c < DOT_COLUMNS; c++) {
+        const char *b = tile.b + ow_min(c, tile.columns - 1) * tile.b_stride;
+        ow_i8_prefetch prefetch = tile.prefetch;
+        prefetch.address += (uintptr_t)(c * tile.b_stride);
+        for (int64_t k = 0; k < tile.depth; k += 64) {
+            if (k % 256 == 0)
+                ow_i8_prefetch_step(&prefetch);
+            const __m512i weights = k + 64 <= tile.depth ? _mm512_loadu_si512(b + k)
+                : _mm512_maskz_loadu_epi8(first_bytes(tile.depth - k), b + k);
+            sum[0][c] = multiply_add(sum[0][c], (vi)add_offset(weights), vi_load(tile.a + k));
+        }
+    }
+    park_dots(sum, &tile, 1);
 }
 
 /* ---- Sweeps ---- */
@@ -259,6 +281,7 @@ const ow_i8_tier ow_i8_avx512_vnni = {
     .pack_column_major = pack_column_major,
     .panel_tile = panel_tile,
     .dot_tile = dot_tile,
+    .dots_in_order = dots_in_order,
     .dot_rows = TILE_ROWS,
     .dot_columns = DOT_COLUMNS,
     .sweep = sweep,

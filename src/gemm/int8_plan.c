@@ -88,9 +88,9 @@ static int64_t part_of_a_panel(int64_t n, int width, int threads) {
 }
 
 /* A piece of B in L1 spares L2 while memory is the bound; with more rows, a piece in L2 spares the
- * tiles the parking of their sums. */
+ * tiles the parking of their sums, which counts sooner if L1 is small. */
 static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
-    enum { SWEEP_COLUMNS = 2048, FEW_TILES = 8, STREAM_COLUMNS = 256 };
+    enum { SWEEP_SUMS = 8192, FEW_TILES = 8, STREAM_COLUMNS = 256 };
     const ow_i8_problem *problem = &tiling->problem;
     const int width = tiling->tier->panel_width;
     const int64_t in_l1 = cpu->l1_bytes / 2 / width, in_l2 = cpu->l2_bytes / 4 / width;
@@ -98,7 +98,7 @@ static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
     int64_t depth = in_l2, columns = width, multiple = OW_I8_ROW_PADDING;
     if (way == FEW_ROWS && problem->b_layout == OW_I8_ROW_MAJOR) {
         depth = multiple = OW_I8_SWEEP_DEPTH;
-        columns = SWEEP_COLUMNS;
+        columns = SWEEP_SUMS / problem->m;
     } else if (way == FEW_ROWS) {
         /* Streams need wide tasks, and each thread needs several of those. */
         const bool streams = problem->m == 1 && problem->b_layout == OW_I8_PACKED &&
@@ -106,7 +106,7 @@ static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
                              problem->n >= 4 * tiling->threads * STREAM_COLUMNS;
         depth = problem->k;
         columns = streams ? STREAM_COLUMNS : width;
-    } else if (problem->b_layout == OW_I8_PACKED && tiles < FEW_TILES) {
+    } else if (problem->b_layout == OW_I8_PACKED && tiles < (in_l1 > 256 ? FEW_TILES : 3)) {
         depth = in_l1;
     } else if (problem->b_layout == OW_I8_ROW_MAJOR) {
         /* With few rows, a flatter piece gives memory the long runs that it needs. */
@@ -186,6 +186,7 @@ static bool begin_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const
         .kernel = &kernels[way][problem->b_layout],
         .kernel_name = kernels[way][problem->b_layout].name,
         .threads = 1,
+        .prefetch_gap = ow_cpu_prefetch_gap(cpu),
     };
     if (problem->m == 0 || problem->n == 0)
         return false;

@@ -162,6 +162,8 @@ static void multiply_packed_panel(const ow_i8_task *task, int64_t column) {
                 tile->prefetch.address,
                 ow_ceil_div(tiling->block_columns * OW_I8_GROUP - OW_CACHE_LINE, 3),
                 width * OW_I8_GROUP};
+        if (split.count == 1)
+            tile->prefetch.gap = ow_min(tile->prefetch.gap, tiling->prefetch_gap);
         for (int t = 0; t < split.count; t++) {
             tile->rows = height_of(split, t);
             run_panel_tile(task->gemm, tile);
@@ -247,7 +249,8 @@ void ow_i8_multiply_dots(const ow_i8_task *task) {
     const int64_t share = ow_ceil_div(OW_CACHE_LINE, split.count);
     const bool is_stream =
         stride == depth && split.count == 1; /* which memory likes better than several */
-    const int64_t gap = is_stream ? share : stride, step = is_stream ? 4 * share : share;
+    const bool is_in_order = is_stream && tier->dots_in_order && task->rows == 1;
+    const int64_t gap = is_in_order ? gemm->tiling->prefetch_gap : is_stream ? share : stride, step = is_stream ? 4 * share : share;
     const int64_t lead = tier->dot_columns * ow_ceil_div(STREAM_LEAD, tier->dot_columns * depth);
     for (int64_t c = 0; c < task->columns; c += tier->dot_columns) {
         ow_i8_tile dots = tile_at(task, task->column, 0, depth);
@@ -259,7 +262,7 @@ void ow_i8_multiply_dots(const ow_i8_task *task) {
             (ow_i8_prefetch){(uintptr_t)dots.b + (uintptr_t)lead * (uintptr_t)stride, gap, step};
         for (int t = 0; t < split.count; t++) {
             dots.rows = height_of(split, t);
-            tier->dot_tile(&dots);
+            (is_in_order ? tier->dots_in_order : tier->dot_tile)(&dots);
             step_down(&dots, tier->panel_width);
             dots.prefetch.address += (uintptr_t)(step * (depth / OW_CACHE_LINE));
         }

@@ -84,6 +84,7 @@ typedef struct ow_i8_tier {
     /* Optional. Rows times up to `dot_columns` columns of plain column-major B, over all of k,
      * into `partial`. It needs no packing, but ends in a sum across each vector. */
     void (*dot_tile)(const ow_i8_tile *tile);
+    void (*dots_in_order)(const ow_i8_tile *tile); /* optional: one row, a column at a time */
     int dot_rows, dot_columns;
 
     /* Optional. Rows times a few k of plain row-major B, across any number of columns, into

@@ -88,6 +88,7 @@ enum { TASK_BYTES = 1 << 20 };
 typedef struct memory_job {
     enum { READ, COPY, MEMCPY } kind;
     int streams;
+    int64_t lead; /* of the prefetches */
     char *memory;
 } memory_job;
 
@@ -98,7 +99,7 @@ static void move_bytes(const void *context, ow_worker *worker) {
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
         char *from = job->memory + task * TASK_BYTES;
         if (job->kind == READ)
-            loops->read(from, TASK_BYTES, job->streams);
+            loops->read(from, TASK_BYTES, job->streams, job->lead);
         else if (job->kind == COPY)
             loops->copy(from + COLD_BYTES / 2, from, TASK_BYTES);
         else
@@ -122,8 +123,12 @@ static double bandwidth(memory_job job, int threads) {
 
 /* Which loop is the fastest differs between machines. */
 double ceiling_read(char *memory, int threads) {
-    return fmax(bandwidth((memory_job){.kind = READ, .streams = 1, .memory = memory}, threads),
-                bandwidth((memory_job){.kind = READ, .streams = 4, .memory = memory}, threads));
+    const memory_job loops[] = {
+        {READ, 1, 16384, memory}, {READ, 1, 1024, memory}, {READ, 4, 1024, memory}};
+    double best = 0;
+    for (int i = 0; i < OW_COUNT(loops); i++)
+        best = fmax(best, bandwidth(loops[i], threads));
+    return best;
 }
 
 double ceiling_copy(int threads) {

@@ -13,7 +13,7 @@ typedef double arithmetic_probe(int64_t steps);
 typedef struct vector_probes {
     arithmetic_probe *float32;
     /* `bytes` is a multiple of 4096, and `streams` a power of two. */
-    void (*read)(const char *from, int64_t bytes, int streams);
+    void (*read)(const char *from, int64_t bytes, int streams, int64_t lead);
     void (*copy)(char *to, const char *from, int64_t bytes);
 } vector_probes;
 

@@ -20,12 +20,12 @@ static double float32(int64_t steps) {
     return 2.0 * VF_LANES * PROBE_CHAINS * (double)steps;
 }
 
-static void read_all(const char *from, int64_t bytes, int streams) {
-    const int64_t length = bytes / streams, ahead = 16384 / streams;
+static void read_all(const char *from, int64_t bytes, int streams, int64_t lead) {
+    const int64_t length = bytes / streams;
     vi all = vi_splat(0);
     for (int64_t at = 0; at < length; at += OW_CACHE_LINE)
         for (const char *line = from + at; line < from + bytes; line += length) {
-            ow_prefetch((uintptr_t)line + (uintptr_t)ahead);
+            ow_prefetch((uintptr_t)line + (uintptr_t)lead);
             for (size_t i = 0; i < OW_CACHE_LINE; i += sizeof(vi))
                 all |= vi_load(line + i);
         }
