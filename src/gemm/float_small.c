@@ -2,6 +2,24 @@
 
 #include "gemm/split.h"
 
+/* A tile's share of the prefetches is spread over its steps; all at once they would stall it. */
+static void run_and_prefetch(const ow_float_tier *tier, ow_float_tile *tile, ow_walks *walks) {
+    ow_float_ahead ahead = {0};
+    tile->ahead = walks->count && tile->steps ? &ahead : NULL;
+    if (!tile->ahead) {
+        tier->tile(tile);
+        return;
+    }
+    ow_walk *last = &walks->walk[walks->count - 1];
+    const int64_t lines = last->lines;
+    ahead.b = *last;
+    ahead.b.lines = (int)lines / (int)ow_ceil_div(tile->steps, OW_FLOAT_CHUNK) + 1;
+    tier->tile(tile);
+    *last = ahead.b;
+    last->lines = lines;
+    ow_walks_drop_finished(walks);
+}
+
 void ow_float_small(const ow_float_tier *tier, const ow_small_product *product, ow_walks *ahead) {
     const ow_small_product p = *product;
     if (p.rows == 0)
@@ -34,7 +52,6 @@ void ow_float_small(const ow_float_tier *tier, const ow_small_product *product, 
             tile.sums = ow_floats_row(p.sums, row) + column;
             tile.start = p.start ? p.start + row * p.sums.stride + column : NULL;
             tile.factors = p.factors ? p.factors + row : NULL;
-            ow_walks_on(ahead);
-            tier->tile(&tile);
+            run_and_prefetch(tier, &tile, ahead);
         }
 }

@@ -37,16 +37,18 @@ typedef struct ow_walk {
 /* Covers `outer` x `depth` elements in `shares`. It is empty unless one of the axes is dense. */
 ow_walk ow_walk_over(ow_matrix matrix, int64_t outer, int64_t depth, int64_t shares);
 
-static inline void ow_walk_on(ow_walk *walk) {
-    for (int64_t left = walk->lines; left > 0 && walk->runs_left > 0; left--) {
-        ow_prefetch(walk->run + (uintptr_t)walk->offset);
-        walk->offset += OW_CACHE_LINE;
-        if (walk->offset >= walk->run_bytes) {
-            walk->run += (uintptr_t)walk->run_stride;
-            walk->offset = 0;
-            walk->runs_left--;
+static inline void ow_walk_on(ow_walk *given) {
+    ow_walk walk = *given; /* in registers */
+    for (int64_t left = walk.lines; left > 0 && walk.runs_left > 0; left--) {
+        ow_prefetch(walk.run + (uintptr_t)walk.offset);
+        walk.offset += OW_CACHE_LINE;
+        if (walk.offset >= walk.run_bytes) {
+            walk.run += (uintptr_t)walk.run_stride;
+            walk.offset = 0;
+            walk.runs_left--;
         }
     }
+    *given = walk;
 }
 
 /* What a tile prefetches in the shadow of its arithmetic: the A and the sums of the next tile, and

@@ -22,13 +22,17 @@ static inline void ow_walks_add(ow_walks *walks, ow_block block, int64_t rows, i
     added->lines += added > walks->walk ? added[-1].lines : 0;
 }
 
+static inline void ow_walks_drop_finished(ow_walks *walks) {
+    ow_walk *last = &walks->walk[walks->count - 1];
+    if (last->runs_left <= 0 && --walks->count)
+        last[-1].lines = last->lines;
+}
+
 static inline void ow_walks_on(ow_walks *walks) {
     if (walks->count == 0)
         return;
-    ow_walk *last = &walks->walk[walks->count - 1];
-    ow_walk_on(last);
-    if (last->runs_left <= 0 && --walks->count)
-        last[-1].lines = last->lines;
+    ow_walk_on(&walks->walk[walks->count - 1]);
+    ow_walks_drop_finished(walks);
 }
 
 #endif

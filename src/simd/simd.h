@@ -104,19 +104,25 @@ typedef struct vf_pair {
     vf x, y;
 } vf_pair;
 
+/* Lane i takes lane from[i] of the two vectors laid end to end. */
+OW_INLINE vf vf_permute_two(vf low, vf high, vi from) {
+#ifdef __AVX512F__
+    return _mm512_permutex2var_ps(low, (__m512i)from, high);
+#else
+    return vf_select(vf_greater(vf_splat(VF_LANES), vi_to_float(from)), vf_permute(low, from),
+                     vf_permute(high, from));
+#endif
+}
+
 /* The even and the odd lanes of two consecutive vectors. */
 OW_INLINE vf_pair vf_unzip(vf low, vf high) {
     const vi even = 2 * vi_lanes();
-    const vmask from_low = vmask_below(VF_LANES / 2);
-    return (vf_pair){vf_select(from_low, vf_permute(low, even), vf_permute(high, even)),
-                     vf_select(from_low, vf_permute(low, even + 1), vf_permute(high, even + 1))};
+    return (vf_pair){vf_permute_two(low, high, even), vf_permute_two(low, high, even + 1)};
 }
 
 OW_INLINE vf_pair vf_zip(vf even, vf odd) {
-    const vi low = vi_lanes() >> 1, high = low + VF_LANES / 2;
-    const vmask is_odd = vf_greater(vi_to_float(vi_lanes() & 1), vf_splat(0));
-    return (vf_pair){vf_select(is_odd, vf_permute(odd, low), vf_permute(even, low)),
-                     vf_select(is_odd, vf_permute(odd, high), vf_permute(even, high))};
+    const vi low = (vi_lanes() >> 1) + (vi_lanes() & 1) * VF_LANES;
+    return (vf_pair){vf_permute_two(even, odd, low), vf_permute_two(even, odd, low + VF_LANES / 2)};
 }
 
 OW_INLINE vi vi_load(const void *from) {

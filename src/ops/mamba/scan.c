@@ -122,7 +122,7 @@ static void choose_backward_blocks(ow_scan_tiling *tiling, const ow_scan *scan, 
 }
 
 void ow_scan_grad_plan(opw_plan *plan) {
-    enum { ROWS = 64 };
+    enum { ROWS = 48 };
     ow_scan scan;
     ow_scan_of(&scan, &plan->call);
     ow_scan_tiling *tiling = begin_plan(plan, &scan, ROWS, 5);

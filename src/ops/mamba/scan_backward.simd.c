@@ -296,6 +296,9 @@ static void aim_back(ow_scan_work *work, const ow_scan_head *head) {
     }
     aim(work, next, scan->value, OW_Q);
     aim(work, next, scan->value, OW_K);
+    if (work->tiling->partial_rows && head == work->head)
+        ow_walks_add(&work->ahead, ow_block_of(ow_scan_partial_of(work, work->block).dQ), work->rows,
+                     work->tiling->partial_stride, tiles);
 }
 
 static void run_chunk(ow_scan_work *work, const ow_scan_head *head, bool with_keys) {
