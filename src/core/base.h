@@ -70,6 +70,14 @@ static inline int64_t ow_skewed_stride(int64_t bytes) {
     return ow_round_up(bytes, OW_CACHE_LINE) | OW_CACHE_LINE;
 }
 
+/* at + stride, for unrolled loops, where gcc would keep a pointer for each turn on the stack. The
+ * result may lie outside any object. */
+static inline char *ow_stride_on(const char *at, int64_t stride) {
+    uintptr_t next = (uintptr_t)at + (uintptr_t)stride;
+    __asm__("" : "+r"(next));
+    return (char *)next; // NOLINT(performance-no-int-to-ptr)
+}
+
 /* Prefetches into L2. The address is an integer because it may lie outside any object. */
 static inline void ow_prefetch(uintptr_t address) {
     __builtin_prefetch((const void *)address, 0, 2); // NOLINT(performance-no-int-to-ptr)

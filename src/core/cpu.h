@@ -47,9 +47,9 @@ static inline bool ow_cpu_has(const ow_cpu *cpu, ow_isa isa) {
     return (cpu->features & isa) == isa;
 }
 
-/* The gap between the four prefetches for four lines of a stream that is read in order. Cores with a small L1
- * track few misses, and lose up to a third if each line takes one (Zen 4); there one for four
- * keeps the hardware ahead. Those with a larger one gain from each line (Zen 5). */
+/* The gap between the four prefetches for four lines of a stream that is read in order. Cores with
+ * a small L1 track few misses, and lose up to a third if each line takes one (Zen 4); there one for
+ * four keeps the hardware ahead. Those with a larger one gain from each line (Zen 5). */
 static inline int64_t ow_cpu_prefetch_gap(const ow_cpu *cpu) {
     return cpu->l1_bytes > 32 << 10 ? OW_CACHE_LINE : 0;
 }

@@ -135,7 +135,8 @@ typedef struct dot_tile {
 } dot_tile;
 
 /* For columns [first, end). */
-OW_INLINE void dot_step(dot_tile *tile, const ow_float_strip *strip, int first, int end, int64_t k, int64_t count) {
+OW_INLINE void dot_step(dot_tile *tile, const ow_float_strip *strip, int first, int end, int64_t k,
+                        int64_t count) {
     vf words[OW_MOST_DOT_COLUMNS];
     OW_UNROLL
     for (int c = first; c < end; c++)

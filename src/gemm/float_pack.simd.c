@@ -79,14 +79,27 @@ OW_INLINE void copy_rows(reader how, char *words, int64_t stride, ow_matrix from
 OW_INLINE void pack_square_of_pairs(char *to, int64_t stride, const char *row, int64_t row_stride) {
     vf pairs[VF_LANES];
     OW_UNROLL
-    for (int i = 0; i < VF_LANES; i++)
-        pairs[i] = vf_load(row + i * row_stride, OPW_FLOAT32);
+    for (int i = 0; i < VF_LANES; i++, row = ow_stride_on(row, row_stride))
+        pairs[i] = vf_load(row, OPW_FLOAT32);
     vf_transpose(pairs);
     OW_UNROLL
-    for (int i = 0; i < VF_LANES; i++, to += 2 * stride) {
+    for (int i = 0; i < VF_LANES; i++, to = ow_stride_on(to, 2 * stride)) {
         vi_store(to, (vi)((vu)pairs[i] << 16));
         vi_store(to + stride, (vi)((vu)pairs[i] & 0xffff0000));
     }
+}
+
+/* A square of words from rows into steps. */
+OW_INLINE void pack_square_of_rows(reader how, char *to, int64_t stride, const char *row,
+                                   int64_t row_stride) {
+    vf square[VF_LANES];
+    OW_UNROLL
+    for (int i = 0; i < VF_LANES; i++, row = ow_stride_on(row, row_stride))
+        square[i] = vf_load(row, how.word_depth == 2 ? OPW_FLOAT32 : how.dtype);
+    vf_transpose(square);
+    OW_UNROLL
+    for (int i = 0; i < VF_LANES; i++, to = ow_stride_on(to, stride))
+        vf_store(to, OPW_FLOAT32, square[i]);
 }
 
 /* Dense elements into steps, whole vectors wide, where there is a quicker way than by squares.
@@ -103,13 +116,17 @@ OW_INLINE int64_t pack_whole_steps(reader how, char *words, int64_t stride, ow_m
                                      VF_LANES, how.word_depth, true));
         return steps * how.word_depth;
     }
-    if (how.dtype != OPW_BFLOAT16 || how.word_depth != 1)
-        return 0;
-    const int64_t whole = depth - depth % (2 * VF_LANES);
+    const int64_t square = (how.dtype == OPW_BFLOAT16 ? 2 : 1) * VF_LANES;
+    const int64_t whole = depth - depth % square;
     for (int64_t o = 0; o < outer; o += VF_LANES)
-        for (int64_t k = 0; k < whole; k += 2 * VF_LANES)
-            pack_square_of_pairs(words + k * stride + o * OW_WORD, stride,
-                                 ow_matrix_from(from, o, k).data, from.outer_stride);
+        for (int64_t k = 0; k < whole; k += square) {
+            char *to = words + k / how.word_depth * stride + o * OW_WORD;
+            const char *row = ow_matrix_from(from, o, k).data;
+            if (how.dtype == OPW_BFLOAT16 && how.word_depth == 1)
+                pack_square_of_pairs(to, stride, row, from.outer_stride);
+            else
+                pack_square_of_rows(how, to, stride, row, from.outer_stride);
+        }
     return whole;
 }
 

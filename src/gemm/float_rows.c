@@ -26,9 +26,7 @@ ow_float_supply ow_float_rows_supply(const ow_view *view) {
 
 void ow_float_store_rows(const void *sink, ow_float_range block, float *sums, int64_t stride) {
     const ow_float_store *store = sink;
-    const int64_t column_stride = ow_view_column_stride(store->view);
     for (int64_t r = 0; r < block.rows; r++)
-        store->convert->narrow(ow_view_row(store->view, block.row + r) +
-                                   block.column * column_stride,
-                               column_stride, store->view->dtype, sums + r * stride, block.columns);
+        ow_narrow(store->convert, ow_run_from(ow_run_of(store->view, block.row + r), block.column),
+                  sums + r * stride, block.columns);
 }

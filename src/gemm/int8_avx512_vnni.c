@@ -163,8 +163,9 @@ static void dots_in_order(const ow_i8_tile *given) {
         for (int64_t k = 0; k < tile.depth; k += 64) {
             if (k % 256 == 0)
                 ow_i8_prefetch_step(&prefetch);
-            const __m512i weights = k + 64 <= tile.depth ? _mm512_loadu_si512(b + k)
-                : _mm512_maskz_loadu_epi8(first_bytes(tile.depth - k), b + k);
+            const __m512i weights =
+                k + 64 <= tile.depth ? _mm512_loadu_si512(b + k)
+                                     : _mm512_maskz_loadu_epi8(first_bytes(tile.depth - k), b + k);
             sum[0][c] = multiply_add(sum[0][c], (vi)add_offset(weights), vi_load(tile.a + k));
         }
     }
@@ -245,10 +246,9 @@ static void pack_row_major(char *panel, const char *b, int64_t stride, int64_t d
 OW_INLINE void pack_square(char *panel, const char *b, int64_t stride, int64_t depth, int columns) {
     vf v[VF_LANES];
     OW_UNROLL
-    for (int c = 0; c < VF_LANES; c++)
-        v[c] =
-            (vf)add_offset(c < columns ? _mm512_maskz_loadu_epi8(first_bytes(depth), b + c * stride)
-                                       : _mm512_setzero_si512());
+    for (int c = 0; c < VF_LANES; c++, b = ow_stride_on(b, stride))
+        v[c] = (vf)add_offset(c < columns ? _mm512_maskz_loadu_epi8(first_bytes(depth), b)
+                                          : _mm512_setzero_si512());
     vf_transpose(v);
     OW_UNROLL
     for (int group = 0; group < VF_LANES; group++)

@@ -250,7 +250,10 @@ void ow_i8_multiply_dots(const ow_i8_task *task) {
     const bool is_stream =
         stride == depth && split.count == 1; /* which memory likes better than several */
     const bool is_in_order = is_stream && tier->dots_in_order && task->rows == 1;
-    const int64_t gap = is_in_order ? gemm->tiling->prefetch_gap : is_stream ? share : stride, step = is_stream ? 4 * share : share;
+    const int64_t gap = is_in_order ? gemm->tiling->prefetch_gap
+                        : is_stream ? share
+                                    : stride,
+                  step = is_stream ? 4 * share : share;
     const int64_t lead = tier->dot_columns * ow_ceil_div(STREAM_LEAD, tier->dot_columns * depth);
     for (int64_t c = 0; c < task->columns; c += tier->dot_columns) {
         ow_i8_tile dots = tile_at(task, task->column, 0, depth);

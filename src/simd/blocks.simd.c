@@ -32,21 +32,27 @@ OW_INLINE void move_rows(move how, ow_floats floats, ow_block block, int64_t row
 OW_INLINE void move_square(move how, ow_floats floats, ow_block block, int64_t rows,
                            int64_t columns) {
     vf square[VF_LANES];
+    char *column = block.data, *row = (char *)floats.data;
+    const int64_t row_stride = floats.stride * (int64_t)sizeof(float);
     OW_UNROLL
     for (int i = 0; i < VF_LANES; i++)
-        if (how.loads)
-            square[i] = i < columns
-                            ? vf_load_upto(block.data + i * block.column_stride, how.dtype, rows)
-                            : vf_splat(0);
-        else
-            square[i] = i < rows ? *(vf *)ow_floats_row(floats, i) : vf_splat(0);
+        if (how.loads) {
+            square[i] = i < columns ? vf_load_upto(column, how.dtype, rows) : vf_splat(0);
+            column = ow_stride_on(column, block.column_stride);
+        } else {
+            square[i] = i < rows ? *(vf *)row : vf_splat(0);
+            row = ow_stride_on(row, row_stride);
+        }
     vf_transpose(square);
     OW_UNROLL
     for (int i = 0; i < VF_LANES; i++)
-        if (how.loads && i < rows)
-            *(vf *)ow_floats_row(floats, i) = square[i];
-        else if (!how.loads && i < columns)
-            vf_store_upto(block.data + i * block.column_stride, how.dtype, square[i], rows);
+        if (how.loads && i < rows) {
+            *(vf *)row = square[i];
+            row = ow_stride_on(row, row_stride);
+        } else if (!how.loads && i < columns) {
+            vf_store_upto(column, how.dtype, square[i], rows);
+            column = ow_stride_on(column, block.column_stride);
+        }
 }
 
 OW_INLINE void move_squares(move how, ow_floats floats, ow_block block, int64_t rows,

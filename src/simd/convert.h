@@ -1,15 +1,60 @@
-/* Runs of f32, bf16 or f16 to and from dense f32. Strides are in bytes. */
+/* Runs of f32, bf16 or f16 at any stride, to and from dense f32. */
 #ifndef OW_SIMD_CONVERT_H
 #define OW_SIMD_CONVERT_H
 
+#include "core/view.h"
 #include "simd/dispatch.h"
 
+/* The stride is in bytes. */
+typedef struct ow_run {
+    char *data;
+    opw_dtype dtype;
+    int64_t stride;
+} ow_run;
+
+static inline ow_run ow_f32_run(float *data) {
+    return (ow_run){(char *)data, OPW_FLOAT32, sizeof(float)};
+}
+
+static inline ow_run ow_run_from(ow_run run, int64_t first) {
+    run.data += first * run.stride;
+    return run;
+}
+
+/* Row `index` of a tensor [..., columns]. */
+static inline ow_run ow_run_of(const ow_view *view, int64_t index) {
+    return (ow_run){ow_view_row(view, index), view->dtype, ow_view_column_stride(view)};
+}
+
+/* A run goes in as its fields: passing the struct would stall on the stores that made it. */
 typedef struct ow_converter {
     void (*widen)(float *to, const char *from, int64_t stride, opw_dtype dtype, int64_t count);
     void (*narrow)(char *to, int64_t stride, opw_dtype dtype, const float *from, int64_t count);
+    void (*add)(float *sums, float factor, const char *from, int64_t stride, opw_dtype dtype,
+                int64_t count);
+    float (*dot)(const ow_run *a, const ow_run *b, int64_t count);
     void (*add_wide)(double *to, const float *from, int64_t count);
 } ow_converter;
 
 OW_SIMD_DECLARE(ow_converter, ow_convert);
+
+static inline void ow_widen(const ow_converter *with, float *to, ow_run from, int64_t count) {
+    with->widen(to, from.data, from.stride, from.dtype, count);
+}
+
+static inline void ow_narrow(const ow_converter *with, ow_run to, const float *from,
+                             int64_t count) {
+    with->narrow(to.data, to.stride, to.dtype, from, count);
+}
+
+/* sums += factor * from */
+static inline void ow_accumulate(const ow_converter *with, float *sums, float factor, ow_run from,
+                                 int64_t count) {
+    with->add(sums, factor, from.data, from.stride, from.dtype, count);
+}
+
+static inline float ow_dot(const ow_converter *with, ow_run a, ow_run b, int64_t count) {
+    return with->dot(&a, &b, count);
+}
 
 #endif

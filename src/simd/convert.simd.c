@@ -38,9 +38,50 @@ static void narrow(char *to, int64_t stride, opw_dtype dtype, const float *from,
     }
 }
 
+OW_INLINE void add_as(opw_dtype dtype, float *sums, float factor, const char *from, int64_t stride,
+                      int64_t count) {
+    int64_t i = 0;
+    if (stride == ow_dtype_size(dtype))
+        for (; i + VF_LANES <= count; i += VF_LANES)
+            vf_store(sums + i, OPW_FLOAT32,
+                     vf_load(sums + i, OPW_FLOAT32) + factor * vf_load(from + i * stride, dtype));
+    for (; i < count; i++)
+        sums[i] += factor * ow_load_f32(from + i * stride, dtype);
+}
+
+static void add(float *sums, float factor, const char *from, int64_t stride, opw_dtype dtype,
+                int64_t count) {
+    switch (dtype) {
+    case OPW_BFLOAT16: add_as(OPW_BFLOAT16, sums, factor, from, stride, count); break;
+    case OPW_FLOAT16: add_as(OPW_FLOAT16, sums, factor, from, stride, count); break;
+    default: add_as(OPW_FLOAT32, sums, factor, from, stride, count); break;
+    }
+}
+
+/* Up to a vector of any run. */
+static vf load_any(const ow_run *run, int64_t at, int64_t count) {
+    float lanes[VF_LANES] = {0};
+    widen(lanes, run->data + at * run->stride, run->stride, run->dtype, ow_min(count, VF_LANES));
+    return vf_load(lanes, OPW_FLOAT32);
+}
+
+/* The compiler lifts the tests of the dtypes out of the loop. */
+static float dot(const ow_run *a, const ow_run *b, int64_t count) {
+    const bool is_dense =
+        a->stride == ow_dtype_size(a->dtype) && b->stride == ow_dtype_size(b->dtype);
+    vf sum = vf_splat(0);
+    int64_t i = 0;
+    for (; is_dense && i + VF_LANES <= count; i += VF_LANES)
+        sum = vf_fma(vf_load(a->data + i * a->stride, a->dtype),
+                     vf_load(b->data + i * b->stride, b->dtype), sum);
+    for (; i < count; i += VF_LANES)
+        sum = vf_fma(load_any(a, i, count - i), load_any(b, i, count - i), sum);
+    return vf_reduce_add(sum);
+}
+
 static void add_wide(double *restrict to, const float *restrict from, int64_t count) {
     for (int64_t i = 0; i < count; i++)
         to[i] += from[i];
 }
 
-const ow_converter OW_SIMD_NAME(ow_convert) = {widen, narrow, add_wide};
+const ow_converter OW_SIMD_NAME(ow_convert) = {widen, narrow, add, dot, add_wide};

@@ -135,7 +135,8 @@ TEST(one_sequence_of_mamba) {
 TEST(one_token_through_experts) {
     static const model_size sizes[] = {
         {ONE_TOKEN "gate_up_proj=[8,2048,2048]", 4, true},
-        {ONE_TOKEN "gate_up_proj=[8,2048,2048]:[4194304,1,2048] down_proj=:[2097152,1,2048]", 4, true},
+        {ONE_TOKEN "gate_up_proj=[8,2048,2048]:[4194304,1,2048] down_proj=:[2097152,1,2048]", 4,
+         true},
     };
     check(sizes, OW_COUNT(sizes));
 }
@@ -150,8 +151,10 @@ TEST(prelu) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(int8_products),         cmocka_unit_test(the_compressor),
-        cmocka_unit_test(one_sequence_of_mamba), cmocka_unit_test(one_token_through_experts),
+        cmocka_unit_test(int8_products),
+        cmocka_unit_test(the_compressor),
+        cmocka_unit_test(one_sequence_of_mamba),
+        cmocka_unit_test(one_token_through_experts),
         cmocka_unit_test(prelu),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -183,10 +183,10 @@ TEST(experts_match_the_reference) {
 
 /* The largest task, as a part of what each thread would have if all were even. */
 static double largest_task(const ow_grouped *product, const int64_t *offsets, int threads) {
-    static ow_block memory[1024];
+    static ow_row_block memory[1024];
     const ow_cpu cpu = plan_of("prelu 1 alpha=[1]").cpu;
-    const ow_blocks blocks = ow_blocks_cut((char *)memory, offsets, product->weights.groups,
-                                           ow_block_rows(product->most_rows, &cpu));
+    const ow_row_blocks blocks = ow_row_blocks_cut((char *)memory, offsets, product->weights.groups,
+                                                   ow_rows_in_a_block(product->most_rows, &cpu));
     double largest = 0, all = 0;
     for (int64_t i = 0; i < blocks.count; i++) {
         const double rows = (double)ow_max(blocks.block[i].rows, 8);

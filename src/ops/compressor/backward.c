@@ -44,14 +44,15 @@ static void store_row(const backward_job *job, const ow_view *view, int64_t row,
     job->slots.convert->narrow(to, stride, view->dtype, sums, columns);
 }
 
-/* ---- G. A task takes a few columns through a part of the chunk, with its own sums for d_ape. ---- */
+/* ---- G. A task takes a few columns through a part of the chunk, with its own sums for d_ape. ----
+ */
 
 static double *ape_sums(const backward_job *job, int64_t part) {
     return (double *)(job->shared + job->plan->ape_sums_at) + part * job->op.d_ape->numel;
 }
 
-static void sum_by_position(const backward_job *job, double *sums, const float *piece, int64_t token,
-                            int64_t count, int64_t column, int64_t columns) {
+static void sum_by_position(const backward_job *job, double *sums, const float *piece,
+                            int64_t token, int64_t count, int64_t column, int64_t columns) {
     const int64_t C = job->op.C, skipped = ow_max(C - column, 0);
     const ow_sequence *s = ow_tokens_find(&job->slots.tokens, token);
     for (int64_t i = 0; i < count && skipped < columns; i++) {
@@ -89,7 +90,8 @@ static void make_g(const void *context, ow_worker *worker) {
         const int64_t column = task % job->plan->column_pieces * PIECE_COLUMNS,
                       columns = ow_min(PIECE_COLUMNS, 2 * job->op.C - column);
         memset(exact, 0, columns < PIECE_COLUMNS ? sizeof(float[PIECE_TOKENS][PIECE_COLUMNS]) : 0);
-        for (int64_t first = part * PIECE_TOKENS; first < job->tokens; first += parts * PIECE_TOKENS) {
+        for (int64_t first = part * PIECE_TOKENS; first < job->tokens;
+             first += parts * PIECE_TOKENS) {
             const int64_t token = job->token + first,
                           count = ow_min(PIECE_TOKENS, job->tokens - first);
             ow_slot_gradients(&job->slots, exact, token, count, column, columns);
@@ -103,7 +105,8 @@ static void make_g(const void *context, ow_worker *worker) {
 }
 
 static void store_d_ape(const backward_job *job) {
-    ow_view_sum_parts(job->op.d_ape, ape_sums(job, 0), job->plan->token_parts, job->op.d_ape->numel);
+    ow_view_sum_parts(job->op.d_ape, ape_sums(job, 0), job->plan->token_parts,
+                      job->op.d_ape->numel);
 }
 
 /* ---- d_x ---- */
@@ -170,7 +173,7 @@ static void store_d_w(const void *sink, ow_float_range block, float *sums, int64
             is_first && is_last ? NULL : (float *)(job->shared + job->plan->weight_sums_at) + at;
         const int64_t row = job->first_weight + block.row + i;
         if (!is_first)
-            job->slots.kernels->add(sums, waiting, block.columns);
+            ow_accumulate(job->slots.convert, sums, 1, ow_f32_run(waiting), block.columns);
         if (!is_last)
             memcpy(waiting, sums, (size_t)block.columns * sizeof(float));
         else
@@ -245,7 +248,8 @@ static int64_t lay_out_shared(backward_plan *made, const ow_compressor_grad *op,
     made->ape_sums_at =
         made->g_transposed_at + (weights ? 2 * op->C * made->g_transposed_stride : 0);
     made->weight_sums_at =
-        made->ape_sums_at + (op->d_ape ? made->token_parts * op->d_ape->numel * (int64_t)sizeof(double) : 0);
+        made->ape_sums_at +
+        (op->d_ape ? made->token_parts * op->d_ape->numel * (int64_t)sizeof(double) : 0);
     /* From one full chunk on, the size is the same for every length. */
     const bool may_wait = ow_batch_rows(batch) >= made->chunk;
     return made->weight_sums_at + (may_wait ? weights * op->H * (int64_t)sizeof(float) : 0);

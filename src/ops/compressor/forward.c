@@ -126,10 +126,9 @@ static void pool_window(const task *work, const ow_sequence *s, int64_t window) 
     float pooled[MOST_CHANNELS];
     job->kernels->pool(pooled, work->gate, work->value, job->slots, MOST_CHANNELS, work->channels);
 
-    const ow_view *out = job->op.cmp_kv;
-    const int64_t row = s->out_row + window - s->window, stride = ow_view_column_stride(out);
-    job->convert->narrow(ow_view_row(out, row) + work->channel * stride, stride, out->dtype, pooled,
-                         work->channels);
+    const int64_t row = s->out_row + window - s->window;
+    ow_narrow(job->convert, ow_run_from(ow_run_of(job->op.cmp_kv, row), work->channel), pooled,
+              work->channels);
     if (job->op.softmax_score)
         save_slots(work, job->op.softmax_score, row, work->gate);
     if (job->op.kv)
@@ -139,14 +138,12 @@ static void pool_window(const task *work, const ow_sequence *s, int64_t window) 
 static void add_position_bias(const task *work, const ow_sequence *s, int64_t from, int64_t to) {
     const forward_job *job = work->job;
     const ow_view *ape = job->op.ape;
-    float bias[MOST_CHANNELS];
     for (int64_t position = from; position < to; position++)
-        for (int64_t h = 0; h < job->op.coff; h++) {
-            const char *row = ape->data + position % job->op.cmp_ratio * ape->stride[0];
-            job->convert->widen(bias, row + cache_column(work, h) * ape->stride[1], ape->stride[1],
-                                OPW_FLOAT32, work->channels);
-            job->kernels->add(projected(work, s, position, job->op.coff + h), bias, work->channels);
-        }
+        for (int64_t h = 0; h < job->op.coff; h++)
+            ow_accumulate(
+                job->convert, projected(work, s, position, job->op.coff + h), 1,
+                ow_run_from(ow_run_of(ape, position % job->op.cmp_ratio), cache_column(work, h)),
+                work->channels);
 }
 
 static void store_tokens(const task *work, const ow_sequence *s, int64_t from, int64_t to) {

@@ -5,9 +5,6 @@
 #include "simd/dispatch.h"
 
 typedef struct ow_pooling {
-    /* to += from */
-    void (*add)(float *to, const float *from, int64_t count);
-
     /* Over `slots` rows that are `stride` floats apart and padded to whole vectors: turns `gate`
      * into its softmax, and gives pooled = sum of gate * value. */
     void (*pool)(float *pooled, float *gate, const float *value, int64_t slots, int64_t stride,

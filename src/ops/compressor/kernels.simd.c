@@ -7,11 +7,6 @@ OW_INLINE vf load(const void *floats, int64_t i, int64_t count) {
     return vf_load_upto((const char *)floats + i * (int64_t)sizeof(float), OPW_FLOAT32, count - i);
 }
 
-static void add(float *to, const float *from, int64_t count) {
-    for (int64_t i = 0; i < count; i += VF_LANES)
-        vf_store_upto(to + i, OPW_FLOAT32, load(to, i, count) + load(from, i, count), count - i);
-}
-
 static void pool(float *pooled, float *gate, const float *value, int64_t slots, int64_t stride,
                  int64_t count) {
     for (int64_t i = 0; i < count; i += VF_LANES) {
@@ -53,4 +48,4 @@ static void slot_gradient(float *to, const float *grad, const char *score, const
     }
 }
 
-const ow_pooling OW_SIMD_NAME(ow_pooling_kernels) = {add, pool, add_weighted, slot_gradient};
+const ow_pooling OW_SIMD_NAME(ow_pooling_kernels) = {pool, add_weighted, slot_gradient};

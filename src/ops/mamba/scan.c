@@ -47,7 +47,8 @@ static void set_blocks(ow_scan_tiling *tiling, const ow_scan *scan, int64_t most
 }
 
 static int64_t task_count(const ow_scan *scan, const ow_scan_tiling *tiling) {
-    return ow_capped_product(tiling->parts, ow_capped_product(scan->G * tiling->blocks, tiling->slices));
+    return ow_capped_product(tiling->parts,
+                             ow_capped_product(scan->G * tiling->blocks, tiling->slices));
 }
 
 /* The tasks of the busiest thread. Threads of unequal speed end some part of one apart. */
@@ -87,7 +88,8 @@ void ow_scan_plan(opw_plan *plan) {
     ow_scan scan;
     ow_scan_of(&scan, &plan->call);
     ow_scan_tiling *best = begin_plan(plan, &scan, ROWS, 2);
-    const int64_t fitting = plan->cpu.l2_bytes / 2 / (ow_capped_product(scan.P, scan.N) * OW_WORD + 1);
+    const int64_t fitting =
+        plan->cpu.l2_bytes / 2 / (ow_capped_product(scan.P, scan.N) * OW_WORD + 1);
     best->parts = scan.visited;
     set_blocks(best, &scan, 1);
     ow_scan_tiling tried = *best;
@@ -96,9 +98,11 @@ void ow_scan_plan(opw_plan *plan) {
             tried.width = ow_round_up(ow_ceil_div(scan.P, slices), OW_LINE_FLOATS);
             tried.slices = ow_ceil_div(scan.P, tried.width);
         }
-        for (int64_t heads = 1; heads <= ow_max(ow_min(fitting, OW_MOST_HEADS / slices), 1); heads++) {
+        for (int64_t heads = 1; heads <= ow_max(ow_min(fitting, OW_MOST_HEADS / slices), 1);
+             heads++) {
             set_blocks(&tried, &scan, heads);
-            if (forward_time(&scan, &tried, plan->threads) < forward_time(&scan, best, plan->threads))
+            if (forward_time(&scan, &tried, plan->threads) <
+                forward_time(&scan, best, plan->threads))
                 *best = tried;
         }
     }
@@ -106,8 +110,8 @@ void ow_scan_plan(opw_plan *plan) {
     end_plan(plan, &scan, OW_FORWARD);
 }
 
-/* Bundles and parts decide the order of sums, so they follow the shape alone. If bundles would leave
- * threads idle, their heads are spread, and summed afterwards in the same order. */
+/* Bundles and parts decide the order of sums, so they follow the shape alone. If bundles would
+ * leave threads idle, their heads are spread, and summed afterwards in the same order. */
 static void choose_backward_blocks(ow_scan_tiling *tiling, const ow_scan *scan, int threads) {
     enum { FEWEST_TASKS = 8, MOST_HEADS = 8, MOST_PARTS = 32 };
     const double per_block = 0.4;

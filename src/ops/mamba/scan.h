@@ -14,7 +14,7 @@ typedef struct ow_scan_tiling {
     const ow_float_tier *tier;
     int64_t chunk;         /* tokens */
     int64_t heads, blocks; /* at most so many heads in each of a group's blocks */
-    int64_t parts;         /* of the sequences; backward, each has its own sums for the parameters */
+    int64_t parts; /* of the sequences; backward, each has its own sums for the parameters */
     int64_t width, slices; /* of P. Backward there is one */
     /* Backward. */
     int64_t sums_per_head;
@@ -101,7 +101,8 @@ ow_scan_partial ow_scan_partial_of(const ow_scan_work *work, int64_t block);
 typedef struct ow_scan_pass {
     /* Takes the task's heads through sequences [first, end). */
     void (*sequences)(ow_scan_work *work, int64_t first, int64_t end);
-    /* Backward: adds up the blocks' shares for the chunks that start in tokens [first, end) of row b. */
+    /* Backward: adds up the blocks' shares for the chunks that start in tokens [first, end) of row
+     * b. */
     void (*gather)(ow_scan_work *work, int64_t b, int64_t first, int64_t end);
 } ow_scan_pass;
 

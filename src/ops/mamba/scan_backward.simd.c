@@ -163,7 +163,7 @@ static void add_own_keys(ow_scan_work *work, const ow_scan_head *head) {
     add_within(work, OW_K, work->dk, work->number.carried, work->dscores);
     for (int64_t r = 0; work->first + work->tokens == work->span.end && r < scan->R; r++)
         vf_add_row(vf_row(work->dk, work->rows - scan->R + r), vf_row(head->last_k, r),
-                      vf_count(scan->N));
+                   vf_count(scan->N));
     vf_clear_rows(work->dtheta, work->tokens);
     turn_back(work, work->dQ, work->dq, work->q, work->dparameter[OW_Q_BIAS]);
     turn_back(work, work->dK, work->dk, work->k, work->dparameter[OW_K_BIAS]);
@@ -297,8 +297,8 @@ static void aim_back(ow_scan_work *work, const ow_scan_head *head) {
     aim(work, next, scan->value, OW_Q);
     aim(work, next, scan->value, OW_K);
     if (work->tiling->partial_rows && head == work->head)
-        ow_walks_add(&work->ahead, ow_block_of(ow_scan_partial_of(work, work->block).dQ), work->rows,
-                     work->tiling->partial_stride, tiles);
+        ow_walks_add(&work->ahead, ow_block_of(ow_scan_partial_of(work, work->block).dQ),
+                     work->rows, work->tiling->partial_stride, tiles);
 }
 
 static void run_chunk(ow_scan_work *work, const ow_scan_head *head, bool with_keys) {

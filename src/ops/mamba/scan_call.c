@@ -104,7 +104,7 @@ void ow_scan_of(ow_scan *scan, const ow_call *call) {
 }
 
 void ow_scan_slice(ow_scan *slice, const ow_scan *whole, int64_t first, int64_t count) {
-    static const ow_role by_column[] = {OW_MIMO_V, OW_MIMO_Z, OW_MIMO_OUT, OW_SKIP,   OW_V,
+    static const ow_role by_column[] = {OW_MIMO_V, OW_MIMO_Z, OW_MIMO_OUT, OW_SKIP,  OW_V,
                                         OW_Z,      OW_OUT,    OW_FIRST_V,  OW_LAST_V};
     static const ow_role by_row[] = {OW_FIRST_STATE, OW_LAST_STATE, OW_EDGE_STATES};
     *slice = *whole;

@@ -9,9 +9,10 @@ ow_chunking ow_chunking_for(const opw_plan *plan, const ow_view *top_k_index, in
     ow_chunking made = {.experts = experts,
                         .tokens = tokens,
                         .token_width = token_width,
-                        .chunk_rows = ow_min(blocks * ow_block_rows(routes, &plan->cpu), routes)};
+                        .chunk_rows =
+                            ow_min(blocks * ow_rows_in_a_block(routes, &plan->cpu), routes)};
     made.blocks_at = ow_routes_bytes(routes, experts, plan->threads);
-    made.sums_at = made.blocks_at + ow_blocks_bytes(routes, experts, &plan->cpu);
+    made.sums_at = made.blocks_at + ow_row_blocks_bytes(routes, experts, &plan->cpu);
     made.rows_at = made.sums_at + ow_rows_bytes(tokens, OPW_FLOAT32, token_width);
     made.end = made.rows_at + ow_rows_bytes(made.chunk_rows, OPW_FLOAT32, row_width);
     return made;
@@ -22,19 +23,19 @@ ow_chunks ow_chunks_begin(const ow_chunking *layout, const ow_view *top_k_index,
     const ow_routes routes = ow_routes_sort(team->shared, top_k_index, layout->experts, team);
     return (ow_chunks){.layout = layout,
                        .team = team,
-                       .kernels = OW_SIMD_SELECT(ow_moe_rows, cpu),
+                       .convert = OW_SIMD_SELECT(ow_convert, cpu),
                        .routes = routes,
                        .k = top_k_index->shape[1],
-                       .all =
-                           ow_blocks_cut(team->shared + layout->blocks_at, routes.offsets,
-                                         layout->experts, ow_block_rows(top_k_index->numel, cpu))};
+                       .all = ow_row_blocks_cut(team->shared + layout->blocks_at, routes.offsets,
+                                                layout->experts,
+                                                ow_rows_in_a_block(top_k_index->numel, cpu))};
 }
 
 bool ow_chunks_next(ow_chunks *chunks) {
-    ow_blocks *blocks = &chunks->blocks;
+    ow_row_blocks *blocks = &chunks->blocks;
     if (blocks->block && chunks->end == chunks->routes.rows)
         return false;
-    *blocks = (ow_blocks){blocks->block ? blocks->block + blocks->count : chunks->all.block, 0};
+    *blocks = (ow_row_blocks){blocks->block ? blocks->block + blocks->count : chunks->all.block, 0};
     chunks->first = chunks->end;
     while (chunks->end < chunks->routes.rows &&
            chunks->end + blocks->block[blocks->count].rows - chunks->first <=
@@ -96,12 +97,13 @@ static void combine_tokens(const combine_job *job, int64_t first, int64_t end) {
     for (int64_t r = chunks->first; r < chunks->end; r++) {
         const int64_t route = chunks->routes.route[r];
         if (route >= first * chunks->k && route < end * chunks->k)
-            chunks->kernels->add((float *)ow_row(&sums, route / chunks->k).data,
-                                 job->weights ? ow_element_f32(job->weights, route) : 1,
-                                 ow_row(&rows, r), width);
+            ow_accumulate(chunks->convert, (float *)ow_row(&sums, route / chunks->k).data,
+                          job->weights ? ow_element_f32(job->weights, route) : 1, ow_row(&rows, r),
+                          width);
     }
     for (int64_t t = first; chunks->end == chunks->routes.rows && t < end; t++)
-        chunks->kernels->scale(ow_run_of(job->out, t), 1, ow_row(&sums, t), width);
+        ow_narrow(chunks->convert, ow_run_of(job->out, t), (const float *)ow_row(&sums, t).data,
+                  width);
 }
 
 static void combine(const void *context, ow_worker *worker) {

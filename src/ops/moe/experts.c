@@ -42,14 +42,14 @@ static void plan_forward(forward of, opw_plan *plan, const char *kernel) {
 
 static void activate_row(const void *job, int64_t row, char *scratch) {
     const forward *of = job;
-    const ow_row_kernels *kernels = of->chunks.kernels;
+    const ow_converter *convert = of->chunks.convert;
     const ow_run gate_up = ow_row(&of->up.out, row);
     float *hidden = (float *)scratch;
     if (of->saved)
-        kernels->scale(ow_run_of(of->saved, of->chunks.routes.route[row]), 1, gate_up,
-                       of->up.weights.n);
+        ow_narrow(convert, ow_run_of(of->saved, of->chunks.routes.route[row]),
+                  (const float *)gate_up.data, of->up.weights.n);
     of->activator->forward(&of->activation, hidden, (const float *)gate_up.data);
-    kernels->scale(ow_row(&of->down.in, row), 1, ow_f32_run(hidden), of->activation.width);
+    ow_narrow(convert, ow_row(&of->down.in, row), hidden, of->activation.width);
 }
 
 static void zero_skipped_routes(const forward *of) {

@@ -27,11 +27,11 @@ ow_chunking ow_chunking_for(const opw_plan *plan, const ow_view *top_k_index, in
 typedef struct ow_chunks {
     const ow_chunking *layout;
     const ow_team *team;
-    const ow_row_kernels *kernels;
+    const ow_converter *convert;
     ow_routes routes;
     int64_t k;
-    ow_blocks all, blocks; /* `blocks` is the chunk */
-    int64_t first, end;    /* its rows */
+    ow_row_blocks all, blocks; /* `blocks` is the chunk */
+    int64_t first, end;        /* its rows */
 } ow_chunks;
 
 /* Sorts the routes. for (ow_chunks at = ow_chunks_begin(...); ow_chunks_next(&at);) visits at

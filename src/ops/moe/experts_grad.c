@@ -67,12 +67,12 @@ static int weight_sums(ow_outer_sums sums[2], const backward *of) {
 
 static void store_weight_grad(const backward *of, int64_t row, ow_run u, float *hidden) {
     const ow_moe_experts_grad *op = &of->op;
-    const ow_row_kernels *kernels = of->chunks.kernels;
+    const ow_converter *convert = of->chunks.convert;
     const int64_t route = of->chunks.routes.route[row];
-    float sum = kernels->dot(u, ow_f32_run(hidden), op->I);
+    float sum = ow_dot(convert, u, ow_f32_run(hidden), op->I);
     if (op->down_bias)
-        sum += kernels->dot(ow_row(&of->g, row),
-                            ow_run_of(op->down_bias, ow_view_index(op->top_k_index, route)), op->H);
+        sum += ow_dot(convert, ow_row(&of->g, row),
+                      ow_run_of(op->down_bias, ow_view_index(op->top_k_index, route)), op->H);
     ow_store_f32(ow_view_element(op->top_k_weights_grad, route), op->top_k_weights_grad->dtype,
                  sum);
 }
@@ -80,16 +80,18 @@ static void store_weight_grad(const backward *of, int64_t row, ow_run u, float *
 static void differentiate_row(const void *job, int64_t row, char *scratch) {
     const backward *of = job;
     const ow_moe_experts_grad *op = &of->op;
-    const ow_row_kernels *kernels = of->chunks.kernels;
+    const ow_converter *convert = of->chunks.convert;
     const int64_t route = of->chunks.routes.route[row];
     const float weight = ow_element_f32(op->top_k_weights, route);
     const ow_rows chunk = ow_chunks_rows(&of->chunks, op->I);
     const ow_run u = ow_row(&chunk, row);
     float *gate_up = (float *)scratch, *grad = gate_up + op->N, *hidden = grad + op->N;
-    kernels->scale(ow_f32_run(gate_up), 1, ow_run_of(op->gate_up, route), op->N);
+    ow_widen(convert, gate_up, ow_run_of(op->gate_up, route), op->N);
     of->activator->backward(&of->activation, hidden, grad, gate_up, weight, (const float *)u.data);
-    kernels->scale(ow_row(&of->gate_up_grad, row), 1, ow_f32_run(grad), op->N);
-    kernels->scale(ow_row(&of->weighted_hidden, row), weight, ow_f32_run(hidden), op->I);
+    ow_narrow(convert, ow_row(&of->gate_up_grad, row), grad, op->N);
+    for (int64_t i = 0; i < op->I; i++)
+        grad[i] = weight * hidden[i];
+    ow_narrow(convert, ow_row(&of->weighted_hidden, row), grad, op->I);
     if (op->top_k_weights_grad)
         store_weight_grad(of, row, u, hidden);
 }

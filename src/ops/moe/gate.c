@@ -19,7 +19,7 @@ typedef struct router {
     const ow_view *logits;
     int64_t tokens, experts;
     bool is_softmax;
-    const ow_row_kernels *rows;
+    const ow_converter *convert;
     const ow_scorer *scorer;
 } router;
 
@@ -28,7 +28,7 @@ static router router_of(const opw_plan *plan, const ow_view *logits, const char 
                     logits->shape[0],
                     logits->shape[1],
                     strcmp(scoring, "softmax") == 0,
-                    OW_SIMD_SELECT(ow_moe_rows, &plan->cpu),
+                    OW_SIMD_SELECT(ow_convert, &plan->cpu),
                     OW_SIMD_SELECT(ow_moe_scores, &plan->cpu)};
 }
 
@@ -59,7 +59,7 @@ static void plan_router(opw_plan *plan, const char *kernel) {
 
 /* Returns logsumexp, for a softmax. */
 static float score_token(const router *of, int64_t t, float *scores) {
-    of->rows->scale(ow_f32_run(scores), 1, ow_run_of(of->logits, t), of->experts);
+    ow_widen(of->convert, scores, ow_run_of(of->logits, t), of->experts);
     if (of->is_softmax)
         return of->scorer->softmax(scores, of->experts);
     of->scorer->sigmoid(scores, of->experts);
@@ -169,7 +169,7 @@ static void gate_tokens(const void *context, ow_worker *worker) {
             score_token(&job->router, t, scores);
             if (op->bias) {
                 memcpy(values, scores, (size_t)op->E * sizeof(float));
-                job->router.rows->add(values, 1, ow_run_of(op->bias, 0), op->E);
+                ow_accumulate(job->router.convert, values, 1, ow_run_of(op->bias, 0), op->E);
             }
             choose_experts(job, worker, values, best);
             double sum = 0;
@@ -224,8 +224,8 @@ static void differentiate_token(const gate_grad_job *job, int64_t t, const float
 
     /* Dividing by the sum cancels the softmax's own, and with it the experts not chosen. */
     if (is_softmax && !op->normalize)
-        job->router.rows->scale(ow_f32_run(grad), (float)(-op->scale * mean),
-                                ow_f32_run((float *)scores), op->E);
+        for (int64_t e = 0; e < op->E; e++)
+            grad[e] = (float)(-op->scale * mean) * scores[e];
     else
         ow_run_zero(ow_f32_run(grad), op->E);
     for (int64_t j = 0; j < op->top_k; j++) {
@@ -243,8 +243,7 @@ static void differentiate_tokens(const void *context, ow_worker *worker) {
         for (int64_t t = task * TASK_TOKENS; t < task_end(&job->router, task); t++) {
             score_token(&job->router, t, scores);
             differentiate_token(job, t, scores, grad);
-            job->router.rows->scale(ow_run_of(job->op.logits_grad, t), 1, ow_f32_run(grad),
-                                    job->op.E);
+            ow_narrow(job->router.convert, ow_run_of(job->op.logits_grad, t), grad, job->op.E);
         }
 }
 
@@ -300,7 +299,8 @@ static void visit_tokens(const void *context, ow_worker *worker) {
         losses sum = {0};
         for (int64_t t = task * TASK_TOKENS; t < task_end(of, task); t++) {
             const float log_sum = score_token(of, t, p);
-            const float balance = of->rows->dot(ow_f32_run(job->load), ow_f32_run(p), of->experts);
+            const float balance =
+                ow_dot(of->convert, ow_f32_run(job->load), ow_f32_run(p), of->experts);
             sum.balance += balance;
             sum.z += (double)log_sum * log_sum;
             if (!job->logits_grad)
@@ -309,7 +309,7 @@ static void visit_tokens(const void *context, ow_worker *worker) {
             const float shift = (float)(2 * job->factor.z * log_sum);
             for (int64_t e = 0; e < of->experts; e++)
                 p[e] *= slope * (job->load[e] - balance) + shift;
-            of->rows->scale(ow_run_of(job->logits_grad, t), 1, ow_f32_run(p), of->experts);
+            ow_narrow(of->convert, ow_run_of(job->logits_grad, t), p, of->experts);
         }
         job->sums[task] = sum;
     }

@@ -10,18 +10,19 @@
 
 /* ---- Blocks ---- */
 
-int64_t ow_block_rows(int64_t rows, const ow_cpu *cpu) {
+int64_t ow_rows_in_a_block(int64_t rows, const ow_cpu *cpu) {
     const int64_t most = ow_min(ow_max(cpu->l2_bytes / 2048, 16), 256);
     return ow_max(ow_min(rows, most), 1);
 }
 
-int64_t ow_blocks_bytes(int64_t rows, int64_t groups, const ow_cpu *cpu) {
-    const int64_t most = ow_min(groups, rows) + rows / ow_block_rows(rows, cpu);
-    return ow_round_up(most * (int64_t)sizeof(ow_block), OW_CACHE_LINE);
+int64_t ow_row_blocks_bytes(int64_t rows, int64_t groups, const ow_cpu *cpu) {
+    const int64_t most = ow_min(groups, rows) + rows / ow_rows_in_a_block(rows, cpu);
+    return ow_round_up(most * (int64_t)sizeof(ow_row_block), OW_CACHE_LINE);
 }
 
-ow_blocks ow_blocks_cut(char *memory, const int64_t *offsets, int64_t groups, int64_t block_rows) {
-    ow_block *block = (ow_block *)memory;
+ow_row_blocks ow_row_blocks_cut(char *memory, const int64_t *offsets, int64_t groups,
+                                int64_t block_rows) {
+    ow_row_block *block = (ow_row_block *)memory;
     int64_t count = 0;
     for (int64_t g = 0; g < groups; g++) {
         const int64_t rows = offsets[g + 1] - offsets[g];
@@ -29,10 +30,10 @@ ow_blocks ow_blocks_cut(char *memory, const int64_t *offsets, int64_t groups, in
         for (int64_t i = 0; i < parts; i++) {
             const int64_t first = ow_part_start(rows, parts, i);
             block[count++] =
-                (ow_block){g, offsets[g] + first, ow_part_start(rows, parts, i + 1) - first};
+                (ow_row_block){g, offsets[g] + first, ow_part_start(rows, parts, i + 1) - first};
         }
     }
-    return (ow_blocks){block, count};
+    return (ow_row_blocks){block, count};
 }
 
 /* ---- The tilings ---- */
@@ -46,7 +47,7 @@ typedef struct engine {
     int64_t few_rows, block_rows;
     int64_t widest[2], column_multiple; /* of a task */
     int64_t scratch_bytes;
-    const ow_row_kernels *kernels;
+    const ow_converter *convert;
 
     ow_i8_tiling int8[2];
     const ow_quantizer *quantizer;
@@ -128,8 +129,8 @@ static void tile_floats(engine *made, const ow_cpu *cpu) {
 static engine engine_for(const ow_grouped *product, const ow_cpu *cpu) {
     engine made = {.product = product,
                    .is_int8 = !ow_dtype_is_float(product->weights.dtype),
-                   .block_rows = ow_block_rows(product->most_rows, cpu),
-                   .kernels = OW_SIMD_SELECT(ow_moe_rows, cpu)};
+                   .block_rows = ow_rows_in_a_block(product->most_rows, cpu),
+                   .convert = OW_SIMD_SELECT(ow_convert, cpu)};
     (made.is_int8 ? tile_int8 : tile_floats)(&made, cpu);
     return made;
 }
@@ -155,16 +156,16 @@ void ow_grouped_plan(const ow_grouped *product, opw_plan *plan) {
 
 typedef struct grouped_job {
     engine engine;
-    ow_blocks blocks;
+    ow_row_blocks blocks;
     int64_t thread_cost; /* an even share of all blocks */
     int tasks_per_thread;
 } grouped_job;
 
-static int64_t cost_of(const ow_block *block) {
+static int64_t cost_of(const ow_row_block *block) {
     return ow_max(block->rows, ROWS_OF_A_FETCH);
 }
 
-static grouped_job job_for(const ow_grouped *product, ow_blocks blocks, const ow_cpu *cpu,
+static grouped_job job_for(const ow_grouped *product, ow_row_blocks blocks, const ow_cpu *cpu,
                            int threads) {
     int64_t cost = 0;
     for (int64_t i = 0; i < blocks.count; i++)
@@ -172,11 +173,11 @@ static grouped_job job_for(const ow_grouped *product, ow_blocks blocks, const ow
     return (grouped_job){engine_for(product, cpu), blocks, cost / threads, threads > 1 ? 8 : 1};
 }
 
-static int way_for(const engine *of, const ow_block *block) {
+static int way_for(const engine *of, const ow_row_block *block) {
     return block->rows <= of->few_rows ? FEW : MANY;
 }
 
-static int64_t task_columns(const grouped_job *job, const ow_block *block) {
+static int64_t task_columns(const grouped_job *job, const ow_row_block *block) {
     const engine *of = &job->engine;
     const int way = way_for(of, block);
     const int64_t share = job->thread_cost / cost_of(block);
@@ -188,7 +189,7 @@ static int64_t task_columns(const grouped_job *job, const ow_block *block) {
     return ow_min(even_part(of->product->weights.n, fair, multiple), of->widest[way]);
 }
 
-int64_t ow_grouped_task_columns(const ow_grouped *product, ow_blocks blocks, int64_t index,
+int64_t ow_grouped_task_columns(const ow_grouped *product, ow_row_blocks blocks, int64_t index,
                                 const ow_cpu *cpu, int threads) {
     const grouped_job job = job_for(product, blocks, cpu, threads);
     return task_columns(&job, &blocks.block[index]);
@@ -196,7 +197,7 @@ int64_t ow_grouped_task_columns(const ow_grouped *product, ow_blocks blocks, int
 
 /* The block that a worker is at, and its tasks. */
 typedef struct cursor {
-    const ow_block *block;
+    const ow_row_block *block;
     int64_t first_task, end_task, columns;
 } cursor;
 
@@ -213,7 +214,8 @@ static void seek(cursor *at, const grouped_job *job, int64_t task) {
 
 /* ---- One task on the float engine ---- */
 
-static ow_matrix float_rows(const engine *of, const ow_block *block, char *scratch, bool is_new) {
+static ow_matrix float_rows(const engine *of, const ow_row_block *block, char *scratch,
+                            bool is_new) {
     const ow_float_tiling *tiling = &of->floats[FEW];
     const ow_rows *in = &of->product->in;
     const opw_dtype dtype = ow_float_word_dtype(tiling->tier);
@@ -229,7 +231,7 @@ static ow_matrix float_rows(const engine *of, const ow_block *block, char *scrat
     return (ow_matrix){words, dtype, of->words_stride, ow_dtype_size(dtype)};
 }
 
-static void multiply_floats(const engine *of, const ow_block *block, int64_t column,
+static void multiply_floats(const engine *of, const ow_row_block *block, int64_t column,
                             int64_t columns, char *scratch, bool is_new) {
     const ow_grouped *product = of->product;
     const ow_stack *weights = &product->weights;
@@ -243,10 +245,10 @@ static void multiply_floats(const engine *of, const ow_block *block, int64_t col
                                  weights->k, scratch);
     for (int64_t r = 0; r < block->rows; r++, sums += gemm.tiling->sums_stride) {
         if (product->bias)
-            of->kernels->add(sums, 1, ow_run_from(ow_run_of(product->bias, block->group), column),
-                             columns);
-        of->kernels->scale(ow_run_from(ow_row(&product->out, block->row + r), column), 1,
-                           ow_f32_run(sums), columns);
+            ow_accumulate(of->convert, sums, 1,
+                          ow_run_from(ow_run_of(product->bias, block->group), column), columns);
+        ow_narrow(of->convert, ow_run_from(ow_row(&product->out, block->row + r), column), sums,
+                  columns);
     }
 }
 
@@ -273,8 +275,8 @@ static const ow_view *channels_of(ow_view *vector, const ow_view *matrix, int64_
     return vector;
 }
 
-static void multiply_int8(const engine *of, const ow_block *block, int64_t column, int64_t columns,
-                          char *scratch, bool is_new) {
+static void multiply_int8(const engine *of, const ow_row_block *block, int64_t column,
+                          int64_t columns, char *scratch, bool is_new) {
     const ow_grouped *product = of->product;
     ow_view scale, bias;
     const ow_i8_gemm gemm = {
@@ -299,7 +301,7 @@ static void multiply(const void *context, ow_worker *worker) {
     const engine *of = &job->engine;
     cursor at = {0};
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
-        const ow_block *loaded = at.block;
+        const ow_row_block *loaded = at.block;
         seek(&at, job, task);
         const int64_t column = (task - at.first_task) * at.columns;
         (of->is_int8 ? multiply_int8 : multiply_floats)(
@@ -308,7 +310,7 @@ static void multiply(const void *context, ow_worker *worker) {
     }
 }
 
-void ow_grouped_run(const ow_grouped *product, ow_blocks blocks, const ow_cpu *cpu,
+void ow_grouped_run(const ow_grouped *product, ow_row_blocks blocks, const ow_cpu *cpu,
                     const ow_team *team) {
     const grouped_job job = job_for(product, blocks, cpu, team->threads);
     int64_t tasks = 0;

@@ -31,21 +31,22 @@ static inline ow_stack ow_stack_transposed(ow_stack of) {
 
 /* ---- Blocks ---- */
 
-typedef struct ow_block {
+typedef struct ow_row_block {
     int64_t group, row, rows;
-} ow_block;
+} ow_row_block;
 
-typedef struct ow_blocks {
-    const ow_block *block;
+typedef struct ow_row_blocks {
+    const ow_row_block *block;
     int64_t count;
-} ow_blocks;
+} ow_row_blocks;
 
 /* The most rows in a block, when all groups together have up to `rows`. */
-int64_t ow_block_rows(int64_t rows, const ow_cpu *cpu);
-int64_t ow_blocks_bytes(int64_t rows, int64_t groups, const ow_cpu *cpu);
+int64_t ow_rows_in_a_block(int64_t rows, const ow_cpu *cpu);
+int64_t ow_row_blocks_bytes(int64_t rows, int64_t groups, const ow_cpu *cpu);
 
 /* Group g has the rows from offsets[g] up to offsets[g + 1]. */
-ow_blocks ow_blocks_cut(char *memory, const int64_t *offsets, int64_t groups, int64_t block_rows);
+ow_row_blocks ow_row_blocks_cut(char *memory, const int64_t *offsets, int64_t groups,
+                                int64_t block_rows);
 
 /* ---- out[r] = weights[g] . in[r] + bias[g] ---- */
 
@@ -63,11 +64,11 @@ double ow_grouped_cycles(const ow_grouped *product);
 /* Sets the plan's ISA and raises its scratch to what the product needs. */
 void ow_grouped_plan(const ow_grouped *product, opw_plan *plan);
 
-void ow_grouped_run(const ow_grouped *product, ow_blocks blocks, const ow_cpu *cpu,
+void ow_grouped_run(const ow_grouped *product, ow_row_blocks blocks, const ow_cpu *cpu,
                     const ow_team *team);
 
 /* The columns of each task of one of the blocks. */
-int64_t ow_grouped_task_columns(const ow_grouped *product, ow_blocks blocks, int64_t index,
+int64_t ow_grouped_task_columns(const ow_grouped *product, ow_row_blocks blocks, int64_t index,
                                 const ow_cpu *cpu, int threads);
 
 #endif

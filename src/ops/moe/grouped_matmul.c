@@ -37,7 +37,7 @@ static void plan_product(const ow_grouped *product, double cycles, opw_plan *pla
     plan->kernel = "grouped";
     plan->threads = ow_threads_worth(plan->threads, cycles);
     plan->shared_bytes =
-        offsets_bytes(groups) + ow_blocks_bytes(product->most_rows, groups, &plan->cpu);
+        offsets_bytes(groups) + ow_row_blocks_bytes(product->most_rows, groups, &plan->cpu);
     ow_grouped_plan(product, plan);
 }
 
@@ -48,8 +48,8 @@ static void run_product(ow_grouped product, const ow_view *out, const int64_t *o
         return;
     product.out = ow_rows_of(out);
     ow_grouped_run(&product,
-                   ow_blocks_cut(team->shared + offsets_bytes(groups), offsets, groups,
-                                 ow_block_rows(rows, &plan->cpu)),
+                   ow_row_blocks_cut(team->shared + offsets_bytes(groups), offsets, groups,
+                                     ow_rows_in_a_block(rows, &plan->cpu)),
                    &plan->cpu, team);
     for (int64_t r = 0; r < offsets[0]; r++)
         ow_run_zero(ow_run_of(out, r), product.weights.n);

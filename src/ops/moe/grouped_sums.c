@@ -9,20 +9,20 @@ typedef struct outer_job {
     ow_outer_sums sums;
     ow_float_tiling tiling;
     int64_t row_blocks, column_blocks;
-    const ow_row_kernels *kernels;
+    const ow_converter *convert;
 } outer_job;
 
 static outer_job outer_job_for(ow_outer_sums sums, const ow_cpu *cpu) {
     if (ow_abs(sums.out.n_stride) < ow_abs(sums.out.k_stride))
         sums = (ow_outer_sums){ow_stack_transposed(sums.out), sums.right, sums.left, sums.most_rows,
                                sums.offsets};
-    outer_job job = {.sums = sums, .kernels = OW_SIMD_SELECT(ow_moe_rows, cpu)};
+    outer_job job = {.sums = sums, .convert = OW_SIMD_SELECT(ow_convert, cpu)};
     const ow_float_problem problem = {sums.out.n,
                                       sums.out.k,
                                       ow_min(sums.most_rows, 512),
                                       {sums.left.top.dtype, .uses_buffer = sums.left.k},
                                       {sums.right.top.dtype, .uses_buffer = sums.right.k}};
-    const int64_t most = ow_block_rows(INT64_MAX, cpu);
+    const int64_t most = ow_rows_in_a_block(INT64_MAX, cpu);
     ow_float_plan_blocks(&job.tiling, &problem, cpu, even_part(sums.out.n, most, 16),
                          even_part(sums.out.k, 2 * most, 64));
     job.row_blocks = ow_ceil_div(sums.out.n, job.tiling.block_rows);
@@ -71,8 +71,8 @@ static void sum_blocks(const void *context, ow_worker *worker) {
         for (int64_t r = 0; r < block.rows; r++) {
             const ow_run to = {out->data + g * out->group_stride + (row + r) * out->n_stride,
                                out->dtype, out->k_stride};
-            job->kernels->scale(ow_run_from(to, column), 1,
-                                ow_f32_run(sums + r * tiling->sums_stride), block.columns);
+            ow_narrow(job->convert, ow_run_from(to, column), sums + r * tiling->sums_stride,
+                      block.columns);
         }
     }
 }
@@ -94,7 +94,7 @@ enum { TASK_COLUMNS = 512 };
 typedef struct column_job {
     const ow_column_sums *sums;
     int64_t columns, tasks_per_group;
-    const ow_row_kernels *kernels;
+    const ow_converter *convert;
 } column_job;
 
 static void sum_columns(const void *context, ow_worker *worker) {
@@ -107,15 +107,16 @@ static void sum_columns(const void *context, ow_worker *worker) {
         float sums[TASK_COLUMNS] = {0};
         for (int64_t r = of->offsets[g]; r < of->offsets[g + 1]; r++) {
             const float weight = of->weights ? ow_element_f32(of->weights, of->rows.route[r]) : 1;
-            job->kernels->add(sums, weight, ow_run_from(ow_row(&of->rows, r), column), count);
+            ow_accumulate(job->convert, sums, weight, ow_run_from(ow_row(&of->rows, r), column),
+                          count);
         }
-        job->kernels->scale(ow_run_from(ow_run_of(of->out, g), column), 1, ow_f32_run(sums), count);
+        ow_narrow(job->convert, ow_run_from(ow_run_of(of->out, g), column), sums, count);
     }
 }
 
 void ow_column_sums_run(const ow_column_sums *sums, const ow_cpu *cpu, const ow_team *team) {
     const int64_t columns = sums->out->shape[1];
     const column_job job = {sums, columns, ow_ceil_div(columns, TASK_COLUMNS),
-                            OW_SIMD_SELECT(ow_moe_rows, cpu)};
+                            OW_SIMD_SELECT(ow_convert, cpu)};
     ow_parallel(team, sums->out->shape[0] * job.tasks_per_group, sum_columns, &job);
 }

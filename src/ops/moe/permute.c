@@ -15,7 +15,7 @@ typedef struct row_job {
     ow_routes sorted;
     int64_t k;
     const ow_view *other; /* the second operand of a dot product */
-    const ow_row_kernels *kernels;
+    const ow_converter *convert;
 } row_job;
 
 static int64_t width_of(const row_job *job) {
@@ -35,7 +35,7 @@ static void make_rows(const void *context, ow_worker *worker) {
 }
 
 static void run_rows(const opw_plan *plan, row_job job, const ow_team *team) {
-    job.kernels = OW_SIMD_SELECT(ow_moe_rows, &plan->cpu);
+    job.convert = OW_SIMD_SELECT(ow_convert, &plan->cpu);
     if (job.to && job.to->numel)
         ow_parallel(team, ow_ceil_div(job.to->shape[0], rows_per_task(&job)), make_rows, &job);
 }
@@ -63,6 +63,16 @@ static void copy_token(const row_job *job, int64_t row) {
                     ow_dtype_size(to.dtype));
 }
 
+/* Rows lie anywhere, so the hardware only sees one coming once it has missed its start. */
+static void prefetch_row(const row_job *job, const ow_view *rows, int64_t route) {
+    enum { BYTES = 2048 };
+    const int64_t row =
+        route < job->row_of_route->numel ? ow_view_index(job->row_of_route, route) : -1;
+    const int64_t bytes = row < 0 ? 0 : ow_min(width_of(job) * ow_dtype_size(rows->dtype), BYTES);
+    for (int64_t at = 0; at < bytes; at += OW_CACHE_LINE)
+        ow_prefetch((uintptr_t)ow_view_row(rows, row) + (uintptr_t)at);
+}
+
 static void sum_rows_of_token(const row_job *job, int64_t t) {
     for (int64_t first = 0; first < width_of(job); first += PIECE) {
         const int64_t count = ow_min(PIECE, width_of(job) - first);
@@ -70,11 +80,13 @@ static void sum_rows_of_token(const row_job *job, int64_t t) {
         ow_run_zero(ow_f32_run(sums), count);
         for (int64_t route = t * job->k; route < (t + 1) * job->k; route++) {
             const int64_t row = ow_view_index(job->row_of_route, route);
+            if (first == 0)
+                prefetch_row(job, job->from, route + 1);
             if (row >= 0)
-                job->kernels->add(sums, weight_of(job, route),
-                                  ow_run_from(ow_run_of(job->from, row), first), count);
+                ow_accumulate(job->convert, sums, weight_of(job, route),
+                              ow_run_from(ow_run_of(job->from, row), first), count);
         }
-        job->kernels->scale(ow_run_from(ow_run_of(job->to, t), first), 1, ow_f32_run(sums), count);
+        ow_narrow(job->convert, ow_run_from(ow_run_of(job->to, t), first), sums, count);
     }
 }
 
@@ -86,20 +98,20 @@ static void sum_tokens_of_row(const row_job *job, int64_t row) {
         ow_run_zero(ow_f32_run(sums), count);
         for (int64_t i = job->sorted.offsets[row]; i < job->sorted.offsets[row + 1]; i++) {
             const int64_t route = job->sorted.route[i];
-            job->kernels->add(sums, weight_of(job, route),
-                              ow_run_from(ow_run_of(job->from, route / job->k), first), count);
+            ow_accumulate(job->convert, sums, weight_of(job, route),
+                          ow_run_from(ow_run_of(job->from, route / job->k), first), count);
         }
-        job->kernels->scale(ow_run_from(ow_run_of(job->to, row), first), 1, ow_f32_run(sums),
-                            count);
+        ow_narrow(job->convert, ow_run_from(ow_run_of(job->to, row), first), sums, count);
     }
 }
 
 static void dot_rows_of_token(const row_job *job, int64_t t) {
     for (int64_t route = t * job->k; route < (t + 1) * job->k; route++) {
         const int64_t row = ow_view_index(job->row_of_route, route);
+        prefetch_row(job, job->other, route + 1);
         const float dot = row >= 0 && width_of(job)
-                              ? job->kernels->dot(ow_run_of(job->from, t),
-                                                  ow_run_of(job->other, row), width_of(job))
+                              ? ow_dot(job->convert, ow_run_of(job->from, t),
+                                       ow_run_of(job->other, row), width_of(job))
                               : 0;
         ow_store_f32(ow_view_element(job->to, route), job->to->dtype, dot);
     }

@@ -1,31 +1,9 @@
-/* Rows of floats as the family moves them about, and the vector kernels on them. */
+/* Rows of floats as the family moves them about. */
 #ifndef OW_OPS_MOE_ROWS_H
 #define OW_OPS_MOE_ROWS_H
 
 #include "core/half.h"
-#include "core/view.h"
-#include "simd/dispatch.h"
-
-/* Elements of f32, bf16 or f16. Strides are in bytes. */
-typedef struct ow_run {
-    char *data;
-    opw_dtype dtype;
-    int64_t stride;
-} ow_run;
-
-static inline ow_run ow_f32_run(float *data) {
-    return (ow_run){(char *)data, OPW_FLOAT32, sizeof(float)};
-}
-
-static inline ow_run ow_run_from(ow_run run, int64_t first) {
-    run.data += first * run.stride;
-    return run;
-}
-
-/* Row `index` of a tensor [..., columns]. */
-static inline ow_run ow_run_of(const ow_view *view, int64_t index) {
-    return (ow_run){ow_view_row(view, index), view->dtype, ow_view_column_stride(view)};
-}
+#include "simd/convert.h"
 
 /* Element `index` in row-major order. */
 static inline float ow_element_f32(const ow_view *view, int64_t index) {
@@ -72,16 +50,5 @@ static inline void ow_run_zero(ow_run run, int64_t count) {
     else
         ow_copy_strided(run.data, run.stride, (const char *)&zero, 0, count, size);
 }
-
-/* Their arithmetic is in f32. */
-typedef struct ow_row_kernels {
-    /* to = factor * from, rounded to its dtype; they may be the same run */
-    void (*scale)(ow_run to, float factor, ow_run from, int64_t count);
-    /* sums += factor * from */
-    void (*add)(float *sums, float factor, ow_run from, int64_t count);
-    float (*dot)(ow_run a, ow_run b, int64_t count);
-} ow_row_kernels;
-
-OW_SIMD_DECLARE(ow_row_kernels, ow_moe_rows);
 
 #endif
