@@ -119,11 +119,15 @@ void ow_copy_strided(char *to, int64_t to_stride, const char *from, int64_t from
 }
 
 void ow_view_sum_parts(const ow_view *total, const double *parts, int64_t count, int64_t stride) {
-    for (int64_t i = 0; total && i < total->numel; i++) {
-        double sum = 0;
+    enum { RUN = 512 };
+    for (int64_t first = 0; total && first < total->numel; first += RUN) {
+        const int64_t length = ow_min(RUN, total->numel - first);
+        double sums[RUN] = {0};
         for (int64_t part = 0; part < count; part++)
-            sum += parts[part * stride + i];
-        ow_store_f32(ow_view_element(total, i), total->dtype, (float)sum);
+            for (int64_t i = 0; i < length; i++)
+                sums[i] += parts[part * stride + first + i];
+        for (int64_t i = 0; i < length; i++)
+            ow_store_f32(ow_view_element(total, first + i), total->dtype, (float)sums[i]);
     }
 }
 

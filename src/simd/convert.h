@@ -26,12 +26,20 @@ static inline ow_run ow_run_of(const ow_view *view, int64_t index) {
     return (ow_run){ow_view_row(view, index), view->dtype, ow_view_column_stride(view)};
 }
 
+/* Runs of one dtype and stride, each with a factor. Memory delivers several faster than one. */
+typedef struct ow_terms {
+    int count;
+    opw_dtype dtype;
+    int64_t stride;
+    char *const *data;
+    const float *factor;
+} ow_terms;
+
 /* A run goes in as its fields: passing the struct would stall on the stores that made it. */
 typedef struct ow_converter {
     void (*widen)(float *to, const char *from, int64_t stride, opw_dtype dtype, int64_t count);
     void (*narrow)(char *to, int64_t stride, opw_dtype dtype, const float *from, int64_t count);
-    void (*add)(float *sums, float factor, const char *from, int64_t stride, opw_dtype dtype,
-                int64_t count);
+    void (*add)(float *sums, const ow_terms *terms, int64_t count); /* in their order */
     float (*dot)(const ow_run *a, const ow_run *b, int64_t count);
     void (*add_wide)(double *to, const float *from, int64_t count);
 } ow_converter;
@@ -50,7 +58,7 @@ static inline void ow_narrow(const ow_converter *with, ow_run to, const float *f
 /* sums += factor * from */
 static inline void ow_accumulate(const ow_converter *with, float *sums, float factor, ow_run from,
                                  int64_t count) {
-    with->add(sums, factor, from.data, from.stride, from.dtype, count);
+    with->add(sums, &(ow_terms){1, from.dtype, from.stride, &from.data, &factor}, count);
 }
 
 static inline float ow_dot(const ow_converter *with, ow_run a, ow_run b, int64_t count) {

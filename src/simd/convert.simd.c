@@ -38,23 +38,40 @@ static void narrow(char *to, int64_t stride, opw_dtype dtype, const float *from,
     }
 }
 
-OW_INLINE void add_as(opw_dtype dtype, float *sums, float factor, const char *from, int64_t stride,
-                      int64_t count) {
-    int64_t i = 0;
-    if (stride == ow_dtype_size(dtype))
-        for (; i + VF_LANES <= count; i += VF_LANES)
-            vf_store(sums + i, OPW_FLOAT32,
-                     vf_load(sums + i, OPW_FLOAT32) + factor * vf_load(from + i * stride, dtype));
-    for (; i < count; i++)
-        sums[i] += factor * ow_load_f32(from + i * stride, dtype);
+OW_INLINE void add_vectors(opw_dtype dtype, float *sums, const ow_terms *terms, int64_t at,
+                           int vectors) {
+    vf sum[4];
+    OW_UNROLL
+    for (int v = 0; v < vectors; v++)
+        sum[v] = vf_load(sums + at + v * VF_LANES, OPW_FLOAT32);
+    for (int t = 0; t < terms->count; t++) {
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++)
+            sum[v] += terms->factor[t] *
+                      vf_load(terms->data[t] + (at + v * VF_LANES) * ow_dtype_size(dtype), dtype);
+    }
+    OW_UNROLL
+    for (int v = 0; v < vectors; v++)
+        vf_store(sums + at + v * VF_LANES, OPW_FLOAT32, sum[v]);
 }
 
-static void add(float *sums, float factor, const char *from, int64_t stride, opw_dtype dtype,
-                int64_t count) {
-    switch (dtype) {
-    case OPW_BFLOAT16: add_as(OPW_BFLOAT16, sums, factor, from, stride, count); break;
-    case OPW_FLOAT16: add_as(OPW_FLOAT16, sums, factor, from, stride, count); break;
-    default: add_as(OPW_FLOAT32, sums, factor, from, stride, count); break;
+OW_INLINE void add_as(opw_dtype dtype, float *sums, const ow_terms *terms, int64_t count) {
+    const bool is_dense = terms->stride == ow_dtype_size(dtype);
+    int64_t i = 0;
+    for (; is_dense && i + 4 * VF_LANES <= count; i += 4 * VF_LANES)
+        add_vectors(dtype, sums, terms, i, 4);
+    for (; is_dense && i + VF_LANES <= count; i += VF_LANES)
+        add_vectors(dtype, sums, terms, i, 1);
+    for (; i < count; i++)
+        for (int t = 0; t < terms->count; t++)
+            sums[i] += terms->factor[t] * ow_load_f32(terms->data[t] + i * terms->stride, dtype);
+}
+
+static void add(float *sums, const ow_terms *terms, int64_t count) {
+    switch (terms->dtype) {
+    case OPW_BFLOAT16: add_as(OPW_BFLOAT16, sums, terms, count); break;
+    case OPW_FLOAT16: add_as(OPW_FLOAT16, sums, terms, count); break;
+    default: add_as(OPW_FLOAT32, sums, terms, count); break;
     }
 }
 

@@ -123,7 +123,13 @@ def register(defined: TorchOp, others: list[TorchOp]) -> None:
         with torch._C._AutoDispatchBelowAutograd():
             return defined.overload(*values)
 
-    methods = {"forward": run, "setup_context": rule.setup_context, "backward": rule.differentiate}
+    def forward(ctx: Any, *values: Any) -> Any:
+        """With a setup_context of its own, `apply` would inspect this signature at each call."""
+        output = run(*values)
+        rule.setup_context(ctx, values, output)
+        return output
+
+    methods = {"forward": forward, "backward": rule.differentiate}
     function: Any = type(
         op.name, (torch.autograd.Function,), {name: staticmethod(f) for name, f in methods.items()}
     )

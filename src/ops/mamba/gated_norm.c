@@ -46,24 +46,25 @@ typedef struct norm_job {
     double *sums; /* [parts, 2, D] */
 } norm_job;
 
+/* Backward, a part's sums take as many bytes as four rows, so it has more rows. */
 static norm_job job_of(const ow_call *call, const ow_cpu *cpu) {
-    enum { FEWEST_ELEMENTS = 16384, FEWEST_ROWS = 4, MOST_PARTS = 128 };
+    enum { FEWEST_ELEMENTS = 16384, MOST_PARTS = 128 };
     norm_job job = {ow_gated_norm_of(call), .kernels = OW_SIMD_SELECT(ow_gated_norm_rows, cpu)};
     job.parts = ow_min(ow_min(ow_ceil_div(job.op.x->numel, FEWEST_ELEMENTS),
-                              ow_ceil_div(job.op.rows, FEWEST_ROWS)),
+                              ow_ceil_div(job.op.rows, job.op.out_grad ? 32 : 4)),
                        MOST_PARTS);
     return job;
 }
 
 static int64_t lay_out(ow_gated_norm_work *work, const ow_gated_norm *op, char *scratch) {
-    ow_floats *const always[] = {&work->weight, &work->bias, &work->x, &work->z};
-    ow_floats *const backward[] = {&work->grad, &work->sigmoid, &work->dweight, &work->dbias};
+    ow_floats *const parameters[] = {&work->weight, &work->bias, &work->dweight, &work->dbias};
+    ow_floats *const stages[] = {&work->x, &work->z, &work->grad, &work->sigmoid};
     ow_arena arena = {scratch, 0};
     work->op = op;
-    for (int i = 0; i < OW_COUNT(always); i++)
-        *always[i] = ow_arena_floats(&arena, op->groups, op->group);
-    for (int i = 0; op->out_grad && i < OW_COUNT(backward); i++)
-        *backward[i] = ow_arena_floats(&arena, op->groups, op->group);
+    for (int i = 0; i < (op->out_grad ? OW_COUNT(parameters) : 2); i++)
+        *parameters[i] = ow_arena_floats(&arena, op->groups, op->group);
+    for (int i = 0; i < OW_COUNT(stages); i++)
+        *stages[i] = ow_arena_floats(&arena, 1, op->group);
     return arena.used;
 }
 

@@ -18,10 +18,9 @@ ow_gated_norm ow_gated_norm_of(const ow_call *call);
 
 typedef struct ow_gated_norm_work {
     const ow_gated_norm *op;
-    ow_floats weight, bias, x, z;
-    /* Backward. */
-    ow_floats grad, sigmoid, dweight, dbias;
-    double *sums; /* [2, D]: of dweight and dbias */
+    ow_floats weight, bias, dweight, dbias; /* a row for each group */
+    ow_floats x, z, grad, sigmoid;          /* of one group */
+    double *sums;                           /* [2, D]: of dweight and dbias */
 } ow_gated_norm_work;
 
 typedef struct ow_gated_norm_kernels {

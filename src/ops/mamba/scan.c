@@ -126,10 +126,11 @@ static void choose_backward_blocks(ow_scan_tiling *tiling, const ow_scan *scan, 
 }
 
 void ow_scan_grad_plan(opw_plan *plan) {
-    enum { ROWS = 48 };
     ow_scan scan;
     ow_scan_of(&scan, &plan->call);
-    ow_scan_tiling *tiling = begin_plan(plan, &scan, ROWS, 5);
+    /* Short chunks waste less on triangles, and long ones keep fewer states. */
+    const int64_t rows = scan.S <= 4096 ? 48 : 64;
+    ow_scan_tiling *tiling = begin_plan(plan, &scan, rows, 5);
     choose_backward_blocks(tiling, &scan, plan->threads);
 
     ow_arena counter = {NULL, 0}, shared = {NULL, 0};
@@ -140,7 +141,7 @@ void ow_scan_grad_plan(opw_plan *plan) {
     if (tiling->blocks > 1 && (ow_scan_has_grad(&scan, OW_Q) || ow_scan_has_grad(&scan, OW_K))) {
         const bool keeps_dscores = ow_scan_is_spread(tiling) && !scan.is_mamba3;
         tiling->partial_rows = scan.b * scan.G * scan.S * scan.R;
-        tiling->partial_stride = 2 * ow_round_up(scan.N, OW_LINE_FLOATS) + keeps_dscores * ROWS;
+        tiling->partial_stride = 2 * ow_round_up(scan.N, OW_LINE_FLOATS) + keeps_dscores * rows;
         ow_arena_take(&shared, ow_capped_product(tiling->blocks, tiling->partial_rows),
                       tiling->partial_stride * OW_WORD);
     }

@@ -105,19 +105,20 @@ static int64_t id_of(uint64_t entry) {
     return ~(uint32_t)entry;
 }
 
-/* Lets values [first, end) compete for the `count` places of `best`, which start as zeros. */
+/* Lets an entry compete for the `count` places of `best`, which start as zeros. */
+static void enter(uint64_t *best, int64_t count, uint64_t entry) {
+    for (int64_t place = 0; place < count; place++) { /* no branch to mispredict */
+        const uint64_t holder = best[place];
+        best[place] = holder > entry ? holder : entry;
+        entry = holder > entry ? entry : holder;
+    }
+}
+
 static void compete(uint64_t *best, int64_t count, const float *values, int64_t first,
                     int64_t end) {
-    for (int64_t id = first; id < end; id++) {
-        uint64_t entry = entry_for(values[id], id);
-        if (entry < best[count - 1])
-            continue;
-        for (int64_t place = 0; place < count; place++) { /* no branch to mispredict */
-            const uint64_t holder = best[place];
-            best[place] = holder > entry ? holder : entry;
-            entry = holder > entry ? entry : holder;
-        }
-    }
+    for (int64_t id = first; id < end; id++)
+        if (entry_for(values[id], id) > best[count - 1])
+            enter(best, count, entry_for(values[id], id));
 }
 
 static uint64_t *no_entries(uint64_t *best, int64_t count) {
@@ -148,8 +149,22 @@ static void choose_experts(const gate_job *job, const ow_worker *worker, const f
     const ow_moe_gate *op = &job->op;
     const int64_t size = op->E / op->num_groups;
     uint64_t *groups = scratch_row(&job->router, worker, BEST_GROUPS);
-    if (op->top_groups == op->num_groups) {
+    if (op->top_groups == op->num_groups && op->E <= OW_SCORES_PADDING) {
         compete(no_entries(best, op->top_k), op->top_k, values, 0, op->E);
+        return;
+    }
+    if (op->top_groups == op->num_groups) { /* most are ruled out a vector at a time */
+        const float threshold = job->router.scorer->threshold(values, op->E, op->top_k);
+        uint64_t *shortlist = groups;
+        int64_t count = 0;
+        for (int64_t id = 0; id < op->E; id++) {
+            shortlist[count] = (uint64_t)id;
+            count += !(values[id] < threshold);
+        }
+        no_entries(best, op->top_k);
+        for (int64_t i = 0; i < count; i++)
+            enter(best, ow_min(op->top_k, i + 1),
+                  entry_for(values[shortlist[i]], (int64_t)shortlist[i]));
         return;
     }
     choose_groups(op, values, (float *)best, groups); /* `best` is free until then */

@@ -4,7 +4,7 @@
 #include "ops/moe/ids.h"
 #include "ops/moe/rows.h"
 
-enum { TASK_ELEMENTS = 16384, PIECE = 2048 };
+enum { TASK_ELEMENTS = 16384, PIECE = 2048, TERMS = 8 };
 
 /* ---- Work on rows ---- */
 
@@ -73,19 +73,29 @@ static void prefetch_row(const row_job *job, const ow_view *rows, int64_t route)
         ow_prefetch((uintptr_t)ow_view_row(rows, row) + (uintptr_t)at);
 }
 
+/* Adds the rows of up to TERMS routes, from a column on. */
+static void add_routes(const row_job *job, float *sums, int64_t route, int64_t end, int64_t column,
+                       int64_t columns) {
+    char *data[TERMS];
+    float factor[TERMS];
+    ow_terms terms = {0, job->from->dtype, job->from->stride[1], data, factor};
+    for (end = ow_min(end, route + TERMS); route < end; route++) {
+        const int64_t row = ow_view_index(job->row_of_route, route);
+        if (row < 0)
+            continue;
+        data[terms.count] = ow_run_from(ow_run_of(job->from, row), column).data;
+        factor[terms.count++] = weight_of(job, route);
+    }
+    job->convert->add(sums, &terms, columns);
+}
+
 static void sum_rows_of_token(const row_job *job, int64_t t) {
     for (int64_t first = 0; first < width_of(job); first += PIECE) {
         const int64_t count = ow_min(PIECE, width_of(job) - first);
-        float sums[PIECE];
+        _Alignas(OW_CACHE_LINE) float sums[PIECE];
         ow_run_zero(ow_f32_run(sums), count);
-        for (int64_t route = t * job->k; route < (t + 1) * job->k; route++) {
-            const int64_t row = ow_view_index(job->row_of_route, route);
-            if (first == 0)
-                prefetch_row(job, job->from, route + 1);
-            if (row >= 0)
-                ow_accumulate(job->convert, sums, weight_of(job, route),
-                              ow_run_from(ow_run_of(job->from, row), first), count);
-        }
+        for (int64_t route = t * job->k; route < (t + 1) * job->k; route += TERMS)
+            add_routes(job, sums, route, (t + 1) * job->k, first, count);
         ow_narrow(job->convert, ow_run_from(ow_run_of(job->to, t), first), sums, count);
     }
 }
@@ -94,7 +104,7 @@ static void sum_rows_of_token(const row_job *job, int64_t t) {
 static void sum_tokens_of_row(const row_job *job, int64_t row) {
     for (int64_t first = 0; first < width_of(job); first += PIECE) {
         const int64_t count = ow_min(PIECE, width_of(job) - first);
-        float sums[PIECE];
+        _Alignas(OW_CACHE_LINE) float sums[PIECE];
         ow_run_zero(ow_f32_run(sums), count);
         for (int64_t i = job->sorted.offsets[row]; i < job->sorted.offsets[row + 1]; i++) {
             const int64_t route = job->sorted.route[i];
