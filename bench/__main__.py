@@ -1,20 +1,34 @@
-"""python -m bench [NAME...] [--threads N] [--json FILE]"""
+"""python -m bench [NAME...]: Opwright beside its peers and the ceiling."""
 
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import importlib
 import json
+import time
 from pathlib import Path
 
-from bench import install
+from bench import install, publish
 
 # Modules of this package, each with a `compare` that yields tables.
-COMPARISONS = "w8a8", "prelu", "compressor", "mamba", "moe", "models", "verify"
+COMPARISONS = (
+    *("w8a8", "zen", "tiers", "prelu", "compressor", "mamba", "moe"),
+    *("small_ops", "ceilings", "models", "verify"),
+)
 
 
-def _run(names: list[str], threads: int | None, path: Path) -> None:
-    if "w8a8" in names:
+@dataclasses.dataclass
+class Options:
+    names: list[str]
+    threads: int | None
+    machine: str | None
+    json: Path
+    keep_docs: bool
+
+
+def _run(options: Options) -> None:
+    if {"w8a8", "tiers"} & set(options.names):
         install.onednn()
     import torch
 
@@ -22,23 +36,38 @@ def _run(names: list[str], threads: int | None, path: Path) -> None:
     from opwright import _native
 
     torch.manual_seed(0)
-    torch.set_num_threads(threads or opw.get_num_threads())  # and so OpenMP's, for all contenders
-    machine = f"{_native.machine()[0]}, tier {opw.isa()}, {torch.get_num_threads()} threads"
+    torch.set_num_threads(options.threads or opw.get_num_threads())  # and so OpenMP's, for all
+    cpu = options.machine or _native.machine()[0]
+    machine = f"{cpu}, `{opw.isa()}`, {torch.get_num_threads()} cores"
     print(f"Opwright {opw.__version__} on {machine}")
-    modules = [importlib.import_module(f"bench.{name}") for name in names]
-    tables = {table.title: table.rows for module in modules for table in module.compare()}
-    path.write_text(json.dumps({"machine": machine, "tables": tables}, indent=1) + "\n")
+    tables, start = {}, time.monotonic()
+    for index, name in enumerate(options.names, 1):
+        minutes = (time.monotonic() - start) / 60
+        print(f"\n## {name} ({index} of {len(options.names)}, after {minutes:.0f} minutes)")
+        for table in importlib.import_module(f"bench.{name}").compare():
+            tables[table.key] = {"title": table.title, "rows": table.rows}
+            options.json.write_text(json.dumps({"machine": machine, "tables": tables}, indent=1))
+            if not options.keep_docs:
+                publish.write(table, machine)
+    print(f"\nWrote {options.json}")
+    if not options.keep_docs:
+        publish.draw()
+        print(f"Wrote {publish.PAGE} and {publish.CHART}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench", description="Opwright and its peers")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(COMPARISONS)}")
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--json", type=Path, default=Path("build/compare.json"), metavar="FILE")
-    options = parser.parse_args()
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(COMPARISONS)}")
+    add("--threads", type=int)
+    add("--machine", metavar="TEXT", help="what the captions call this CPU")
+    add("--json", type=Path, default=Path("build/compare.json"), metavar="FILE")
+    add("--keep-docs", action="store_true", help="leave the tables and the chart of docs/ alone")
+    options = Options(**vars(parser.parse_args()))
     if unknown := set(options.names) - set(COMPARISONS):
         parser.error(f"no comparison is called {unknown.pop()}; expected {', '.join(COMPARISONS)}")
-    _run(options.names or list(COMPARISONS), options.threads, options.json)
+    options.names = options.names or list(COMPARISONS)
+    _run(options)
 
 
 if __name__ == "__main__":

@@ -60,8 +60,9 @@ def _step(
 
 
 def _against_torch(*, with_backward: bool) -> Table:
-    title = f"Compressor, bfloat16, {TOKENS} tokens, forward{' and backward' * with_backward}"
-    table = Table(title, "scenario", "H", "Opwright ms", "eager ms", "compiled ms", "ratio")
+    title = f"bf16, {TOKENS:,} tokens, forward{' and backward' * with_backward}"
+    place = "compressor-backward" if with_backward else "compressor-forward"
+    table = Table(place, title, "scenario", "H", "Opwright ms", "eager ms", "compiled ms", "ratio")
     for (name, (width, ratio, coff)), hidden in itertools.product(SCENARIOS.items(), (4096, 7168)):
         weights = [(torch.randn(coff * width, hidden) / hidden**0.5).bfloat16() for _ in range(2)]
         leaves = [

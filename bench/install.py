@@ -17,24 +17,48 @@ import rattler
 _CACHE = Path(os.environ.get("CACHE", "build")).resolve()
 
 
-async def _install_onednn(prefix: Path) -> None:
-    """conda-forge's build shares our OpenMP pool. PyPI's runs on SYCL, which would flatter us."""
-    print(f"Installing oneDNN in {prefix}", file=sys.stderr)
-    shutil.rmtree(prefix, ignore_errors=True)
-    machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], ["onednn >=3.11 omp*"], virtual_packages=machine)
-    await rattler.install(records, prefix, show_progress=False)
-    (prefix / "ready").touch()
+def _from_conda_forge(name: str, *specs: str) -> Path:
+    async def install() -> None:
+        machine = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], list(specs), virtual_packages=machine)
+        await rattler.install(records, prefix, show_progress=False)
+
+    prefix = _CACHE / name
+    if not (prefix / "ready").exists():
+        print(f"Installing {name} in {prefix}", file=sys.stderr)
+        shutil.rmtree(prefix, ignore_errors=True)
+        asyncio.run(install())
+        (prefix / "ready").touch()
+    return prefix
 
 
 def onednn() -> Path:
-    """Its folder. The first call must come before torch loads the system's older libstdc++."""
-    prefix = _CACHE / "onednn"
-    if not (prefix / "ready").exists():
-        asyncio.run(_install_onednn(prefix))
+    """Its folder. The first call must come before torch loads the system's older libstdc++.
+
+    conda-forge's build shares our OpenMP pool. PyPI's runs on SYCL, which would flatter us.
+    """
+    prefix = _from_conda_forge("onednn", "onednn >=3.11 omp*")
     if (runtime := prefix / "lib/libstdc++.so.6").exists():
         ctypes.CDLL(str(runtime))
     return prefix
+
+
+def zentorch() -> Path | None:
+    """A Python that has it, beside the one release of PyTorch that it fits. None if that fails."""
+    if "AuthenticAMD" not in Path("/proc/cpuinfo").read_text():
+        return None
+    packages = "pytorch 2.14.* cpu*", "numpy", "pip"
+    python = _from_conda_forge("zentorch", *packages) / "bin/python"
+    command = (
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--root-user-action=ignore",
+        "zentorch==2.14.*",
+    )
+    return None if subprocess.run(command, check=False).returncode else python
 
 
 def news() -> list[str]:

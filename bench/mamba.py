@@ -34,7 +34,7 @@ def _in_turn(function: Callable[..., object], sets: list[tuple[Any, ...]]) -> Ca
 
 def _cumsum() -> Table:
     columns = "chunk", "Opwright ms", "eager ms", "compiled ms", "ratio"
-    table = Table("bwd_dadt_cumsum_fused, float32, [16, 32, 2048]", *columns)
+    table = Table("cumsum", "`bwd_dadt_cumsum_fused` on float32 [16, 32, 2048]", *columns)
     scales = 1, 1, 0.1, 0.1
     tensors = [copies(scale * torch.randn(16, 32, 2048), cold=False)[0] for scale in scales]
     for chunk in (16, 64):
@@ -93,7 +93,7 @@ def _in_transformers(x: torch.Tensor, **others: Any) -> Any:
 
 def _scans() -> Table:
     columns = "scan", "pass", "Opwright ms", "eager ms", "compiled ms", "transformers ms", "ratio"
-    table = Table(f"Scans, float32, S {TOKENS}, H {H}, P {P}, N {N}", *columns)
+    table = Table("scans", f"float32, S = {TOKENS:,}, H = {H}, P = {P}, N = {N}", *columns)
     mamba2: tuple[Scan, Scan] = opw.mamba_chunk_scan_combined, mamba_in_torch.mamba2
     cases: dict[str, tuple[Scan, Scan, Inputs]] = {
         "Mamba-2": (*mamba2, _mamba2_inputs(TOKENS)),
@@ -103,7 +103,7 @@ def _scans() -> Table:
             mamba_in_torch.mamba3,
             _mamba3_inputs(TOKENS, None),
         ),
-        "Mamba-3 MIMO, R 4": (opw.mamba3_mimo, mamba_in_torch.mamba3, _mamba3_inputs(TOKENS, 4)),
+        "Mamba-3 MIMO, R = 4": (opw.mamba3_mimo, mamba_in_torch.mamba3, _mamba3_inputs(TOKENS, 4)),
     }
     for name, (ours, theirs, inputs) in cases.items():
         torch.compiler.reset()
@@ -122,8 +122,9 @@ def _scans() -> Table:
 
 
 def _steadiness() -> Table:
-    columns = "scan", "pass", f"S {10 * TOKENS}", "strong decay", "decay into subnormals"
-    table = Table(f"Time for a token, as a multiple of that at S {TOKENS}", *columns)
+    columns = "scan", "pass", f"S = {10 * TOKENS:,}", "strong decay", "decay into subnormals"
+    title = f"The time for a token, as a multiple of that at S = {TOKENS:,} with mild decay"
+    table = Table("scan-steadiness", title, *columns)
     scans: dict[str, tuple[Scan, Callable[[int], Inputs], str]] = {
         "Mamba-2": (opw.mamba_chunk_scan_combined, _mamba2_inputs, "A"),
         "Mamba-3 SISO": (opw.mamba3_siso_combined, partial(_mamba3_inputs, rank=None), "ADT"),
@@ -141,7 +142,8 @@ def _steadiness() -> Table:
 
 def _update() -> Table:
     columns = "b", "Opwright GB/s", "in-place multiply GB/s", "share"
-    table = Table(f"selective_state_update, float32, H 64, P {P}, N {N}, from memory", *columns)
+    title = f"`selective_state_update` on 64 float32 heads of [{P}, {N}] that come from memory"
+    table = Table("state-update", title, *columns)
     for b in (1, 16):
         states = [(state,) for state in copies(torch.randn(b, 64, P, N), cold=True)]
         x, dt, A = torch.randn(b, 64, P), torch.rand(b, 64, 1), -torch.rand(64, 1, 1)

@@ -92,7 +92,9 @@ def _perplexity(model: Any, windows: torch.Tensor) -> float:
 def _accuracy() -> Table:
     forms = {key: FORMS[key] for key in ("float32", "PyTorch int8", "Opwright")}
     forms |= {"smoothed": _smoothed, "head too": partial(_ours, skip=[])}
-    table = Table(f"Perplexity on {WINDOWS * WINDOW} tokens of news", "model", *forms)
+    table = Table(
+        "perplexity", f"Perplexity on {WINDOWS * WINDOW:,} tokens of news", "model", *forms
+    )
     for name in DENSE:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         ids = tokenizer("\n\n".join(install.news()[:100])).input_ids[: WINDOWS * WINDOW]
@@ -159,7 +161,15 @@ def _megabytes(name: str, form: str) -> tuple[float, float]:
 
 def _quantized() -> Table:
     columns = "prefill tokens/s", "prefill ratio", "decoding tokens/s", "decoding ratio"
-    table = Table(f"W8A8, a prompt of {PROMPT}", "model", "form", *columns, "peak MB", "then MB")
+    table = Table(
+        "models-int8",
+        f"A prompt of {PROMPT}, with ratios to float32",
+        "model",
+        "form",
+        *columns,
+        "peak MB",
+        "then MB",
+    )
     fresh = multiprocessing.get_context("forkserver")
     fresh.set_forkserver_preload([__name__])
     for name in DENSE:
@@ -211,6 +221,7 @@ FLOAT_MODELS: dict[str, Callable[[], Any]] = {
 def _float_models() -> Table:
     columns = "prefill tokens/s", "prefill ratio", "decoding tokens/s", "decoding ratio"
     table = Table(
+        "models-float",
         "float32 beside transformers",
         "model",
         "prompt",
@@ -231,6 +242,7 @@ def _float_models() -> Table:
 
 def _training() -> Table:
     table = Table(
+        "models-training",
         "20 steps of clipped SGD on 16 new tokens each, float32",
         "model",
         "first loss",

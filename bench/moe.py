@@ -35,7 +35,8 @@ def prune_by_sorting(gate_idx: torch.Tensor, quota: torch.Tensor) -> torch.Tenso
 
 def _pruning() -> Table:
     columns = "routes", "Opwright ms", "eager ms", "compiled ms", "ratio", "ns a route", "with out="
-    table = Table(f"prune_gate_by_capacity, int64, {EXPERTS} experts", *columns)
+    title = f"`prune_gate_by_capacity` on int64 ids of {EXPERTS} experts, beside a stable sort"
+    table = Table("pruning", title, *columns)
     for routes in (1 << 20, 10 << 20):
         ids = torch.randint(EXPERTS, (routes,))
         quota = torch.randint(routes // EXPERTS * 2, (EXPERTS,))
@@ -172,8 +173,11 @@ _CONTEST_COLUMNS = "Opwright ms", *(f"{name} ms" for name in PEERS), "ratio"
 
 
 def _forward(gate_up: torch.Tensor, down: torch.Tensor, cases: list[tuple[str, int]]) -> Table:
-    title = f"moe_experts, {gate_up.dtype}, {EXPERTS} experts, top {TOP_K}, H {HIDDEN}, I {WIDTH}"
-    table = Table(title, "tokens", "case", *_CONTEST_COLUMNS, "GB/s", "of torch.sum's")
+    dtype = str(gate_up.dtype).removeprefix("torch.")
+    title = f"`moe_experts` in {dtype}, {EXPERTS} experts, top {TOP_K}, H = {HIDDEN}, I = {WIDTH}"
+    table = Table(
+        f"moe-{dtype}", title, "tokens", "case", *_CONTEST_COLUMNS, "GB/s", "of torch.sum's"
+    )
     transposed = gate_up.view(-1, HIDDEN, 2 * WIDTH).mT, down.view(-1, WIDTH, HIDDEN).mT
     for case, tokens in cases:
         x = torch.randn(tokens, HIDDEN).to(gate_up.dtype)
@@ -192,7 +196,7 @@ def _forward(gate_up: torch.Tensor, down: torch.Tensor, cases: list[tuple[str, i
 
 
 def _training(gate_up: torch.Tensor, down: torch.Tensor) -> Table:
-    table = Table(f"The same in {gate_up.dtype}, forward and backward", "tokens", *_CONTEST_COLUMNS)
+    table = Table("moe-backward", "In bf16, forward and backward", "tokens", *_CONTEST_COLUMNS)
     tokens = 512
     (index, weights), *_ = _routes(tokens)
     x, grad = torch.randn(2, tokens, HIDDEN).to(gate_up.dtype)
@@ -219,7 +223,7 @@ def _int8_forms(weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torc
 
 def _int8(gate_up: torch.Tensor, down: torch.Tensor) -> Table:
     columns = "tokens", "packed ms", "plain ms", "bfloat16 ms", "ratio"
-    table = Table("quant_moe_experts at that size, beside moe_experts", *columns)
+    table = Table("moe-int8", "`quant_moe_experts` at that size, beside `moe_experts`", *columns)
     (up_codes, up_packed, up_scale), (codes, packed, scale) = map(_int8_forms, (gate_up, down))
     for tokens in (1, 32, 512):
         arguments = torch.randn(tokens, HIDDEN).bfloat16(), _routes(tokens)

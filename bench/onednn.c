@@ -1,6 +1,6 @@
 /* oneDNN's W8A8 matmul in its best form, for bench/onednn.py: prepacked weights, both scales
- * fused, bf16 out, a scratchpad of the caller's. Shapes are 3-D and the token scale is a multiply
- * post-op, since every other spelling falls back to oneDNN's reference code. */
+ * fused, bf16 or f32 out, a scratchpad of the caller's. Shapes are 3-D and the token scale is a
+ * multiply post-op, since every other spelling falls back to oneDNN's reference code. */
 #include <stdint.h>
 #include <stdlib.h>
 
@@ -28,7 +28,7 @@ typedef struct matmul {
 
 size_t matmul_size(void);
 const char *onednn_version(int *major, int *minor, int *patch);
-int matmul_create(matmul *self, int64_t m, int64_t n, int64_t k, int is_unsigned);
+int matmul_create(matmul *self, int64_t m, int64_t n, int64_t k, int is_unsigned, int is_f32);
 const char *matmul_kernel(const matmul *self);
 size_t matmul_packed_size(const matmul *self);
 int matmul_bind(matmul *self, void *a, void *a_scale, void *b_scale, void *out);
@@ -54,13 +54,13 @@ static dnnl_status_t describe(dnnl_memory_desc_t *layout, int64_t rows, int64_t 
 }
 
 /* With `is_unsigned`, A comes as a + 128 with that zero point. */
-int matmul_create(matmul *self, int64_t m, int64_t n, int64_t k, int is_unsigned) {
+int matmul_create(matmul *self, int64_t m, int64_t n, int64_t k, int is_unsigned, int is_f32) {
     dnnl_memory_desc_t *layout = self->layout;
     TRY(dnnl_engine_create(&self->engine, dnnl_cpu, 0));
     TRY(dnnl_stream_create(&self->stream, self->engine, dnnl_stream_default_flags));
     TRY(describe(&layout[A], m, k, is_unsigned ? dnnl_u8 : dnnl_s8, dnnl_abc));
     TRY(describe(&layout[B], k, n, dnnl_s8, dnnl_format_tag_any));
-    TRY(describe(&layout[OUT], m, n, dnnl_bf16, dnnl_abc));
+    TRY(describe(&layout[OUT], m, n, is_f32 ? dnnl_f32 : dnnl_bf16, dnnl_abc));
     TRY(describe(&layout[A_SCALE], m, 1, dnnl_f32, dnnl_abc));
     TRY(dnnl_memory_desc_create_with_tag(&layout[B_SCALE], 1, (dnnl_dims_t){n}, dnnl_f32, dnnl_a));
     TRY(dnnl_memory_desc_create_with_tag(&layout[ZERO_POINT], 1, (dnnl_dims_t){1}, dnnl_s32,

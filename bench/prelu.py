@@ -25,7 +25,14 @@ def _ours(x: torch.Tensor, alpha: torch.Tensor) -> torch.Tensor:
 
 
 def _call_cost() -> Table:
-    table = Table("PReLU, one call on tiny tensors", "slopes", "Opwright µs", "PyTorch µs", "cost")
+    table = Table(
+        "prelu-call",
+        "One call on a [2, 3, 4] tensor, beside `F.prelu`",
+        "slopes",
+        "Opwright µs",
+        "PyTorch µs",
+        "cost",
+    )
     x = torch.randn(2, 3, 4)
     for mode, alpha in (("all", torch.rand(1)), ("channel", torch.rand(3))):
         ours = partial(opw.prelu, x, alpha, mode=mode)  # type: ignore[call-overload, unused-ignore]
@@ -44,8 +51,9 @@ def _step(
 
 
 def _against_torch(*, with_backward: bool) -> Table:
-    title = f"PReLU per channel, float32, forward{' and backward' * with_backward}"
-    table = Table(title, "x", "layout", "Opwright ms", "eager ms", "compiled ms", "ratio")
+    title = f"float32 with a slope per channel, forward{' and backward' * with_backward}"
+    key = "prelu-backward" if with_backward else "prelu-forward"
+    table = Table(key, title, "x", "layout", "Opwright ms", "eager ms", "compiled ms", "ratio")
     for shape, (layout, memory_format) in itertools.product(SHAPES, LAYOUTS.items()):
         x, grad = (torch.randn(shape).to(memory_format=memory_format) for _ in range(2))
         leaves = x.requires_grad_(with_backward), torch.rand(shape[1], requires_grad=with_backward)
@@ -71,7 +79,8 @@ def _against_torch(*, with_backward: bool) -> Table:
 
 def _against_copy() -> Table:
     columns = "x", "layout", "Opwright GB/s", "copy GB/s", "share"
-    table = Table("PReLU per channel, float32, forward with out=", *columns)
+    title = "Forward with `out=`, beside the fastest of `copy_`, `torch.neg` and `memcpy`"
+    table = Table("prelu-copy", title, *columns)
     n, c, h, w = SHAPES[-1]
     for layout, shape in (("NCHW", (n, c, h, w)), ("NHWC", (n, h, w, c))):
         x, out = (huge_empty(*shape, dtype=torch.float32).normal_() for _ in range(2))

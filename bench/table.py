@@ -2,21 +2,58 @@
 
 from __future__ import annotations
 
+import json
+import os
 import statistics
+import subprocess
+from pathlib import Path
+
+Cell = str | float
+
+
+def _line(cells: list[str] | tuple[str, ...]) -> str:
+    return f"| {' | '.join(cells)} |".replace("|  |", "| |")
+
+
+def _text(cell: Cell) -> str:
+    return cell if isinstance(cell, str) else f"{cell:.{0 if cell >= 50 else 2}f}"
 
 
 class Table:
-    def __init__(self, title: str, *columns: str) -> None:
-        self.title, self.columns = title, columns
-        self.rows: list[dict[str, str | float]] = []
-        print(f"\n### {title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
+    """`key` names its place in docs/performance.md."""
 
-    def add(self, *cells: str | float) -> None:
+    def __init__(self, key: str, title: str, *columns: str) -> None:
+        self.key, self.title, self.columns = key, title, columns
+        self.rows: list[dict[str, Cell]] = []
+        self.lines: list[str] = []
+        print(f"\n{title}\n")
+        self._write(_line(columns), "|" + "---|" * len(columns))
+
+    def _write(self, *lines: str) -> None:
+        self.lines += lines
+        print(*lines, sep="\n", flush=True)
+
+    def add(self, *cells: Cell) -> None:
         self.rows.append(dict(zip(self.columns, cells, strict=True)))
-        texts = (c if isinstance(c, str) else f"{c:.{0 if c >= 50 else 2}f}" for c in cells)
-        print(f"| {' | '.join(texts)} |", flush=True)
+        self._write(_line([_text(cell) for cell in cells]))
 
-    def summarise(self, column: str) -> None:
-        ratios = [float(row[column]) for row in self.rows]
-        mean = statistics.geometric_mean(ratios)
-        print(f"\n{column}: geometric mean {mean:.2f}, lowest {min(ratios):.2f}.", flush=True)
+    def add_from(self, python: Path | str, module: str, **environment: str) -> None:
+        """The rows that a module sends, when it runs in a process of its own."""
+        command = python, "-m", module
+        with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE) as run:
+            for line in run.stdout or ():
+                self.add(*json.loads(line))
+        if run.returncode:
+            raise RuntimeError(f"{module} failed")
+
+    def summarise(self, *columns: str) -> None:
+        self._write("")
+        for column in columns:
+            ratios = [float(row[column]) for row in self.rows]
+            mean = statistics.geometric_mean(ratios)
+            self._write(f"- {column}: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
+
+
+def send(*cells: Cell) -> None:
+    """The other end of `Table.add_from`."""
+    print(json.dumps(cells), flush=True)

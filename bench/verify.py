@@ -27,7 +27,14 @@ def _opwright(*words: str | Path) -> None:
 
 
 def compare() -> Iterator[Table]:
-    table = Table("Verifying", "dump", "verify, s", "NumPy, s", "times as long")
+    table = Table(
+        "verify",
+        "`opwright verify` from start to report",
+        "dump",
+        "verify, s",
+        "NumPy, s",
+        "times as long",
+    )
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "dump.safetensors")
         for words, operations in _CASES.items():

@@ -145,7 +145,8 @@ static void choose_row_blocks(ow_i8_tiling *tiling, const ow_cpu *cpu) {
     /* A block need not fit L2: it is read slowly enough to stream from L3. Taller blocks read B
      * less often, which counts for more when B is repacked each time. */
     const int64_t least = tiling->problem.b_layout == OW_I8_PACKED ? 192 : 512;
-    const int64_t most = ow_min(ow_max(cpu->l2_bytes / 2 / tiling->a_stride, least), 512);
+    const int64_t most =
+        ow_min(ow_max(cpu->l2_bytes / 2 / tiling->a_stride, least), ow_max(least, 256));
     const int64_t fewest = ow_ceil_div(m, ow_min(most, MOST_BLOCK_BYTES / tiling->a_stride));
     tiling->row_blocks = fewest;
     double best = estimate_cycles(tiling, fewest);
