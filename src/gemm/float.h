@@ -17,11 +17,11 @@
  * it lies, or made in `buffer`. That has room for the piece with both sides rounded up to
  * OW_FLOAT_PADDING, and twice that more on each. If `buffer` is NULL the engine only wants to
  * prefetch, and a piece that would have to be made is answered with NULL data. */
-typedef ow_matrix ow_float_fetch(const void *source, int64_t first, int64_t count, int64_t k,
-                                 int64_t depth, char *buffer);
+typedef ow_block ow_float_fetch(const void *source, int64_t first, int64_t count, int64_t k,
+                                int64_t depth, char *buffer);
 
 typedef struct ow_float_operand {
-    ow_matrix matrix; /* unless `fetch` is set */
+    ow_block matrix; /* unless `fetch` is set */
     ow_float_fetch *fetch;
     const void *source;
 } ow_float_operand;

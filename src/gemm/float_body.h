@@ -176,7 +176,7 @@ OW_INLINE void dots_in_order(dot_tile *tile, const ow_float_dots *dots) {
     const int64_t depth = dots->strip.depth;
     OW_UNROLL
     for (int c = 0; c < tile->columns; c++) {
-        const uintptr_t ahead = dots->address + (uintptr_t)(c * dots->strip.b.outer_stride);
+        const uintptr_t ahead = dots->address + (uintptr_t)(c * dots->strip.b.row_stride);
         int64_t k = 0;
         for (; k + run <= depth; k += run) {
             OW_UNROLL
@@ -197,7 +197,7 @@ OW_INLINE void dots_of(const ow_float_dots *given, int rows, opw_dtype dtype) {
     dot_tile tile = {rows, rows == 1 ? OW_MOST_DOT_COLUMNS : DOT_COLUMNS, .dtype = dtype};
     OW_UNROLL
     for (int c = 0; c < tile.columns; c++)
-        tile.column[c] = strip->b.data + ow_min(c, strip->columns - 1) * strip->b.outer_stride;
+        tile.column[c] = strip->b.data + ow_min(c, strip->columns - 1) * strip->b.row_stride;
     if (!LIKES_STREAMS && rows == 1)
         dots_in_order(&tile, &dots);
     else
@@ -279,8 +279,8 @@ OW_INLINE void sweep_step(const ow_float_strip *strip, const sweep_pass *pass, i
         vf words[SWEEP_VECTORS];
         OW_UNROLL
         for (int v = 0; v < SWEEP_VECTORS; v++)
-            words[v] = words_across(b + v * VF_LANES * size, strip->b.depth_stride, dtype, VF_LANES,
-                                    WORD_DEPTH);
+            words[v] = words_across(b + v * VF_LANES * size, strip->b.column_stride, dtype,
+                                    VF_LANES, WORD_DEPTH);
         OW_UNROLL
         for (int r = 0; r < rows; r++) {
             const vf word = vf_splat(pass->a[r][step]);
@@ -302,7 +302,7 @@ OW_INLINE void sweep_step(const ow_float_strip *strip, const sweep_pass *pass, i
 OW_INLINE void sweep_across(const ow_float_strip *given, const sweep_pass *pass, int rows,
                             opw_dtype dtype) {
     const ow_float_strip strip = *given;
-    const int64_t size = ow_dtype_size(dtype), stride = strip.b.depth_stride,
+    const int64_t size = ow_dtype_size(dtype), stride = strip.b.column_stride,
                   run = strip.columns * size;
     const int64_t lines =
         LIKES_STREAMS ? SWEEP_STEPS : ow_ceil_div(SWEEP_DEPTH * SWEEP_WIDTH * size, OW_CACHE_LINE);
@@ -343,11 +343,11 @@ static void sweep_whole_steps(const ow_float_strip *strip, const sweep_pass *pas
 
 /* Any pass, from `column` on. The sums run in the same order as in whole steps. */
 static void sweep_edge(const ow_float_strip *strip, const sweep_pass *pass, int64_t column) {
-    const ow_matrix b = strip->b;
+    const ow_block b = strip->b;
     for (; column < strip->columns; column += VF_LANES)
         for (int step = 0; step * WORD_DEPTH < pass->depth; step++) {
             const vf words =
-                words_across(pass->b + step * pass->gap + column * b.outer_stride, b.depth_stride,
+                words_across(pass->b + step * pass->gap + column * b.row_stride, b.column_stride,
                              b.dtype, strip->columns - column, pass->depth - step * WORD_DEPTH);
             for (int r = 0; r < strip->rows; r++) {
                 float *sums = strip->sums + r * strip->sums_stride + column;
@@ -360,7 +360,7 @@ static void sweep_edge(const ow_float_strip *strip, const sweep_pass *pass, int6
 
 static void sweep_tiles(const ow_float_strip *strip) {
     const int64_t whole = strip->depth / SWEEP_DEPTH,
-                  step_stride = WORD_DEPTH * strip->b.depth_stride;
+                  step_stride = WORD_DEPTH * strip->b.column_stride;
     for (int r = 0; !strip->accumulates && r < strip->rows; r++)
         memset(strip->sums + r * strip->sums_stride, 0,
                (size_t)ow_round_up(strip->columns, VF_LANES) * sizeof(float));

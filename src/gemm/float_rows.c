@@ -1,13 +1,13 @@
 #include "gemm/float_rows.h"
 
-static ow_matrix gather_rows(const void *source, int64_t first, int64_t count, int64_t k,
-                             int64_t depth, char *buffer) {
+static ow_block gather_rows(const void *source, int64_t first, int64_t count, int64_t k,
+                            int64_t depth, char *buffer) {
     const ow_view *view = source;
     const int64_t size = ow_dtype_size(view->dtype), stride = ow_view_column_stride(view);
     for (int64_t r = 0; buffer && r < count; r++)
         ow_copy_strided(buffer + r * depth * size, size, ow_view_row(view, first + r) + k * stride,
                         stride, depth, size);
-    return (ow_matrix){buffer, view->dtype, depth * size, size};
+    return (ow_block){buffer, view->dtype, depth * size, size};
 }
 
 ow_float_operand ow_float_rows(const ow_view *view) {

@@ -4,18 +4,18 @@
 #include "core/dtype.h"
 #include "gemm/split.h"
 
-static ow_matrix piece_of(const ow_float_operand *operand, int64_t first, int64_t count, int64_t k,
-                          int64_t depth, char *buffer) {
+static ow_block piece_of(const ow_float_operand *operand, int64_t first, int64_t count, int64_t k,
+                         int64_t depth, char *buffer) {
     return operand->fetch ? operand->fetch(operand->source, first, count, k, depth, buffer)
-                          : ow_matrix_from(operand->matrix, first, k);
+                          : ow_block_from(operand->matrix, first, k);
 }
 
-ow_walk ow_walk_over(ow_matrix matrix, int64_t outer, int64_t depth, int64_t shares) {
+ow_walk ow_walk_over(ow_block matrix, int64_t outer, int64_t depth, int64_t shares) {
     const int64_t size = ow_dtype_size(matrix.dtype);
-    const bool along_depth = matrix.depth_stride == size;
+    const bool along_depth = matrix.column_stride == size;
     ow_walk walk = {.run = (uintptr_t)matrix.data};
-    if (matrix.data && (along_depth || matrix.outer_stride == size)) {
-        walk.run_stride = along_depth ? matrix.outer_stride : matrix.depth_stride;
+    if (matrix.data && (along_depth || matrix.row_stride == size)) {
+        walk.run_stride = along_depth ? matrix.row_stride : matrix.column_stride;
         walk.run_bytes = (along_depth ? depth : outer) * size + (int64_t)(walk.run % OW_CACHE_LINE);
         walk.runs_left = along_depth ? outer : depth;
         walk.lines =
@@ -40,11 +40,11 @@ typedef struct piece {
 static void load_a(piece *work) {
     const ow_float_tiling *tiling = work->gemm->tiling;
     const int word_depth = tiling->tier->word_depth;
-    const ow_matrix a = piece_of(&work->gemm->a, work->block.row, work->block.rows, work->k,
-                                 work->depth, work->scratch + tiling->a_buffer_at);
+    const ow_block a = piece_of(&work->gemm->a, work->block.row, work->block.rows, work->k,
+                                work->depth, work->scratch + tiling->a_buffer_at);
     if (!tiling->packs_a) {
         work->a = a.data;
-        work->a_stride = a.outer_stride;
+        work->a_stride = a.row_stride;
         return;
     }
     tiling->packer->pack(work->scratch, tiling->a_stride, true, word_depth, a, work->block.rows,
@@ -86,7 +86,7 @@ static void multiply_tiles(piece *work, ow_float_tile tile, row_split split) {
     }
 }
 
-static void multiply_panel(piece *work, ow_matrix b, int64_t offset, int columns) {
+static void multiply_panel(piece *work, ow_block b, int64_t offset, int columns) {
     const ow_float_tiling *tiling = work->gemm->tiling;
     const ow_float_tier *tier = tiling->tier;
     char *panel = work->scratch + tiling->panel_at;
@@ -115,7 +115,7 @@ static void multiply_panel(piece *work, ow_matrix b, int64_t offset, int columns
     }
 }
 
-static ow_float_strip strip_of(const piece *work, ow_matrix b, int64_t offset, int64_t columns) {
+static ow_float_strip strip_of(const piece *work, ow_block b, int64_t offset, int64_t columns) {
     return (ow_float_strip){(int)work->block.rows,
                             columns,
                             work->depth,
@@ -129,19 +129,19 @@ static ow_float_strip strip_of(const piece *work, ow_matrix b, int64_t offset, i
 
 /* Each of the tile's columns is a stream of its own. Two tiles of rows, which take the same columns
  * in turn, prefetch half of the next ones each. */
-static void prefetch_streams(ow_float_dots *dots, ow_matrix b, int tile, int tiles) {
+static void prefetch_streams(ow_float_dots *dots, ow_block b, int tile, int tiles) {
     const int64_t bytes = dots->strip.depth * ow_dtype_size(b.dtype);
-    const int64_t lead = tiles == 1 ? OW_STREAM_LEAD : b.outer_stride + tile * bytes / tiles;
+    const int64_t lead = tiles == 1 ? OW_STREAM_LEAD : b.row_stride + tile * bytes / tiles;
     dots->address = (uintptr_t)dots->strip.b.data + (uintptr_t)lead;
-    dots->gap = dots->strip.b.outer_stride;
+    dots->gap = dots->strip.b.row_stride;
     dots->step = OW_CACHE_LINE / tiles;
 }
 
 /* The tile's columns are neighbours. If nothing lies between them, the next ones are one stream. */
-static void prefetch_neighbours(ow_float_dots *dots, ow_matrix b, int width, int64_t gap) {
-    const bool is_stream = b.outer_stride == dots->strip.depth * ow_dtype_size(b.dtype);
-    dots->address = (uintptr_t)dots->strip.b.data + (uintptr_t)width * (uintptr_t)b.outer_stride;
-    dots->gap = dots->strip.rows == 1 ? gap : is_stream ? OW_CACHE_LINE : b.outer_stride;
+static void prefetch_neighbours(ow_float_dots *dots, ow_block b, int width, int64_t gap) {
+    const bool is_stream = b.row_stride == dots->strip.depth * ow_dtype_size(b.dtype);
+    dots->address = (uintptr_t)dots->strip.b.data + (uintptr_t)width * (uintptr_t)b.row_stride;
+    dots->gap = dots->strip.rows == 1 ? gap : is_stream ? OW_CACHE_LINE : b.row_stride;
     dots->step = (is_stream ? width : 1) * OW_CACHE_LINE;
 }
 
@@ -155,8 +155,8 @@ static void multiply_dots(const ow_float_tiling *tiling, ow_float_strip all) {
         ow_float_dots dots = {all, .sums_gap = gap};
         dots.strip.columns =
             first + (width - 1) * gap < all.columns ? width : ow_ceil_div(all.columns - first, gap);
-        dots.strip.b = ow_matrix_from(all.b, first, 0);
-        dots.strip.b.outer_stride *= gap;
+        dots.strip.b = ow_block_from(all.b, first, 0);
+        dots.strip.b.row_stride *= gap;
         for (int t = 0, row = 0; t < split.count; t++, row += dots.strip.rows) {
             dots.strip.rows = height_of(split, t);
             dots.strip.a = all.a + row * all.a_stride;
@@ -186,8 +186,8 @@ float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t d
         load_a(&work);
         for (int64_t offset = 0; offset < block.columns; offset += width) {
             const int columns = (int)ow_min(width, block.columns - offset);
-            const ow_matrix b = piece_of(&gemm->b, block.column + offset, columns, work.k,
-                                         work.depth, scratch + tiling->b_buffer_at);
+            const ow_block b = piece_of(&gemm->b, block.column + offset, columns, work.k,
+                                        work.depth, scratch + tiling->b_buffer_at);
             const ow_float_strip strip = strip_of(&work, b, offset, columns);
             if (tiling->uses_dots)
                 multiply_dots(tiling, strip);

@@ -1,27 +1,14 @@
 /* What a tier supplies to the float engine.
  *
  * Tiles multiply 4-byte *words*: one f32, or two bf16 that are neighbours in k. A word of A is
- * broadcast, so A may have any strides. The words of B lie side by side for each step of k. */
+ * broadcast, so A may have any strides. The words of B lie side by side for each step of k.
+ *
+ * Both operands come as an ow_block whose columns run along k, so B comes transposed. `outer`
+ * counts the rows of such a block. */
 #ifndef OW_GEMM_FLOAT_TILE_H
 #define OW_GEMM_FLOAT_TILE_H
 
-#include "simd/dispatch.h"
-
-/* An operand of f32, bf16 or f16. Its `outer` axis is the rows of A or the columns of B. */
-typedef struct ow_matrix {
-    const char *data;
-    opw_dtype dtype;
-    int64_t outer_stride, depth_stride; /* in bytes */
-} ow_matrix;
-
-static inline ow_matrix ow_matrix_from(ow_matrix matrix, int64_t outer, int64_t k) {
-    matrix.data += outer * matrix.outer_stride + k * matrix.depth_stride;
-    return matrix;
-}
-
-static inline ow_matrix ow_matrix_transposed(ow_matrix matrix) {
-    return (ow_matrix){matrix.data, matrix.dtype, matrix.depth_stride, matrix.outer_stride};
-}
+#include "simd/blocks.h"
 
 /* Rows of B and of the sums are padded to a multiple of this many words. Tiles may read and write
  * the padding. */
@@ -35,7 +22,7 @@ typedef struct ow_walk {
 } ow_walk;
 
 /* Covers `outer` x `depth` elements in `shares`. It is empty unless one of the axes is dense. */
-ow_walk ow_walk_over(ow_matrix matrix, int64_t outer, int64_t depth, int64_t shares);
+ow_walk ow_walk_over(ow_block matrix, int64_t outer, int64_t depth, int64_t shares);
 
 static inline void ow_walk_on(ow_walk *given) {
     ow_walk walk = *given; /* in registers */
@@ -81,7 +68,7 @@ typedef struct ow_float_strip {
     int64_t columns, depth;
     const char *a;
     int64_t a_stride;
-    ow_matrix b; /* dense in k for dots, and in its columns for a sweep */
+    ow_block b; /* dense in k for dots, and in its columns for a sweep */
     float *sums;
     int64_t sums_stride;
     bool accumulates;
@@ -120,7 +107,7 @@ extern const ow_float_tier ow_float_avx512_bf16;
 /* Turns `outer` x `depth` elements into words, padded with zeros to whole vectors. Consecutive
  * rows (as_rows), or else consecutive steps, are `stride` bytes apart. */
 typedef struct ow_float_packer {
-    void (*pack)(char *words, int64_t stride, bool as_rows, int word_depth, ow_matrix from,
+    void (*pack)(char *words, int64_t stride, bool as_rows, int word_depth, ow_block from,
                  int64_t outer, int64_t depth);
 } ow_float_packer;
 

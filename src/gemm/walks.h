@@ -3,7 +3,6 @@
 #define OW_GEMM_WALKS_H
 
 #include "gemm/float_tile.h"
-#include "simd/blocks.h"
 
 /* What a kernel will need after its present arithmetic. The walks are taken one after another. */
 typedef struct ow_walks {
@@ -16,9 +15,8 @@ static inline void ow_walks_add(ow_walks *walks, ow_block block, int64_t rows, i
                                 int64_t shares) {
     if (shares <= 0 || walks->count == OW_COUNT(walks->walk))
         return;
-    const ow_matrix matrix = {block.data, block.dtype, block.row_stride, block.column_stride};
     ow_walk *added = &walks->walk[walks->count++];
-    *added = ow_walk_over(matrix, rows, columns, shares);
+    *added = ow_walk_over(block, rows, columns, shares);
     added->lines += added > walks->walk ? added[-1].lines : 0;
 }
 

@@ -104,7 +104,8 @@ def _of_class(name, cls):
     if dataclasses.is_dataclass(cls):
         yield from (f"python {name}.{field.name}" for field in dataclasses.fields(cls))
     yield from of_callable(name, cls)
-    for member, value in vars(cls).items():
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("opwright")]
+    for member, value in (item for base in ours for item in vars(base).items()):
         if isinstance(value, property) and not member.startswith("_"):
             yield f"python {name}.{member}"
         elif inspect.isroutine(value) and not member.startswith("_"):

@@ -64,7 +64,7 @@ static void sum_by_position(const backward_job *job, double *sums, const float *
     }
 }
 
-static void lay_out(const backward_job *job, ow_matrix piece, int64_t first, int64_t count,
+static void lay_out(const backward_job *job, ow_block piece, int64_t first, int64_t count,
                     int64_t column, int64_t columns) {
     const backward_plan *plan = job->plan;
     const int word_depth = plan->for_x.tier->word_depth;
@@ -76,7 +76,7 @@ static void lay_out(const backward_job *job, ow_matrix piece, int64_t first, int
         plan->for_x.packer->pack(job->shared + plan->g_transposed_at +
                                      column * plan->g_transposed_stride + first * size,
                                  plan->g_transposed_stride, true, word_depth,
-                                 ow_matrix_transposed(piece), columns, count);
+                                 ow_block_transposed(piece), columns, count);
 }
 
 static void make_g(const void *context, ow_worker *worker) {
@@ -98,7 +98,7 @@ static void make_g(const void *context, ow_worker *worker) {
             if (job->op.d_ape)
                 sum_by_position(job, ape_sums(job, part), exact, token, count, column, columns);
             job->slots.convert->narrow(rounded, size, dtype, exact, count * PIECE_COLUMNS);
-            lay_out(job, (ow_matrix){rounded, dtype, PIECE_COLUMNS * size, size}, first, count,
+            lay_out(job, (ow_block){rounded, dtype, PIECE_COLUMNS * size, size}, first, count,
                     column, columns);
         }
     }
@@ -111,24 +111,24 @@ static void store_d_ape(const backward_job *job) {
 
 /* ---- d_x ---- */
 
-static ow_matrix weight_rows(const ow_compressor_grad *op, int64_t row, int64_t column) {
+static ow_block weight_rows(const ow_compressor_grad *op, int64_t row, int64_t column) {
     const ow_view *weight = row < op->C ? op->wkv : op->wgate;
-    const ow_matrix all = {weight->data, weight->dtype, weight->stride[1], weight->stride[0]};
-    return ow_matrix_from(all, column, row % op->C);
+    const ow_block all = {weight->data, weight->dtype, weight->stride[1], weight->stride[0]};
+    return ow_block_from(all, column, row % op->C);
 }
 
-static ow_matrix fetch_w(const void *source, int64_t column, int64_t columns, int64_t row,
-                         int64_t rows, char *buffer) {
+static ow_block fetch_w(const void *source, int64_t column, int64_t columns, int64_t row,
+                        int64_t rows, char *buffer) {
     const ow_compressor_grad *op = &((const backward_job *)source)->op;
     const int64_t size = ow_dtype_size(op->x->dtype);
     if (row >= op->C || row + rows <= op->C)
         return weight_rows(op, row, column);
     for (int64_t i = 0; buffer && i < rows; i++) {
-        const ow_matrix from = weight_rows(op, row + i, column);
-        ow_copy_strided(buffer + i * columns * size, size, from.data, from.outer_stride, columns,
+        const ow_block from = weight_rows(op, row + i, column);
+        ow_copy_strided(buffer + i * columns * size, size, from.data, from.row_stride, columns,
                         size);
     }
-    return (ow_matrix){buffer, op->x->dtype, size, columns * size};
+    return (ow_block){buffer, op->x->dtype, size, columns * size};
 }
 
 static void store_d_x(const void *sink, ow_float_range block, float *sums, int64_t stride) {
@@ -155,10 +155,10 @@ static void compute_d_x(const backward_job *job, const ow_team *team) {
 
 /* ---- d_wkv and d_wgate ---- */
 
-static ow_matrix fetch_x(const void *source, int64_t column, int64_t columns, int64_t first,
-                         int64_t count, char *buffer) {
+static ow_block fetch_x(const void *source, int64_t column, int64_t columns, int64_t first,
+                        int64_t count, char *buffer) {
     const backward_job *job = source;
-    return ow_matrix_transposed(
+    return ow_block_transposed(
         ow_tokens_fetch(&job->slots.tokens, job->token + first, count, column, columns, buffer));
 }
 

@@ -73,8 +73,8 @@ const ow_sequence *ow_tokens_find(const ow_tokens *tokens, int64_t token) {
     return &tokens->table[low];
 }
 
-ow_matrix ow_tokens_fetch(const ow_tokens *tokens, int64_t token, int64_t count, int64_t column,
-                          int64_t columns, char *buffer) {
+ow_block ow_tokens_fetch(const ow_tokens *tokens, int64_t token, int64_t count, int64_t column,
+                         int64_t columns, char *buffer) {
     const ow_view *x = tokens->batch->x;
     const int64_t size = ow_dtype_size(x->dtype), stride = ow_view_column_stride(x);
     const ow_sequence *s = ow_tokens_find(tokens, token);
@@ -82,8 +82,8 @@ ow_matrix ow_tokens_fetch(const ow_tokens *tokens, int64_t token, int64_t count,
     int64_t row_stride = x->stride[x->rank - 2];
     if (s == last || (last->row - s->row == last->token - s->token &&
                       ow_view_merge_axes(x, x->rank - 1, &row_stride)))
-        return (ow_matrix){ow_view_row(x, s->row + token - s->token) + column * stride, x->dtype,
-                           row_stride, stride};
+        return (ow_block){ow_view_row(x, s->row + token - s->token) + column * stride, x->dtype,
+                          row_stride, stride};
 
     const int64_t pitch = ow_round_up(columns, OW_FLOAT_PADDING) * size + 32;
     for (int64_t i = 0; buffer && i < count; i++) {
@@ -93,7 +93,7 @@ ow_matrix ow_tokens_fetch(const ow_tokens *tokens, int64_t token, int64_t count,
                         ow_view_row(x, s->row + token + i - s->token) + column * stride, stride,
                         columns, size);
     }
-    return (ow_matrix){buffer, x->dtype, pitch, size};
+    return (ow_block){buffer, x->dtype, pitch, size};
 }
 
 void ow_zero_rows(const ow_view *view, int64_t first, int64_t end) {

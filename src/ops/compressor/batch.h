@@ -58,8 +58,8 @@ const ow_sequence *ow_tokens_find(const ow_tokens *tokens, int64_t token);
 
 /* x[token : token + count, column : column + columns] with tokens as the outer axis: in place if
  * they are evenly spaced, else gathered into `buffer`. See ow_float_fetch. */
-ow_matrix ow_tokens_fetch(const ow_tokens *tokens, int64_t token, int64_t count, int64_t column,
-                          int64_t columns, char *buffer);
+ow_block ow_tokens_fetch(const ow_tokens *tokens, int64_t token, int64_t count, int64_t column,
+                         int64_t columns, char *buffer);
 
 /* ---- Rows of the results ---- */
 

@@ -42,13 +42,13 @@ typedef struct task {
 
 /* ---- The operands of the projection ---- */
 
-static ow_matrix fetch_tokens(const void *source, int64_t first, int64_t count, int64_t k,
-                              int64_t depth, char *buffer) {
+static ow_block fetch_tokens(const void *source, int64_t first, int64_t count, int64_t k,
+                             int64_t depth, char *buffer) {
     return ow_tokens_fetch(source, first, count, k, depth, buffer);
 }
 
-static ow_matrix fetch_weights(const void *source, int64_t first, int64_t count, int64_t k,
-                               int64_t depth, char *buffer) {
+static ow_block fetch_weights(const void *source, int64_t first, int64_t count, int64_t k,
+                              int64_t depth, char *buffer) {
     const forward_job *job = source;
     const int64_t halves = job->op.coff, channels = job->plan->channels;
     const int64_t segment = first / channels % (2 * halves);
@@ -56,17 +56,17 @@ static ow_matrix fetch_weights(const void *source, int64_t first, int64_t count,
     const ow_view *weight = segment < halves ? job->op.wkv : job->op.wgate;
     const int64_t row = segment % halves * job->batch.width + channel;
     const int64_t size = ow_dtype_size(weight->dtype), real = job->batch.width - channel;
-    const ow_matrix all = {weight->data, weight->dtype, weight->stride[0], weight->stride[1]};
+    const ow_block all = {weight->data, weight->dtype, weight->stride[0], weight->stride[1]};
     if (count <= real)
-        return ow_matrix_from(all, row, k);
+        return ow_block_from(all, row, k);
     for (int64_t i = 0; buffer && i < count; i++) {
         if (i < real)
-            ow_copy_strided(buffer + i * depth * size, size, ow_matrix_from(all, row + i, k).data,
-                            all.depth_stride, depth, size);
+            ow_copy_strided(buffer + i * depth * size, size, ow_block_from(all, row + i, k).data,
+                            all.column_stride, depth, size);
         else
             memset(buffer + i * depth * size, 0, (size_t)(depth * size));
     }
-    return (ow_matrix){buffer, weight->dtype, depth * size, size};
+    return (ow_block){buffer, weight->dtype, depth * size, size};
 }
 
 /* ---- One task ---- */

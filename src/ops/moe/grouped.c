@@ -214,21 +214,21 @@ static void seek(cursor *at, const grouped_job *job, int64_t task) {
 
 /* ---- One task on the float engine ---- */
 
-static ow_matrix float_rows(const engine *of, const ow_row_block *block, char *scratch,
-                            bool is_new) {
+static ow_block float_rows(const engine *of, const ow_row_block *block, char *scratch,
+                           bool is_new) {
     const ow_float_tiling *tiling = &of->floats[FEW];
     const ow_rows *in = &of->product->in;
     const opw_dtype dtype = ow_float_word_dtype(tiling->tier);
     if (!of->copies_rows)
-        return (ow_matrix){ow_row(in, block->row).data, dtype, in->stride, in->top.stride};
+        return (ow_block){ow_row(in, block->row).data, dtype, in->stride, in->top.stride};
     char *words = scratch + of->words_at;
     for (int64_t r = 0; is_new && r < block->rows; r++) {
         const ow_run row = ow_row(in, block->row + r);
         tiling->packer->pack(words + r * of->words_stride, of->words_stride, true,
                              tiling->tier->word_depth,
-                             (ow_matrix){row.data, row.dtype, 0, row.stride}, 1, tiling->k);
+                             (ow_block){row.data, row.dtype, 0, row.stride}, 1, tiling->k);
     }
-    return (ow_matrix){words, dtype, of->words_stride, ow_dtype_size(dtype)};
+    return (ow_block){words, dtype, of->words_stride, ow_dtype_size(dtype)};
 }
 
 static void multiply_floats(const engine *of, const ow_row_block *block, int64_t column,

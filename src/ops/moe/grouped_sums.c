@@ -36,19 +36,19 @@ typedef struct group_rows {
     int64_t first;
 } group_rows;
 
-static ow_matrix fetch_columns(const void *source, int64_t column, int64_t columns, int64_t k,
-                               int64_t depth, char *buffer) {
+static ow_block fetch_columns(const void *source, int64_t column, int64_t columns, int64_t k,
+                              int64_t depth, char *buffer) {
     const group_rows *group = source;
     const ow_rows *rows = group->rows;
     const int64_t size = ow_dtype_size(rows->top.dtype), stride = columns * size;
     if (!rows->k)
-        return (ow_matrix){ow_run_from(ow_row(rows, group->first + k), column).data,
-                           rows->top.dtype, rows->top.stride, rows->stride};
+        return (ow_block){ow_run_from(ow_row(rows, group->first + k), column).data, rows->top.dtype,
+                          rows->top.stride, rows->stride};
     for (int64_t r = 0; buffer && r < depth; r++)
         ow_copy_strided(buffer + r * stride, size,
                         ow_run_from(ow_row(rows, group->first + k + r), column).data,
                         rows->top.stride, columns, size);
-    return (ow_matrix){buffer, rows->top.dtype, size, stride};
+    return (ow_block){buffer, rows->top.dtype, size, stride};
 }
 
 static void sum_blocks(const void *context, ow_worker *worker) {

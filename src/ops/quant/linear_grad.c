@@ -16,8 +16,8 @@ typedef struct gradient_job {
 
 /* The product runs over the channels j, and its columns are the layer's k. Pieces of j start on a
  * multiple of 32, which can be the middle of a panel; so each panel goes through the stack. */
-static ow_matrix dequantize_piece(const void *source, int64_t k, int64_t count, int64_t first_j,
-                                  int64_t channels, char *buffer) {
+static ow_block dequantize_piece(const void *source, int64_t k, int64_t count, int64_t first_j,
+                                 int64_t channels, char *buffer) {
     enum { MOST = OW_I8_MAX_PANEL_WIDTH };
     const gradient_job *job = source;
     const ow_view *b_scale = job->op.b_scale;
@@ -47,7 +47,7 @@ static ow_matrix dequantize_piece(const void *source, int64_t k, int64_t count, 
         for (int64_t i = 0; i < count; i++)
             memcpy(to + i * stride, edge + i * width + (from - j), (size_t)length * sizeof(float));
     }
-    return (ow_matrix){buffer, OPW_FLOAT32, stride * OW_WORD, OW_WORD};
+    return (ow_block){buffer, OPW_FLOAT32, stride * OW_WORD, OW_WORD};
 }
 
 enum { BIAS_COLUMNS = 256 };

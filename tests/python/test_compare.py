@@ -1,0 +1,36 @@
+"""What `make compare` does with its figures. Nothing is timed here."""
+
+import re
+
+import pytest
+
+from bench import publish
+from bench.table import Table
+from support import ROOT
+
+PAGE = "a\n<!-- table one -->\nold\n<!-- end -->\nb\n<!-- table two -->\nkept\n<!-- end -->\n"
+
+
+def test_a_table_replaces_its_own_place_and_reads_back():
+    table = Table("one", "Speeds", "pass", "ms", "ratio")
+    table.add("forward", 123.4, 2.0)
+    table.add("backward", "", 8.0)
+    table.summarise("ratio")
+    page = publish.with_table(PAGE, table, "a CPU")
+    assert page == publish.with_table(page, table, "a CPU")
+    assert "old" not in page
+    assert page.endswith(PAGE[PAGE.index("<!-- end -->") :])
+    assert "Speeds (a CPU):" in page
+    assert "ratio: geometric mean 4.00, lowest 2.00" in page
+    assert publish.ratios(page, "one", "ratio", "") == [2, 8]
+    assert publish.ratios(page, "one", "ratio", "back") == [8]
+    with pytest.raises(LookupError, match="no place for the table `three`"):
+        publish.with_table(PAGE, Table("three", "", "ms"), "")
+
+
+def test_every_table_has_a_place_in_the_docs():
+    source = "".join(path.read_text() for path in ROOT.glob("bench/*.py"))
+    keys = set(re.findall(r'Table\(\s*"([\w-]+)"', source)) | {bar[1] for bar in publish.BARS}
+    places = re.findall(r"<!-- table (\S+) -->", (ROOT / publish.PAGE).read_text())
+    assert len(keys) > 20
+    assert keys <= set(places)
