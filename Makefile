@@ -26,7 +26,7 @@ endef
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: all bench test test-c test-python test-oldest-hf sanitize test-races fuzz test-emulated \
+.PHONY: all bench test test-c test-python test-oldest-hf sanitize test-clang test-races fuzz test-emulated \
 	test-wheel surface lint format generate compare package clean
 
 all: # the libraries, opwright-bench and the examples, in build/release
@@ -44,6 +44,7 @@ test-c:
 	cd build/release && $(CTEST)
 
 test-python: all package env-test
+	@tools/require.sh test
 	$(PY) -m pytest $(ARGS)
 
 test-oldest-hf: package env-test $(CACHE)/oldest-hf # opwright.hf on the oldest transformers
@@ -60,12 +61,18 @@ sanitize:
 	$(call cmake,sanitize,$(CHECKED) -DOPWRIGHT_TESTS=ON -DOPWRIGHT_SANITIZE=address$(comma)undefined)
 	cd build/sanitize && $(CTEST)
 
-# ThreadSanitizer cannot see into OpenMP, so this is also the build without it, and the one by clang.
+test-clang:
+	@tools/require.sh build test clang
+	$(call cmake,clang,-DCMAKE_C_COMPILER=clang -DOPWRIGHT_TESTS=ON)
+	cd build/clang && OPWRIGHT_TEST_MOST_CASES=10 $(CTEST)
+
+# ThreadSanitizer cannot see into OpenMP, so this is also the build without it.
 # It needs a fixed address space on newer kernels.
 test-races:
 	@tools/require.sh build test clang
 	$(call cmake,races,$(CHECKED) $(CLANG) -DOPWRIGHT_TESTS=ON -DOPWRIGHT_SANITIZE=thread)
-	cd build/races && setarch -R $(CTEST) -R 'concurrency|threads|example'
+	cd build/races && $$(setarch -R true 2> /dev/null && echo setarch -R) \
+		$(CTEST) -R 'concurrency|threads|example'
 
 fuzz:
 	@tools/require.sh build clang

@@ -7,20 +7,20 @@ aarch64) arm=$1 x86=$2 ;;
 *) x86=$1 arm=$2 ;;
 esac
 
-# cases, build, command, tests
+# the best tier there, cases, build, command, tests
 on() {
-    for test in $4; do
-        echo "OPWRIGHT_TEST_MOST_CASES=$1 $3 $2/test_$test"
+    for test in $5; do
+        echo "OPWRIGHT_TEST_BEST_TIER=$1 OPWRIGHT_TEST_MOST_CASES=$2 $4 $3/test_$test"
     done
 }
 
 kernels="registry quant mamba moe compressor activation float_engine vector_math half api"
 {
-    on 6 "$arm" "qemu-aarch64 -cpu max" "$kernels promises"
-    on 2 "$arm" "qemu-aarch64 -cpu cortex-a53" "registry quant" # neither sdot nor smmla
-    on 4 "$x86" "qemu-x86_64 -cpu Nehalem" "$kernels"           # no AVX
-    on 4 "$x86" "qemu-x86_64 -cpu Haswell" "$kernels"           # AVX2 alone
+    on neon_i8mm 6 "$arm" "qemu-aarch64 -cpu max" "$kernels promises"
+    on neon 2 "$arm" "qemu-aarch64 -cpu cortex-a53" "registry quant"
+    on portable 3 "$x86" "qemu-x86_64 -cpu Nehalem" "$kernels"
+    on avx2 3 "$x86" "qemu-x86_64 -cpu Haswell" "$kernels"
     # qemu has no AVX-VNNI, so the tests carry out that one instruction when it traps.
-    [ "$x86" != "$1" ] || on 30 "$x86" OPWRIGHT_TEST_TRAP_VNNI=1 quant
+    [ "$x86" != "$1" ] || on avx2_vnni 30 "$x86" OPWRIGHT_TEST_TRAP_VNNI=1 quant
 } | xargs -P "${JOBS:-1}" -I {} sh -c \
     'log=$({} 2>&1) && echo "passed: {}" || { echo "$log"; echo "FAILED: {}"; exit 1; }'

@@ -8,8 +8,9 @@ has() { command -v "$1" > /dev/null; }
 has_header() { echo "#include <$1>" | ${CC:-cc} -include stdarg.h -E - > /dev/null 2>&1; }
 has_python() {
     "${PYTHON:-python3}" -c 'import ensurepip, os, sys, sysconfig
-sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' 2> /dev/null
+sys.exit(sys.version_info < (3, 11) or not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' 2> /dev/null
 }
+has_libomp() { ls /usr/lib/llvm-*/lib/clang/*/include/omp.h > /dev/null 2>&1; }
 has_clang_runtime() { [ -d "$(clang -print-resource-dir 2> /dev/null)/lib/linux" ]; }
 
 case $(uname -m) in
@@ -42,10 +43,11 @@ for job in "$@"; do
     lint)
         need clang-format has clang-format
         need clang-tidy has run-clang-tidy
-        need libomp-dev sh -c 'ls /usr/lib/llvm-*/lib/clang/*/include/omp.h > /dev/null 2>&1'
+        need libomp-dev has_libomp
         ;;
     clang)
         need "clang libclang-rt-dev" has_clang_runtime
+        need libomp-dev has_libomp
         ;;
     cross)
         need qemu-user has "qemu-$foreign"
@@ -62,12 +64,16 @@ case $missing in
 *) first= ;;
 esac
 
-if has apt-get && [ "$(id -u)" = 0 ]; then
+# Ubuntu keeps other architectures on other servers, which its user must add.
+if has apt-get && [ "$(id -u)" = 0 ] && { [ -z "$first" ] || grep -qx ID=debian /etc/os-release; }; then
     echo "Installing$missing"
     $first
     apt-get update -qq
     # shellcheck disable=SC2086
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing > /dev/null
+    case $missing in
+    *python3*) has_python || { echo "Python 3.11 or newer is needed: make PYTHON=..." >&2 && exit 1; } ;;
+    esac
 else
     echo "Some packages are missing. On Debian or Ubuntu, as root:" >&2
     echo "    ${first:+$first && }apt-get update && apt-get install$missing" >&2

@@ -10,32 +10,41 @@ static const double FAIR = 1.5;
 
 typedef struct model_size {
     const char *line;
-    int minor_steps; /* that only route, activate or add up a little */
-    bool routes;     /* so later steps depend on those */
+    /* A bit for each step that only routes, activates or adds up a little. With `routes` these
+     * run, since later steps depend on them. */
+    unsigned minor_steps;
+    bool routes;
+    int fewest_threads; /* that must share the work; 0 for all */
 } model_size;
 
-static struct {
-    bool runs;
-    int steps, unfair_steps;
-    int64_t tasks, threads; /* of the last unfair one */
-} seen;
+typedef struct survey {
+    model_size size;
+    int steps, major_steps, unfair_steps;
+} survey;
+
+static survey seen;
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
 void __real_ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job);
 void __wrap_ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job);
 void __wrap_ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job) {
-    const double even = (double)tasks / team->pool_size;
-    const bool is_fair = (double)ow_ceil_div(tasks, team->threads) <= FAIR * even;
-    seen.steps++;
-    if (!is_fair) {
-        seen.unfair_steps++;
-        seen.tasks = tasks;
-        seen.threads = team->threads;
+    if (!seen.size.line) /* packing the weights */
+        return;
+    if (seen.size.minor_steps >> seen.steps++ & 1) {
+        ow_team alone = *team;
+        alone.threads = 1;
+        if (seen.size.routes)
+            __real_ow_parallel(&alone, tasks, work, job);
+        return;
     }
-    ow_team alone = *team;
-    alone.threads = 1;
-    if (seen.runs && !is_fair)
-        __real_ow_parallel(&alone, tasks, work, job);
+    const int fewest = seen.size.fewest_threads;
+    const int64_t owed = fewest ? ow_min(fewest, team->pool_size) : team->pool_size;
+    seen.major_steps++;
+    if ((double)ow_ceil_div(tasks, team->threads) > FAIR * (double)tasks / (double)owed) {
+        seen.unfair_steps++;
+        print_error("%s: in step %d, %d of %d threads share %d tasks\n", seen.size.line,
+                    seen.steps - 1, team->threads, team->pool_size, (int)tasks);
+    }
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
@@ -58,21 +67,15 @@ static bool is_fair_on(model_size size, int threads) {
     problem parsed;
     instance made;
     assert_ok(problem_parse(&parsed, size.line));
-    seen.runs = false;
     assert_ok(instance_create(&made, &parsed, &(recipe){1, allocate, release, leave}, false));
     made.args.threads = threads;
     opw_plan plan;
     assert_ok(ow_call_init(&plan.call, &made.args));
-    memset(&seen, 0, sizeof seen);
-    seen.runs = size.routes;
+    seen = (survey){.size = size};
     assert_ok(ow_plan_execute(&plan, &made.args));
+    seen.size.line = NULL;
     instance_destroy(&made);
-    const bool is_fair = seen.steps > size.minor_steps && seen.unfair_steps <= size.minor_steps;
-    if (!is_fair)
-        print_error("%s on %s: %d of %d steps are unfair; %d of %d threads share %d tasks\n",
-                    size.line, ow_isa_name(plan.isa), seen.unfair_steps, seen.steps,
-                    (int)seen.threads, threads, (int)seen.tasks);
-    return is_fair;
+    return seen.major_steps > 0 && seen.unfair_steps == 0;
 }
 
 static void check(const model_size *sizes, int count) {
@@ -120,23 +123,48 @@ TEST(one_sequence_of_mamba) {
         {.line = "mamba3_siso_combined 1 2048 32 64 1 128 Na=32"},
         {.line = "mamba3_mimo 1 2048 4 32 64 1 128 Na=32"},
         {.line = "mamba_chunk_scan_combined_grad 1 4096 64 64 1 128"},
-        {.line = "mamba3_siso_combined_grad 1 4096 48 64 1 128 Na=32", .minor_steps = 1},
+        {.line = "mamba3_siso_combined_grad 1 4096 48 64 1 128 Na=32", .minor_steps = 2},
         {.line = "selective_state_update state=[4,128,64,128] x=[4,128,64] A=[128,64,128]:[1,0,0] "
                  "B=[4,8,128]"},
         {.line = "causal_conv1d_fn 1 5376 2048 4 x=:[1,1,5376] out=:[1,1,5376]"},
         {.line = "rmsnorm_gated 2048 5120 z=auto"},
+        {.line = "rmsnorm_gated_grad 2048 5120 z=auto"},
+        {.line =
+             "mamba3_step 4 64 64 128 n=4 Na=32 Q=[4,1,128] Q_bias=[64,128] k_state=[4,64,128]"},
         {.line = "bwd_dadt_cumsum_fused 1 128 8192 64"},
     };
     check(sizes, OW_COUNT(sizes));
 }
 
-#define ONE_TOKEN "moe_experts x=bfloat16[1,2048] top_k_index=[1,8]{0,1,2,3,4,5,6,7} I=1024 "
+enum { AROUND_THE_PRODUCTS = 0x2b }; /* count, sort, product, activate, product, combine */
+
+#define ONE_TOKEN "moe_experts x=bfloat16[1,2048] top_k_index=[1,8]{0,1,2,3,4,5,6,7} "
 
 TEST(one_token_through_experts) {
     static const model_size sizes[] = {
-        {ONE_TOKEN "gate_up_proj=[8,2048,2048]", 4, true},
-        {ONE_TOKEN "gate_up_proj=[8,2048,2048]:[4194304,1,2048] down_proj=:[2097152,1,2048]", 4,
-         true},
+        {"quant_" ONE_TOKEN "E=8 N=2048 gate_up_proj=int8[8,2048,2048] down_proj=int8[8,2048,1024]",
+         AROUND_THE_PRODUCTS, .routes = true},
+        {ONE_TOKEN "I=1024 gate_up_proj=[8,2048,2048]", AROUND_THE_PRODUCTS, .routes = true},
+        {ONE_TOKEN "I=1024 gate_up_proj=[8,2048,2048]:[4194304,1,2048] down_proj=:[2097152,1,2048]",
+         AROUND_THE_PRODUCTS, .routes = true},
+    };
+    check(sizes, OW_COUNT(sizes));
+}
+
+/* Small work repays only some threads. A backward scan has at most a task for each head. */
+TEST(work_that_leaves_threads_idle) {
+    static const model_size sizes[] = {
+        {"quant_linear 1 4864 896 1 b=packed", .fewest_threads = 24},
+        {"quant_linear 1 2304 768 1 b=packed", .fewest_threads = 10},
+        {"quant_linear 1 1024 4096 1 b=packed", .fewest_threads = 24},
+        {"quant_linear 1 4096 4096 0", .fewest_threads = 64},
+        {"compressor 256 4096 x=[1,1,4096] coff=2", .fewest_threads = 32},
+        {"selective_state_update state=[1,80,64,128] x=[1,80,64] A=[80,64,128]:[1,0,0] B=[1,1,128]",
+         .fewest_threads = 27},
+        {"mamba_chunk_scan_combined_grad 1 2048 24 64 1 128", .minor_steps = 2,
+         .fewest_threads = 16},
+        {"mamba_chunk_scan_combined_grad 1 2048 80 64 1 128", .minor_steps = 2,
+         .fewest_threads = 48},
     };
     check(sizes, OW_COUNT(sizes));
 }
@@ -144,7 +172,7 @@ TEST(one_token_through_experts) {
 TEST(prelu) {
     static const model_size sizes[] = {
         {.line = "prelu 64x64x112x112 alpha=[64] mode=channel"},
-        {.line = "prelu_grad 64x64x112x112 alpha=[64] mode=channel", .minor_steps = 1},
+        {.line = "prelu_grad 64x64x112x112 alpha=[64] mode=channel", .minor_steps = 2},
     };
     check(sizes, OW_COUNT(sizes));
 }
@@ -156,6 +184,7 @@ int main(void) {
         cmocka_unit_test(one_sequence_of_mamba),
         cmocka_unit_test(one_token_through_experts),
         cmocka_unit_test(prelu),
+        cmocka_unit_test(work_that_leaves_threads_idle),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

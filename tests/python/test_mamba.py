@@ -22,6 +22,24 @@ def scan3(inputs, module=opw, **options):
     return scan(**inputs, **options)
 
 
+@pytest.mark.parametrize("spoiled", ["Q", "K", "V", "Angles"])
+def test_even_the_bits_of_a_nan_do_not_depend_on_the_threads(spoiled):
+    def gradients(threads):
+        opw.set_num_threads(threads)
+        try:
+            results = opw.mamba3_siso_combined_grad(**inputs, out_grad=grad)
+        finally:
+            opw.set_num_threads(0)
+        return [result.numpy().tobytes() for result in results if result is not None]
+
+    for _ in range(15):
+        inputs = {k: v.detach() for k, v in mamba3(1, 70, H=17, P=40, G=1, N=32).items()}
+        grad = torch.randn_like(inputs["V"])
+        for tensor, value in (inputs[spoiled], math.inf), (grad, math.nan):
+            tensor.view(-1)[torch.randint(tensor.numel(), ())] = value
+        assert gradients(1) == gradients(64)
+
+
 def assert_near(got, want, name="", share=2e-5):
     assert got.shape == want.shape, name
     error = got.double() - want.double()

@@ -339,7 +339,9 @@ void ow_compressor_plan(opw_plan *plan) {
         op.state_cache && op.start_pos ? ow_min(batch.count, token_blocks - 1) : 0;
     plan->kernel = made->tiling.uses_dots ? "compressor_few_rows" : "compressor_blocked";
     plan->isa = made->tiling.tier->isa;
-    plan->threads = (int)ow_min(plan->threads, token_blocks * made->channel_blocks);
+    const int64_t tasks = token_blocks * made->channel_blocks;
+    if (2 * tasks < 3 * plan->threads) /* a few more threads spare a second round */
+        plan->threads = (int)ow_min(plan->pool_size, tasks);
     plan->shared_bytes = ow_tokens_table_bytes(&batch) + pointer_bytes(&batch) +
                          histories * (slots - 1) * 2 * op.C * FLOAT;
     plan->scratch_bytes = made->tiling.scratch_bytes + 2 * slots * MOST_CHANNELS * FLOAT;

@@ -88,6 +88,7 @@ void ow_gated_norm_plan(opw_plan *plan) {
     plan->kernel = op->out_grad ? "gated_norm_backward" : "gated_norm";
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads = ow_threads_worth(plan->threads, (double)op->x->numel * (op->out_grad ? 4 : 2));
+    plan->threads = (int)ow_max(ow_min(plan->threads, job.parts), 1);
     plan->scratch_bytes = lay_out(&(ow_gated_norm_work){0}, op, NULL);
     if (op->out_grad)
         plan->shared_bytes = ow_capped_product(2 * job.parts * (int64_t)sizeof(double), op->D);

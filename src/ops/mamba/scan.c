@@ -114,13 +114,15 @@ void ow_scan_plan(opw_plan *plan) {
  * leave threads idle, their heads are spread, and summed afterwards in the same order. */
 static void choose_backward_blocks(ow_scan_tiling *tiling, const ow_scan *scan, int threads) {
     enum { FEWEST_TASKS = 8, MOST_HEADS = 8, MOST_PARTS = 32 };
-    const double per_block = 0.4;
+    const double rows = (double)scan->b * (double)scan->S * (double)scan->R;
+    const double share_bytes = rows * (double)scan->H * (double)scan->N * 2 * OW_WORD;
+    const double per_block = 0.4, worth_its_memory = share_bytes > 256e6 ? 1.5 : 1;
     tiling->parts = ow_min(scan->visited, MOST_PARTS);
     set_blocks(tiling, scan, ow_min(tiling->parts * scan->H / FEWEST_TASKS, MOST_HEADS));
     tiling->bundles = tiling->blocks;
     ow_scan_tiling spread = *tiling;
     set_blocks(&spread, scan, 1);
-    if ((1 + per_block) * rounds_of(scan, &spread, threads) <
+    if (worth_its_memory * (1 + per_block) * rounds_of(scan, &spread, threads) <
         ((double)tiling->heads + per_block) * rounds_of(scan, tiling, threads))
         *tiling = spread;
 }

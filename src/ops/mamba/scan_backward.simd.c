@@ -362,8 +362,14 @@ static void end_bundle(ow_scan_work *work) {
         add_within(work, OW_K, work->dK, NULL, work->dscores_sum);
 }
 
+/* Which of two NaNs a sum keeps depends on the instruction, and so on who summed. */
 static void store_keys(const ow_scan_work *work, ow_floats dQ, ow_floats dK) {
     const ow_scan *scan = work->scan;
+    for (int64_t row = 0; row < work->rows; row++)
+        for (int64_t i = 0; i < vf_count(scan->N); i++) {
+            vf_row(dQ, row)[i] = vf_unify_nan(vf_row(dQ, row)[i]);
+            vf_row(dK, row)[i] = vf_unify_nan(vf_row(dK, row)[i]);
+        }
     store_rows(work, &scan->grad[OW_Q], dQ, work->group, scan->R, scan->N);
     store_rows(work, &scan->grad[OW_K], dK, work->group, scan->R, scan->N);
 }

@@ -21,6 +21,9 @@ bool next_tier(const ow_tier **tier) {
         cpu.features = OW_ISA_AVX2_VNNI;
     }
 #endif
+    const char *best = getenv("OPWRIGHT_TEST_BEST_TIER"), *found = ow_isa_name(cpu.features);
+    if (best && strcmp(found ? found : "", best) != 0)
+        fail_msg("the CPU and the build should have exactly the %s tier", best);
     for (*tier = *tier ? *tier + 1 : ow_tiers; (*tier)->name; ++*tier)
         if (ow_cpu_has(&cpu, (*tier)->isa)) {
             cpu.features = (*tier)->isa;
