@@ -16,10 +16,10 @@ on() {
 
 kernels="registry quant mamba moe compressor activation float_engine vector_math half api"
 {
-    on neon_i8mm 6 "$arm" "qemu-aarch64 -cpu max" "$kernels promises"
+    on neon_i8mm 6 "$arm" "qemu-aarch64 -cpu max" "promises $kernels"
     on neon 2 "$arm" "qemu-aarch64 -cpu cortex-a53" "registry quant"
     on portable 3 "$x86" "qemu-x86_64 -cpu Nehalem" "$kernels"
-    on avx2 3 "$x86" "qemu-x86_64 -cpu Haswell" "$kernels"
+    on avx2 3 "$x86" "OPWRIGHT_TEST_QEMU_F16C=1 qemu-x86_64 -cpu Haswell" "$kernels"
     # qemu has no AVX-VNNI, so the tests carry out that one instruction when it traps.
     [ "$x86" != "$1" ] || on avx2_vnni 30 "$x86" OPWRIGHT_TEST_TRAP_VNNI=1 quant
 } | xargs -P "${JOBS:-1}" -I {} sh -c \

@@ -12,7 +12,7 @@ from support import ROOT, run, run_python
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     copy = tmp_path_factory.mktemp("project")
-    for folder in ("cmake", "codegen", "examples", "include", "python", "src", "tests/c", "tools"):
+    for folder in ("cmake", "codegen", "examples", "include", "python", "src", "tests", "tools"):
         shutil.copytree(ROOT / folder, copy / folder)
     shutil.copy(ROOT / "CMakeLists.txt", copy)
     shutil.copytree(ROOT / "tests/python/fixture_family", copy / "src/ops/fixture_family")

@@ -31,7 +31,7 @@ def _held():
 def _calls_of(op):
     """The op on tensors and on arrays, and one call that it refuses."""
     function = samples.call_of(op.name)
-    for arguments in samples.of(op.name, 3):
+    for arguments in samples.of(op.name):
         tensors = [a.detach() if torch.is_tensor(a) else a for a in arguments]
         yield function, tensors
         yield function, [to_numpy(a) if torch.is_tensor(a) else a for a in tensors]
@@ -67,14 +67,14 @@ def test_absurd_results_are_refused_under_a_memory_cap():
     run_python("""
         import resource, numpy as np, pytest, opwright as opw
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + 2**28,) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (used + 2**26,) * 2)
         one, side = np.ones(1, np.float32), 2**20
         a = np.broadcast_to(np.int8(1), (side, 4))
         scale = np.broadcast_to(one, side)
         for call in (
             lambda: opw.prelu(np.broadcast_to(one, (side, side)), one),
             lambda: opw.quant_matmul(a, a.T, scale, scale),
-            lambda: opw.number_count(np.zeros(1, np.int64), 2**31 - 1),
+            lambda: opw.number_count(np.zeros(1, np.int64), 2**24),
         ):
             with pytest.raises(MemoryError):
                 call()

@@ -100,6 +100,16 @@ static bool is_packed_output(const ow_param *param) {
     return ow_param_is(param, OPW_PARAM_OUTPUT) && param->info.dtypes[0] == OPW_UINT8;
 }
 
+/* qemu lets flush-to-zero act on vcvtps2ph, as no CPU does. Only the Mamba ops set that mode. */
+static void spare_the_emulator(problem *drawn) {
+    if (!getenv("OPWRIGHT_TEST_QEMU_F16C") || strcmp(drawn->args.op->info.family, "mamba") != 0)
+        return;
+    for (tensor_spec *spec = drawn->tensor; spec < drawn->tensor + ow_tensor_count(drawn->args.op);
+         spec++)
+        if (spec->dtype == OPW_FLOAT16)
+            spec->dtype = OPW_BFLOAT16;
+}
+
 static void draw_problem(problem *drawn, const ow_op *op, draw_sizes *draw, int number,
                          rng source) {
     char words[2048];
@@ -112,6 +122,7 @@ static void draw_problem(problem *drawn, const ow_op *op, draw_sizes *draw, int 
     else
         draw_small_numbers(&line, op, &source);
     assert_ok(problem_parse(drawn, words));
+    spare_the_emulator(drawn);
     const bool keeps_dense = rng_bits(&source) % 4 == 0;
     for (int i = 0; !keeps_dense && i < ow_tensor_count(op); i++)
         if (drawn->tensor[i].is_present && !is_packed_output(&op->params[i]))
