@@ -31,8 +31,8 @@ static int32_t prepare_row(char *row, int64_t padded_depth) {
     typedef uint16_t unsigned_halves __attribute__((vector_size(CHUNK)));
     vi sums[DOT_COLUMNS] = {{0}};
     for (int64_t k = padded_depth - CHUNK; k >= 0; k -= CHUNK) {
-        const halves bytes = (halves)vi_load(row + k);
         if (PARTS == 2) {
+            const halves bytes = (halves)vi_load(row + k);
             vi_store(row + place_in_row(k, 0), (vi)((halves)((unsigned_halves)bytes << 8) >> 8));
             vi_store(row + place_in_row(k, 1), (vi)(bytes >> 8));
         }

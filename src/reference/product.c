@@ -11,6 +11,6 @@ void ow_dense_multiply(const ow_dense *dense, double *c, ow_factor a, ow_factor 
     OW_ASSUME(dense->team.scratch_stride >= OW_DENSE_PRODUCTS * (int64_t)sizeof(double));
     if (k > 0)
         ow_dense_for(dense, ow_ceil_div(m, OW_PRODUCT_ROWS) * ow_ceil_div(n, OW_PRODUCT_COLUMNS),
-                     ours < all ? ours / all : 1, *OW_SIMD_SELECT(ow_product_block, &cpu),
+                     ours < all ? ours / all : 1, OW_SIMD_SELECT(ow_product_block, &cpu)->add_block,
                      &(ow_product){c, a, b, m, n, k});
 }

@@ -14,7 +14,10 @@ typedef struct ow_product {
 } ow_product;
 
 /* Its job is an ow_product, and its items the blocks of c in row-major order. */
-typedef ow_dense_body *ow_product_body;
+typedef struct ow_product_body {
+    ow_dense_body *add_block;
+} ow_product_body;
+
 OW_SIMD_DECLARE(ow_product_body, ow_product_block);
 
 #endif

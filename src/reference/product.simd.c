@@ -78,4 +78,4 @@ static void add_block(const void *job, int64_t block, double *scratch) {
     }
 }
 
-const ow_product_body OW_SIMD_NAME(ow_product_block) = add_block;
+const ow_product_body OW_SIMD_NAME(ow_product_block) = {add_block};

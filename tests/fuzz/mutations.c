@@ -160,6 +160,7 @@ void choose_problem(problem *chosen, choices *from) {
     while (ow_registry[ops])
         ops++;
     const ow_op *op = ow_registry[choose(from, ops)];
+    OW_ASSUME(op);
     *chosen = (problem){0};
     choose_start(chosen, op, from);
     for (int left = choose(from, 12); left > 0; left--) {

@@ -102,12 +102,15 @@ static bool is_packed_output(const ow_param *param) {
 
 /* qemu lets flush-to-zero act on vcvtps2ph, as no CPU does. Only the Mamba ops set that mode. */
 static void spare_the_emulator(problem *drawn) {
-    if (!getenv("OPWRIGHT_TEST_QEMU_F16C") || strcmp(drawn->args.op->info.family, "mamba") != 0)
+    const ow_op *op = drawn->args.op;
+    if (!getenv("OPWRIGHT_TEST_QEMU_F16C") || strcmp(op->info.family, "mamba") != 0)
         return;
-    for (tensor_spec *spec = drawn->tensor; spec < drawn->tensor + ow_tensor_count(drawn->args.op);
-         spec++)
-        if (spec->dtype == OPW_FLOAT16)
-            spec->dtype = OPW_BFLOAT16;
+    for (int i = 0; i < ow_param_count(op); i++) {
+        const bool is_tensor = i < ow_tensor_count(op);
+        opw_dtype *dtype = is_tensor ? &drawn->tensor[i].dtype : &drawn->args.value[i].dtype;
+        if ((is_tensor || op->params[i].info.kind == OPW_KIND_DTYPE) && *dtype == OPW_FLOAT16)
+            *dtype = OPW_BFLOAT16;
+    }
 }
 
 static void draw_problem(problem *drawn, const ow_op *op, draw_sizes *draw, int number,
