@@ -15,7 +15,8 @@ PAGE, CHART = Path("docs/performance.md"), Path("docs/speed.svg")
 BARS = (
     ("W8A8, packed weights\nbeside oneDNN", "w8a8-packed", "to oneDNN", ""),
     ("W8A8, plain weights\nbeside torch._int_mm", "w8a8-plain", "ratio", ""),
-    ("Mixture of experts, bf16\nbeside PyTorch", "moe-bfloat16", "ratio", ""),
+    ("Mixture of experts, forward\nbeside PyTorch", "moe-bfloat16", "ratio", ""),
+    ("Mixture of experts, with backward\nbeside PyTorch", "moe-backward", "ratio", ""),
     ("Mamba scans, forward\nbeside PyTorch", "scans", "ratio", "forward"),
     ("Mamba scans, with backward\nbeside PyTorch", "scans", "ratio", "and backward"),
     ("KV compressor, with backward\nbeside PyTorch", "compressor-backward", "ratio", ""),

@@ -55,6 +55,17 @@ static inline void ow_narrow(const ow_converter *with, ow_run to, const float *f
     with->narrow(to.data, to.stride, to.dtype, from, count);
 }
 
+/* For the rows of a block, `row_stride` apart: too short and far apart for the hardware to foresee.
+ */
+static inline void ow_narrow_row(const ow_converter *with, ow_run to, int64_t row_stride,
+                                 const float *from, int64_t count) {
+    enum { ROWS_AHEAD = 8 };
+    const int64_t bytes = to.stride == ow_dtype_size(to.dtype) ? count * to.stride : 0;
+    for (int64_t at = 0; at < bytes; at += OW_CACHE_LINE)
+        ow_prefetch((uintptr_t)to.data + (uintptr_t)(at + ROWS_AHEAD * row_stride));
+    ow_narrow(with, to, from, count);
+}
+
 /* sums += factor * from */
 static inline void ow_accumulate(const ow_converter *with, float *sums, float factor, ow_run from,
                                  int64_t count) {

@@ -35,13 +35,8 @@ static ow_float_operand words_at(const backward_job *job, int64_t at, int64_t st
 
 static void store_row(const backward_job *job, const ow_view *view, int64_t row, int64_t column,
                       int64_t columns, const float *sums) {
-    const int64_t stride = ow_view_column_stride(view);
-    char *to = ow_view_row(view, row) + column * stride;
-    /* A block's rows are too short and far apart for the hardware to foresee. */
-    for (int64_t at = 0; stride == ow_dtype_size(view->dtype) && at < columns * stride;
-         at += OW_CACHE_LINE)
-        ow_prefetch((uintptr_t)to + (uintptr_t)(at + 8 * view->stride[view->rank - 2]));
-    job->slots.convert->narrow(to, stride, view->dtype, sums, columns);
+    ow_narrow_row(job->slots.convert, ow_run_from(ow_run_of(view, row), column),
+                  view->stride[view->rank - 2], sums, columns);
 }
 
 /* ---- G. A task takes a few columns through a part of the chunk, with its own sums for d_ape. ----

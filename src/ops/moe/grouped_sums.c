@@ -71,8 +71,8 @@ static void sum_blocks(const void *context, ow_worker *worker) {
         for (int64_t r = 0; r < block.rows; r++) {
             const ow_run to = {out->data + g * out->group_stride + (row + r) * out->n_stride,
                                out->dtype, out->k_stride};
-            ow_narrow(job->convert, ow_run_from(to, column), sums + r * tiling->sums_stride,
-                      block.columns);
+            ow_narrow_row(job->convert, ow_run_from(to, column), out->n_stride,
+                          sums + r * tiling->sums_stride, block.columns);
         }
     }
 }
