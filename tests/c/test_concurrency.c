@@ -1,5 +1,5 @@
 /* Every op beside other callers, on a caller's threads, after a fork and in a caller's
- * floating-point mode. `make sanitize` also runs this under ThreadSanitizer. */
+ * floating-point mode. `make test-races` also runs this under ThreadSanitizer. */
 #define _GNU_SOURCE // NOLINT(bugprone-reserved-identifier)
 #include <fenv.h>
 #include <pthread.h>

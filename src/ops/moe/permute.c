@@ -64,13 +64,16 @@ static void copy_token(const row_job *job, int64_t row) {
 }
 
 /* Rows lie anywhere, so the hardware only sees one coming once it has missed its start. */
-static void prefetch_row(const row_job *job, const ow_view *rows, int64_t route) {
+static void prefetch_row(const row_job *job, int64_t route) {
     enum { BYTES = 2048 };
     const int64_t row =
         route < job->row_of_route->numel ? ow_view_index(job->row_of_route, route) : -1;
-    const int64_t bytes = row < 0 ? 0 : ow_min(width_of(job) * ow_dtype_size(rows->dtype), BYTES);
+    if (row < 0)
+        return;
+    const uintptr_t start = (uintptr_t)ow_view_row(job->other, row);
+    const int64_t bytes = ow_min(width_of(job) * ow_dtype_size(job->other->dtype), BYTES);
     for (int64_t at = 0; at < bytes; at += OW_CACHE_LINE)
-        ow_prefetch((uintptr_t)ow_view_row(rows, row) + (uintptr_t)at);
+        ow_prefetch(start + (uintptr_t)at);
 }
 
 /* Adds the rows of up to TERMS routes, from a column on. */
@@ -118,7 +121,7 @@ static void sum_tokens_of_row(const row_job *job, int64_t row) {
 static void dot_rows_of_token(const row_job *job, int64_t t) {
     for (int64_t route = t * job->k; route < (t + 1) * job->k; route++) {
         const int64_t row = ow_view_index(job->row_of_route, route);
-        prefetch_row(job, job->other, route + 1);
+        prefetch_row(job, route + 1);
         const float dot = row >= 0 && width_of(job)
                               ? ow_dot(job->convert, ow_run_of(job->from, t),
                                        ow_run_of(job->other, row), width_of(job))
