@@ -47,11 +47,15 @@ static inline bool ow_cpu_has(const ow_cpu *cpu, ow_isa isa) {
     return (cpu->features & isa) == isa;
 }
 
+static inline bool ow_cpu_has_small_l1(const ow_cpu *cpu) {
+    return cpu->l1_bytes <= 32 << 10;
+}
+
 /* The gap between the four prefetches for four lines of a stream that is read in order. Cores with
  * a small L1 track few misses, and lose up to a third if each line takes one (Zen 4); there one for
  * four keeps the hardware ahead. Those with a larger one gain from each line (Zen 5). */
 static inline int64_t ow_cpu_prefetch_gap(const ow_cpu *cpu) {
-    return cpu->l1_bytes > 32 << 10 ? OW_CACHE_LINE : 0;
+    return ow_cpu_has_small_l1(cpu) ? 0 : OW_CACHE_LINE;
 }
 
 /* This CPU under the cap. Fails if the cap names no tier; `subject` starts that message. */

@@ -16,6 +16,9 @@
 
 enum { CHUNK = sizeof(vi), DOT_COLUMNS = 4, SWEEP_ROWS = 4 };
 
+/* CPUs with vectors of a whole cache line read memory fastest in order, as one stream. */
+enum { IS_WIDE = (int)CHUNK == (int)OW_CACHE_LINE };
+
 /* Where k of a part lies in a prepared row. */
 OW_INLINE int64_t place_in_row(int64_t k, int part) {
     return PARTS == 1 ? k : k + (k & -CHUNK) + part * CHUNK;
@@ -23,7 +26,7 @@ OW_INLINE int64_t place_in_row(int64_t k, int part) {
 
 /* Plain signed bytes as a panel stores them. */
 OW_INLINE vi stored(vi bytes) {
-    return (vi)((vu)bytes ^ 0x01010101u * OW_I8_OFFSET);
+    return (vi)((vu)bytes ^ OW_I8_OFFSETS);
 }
 
 static int32_t prepare_row(char *row, int64_t padded_depth) {
@@ -72,6 +75,17 @@ OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int r
 }
 #endif
 
+/* No instruction. It parts a loop from the code after it, or gcc moves sums in the loop. */
+OW_INLINE void pin(vi sum[][TILE_VECTORS], int rows, int vectors) {
+#ifdef __AVX512F__
+    OW_UNROLL
+    for (int i = 0; i < rows * vectors; i++)
+        __asm__ volatile("" : "+v"(sum[i / vectors][i % vectors]));
+#else
+    (void)sum, (void)rows, (void)vectors;
+#endif
+}
+
 OW_INLINE void panel_tile_of(const ow_i8_tile *tile, int rows, int vectors) {
     vi sum[TILE_ROWS][TILE_VECTORS];
     begin_sums(sum, tile, rows, vectors);
@@ -82,6 +96,7 @@ OW_INLINE void panel_tile_of(const ow_i8_tile *tile, int rows, int vectors) {
         ow_i8_prefetch_step(&prefetch);
         group_step(sum, rows, vectors, a + place_in_row(k, 0), a_stride, b + k * PANEL_WIDTH);
     }
+    pin(sum, rows, vectors);
     end_sums(sum, tile, rows, vectors);
 }
 
@@ -131,16 +146,39 @@ static void stream_tile(const ow_i8_tile *tile) {
 
 /* ---- Dot tiles ---- */
 
-OW_INLINE void dot_step(vi sum[][DOT_COLUMNS], int rows, int c, const char *a, int64_t a_stride,
-                        const char *b) {
-    const vi bytes = stored(vi_load(b));
+/* A chunk of k, for `count` columns from `first` on. */
+OW_INLINE void dot_step(vi sum[][DOT_COLUMNS], int rows, int first, int count, const char *a,
+                        int64_t a_stride, const vi *plain) {
     OW_UNROLL
-    for (int part = 0; part < PARTS; part++) {
-        const vi weights = weights_of(bytes, part);
+    for (int i = 0; i < PARTS * rows; i++) {
+        const int part = i / rows, r = i % rows;
+        const vi row = load_row(a + r * a_stride + part * CHUNK);
         OW_UNROLL
-        for (int r = 0; r < rows; r++)
-            sum[r][c] = multiply_add(sum[r][c], weights, load_row(a + r * a_stride + part * CHUNK));
+        for (int c = 0; c < count; c++)
+            sum[r][first + c] =
+                multiply_add(sum[r][first + c], weights_of(stored(plain[c]), part), row);
     }
+}
+
+/* `left` is the k that remain. Registers hold either the rows or the columns, whichever are fewer.
+ */
+OW_INLINE void dot_chunk(vi sum[][DOT_COLUMNS], int rows, const char *a, int64_t a_stride,
+                         const char *const *column, int64_t k, int64_t left) {
+    const int at_once = rows > DOT_COLUMNS ? DOT_COLUMNS : 1;
+    vi plain[DOT_COLUMNS];
+    OW_UNROLL
+    for (int c = 0; c < DOT_COLUMNS; c++)
+        plain[c] = vi_load_bytes(column[c] + k, left);
+    OW_UNROLL
+    for (int c = 0; c < DOT_COLUMNS; c += at_once)
+        dot_step(sum, rows, c, at_once, a + PARTS * k, a_stride, plain + c);
+}
+
+OW_INLINE void park_dots(vi sum[][DOT_COLUMNS], const ow_i8_tile *tile, int rows) {
+    OW_UNROLL
+    for (int r = 0; r < rows; r++)
+        u8x16_store(tile->partial + r * PANEL_WIDTH,
+                    (u8x16)(sum_across(sum[r]) + (uint32_t)tile->row[r].start));
 }
 
 OW_INLINE void dot_tile_of(const ow_i8_tile *tile, int rows) {
@@ -154,33 +192,40 @@ OW_INLINE void dot_tile_of(const ow_i8_tile *tile, int rows) {
     for (; k + CHUNK <= tile->depth; k += CHUNK) {
         if (k % OW_CACHE_LINE == 0)
             ow_i8_prefetch_step(&prefetch);
-        OW_UNROLL
-        for (int c = 0; c < DOT_COLUMNS; c++)
-            dot_step(sum, rows, c, tile->a + PARTS * k, tile->a_stride, column[c] + k);
+        dot_chunk(sum, rows, tile->a, tile->a_stride, column, k, CHUNK);
     }
-    if (k < tile->depth) {
-        char tail[DOT_COLUMNS][CHUNK] = {{0}};
-        for (int c = 0; c < DOT_COLUMNS; c++)
-            memcpy(tail[c], column[c] + k, (size_t)(tile->depth - k));
-        OW_UNROLL
-        for (int c = 0; c < DOT_COLUMNS; c++)
-            dot_step(sum, rows, c, tile->a + PARTS * k, tile->a_stride, tail[c]);
-    }
-    OW_UNROLL
-    for (int r = 0; r < rows; r++)
-        u8x16_store(tile->partial + r * PANEL_WIDTH,
-                    (u8x16)(sum_across(sum[r]) + (uint32_t)tile->row[r].start));
+    if (k < tile->depth)
+        dot_chunk(sum, rows, tile->a, tile->a_stride, column, k, tile->depth - k);
+    park_dots(sum, tile, rows);
 }
 
 static void dot_tile(const ow_i8_tile *tile) {
-    if (tile->rows == 1)
-        dot_tile_of(tile, 1);
-    else if (tile->rows == 2 || DOT_ROWS == 2)
-        dot_tile_of(tile, 2);
-    else if (tile->rows == 3)
-        dot_tile_of(tile, DOT_ROWS - 1);
-    else
-        dot_tile_of(tile, DOT_ROWS);
+    switch (ow_min(tile->rows, DOT_ROWS)) {
+    case 1: dot_tile_of(tile, 1); break;
+    case 2: dot_tile_of(tile, 2); break;
+    case 3: dot_tile_of(tile, (int)ow_min(3, DOT_ROWS)); break;
+    case 4: dot_tile_of(tile, (int)ow_min(4, DOT_ROWS)); break;
+    case 5: dot_tile_of(tile, (int)ow_min(5, DOT_ROWS)); break;
+    default: dot_tile_of(tile, DOT_ROWS); break;
+    }
+}
+
+static void dots_in_order(const ow_i8_tile *given) {
+    const ow_i8_tile tile = *given;
+    vi sum[1][DOT_COLUMNS] = {{{0}}};
+    OW_UNROLL
+    for (int c = 0; c < DOT_COLUMNS; c++) {
+        const char *b = tile.b + ow_min(c, tile.columns - 1) * tile.b_stride;
+        ow_i8_prefetch prefetch = tile.prefetch;
+        prefetch.address += (uintptr_t)(c * tile.b_stride);
+        for (int64_t k = 0; k < tile.depth; k += CHUNK) {
+            if (k % (4 * OW_CACHE_LINE) == 0)
+                ow_i8_prefetch_step(&prefetch);
+            const vi plain = vi_load_bytes(b + k, tile.depth - k);
+            dot_step(sum, 1, c, 1, tile.a + PARTS * k, 0, &plain);
+        }
+    }
+    park_dots(sum, &tile, 1);
 }
 
 /* ---- Sweeps ---- */
@@ -202,17 +247,13 @@ OW_INLINE void sweep_chunk(const ow_i8_tile *tile, int rows, int column, int col
                                        : vi_load(partial[v] + r * PANEL_WIDTH);
     }
     for (int64_t k = 0; k < depth; k += OW_I8_GROUP) {
-        vi groups[OW_I8_GROUP] = {{0}};
+        vi groups[OW_I8_GROUP];
         OW_UNROLL
         for (int i = 0; i < OW_I8_GROUP; i++) {
             const char *b = tile->b + ow_min(k + i, depth - 1) * tile->b_stride + column;
-            if (column % OW_CACHE_LINE == 0)
+            if (!IS_WIDE && column % OW_CACHE_LINE == 0)
                 ow_prefetch((uintptr_t)b + (uintptr_t)(depth * tile->b_stride));
-            if (columns == CHUNK)
-                groups[i] = vi_load(b);
-            else
-                memcpy(&groups[i], b, (size_t)columns);
-            groups[i] = stored(groups[i]);
+            groups[i] = stored(vi_load_bytes(b, columns));
         }
         interleave(groups);
         OW_UNROLL
@@ -237,8 +278,20 @@ OW_INLINE void sweep_chunk(const ow_i8_tile *tile, int rows, int column, int col
 OW_INLINE void sweep_of(const ow_i8_tile *given, int rows) {
     const ow_i8_tile tile = *given;
     int column = 0;
-    for (; tile.depth == OW_I8_SWEEP_DEPTH && column + CHUNK <= tile.columns; column += CHUNK)
+    uintptr_t next_row = (uintptr_t)tile.b + (uintptr_t)(tile.depth * tile.b_stride);
+    for (int ahead = 0; tile.depth == OW_I8_SWEEP_DEPTH && column + CHUNK <= tile.columns;
+         column += CHUNK) {
+        OW_UNROLL
+        for (int i = 0; i < (IS_WIDE ? OW_I8_SWEEP_DEPTH : 0); i++) {
+            ow_prefetch(next_row + (uintptr_t)ahead);
+            ahead += OW_CACHE_LINE;
+            if (ahead >= tile.columns) {
+                ahead = 0;
+                next_row += (uintptr_t)tile.b_stride;
+            }
+        }
         sweep_chunk(&tile, rows, column, CHUNK, OW_I8_SWEEP_DEPTH);
+    }
     for (; column < tile.columns; column += CHUNK)
         sweep_chunk(&tile, rows, column, (int)ow_min(tile.columns - column, CHUNK), tile.depth);
 }
@@ -255,9 +308,11 @@ static void sweep(const ow_i8_tile *tile) {
 /* The fields of an ow_i8_tier that follow from the above. Streams suit narrow panels. */
 #define OW_I8_BODY                                                                                 \
     .panel_width = PANEL_WIDTH, .tile_rows = TILE_ROWS, .a_size = PARTS,                           \
-    .prepare_row = prepare_row, .pack_row_major = ow_i8_pack_row_major,                            \
-    .pack_column_major = ow_i8_pack_column_major, .panel_tile = panel_tile,                        \
-    .stream_tile = PANEL_WIDTH == 16 ? stream_tile : NULL, .dot_tile = dot_tile,                   \
-    .dot_rows = DOT_ROWS, .dot_columns = DOT_COLUMNS, .sweep = sweep, .sweep_rows = SWEEP_ROWS
+    .prepare_row = prepare_row,                                                                    \
+    .pack_row_major = IS_WIDE ? ow_i8_pack_row_major_avx512 : ow_i8_pack_row_major,                \
+    .pack_column_major = IS_WIDE ? ow_i8_pack_column_major_avx512 : ow_i8_pack_column_major,       \
+    .panel_tile = panel_tile, .stream_tile = PANEL_WIDTH == 16 ? stream_tile : NULL,               \
+    .dot_tile = dot_tile, .dots_in_order = IS_WIDE ? dots_in_order : NULL, .dot_rows = DOT_ROWS,   \
+    .dot_columns = DOT_COLUMNS, .sweep = sweep, .sweep_rows = SWEEP_ROWS
 
 #endif

@@ -95,6 +95,7 @@ static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
     const int width = tiling->tier->panel_width;
     const int64_t in_l1 = cpu->l1_bytes / 2 / width, in_l2 = cpu->l2_bytes / 4 / width;
     const int64_t tiles = ow_ceil_div(problem->m, tiling->tier->tile_rows);
+    const bool is_shallow = ow_cpu_has_small_l1(cpu) && width == OW_I8_MAX_PANEL_WIDTH;
     int64_t depth = in_l2, columns = width, multiple = OW_I8_ROW_PADDING;
     if (way == FEW_ROWS && problem->b_layout == OW_I8_ROW_MAJOR) {
         depth = multiple = OW_I8_SWEEP_DEPTH;
@@ -106,7 +107,7 @@ static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
                              problem->n >= 4 * tiling->threads * STREAM_COLUMNS;
         depth = problem->k;
         columns = streams ? STREAM_COLUMNS : width;
-    } else if (problem->b_layout == OW_I8_PACKED && tiles < (in_l1 > 256 ? FEW_TILES : 3)) {
+    } else if (problem->b_layout == OW_I8_PACKED && tiles < (is_shallow ? 3 : FEW_TILES)) {
         depth = in_l1;
     } else if (problem->b_layout == OW_I8_ROW_MAJOR) {
         /* With few rows, a flatter piece gives memory the long runs that it needs. */

@@ -141,6 +141,21 @@ static void multiply_streams(const ow_i8_task *task) {
     }
 }
 
+/* For the tiles of a piece of packed weights. The next piece follows it in memory. */
+static ow_i8_prefetch prefetch_after(const ow_i8_tiling *tiling, const char *piece, int tiles) {
+    const int width = tiling->tier->panel_width;
+    const int64_t lead =
+        tiles == 1 ? STREAM_LEAD : ow_min(tiling->block_depth, tiling->problem.k) * width;
+    const uintptr_t next = (uintptr_t)piece + (uintptr_t)lead;
+    if (tiles > 1 && tiling->block_columns >= width)
+        return share_prefetch(next, width, tiles);
+    /* The lines of a group that this task uses; the others are another thread's. */
+    const int64_t own = ow_min(tiling->block_columns, width) * OW_I8_GROUP;
+    const int64_t gap = ow_ceil_div(ow_max(own - OW_CACHE_LINE, 0), 3);
+    return (ow_i8_prefetch){next, tiles == 1 ? ow_min(gap, tiling->prefetch_gap) : gap,
+                            width * OW_I8_GROUP};
+}
+
 static void multiply_packed_panel(const ow_i8_task *task, int64_t column) {
     const ow_i8_tiling *tiling = task->gemm->tiling;
     const int width = tiling->tier->panel_width;
@@ -153,17 +168,7 @@ static void multiply_packed_panel(const ow_i8_task *task, int64_t column) {
         ow_i8_tile *tile = &work.tile;
         begin_panel(&work, task, column, k, ow_min(tiling->block_depth, all - k));
         tile->b = panel + k * width;
-        /* The next piece follows this one in memory. */
-        const int64_t lead =
-            split.count == 1 ? STREAM_LEAD : ow_min(tiling->block_depth, all) * width;
-        tile->prefetch = share_prefetch((uintptr_t)tile->b + (uintptr_t)lead, width, split.count);
-        if (tiling->block_columns < width) /* the other lines are another thread's */
-            tile->prefetch = (ow_i8_prefetch){
-                tile->prefetch.address,
-                ow_ceil_div(tiling->block_columns * OW_I8_GROUP - OW_CACHE_LINE, 3),
-                width * OW_I8_GROUP};
-        if (split.count == 1)
-            tile->prefetch.gap = ow_min(tile->prefetch.gap, tiling->prefetch_gap);
+        tile->prefetch = prefetch_after(tiling, tile->b, split.count);
         for (int t = 0; t < split.count; t++) {
             tile->rows = height_of(split, t);
             run_panel_tile(task->gemm, tile);
@@ -188,8 +193,7 @@ static void prefetch_rows(const ow_i8_task *task, int64_t k, int64_t count) {
     const ow_i8_weights *b = &task->gemm->b;
     uintptr_t row = (uintptr_t)b->data + (uintptr_t)(k * b->k_stride + task->column);
     for (; count > 0; count--, row += (uintptr_t)b->k_stride) {
-        for (int64_t at = 0; at < task->columns; at += OW_CACHE_LINE)
-            ow_prefetch(row + (uintptr_t)at);
+        ow_prefetch_run(row, task->columns);
         if (row % OW_CACHE_LINE)
             ow_prefetch(row + (uintptr_t)task->columns - 1);
     }

@@ -24,6 +24,9 @@ enum {
     OW_I8_SWEEP_DEPTH = 8
 };
 
+/* Plain bytes xor this are stored ones. */
+#define OW_I8_OFFSETS (0x01010101u * OW_I8_OFFSET)
+
 /* Stored bytes xor this are b + 128 on any architecture. */
 #define OW_I8_TO_UNSIGNED (0x01010101u * (128 ^ OW_I8_OFFSET))
 
@@ -98,6 +101,7 @@ extern const ow_i8_tier ow_i8_portable, ow_i8_avx2, ow_i8_avx2_vnni, ow_i8_avx51
 
 /* For any tier whose panel width is a multiple of 16. */
 ow_i8_packer ow_i8_pack_row_major, ow_i8_pack_column_major;
+ow_i8_packer ow_i8_pack_row_major_avx512, ow_i8_pack_column_major_avx512; /* for a width of 64 */
 
 OW_INLINE void ow_i8_prefetch_step(ow_i8_prefetch *prefetch) {
     ow_prefetch(prefetch->address);

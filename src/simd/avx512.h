@@ -116,6 +116,11 @@ OW_INLINE void vi_store_int8_part(int8_t *to, vi value, int64_t count) {
     _mm_mask_storeu_epi8(to, vmask_first(count), _mm512_cvtepi32_epi8((__m512i)value));
 }
 
+OW_INLINE vi vi_load_bytes(const void *from, int64_t count) {
+    return count >= 64 ? (vi)_mm512_loadu_si512(from)
+                       : (vi)_mm512_maskz_loadu_epi8((UINT64_C(1) << count) - 1, from);
+}
+
 /* First 4 x 4 elements within each 128-bit lane, then 4 x 4 lanes. */
 OW_INLINE void vf_transpose(vf rows[VF_LANES]) {
     vf quads[VF_LANES];

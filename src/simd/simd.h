@@ -54,6 +54,16 @@ OW_INLINE void vi_store_int8_part(int8_t *to, vi value, int64_t count) {
     memcpy(to, lanes, (size_t)count);
 }
 
+/* `count` is in bytes, and may be more than a vector has. */
+OW_INLINE vi vi_load_bytes(const void *from, int64_t count) {
+    vi value = {0};
+    if (count >= (int64_t)sizeof value)
+        memcpy(&value, from, sizeof value);
+    else
+        memcpy(&value, from, (size_t)count);
+    return value;
+}
+
 #endif
 
 /* 0, 1, 2, ... */
@@ -150,6 +160,19 @@ OW_INLINE float vf_reduce_add(vf value) {
     for (int half = VF_LANES / 2; half > 0; half /= 2)
         value += vf_permute(value, vi_lanes() ^ half);
     return value[0];
+}
+
+/* Lane i is the sum of the lanes of rows[i], for less than they cost one by one. Uses up `rows`. */
+OW_INLINE vf vf_reduce_each(vf rows[VF_LANES]) {
+    OW_UNROLL
+    for (int count = VF_LANES / 2; count > 0; count /= 2) {
+        OW_UNROLL
+        for (int i = 0; i < count; i++) {
+            const vf_pair lanes = vf_unzip(rows[2 * i], rows[2 * i + 1]);
+            rows[i] = lanes.x + lanes.y;
+        }
+    }
+    return rows[0];
 }
 
 enum { VD_LANES = VF_LANES / 2 };
