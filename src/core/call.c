@@ -6,16 +6,21 @@
 #include "core/shapes.h"
 #include "core/status.h"
 
+/* Most names differ in their first letter, which spares the call. */
+static bool is_named(const ow_param *param, const char *name) {
+    return *param->info.name == *name && strcmp(param->info.name, name) == 0;
+}
+
 const ow_view *ow_call_find(const ow_call *call, const char *name) {
     for (int i = 0; i < ow_tensor_count(call->op); i++)
-        if (ow_call_tensor(call, i) && strcmp(call->op->params[i].info.name, name) == 0)
+        if (ow_call_tensor(call, i) && is_named(&call->op->params[i], name))
             return &call->tensor[i];
     return NULL;
 }
 
 opw_value ow_call_attr(const ow_call *call, const char *name) {
     for (int i = 0; i < call->op->info.attr_count; i++)
-        if (strcmp(call->op->params[ow_tensor_count(call->op) + i].info.name, name) == 0)
+        if (is_named(&call->op->params[ow_tensor_count(call->op) + i], name))
             return call->attr[i];
     return (opw_value){.integer = 0};
 }

@@ -130,27 +130,3 @@ void ow_view_sum_parts(const ow_view *total, const double *parts, int64_t count,
             ow_store_f32(ow_view_element(total, first + i), total->dtype, (float)sums[i]);
     }
 }
-
-opw_status ow_check_cu_seqlens(const ow_view *cu_seqlens, int64_t tokens, const char *op) {
-    if (!cu_seqlens)
-        return OPW_OK;
-    const int64_t first = ow_view_index(cu_seqlens, 0);
-    const int64_t last = ow_view_index(cu_seqlens, cu_seqlens->numel - 1);
-    if (first != 0 || last != tokens)
-        return ow_fail(OPW_ERROR_ARGUMENT, op,
-                       "`cu_seqlens` must run from 0 to the %" PRId64 " tokens, got %" PRId64
-                       " to %" PRId64,
-                       tokens, first, last);
-    return ow_check_ascending(cu_seqlens, 0, cu_seqlens->numel, op, "cu_seqlens");
-}
-
-opw_status ow_check_ascending(const ow_view *view, int64_t first, int64_t count, const char *op,
-                              const char *name) {
-    for (int64_t i = first + 1; i < first + count; i++)
-        if (ow_view_index(view, i) < ow_view_index(view, i - 1))
-            return ow_fail(OPW_ERROR_ARGUMENT, op,
-                           "`%s` must not decrease, got %" PRId64 " after %" PRId64
-                           " at index %" PRId64,
-                           name, ow_view_index(view, i), ow_view_index(view, i - 1), i);
-    return OPW_OK;
-}

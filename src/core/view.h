@@ -88,14 +88,6 @@ bool ow_view_same_layout(const ow_view *a, const ow_view *b);
 /* Element i of `total`, which may be NULL, becomes the sum of parts[p * stride + i] over p. */
 void ow_view_sum_parts(const ow_view *total, const double *parts, int64_t count, int64_t stride);
 
-/* Refuses an index tensor whose elements [first, first + count) decrease anywhere. */
-opw_status ow_check_ascending(const ow_view *view, int64_t first, int64_t count, const char *op,
-                              const char *name);
-
-/* Refuses `cu_seqlens` unless it runs from 0 to `tokens` and never decreases. It may be NULL,
- * but not empty. */
-opw_status ow_check_cu_seqlens(const ow_view *cu_seqlens, int64_t tokens, const char *op);
-
 /* Copies `count` elements of `size` bytes (1, 2, 4 or 8). Strides are in bytes. */
 void ow_copy_strided(char *to, int64_t to_stride, const char *from, int64_t from_stride,
                      int64_t count, int64_t size);

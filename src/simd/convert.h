@@ -33,6 +33,7 @@ typedef struct ow_terms {
     int64_t stride;
     char *const *data;
     const float *factor;
+    const uintptr_t *next; /* unless NULL, a run like it to prefetch beside each */
 } ow_terms;
 
 /* A run goes in as its fields: passing the struct would stall on the stores that made it. */
@@ -61,15 +62,14 @@ static inline void ow_narrow_row(const ow_converter *with, ow_run to, int64_t ro
                                  const float *from, int64_t count) {
     enum { ROWS_AHEAD = 8 };
     const int64_t bytes = to.stride == ow_dtype_size(to.dtype) ? count * to.stride : 0;
-    for (int64_t at = 0; at < bytes; at += OW_CACHE_LINE)
-        ow_prefetch((uintptr_t)to.data + (uintptr_t)(at + ROWS_AHEAD * row_stride));
+    ow_prefetch_run((uintptr_t)to.data + (uintptr_t)(ROWS_AHEAD * row_stride), bytes);
     ow_narrow(with, to, from, count);
 }
 
 /* sums += factor * from */
 static inline void ow_accumulate(const ow_converter *with, float *sums, float factor, ow_run from,
                                  int64_t count) {
-    with->add(sums, &(ow_terms){1, from.dtype, from.stride, &from.data, &factor}, count);
+    with->add(sums, &(ow_terms){1, from.dtype, from.stride, &from.data, &factor, NULL}, count);
 }
 
 static inline float ow_dot(const ow_converter *with, ow_run a, ow_run b, int64_t count) {

@@ -40,15 +40,18 @@ static void narrow(char *to, int64_t stride, opw_dtype dtype, const float *from,
 
 OW_INLINE void add_vectors(opw_dtype dtype, float *sums, const ow_terms *terms, int64_t at,
                            int vectors) {
+    const int64_t size = ow_dtype_size(dtype);
     vf sum[4];
     OW_UNROLL
     for (int v = 0; v < vectors; v++)
         sum[v] = vf_load(sums + at + v * VF_LANES, OPW_FLOAT32);
     for (int t = 0; t < terms->count; t++) {
+        if (terms->next)
+            ow_prefetch_run(terms->next[t] + (uintptr_t)(at * size), vectors * VF_LANES * size);
         OW_UNROLL
         for (int v = 0; v < vectors; v++)
-            sum[v] += terms->factor[t] *
-                      vf_load(terms->data[t] + (at + v * VF_LANES) * ow_dtype_size(dtype), dtype);
+            sum[v] +=
+                terms->factor[t] * vf_load(terms->data[t] + (at + v * VF_LANES) * size, dtype);
     }
     OW_UNROLL
     for (int v = 0; v < vectors; v++)

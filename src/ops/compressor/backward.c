@@ -218,7 +218,8 @@ void ow_compressor_grad_run(const opw_plan *plan, const ow_call *call, const ow_
         job.token += job.tokens;
     } while (job.token < tokens->count);
 
-    for (const ow_sequence *s = tokens->table; op->d_x && s < tokens->table + job.batch.count; s++)
+    for (const ow_sequence *s = tokens->table;
+         op->d_x && s < tokens->table + job.batch.sequences.count; s++)
         ow_zero_rows(op->d_x, s->row + s[1].token - s->token, s->row + s->length);
     if (op->d_ape)
         store_d_ape(&job);
@@ -267,7 +268,7 @@ void ow_compressor_grad_plan(opw_plan *plan) {
     const ow_float_problem for_x = {
         op.d_x ? made->chunk : 0, op.H, 2 * op.C, g, {dtype, .uses_buffer = true}};
     const ow_float_problem for_weights = {
-        weights * op.C, op.H, made->chunk, g, {dtype, .uses_buffer = batch.count > 1}};
+        weights * op.C, op.H, made->chunk, g, {dtype, .uses_buffer = batch.sequences.count > 1}};
     ow_float_plan(&made->for_x, &for_x, &plan->cpu, plan->threads);
     ow_float_plan(&made->for_weights, &for_weights, &plan->cpu, plan->threads);
     if (op.C >= 512 && op.C % 32 == 0) /* a piece that spans both weights would be copied */

@@ -6,28 +6,24 @@
 
 ow_batch ow_batch_of(const ow_view *x, const ow_view *cu_seqlens, const ow_view *seqused,
                      const ow_view *start_pos, int64_t ratio, int64_t overlap, int64_t columns) {
-    const int64_t count = cu_seqlens ? cu_seqlens->numel - 1 : x->shape[0];
-    return (ow_batch){x, cu_seqlens, seqused, start_pos, count, ratio, overlap, columns / overlap};
+    const ow_sequences sequences = ow_sequences_of(cu_seqlens, x->shape[0], x->shape[x->rank - 2]);
+    return (ow_batch){x, seqused, start_pos, sequences, ratio, overlap, columns / overlap};
 }
 
 int64_t ow_batch_rows(const ow_batch *batch) {
-    return batch->x->shape[0] * (batch->cu_seqlens ? 1 : batch->x->shape[1]);
-}
-
-static int64_t first_row(const ow_batch *batch, int64_t index) {
-    return batch->cu_seqlens ? ow_view_index(batch->cu_seqlens, index) : index * batch->x->shape[1];
+    return batch->x->shape[0] * (batch->sequences.cu_seqlens ? 1 : batch->x->shape[1]);
 }
 
 opw_status ow_batch_check(const ow_batch *batch, const char *op) {
-    OW_TRY(ow_check_cu_seqlens(batch->cu_seqlens, ow_batch_rows(batch), op));
+    OW_TRY(ow_sequences_check(&batch->sequences, op));
     const bool has_values = batch->seqused || batch->start_pos;
-    for (int64_t b = 0; has_values && b < batch->count; b++) {
-        const int64_t row = first_row(batch, b), next = first_row(batch, b + 1);
+    for (int64_t b = 0; has_values && b < batch->sequences.count; b++) {
+        const int64_t length = ow_sequence_length(&batch->sequences, b);
         const int64_t used = batch->seqused ? ow_view_index(batch->seqused, b) : 0;
-        if (used < 0 || used > next - row)
+        if (used < 0 || used > length)
             return ow_fail(OPW_ERROR_ARGUMENT, op,
                            "`seqused`[%" PRId64 "] must be in [0, %" PRId64 "], got %" PRId64, b,
-                           next - row, used);
+                           length, used);
         const int64_t start = batch->start_pos ? ow_view_index(batch->start_pos, b) : 0;
         if (start < 0 || start > INT64_C(1) << 62)
             return ow_fail(OPW_ERROR_ARGUMENT, op,
@@ -37,8 +33,8 @@ opw_status ow_batch_check(const ow_batch *batch, const char *op) {
 }
 
 ow_sequence ow_sequence_at(const ow_batch *batch, int64_t index) {
-    ow_sequence s = {.row = first_row(batch, index)};
-    s.length = first_row(batch, index + 1) - s.row;
+    ow_sequence s = {.row = ow_sequence_start(&batch->sequences, index),
+                     .length = ow_sequence_length(&batch->sequences, index)};
     s.start = batch->start_pos ? ow_view_index(batch->start_pos, index) : 0;
     s.end = s.start + (batch->seqused ? ow_view_index(batch->seqused, index) : s.length);
     s.window = s.start / batch->ratio;
@@ -49,28 +45,27 @@ ow_sequence ow_sequence_at(const ow_batch *batch, int64_t index) {
 
 ow_tokens ow_tokens_number(const ow_batch *batch, ow_sequence *table, bool only_emitted) {
     int64_t token = 0, out_row = 0;
-    for (int64_t b = 0; b < batch->count; b++) {
+    for (int64_t b = 0; b < batch->sequences.count; b++) {
         ow_sequence *s = &table[b];
         *s = ow_sequence_at(batch, b);
         s->token = token;
         s->out_row = out_row;
         token +=
             ow_max((only_emitted ? s->end / batch->ratio * batch->ratio : s->end) - s->start, 0);
-        out_row += batch->cu_seqlens ? s->windows : ow_ceil_div(s->length, batch->ratio);
+        out_row += batch->sequences.cu_seqlens ? s->windows : ow_ceil_div(s->length, batch->ratio);
     }
-    table[batch->count] =
+    table[batch->sequences.count] =
         (ow_sequence){.row = ow_batch_rows(batch), .out_row = out_row, .token = token};
     return (ow_tokens){batch, table, token};
 }
 
+static int64_t first_token(const void *table, int64_t index) {
+    return ((const ow_sequence *)table)[index].token;
+}
+
 const ow_sequence *ow_tokens_find(const ow_tokens *tokens, int64_t token) {
-    int64_t low = 0,
-            high = tokens->batch->count; /* table[low].token <= token < table[high].token */
-    while (high - low > 1) {
-        const int64_t middle = (low + high) / 2;
-        *(tokens->table[middle].token <= token ? &low : &high) = middle;
-    }
-    return &tokens->table[low];
+    return tokens->table +
+           ow_sequence_holding(&tokens->batch->sequences, token, first_token, tokens->table);
 }
 
 ow_block ow_tokens_fetch(const ow_tokens *tokens, int64_t token, int64_t count, int64_t column,

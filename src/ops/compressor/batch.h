@@ -2,12 +2,12 @@
 #ifndef OW_OPS_COMPRESSOR_BATCH_H
 #define OW_OPS_COMPRESSOR_BATCH_H
 
-#include "core/view.h"
+#include "core/sequences.h"
 #include "gemm/float.h"
 
 typedef struct ow_batch {
-    const ow_view *x, *cu_seqlens, *seqused, *start_pos;
-    int64_t count;
+    const ow_view *x, *seqused, *start_pos;
+    ow_sequences sequences;
     int64_t ratio, overlap; /* r and c */
     int64_t width;          /* D */
 } ow_batch;
@@ -42,12 +42,12 @@ int64_t ow_batch_rows(const ow_batch *batch);
 
 typedef struct ow_tokens {
     const ow_batch *batch;
-    const ow_sequence *table; /* batch->count entries, and one that holds the totals */
+    const ow_sequence *table; /* an entry for each sequence, and one that holds the totals */
     int64_t count;
 } ow_tokens;
 
 static inline int64_t ow_tokens_table_bytes(const ow_batch *batch) {
-    return ow_round_up((batch->count + 1) * (int64_t)sizeof(ow_sequence), OW_CACHE_LINE);
+    return ow_round_up((batch->sequences.count + 1) * (int64_t)sizeof(ow_sequence), OW_CACHE_LINE);
 }
 
 /* All new tokens, or only those in emitted windows. */

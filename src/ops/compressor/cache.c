@@ -74,7 +74,7 @@ static opw_status check_sharing(const ow_cache *cache, const ow_batch *batch, in
         seen.count = ow_min(highest - seen.first + 1, MARKED_BLOCKS);
         memset(seen.written, 0, (size_t)ow_ceil_div(seen.count, 8));
         memset(seen.read, 0, (size_t)ow_ceil_div(seen.count, 8));
-        for (int64_t b = 0; b < batch->count; b++) {
+        for (int64_t b = 0; b < batch->sequences.count; b++) {
             const ow_sequence s = ow_sequence_at(batch, b);
             int64_t clash = mark_pages(&seen, cache, b, s.history, s.start, CHECK_READ);
             if (clash < 0)
@@ -92,7 +92,7 @@ static opw_status check_sharing(const ow_cache *cache, const ow_batch *batch, in
 }
 
 static opw_status check_stateless(const ow_batch *batch, const char *op) {
-    for (int64_t b = 0; batch->start_pos && b < batch->count; b++) {
+    for (int64_t b = 0; batch->start_pos && b < batch->sequences.count; b++) {
         const ow_sequence s = ow_sequence_at(batch, b);
         if (s.history < s.start)
             return ow_fail(OPW_ERROR_ARGUMENT, op,
@@ -108,7 +108,7 @@ opw_status ow_cache_check(const ow_cache *cache, const ow_batch *batch, const ch
         return check_stateless(batch, op);
     const int64_t pages = cache->mode == OW_PAGED ? cache->table->shape[1] : 1;
     int64_t lowest = INT64_MAX, highest = -1;
-    for (int64_t b = 0; b < batch->count; b++) {
+    for (int64_t b = 0; b < batch->sequences.count; b++) {
         const ow_sequence s = ow_sequence_at(batch, b);
         if (cache->mode == OW_PAGED && s.end > s.start && (s.end - 1) / block_size(cache) >= pages)
             return ow_fail(OPW_ERROR_ARGUMENT, op,

@@ -208,7 +208,7 @@ static void compress(const void *context, ow_worker *worker) {
  * one before another has read it, so that history is copied first. */
 static void copy_histories(const forward_job *job, float **copied, float *room) {
     const int64_t row_size = 2 * job->op.C, tokens = job->plan->block_tokens;
-    for (int64_t b = 0; b < job->batch.count; b++) {
+    for (int64_t b = 0; b < job->batch.sequences.count; b++) {
         const ow_sequence *s = &job->tokens.table[b];
         const bool spans_tasks =
             s->history < s->start && s->token / tokens != (s[1].token - 1) / tokens;
@@ -231,7 +231,7 @@ static void zero_padding(const forward_job *job, int64_t first, int64_t end) {
 }
 
 static int64_t pointer_bytes(const ow_batch *batch) {
-    return ow_round_up(batch->count * (int64_t)sizeof(float *), OW_CACHE_LINE);
+    return ow_round_up(batch->sequences.count * (int64_t)sizeof(float *), OW_CACHE_LINE);
 }
 
 void ow_compressor_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
@@ -252,7 +252,7 @@ void ow_compressor_run(const opw_plan *plan, const ow_call *call, const ow_team 
 
     const int64_t token_blocks = ow_ceil_div(job.tokens.count, job.plan->block_tokens);
     ow_parallel(team, token_blocks * job.plan->channel_blocks, compress, &job);
-    const ow_sequence *s = job.tokens.table, *totals = s + job.batch.count;
+    const ow_sequence *s = job.tokens.table, *totals = s + job.batch.sequences.count;
     for (; s < totals; s++)
         zero_padding(&job, s->out_row + s->windows, s[1].out_row);
     zero_padding(&job, totals->out_row, job.op.cmp_kv->numel / job.batch.width);
@@ -305,8 +305,8 @@ void ow_compressor_plan(opw_plan *plan) {
         return;
 
     int64_t row_stride;
-    const bool gathers =
-        batch.count > 1 && (op.seqused || !ow_view_merge_axes(op.x, op.x->rank - 1, &row_stride));
+    const bool gathers = batch.sequences.count > 1 &&
+                         (op.seqused || !ow_view_merge_axes(op.x, op.x->rank - 1, &row_stride));
     const int64_t rows = ow_batch_rows(&batch), slots = op.coff * op.cmp_ratio;
     forward_plan *made = (forward_plan *)plan->state;
     ow_float_problem problem = {
@@ -336,7 +336,7 @@ void ow_compressor_plan(opw_plan *plan) {
 
     const int64_t token_blocks = ow_ceil_div(rows, made->block_tokens);
     const int64_t histories =
-        op.state_cache && op.start_pos ? ow_min(batch.count, token_blocks - 1) : 0;
+        op.state_cache && op.start_pos ? ow_min(batch.sequences.count, token_blocks - 1) : 0;
     plan->kernel = made->tiling.uses_dots ? "compressor_few_rows" : "compressor_blocked";
     plan->isa = made->tiling.tier->isa;
     const int64_t tasks = token_blocks * made->channel_blocks;

@@ -34,13 +34,13 @@ static opw_status check_layout(const ow_call *call, const ow_view *x, const ow_v
 
 static opw_status infer_results(results *shape, const ow_call *call, ow_shapes *shapes,
                                 const ow_batch *batch, const ow_view *wkv) {
-    OW_TRY(ow_expect_shape(call, batch->seqused, "[B]", 1, &batch->count));
-    OW_TRY(ow_expect_shape(call, batch->start_pos, "[B]", 1, &batch->count));
+    OW_TRY(ow_expect_shape(call, batch->seqused, "[B]", 1, &batch->sequences.count));
+    OW_TRY(ow_expect_shape(call, batch->start_pos, "[B]", 1, &batch->sequences.count));
     const ow_dim first = ow_dim_of(call, batch->x, 0);
     int rank = 0;
-    if (batch->cu_seqlens) {
-        const ow_dim count = ow_dim_apply(shapes, ow_dim_of(call, batch->cu_seqlens, 0), OW_ADD,
-                                          ow_dim_constant(-1));
+    if (batch->sequences.cu_seqlens) {
+        const ow_dim count = ow_dim_apply(shapes, ow_dim_of(call, batch->sequences.cu_seqlens, 0),
+                                          OW_ADD, ow_dim_constant(-1));
         const ow_dim whole =
             ow_dim_apply(shapes, first, OW_FLOOR_DIVIDE, ow_dim_constant(batch->ratio));
         shape->pooled[rank++] =
@@ -85,7 +85,7 @@ opw_status ow_compressor_infer(const ow_call *call, ow_shapes *shapes) {
     results shape;
     OW_TRY(infer_results(&shape, call, shapes, &batch, op.wkv));
     if (op.state_cache)
-        OW_TRY(check_cache_shapes(call, &op, batch.count));
+        OW_TRY(check_cache_shapes(call, &op, batch.sequences.count));
     ow_shapes_set(shapes, "cmp_kv", shape.rank, shape.pooled);
     ow_shapes_set(shapes, "softmax_score", shape.rank + 1, shape.saved);
     ow_shapes_set(shapes, "kv", shape.rank + 1, shape.saved);

@@ -48,7 +48,7 @@ static opw_status infer_out(const ow_call *call, ow_shapes *shapes, const ow_sca
 /* ---- The scans ---- */
 
 static opw_status infer_sequences(const ow_call *call, ow_shapes *shapes, const ow_scan *scan) {
-    const ow_view *cu_seqlens = scan->packing ? scan->packing : scan->edges;
+    const ow_view *cu_seqlens = ow_call_find(call, "cu_seqlens");
     ow_dim n = ow_dim_of(call, scan->value[OW_V].view, 0);
     if (cu_seqlens && cu_seqlens->numel == 0)
         return ow_fail_on_shape(call, cu_seqlens, "[n + 1]");
@@ -58,10 +58,10 @@ static opw_status infer_sequences(const ow_call *call, ow_shapes *shapes, const 
         n = ow_dim_apply(shapes, ow_dim_of(call, cu_seqlens, 0), OW_ADD, ow_dim_constant(-1));
     for (ow_role role = OW_FIRST_ANGLE; role <= OW_LAST_V; role++) {
         const ow_view *states = (role < OW_LAST_ANGLE ? scan->value : scan->grad)[role].view;
-        if (states && states->shape[0] != scan->sequences)
+        if (states && states->shape[0] != scan->sequences.count)
             return refuse(
                 call, "`%s` must have a row for each of the %" PRId64 " sequences, got %" PRId64,
-                ow_call_name_of(call, states), scan->sequences, states->shape[0]);
+                ow_call_name_of(call, states), scan->sequences.count, states->shape[0]);
     }
     ow_shapes_bind(shapes, "n", n);
     return OPW_OK;
@@ -96,13 +96,13 @@ opw_status ow_scan_check(const ow_call *call) {
     ow_scan_of(&scan, call);
 
     for (int64_t b = 0; scan.seq_idx && scan.S && b < scan.b; b++) {
-        const int64_t first = ow_view_index(scan.seq_idx, b * scan.S);
+        const int64_t first = ow_sequence_id(scan.seq_idx, b, 0);
         if (first < 0)
             return refuse(call, "`seq_idx` must not be negative, got %" PRId64 " in row %" PRId64,
                           first, b);
         OW_TRY(ow_check_ascending(scan.seq_idx, b * scan.S, scan.S, op, "seq_idx"));
     }
-    return ow_check_cu_seqlens(scan.packing ? scan.packing : scan.edges, scan.S, op);
+    return ow_sequences_check(scan.is_mamba3 ? &scan.sequences : &scan.edges, op);
 }
 
 /* ---- The steps ---- */

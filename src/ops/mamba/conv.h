@@ -4,6 +4,7 @@
 #define OW_OPS_MAMBA_CONV_H
 
 #include "core/call.h"
+#include "core/sequences.h"
 #include "simd/blocks.h"
 
 /* Tensors that the call lacks are NULL. In an update, `final` is `history`. */
@@ -17,10 +18,6 @@ typedef struct ow_conv {
 } ow_conv;
 
 ow_conv ow_conv_of(const ow_call *call);
-
-static inline int64_t ow_conv_id(const ow_conv *op, int64_t b, int64_t t) {
-    return op->seq_idx && t >= 0 ? ow_view_index(op->seq_idx, b * op->S + t) : 0;
-}
 
 /* The column of the history's oldest token. */
 static inline int64_t ow_conv_oldest(const ow_conv *op, int64_t b) {

@@ -64,15 +64,16 @@ static uint64_t taps_of(const ow_conv_work *work, int64_t t) {
         return 0;
     if (!op->seq_idx)
         return all_taps(op->w);
-    const int64_t id = ow_conv_id(op, work->b, t);
+    const int64_t id = ow_sequence_id(op->seq_idx, work->b, t);
     uint64_t mask = 0;
     for (int64_t i = 0; id >= 0 && i < op->w; i++)
-        mask |= (uint64_t)(ow_conv_id(op, work->b, t - (op->w - 1) + i) == id) << i;
+        mask |= (uint64_t)(ow_sequence_id(op->seq_idx, work->b, t - (op->w - 1) + i) == id) << i;
     return mask;
 }
 
 static bool stays_in_history(const ow_conv_work *work, int64_t t) {
-    return ow_conv_id(work->op, work->b, t) == ow_conv_id(work->op, work->b, work->op->S - 1);
+    return ow_sequence_id(work->op->seq_idx, work->b, t) ==
+           ow_sequence_id(work->op->seq_idx, work->b, work->op->S - 1);
 }
 
 /* ---- Rows ---- */

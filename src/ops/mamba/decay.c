@@ -52,6 +52,20 @@ static bool is_floats(ow_block block) {
            (uintptr_t)block.data % sizeof(float) == 0;
 }
 
+static ow_floats square_place(ow_block square, ow_floats stage) {
+    return is_floats(square)
+               ? (ow_floats){(float *)square.data, square.row_stride / (int64_t)sizeof(float)}
+               : stage;
+}
+
+/* The work on a square comes in bursts, between which the hardware would not fetch. */
+static void prefetch_next(const run *at, const ow_view *view, int64_t slot) {
+    enum { LEAD = 4096, MOST = 16384 };
+    const uintptr_t square = (uintptr_t)square_of(at, view, slot).data;
+    ow_prefetch_run(square + (uintptr_t)ow_max(view->stride[2], LEAD),
+                    ow_min(view->stride[2], MOST));
+}
+
 static float *place_for(const run *at, const ow_view *view, int stage) {
     const ow_block block = tokens_of(at, view);
     return is_floats(block) ? (float *)block.data : ow_floats_row(at->stages, stage);
@@ -78,15 +92,14 @@ static void run_sums(const run *at) {
     float *up_to = place_for(at, op->dA_cs, 1), *after = place_for(at, op->dA_cs_rev, 2);
     for (int64_t slot = 0, t = 0; slot < at->slots; slot++, t += op->L) {
         const int64_t count = ow_min(op->L, at->count - t);
-        float *padded = ow_floats_row(at->stages, 3);
-        memset(padded, 0, (size_t)op->L * sizeof *padded);
-        if (count > 0) {
-            memcpy(padded, a + t, (size_t)count * sizeof *a);
+        const ow_block segsum = square_of(at, op->segsum, at->slot + slot);
+        prefetch_next(at, op->segsum, at->slot + slot);
+        if (count > 0)
             kernels->sums(up_to + t, after + t, a + t, count);
-        }
-        kernels->segment_sums(at->square, padded, op->L);
-        at->job->blocks->store(square_of(at, op->segsum, at->slot + slot), at->square, op->L,
-                               op->L);
+        kernels->segment_sums(square_place(segsum, at->square), count > 0 ? a + t : NULL, count,
+                              op->L);
+        if (!is_floats(segsum))
+            at->job->blocks->store(segsum, at->square, op->L, op->L);
     }
     kernels->clamp(up_to, at->count);
     kernels->clamp(after, at->count);
@@ -106,10 +119,14 @@ static void run_backward(const run *at) {
         kernels->cumsum_backward(da, terms, at->count, op->L);
     }
     for (int64_t slot = at->slot, t = 0; op->dSSdA && t < at->count; slot++, t += op->L) {
+        const ow_block segsum = square_of(at, op->segsum, slot);
+        prefetch_next(at, op->dSSdA, slot);
         at->job->blocks->load(at->square, ow_block_transposed(square_of(at, op->dSSdA, slot)),
                               op->L, op->L);
-        at->job->blocks->load(at->other_square, square_of(at, op->segsum, slot), op->L, op->L);
-        kernels->weigh(at->square, at->other_square, op->L);
+        prefetch_next(at, op->segsum, slot);
+        if (!is_floats(segsum))
+            at->job->blocks->load(at->other_square, segsum, op->L, op->L);
+        kernels->weigh(at->square, square_place(segsum, at->other_square), op->L);
         kernels->segsum_backward(da + t, at->square, ow_min(op->L, at->count - t), op->L);
     }
     deliver(at, op->result, 0);
@@ -130,16 +147,8 @@ static void run_trap(const run *at) {
 
 /* ---- Tasks ---- */
 
-static int64_t sequence_of_slot(const ow_decay_call *op, int64_t slot) {
-    int64_t low = 0;
-    for (int64_t high = op->sequences; high - low > 1;) {
-        const int64_t middle = low + (high - low) / 2;
-        if (ow_decay_slot(op, middle) <= slot)
-            low = middle;
-        else
-            high = middle;
-    }
-    return low;
+static int64_t first_slot(const void *op, int64_t sequence) {
+    return ow_decay_slot(op, sequence);
 }
 
 static void run_tasks(const void *context, ow_worker *worker) {
@@ -151,11 +160,12 @@ static void run_tasks(const void *context, ow_worker *worker) {
         at.row = task / job->row_tasks;
         at.slot = task % job->row_tasks * job->task_slots;
         const int64_t end = ow_min(at.slot + job->task_slots, op->slots);
-        for (int64_t i = sequence_of_slot(op, at.slot); at.slot < end; i++, at.slot += at.slots) {
+        for (int64_t i = ow_sequence_holding(&op->sequences, at.slot, first_slot, op);
+             at.slot < end; i++, at.slot += at.slots) {
             const int64_t skipped = at.slot - ow_decay_slot(op, i),
-                          last = ow_decay_token(op, i + 1);
+                          last = ow_sequence_start(&op->sequences, i + 1);
             at.slots = ow_min(end, ow_decay_slot(op, i + 1)) - at.slot;
-            at.first = ow_min(ow_decay_token(op, i) + skipped * op->L, last);
+            at.first = ow_min(ow_sequence_start(&op->sequences, i) + skipped * op->L, last);
             at.count = ow_min(last - at.first, at.slots * op->L);
             at.starts_sequence = skipped == 0;
             if (op->da)

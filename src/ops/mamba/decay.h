@@ -19,11 +19,13 @@ typedef struct ow_trap_terms {
 typedef struct ow_decay_kernels {
     /* Of one chunk: the sums of `a` up to each token, and after it. */
     void (*sums)(float *up_to, float *after, const float *a, int64_t count);
-    /* Of one chunk: segsum, [count, count]. */
-    void (*segment_sums)(ow_floats segsum, const float *a, int64_t count);
+    /* Of one chunk, which zeros pad to `side`: segsum, [side, side]. Its rows may start anywhere.
+     */
+    void (*segment_sums)(ow_floats segsum, const float *a, int64_t count, int64_t side);
     /* values = min(0, values) */
     void (*clamp)(float *values, int64_t count);
-    /* terms *= exp(exponents), [count, count] */
+    /* terms *= exp(exponents) below the diagonal of [count, count]. The rows of the exponents may
+     * start anywhere. */
     void (*weigh)(ow_floats terms, ow_floats exponents, int64_t count);
 
     /* Over consecutive chunks. */

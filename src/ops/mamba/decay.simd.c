@@ -39,14 +39,28 @@ static void sums(float *up_to, float *after, const float *a, int64_t count) {
     }
 }
 
-static void segment_sums(ow_floats segsum, const float *a, int64_t count) {
-    for (int64_t v = 0; v < vf_count(count); v++) {
-        vf sum = vf_splat(0);
-        for (int64_t i = 0; i < count; i++) {
-            sum = vf_select(vmask_below(i - v * VF_LANES), sum + a[i], sum);
-            vf_row(segsum, i)[v] = vf_min(vf_splat(0), sum);
+/* Some vectors of columns from `first` on, of which the last may be cut short. */
+OW_INLINE void sum_columns(ow_floats segsum, const float *a, int64_t count, int64_t side,
+                           int64_t first, int vectors) {
+    vf sum[VF_CHAINS] = {{0}};
+    for (int64_t i = 0; i < side; i++) {
+        const vf term = vf_splat(i < count ? a[i] : 0), row = vf_splat((float)(i - first));
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++) {
+            const vmask is_below = vf_greater(row, vi_to_float(vi_lanes() + v * VF_LANES));
+            sum[v] = vf_select(is_below, sum[v] + term, sum[v]);
+            store(ow_floats_row(segsum, i), first + v * VF_LANES, side,
+                  vf_min(vf_splat(0), sum[v]));
         }
     }
+}
+
+static void segment_sums(ow_floats segsum, const float *a, int64_t count, int64_t side) {
+    int64_t first = 0;
+    for (; first + VF_CHAINS * VF_LANES <= side; first += VF_CHAINS * VF_LANES)
+        sum_columns(segsum, a, count, side, first, VF_CHAINS);
+    for (; first < side; first += VF_LANES)
+        sum_columns(segsum, a, count, side, first, 1);
 }
 
 static void clamp(float *values, int64_t count) {
@@ -54,10 +68,26 @@ static void clamp(float *values, int64_t count) {
         store(values, at, count, vf_min(vf_splat(0), load(values, at, count)));
 }
 
+OW_INLINE void weigh_rows(ow_floats terms, ow_floats exponents, int64_t row, int rows, int64_t at,
+                          int64_t count) {
+    vf weights[VF_CHAINS];
+    OW_UNROLL
+    for (int i = 0; i < rows; i++)
+        weights[i] = load(ow_floats_row(exponents, row + i), at, count);
+    vf_exp_each(weights, rows);
+    OW_UNROLL
+    for (int i = 0; i < rows; i++)
+        vf_row(terms, row + i)[at / VF_LANES] *= weights[i];
+}
+
 static void weigh(ow_floats terms, ow_floats exponents, int64_t count) {
-    for (int64_t i = 1; i < count; i++)
-        for (int64_t v = 0; v < vf_count(i); v++)
-            vf_row(terms, i)[v] *= vf_exp(vf_row(exponents, i)[v]);
+    for (int64_t at = 0; at < count; at += VF_LANES) {
+        int64_t row = at;
+        for (; row + VF_CHAINS <= count; row += VF_CHAINS)
+            weigh_rows(terms, exponents, row, VF_CHAINS, at, count);
+        for (; row < count; row++)
+            weigh_rows(terms, exponents, row, 1, at, count);
+    }
 }
 
 /* ---- Backward ---- */
@@ -135,17 +165,28 @@ static void cumsum_backward(float *da, ow_cumsum_terms in, int64_t count, int64_
         cumsum_of_chunk(da, in, first, ow_min(chunk, count - first));
 }
 
-/* From the last row up, each row becomes the sum of itself and those below it. */
+/* One square of terms from its last row up, of which `rows` exist. totals[i] gains the sums from
+ * row i down, and the square's first row keeps its own for the square above. */
+OW_INLINE void sum_square(vf *totals, ow_floats square, int64_t rows, bool is_diagonal) {
+    vf sum = rows > VF_LANES ? *vf_row(square, VF_LANES) : vf_splat(0);
+    OW_UNROLL
+    for (int i = VF_LANES - 1; i >= 0; i--) {
+        if (i < rows)
+            sum += *vf_row(square, i);
+        totals[i] += is_diagonal ? vf_select(vmask_below(i), sum, vf_splat(0)) : sum;
+    }
+    *vf_row(square, 0) = sum;
+}
+
 static void segsum_backward(float *da, ow_floats terms, int64_t count, int64_t rows) {
-    for (int64_t t = rows - 1; t > 0; t--) {
-        vf *row = vf_row(terms, t), total = vf_splat(0);
-        for (int64_t v = 0; v < vf_count(t); v++) {
-            if (t + 1 < rows)
-                row[v] += vf_row(terms, t + 1)[v];
-            total += vf_select(vmask_below(t - v * VF_LANES), row[v], vf_splat(0));
-        }
-        if (t < count)
-            da[t] += vf_reduce_add(total);
+    for (int64_t first = last_vector(rows); first >= 0; first -= VF_LANES) {
+        vf totals[VF_LANES] = {{0}};
+        ow_floats square = ow_floats_from(terms, first);
+        for (int64_t at = 0; at < first; at += VF_LANES, square.data += VF_LANES)
+            sum_square(totals, square, rows - first, false);
+        sum_square(totals, square, rows - first, true);
+        if (first < count)
+            store(da, first, count, load(da, first, count) + vf_reduce_each(totals));
     }
 }
 

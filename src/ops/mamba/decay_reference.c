@@ -56,9 +56,9 @@ static void trap(const ow_decay_call *op, int64_t first, int64_t end) {
 static void walk_row(const void *job, int64_t row, double *scratch) {
     const ow_decay_call *op = job;
     (void)scratch;
-    for (int64_t i = 0; i < op->sequences; i++) {
-        const int64_t end = row * op->S + ow_decay_token(op, i + 1);
-        chunk c = {.e = row * op->S + ow_decay_token(op, i)};
+    for (int64_t i = 0; i < op->sequences.count; i++) {
+        const int64_t end = row * op->S + ow_sequence_start(&op->sequences, i + 1);
+        chunk c = {.e = row * op->S + ow_sequence_start(&op->sequences, i)};
         if (op->trap)
             trap(op, c.e, end);
         for (int64_t slot = ow_decay_slot(op, i); !op->trap && slot < ow_decay_slot(op, i + 1);

@@ -67,7 +67,7 @@ static void convolve_token(const ow_conv *op, int64_t line, int64_t t) {
     const int64_t b = line / op->dim, d = line % op->dim, first = t - (op->w - 1);
     double sum = get_or_zero(op->bias, d);
     for (int64_t i = 0; i < op->w; i++)
-        if (ow_conv_id(op, b, first + i) == ow_conv_id(op, b, t))
+        if (ow_sequence_id(op->seq_idx, b, first + i) == ow_sequence_id(op->seq_idx, b, t))
             sum += ow_get(op->weight, d * op->w + i) * signal(op, line, first + i);
     ow_add(op->out, line * op->S + t, op->has_silu ? silu(sum) : sum);
     if (!op->out_grad)
@@ -76,7 +76,7 @@ static void convolve_token(const ow_conv *op, int64_t line, int64_t t) {
         ow_get(op->out_grad, line * op->S + t) * (op->has_silu ? silu_slope(sum) : 1);
     ow_add(op->bias_grad, d, grad);
     for (int64_t i = 0; i < op->w; i++)
-        if (ow_conv_id(op, b, first + i) == ow_conv_id(op, b, t)) {
+        if (ow_sequence_id(op->seq_idx, b, first + i) == ow_sequence_id(op->seq_idx, b, t)) {
             ow_add(op->weight_grad, d * op->w + i, grad * signal(op, line, first + i));
             add_signal_grad(op, line, first + i, grad * ow_get(op->weight, d * op->w + i));
         }
@@ -87,10 +87,11 @@ static void convolve_channel(const void *job, int64_t d, double *scratch) {
     (void)scratch;
     for (int64_t b = 0, line = d; b < op->visited; b++, line += op->dim) {
         for (int64_t t = 0; t < op->S; t++)
-            if (ow_conv_id(op, b, t) >= 0)
+            if (ow_sequence_id(op->seq_idx, b, t) >= 0)
                 convolve_token(op, line, t);
         for (int64_t j = 0, t = op->S - op->kept; j < op->kept; j++, t++) {
-            const bool stays = ow_conv_id(op, b, t) == ow_conv_id(op, b, op->S - 1);
+            const bool stays =
+                ow_sequence_id(op->seq_idx, b, t) == ow_sequence_id(op->seq_idx, b, op->S - 1);
             const int64_t column = op->counts ? (ow_conv_oldest(op, b) + op->S + j) % op->kept : j;
             if (op->final && stays)
                 ow_set(op->final, line * op->kept + column, signal(op, line, t));

@@ -93,7 +93,8 @@ void ow_scan_plan(opw_plan *plan) {
     best->parts = scan.visited;
     set_blocks(best, &scan, 1);
     ow_scan_tiling tried = *best;
-    for (int slices = 1; slices <= (scan.has_norm || !scan.P ? 1 : MOST_SLICES); slices++) {
+    const bool can_slice = plan->threads > 1 && scan.P > 0 && !scan.has_norm;
+    for (int slices = 1; slices <= (can_slice ? MOST_SLICES : 1); slices++) {
         if (slices > 1) {
             tried.width = ow_round_up(ow_ceil_div(scan.P, slices), OW_LINE_FLOATS);
             tried.slices = ow_ceil_div(scan.P, tried.width);

@@ -82,8 +82,6 @@ void ow_scan_of(ow_scan *scan, const ow_call *call) {
         scan->value[role - OW_FIRST_ANGLE + OW_LAST_ANGLE] = scan->value[role];
     scan->is_mamba3 = ow_scan_has(scan, OW_TRAP);
     scan->is_mimo = ow_scan_has(scan, OW_MIMO_V);
-    scan->packing = scan->is_mamba3 ? ow_call_find(call, "cu_seqlens") : NULL;
-    scan->edges = scan->is_mamba3 ? NULL : ow_call_find(call, "cu_seqlens");
     scan->seq_idx = ow_call_find(call, "seq_idx");
     scan->state_rows = ow_call_find(call, "state_batch_indices");
     scan->b = V->shape[0];
@@ -94,8 +92,10 @@ void ow_scan_of(ow_scan *scan, const ow_call *call) {
     scan->G = size_from_end(scan, OW_Q, 2);
     scan->N = size_from_end(scan, OW_Q, 1);
     scan->pairs = size_from_end(scan, OW_ANGLES, 1);
-    scan->sequences = scan->packing ? scan->packing->numel - 1 : scan->b;
-    scan->visited = scan->S || has_states(scan) ? scan->sequences : 0;
+    const ow_view *cu_seqlens = ow_call_find(call, "cu_seqlens");
+    scan->sequences = ow_sequences_of(scan->is_mamba3 ? cu_seqlens : NULL, scan->b, scan->S);
+    scan->edges = ow_sequences_of(scan->is_mamba3 ? NULL : cu_seqlens, 1, scan->S);
+    scan->visited = scan->S || has_states(scan) ? scan->sequences.count : 0;
     scan->has_softplus = ow_call_attr(call, "dt_softplus").integer;
     scan->has_norm = ow_call_attr(call, "fuse_pregate_headwise_rms_norm").integer;
     scan->dt_min = (float)ow_call_attr(call, "dt_min").real;
@@ -121,12 +121,8 @@ void ow_scan_slice(ow_scan *slice, const ow_scan *whole, int64_t first, int64_t 
 
 /* ---- Spans ---- */
 
-static int64_t id_at(const ow_scan *scan, int64_t b, int64_t t) {
-    return ow_view_index(scan->seq_idx, b * scan->S + t);
-}
-
 static void extend_while(const ow_scan *scan, ow_span *span, int64_t id) {
-    while (span->end < scan->S && id_at(scan, span->b, span->end) == id)
+    while (span->end < scan->S && ow_sequence_id(scan->seq_idx, span->b, span->end) == id)
         span->end++;
     span->is_last = span->end == scan->S;
 }
@@ -135,10 +131,10 @@ ow_span ow_scan_first_span(const ow_scan *scan, int64_t sequence) {
     ow_span span = {.sequence = sequence, .b = sequence, .is_first = true, .is_last = true};
     if (scan->state_rows)
         span.sequence = ow_view_index(scan->state_rows, sequence);
-    if (scan->packing) {
+    if (scan->sequences.cu_seqlens) {
         span.b = 0;
-        span.first = ow_view_index(scan->packing, sequence);
-        span.end = ow_view_index(scan->packing, sequence + 1);
+        span.first = ow_sequence_start(&scan->sequences, sequence);
+        span.end = ow_sequence_start(&scan->sequences, sequence + 1);
     } else if (scan->seq_idx) {
         extend_while(scan, &span, 0);
     } else {
@@ -152,6 +148,6 @@ bool ow_scan_next_span(const ow_scan *scan, ow_span *span) {
         return false;
     span->first = span->end;
     span->is_first = false;
-    extend_while(scan, span, id_at(scan, span->b, span->first));
+    extend_while(scan, span, ow_sequence_id(scan->seq_idx, span->b, span->first));
     return true;
 }

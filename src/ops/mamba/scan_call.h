@@ -5,6 +5,7 @@
 #define OW_OPS_MAMBA_SCAN_CALL_H
 
 #include "core/call.h"
+#include "core/sequences.h"
 #include "ops/mamba/field.h"
 
 typedef enum ow_role {
@@ -44,11 +45,12 @@ typedef enum ow_role {
 
 typedef struct ow_scan {
     ow_field value[OW_ROLES], grad[OW_ROLES];
-    const ow_view *packing; /* Mamba-3's cu_seqlens */
-    const ow_view *edges;   /* Mamba-2's, which only selects states */
+    ow_sequences
+        sequences;      /* each with states of its own: rows, or those of Mamba-3's cu_seqlens */
+    ow_sequences edges; /* in a row: those of Mamba-2's cu_seqlens, which only selects states */
     const ow_view *seq_idx;
     const ow_view *state_rows; /* a step's state_batch_indices */
-    int64_t b, S, R, H, G, P, N, pairs, sequences;
+    int64_t b, S, R, H, G, P, N, pairs;
     int64_t visited; /* the sequences, or 0 if they have neither tokens nor states */
     bool is_mamba3, is_mimo, has_softplus, has_norm;
     float dt_min, dt_max, eps;
@@ -72,9 +74,9 @@ static inline bool ow_scan_has_grad(const ow_scan *scan, ow_role role) {
 /* Where the sequence of `varlen_states` before `edge` ends; INT64_MAX past the last. Without
  * cu_seqlens, a row of the batch is one sequence. */
 static inline int64_t ow_scan_edge(const ow_scan *scan, int64_t edge) {
-    if (!ow_scan_has(scan, OW_EDGE_STATES) || edge >= (scan->edges ? scan->edges->numel : 2))
+    if (!ow_scan_has(scan, OW_EDGE_STATES) || edge > scan->edges.count)
         return INT64_MAX;
-    return scan->edges ? ow_view_index(scan->edges, edge) : edge * scan->S;
+    return ow_sequence_start(&scan->edges, edge);
 }
 
 /* Tokens [first, end) of row b, through which a state runs unbroken. Only a sequence's first span

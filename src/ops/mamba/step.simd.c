@@ -45,8 +45,7 @@ OW_INLINE void update_row(form f, const state_rows *s, char *state, int64_t p) {
     row_sums row = {.decay = vf_splat(*ow_floats_row(s->decays, p)), .y = vf_splat(0)};
     for (int j = 0; j < f.terms; j++)
         row.weights[j] = vf_splat(ow_floats_row(s->weights, j)[p]);
-    for (int64_t at = 0; at < s->N * size; at += OW_CACHE_LINE)
-        ow_prefetch((uintptr_t)state + (uintptr_t)(AHEAD + at));
+    ow_prefetch_run((uintptr_t)state + AHEAD, s->N * size);
     for (int64_t v = 0; v < whole; v++)
         update_vector(f, s, &row, state, p, v, VF_LANES);
     if (s->N % VF_LANES)

@@ -144,33 +144,36 @@ static void choose_groups(const ow_moe_gate *op, const float *values, float *tot
     compete(no_entries(groups, op->top_groups), op->top_groups, totals, 0, op->num_groups);
 }
 
+/* Most experts are ruled out a vector at a time. */
+static void compete_by_shortlist(const gate_job *job, uint64_t *best, const float *values,
+                                 uint64_t *shortlist) {
+    const float threshold = job->router.scorer->threshold(values, job->op.E, job->op.top_k);
+    int64_t count = 0;
+    for (int64_t id = 0; id < job->op.E; id++) {
+        shortlist[count] = (uint64_t)id;
+        count += !(values[id] < threshold);
+    }
+    for (int64_t i = 0; i < count; i++)
+        enter(best, ow_min(job->op.top_k, i + 1),
+              entry_for(values[shortlist[i]], (int64_t)shortlist[i]));
+}
+
 static void choose_experts(const gate_job *job, const ow_worker *worker, const float *values,
                            uint64_t *best) {
     const ow_moe_gate *op = &job->op;
     const int64_t size = op->E / op->num_groups;
     uint64_t *groups = scratch_row(&job->router, worker, BEST_GROUPS);
-    if (op->top_groups == op->num_groups && op->E <= OW_SCORES_PADDING) {
-        compete(no_entries(best, op->top_k), op->top_k, values, 0, op->E);
-        return;
-    }
-    if (op->top_groups == op->num_groups) { /* most are ruled out a vector at a time */
-        const float threshold = job->router.scorer->threshold(values, op->E, op->top_k);
-        uint64_t *shortlist = groups;
-        int64_t count = 0;
-        for (int64_t id = 0; id < op->E; id++) {
-            shortlist[count] = (uint64_t)id;
-            count += !(values[id] < threshold);
-        }
+    if (op->top_groups < op->num_groups) {
+        choose_groups(op, values, (float *)best, groups); /* `best` is free until then */
         no_entries(best, op->top_k);
-        for (int64_t i = 0; i < count; i++)
-            enter(best, ow_min(op->top_k, i + 1),
-                  entry_for(values[shortlist[i]], (int64_t)shortlist[i]));
-        return;
+        for (int64_t i = 0; i < op->top_groups; i++)
+            compete(best, op->top_k, values, id_of(groups[i]) * size,
+                    (id_of(groups[i]) + 1) * size);
+    } else if (op->E > OW_SCORES_PADDING) {
+        compete_by_shortlist(job, no_entries(best, op->top_k), values, groups);
+    } else {
+        compete(no_entries(best, op->top_k), op->top_k, values, 0, op->E);
     }
-    choose_groups(op, values, (float *)best, groups); /* `best` is free until then */
-    no_entries(best, op->top_k);
-    for (int64_t i = 0; i < op->top_groups; i++)
-        compete(best, op->top_k, values, id_of(groups[i]) * size, (id_of(groups[i]) + 1) * size);
 }
 
 static void gate_tokens(const void *context, ow_worker *worker) {

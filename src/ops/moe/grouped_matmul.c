@@ -1,6 +1,7 @@
 /* grouped_matmul and its gradient. */
 #include <inttypes.h>
 
+#include "core/sequences.h"
 #include "core/status.h"
 #include "ops/moe/generated.h"
 #include "ops/moe/grouped_sums.h"

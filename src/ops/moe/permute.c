@@ -4,7 +4,7 @@
 #include "ops/moe/ids.h"
 #include "ops/moe/rows.h"
 
-enum { TASK_ELEMENTS = 16384, PIECE = 2048, TERMS = 8 };
+enum { TASK_ELEMENTS = 16384, PIECE = 2048, TERMS = 8, ROW_START = 2048 };
 
 /* ---- Work on rows ---- */
 
@@ -63,17 +63,12 @@ static void copy_token(const row_job *job, int64_t row) {
                     ow_dtype_size(to.dtype));
 }
 
-/* Rows lie anywhere, so the hardware only sees one coming once it has missed its start. */
-static void prefetch_row(const row_job *job, int64_t route) {
-    enum { BYTES = 2048 };
+/* Rows lie anywhere, so the hardware only sees one coming once it has missed its start. This is the
+ * row to prefetch for a route, which may be skipped or past the last. */
+static uintptr_t row_ahead(const row_job *job, const ow_view *rows, int64_t route) {
     const int64_t row =
-        route < job->row_of_route->numel ? ow_view_index(job->row_of_route, route) : -1;
-    if (row < 0)
-        return;
-    const uintptr_t start = (uintptr_t)ow_view_row(job->other, row);
-    const int64_t bytes = ow_min(width_of(job) * ow_dtype_size(job->other->dtype), BYTES);
-    for (int64_t at = 0; at < bytes; at += OW_CACHE_LINE)
-        ow_prefetch(start + (uintptr_t)at);
+        ow_view_index(job->row_of_route, ow_min(route, job->row_of_route->numel - 1));
+    return (uintptr_t)ow_view_row(rows, ow_max(row, 0));
 }
 
 /* Adds the rows of up to TERMS routes, from a column on. */
@@ -81,12 +76,15 @@ static void add_routes(const row_job *job, float *sums, int64_t route, int64_t e
                        int64_t columns) {
     char *data[TERMS];
     float factor[TERMS];
-    ow_terms terms = {0, job->from->dtype, job->from->stride[1], data, factor};
+    uintptr_t next[TERMS];
+    ow_terms terms = {0, job->from->dtype, job->from->stride[1], data, factor, next};
     for (end = ow_min(end, route + TERMS); route < end; route++) {
         const int64_t row = ow_view_index(job->row_of_route, route);
         if (row < 0)
             continue;
         data[terms.count] = ow_run_from(ow_run_of(job->from, row), column).data;
+        next[terms.count] =
+            row_ahead(job, job->from, route + job->k) + (uintptr_t)(column * terms.stride);
         factor[terms.count++] = weight_of(job, route);
     }
     job->convert->add(sums, &terms, columns);
@@ -121,7 +119,8 @@ static void sum_tokens_of_row(const row_job *job, int64_t row) {
 static void dot_rows_of_token(const row_job *job, int64_t t) {
     for (int64_t route = t * job->k; route < (t + 1) * job->k; route++) {
         const int64_t row = ow_view_index(job->row_of_route, route);
-        prefetch_row(job, route + 1);
+        ow_prefetch_run(row_ahead(job, job->other, route + 1),
+                        ow_min(width_of(job) * ow_dtype_size(job->other->dtype), ROW_START));
         const float dot = row >= 0 && width_of(job)
                               ? ow_dot(job->convert, ow_run_of(job->from, t),
                                        ow_run_of(job->other, row), width_of(job))
