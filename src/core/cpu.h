@@ -58,6 +58,12 @@ static inline int64_t ow_cpu_prefetch_gap(const ow_cpu *cpu) {
     return ow_cpu_has_small_l1(cpu) ? 0 : OW_CACHE_LINE;
 }
 
+/* Whether the last cache is unlikely to hold so many bytes for these threads. Its size is guessed
+ * from L2, since a virtual machine reports one that it shares with others. */
+static inline bool ow_cpu_outgrows_caches(const ow_cpu *cpu, int64_t bytes, int threads) {
+    return bytes > cpu->l2_bytes * ow_max(4 * (int64_t)threads, 32);
+}
+
 /* This CPU under the cap. Fails if the cap names no tier; `subject` starts that message. */
 opw_status ow_cpu_get(ow_cpu *cpu, const char *subject);
 

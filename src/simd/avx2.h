@@ -6,6 +6,7 @@
 
 #define OW_SIMD_NAME(name) name##_avx2
 #define OW_SIMD_ISA OW_ISA_AVX2
+#define OW_SIMD_HAS_STREAMS
 
 enum { VF_LANES = 8, VF_REGISTERS = 16 };
 typedef float vf __attribute__((vector_size(32)));
@@ -91,14 +92,25 @@ OW_INLINE __m128i vi_narrow(vi value) {
                            _mm256_extracti128_si256((__m256i)value, 1));
 }
 
-OW_INLINE void vf_store(void *to, opw_dtype dtype, vf value) {
+OW_INLINE __m128i vf_to_halves(vf value, opw_dtype dtype) {
     const vu bits = (vu)vf_unify_nan(value);
+    if (dtype == OPW_FLOAT16)
+        return _mm256_cvtps_ph((vf)bits, _MM_FROUND_TO_NEAREST_INT);
+    return vi_narrow((vi)(bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+OW_INLINE void vf_store(void *to, opw_dtype dtype, vf value) {
     if (dtype == OPW_FLOAT32)
         _mm256_storeu_si256(to, (__m256i)value);
-    else if (dtype == OPW_FLOAT16)
-        _mm_storeu_si128(to, _mm256_cvtps_ph((vf)bits, _MM_FROUND_TO_NEAREST_INT));
     else
-        _mm_storeu_si128(to, vi_narrow((vi)(bits + 0x7fff + (bits >> 16 & 1)) >> 16));
+        _mm_storeu_si128(to, vf_to_halves(value, dtype));
+}
+
+OW_INLINE void vf_stream(void *to, opw_dtype dtype, vf value) {
+    if (dtype == OPW_FLOAT32)
+        _mm256_stream_ps(to, value);
+    else
+        _mm_stream_si128(to, vf_to_halves(value, dtype));
 }
 
 OW_INLINE void vi_store_int8(int8_t *to, vi value) {

@@ -7,6 +7,7 @@
 #define OW_SIMD_NAME(name) name##_avx512
 #define OW_SIMD_ISA OW_ISA_AVX512
 #define OW_SIMD_HAS_MASKS
+#define OW_SIMD_HAS_STREAMS
 
 enum { VF_LANES = 16, VF_REGISTERS = 32 };
 typedef float vf __attribute__((vector_size(64)));
@@ -77,10 +78,16 @@ OW_INLINE vf vf_from_halves(__m256i halves, opw_dtype dtype) {
 OW_INLINE __m256i vf_to_halves(vf value, opw_dtype dtype) {
     if (dtype == OPW_FLOAT16)
         return _mm512_cvtps_ph(vf_unify_nan(value), _MM_FROUND_TO_NEAREST_INT);
-    const vu bits = (vu)vf_unify_nan(value), rounded = bits + 0x7fff + (bits >> 16 & 1);
+    const __m512i bits = (__m512i)value;
+    const __m512i below_tie = _mm512_mask_add_epi32(_mm512_set1_epi32(OW_F32_NAN),
+                                                    _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q),
+                                                    bits, _mm512_set1_epi32(0x7fff));
+    const vmask is_odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(1 << 16));
+    const __m512i rounded =
+        _mm512_mask_add_epi32(below_tie, is_odd, below_tie, _mm512_set1_epi32(1));
     const vu high_words = {0x030001, 0x070005, 0x0b0009, 0x0f000d,
                            0x130011, 0x170015, 0x1b0019, 0x1f001d};
-    return _mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)high_words, (__m512i)rounded));
+    return _mm512_castsi512_si256(_mm512_permutexvar_epi16((__m512i)high_words, rounded));
 }
 
 OW_INLINE vf vf_load(const void *from, opw_dtype dtype) {
@@ -99,6 +106,13 @@ OW_INLINE void vf_store(void *to, opw_dtype dtype, vf value) {
         _mm512_storeu_ps(to, value);
     else
         _mm256_storeu_si256(to, vf_to_halves(value, dtype));
+}
+
+OW_INLINE void vf_stream(void *to, opw_dtype dtype, vf value) {
+    if (dtype == OPW_FLOAT32)
+        _mm512_stream_ps(to, value);
+    else
+        _mm256_stream_si256(to, vf_to_halves(value, dtype));
 }
 
 OW_INLINE void vf_store_part(void *to, opw_dtype dtype, vf value, int64_t count) {

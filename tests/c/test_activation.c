@@ -1,6 +1,8 @@
 #include "core/element.h"
 #include "harness/differential.h"
+#include "harness/guarded.h"
 #include "harness/testing.h"
+#include "problem/verify.h"
 
 /* ---- Against the reference ---- */
 
@@ -36,6 +38,44 @@ TEST(prelu_matches_the_reference) {
 
 TEST(prelu_grad_matches_the_reference) {
     check_against_reference("prelu_grad", draw_prelu, 300);
+}
+
+static void check_line(const char *line, placement where) {
+    const recipe how = recipe_guarded(1, where, SPECIAL_VALUES);
+    problem parsed;
+    instance made;
+    opw_arg list[OW_MAX_ARGS];
+    verdict result = {0};
+    assert_ok(problem_parse(&parsed, line));
+    assert_ok(instance_create(&made, &parsed, &how, false));
+    assert_ok(opw_call(parsed.args.op->info.name, list, args_as_list(list, &made.args)));
+    assert_ok(verify(&result, &made, INFINITY));
+    if (result.mismatches)
+        fail_msg("%s: %s", line, result.first);
+    instance_destroy(&made);
+}
+
+/* Stores past the caches fault unless they are aligned. */
+TEST(results_that_outgrow_the_caches_are_right_at_any_address) {
+    static const char *const dtypes[] = {"float32", "float64", "bfloat16", "float16"};
+    static const char *const lines[] = {
+        "prelu 3x4096 alpha=[1]",
+        "prelu 1x3x4100 alpha=[3] mode=channel",
+        "prelu 192x64 alpha=[64] mode=channel",
+        "prelu 192x64 alpha=[64] mode=channel out=:[68,1]",
+        "prelu_grad 1x3x4096 alpha=[3] mode=channel",
+        "prelu_grad 192x64 alpha=[64] mode=channel alpha_grad=none",
+    };
+    for (const ow_tier *tier = NULL; next_tier(&tier);) {
+        ow_cpu_pretend(&(ow_cpu){tier->isa, 64, 64});
+        for (int i = 0; i < OW_COUNT(lines) * OW_COUNT(dtypes); i++) {
+            char line[128];
+            snprintf(line, sizeof line, "%s x=%s", lines[i / OW_COUNT(dtypes)],
+                     dtypes[i % OW_COUNT(dtypes)]);
+            for (placement where = 0; where < PLACEMENTS; where++)
+                check_line(line, where);
+        }
+    }
 }
 
 /* ---- Known values ---- */
@@ -165,6 +205,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(prelu_matches_the_reference),
         cmocka_unit_test(prelu_grad_matches_the_reference),
+        cmocka_unit_test(results_that_outgrow_the_caches_are_right_at_any_address),
         cmocka_unit_test(special_values_select_a_branch),
         cmocka_unit_test(legacy_names_work_by_name_and_in_place),
         cmocka_unit_test(the_slope_gradient_alone),

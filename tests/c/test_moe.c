@@ -17,10 +17,6 @@ static const char *coin(rng *source) {
     return PICK(source, "true", "false");
 }
 
-static void add_value(ow_text *line, int64_t value, int index, int count) {
-    ow_text_add(line, "%c%d%s", index ? ',' : '{', (int)value, index + 1 == count ? "}" : "");
-}
-
 /* Few routes are spelled out, with both marks for a skipped one among them. */
 static void add_routes(ow_text *line, int tokens, int k, int experts, rng *source) {
     ow_text_add(line, " top_k_index=[%d,%d]", tokens, k);

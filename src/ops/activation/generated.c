@@ -101,6 +101,7 @@ const ow_op ow_prelu_op = {
         "8x64x56x56 alpha=[64] mode=channel",
         "8x56x56x64 alpha=[64] mode=channel data_format=NHWC",
         "8x64x56x56 alpha=[64] mode=channel x=bfloat16",
+        "16x64x112x112 alpha=[64] mode=channel",
         NULL,
     },
     .bench.small = "4x16x14x14 alpha=[16] mode=channel",

@@ -39,6 +39,7 @@ ops:
         - 8x64x56x56 alpha=[64] mode=channel
         - 8x56x56x64 alpha=[64] mode=channel data_format=NHWC
         - 8x64x56x56 alpha=[64] mode=channel x=bfloat16
+        - 16x64x112x112 alpha=[64] mode=channel
     backward:
       op: prelu_grad
       doc: |

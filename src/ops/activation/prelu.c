@@ -11,6 +11,7 @@ typedef struct prelu_job {
     const ow_prelu_kernel *kernel;
     char *base[OW_PRELU_OPERANDS];
     int64_t part_bytes;
+    bool may_stream;
 } prelu_job;
 
 /* ---- Tiles ---- */
@@ -59,11 +60,20 @@ static void run_staged(const prelu_job *job, ow_prelu_tile tile, unsigned staged
     }
 }
 
+/* Whole lines, and enough of them to repay the fence at the tile's end. */
+static bool suits_streaming(const prelu_job *job, const ow_prelu_tile *tile) {
+    enum { FEWEST_BYTES = 16384 };
+    const int64_t bytes = tile->columns * element_size(job, OW_PRELU_RESULT);
+    const uintptr_t edges = (uintptr_t)tile->data[OW_PRELU_RESULT] |
+                            (uintptr_t)(tile->row_stride[OW_PRELU_RESULT] | bytes);
+    return edges % OW_CACHE_LINE == 0 && tile->rows * bytes >= FEWEST_BYTES;
+}
+
 /* A plane of the last two axes. */
 static void run_plane(const prelu_job *job, char *const *data, int64_t rows, int64_t columns) {
     const ow_prelu_axis *row = &job->space->axis[job->space->rank - 2], *column = row + 1;
     ow_prelu_tile tile = {job->x->dtype, rows, columns, column->stride[OW_PRELU_SUM] != 0,
-                          {0},           {0}};
+                          .is_forward = job->value == job->x};
     unsigned staged = 0;
     for (int i = 0; i < OW_PRELU_OPERANDS; i++) {
         tile.data[i] = data[i];
@@ -72,6 +82,7 @@ static void run_plane(const prelu_job *job, char *const *data, int64_t rows, int
             staged |= (unsigned)(column->stride[i] != element_size(job, i)) << i;
     }
     if (!staged) {
+        tile.streams = job->may_stream && suits_streaming(job, &tile);
         job->kernel->run(&tile);
         return;
     }
@@ -187,6 +198,10 @@ static void run_job(const opw_plan *plan, prelu_job job, const ow_team *team) {
     const ow_prelu_space *space = job.space = (const ow_prelu_space *)plan->state;
     job.kernel = OW_SIMD_SELECT(ow_prelu_tiles, &plan->cpu);
     job.part_bytes = part_bytes(&job);
+    /* In place, the lines have been read already. */
+    job.may_stream = job.result && job.result->data != job.x->data &&
+                     job.result->data != job.value->data &&
+                     ow_cpu_outgrows_caches(&plan->cpu, ow_view_bytes(job.result), team->threads);
     const int64_t sum_bytes = space->parts * job.part_bytes;
     char *slopes = job.alpha->data;
     if (space->gathers_slopes) {

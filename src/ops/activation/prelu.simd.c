@@ -33,7 +33,7 @@ OW_INLINE vf splat(const char *from, opw_dtype dtype) {
 /* What a tile does, as constants. */
 typedef struct variant {
     opw_dtype dtype;
-    bool per_column, writes, sums;
+    bool per_column, is_forward, writes, streams, sums;
 } variant;
 
 /* `count` elements at byte `at` of a row. Adds their terms to `sum`; products of floats are exact
@@ -41,11 +41,15 @@ typedef struct variant {
 OW_INLINE void step(variant how, char *const *row, int64_t at, int64_t count, vf slope, vd sum[2]) {
     const bool is_double = how.dtype == OPW_FLOAT64;
     const vf zero = vf_splat(0), x = load(row[OW_PRELU_X] + at, how.dtype, count);
-    const vf value = load(row[OW_PRELU_VALUE] + at, how.dtype, count);
+    const vf value = how.is_forward ? x : load(row[OW_PRELU_VALUE] + at, how.dtype, count);
     const vmask positive = is_double ? vd_greater((vd)x, (vd)zero) : vf_greater(x, zero);
     if (how.writes) {
         const vf scaled = is_double ? (vf)((vd)slope * (vd)value) : slope * value;
-        store(row[OW_PRELU_RESULT] + at, how.dtype, vf_select(positive, value, scaled), count);
+        const vf result = vf_select(positive, value, scaled);
+        if (how.streams && count == lanes_of(how.dtype))
+            vf_stream(row[OW_PRELU_RESULT] + at, is_double ? OPW_FLOAT32 : how.dtype, result);
+        else
+            store(row[OW_PRELU_RESULT] + at, how.dtype, result, count);
     }
     const vf left = vf_select(positive, zero, x), right = vf_select(positive, zero, value);
     if (how.sums && is_double) {
@@ -101,13 +105,26 @@ OW_INLINE void run_variant(variant how, const ow_prelu_tile *given) {
     }
 }
 
+OW_INLINE void run_writing(variant how, const ow_prelu_tile *tile) {
+    how.writes = true;
+    if (!tile->streams) {
+        run_variant(how, tile);
+        return;
+    }
+    how.streams = true;
+    run_variant(how, tile);
+    vf_end_streams();
+}
+
 OW_INLINE void run_outputs(opw_dtype dtype, bool per_column, const ow_prelu_tile *tile) {
-    if (!tile->data[OW_PRELU_SUM])
-        run_variant((variant){dtype, per_column, true, false}, tile);
-    else if (tile->data[OW_PRELU_RESULT])
-        run_variant((variant){dtype, per_column, true, true}, tile);
+    if (!tile->data[OW_PRELU_RESULT])
+        run_variant((variant){dtype, per_column, .sums = true}, tile);
+    else if (tile->data[OW_PRELU_SUM])
+        run_writing((variant){dtype, per_column, .sums = true}, tile);
+    else if (tile->is_forward)
+        run_writing((variant){dtype, per_column, .is_forward = true}, tile);
     else
-        run_variant((variant){dtype, per_column, false, true}, tile);
+        run_writing((variant){dtype, .per_column = per_column}, tile);
 }
 
 OW_INLINE void run_dtype(opw_dtype dtype, const ow_prelu_tile *tile) {

@@ -19,6 +19,8 @@ typedef struct ow_prelu_tile {
     opw_dtype dtype;
     int64_t rows, columns;
     bool slope_per_column; /* else one per row */
+    bool is_forward;       /* the value is x */
+    bool streams;          /* the result goes past the caches; its rows are whole cache lines */
     char *data[OW_PRELU_OPERANDS];
     int64_t row_stride[OW_PRELU_OPERANDS];
 } ow_prelu_tile;

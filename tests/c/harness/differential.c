@@ -24,9 +24,13 @@ int draw_size(rng *source, int most) {
     }
 }
 
+void add_value(ow_text *line, int64_t value, int index, int count) {
+    ow_text_add(line, "%c%d%s", index ? ',' : '{', (int)value, index + 1 == count ? "}" : "");
+}
+
 void add_values(ow_text *line, const int *values, int count) {
     for (int i = 0; i < count; i++)
-        ow_text_add(line, "%c%d%s", i ? ',' : '{', values[i], i + 1 == count ? "}" : "");
+        add_value(line, values[i], i, count);
 }
 
 void add_indices(ow_text *line, const char *name, const int *values, int count, rng *source) {

@@ -19,7 +19,8 @@ void check_against_reference(const char *name, draw_sizes *draw, int cases);
 /* In [0, most], favouring the sizes next to a vector's or a tile's edge. */
 int draw_size(rng *source, int most);
 
-/* Appends "{values}". */
+/* Appends "{values}", one by one or all at once. */
+void add_value(ow_text *line, int64_t value, int index, int count);
 void add_values(ow_text *line, const int *values, int count);
 
 /* Appends " name=DTYPE[count]{values}", as int32 or int64. */
