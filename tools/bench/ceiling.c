@@ -86,7 +86,7 @@ double ceiling_arithmetic(ow_unit unit, opw_dtype dtype, int threads) {
 enum { TASK_BYTES = 1 << 20 };
 
 typedef struct memory_job {
-    enum { READ, COPY, MEMCPY } kind;
+    enum { READ, UPDATE, COPY, MEMCPY, STREAM } kind;
     int streams;
     int64_t lead; /* of the prefetches */
     char *memory;
@@ -98,12 +98,13 @@ static void move_bytes(const void *context, ow_worker *worker) {
     const vector_probes *loops = OW_SIMD_SELECT(probes, &cpu);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
         char *from = job->memory + task * TASK_BYTES;
-        if (job->kind == READ)
-            loops->read(from, TASK_BYTES, job->streams, job->lead);
-        else if (job->kind == COPY)
-            loops->copy(from + COLD_BYTES / 2, from, TASK_BYTES);
-        else
-            memcpy(from + COLD_BYTES / 2, from, TASK_BYTES);
+        switch (job->kind) {
+        case READ: loops->read(from, TASK_BYTES, job->streams, job->lead); break;
+        case UPDATE: loops->copy(from, from, TASK_BYTES); break;
+        case COPY: loops->copy(from + COLD_BYTES / 2, from, TASK_BYTES); break;
+        case MEMCPY: memcpy(from + COLD_BYTES / 2, from, TASK_BYTES); break;
+        case STREAM: loops->stream(from + COLD_BYTES / 2, from, TASK_BYTES); break;
+        }
     }
 }
 
@@ -116,9 +117,10 @@ static double bandwidth(memory_job job, int threads) {
         memset(spare, 0x5a, COLD_BYTES);
     }
     job.memory = job.memory ? job.memory : spare;
-    const int64_t tasks = COLD_BYTES / TASK_BYTES / (job.kind == READ ? 1 : 2);
+    const int64_t tasks = COLD_BYTES / TASK_BYTES / (job.kind <= UPDATE ? 1 : 2);
+    const double bytes = (double)tasks * TASK_BYTES * (job.kind == READ ? 1 : 2);
     time_tasks(threads, tasks, move_bytes, &job); /* ops are timed in a steady state too */
-    return COLD_BYTES / time_tasks(threads, tasks, move_bytes, &job);
+    return bytes / time_tasks(threads, tasks, move_bytes, &job);
 }
 
 /* Which loop is the fastest differs between machines. */
@@ -131,7 +133,15 @@ double ceiling_read(char *memory, int threads) {
     return best;
 }
 
-double ceiling_copy(int threads) {
-    return fmax(bandwidth((memory_job){.kind = COPY}, threads),
-                bandwidth((memory_job){.kind = MEMCPY}, threads));
+double ceiling_update(int threads) {
+    return bandwidth((memory_job){.kind = UPDATE}, threads);
+}
+
+double ceiling_copy(int64_t bytes, int threads) {
+    const ow_cpu cpu = this_cpu();
+    const double cached = fmax(bandwidth((memory_job){.kind = COPY}, threads),
+                               bandwidth((memory_job){.kind = MEMCPY}, threads));
+    if (!ow_cpu_outgrows_caches(&cpu, bytes, threads))
+        return cached;
+    return fmax(cached, bandwidth((memory_job){.kind = STREAM}, threads));
 }

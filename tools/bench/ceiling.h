@@ -10,12 +10,14 @@ enum { COLD_BYTES = 256 << 20 };
 /* Operations a second of the instruction that the tier in use has for `unit` and `dtype`. */
 double ceiling_arithmetic(ow_unit unit, opw_dtype dtype, int threads);
 
-/* Bytes a second from memory; a copy counts what it reads and what it writes.
+/* Bytes a second from memory; a loop counts what it reads and what it writes.
  * 0 if there is no memory to measure on.
  *
  * Some memory may be nearer than other, so reading is measured on the
  * op's own if that has COLD_BYTES; else `memory` is NULL. */
 double ceiling_read(char *memory, int threads);
-double ceiling_copy(int threads);
+double ceiling_update(int threads); /* in place */
+/* For a result of so many bytes. Only one that cannot stay in the caches may go past them. */
+double ceiling_copy(int64_t bytes, int threads);
 
 #endif

@@ -22,7 +22,7 @@ typedef struct trial {
     instance data;
     opw_plan plan;
     opw_exec exec;
-    double read_bytes, written_bytes;
+    double read_bytes, written_bytes, updated_bytes; /* the last are among both others */
     /* The large tensors rotate through copies of themselves. */
     int64_t copies, next_copy;
     char *pool[OW_MAX_TENSORS];
@@ -44,6 +44,7 @@ static void count_bytes(trial *run) {
             fmin((double)ow_view_bytes(&call->tensor[i]), (double)run->data.tensor[i].bytes);
         run->read_bytes += ow_param_is(param, OPW_PARAM_OUTPUT) ? 0 : bytes;
         run->written_bytes += ow_param_is(param, OPW_PARAM_OUTPUT | OPW_PARAM_IN_PLACE) ? bytes : 0;
+        run->updated_bytes += ow_param_is(param, OPW_PARAM_IN_PLACE) ? bytes : 0;
     }
 }
 
@@ -96,9 +97,12 @@ static double memory_seconds(const trial *run, int threads) {
     const double read = ceiling_read(run->arena_bytes >= COLD_BYTES ? run->arena : NULL, threads);
     if (read == 0)
         return 0;
-    const bool writes_matter = run->written_bytes > run->read_bytes / 8;
-    const double copy = writes_matter ? ceiling_copy(threads) : INFINITY;
-    return fmax(run->read_bytes / read, (run->read_bytes + run->written_bytes) / fmax(copy, read));
+    if (run->written_bytes <= run->read_bytes / 8)
+        return run->read_bytes / read;
+    const double both = run->updated_bytes > run->written_bytes / 2
+                            ? ceiling_update(threads)
+                            : ceiling_copy((int64_t)run->written_bytes, threads);
+    return fmax(run->read_bytes / read, (run->read_bytes + run->written_bytes) / fmax(both, read));
 }
 
 static int ascending(const void *a, const void *b) {

@@ -38,4 +38,10 @@ static void copy_all(char *to, const char *from, int64_t bytes) {
         vi_store(to + at, vi_load(from + at) | nothing);
 }
 
-const vector_probes OW_SIMD_NAME(probes) = {float32, read_all, copy_all};
+static void copy_past_caches(char *to, const char *from, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += sizeof(vf))
+        vf_stream(to + at, OPW_FLOAT32, vf_load(from + at, OPW_FLOAT32));
+    vf_end_streams();
+}
+
+const vector_probes OW_SIMD_NAME(probes) = {float32, read_all, copy_all, copy_past_caches};
