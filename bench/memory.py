@@ -21,8 +21,13 @@ def huge_empty(*shape: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
     return raw[-raw.data_ptr() % _HUGE_PAGE :][:size].view(dtype).view(shape)
 
 
+def copy_count(tensor: torch.Tensor, *, cold: bool) -> int:
+    """One; or if `cold`, so many that each copy has left the caches by its turn."""
+    return math.ceil(COLD_BYTES / tensor.nbytes) if cold else 1
+
+
 def copies(tensor: torch.Tensor, *, cold: bool) -> list[torch.Tensor]:
-    """One copy of a dense tensor; if `cold`, so many that each has left the caches by its turn."""
-    count = math.ceil(COLD_BYTES / tensor.nbytes) if cold else 1
+    """Of a dense tensor."""
+    count = copy_count(tensor, cold=cold)
     pool = huge_empty(count, math.ceil(tensor.numel() / 64) * 64, dtype=tensor.dtype)
     return [row.as_strided(tensor.shape, tensor.stride()).copy_(tensor) for row in pool]

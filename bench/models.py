@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import inspect
 import multiprocessing
 import re
@@ -172,15 +173,17 @@ def _quantized() -> Table:
     )
     fresh = multiprocessing.get_context("forkserver")
     fresh.set_forkserver_preload([__name__])
+    gc.collect()  # pages of a checkpoint cannot be handed back while another process maps them
     for name in DENSE:
+        megabytes = {}
+        for form in FORMS:
+            with ProcessPoolExecutor(1, fresh) as process:
+                megabytes[form] = process.submit(_megabytes, name, form).result()
         speeds = _speeds(
             {form: make(name) for form, make in FORMS.items()}, torch.arange(PROMPT)[None]
         )
         for form in FORMS:
-            with ProcessPoolExecutor(1, fresh) as process:
-                table.add(
-                    name, form, *speeds[form], *process.submit(_megabytes, name, form).result()
-                )
+            table.add(name, form, *speeds[form], *megabytes[form])
     return table
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from bench.int8_problem import Problem
-from bench.memory import COLD_BYTES
+from bench.memory import copy_count
 
 VERSION: str = onnxruntime.__version__
 
@@ -47,7 +46,7 @@ def _model(p: Problem, layers: int) -> bytes:
 
 def contender(p: Problem) -> tuple[Callable[[], object], int, torch.Tensor]:
     """A call, the layers that it runs, and where the first one's float32 result goes."""
-    layers = math.ceil(COLD_BYTES / p.b.numel()) if p.is_cold else 1
+    layers = copy_count(p.b, cold=p.is_cold)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 3

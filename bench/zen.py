@@ -5,14 +5,13 @@ from __future__ import annotations
 
 import importlib
 import itertools
-import math
 from collections.abc import Callable, Iterator
 
 import torch
 
 import opwright as opw
 from bench.int8_problem import ALL_SHAPES, Problem
-from bench.memory import COLD_BYTES, copies
+from bench.memory import copies, copy_count
 from bench.table import Table, send
 from bench.timing import Contenders, race
 
@@ -21,9 +20,7 @@ def _theirs(p: Problem, x: torch.Tensor, *, prepacks: bool) -> Callable[[], torc
     """Unless prepacked, weights are packed at their first use and then cached by address."""
     ops = torch.ops.zentorch
     prepare = ops.zentorch_weight_prepack_for_dynamic_qlinear if prepacks else torch.clone
-    weights = [
-        prepare(p.b.T) for _ in range(math.ceil(COLD_BYTES / p.b.numel()) if p.is_cold else 1)
-    ]
+    weights = [prepare(p.b.T) for _ in range(copy_count(p.b, cold=p.is_cold))]
     _ALIVE.extend((*weights, p.b, p.b_scale))
     turns, linear = itertools.cycle(weights), ops.zentorch_dynamic_qlinear.default
 

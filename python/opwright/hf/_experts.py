@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -82,7 +82,7 @@ def _fused_activation(module: Any) -> dict[str, Any] | None:
     def scaled(function: Callable[[], Tensor]) -> Tensor:
         return function() / x.abs().amax(1, keepdim=True).clamp(min=1)
 
-    theirs = partial(scaled, partial(_activate, module, x))
+    theirs = cache(partial(scaled, partial(_activate, module, x)))
     return next(
         (s for s in _activations(module) if agree(partial(scaled, partial(ours, s)), theirs)), None
     )
