@@ -3,14 +3,10 @@
 #ifndef OW_GEMM_FLOAT_BODY_H
 #define OW_GEMM_FLOAT_BODY_H
 
+#include "gemm/float_step.h"
 #include "gemm/float_tile.h"
-#include "simd/simd.h"
 
 enum {
-    TILE_ROWS = 6,
-    TILE_VECTORS = VF_REGISTERS / 8,
-    PANEL_WIDTH = TILE_VECTORS * VF_LANES,
-    UNROLLED_STEPS = 4,
     DOT_ROWS = VF_REGISTERS == 32 ? 6 : 4,
     DOT_COLUMNS = VF_REGISTERS == 32 ? 4 : 3,
     LIKES_STREAMS = VF_REGISTERS < 32
@@ -31,65 +27,17 @@ OW_INLINE void prefetch_next_tile(const ow_float_tile *tile, int64_t chunk) {
     }
 }
 
-OW_INLINE void tile_step(vf sum[][TILE_VECTORS], int rows, int vectors, const char *a,
-                         int64_t a_stride, const char *b) {
-    vf columns[TILE_VECTORS];
-    OW_UNROLL
-    for (int v = 0; v < vectors; v++)
-        columns[v] = vf_load(b + v * sizeof(vf), OPW_FLOAT32);
-    OW_UNROLL
-    for (int r = 0; r < rows; r++) {
-        const vf word = vf_splat(ow_load_f32(a + r * a_stride, OPW_FLOAT32));
-        OW_UNROLL
-        for (int v = 0; v < vectors; v++)
-            sum[r][v] = multiply_add(sum[r][v], word, columns[v]);
-    }
-}
-
-OW_INLINE void tile_of(const ow_float_tile *given, int rows, int vectors) {
-    const ow_float_tile tile = *given;
+OW_INLINE void tile_of(const ow_float_tile *tile, int rows, int vectors) {
+    tile_operands at = {tile->a, tile->b, tile->a_stride, OW_WORD, tile->b_step};
     vf sum[TILE_ROWS][TILE_VECTORS];
-    OW_UNROLL
-    for (int r = 0; r < rows; r++) {
-        OW_UNROLL
-        for (int v = 0; v < vectors; v++)
-            sum[r][v] = tile.start
-                            ? vf_load(tile.start + r * tile.sums_stride + v * VF_LANES, OPW_FLOAT32)
-                            : vf_splat(0);
+    load_sums(sum, rows, vectors, tile->accumulates ? tile->sums : NULL, tile->sums_stride);
+    for (int64_t done = 0; done < tile->steps; done += OW_FLOAT_CHUNK) {
+        if (tile->ahead->a)
+            prefetch_next_tile(tile, done / OW_FLOAT_CHUNK);
+        ow_walk_on(&tile->ahead->b, tile->ahead->b.lines);
+        tile_steps(sum, rows, vectors, &at, ow_min(tile->steps - done, OW_FLOAT_CHUNK));
     }
-    if (tile.factors) {
-        OW_UNROLL
-        for (int r = 0; r < rows; r++) {
-            OW_UNROLL
-            for (int v = 0; v < vectors; v++)
-                sum[r][v] *= tile.factors[r];
-        }
-    }
-    const char *a = tile.a, *b = tile.b;
-    const int64_t chunk = tile.ahead ? OW_FLOAT_CHUNK : tile.steps;
-    for (int64_t done = 0; done < tile.steps; done += chunk) {
-        if (tile.ahead && tile.ahead->a)
-            prefetch_next_tile(given, done / OW_FLOAT_CHUNK);
-        if (tile.ahead)
-            ow_walk_on(&tile.ahead->b);
-        int64_t left = ow_min(chunk, tile.steps - done);
-        /* With 16 registers a step is so short that the instructions of its loop count. */
-        for (;
-             VF_REGISTERS == 16 && vectors > 1 && tile.a_step == OW_WORD && left >= UNROLLED_STEPS;
-             left -= UNROLLED_STEPS) {
-            OW_UNROLL
-            for (int step = 0; step < UNROLLED_STEPS; step++, a += OW_WORD, b += tile.b_step)
-                tile_step(sum, rows, vectors, a, tile.a_stride, b);
-        }
-        for (; left > 0; left--, a += tile.a_step, b += tile.b_step)
-            tile_step(sum, rows, vectors, a, tile.a_stride, b);
-    }
-    OW_UNROLL
-    for (int r = 0; r < rows; r++) {
-        OW_UNROLL
-        for (int v = 0; v < vectors; v++)
-            vf_store(given->sums + r * given->sums_stride + v * VF_LANES, OPW_FLOAT32, sum[r][v]);
-    }
+    store_sums(sum, rows, vectors, tile->sums, tile->sums_stride);
 }
 
 OW_INLINE void tile_with_rows(const ow_float_tile *tile, int rows) {

@@ -3,10 +3,7 @@
 
 enum { WORD_DEPTH = 1 };
 
-OW_INLINE vf multiply_add(vf sum, vf a, vf b) {
-    return vf_fma(a, b, sum);
-}
-
+#define multiply_add vf_accumulate
 #include "gemm/float_body.h"
 
 const ow_float_tier OW_SIMD_NAME(ow_float_f32) = {

@@ -75,7 +75,6 @@ static void multiply_tiles(piece *work, ow_float_tile tile, row_split split) {
     for (int t = 0; t < split.count; t++) {
         tile.a += tile.rows * tile.a_stride;
         tile.sums += tile.rows * tile.sums_stride;
-        tile.start = work->k > 0 ? tile.sums : NULL;
         tile.rows = height_of(split, t);
         if (!work->gemm->tiling->is_compact) {
             const bool is_last = t + 1 == split.count;
@@ -94,9 +93,9 @@ static void multiply_panel(piece *work, ow_block b, int64_t offset, int columns)
         .steps = ow_ceil_div(work->depth, tier->word_depth),
         .a = work->a,
         .a_stride = work->a_stride,
-        .a_step = OW_WORD,
         .b_step = tiling->panel_width * OW_WORD,
         .sums_stride = tiling->sums_stride,
+        .accumulates = work->k > 0,
         .ahead = &work->ahead,
     };
     tiling->packer->pack(panel, tile.b_step, false, tier->word_depth, b, columns, work->depth);

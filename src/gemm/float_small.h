@@ -23,12 +23,13 @@ typedef struct ow_small_product {
     int64_t block;
 } ow_small_product;
 
-/* For a tier of single words. Before each tile it prefetches a share of `ahead`. */
-void ow_float_small(const ow_float_tier *tier, const ow_small_product *product, ow_walks *ahead);
+/* For about every so many multiply-adds, a product prefetches a share of `ahead`. */
+enum { OW_SMALL_SHARE = 6144 };
 
-static inline int64_t ow_float_small_tiles(const ow_float_tier *tier, int64_t rows,
-                                           int64_t columns) {
-    return ow_ceil_div(rows, tier->tile_rows) * ow_ceil_div(columns, tier->panel_width);
-}
+typedef struct ow_small_multiplier {
+    void (*multiply)(const ow_small_product *product, ow_walks *ahead);
+} ow_small_multiplier;
+
+OW_SIMD_DECLARE(ow_small_multiplier, ow_float_small);
 
 #endif

@@ -1,7 +1,7 @@
 /* What a tier supplies to the float engine.
  *
  * Tiles multiply 4-byte *words*: one f32, or two bf16 that are neighbours in k. A word of A is
- * broadcast, so A may have any strides. The words of B lie side by side for each step of k.
+ * broadcast, so its rows may lie anywhere. The words of B lie side by side for each step of k.
  *
  * Both operands come as an ow_block whose columns run along k, so B comes transposed. `outer`
  * counts the rows of such a block. */
@@ -24,18 +24,20 @@ typedef struct ow_walk {
 /* Covers `outer` x `depth` elements in `shares`. It is empty unless one of the axes is dense. */
 ow_walk ow_walk_over(ow_block matrix, int64_t outer, int64_t depth, int64_t shares);
 
-static inline void ow_walk_on(ow_walk *given) {
-    ow_walk walk = *given; /* in registers */
-    for (int64_t left = walk.lines; left > 0 && walk.runs_left > 0; left--) {
-        ow_prefetch(walk.run + (uintptr_t)walk.offset);
-        walk.offset += OW_CACHE_LINE;
-        if (walk.offset >= walk.run_bytes) {
-            walk.run += (uintptr_t)walk.run_stride;
-            walk.offset = 0;
-            walk.runs_left--;
+/* Returns whether any lines are left. */
+OW_INLINE bool ow_walk_on(ow_walk *walk, int64_t lines) {
+    int64_t offset = walk->offset;
+    for (; lines > 0 && walk->runs_left > 0; lines--) {
+        ow_prefetch(walk->run + (uintptr_t)offset);
+        offset += OW_CACHE_LINE;
+        if (offset >= walk->run_bytes) {
+            walk->run += (uintptr_t)walk->run_stride;
+            walk->runs_left--;
+            offset = 0;
         }
     }
-    *given = walk;
+    walk->offset = offset;
+    return walk->runs_left > 0;
 }
 
 /* What a tile prefetches in the shadow of its arithmetic: the A and the sums of the next tile, and
@@ -52,14 +54,13 @@ typedef struct ow_float_tile {
     int rows, columns;
     int64_t steps;
     const char *a;
-    int64_t a_stride, a_step; /* from row to row and from step to step, in bytes */
+    int64_t a_stride;
     const char *b;
     int64_t b_step;
     float *sums;
-    int64_t sums_stride;   /* in floats */
-    const float *start;    /* what the sums start from, with their stride; NULL for zeros */
-    const float *factors;  /* if not NULL, row r of `start` is multiplied by factors[r] */
-    ow_float_ahead *ahead; /* or NULL */
+    int64_t sums_stride; /* in floats */
+    bool accumulates;
+    ow_float_ahead *ahead;
 } ow_float_tile;
 
 /* A few rows of dense words, padded with zeros, times columns of B where they lie. */

@@ -80,6 +80,17 @@ OW_INLINE void vf_end_streams(void) {
 #endif
 }
 
+/* sum + a * b, for a sum that should keep its register. On AVX2 it is assembly, because gcc
+ * otherwise passes the sums of a tile from register to register, and spills one. */
+OW_INLINE vf vf_accumulate(vf sum, vf a, vf b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return vf_fma(a, b, sum);
+#endif
+}
+
 /* 0, 1, 2, ... */
 OW_INLINE vi vi_lanes(void) {
     vi lanes;
@@ -132,6 +143,8 @@ typedef struct vf_pair {
 OW_INLINE vf vf_permute_two(vf low, vf high, vi from) {
 #ifdef __AVX512F__
     return _mm512_permutex2var_ps(low, (__m512i)from, high);
+#elif !defined(__clang__)
+    return __builtin_shuffle(low, high, from);
 #else
     return vf_select(vf_greater(vf_splat(VF_LANES), vi_to_float(from)), vf_permute(low, from),
                      vf_permute(high, from));

@@ -109,8 +109,8 @@ TEST(a_small_product_takes_a_transposed_a_a_scaled_start_and_a_triangle) {
                                               .factors = factors,
                                               .triangle = shape,
                                               .block = BLOCK};
-            ow_float_small(ow_float_tier_for(&(ow_cpu){.features = tier->isa}, OPW_FLOAT32),
-                           &product, &(ow_walks){0});
+            const ow_cpu cpu = {.features = tier->isa};
+            OW_SIMD_SELECT(ow_float_small, &cpu)->multiply(&product, &(ow_walks){0});
             for (int i = 0; i < M * N; i++) {
                 const int r = i / N, c = i % N;
                 float sum = factors[r] * start[r][c];

@@ -15,11 +15,10 @@ static ow_block tokens_of(const ow_conv_work *work, const ow_view *view, int64_t
 }
 
 /* At the tile that starts with `first`. The tensor may be absent. */
-static void aim(ow_walks *ahead, const ow_conv_work *work, const ow_view *view, int64_t first,
-                int64_t shares) {
+static void aim(ow_walks *ahead, const ow_conv_work *work, const ow_view *view, int64_t first) {
     if (view && first < work->op->S && work->op->S > 1)
         ow_walks_add(ahead, tokens_of(work, view, first),
-                     ow_min(work->tile_tokens, work->op->S - first), work->channels, shares);
+                     ow_min(work->tile_tokens, work->op->S - first), work->channels);
 }
 
 static void load_taps(const ow_conv_work *work) {
@@ -123,9 +122,9 @@ static void forward(const ow_conv_work *work, int64_t first, int64_t end) {
         vf_load_block(ow_floats_from(work->signal, op->kept), tokens_of(work, op->x, first), tokens,
                       work->channels);
         ow_walks ahead;
-        ahead.count = 0;
-        aim(&ahead, work, op->x, first + tokens, tokens);
-        aim(&ahead, work, op->out, first, tokens);
+        ow_walks_begin(&ahead, tokens);
+        aim(&ahead, work, op->x, first + tokens);
+        aim(&ahead, work, op->out, first);
         for (int64_t t = 0; t < tokens; t++) {
             const uint64_t mask = taps_of(work, first + t);
             vf *out = vf_row(work->result, t);
@@ -156,10 +155,10 @@ static void make_grads(const ow_conv_work *work, int64_t first, int64_t tokens) 
     for (int64_t row = 0; row < tokens + 2 * past; row++)
         work->masks[row] = taps_of(work, first - past + row);
     ow_walks ahead;
-    ahead.count = 0;
-    aim(&ahead, work, op->x, first + tokens, count);
-    aim(&ahead, work, op->out_grad, first + tokens, count);
-    aim(&ahead, work, op->x_grad, first, count);
+    ow_walks_begin(&ahead, count);
+    aim(&ahead, work, op->x, first + tokens);
+    aim(&ahead, work, op->out_grad, first + tokens);
+    aim(&ahead, work, op->x_grad, first);
     for (int64_t t = 0; op->has_silu && t < count; t++) {
         vf *sum = vf_row(work->result, 0), *sigmoid = vf_row(work->dtaps, 0),
            *grad = vf_row(work->grads, past + t);

@@ -26,16 +26,16 @@ static ow_scan_tiling *begin_plan(opw_plan *plan, const ow_scan *scan, int64_t r
                                   double products) {
     ow_scan_tiling *tiling = (ow_scan_tiling *)plan->state;
     *tiling = (ow_scan_tiling){
-        .tier = ow_float_tier_for(&plan->cpu, OPW_FLOAT32),
         .chunk = ow_max(ow_min(rows / scan->R, scan->S), 1),
         .width = scan->P,
         .slices = 1,
     };
     const double per_row = products * (double)((scan->P + 16) * (scan->N + 16));
-    plan->isa = tiling->tier->isa;
+    const ow_float_tier *tier = ow_float_tier_for(&plan->cpu, OPW_FLOAT32);
+    plan->isa = tier->isa;
     plan->describe = describe;
     plan->threads =
-        ow_threads_worth(plan->threads, per_row / tiling->tier->macs_per_cycle * (double)scan->b *
+        ow_threads_worth(plan->threads, per_row / tier->macs_per_cycle * (double)scan->b *
                                             (double)(scan->S + 1) * (double)(scan->R * scan->H));
     return tiling;
 }

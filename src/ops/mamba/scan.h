@@ -11,7 +11,6 @@
 enum { OW_MOST_HEADS = 16 };
 
 typedef struct ow_scan_tiling {
-    const ow_float_tier *tier;
     int64_t chunk;         /* tokens */
     int64_t heads, blocks; /* at most so many heads in each of a group's blocks */
     int64_t parts; /* of the sequences; backward, each has its own sums for the parameters */

@@ -53,14 +53,14 @@ static void load_state(const ow_scan_work *work, ow_floats to, const ow_field *f
 
 static void keep_next_state(ow_scan_work *work, const ow_scan_head *head) {
     const ow_scan *scan = work->scan;
-    const next_up next = look_ahead(work, head, work->tokens, tiles_of(work, scan->P, scan->N));
+    const next_up next = look_ahead(work, head, work->tokens, 1);
     aim(work, next, scan->value, OW_V);
     aim(work, next, scan->value, OW_ANGLES);
     aim(work, next, scan->value, OW_K);
     if (next.first + next.tokens < work->span.end)
         ow_walks_add(&work->ahead,
                      ow_block_of(kept_state(work, next.head, next.first + next.tokens)), scan->P,
-                     scan->N, next.tiles);
+                     scan->N);
 
     make_numbers(work, head);
     load_values(work, head);
@@ -281,13 +281,10 @@ static void store_trapezoid_gradients(ow_scan_work *work, const ow_scan_head *he
 
 static void aim_back(ow_scan_work *work, const ow_scan_head *head) {
     const ow_scan *scan = work->scan;
-    const int64_t tiles = 2 * tiles_of(work, work->rows, scan->N) +
-                          2 * tiles_of(work, work->rows, scan->P) +
-                          tiles_of(work, scan->P, scan->N);
-    const next_up next = look_ahead(work, head, -work->tiling->chunk, tiles);
+    const next_up next = look_ahead(work, head, -work->tiling->chunk, 4);
     if (next.tokens > 0)
         ow_walks_add(&work->ahead, ow_block_of(kept_state(work, next.head, next.first)), scan->P,
-                     scan->N, tiles);
+                     scan->N);
     aim(work, next, scan->grad, OW_OUT);
     static const ow_role of_head[] = {OW_V, OW_Z, OW_ANGLES};
     for (int i = 0; i < OW_COUNT(of_head); i++) {
@@ -298,7 +295,7 @@ static void aim_back(ow_scan_work *work, const ow_scan_head *head) {
     aim(work, next, scan->value, OW_K);
     if (work->tiling->partial_rows && head == work->head)
         ow_walks_add(&work->ahead, ow_block_of(ow_scan_partial_of(work, work->block).dQ),
-                     work->rows, work->tiling->partial_stride, tiles);
+                     work->rows, work->tiling->partial_stride);
 }
 
 static void run_chunk(ow_scan_work *work, const ow_scan_head *head, bool with_keys) {

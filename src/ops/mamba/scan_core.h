@@ -7,30 +7,28 @@
 
 static inline void multiply(ow_scan_work *work, ow_small_product product) {
     product.block = work->scan->R;
-    ow_float_small(work->tiling->tier, &product, &work->ahead);
-}
-
-static inline int64_t tiles_of(const ow_scan_work *work, int64_t rows, int64_t columns) {
-    return ow_float_small_tiles(work->tiling->tier, rows, columns);
+    OW_SIMD_NAME(ow_float_small).multiply(&product, &work->ahead);
 }
 
 /* ---- Prefetching ---- */
 
-/* What follows a head's work on this chunk, and the tiles that can hide its fetching. */
+/* What follows a head's work on this chunk. */
 typedef struct next_up {
     const ow_scan_head *head;
-    int64_t first, tokens, tiles;
+    int64_t first, tokens;
 } next_up;
 
-/* `step` is the way to the next chunk, in tokens. */
+/* `step` is the way to the next chunk, in tokens. The fetching hides behind so many `products` of
+ * the chunk with a state. */
 static inline next_up look_ahead(ow_scan_work *work, const ow_scan_head *head, int64_t step,
-                                 int64_t tiles) {
-    work->ahead.count = 0;
+                                 int products) {
+    const int64_t product = work->rows * work->scan->P * work->scan->N;
+    ow_walks_begin(&work->ahead, ow_ceil_div(products * product, OW_SMALL_SHARE));
     if (head + 1 < work->head + work->head_count)
-        return (next_up){head + 1, work->first, work->tokens, tiles};
+        return (next_up){head + 1, work->first, work->tokens};
     const int64_t first = work->first + step;
     const int64_t tokens = ow_min(work->tiling->chunk, work->span.end - first);
-    return (next_up){work->head, first, first < work->span.first ? 0 : tokens, tiles};
+    return (next_up){work->head, first, first < work->span.first ? 0 : tokens};
 }
 
 /* The field may be absent. Q and K are wanted only before the first head. */
@@ -44,7 +42,7 @@ static inline void aim(ow_scan_work *work, next_up next, const ow_field *fields,
         ow_walks_add(&work->ahead,
                      ow_field_tokens(&fields[role], work->span.b, next.first, r,
                                      is_key ? work->group : next.head->index),
-                     next.tokens, columns, next.tiles);
+                     next.tokens, columns);
 }
 
 /* ---- Numbers ---- */

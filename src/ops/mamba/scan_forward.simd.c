@@ -39,9 +39,7 @@ static void end_span(const ow_scan_work *work, const ow_scan_head *head) {
 static void run_chunk(ow_scan_work *work, const ow_scan_head *head) {
     const ow_scan *scan = work->scan;
     const bool is_last = work->first + work->tokens == work->span.end;
-    const next_up next =
-        look_ahead(work, head, work->tokens,
-                   tiles_of(work, work->rows, scan->P) + tiles_of(work, scan->N, scan->P));
+    const next_up next = look_ahead(work, head, work->tokens, 2);
     static const ow_role needed[] = {OW_V, OW_OUT, OW_Z, OW_ANGLES, OW_Q, OW_K};
     for (int i = 0; i < OW_COUNT(needed); i++)
         aim(work, next, scan->value, needed[i]);
