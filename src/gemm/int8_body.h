@@ -125,7 +125,6 @@ static void panel_tile(const ow_i8_tile *tile) {
 /* ---- One row times several panels ---- */
 
 static void stream_tile(const ow_i8_tile *tile) {
-    enum { LEAD = 512 }; /* the hardware prefetches what lies further ahead */
     vi sum[OW_I8_STREAMS][TILE_VECTORS];
     const char *panel[OW_I8_STREAMS];
     OW_UNROLL
@@ -137,7 +136,7 @@ static void stream_tile(const ow_i8_tile *tile) {
         OW_UNROLL
         for (int p = 0; p < OW_I8_STREAMS; p++) {
             const char *b = panel[p] + k * PANEL_WIDTH;
-            ow_prefetch((uintptr_t)b + LEAD);
+            ow_prefetch((uintptr_t)b + OW_I8_STREAM_LEAD);
             group_step(sum + p, 1, TILE_VECTORS, tile->a + place_in_row(k, 0), 0, b);
         }
     }

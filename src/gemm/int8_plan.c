@@ -87,10 +87,21 @@ static int64_t part_of_a_panel(int64_t n, int width, int threads) {
     return width;
 }
 
+/* Streams need tasks of several panels, and each thread needs several of those. */
+static int64_t few_rows_columns(const ow_i8_tiling *tiling) {
+    enum { MOST = 256, TASKS = 4 };
+    const ow_i8_tier *tier = tiling->tier;
+    const int64_t rows = tiling->problem.b_layout == OW_I8_PACKED ? 1 : tier->dot_rows;
+    const int64_t least = OW_I8_STREAMS * tier->panel_width;
+    const int64_t fair = tiling->problem.n / TASKS / tiling->threads / least * least;
+    const bool streams = tier->stream_tile && tiling->problem.m <= rows && fair > 0;
+    return streams ? ow_min(fair, MOST) : tier->panel_width;
+}
+
 /* A piece of B in L1 spares L2 while memory is the bound; with more rows, a piece in L2 spares the
  * tiles the parking of their sums, which counts sooner if L1 is small. */
 static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
-    enum { SWEEP_SUMS = 8192, FEW_TILES = 8, STREAM_COLUMNS = 256 };
+    enum { SWEEP_SUMS = 8192, FEW_TILES = 8 };
     const ow_i8_problem *problem = &tiling->problem;
     const int width = tiling->tier->panel_width;
     const int64_t in_l1 = cpu->l1_bytes / 2 / width, in_l2 = cpu->l2_bytes / 4 / width;
@@ -101,12 +112,8 @@ static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
         depth = multiple = OW_I8_SWEEP_DEPTH;
         columns = SWEEP_SUMS / problem->m;
     } else if (way == FEW_ROWS) {
-        /* Streams need wide tasks, and each thread needs several of those. */
-        const bool streams = problem->m == 1 && problem->b_layout == OW_I8_PACKED &&
-                             tiling->tier->stream_tile &&
-                             problem->n >= 4 * tiling->threads * STREAM_COLUMNS;
         depth = problem->k;
-        columns = streams ? STREAM_COLUMNS : width;
+        columns = few_rows_columns(tiling);
     } else if (problem->b_layout == OW_I8_PACKED && tiles < (is_shallow ? 3 : FEW_TILES)) {
         depth = in_l1;
     } else if (problem->b_layout == OW_I8_ROW_MAJOR) {

@@ -98,7 +98,7 @@ static void finish_panel(const ow_i8_task *task, int64_t column) {
 /* ---- Panel tiles ---- */
 
 /* Far enough ahead to hide the latency of memory, when weights are used once as they stream by. */
-enum { STREAM_LEAD = 8192 };
+enum { FAR_LEAD = 8192 };
 
 /* Lets `tiles` tiles share the prefetching of as many bytes from `address` as their piece has. */
 static ow_i8_prefetch share_prefetch(uintptr_t address, int panel_width, int tiles) {
@@ -145,7 +145,7 @@ static void multiply_streams(const ow_i8_task *task) {
 static ow_i8_prefetch prefetch_after(const ow_i8_tiling *tiling, const char *piece, int tiles) {
     const int width = tiling->tier->panel_width;
     const int64_t lead =
-        tiles == 1 ? STREAM_LEAD : ow_min(tiling->block_depth, tiling->problem.k) * width;
+        tiles == 1 ? FAR_LEAD : ow_min(tiling->block_depth, tiling->problem.k) * width;
     const uintptr_t next = (uintptr_t)piece + (uintptr_t)lead;
     if (tiles > 1 && tiling->block_columns >= width)
         return share_prefetch(next, width, tiles);
@@ -244,7 +244,31 @@ void ow_i8_multiply_repacked(const ow_i8_task *task) {
 
 /* ---- Few rows on plain weights ---- */
 
-void ow_i8_multiply_dots(const ow_i8_task *task) {
+/* A tile takes columns that lie as far apart as they can, so each stream goes on into the next. */
+static void multiply_dot_streams(const ow_i8_task *task) {
+    const ow_i8_weights *b = &task->gemm->b;
+    const ow_i8_tiling *tiling = task->gemm->tiling;
+    const int width = tiling->tier->panel_width, columns = (int)task->columns;
+    const int apart = (int)ow_ceil_div(columns, tiling->tier->dot_columns);
+    int32_t sums[OW_I8_MAX_TILE_ROWS * OW_I8_MAX_PANEL_WIDTH];
+    ow_i8_tile dots = tile_at(task, task->column, 0, tiling->problem.k);
+    int32_t *partial = dots.partial;
+    dots.rows = (int)task->rows;
+    dots.partial = sums;
+    dots.b_stride = apart * b->n_stride;
+    for (int first = 0; first < apart; first++) {
+        dots.columns = (columns - first + apart - 1) / apart;
+        dots.b = b->data + (task->column + first) * b->n_stride;
+        dots.prefetch =
+            (ow_i8_prefetch){(uintptr_t)dots.b + OW_I8_STREAM_LEAD, dots.b_stride, OW_CACHE_LINE};
+        tiling->tier->dot_tile(&dots);
+        for (int c = 0, at = first; c < dots.columns; c++, at += apart)
+            for (int r = 0, within = at & (width - 1); r < dots.rows; r++)
+                partial[(at - within) * dots.rows + r * width + within] = sums[r * width + c];
+    }
+}
+
+static void multiply_dot_panel(const ow_i8_task *task, int64_t column, int64_t end) {
     const ow_i8_gemm *gemm = task->gemm;
     const ow_i8_tier *tier = gemm->tiling->tier;
     const int64_t depth = gemm->tiling->problem.k, stride = gemm->b.n_stride;
@@ -258,12 +282,12 @@ void ow_i8_multiply_dots(const ow_i8_task *task) {
                         : is_stream ? share
                                     : stride,
                   step = is_stream ? 4 * share : share;
-    const int64_t lead = tier->dot_columns * ow_ceil_div(STREAM_LEAD, tier->dot_columns * depth);
-    for (int64_t c = 0; c < task->columns; c += tier->dot_columns) {
-        ow_i8_tile dots = tile_at(task, task->column, 0, depth);
-        dots.columns = (int)ow_min(tier->dot_columns, task->columns - c);
-        dots.partial += c;
-        dots.b = gemm->b.data + (task->column + c) * stride;
+    const int64_t lead = tier->dot_columns * ow_ceil_div(FAR_LEAD, tier->dot_columns * depth);
+    for (int64_t c = column; c < end; c += tier->dot_columns) {
+        ow_i8_tile dots = tile_at(task, column, 0, depth);
+        dots.columns = (int)ow_min(tier->dot_columns, end - c);
+        dots.partial += c - column;
+        dots.b = gemm->b.data + c * stride;
         dots.b_stride = stride;
         dots.prefetch =
             (ow_i8_prefetch){(uintptr_t)dots.b + (uintptr_t)lead * (uintptr_t)stride, gap, step};
@@ -274,7 +298,20 @@ void ow_i8_multiply_dots(const ow_i8_task *task) {
             dots.prefetch.address += (uintptr_t)(step * (depth / OW_CACHE_LINE));
         }
     }
-    finish_panel(task, task->column);
+}
+
+void ow_i8_multiply_dots(const ow_i8_task *task) {
+    const ow_i8_tier *tier = task->gemm->tiling->tier;
+    const int64_t end = task->column + task->columns;
+    const bool streams =
+        tier->stream_tile && task->rows <= tier->dot_rows && task->columns > tier->panel_width;
+    if (streams)
+        multiply_dot_streams(task);
+    for (int64_t column = task->column; column < end; column += tier->panel_width) {
+        if (!streams)
+            multiply_dot_panel(task, column, ow_min(column + tier->panel_width, end));
+        finish_panel(task, column);
+    }
 }
 
 void ow_i8_multiply_sweeps(const ow_i8_task *task) {

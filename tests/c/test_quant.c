@@ -8,9 +8,9 @@
 /* ---- Against the reference ---- */
 
 static void draw_product(ow_text *line, rng *source, bool has_batch) {
-    /* The longest m, n and k: few rows, blocks of rows, wide, deep, and a bit of each. */
-    static const int most[][3] = {
-        {13, 200, 700}, {1100, 20, 70}, {5, 4500, 40}, {30, 20, 4500}, {70, 200, 300}};
+    /* The longest m, n and k: few rows, blocks of rows, wide, streams, deep, and a bit of each. */
+    static const int most[][3] = {{13, 200, 700}, {1100, 20, 70}, {5, 4500, 40},
+                                  {2, 2200, 100}, {30, 20, 4500}, {70, 200, 300}};
     const int *limit = most[rng_int(source, 0, OW_COUNT(most) - 1)];
     const int m = draw_size(source, limit[0]), n = draw_size(source, limit[1]);
     const int k = draw_size(source, limit[2]), layouts = (int)rng_int(source, 0, 3);
