@@ -1,8 +1,8 @@
 /* The float matrix engine: sums[i, j] = sum_k A[i, k] * B[k, j] in f32, from f32, bf16 or f16 in
  * any layout, with nothing packed ahead of time.
  *
- * A is read where it lies if its elements already are words; B is packed a cache-sized piece at a
- * time. A sum runs through k in order however the work is cut, so threads cannot change a bit.
+ * A is mostly read where it lies if its elements already are words; B is packed a cache-sized piece
+ * at a time. A sum runs through k in order however the work is cut, so threads cannot change a bit.
  *
  * There are three ways in: ow_float_run for a whole product on all threads, ow_float_block for a
  * block of one inside a worker, and float_small.h for f32 matrices in a kernel's own scratch. */
@@ -38,7 +38,14 @@ typedef struct ow_float_supply {
     double cycles;      /* roughly, for its fetch to make an element */
     bool is_words;      /* an A whose rows are words already, padded with zeros to whole vectors */
     bool is_dense_in_n; /* a B of one matrix, as the transpose of a linear layer's weight is */
+    int64_t row_stride; /* of an A of one matrix, in bytes */
 } ow_float_supply;
+
+/* Rows so many bytes apart share few sets of L2, and so come from further away each time that A is
+ * read. Narrow tiles read it so often that a copy repays itself. */
+static inline bool ow_float_rows_collide(const ow_float_tier *tier, int64_t row_stride) {
+    return tier->panel_width <= 16 && row_stride != 0 && row_stride % 1024 == 0;
+}
 
 typedef struct ow_float_problem {
     int64_t m, n, k;

@@ -53,7 +53,8 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
     const bool is_flat = !is_few && !b.is_dense_in_k && b.is_dense_in_n;
     const bool packs_a =
         !a.is_words && (dots || !a.is_dense_in_k || problem->k % tier->word_depth ||
-                        a.dtype != ow_float_word_dtype(tier));
+                        a.dtype != ow_float_word_dtype(tier) ||
+                        (!is_few && ow_float_rows_collide(tier, a.row_stride)));
     const int width = is_flat ? (int)ow_max(tier->panel_width, FLAT_WIDTH) : tier->panel_width;
     const int64_t in_l1 = is_flat ? FLAT_WORDS / width : steps_in_l1(cpu, rows, width);
     const int64_t steps = in_l1 ? in_l1 : steps_in_l2(cpu, width, packs_a || a.uses_buffer);

@@ -19,9 +19,10 @@ ow_float_operand ow_float_rows(const ow_view *view) {
 }
 
 ow_float_supply ow_float_rows_supply(const ow_view *view) {
-    const bool gathers = ow_float_rows(view).fetch, is_dense = ow_view_rows_are_dense(view);
-    return (ow_float_supply){view->dtype, gathers || is_dense, gathers,
-                             .cycles = gathers ? 0.2 : 0};
+    const ow_float_operand rows = ow_float_rows(view);
+    const bool gathers = rows.fetch, is_dense = ow_view_rows_are_dense(view);
+    return (ow_float_supply){view->dtype, gathers || is_dense, gathers, .cycles = gathers ? 0.2 : 0,
+                             .row_stride = rows.matrix.row_stride};
 }
 
 void ow_float_store_rows(const void *sink, ow_float_range block, float *sums, int64_t stride) {

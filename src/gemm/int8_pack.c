@@ -60,16 +60,52 @@ void ow_i8_pack_panel(const ow_i8_tier *tier, char *panel, const ow_i8_weights *
         pack_bytes(panel, from, b->k_stride, b->n_stride, 0, depth, columns, tier->panel_width);
 }
 
+/* These two take a whole panel, and return how many k they have done. */
+static int64_t unpack_row_major(char *b, int64_t stride, const char *panel, int64_t depth,
+                                int panel_width) {
+    int64_t k = 0;
+    for (; k + OW_I8_GROUP <= depth; k += OW_I8_GROUP)
+        for (int c = 0; c < panel_width; c += 16) {
+            u8x16 v[OW_I8_GROUP];
+            for (int i = 0; i < OW_I8_GROUP; i++)
+                v[i] = u8x16_load(panel + k * panel_width + (c + 4 * i) * OW_I8_GROUP);
+            /* The third such transposition, counting the packer's, restores the order. */
+            u8x16_transpose(v, OW_I8_GROUP, 1);
+            u8x16_transpose(v, OW_I8_GROUP, 1);
+            for (int i = 0; i < OW_I8_GROUP; i++)
+                u8x16_store(b + (k + i) * stride + c, v[i] ^ OW_I8_OFFSET);
+        }
+    return k;
+}
+
+static int64_t unpack_column_major(char *b, int64_t stride, const char *panel, int64_t depth,
+                                   int panel_width) {
+    const int64_t whole = depth / 16 * 16;
+    for (int c = 0; c < panel_width; c += 4)
+        for (int64_t k = 0; k < whole; k += 16) {
+            u8x16 v[4];
+            for (int i = 0; i < 4; i++)
+                v[i] = u8x16_load(panel + (k + i * OW_I8_GROUP) * panel_width + c * OW_I8_GROUP);
+            u8x16_transpose(v, 4, OW_I8_GROUP);
+            for (int i = 0; i < 4; i++)
+                u8x16_store(b + (c + i) * stride + k, v[i] ^ OW_I8_OFFSET);
+        }
+    return whole;
+}
+
 void ow_i8_unpack_panel(const ow_i8_tier *tier, const char *panel, const ow_i8_weights *b,
                         int64_t depth, int64_t column, int columns) {
-    const ow_i8_weights to = *b;
+    const int64_t k_stride = b->k_stride, n_stride = b->n_stride;
     const int width = tier->panel_width;
-    for (int64_t k = 0; k < depth; k++) {
-        char *row = to.data + k * to.k_stride + column * to.n_stride;
-        const char *from = panel + place(k, 0, width);
+    char *to = b->data + column * n_stride;
+    int64_t k = 0;
+    if (columns == width && k_stride == 1)
+        k = unpack_column_major(to, n_stride, panel, depth, width);
+    else if (columns == width && n_stride == 1)
+        k = unpack_row_major(to, k_stride, panel, depth, width);
+    for (; k < depth; k++)
         for (int c = 0; c < columns; c++)
-            row[c * to.n_stride] = (char)(from[c * OW_I8_GROUP] ^ OW_I8_OFFSET);
-    }
+            to[k * k_stride + c * n_stride] = (char)(panel[place(k, c, width)] ^ OW_I8_OFFSET);
 }
 
 /* 16 rows and columns of a column-major matrix. */

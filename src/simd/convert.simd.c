@@ -79,24 +79,42 @@ static void add(float *sums, const ow_terms *terms, int64_t count) {
 }
 
 /* Up to a vector of any run. */
-static vf load_any(const ow_run *run, int64_t at, int64_t count) {
+OW_INLINE vf load_any(ow_run run, int64_t at, int64_t end) {
     float lanes[VF_LANES] = {0};
-    widen(lanes, run->data + at * run->stride, run->stride, run->dtype, ow_min(count, VF_LANES));
+    widen(lanes, run.data + at * run.stride, run.stride, run.dtype, ow_min(end - at, VF_LANES));
     return vf_load(lanes, OPW_FLOAT32);
 }
 
-/* The compiler lifts the tests of the dtypes out of the loop. */
+/* In several chains, or each step would wait for the last. */
+OW_INLINE float dot_as(ow_run a, ow_run b, int64_t count) {
+    enum { CHAINS = 4, STEP = CHAINS * VF_LANES };
+    const int64_t a_size = ow_dtype_size(a.dtype), b_size = ow_dtype_size(b.dtype);
+    const int64_t whole = a.stride == a_size && b.stride == b_size ? count / STEP * STEP : 0;
+    vf sum[CHAINS] = {{0}};
+    for (int64_t i = 0; i < whole; i += STEP) {
+        OW_UNROLL
+        for (int c = 0; c < CHAINS; c++)
+            sum[c] = vf_fma(vf_load(a.data + (i + c * VF_LANES) * a_size, a.dtype),
+                            vf_load(b.data + (i + c * VF_LANES) * b_size, b.dtype), sum[c]);
+    }
+    for (int64_t i = whole; i < count; i += STEP) {
+        OW_UNROLL
+        for (int c = 0; c < CHAINS; c++)
+            if (i + c * VF_LANES < count)
+                sum[c] = vf_fma(load_any(a, i + c * VF_LANES, count),
+                                load_any(b, i + c * VF_LANES, count), sum[c]);
+    }
+    return vf_reduce_add((sum[0] + sum[1]) + (sum[2] + sum[3]));
+}
+
 static float dot(const ow_run *a, const ow_run *b, int64_t count) {
-    const bool is_dense =
-        a->stride == ow_dtype_size(a->dtype) && b->stride == ow_dtype_size(b->dtype);
-    vf sum = vf_splat(0);
-    int64_t i = 0;
-    for (; is_dense && i + VF_LANES <= count; i += VF_LANES)
-        sum = vf_fma(vf_load(a->data + i * a->stride, a->dtype),
-                     vf_load(b->data + i * b->stride, b->dtype), sum);
-    for (; i < count; i += VF_LANES)
-        sum = vf_fma(load_any(a, i, count - i), load_any(b, i, count - i), sum);
-    return vf_reduce_add(sum);
+    if (a->dtype == OPW_FLOAT32 && b->dtype == OPW_FLOAT32)
+        return dot_as((ow_run){a->data, OPW_FLOAT32, a->stride},
+                      (ow_run){b->data, OPW_FLOAT32, b->stride}, count);
+    if (a->dtype == OPW_BFLOAT16 && b->dtype == OPW_BFLOAT16)
+        return dot_as((ow_run){a->data, OPW_BFLOAT16, a->stride},
+                      (ow_run){b->data, OPW_BFLOAT16, b->stride}, count);
+    return dot_as(*a, *b, count);
 }
 
 static void add_wide(double *restrict to, const float *restrict from, int64_t count) {

@@ -312,7 +312,8 @@ void ow_compressor_plan(opw_plan *plan) {
     ow_float_problem problem = {
         .m = rows,
         .k = op.H,
-        .a = {op.x->dtype, ow_view_rows_are_dense(op.x), .uses_buffer = gathers},
+        .a = {op.x->dtype, ow_view_rows_are_dense(op.x), .uses_buffer = gathers,
+              .row_stride = op.x->stride[op.x->rank - 2]},
         .b = {op.x->dtype, ow_view_rows_are_dense(op.wkv) && ow_view_rows_are_dense(op.wgate),
               .uses_buffer = batch.width % MOST_CHANNELS != 0},
     };

@@ -2,14 +2,11 @@
 
 #include <math.h>
 
+#include "simd/convert.h"
 #include "simd/simd.h"
 
-static float mean_product(const float *a, const float *b, int64_t count) {
-    vf sum = vf_splat(0);
-    for (int64_t i = 0; i < count; i += VF_LANES)
-        sum = vf_fma(vf_load_upto(a + i, OPW_FLOAT32, count - i),
-                     vf_load_upto(b + i, OPW_FLOAT32, count - i), sum);
-    return vf_reduce_add(sum) / (float)count;
+static float mean_product(float *a, float *b, int64_t count) {
+    return ow_dot(&OW_SIMD_NAME(ow_convert), ow_f32_run(a), ow_f32_run(b), count) / (float)count;
 }
 
 static void rotate(float *restrict pair, const float *restrict cos, const float *restrict sin,

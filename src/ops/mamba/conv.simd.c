@@ -77,16 +77,17 @@ static bool stays_in_history(const ow_conv_work *work, int64_t t) {
 
 /* ---- Rows ---- */
 
+enum { USUAL_TAPS = 4, TOGETHER = 4 };
+
 /* to = start + the sum of taps[i] * rows[i] over the bits i of `mask`. `start` may be NULL. */
 static void sum_taps(vf *to, const vf *start, ow_floats taps, ow_floats rows, uint64_t mask,
                      int64_t vectors) {
-    enum { USUAL = 4 };
-    const bool is_usual = mask == all_taps(USUAL);
+    const bool is_usual = mask == all_taps(USUAL_TAPS);
     for (int64_t v = 0; v < vectors; v++) {
         vf sum = start ? start[v] : vf_splat(0);
         if (is_usual) {
             OW_UNROLL
-            for (int i = 0; i < USUAL; i++)
+            for (int i = 0; i < USUAL_TAPS; i++)
                 sum = vf_fma(vf_row(taps, i)[v], vf_row(rows, i)[v], sum);
         } else {
             for (uint64_t left = mask; left; left &= left - 1) {
@@ -96,6 +97,40 @@ static void sum_taps(vf *to, const vf *start, ow_floats taps, ow_floats rows, ui
         }
         to[v] = sum;
     }
+}
+
+/* The same for TOGETHER tokens that have all the usual taps, and so share most loads. */
+static void sum_usual_taps(ow_floats to, const vf *start, ow_floats taps, ow_floats rows,
+                           int64_t vectors) {
+    for (int64_t v = 0; v < vectors; v++) {
+        vf sum[TOGETHER];
+        OW_UNROLL
+        for (int t = 0; t < TOGETHER; t++)
+            sum[t] = start[v];
+        OW_UNROLL
+        for (int i = 0; i < USUAL_TAPS * TOGETHER; i++) {
+            const int tap = i / TOGETHER, t = i % TOGETHER;
+            sum[t] = vf_fma(vf_row(taps, tap)[v], vf_row(rows, t + tap)[v], sum[t]);
+        }
+        OW_UNROLL
+        for (int t = 0; t < TOGETHER; t++)
+            vf_row(to, t)[v] = sum[t];
+    }
+}
+
+/* The convolution of the tokens with these `masks`, or of the first few. Returns how many. */
+static int64_t convolve(const ow_conv_work *work, ow_floats to, ow_floats rows,
+                        const uint64_t *masks, int64_t tokens) {
+    const vf *bias = vf_row(work->taps, work->op->w);
+    const int64_t vectors = vf_count(work->channels);
+    bool is_usual = tokens >= TOGETHER;
+    for (int t = 0; is_usual && t < TOGETHER; t++)
+        is_usual = masks[t] == all_taps(USUAL_TAPS);
+    if (is_usual)
+        sum_usual_taps(to, bias, work->taps, rows, vectors);
+    else
+        sum_taps(vf_row(to, 0), *masks ? bias : NULL, work->taps, rows, *masks, vectors);
+    return is_usual ? TOGETHER : 1;
 }
 
 /* ---- Forward ---- */
@@ -125,11 +160,14 @@ static void forward(const ow_conv_work *work, int64_t first, int64_t end) {
         ow_walks_begin(&ahead, tokens);
         aim(&ahead, work, op->x, first + tokens);
         aim(&ahead, work, op->out, first);
-        for (int64_t t = 0; t < tokens; t++) {
-            const uint64_t mask = taps_of(work, first + t);
+        for (int64_t t = 0; t < tokens; t++)
+            work->masks[t] = taps_of(work, first + t);
+        for (int64_t t = 0, done = 0; t < tokens; t++) {
             vf *out = vf_row(work->result, t);
-            sum_taps(out, mask ? vf_row(work->taps, op->w) : NULL, work->taps,
-                     ow_floats_from(work->signal, op->kept - (op->w - 1) + t), mask, vectors);
+            if (t == done)
+                done += convolve(work, ow_floats_from(work->result, t),
+                                 ow_floats_from(work->signal, op->kept - (op->w - 1) + t),
+                                 work->masks + t, tokens - t);
             if (op->has_silu)
                 vf_silu_row(out, out, vectors);
             ow_walks_on(&ahead);
@@ -159,11 +197,14 @@ static void make_grads(const ow_conv_work *work, int64_t first, int64_t tokens) 
     aim(&ahead, work, op->x, first + tokens);
     aim(&ahead, work, op->out_grad, first + tokens);
     aim(&ahead, work, op->x_grad, first);
-    for (int64_t t = 0; op->has_silu && t < count; t++) {
-        vf *sum = vf_row(work->result, 0), *sigmoid = vf_row(work->dtaps, 0),
+    for (int64_t t = 0, top = 0, done = 0; op->has_silu && t < count; t++) {
+        if (t == done) {
+            top = t;
+            done += convolve(work, work->result, ow_floats_from(work->signal, t),
+                             work->masks + past + t, count - t);
+        }
+        vf *sum = vf_row(work->result, t - top), *sigmoid = vf_row(work->dtaps, 0),
            *grad = vf_row(work->grads, past + t);
-        sum_taps(sum, vf_row(work->taps, op->w), work->taps, ow_floats_from(work->signal, t),
-                 work->masks[past + t], vectors);
         vf_sigmoid_row(sigmoid, sum, vectors);
         for (int64_t v = 0; v < vectors; v++)
             grad[v] *= vf_silu_slope(sum[v], sigmoid[v]);

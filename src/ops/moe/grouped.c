@@ -120,7 +120,8 @@ static void tile_floats(engine *made, const ow_cpu *cpu) {
         made->words_at = ow_max(made->words_at, made->floats[way].scratch_bytes);
     }
     made->copies_rows = in->k || in->top.dtype != a.dtype ||
-                        in->top.stride != ow_dtype_size(a.dtype) || weights->k % padding;
+                        in->top.stride != ow_dtype_size(a.dtype) || weights->k % padding ||
+                        (last_way(made) == MANY && ow_float_rows_collide(tier, in->stride));
     made->words_stride = ow_skewed_stride(ow_ceil_div(weights->k, padding) * OW_CACHE_LINE);
     made->scratch_bytes =
         made->words_at + (made->copies_rows ? made->block_rows * made->words_stride : 0);

@@ -122,26 +122,46 @@ opw_status opw_packed_size(int64_t k, int64_t n, int64_t *size) {
     return OPW_OK;
 }
 
-/* ---- Moving panels: a task each ---- */
+/* ---- Moving panels ---- */
 
 typedef struct panel_job {
     const ow_i8_tier *tier;
     const ow_view *plain, *packed;
-    bool is_packing;
 } panel_job;
 
-static void move_panels(const void *context, ow_worker *worker) {
+static char *panel_at(const panel_job *job, int64_t column) {
+    return job->packed->data + HEADER_BYTES +
+           column / job->tier->panel_width * ow_i8_panel_bytes(job->tier, job->plain->shape[0]);
+}
+
+static void pack_panels(const void *context, ow_worker *worker) {
     const panel_job *job = context;
     const ow_i8_weights plain = ow_i8_plain(job->plain);
     const int64_t k = job->plain->shape[0], n = job->plain->shape[1];
     const int width = job->tier->panel_width;
-    for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
-        char *panel = job->packed->data + HEADER_BYTES + index * ow_i8_panel_bytes(job->tier, k);
-        const int columns = (int)ow_min(width, n - index * width);
-        if (job->is_packing)
-            ow_i8_pack_panel(job->tier, panel, &plain, 0, k, index * width, columns);
-        else
-            ow_i8_unpack_panel(job->tier, panel, &plain, k, index * width, columns);
+    for (int64_t index; (index = ow_next_task(worker)) >= 0;)
+        ow_i8_pack_panel(job->tier, panel_at(job, index * width), &plain, 0, k, index * width,
+                         (int)ow_min(width, n - index * width));
+}
+
+/* A task takes so many k of all panels, so that it writes whole cache lines in either layout. */
+enum { UNPACKED_DEPTH = OW_CACHE_LINE };
+
+static void unpack_rows(const void *context, ow_worker *worker) {
+    const panel_job *job = context;
+    const int64_t k = job->plain->shape[0], n = job->plain->shape[1];
+    const int width = job->tier->panel_width;
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
+        const int64_t first = task * UNPACKED_DEPTH, depth = ow_min(UNPACKED_DEPTH, k - first);
+        ow_i8_weights rows = ow_i8_plain(job->plain);
+        rows.data += first * rows.k_stride;
+        for (int64_t column = 0; column < n; column += width) {
+            const char *piece = panel_at(job, column) + first * width;
+            ow_prefetch_run((uintptr_t)piece + (uintptr_t)ow_i8_panel_bytes(job->tier, k),
+                            depth * width);
+            ow_i8_unpack_panel(job->tier, piece, &rows, depth, column,
+                               (int)ow_min(width, n - column));
+        }
     }
 }
 
@@ -151,23 +171,18 @@ static void plan_moving(opw_plan *plan, const ow_view *plain, const char *kernel
     plan->threads = ow_threads_worth(plan->threads, (double)plain->numel / 8);
 }
 
-static void run_moving(const panel_job *job, const ow_team *team) {
-    if (job->plain->numel)
-        ow_parallel(team, ow_ceil_div(job->plain->shape[1], job->tier->panel_width), move_panels,
-                    job);
-}
-
 void ow_pack_plan(opw_plan *plan) {
     plan_moving(plan, ow_pack_operands(&plan->call).b, "pack");
 }
 
 void ow_pack_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const ow_pack op = ow_pack_operands(call);
-    const panel_job job = {ow_i8_tier_for(&plan->cpu), op.b, op.packed, true};
+    const panel_job job = {ow_i8_tier_for(&plan->cpu), op.b, op.packed};
     const ow_packed_header header = ow_packed_header_for(job.tier, op.k, op.n);
     ow_advise_huge_pages(op.packed->data, op.packed->numel);
     memcpy(op.packed->data, &header, sizeof header);
-    run_moving(&job, team);
+    if (op.b->numel)
+        ow_parallel(team, ow_ceil_div(op.n, job.tier->panel_width), pack_panels, &job);
 }
 
 opw_status ow_pack_check(const ow_call *call) {
@@ -184,5 +199,7 @@ void ow_unpack_plan(opw_plan *plan) {
 
 void ow_unpack_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const ow_unpack op = ow_unpack_operands(call);
-    run_moving(&(panel_job){ow_i8_tier_for(&plan->cpu), op.b, op.packed, false}, team);
+    const panel_job job = {ow_i8_tier_for(&plan->cpu), op.b, op.packed};
+    if (op.b->numel)
+        ow_parallel(team, ow_ceil_div(op.k, UNPACKED_DEPTH), unpack_rows, &job);
 }
