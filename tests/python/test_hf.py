@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_models import COMPRESSOR, MAMBA, MOE, logits, relative_error, tiny, tokens
 from opwright import hf
+from opwright.hf import _linear
 from support import assert_identical
 
 every_model = pytest.mark.parametrize("kind", [*MAMBA, *MOE, *COMPRESSOR])
@@ -253,6 +254,18 @@ def test_large_linear_layers_come_along(dtype):
         assert len(x) == 3 or ops.seen.count("grouped_matmul") == 3
     assert len(hf.accelerate(model, "w8a8").replaced) == 4
     assert model[1].weight.dtype == torch.int8
+
+
+@pytest.mark.parametrize(("rows", "calls"), [(50, 1), (51, 0)])
+def test_linear_layers_leave_many_rows_to_torch(rows, calls, monkeypatch):
+    monkeypatch.setitem(_linear._MOST_ROWS, torch.float32, 50)
+    model = torch.nn.Sequential(torch.nn.PReLU(), torch.nn.Linear(300, 500))
+    x = torch.randn(rows, 300)
+    want = model(x)
+    hf.accelerate(model)
+    with torch.no_grad(), OurOps() as ops:
+        assert relative_error(model(x), want) < 4 * torch.finfo(x.dtype).eps
+    assert ops.seen.count("grouped_matmul") == calls
 
 
 def test_prelu():

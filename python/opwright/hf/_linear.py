@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,15 +13,28 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 import opwright
+from opwright import _native
 from opwright.hf._swap import Replacement, UnrecognisedError, agree, can_run, noise, original_of
 
 LINEAR = torch.nn.Linear, Conv1D
 
-# BLAS reads the weights of a decoding step well below the speed of memory. With many rows it is as
-# fast as we are, except that PyTorch has no tuned 16-bit products for AVX2.
-_FEW_ROWS = 8
-_SLOW_IN_TORCH = (torch.bfloat16, torch.float16) if opwright.isa() == "avx2" else ()
 _LEAST_WEIGHTS = 1 << 17  # that repay a call from Python
+
+
+def _most_rows(dtype: torch.dtype, cpu: str, isa: str) -> float:
+    """Up to which we are faster. BLAS reads the weights of a decoding step well below the speed of
+    memory. It has no tuned 16-bit products for AVX2, and MKL is slow on AMD's CPUs."""
+    if dtype != torch.float32:
+        return math.inf if isa == "avx2" else 8
+    if cpu.startswith("AMD") and torch.backends.mkl.is_available() and isa != "portable":
+        return math.inf if isa.startswith("avx512") else 256
+    return 8
+
+
+_MOST_ROWS = {
+    dtype: _most_rows(dtype, _native.machine()[0], opwright.isa())
+    for dtype in (torch.float32, torch.bfloat16, torch.float16)
+}
 
 
 def is_plain(layer: torch.nn.Module) -> bool:
@@ -65,9 +79,7 @@ class Linear(Replacement, kind="linear"):
             or torch.is_autocast_enabled("cpu")
             or torch.compiler.is_compiling()
         )
-        suits = (
-            rows <= _FEW_ROWS or weight.dtype in _SLOW_IN_TORCH
-        ) and input.dtype == weight.dtype
+        suits = rows <= _MOST_ROWS.get(weight.dtype, 0) and input.dtype == weight.dtype
         if is_special or not suits or not can_run(input, weight):
             return self._original.forward(self, input)
         matrix = (weight.T if isinstance(self, Conv1D) else weight)[None]
