@@ -117,13 +117,19 @@ TEST(the_compressor) {
 }
 
 TEST(one_sequence_of_mamba) {
+    enum { ANGLES = 4 }; /* scan, gather, sum the angles */
     static const model_size sizes[] = {
         {.line = "mamba_chunk_scan_combined 1 2048 24 64 1 128"},
         {.line = "mamba_chunk_scan_combined 1 2048 80 64 1 128"},
         {.line = "mamba3_siso_combined 1 2048 32 64 1 128 Na=32"},
         {.line = "mamba3_mimo 1 2048 4 32 64 1 128 Na=32"},
         {.line = "mamba_chunk_scan_combined_grad 1 4096 64 64 1 128"},
-        {.line = "mamba3_siso_combined_grad 1 4096 48 64 1 128 Na=32", .minor_steps = 2},
+        {.line = "mamba_chunk_scan_combined_grad 1 4096 24 64 1 128"},
+        {.line = "mamba_chunk_scan_combined_grad 1 4096 80 64 1 128"},
+        {.line = "mamba3_siso_combined_grad 1 4096 24 64 1 128 Na=32", .minor_steps = ANGLES},
+        {.line = "mamba3_siso_combined_grad 1 4096 48 64 1 128 Na=32", .minor_steps = ANGLES},
+        {.line = "mamba3_mimo_grad 1 2048 4 16 64 1 128 Na=32 out_grad=[1,2048,4,16,64]",
+         .minor_steps = ANGLES},
         {.line = "selective_state_update state=[4,128,64,128] x=[4,128,64] A=[128,64,128]:[1,0,0] "
                  "B=[4,8,128]"},
         {.line = "causal_conv1d_fn 1 5376 2048 4 x=:[1,1,5376] out=:[1,1,5376]"},
@@ -151,7 +157,7 @@ TEST(one_token_through_experts) {
     check(sizes, OW_COUNT(sizes));
 }
 
-/* Small work repays only some threads. A backward scan has at most a task for each head. */
+/* Small work repays only some threads. */
 TEST(work_that_leaves_threads_idle) {
     static const model_size sizes[] = {
         {"quant_linear 1 4864 896 1 b=packed", .fewest_threads = 24},
@@ -161,10 +167,6 @@ TEST(work_that_leaves_threads_idle) {
         {"compressor 256 4096 x=[1,1,4096] coff=2", .fewest_threads = 32},
         {"selective_state_update state=[1,80,64,128] x=[1,80,64] A=[80,64,128]:[1,0,0] B=[1,1,128]",
          .fewest_threads = 27},
-        {"mamba_chunk_scan_combined_grad 1 2048 24 64 1 128", .minor_steps = 2,
-         .fewest_threads = 16},
-        {"mamba_chunk_scan_combined_grad 1 2048 80 64 1 128", .minor_steps = 2,
-         .fewest_threads = 48},
     };
     check(sizes, OW_COUNT(sizes));
 }

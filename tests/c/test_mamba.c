@@ -33,7 +33,7 @@ typedef struct sizes {
 static sizes draw_scan_sizes(rng *source) {
     /* The most tokens, heads in a group, P and N. */
     static const int most[][4] = {
-        {200, 2, 20, 20}, {70, 19, 10, 10}, {40, 2, 80, 140}, {140, 3, 36, 36}};
+        {200, 2, 20, 20}, {500, 1, 10, 10}, {70, 19, 10, 10}, {40, 2, 80, 140}, {140, 3, 36, 36}};
     const int *limit = most[rng_int(source, 0, OW_COUNT(most) - 1)];
     sizes s = {.b = one_in(2, source) ? 1 : draw_size(source, 3), .R = 1};
     s.S = draw_size(source, limit[0]);

@@ -1,5 +1,5 @@
 /* The plans and tasks of the scans. A task is a block of heads on some of the sequences, or
- * with many threads a slice of one head. */
+ * with many threads a slice of that. */
 #include "ops/mamba/scan.h"
 
 #include <inttypes.h>
@@ -18,8 +18,8 @@ static int64_t heads_in_group(const ow_scan *scan) {
 
 static void describe(const opw_plan *plan, ow_text *text) {
     const ow_scan_tiling *tiling = (const ow_scan_tiling *)plan->state;
-    ow_text_add(text, "chunk %" PRId64 ", %" PRId64 " heads x %" PRId64 " values a task",
-                tiling->chunk, tiling->heads, tiling->width);
+    ow_text_add(text, "chunk %" PRId64 ", %" PRId64 " heads in %" PRId64 " slices", tiling->chunk,
+                tiling->heads, tiling->slices);
 }
 
 static ow_scan_tiling *begin_plan(opw_plan *plan, const ow_scan *scan, int64_t rows,
@@ -111,21 +111,39 @@ void ow_scan_plan(opw_plan *plan) {
     end_plan(plan, &scan, OW_FORWARD);
 }
 
-/* Bundles and parts decide the order of sums, so they follow the shape alone. If bundles would
- * leave threads idle, their heads are spread, and summed afterwards in the same order. */
-static void choose_backward_blocks(ow_scan_tiling *tiling, const ow_scan *scan, int threads) {
-    enum { FEWEST_TASKS = 8, MOST_HEADS = 8, MOST_PARTS = 32 };
+/* In units of the work on one head. Each slice sweeps M up to its chunks, and dM down to them. */
+static double backward_time(const ow_scan *scan, const ow_scan_tiling *tiling, int threads) {
+    const double per_block = 0.4, sweep = scan->is_mamba3 ? 0.35 : 0.25;
     const double rows = (double)scan->b * (double)scan->S * (double)scan->R;
     const double share_bytes = rows * (double)scan->H * (double)scan->N * 2 * OW_WORD;
-    const double per_block = 0.4, worth_its_memory = share_bytes > 256e6 ? 1.5 : 1;
-    tiling->parts = ow_min(scan->visited, MOST_PARTS);
-    set_blocks(tiling, scan, ow_min(tiling->parts * scan->H / FEWEST_TASKS, MOST_HEADS));
-    tiling->bundles = tiling->blocks;
-    ow_scan_tiling spread = *tiling;
-    set_blocks(&spread, scan, 1);
-    if (worth_its_memory * (1 + per_block) * rounds_of(scan, &spread, threads) <
-        ((double)tiling->heads + per_block) * rounds_of(scan, tiling, threads))
-        *tiling = spread;
+    const double worth_its_memory = ow_scan_is_spread(tiling) && share_bytes > 256e6 ? 1.5 : 1;
+    const double heads = (double)tiling->heads;
+    return worth_its_memory * rounds_of(scan, tiling, threads) *
+           (heads * sweep + (heads * (1 - sweep) + per_block) / (double)tiling->slices);
+}
+
+/* Bundles, parts and segments decide the order of sums, so they follow the shape alone. Where they
+ * would leave threads idle, a bundle's heads are spread, and summed afterwards in the same order;
+ * or threads share the segments. With a norm, dM cannot be had without M. */
+static void choose_backward_blocks(ow_scan_tiling *best, const ow_scan *scan, int threads) {
+    enum { FEWEST_TASKS = 8, MOST_HEADS = 8, MOST_PARTS = 32, SEGMENTS = 6, PLENTY = 256 };
+    const double tokens = (double)scan->b * (double)scan->S;
+    const bool is_long = tokens > 2 * (double)best->chunk * (double)scan->visited;
+    best->parts = ow_min(scan->visited, MOST_PARTS);
+    best->segments = is_long && best->parts * scan->H < PLENTY && !scan->has_norm ? SEGMENTS : 1;
+    set_blocks(best, scan, ow_min(best->parts * scan->H / FEWEST_TASKS, MOST_HEADS));
+    best->bundles = best->blocks;
+    ow_scan_tiling tried[] = {*best, *best};
+    set_blocks(&tried[1], scan, 1);
+    for (ow_scan_tiling *it = tried; it < tried + OW_COUNT(tried); it++)
+        for (it->slices = 1; it->slices <= it->segments; it->slices++)
+            if (it->segments % it->slices == 0 &&
+                backward_time(scan, it, threads) < backward_time(scan, best, threads))
+                *best = *it;
+}
+
+static bool has_waiting_terms(const ow_scan *scan, const ow_scan_tiling *tiling) {
+    return scan->is_mamba3 && tiling->slices > 1;
 }
 
 void ow_scan_grad_plan(opw_plan *plan) {
@@ -138,8 +156,10 @@ void ow_scan_grad_plan(opw_plan *plan) {
 
     ow_arena counter = {NULL, 0}, shared = {NULL, 0};
     tiling->sums_per_head = ow_lay_out_parameters((ow_floats[OW_PARAMETERS]){0}, &scan, &counter);
-    ow_arena_take(&shared, ow_capped_product(tiling->parts * scan.H, tiling->sums_per_head),
-                  sizeof(double));
+    ow_arena_take(
+        &shared,
+        ow_capped_product(tiling->parts * scan.H, tiling->segments * tiling->sums_per_head),
+        sizeof(double));
     tiling->partials_at = shared.used;
     if (tiling->blocks > 1 && (ow_scan_has_grad(&scan, OW_Q) || ow_scan_has_grad(&scan, OW_K))) {
         const bool keeps_dscores = ow_scan_is_spread(tiling) && !scan.is_mamba3;
@@ -148,6 +168,9 @@ void ow_scan_grad_plan(opw_plan *plan) {
         ow_arena_take(&shared, ow_capped_product(tiling->blocks, tiling->partial_rows),
                       tiling->partial_stride * OW_WORD);
     }
+    tiling->waiting_at = shared.used;
+    if (has_waiting_terms(&scan, tiling))
+        ow_arena_take(&shared, ow_scan_waiting_bytes(&scan), 1);
     plan->shared_bytes = shared.used;
     plan->kernel = "chunk_scan_backward";
     end_plan(plan, &scan, OW_BACKWARD);
@@ -170,7 +193,15 @@ static void set_up(ow_scan_work *work, const scan_job *job, const ow_worker *wor
 }
 
 static double *sums_of(const scan_job *job, int64_t part, int64_t head) {
-    return (double *)job->shared + (part * job->scan.H + head) * job->tiling->sums_per_head;
+    const ow_scan_tiling *tiling = job->tiling;
+    return (double *)job->shared +
+           (part * job->scan.H + head) * tiling->segments * tiling->sums_per_head;
+}
+
+static void begin_sums(const scan_job *job, ow_scan_head *head, int64_t part, int64_t slice) {
+    const int64_t own = job->tiling->segments / job->tiling->slices * job->tiling->sums_per_head;
+    head->sums = sums_of(job, part, head->index);
+    memset(head->sums + slice * own, 0, (size_t)own * sizeof(double));
 }
 
 static void run_tasks(const void *context, ow_worker *worker) {
@@ -182,11 +213,12 @@ static void run_tasks(const void *context, ow_worker *worker) {
     ow_scan slice;
     set_up(&work, job, worker);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
-        if (tiling->slices > 1) {
-            const int64_t value = task % tiling->slices * tiling->width;
+        work.slice = task % tiling->slices;
+        task /= tiling->slices;
+        if (job->pass == OW_FORWARD && tiling->slices > 1) {
+            const int64_t value = work.slice * tiling->width;
             ow_scan_slice(&slice, scan, value, ow_min(tiling->width, scan->P - value));
             work.scan = &slice;
-            task /= tiling->slices;
         }
         const int64_t part = task / tiling->blocks / scan->G;
         work.block = task % tiling->blocks;
@@ -197,8 +229,7 @@ static void run_tasks(const void *context, ow_worker *worker) {
             ow_scan_head *head = &work.head[i];
             head->index = work.group * heads + first + i;
             if (job->pass == OW_BACKWARD)
-                head->sums = memset(sums_of(job, part, head->index), 0,
-                                    (size_t)tiling->sums_per_head * sizeof(double));
+                begin_sums(job, head, part, work.slice);
         }
         job->kernels->sequences(&work, ow_part_start(scan->visited, tiling->parts, part),
                                 ow_part_start(scan->visited, tiling->parts, part + 1));
@@ -219,6 +250,28 @@ static void gather_blocks(const void *context, ow_worker *worker) {
     }
 }
 
+static void finish_heads(const void *context, ow_worker *worker) {
+    const scan_job *job = context;
+    ow_scan_work work;
+    set_up(&work, job, worker);
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
+        work.head->index = task % job->scan.H;
+        job->kernels->finish(&work, task / job->scan.H);
+    }
+}
+
+/* Of `count` neighbours among a head's sums, over all parts and segments. */
+static double total_of(const scan_job *job, int64_t head, int64_t at, int64_t count) {
+    double total = 0;
+    for (int64_t part = 0; part < job->tiling->parts; part++) {
+        const double *sums = sums_of(job, part, head) + at;
+        for (int64_t segment = 0; segment < job->tiling->segments; segment++)
+            for (int64_t i = 0; i < count; i++)
+                total += sums[segment * job->tiling->sums_per_head + i];
+    }
+    return total;
+}
+
 /* `at` and `stride` place the parameter among a head's sums. */
 static void store_parameter_gradient(const scan_job *job, ow_role role, int64_t at,
                                      int64_t stride) {
@@ -229,14 +282,9 @@ static void store_parameter_gradient(const scan_job *job, ow_role role, int64_t 
                   repeats = field->has_columns ? 1 : columns;
     for (int64_t h = 0; h < scan->H; h++)
         for (int64_t r = 0; r < ow_parameter_rows(scan, role); r++)
-            for (int64_t c = 0; c < numbers; c++) {
-                double sum = 0;
-                for (int64_t part = 0; part < job->tiling->parts; part++)
-                    for (int64_t i = 0; i < repeats; i++)
-                        sum += sums_of(job, part, h)[at + r * stride + c + i];
+            for (int64_t c = 0; c < numbers; c++)
                 ow_store_f32(ow_field_at(field, 0, 0, r, h) + c * field->c, field->view->dtype,
-                             (float)sum);
-            }
+                             (float)total_of(job, h, at + r * stride + c, repeats));
 }
 
 static void run_pass(scan_job *job, const opw_plan *plan, const ow_call *call,
@@ -261,6 +309,8 @@ void ow_scan_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *
     if (job.tiling->blocks != 1 && scan->N > 0 &&
         (ow_scan_has_grad(scan, OW_Q) || ow_scan_has_grad(scan, OW_K)))
         ow_parallel(team, scan->b * scan->G * job.stretches, gather_blocks, &job);
+    if (has_waiting_terms(scan, job.tiling))
+        ow_parallel(team, scan->visited * scan->H, finish_heads, &job);
     ow_arena counter = {NULL, 0};
     for (ow_role role = 0; role < OW_PARAMETERS; role++) {
         const int64_t at = counter.used / OW_WORD;

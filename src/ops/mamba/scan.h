@@ -13,12 +13,15 @@ enum { OW_MOST_HEADS = 16 };
 typedef struct ow_scan_tiling {
     int64_t chunk;         /* tokens */
     int64_t heads, blocks; /* at most so many heads in each of a group's blocks */
-    int64_t parts; /* of the sequences; backward, each has its own sums for the parameters */
-    int64_t width, slices; /* of P. Backward there is one */
+    int64_t parts;  /* of the sequences; backward, each has its own sums for the parameters */
+    int64_t width;  /* of a task's P */
+    int64_t slices; /* forward: of P; backward: of each span's segments */
     /* Backward. */
+    int64_t segments; /* of a span's chunks, each with its own sums for the parameters */
     int64_t sums_per_head;
     int64_t bundles; /* of a group's heads, which fix the order of sums; blocks, or more heads */
     int64_t partials_at, partial_rows, partial_stride;
+    int64_t waiting_at; /* see ow_scan_waiting */
 } ow_scan_tiling;
 
 /* What a worker keeps for each of its heads. */
@@ -29,10 +32,10 @@ typedef struct ow_scan_head {
     ow_floats turns;          /* theta / (2 pi); backward: a row for the start of each chunk */
     ow_floats last_k, last_v; /* backward: their gradients */
     /* Backward. */
-    ow_floats states;              /* M at the start of each chunk */
+    ow_floats states;              /* M at the start of each of the task's chunks */
     ow_floats dtheta;              /* summed over the later tokens */
     float *dfactor, *dgamma, *ddt; /* of each token, until the span is done */
-    double *sums;
+    double *sums;                  /* of each segment */
 } ow_scan_head;
 
 /* A chunk's numbers, for each token and then for each row. */
@@ -53,7 +56,7 @@ typedef struct ow_scan_work {
     char *shared;
 
     /* The task. */
-    int64_t group, block;
+    int64_t group, block, slice;
     int head_count;
     ow_scan_head head[OW_MOST_HEADS];
 
@@ -67,6 +70,8 @@ typedef struct ow_scan_work {
     ow_walks ahead;
 
     /* Backward. */
+    int64_t first_chunk, end_chunk; /* of the span, that are the task's */
+    int64_t segment;
     ow_floats dQ, dK, dq, dk, dv, dy, dout, dZ, dtheta;
     ow_floats dscores, dscores_sum, terms;
     ow_floats dparameter[OW_PARAMETERS]; /* of this chunk */
@@ -97,12 +102,26 @@ typedef struct ow_scan_partial {
 
 ow_scan_partial ow_scan_partial_of(const ow_scan_work *work, int64_t block);
 
+/* Mamba-3's gradients of the angles and trapezoids run along a whole span. If several tasks share
+ * it, a head's terms wait here until all are done. */
+typedef struct ow_scan_waiting {
+    float *dfactor, *dgamma, *dfactor_before;
+    ow_floats dtheta;
+} ow_scan_waiting;
+
+int64_t ow_scan_waiting_bytes(const ow_scan *scan);
+
+/* From the start of the work's span on. */
+ow_scan_waiting ow_scan_waiting_of(const ow_scan_work *work, int64_t head);
+
 typedef struct ow_scan_pass {
     /* Takes the task's heads through sequences [first, end). */
     void (*sequences)(ow_scan_work *work, int64_t first, int64_t end);
     /* Backward: adds up the blocks' shares for the chunks that start in tokens [first, end) of row
      * b. */
     void (*gather)(ow_scan_work *work, int64_t b, int64_t first, int64_t end);
+    /* Backward: finishes what waits for the work's first head. */
+    void (*finish)(ow_scan_work *work, int64_t sequence);
 } ow_scan_pass;
 
 OW_SIMD_DECLARE(ow_scan_pass, ow_scan_forward);

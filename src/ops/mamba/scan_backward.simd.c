@@ -1,7 +1,6 @@
 /* The scan's backward pass: a sweep forward that keeps each chunk's M, then one from the end that
- * carries dM. Both are [P, N]. */
-#include "ops/mamba/scan_core.h"
-#include "ops/mamba/scan_gradients.h"
+ * carries dM. Both are [P, N]. Through chunks of other slices, the sweeps only carry these. */
+#include "ops/mamba/scan_backward_chunk.h"
 #include "simd/convert.h"
 
 /* Whether any gradient is wanted that goes through q, k or the decays. */
@@ -15,31 +14,30 @@ static bool wants_keys(const ow_scan *scan) {
     return wants;
 }
 
-static int64_t chunk_index(const ow_scan_work *work, int64_t first) {
-    return (first - work->span.first) / work->tiling->chunk;
+static bool has_state(const ow_scan_work *work) {
+    return work->first > work->span.first || starts_with_state(work);
 }
 
+/* On the way to the task's first chunk, M stays in that one's place. */
 static ow_floats kept_state(const ow_scan_work *work, const ow_scan_head *head, int64_t first) {
-    return ow_floats_from(head->states, chunk_index(work, first) * work->scan->P);
+    const int64_t place = ow_min(chunk_index(work, first), work->end_chunk - 1) - work->first_chunk;
+    return ow_floats_from(head->states, ow_max(place, 0) * work->scan->P);
 }
 
 static vf *kept_turns(const ow_scan_work *work, const ow_scan_head *head, int64_t later_by) {
     return vf_row(head->turns, chunk_index(work, work->first) + later_by);
 }
 
-static void store_numbers(const ow_scan_work *work, ow_role role, const ow_scan_head *head,
-                          float *numbers) {
-    const ow_field *field = &work->scan->grad[role];
-    if (field->view)
-        vf_store_block(ow_field_numbers(field, work->span.b, work->first, head->index),
-                       as_row(numbers), 1, work->tokens);
+static void clear_sums(const ow_scan_work *work) {
+    memset(work->dparameter[0].data, 0, (size_t)work->tiling->sums_per_head * sizeof(float));
 }
 
 /* A chunk's sums for the parameters are floats; they join the head's doubles and start anew. */
 static void flush_sums(const ow_scan_work *work, const ow_scan_head *head) {
-    float *sums = work->dparameter[0].data;
-    OW_SIMD_NAME(ow_convert).add_wide(head->sums, sums, work->tiling->sums_per_head);
-    memset(sums, 0, (size_t)work->tiling->sums_per_head * sizeof *sums);
+    const int64_t count = work->tiling->sums_per_head;
+    OW_SIMD_NAME(ow_convert)
+        .add_wide(head->sums + work->segment * count, work->dparameter[0].data, count);
+    clear_sums(work);
 }
 
 /* ---- The sweep forward ---- */
@@ -81,199 +79,20 @@ static void keep_states(ow_scan_work *work) {
         if (prepare_token_before(work, head))
             advance(work, head->states, head->states.data, false);
     }
-    for (set_chunk(work, span->first, work->tiling->chunk); work->first + work->tokens < span->end;
-         work->first += work->tokens) {
+    for (int64_t c = 0; c + 1 < work->end_chunk; c++) {
+        go_to_chunk(work, c);
         load_rows(work, work->K, &scan->value[OW_K], work->group, scan->R, scan->N);
         for (ow_scan_head *head = work->head; head < work->head + work->head_count; head++)
             keep_next_state(work, head);
     }
 }
 
-/* ---- The products of one chunk ---- */
-
-/* dscores = W * (dy v^T); the sums over it for factor and gamma; and the terms for the decays. */
-static void make_dscores(ow_scan_work *work) {
-    const ow_floats scores = work->scores, dscores = work->dscores, terms = work->terms;
-    const ow_chunk_numbers n = work->number;
-    const int64_t rows = work->rows, R = work->scan->R;
-    vf_transpose_block(work->transposed, work->v, rows, work->scan->P);
-    multiply(work, (ow_small_product){rows, rows, work->scan->P, work->dy, work->transposed,
-                                      dscores, .triangle = OW_LOWER_SUMS});
-    for (int64_t i = 0; i < vf_count(rows); i++) {
-        const vf factor = ((vf *)n.factor)[i], gamma = ((vf *)n.gamma)[i], zero = vf_splat(0);
-        weights w = {.decay = vf_splat(1)};
-        vf dfactor = zero, dgamma = zero;
-        for (int64_t first = 0; first < rows; first += R) {
-            w = weights_at(w.decay, n.step[first], first, R, i, factor, gamma);
-            for (int64_t row = first; row < first + R; row++) {
-                const vf plain = vf_row(dscores, row)[i];
-                const vf dweight = vf_select(w.is_seen, plain * vf_row(scores, row)[i], zero);
-                const vf earlier = vf_select(w.is_earlier, dweight * w.decay, zero);
-                dfactor += earlier;
-                dgamma += vf_select(w.is_earlier, zero, dweight);
-                vf_row(terms, row)[i] = earlier * factor;
-                vf_row(dscores, row)[i] = vf_select(w.is_seen, plain * w.weight, zero);
-            }
-        }
-        ((vf *)n.dfactor)[i] = dfactor;
-        ((vf *)n.dgamma)[i] = dgamma;
-    }
-}
-
-/* grads = from . state, where `state` may be NULL for zeros, and each row's dot with `values`. */
-static void through_state(ow_scan_work *work, ow_floats grads, float *dots, ow_floats from,
-                          ow_floats state, ow_floats values) {
-    const int64_t rows = work->rows, vectors = vf_count(work->scan->N);
-    if (state.data)
-        multiply(work, (ow_small_product){rows, work->scan->N, work->scan->P, from, state,
-                                          .sums = grads});
-    else
-        vf_clear_rows(grads, rows);
-    for (int64_t row = 0; row < rows; row++)
-        dots[row] = vf_dot(vf_row(grads, row), vf_row(values, row), vectors);
-}
-
-/* dq = diag(from_start) dq + dscores k, or dk = diag(carried) dk + dscores^T q. */
-static void add_within(ow_scan_work *work, ow_role role, ow_floats grads, const float *factors,
-                       ow_floats dscores) {
-    const bool is_k = role == OW_K;
-    multiply(work, (ow_small_product){work->rows, work->scan->N, work->rows, dscores,
-                                      is_k ? work->q : work->k, grads, .a_is_transposed = is_k,
-                                      .start = grads.data, .factors = factors,
-                                      .triangle = is_k ? OW_UPPER_A : OW_LOWER_A});
-}
-
-/* Heads that share q and k add up their dscores, and multiply once. The products are rounded on
- * their own, as those of spread heads are. */
-static void add_shared_keys(const ow_scan_work *work) {
-    const int64_t rows = work->rows, vectors = vf_count(work->scan->N);
-    for (int64_t row = 0; row < rows; row++) {
-        const float from_start = work->number.from_start[row], carried = work->number.carried[row];
-        for (int64_t i = 0; i < vectors; i++) {
-            vf_row(work->dQ, row)[i] += vf_row(work->dq, row)[i] * from_start;
-            vf_row(work->dK, row)[i] += vf_row(work->dk, row)[i] * carried;
-        }
-        vf_add_row(vf_row(work->dscores_sum, row), vf_row(work->dscores, row), vf_count(row + 1));
-    }
-}
-
-static void add_own_keys(ow_scan_work *work, const ow_scan_head *head) {
-    const ow_scan *scan = work->scan;
-    add_within(work, OW_Q, work->dq, work->number.from_start, work->dscores);
-    add_within(work, OW_K, work->dk, work->number.carried, work->dscores);
-    for (int64_t r = 0; work->first + work->tokens == work->span.end && r < scan->R; r++)
-        vf_add_row(vf_row(work->dk, work->rows - scan->R + r), vf_row(head->last_k, r),
-                   vf_count(scan->N));
-    vf_clear_rows(work->dtheta, work->tokens);
-    turn_back(work, work->dQ, work->dq, work->q, work->dparameter[OW_Q_BIAS]);
-    turn_back(work, work->dK, work->dk, work->k, work->dparameter[OW_K_BIAS]);
-    store_angle_gradients(work, head);
-}
-
-/* dv = k dM^T */
-static void values_through_state(ow_scan_work *work, const ow_scan_head *head) {
-    const int64_t P = work->scan->P, N = work->scan->N;
-    vf_transpose_block(work->transposed, head->state, P, N);
-    multiply(work,
-             (ow_small_product){work->rows, P, N, work->k, work->transposed, .sums = work->dv});
-}
-
-static void store_value_gradients(ow_scan_work *work, const ow_scan_head *head, bool has_dstate) {
-    const ow_scan *scan = work->scan;
-    const int64_t vectors = vf_count(scan->P);
-    if (has_dstate)
-        values_through_state(work, head);
-    multiply(work,
-             (ow_small_product){work->rows, scan->P, work->rows, work->weighted, work->dy, work->dv,
-                                .a_is_transposed = true, .start = has_dstate ? work->dv.data : NULL,
-                                .factors = has_dstate ? work->number.carried : NULL,
-                                .triangle = OW_UPPER_A});
-    for (int64_t row = 0; ow_scan_has(scan, OW_SKIP) && row < work->rows; row++)
-        vf_add_product(vf_row(work->dv, row), vf_row(work->dy, row),
-                       vf_row(head->parameter[OW_SKIP], 0), vectors);
-    gather_values(work, head);
-    if (scan->is_mamba3 && work->first + work->tokens == work->span.end)
-        vf_add_row(vf_row(work->dv, work->tokens - 1), vf_row(head->last_v, 0), vectors);
-    store_rows(work, &scan->grad[OW_V], work->dv, head->index, 1, scan->P);
-}
-
-/* ---- The gradients of the numbers ---- */
-
-static float dot_of_states(const ow_scan *scan, ow_floats a, ow_floats b) {
-    vf sum = vf_splat(0);
-    for (int64_t p = 0; p < scan->P; p++)
-        sum += vf_dot_lanes(vf_row(a, p), vf_row(b, p), vf_count(scan->N));
-    return vf_reduce_add(sum);
-}
-
-/* Leaves da, dfactor and dgamma for each token. dto_end comes in without its factor. */
-static void make_number_gradients(const ow_scan_work *work, float ddecay) {
-    const ow_chunk_numbers *n = &work->number;
-    const int64_t rows = work->rows, R = work->scan->R;
-    for (int64_t i = 0; i < vf_count(rows); i++) {
-        ((vf *)n->dfactor)[i] += ((vf *)n->to_end)[i] * ((vf *)n->dto_end)[i];
-        ((vf *)n->dto_end)[i] *= ((vf *)n->factor)[i];
-    }
-    n->dfrom_start[rows - 1] += ddecay;
-    const ow_cumsum_terms terms = {n->dfrom_start, n->dto_end, n->up_to, n->after};
-    OW_SIMD_NAME(ow_decay).cumsum_backward(n->da, terms, rows, rows);
-    OW_SIMD_NAME(ow_decay).segsum_backward(n->da, work->terms, rows, rows);
-    for (int64_t t = 0; R > 1 && t < work->tokens; t++) {
-        float dfactor = 0, dgamma = 0;
-        for (int64_t row = t * R; row < (t + 1) * R; row++) {
-            dfactor += n->dfactor[row];
-            dgamma += n->dgamma[row];
-        }
-        n->da[t] = n->da[t * R];
-        n->dfactor[t] = dfactor;
-        n->dgamma[t] = dgamma;
-    }
-}
-
-static void store_step_gradients(const ow_scan_work *work, const ow_scan_head *head) {
-    const ow_scan *scan = work->scan;
-    const ow_chunk_numbers *n = &work->number;
-    const vf zero = vf_splat(0), rate = *vf_row(head->parameter[OW_RATE], 0);
-    for (int64_t i = 0; i < vf_count(work->tokens); i++) {
-        const vmask is_real = vmask_below(work->tokens - i * VF_LANES);
-        const vf raw = ((vf *)n->raw_dt)[i], step = unclamped(scan, raw), da = ((vf *)n->da)[i];
-        vf grad = vf_fma(rate, da, ((vf *)n->dfactor)[i] + ((vf *)n->dgamma)[i]);
-        grad = scan->has_softplus ? grad * vf_sigmoid(raw) : grad;
-        grad = vf_select(vf_greater(vf_splat(scan->dt_min), step), zero, grad);
-        grad = vf_select(vf_greater(step, vf_splat(scan->dt_max)), zero, grad);
-        ((vf *)n->dt)[i] = grad;
-        *vf_row(work->dparameter[OW_RATE], 0) +=
-            vf_select(is_real, ((vf *)n->factor)[i] * da, zero);
-        if (ow_scan_has(scan, OW_DT_BIAS))
-            *vf_row(work->dparameter[OW_DT_BIAS], 0) += vf_select(is_real, grad, zero);
-    }
-    store_numbers(work, OW_DT, head, n->dt);
-}
-
-/* A token's trapezoid needs dfactor of the token before, so these wait for the span's start. */
-static void keep_trapezoid_terms(const ow_scan_work *work, const ow_scan_head *head) {
-    const int64_t at = work->first - work->span.first;
-    store_numbers(work, OW_ADT, head, work->number.da);
-    memcpy(head->dfactor + at, work->number.dfactor, (size_t)work->tokens * sizeof(float));
-    memcpy(head->dgamma + at, work->number.dgamma, (size_t)work->tokens * sizeof(float));
-}
-
-static void store_trapezoid_gradients(ow_scan_work *work, const ow_scan_head *head,
-                                      float dfactor_before) {
-    const ow_chunk_numbers *n = &work->number;
-    const ow_span *span = &work->span;
-    for (int64_t at = 0; span->first + at < span->end; at += work->tokens) {
-        set_chunk(work, span->first + at,
-                  ow_min(work->tiling->chunk, span->end - span->first - at));
-        load_numbers(work, n->dt, OW_DT, head->index, work->tokens);
-        load_numbers(work, n->trap, OW_TRAP, head->index, work->tokens);
-        const ow_trap_terms terms = {n->trap, n->dt, head->dfactor + at, head->dgamma + at,
-                                     at ? head->dfactor[at - 1] : dfactor_before};
-        OW_SIMD_NAME(ow_decay).trap_backward(n->dfactor, n->dgamma, terms, work->tokens);
-        for (int64_t t = 0; t < work->tokens; t++)
-            n->dfactor[t] += head->ddt[at + t];
-        store_numbers(work, OW_DT, head, n->dfactor);
-        store_numbers(work, OW_TRAP, head, n->dgamma);
+/* For the chunks after the task's own. */
+static void keep_later_turns(ow_scan_work *work, const ow_scan_head *head) {
+    for (int64_t c = ow_max(work->end_chunk - 1, 0); c + 1 < chunk_count(work); c++) {
+        go_to_chunk(work, c);
+        load_numbers(work, work->number.dt, OW_DT, head->index, work->tokens);
+        make_angles(work, head, kept_turns(work, head, 0), kept_turns(work, head, 1));
     }
 }
 
@@ -298,27 +117,37 @@ static void aim_back(ow_scan_work *work, const ow_scan_head *head) {
                      work->rows, work->tiling->partial_stride);
 }
 
+/* dM = decay * dM + dy^T diag(from_start) q */
+static void carry_dstate(ow_scan_work *work, const ow_scan_head *head) {
+    if (!has_state(work))
+        return;
+    scale_rows(work, work->dy, work->number.from_start);
+    multiply(work, (ow_small_product){work->scan->P, work->scan->N, work->rows, work->scaled,
+                                      work->q, head->state, .a_is_transposed = true,
+                                      .start = head->state.data, .factors = work->number.decay});
+}
+
 static void run_chunk(ow_scan_work *work, const ow_scan_head *head, bool with_keys) {
     const ow_scan *scan = work->scan;
     const ow_chunk_numbers *n = &work->number;
     const ow_floats none = {NULL, 0};
-    const bool has_state = work->first > work->span.first || starts_with_state(work);
     const bool has_dstate = work->first + work->tokens < work->span.end ||
                             (work->span.is_last && ow_scan_has_grad(scan, OW_LAST_STATE));
-    const ow_floats state = has_state ? kept_state(work, head, work->first) : none;
+    const ow_floats state = has_state(work) ? kept_state(work, head, work->first) : none;
     aim_back(work, head);
     prepare(work, head, kept_turns(work, head, 0), kept_turns(work, head, 1));
     if (gradients_need_y(scan)) {
-        if (has_state)
+        if (state.data)
             vf_transpose_block(work->transposed, state, scan->P, scan->N);
-        make_y(work, has_state ? work->transposed : none);
+        make_y(work, state.data ? work->transposed : none);
     }
-    make_dy(work, head);
+    make_dy(work, head, gradients_need_y(scan));
+    store_rows(work, &scan->grad[OW_Z], work->dZ, head->index, 1, scan->P);
 
     if (with_keys) {
         make_dscores(work);
         through_state(work, work->dq, n->dfrom_start, work->dy, state, work->q);
-        const float ddecay = has_state && has_dstate ? dot_of_states(scan, state, head->state) : 0;
+        const float ddecay = state.data && has_dstate ? dot_of_states(scan, state, head->state) : 0;
         through_state(work, work->dk, n->dto_end, work->v, has_dstate ? head->state : none,
                       work->k);
         make_number_gradients(work, ddecay);
@@ -332,13 +161,25 @@ static void run_chunk(ow_scan_work *work, const ow_scan_head *head, bool with_ke
     }
     if (ow_scan_has_grad(scan, OW_V) || ow_scan_has_grad(scan, OW_MIMO_V))
         store_value_gradients(work, head, has_dstate);
-    if (has_state) {
-        scale_rows(work, work->dy, n->from_start);
-        multiply(work, (ow_small_product){scan->P, scan->N, work->rows, work->scaled, work->q,
-                                          head->state, .a_is_transposed = true,
-                                          .start = head->state.data, .factors = n->decay});
-    }
+    carry_dstate(work, head);
     flush_sums(work, head);
+}
+
+/* Through a chunk of another slice. */
+static void pass_chunk(ow_scan_work *work, const ow_scan_head *head) {
+    const ow_scan *scan = work->scan;
+    const next_up next = look_ahead(work, head, -work->tiling->chunk, 1);
+    aim(work, next, scan->grad, OW_OUT);
+    aim(work, next, scan->value, OW_Z);
+    aim(work, next, scan->value, OW_ANGLES);
+    aim(work, next, scan->value, OW_Q);
+    make_numbers(work, head);
+    if (scan->is_mamba3) {
+        make_angles(work, head, kept_turns(work, head, 0), kept_turns(work, head, 1));
+        turn_rows(work, work->q, work->Q, head->parameter[OW_Q_BIAS]);
+    }
+    make_dy(work, head, false);
+    carry_dstate(work, head);
 }
 
 /* With -0, to which adding changes no bit. */
@@ -391,12 +232,30 @@ static void run_heads(ow_scan_work *work, bool with_keys) {
         vf_load_block(share.dscores, ow_block_of(work->dscores_sum), work->rows, work->rows);
 }
 
-static void begin_span(const ow_scan_work *work, const ow_scan_head *head) {
+static void begin_token_terms(const ow_scan_work *work, ow_scan_head *head) {
+    const ow_scan *scan = work->scan;
+    load_small_state(head->dtheta, &scan->grad[OW_LAST_ANGLE], work->span.sequence, head->index, 1,
+                     scan->pairs);
+    if (scan->is_mamba3 && shares_spans(work)) {
+        const ow_scan_waiting waiting = ow_scan_waiting_of(work, head->index);
+        head->dfactor = waiting.dfactor;
+        head->dgamma = waiting.dgamma;
+    }
+}
+
+static void end_token_terms(ow_scan_work *work, const ow_scan_head *head, float dfactor_before) {
+    const ow_scan *scan = work->scan;
+    if (wants_keys(scan))
+        store_trapezoid_gradients(work, head, dfactor_before);
+    store_small_state(&scan->grad[OW_FIRST_ANGLE], head->dtheta, work->span.sequence, head->index,
+                      1, scan->pairs);
+}
+
+static void begin_span(const ow_scan_work *work, ow_scan_head *head) {
     const ow_scan *scan = work->scan;
     const int64_t sequence = work->span.sequence;
     load_state(work, head->state, &scan->grad[OW_LAST_STATE], work->span.is_last, head);
-    load_small_state(head->dtheta, &scan->grad[OW_LAST_ANGLE], sequence, head->index, 1,
-                     scan->pairs);
+    begin_token_terms(work, head);
     load_small_state(head->last_k, &scan->grad[OW_LAST_K], sequence, head->index, scan->R, scan->N);
     load_small_state(head->last_v, &scan->grad[OW_LAST_V], sequence, head->index, 1, scan->P);
 }
@@ -425,48 +284,88 @@ static float run_token_before(ow_scan_work *work, const ow_scan_head *head) {
 }
 
 /* An empty span hands the gradients of its final states to the initial ones. */
-static void end_first_span(ow_scan_work *work, const ow_scan_head *head, bool with_keys) {
+static void end_first_span(ow_scan_work *work, const ow_scan_head *head) {
     const ow_scan *scan = work->scan;
     const int64_t sequence = work->span.sequence;
-    if (scan->is_mamba3 && work->span.first < work->span.end) {
-        const float dfactor_before = run_token_before(work, head);
-        if (with_keys)
-            store_trapezoid_gradients(work, head, dfactor_before);
+    if (scan->is_mamba3) {
+        const float dfactor_before = chunk_count(work) ? run_token_before(work, head) : 0;
+        if (shares_spans(work))
+            *ow_scan_waiting_of(work, head->index).dfactor_before = dfactor_before;
+        else
+            end_token_terms(work, head, dfactor_before);
     }
     if (ow_scan_has_grad(scan, OW_FIRST_STATE))
         vf_store_block(state_of(&scan->grad[OW_FIRST_STATE], sequence, head), head->state, scan->P,
                        scan->N);
-    store_small_state(&scan->grad[OW_FIRST_ANGLE], head->dtheta, sequence, head->index, 1,
-                      scan->pairs);
     store_small_state(&scan->grad[OW_FIRST_K], head->last_k, sequence, head->index, scan->R,
                       scan->N);
     store_small_state(&scan->grad[OW_FIRST_V], head->last_v, sequence, head->index, 1, scan->P);
 }
 
-static void run_sequences(ow_scan_work *work, int64_t first_sequence, int64_t end) {
+static void pass_later_chunks(ow_scan_work *work) {
     const ow_scan *scan = work->scan;
-    const int64_t chunk = work->tiling->chunk;
-    const bool with_keys = wants_keys(scan);
     ow_scan_head *const heads_end = work->head + work->head_count;
-    for (ow_scan_head *head = work->head; head < heads_end; head++)
-        load_parameters(scan, head);
-    memset(work->dparameter[0].data, 0, (size_t)work->tiling->sums_per_head * sizeof(float));
-    for (int64_t sequence = first_sequence; sequence < end; sequence++) {
-        ow_span *span = &work->span;
-        *span = ow_scan_first_span(scan, sequence);
-        do {
-            keep_states(work);
-            for (ow_scan_head *head = work->head; head < heads_end; head++)
-                begin_span(work, head);
-            for (int64_t c = ow_ceil_div(span->end - span->first, chunk) - 1; c >= 0; c--) {
-                const int64_t first = span->first + c * chunk;
-                set_chunk(work, first, ow_min(chunk, span->end - first));
-                run_heads(work, with_keys);
-            }
-            for (ow_scan_head *head = work->head; span->is_first && head < heads_end; head++)
-                end_first_span(work, head, with_keys);
-        } while (ow_scan_next_span(scan, span));
+    for (ow_scan_head *head = work->head; scan->is_mamba3 && head < heads_end; head++)
+        keep_later_turns(work, head);
+    for (int64_t c = chunk_count(work) - 1; c >= work->end_chunk; c--) {
+        go_to_chunk(work, c);
+        load_rows(work, work->Q, &scan->value[OW_Q], work->group, scan->R, scan->N);
+        for (ow_scan_head *head = work->head; head < heads_end; head++)
+            pass_chunk(work, head);
     }
+    clear_sums(work);
+}
+
+static int64_t segment_start(const ow_scan_work *work, int64_t segment) {
+    return ow_part_start(chunk_count(work), work->tiling->segments, segment);
+}
+
+static void run_span(ow_scan_work *work) {
+    const int64_t own = work->tiling->segments / work->tiling->slices, first = work->slice * own;
+    const bool with_keys = wants_keys(work->scan), ends = work->span.is_first && work->slice == 0;
+    ow_scan_head *const heads_end = work->head + work->head_count;
+    work->first_chunk = segment_start(work, first);
+    work->end_chunk = segment_start(work, first + own);
+    if (work->first_chunk == work->end_chunk && !ends)
+        return;
+    keep_states(work);
+    for (ow_scan_head *head = work->head; head < heads_end; head++)
+        begin_span(work, head);
+    pass_later_chunks(work);
+    for (int64_t segment = first + own - 1, c = work->end_chunk - 1; segment >= first; segment--)
+        for (work->segment = segment; c >= segment_start(work, segment); c--) {
+            go_to_chunk(work, c);
+            run_heads(work, with_keys);
+        }
+    for (ow_scan_head *head = work->head; ends && head < heads_end; head++)
+        end_first_span(work, head);
+}
+
+static void run_sequences(ow_scan_work *work, int64_t first_sequence, int64_t end) {
+    for (ow_scan_head *head = work->head; head < work->head + work->head_count; head++)
+        load_parameters(work->scan, head);
+    for (int64_t sequence = first_sequence; sequence < end; sequence++) {
+        work->span = ow_scan_first_span(work->scan, sequence);
+        do
+            run_span(work);
+        while (ow_scan_next_span(work->scan, &work->span));
+    }
+}
+
+static void finish_head(ow_scan_work *work, int64_t sequence) {
+    const ow_scan *scan = work->scan;
+    ow_scan_head *head = work->head;
+    work->span = ow_scan_first_span(scan, sequence);
+    begin_token_terms(work, head);
+    for (int64_t c = chunk_count(work) - 1; wants_keys(scan) && c >= 0; c--) {
+        go_to_chunk(work, c);
+        load_numbers(work, work->number.dt, OW_DT, head->index, work->tokens);
+        make_rates(work, head);
+        vf_load_block(work->dtheta, ow_block_of(waiting_dtheta(work, head)), work->tokens,
+                      scan->pairs);
+        store_angle_gradients(work, head);
+    }
+    end_token_terms(work, head, *ow_scan_waiting_of(work, head->index).dfactor_before);
 }
 
 /* ---- Gathering the blocks' shares ---- */
@@ -525,4 +424,4 @@ static void gather(ow_scan_work *work, int64_t b, int64_t first, int64_t end) {
     while (span->end < end && ow_scan_next_span(scan, span));
 }
 
-const ow_scan_pass OW_SIMD_NAME(ow_scan_backward) = {run_sequences, gather};
+const ow_scan_pass OW_SIMD_NAME(ow_scan_backward) = {run_sequences, gather, finish_head};

@@ -98,15 +98,22 @@ static inline void store_turns(const ow_scan *scan, const ow_field *field, const
     store_small_state(field, head->turns, sequence, head->index, 1, scan->pairs);
 }
 
-/* Each token's tanh(Angles), cosines and sines. */
-static inline void make_angles(const ow_scan_work *work, const ow_scan_head *head, const vf *start,
-                               vf *end) {
-    const ow_floats rates = work->rates, cos = work->cos, sin = work->sin;
+/* Each token's tanh(Angles). */
+static inline void make_rates(const ow_scan_work *work, const ow_scan_head *head) {
+    const ow_floats rates = work->rates;
     const int64_t tokens = work->tokens, vectors = vf_count(work->scan->pairs);
     load_rows(work, rates, &work->scan->value[OW_ANGLES], head->index, 1, work->scan->pairs);
     for (int64_t t = 0; t < tokens; t++)
         for (int64_t i = 0; i < vectors; i++)
             vf_row(rates, t)[i] = vf_tanh(vf_row(rates, t)[i]);
+}
+
+/* Each token's rates, cosines and sines. */
+static inline void make_angles(const ow_scan_work *work, const ow_scan_head *head, const vf *start,
+                               vf *end) {
+    const ow_floats rates = work->rates, cos = work->cos, sin = work->sin;
+    const int64_t tokens = work->tokens, vectors = vf_count(work->scan->pairs);
+    make_rates(work, head);
     for (int64_t i = 0; i < vectors; i++) {
         vf turns = start[i];
         for (int64_t t = 0; t < tokens; t++) {

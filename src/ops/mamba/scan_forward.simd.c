@@ -102,4 +102,4 @@ static void run_sequences(ow_scan_work *work, int64_t first_sequence, int64_t en
     }
 }
 
-const ow_scan_pass OW_SIMD_NAME(ow_scan_forward) = {run_sequences, NULL};
+const ow_scan_pass OW_SIMD_NAME(ow_scan_forward) = {.sequences = run_sequences};

@@ -44,11 +44,11 @@ static inline void through_norm(const ow_scan_work *work, finish with, vf *grad,
         grad[i] = factor * (grad[i] - n[i] * along);
 }
 
-/* Uses up y, which only has to be there if gradients_need_y. */
-static inline void make_dy(const ow_scan_work *work, const ow_scan_head *head) {
+/* Uses up y. Without that, dy is right unless there is a norm. */
+static inline void make_dy(const ow_scan_work *work, const ow_scan_head *head, bool has_y) {
     const ow_scan *scan = work->scan;
     const finish with = finish_of(work, head);
-    const bool has_y = gradients_need_y(scan), is_summed = with.mimo_out.data;
+    const bool is_summed = with.mimo_out.data;
     const int64_t tokens = work->tokens, R = scan->R;
     load_rows(work, is_summed ? work->dout : work->dy, &scan->grad[OW_OUT], head->index,
               is_summed ? 1 : R, scan->P);
@@ -68,7 +68,6 @@ static inline void make_dy(const ow_scan_work *work, const ow_scan_head *head) {
             if (with.skip)
                 vf_add_product(vf_row(work->dparameter[OW_SKIP], 0), dy, v, with.vectors);
         }
-    store_rows(work, &scan->grad[OW_Z], work->dZ, head->index, 1, scan->P);
 }
 
 /* From dv to V's gradient, a row for each token in the same place. */

@@ -39,7 +39,10 @@ static void lay_out_head(ow_scan_head *head, const ow_scan_work *work, ow_pass p
     head->dfactor = take_numbers(arena, scan->is_mamba3 ? scan->S : 0);
     head->dgamma = take_numbers(arena, scan->is_mamba3 ? scan->S : 0);
     head->ddt = take_numbers(arena, scan->is_mamba3 ? scan->S : 0);
-    head->states = ow_arena_floats(arena, ow_capped_product(chunks, scan->P), scan->N);
+    const int64_t segments = work->tiling->segments;
+    const int64_t kept =
+        ow_min(chunks, ow_ceil_div(chunks, segments) * (segments / work->tiling->slices));
+    head->states = ow_arena_floats(arena, ow_capped_product(kept, scan->P), scan->N);
 }
 
 static void lay_out_numbers(ow_chunk_numbers *n, const ow_scan *scan, int64_t rows,
@@ -113,4 +116,32 @@ ow_scan_partial ow_scan_partial_of(const ow_scan_work *work, int64_t block) {
     float *row = (float *)(work->shared + tiling->partials_at) +
                  (block * tiling->partial_rows + token * scan->R) * stride;
     return (ow_scan_partial){{row, stride}, {row + keys, stride}, {row + 2 * keys, stride}};
+}
+
+/* Each of these is for all heads. */
+static ow_scan_waiting lay_out_waiting(const ow_scan *scan, ow_arena *arena) {
+    const int64_t tokens = scan->b * scan->H * scan->S;
+    ow_scan_waiting all;
+    all.dfactor = ow_arena_take(arena, tokens, sizeof(float));
+    all.dgamma = ow_arena_take(arena, tokens, sizeof(float));
+    all.dfactor_before = ow_arena_take(arena, scan->visited * scan->H, sizeof(float));
+    all.dtheta = ow_arena_floats(arena, tokens, scan->pairs);
+    return all;
+}
+
+int64_t ow_scan_waiting_bytes(const ow_scan *scan) {
+    ow_arena counter = {NULL, 0};
+    lay_out_waiting(scan, &counter);
+    return counter.used;
+}
+
+ow_scan_waiting ow_scan_waiting_of(const ow_scan_work *work, int64_t head) {
+    const ow_scan *scan = work->scan;
+    const ow_span *span = &work->span;
+    const ow_scan_waiting all =
+        lay_out_waiting(scan, &(ow_arena){work->shared + work->tiling->waiting_at, 0});
+    const int64_t token = (span->b * scan->H + head) * scan->S + span->first;
+    return (ow_scan_waiting){all.dfactor + token, all.dgamma + token,
+                             all.dfactor_before + span->sequence * scan->H + head,
+                             ow_floats_from(all.dtheta, token)};
 }
