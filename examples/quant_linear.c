@@ -1,6 +1,6 @@
 /* A linear layer in int8: quantize and pack the weights once, plan once, run for each batch.
  *
- *     cc examples/quant_linear.c -Iinclude -Lbuild/release -lopwright -lm
+ *     cc examples/quant_linear.c -Iinclude -Lbuild/release -lopwright -lm -Wl,-rpath,build/release
  */
 #include <math.h>
 #include <stdio.h>

@@ -188,6 +188,7 @@ def of(op, size=5):
     torch.manual_seed(size)
     if find(op).family == "mamba":
         return [_in_order(op, named) for named in mamba_samples.of(op, size)]
+    assert op in globals(), f"add a function `{op}` to {__file__}"
     return list(globals()[op](size))
 
 

@@ -103,7 +103,10 @@ def of_callable(name, function):
 def _of_class(name, cls):
     if dataclasses.is_dataclass(cls):
         yield from (f"python {name}.{field.name}" for field in dataclasses.fields(cls))
-    yield from of_callable(name, cls)
+    if name.endswith("State"):  # only a layer's `new_state` makes one
+        yield from (f"python {name}.{field}" for field in inspect.get_annotations(cls))
+    else:
+        yield from of_callable(name, cls)
     ours = [base for base in cls.__mro__ if base.__module__.startswith("opwright")]
     for member, value in (item for base in ours for item in vars(base).items()):
         if isinstance(value, property) and not member.startswith("_"):

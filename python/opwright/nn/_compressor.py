@@ -15,6 +15,8 @@ class CompressorState:
         position: The tokens that each sequence has seen.
     """
 
+    position: int
+
     def __init__(self, cache: torch.Tensor, cmp_ratio: int, coff: int) -> None:
         self.position = 0
         self._cache, self._cmp_ratio, self._coff = cache, cmp_ratio, coff

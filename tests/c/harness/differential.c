@@ -243,7 +243,7 @@ void check_against_reference(const char *name, draw_sizes *draw, int cases) {
         const uint64_t data_seed = rng_bits(&source) >> 8;
         const flavour values = choose_flavour(op, &source);
         /* Tiny caches cut small problems into many blocks. */
-        const int64_t l1_bytes = rng_bits(&source) % 2 ? 32 << 10 : 8 << 10;
+        const int64_t l1_bytes = (rng_bits(&source) % 2 ? (number % 4 < 2 ? 32 : 48) : 8) << 10;
         ow_cycles_per_thread = number % 2 ? 1 : usual_cycles;
         for (const ow_tier *tier = NULL; next_tier(&tier);) {
             ow_cpu_pretend(&(ow_cpu){tier->isa, l1_bytes, l1_bytes > 8 << 10 ? 1 << 20 : 32 << 10});
