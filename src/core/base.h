@@ -84,6 +84,9 @@ static inline void ow_prefetch(uintptr_t address) {
     __asm__ volatile(""); /* or gcc deletes a loop that only prefetches */
 }
 
+/* In bytes, for each of several streams. The hardware prefetches what lies further ahead. */
+enum { OW_STREAM_LEAD = 512 };
+
 static inline void ow_prefetch_run(uintptr_t start, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += OW_CACHE_LINE)
         ow_prefetch(start + (uintptr_t)at);

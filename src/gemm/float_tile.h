@@ -85,10 +85,7 @@ typedef struct ow_float_dots {
     int64_t gap, step;
 } ow_float_dots;
 
-enum {
-    OW_MOST_DOT_COLUMNS = 4, /* which dots on a single row have */
-    OW_STREAM_LEAD = 512     /* bytes; the hardware prefetches what lies further ahead */
-};
+enum { OW_MOST_DOT_COLUMNS = 4 }; /* which dots on a single row have */
 
 typedef struct ow_float_tier {
     ow_isa isa;

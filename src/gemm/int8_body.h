@@ -136,7 +136,7 @@ static void stream_tile(const ow_i8_tile *tile) {
         OW_UNROLL
         for (int p = 0; p < OW_I8_STREAMS; p++) {
             const char *b = panel[p] + k * PANEL_WIDTH;
-            ow_prefetch((uintptr_t)b + OW_I8_STREAM_LEAD);
+            ow_prefetch((uintptr_t)b + OW_STREAM_LEAD);
             group_step(sum + p, 1, TILE_VECTORS, tile->a + place_in_row(k, 0), 0, b);
         }
     }

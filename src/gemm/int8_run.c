@@ -112,10 +112,7 @@ static void next_tile(ow_i8_tile *tile, int panel_width) {
 }
 
 static const char *packed_panel(const ow_i8_gemm *gemm, int64_t column) {
-    const ow_i8_tier *tier = gemm->tiling->tier;
-    return gemm->b.data +
-           column / tier->panel_width * ow_i8_panel_bytes(tier, gemm->tiling->problem.k) +
-           column % tier->panel_width * OW_I8_GROUP;
+    return gemm->b.data + ow_i8_column_offset(gemm->tiling->tier, gemm->tiling->problem.k, column);
 }
 
 /* A tile takes panels that lie as far apart as they can, so each stream goes on into the next. */
@@ -260,7 +257,7 @@ static void multiply_dot_streams(const ow_i8_task *task) {
         dots.columns = (columns - first + apart - 1) / apart;
         dots.b = b->data + (task->column + first) * b->n_stride;
         dots.prefetch =
-            (ow_i8_prefetch){(uintptr_t)dots.b + OW_I8_STREAM_LEAD, dots.b_stride, OW_CACHE_LINE};
+            (ow_i8_prefetch){(uintptr_t)dots.b + OW_STREAM_LEAD, dots.b_stride, OW_CACHE_LINE};
         tiling->tier->dot_tile(&dots);
         for (int c = 0, at = first; c < dots.columns; c++, at += apart)
             for (int r = 0, within = at & (width - 1); r < dots.rows; r++)

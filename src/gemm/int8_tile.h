@@ -21,7 +21,6 @@ enum {
     OW_I8_MAX_PANEL_WIDTH = 64,
     OW_I8_MAX_TILE_ROWS = 6,
     OW_I8_STREAMS = 4,
-    OW_I8_STREAM_LEAD = 512, /* bytes; the hardware prefetches what lies further ahead */
     OW_I8_SWEEP_DEPTH = 8
 };
 

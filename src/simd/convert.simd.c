@@ -80,6 +80,8 @@ static void add(float *sums, const ow_terms *terms, int64_t count) {
 
 /* Up to a vector of any run. */
 OW_INLINE vf load_any(ow_run run, int64_t at, int64_t end) {
+    if (run.stride == ow_dtype_size(run.dtype))
+        return vf_load_upto(run.data + at * run.stride, run.dtype, end - at);
     float lanes[VF_LANES] = {0};
     widen(lanes, run.data + at * run.stride, run.stride, run.dtype, ow_min(end - at, VF_LANES));
     return vf_load(lanes, OPW_FLOAT32);

@@ -142,10 +142,6 @@ static void choose_backward_blocks(ow_scan_tiling *best, const ow_scan *scan, in
                 *best = *it;
 }
 
-static bool has_waiting_terms(const ow_scan *scan, const ow_scan_tiling *tiling) {
-    return scan->is_mamba3 && tiling->slices > 1;
-}
-
 void ow_scan_grad_plan(opw_plan *plan) {
     ow_scan scan;
     ow_scan_of(&scan, &plan->call);
@@ -169,7 +165,7 @@ void ow_scan_grad_plan(opw_plan *plan) {
                       tiling->partial_stride * OW_WORD);
     }
     tiling->waiting_at = shared.used;
-    if (has_waiting_terms(&scan, tiling))
+    if (ow_scan_waits(&scan, tiling))
         ow_arena_take(&shared, ow_scan_waiting_bytes(&scan), 1);
     plan->shared_bytes = shared.used;
     plan->kernel = "chunk_scan_backward";
@@ -309,7 +305,7 @@ void ow_scan_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *
     if (job.tiling->blocks != 1 && scan->N > 0 &&
         (ow_scan_has_grad(scan, OW_Q) || ow_scan_has_grad(scan, OW_K)))
         ow_parallel(team, scan->b * scan->G * job.stretches, gather_blocks, &job);
-    if (has_waiting_terms(scan, job.tiling))
+    if (ow_scan_waits(scan, job.tiling))
         ow_parallel(team, scan->visited * scan->H, finish_heads, &job);
     ow_arena counter = {NULL, 0};
     for (ow_role role = 0; role < OW_PARAMETERS; role++) {

@@ -109,6 +109,10 @@ typedef struct ow_scan_waiting {
     ow_floats dtheta;
 } ow_scan_waiting;
 
+static inline bool ow_scan_waits(const ow_scan *scan, const ow_scan_tiling *tiling) {
+    return scan->is_mamba3 && tiling->slices > 1;
+}
+
 int64_t ow_scan_waiting_bytes(const ow_scan *scan);
 
 /* From the start of the work's span on. */

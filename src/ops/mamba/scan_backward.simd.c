@@ -236,7 +236,7 @@ static void begin_token_terms(const ow_scan_work *work, ow_scan_head *head) {
     const ow_scan *scan = work->scan;
     load_small_state(head->dtheta, &scan->grad[OW_LAST_ANGLE], work->span.sequence, head->index, 1,
                      scan->pairs);
-    if (scan->is_mamba3 && shares_spans(work)) {
+    if (ow_scan_waits(scan, work->tiling)) {
         const ow_scan_waiting waiting = ow_scan_waiting_of(work, head->index);
         head->dfactor = waiting.dfactor;
         head->dgamma = waiting.dgamma;
@@ -289,7 +289,7 @@ static void end_first_span(ow_scan_work *work, const ow_scan_head *head) {
     const int64_t sequence = work->span.sequence;
     if (scan->is_mamba3) {
         const float dfactor_before = chunk_count(work) ? run_token_before(work, head) : 0;
-        if (shares_spans(work))
+        if (ow_scan_waits(scan, work->tiling))
             *ow_scan_waiting_of(work, head->index).dfactor_before = dfactor_before;
         else
             end_token_terms(work, head, dfactor_before);
@@ -356,8 +356,9 @@ static void finish_head(ow_scan_work *work, int64_t sequence) {
     const ow_scan *scan = work->scan;
     ow_scan_head *head = work->head;
     work->span = ow_scan_first_span(scan, sequence);
+    const bool with_keys = wants_keys(scan);
     begin_token_terms(work, head);
-    for (int64_t c = chunk_count(work) - 1; wants_keys(scan) && c >= 0; c--) {
+    for (int64_t c = chunk_count(work) - 1; with_keys && c >= 0; c--) {
         go_to_chunk(work, c);
         load_numbers(work, work->number.dt, OW_DT, head->index, work->tokens);
         make_rates(work, head);

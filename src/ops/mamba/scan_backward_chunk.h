@@ -18,10 +18,6 @@ static void go_to_chunk(ow_scan_work *work, int64_t index) {
     set_chunk(work, first, ow_min(work->tiling->chunk, work->span.end - first));
 }
 
-static bool shares_spans(const ow_scan_work *work) {
-    return work->tiling->slices > 1;
-}
-
 static void store_numbers(const ow_scan_work *work, ow_role role, const ow_scan_head *head,
                           float *numbers) {
     const ow_field *field = &work->scan->grad[role];
@@ -113,7 +109,7 @@ static void add_own_keys(ow_scan_work *work, const ow_scan_head *head) {
     vf_clear_rows(work->dtheta, work->tokens);
     turn_back(work, work->dQ, work->dq, work->q, work->dparameter[OW_Q_BIAS]);
     turn_back(work, work->dK, work->dk, work->k, work->dparameter[OW_K_BIAS]);
-    if (shares_spans(work))
+    if (ow_scan_waits(scan, work->tiling))
         vf_load_block(waiting_dtheta(work, head), ow_block_of(work->dtheta), work->tokens,
                       scan->pairs);
     else

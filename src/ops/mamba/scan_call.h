@@ -45,9 +45,8 @@ typedef enum ow_role {
 
 typedef struct ow_scan {
     ow_field value[OW_ROLES], grad[OW_ROLES];
-    ow_sequences
-        sequences;      /* each with states of its own: rows, or those of Mamba-3's cu_seqlens */
-    ow_sequences edges; /* in a row: those of Mamba-2's cu_seqlens, which only selects states */
+    ow_sequences sequences; /* with states of their own: rows, or Mamba-3's cu_seqlens */
+    ow_sequences edges;     /* in a row: Mamba-2's cu_seqlens, which only selects states */
     const ow_view *seq_idx;
     const ow_view *state_rows; /* a step's state_batch_indices */
     int64_t b, S, R, H, G, P, N, pairs;

@@ -31,7 +31,7 @@ static ow_block dequantize_piece(const void *source, int64_t k, int64_t count, i
         const int columns = (int)ow_min(width, job->op.n - j);
         const char *panel = repacked;
         if (b.is_packed)
-            panel = b.data + j / width * ow_i8_panel_bytes(job->tier, job->op.k) + k * width;
+            panel = b.data + ow_i8_column_offset(job->tier, job->op.k, j) + k * width;
         else
             ow_i8_pack_panel(job->tier, repacked, &b, k, count, j, columns);
         job->convert->widen(scale, b_scale->data + j * b_scale->stride[0], b_scale->stride[0],

@@ -131,7 +131,7 @@ typedef struct panel_job {
 
 static char *panel_at(const panel_job *job, int64_t column) {
     return job->packed->data + HEADER_BYTES +
-           column / job->tier->panel_width * ow_i8_panel_bytes(job->tier, job->plain->shape[0]);
+           ow_i8_column_offset(job->tier, job->plain->shape[0], column);
 }
 
 static void pack_panels(const void *context, ow_worker *worker) {
