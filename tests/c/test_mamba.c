@@ -258,7 +258,7 @@ typedef struct chunks {
 } chunks;
 
 static chunks draw_chunks(ow_text *packing, int most_tokens, rng *source) {
-    static const int lengths[] = {1, 2, 4, 7, 8, 16, 16, 32, 33, 64, 64, 128};
+    static const int lengths[] = {1, 2, 4, 7, 8, 16, 16, 32, 33, 64, 64, 128, 150};
     chunks c = {.b = draw_size(source, 2), .L = lengths[rng_int(source, 0, OW_COUNT(lengths) - 1)]};
     c.H = draw_size(source, 3);
     c.S = draw_size(source, most_tokens);

@@ -92,20 +92,6 @@ static void weigh(ow_floats terms, ow_floats exponents, int64_t count) {
 
 /* ---- Backward ---- */
 
-OW_INLINE void cumsum_of_chunk(float *da, ow_cumsum_terms in, int64_t first, int64_t count) {
-    const int64_t end = first + count;
-    vf carry = vf_splat(0);
-    for (int64_t at = first; at < end; at += VF_LANES) {
-        const vf terms = load(in.ddA_cs_rev, at, end) * vf_exp(load(in.dA_cs_rev, at, end));
-        store(da, at, end, sum_without_own(&carry, terms, 1));
-    }
-    carry = vf_splat(0);
-    for (int64_t at = first + last_vector(count); at >= first; at -= VF_LANES) {
-        const vf terms = load(in.ddA_cs, at, end) * vf_exp(load(in.dA_cs, at, end));
-        store(da, at, end, load(da, at, end) + sum_with_own(&carry, terms, -1));
-    }
-}
-
 /* terms = grads * exp(exponents), for VF_CHAINS vectors. */
 OW_INLINE void make_terms(vf *terms, const float *grads, const float *exponents) {
     enum { AHEAD = 512 * sizeof(float) };
@@ -120,6 +106,37 @@ OW_INLINE void make_terms(vf *terms, const float *grads, const float *exponents)
     for (size_t at = 0; at < sizeof(vf[VF_CHAINS]); at += OW_CACHE_LINE) {
         ow_prefetch((uintptr_t)grads + AHEAD + at);
         ow_prefetch((uintptr_t)exponents + AHEAD + at);
+    }
+}
+
+/* A chunk of any length: whole steps of VF_CHAINS vectors, and single vectors after them. */
+OW_INLINE void cumsum_of_chunk(float *da, ow_cumsum_terms in, int64_t first, int64_t count) {
+    enum { STEP = VF_CHAINS * VF_LANES };
+    const int64_t end = first + count, rest = end - count % STEP;
+    vf terms[VF_CHAINS], carry = vf_splat(0);
+    for (int64_t at = first; at < rest; at += STEP) {
+        make_terms(terms, in.ddA_cs_rev + at, in.dA_cs_rev + at);
+        OW_UNROLL
+        for (int v = 0; v < VF_CHAINS; v++)
+            vf_store(da + at + v * VF_LANES, OPW_FLOAT32, sum_without_own(&carry, terms[v], 1));
+    }
+    for (int64_t at = rest; at < end; at += VF_LANES) {
+        const vf term = load(in.ddA_cs_rev, at, end) * vf_exp(load(in.dA_cs_rev, at, end));
+        store(da, at, end, sum_without_own(&carry, term, 1));
+    }
+    carry = vf_splat(0);
+    for (int64_t at = first + last_vector(count); at >= rest; at -= VF_LANES) {
+        const vf term = load(in.ddA_cs, at, end) * vf_exp(load(in.dA_cs, at, end));
+        store(da, at, end, load(da, at, end) + sum_with_own(&carry, term, -1));
+    }
+    for (int64_t at = rest - STEP; at >= first; at -= STEP) {
+        make_terms(terms, in.ddA_cs + at, in.dA_cs + at);
+        OW_UNROLL
+        for (int v = VF_CHAINS - 1; v >= 0; v--) {
+            float *to = da + at + v * VF_LANES;
+            vf_store(to, OPW_FLOAT32,
+                     vf_load(to, OPW_FLOAT32) + sum_with_own(&carry, terms[v], -1));
+        }
     }
 }
 
