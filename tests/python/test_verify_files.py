@@ -311,7 +311,10 @@ def test_a_long_run_shows_progress_on_a_terminal_and_can_be_interrupted(tmp_path
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
     words = ["case", "quant_matmul", "2048", "2048", "32768", "-o", tmp_path / "case.npz"]
+    # A background job ignores SIGINT, which a child would inherit. It does not inherit a handler.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen([*COMMAND, *words], stderr=theirs)
+    signal.signal(signal.SIGINT, before)
     os.close(theirs)
     shown = b""
     with contextlib.suppress(OSError):
