@@ -40,7 +40,7 @@ OW_INLINE void update_vector(form f, const state_rows *s, row_sums *row, char *s
 }
 
 OW_INLINE void update_row(form f, const state_rows *s, char *state, int64_t p) {
-    enum { AHEAD = 2048 };
+    enum { AHEAD = 8192 }; /* bytes; a shorter lead does not cover the latency of memory */
     const int64_t size = ow_dtype_size(f.dtype), whole = s->N / VF_LANES;
     row_sums row = {.decay = vf_splat(*ow_floats_row(s->decays, p)), .y = vf_splat(0)};
     for (int j = 0; j < f.terms; j++)
