@@ -97,9 +97,6 @@ static void finish_panel(const ow_i8_task *task, int64_t column) {
 
 /* ---- Panel tiles ---- */
 
-/* Far enough ahead to hide the latency of memory, when weights are used once as they stream by. */
-enum { FAR_LEAD = 8192 };
-
 /* Lets `tiles` tiles share the prefetching of as many bytes from `address` as their piece has. */
 static ow_i8_prefetch share_prefetch(uintptr_t address, int panel_width, int tiles) {
     const int64_t step = ow_ceil_div(panel_width * OW_I8_GROUP, tiles);
@@ -142,7 +139,7 @@ static void multiply_streams(const ow_i8_task *task) {
 static ow_i8_prefetch prefetch_after(const ow_i8_tiling *tiling, const char *piece, int tiles) {
     const int width = tiling->tier->panel_width;
     const int64_t lead =
-        tiles == 1 ? FAR_LEAD : ow_min(tiling->block_depth, tiling->problem.k) * width;
+        tiles == 1 ? OW_FAR_LEAD : ow_min(tiling->block_depth, tiling->problem.k) * width;
     const uintptr_t next = (uintptr_t)piece + (uintptr_t)lead;
     if (tiles > 1 && tiling->block_columns >= width)
         return share_prefetch(next, width, tiles);
@@ -279,7 +276,7 @@ static void multiply_dot_panel(const ow_i8_task *task, int64_t column, int64_t e
                         : is_stream ? share
                                     : stride,
                   step = is_stream ? 4 * share : share;
-    const int64_t lead = tier->dot_columns * ow_ceil_div(FAR_LEAD, tier->dot_columns * depth);
+    const int64_t lead = tier->dot_columns * ow_ceil_div(OW_FAR_LEAD, tier->dot_columns * depth);
     for (int64_t c = column; c < end; c += tier->dot_columns) {
         ow_i8_tile dots = tile_at(task, column, 0, depth);
         dots.columns = (int)ow_min(tier->dot_columns, end - c);

@@ -40,12 +40,11 @@ OW_INLINE void update_vector(form f, const state_rows *s, row_sums *row, char *s
 }
 
 OW_INLINE void update_row(form f, const state_rows *s, char *state, int64_t p) {
-    enum { AHEAD = 8192 }; /* bytes; a shorter lead does not cover the latency of memory */
     const int64_t size = ow_dtype_size(f.dtype), whole = s->N / VF_LANES;
     row_sums row = {.decay = vf_splat(*ow_floats_row(s->decays, p)), .y = vf_splat(0)};
     for (int j = 0; j < f.terms; j++)
         row.weights[j] = vf_splat(ow_floats_row(s->weights, j)[p]);
-    ow_prefetch_run((uintptr_t)state + AHEAD, s->N * size);
+    ow_prefetch_run((uintptr_t)state + OW_FAR_LEAD, s->N * size);
     for (int64_t v = 0; v < whole; v++)
         update_vector(f, s, &row, state, p, v, VF_LANES);
     if (s->N % VF_LANES)
