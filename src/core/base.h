@@ -84,6 +84,11 @@ static inline void ow_prefetch(uintptr_t address) {
     __asm__ volatile(""); /* or gcc deletes a loop that only prefetches */
 }
 
+/* The same into L1, for what is read at once. */
+static inline void ow_prefetch_near(uintptr_t address) {
+    __builtin_prefetch((const void *)address, 0, 3); // NOLINT(performance-no-int-to-ptr)
+}
+
 /* In bytes, for each of several streams. The hardware prefetches what lies further ahead. */
 enum { OW_STREAM_LEAD = 512 };
 

@@ -41,6 +41,7 @@ extern const ow_tier ow_tiers[];
 typedef struct ow_cpu {
     unsigned features;
     int64_t l1_bytes, l2_bytes; /* the data caches of one core */
+    bool is_intel;
 } ow_cpu;
 
 static inline bool ow_cpu_has(const ow_cpu *cpu, ow_isa isa) {
@@ -49,6 +50,12 @@ static inline bool ow_cpu_has(const ow_cpu *cpu, ow_isa isa) {
 
 static inline bool ow_cpu_has_small_l1(const ow_cpu *cpu) {
     return cpu->l1_bytes <= 32 << 10;
+}
+
+/* Whether a core reads memory faster as several streams that lie far apart than as one: by a third
+ * on Zen 3, and by a quarter on Ice Lake. Zen 4 and 5 prefer one. */
+static inline bool ow_cpu_likes_streams(const ow_cpu *cpu) {
+    return cpu->is_intel || !ow_cpu_has(cpu, OW_ISA_AVX512);
 }
 
 /* The gap between the four prefetches for four lines of a stream that is read in order. Cores with

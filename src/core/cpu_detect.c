@@ -78,6 +78,7 @@ static void detect_model(char *model) {
 
 void ow_cpu_detect(ow_cpu *cpu, char *model) {
     cpu->features = detect_features();
+    cpu->is_intel = cpuid(0, 0).ebx == signature_INTEL_ebx;
     detect_caches(cpu, 4);
     detect_caches(cpu, 0x8000001d);
     detect_model(model);

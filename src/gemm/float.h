@@ -57,7 +57,7 @@ typedef struct ow_float_tiling {
     const ow_float_packer *packer;
     const char *kernel_name;
     int64_t m, n, k;
-    bool uses_dots, uses_sweeps, has_flat_pieces, packs_a;
+    bool uses_dots, uses_sweeps, has_flat_pieces, packs_a, likes_streams;
     bool is_compact; /* a panel of B stays in L1, and the piece of A and the sums in L2 */
     int threads;
     int panel_width; /* of a piece of B; with dots, an op may lower it */

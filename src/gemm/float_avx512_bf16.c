@@ -24,7 +24,6 @@ const ow_float_tier ow_float_avx512_bf16 = {
     .dot_rows = DOT_ROWS,
     .dot_columns = DOT_COLUMNS,
     .macs_per_cycle = 4 * VF_LANES,
-    .likes_streams = LIKES_STREAMS,
     .tile = panel_tile,
     .dots = dot_tiles,
     .sweep = sweep_tiles,

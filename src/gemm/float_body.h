@@ -6,11 +6,12 @@
 #include "gemm/float_step.h"
 #include "gemm/float_tile.h"
 
-enum {
-    DOT_ROWS = VF_REGISTERS == 32 ? 6 : 4,
-    DOT_COLUMNS = VF_REGISTERS == 32 ? 4 : 3,
-    LIKES_STREAMS = VF_REGISTERS < 32
-};
+enum { DOT_ROWS = VF_REGISTERS == 32 ? 6 : 4, DOT_COLUMNS = VF_REGISTERS == 32 ? 4 : 3 };
+
+/* All CPUs with narrower vectors like streams, so their builds need no other code. */
+OW_INLINE bool is_in_streams(const ow_float_strip *strip) {
+    return sizeof(vf) < OW_CACHE_LINE || strip->likes_streams;
+}
 
 /* ---- Panel tiles ---- */
 
@@ -146,7 +147,7 @@ OW_INLINE void dots_of(const ow_float_dots *given, int rows, opw_dtype dtype) {
     OW_UNROLL
     for (int c = 0; c < tile.columns; c++)
         tile.column[c] = strip->b.data + ow_min(c, strip->columns - 1) * strip->b.row_stride;
-    if (!LIKES_STREAMS && rows == 1)
+    if (rows == 1 && !is_in_streams(strip))
         dots_in_order(&tile, &dots);
     else
         dots_side_by_side(&tile, &dots);
@@ -187,18 +188,17 @@ static void dot_tiles(const ow_float_dots *dots) {
 
 /* ---- Sweeps: across all columns, a few rows of B at a time ---- */
 
-enum {
-    SWEEP_STEPS = LIKES_STREAMS ? 8 : 4,
-    SWEEP_DEPTH = SWEEP_STEPS * WORD_DEPTH,
-    SWEEP_VECTORS = 2,
-    SWEEP_WIDTH = SWEEP_VECTORS * VF_LANES
-};
+enum { MOST_SWEEP_STEPS = 8, SWEEP_VECTORS = 2, SWEEP_WIDTH = SWEEP_VECTORS * VF_LANES };
+
+OW_INLINE int sweep_steps(bool in_streams) {
+    return in_streams ? MOST_SWEEP_STEPS : MOST_SWEEP_STEPS / 2;
+}
 
 /* One pass across the columns takes `depth` rows of B, whose steps are `gap` bytes apart. */
 typedef struct sweep_pass {
     const char *b;
     int64_t gap, depth;
-    float a[TILE_ROWS][SWEEP_STEPS];
+    float a[TILE_ROWS][MOST_SWEEP_STEPS];
 } sweep_pass;
 
 /* The words of up to a vector of columns, where `depth` rows of B are left. */
@@ -212,7 +212,7 @@ OW_INLINE vf words_across(const char *from, int64_t stride, opw_dtype dtype, int
 }
 
 OW_INLINE void sweep_step(const ow_float_strip *strip, const sweep_pass *pass, int rows,
-                          opw_dtype dtype, int64_t column) {
+                          opw_dtype dtype, int steps, int64_t column) {
     const int64_t size = ow_dtype_size(dtype);
     float *sums = strip->sums + column;
     vf sum[TILE_ROWS][SWEEP_VECTORS];
@@ -223,7 +223,7 @@ OW_INLINE void sweep_step(const ow_float_strip *strip, const sweep_pass *pass, i
             sum[r][v] = vf_load(sums + r * strip->sums_stride + v * VF_LANES, OPW_FLOAT32);
     }
     const char *b = pass->b + column * size;
-    for (int step = 0; step < SWEEP_STEPS; step++, b += pass->gap) {
+    for (int step = 0; step < steps; step++, b += pass->gap) {
         vf words[SWEEP_VECTORS];
         OW_UNROLL
         for (int v = 0; v < SWEEP_VECTORS; v++)
@@ -248,14 +248,15 @@ OW_INLINE void sweep_step(const ow_float_strip *strip, const sweep_pass *pass, i
 /* A pass of full depth, as far as whole steps of columns go. Streams are each prefetched a little
  * ahead; else the next pass is, one row after another. */
 OW_INLINE void sweep_across(const ow_float_strip *given, const sweep_pass *pass, int rows,
-                            opw_dtype dtype) {
+                            opw_dtype dtype, bool in_streams) {
     const ow_float_strip strip = *given;
+    const int steps = sweep_steps(in_streams), depth = steps * WORD_DEPTH;
     const int64_t size = ow_dtype_size(dtype), stride = strip.b.column_stride,
                   run = strip.columns * size;
     const int64_t lines =
-        LIKES_STREAMS ? SWEEP_STEPS : ow_ceil_div(SWEEP_DEPTH * SWEEP_WIDTH * size, OW_CACHE_LINE);
-    uintptr_t row = (uintptr_t)pass->b + (LIKES_STREAMS ? 0 : (uintptr_t)(SWEEP_DEPTH * stride));
-    int64_t ahead = LIKES_STREAMS ? ow_min(OW_STREAM_LEAD, run) : 0;
+        in_streams ? steps : ow_ceil_div(depth * SWEEP_WIDTH * size, OW_CACHE_LINE);
+    uintptr_t row = (uintptr_t)pass->b + (in_streams ? 0 : (uintptr_t)(depth * stride));
+    int64_t ahead = in_streams ? ow_min(OW_STREAM_LEAD, run) : 0;
     for (int64_t column = 0; column + SWEEP_WIDTH <= strip.columns; column += SWEEP_WIDTH) {
         if (ahead >= run) {
             ahead = 0;
@@ -263,19 +264,27 @@ OW_INLINE void sweep_across(const ow_float_strip *given, const sweep_pass *pass,
         }
         OW_UNROLL
         for (int i = 0; i < lines; i++)
-            ow_prefetch(row + (uintptr_t)(ahead + i * (LIKES_STREAMS ? pass->gap : OW_CACHE_LINE)));
-        ahead += LIKES_STREAMS ? SWEEP_WIDTH * size : lines * OW_CACHE_LINE;
-        sweep_step(&strip, pass, rows, dtype, column);
+            ow_prefetch(row + (uintptr_t)(ahead + i * (in_streams ? pass->gap : OW_CACHE_LINE)));
+        ahead += in_streams ? SWEEP_WIDTH * size : lines * OW_CACHE_LINE;
+        sweep_step(&strip, pass, rows, dtype, steps, column);
     }
+}
+
+OW_INLINE void sweep_of(const ow_float_strip *strip, const sweep_pass *pass, int rows,
+                        opw_dtype dtype) {
+    if (is_in_streams(strip))
+        sweep_across(strip, pass, rows, dtype, true);
+    else
+        sweep_across(strip, pass, rows, dtype, false);
 }
 
 OW_INLINE void sweep_with_rows(const ow_float_strip *strip, const sweep_pass *pass, int rows) {
     if (WORD_DEPTH == 2 || strip->b.dtype == OPW_BFLOAT16)
-        sweep_across(strip, pass, rows, OPW_BFLOAT16);
+        sweep_of(strip, pass, rows, OPW_BFLOAT16);
     else if (strip->b.dtype == OPW_FLOAT16)
-        sweep_across(strip, pass, rows, OPW_FLOAT16);
+        sweep_of(strip, pass, rows, OPW_FLOAT16);
     else
-        sweep_across(strip, pass, rows, OPW_FLOAT32);
+        sweep_of(strip, pass, rows, OPW_FLOAT32);
 }
 
 static void sweep_whole_steps(const ow_float_strip *strip, const sweep_pass *pass) {
@@ -307,19 +316,19 @@ static void sweep_edge(const ow_float_strip *strip, const sweep_pass *pass, int6
 }
 
 static void sweep_tiles(const ow_float_strip *strip) {
-    const int64_t whole = strip->depth / SWEEP_DEPTH,
-                  step_stride = WORD_DEPTH * strip->b.column_stride;
+    const int steps = sweep_steps(is_in_streams(strip)), depth = steps * WORD_DEPTH;
+    const int64_t whole = strip->depth / depth, step_stride = WORD_DEPTH * strip->b.column_stride;
     for (int r = 0; !strip->accumulates && r < strip->rows; r++)
         memset(strip->sums + r * strip->sums_stride, 0,
                (size_t)ow_round_up(strip->columns, VF_LANES) * sizeof(float));
-    for (int64_t i = 0; i * SWEEP_DEPTH < strip->depth; i++) {
+    for (int64_t i = 0; i * depth < strip->depth; i++) {
         /* As streams, the steps of a pass lie as far apart as they can. */
-        const bool is_spread = LIKES_STREAMS && i < whole;
-        const int64_t first = is_spread ? i : i * SWEEP_STEPS, apart = is_spread ? whole : 1;
+        const bool is_spread = is_in_streams(strip) && i < whole;
+        const int64_t first = is_spread ? i : i * steps, apart = is_spread ? whole : 1;
         sweep_pass pass = {strip->b.data + first * step_stride, apart * step_stride,
-                           .depth = ow_min(SWEEP_DEPTH, strip->depth - i * SWEEP_DEPTH)};
+                           .depth = ow_min(depth, strip->depth - i * depth)};
         for (int r = 0; r < strip->rows; r++)
-            for (int step = 0; step < SWEEP_STEPS && step * WORD_DEPTH < pass.depth; step++)
+            for (int step = 0; step < steps && step * WORD_DEPTH < pass.depth; step++)
                 memcpy(&pass.a[r][step],
                        strip->a + r * strip->a_stride + (first + step * apart) * OW_WORD, OW_WORD);
         if (i < whole)

@@ -14,7 +14,6 @@ const ow_float_tier OW_SIMD_NAME(ow_float_f32) = {
     .dot_rows = DOT_ROWS,
     .dot_columns = DOT_COLUMNS,
     .macs_per_cycle = 2 * VF_LANES,
-    .likes_streams = LIKES_STREAMS,
     .tile = panel_tile,
     .dots = dot_tiles,
     .sweep = sweep_tiles,

@@ -75,6 +75,7 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
         .is_compact = in_l1 && !is_flat && rows * columns * OW_WORD <= cpu->l2_bytes / 4,
         .threads = 1,
         .prefetch_gap = ow_cpu_prefetch_gap(cpu),
+        .likes_streams = ow_cpu_likes_streams(cpu),
         .panel_width = width,
         .block_rows = rows,
         .block_columns = columns,

@@ -115,15 +115,11 @@ static void multiply_panel(piece *work, ow_block b, int64_t offset, int columns)
 }
 
 static ow_float_strip strip_of(const piece *work, ow_block b, int64_t offset, int64_t columns) {
-    return (ow_float_strip){(int)work->block.rows,
-                            columns,
-                            work->depth,
-                            work->a,
-                            work->a_stride,
-                            b,
-                            work->sums + offset,
-                            work->gemm->tiling->sums_stride,
-                            work->k > 0};
+    return (ow_float_strip){(int)work->block.rows, columns,
+                            work->depth,           work->a,
+                            work->a_stride,        b,
+                            work->sums + offset,   work->gemm->tiling->sums_stride,
+                            work->k > 0,           work->gemm->tiling->likes_streams};
 }
 
 /* Each of the tile's columns is a stream of its own. Two tiles of rows, which take the same columns
@@ -148,9 +144,9 @@ static void multiply_dots(const ow_float_tiling *tiling, ow_float_strip all) {
     const ow_float_tier *tier = tiling->tier;
     const row_split split = split_rows(all.rows, tier->dot_rows);
     const int width = all.rows == 1 ? OW_MOST_DOT_COLUMNS : tier->dot_columns;
-    const int64_t count = ow_ceil_div(all.columns, width), gap = tier->likes_streams ? count : 1;
+    const int64_t count = ow_ceil_div(all.columns, width), gap = all.likes_streams ? count : 1;
     for (int64_t i = 0; i < count; i++) {
-        const int64_t first = tier->likes_streams ? i : i * width;
+        const int64_t first = all.likes_streams ? i : i * width;
         ow_float_dots dots = {all, .sums_gap = gap};
         dots.strip.columns =
             first + (width - 1) * gap < all.columns ? width : ow_ceil_div(all.columns - first, gap);
@@ -160,7 +156,7 @@ static void multiply_dots(const ow_float_tiling *tiling, ow_float_strip all) {
             dots.strip.rows = height_of(split, t);
             dots.strip.a = all.a + row * all.a_stride;
             dots.strip.sums = all.sums + row * all.sums_stride + first;
-            if (tier->likes_streams)
+            if (all.likes_streams)
                 prefetch_streams(&dots, all.b, t, split.count);
             else
                 prefetch_neighbours(&dots, all.b, width, tiling->prefetch_gap);

@@ -72,11 +72,11 @@ typedef struct ow_float_strip {
     ow_block b; /* dense in k for dots, and in its columns for a sweep */
     float *sums;
     int64_t sums_stride;
-    bool accumulates;
+    bool accumulates, likes_streams;
 } ow_float_strip;
 
 /* For each cache line that dots take from column c, they prefetch one at address + c * gap, and the
- * address goes on by `step`. Unless the tier likes streams, a single row takes one column after
+ * address goes on by `step`. Unless the CPU likes streams, a single row takes one column after
  * another, and `gap` is then that of ow_cpu_prefetch_gap. */
 typedef struct ow_float_dots {
     ow_float_strip strip;
@@ -92,8 +92,6 @@ typedef struct ow_float_tier {
     int word_depth; /* k in a word */
     int tile_rows, panel_width, dot_rows, dot_columns;
     int macs_per_cycle; /* roughly, for planning */
-    /* Whether its CPUs read memory faster as several streams (Zen 3) than as one (Zen 5). */
-    bool likes_streams;
     void (*tile)(const ow_float_tile *tile);
     void (*dots)(const ow_float_dots *dots);    /* of up to dot_rows x dot_columns */
     void (*sweep)(const ow_float_strip *strip); /* of up to tile_rows */

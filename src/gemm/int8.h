@@ -35,6 +35,7 @@ typedef struct ow_i8_tiling {
     int64_t row_blocks, column_blocks;
     int64_t block_rows, block_columns, block_depth; /* at most */
     int64_t a_stride, prefetch_gap;
+    bool likes_streams;
     int64_t rows_at, partial_at, panel_at, scratch_bytes; /* a worker's scratch; A is at 0 */
 } ow_i8_tiling;
 

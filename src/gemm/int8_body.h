@@ -16,7 +16,7 @@
 
 enum { CHUNK = sizeof(vi), DOT_COLUMNS = 4, SWEEP_ROWS = 4 };
 
-/* CPUs with vectors of a whole cache line read memory fastest in order, as one stream. */
+/* Only with vectors of a whole cache line do some CPUs read memory fastest as one stream. */
 enum { IS_WIDE = (int)CHUNK == (int)OW_CACHE_LINE };
 
 /* Where k of a part lies in a prepared row. */
@@ -141,6 +141,40 @@ static void stream_tile(const ow_i8_tile *tile) {
         }
     }
     park_sums(sum, tile->partial, OW_I8_STREAMS, TILE_VECTORS);
+}
+
+/* ---- A few rows times one panel, as several streams ---- */
+
+OW_INLINE void spread_tile_of(const ow_i8_tile *tile, int rows) {
+    vi sum[TILE_ROWS][TILE_VECTORS];
+    begin_sums(sum, tile, rows, TILE_VECTORS);
+    const char *a = tile->a, *b = tile->b;
+    const int64_t a_stride = tile->a_stride, depth = tile->depth, stretch = depth / OW_I8_STRETCHES;
+    for (int64_t first = 0; first < stretch; first += OW_I8_GROUP) {
+        /* Near its end, a stream leads into the same stretch of the next panel. */
+        const bool is_ending = (stretch - first) * PANEL_WIDTH <= OW_STREAM_LEAD;
+        const int64_t lead = OW_STREAM_LEAD + is_ending * (tile->b_stride - stretch * PANEL_WIDTH);
+        for (int64_t k = first; k < depth; k += stretch) {
+            OW_UNROLL
+            for (int at = 0; at < GROUP_BYTES; at += OW_CACHE_LINE)
+                ow_prefetch_near((uintptr_t)b + (uintptr_t)(k * PANEL_WIDTH + lead + at));
+            group_step(sum, rows, TILE_VECTORS, a + place_in_row(k, 0), a_stride,
+                       b + k * PANEL_WIDTH);
+        }
+    }
+    pin(sum, rows, TILE_VECTORS);
+    park_sums(sum, tile->partial, rows, TILE_VECTORS);
+}
+
+static void spread_tile(const ow_i8_tile *tile) {
+    switch (tile->rows) {
+    case 1: spread_tile_of(tile, 1); break;
+    case 2: spread_tile_of(tile, 2); break;
+    case 3: spread_tile_of(tile, 3); break;
+    case 4: spread_tile_of(tile, 4); break;
+    case 5: spread_tile_of(tile, (int)ow_min(5, TILE_ROWS)); break;
+    default: spread_tile_of(tile, TILE_ROWS); break;
+    }
 }
 
 /* ---- Dot tiles ---- */
@@ -311,7 +345,8 @@ static void sweep(const ow_i8_tile *tile) {
     .pack_row_major = IS_WIDE ? ow_i8_pack_row_major_avx512 : ow_i8_pack_row_major,                \
     .pack_column_major = IS_WIDE ? ow_i8_pack_column_major_avx512 : ow_i8_pack_column_major,       \
     .panel_tile = panel_tile, .stream_tile = PANEL_WIDTH == 16 ? stream_tile : NULL,               \
-    .dot_tile = dot_tile, .dots_in_order = IS_WIDE ? dots_in_order : NULL, .dot_rows = DOT_ROWS,   \
+    .spread_tile = IS_WIDE ? spread_tile : NULL, .dot_tile = dot_tile,                             \
+    .dots_in_order = IS_WIDE ? dots_in_order : NULL, .dot_rows = DOT_ROWS,                         \
     .dot_columns = DOT_COLUMNS, .sweep = sweep, .sweep_rows = SWEEP_ROWS
 
 #endif

@@ -91,11 +91,12 @@ static int64_t part_of_a_panel(int64_t n, int width, int threads) {
 static int64_t few_rows_columns(const ow_i8_tiling *tiling) {
     enum { MOST = 256, TASKS = 4 };
     const ow_i8_tier *tier = tiling->tier;
-    const int64_t rows = tiling->problem.b_layout == OW_I8_PACKED ? 1 : tier->dot_rows;
     const int64_t least = OW_I8_STREAMS * tier->panel_width;
     const int64_t fair = tiling->problem.n / TASKS / tiling->threads / least * least;
-    const bool streams = tier->stream_tile && tiling->problem.m <= rows && fair > 0;
-    return streams ? ow_min(fair, MOST) : tier->panel_width;
+    const bool streams = tiling->problem.b_layout == OW_I8_PACKED
+                             ? tier->stream_tile && tiling->problem.m == 1
+                             : tiling->likes_streams && tiling->problem.m <= tier->dot_rows;
+    return streams && fair > 0 ? ow_min(fair, MOST) : tier->panel_width;
 }
 
 /* A piece of B in L1 spares L2 while memory is the bound; with more rows, a piece in L2 spares the
@@ -196,6 +197,7 @@ static bool begin_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const
         .kernel_name = kernels[way][problem->b_layout].name,
         .threads = 1,
         .prefetch_gap = ow_cpu_prefetch_gap(cpu),
+        .likes_streams = ow_cpu_likes_streams(cpu),
     };
     if (problem->m == 0 || problem->n == 0)
         return false;

@@ -150,13 +150,28 @@ static ow_i8_prefetch prefetch_after(const ow_i8_tiling *tiling, const char *pie
                             width * OW_I8_GROUP};
 }
 
+/* Returns the k that it has summed, which panel tiles can go on from. */
+static int64_t multiply_spread(const ow_i8_task *task, int64_t column) {
+    const ow_i8_tiling *tiling = task->gemm->tiling;
+    const ow_i8_tier *tier = tiling->tier;
+    ow_i8_tile tile = tile_at(task, column, 0, tiling->problem.k & -OW_I8_ROW_PADDING);
+    if (!tiling->likes_streams || !tier->spread_tile || task->rows > tier->tile_rows ||
+        tile.columns < tier->panel_width)
+        return 0;
+    tile.rows = (int)task->rows;
+    tile.b = packed_panel(task->gemm, column);
+    tile.b_stride = ow_i8_panel_bytes(tier, tiling->problem.k);
+    tier->spread_tile(&tile);
+    return tile.depth;
+}
+
 static void multiply_packed_panel(const ow_i8_task *task, int64_t column) {
     const ow_i8_tiling *tiling = task->gemm->tiling;
     const int width = tiling->tier->panel_width;
     const row_split split = split_rows(task->rows, tiling->tier->tile_rows);
     const int64_t all = tiling->problem.k;
     const char *panel = packed_panel(task->gemm, column);
-    int64_t k = 0;
+    int64_t k = multiply_spread(task, column);
     do {
         panel_work work;
         ow_i8_tile *tile = &work.tile;
@@ -297,8 +312,8 @@ static void multiply_dot_panel(const ow_i8_task *task, int64_t column, int64_t e
 void ow_i8_multiply_dots(const ow_i8_task *task) {
     const ow_i8_tier *tier = task->gemm->tiling->tier;
     const int64_t end = task->column + task->columns;
-    const bool streams =
-        tier->stream_tile && task->rows <= tier->dot_rows && task->columns > tier->panel_width;
+    const bool streams = task->gemm->tiling->likes_streams && task->rows <= tier->dot_rows &&
+                         task->columns > OW_I8_STREAMS * tier->dot_columns;
     if (streams)
         multiply_dot_streams(task);
     for (int64_t column = task->column; column < end; column += tier->panel_width) {

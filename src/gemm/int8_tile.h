@@ -21,6 +21,7 @@ enum {
     OW_I8_MAX_PANEL_WIDTH = 64,
     OW_I8_MAX_TILE_ROWS = 6,
     OW_I8_STREAMS = 4,
+    OW_I8_STRETCHES = 8,
     OW_I8_SWEEP_DEPTH = 8
 };
 
@@ -83,6 +84,10 @@ typedef struct ow_i8_tier {
     /* Optional, for CPUs that read memory faster as several streams than as one. A single row times
      * the panels of `columns`, at most OW_I8_STREAMS, over all of k, into `partial`. */
     void (*stream_tile)(const ow_i8_tile *tile);
+
+    /* Optional, for the same CPUs. Rows times one whole panel, whose depth is cut into
+     * OW_I8_STRETCHES streams of whole groups, into `partial`. The next panel is b_stride on. */
+    void (*spread_tile)(const ow_i8_tile *tile);
 
     /* Optional. Rows times up to `dot_columns` columns of plain column-major B, over all of k,
      * into `partial`. It needs no packing, but ends in a sum across each vector. */

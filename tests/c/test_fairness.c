@@ -80,11 +80,13 @@ static bool is_fair_on(model_size size, int threads) {
 
 static void check(const model_size *sizes, int count) {
     int unfair = 0;
-    for (const ow_tier *tier = NULL; next_tier(&tier);) {
-        ow_cpu_pretend(&(ow_cpu){tier->isa, 32 << 10, 1 << 20});
-        for (int i = 0; tier->isa != OW_ISA_PORTABLE && i < count; i++)
-            unfair += !is_fair_on(sizes[i], 16) + !is_fair_on(sizes[i], 64);
-    }
+    for (const ow_tier *tier = NULL; next_tier(&tier);)
+        for (int is_intel = 0;
+             is_intel <= ow_cpu_has(&(ow_cpu){.features = tier->isa}, OW_ISA_AVX512); is_intel++) {
+            ow_cpu_pretend(&(ow_cpu){tier->isa, 32 << 10, 1 << 20, is_intel});
+            for (int i = 0; tier->isa != OW_ISA_PORTABLE && i < count; i++)
+                unfair += !is_fair_on(sizes[i], 16) + !is_fair_on(sizes[i], 64);
+        }
     assert_int_equal(unfair, 0);
 }
 

@@ -81,7 +81,7 @@ static void check_one(ow_cpu cpu, int number) {
 TEST(products_are_right_on_every_tier) {
     for (const ow_tier *tier = NULL; next_tier(&tier);)
         for (int number = 0; number < 300; number++)
-            check_one((ow_cpu){tier->isa, 32 << 10, 0}, number);
+            check_one((ow_cpu){tier->isa, 32 << 10, .is_intel = number / 4 % 2}, number);
 }
 
 /* With small integers, so that the sums are exact. */

@@ -125,8 +125,10 @@ static double bandwidth(memory_job job, int threads) {
 
 /* Which loop is the fastest differs between machines. */
 double ceiling_read(char *memory, int threads) {
-    const memory_job loops[] = {
-        {READ, 1, 16384, memory}, {READ, 1, 1024, memory}, {READ, 4, 1024, memory}};
+    const memory_job loops[] = {{READ, 1, 16384, memory},
+                                {READ, 1, 1024, memory},
+                                {READ, 4, 1024, memory},
+                                {READ, 8, OW_STREAM_LEAD, memory}};
     double best = 0;
     for (int i = 0; i < OW_COUNT(loops); i++)
         best = fmax(best, bandwidth(loops[i], threads));

@@ -25,7 +25,10 @@ static void read_all(const char *from, int64_t bytes, int streams, int64_t lead)
     vi all = vi_splat(0);
     for (int64_t at = 0; at < length; at += OW_CACHE_LINE)
         for (const char *line = from + at; line < from + bytes; line += length) {
-            ow_prefetch((uintptr_t)line + (uintptr_t)lead);
+            if (lead <= OW_STREAM_LEAD)
+                ow_prefetch_near((uintptr_t)line + (uintptr_t)lead);
+            else
+                ow_prefetch((uintptr_t)line + (uintptr_t)lead);
             for (size_t i = 0; i < OW_CACHE_LINE; i += sizeof(vi))
                 all |= vi_load(line + i);
         }

@@ -93,10 +93,11 @@ static void tile_int8(engine *made, const ow_cpu *cpu) {
 }
 
 /* Wide tasks give memory long runs, as long as the sums of a task stay in cache. */
-static int64_t widest_task(const ow_float_tier *tier, ow_float_supply weights, int way) {
+static int64_t widest_task(const ow_cpu *cpu, const ow_float_tier *tier, ow_float_supply weights,
+                           int way) {
     if (weights.is_dense_in_n && !weights.is_dense_in_k)
         return way == FEW ? 4096 : 16 * tier->panel_width;
-    return way == FEW && tier->likes_streams ? 192 : 64;
+    return way == FEW && ow_cpu_likes_streams(cpu) ? 192 : 64;
 }
 
 static void tile_floats(engine *made, const ow_cpu *cpu) {
@@ -112,7 +113,8 @@ static void tile_floats(engine *made, const ow_cpu *cpu) {
     made->few_rows = ow_float_few_rows(tier, b);
     made->column_multiple = OW_FLOAT_PADDING;
     for (int way = FEW; way <= last_way(made); way++) {
-        made->widest[way] = even_part(weights->n, widest_task(tier, b, way), tier->panel_width);
+        made->widest[way] =
+            even_part(weights->n, widest_task(cpu, tier, b, way), tier->panel_width);
         ow_float_plan_blocks(
             &made->floats[way],
             &(ow_float_problem){made->few_rows + way, weights->n, weights->k, a, b}, cpu,

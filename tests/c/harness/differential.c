@@ -246,7 +246,8 @@ void check_against_reference(const char *name, draw_sizes *draw, int cases) {
         const int64_t l1_bytes = (rng_bits(&source) % 2 ? (number % 4 < 2 ? 32 : 48) : 8) << 10;
         ow_cycles_per_thread = number % 2 ? 1 : usual_cycles;
         for (const ow_tier *tier = NULL; next_tier(&tier);) {
-            ow_cpu_pretend(&(ow_cpu){tier->isa, l1_bytes, l1_bytes > 8 << 10 ? 1 << 20 : 32 << 10});
+            ow_cpu_pretend(&(ow_cpu){tier->isa, l1_bytes, l1_bytes > 8 << 10 ? 1 << 20 : 32 << 10,
+                                     .is_intel = number / 4 % 2});
             problem drawn;
             draw_problem(&drawn, op, draw, number, source);
             check_on_this_tier(&drawn, data_seed, values, replay);
