@@ -65,6 +65,12 @@ static inline int64_t ow_cpu_prefetch_gap(const ow_cpu *cpu) {
     return ow_cpu_has_small_l1(cpu) ? 0 : OW_CACHE_LINE;
 }
 
+/* How far ahead a loop over so many bytes prefetches into L1, or 0 for not at all. From memory that
+ * gains a quarter on Ice Lake and nearly nothing on Zen 5; within L2 it only costs. */
+static inline int64_t ow_cpu_near_lead(const ow_cpu *cpu, int64_t bytes, int threads) {
+    return cpu->is_intel && bytes > cpu->l2_bytes * threads ? 2048 : 0;
+}
+
 /* Whether the last cache is unlikely to hold so many bytes for these threads. Its size is guessed
  * from L2, since a virtual machine reports one that it shares with others. */
 static inline bool ow_cpu_outgrows_caches(const ow_cpu *cpu, int64_t bytes, int threads) {

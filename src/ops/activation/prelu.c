@@ -10,7 +10,7 @@ typedef struct prelu_job {
     const ow_prelu_space *space;
     const ow_prelu_kernel *kernel;
     char *base[OW_PRELU_OPERANDS];
-    int64_t part_bytes;
+    int64_t part_bytes, lead;
     bool may_stream;
 } prelu_job;
 
@@ -83,6 +83,7 @@ static void run_plane(const prelu_job *job, char *const *data, int64_t rows, int
     }
     if (!staged) {
         tile.streams = job->may_stream && suits_streaming(job, &tile);
+        tile.lead = job->lead;
         job->kernel->run(&tile);
         return;
     }
@@ -198,6 +199,7 @@ static void run_job(const opw_plan *plan, prelu_job job, const ow_team *team) {
     const ow_prelu_space *space = job.space = (const ow_prelu_space *)plan->state;
     job.kernel = OW_SIMD_SELECT(ow_prelu_tiles, &plan->cpu);
     job.part_bytes = part_bytes(&job);
+    job.lead = ow_cpu_near_lead(&plan->cpu, ow_view_bytes(job.x), team->threads);
     /* In place, the lines have been read already. */
     job.may_stream = job.result && job.result->data != job.x->data &&
                      job.result->data != job.value->data &&
