@@ -308,21 +308,38 @@ OW_INLINE void sweep_chunk(const ow_i8_tile *tile, int rows, int column, int col
     }
 }
 
+/* Each row of B is a stream, which goes on in the row that lies one sweep below. */
+OW_INLINE void prefetch_along_rows(const ow_i8_tile *tile, int column) {
+    const int64_t ahead = column + ow_min(OW_STREAM_LEAD, tile->columns);
+    const int64_t wrap = ahead < tile->columns ? 0 : tile->depth * tile->b_stride - tile->columns;
+    OW_UNROLL
+    for (int i = 0; i < OW_I8_SWEEP_DEPTH; i++)
+        ow_prefetch_near((uintptr_t)tile->b + (uintptr_t)(ahead + wrap + i * tile->b_stride));
+}
+
+/* The next sweep's rows of B, one after the other: as many lines as a chunk reads. */
+OW_INLINE void prefetch_in_order(const ow_i8_tile *tile, uintptr_t *row, int *column) {
+    OW_UNROLL
+    for (int i = 0; i < OW_I8_SWEEP_DEPTH; i++) {
+        ow_prefetch(*row + (uintptr_t)*column);
+        *column += OW_CACHE_LINE;
+        if (*column >= tile->columns) {
+            *column = 0;
+            *row += (uintptr_t)tile->b_stride;
+        }
+    }
+}
+
 OW_INLINE void sweep_of(const ow_i8_tile *given, int rows) {
     const ow_i8_tile tile = *given;
     int column = 0;
     uintptr_t next_row = (uintptr_t)tile.b + (uintptr_t)(tile.depth * tile.b_stride);
     for (int ahead = 0; tile.depth == OW_I8_SWEEP_DEPTH && column + CHUNK <= tile.columns;
          column += CHUNK) {
-        OW_UNROLL
-        for (int i = 0; i < (IS_WIDE ? OW_I8_SWEEP_DEPTH : 0); i++) {
-            ow_prefetch(next_row + (uintptr_t)ahead);
-            ahead += OW_CACHE_LINE;
-            if (ahead >= tile.columns) {
-                ahead = 0;
-                next_row += (uintptr_t)tile.b_stride;
-            }
-        }
+        if (IS_WIDE && tile.rows_are_streams)
+            prefetch_along_rows(&tile, column);
+        else if (IS_WIDE)
+            prefetch_in_order(&tile, &next_row, &ahead);
         sweep_chunk(&tile, rows, column, CHUNK, OW_I8_SWEEP_DEPTH);
     }
     for (; column < tile.columns; column += CHUNK)

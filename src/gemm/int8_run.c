@@ -141,8 +141,12 @@ static ow_i8_prefetch prefetch_after(const ow_i8_tiling *tiling, const char *pie
     const int64_t lead =
         tiles == 1 ? OW_FAR_LEAD : ow_min(tiling->block_depth, tiling->problem.k) * width;
     const uintptr_t next = (uintptr_t)piece + (uintptr_t)lead;
-    if (tiles > 1 && tiling->block_columns >= width)
+    if (tiles > 1 && tiling->block_columns >= width) {
+        /* Up to three tiles wait for memory, so they ask for the piece's quarters as streams. */
+        if (tiles <= 3 && tiling->likes_streams && tiling->tier->spread_tile)
+            return (ow_i8_prefetch){next, lead / 4, ow_ceil_div(width, tiles)};
         return share_prefetch(next, width, tiles);
+    }
     /* The lines of a group that this task uses; the others are another thread's. */
     const int64_t own = ow_min(tiling->block_columns, width) * OW_I8_GROUP;
     const int64_t gap = ow_ceil_div(ow_max(own - OW_CACHE_LINE, 0), 3);
@@ -333,6 +337,7 @@ void ow_i8_multiply_sweeps(const ow_i8_task *task) {
         tile.columns = (int)task->columns;
         tile.b = b->data + k * b->k_stride + task->column;
         tile.b_stride = b->k_stride;
+        tile.rows_are_streams = tiling->likes_streams;
         tiling->tier->sweep(&tile);
     }
     for (int64_t c = 0; c < task->columns; c += tiling->tier->panel_width)

@@ -53,6 +53,7 @@ typedef struct ow_i8_tile {
     const char *b;
     int64_t b_stride; /* of plain B for a dot tile or a sweep, or between the panels of streams */
     ow_i8_prefetch prefetch;
+    bool rows_are_streams; /* a sweep prefetches along its rows of B, not the next ones in order */
 
     /* When k is cut, sums wait between the pieces in `partial`, panel_width to a row. */
     int32_t *partial;
