@@ -100,10 +100,10 @@ static void move_bytes(const void *context, ow_worker *worker) {
         char *from = job->memory + task * TASK_BYTES;
         switch (job->kind) {
         case READ: loops->read(from, TASK_BYTES, job->streams, job->lead); break;
-        case UPDATE: loops->copy(from, from, TASK_BYTES); break;
-        case COPY: loops->copy(from + COLD_BYTES / 2, from, TASK_BYTES); break;
+        case UPDATE: loops->copy(from, from, TASK_BYTES, job->lead); break;
+        case COPY: loops->copy(from + COLD_BYTES / 2, from, TASK_BYTES, job->lead); break;
         case MEMCPY: memcpy(from + COLD_BYTES / 2, from, TASK_BYTES); break;
-        case STREAM: loops->stream(from + COLD_BYTES / 2, from, TASK_BYTES); break;
+        case STREAM: loops->stream(from + COLD_BYTES / 2, from, TASK_BYTES, job->lead); break;
         }
     }
 }
@@ -135,15 +135,21 @@ double ceiling_read(char *memory, int threads) {
     return best;
 }
 
+static double with_or_without_prefetch(memory_job job, int threads) {
+    const double without = bandwidth(job, threads);
+    job.lead = 2048;
+    return fmax(without, bandwidth(job, threads));
+}
+
 double ceiling_update(int threads) {
-    return bandwidth((memory_job){.kind = UPDATE}, threads);
+    return with_or_without_prefetch((memory_job){.kind = UPDATE}, threads);
 }
 
 double ceiling_copy(int64_t bytes, int threads) {
     const ow_cpu cpu = this_cpu();
-    const double cached = fmax(bandwidth((memory_job){.kind = COPY}, threads),
+    const double cached = fmax(with_or_without_prefetch((memory_job){.kind = COPY}, threads),
                                bandwidth((memory_job){.kind = MEMCPY}, threads));
     if (!ow_cpu_outgrows_caches(&cpu, bytes, threads))
         return cached;
-    return fmax(cached, bandwidth((memory_job){.kind = STREAM}, threads));
+    return fmax(cached, with_or_without_prefetch((memory_job){.kind = STREAM}, threads));
 }

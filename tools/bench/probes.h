@@ -14,8 +14,9 @@ typedef struct vector_probes {
     arithmetic_probe *float32;
     /* `bytes` is a multiple of 4096, and `streams` a power of two. */
     void (*read)(const char *from, int64_t bytes, int streams, int64_t lead);
-    void (*copy)(char *to, const char *from, int64_t bytes); /* `to` may be `from` */
-    void (*stream)(char *to, const char *from, int64_t bytes);
+    /* `to` may be `from`. With a `lead` of 0 these two do not prefetch. */
+    void (*copy)(char *to, const char *from, int64_t bytes, int64_t lead);
+    void (*stream)(char *to, const char *from, int64_t bytes, int64_t lead);
 } vector_probes;
 
 OW_SIMD_DECLARE(vector_probes, probes);

@@ -35,15 +35,25 @@ static void read_all(const char *from, int64_t bytes, int streams, int64_t lead)
     opaque = (float)(vi_reduce_max(all) != 1) / 2;
 }
 
-static void copy_all(char *to, const char *from, int64_t bytes) {
+static void copy_all(char *to, const char *from, int64_t bytes, int64_t lead) {
     const vi nothing = vi_splat(opaque > 1); /* or this would become memcpy, which is timed too */
-    for (int64_t at = 0; at < bytes; at += sizeof(vi))
-        vi_store(to + at, vi_load(from + at) | nothing);
+    for (int64_t line = 0; line < bytes; line += OW_CACHE_LINE) {
+        if (lead) {
+            ow_prefetch_near((uintptr_t)from + (uintptr_t)(line + lead));
+            ow_prefetch_near((uintptr_t)to + (uintptr_t)(line + lead));
+        }
+        for (size_t i = 0; i < OW_CACHE_LINE; i += sizeof(vi))
+            vi_store(to + line + i, vi_load(from + line + i) | nothing);
+    }
 }
 
-static void copy_past_caches(char *to, const char *from, int64_t bytes) {
-    for (int64_t at = 0; at < bytes; at += sizeof(vf))
-        vf_stream(to + at, OPW_FLOAT32, vf_load(from + at, OPW_FLOAT32));
+static void copy_past_caches(char *to, const char *from, int64_t bytes, int64_t lead) {
+    for (int64_t line = 0; line < bytes; line += OW_CACHE_LINE) {
+        if (lead)
+            ow_prefetch_near((uintptr_t)from + (uintptr_t)(line + lead));
+        for (size_t i = 0; i < OW_CACHE_LINE; i += sizeof(vf))
+            vf_stream(to + line + i, OPW_FLOAT32, vf_load(from + line + i, OPW_FLOAT32));
+    }
     vf_end_streams();
 }
 
