@@ -72,7 +72,7 @@ def test_batch_files_as_people_save_them(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("matmul 1 1 1", 'no op is called "matmul"'),
+        ("matmul 1 1 1", 'opwright-bench: no op is called "matmul"'),
         ("quant_matmul 256 512", "too few numbers; expected: quant_matmul m n k layoutA layoutB"),
         ("quant_matmul 1 1 1 0 0 0 0", "too many"),
         ("quant_matmul -4 1 1 0 0", "negative"),

@@ -1,5 +1,6 @@
 /* opwright-bench: checks and times any op of the registry. */
 #include <stdio.h>
+#include <string.h>
 
 #include "bench/options.h"
 #include "bench/report.h"
@@ -55,6 +56,12 @@ static opw_status run(report *out, options *given, int argc, char **argv) {
     return status;
 }
 
+static void print_error(const char *message) {
+    static const char library[] = "opwright: ";
+    const size_t named = strncmp(message, library, strlen(library)) ? 0 : strlen(library);
+    fprintf(stderr, "opwright-bench: %s\n", message + named);
+}
+
 int main(int argc, char **argv) {
     options given;
     report out = {0};
@@ -62,7 +69,7 @@ int main(int argc, char **argv) {
     if (status == OPW_OK && (fflush(stdout) || ferror(stdout)))
         status = ow_fail(OPW_ERROR_ARGUMENT, "standard output", "the report could not be written");
     if (status != OPW_OK)
-        fprintf(stderr, "opwright-bench: %s\n", opw_last_error());
+        print_error(opw_last_error());
     queue_destroy(&given.problems);
     return out.mismatches ? EXIT_MISMATCH : status != OPW_OK ? EXIT_USAGE : 0;
 }

@@ -23,7 +23,7 @@ const char OPTIONS_USAGE[] =
     "  --batch FILE   run the problems in FILE, one a line; - is standard input\n"
     "  --replay LINE  run a line that OPWRIGHT_VERBOSE=1 printed (--batch takes such lines too)\n"
     "  --threads N    use N threads, whatever a line says\n"
-    "  --seed N       seed of the data (default 1)\n"
+    "  --seed N       seed of the data (default 0)\n"
     "  --json         print JSON\n"
     "  --list         list the ops and their benchmark shapes\n"
     "  --help         print this\n"
@@ -90,7 +90,7 @@ static opw_status choose_problems(options *given, const char *words) {
 opw_status options_read(options *given, int argc, char **argv) {
     char buffer[4096];
     ow_text words = ow_text_in(buffer, sizeof buffer); /* the arguments that are no options */
-    *given = (options){.seed = 1};
+    *given = (options){0};
     OW_TRY(take_arguments(given, argc, argv, &words));
     if (given->wants_help || given->wants_list)
         return OPW_OK;
