@@ -92,8 +92,9 @@ static inline void ow_prefetch_near(uintptr_t address) {
 /* In bytes, for each of several streams. The hardware prefetches what lies further ahead. */
 enum { OW_STREAM_LEAD = 512 };
 
-/* In bytes, for a single stream that is used once: far enough to hide the latency of memory. */
-enum { OW_FAR_LEAD = 8192 };
+/* In bytes, for a single stream that is used once: far enough to hide the latency of memory, and
+ * less where it goes into L1. */
+enum { OW_FAR_LEAD = 8192, OW_NEAR_LEAD = 2048 };
 
 static inline void ow_prefetch_run(uintptr_t start, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += OW_CACHE_LINE)

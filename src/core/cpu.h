@@ -65,10 +65,10 @@ static inline int64_t ow_cpu_prefetch_gap(const ow_cpu *cpu) {
     return ow_cpu_has_small_l1(cpu) ? 0 : OW_CACHE_LINE;
 }
 
-/* How far ahead a loop over so many bytes prefetches into L1, or 0 for not at all. From memory that
- * gains a quarter on Ice Lake and nearly nothing on Zen 5; within L2 it only costs. */
-static inline int64_t ow_cpu_near_lead(const ow_cpu *cpu, int64_t bytes, int threads) {
-    return cpu->is_intel && bytes > cpu->l2_bytes * threads ? 2048 : 0;
+/* Whether a light pass over memory is faster if it prefetches straight into L1: by up to a quarter
+ * on Ice Lake, and by nearly nothing on Zen 5. */
+static inline bool ow_cpu_likes_near_prefetch(const ow_cpu *cpu) {
+    return cpu->is_intel;
 }
 
 /* Whether the last cache is unlikely to hold so many bytes for these threads. Its size is guessed

@@ -137,7 +137,7 @@ double ceiling_read(char *memory, int threads) {
 
 static double with_or_without_prefetch(memory_job job, int threads) {
     const double without = bandwidth(job, threads);
-    job.lead = 2048;
+    job.lead = OW_NEAR_LEAD;
     return fmax(without, bandwidth(job, threads));
 }
 

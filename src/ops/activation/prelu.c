@@ -10,8 +10,8 @@ typedef struct prelu_job {
     const ow_prelu_space *space;
     const ow_prelu_kernel *kernel;
     char *base[OW_PRELU_OPERANDS];
-    int64_t part_bytes, lead;
-    bool may_stream;
+    int64_t part_bytes;
+    bool may_stream, prefetches;
 } prelu_job;
 
 /* ---- Tiles ---- */
@@ -83,7 +83,7 @@ static void run_plane(const prelu_job *job, char *const *data, int64_t rows, int
     }
     if (!staged) {
         tile.streams = job->may_stream && suits_streaming(job, &tile);
-        tile.lead = job->lead;
+        tile.prefetches = job->prefetches;
         job->kernel->run(&tile);
         return;
     }
@@ -199,7 +199,8 @@ static void run_job(const opw_plan *plan, prelu_job job, const ow_team *team) {
     const ow_prelu_space *space = job.space = (const ow_prelu_space *)plan->state;
     job.kernel = OW_SIMD_SELECT(ow_prelu_tiles, &plan->cpu);
     job.part_bytes = part_bytes(&job);
-    job.lead = ow_cpu_near_lead(&plan->cpu, ow_view_bytes(job.x), team->threads);
+    job.prefetches = ow_cpu_likes_near_prefetch(&plan->cpu) &&
+                     ow_view_bytes(job.x) > plan->cpu.l2_bytes * team->threads;
     /* In place, the lines have been read already. */
     job.may_stream = job.result && job.result->data != job.x->data &&
                      job.result->data != job.value->data &&

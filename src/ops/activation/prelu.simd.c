@@ -34,7 +34,7 @@ OW_INLINE vf splat(const char *from, opw_dtype dtype) {
 typedef struct variant {
     opw_dtype dtype;
     bool per_column, is_forward, writes, streams, sums;
-    int64_t lead; /* the tile's, so no constant */
+    bool prefetches; /* the tile's, so no constant */
 } variant;
 
 OW_INLINE void prefetch(variant how, char *const *row, int64_t at) {
@@ -49,8 +49,8 @@ OW_INLINE void prefetch(variant how, char *const *row, int64_t at) {
  * as doubles. */
 OW_INLINE void step(variant how, char *const *row, int64_t at, int64_t count, vf slope, vd sum[2]) {
     const bool is_double = how.dtype == OPW_FLOAT64;
-    if (how.lead)
-        prefetch(how, row, at + how.lead);
+    if (how.prefetches)
+        prefetch(how, row, at + OW_NEAR_LEAD);
     const vf zero = vf_splat(0), x = load(row[OW_PRELU_X] + at, how.dtype, count);
     const vf value = how.is_forward ? x : load(row[OW_PRELU_VALUE] + at, how.dtype, count);
     const vmask positive = is_double ? vd_greater((vd)x, (vd)zero) : vf_greater(x, zero);
@@ -106,7 +106,7 @@ OW_INLINE void run_row(variant how, char *const *row, int64_t columns) {
 
 OW_INLINE void run_variant(variant how, const ow_prelu_tile *given) {
     const ow_prelu_tile tile = *given;
-    how.lead = tile.lead;
+    how.prefetches = tile.prefetches;
     for (int64_t r = 0; r < tile.rows; r++) {
         char *row[OW_PRELU_OPERANDS] = {NULL};
         OW_UNROLL

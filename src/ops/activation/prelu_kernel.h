@@ -21,7 +21,7 @@ typedef struct ow_prelu_tile {
     bool slope_per_column; /* else one per row */
     bool is_forward;       /* the value is x */
     bool streams;          /* the result goes past the caches; its rows are whole cache lines */
-    int64_t lead;          /* of the prefetches, or 0 for none */
+    bool prefetches;       /* x and the others, into L1 */
     char *data[OW_PRELU_OPERANDS];
     int64_t row_stride[OW_PRELU_OPERANDS];
 } ow_prelu_tile;
