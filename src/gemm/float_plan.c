@@ -37,9 +37,11 @@ static int64_t steps_in_l1(const ow_cpu *cpu, int64_t rows, int width) {
     return steps >= 256 && rows * steps * OW_WORD <= cpu->l2_bytes / 2 ? steps : 0;
 }
 
-/* A panel takes a quarter of L2, or half of that beside a piece of A that is made. */
-static int64_t steps_in_l2(const ow_cpu *cpu, int width, bool makes_a) {
-    return ow_min(cpu->l2_bytes / 4 / (width * OW_WORD), 1024) / (makes_a ? 2 : 1);
+/* A panel takes a quarter of L2, or half of that beside a piece of A that is made. Intel's L3 is
+ * slow to write, so there a piece that would spill into it is halved again. */
+static int64_t steps_in_l2(const ow_cpu *cpu, int width, int64_t made_rows) {
+    const int64_t steps = ow_min(cpu->l2_bytes / 4 / (width * OW_WORD), 1024) / (made_rows ? 2 : 1);
+    return cpu->is_intel && made_rows * steps * OW_WORD > cpu->l2_bytes / 2 ? steps / 2 : steps;
 }
 
 void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *problem,
@@ -57,7 +59,8 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
                         (!is_few && ow_float_rows_collide(tier, a.row_stride)));
     const int width = is_flat ? (int)ow_max(tier->panel_width, FLAT_WIDTH) : tier->panel_width;
     const int64_t in_l1 = is_flat ? FLAT_WORDS / width : steps_in_l1(cpu, rows, width);
-    const int64_t steps = in_l1 ? in_l1 : steps_in_l2(cpu, width, packs_a || a.uses_buffer);
+    const int64_t steps =
+        in_l1 ? in_l1 : steps_in_l2(cpu, width, packs_a || a.uses_buffer ? rows : 0);
     const int64_t deepest = is_few ? DOT_DEPTH : steps * tier->word_depth;
     const int64_t depth = ow_round_up(ow_min(ow_max(problem->k, 1), deepest), DEPTH_MULTIPLE);
     const int64_t words = depth / tier->word_depth;
