@@ -53,7 +53,7 @@ static inline bool ow_cpu_has_small_l1(const ow_cpu *cpu) {
 }
 
 /* Whether a core reads memory faster as several streams that lie far apart than as one: by a third
- * on Zen 3, and by a quarter on Ice Lake. Zen 4 and 5 prefer one. */
+ * on Zen 3, and by a quarter on Ice Lake. Zen 4 and 5 prefer one; Arm is not measured. */
 static inline bool ow_cpu_likes_streams(const ow_cpu *cpu) {
     return cpu->is_intel || !ow_cpu_has(cpu, OW_ISA_AVX512);
 }

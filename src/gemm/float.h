@@ -2,7 +2,8 @@
  * any layout, with nothing packed ahead of time.
  *
  * A is mostly read where it lies if its elements already are words; B is packed a cache-sized piece
- * at a time. A sum runs through k in order however the work is cut, so threads cannot change a bit.
+ * at a time. The order of a sum's terms follows from the shape and the CPU, not from how rows and
+ * columns are cut, so threads cannot change a bit.
  *
  * There are three ways in: ow_float_run for a whole product on all threads, ow_float_block for a
  * block of one inside a worker, and float_small.h for f32 matrices in a kernel's own scratch. */

@@ -8,7 +8,7 @@
 
 enum { DOT_ROWS = VF_REGISTERS == 32 ? 6 : 4, DOT_COLUMNS = VF_REGISTERS == 32 ? 4 : 3 };
 
-/* All CPUs with narrower vectors like streams, so their builds need no other code. */
+/* ow_cpu_likes_streams holds wherever vectors are narrower, so those builds need no other code. */
 OW_INLINE bool is_in_streams(const ow_float_strip *strip) {
     return sizeof(vf) < OW_CACHE_LINE || strip->likes_streams;
 }

@@ -51,7 +51,7 @@ typedef struct ow_i8_tile {
     const char *a; /* prepared rows, from k on */
     int64_t a_stride;
     const char *b;
-    int64_t b_stride; /* of plain B for a dot tile or a sweep, or between the panels of streams */
+    int64_t b_stride; /* of plain B for a dot tile or a sweep, or else between panels */
     ow_i8_prefetch prefetch;
     bool rows_are_streams; /* a sweep prefetches along its rows of B, not the next ones in order */
 
@@ -86,8 +86,9 @@ typedef struct ow_i8_tier {
      * the panels of `columns`, at most OW_I8_STREAMS, over all of k, into `partial`. */
     void (*stream_tile)(const ow_i8_tile *tile);
 
-    /* Optional, for the same CPUs. Rows times one whole panel, whose depth is cut into
-     * OW_I8_STRETCHES streams of whole groups, into `partial`. The next panel is b_stride on. */
+    /* Optional, to the same end where panels are wide. Rows times one whole panel, whose depth is
+     * cut into OW_I8_STRETCHES streams of whole groups, into `partial`. The next panel is b_stride
+     * on. */
     void (*spread_tile)(const ow_i8_tile *tile);
 
     /* Optional. Rows times up to `dot_columns` columns of plain column-major B, over all of k,
@@ -97,7 +98,7 @@ typedef struct ow_i8_tier {
     int dot_rows, dot_columns;
 
     /* Optional. Rows times a few k of plain row-major B, across any number of columns, into
-     * `partial` (rows x panel_width for each panel). Prefetches the next few k. */
+     * `partial` (rows x panel_width for each panel). Prefetches what follows. */
     void (*sweep)(const ow_i8_tile *tile);
     int sweep_rows;
 } ow_i8_tier;

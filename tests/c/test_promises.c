@@ -91,6 +91,18 @@ TEST(the_thread_count_changes_no_bit) {
     }
 }
 
+TEST(the_thread_count_changes_no_bit_on_the_other_vendors_paths) {
+    ow_cpu cpu;
+    ow_cpu_pretend(NULL);
+    assert_ok(ow_cpu_get(&cpu, "test"));
+    cpu.is_intel = !cpu.is_intel;
+    ow_cpu_pretend(&cpu);
+    FOR_EACH_OP (op)
+        if (digest_of_a_call(op, 3) != digest_of_a_call(op, 1))
+            fail_msg("%s differs on 3 threads", op->info.name);
+    ow_cpu_pretend(NULL);
+}
+
 /* ---- 4: refusals ---- */
 
 /* Whether the call was refused. Then it has changed nothing, and the reference refuses it too. */
@@ -313,6 +325,7 @@ int main(void) {
         cmocka_unit_test(exact_ops_give_the_same_bits_on_every_tier),
         cmocka_unit_test(a_row_of_an_int8_product_has_the_same_bits_alone),
         cmocka_unit_test(the_thread_count_changes_no_bit),
+        cmocka_unit_test(the_thread_count_changes_no_bit_on_the_other_vendors_paths),
         cmocka_unit_test(a_call_that_is_refused_for_a_tensor_writes_nothing),
         cmocka_unit_test(a_call_that_is_refused_for_its_values_writes_nothing),
         cmocka_unit_test(inputs_may_be_read_only),
