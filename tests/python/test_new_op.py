@@ -20,6 +20,8 @@ def project(tmp_path_factory):
     for text, path in re.findall(r"```\w+\n((?:#|/\*) (\S+).*?)```", guide, re.DOTALL):
         (copy / path).parent.mkdir(exist_ok=True)
         (copy / path).write_text(text)
+    with (copy / "tests/python/samples.py").open("a") as samples:
+        samples.write(re.search(r"```python\n(def square.*?)```", guide, re.DOTALL)[1])
 
     run(sys.executable, "-m", "codegen", cwd=copy)
     options = {
@@ -51,6 +53,12 @@ def test_the_example_works_from_c_and_python(project):
         (project / "examples/square.py").read_text()
         + "torch.library.opcheck(torch.ops.opwright.square.default, (x, 2.0))",
     )
+
+
+def test_the_example_passes_the_tests_that_every_op_gets(project):
+    files = "tests/python/test_torch.py", "tests/python/test_verify.py"
+    environment = {"PYTHONPATH": str(project / "python")}
+    run(sys.executable, "-m", "pytest", "-k", "square", *files, cwd=project, env=environment)
 
 
 @pytest.mark.skipif(not shutil.which("clang-tidy"), reason="clang-tidy is not installed")
