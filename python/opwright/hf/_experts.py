@@ -20,7 +20,7 @@ from opwright.hf._swap import (
     noise,
     swap,
 )
-from opwright.nn._quant_linear import keeping_dtypes
+from opwright.nn._casts import keeping_dtypes
 
 
 def weight_names(module: Any) -> tuple[str, str]:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 
 import opwright
+from opwright.nn._casts import keeping_dtypes
 
 
 class QuantLinear(torch.nn.Module):
@@ -156,19 +157,6 @@ class QuantLinear(torch.nn.Module):
         packed = _pack(state.pop("weight"))
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._packed = packed
-
-
-def keeping_dtypes(
-    fn: Callable[[torch.Tensor], torch.Tensor], *fixed: torch.Tensor
-) -> Callable[[torch.Tensor], torch.Tensor]:
-    """For `Module._apply`: the `fixed` tensors follow `fn` to a device, but not to a dtype."""
-
-    def convert(tensor: torch.Tensor) -> torch.Tensor:
-        result = fn(tensor)
-        is_fixed = any(tensor is other for other in fixed)
-        return tensor.to(result.device) if is_fixed and result.dtype != tensor.dtype else result
-
-    return convert
 
 
 def _starts_alike(old: torch.Tensor, new: torch.Tensor) -> bool:
