@@ -61,10 +61,12 @@ def test_each_float_weight_is_freed_before_the_next_but_one(monkeypatch):
 
 def test_the_skip_list():
     def left(skip):
-        return set(hf.accelerate(tiny("llama"), "w8a8", skip=skip).left)
+        return set(hf.accelerate(tiny("llama"), "w8a8", skip=skip, quantize_head=False).left) - {
+            "lm_head"
+        }
 
     downs = {f"model.layers.{i}.mlp.down_proj" for i in range(2)}
-    assert left(None) == left("lm_head") == {"lm_head"}
+    assert left(None) == left([]) == left("lm_head") == set()
     assert left(["down_proj"]) == left(["re:.*down"]) == left(["*.mlp.d*"]) == downs
     assert len(left(["LlamaMLP"])) == 6
     assert len(left(["layers.1"])) == 7
@@ -75,7 +77,7 @@ def test_the_skip_list():
 def test_a_tied_head_leaves_the_embeddings_float():
     model = tiny("llama")
     embeddings, want = model.model.embed_tokens.weight.clone(), logits(model)
-    assert "lm_head" in quantized(hf.accelerate(model, "w8a8", skip=[]))
+    assert "lm_head" in quantized(hf.accelerate(model, "w8a8", quantize_head=True))
     model.tie_weights()
     assert_identical(model.model.embed_tokens.weight.data, embeddings.data)
     assert relative_error(logits(model), want) < 0.05

@@ -3,11 +3,12 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from opwright.hf import _format, _quantize, _smooth
+from opwright.hf import _calibration, _format, _quantize, _smooth
 from opwright.hf._compressor import Compressor
 from opwright.hf._experts import Experts
 from opwright.hf._linear import Linear
@@ -27,7 +28,8 @@ def accelerate(
     quantize: str | None = None,
     *,
     skip: str | Iterable[str] | None = None,
-    calibration: str | Iterable[str] | torch.Tensor | None = None,
+    quantize_head: bool | None = None,
+    calibration: str | Path | Iterable[str] | torch.Tensor | None = None,
     tokenizer: Any = None,
     smoothing: float = 0.5,
     progress: bool = False,
@@ -37,8 +39,10 @@ def accelerate(
     Args:
         quantize: "w8a8" also turns linear layers and experts into int8, for good.
         skip: Modules that stay float, with all that they hold: by name or its last parts
-            ("down_proj"), class name, glob, or "re:" and a regular expression. The default is the
-            output head, which a list of your own should name too.
+            ("down_proj"), class name, glob, or "re:" and a regular expression. It only adds to
+            what stays float anyway.
+        quantize_head: Whether the language-model head becomes int8. By default it does where
+            that keeps the model's accuracy.
         calibration: Text, or token ids [rows, tokens], on which SmoothQuant looks for outliers.
         tokenizer: For that text. By default, the one that was saved with the model.
         smoothing: How much of an outlier moves into the weights, from 0 to 1.
@@ -47,15 +51,19 @@ def accelerate(
     _check_is_model("accelerate", model)
     if quantize not in (None, "w8a8"):
         raise ValueError(f'accelerate: `quantize` must be None or "w8a8", got {quantize!r}')
-    if quantize is None and (skip is not None or calibration is not None):
-        raise ValueError('accelerate: `skip` and `calibration` need quantize="w8a8"')
+    if quantize is None and any(o is not None for o in (skip, quantize_head, calibration)):
+        raise ValueError(
+            'accelerate: `skip`, `quantize_head` and `calibration` need quantize="w8a8"'
+        )
     if not 0 <= smoothing <= 1:
         raise ValueError(f"accelerate: `smoothing` must be from 0 to 1, got {smoothing}")
 
     summary = Summary()
     found = _recognise(model, _LAYERS, summary)
-    chosen = _quantize.choose(model, skip, found, summary) if quantize else []
+    chosen = _quantize.choose(model, skip, quantize_head, found, summary) if quantize else []
     smoothed: set[str] = set()
+    if isinstance(calibration, Path):
+        calibration = _calibration.read_text(calibration)
     if calibration is not None:
         batches = _smooth.batches_of(model, calibration, tokenizer)
         # PyTorch's own bfloat16 products would take minutes on many CPUs.

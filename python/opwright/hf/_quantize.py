@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from opwright.hf import _experts, _memory
+from opwright.hf import _experts, _head, _memory
 from opwright.hf._compressor import Compressor
 from opwright.hf._linear import LINEAR, is_plain
 from opwright.hf._mamba import Mixer
@@ -72,21 +72,19 @@ def _skipped(model: torch.nn.Module, skip: str | Iterable[str]) -> set[str]:
 
 
 def _heads(model: torch.nn.Module) -> set[str]:
-    """The output embeddings, or else all that a task adds to its base model."""
-    heads = set()
-    for prefix, part in model.named_modules():
-        if isinstance(part, PreTrainedModel):
-            head, base = part.get_output_embeddings(), part.base_model
-            added = (
-                [] if base is part else [child for child in part.children() if child is not base]
-            )
-            wanted = [head] if head is not None else added
-            heads |= {
-                name
-                for name, module in part.named_modules(prefix=prefix)
-                if any(module is w for w in wanted)
-            }
-    return heads
+    """The language-model heads, which transformers calls output embeddings."""
+    parts = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    heads = {part.get_output_embeddings() for part in parts}
+    return {name for name, module in model.named_modules() if module in heads}
+
+
+def _task_heads(model: torch.nn.Module) -> set[str]:
+    """All that a task other than language modelling adds to its base model."""
+    added: set[torch.nn.Module] = set()
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part.get_output_embeddings() is None:
+            added |= set() if part.base_model is part else set(part.children()) - {part.base_model}
+    return {name for name, module in model.named_modules() if module in added}
 
 
 # ---- Layers that must stay float ----
@@ -156,21 +154,27 @@ def _why_not_linear(model: torch.nn.Module, name: str, shared: set[int]) -> str 
 
 
 def choose(
-    model: torch.nn.Module, skip: str | Iterable[str] | None, found: Found, summary: Summary
+    model: torch.nn.Module,
+    skip: str | Iterable[str] | None,
+    quantize_head: bool | None,
+    found: Found,
+    summary: Summary,
 ) -> list[str]:
     """The names of the layers to quantize. It changes nothing but the summary."""
-    heads = _heads(model)
-    skipped = heads if skip is None else _skipped(model, skip)
+    heads, task_heads = _heads(model), _task_heads(model)
+    skipped = set() if skip is None else _skipped(model, skip)
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     shared = {key for key, count in owners.items() if count > 1}
-    chosen = []
+    reasons: dict[str, str | None] = {}
     reason: str | None
     for name, module in model.named_modules():
         mixin, settings = found.get(name, (None, {}))
         if not isinstance(module, LINEAR) and mixin is not _experts.Experts:
             continue
         if skipped.intersection(_lineage(name)):
-            reason = "it is the output head" if skip is None else "it is on the skip list"
+            reason = "it is on the skip list"
+        elif task_heads.intersection(_lineage(name)):
+            reason = "it is a task head"
         elif _is_adapted(model, name):
             reason = "it has an adapter; merge that first"
         elif mixin is _experts.Experts:
@@ -181,13 +185,23 @@ def choose(
             m.shape[-1] > _MOST_INPUTS or not m.numel() for m in matrices_of(module)
         ):
             reason = f"it is empty, or has over {_MOST_INPUTS} inputs"
-        if reason:
-            summary.left[name] = f"not quantized: {reason}"
-        elif all(bound.isfinite() for m in matrices_of(module) for bound in (m.amin(), m.amax())):
-            chosen.append(name)
-        else:
+        if not reason and not all(
+            bound.isfinite() for m in matrices_of(module) for bound in (m.amin(), m.amax())
+        ):
             raise ValueError(f"accelerate: the weights of `{name}` hold NaN or infinity")
-    return chosen
+        reasons[name] = reason
+    if quantize_head and not heads:
+        raise ValueError("accelerate: `quantize_head` is True, but there is no language-model head")
+    for name in heads & reasons.keys():
+        if quantize_head and reasons[name]:
+            raise ValueError(
+                f"accelerate: `quantize_head` is True, but `{name}` stays float: {reasons[name]}"
+            )
+        if not quantize_head and not reasons[name]:
+            is_default = quantize_head is None
+            reasons[name] = _head.why_float(model, name) if is_default else "it is the output head"
+    summary.left |= {name: f"not quantized: {why}" for name, why in reasons.items() if why}
+    return [name for name, reason in reasons.items() if not reason]
 
 
 # ---- Converting ----
