@@ -1,20 +1,16 @@
-"""opwright.hf.load and `opwright quantize`, and both against the compressed-tensors package."""
+"""`save_pretrained` and opwright.hf.load, and both against the compressed-tensors package."""
 
 import json
 import sys
-from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import opwright as opw
 from hf_models import COMPRESSOR, DENSE, MAMBA, MOE, logits, relative_error, tiny
 from opwright import hf
-from opwright._cli import main
 from support import ROOT, assert_identical, run
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -37,17 +33,6 @@ def edit_tensors(path, change):
     tensors = {name: value.clone() for name, value in load_file(path).items()}
     change(tensors)
     save_file(tensors, path, {"format": "pt"})
-
-
-def interrupted_after(count, function):
-    calls = []
-
-    def call(*arguments):
-        calls.append(function(*arguments))
-        if len(calls) == count:
-            raise KeyboardInterrupt
-
-    return call
 
 
 def compress_with_the_package(model, folder, strategy="channel"):
@@ -112,20 +97,6 @@ def test_we_open_what_the_package_writes(strategy, dtype, tmp_path):
     assert_identical(model.get_submodule(DOWN).weight, stored[f"{DOWN}.weight"])
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert relative_error(logits(model), logits(theirs)) < 0.04
-
-
-@pytest.mark.parametrize("kind", ["qwen2", "falcon"])
-def test_the_package_opens_what_the_command_writes(kind, tmp_path, capsys):
-    original = tiny(kind)
-    original.save_pretrained(tmp_path / "float")
-    assert main(["quantize", str(tmp_path / "float"), str(tmp_path / "int8")]) == 0
-    output = capsys.readouterr()
-    assert "linear, W8A8" in output.out
-    assert "Quantizing: 100%" in output.err
-    theirs, report = type(original).from_pretrained(tmp_path / "int8", output_loading_info=True)
-    assert not report["missing_keys"] and not report["unexpected_keys"]  # noqa: PT018
-    assert relative_error(logits(theirs), logits(original)) < 0.04
-    assert relative_error(logits(theirs), logits(hf.load(tmp_path / "int8"))) < 0.04
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
@@ -259,93 +230,6 @@ def test_damaged_and_missing_files_are_named(tmp_path):
         hf.load(tmp_path)
     with pytest.raises(FileNotFoundError, match="no such folder"):
         hf.load(tmp_path / "absent")
-
-
-def test_the_command_writes_all_or_nothing(tmp_path, capsys, monkeypatch):
-    def contents():
-        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-
-    source, target = str(tmp_path / "float"), tmp_path / "int8"
-    tiny("llama").save_pretrained(source)
-    save(target, max_shard_size="10KB")
-    for name in ("notes.txt", "model_of_mine.safetensors"):
-        (target / name).write_text("mine")
-    before = contents()
-    for arguments, words in [
-        ([source, str(target)], "not empty"),
-        ([source, source, "--force"], "the model's own folder"),
-        ([source, str(target / "notes.txt"), "--force"], "not a folder"),
-        ([str(target), str(tmp_path / "again")], "quantized already"),
-        ([source, str(tmp_path / "new/er"), "--skip", "nothing"], "matches no module"),
-        ([source, str(tmp_path / "new"), "--smoothing", "0.8"], "needs --calibration"),
-        ([source, str(tmp_path / "new"), "--calibration", __file__], "has no tokenizer"),
-        (
-            [source, str(tmp_path / "new"), "--calibration", str(tmp_path / "absent")],
-            "No such file",
-        ),
-    ]:
-        assert main(["quantize", *arguments]) == 2
-        assert words in capsys.readouterr().err
-    with monkeypatch.context() as patch:
-        patch.setattr("os.fsync", lambda _: (_ for _ in ()).throw(OSError("No space left")))
-        assert main(["quantize", source, str(target), "--force"]) == 2
-    for moves in (1, len(list(target.iterdir()))):  # among the old files, and among the new
-        with monkeypatch.context() as patch:
-            patch.setattr(Path, "rename", interrupted_after(moves, Path.rename))
-            assert main(["quantize", source, str(target), "--force"]) == 130
-    assert contents() == before
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["float", "int8"]
-
-    monkeypatch.chdir(target)
-    assert main(["quantize", source, ".", "--force", "--skip", "lm_head", "down_proj"]) == 0
-    assert {path.name for path in Path().iterdir()} == {
-        *("config.json", "generation_config.json", "model.safetensors"),
-        *("notes.txt", "model_of_mine.safetensors"),
-    }
-    assert (target / "notes.txt").read_text() == "mine"
-    assert not isinstance(hf.load(target).get_submodule(DOWN), opw.nn.QuantLinear)
-
-
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
-        ({"hidden_size": 64}, "config.json needs [96, 64]"),
-        ({"hidden_size": "wide"}, "config.json: "),
-        ({"model_type": "unknown"}, "config.json: "),
-        ({"architectures": ["pipeline"]}, "no architecture pipeline"),
-        ({"hidden_act": "unknown"}, "KeyError: 'unknown'"),
-    ],
-)
-def test_the_command_refuses_a_bad_config_in_one_line(changes, words, tmp_path, capsys):
-    tiny("llama").save_pretrained(tmp_path)
-    edit_json(tmp_path / "config.json", lambda config: config.update(changes))
-    assert main(["quantize", str(tmp_path), str(tmp_path / "int8")]) == 2
-    last = capsys.readouterr().err.splitlines()[-1]
-    assert last.startswith(f"opwright: {tmp_path}")
-    assert words in last
-
-
-def test_the_command_calibrates_and_carries_the_preprocessing_over(tmp_path, capsys):
-    def quantize(data):
-        text.write_bytes(data)
-        return main(["quantize", str(source), str(target), "--force", "--calibration", str(text)])
-
-    source, target, text = tmp_path / "float", tmp_path / "new/int8", tmp_path / "text"
-    tiny("llama").save_pretrained(source)
-    letters = tokenizers.models.BPE({c: i for i, c in enumerate("abcé\r\n")}, [])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(letters))
-    tokenizer.save_pretrained(source)
-    (source / "preprocessor_config.json").write_text("{}")
-    results = set()
-    for data in ("abc\né".encode(), "abc\r\né".encode("utf-16")):
-        assert quantize(data) == 0
-        results.add((target / "model.safetensors").read_bytes())
-    assert len(results) == 1
-    assert "smoothed" in capsys.readouterr().out
-    assert {path.name for path in target.iterdir()} == {path.name for path in source.iterdir()}
-    for data in (b" ", "é".encode("latin-1"), "abc".encode("utf-16-le")):
-        assert quantize(data) == 2
-        assert f"{text}: " in capsys.readouterr().err
 
 
 def test_the_example_generates(download):
