@@ -36,10 +36,10 @@ def compare() -> Iterator[Table]:
         "times as long",
     )
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "dump.safetensors")
+        case, path = Path(folder, "case.safetensors"), Path(folder, "dump.safetensors")
         for words, operations in _CASES.items():
-            _opwright("case", *words.split(), "-o", path)
-            _opwright("run", path, "-o", path)
+            _opwright("case", *words.split(), "-o", case)
+            _opwright("run", case, "-o", path)
             a, b = np.random.rand(operations // (2 * 4096**2), 4096), np.random.rand(4096, 4096)
             result = race(
                 {

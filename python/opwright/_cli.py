@@ -125,6 +125,7 @@ def _add_dump_options(parser: argparse.ArgumentParser) -> None:
 
 
 _OUTPUT_HELP = "a safetensors file, an .npz file, or a folder/ of .npy files"
+_FORCE_HELP = "replace a file that is no dump, or the .npy files in a folder"
 
 
 def _add_case(parser: argparse.ArgumentParser) -> None:
@@ -132,6 +133,7 @@ def _add_case(parser: argparse.ArgumentParser) -> None:
     add("op", nargs="?", metavar="OP")
     add("words", nargs="*", metavar="WORD", help="a scenario such as C4A, a size, or NAME=VALUE")
     add("-o", "--output", metavar="FILE", help=_OUTPUT_HELP)
+    add("--force", action="store_true", help=_FORCE_HELP)
     _add_call_options(parser, "the dtype to run in")
     add("--seed", type=int, default=0, help="seeds the data (0)")
     add("--forward-only", action="store_true", help="leave out the gradients")
@@ -143,6 +145,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE")
     add("-o", "--output", required=True, metavar="OUT", help=_OUTPUT_HELP)
+    add("--force", action="store_true", help=_FORCE_HELP)
     add("--reference", action="store_true", help="the float64 golden, not the kernels' results")
     _add_dump_options(parser)
     parser.set_defaults(run=_porting("run"))
@@ -162,6 +165,7 @@ def _add_verify(parser: argparse.ArgumentParser) -> None:
     formats.add_argument("--json", action="store_true", help="print one JSON object")
     formats.add_argument("--markdown", action="store_true", help="print Markdown")
     add("--html", type=Path, metavar="PAGE", help="also write a page that maps the errors")
+    add("--force", action="store_true", help="let the page replace a file that is no report")
     parser.epilog = "Exits with 0 if all pass, 1 on a mismatch and 2 on unusable input."
     parser.set_defaults(run=_porting("verify"))
 
@@ -171,7 +175,7 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.
     options, rest = parser.parse_known_args(argv)
     listed = getattr(options, "files", getattr(options, "words", None))
     if rest and (listed is None or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(f"unrecognized arguments: {printable(' '.join(rest))}")
     if listed is not None:
         listed += rest
     return options

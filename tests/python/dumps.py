@@ -64,6 +64,6 @@ class Sample(dict):
 def device_dump(folder, *words):
     """A case whose results come from the kernels, as a port's would."""
     path = folder / "device.safetensors"
-    cli("case", *words, "-o", path)
-    cli("run", path, "-o", path)
+    cli("case", *words, "-o", folder / "inputs.safetensors")
+    cli("run", folder / "inputs.safetensors", "-o", path)
     return Sample(path)

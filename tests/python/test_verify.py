@@ -120,7 +120,7 @@ def test_tiny_gradients_are_held_to_their_own_scale(tmp_path):
 def test_an_outlier_hides_no_other_row_or_column(tmp_path, words, name, at, value, result, wrong):
     dump = device_dump(tmp_path, *words.split(), "--forward-only")
     dump[name][at] = value
-    cli("run", dump.save(), "-o", dump.path)
+    cli("run", dump.save("changed.safetensors"), "-o", dump.path)
     dump = Sample(dump.path)
     assert dump.passes()
     dump[result][wrong] = dump["in.state_cache"][wrong] if "cache" in result else 0
@@ -140,7 +140,7 @@ def test_an_outlier_hides_no_other_row_or_column(tmp_path, words, name, at, valu
 def test_the_kernels_pass_on_badly_conditioned_inputs(tmp_path, words, change):
     dump = device_dump(tmp_path, *words.split())
     dump.update({name: (dump[name] * by).astype(dump[name].dtype) for name, by in change.items()})
-    cli("run", dump.save(), "-o", dump.path)
+    cli("run", dump.save("changed.safetensors"), "-o", dump.path)
     cli("verify", dump.path)
 
 

@@ -6,14 +6,12 @@ import argparse
 import contextlib
 import json
 import math
-import os
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from opwright import _schema
+from opwright import _output, _schema
 from opwright._printable import printable
 from opwright.testing import _attrs, _call, _case, _dump, _html, _judge, _sizes, _text
 from opwright.testing._golden import Progress
@@ -81,8 +79,10 @@ def case(options: argparse.Namespace) -> None:
         raise ValueError("give an op and -o FILE, or --list")
     if not 0 <= options.seed < 1 << 64:
         raise ValueError(f"the seed must be in [0, 2^64), got {options.seed}")
-    write = _dump.writer(options.output)
-    with _progress_bar("golden") as progress:
+    with (
+        _dump.writer(options.output, [], options.force) as write,
+        _progress_bar("golden") as progress,
+    ):
         call = _case.draw(
             op,
             [*options.words, *options.attr],
@@ -92,16 +92,17 @@ def case(options: argparse.Namespace) -> None:
             progress=progress,
         )
         metadata, tensors = _case.as_dump(call, kernels=False, progress=progress)
-    write(metadata | {"seed": str(options.seed)}, tensors)
+        write(metadata | {"seed": str(options.seed)}, tensors)
     print(f"Wrote {printable(options.output)}: {', '.join(tensors)}")
 
 
 def run(options: argparse.Namespace) -> None:
-    write, reading = _dump.writer(options.output), _reading(options)
-    with _about(options.file), _progress_bar("golden") as progress:
-        call = _call.load(_dump.open_dump(options.file), reading, judged=False)
-        metadata, tensors = _case.as_dump(call, kernels=not options.reference, progress=progress)
-    write(metadata, tensors)
+    reading, kernels = _reading(options), not options.reference
+    with _dump.writer(options.output, _dump.files_of(options.file), options.force) as write:
+        with _about(options.file), _progress_bar("golden") as progress:
+            call = _call.load(_dump.open_dump(options.file), reading, judged=False)
+            metadata, tensors = _case.as_dump(call, kernels=kernels, progress=progress)
+        write(metadata, tensors)
     print(f"Wrote {printable(options.output)}: {', '.join(tensors)}")
 
 
@@ -139,12 +140,23 @@ def _judge_file(
 
 
 def verify(options: argparse.Namespace) -> int:
+    if not options.html:
+        return _print_reports(options)[0]
+    dumps = [*options.files, *filter(None, [options.against])]
+    inputs = [path for dump in dumps for path in _dump.files_of(dump)]
+    with _output.new_file(options.html, inputs, "report", _html.is_page, options.force) as place:
+        status, sections = _print_reports(options)
+        with _output.writing(options.html):
+            place.write_text(_html.page(sections), "utf-8")
+    return status
+
+
+def _print_reports(options: argparse.Namespace) -> tuple[int, list[str]]:
+    """The exit status, and the sections of the page."""
     reading, seconds = _reading(options), None if options.time is None else _seconds(options.time)
     overrides = Overrides.of(**{t: _by_name(t, vars(options)[t]) for t in ("atol", "rtol", "ulps")})
     if seconds and len(options.files) > 1:
         raise ValueError("--time is that of one dump; give one file")
-    if options.html:
-        _check_page(options.html)
     status, entries, sections = 0, list[dict[str, Any]](), []
     for file in options.files:
         try:
@@ -168,14 +180,4 @@ def verify(options: argparse.Namespace) -> int:
         print(json.dumps({"passed": status == 0, "files": entries}, indent=1))
     elif len(entries) > 1:
         print(f"{sum(entry['passed'] for entry in entries)} of {len(entries)} dumps pass.")
-    if options.html:
-        with _dump.replacing(options.html) as place:
-            place.write_text(_html.page(sections), "utf-8")
-    return status
-
-
-def _check_page(path: Path) -> None:
-    """`--html a.safetensors b.safetensors` must not cost the first dump."""
-    _dump.check_target(path)
-    if path.suffix.lower() not in (".html", ".htm") and os.path.exists(path):
-        raise ValueError(f"--html takes the page to write, and would replace {path}")
+    return status, sections

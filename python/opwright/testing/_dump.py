@@ -8,7 +8,6 @@ import io
 import json
 import math
 import os
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from opwright import _host
+from opwright import _host, _output, _schema
 from opwright.testing._arrays import Array, Spec, dtype_named, spec_of
 
 _LONGEST_TEXT = 1 << 20
@@ -116,8 +115,17 @@ def _add_npz(dump: Dump, path: Path) -> None:
         _add_npy(dump, entry.filename, functools.partial(member, entry.filename), entry.file_size)
 
 
+def files_of(source: str) -> list[Path]:
+    path = Path(source)
+    return _arrays_in(path) if os.path.isdir(path) else [path]
+
+
+def _arrays_in(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.glob("[!.]*.npy")) if path.is_file()]
+
+
 def _add_folder(dump: Dump, folder: Path) -> None:
-    paths = [path for path in sorted(folder.glob("[!.]*.npy")) if path.is_file()]
+    paths = _arrays_in(folder)
     if not paths:
         raise ValueError("the folder holds no .npy file")
     for path in paths:
@@ -180,44 +188,45 @@ def _as_array(value: Any) -> Array:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A place to write a file or folder, which then takes that of `path` in one step."""
-    target = Path(os.path.realpath(path))
-    try:
-        with tempfile.TemporaryDirectory(prefix=".opwright-", dir=target.parent) as folder:
-            yield (written := Path(folder, "new"))
-            for part in list(written.iterdir()) if written.is_dir() else [written]:
-                with part.open("rb") as file:
-                    os.fsync(file.fileno())
-            written.replace(target)
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror or error}") from None
+def writer(
+    target: str, inputs: list[Path], force: bool
+) -> Iterator[Callable[[dict[str, str], dict[str, Array]], None]]:
+    """The name decides: a folder if it is one or ends with a slash, .npz, or else safetensors.
 
-
-def check_target(path: Path, *, is_folder: bool = False) -> None:
-    """Before the work whose result it would refuse."""
-    if not Path(os.path.realpath(path)).parent.is_dir():
-        raise ValueError(f"cannot write {path}: its folder does not exist")
-    if is_folder and path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise ValueError(f"cannot write {path}: it exists, and is no empty folder")
-    if not is_folder and path.exists() and not path.is_file():
-        raise ValueError(f"cannot write {path}: it exists, and is no regular file")
-
-
-def writer(target: str) -> Callable[[dict[str, str], dict[str, Array]], None]:
-    """The name decides: a folder if it is one or ends with a slash, .npz, or else safetensors."""
+    An output that cannot be written is refused on entry, before the work that would fill it.
+    """
     path = Path(target)
-    is_folder = target.endswith(os.sep) or path.is_dir()
-    check_target(path, is_folder=is_folder)
     if path.suffix == ".npy":
         raise ValueError(f"cannot write {path}: a dump has several arrays; name a folder, as out/")
-    save = _save_folder if is_folder else _save_npz if path.suffix == ".npz" else _save_safetensors
+
+    def old_arrays() -> set[str]:
+        if not force:
+            raise ValueError(f"{path} is not empty; --force replaces the .npy files in it")
+        return {file.name for file in _arrays_in(path)}
+
+    if target.endswith(os.sep) or path.is_dir():
+        if not Path(os.path.realpath(path)).parent.is_dir():
+            raise ValueError(f"cannot write {path}: its folder does not exist")
+        save, output = _save_folder, _output.new_folder(path, inputs, old_arrays)
+    else:
+        save = _save_npz if path.suffix == ".npz" else _save_safetensors
+        output = _output.new_file(path, inputs, "dump", _is_dump, force)
 
     def write(metadata: dict[str, str], tensors: dict[str, Array]) -> None:
-        with replacing(path) as place:
+        with _output.writing(path):
             save(place, metadata, {key: np.asarray(a, order="C") for key, a in tensors.items()})
 
-    return write
+    with output as place:
+        yield write
+
+
+def _is_dump(path: Path) -> bool:
+    """A model's weights or a user's arrays have the same formats, but name no op."""
+    try:
+        _schema.find(open_dump(path).metadata.get("op", ""))
+    except ValueError:
+        return False
+    return True
 
 
 def _save_safetensors(path: Path, metadata: dict[str, str], tensors: dict[str, Array]) -> None:
@@ -239,6 +248,5 @@ def _save_npz(path: Path, metadata: dict[str, str], tensors: dict[str, Array]) -
 
 
 def _save_folder(path: Path, metadata: dict[str, str], tensors: dict[str, Array]) -> None:
-    path.mkdir()
     for key, value in (metadata | tensors).items():
         np.save(path / f"{key}.npy", value, allow_pickle=False)

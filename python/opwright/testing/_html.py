@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from html import escape
+from pathlib import Path
 
 import numpy as np
 
@@ -31,6 +32,7 @@ _CLASSES = (
 _FIRST_OUTSIDE = 7
 _MAP_WIDTH, _MAP_HEIGHT, _MOST_ROWS, _MOST_COLUMNS = 512, 256, 64, 128
 
+_TITLE = "<title>Opwright accuracy report</title>"
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; color: #1c1c22; background: #fff;
@@ -167,8 +169,13 @@ def page(sections: list[str]) -> str:
             '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">',
             '<meta name="viewport" content="width=device-width">',
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-            f"<title>Opwright accuracy report</title>\n<style>{_STYLE}</style>",
+            f"{_TITLE}\n<style>{_STYLE}</style>",
             *sections,
             "</html>\n",
         ]
     )
+
+
+def is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _TITLE.encode() in file.read(512)
