@@ -72,16 +72,17 @@ def _quantize(options: argparse.Namespace) -> None:
         raise ValueError("--smoothing needs --calibration")
     from opwright.hf._export import export
 
-    summary = export(
+    lines = export(
         options.model,
         options.out_dir,
         skip=options.skip,
+        quantize_head=options.quantize_head,
         calibration=options.calibration,
         smoothing=0.5 if options.smoothing is None else options.smoothing,
         force=options.force,
     )
-    print(summary)
-    print(f"Wrote {options.out_dir}; open it with opwright.hf.load.")
+    for line in [*lines, f"Wrote {options.out_dir}; open it with opwright.hf.load."]:
+        print(printable(line, 2000))
 
 
 def _add_quantize(parser: argparse.ArgumentParser) -> None:
@@ -93,11 +94,21 @@ def _add_quantize(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         action="extend",
         metavar="NAME",
-        help="modules that stay float (the output head)",
+        help="further modules that stay float",
     )
-    add("--calibration", type=Path, metavar="FILE", help="text on which SmoothQuant finds outliers")
+    add(
+        "--quantize-head",
+        action=argparse.BooleanOptionalAction,
+        help="make the language-model head int8 (where that keeps the model's accuracy)",
+    )
+    add(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help="UTF-8 text in which SmoothQuant finds outliers",
+    )
     add("--smoothing", type=float, metavar="A", help="its strength, from 0 to 1 (0.5)")
-    add("--force", action="store_true", help="replace a checkpoint in OUT_DIR")
+    add("--force", action="store_true", help="replace the model in OUT_DIR, and keep other files")
     parser.set_defaults(run=_quantize)
 
 

@@ -77,7 +77,10 @@ def new_folder(
     target = Path(os.path.realpath(path))
 
     def check() -> set[str]:
-        is_empty = all(name.startswith(_scratch.PREFIX) for name in os.listdir(target))
+        # An empty ext4 volume has a lost+found.
+        is_empty = all(
+            n.startswith(_scratch.PREFIX) or n == "lost+found" for n in os.listdir(target)
+        )
         names = set() if is_empty else outdated()
         entries = {_entry(target / name) for name in names}
         for source in inputs:
@@ -133,8 +136,8 @@ def _prepare(new: Path, old: Path) -> None:
     if old.is_file():
         # Only root may give a file away, and some file systems have neither owners nor modes.
         for owner in (-1, old.stat().st_gid), (old.stat().st_uid, -1):
-            with contextlib.suppress(PermissionError):
+            with contextlib.suppress(OSError):
                 os.chown(new, *owner)
-        with contextlib.suppress(PermissionError):
+        with contextlib.suppress(OSError):
             shutil.copystat(old, new)  # unlike copymode, with access control lists
-        os.utime(new)
+            os.utime(new)

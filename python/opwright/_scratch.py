@@ -7,6 +7,7 @@ so a folder whose lock is free was left by a killed run, and the next run remove
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import os
 import secrets
@@ -67,11 +68,13 @@ def sweep(folder: Path) -> None:
     for scratch in folder.glob(_RANDOM_NAME):
         with contextlib.suppress(BusyError, OSError):
             if scratch.lstat().st_uid == os.geteuid():
+                os.close(_lock(scratch, must=True))  # or a live run would look like a killed one
                 with held(scratch):
                     pass
 
 
-def _lock(scratch: Path) -> int:
+def _lock(scratch: Path, must: bool = False) -> int:
+    """Unless it `must`, it does without the lock on a file system that has none."""
     if scratch.is_symlink():
         raise NotADirectoryError(f"{scratch} is a link")
     with contextlib.ExitStack() as on_failure:
@@ -79,7 +82,11 @@ def _lock(scratch: Path) -> int:
             # A file that is open for writing, since NFS locks nothing else.
             lock = os.open(scratch / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             on_failure.callback(os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if must or error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
             if not os.path.samestat(os.fstat(lock), os.stat(scratch / _LOCK)):
                 raise BusyError
         except (BlockingIOError, FileNotFoundError):
