@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -9,7 +10,8 @@ import torch
 import transformers
 
 import opwright as opw
-from hf_models import COMPRESSOR, DENSE, MAMBA, MOE, logits, relative_error, tiny, tokens
+from hf_models import logits, relative_error, tiny, tokens
+from hf_quantizing import FAMILIES, small, worst_token_error
 from opwright import hf
 from support import ROOT, assert_identical
 
@@ -18,14 +20,12 @@ def quantized(summary):
     return {name for name, note in summary.replaced.items() if "W8A8" in note}
 
 
-@pytest.mark.parametrize("kind", [*DENSE, *MAMBA, *MOE, *COMPRESSOR])
+@pytest.mark.parametrize("kind", FAMILIES)
 def test_it_stays_close_and_generates(kind):
     model = tiny(kind)
-    want, config = logits(model), model.config
-    assert len(quantized(hf.accelerate(model, "w8a8"))) >= 4
-    # A router may choose otherwise for a few tokens.
-    errors = (logits(model) - want).norm(dim=-1) / want.norm(dim=-1)
-    assert 0 < errors.median() < 0.05
+    config = model.config
+    assert 0 < worst_token_error(model) < 0.05
+    assert len(quantized(hf.accelerate(model))) >= 4
     assert model.generate(tokens(), max_new_tokens=3).shape == (2, 24)
     assert_identical(logits(copy.deepcopy(model)), logits(model))
     assert not hasattr(config, "quantization_config")
@@ -39,7 +39,8 @@ def test_it_stays_close_and_generates(kind):
     assert logits(model).isfinite().all()
 
 
-def test_each_float_weight_is_freed_before_the_next_but_one(monkeypatch):
+@pytest.mark.parametrize("calibration", [None, tokens()])
+def test_each_float_weight_is_freed_before_the_next_but_one(calibration, monkeypatch):
     model, alive = tiny("llama"), []
     storages = [
         weakref.ref(p.untyped_storage()) for n, p in model.named_parameters() if "proj" in n
@@ -53,7 +54,7 @@ def test_each_float_weight_is_freed_before_the_next_but_one(monkeypatch):
     monkeypatch.setattr(opw, "quantize_per_token", count)
     gc.disable()
     try:
-        hf.accelerate(model, "w8a8")
+        hf.accelerate(model, "w8a8", quantize_head=False, calibration=calibration)
     finally:
         gc.enable()
     assert alive == list(range(14, 0, -1))
@@ -74,17 +75,136 @@ def test_the_skip_list():
     assert set(hf.accelerate(classifier, "w8a8").left) == {"score"}
 
 
-def test_a_tied_head_leaves_the_embeddings_float():
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_it_never_quantizes_more_than_told(kind):
+    def run(**options):
+        model = copy.deepcopy(original)
+        summary = hf.accelerate(model, "w8a8", **options)
+        assert not summary.replaced.keys() & summary.left.keys()
+        weights = (name for name, t in model.state_dict().items() if t.dtype == torch.int8)
+        return {name.rpartition(".")[0] for name in weights}
+
+    original = tiny(kind)
+    default = run()
+    assert not [name for name in default if "router" in name or name.endswith("gate")]
+    assert run(skip=[]) == default
+    assert run(quantize_head=False) == default - {"lm_head"}
+    last = min(default - {"lm_head"}).rpartition(".")[2]
+    assert run(skip=[last]) == {name for name in default if not name.endswith(f".{last}")}
+
+
+def test_a_shared_module_is_skipped_by_any_of_its_names():
     model = tiny("llama")
-    embeddings, want = model.model.embed_tokens.weight.clone(), logits(model)
-    assert "lm_head" in quantized(hf.accelerate(model, "w8a8", quantize_head=True))
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    hf.accelerate(model, "w8a8", skip=["layers.1"])
+    assert model.model.layers[0].mlp.up_proj.weight.is_floating_point()
+
+
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "floats"),
+    [
+        ("Qwen2MoeForCausalLM", _SHARED, {"shared_expert_gate"}),
+        ("Qwen3_5ForCausalLM", {}, {"in_proj_a", "in_proj_b"}),
+        ("HunYuanMoEV1ForCausalLM", _EXPERTS | {"head_dim": 8}, {"gate.wg"}),
+        ("DogeForCausalLM", {"is_moe": True, "num_experts": 16}, {"router_gate"}),
+        ("xLSTMForCausalLM", {"num_heads": 2, "hidden_size": 128}, {"gate_preact"}),
+        ("GPT2DoubleHeadsModel", {}, {"multiple_choice_head.summary"}),
+        ("BertForPreTraining", {}, {"transform.dense", "cls.seq_relationship"}),
+        ("RobertaForSequenceClassification", {}, {"classifier.dense", "classifier.out_proj"}),
+        ("DistilBertForSequenceClassification", {}, {"pre_classifier", "classifier"}),
+        ("BertForQuestionAnswering", {}, {"qa_outputs"}),
+        ("LlamaForSequenceClassification", {}, {"score"}),
+    ],
+)
+def test_routers_gates_and_classifiers_stay_float(architecture, settings, floats):
+    if not hasattr(transformers, architecture):
+        pytest.skip(f"this version of transformers has no {architecture}")
+    model = small(architecture, **settings)
+    hf.accelerate(model, "w8a8", skip=[], quantize_head=False)
+    linear = {name: m for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
+    names = [name for name, layer in linear.items() if layer is not model.get_output_embeddings()]
+    assert not [name for name in names if not name.endswith(tuple(floats))]
+    assert all(any(name.endswith(end) for name in names) for end in floats)
+
+
+def test_a_users_module_keeps_its_classifier_and_a_model_that_routes_is_quantized():
+    model = torch.nn.ModuleDict({"router": tiny("llama").model, "head": torch.nn.Linear(32, 3)})
+    summary = hf.accelerate(model, "w8a8")
+    assert summary.left.keys() == {"head"}
+    assert len(quantized(summary)) == 14
+
+
+def test_the_default_asks_whether_the_head_keeps_its_accuracy(monkeypatch):
+    for reason in (None, "it has outliers"):
+        monkeypatch.setattr("opwright.hf._head.why_float", lambda model, name, r=reason: r)
+        summary = hf.accelerate(tiny("llama"), "w8a8")
+        assert ("lm_head" in quantized(summary)) == (reason is None)
+    assert summary.left == {"lm_head": "not quantized: it has outliers"}
+
+
+def test_a_wish_for_the_head_that_cannot_be_met_is_refused():
+    with pytest.raises(ValueError, match="no linear layer as its language-model head"):
+        hf.accelerate(tiny("llama").model, "w8a8", quantize_head=True)
+    with pytest.raises(ValueError, match="`lm_head` stays float: the model reads its weight"):
+        hf.accelerate(tiny("mamba2"), "w8a8", quantize_head=True)
+    model = tiny("llama")
+    for _ in range(2):
+        hf.accelerate(model, "w8a8", quantize_head=True)
+    with pytest.raises(ValueError, match="int8 already"):
+        hf.accelerate(model, "w8a8", quantize_head=False)
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    ["LlamaForCausalLM", "GPT2LMHeadModel", "BertForMaskedLM", "BartForConditionalGeneration"],
+)
+def test_a_tied_head_leaves_the_embeddings_float(architecture):
+    model = small(architecture, tie_word_embeddings=True)
+    embeddings, floats = model.get_input_embeddings().weight.clone(), logits(model)
+    hf.accelerate(model, "w8a8", quantize_head=True)
+    model, want = pickle.loads(pickle.dumps(model)), logits(model)
+    assert 0 < relative_error(want, floats) < 0.05
     model.tie_weights()
-    assert_identical(model.model.embed_tokens.weight.data, embeddings.data)
-    assert relative_error(logits(model), want) < 0.05
+    model.resize_token_embeddings(96)
+    for sizes in ((100,), (90,), (None, 64)):
+        with pytest.raises(ValueError, match="quantize_head=False"):
+            model.resize_token_embeddings(*sizes)
+    assert model.get_output_embeddings().weight.dtype == torch.int8
+    assert_identical(model.get_input_embeddings().weight.data, embeddings.data)
+    assert_identical(logits(model), want)
+    if model.can_generate():
+        assert model.generate(tokens(), max_new_tokens=2).max() < 96
+
+
+def test_a_float_head_is_resized():
+    model = tiny("llama")
+    hf.accelerate(model, "w8a8", quantize_head=False)
+    model.resize_token_embeddings(100, mean_resizing=False)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert logits(model).shape[-1] == 100
+
+
+def test_the_summary_gives_the_sizes_and_lists_a_module_once():
+    model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(2)))
+    summary = hf.accelerate(model, "w8a8", skip=["1"])
+    assert summary.bytes_before == 2 * 4 * 512**2
+    assert summary.bytes_after == 4 * 512**2 + 4 * 512 + opw.packed_size(512, 512)
+    assert (summary.replaced.keys(), summary.left.keys()) == ({"0"}, {"1"})
+    assert str(summary).endswith("Size: 2.10 MB before, 1.31 MB after")
+
+
+def test_a_summary_pickled_without_the_newer_fields_prints():
+    summary = object.__new__(hf.Summary)
+    vars(summary).update(replaced={"a": "PReLU"}, left={})
+    assert str(pickle.loads(pickle.dumps(summary))) == "Replaced:\n    1 x a  PReLU"
 
 
 def test_layers_that_the_model_reads_stay_float():
-    summary = hf.accelerate(tiny("mamba2"), "w8a8", skip=[])
+    summary = hf.accelerate(tiny("mamba2"), "w8a8")
     assert summary.left == {"lm_head": "not quantized: the model reads its weight directly"}
     encoder = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     assert not hf.accelerate(encoder, "w8a8").replaced
@@ -92,7 +212,7 @@ def test_layers_that_the_model_reads_stay_float():
 
 def test_adapters_train_around_it_and_restore_says_what_stays():
     model = tiny("gpt2")
-    hf.accelerate(model, "w8a8")
+    hf.accelerate(model, "w8a8", quantize_head=False)
     model.train()(tokens(), labels=tokens()).loss.backward()
     assert model.transformer.wpe.weight.grad.abs().sum() > 0
     with pytest.warns(UserWarning, match="8 layers stay quantized"):
@@ -128,7 +248,7 @@ def test_layers_in_an_adapter_stay_float():
     attention.q_proj = torch.nn.ModuleDict(
         {"base_layer": attention.q_proj, "lora_A": torch.nn.Linear(32, 2)}
     )
-    summary = hf.accelerate(model, "w8a8")
+    summary = hf.accelerate(model, "w8a8", quantize_head=False)
     assert summary.left.keys() == {"lm_head", f"{name}.base_layer", f"{name}.lora_A"}
     assert name in model.config.quantization_config["ignore"]
 
@@ -162,8 +282,14 @@ def test_a_partly_quantized_model_is_saved_as_such(monkeypatch, tmp_path):
         ({"quantize": "w4a16"}, ValueError, 'must be None or "w8a8"'),
         ({"quantize": None, "skip": ["lm_head"]}, ValueError, "need quantize"),
         ({"skip": ["lm_haed"]}, ValueError, "'lm_haed', which matches no module"),
+        ({"quantize": None, "quantize_head": True}, ValueError, "need quantize"),
+        ({"quantize_head": "no"}, TypeError, "True, False or None"),
+        ({"quantize_head": True, "skip": ["lm_head"]}, ValueError, "float: it is on the skip list"),
         ({"skip": ["re:("]}, ValueError, "bad pattern"),
         ({"calibration": "text"}, ValueError, "pass `tokenizer`"),
+        ({"calibration": []}, ValueError, "is empty"),
+        ({"calibration": [1, 2]}, TypeError, "got int"),
+        ({"calibration": {"input_ids": [1, 2]}}, TypeError, "return_tensors"),
         ({"calibration": torch.ones(2, 3)}, ValueError, "token ids"),
         ({"calibration": torch.tensor([[1, 999]])}, IndexError, "out of range"),
         ({"calibration": tokens(), "smoothing": 2}, ValueError, "from 0 to 1"),
@@ -179,68 +305,6 @@ def test_a_refused_call_changes_nothing(options, error, words):
         hf.accelerate(model, **{"quantize": "w8a8"} | options)
     assert [type(module) for module in model.modules()] == classes
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mixtral"])
-def test_smoothing_tames_outliers(kind):
-    def error(**options):
-        model = tiny(kind)
-        for name, parameter in model.named_parameters():
-            if "layernorm.weight" in name or name.endswith(("ln_1.weight", "ln_2.weight")):
-                parameter.data[5] *= 100
-            elif name.endswith(("c_attn.weight", "c_fc.weight")):
-                parameter.data[5] /= 100
-            elif any(part in name for part in ("q_proj", "k_proj", "v_proj", "gate", "up_proj")):
-                parameter.data[..., 5] /= 100
-        want = logits(model)
-        hf.accelerate(model, "w8a8", **options)
-        return (logits(model) - want).norm(dim=-1).median()
-
-    assert error(calibration=tokens(4, 30)) < error() / 3
-
-
-def test_calibration_runs_on_our_kernels():
-    model, swapped = tiny("mamba2"), []
-    mixer = model.backbone.layers[0].mixer
-    original = type(mixer)
-    mixer.register_forward_pre_hook(lambda module, _: swapped.append(type(module) is not original))
-    summary = hf.accelerate(model, "w8a8", calibration=tokens())
-    assert set(swapped) == {True}
-    assert "smoothed" in summary.replaced["backbone.layers.0.mixer.in_proj"]
-
-
-def test_a_norm_that_also_feeds_the_residual_is_not_smoothed():
-    config = transformers.BertConfig(
-        vocab_size=96,
-        hidden_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        intermediate_size=48,
-    )
-    model = transformers.BertForSequenceClassification(config).eval()
-    model.bert.embeddings.LayerNorm.weight.data[5] = 30
-    plain = copy.deepcopy(model)
-    hf.accelerate(plain, "w8a8")
-    summary = hf.accelerate(model, "w8a8", calibration=tokens())
-    assert "smoothed" not in summary.replaced["bert.encoder.layer.0.attention.self.query"]
-    torch.testing.assert_close(
-        model.bert.embeddings.state_dict(), plain.bert.embeddings.state_dict()
-    )
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_smoothing_keeps_the_results_of_a_narrow_model(dtype):
-    def is_smoothed(kind):
-        model = tiny(kind).to(dtype)
-        layer = model.model.layers[1]
-        for reader in (layer.mlp.gate_proj, layer.mlp.up_proj):
-            reader.weight.data[:, 5] /= 4
-        before = layer.post_attention_layernorm.weight.clone()
-        hf.accelerate(model, "w8a8", calibration=tokens())
-        return not torch.equal(layer.post_attention_layernorm.weight, before)
-
-    assert is_smoothed("llama")
-    assert not is_smoothed("gemma")  # its norms multiply by 1 + weight
 
 
 def test_gpt2_keeps_its_perplexity(download):

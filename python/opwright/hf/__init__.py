@@ -7,10 +7,11 @@ except ImportError as error:
 
 from opwright.hf._accelerate import accelerate, restore
 from opwright.hf._load import load
+from opwright.hf._quantize import _keep_vocabulary as _keep_vocabulary
 from opwright.hf._summary import Summary
 from opwright.hf._swap import _rebuild as _rebuild
 
 __all__ = ["Summary", "accelerate", "load", "restore"]
 
 # Pickles name these by their module, and must outlive the private ones.
-Summary.__module__ = _rebuild.__module__ = __name__
+Summary.__module__ = _rebuild.__module__ = _keep_vocabulary.__module__ = __name__

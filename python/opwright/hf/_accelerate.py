@@ -3,12 +3,12 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from opwright.hf import _calibration, _format, _quantize, _smooth
+from opwright.hf._calibration import Sample
 from opwright.hf._compressor import Compressor
 from opwright.hf._experts import Experts
 from opwright.hf._linear import Linear
@@ -29,7 +29,7 @@ def accelerate(
     *,
     skip: str | Iterable[str] | None = None,
     quantize_head: bool | None = None,
-    calibration: str | Path | Iterable[str] | torch.Tensor | None = None,
+    calibration: Sample | Iterable[Sample] | None = None,
     tokenizer: Any = None,
     smoothing: float = 0.5,
     progress: bool = False,
@@ -43,7 +43,9 @@ def accelerate(
             what stays float anyway.
         quantize_head: Whether the language-model head becomes int8. By default it does where
             that keeps the model's accuracy.
-        calibration: Text, or token ids [rows, tokens], on which SmoothQuant looks for outliers.
+        calibration: What SmoothQuant looks for outliers on: text, the `Path` of a UTF-8 file,
+            token ids [rows, tokens], the model's own input as a tensor or a dict of tensors, or
+            several of these.
         tokenizer: For that text. By default, the one that was saved with the model.
         smoothing: How much of an outlier moves into the weights, from 0 to 1.
         progress: Whether to show progress bars.
@@ -55,20 +57,24 @@ def accelerate(
         raise ValueError(
             'accelerate: `skip`, `quantize_head` and `calibration` need quantize="w8a8"'
         )
+    if not isinstance(quantize_head, bool | None):
+        raise TypeError(
+            f"accelerate: `quantize_head` must be True, False or None, got {quantize_head!r}"
+        )
     if not 0 <= smoothing <= 1:
         raise ValueError(f"accelerate: `smoothing` must be from 0 to 1, got {smoothing}")
 
-    summary = Summary()
+    batches = [] if calibration is None else _calibration.batches_of(model, calibration, tokenizer)
+    summary = Summary(bytes_before=_bytes_of(model) if quantize else None)
     found = _recognise(model, _LAYERS, summary)
     chosen = _quantize.choose(model, skip, quantize_head, found, summary) if quantize else []
     smoothed: set[str] = set()
-    if isinstance(calibration, Path):
-        calibration = _calibration.read_text(calibration)
-    if calibration is not None:
-        batches = _smooth.batches_of(model, calibration, tokenizer)
+    if batches:
         # PyTorch's own bfloat16 products would take minutes on many CPUs.
         with _swapped_for_now(model, found | _recognise(model, [Linear], Summary())):
-            smoothed = _smooth.smooth(model, chosen, batches, smoothing, progress)
+            smoothed, summary.calibration = _smooth.smooth(
+                model, chosen, batches, smoothing, progress
+            )
     _swap_all(model, found)
     try:
         _quantize.convert(model, chosen, progress)
@@ -80,7 +86,11 @@ def accelerate(
     for name, module in model.named_modules():
         if isinstance(module, (Replacement, QuantLinear)):
             label = module.describe() if isinstance(module, Replacement) else "linear, W8A8"
-            summary.replaced[name] = label + ", smoothed" * (name in smoothed)
+            if name in summary.left:
+                summary.left[name] += "; it runs on our float kernel"
+            else:
+                summary.replaced[name] = label + ", smoothed" * (name in smoothed)
+    summary.bytes_after = _bytes_of(model) if quantize else None
     return summary
 
 
@@ -110,6 +120,12 @@ def _check_is_model(function: str, model: object) -> None:
         )
 
 
+def _bytes_of(model: torch.nn.Module) -> int:
+    """A tensor that several modules share counts once."""
+    tensors = (*model.parameters(), *model.buffers())
+    return sum(t.numel() * t.element_size() for t in tensors if not torch.nn.parameter.is_lazy(t))
+
+
 def _recognise(
     model: torch.nn.Module, mixins: Iterable[type[Replacement]], summary: Summary
 ) -> _quantize.Found:
@@ -136,9 +152,10 @@ def _swapped_for_now(model: torch.nn.Module, found: _quantize.Found) -> Iterator
     new = [
         module for module in map(model.get_submodule, found) if not isinstance(module, Replacement)
     ]
-    _swap_all(model, found)
     try:
+        _swap_all(model, found)
         yield
     finally:
         for module in new:
-            unswap(module)
+            if isinstance(module, Replacement):
+                unswap(module)

@@ -16,10 +16,11 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from opwright.hf import _experts, _head, _memory
+from opwright.hf import _experts, _head, _memory, _roles
 from opwright.hf._compressor import Compressor
 from opwright.hf._linear import LINEAR, is_plain
 from opwright.hf._mamba import Mixer
+from opwright.hf._roles import lineage
 from opwright.hf._summary import Summary
 from opwright.hf._swap import Replacement, UnrecognisedError, check_can_run, innermost, original_of
 from opwright.nn import QuantLinear
@@ -38,12 +39,6 @@ def matrices_of(module: Any) -> list[torch.Tensor]:
     return [_experts.rows_of(module, getattr(module, name).detach()) for name in names]
 
 
-def _lineage(name: str) -> list[str]:
-    """The names of a module and of all that hold it."""
-    parts = name.split(".") if name else []
-    return [".".join(parts[:count]) for count in range(len(parts), -1, -1)]
-
-
 # ---- The skip list ----
 
 
@@ -54,37 +49,21 @@ def _matches(entry: str, name: str, module: torch.nn.Module) -> bool:
     return entry in names or any(fnmatch.fnmatchcase(name, glob) for glob in (entry, f"*.{entry}"))
 
 
-def _skipped(model: torch.nn.Module, skip: str | Iterable[str]) -> set[str]:
-    names: set[str] = set()
+def _skipped(model: torch.nn.Module, skip: str | Iterable[str]) -> set[torch.nn.Module]:
+    """A module that has several names is skipped by any of them."""
+    named = list(model.named_modules(remove_duplicate=False))
+    skipped: set[torch.nn.Module] = set()
     for entry in [skip] if isinstance(skip, str) else skip:
         if not isinstance(entry, str):
             raise TypeError(f"accelerate: `skip` must hold strings, got {type(entry).__name__}")
         try:
-            matching = {
-                name for name, module in model.named_modules() if _matches(entry, name, module)
-            }
+            matching = [module for name, module in named if _matches(entry, name, module)]
         except re.error as error:
             raise ValueError(f"accelerate: `skip` has a bad pattern, {entry!r}: {error}") from None
         if not matching:
             raise ValueError(f"accelerate: `skip` has {entry!r}, which matches no module")
-        names |= matching
-    return names
-
-
-def _heads(model: torch.nn.Module) -> set[str]:
-    """The language-model heads, which transformers calls output embeddings."""
-    parts = (part for part in model.modules() if isinstance(part, PreTrainedModel))
-    heads = {part.get_output_embeddings() for part in parts}
-    return {name for name, module in model.named_modules() if module in heads}
-
-
-def _task_heads(model: torch.nn.Module) -> set[str]:
-    """All that a task other than language modelling adds to its base model."""
-    added: set[torch.nn.Module] = set()
-    for part in model.modules():
-        if isinstance(part, PreTrainedModel) and part.get_output_embeddings() is None:
-            added |= set() if part.base_model is part else set(part.children()) - {part.base_model}
-    return {name for name, module in model.named_modules() if module in added}
+        skipped.update(*(module.modules() for module in matching))
+    return skipped
 
 
 # ---- Layers that must stay float ----
@@ -115,7 +94,7 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
         return "it is the model itself; use QuantLinear.from_float"
     if not is_plain(layer):
         return "it has a `forward` of its own"
-    parent, *owners = (model.get_submodule(owner) for owner in _lineage(name)[1:])
+    parent, *owners = (model.get_submodule(owner) for owner in lineage(name)[1:])
     if Compressor.claims(parent) and name.endswith((".kv_proj", ".gate_proj")):
         return "it is fused into the compressor"
     # A mixer reads a weight only for the fused GPU layer, which we turn off.
@@ -125,18 +104,15 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
     return None
 
 
-def _routes(model: torch.nn.Module, name: str) -> bool:
-    parent, last = model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
-    return "router" in name.split(".") or (last == "gate" and hasattr(parent, "experts"))
-
-
 def _is_adapted(model: torch.nn.Module, name: str) -> bool:
     """PEFT's wrappers train the layers that they hold, or merge others into them."""
-    owners = map(model.get_submodule, _lineage(name)[1:])
+    owners = map(model.get_submodule, lineage(name)[1:])
     return any(owner._modules.keys() & {"base_layer", "modules_to_save"} for owner in owners)
 
 
-def _why_not_linear(model: torch.nn.Module, name: str, shared: set[int]) -> str | None:
+def _why_not_linear(
+    model: torch.nn.Module, name: str, is_head: bool, shared: set[int]
+) -> str | None:
     layer: Any = model.get_submodule(name)
     try:
         check_can_run(layer)
@@ -148,9 +124,39 @@ def _why_not_linear(model: torch.nn.Module, name: str, shared: set[int]) -> str 
         return "it has hooks or a parametrization"
     if not layer.weight.is_floating_point() or hasattr(layer, "weight_scale"):
         return "something else has quantized it"
-    if _routes(model, name):
-        return "it is a router"
-    return "its weight is tied to another" if id(layer.weight) in shared else None
+    if not is_head and (role := _roles.role_of(model, name, len(matrices_of(layer)[0]))):
+        return f"it is {role}"
+    if _roles.is_kept_in_float32(model, name):
+        return "the model keeps it in float32"
+    return "its weight is tied to another" if id(layer.weight) in shared and not is_head else None
+
+
+def _why_not_matrices(name: str, module: torch.nn.Module) -> str | None:
+    matrices = matrices_of(module)
+    if any(matrix.shape[-1] > _MOST_INPUTS or not matrix.numel() for matrix in matrices):
+        return f"it is empty, or has over {_MOST_INPUTS} inputs"
+    if not all(bound.isfinite() for m in matrices for bound in (m.amin(), m.amax())):
+        raise ValueError(f"accelerate: the weights of `{name}` hold NaN or infinity")
+    return None
+
+
+def _decide_heads(
+    model: torch.nn.Module, heads: list[str], wish: bool | None, reasons: dict[str, str | None]
+) -> None:
+    """Applies `quantize_head` to the reasons, which so far treat a head as any other layer."""
+    int8 = [name for name in heads if isinstance(model.get_submodule(name), QuantLinear)]
+    floats = [name for name in heads if name in reasons]
+    refusal = f"accelerate: `quantize_head` is {wish}, but"
+    if wish and not floats and not int8:
+        raise ValueError(f"{refusal} the model has no linear layer as its language-model head")
+    if wish is False and int8:
+        raise ValueError(f"{refusal} `{int8[0]}` is int8 already")
+    for name in floats:
+        if wish and reasons[name]:
+            raise ValueError(f"{refusal} `{name}` stays float: {reasons[name]}")
+        if not wish and not reasons[name]:
+            is_default = wish is None
+            reasons[name] = _head.why_float(model, name) if is_default else "it is the output head"
 
 
 def choose(
@@ -161,8 +167,7 @@ def choose(
     summary: Summary,
 ) -> list[str]:
     """The names of the layers to quantize. It changes nothing but the summary."""
-    heads, task_heads = _heads(model), _task_heads(model)
-    skipped = set() if skip is None else _skipped(model, skip)
+    heads, skipped = _roles.heads_of(model), _skipped(model, () if skip is None else skip)
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     shared = {key for key, count in owners.items() if count > 1}
     reasons: dict[str, str | None] = {}
@@ -171,37 +176,18 @@ def choose(
         mixin, settings = found.get(name, (None, {}))
         if not isinstance(module, LINEAR) and mixin is not _experts.Experts:
             continue
-        if skipped.intersection(_lineage(name)):
+        if module in skipped:
             reason = "it is on the skip list"
-        elif task_heads.intersection(_lineage(name)):
-            reason = "it is a task head"
         elif _is_adapted(model, name):
             reason = "it has an adapter; merge that first"
         elif mixin is _experts.Experts:
             reason = None if settings["activation"] else "int8 experts cannot run its activation"
         else:
-            reason = _why_not_linear(model, name, set() if name in heads else shared)
-        if not reason and any(
-            m.shape[-1] > _MOST_INPUTS or not m.numel() for m in matrices_of(module)
-        ):
-            reason = f"it is empty, or has over {_MOST_INPUTS} inputs"
-        if not reason and not all(
-            bound.isfinite() for m in matrices_of(module) for bound in (m.amin(), m.amax())
-        ):
-            raise ValueError(f"accelerate: the weights of `{name}` hold NaN or infinity")
-        reasons[name] = reason
-    if quantize_head and not heads:
-        raise ValueError("accelerate: `quantize_head` is True, but there is no language-model head")
-    for name in heads & reasons.keys():
-        if quantize_head and reasons[name]:
-            raise ValueError(
-                f"accelerate: `quantize_head` is True, but `{name}` stays float: {reasons[name]}"
-            )
-        if not quantize_head and not reasons[name]:
-            is_default = quantize_head is None
-            reasons[name] = _head.why_float(model, name) if is_default else "it is the output head"
+            reason = _why_not_linear(model, name, name in heads, shared)
+        reasons[name] = reason or _why_not_matrices(name, module)
+    _decide_heads(model, heads, quantize_head, reasons)
     summary.left |= {name: f"not quantized: {why}" for name, why in reasons.items() if why}
-    return [name for name, reason in reasons.items() if not reason]
+    return [name for name, why in reasons.items() if not why]
 
 
 # ---- Converting ----
@@ -209,12 +195,27 @@ def choose(
 
 def untie(model: torch.nn.Module, name: str) -> None:
     """Keeps transformers from tying this layer's weight again."""
-    for prefix in _lineage(name)[1:]:
+    for prefix in lineage(name)[1:]:
         owner: Any = model.get_submodule(prefix)
         key = f"{name}.weight".removeprefix(f"{prefix}." if prefix else "")
         for table in ("_tied_weights_keys", "all_tied_weights_keys"):
             if isinstance(ties := getattr(owner, table, None), dict):
                 setattr(owner, table, {a: b for a, b in ties.items() if key not in (a, b)})
+
+
+def _keep_vocabulary(
+    embeddings: Any, tokens: int | None = None, multiple: int | None = None, *_: Any, **__: Any
+) -> Any:
+    """Stands in for `_get_resized_embeddings`, the first step of `resize_token_embeddings`. That
+    would put the new embeddings in, and only then fail on the int8 head."""
+    size = len(embeddings.weight)
+    wanted = size if tokens is None else tokens
+    if wanted + -wanted % (multiple or 1) != size:
+        raise ValueError(
+            "resize_token_embeddings: the head is int8 and cannot be resized; "
+            "resize before `accelerate`, or give that quantize_head=False"
+        )
+    return embeddings
 
 
 def put(model: torch.nn.Module, name: str, layer: QuantLinear) -> None:
@@ -224,6 +225,9 @@ def put(model: torch.nn.Module, name: str, layer: QuantLinear) -> None:
         if module is old:
             model.set_submodule(place, layer)
             untie(model, place)
+            for owner in map(model.get_submodule, lineage(place)[1:]):
+                if isinstance(owner, PreTrainedModel) and layer in _roles.own_heads(owner):
+                    vars(owner)["_get_resized_embeddings"] = _keep_vocabulary
 
 
 def _convert_one(model: torch.nn.Module, name: str) -> None:

@@ -11,15 +11,35 @@ class Summary:
 
     Attributes:
         replaced: What each changed module, by name, runs on now.
-        left: Why each module that might have been changed was not.
+        left: Why each other module that might have been changed, or quantized, was not.
+        bytes_before: The size of the parameters and buffers before quantizing, or else None.
+        bytes_after: Their size after it.
+        calibration: What calibration saw and did, or None if there was none.
     """
 
     replaced: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
+    # Plain defaults belong to the class, so they also serve pickles that lack the field.
+    bytes_before: int | None = None
+    bytes_after: int | None = None
+    calibration: str | None = None
 
     def __repr__(self) -> str:
         lines = _table("Replaced", self.replaced) if self.replaced else ["Replaced nothing."]
-        return "\n".join(lines + (_table("Left alone", self.left) if self.left else []))
+        if self.left:
+            lines += _table("Left alone", self.left)
+        if self.calibration:
+            lines.append(f"Calibration: {self.calibration}")
+        if self.bytes_before is not None and self.bytes_after is not None:
+            lines.append(
+                f"Size: {_size(self.bytes_before)} before, {_size(self.bytes_after)} after"
+            )
+        return "\n".join(lines)
+
+
+def _size(count: int) -> str:
+    unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
+    return f"{count / unit:.2f} {name}"
 
 
 def _table(title: str, notes: dict[str, str]) -> list[str]:
