@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import ml_dtypes
 import numpy as np
@@ -195,3 +196,91 @@ def test_the_layer_copes_with_what_modules_go_through(layer):
     state["w"] = state.pop("weight")
     empty.load_state_dict(state)
     assert_identical(empty(x), other(x))
+
+
+@pytest.fixture
+def other():
+    return opw.nn.QuantLinear.from_float(torch.nn.Linear(256, 128))
+
+
+WRITES = {
+    "copy_": lambda layer, new: layer.weight.copy_(new),
+    "init": lambda layer, new: torch.nn.init.zeros_(layer.weight),
+    "data.copy_": lambda layer, new: layer.weight.data.copy_(new),
+    "data[...]": lambda layer, new: layer.weight.data.__setitem__(..., new),
+    "data =": lambda layer, new: setattr(layer.weight, "data", new),
+    "view": lambda layer, new: layer.weight.detach().T[3:].zero_(),
+    "chunk": lambda layer, new: layer.weight.chunk(2)[1].neg_(),
+    "row": lambda layer, new: next(iter(layer.weight)).fill_(1),
+    "out=": lambda layer, new: torch.neg(new, out=layer.weight),
+    "our out=": lambda layer, new: opw.unpack(opw.pack(new), out=layer.weight),
+    "foreach": lambda layer, new: torch._foreach_zero_([layer.weight]),
+    "inplace=": lambda layer, new: torch.nn.functional.relu(layer.weight, inplace=True),
+    "set_": lambda layer, new: layer.weight.set_(new),
+    "numpy": lambda layer, new: layer.weight.numpy().fill(0),
+    "asarray": lambda layer, new: np.asarray(layer.weight).fill(0),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_write_to_the_weight_is_refused(layer, write, mode):
+    before = layer.state_dict()["weight"]
+    with mode(), pytest.raises((RuntimeError, ValueError), match="read-only"):
+        WRITES[write](layer, codes(128, 256))
+    assert_identical(layer.state_dict()["weight"], before)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_the_weight_is_read_like_any_tensor(layer, mode):
+    want, x = layer.state_dict()["weight"], torch.randn(2, 256)
+    with mode():
+        weight = layer.weight
+        assert (weight.dtype, weight.shape, weight.device) == (want.dtype, want.shape, want.device)
+        assert (weight.shape.numel(), weight.tolist()) == (want.numel(), want.tolist())
+        assert "torch.int8" in repr(weight)
+        assert_identical(weight.view(torch.uint8).data.clone(), want.view(torch.uint8))
+        assert_identical(weight.max(1).values, want.max(1).values)
+        assert_identical(weight.numpy(), want.numpy())
+        assert_identical(opw.unpack(opw.pack(weight.T)), want.T)
+        for own in (
+            weight.clone(),
+            weight + 0,
+            copy.deepcopy(weight),
+            pickle.loads(pickle.dumps(weight)),
+            torch.empty_like(weight).copy_(weight),
+        ):
+            assert_identical(own, want)
+            own.zero_()
+        assert_identical(weight.clone(), want)
+    compiled = torch.compile(lambda x, weight: x @ weight.T.float(), backend="aot_eager")
+    assert_identical(compiled(x, layer.weight), x @ want.T.float())
+
+
+@pytest.mark.parametrize("wrap", [lambda w: w, lambda w: torch.nn.Parameter(w, False)])
+def test_assigned_codes_take_effect(layer, other, wrap):
+    x = torch.randn(2, 256)
+    layer.weight, layer.weight_scale, layer.bias = (
+        wrap(other.weight),
+        other.weight_scale,
+        other.bias,
+    )
+    assert_identical(layer(x), other(x))
+    with pytest.raises(TypeError, match="must be int8"):
+        layer.weight = wrap(torch.randn(128, 256))
+    with pytest.raises(ValueError, match="size mismatch"):
+        layer.weight = wrap(codes(256, 128))
+    assert_identical(layer.state_dict(), other.state_dict())
+
+
+class Subclass(opw.nn.QuantLinear):
+    pass
+
+
+def test_a_subclass_is_sent_to_a_process_and_a_shallow_copy_follows(layer, other):
+    sent = ForkingPickler.loads(ForkingPickler.dumps(Subclass(256, 128)))
+    assert type(sent) is Subclass
+    assert all(tensor.is_shared() for tensor in sent.buffers())
+    twin, x = copy.copy(layer), torch.randn(2, 256)
+    layer.load_state_dict(other.state_dict())
+    assert_identical(twin(x), other(x))

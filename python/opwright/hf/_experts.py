@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import opwright
+from opwright.hf._amx import amx_is_faster
 from opwright.hf._swap import (
     Replacement,
     UnrecognisedError,
@@ -21,6 +22,7 @@ from opwright.hf._swap import (
     swap,
 )
 from opwright.nn._casts import keeping_dtypes
+from opwright.nn._loading import State, faults_of_codes, faults_of_shape
 
 
 def weight_names(module: Any) -> tuple[str, str]:
@@ -130,7 +132,10 @@ class Experts(Replacement, kind="experts"):
         )
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-        if not can_run(hidden_states, self.down_proj):
+        rows_per_expert = top_k_index.numel() // max(len(self.down_proj), 1)
+        if not can_run(hidden_states, self.down_proj) or amx_is_faster(
+            self.down_proj.dtype, rows_per_expert
+        ):
             return self._original.forward(self, hidden_states, top_k_index, top_k_weights)
         routes = hidden_states.to(self.down_proj.dtype), top_k_index, top_k_weights
         if not self._opwright["activation"]:
@@ -144,42 +149,43 @@ def _options(module: Any, first_bias: Tensor | None, second_bias: Tensor | None)
     return {"gate_up_bias": first_bias, "down_bias": second_bias, **module._opwright["activation"]}
 
 
-def _codes_and_scales(module: Any) -> list[tuple[Tensor, Tensor]]:
-    return [
-        (rows_of(module, getattr(module, name)), getattr(module, f"{name}_scale").flatten(1))
-        for name in weight_names(module)
-    ]
+def _codes_and_scales(module: Any) -> Iterator[Tensor]:
+    for name in weight_names(module):
+        yield rows_of(module, getattr(module, name))
+        yield getattr(module, f"{name}_scale").flatten(1)
 
 
-def _run_int8(module: Any, index: Tensor, x: Tensor, weights: Tensor, *biases: Any) -> Tensor:
-    first, second = _codes_and_scales(module)
-    return opwright.quant_moe_experts(
-        x, index, weights, *first, *second, **_options(module, *biases)
-    )
+def _run_int8(module: Any, *inputs: Any) -> Tensor:
+    """`inputs` are the routes, the codes and scales of both matrices, and the two biases."""
+    return opwright.quant_moe_experts(*inputs[:-2], **_options(module, *inputs[-2:]))
 
 
 class _StraightThrough(torch.autograd.Function):
     """The gradients of float experts with the same weights, which exist for one layer at a time."""
 
     @staticmethod
-    def forward(ctx: Any, module: Any, index: Tensor, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, module: Any, *inputs: Any) -> Tensor:
         ctx.module = module
-        ctx.save_for_backward(index, *inputs)
-        return _run_int8(module, index, *inputs)
+        ctx.save_for_backward(*inputs)  # the weights too: the module may have others by then
+        return _run_int8(module, *inputs)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
-        index, *saved = ctx.saved_tensors
-        inputs: Any = [t if t is None else t.detach().float().requires_grad_() for t in saved]
-        x, weights, *biases = inputs
-        matrices = (codes * scale[..., None] for codes, scale in _codes_and_scales(ctx.module))
+        inputs: Any = [
+            t.detach().float().requires_grad_(needed)
+            if t is not None and t.is_floating_point()
+            else t
+            for t, needed in zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
+        ]
+        x, index, weights, first, first_scale, second, second_scale, *biases = inputs
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            matrices = first * first_scale[..., None], second * second_scale[..., None]
             out = opwright.moe_experts(
                 x, index, weights, *matrices, **_options(ctx.module, *biases)
             )
         torch.autograd.backward(out, grad.float())
-        return None, None, *(t if t is None else t.grad for t in inputs)
+        return None, *(t if t is None else t.grad for t in inputs)
 
 
 class QuantExperts(Replacement, kind="quant_experts"):
@@ -189,25 +195,48 @@ class QuantExperts(Replacement, kind="quant_experts"):
     label = "experts, W8A8"
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
-        inputs = hidden_states, top_k_weights, *_biases(self)
+        routes = hidden_states, top_k_index, top_k_weights
+        inputs = *routes, *_codes_and_scales(self), *_biases(self)
         run: Any = _StraightThrough.apply if needs_grad(*inputs) else _run_int8
-        return run(self, top_k_index, *inputs)
+        return run(self, *inputs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """`half()` and `to(dtype)` leave the scales."""
-        scales = [getattr(self, f"{name}_scale") for name in weight_names(self)]
+        """`half()`, `to(dtype)` and `type()` convert the biases alone."""
+        fixed = [getattr(self, name + end) for name in weight_names(self) for end in ("", "_scale")]
+        return self._original._apply(self, keeping_dtypes(fn, *fixed), recurse)
 
-        return self._original._apply(self, keeping_dtypes(fn, *scales), recurse)
+    def _faults(self, state: State, prefix: str) -> Iterator[str]:
+        yield from super()._faults(state, prefix)
+        for name, bias in zip(weight_names(self), _biases(self), strict=True):
+            shapes = getattr(self, name).shape, getattr(self, f"{name}_scale").shape
+            yield from faults_of_codes(state, prefix + name, *shapes)
+            if bias is not None:
+                yield from faults_of_shape(state, f"{prefix}{name}_bias", bias.shape)
+
+    def _load_checked(
+        self, state: State, prefix: str, assign: bool, missing_keys: list[str]
+    ) -> None:
+        for key in state.keys() & {f"{prefix}{name}_scale" for name in weight_names(self)}:
+            state[key] = state[key].detach().float()
+
+
+def _as_held(module: Any, codes: Tensor, scale: Tensor) -> tuple[torch.nn.Parameter, Tensor]:
+    """From codes [E, outputs, inputs] and scales [E, outputs]."""
+    weight = torch.nn.Parameter(rows_of(module, codes), requires_grad=False)
+    return weight, rows_of(module, scale[..., None])
 
 
 def set_codes(module: Any, name: str, codes: Tensor, scale: Tensor) -> None:
-    """From codes [E, outputs, inputs] and scales [E, outputs]."""
-    setattr(module, name, torch.nn.Parameter(rows_of(module, codes), requires_grad=False))
-    module.register_buffer(f"{name}_scale", rows_of(module, scale[..., None]))
+    codes, scale = _as_held(module, codes, scale)
+    setattr(module, name, codes)
+    module.register_buffer(f"{name}_scale", scale)
 
 
 def quantize(module: Any) -> None:
+    """The module is float until both matrices are ready, and then int8 at once."""
+    parameters, buffers = module._parameters.copy(), module._buffers.copy()
     for name in weight_names(module):
         weight = rows_of(module, getattr(module, name).detach())
-        set_codes(module, name, *opwright.quantize_per_token(weight))
-    swap(module, QuantExperts, module._opwright)
+        held = _as_held(module, *opwright.quantize_per_token(weight))
+        parameters[name], buffers[f"{name}_scale"] = held
+    swap(module, QuantExperts, module._opwright, _parameters=parameters, _buffers=buffers)

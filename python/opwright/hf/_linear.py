@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 import opwright
 from opwright import _native
+from opwright.hf._amx import amx_is_faster
 from opwright.hf._swap import Replacement, UnrecognisedError, agree, can_run, noise, original_of
 
 LINEAR = torch.nn.Linear, Conv1D
@@ -80,7 +81,12 @@ class Linear(Replacement, kind="linear"):
             or torch.compiler.is_compiling()
         )
         suits = rows <= _MOST_ROWS.get(weight.dtype, 0) and input.dtype == weight.dtype
-        if is_special or not suits or not can_run(input, weight):
+        if (
+            is_special
+            or not suits
+            or not can_run(input, weight)
+            or amx_is_faster(weight.dtype, rows)
+        ):
             return self._original.forward(self, input)
         matrix = (weight.T if isinstance(self, Conv1D) else weight)[None]
         x = input.reshape(rows, input.shape[-1])

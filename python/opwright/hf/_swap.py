@@ -13,6 +13,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from opwright.nn._loading import CheckedLoad
+
 _FLOATS = torch.float32, torch.bfloat16, torch.float16
 
 
@@ -20,7 +22,7 @@ class UnrecognisedError(Exception):
     """Says why a module is left alone."""
 
 
-class Replacement:
+class Replacement(CheckedLoad):
     """A mixin whose `forward` stands before that of a module's class."""
 
     kinds: ClassVar[dict[str, type[Replacement]]] = {}
@@ -71,13 +73,17 @@ def original_of(module: Any) -> Any:
     return getattr(module, "_original", type(module))
 
 
-def swap(module: Any, mixin: type[Replacement], settings: dict[str, Any]) -> None:
-    module.__class__ = _subclass(mixin.kind, original_of(module))
-    module._opwright = settings
+def swap(module: Any, mixin: type[Replacement], settings: dict[str, Any], **members: Any) -> None:
+    """Changes the class, its settings and any other `members` in one step.
+
+    Python handles Ctrl-C only between bytecodes, and none runs inside this `map`.
+    """
+    members |= {"_opwright": settings, "__class__": _subclass(mixin.kind, original_of(module))}
+    list(map(functools.partial(object.__setattr__, module), members, members.values()))
 
 
 def unswap(module: Any) -> None:
-    module.__class__ = module._original
+    module.__class__ = module._original  # first, since only the subclass needs the settings
     del module._opwright
 
 

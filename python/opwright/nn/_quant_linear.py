@@ -1,15 +1,18 @@
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 import torch
 
 import opwright
 from opwright.nn._casts import keeping_dtypes
+from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_shape
+from opwright.nn._read_only import read_only
 
 
-class QuantLinear(torch.nn.Module):
+class QuantLinear(CheckedLoad, torch.nn.Module):
     """A linear layer with int8 weights, whose input is quantized per token as it arrives.
 
     In memory the weights exist once, packed for this CPU. The state dict and a pickle
@@ -60,11 +63,29 @@ class QuantLinear(torch.nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        """A plain int8 copy of the weights. Changing it does not change the layer."""
-        weight = self._packed.new_empty(self.out_features, self.in_features, dtype=torch.int8)
-        if not weight.is_meta:
-            opwright.unpack(self._packed, out=weight.T)
-        return weight
+        """A read-only copy of the int8 codes. Assigning codes to it replaces them."""
+        return self._unpack() if torch.compiler.is_compiling() else read_only(self._unpack())
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Module would take a Parameter for a new one before a property's setter saw it."""
+        if name == "weight":
+            if (got := getattr(value, "dtype", type(value).__name__)) != torch.int8:
+                raise TypeError(
+                    f"QuantLinear: `weight` must be int8, got {got}; from_float quantizes floats"
+                )
+            for fault in faults_of_shape({name: value}, name, self._shape()):
+                raise ValueError(f"QuantLinear: {fault}")
+            name, value = "_packed", _pack(value)
+        super().__setattr__(name, value)
+
+    def _shape(self) -> tuple[int, int]:
+        return self.out_features, self.in_features
+
+    def _unpack(self) -> torch.Tensor:
+        codes = self._packed.new_empty(self._shape(), dtype=torch.int8)
+        if not codes.is_meta:
+            opwright.unpack(self._packed, out=codes.T)
+        return codes
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return opwright.quant_linear(input, self._packed, self.weight_scale.squeeze(1), self.bias)
@@ -75,7 +96,6 @@ class QuantLinear(torch.nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`half()`, `to(dtype)` and `type()` convert the bias alone."""
-
         before = self._packed
         super()._apply(keeping_dtypes(fn, self._packed, self.weight_scale), recurse)  # type: ignore[no-untyped-call]
         if (
@@ -83,80 +103,64 @@ class QuantLinear(torch.nn.Module):
             and self._packed.is_cpu
             and not _starts_alike(before, self._packed)
         ):
-            zeros = torch.zeros(self.out_features, self.in_features, dtype=torch.int8, device="cpu")
+            zeros = torch.zeros(self._shape(), dtype=torch.int8, device="cpu")
             self._packed = _pack(zeros)  # `to_empty` left bytes that are no packed weights
         return self
 
-    # ---- Packed bytes never leave ----
+    # ---- Packed bytes never leave this machine ----
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        destination[prefix + "weight"] = self.weight
+    def _save_to_state_dict(self, destination: State, prefix: str, keep_vars: bool) -> None:
+        destination[prefix + "weight"] = self._unpack()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
+    def _faults(self, state: State, prefix: str) -> Iterator[str]:
+        yield from super()._faults(state, prefix)
+        yield from faults_of_codes(state, prefix + "weight", self._shape(), (self.out_features, 1))
+        yield from faults_of_shape(state, prefix + "bias", (self.out_features,))
+
+    def _load_checked(
+        self, state: State, prefix: str, assign: bool, missing_keys: list[str]
     ) -> None:
-        state = dict(state_dict)
-        reports = local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        hooks = self._load_state_dict_pre_hooks
-        for hook in hooks.values():  # they may rename keys, so they come first
-            hook(state, prefix, *reports)
-        faults = [fault for name in self._shapes() if (fault := self._fault(state, prefix, name))]
-        if faults:
-            error_msgs += faults
-            return
-        if prefix + "weight_scale" in state:
-            state[prefix + "weight_scale"] = state[prefix + "weight_scale"].float()
-        if prefix + "weight" in state:
-            packed = _pack(state.pop(prefix + "weight"))
-            if local_metadata.get("assign_to_params_buffers"):
-                self._packed = packed
-            else:
-                self._packed.copy_(packed)
-        elif strict:
+        if prefix + "weight" not in state:
             missing_keys.append(prefix + "weight")
-        self._load_state_dict_pre_hooks = {}
-        try:
-            super()._load_from_state_dict(state, prefix, *reports)
-        finally:
-            self._load_state_dict_pre_hooks = hooks
-
-    def _shapes(self) -> dict[str, list[int]]:
-        n, k = self.out_features, self.in_features
-        return {"weight": [n, k], "weight_scale": [n, 1], "bias": [n]}
-
-    def _fault(self, state: dict[str, Any], prefix: str, name: str) -> str | None:
-        """All is checked before anything is loaded, so weights never meet another's scales."""
-        key, shape = prefix + name, self._shapes()[name]
-        if key not in state:
-            return None
-        value = state[key]
-        if not isinstance(value, torch.Tensor):
-            return f"{key} must be a tensor, got {type(value).__name__}"
-        if list(value.shape) != shape:
-            return f"size mismatch for {key}: expected {shape}, got {list(value.shape)}"
-        if name == "weight" and value.dtype != torch.int8:
-            return f"{key} must be int8, got {value.dtype}; QuantLinear.from_float quantizes floats"
-        return None
+            return
+        state[prefix + "weight_scale"] = state[prefix + "weight_scale"].detach().float()
+        packed = _pack(state.pop(prefix + "weight"))
+        if assign:
+            self._packed = packed
+        else:
+            self._packed.copy_(packed)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {**state, "_buffers": {**self._buffers, "_packed": None}, "weight": self.weight}
+        state: dict[str, Any] = super().__getstate__()
+        return {**state, "_buffers": {**self._buffers, "_packed": None}, "weight": self._unpack()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        packed = _pack(state.pop("weight"))
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._packed = packed
+        codes = state.pop("weight", None)
+        super().__setstate__(state)
+        if codes is not None:
+            self._packed = _pack(codes)
+
+    def _reduce_sharing(self) -> tuple[Any, ...]:
+        """For another process, which shares every tensor with this layer, as a shallow copy does.
+
+        Unpacked codes would not follow the scales when either side loads a state dict, and would
+        be freed before a spawned process has mapped them.
+        """
+        return object.__new__, (type(self),), super().__getstate__()
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__setstate__(super().__getstate__())
+        return twin
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, cls._reduce_sharing)  # it looks up the exact class
+
+
+ForkingPickler.register(QuantLinear, QuantLinear._reduce_sharing)
 
 
 def _starts_alike(old: torch.Tensor, new: torch.Tensor) -> bool:

@@ -1,0 +1,46 @@
+"""Refusing a state dict before it has changed any part of a model.
+
+Each of our layers checks its own entries, but `load_state_dict` fills other modules before it
+reaches them. So each module that holds one of ours checks all that lies within it first.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from opwright.nn._loading import CheckedLoad, State, faults_of_floats
+
+
+def guard_loading(model: torch.nn.Module) -> None:
+    """Gives the check to each module that holds one of ours, and takes it from the others."""
+    for module in model.modules():
+        hooks = module._load_state_dict_pre_hooks
+        for key in [key for key, hook in hooks.items() if _is_guard(hook)]:
+            del hooks[key]
+        if any(isinstance(part, CheckedLoad) for part in module.modules() if part is not module):
+            module.register_load_state_dict_pre_hook(_check_state_dict)
+
+
+def _is_guard(hook: Any) -> bool:
+    return getattr(hook, "hook", None) is _check_state_dict  # PyTorch wraps what it registers
+
+
+def _faults_within(module: torch.nn.Module, state: State, prefix: str) -> Iterator[str]:
+    """What is left to a module with other hooks is judged once those have had their say."""
+    if isinstance(module, CheckedLoad):
+        yield from module._faults(state, prefix)
+    else:
+        yield from faults_of_floats(module, state, prefix)
+    for name, child in module._modules.items():
+        if child is not None and all(map(_is_guard, child._load_state_dict_pre_hooks.values())):
+            yield from _faults_within(child, state, f"{prefix}{name}.")
+
+
+def _check_state_dict(module: torch.nn.Module, state: State, prefix: str, *_: Any) -> None:
+    *_, last = module._load_state_dict_pre_hooks.values()
+    if _is_guard(last) and (faults := list(_faults_within(module, state, prefix))):
+        others = f" (and {len(faults) - 1} more)" if faults[1:] else ""
+        raise RuntimeError(f"{type(module).__name__} refuses the state_dict: {faults[0]}{others}")

@@ -1,0 +1,305 @@
+"""QuantLinear and the int8 experts under what PyTorch does to any module."""
+
+import copy
+import itertools
+import pickle
+import sys
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from hf_models import logits, tiny
+from opwright import hf
+from opwright.hf import _amx, _experts, _linear, _swap
+from opwright.hf._state_dicts import guard_loading
+from support import assert_identical
+from test_hf import OurOps
+
+# Plain, transposed with biases, and without a gate.
+EXPERTS = ["mixtral", "gpt_oss", "nemotron_h"]
+
+
+def accelerated(model, *arguments, **options):
+    hf.accelerate(model, *arguments, **options)
+    guard_loading(model)
+    return model
+
+
+def shaken(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.1)
+    return model
+
+
+def snapshot(module):
+    return copy.deepcopy(module.state_dict())
+
+
+def experts_of(model):
+    return next(m for m in model.modules() if type(m).__name__.endswith("Experts"))
+
+
+def routes(rows=5):
+    index = torch.arange(2 * rows).view(rows, 2) % 4
+    source = torch.Generator().manual_seed(rows)
+    return torch.randn(rows, 32, generator=source), index, torch.rand(rows, 2, generator=source)
+
+
+@pytest.fixture(params=["linear", *EXPERTS])
+def sample(request):
+    """An int8 layer, another with other weights, and arguments for them."""
+    is_linear = request.param == "linear"
+    models = [shaken(tiny("llama" if is_linear else request.param)) for _ in range(2)]
+    for model in (models[0], shaken(models[1])):
+        hf.accelerate(model, "w8a8")
+    if is_linear:
+        return *(model.model.layers[0].mlp.up_proj for model in models), routes()[:1]
+    return *map(experts_of, models), routes()
+
+
+def gradient(function, x, *others):
+    x = x.clone().requires_grad_()
+    function(x, *others).square().sum().backward()
+    return x.grad
+
+
+# ---- Loading ----
+
+
+def spoil(how, floats, codes):
+    scales = [key for key in codes if key.endswith("_scale")]
+    last = scales[-1]
+    return {
+        "floats": floats,
+        "floats beside scales": codes | {last[:-6]: codes[last[:-6]].float()},
+        "no scales": {key: value for key, value in codes.items() if key not in scales},
+        "no codes": {key: value for key, value in codes.items() if f"{key}_scale" not in scales},
+        "another shape": codes | {last: codes[last].flatten()},
+        "integer scales": codes | {last: codes[last].int()},
+    }[how]
+
+
+FAULTS = {
+    "floats": "must be int8",
+    "floats beside scales": "must be int8",
+    "no scales": "must be loaded together",
+    "no codes": "must be loaded together",
+    "another shape": "size mismatch",
+    "integer scales": "must be floats",
+}
+
+
+@pytest.mark.parametrize("kind", [*EXPERTS, "gpt2", "mamba2"])
+def test_a_state_dict_that_does_not_fit_changes_no_part_of_the_model(kind):
+    whole, other = accelerated(tiny(kind), "w8a8"), shaken(tiny(kind))
+    floats, before = copy.deepcopy(other), snapshot(whole)
+    hf.accelerate(other, "w8a8")
+    copies = whole, copy.deepcopy(whole), pickle.loads(pickle.dumps(whole))
+    for model, how, assign in itertools.product(copies, FAULTS, (False, True)):
+        for part in (lambda m: m, lambda m: m.base_model):
+            state = spoil(how, part(floats).state_dict(), part(other).state_dict())
+            with pytest.raises(RuntimeError, match=FAULTS[how]):
+                part(model).load_state_dict(state, strict=False, assign=assign)
+        assert_identical(model.state_dict(), before)
+    whole.load_state_dict(other.state_dict())
+    assert_identical(logits(whole), logits(other))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_layer_alone_loads_all_or_nothing(sample, assign):
+    layer, other, arguments = sample
+    before, codes = snapshot(layer), snapshot(other)
+    floats = {key: value.float() for key, value in codes.items() if not key.endswith("_scale")}
+    for how, words in FAULTS.items():
+        with pytest.raises(RuntimeError, match=words):
+            layer.load_state_dict(spoil(how, floats, codes), strict=False, assign=assign)
+        assert_identical(layer.state_dict(), before)
+    layer.load_state_dict({}, strict=False, assign=assign)
+    wide = {key: t.double() if key.endswith("_scale") else t for key, t in codes.items()}
+    layer.load_state_dict(wide, assign=assign)
+    assert_identical(layer.state_dict(), codes)
+    assert_identical(layer(*arguments), other(*arguments))
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "w8a8", "skip": ["o_proj"]}])
+def test_codes_are_not_loaded_into_floats(options):
+    model, codes = accelerated(tiny("mixtral"), **options), accelerated(tiny("mixtral"), "w8a8")
+    model.get_input_embeddings().weight.data.add_(1)
+    before = snapshot(model)
+    with pytest.raises(RuntimeError, match="int8 codes, but its layer is not quantized"):
+        model.load_state_dict(codes.state_dict(), strict=False)
+    if not options:
+        with pytest.raises(RuntimeError, match="int8 codes, but its layer is not quantized"):
+            experts_of(model).load_state_dict(experts_of(codes).state_dict(), strict=False)
+    assert_identical(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("place", ["", "model.layers.1"])
+def test_a_hook_may_make_a_state_dict_fit(place):
+    model, other = (accelerated(m, "w8a8") for m in (tiny("mixtral"), shaken(tiny("mixtral"))))
+    state = other.state_dict()
+    key = "model.layers.1.self_attn.o_proj.weight"
+    codes = state.pop(key)
+    model.get_submodule(place).register_load_state_dict_pre_hook(
+        lambda _, state, *__: state.update({key: codes})
+    )
+    model.load_state_dict(state)
+    assert_identical(logits(model), logits(other))
+
+
+def test_a_restored_model_keeps_no_check():
+    model = accelerated(tiny("mixtral"))
+    hf.restore(model)
+    guard_loading(model)
+    assert b"opwright" not in pickle.dumps(model)
+
+
+# ---- Converting, copying and differentiating ----
+
+
+def through_meta(layer):
+    state = snapshot(layer)
+    layer.to("meta").to_empty(device="cpu").load_state_dict(state)
+    return layer
+
+
+HARMLESS = {
+    "double and back": lambda layer: layer.double().float(),
+    "type and back": lambda layer: layer.type(torch.float64).type(torch.FloatTensor),
+    "deepcopy": copy.deepcopy,
+    "share_memory": lambda layer: layer.share_memory(),
+    "freeze": lambda layer: layer.requires_grad_(False),
+    "to_empty": through_meta,
+    "checkpoint": lambda layer: lambda *a: checkpoint(layer, *a, use_reentrant=False),
+    "reentrant checkpoint": lambda layer: lambda *a: checkpoint(layer, *a, use_reentrant=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_results_and_gradients_stay(sample):
+    layer, _, arguments = sample
+    want = layer(*arguments), gradient(layer, *arguments)
+    for change in HARMLESS.values():
+        changed = change(copy.deepcopy(layer))
+        assert_identical((changed(*arguments), gradient(changed, *arguments)), want)
+
+
+def test_a_cast_converts_only_biases(sample):
+    layer, _, (x, *others) = sample
+    before = snapshot(layer)
+    want = {key: t.half() if key.endswith("bias") else t for key, t in before.items()}
+    for cast in (layer.half, lambda: layer.type(torch.float16), lambda: layer.to(torch.float16)):
+        assert_identical(dict(cast().state_dict()), want)
+        assert layer(x.half(), *others).dtype == torch.float16
+
+
+def test_a_functional_call_uses_its_weights_in_both_passes(sample):
+    layer, other, arguments = sample
+    before = snapshot(layer)
+    for state in (other.state_dict(), dict([*other.named_parameters(), *other.named_buffers()])):
+
+        def call(*arguments, state=state):
+            return torch.func.functional_call(layer, state, arguments)
+
+        assert_identical(call(*arguments), other(*arguments))
+        assert_identical(gradient(call, *arguments), gradient(other, *arguments))
+        assert_identical(layer.state_dict(), before)
+
+
+def test_the_backward_pass_has_the_weights_of_the_forward_pass(sample):
+    layer, other, (x, *others) = sample
+    want, before = gradient(layer, x, *others), snapshot(layer)
+    loss = layer(x.requires_grad_(), *others).square().sum()
+    layer.load_state_dict(snapshot(other), assign=True)
+    loss.backward()
+    assert_identical(x.grad, want)
+    loss = layer(x, *others).sum()
+    layer.load_state_dict(before)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+# ---- Other processes ----
+
+
+def serve(model, pipe):
+    while pipe.recv():
+        pipe.send(logits(model).numpy())
+
+
+def test_a_spawned_process_shares_the_model():
+    model, other = (accelerated(m, "w8a8") for m in (tiny("mixtral"), shaken(tiny("mixtral"))))
+    context = torch.multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=serve, args=(model, theirs), daemon=True)
+    process.start()
+    theirs.close()
+    for state in (snapshot(model), other.state_dict()):
+        model.load_state_dict(state)
+        ours.send(True)
+        torch.testing.assert_close(torch.from_numpy(ours.recv()), logits(model))
+    ours.send(False)
+    process.join()
+
+
+# ---- Ctrl-C ----
+
+
+def interrupted(function, step):
+    """Whether it got as far as that many bytecodes of the code that changes a module."""
+    watched = _experts.quantize.__code__, _swap.swap.__code__, _swap.unswap.__code__
+    steps, before = itertools.count(), sys.gettrace()
+
+    def trace(frame, event, _):
+        frame.f_trace_opcodes = frame.f_code in watched
+        if event == "opcode" and next(steps) == step:
+            raise KeyboardInterrupt
+        return trace if frame.f_code in watched else None
+
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 sends none unless a frame has asked
+    sys.settrace(trace)
+    try:
+        function()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+def test_an_interrupt_leaves_experts_old_or_new():
+    start = torch.nn.ModuleList([experts_of(tiny("mixtral"))])
+    plain, floats, codes = (copy.deepcopy(start) for _ in range(3))
+    hf.accelerate(floats), hf.accelerate(codes, "w8a8")
+    wholes = {type(m[0]): (m.state_dict(), m[0](*routes())) for m in (plain, floats, codes)}
+    seen = set()
+    for step in itertools.count():
+        model = copy.deepcopy(start)
+        if not interrupted(lambda: hf.accelerate(model, "w8a8"), step):  # noqa: B023
+            break
+        seen.add(type(model[0]))
+        assert_identical((model.state_dict(), model[0](*routes())), wholes[type(model[0])])
+        hf.accelerate(model, "w8a8")
+        assert_identical(model.state_dict(), codes.state_dict())
+    assert seen == wholes.keys()
+
+
+# ---- AMX ----
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "is_ours"),
+    [(torch.bfloat16, 8, True), (torch.bfloat16, 64, False), (torch.float32, 64, True)],
+)
+def test_amx_gets_the_16_bit_products_of_many_rows(monkeypatch, dtype, rows, is_ours):
+    monkeypatch.setattr(_amx, "_DTYPES", {torch.bfloat16})
+    monkeypatch.setitem(_linear._MOST_ROWS, dtype, 1000)
+    experts, linear = experts_of(tiny("mixtral")), torch.nn.Linear(512, 256)
+    hf.accelerate(torch.nn.ModuleList([experts, linear]).to(dtype))
+    x, index, weights = routes(rows)
+    with torch.no_grad(), OurOps() as ops:
+        experts(x.to(dtype), index, weights.to(dtype))
+        linear(torch.randn(rows, 512, dtype=dtype))
+    assert ops.seen == ["moe_experts", "grouped_matmul"] * is_ours
