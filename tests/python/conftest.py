@@ -25,6 +25,23 @@ def golden():
     return Path(folder)
 
 
+def _excuse(error):
+    """Why a download failed, if that was no fault of the test or of its environment."""
+    from huggingface_hub import errors
+
+    # This one stands for any failure to ask the hub, and has that failure as its cause.
+    could_not_ask = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
+    cause = error.__cause__ if could_not_ask else error
+    if isinstance(cause, errors.HfHubHTTPError):
+        status = cause.response.status_code
+        if status in (401, 403, 404):
+            return "the hub does not serve it"
+        return "the hub is unreachable" if status in (502, 503, 504) else None
+    is_cut_off = could_not_ask and not isinstance(cause, errors.FileMetadataError)
+    # Each HTTP client has a ProxyError of its own.
+    return "the hub is unreachable" if is_cut_off or type(cause).__name__ == "ProxyError" else None
+
+
 @pytest.fixture
 def download():
     def folder_of(name):
@@ -34,7 +51,9 @@ def download():
             return snapshot_download(
                 name, allow_patterns=["*.json", "*.safetensors", "*.txt"], ignore_patterns="*/*"
             )
-        except Exception as error:  # each HTTP client has its own
-            pytest.skip(f"{name} could not be downloaded: {type(error).__name__}")
+        except Exception as error:
+            if excuse := _excuse(error):
+                pytest.skip(f"{name} could not be downloaded: {excuse}")
+            raise
 
     return folder_of
