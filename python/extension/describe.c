@@ -44,7 +44,7 @@ static PyObject *default_of(const opw_param_info *param) {
     case OPW_KIND_BOOL: return PyBool_FromLong(value.integer);
     case OPW_KIND_STRING: return PyUnicode_FromString(value.string);
     case OPW_KIND_DTYPE: return dtype_at(&value.dtype, 0);
-    default: Py_RETURN_NONE;
+    default: return Py_NewRef(Py_None);
     }
 }
 

@@ -7,7 +7,7 @@ static PyObject *input_at(const void *made, int i) {
     const buffer *input = &((const instance *)made)->tensor[i];
     const tensor_spec *spec = &input->spec;
     if (!input->tensor.data)
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);
     return Py_BuildValue(
         "NsNNK", PyByteArray_FromStringAndSize(input->tensor.data, (Py_ssize_t)input->bytes),
         opw_dtype_name(spec->dtype), tuple_of_sizes(spec->shape, spec->rank),

@@ -52,7 +52,7 @@ static PyObject *take_hooks(PyObject *source, const hook *hooks, int count) {
         if (!*hooks[i].slot)
             return PyErr_Format(PyExc_KeyError, "%s", hooks[i].name);
     }
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *bind_host(PyObject *module, PyObject *source) {
@@ -100,7 +100,7 @@ static PyObject *set_num_threads(PyObject *module, PyObject *argument) {
     if (PyErr_Occurred() ||
         raise_on(opw_set_num_threads((int)ow_max(ow_min(threads, INT_MAX), INT_MIN))))
         return NULL;
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *get_num_threads(PyObject *module, PyObject *unused) {

@@ -5,6 +5,14 @@
 
 #include <Python.h>
 
+/* The headers of Python 3.12 and later make these return without a new reference, whatever
+ * Py_LIMITED_API says. Python 3.11, which runs the same wheel, still counts references to them. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#undef Py_RETURN_NOTIMPLEMENTED
+#undef Py_RETURN_RICHCOMPARE
+
 #include "core/plan.h"
 #include "core/shapes.h"
 #include "dlpack_abi.h"
