@@ -49,7 +49,7 @@ def new_file(
             if source.exists() and source.samefile(path):
                 raise ValueError(f"writing {path} would replace the input {source}")
         if not force and path.stat().st_size and not is_of_kind(path):
-            raise ValueError(f"writing {path} would replace a file that is no {kind}; --force does")
+            raise ValueError(f"{path} is no {kind}, and writing would replace it; give --force")
 
     with contextlib.ExitStack() as stack:
         with writing(path):
@@ -84,7 +84,7 @@ def new_folder(
         names = set() if is_empty else outdated()
         entries = {_entry(target / name) for name in names}
         for source in inputs:
-            if entries.intersection(map(_entry, link_chain(source))):
+            if entries.intersection(map(_entry, _link_chain(source))):
                 raise ValueError(f"writing {path} would replace the input {source}")
         return names
 
@@ -108,6 +108,7 @@ def new_folder(
         with writing(path):
             for name in _switch.files_in(new):
                 _prepare(new / name, target / name)
+            _flush(new)
             if nearest == target:
                 _switch.switch(scratch, check())
             else:
@@ -115,9 +116,9 @@ def new_folder(
                 new.rename(target)  # fails if another run has filled it meanwhile
 
 
-def link_chain(path: Path) -> list[Path]:
+def _link_chain(path: Path) -> list[Path]:
     """`path`, and each link on the way to its file, and that file."""
-    chain = [path] if path.exists() else []
+    chain = [path] if path.is_file() else []
     while chain and chain[-1].is_symlink():
         chain.append(chain[-1].parent / os.readlink(chain[-1]))
     return chain
@@ -129,10 +130,17 @@ def _entry(path: Path) -> tuple[int, int, int]:
     return file.st_dev, file.st_ino, path.parent.stat().st_ino
 
 
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def _prepare(new: Path, old: Path) -> None:
     """Puts `new` on the disk, with the permissions of the file that it will replace."""
-    with new.open("rb") as file:
-        os.fsync(file.fileno())
+    _flush(new)
     if old.is_file():
         # Only root may give a file away, and some file systems have neither owners nor modes.
         for owner in (-1, old.stat().st_gid), (old.stat().st_uid, -1):

@@ -161,7 +161,7 @@ def old_model(folder: Path, source: Path, carried: list[str]) -> set[str]:
         names.update(filter(_is_read, (f"{part}/{name}" for name in inside)))
     if not any(_matches(name, _READ) for name in names):
         for name in sorted(names):
-            raise ValueError(f"{folder} holds no model, but {name} would be read as a part of one")
+            raise ValueError(f"{folder / name} is of no model, but a loader reads it; move it away")
     for part in _module_folders(folder):
         names.update(
             f"{part}/{name}" for name in (CONFIG, "model.safetensors", "pytorch_model.bin")
@@ -177,7 +177,7 @@ def old_model(folder: Path, source: Path, carried: list[str]) -> set[str]:
     for name in carried:
         path = folder / name
         if name not in names and path.is_file() and not filecmp.cmp(path, source / name, False):
-            raise ValueError(f"{path} is not known to be the old model's, and would be replaced")
+            raise ValueError(f"{path} may be your own, and the model has one too; move it away")
     return {n for n in names.union(carried) if _holds(folder, n) and not (folder / n).is_dir()}
 
 
