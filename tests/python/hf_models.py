@@ -59,15 +59,62 @@ COMPRESSOR = {
     },
 }
 DENSE = {"llama": {"tie_word_embeddings": True}, "gpt2": {}, "qwen2": {}, "falcon": {}}
-_ALL = MAMBA | MOE | COMPRESSOR | DENSE | {"gemma": {"head_dim": 8}}
+
+# ---- Families that differ in how their checkpoints are laid out ----
+
+_LLAMA4 = _LOCAL | {"head_dim": 8, "intermediate_size_mlp": 40, "interleave_moe_layer_step": 2}
+_VISION = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+_VISION |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+_TWO_STACKS = {"d_model": 32, "decoder_start_token_id": 1, "eos_token_id": 2} | {
+    f"{stack}_{name}": size
+    for stack in ("encoder", "decoder")
+    for name, size in {"layers": 2, "attention_heads": 4, "ffn_dim": 48}.items()
+}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+
+DECODERS = {"gemma": {"head_dim": 8}, "gpt_neox": {}, "llama4_text": _LLAMA4}
+MULTIMODAL = {
+    "llava": {
+        "text_config": _COMMON | {"model_type": "llama"},
+        "vision_config": _VISION | {"model_type": "clip_vision_model"},
+    },
+    "gemma3": {"text_config": _COMMON | {"head_dim": 8}, "vision_config": _VISION}
+    | {"mm_tokens_per_image": 4},
+    "llama4": {
+        "text_config": _COMMON | _LLAMA4,
+        "vision_config": _VISION
+        | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+    },
+    "qwen3_vl_moe": {
+        "text_config": _COMMON | MOE["qwen3_moe"] | {"rope_parameters": _MROPE},
+        "vision_config": {"hidden_size": 16, "intermediate_size": 24, "depth": 1, "num_heads": 2}
+        | {"patch_size": 4, "out_hidden_size": 32, "deepstack_visual_indexes": [0]}
+        | {"num_position_embeddings": 16},
+    },
+}
+ENCODERS = {"bert": {}, "nomic_bert": {"head_dim": 8}}  # the second stores q, k and v as one
+ENCODER_DECODERS = {
+    "t5": {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2, "decoder_start_token_id": 1},
+    "bart": _TWO_STACKS,
+}
+SPEECH = {"whisper": _TWO_STACKS | {"num_mel_bins": 8, "max_source_positions": 6}}
+
+_CLASSES = [
+    (transformers.AutoModelForCausalLM, DENSE | DECODERS | MAMBA | MOE | COMPRESSOR),
+    (transformers.AutoModelForImageTextToText, MULTIMODAL),
+    (transformers.AutoModelForMaskedLM, ENCODERS),
+    (transformers.AutoModelForSeq2SeqLM, ENCODER_DECODERS),
+    (transformers.AutoModelForSpeechSeq2Seq, SPEECH),
+]
+FAMILIES = {kind: (auto, own) for auto, kinds in _CLASSES for kind, own in kinds.items()}
 
 
 def tiny(kind, **changes):
     torch.manual_seed(1)
-    config = transformers.AutoConfig.for_model(
-        kind, **copy.deepcopy(_COMMON | _ALL[kind] | changes)
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    auto, own = FAMILIES[kind]
+    settings = ({} if kind in MULTIMODAL else _COMMON) | own | changes
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings))
+    model = auto.from_config(config).eval()
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.add_(torch.randn_like(parameter) * (0.5 if "position_bias" in name else 0.08))
@@ -79,8 +126,14 @@ def tokens(rows=2, length=21):
 
 
 def logits(model, ids=None, **options):
+    ids = tokens() if ids is None else ids
+    if model.config.is_encoder_decoder:
+        options["decoder_input_ids"] = ids
+    is_speech = model.config.model_type in SPEECH
     with torch.no_grad():
-        return model(tokens() if ids is None else ids, **options).logits
+        return model(
+            tokens(len(ids), 96).view(-1, 8, 12) / 48 if is_speech else ids, **options
+        ).logits
 
 
 def relative_error(got, want):

@@ -1,24 +1,28 @@
-"""`save_pretrained` and opwright.hf.load, and both against the compressed-tensors package."""
+"""What opwright.hf.load opens and what it refuses, also of the compressed-tensors package."""
 
 import json
 import sys
+import traceback
+from operator import methodcaller
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.quantizers.base import SequentialLlama4TextExperts
 
-from hf_models import COMPRESSOR, DENSE, MAMBA, MOE, logits, relative_error, tiny
+from hf_models import logits, relative_error, tiny
 from opwright import hf
+from opwright.nn import QuantLinear
 from support import ROOT, assert_identical, run
 
 DOWN = "model.layers.1.mlp.down_proj"
 
 
-def save(folder, kind="llama", skip=None, **options):
+def save(folder, kind="llama", **options):
     model = tiny(kind)
-    hf.accelerate(model, "w8a8", skip=skip)
+    hf.accelerate(model, "w8a8", quantize_head=False)
     model.save_pretrained(folder, **options)
     return model
 
@@ -35,13 +39,13 @@ def edit_tensors(path, change):
     save_file(tensors, path, {"format": "pt"})
 
 
-def compress_with_the_package(model, folder, strategy="channel"):
+def compress_with_the_package(model, folder, strategy="channel", ignore=("lm_head",)):
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams
 
     scheme = quantization.preset_name_to_scheme("W8A8", ["Linear"])
     scheme.weights.strategy = strategy
-    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    config = quantization.QuantizationConfig(config_groups={"group_0": scheme}, ignore=ignore)
     quantization.apply_quantization_config(model, config)
     for layer in model.modules():
         if hasattr(layer, "weight_scale"):
@@ -52,25 +56,6 @@ def compress_with_the_package(model, folder, strategy="channel"):
     compressor.compress_model(model)
     model.save_pretrained(folder, max_shard_size="20KB")
     compressor.update_config(folder)
-
-
-@pytest.mark.parametrize("kind", [*DENSE, *MAMBA, *MOE, *COMPRESSOR])
-def test_what_we_save_opens_whole(kind, tmp_path):
-    model = save(tmp_path / "first", kind, max_shard_size="20KB")
-    assert (tmp_path / "first/model.safetensors.index.json").exists()
-    loaded = hf.load(tmp_path / "first")
-    assert type(loaded) is type(model)
-    assert_identical(logits(loaded), logits(model))
-    loaded.save_pretrained(tmp_path / "second")
-    torch.testing.assert_close(
-        hf.load(tmp_path / "second").state_dict(), model.state_dict(), rtol=0, atol=0
-    )
-
-
-def test_a_quantized_tied_head_opens(tmp_path):
-    model = save(tmp_path, skip=[])
-    assert_identical(logits(hf.load(tmp_path)), logits(model))
-    assert relative_error(logits(type(model).from_pretrained(tmp_path)), logits(model)) < 0.05
 
 
 @pytest.mark.parametrize("strategy", ["channel", "tensor"])
@@ -94,7 +79,7 @@ def test_we_open_what_the_package_writes(strategy, dtype, tmp_path):
     with NoFloatWeights():
         model = hf.load(tmp_path)
     assert model.dtype == dtype
-    assert_identical(model.get_submodule(DOWN).weight, stored[f"{DOWN}.weight"])
+    assert_identical(model.state_dict()[f"{DOWN}.weight"], stored[f"{DOWN}.weight"])
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert relative_error(logits(model), logits(theirs)) < 0.04
 
@@ -195,6 +180,9 @@ def test_other_schemes_are_refused_by_name(part, changes, words, tmp_path):
         ({f"{DOWN}.weight_scale": torch.full((32, 1), torch.nan)}, "NaN"),
         ({f"{DOWN}.input_scale": torch.ones(1)}, "another scheme"),
         ({f"{DOWN}.weight_zero_point": torch.ones(32, 1).char()}, "another scheme"),
+        ({f"{DOWN}.weight_scale": torch.ones(1, 48)}, "a scale per input"),
+        ({f"{DOWN}.weight_scale": torch.arange(32.0)[:, None]}, "a scale of zero"),
+        ({"model.norm.weight": torch.ones(32).int()}, "is I32, but must be floats"),
         ({"model.norm.weight": None}, "`model.norm.weight` is missing"),
         ({"model.norm.weight": torch.ones(3)}, r"needs \[32\]"),
         ({"a.weight": torch.ones(1, 1).char(), "a.weight_scale": torch.ones(1)}, "no such linear"),
@@ -209,6 +197,89 @@ def test_an_inconsistent_file_is_named(changes, words, tmp_path):
     save(tmp_path)
     edit_tensors(tmp_path / "model.safetensors", change)
     with pytest.raises(ValueError, match=f"model.safetensors: .*{words}"):
+        hf.load(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "layer"),
+    [("llama", "down_proj"), ("gpt2", "c_fc"), ("mixtral", "w2"), ("gpt_oss", "down_proj")],
+)
+def test_codes_without_their_scale_are_refused(kind, layer, dtype, tmp_path):
+    def change(tensors):
+        for name in [name for name in tensors if layer in name and name.endswith("_scale")]:
+            del tensors[name]
+            tensors[name.removesuffix("_scale")] = tensors[name.removesuffix("_scale")].to(dtype)
+
+    save(tmp_path, kind)
+    edit_tensors(tmp_path / "model.safetensors", change)
+    with pytest.raises(ValueError, match=f"{layer}.*(must be floats|without their scale)"):
+        hf.load(tmp_path)
+
+
+def test_a_row_of_zeros_may_have_a_scale_of_zero(tmp_path):
+    def change(tensors):
+        tensors[f"{DOWN}.weight"][3] = tensors[f"{DOWN}.weight_scale"][3] = 0
+
+    save(tmp_path)
+    edit_tensors(tmp_path / "model.safetensors", change)
+    assert logits(hf.load(tmp_path)).isfinite().all()
+
+
+def test_the_scheme_may_stand_in_the_text_config(tmp_path):
+    def move(config):
+        config["text_config"]["quantization_config"] = config.pop("quantization_config")
+
+    model = save(tmp_path, "llava")
+    edit_json(tmp_path / "config.json", move)
+    assert_identical(logits(hf.load(tmp_path)), logits(model))
+
+
+def test_llama4_opens_with_an_int8_linear_layer_per_expert(tmp_path):
+    model = tiny("llama4_text")
+    block = model.model.layers[1].feed_forward
+    block.experts = SequentialLlama4TextExperts(model.config)
+    compress_with_the_package(model, tmp_path / "first", ignore=["lm_head", "re:.*router"])
+    ours = hf.load(tmp_path / "first")
+    assert isinstance(ours.model.layers[1].feed_forward.experts[3].up_proj, QuantLinear)
+    theirs = type(model).from_pretrained(tmp_path / "first")
+    assert relative_error(logits(ours), logits(theirs)) < 0.04
+    ours.save_pretrained(tmp_path / "second")
+    assert_identical(logits(hf.load(tmp_path / "second")), logits(ours))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"num_hidden_layers": 10**8}, "`num_hidden_layers` is 100000000, and the limit is 1024"),
+        ({"text_config": {"n_layer": 10**8}}, "`n_layer` is 100000000"),
+        ({"num_labels": 10**9}, "`num_labels` is 1000000000"),
+        ({"vocab_size": 10**10}, "it describes 320,000,0.* weights, but only .* are stored"),
+    ],
+)
+def test_a_config_of_absurd_size_is_refused_at_once(changes, words, tmp_path):
+    save(tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.update(changes))
+    with pytest.raises(ValueError, match=f"config.json: {words}"):
+        hf.load(tmp_path)
+
+
+def test_names_from_files_are_shown_as_text(tmp_path):
+    name, shown = "a\x1b[2Jb", r"a\\x1b\[2Jb"
+    weights, config = tmp_path / "model.safetensors", tmp_path / "config.json"
+    for edit, path, changes in [
+        (edit_tensors, weights, {name: torch.ones(2, 2).char()}),
+        (edit_json, config, {"architectures": [name]}),
+        (edit_json, config, {"model_type": name}),
+    ]:
+        save(tmp_path)
+        edit(path, methodcaller("update", changes))
+        with pytest.raises(ValueError, match=shown) as caught:
+            hf.load(tmp_path)
+        assert "\x1b" not in "".join(traceback.format_exception(caught.value))
+    save(tmp_path)
+    edit_tensors(weights, methodcaller("update", {name: torch.ones(2)}))
+    with pytest.warns(UserWarning, match=shown):
         hf.load(tmp_path)
 
 

@@ -12,6 +12,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from transformers.utils.hub import cached_file
 
+from opwright._printable import printable
+
 CONFIG = "config.json"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -29,7 +31,7 @@ class Stored:
             return file.get_tensor(self.key)
 
     def fault(self, words: str) -> ValueError:
-        return ValueError(f"{self.file}: `{self.key}` {words}")
+        return ValueError(f"{self.file}: `{printable(self.key)}` {printable(words, 1000)}")
 
 
 class Files:
@@ -70,14 +72,14 @@ class Files:
                     raise stored.fault(f"is not where {_INDEX} puts it")
                 tensors[key] = stored
         for key in places.keys() - tensors.keys():
-            raise ValueError(
-                f"{self.need(places[key])}: `{key}` is missing, though {_INDEX} lists it"
-            )
+            shard = self.need(places[key])
+            raise ValueError(f"{shard}: `{printable(key)}` is missing, though {_INDEX} lists it")
         return tensors
 
 
 def _is_file_name(name: object) -> bool:
-    return isinstance(name, str) and name == Path(name).name and name not in ("", "..")
+    is_text = isinstance(name, str) and name.isprintable()
+    return is_text and name == Path(str(name)).name and name not in ("", "..")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -99,4 +101,4 @@ def _header(path: Path) -> dict[str, Stored]:
                 for key, s in slices.items()
             }
     except SafetensorError as error:
-        raise ValueError(f"{path}: truncated or damaged ({error})") from None
+        raise ValueError(f"{path}: truncated or damaged ({printable(str(error))})") from None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from opwright.hf import _experts
 from opwright.hf._linear import LINEAR
-from opwright.hf._renaming import save_scales_like_weights
+from opwright.hf._swap import names_in, original_of
 from opwright.nn import QuantLinear
 
 KEYS = "quantization_config", "compression_config"  # early writers used the second
@@ -20,6 +22,128 @@ _RUNS = (
     "Opwright runs W8A8: symmetric int8 weights per channel or tensor, "
     "and dynamic symmetric int8 activations per token"
 )
+_SCHEME = {
+    "targets": ["Linear"],
+    "weights": {**_INT8, "strategy": "channel", "dynamic": False},
+    "input_activations": {**_INT8, "strategy": "token", "dynamic": True},
+    "output_activations": None,
+    "format": _FORMAT,
+}
+# transformers refuses a scheme with a key that it does not know, and shows the key and its value.
+# vLLM reads only the keys that it knows.
+_REFUSAL = "open_with_opwright_hf_load"
+_EXPERTS = re.compile(r".*\.experts(?=\.|$)")
+
+
+def is_quantized(module: torch.nn.Module) -> bool:
+    return isinstance(module, (QuantLinear, _experts.QuantExperts))
+
+
+def int8_weights(model: torch.nn.Module) -> list[str]:
+    """Their names in the state dict. Each has a `<name>_scale` beside it."""
+    names = []
+    for name, module in model.named_modules(remove_duplicate=False):
+        if is_quantized(module):
+            own = ["weight"] if isinstance(module, QuantLinear) else _experts.weight_names(module)
+            names += [f"{name}.{weight}" for weight in own]
+    return names
+
+
+def float_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Of the float layers that a loader may take for linear ones: routers and experts too."""
+    weights: dict[str, torch.Tensor] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        # The name that a layer has once its adapter is merged.
+        name, kind = name.replace(".base_layer", ""), type(module).__name__
+        if isinstance(module, LINEAR) or kind.endswith(("Router", "Gate", "Gating")):
+            weight = getattr(module, "weight", None)
+            weights[f"{name}.weight"] = weight if torch.is_tensor(weight) else torch.empty(0, 0)
+        elif _experts.Experts.claims(module) and not is_quantized(module):
+            stacks = module.named_parameters(name, recurse=False)
+            weights |= {key: stack for key, stack in stacks if stack.ndim == 3}
+    return weights
+
+
+def _ignore(model: Any, weight_names: Iterable[str]) -> list[str]:
+    """The entries of `ignore` for the layers of these weights.
+
+    `AutoModel` opens a task model's checkpoint and the reverse, so each name is listed with and
+    without the prefix of the base model.
+    """
+    names, prefix = [key.rpartition(".")[0] for key in weight_names], f"{model.base_model_prefix}."
+    if model.base_model is model:
+        names += [*(prefix + name for name in names), "lm_head"]
+    else:
+        names += [name.removeprefix(prefix) for name in names]
+    int8 = {key.rpartition(".")[0] for key in int8_weights(model)}
+    holders = {match[0] for name in int8 if (match := _EXPERTS.match(name))}
+    entries = []
+    for name in names:
+        match = _EXPERTS.match(name)
+        if match and match[0] not in holders:  # one entry serves all the experts of a layer
+            entries.append(f"re:{re.escape(match[0])}(\\.|$)")
+        elif name not in int8:
+            entries.append(name)
+    return list(dict.fromkeys(entries))
+
+
+def _beyond_transformers(model: torch.nn.Module) -> str | None:
+    """What it would load without scales or not at all: it knows int8 only in `nn.Linear`."""
+    for module in model.modules():
+        if isinstance(module, _experts.QuantExperts):
+            return "int8 experts"
+        makes_conv1d = "Conv1D" in names_in(original_of(module).__init__)
+        if makes_conv1d and any(map(is_quantized, module.children())):
+            return "int8 Conv1D layers"
+    return None
+
+
+def _with_parts(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+    parts = (value for value in vars(config).values() if isinstance(value, PreTrainedConfig))
+    return [config, *(inner for part in parts for inner in _with_parts(part))]
+
+
+def remove_from(config: PreTrainedConfig) -> None:
+    for part in _with_parts(config):
+        for key in KEYS:
+            vars(part).pop(key, None)
+
+
+def is_ours(description: Any) -> bool:
+    """Whether `describe` may have written this `quantization_config`."""
+    groups = description.get("config_groups") if isinstance(description, dict) else None
+    return isinstance(groups, dict) and _SCHEME.items() <= dict(groups.get("group_0", {})).items()
+
+
+def describe(
+    model: Any, config: Any, stored_floats: Iterable[str] = (), unreadable: str | None = None
+) -> None:
+    """Writes into `config` which of the model's layers are int8.
+
+    Args:
+        stored_floats: The names under which the `float_weights` are stored. vLLM matches `ignore`
+            against those, and transformers against the names in the model.
+        unreadable: A stored tensor that transformers would misread.
+    """
+    scheme = copy.deepcopy(_SCHEME)
+    if unreadable := _beyond_transformers(model) or unreadable:
+        scheme[_REFUSAL] = f"transformers cannot read {unreadable}"
+    remove_from(config)
+    config.quantization_config = {
+        "quant_method": "compressed-tensors",
+        "format": _FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": scheme},
+        "ignore": _ignore(model, [*float_weights(model), *stored_floats]),
+        "kv_cache_scheme": None,
+    }
+    # The flag governs all of a model's ties, and some encoder-decoders also take it to mean that
+    # they scale their output. Where it stays, transformers sees that the two tensors differ.
+    is_head_int8 = isinstance(model.get_output_embeddings(), QuantLinear)
+    if is_head_int8 and not model.all_tied_weights_keys and not config.is_encoder_decoder:
+        for part in (config, config.get_text_config(decoder=True)):
+            if getattr(part, "tie_word_embeddings", False):
+                part.tie_word_embeddings = False
 
 
 def _own_config(model: Any) -> Any:
@@ -33,57 +157,22 @@ def _own_config(model: Any) -> Any:
     return config
 
 
-def is_quantized(module: torch.nn.Module) -> bool:
-    return isinstance(module, (QuantLinear, _experts.QuantExperts))
-
-
-def _stays_float(module: torch.nn.Module) -> bool:
-    is_router = type(module).__name__.endswith(("Router", "Gate", "Gating"))
-    return isinstance(module, LINEAR) or is_router
-
-
 def describe_in_config(model: torch.nn.Module) -> None:
-    """So that `save_pretrained` writes a compressed-tensors checkpoint."""
+    """For those who ask a model's config whether it is quantized. Saving describes it anew."""
     if not isinstance(model, PreTrainedModel):
         for child in model.children():
             describe_in_config(child)
-        return
-    if not any(map(is_quantized, model.modules())):
-        return
-    # The names that layers have once their adapters are merged.
-    modules = [(name.replace(".base_layer", ""), module) for name, module in model.named_modules()]
-    ignore = [name for name, module in modules if _stays_float(module)]
-    ignore += [f"re:{name}\\." for name, module in modules if isinstance(module, _experts.Experts)]
-    scheme = {
-        "targets": ["Linear"],
-        "weights": {**_INT8, "strategy": "channel", "dynamic": False},
-        "input_activations": {**_INT8, "strategy": "token", "dynamic": True},
-        "output_activations": None,
-        "format": _FORMAT,
-    }
-    save_scales_like_weights(model)
-    config = _own_config(model)
-    config.quantization_config = {
-        "quant_method": "compressed-tensors",
-        "format": _FORMAT,
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": scheme},
-        "ignore": ignore,
-        "kv_cache_scheme": None,
-    }
-    # Some encoder-decoders also take the flag to mean that they scale their output.
-    if getattr(config, "tie_word_embeddings", False) and not config.is_encoder_decoder:
-        head = model.get_output_embeddings()
-        if hasattr(head, "weight_scale") and not model.all_tied_weights_keys:
-            config.tie_word_embeddings = False
+    elif int8_weights(model):
+        describe(model, _own_config(model))
 
 
 # ---- Reading ----
 
 
 def found_in(config: dict[str, Any]) -> Any:
-    """From the contents of config.json."""
-    return next(filter(None, map(config.get, KEYS)), None)
+    """From the contents of config.json. A model of several parts may have it in one of them."""
+    parts = (value for value in config.values() if isinstance(value, dict))
+    return next(filter(None, [*map(config.get, KEYS), *map(found_in, parts)]), None)
 
 
 def _name_of(scheme: dict[str, Any]) -> str:
@@ -93,28 +182,28 @@ def _name_of(scheme: dict[str, Any]) -> str:
     return f"FP{weights.get('num_bits')} ({name})" if weights.get("type") == "float" else name
 
 
-def _oddities(part: str, arguments: dict[str, Any], strategies: tuple[str, ...]) -> list[str]:
+def _unsupported(part: str, arguments: dict[str, Any], strategies: tuple[str, ...]) -> list[str]:
     is_dynamic = bool(arguments.get("dynamic"))
     group = arguments.get("group_size") or 0
     strategy = arguments.get("strategy") or {0: "tensor", -1: "channel"}.get(group, "group")
-    odd = {
+    features = {
         f"{arguments.get('type')} {part}": arguments.get("type", "int") != "int",
         f"asymmetric {part}": not arguments.get("symmetric", True),
         f"{'dynamic' if is_dynamic else 'static'} {part}": is_dynamic != (part == "activations"),
         f"{part} per {strategy}": strategy not in strategies,
     }
-    return [words for words, applies in odd.items() if applies]
+    return [words for words, applies in features.items() if applies]
 
 
 def _check_scheme(scheme: dict[str, Any], stored_as: str) -> None:
     weights, inputs = scheme.get("weights"), scheme.get("input_activations")
-    odd = _oddities("weights", weights, ("channel", "tensor")) if weights else []
-    odd += _oddities("activations", inputs, ("token",)) if inputs else ["weights only"]
-    odd += ["output_activations"] if scheme.get("output_activations") else []
-    odd += [f"format {stored_as!r}"] if stored_as not in (_FORMAT, "naive-quantized") else []
-    odd += ["Conv1D scaled per input"] if "Conv1D" in scheme.get("targets", ()) else []
-    if odd or _name_of(scheme) != "W8A8":
-        raise ValueError(f"its scheme is {', '.join([_name_of(scheme), *odd])}. {_RUNS}")
+    found = _unsupported("weights", weights, ("channel", "tensor")) if weights else []
+    found += _unsupported("activations", inputs, ("token",)) if inputs else ["weights only"]
+    found += ["output_activations"] if scheme.get("output_activations") else []
+    found += [f"format {stored_as!r}"] if stored_as not in (_FORMAT, "naive-quantized") else []
+    found += ["Conv1D scaled per input"] if "Conv1D" in scheme.get("targets", ()) else []
+    if found or _name_of(scheme) != "W8A8":
+        raise ValueError(f"its scheme is {', '.join([_name_of(scheme), *found])}. {_RUNS}")
 
 
 def check(config: Any) -> None:

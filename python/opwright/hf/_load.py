@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from opwright.hf import _experts, _format, _memory, _quantize
+from opwright.hf import _experts, _format, _llama4, _memory, _quantize
 from opwright.hf._accelerate import accelerate
 from opwright.hf._files import CONFIG, Files, Stored, read_json
 from opwright.hf._linear import LINEAR
@@ -23,6 +23,8 @@ from opwright.hf._swap import UnrecognisedError, swap
 from opwright.nn import QuantLinear
 
 _DOWNLOADING = "revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder"
+_NOT_TAKEN = {"config", "quantization_config", "output_loading_info", "variant"}
+_FLOATS = "F32", "BF16", "F16"
 _UNRUN = "weight_zero_point", "weight_g_idx", "weight_packed", "input_scale", "input_zero_point"
 
 
@@ -43,7 +45,7 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
         path_or_name: A folder, or the name of a model on the hub.
         options: Those of `from_pretrained`, such as `dtype` and `revision`.
     """
-    for name in sorted(options.keys() & {"config", "quantization_config", "output_loading_info"}):
+    for name in sorted(options.keys() & _NOT_TAKEN):
         raise TypeError(f"load: it does not take `{name}`")
     source = os.fspath(path_or_name)
     files = Files(source, {name: options[name] for name in _DOWNLOADING if name in options})
@@ -58,10 +60,13 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     _check_tensors(tensors, path)
     weights: list[_Weight] = []
     origins: dict[str, list[Stored]] = {}
+    stacked: dict[str, Any] = {}
 
     def build(model: Any, *args: Any, **kwargs: Any) -> None:
         original.__init__(model, *args, **kwargs)
+        stacked.update(_llama4.split_modules(model, tensors))
         renaming = Renaming(model, tensors)
+        _check_floats(model, renaming)
         origins.update(renaming.parts)
         weights.extend(_make_places(model, renaming, tensors))
 
@@ -73,6 +78,7 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     check_report(report, files_read.pop() if len(files_read) == 1 else path.parent, origins)
     for weight in weights:
         (_take_linear if weight.name == "weight" else _take_experts)(model, weight)
+    _llama4.restack_floats(model, stacked)
     _memory.trim_heap()
     accelerate(model)
     return model
@@ -105,12 +111,34 @@ def _check_tensors(tensors: dict[str, Stored], config_path: object) -> None:
         if not scale:
             raise stored.fault(f"is int8, but `{key}_scale` is missing")
         by_channel = [(*stored.shape[:-1], 1), (*stored.shape[:-2], 1, *stored.shape[-1:])]
-        shapes = [(), (1,), stored.shape[:-1], *by_channel[: len(stored.shape) - 1]]
-        if scale.dtype not in ("F32", "BF16", "F16") or scale.shape not in shapes:
+        shapes = [(), (1,), stored.shape[:-1], *by_channel]
+        if scale.dtype not in _FLOATS or scale.shape not in shapes:
             want, got = list(by_channel[0]), list(scale.shape)
             raise scale.fault(f"must be floats of shape {want} or [1], got {scale.dtype} {got}")
     if not any(stored.dtype == "I8" for stored in tensors.values()):
         raise ValueError(f"{config_path}: it names a scheme, but no stored tensor is int8")
+
+
+def _check_floats(model: Any, renaming: Renaming) -> None:
+    """transformers would take codes that have lost their type and their scale for weights."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name, parts in renaming.parts.items():
+        if name not in parameters or not parameters[name].is_floating_point():
+            continue
+        owner, _, last = name.rpartition(".")
+        is_matrix = _shape_of(model.get_submodule(owner), last) is not None
+        for stored in parts:
+            if stored.dtype not in (*_FLOATS, "F64", "I8"):
+                raise stored.fault(f"is {stored.dtype}, but must be floats, or int8 with a scale")
+            if is_matrix and stored.dtype != "I8" and _holds_codes(stored):
+                raise stored.fault(f"holds int8 codes as {stored.dtype}, without their scale")
+
+
+def _holds_codes(stored: Stored) -> bool:
+    """Whole numbers alone, and larger ones than a matrix of zeros, ones or signs has."""
+    values = stored.read().flatten()
+    is_whole = all(piece.equal(piece.round()) for piece in values.split(1 << 16))
+    return is_whole and bool((values.abs() > 1).any())
 
 
 def _make_places(model: Any, renaming: Renaming, tensors: dict[str, Stored]) -> Iterator[_Weight]:
@@ -118,11 +146,19 @@ def _make_places(model: Any, renaming: Renaming, tensors: dict[str, Stored]) -> 
         scale: torch.Tensor = tensors[f"{stored.key}_scale"].read().to(torch.float32, copy=True)
         if not scale.isfinite().all():
             raise stored.fault("has a scale that is NaN or infinite")
-        return (
-            scale
-            if scale.ndim == len(stored.shape)
-            else scale[..., None].expand(*stored.shape[:-1], 1)
-        )
+        if scale.ndim != len(stored.shape):
+            scale = scale[..., None].expand(*stored.shape[:-1], 1)
+        if not scale.all() and ((scale == 0) & (stored.read() != 0)).any():
+            raise stored.fault("has a scale of zero for codes that are not zero")
+        return scale
+
+    def codes_of(stored: Stored) -> torch.Tensor:
+        return torch.empty(stored.shape, dtype=torch.int8, device="meta")
+
+    def place_of_scales(key: str) -> torch.Tensor:
+        is_transposed = getattr(modules[key.rpartition(".")[0]], "is_transposed", False)
+        place: torch.Tensor = model.get_parameter(key).narrow(-2 if is_transposed else -1, 0, 1)
+        return place
 
     modules = dict(model.named_modules())
     for first, parts in renaming.parts.items():
@@ -130,10 +166,8 @@ def _make_places(model: Any, renaming: Renaming, tensors: dict[str, Stored]) -> 
             continue
         if floats := [stored for stored in parts if stored.dtype != "I8"]:
             raise floats[0].fault("is not int8, though other parts of its layer are")
-        places = renaming.convert(
-            first, lambda s: torch.empty(s.shape, dtype=torch.int8, device="meta")
-        )
-        for key, scale in renaming.convert(first, scales_of).items():
+        places = renaming.convert(first, codes_of, model.get_parameter)
+        for key, scale in renaming.convert(first, scales_of, place_of_scales).items():
             owner, _, name = key.rpartition(".")
             shape = _shape_of(modules.get(owner), name)
             if shape is None:
@@ -161,6 +195,8 @@ def _shape_of(module: Any, name: str) -> Any:
 def _take_linear(model: Any, weight: _Weight) -> None:
     old = model.get_submodule(weight.owner)
     codes, scale = old.weight.to(torch.int8), weight.scale.contiguous()
+    if scale.shape != (len(codes), 1):
+        raise weight.first_part.fault("has a scale per input")
     if _quantize.why_float(model, weight.owner):
         floats = (codes * scale).to(model.dtype)
         old.weight = torch.nn.Parameter(

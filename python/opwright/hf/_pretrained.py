@@ -3,18 +3,32 @@ the file."""
 
 from __future__ import annotations
 
+import copy
 import logging
+import math
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import transformers
 
+from opwright._printable import printable
 from opwright.hf import _format
 from opwright.hf._files import CONFIG, Files, Stored, read_json
 
 _ONLY_OF_QUANTIZING = "_scale", "_zero_point"
+# transformers makes a Python object for each layer, expert or label before it looks at any tensor.
+_LIMITS = {
+    re.compile(r"(^|_)(layers?|blocks|depths?)$"): 1024,
+    re.compile(r"(^|_)experts$"): 1 << 16,
+    re.compile(r"^num_labels$"): 1 << 20,
+}
+# It also fills in whatever is not stored before it reports that. Up to this many weights, that is
+# quick, and its report names the tensors.
+_MOST_MISSING = 1 << 28
 
 
 @contextmanager
@@ -25,17 +39,41 @@ def blaming(place: object) -> Iterator[None]:
     except (OSError, ImportError, MemoryError):
         raise
     except Exception as error:
-        if str(error).startswith(str(place)):
+        if str(error).startswith(str(place)) and str(error).isprintable():
             raise
         kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
-        raise ValueError(f"{place}: {kind}{error}") from error
+        words = printable(" ".join(str(error).split()), 1000)
+        # A traceback would print the cause as it is.
+        cause = error if str(error).replace("\n", "").isprintable() else None
+        raise ValueError(f"{place}: {kind}{words}") from cause
+
+
+def _check_counts(config: dict[str, Any]) -> None:
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_counts(value)
+        counts = [n for n in (value if isinstance(value, list) else [value]) if isinstance(n, int)]
+        for pattern, limit in _LIMITS.items():
+            if pattern.search(key) and "_per_" not in key and max(counts, default=0) > limit:
+                raise ValueError(f"`{key}` is {max(counts)}, and the limit is {limit}")
+
+
+def _check_size(model_class: Any, config: Any, tensors: dict[str, Stored]) -> None:
+    with _without_report(), torch.device("meta"):
+        needed = model_class(copy.deepcopy(config)).num_parameters()
+    stored = sum(math.prod(tensor.shape) for tensor in tensors.values())
+    if needed > stored + _MOST_MISSING:
+        raise ValueError(f"it describes {needed:,} weights, but only {stored:,} are stored")
 
 
 def read_config(files: Files) -> tuple[Any, Any]:
     """The config, without its `quantization_config`, and the model's class."""
     path = files.need(CONFIG)
-    names = read_json(path).get("architectures")
+    contents = read_json(path)
+    names = contents.get("architectures")
+    tensors = files.tensors() if files.has_safetensors() else None
     with blaming(path):
+        _check_counts(contents)
         if not isinstance(names, list) or not names:
             raise ValueError("`architectures` must list the model's class")
         found = getattr(transformers, names[0], None)
@@ -44,8 +82,9 @@ def read_config(files: Files) -> tuple[Any, Any]:
         config = transformers.AutoConfig.from_pretrained(
             files.source, trust_remote_code=False, **files.options
         )
-    for key in _format.KEYS:
-        vars(config).pop(key, None)
+        _format.remove_from(config)
+        if tensors is not None:
+            _check_size(found, config, tensors)
     return config, found
 
 
@@ -71,7 +110,7 @@ def mismatch(place: Stored | object, key: str, got: Any, want: Any) -> ValueErro
     shapes = f"the shape {list(got)}, but {CONFIG} needs {list(want)}"
     if isinstance(place, Stored):
         return place.fault(f"has {shapes}" if place.key == key else f"gives `{key}` {shapes}")
-    return ValueError(f"{place}: `{key}` has {shapes}")
+    return ValueError(f"{place}: `{printable(key)}` has {shapes}")
 
 
 def check_report(report: dict[str, Any], place: object, origins: dict[str, list[Stored]]) -> None:
@@ -84,4 +123,5 @@ def check_report(report: dict[str, Any], place: object, origins: dict[str, list[
     if unused := sorted(
         k for k in report["unexpected_keys"] if not k.endswith(_ONLY_OF_QUANTIZING)
     ):
-        warnings.warn(f"{place}: the model has no use for {', '.join(unused[:5])}", stacklevel=3)
+        names = ", ".join(map(printable, unused[:5]))
+        warnings.warn(f"{place}: the model has no use for {names}", stacklevel=3)

@@ -1,35 +1,41 @@
 """Scales through transformers' renaming, stacking and splitting of stored weights.
 
-Its rules know only the weights. A column of scales must go the same way.
+Its rules know only the weights. So a column of scales goes through them under its weight's name.
 """
 
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
-    PrefixChange,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
 
 from opwright.hf._files import Stored
+from opwright.nn import QuantLinear
+
+
+def _rules_of(model: Any) -> tuple[list[WeightRenaming], list[WeightConverter]]:
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    return renamings, [rule for rule in rules if isinstance(rule, WeightConverter)]
 
 
 class Renaming:
     """From the tensors of a checkpoint to those of a model."""
 
     def __init__(self, model: Any, tensors: dict[str, Stored]) -> None:
-        rules = get_model_conversion_mapping(model)
-        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        renamings, converters = _rules_of(model)
         self._model, state = model, model.state_dict()
         self._rules = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         self._patterns: dict[str, Any] = {}
@@ -44,55 +50,64 @@ class Renaming:
             self.parts.setdefault(name, []).append(tensors[key])
 
     def convert(
-        self, name: str, stand_in: Callable[[Stored], torch.Tensor]
-    ) -> dict[str, torch.Tensor]:
-        """What becomes of some tensor in place of each part."""
+        self, name: str, stand_in: Callable[[Stored], Tensor], place_of: Callable[[str], Tensor]
+    ) -> dict[str, Tensor]:
+        """What becomes of some tensor in place of each part.
+
+        Some rules transpose or split to fit a parameter's shape. `place_of` answers for the model.
+        """
         parts = self.parts[name]
         if not self._patterns[parts[0].key]:
             return {name: stand_in(parts[0])}
         rule: Any = copy.deepcopy(self._rules[self._patterns[parts[0].key]])
         for stored in parts:
             rule.add_tensor(name, stored.key, self._patterns[stored.key], stand_in(stored))
+        model = SimpleNamespace(config=self._model.config, get_parameter=place_of)
         try:
-            made = rule.convert(name, model=self._model, config=self._model.config)
+            made = rule.convert(name, model=model, config=model.config)
         except (RuntimeError, ValueError) as error:
             raise parts[0].fault(f"does not fit the other parts of `{name}`: {error}") from None
         return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
 
 
+def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What saving makes of these tensors, were they the model's parameters of those names."""
+    view = copy.copy(model)
+    view.get_parameter = tensors.__getitem__
+    stored: dict[str, Tensor] = revert_weight_conversion(view, tensors)
+    return stored
+
+
+def scales_as_stored(model: Any, scales: dict[str, Tensor]) -> dict[str, Tensor]:
+    """From scales by the name of their weight, to scales by their own stored name."""
+    stored = as_stored(model, scales)
+    # Older versions of transformers drop every axis of size 1 when they split a stack.
+    return {f"{key}_scale": s[:, None] if s.ndim == 1 else s for key, s in stored.items()}
+
+
+def scale_that_is_lost(model: Any) -> str | None:
+    """A stored scale that transformers' own loader would not bring to its linear layer.
+
+    It gives a converter's rule for `.weight` to the scale as well, but not a renaming's. When it
+    dequantizes, it takes the first `weight` in a name for the tensor's.
+    """
+    weights = {
+        f"{name}.weight": torch.empty(layer.out_features, layer.in_features, device="meta")
+        for name, layer in model.named_modules()
+        if isinstance(layer, QuantLinear)
+    }
+    rules = _rules_of(model)
+    for key in as_stored(model, weights):
+        name, converted_by = rename_source_key(key, *rules)
+        follows = converted_by or rename_source_key(f"{key}_scale", *rules)[0] == f"{name}_scale"
+        if not follows or not key.endswith(".weight") or "weight." in name:
+            return f"{key}_scale"
+    return None
+
+
 class _KeepColumns:
-    """The last step in saving scales. Older versions drop every axis of size 1 when they split."""
+    """Pickles of version 0.1.0 hold this, in rules for names that saving no longer meets."""
 
     @property
     def reverse_op(self) -> _KeepColumns:
         return self
-
-    def convert(self, tensors: dict[str, torch.Tensor], **options: Any) -> dict[str, torch.Tensor]:
-        return {
-            key: t[:, None] if torch.is_tensor(t) and t.ndim == 1 else t
-            for key, t in tensors.items()
-        }
-
-
-def save_scales_like_weights(model: Any) -> None:
-    """Gives each rule for saving a weight a twin for its scale."""
-    rules = getattr(model, "_weight_conversions", None)
-    if rules is None:
-        rules = get_model_conversion_mapping(model, add_legacy=False)
-        rules = [rule for rule in rules if not isinstance(rule, PrefixChange)]
-    known = [rule._original_source_patterns for rule in rules]
-    twins = []
-    for rule in rules:
-        sides = rule._original_source_patterns, rule._original_target_patterns
-        sources, targets = (
-            [re.sub(r"(weight|proj)(\$?)$", r"\1_scale\2", p) for p in side] for side in sides
-        )
-        if sources not in known and targets != sides[1]:
-            twin = type(rule)(
-                sources,
-                targets,
-                *([[_KeepColumns(), *rule.operations]] if hasattr(rule, "operations") else []),
-            )
-            twin.scope_prefix, twin.base_model_prefix = rule.scope_prefix, rule.base_model_prefix
-            twins.append(twin)
-    model._weight_conversions = [*rules, *twins]

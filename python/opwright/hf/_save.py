@@ -1,0 +1,119 @@
+"""`save_pretrained` of a model that holds int8 layers.
+
+A layer does not know the models that hold it, and any of them may be the one that is saved: the
+model that was quantized, a part of it, or a larger one. So the method itself is wrapped, and what
+is written follows from the layers that the model has at that moment.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from opwright import _output
+from opwright.hf import _format, _llama4
+from opwright.hf._files import CONFIG
+from opwright.hf._renaming import as_stored, scale_that_is_lost, scales_as_stored
+from opwright.hf._swap import with_globals
+
+# An old single file would be read in place of new shards.
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def install() -> None:
+    original = PreTrainedModel.save_pretrained
+
+    @functools.wraps(original)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # With an adapter loaded, transformers writes the adapter alone.
+        if not _format.int8_weights(self) or getattr(self, "_hf_peft_config_loaded", False):
+            return original(_as_float(self), *args, **kwargs)
+        arguments = inspect.signature(original).bind(self, *args, **kwargs).arguments
+        return _save(original, arguments.pop("self"), **arguments.pop("kwargs", {}), **arguments)
+
+    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+
+
+def _with_own_config(model: Any) -> Any:
+    """A second handle on the same layers, so that saving changes nothing in the model."""
+    view = copy.copy(model)
+    view.config = copy.deepcopy(model.config)
+    return view
+
+
+def _as_float(model: Any) -> Any:
+    """A float model may share its config with a quantized one, as a base model does with a head."""
+    is_marked = _format.is_ours(getattr(model.config, "quantization_config", None))
+    if not is_marked or any(tensor.dtype == torch.int8 for tensor in model.parameters()):
+        return model
+    view = _with_own_config(model)
+    _format.remove_from(view.config)
+    return view
+
+
+def _save(
+    original: Any,
+    model: Any,
+    save_directory: Any,
+    save_original_format: bool = True,
+    **options: Any,
+) -> None:
+    folder = Path(save_directory)
+    if getattr(model, "hf_quantizer", None):
+        raise ValueError("save_pretrained: the model mixes our int8 layers with another scheme")
+    if options.get("distributed_checkpoint"):
+        raise ValueError("save_pretrained: int8 layers do not take `distributed_checkpoint`")
+    if options.get("variant") and (folder / CONFIG).exists():
+        raise ValueError(
+            f"save_pretrained: the variants in {folder} would share one {CONFIG}; "
+            "give the int8 model a folder of its own"
+        )
+    view = _with_own_config(model)
+    if not save_original_format:
+        view._weight_conversions = []
+    floats = {name: weight.to("meta") for name, weight in _format.float_weights(view).items()}
+    _format.describe(view, view.config, as_stored(view, floats), scale_that_is_lost(view))
+    if options.get("push_to_hub"):
+        options.setdefault("repo_id", folder.name)  # not the name of the scratch folder
+
+    save = with_globals(original, {"revert_weight_conversion": _stored_tensors})
+    if not model.should_save_on_this_rank(options.get("is_main_process", True)):
+        save(view, folder, **options)  # it writes nothing, but the ranks may wait for each other
+        return
+
+    def outdated() -> set[str]:
+        return set(filter(_WEIGHT_FILE.fullmatch, os.listdir(folder)))
+
+    with _output.new_folder(folder, [], outdated) as new:
+        save(view, new, **options)
+
+
+def _stored_tensors(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The state dict under the names and in the layouts of the model's float checkpoints."""
+    state = dict(state)
+    int8 = [name for name in _format.int8_weights(model) if f"{name}_scale" in state]
+    scales = scales_as_stored(model, {name: state.pop(f"{name}_scale") for name in int8})
+    stored = as_stored(model, _llama4.split_tensors(model, state))
+    for key, scale in scales.items():
+        name = key.removesuffix("_scale")
+        if name not in stored or not _is_scale_of(scale, stored[name]):
+            raise ValueError(
+                f"save_pretrained: `{name}` cannot be stored as int8 with a scale per channel, "
+                "as when it joins int8 layers and float ones; pass save_original_format=False"
+            )
+    return stored | scales
+
+
+def _is_scale_of(scale: Tensor, codes: Tensor) -> bool:
+    if codes.dtype != torch.int8 or codes.ndim < 2:
+        return False
+    return scale.shape in (codes[..., :1].shape, codes[..., :1, :].shape)

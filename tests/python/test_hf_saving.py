@@ -1,0 +1,223 @@
+"""A saved model is the model, in opwright.hf.load and in transformers, or it raises."""
+
+import json
+import re
+import resource
+import signal
+
+import pytest
+import torch
+import transformers
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from transformers.core_model_loading import WeightRenaming
+
+from hf_models import FAMILIES, MOE, logits, relative_error, tiny, tokens
+from opwright import hf
+from opwright.nn import QuantLinear
+from support import assert_identical
+
+# Their int8 experts or Conv1D layers are beyond transformers.
+ONLY_OURS = {*MOE, "gpt2", "granitemoehybrid", "nemotron_h", "deepseek_v4", "qwen3_vl_moe"}
+
+
+def quantized(kind, **options):
+    model = tiny(kind)
+    hf.accelerate(model, "w8a8", **options)
+    return model
+
+
+def assert_same_state(got, want):
+    assert type(got) is type(want)
+    torch.testing.assert_close(got.state_dict(), want.state_dict(), rtol=0, atol=0)
+
+
+def with_float_products(model, fresh):
+    """`fresh`, with the weights that the codes and scales of `model` stand for."""
+    state = model.state_dict()
+    for name in [name for name, tensor in state.items() if tensor.dtype == torch.int8]:
+        state[name] = state[name] * state.pop(f"{name}_scale")
+    fresh.load_state_dict(state, assign=True)  # which also parts a head from its embeddings
+    return fresh
+
+
+def read_config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_every_family_opens_as_the_same_model_or_raises(kind, tmp_path):
+    model = quantized(kind, quantize_head=kind != "mamba2")  # that one reads its head's weight
+    want, first, second = logits(model), tmp_path / "first", tmp_path / "second"
+    model.save_pretrained(first, max_shard_size="20KB")
+    assert (first / "model.safetensors.index.json").exists()
+    loaded = hf.load(first)
+    assert_identical(logits(loaded), want)
+    loaded.save_pretrained(second)
+    assert_same_state(hf.load(second), model)
+
+    dequantize = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}
+    if kind in ONLY_OURS:
+        for options in ({}, dequantize):
+            with pytest.raises(ValueError, match="open_with_opwright_hf_load"):
+                type(model).from_pretrained(first, **options)
+        return
+    exact = logits(with_float_products(model, tiny(kind)))
+    theirs, report = type(model).from_pretrained(first, output_loading_info=True)
+    assert not report["missing_keys"]
+    assert not report["unexpected_keys"]
+    assert relative_error(logits(theirs), exact) < 0.05  # it rounds the activations
+    if kind != "nomic_bert":  # its joined layers stay int8 there, and the first call raises
+        theirs = type(model).from_pretrained(first, **dequantize)
+        assert relative_error(logits(theirs), exact) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "llama4_text"])
+def test_the_names_of_the_model_may_be_kept(kind, tmp_path):
+    model = quantized(kind)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert_same_state(hf.load(tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "quantize", "save"),
+    [
+        ("llama", "model", ""),
+        ("mixtral", "model.layers.1", ""),
+        ("llama", "", "model"),
+        ("llava", "", "model.language_model"),
+        ("llava", "model.language_model", ""),
+        ("gemma3", "model.vision_tower", "model"),
+        ("qwen3_vl_moe", "model.language_model", ""),
+    ],
+)
+def test_a_part_or_a_holder_of_the_quantized_model_is_saved_right(kind, quantize, save, tmp_path):
+    whole = tiny(kind)
+    hf.accelerate(whole.get_submodule(quantize), "w8a8")
+    model = whole.get_submodule(save)
+    before = model.config.to_dict()
+    model.save_pretrained(tmp_path)
+    assert model.config.to_dict() == before
+    assert_same_state(hf.load(tmp_path), model)
+    assert (tmp_path / "config.json").read_text().count("quantization_config") == 1
+
+
+def test_a_layer_that_was_put_in_by_hand_is_saved_right(tmp_path):
+    model = tiny("llama")
+    model.lm_head = QuantLinear.from_float(model.lm_head)
+    model.save_pretrained(tmp_path)
+    assert_same_state(hf.load(tmp_path), model)
+    assert relative_error(logits(type(model).from_pretrained(tmp_path)), logits(model)) < 0.05
+
+
+def test_a_float_part_is_saved_as_float(tmp_path):
+    base = quantized("llama", skip="layers", quantize_head=True).model
+    base.save_pretrained(tmp_path)
+    assert "quantization_config" not in read_config(tmp_path)
+    assert_same_state(type(base).from_pretrained(tmp_path), base)
+
+
+def test_transformers_opens_a_base_model_with_a_head_and_the_reverse(tmp_path):
+    model = quantized("llama", skip="o_proj", quantize_head=False)
+    model.model.save_pretrained(tmp_path / "base")
+    model.save_pretrained(tmp_path / "whole")
+    with_head = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    assert relative_error(logits(with_head), logits(model)) < 0.05
+    base = transformers.AutoModel.from_pretrained(tmp_path / "whole")
+    assert relative_error(base(tokens())[0], model.model(tokens())[0]) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("kind", "skip"),
+    [
+        ("deepseek_v4", ["q_a_proj"]),
+        ("mixtral", ["layers.0.mlp.experts"]),
+        ("granitemoe", ["layers.0.block_sparse_moe"]),
+        ("gemma3", ["vision_tower", "o_proj"]),
+        ("gpt_neox", []),
+        ("llama4", []),
+    ],
+)
+def test_ignore_matches_the_stored_names_of_the_float_layers(kind, skip, tmp_path):
+    def is_ignored(layer):  # as vLLM decides it
+        return any(re.match(e[3:], layer) if e.startswith("re:") else e == layer for e in ignore)
+
+    quantized(kind, skip=skip, quantize_head=False).save_pretrained(tmp_path)
+    ignore = read_config(tmp_path)["quantization_config"]["ignore"]
+    for name, tensor in load_file(tmp_path / "model.safetensors").items():
+        is_lookup = re.search(r"embed(ding|_tokens|_in)?\.weight", name)
+        if name.endswith(".weight") and tensor.ndim in (2, 3) and not is_lookup:
+            assert is_ignored(name.removesuffix(".weight")) == tensor.is_floating_point(), name
+
+
+def test_a_scale_that_transformers_would_lose_makes_it_refuse(tmp_path, monkeypatch):
+    def rules(model, **options):
+        return [WeightRenaming("mlp.wo.weight$", "mlp.down_proj.weight$")]
+
+    model = quantized("llama")
+    model._weight_conversions = rules(model)
+    monkeypatch.setattr("opwright.hf._renaming.get_model_conversion_mapping", rules)
+    model.save_pretrained(tmp_path)
+    assert "model.layers.0.mlp.wo.weight_scale" in load_file(tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="open_with_opwright_hf_load"):
+        type(model).from_pretrained(tmp_path)
+
+
+def test_int8_and_float_layers_are_never_joined_in_one_tensor(tmp_path):
+    model = quantized("nomic_bert", skip="q_proj")
+    with pytest.raises(ValueError, match=r"Wqkv.*save_original_format=False"):
+        model.save_pretrained(tmp_path / "new")
+    assert not list(tmp_path.iterdir())
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert_same_state(hf.load(tmp_path), model)
+
+
+# ---- Into the folder of the float model ----
+
+
+def test_a_full_disk_leaves_the_old_model(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    model, before = quantized("llama"), contents(tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))  # room for the config alone
+    try:
+        with pytest.raises(SafetensorError, match="too large"):
+            model.save_pretrained(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert contents(tmp_path) == before
+
+
+def test_an_interruption_leaves_the_old_model(tmp_path, monkeypatch):
+    def write_and_stop(*arguments, **options):
+        write(*arguments, **options)
+        raise KeyboardInterrupt
+
+    tiny("llama").save_pretrained(tmp_path, max_shard_size="20KB")
+    before, write = contents(tmp_path), transformers.modeling_utils.safe_save_file
+    monkeypatch.setattr(transformers.modeling_utils, "safe_save_file", write_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        quantized("llama").save_pretrained(tmp_path, max_shard_size="20KB")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("old_size", "new_size"), [("1GB", "10KB"), ("10KB", "1GB")])
+def test_no_old_weights_stay_under_the_new_config(old_size, new_size, tmp_path):
+    folder, fresh = tmp_path / "own", tmp_path / "fresh"
+    tiny("llama").save_pretrained(folder, max_shard_size=old_size)
+    (folder / "notes.txt").write_text("mine")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    hf.accelerate(model, "w8a8")
+    with pytest.raises(ValueError, match="would share one config"):
+        model.save_pretrained(folder, variant="int8")
+    for place in (folder, fresh):
+        model.save_pretrained(place, max_shard_size=new_size)
+    assert contents(folder) == contents(fresh) | {"notes.txt": b"mine"}
+    assert_identical(logits(hf.load(folder)), logits(model))
