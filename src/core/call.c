@@ -207,10 +207,13 @@ static opw_status check_written(const ow_call *call, int index) {
     const ow_op *op = call->op;
     const ow_param *param = &op->params[index];
     const ow_view *view = &call->tensor[index];
-    if (ow_view_overlaps_itself(view))
+    const ow_overlap with_itself = ow_view_overlaps_itself(view);
+    if (with_itself)
         return ow_fail(OPW_ERROR_ARGUMENT, op->info.name,
-                       "`%s` is written, but its strides make some of its elements share memory",
-                       param->info.name);
+                       "`%s` is written, but its strides %s share memory", param->info.name,
+                       with_itself == OW_UNDECIDED
+                           ? "are too intricate to tell whether some of its elements"
+                           : "make some of its elements");
     for (int i = 0; i < ow_tensor_count(op); i++) {
         if (i == index || !has_data(call, i))
             continue;
@@ -219,9 +222,14 @@ static opw_status check_written(const ow_call *call, int index) {
             param->may_alias == &op->params[i] || op->params[i].may_alias == param;
         if (may_alias && view->data == other->data && ow_view_same_layout(view, other))
             continue;
-        if (ow_views_overlap(view, other))
-            return ow_fail(OPW_ERROR_ARGUMENT, op->info.name, "`%s` is written, but overlaps `%s`",
-                           param->info.name, op->params[i].info.name);
+        const ow_overlap overlap = ow_views_overlap(view, other);
+        if (overlap)
+            return ow_fail(OPW_ERROR_ARGUMENT, op->info.name, "`%s` is written, but %s `%s`",
+                           param->info.name,
+                           overlap == OW_UNDECIDED
+                               ? "the strides are too intricate to tell whether it overlaps"
+                               : "overlaps",
+                           op->params[i].info.name);
     }
     return OPW_OK;
 }

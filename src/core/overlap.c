@@ -1,6 +1,6 @@
 #include "core/overlap.h"
 
-enum { MAX_TERMS = 2 * OPW_MAX_RANK + 1, SEARCH_BUDGET = 20000 };
+enum { MAX_TERMS = 2 * OPW_MAX_RANK + 1 };
 
 /* The sums of step * i over all terms, each i in [0, last]. Steps are positive and descend. */
 typedef struct lattice {
@@ -25,10 +25,10 @@ static void add_axes(lattice *sums, const ow_view *view) {
         add_term(sums, ow_abs(view->stride[axis]), view->shape[axis] - 1);
 }
 
-/* The largest sum of the terms from `first` on. */
-static int64_t reach(const lattice *sums, int first) {
+/* The largest sum of the terms [first, end). */
+static int64_t reach(const lattice *sums, int first, int end) {
     int64_t total = 0;
-    for (int t = first; t < sums->count; t++)
+    for (int t = first; t < end; t++)
         total += sums->term[t].step * sums->term[t].last;
     return total;
 }
@@ -42,20 +42,47 @@ static int64_t gcd(int64_t a, int64_t b) {
     return a;
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): at most MAX_TERMS deep
-static bool reaches(const lattice *sums, int first, int64_t target, int *budget) {
-    if (first == sums->count || target <= 0)
-        return target == 0;
-    const int64_t step = sums->term[first].step;
-    int64_t divisor = step;
-    for (int t = first + 1; t < sums->count; t++)
+/* A cut of the terms into coarse ones and fine ones, which start at `at`. The coarse ones must sum
+ * to i * divisor with i in [lowest, highest], or the fine ones cannot supply the rest. */
+typedef struct cut {
+    int at;
+    int64_t divisor, lowest, highest;
+} cut;
+
+/* The one that leaves the fewest sums to try. Between the axes of a dense buffer there are at most
+ * two, however its slices skip along each axis. */
+static cut best_cut(const lattice *sums, int first, int end, int64_t target) {
+    cut best = {.highest = INT64_MAX};
+    int64_t divisor = 0, coarse = 0, fine = reach(sums, first, end);
+    for (int t = first; t < end - 1; t++) {
         divisor = gcd(divisor, sums->term[t].step);
-    if (target % divisor)
+        coarse += reach(sums, t, t + 1);
+        fine -= reach(sums, t, t + 1);
+        const cut here = {t + 1, divisor, ow_ceil_div(ow_max(target - fine, 0), divisor),
+                          ow_min(target, coarse) / divisor};
+        if (here.highest - here.lowest < best.highest - best.lowest)
+            best = here;
+    }
+    return best;
+}
+
+/* Whether the terms [first, end) can sum to `target`. A "no" holds only if the budget has not gone
+ * below 0. */
+// NOLINTNEXTLINE(misc-no-recursion): at most MAX_TERMS deep
+static bool reaches(const lattice *sums, int first, int end, int64_t target, int *budget) {
+    int64_t divisor = 0;
+    for (int t = first; t < end; t++)
+        divisor = gcd(divisor, sums->term[t].step);
+    if (divisor == 0 || target <= 0)
+        return target == 0;
+    if (target % divisor || target > reach(sums, first, end))
         return false;
-    const int64_t lowest = ow_ceil_div(ow_max(target - reach(sums, first + 1), 0), step);
-    const int64_t highest = ow_min(target / step, sums->term[first].last);
-    for (int64_t i = highest; i >= lowest && (*budget)-- > 0; i--)
-        if (reaches(sums, first + 1, target - i * step, budget))
+    if (end - first == 1)
+        return true;
+    const cut by = best_cut(sums, first, end, target);
+    for (int64_t i = by.highest; i >= by.lowest && (*budget)-- > 0; i--)
+        if (reaches(sums, by.at, end, target - i * by.divisor, budget) &&
+            reaches(sums, first, by.at, i * by.divisor, budget))
             return true;
     return false;
 }
@@ -82,14 +109,14 @@ static void extent(const ow_view *view, uintptr_t *low, uintptr_t *high) {
     }
 }
 
-bool ow_views_overlap(const ow_view *a, const ow_view *b) {
+ow_overlap ow_views_overlap(const ow_view *a, const ow_view *b) {
     if (a->numel == 0 || b->numel == 0)
-        return false;
+        return OW_DISJOINT;
     uintptr_t a_low, a_high, b_low, b_high;
     extent(a, &a_low, &a_high);
     extent(b, &b_low, &b_high);
     if (a_high < b_low || b_high < a_low)
-        return false;
+        return OW_DISJOINT;
 
     /* A shared byte is some way up from a_low and some way down from b_high. */
     lattice sums = {0};
@@ -97,33 +124,35 @@ bool ow_views_overlap(const ow_view *a, const ow_view *b) {
     add_axes(&sums, b);
     add_term(&sums, 1, ow_dtype_size(a->dtype) + ow_dtype_size(b->dtype) - 2);
     merge_terms(&sums);
-    int budget = SEARCH_BUDGET;
-    return reaches(&sums, 0, (int64_t)(b_high - a_low), &budget);
+    int budget = OW_OVERLAP_STEPS;
+    if (reaches(&sums, 0, sums.count, (int64_t)(b_high - a_low), &budget))
+        return OW_OVERLAPPING;
+    return budget < 0 ? OW_UNDECIDED : OW_DISJOINT;
 }
 
-bool ow_view_overlaps_itself(const ow_view *view) {
+ow_overlap ow_view_overlaps_itself(const ow_view *view) {
     if (view->numel <= 1)
-        return false;
+        return OW_DISJOINT;
     for (int axis = 0; axis < view->rank; axis++)
         if (view->stride[axis] == 0 && view->shape[axis] > 1)
-            return true;
+            return OW_OVERLAPPING;
 
     lattice axes;
     axes.count = 0;
     add_axes(&axes, view);
-    int budget = SEARCH_BUDGET;
+    int budget = OW_OVERLAP_STEPS;
     /* Let t be the coarsest axis on which two indices differ, by d in [1, last]. The finer axes
      * must make up for it with differences in [-last, last]; shift all ranges to start at 0. */
     for (int t = 0; t < axes.count; t++) {
-        const int64_t finer = reach(&axes, t + 1), step = axes.term[t].step;
+        const int64_t finer = reach(&axes, t + 1, axes.count), step = axes.term[t].step;
         if (finer < step)
             continue;
         lattice differences = {0};
         add_term(&differences, step, axes.term[t].last - 1);
         for (int u = t + 1; u < axes.count; u++)
             add_term(&differences, axes.term[u].step, 2 * axes.term[u].last);
-        if (reaches(&differences, 0, finer - step, &budget))
-            return true;
+        if (reaches(&differences, 0, differences.count, finer - step, &budget))
+            return OW_OVERLAPPING;
     }
-    return false;
+    return budget < 0 ? OW_UNDECIDED : OW_DISJOINT;
 }
