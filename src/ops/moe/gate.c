@@ -2,9 +2,9 @@
 #include <inttypes.h>
 
 #include "core/status.h"
+#include "ops/moe/best.h"
 #include "ops/moe/generated.h"
 #include "ops/moe/ids.h"
-#include "ops/moe/rank.h"
 #include "ops/moe/rows.h"
 #include "ops/moe/scores.h"
 
@@ -96,33 +96,12 @@ opw_status ow_moe_gate_infer(const ow_call *call, ow_shapes *shapes) {
     return OPW_OK;
 }
 
-/* A key above the complement of an id: of two entries, the larger one wins. */
-static uint64_t entry_for(float value, int64_t id) {
-    return (uint64_t)ow_rank_key(value) << 32 | ~(uint32_t)id;
-}
-
-static int64_t id_of(uint64_t entry) {
-    return ~(uint32_t)entry;
-}
-
-/* Lets an entry compete for the `count` places of `best`, which start as zeros. */
-static void enter(uint64_t *best, int64_t count, uint64_t entry) {
-    for (int64_t place = 0; place < count; place++) { /* no branch to mispredict */
-        const uint64_t holder = best[place];
-        best[place] = holder > entry ? holder : entry;
-        entry = holder > entry ? entry : holder;
-    }
-}
-
-static void compete(uint64_t *best, int64_t count, const float *values, int64_t first,
-                    int64_t end) {
-    for (int64_t id = first; id < end; id++)
-        if (entry_for(values[id], id) > best[count - 1])
-            enter(best, count, entry_for(values[id], id));
-}
-
-static uint64_t *no_entries(uint64_t *best, int64_t count) {
-    return memset(best, 0, (size_t)count * sizeof *best);
+/* Leaves the best `count` of values[first:end] in `places`, best first. */
+static void choose(uint64_t *places, int64_t count, const float *values, int64_t first,
+                   int64_t end) {
+    const ow_best best = ow_best_in(places, count);
+    ow_best_offer(best, values, first, end);
+    ow_best_sort(best);
 }
 
 typedef struct gate_job {
@@ -135,18 +114,17 @@ static void choose_groups(const ow_moe_gate *op, const float *values, float *tot
                           uint64_t *groups) {
     const int64_t size = op->E / op->num_groups;
     for (int64_t g = 0; g < op->num_groups; g++) {
-        uint64_t *best = no_entries(groups, op->group_top_k);
-        compete(best, op->group_top_k, values, g * size, (g + 1) * size);
+        choose(groups, op->group_top_k, values, g * size, (g + 1) * size);
         totals[g] = 0;
         for (int64_t i = 0; i < op->group_top_k; i++)
-            totals[g] += values[id_of(best[i])];
+            totals[g] += values[ow_entry_id(groups[i])];
     }
-    compete(no_entries(groups, op->top_groups), op->top_groups, totals, 0, op->num_groups);
+    choose(groups, op->top_groups, totals, 0, op->num_groups);
 }
 
 /* Most experts are ruled out a vector at a time. */
-static void compete_by_shortlist(const gate_job *job, uint64_t *best, const float *values,
-                                 uint64_t *shortlist) {
+static void choose_by_shortlist(const gate_job *job, ow_best best, const float *values,
+                                uint64_t *shortlist) {
     const float threshold = job->router.scorer->threshold(values, job->op.E, job->op.top_k);
     int64_t count = 0;
     for (int64_t id = 0; id < job->op.E; id++) {
@@ -154,8 +132,8 @@ static void compete_by_shortlist(const gate_job *job, uint64_t *best, const floa
         count += !(values[id] < threshold);
     }
     for (int64_t i = 0; i < count; i++)
-        enter(best, ow_min(job->op.top_k, i + 1),
-              entry_for(values[shortlist[i]], (int64_t)shortlist[i]));
+        ow_insert_sorted(best.place, ow_min(best.count, i + 1),
+                         ow_entry_for(values[shortlist[i]], (int64_t)shortlist[i]));
 }
 
 static void choose_experts(const gate_job *job, const ow_worker *worker, const float *values,
@@ -165,14 +143,16 @@ static void choose_experts(const gate_job *job, const ow_worker *worker, const f
     uint64_t *groups = scratch_row(&job->router, worker, BEST_GROUPS);
     if (op->top_groups < op->num_groups) {
         choose_groups(op, values, (float *)best, groups); /* `best` is free until then */
-        no_entries(best, op->top_k);
-        for (int64_t i = 0; i < op->top_groups; i++)
-            compete(best, op->top_k, values, id_of(groups[i]) * size,
-                    (id_of(groups[i]) + 1) * size);
-    } else if (op->E > OW_SCORES_PADDING) {
-        compete_by_shortlist(job, no_entries(best, op->top_k), values, groups);
+        const ow_best experts = ow_best_in(best, op->top_k);
+        for (int64_t i = 0; i < op->top_groups; i++) {
+            const int64_t first = ow_entry_id(groups[i]) * size;
+            ow_best_offer(experts, values, first, first + size);
+        }
+        ow_best_sort(experts);
+    } else if (op->E > OW_SCORES_PADDING && op->top_k <= OW_MOST_SORTED) {
+        choose_by_shortlist(job, ow_best_in(best, op->top_k), values, groups);
     } else {
-        compete(no_entries(best, op->top_k), op->top_k, values, 0, op->E);
+        choose(best, op->top_k, values, 0, op->E);
     }
 }
 
@@ -192,10 +172,10 @@ static void gate_tokens(const void *context, ow_worker *worker) {
             choose_experts(job, worker, values, best);
             double sum = 0;
             for (int64_t j = 0; j < op->top_k; j++)
-                sum += scores[id_of(best[j])];
+                sum += scores[ow_entry_id(best[j])];
             const double factor = op->normalize ? op->scale / (sum + TINY_SUM) : op->scale;
             for (int64_t j = 0; j < op->top_k; j++) {
-                const int64_t id = id_of(best[j]);
+                const int64_t id = ow_entry_id(best[j]);
                 memcpy(ow_route_at(op->top_k_index, t, j), &id, sizeof id);
                 ow_store_f32(ow_route_at(op->top_k_weights, t, j), OPW_FLOAT32,
                              (float)(factor * scores[id]));

@@ -14,15 +14,6 @@ static bool is_before(double a, int64_t i, double b, int64_t j) {
     return a > b || (a == b && i < j);
 }
 
-/* How many of the values in [first, end) rank before value i, among those that `counts` marks. */
-static int64_t place_of(const double *values, int64_t i, int64_t first, int64_t end,
-                        const double *counts) {
-    int64_t place = 0;
-    for (int64_t j = first; j < end; j++)
-        place += (!counts || counts[j] != 0) && is_before(values[j], j, values[i], i);
-    return place;
-}
-
 /* ---- The gate ---- */
 
 /* Returns logsumexp. */
@@ -40,30 +31,51 @@ static double score(double *s, const ow_view *logits, int64_t t, const char *sco
     return peak + log(total);
 }
 
-static void allow_best_groups(double *allowed, const ow_moe_gate *op, const double *values,
-                              double *totals) {
+/* An expert or a group. It takes the room of two doubles. */
+typedef struct candidate {
+    double value;
+    int64_t id;
+} candidate;
+
+static int by_rank(const void *left, const void *right) {
+    const candidate *a = left, *b = right;
+    return is_before(b->value, b->id, a->value, a->id) -
+           is_before(a->value, a->id, b->value, b->id);
+}
+
+static void sort_by_rank(candidate *candidates, int64_t count) {
+    qsort(candidates, (size_t)count, sizeof *candidates, by_rank);
+}
+
+/* Sorts each group's experts, and then the groups. */
+static void rank_groups(candidate *groups, candidate *experts, const ow_moe_gate *op) {
     const int64_t size = op->E / op->num_groups;
-    memset(totals, 0, (size_t)op->num_groups * sizeof *totals);
-    for (int64_t e = 0; e < op->E; e++)
-        if (place_of(values, e, e / size * size, (e / size + 1) * size, NULL) < op->group_top_k)
-            totals[e / size] += values[e];
-    for (int64_t e = 0; e < op->E; e++)
-        allowed[e] = place_of(totals, e / size, 0, op->num_groups, NULL) < op->top_groups;
+    for (int64_t g = 0; g < op->num_groups; g++) {
+        sort_by_rank(experts + g * size, size);
+        groups[g] = (candidate){0, g};
+        for (int64_t i = 0; i < op->group_top_k; i++)
+            groups[g].value += experts[g * size + i].value;
+    }
+    sort_by_rank(groups, op->num_groups);
 }
 
 static void gate_token(const void *job, int64_t t, double *s) {
     const ow_moe_gate *op = job;
-    double *values = s + op->E, *allowed = values + op->E, sum = 0;
+    const int64_t size = op->E / op->num_groups;
+    candidate *experts = (candidate *)(s + op->E), *groups = experts + op->E,
+              *allowed = groups + op->E;
     score(s, op->logits, t, op->scoring);
     for (int64_t e = 0; e < op->E; e++) /* what float32 cannot tell apart is a tie */
-        values[e] = ow_round_to(OPW_FLOAT32, s[e] + (op->bias ? ow_get(op->bias, e) : 0));
-    allow_best_groups(allowed, op, values, allowed + op->E);
-    for (int64_t e = 0; e < op->E; e++) {
-        const int64_t j = place_of(values, e, 0, op->E, allowed);
-        if (allowed[e] != 0 && j < op->top_k) {
-            ow_set(op->top_k_index, t * op->top_k + j, (double)e);
-            sum += s[e];
-        }
+        experts[e] =
+            (candidate){ow_round_to(OPW_FLOAT32, s[e] + (op->bias ? ow_get(op->bias, e) : 0)), e};
+    rank_groups(groups, experts, op);
+    for (int64_t i = 0; i < op->top_groups * size; i++)
+        allowed[i] = experts[groups[i / size].id * size + i % size];
+    sort_by_rank(allowed, op->top_groups * size);
+    double sum = 0;
+    for (int64_t j = 0; j < op->top_k; j++) {
+        ow_set(op->top_k_index, t * op->top_k + j, (double)allowed[j].id);
+        sum += s[allowed[j].id];
     }
     for (int64_t i = t * op->top_k; i < (t + 1) * op->top_k; i++)
         ow_set(op->top_k_weights, i,
@@ -73,7 +85,7 @@ static void gate_token(const void *job, int64_t t, double *s) {
 
 opw_status ow_moe_gate_reference(const ow_call *call) {
     const ow_moe_gate op = ow_moe_gate_operands(call);
-    return ow_dense_each(call, op.T, 4 * op.E, gate_token, &op);
+    return ow_dense_each(call, op.T, 7 * op.E, gate_token, &op);
 }
 
 static void gate_token_back(const void *job, int64_t t, double *s) {
