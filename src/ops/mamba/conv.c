@@ -81,12 +81,13 @@ typedef struct conv_job {
     double *sums; /* [parts, w + 1, dim] */
 } conv_job;
 
-/* A tile is long on the axis that is dense in memory. */
+/* A tile is long on the axis that is dense in memory. The history moves up after each tile, so a
+ * tile has at least as many tokens. */
 static conv_job job_of(const ow_call *call, const ow_cpu *cpu) {
     conv_job job = {ow_conv_of(call), .kernels = OW_SIMD_SELECT(ow_conv_tiles, cpu)};
     const ow_conv *op = &job.op;
     const bool tokens_are_dense = op->S > 1 && ow_abs(op->x->stride[2]) < ow_abs(op->x->stride[1]);
-    job.tile_tokens = ow_max(ow_min(tokens_are_dense ? 128 : 16, op->S), 1);
+    job.tile_tokens = ow_max(ow_min(ow_max(tokens_are_dense ? 128 : 16, op->kept), op->S), 1);
     job.tile_channels =
         ow_round_up(ow_ceil_div(TILE_FLOATS, ow_max(job.tile_tokens, op->kept)), OW_LINE_FLOATS);
     job.blocks = ow_ceil_div(op->dim, job.tile_channels);
