@@ -60,8 +60,15 @@ static void run_parts(const void *context, ow_worker *worker) {
     const rope_job *job = context;
     const int64_t width = width_of(job), pairs = job->cos->shape[job->cos->rank - 1];
     float *x = (float *)worker->scratch;
-    const ow_rope_row row = {width,     pairs,         (float)job->eps,       job->x->dtype, x,
-                             x + width, x + 3 * width, x + 3 * width + pairs, x + 2 * width};
+    const ow_rope_row row = {width,
+                             pairs,
+                             job->eps,
+                             job->x->dtype,
+                             x,
+                             x + width,
+                             x + 3 * width,
+                             x + 3 * width + pairs,
+                             x + 2 * width};
     load_row(job, row.weight, job->weight, 0);
     for (int64_t part; (part = ow_next_task(worker)) >= 0;) {
         double *sums = job->weight_grad ? job->sums + part * width : NULL;

@@ -6,7 +6,7 @@
 
 typedef struct ow_rope_row {
     int64_t width, pairs;
-    float eps;
+    double eps;
     opw_dtype dtype;
     float *x, *weight, *cos, *sin, *grad;
 } ow_rope_row;

@@ -1,12 +1,19 @@
 #include "ops/compressor/rmsnorm_rope.h"
 
-#include <math.h>
-
 #include "simd/convert.h"
+#include "simd/norm.h"
 #include "simd/simd.h"
 
-static float mean_product(float *a, float *b, int64_t count) {
-    return ow_dot(&OW_SIMD_NAME(ow_convert), ow_f32_run(a), ow_f32_run(b), count) / (float)count;
+static float dot(float *a, float *b, int64_t count) {
+    return ow_dot(&OW_SIMD_NAME(ow_convert), ow_f32_run(a), ow_f32_run(b), count);
+}
+
+/* Divides x by its RMS, and returns the factor. */
+static double normalise(const ow_rope_row *row) {
+    const float squares = dot(row->x, row->x, row->width);
+    const double factor = ow_inverse_rms(row->x, row->width, squares, row->eps);
+    ow_scale_floats(row->x, row->width, factor);
+    return factor;
 }
 
 static void rotate(float *restrict pair, const float *restrict cos, const float *restrict sin,
@@ -28,9 +35,9 @@ OW_INLINE void round_as(opw_dtype dtype, float *values, int64_t count) {
 
 static void forward(const ow_rope_row *given) {
     const ow_rope_row row = *given;
-    const float scale = 1 / sqrtf(mean_product(row.x, row.x, row.width) + row.eps);
+    normalise(&row);
     for (int64_t d = 0; d < row.width; d++)
-        row.x[d] = row.x[d] * scale * row.weight[d];
+        row.x[d] *= row.weight[d];
     float *turned = row.x + row.width - 2 * row.pairs;
     if (row.dtype == OPW_BFLOAT16)
         round_as(OPW_BFLOAT16, turned, 2 * row.pairs);
@@ -42,17 +49,16 @@ static void forward(const ow_rope_row *given) {
 /* With n = x * scale and dn = du * weight: dx = scale * (dn - n * mean(dn * n)). */
 static void backward(const ow_rope_row *given, double *sums) {
     const ow_rope_row row = *given;
-    const float scale = 1 / sqrtf(mean_product(row.x, row.x, row.width) + row.eps);
+    const double scale = normalise(&row);
     rotate(row.grad + row.width - 2 * row.pairs, row.cos, row.sin, row.pairs, -1);
-    for (int64_t d = 0; d < row.width; d++)
-        row.x[d] *= scale;
     for (int64_t d = 0; sums && d < row.width; d++)
         sums[d] += (double)row.grad[d] * row.x[d];
     for (int64_t d = 0; d < row.width; d++)
         row.grad[d] *= row.weight[d];
-    const float along = mean_product(row.grad, row.x, row.width);
+    const float along = dot(row.grad, row.x, row.width) / (float)row.width;
     for (int64_t d = 0; d < row.width; d++)
-        row.grad[d] = scale * (row.grad[d] - row.x[d] * along);
+        row.grad[d] -= row.x[d] * along;
+    ow_scale_floats(row.grad, row.width, scale);
 }
 
 const ow_rope_kernels OW_SIMD_NAME(ow_rope_rows) = {forward, backward};

@@ -23,6 +23,9 @@ typedef struct ow_gated_norm_work {
     double *sums;                           /* [2, D]: of dweight and dbias */
 } ow_gated_norm_work;
 
+/* Either pass on one group of one row, in doubles. It needs `weight` and `bias` loaded. */
+void ow_gated_norm_wide(const ow_gated_norm_work *work, int64_t row, int64_t group);
+
 typedef struct ow_gated_norm_kernels {
     void (*forward)(const ow_gated_norm_work *work, int64_t first_row, int64_t end);
     void (*backward)(const ow_gated_norm_work *work, int64_t first_row, int64_t end);

@@ -2,6 +2,7 @@
 #include "ops/mamba/gated_norm.h"
 
 #include "simd/convert.h"
+#include "simd/norm.h"
 #include "simd/rows.h"
 
 /* ---- One group of one row ---- */
@@ -115,14 +116,9 @@ OW_INLINE sums sums_of(const group_work *it, gating how, bool is_backward) {
     return total;
 }
 
-OW_INLINE float factor_of(const group_work *it, vf squares) {
-    return 1 / sqrtf(vf_reduce_add(squares) / (float)it->size + it->eps);
-}
-
 /* ---- The second sweep ---- */
 
-OW_INLINE void forward_group(const group_work *it, gating how) {
-    const float factor = factor_of(it, sums_of(it, how, false).squares);
+OW_INLINE void forward_group(const group_work *it, gating how, float factor) {
     for (int64_t v = 0, left = it->size; left > 0; v++, left -= VF_LANES) {
         const vf x = load(it->x, v, left);
         const vf gate = how ? load(it->z, v, left) * it->sigmoid[v] : vf_splat(1);
@@ -132,11 +128,8 @@ OW_INLINE void forward_group(const group_work *it, gating how) {
     }
 }
 
-/* With n = u * factor: du = factor * (dn - n * mean(dn * n)). */
-OW_INLINE void backward_group(const group_work *it, gating how) {
-    const sums total = sums_of(it, how, true);
-    const float factor = factor_of(it, total.squares);
-    const float along = vf_reduce_add(total.dots) * factor / (float)it->size;
+/* With n = u * factor and along = mean(dn * n): du = factor * (dn - n * along). */
+OW_INLINE void backward_group(const group_work *it, gating how, float factor, float along) {
     for (int64_t v = 0, left = it->size; left > 0; v++, left -= VF_LANES) {
         const vf x = load(it->x, v, left), grad = load(it->grad, v, left);
         const vf z = how ? load(it->z, v, left) : x, gate = how ? z * it->sigmoid[v] : vf_splat(1);
@@ -169,23 +162,37 @@ OW_INLINE group_work all_as(group_work it, opw_dtype dtype) {
     return it;
 }
 
-OW_INLINE void run_group(group_work it, gating how, bool is_backward) {
+/* Returns false, with no result written, if floats are too narrow for the group. That includes an
+ * infinite gradient, which gives NaN on a u that has underflowed. */
+OW_INLINE bool run_group(group_work it, gating how, bool is_backward) {
+    const sums total = sums_of(&it, how, is_backward);
+    const float mean_square = vf_reduce_add(total.squares) / (float)it.size + it.eps;
+    const float factor = 1 / sqrtf(mean_square);
+    const float along = is_backward ? vf_reduce_add(total.dots) * factor / (float)it.size : 0;
+    if (!ow_norm_fits_floats(mean_square) || !isfinite(along))
+        return false;
     if (is_backward)
-        backward_group(&it, how);
+        backward_group(&it, how, factor, along);
     else
-        forward_group(&it, how);
+        forward_group(&it, how, factor);
+    return true;
 }
 
 OW_INLINE void run_groups(const ow_gated_norm_work *work, int64_t row, gating how) {
     const ow_gated_norm *op = work->op;
     for (int64_t group = 0; group < op->groups; group++) {
         const group_work it = group_at(work, row, group);
+        bool is_done;
         if (is_all(&it, OPW_FLOAT32, how, op->out_grad))
-            run_group(all_as(it, OPW_FLOAT32), how, op->out_grad);
+            is_done = run_group(all_as(it, OPW_FLOAT32), how, op->out_grad);
         else if (is_all(&it, OPW_BFLOAT16, how, op->out_grad))
-            run_group(all_as(it, OPW_BFLOAT16), how, op->out_grad);
+            is_done = run_group(all_as(it, OPW_BFLOAT16), how, op->out_grad);
         else
-            run_group(it, how, op->out_grad);
+            is_done = run_group(it, how, op->out_grad);
+        if (!is_done) {
+            ow_gated_norm_wide(work, row, group);
+            continue;
+        }
         deliver(op, op->out_grad ? op->x_grad : op->out, row, group, work->x);
         deliver(op, op->z_grad, row, group, work->z);
     }

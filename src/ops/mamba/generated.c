@@ -234,8 +234,7 @@ const ow_op ow_mamba_chunk_scan_combined_op = {
                 "    out[t] = (h[t] . C[t] + D * x[t]) * silu(z[t])\n"
                 "\n"
                 "The default limits turn a negative Delta into 0. The arithmetic is float32, with subnormals\n"
-                "taken as zero. Tokens go in chunks whose size the library chooses, so a NaN or an infinity\n"
-                "may also spoil up to 63 earlier tokens of its own sequence.",
+                "taken as zero. A NaN or an infinity reaches no earlier token's result.",
     .info.backward = "mamba_chunk_scan_combined_grad",
     .info.input_count = 11,
     .info.output_count = 3,
@@ -3729,7 +3728,8 @@ const ow_op ow_rmsnorm_gated_op = {
                 "    n(u) = u / sqrt(mean(u^2) + eps) * weight + bias\n"
                 "    out = n(x) * silu(z) with norm_before_gate, else n(x * silu(z))\n"
                 "\n"
-                "The mean runs over each block of `group_size` channels. The arithmetic is float32.",
+                "The mean runs over each block of `group_size` channels. The arithmetic is float32, or\n"
+                "float64 for a block whose squares are too large or too small for that.",
     .info.backward = "rmsnorm_gated_grad",
     .info.input_count = 4,
     .info.output_count = 1,

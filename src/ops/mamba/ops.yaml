@@ -14,8 +14,7 @@ ops:
           out[t] = (h[t] . C[t] + D * x[t]) * silu(z[t])
 
       The default limits turn a negative Delta into 0. The arithmetic is float32, with subnormals
-      taken as zero. Tokens go in chunks whose size the library chooses, so a NaN or an infinity
-      may also spoil up to 63 earlier tokens of its own sequence.
+      taken as zero. A NaN or an infinity reaches no earlier token's result.
     inputs:
       x: {dtype: &floats [float32, bfloat16, float16], shape: [b, S, H, P], doc: The values.}
       dt: {dtype: *floats, shape: [b, S, H], doc: The step sizes.}
@@ -464,7 +463,8 @@ ops:
           n(u) = u / sqrt(mean(u^2) + eps) * weight + bias
           out = n(x) * silu(z) with norm_before_gate, else n(x * silu(z))
 
-      The mean runs over each block of `group_size` channels. The arithmetic is float32.
+      The mean runs over each block of `group_size` channels. The arithmetic is float32, or
+      float64 for a block whose squares are too large or too small for that.
     inputs:
       x: {dtype: *floats, shape: [..., D], doc: The rows.}
       weight: {dtype: *floats, shape: [D], doc: The gain.}

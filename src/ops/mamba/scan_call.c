@@ -100,7 +100,7 @@ void ow_scan_of(ow_scan *scan, const ow_call *call) {
     scan->has_norm = ow_call_attr(call, "fuse_pregate_headwise_rms_norm").integer;
     scan->dt_min = (float)ow_call_attr(call, "dt_min").real;
     scan->dt_max = (float)ow_call_attr(call, "dt_max").real;
-    scan->eps = (float)ow_call_attr(call, "outproj_norm_eps").real;
+    scan->eps = ow_call_attr(call, "outproj_norm_eps").real;
 }
 
 void ow_scan_slice(ow_scan *slice, const ow_scan *whole, int64_t first, int64_t count) {

@@ -52,7 +52,8 @@ typedef struct ow_scan {
     int64_t b, S, R, H, G, P, N, pairs;
     int64_t visited; /* the sequences, or 0 if they have neither tokens nor states */
     bool is_mamba3, is_mimo, has_softplus, has_norm;
-    float dt_min, dt_max, eps;
+    float dt_min, dt_max;
+    double eps;
 } ow_scan;
 
 /* The ranks of Q and V must have been checked. */

@@ -5,6 +5,7 @@
 
 #include "ops/mamba/scan.h"
 #include "simd/math.h"
+#include "simd/norm.h"
 #include "simd/rows.h"
 
 #define OW_PI 3.14159265358979323846
@@ -224,14 +225,22 @@ static inline finish finish_of(const ow_scan_work *work, const ow_scan_head *hea
     };
 }
 
+OW_INLINE void scale_by_norm(const ow_scan *scan, vf *row, double factor) {
+    if (ow_is_normal_float(factor))
+        vf_scale_row(row, row, (float)factor, vf_count(scan->P));
+    else
+        ow_scale_floats((float *)row, scan->P, factor);
+}
+
 /* Turns a row of y into y + D * v, normalised if that is asked. Returns the norm's factor. */
-OW_INLINE float skip_and_normalise(const ow_scan *scan, finish with, vf *y, const vf *v) {
+OW_INLINE double skip_and_normalise(const ow_scan *scan, finish with, vf *y, const vf *v) {
     if (with.skip)
         vf_add_product(y, with.skip, v, with.vectors);
     if (!with.has_norm)
         return 1;
-    const float factor = 1 / sqrtf(vf_dot(y, y, with.vectors) / (float)scan->P + scan->eps);
-    vf_scale_row(y, y, factor, with.vectors);
+    const double factor =
+        ow_inverse_rms((float *)y, scan->P, vf_dot(y, y, with.vectors), scan->eps);
+    scale_by_norm(scan, y, factor);
     return factor;
 }
 

@@ -186,6 +186,35 @@ static inline void make_y(ow_scan_work *work, ow_floats state_transposed) {
     multiply(work, within);
 }
 
+/* The tiles of make_y also multiply some zeros above the diagonal of `weighted`, and so carry a NaN
+ * or an infinity in v to earlier tokens. If there is one, then the last row, which takes all of v,
+ * has it too. */
+static inline bool y_is_finite(const ow_scan_work *work) {
+    const vf *last = vf_row(work->y, work->rows - 1);
+    vf zeros = vf_splat(0);
+    for (int64_t i = 0; i < vf_count(work->scan->P); i++)
+        zeros = vf_fma(last[i], vf_splat(0), zeros);
+    return vf_reduce_add(zeros) == 0;
+}
+
+/* The same y, with each row taking only the v of its own and earlier tokens. */
+static inline void make_y_by_rows(ow_scan_work *work, ow_floats state_transposed) {
+    const int64_t rows = work->rows, R = work->scan->R, vectors = vf_count(work->scan->P);
+    if (state_transposed.data)
+        multiply(work, (ow_small_product){rows, work->scan->P, work->scan->N, work->q,
+                                          state_transposed, .sums = work->y});
+    else
+        vf_clear_rows(work->y, rows);
+    for (int64_t row = 0; row < rows; row++) {
+        vf *y = vf_row(work->y, row);
+        const float *weight = ow_floats_row(work->weighted, row);
+        if (state_transposed.data)
+            vf_scale_row(y, y, work->number.from_start[row], vectors);
+        for (int64_t key = 0; key < ow_round_up(row + 1, R); key++)
+            vf_add_scaled(y, vf_row(work->v, key), weight[key], vectors);
+    }
+}
+
 static inline void scale_rows(const ow_scan_work *work, ow_floats from, const float *factors) {
     const ow_floats to = work->scaled;
     const int64_t rows = work->rows, vectors = vf_count(work->scan->P);

@@ -46,7 +46,10 @@ static void run_chunk(ow_scan_work *work, const ow_scan_head *head) {
 
     prepare(work, head, vf_row(head->turns, 0), vf_row(head->turns, 0));
     const bool has_state = work->first > work->span.first || starts_with_state(work);
-    make_y(work, has_state ? head->state : (ow_floats){NULL, 0});
+    const ow_floats state = has_state ? head->state : (ow_floats){NULL, 0};
+    make_y(work, state);
+    if (!y_is_finite(work))
+        make_y_by_rows(work, state);
     store_output(work, head);
     if (!is_last || ow_scan_has(scan, OW_LAST_STATE) || ow_scan_has(scan, OW_EDGE_STATES))
         advance(work, head->state, head->state.data, true);

@@ -34,14 +34,15 @@ OW_INLINE vf through_gate(const ow_scan_work *work, finish with, int64_t t, int6
 
 /* With n = u * factor and dn = grad * gain: du = factor * (dn - n * mean(dn * n)). */
 static inline void through_norm(const ow_scan_work *work, finish with, vf *grad, const vf *n,
-                                float factor) {
+                                double factor) {
     if (with.gain) {
         vf_add_product(vf_row(work->dparameter[OW_GAIN], 0), grad, n, with.vectors);
         vf_multiply_rows(grad, grad, with.gain, with.vectors);
     }
     const float along = vf_dot(grad, n, with.vectors) / (float)work->scan->P;
     for (int64_t i = 0; i < with.vectors; i++)
-        grad[i] = factor * (grad[i] - n[i] * along);
+        grad[i] -= n[i] * along;
+    scale_by_norm(work->scan, grad, factor);
 }
 
 /* Uses up y. Without that, dy is right unless there is a norm. */
@@ -56,7 +57,7 @@ static inline void make_dy(const ow_scan_work *work, const ow_scan_head *head, b
         for (int64_t r = 0; r < R; r++, row++) {
             vf *dy = vf_row(work->dy, row), *y = vf_row(work->y, row), *v = vf_row(work->v, row);
             const vf *grad = is_summed ? vf_row(work->dout, t) : dy;
-            const float factor = has_y ? skip_and_normalise(scan, with, y, v) : 1;
+            const double factor = has_y ? skip_and_normalise(scan, with, y, v) : 1;
             if (with.has_gate)
                 vf_sigmoid_row(vf_row(work->scaled, 0), gate_of(work, with, t, r), with.vectors);
             for (int64_t i = 0; (with.has_gate || is_summed) && i < with.vectors; i++) {

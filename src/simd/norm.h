@@ -1,0 +1,45 @@
+/* What the RMS norms share: when float32 is wide enough for a row, and what to do when it is not.
+ */
+#ifndef OW_SIMD_NORM_H
+#define OW_SIMD_NORM_H
+
+#include <float.h>
+#include <math.h>
+
+#include "core/base.h"
+
+/* For mean(x^2) + eps, as summed in floats. In this range no square has overflowed, those that
+ * underflowed do not count, and products with gradients have 2^100 of room each way. NaN fails. */
+static inline bool ow_norm_fits_floats(float mean_square) {
+    return mean_square > 0x1p-50f && mean_square < 0x1p50f;
+}
+
+/* 1 / sqrt(mean(x^2) + eps). `squares` is the sum in floats; if that will not do, x is summed again
+ * in doubles, which hold the square of any float. */
+static inline double ow_inverse_rms(const float *x, int64_t count, float squares, double eps) {
+    const float mean_square = squares / (float)count + (float)eps;
+    if (ow_norm_fits_floats(mean_square))
+        return 1 / sqrtf(mean_square);
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += (double)x[i] * x[i];
+    return 1 / sqrt(sum / (double)count + eps);
+}
+
+/* Whether an inverse RMS can be rounded to a float. */
+static inline bool ow_is_normal_float(double factor) {
+    return factor >= FLT_MIN && factor <= FLT_MAX;
+}
+
+/* x *= factor, for any inverse RMS. */
+static inline void ow_scale_floats(float *x, int64_t count, double factor) {
+    const float narrow = (float)factor;
+    if (ow_is_normal_float(factor))
+        for (int64_t i = 0; i < count; i++)
+            x[i] *= narrow;
+    else
+        for (int64_t i = 0; i < count; i++)
+            x[i] = (float)(x[i] * factor);
+}
+
+#endif
