@@ -38,9 +38,12 @@ OPW_BEGIN_DECLS
  * A cache row holds V[t], then Z[t]. Position t is in row t mod block_size of a block:
  *
  *     cache_mode  state_block_table       new tokens that are stored
- *     1, paged    [B, M]: t // block_size all; those in block 0 are skipped
+ *     1, paged    [B, M]: t // block_size all, but for those in block 0
  *     2, ring     [B]                     those that a later window needs
  *     3, ring     [B]                     the last block_size
+ *
+ * In mode 1, block 0 marks a page that is not allocated, so real blocks are numbered from 1. A
+ * call that needs an earlier token from such a page is refused.
  *
  * A ring needs block_size >= N - 1. To go back by k tokens, as after rejected drafts, use mode 1,
  * or mode 3 with block_size >= N - 1 + k. A block that a call writes may not be written as
@@ -178,7 +181,8 @@ OPW_API opw_status opw_compressor_grad_reference(const opw_compressor_grad_args 
  *     u = weight * x / sqrt(mean(x^2) + eps)
  *     (a, b) = (u[D-R+2i], u[D-R+2i+1])  becomes  (a*cos[i] - b*sin[i], a*sin[i] + b*cos[i])
  *
- * R is twice the last axis of `cos`. Both steps compute in float32 and round to the dtype of `x`.
+ * R is twice the last axis of `cos`. Both steps compute in float32 and round to the dtype of `x`;
+ * squares too large or too small for float32 are summed in float64.
  * DeepSeek-V4 applies this to the row of window w, with the angles of position w * cmp_ratio. */
 typedef struct opw_rmsnorm_rope_args {
     size_t size;

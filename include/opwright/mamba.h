@@ -27,8 +27,7 @@ OPW_BEGIN_DECLS
  *     out[t] = (h[t] . C[t] + D * x[t]) * silu(z[t])
  *
  * The default limits turn a negative Delta into 0. The arithmetic is float32, with subnormals
- * taken as zero. Tokens go in chunks whose size the library chooses, so a NaN or an infinity
- * may also spoil up to 63 earlier tokens of its own sequence. */
+ * taken as zero. A NaN or an infinity reaches no earlier token's result. */
 typedef struct opw_mamba_chunk_scan_combined_args {
     size_t size;
     int64_t threads; /* 0: opw_get_num_threads() */
@@ -880,7 +879,8 @@ OPW_API opw_status opw_causal_conv1d_update_reference(const opw_causal_conv1d_up
  *     n(u) = u / sqrt(mean(u^2) + eps) * weight + bias
  *     out = n(x) * silu(z) with norm_before_gate, else n(x * silu(z))
  *
- * The mean runs over each block of `group_size` channels. The arithmetic is float32. */
+ * The mean runs over each block of `group_size` channels. The arithmetic is float32, or
+ * float64 for a block whose squares are too large or too small for that. */
 typedef struct opw_rmsnorm_gated_args {
     size_t size;
     int64_t threads; /* 0: opw_get_num_threads() */

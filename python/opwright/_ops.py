@@ -162,9 +162,12 @@ def compressor(
     A cache row holds V[t], then Z[t]. Position t is in row t mod block_size of a block:
 
         cache_mode  state_block_table       new tokens that are stored
-        1, paged    [B, M]: t // block_size all; those in block 0 are skipped
+        1, paged    [B, M]: t // block_size all, but for those in block 0
         2, ring     [B]                     those that a later window needs
         3, ring     [B]                     the last block_size
+
+    In mode 1, block 0 marks a page that is not allocated, so real blocks are numbered from 1. A
+    call that needs an earlier token from such a page is refused.
 
     A ring needs block_size >= N - 1. To go back by k tokens, as after rejected drafts, use mode 1,
     or mode 3 with block_size >= N - 1 + k. A block that a call writes may not be written as
@@ -274,7 +277,8 @@ def rmsnorm_rope(
         u = weight * x / sqrt(mean(x^2) + eps)
         (a, b) = (u[D-R+2i], u[D-R+2i+1])  becomes  (a*cos[i] - b*sin[i], a*sin[i] + b*cos[i])
 
-    R is twice the last axis of `cos`. Both steps compute in float32 and round to the dtype of `x`.
+    R is twice the last axis of `cos`. Both steps compute in float32 and round to the dtype of `x`;
+    squares too large or too small for float32 are summed in float64.
     DeepSeek-V4 applies this to the row of window w, with the angles of position w * cmp_ratio.
 
     Args:
@@ -353,8 +357,7 @@ def mamba_chunk_scan_combined(
         out[t] = (h[t] . C[t] + D * x[t]) * silu(z[t])
 
     The default limits turn a negative Delta into 0. The arithmetic is float32, with subnormals
-    taken as zero. Tokens go in chunks whose size the library chooses, so a NaN or an infinity
-    may also spoil up to 63 earlier tokens of its own sequence.
+    taken as zero. A NaN or an infinity reaches no earlier token's result.
 
     Args:
         x: float32, bfloat16 or float16, shape [b, S, H, P]. The values.
@@ -1081,7 +1084,8 @@ def rmsnorm_gated(
         n(u) = u / sqrt(mean(u^2) + eps) * weight + bias
         out = n(x) * silu(z) with norm_before_gate, else n(x * silu(z))
 
-    The mean runs over each block of `group_size` channels. The arithmetic is float32.
+    The mean runs over each block of `group_size` channels. The arithmetic is float32, or
+    float64 for a block whose squares are too large or too small for that.
 
     Args:
         x: float32, bfloat16 or float16, shape [..., D]. The rows.

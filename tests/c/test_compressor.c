@@ -64,11 +64,16 @@ static void draw_forward(ow_text *line, rng *source) {
         longest = (int)ow_max(longest, s.end[b]);
     const int pages = mode == 1 ? (int)rng_int(source, 1, PAGES) : 1, entries = s.count * pages;
     const int least = mode == 1 ? (int)ow_ceil_div(longest, pages) : s.overlap * s.ratio - 1;
+    const int block_size = (int)ow_max(least + rng_int(source, 0, 3), 1);
     ow_text_add(line, " cache_mode=%d state_cache=[%d,%d,%d] state_block_table=", mode, entries + 1,
-                (int)ow_max(least + rng_int(source, 0, 3), 1), 2 * s.overlap * s.width);
+                block_size, 2 * s.overlap * s.width);
     ow_text_add(line, mode == 1 ? "[%d,%d]" : "[%d]", s.count, pages);
     for (int i = 0; i < entries; i++) {
-        const bool is_unallocated = mode == 1 && rng_bits(source) % 6 == 0;
+        const int b = i / pages, first = i % pages * block_size;
+        const int history = (s.start[b] / s.ratio - (s.overlap - 1)) * s.ratio;
+        const bool is_read = s.end[b] / s.ratio > s.start[b] / s.ratio && history < s.start[b] &&
+                             first < s.start[b] && first + block_size > history;
+        const bool is_unallocated = mode == 1 && rng_bits(source) % 6 == 0 && !is_read;
         ow_text_add(line, "%c%d%s", i ? ',' : '{', is_unallocated ? 0 : entries - i - (mode > 1),
                     i + 1 == entries ? "}" : "");
     }
@@ -114,7 +119,7 @@ TEST(rmsnorm_rope_matches_the_reference) {
 
 /* ---- Memory ---- */
 
-TEST(the_workspace_does_not_grow_with_the_sequence) {
+TEST(the_workspace_is_bounded_and_does_not_grow_with_the_sequence) {
     static const int scenarios[][3] = {{512, 2, 4}, {128, 2, 4}, {512, 1, 128}};
     for (int i = 0; i < 2 * OW_COUNT(scenarios); i++) {
         const int width = scenarios[i / 2][0], overlap = scenarios[i / 2][1],
@@ -139,6 +144,9 @@ TEST(the_workspace_does_not_grow_with_the_sequence) {
             bytes[longer] = opw_plan_workspace_size(&plan);
         }
         assert_int_equal(bytes[1], bytes[0]);
+        /* Backward adds floats for both weights' sums, and for 2048 tokens' [dV | dZ] twice. */
+        const size_t floats = i % 2 ? 2 * (size_t)(overlap * width) * (4096 + 2 * 2048) : 0;
+        assert_in_range(bytes[1], 1, floats * sizeof(float) + (24 << 20));
     }
 }
 
@@ -172,7 +180,7 @@ int main(void) {
         cmocka_unit_test(compressor_matches_the_reference),
         cmocka_unit_test(compressor_grad_matches_the_reference),
         cmocka_unit_test(rmsnorm_rope_matches_the_reference),
-        cmocka_unit_test(the_workspace_does_not_grow_with_the_sequence),
+        cmocka_unit_test(the_workspace_is_bounded_and_does_not_grow_with_the_sequence),
         cmocka_unit_test(cache_offsets_have_64_bits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

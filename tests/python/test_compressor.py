@@ -217,6 +217,27 @@ def test_mode_3_can_rewind():
     assert_close(in_calls(*tensors, 1, 3, [(0, 2), (2, 2), (3, 1)], 4), in_torch(*tensors, 1)[0])
 
 
+@pytest.mark.parametrize("ops", [opw, opw.reference], ids=["kernel", "reference"])
+def test_earlier_tokens_are_never_taken_from_block_0(ops):
+    x, wkv, wgate, ape = draw(2, 8, 16, 8, 4, 1)
+
+    def call(table, first, end):
+        places = {"state_block_table": table, "start_pos": ints(first, first)}
+        return ops.compressor(x[:, first:end], wkv, wgate, cache, ape, **places)
+
+    cache, table = torch.zeros(5, 4, 16), torch.arange(4).reshape(2, 2)
+    call(table, 0, 3)
+    before = cache.clone()
+    with pytest.raises(ValueError, match=r"sequence 0 needs its earlier token 0.* block 0"):
+        call(table, 3, 8)
+    assert_identical(cache, before)
+
+    want = in_torch(x, wkv, wgate, ape, 1)
+    assert_close(call(table, 4, 8), want[:, 1:])  # it needs no earlier token
+    call(table + 1, 0, 3)
+    assert_close(call(table + 1, 3, 8), want)
+
+
 def test_the_layer_decodes_and_rewinds():
     layer, x = opw.nn.Compressor(16, 32, 4, 2, rope_dim=8), torch.randn(3, 30, 16)
     layer.ape.data.normal_()

@@ -8,12 +8,14 @@
 #include "ops/compressor/slot_gradients.h"
 
 enum { MOST_CHUNK = 2048, PIECE_TOKENS = 128, PIECE_COLUMNS = OW_SLOT_COLUMNS, FEWEST_TASKS = 64 };
+enum { MOST_APE_SUMS = 1 << 20 }; /* of all parts together, unless one part has more */
 
 typedef struct backward_plan {
     ow_float_tiling for_x, for_weights;
     int64_t chunk, column_pieces, token_parts;
     int64_t g_stride, g_transposed_stride;
-    int64_t g_at, g_transposed_at, ape_sums_at, weight_sums_at; /* in the shared memory */
+    int64_t pooled_at, g_at, g_transposed_at, ape_sums_at,
+        weight_sums_at; /* in the shared memory */
 } backward_plan;
 
 _Static_assert(sizeof(backward_plan) <= OW_PLAN_STATE_BYTES, "it must fit a plan");
@@ -37,6 +39,29 @@ static void store_row(const backward_job *job, const ow_view *view, int64_t row,
                       int64_t columns, const float *sums) {
     ow_narrow_row(job->slots.convert, ow_run_from(ow_run_of(view, row), column),
                   view->stride[view->rank - 2], sums, columns);
+}
+
+/* ---- Long windows. Each piece of G needs a sum over its whole window, so where a window has many
+ * pieces, those sums are made first. A task is a few channels of one row. ---- */
+
+static bool has_long_windows(const ow_compressor_grad *op) {
+    return op->cmp_ratio > PIECE_TOKENS && op->d_cmp_kv->numel > 0;
+}
+
+static void pool_rows(const void *context, ow_worker *worker) {
+    const backward_job *job = context;
+    const int64_t width = job->batch.width, pieces = ow_ceil_div(width, PIECE_COLUMNS);
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
+        const int64_t row = task / pieces, channel = task % pieces * PIECE_COLUMNS;
+        ow_pool_saved(&job->slots, job->slots.pooled + row * width + channel, row, channel,
+                      ow_min(PIECE_COLUMNS, width - channel));
+    }
+}
+
+static void pool_long_windows(backward_job *job, const ow_team *team) {
+    const int64_t width = job->batch.width, rows = job->op.d_cmp_kv->numel / width;
+    job->slots.pooled = (float *)(job->shared + job->plan->pooled_at);
+    ow_parallel(team, rows * ow_ceil_div(width, PIECE_COLUMNS), pool_rows, job);
 }
 
 /* ---- G. A task takes a few columns through a part of the chunk, with its own sums for d_ape. ----
@@ -204,7 +229,9 @@ void ow_compressor_grad_run(const opw_plan *plan, const ow_call *call, const ow_
                                  op->kv,
                                  ow_tokens_number(&job.batch, (ow_sequence *)team->shared, true),
                                  OW_SIMD_SELECT(ow_convert, &plan->cpu),
-                                 OW_SIMD_SELECT(ow_pooling_kernels, &plan->cpu)};
+                                 .kernels = OW_SIMD_SELECT(ow_pooling_kernels, &plan->cpu)};
+    if (has_long_windows(op))
+        pool_long_windows(&job, team);
     const ow_tokens *tokens = &job.slots.tokens;
     memset(job.shared + job.plan->ape_sums_at, 0,
            (size_t)(job.plan->weight_sums_at - job.plan->ape_sums_at));
@@ -239,7 +266,9 @@ static int64_t lay_out_shared(backward_plan *made, const ow_compressor_grad *op,
     const int64_t weights = made->for_weights.m;
     made->g_stride = ow_skewed_stride(2 * op->C * ow_dtype_size(words));
     made->g_transposed_stride = ow_skewed_stride(made->chunk * ow_dtype_size(words));
-    made->g_at = ow_tokens_table_bytes(batch);
+    const int64_t pooled = has_long_windows(op) ? op->d_cmp_kv->numel : 0;
+    made->pooled_at = ow_tokens_table_bytes(batch);
+    made->g_at = made->pooled_at + ow_round_up(pooled * (int64_t)sizeof(float), OW_CACHE_LINE);
     made->g_transposed_at = made->g_at + (op->d_x ? made->chunk * made->g_stride : 0);
     made->ape_sums_at =
         made->g_transposed_at + (weights ? 2 * op->C * made->g_transposed_stride : 0);
@@ -264,6 +293,8 @@ void ow_compressor_grad_plan(opw_plan *plan) {
     made->column_pieces = ow_ceil_div(2 * op.C, PIECE_COLUMNS);
     made->token_parts = ow_min(ow_ceil_div(made->chunk, PIECE_TOKENS),
                                ow_ceil_div(FEWEST_TASKS, ow_max(made->column_pieces, 1)));
+    const int64_t ape_size = ow_max(ow_capped_product(op.cmp_ratio, op.C), 1);
+    made->token_parts = ow_min(made->token_parts, ow_ceil_div(MOST_APE_SUMS, ape_size));
 
     const ow_float_problem for_x = {
         op.d_x ? made->chunk : 0, op.H, 2 * op.C, g, {dtype, .uses_buffer = true}};

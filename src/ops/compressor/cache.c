@@ -103,6 +103,21 @@ static opw_status check_stateless(const ow_batch *batch, const char *op) {
     return OPW_OK;
 }
 
+/* Block 0 stands for a page that is not allocated. Writes to it are skipped, so it holds no token.
+ */
+static opw_status check_history(const ow_cache *cache, const ow_sequence *s, int64_t b,
+                                const char *op) {
+    const int64_t size = block_size(cache);
+    for (int64_t position = s->history; position < s->start; position += size - position % size)
+        if (block_of(cache, b, position / size) == 0)
+            return ow_fail(OPW_ERROR_ARGUMENT, op,
+                           "sequence %" PRId64 " needs its earlier token %" PRId64
+                           ", but `state_block_table` puts that in block 0, where a paged cache "
+                           "stores nothing; number the blocks from 1",
+                           b, position);
+    return OPW_OK;
+}
+
 opw_status ow_cache_check(const ow_cache *cache, const ow_batch *batch, const char *op) {
     if (!cache->state)
         return check_stateless(batch, op);
@@ -126,6 +141,8 @@ opw_status ow_cache_check(const ow_cache *cache, const ow_batch *batch, const ch
             lowest = ow_min(lowest, block);
             highest = ow_max(highest, block);
         }
+        if (cache->mode == OW_PAGED)
+            OW_TRY(check_history(cache, &s, b, op));
     }
     return check_sharing(cache, batch, lowest, highest, op);
 }

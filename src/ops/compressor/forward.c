@@ -1,7 +1,7 @@
 /* compressor. A task projects a block of tokens for a block of channels, pools the windows that end
  * in it while the projections are in cache, and then stores its tokens.
  *
- * The first of those windows may begin in the block before; its tokens are projected again.
+ * The first of those windows may begin in an earlier block; its tokens are projected again.
  * The engine's columns are, for each block of channels, the 2c segments of a cache row:
  * V then Z, each with its c halves. */
 #include <math.h>
@@ -167,8 +167,10 @@ static void run_task(task *work, const ow_float_gemm *gemm, int64_t channel_bloc
     const forward_job *job = work->job;
     const int64_t ratio = job->op.cmp_ratio, columns = job->plan->tiling.block_columns;
     const ow_sequence *s = ow_tokens_find(&job->tokens, work->first);
-    const int64_t needed = (position_in(s, work->first) / ratio - (job->op.coff - 1)) * ratio;
-    work->first_projected = s->token + ow_max(needed - s->start, 0);
+    const int64_t first_window = position_in(s, work->first) / ratio;
+    const int64_t needed = (first_window - (job->op.coff - 1)) * ratio;
+    const bool ends_here = first_window < position_in(s, work->end) / ratio;
+    work->first_projected = ends_here ? s->token + ow_max(needed - s->start, 0) : work->first;
     const ow_float_range block = {work->first_projected, work->end - work->first_projected,
                                   channel_block * columns, columns};
     work->sums = ow_float_block(gemm, block, job->op.H, scratch);

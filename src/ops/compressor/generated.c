@@ -209,9 +209,12 @@ const ow_op ow_compressor_op = {
                 "A cache row holds V[t], then Z[t]. Position t is in row t mod block_size of a block:\n"
                 "\n"
                 "    cache_mode  state_block_table       new tokens that are stored\n"
-                "    1, paged    [B, M]: t // block_size all; those in block 0 are skipped\n"
+                "    1, paged    [B, M]: t // block_size all, but for those in block 0\n"
                 "    2, ring     [B]                     those that a later window needs\n"
                 "    3, ring     [B]                     the last block_size\n"
+                "\n"
+                "In mode 1, block 0 marks a page that is not allocated, so real blocks are numbered from 1. A\n"
+                "call that needs an earlier token from such a page is refused.\n"
                 "\n"
                 "A ring needs block_size >= N - 1. To go back by k tokens, as after rejected drafts, use mode 1,\n"
                 "or mode 3 with block_size >= N - 1 + k. A block that a call writes may not be written as\n"
@@ -615,7 +618,8 @@ const ow_op ow_rmsnorm_rope_op = {
                 "    u = weight * x / sqrt(mean(x^2) + eps)\n"
                 "    (a, b) = (u[D-R+2i], u[D-R+2i+1])  becomes  (a*cos[i] - b*sin[i], a*sin[i] + b*cos[i])\n"
                 "\n"
-                "R is twice the last axis of `cos`. Both steps compute in float32 and round to the dtype of `x`.\n"
+                "R is twice the last axis of `cos`. Both steps compute in float32 and round to the dtype of `x`;\n"
+                "squares too large or too small for float32 are summed in float64.\n"
                 "DeepSeek-V4 applies this to the row of window w, with the angles of position w * cmp_ratio.",
     .info.backward = "rmsnorm_rope_grad",
     .info.input_count = 4,

@@ -4,6 +4,10 @@
 
 #include "simd/dispatch.h"
 
+/* Sums over slots are made of partial sums of this many. One long float32 sum would round small
+ * terms away: by 0.4% at the longest window. */
+enum { OW_SLOTS_IN_A_SUM = 1024 };
+
 typedef struct ow_pooling {
     /* Over `slots` rows that are `stride` floats apart and padded to whole vectors: turns `gate`
      * into its softmax, and gives pooled = sum of gate * value. */

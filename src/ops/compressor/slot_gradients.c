@@ -18,6 +18,25 @@ static const char *slot_floats(const strip *part, const ow_view *saved, const ch
     return (const char *)spare;
 }
 
+void ow_pool_saved(const ow_slot_source *source, float *pooled, int64_t row, int64_t channel,
+                   int64_t channels) {
+    const ow_batch *batch = source->tokens.batch;
+    const strip part = {source, .channel = channel, .channels = channels};
+    const char *scores = ow_saved_row(source->score, row),
+               *values = ow_saved_row(source->value, row);
+    const int64_t slots = batch->overlap * batch->ratio;
+    _Alignas(OW_CACHE_LINE) float partial[OW_SLOT_COLUMNS], spare[2][OW_SLOT_COLUMNS];
+    for (int64_t first = 0; first < slots; first += OW_SLOTS_IN_A_SUM) {
+        float *sums = memset(first ? partial : pooled, 0, (size_t)channels * sizeof(float));
+        for (int64_t slot = first; slot < ow_min(first + OW_SLOTS_IN_A_SUM, slots); slot++)
+            source->kernels->add_weighted(
+                sums, slot_floats(&part, source->score, scores, slot, spare[0]),
+                slot_floats(&part, source->value, values, slot, spare[1]), channels);
+        if (first)
+            ow_accumulate(source->convert, pooled, 1, ow_f32_run(partial), channels);
+    }
+}
+
 /* For tokens [first, end) of the r that feed this half of the window in `row`. */
 static void write_window(const strip *part, float *to, int64_t row, int64_t first, int64_t end) {
     const ow_slot_source *source = part->source;
@@ -29,13 +48,11 @@ static void write_window(const strip *part, float *to, int64_t row, int64_t firs
         spare[2][OW_SLOT_COLUMNS];
     source->convert->widen(grad, ow_view_row(source->grad, row) + part->channel * stride, stride,
                            source->grad->dtype, part->channels);
-    if (part->is_gate) {
-        memset(pooled, 0, (size_t)part->channels * sizeof(float));
-        for (int64_t slot = 0; slot < batch->overlap * batch->ratio; slot++)
-            source->kernels->add_weighted(
-                pooled, slot_floats(part, source->score, scores, slot, spare[0]),
-                slot_floats(part, source->value, values, slot, spare[1]), part->channels);
-    }
+    if (part->is_gate && source->pooled)
+        memcpy(pooled, source->pooled + row * batch->width + part->channel,
+               (size_t)part->channels * sizeof(float));
+    else if (part->is_gate)
+        ow_pool_saved(source, pooled, row, part->channel, part->channels);
     for (int64_t j = first; j < end; j++, to += OW_SLOT_COLUMNS) {
         const int64_t slot = j * batch->overlap + part->half;
         source->kernels->slot_gradient(

@@ -11,9 +11,14 @@ typedef struct ow_slot_source {
     ow_tokens tokens; /* those in emitted windows */
     const ow_converter *convert;
     const ow_pooling *kernels;
+    float *pooled; /* NULL, or [rows, D] that ow_pool_saved has filled */
 } ow_slot_source;
 
 enum { OW_SLOT_COLUMNS = 128 };
+
+/* The sums over the slots of P * K, for up to OW_SLOT_COLUMNS channels of a row of the results. */
+void ow_pool_saved(const ow_slot_source *source, float *pooled, int64_t row, int64_t channel,
+                   int64_t channels);
 
 /* Writes [token : token + count, column : column + columns] of the matrix [dV | dZ] in rows of
  * OW_SLOT_COLUMNS floats. */
