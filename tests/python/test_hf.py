@@ -12,7 +12,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
-from hf_models import COMPRESSOR, MAMBA, MOE, logits, relative_error, tiny, tokens
+from hf_models import COMPRESSOR, DENSE, MAMBA, MOE, logits, relative_error, tiny, tokens
 from opwright import hf
 from opwright.hf import _linear
 from support import assert_identical
@@ -51,6 +51,13 @@ def generate(model, ids, **options):
         output_logits=True,
         **options,
     )
+
+
+def continue_with(model, cache, ids, places):
+    takes = inspect.signature(model.forward).parameters
+    name = next(name for name in ("cache", "cache_params", "past_key_values") if name in takes)
+    options = {name: cache, "position_ids": places.expand(len(ids), -1), "use_cache": True}
+    return model(ids[:, places], **options).logits
 
 
 def as_one_row(norm, x, gate):
@@ -113,14 +120,11 @@ def test_twenty_training_steps_give_the_same_losses(kind):
 def test_a_cache_continues_in_pieces_and_after_restore(kind, with_grad):
     def run(model):
         cache = transformers.DynamicCache(config=model.config)
-        takes = inspect.signature(model.forward).parameters
-        name = next(name for name in ("cache", "cache_params", "past_key_values") if name in takes)
         for index, places in enumerate(torch.arange(40).split([3, 1, 9, 1, 1, 14, 11])):
             if index == 6:
                 hf.restore(model)
             with torch.set_grad_enabled(with_grad):
-                options = {name: cache, "position_ids": places.expand(2, -1), "use_cache": True}
-                yield model(tokens(2, 40)[:, places], **options).logits
+                yield continue_with(model, cache, tokens(2, 40), places)
 
     ours, theirs = pair(kind)
     got = torch.cat(list(run(ours)), 1)
@@ -128,17 +132,70 @@ def test_a_cache_continues_in_pieces_and_after_restore(kind, with_grad):
     assert_close(got, logits(theirs, tokens(2, 40)))
 
 
-@pytest.mark.parametrize("kind", ["mamba2", "mixtral", "deepseek_v4"])
-def test_checkpointing_autocast_and_half_precision(kind):
+@every_model
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_gives_the_same_gradients(kind, use_reentrant):
     ours, theirs = pair(kind)
     for model in (ours, theirs):
-        model.gradient_checkpointing_enable()
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
         model.train()(tokens(), labels=tokens()).loss.backward()
     for got, want in zip(ours.parameters(), theirs.parameters(), strict=True):
         assert_close(got.grad, want.grad)
-    want = logits(theirs.eval())
+
+
+def loud(kind):
+    """A model whose norms, scans, experts and compressors meet values that float16 cannot square.
+    It chooses all experts and keys, so that no rounding flips a choice."""
+    changes = (
+        {"num_experts_per_tok": 4} if hasattr(tiny(kind).config, "num_experts_per_tok") else {}
+    )
+    model = tiny(kind, **changes, **({"index_topk": 64} if kind in COMPRESSOR else {}))
+    for name, parameter in model.named_parameters():
+        if name.endswith("conv1d.bias"):
+            parameter.data.fill_(8)
+        elif name.endswith("dt_bias"):
+            parameter.data.fill_(1)
+        elif name.endswith("A_log"):
+            parameter.data[0] = -8  # a head that forgets nothing, and passes 65504
+        elif name.endswith(("experts.gate_up_proj", "experts.up_proj")):
+            parameter.data *= 40
+        elif name.endswith(("compressor.kv_proj.weight", "indexer.kv_proj.weight")):
+            parameter.data *= 3000
+        elif name.endswith("out_proj.weight"):
+            parameter.data *= 1000
+    return model
+
+
+@pytest.mark.parametrize("kind", [*MAMBA, *MOE, *COMPRESSOR, *DENSE])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_is_as_near_to_float32_as_in_transformers(kind, dtype):
+    def logits_and_gradients(model):
+        out = model(ids, labels=ids, use_cache=False)
+        (256 * out.loss).backward()
+        gradients = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+        return out.logits.detach(), torch.cat(gradients)
+
+    ids, theirs = tokens(1, 96), loud(kind).to(dtype)
+    ours, wide = copy.deepcopy(theirs), copy.deepcopy(theirs).float()
+    hf.accelerate(ours)
+    got, narrow, want = map(logits_and_gradients, (ours, theirs, wide))
+    for mine, other, right in zip(got, narrow, want, strict=True):
+        assert relative_error(mine, right) < 1.5 * relative_error(other, right)
+
+    cache = transformers.DynamicCache(config=ours.config)
+    with torch.no_grad():
+        pieces = torch.arange(96).split([70, 14] + [1] * 12)
+        decoded = torch.cat([continue_with(ours, cache, ids, places) for places in pieces], 1)
+    error, theirs_error = (relative_error(x[:, 70:], want[0][:, 70:]) for x in (decoded, narrow[0]))
+    assert error < 1.5 * theirs_error
+
+
+@pytest.mark.parametrize("kind", ["mamba2", "mixtral", "deepseek_v4"])
+def test_autocast_and_a_later_cast(kind):
+    ours, theirs = pair(kind)
+    want = logits(theirs)
     with torch.autocast("cpu"):
-        assert relative_error(logits(ours.eval()), want) < 2 * relative_error(logits(theirs), want)
+        assert relative_error(logits(ours), want) < 2 * relative_error(logits(theirs), want)
     got, narrow = (logits(model.bfloat16()) for model in (ours, theirs))
     assert got.dtype == narrow.dtype
     assert relative_error(got, want) < 2 * relative_error(narrow, want)

@@ -51,7 +51,7 @@ def _scan(
     if initial_states is not None and torch.is_grad_enabled():
         initial_states = initial_states.clone()  # autograd saves it, and the cache overwrites it
     return opwright.mamba_chunk_scan_combined(
-        hidden_states,
+        hidden_states.float(),  # so is the result: before the norm, it may be too large for float16
         dt,
         A,
         B,
@@ -81,10 +81,10 @@ def _state_update(
     z: Tensor | None = None,
     **kwargs: Any,
 ) -> Any:
-    tensors = state, hidden_states, dt, A, B, C, D
-    if needs_grad(*tensors, dt_bias, z):
-        return theirs(*tensors, dt_bias, dt_softplus, z)
-    return opwright.selective_state_update(*tensors, z, dt_bias, dt_softplus)
+    if needs_grad(state, hidden_states, dt, A, B, C, D, dt_bias, z):
+        return theirs(state, hidden_states, dt, A, B, C, D, dt_bias, dt_softplus, z)
+    x = hidden_states.float()  # as in the scan
+    return opwright.selective_state_update(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus)
 
 
 def _convolve(
