@@ -4,12 +4,14 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from hf_models import logits, tiny, tokens
 from hf_quantizing import FAMILIES, small, worst_token_error
 from opwright import hf
+from opwright.nn import QuantLinear
 from support import assert_identical
 
 TEXT = "Ein Text, der für 32 Tokens reicht.\nÉté, 夏.\n"
@@ -76,6 +78,17 @@ def test_an_indexer_is_rescaled_with_the_queries_or_nothing_is(length, smooth):
     assert both <= changed or (length < 128 and not both & changed)
 
 
+def test_the_indexer_of_deepseek_v32_is_rescaled_too(smooth):
+    if not hasattr(transformers, "DeepseekV32ForCausalLM"):
+        pytest.skip("this version of transformers has no DeepSeek-V3.2")
+    sizes = {"q_lora_rank": 16, "kv_lora_rank": 16, "num_key_value_heads": 4, "v_head_dim": 8}
+    sizes |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "index_head_dim": 16}
+    model = with_outliers(small("DeepseekV32ForCausalLM", **sizes, index_n_heads=4, index_topk=16))
+    want = logits(model, tokens(1, 128))
+    assert "model.layers.0.self_attn.indexer.wq_b.weight" in smooth(model, tokens(1, 128))
+    assert_identical(logits(model, tokens(1, 128)), want)
+
+
 class Block(nn.Module):
     """A norm and its reader, and whatever else `more` does."""
 
@@ -115,6 +128,12 @@ def test_a_result_with_another_use_is_not_rescaled(use, smooth):
     more, words = USES[use]
     assert not smooth(with_outliers(Block(more)), torch.randn(20, 16))
     assert words in smooth.report
+
+
+def test_an_idle_reader_that_is_int8_already_is_not_overlooked(smooth):
+    model = with_outliers(Block(USES["long inputs"][0]))
+    model.other = QuantLinear(16, 16, bias=False)
+    assert not smooth(model, torch.randn(20, 16))
 
 
 def test_a_reader_that_stays_float_is_rescaled_too(smooth):

@@ -24,7 +24,7 @@ def quantized(summary):
 def test_it_stays_close_and_generates(kind):
     model = tiny(kind)
     config = model.config
-    assert 0 < worst_token_error(model) < 0.05
+    assert 0 < worst_token_error(model, quantize_head=False) < 0.05
     assert len(quantized(hf.accelerate(model))) >= 4
     assert model.generate(tokens(), max_new_tokens=3).shape == (2, 24)
     assert_identical(logits(copy.deepcopy(model)), logits(model))

@@ -30,6 +30,7 @@ from opwright.hf._linear import LINEAR, is_plain
 from opwright.hf._quantize import matrices_of
 from opwright.hf._roles import lineage
 from opwright.hf._swap import agree
+from opwright.nn import QuantLinear
 
 # The positions of the input and of the weights, and the weights' axis that meets the channels.
 _PRODUCTS = {
@@ -126,11 +127,12 @@ class _Trace(TorchDispatchMode):
     """A result is known by its storage and a weight by its address, so views need no tracking."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.parameters = {p.data_ptr(): p.detach() for p in model.parameters() if p.numel()}
         self.casts: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()  # of parameters
         self.results: WeakKeyDictionary[Any, Link] = WeakKeyDictionary()
         self.running: Link | None = None  # the source whose `forward` this is
+        self.modules_run: set[torch.nn.Module] = set()
         self.is_paused = False
         # For each parameter: the sources that ran as it was used, and the links whose results it
         # multiplied. None stands for anything else.
@@ -153,6 +155,7 @@ class _Trace(TorchDispatchMode):
         self.is_paused = False
 
     def after_module(self, name: str, module: Any, args: Any, outputs: Any) -> None:
+        self.modules_run.add(module)
         for link in filter(None, map(self._link_of, _tensors_in(outputs))):
             link.scope = _holder_of_both(link.scope, name.rpartition(".")[0])
             if not name or isinstance(module, PreTrainedModel):
@@ -258,7 +261,10 @@ def _check_weights(model: torch.nn.Module, links: list[Link], trace: _Trace) -> 
     """Blocks the links whose weights have other uses, and those beside an idle weight."""
     named = {name: p for name, p in model.named_parameters(remove_duplicate=False) if p.numel()}
     holders = Counter(p.data_ptr() for p in named.values())
-    idle = {name: p for name, p in named.items() if p.data_ptr() not in trace.users}
+    idle = [name for name, p in named.items() if p.data_ptr() not in trace.users]
+    int8 = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantLinear)}
+    idle += [name for name, layer in int8.items() if layer not in trace.modules_run]
+    beside_idle = {owner for name in idle for owner in lineage(name)}
     for link in links:
         makers = [maker.data_ptr() for maker in link.makers]
         if (
@@ -267,9 +273,8 @@ def _check_weights(model: torch.nn.Module, links: list[Link], trace: _Trace) -> 
             or any(trace.inputs[address] != {link} for address in link.readers)
         ):
             link.block("a weight that would change has another use")
-        for name, parameter in idle.items():
-            if link.channels in parameter.shape and link.scope in lineage(name):
-                link.block("a layer that may read the result did not run on these inputs")
+        if link.scope in beside_idle:
+            link.block("a layer that may read the result did not run on these inputs")
 
 
 def find_links(model: torch.nn.Module, batches: Iterable[Batch]) -> list[Link]:
