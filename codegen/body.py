@@ -43,11 +43,13 @@ def py_body(op: Op, runner: str, index: int) -> list[str]:
     values = ", ".join([str(index), *(p.name for p in op.inputs + op.attrs), _out(op), _mask(op)])
     if not op.has_flags:
         return [*lines, f"return {runner}(", f"    {values}", ")"]
+    places = {
+        position: f'"{op.name}", "{name}", {name}'
+        for position, tensor in enumerate(op.results)
+        if (name := tensor.keyword and tensor.keyword.text())
+    }
+    lines += [f"_host.check_place({place})" for place in places.values()]
     lines += [f"results = {runner}(", f"    {values}", ")"]
     lines += ["if return_saved:", "    return results"] * spelling.saves_outputs(op)
-    for position, tensor in enumerate(op.results):
-        if name := tensor.keyword and tensor.keyword.text():
-            lines.append(
-                f'results = _host.place("{op.name}", "{name}", {name}, results, {position})'
-            )
+    lines += [f"results = _host.place({place}, results, {at})" for at, place in places.items()]
     return [*lines, f"return _host.asked_for(results, {', '.join(map(_flag, op.results))})"]

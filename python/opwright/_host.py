@@ -17,6 +17,8 @@ reference = _native.reference
 # opwright._torch replaces these two, so that torch.compile traces `dispatch`.
 is_compiling: Callable[[], bool] = bool
 dispatch: Callable[..., Any] = run
+# And this one, which then raises while activation checkpointing recomputes a call.
+unless_recomputed: Callable[[Any, str, str], Any] = lambda value, op, name: value  # noqa: E731
 
 ALL = ...  # an output mask that makes results of the intermediate outputs too
 
@@ -44,6 +46,12 @@ def either(op: str, name: str, value: Any, out: Any) -> Any:
     return out if value is None else value
 
 
+def check_place(op: str, name: str, target: Any) -> None:
+    """Before the op runs, since checkpointing may stop a recomputation right after it."""
+    if target is not None:
+        unless_recomputed(target, op, name)
+
+
 def place(op: str, name: str, target: Any, results: Any, position: int) -> Any:
     """Moves one of the results into `target`, which may be an input too."""
     if target is None:
@@ -57,7 +65,7 @@ def place(op: str, name: str, target: Any, results: Any, position: int) -> Any:
         raise ValueError(
             f"{op}: `{name}` must have shape {list(result.shape)}, got {list(target.shape)}"
         )
-    target[...] = result
+    target[...] = unless_recomputed(result, op, name)
     return (*results[:position], target, *results[position + 1 :])
 
 

@@ -987,6 +987,7 @@ def causal_conv1d_fn(
             that are not of the last token's sequence. Optional. Python returns it with
             `return_final_states`. Python writes it to `final_states_out`, if given.
     """
+    _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
         14, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )

@@ -415,6 +415,7 @@ def causal_conv1d_fn(
     activation=None,
 ):
     """The reference of `opwright.causal_conv1d_fn`."""
+    _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = _host.reference(
         14, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )

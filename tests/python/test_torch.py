@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import opwright as opw
 import samples
@@ -120,6 +121,50 @@ def test_nothing_is_saved_that_is_not_needed():
     gc.collect()
     assert alive() is None
     out.sum().backward()
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "vmap"])
+def test_an_array_counts_with_its_value_at_the_call(way):
+    x, alpha = torch.full((2, 3), -1.0, requires_grad=True), np.float32([0.25])
+
+    def function(x):
+        return opw.prelu(x, alpha)
+
+    wrap = {"compiled": torch.compile(fullgraph=True), "vmap": torch.vmap}.get(way)
+    out = (wrap(function) if wrap else function)(x)
+    alpha[0] = 7
+    out.sum().backward()
+    assert x.grad.unique().tolist() == [0.25]
+
+
+@pytest.mark.parametrize("name", [op.name for op in OPS if any(p.in_place for p in op.inputs)])
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_no_op_updates_a_cache_again_in_the_backward_pass(name, use_reentrant):
+    arguments = [a.detach() if torch.is_tensor(a) else a for a in samples.of(name)[-1]]
+    loss = checkpoint(
+        lambda weight: weight * samples.call_of(name)(*arguments).sum(),
+        torch.ones((), requires_grad=True),
+        use_reentrant=use_reentrant,
+    )
+    after_the_call = [a.clone() for a in arguments if torch.is_tensor(a)]
+    with pytest.raises(RuntimeError, match="cannot be recomputed"):
+        loss.backward()
+    assert_identical([a for a in arguments if torch.is_tensor(a)], after_the_call)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_final_states_are_not_written_again_in_the_backward_pass(use_reentrant, compiles):
+    x, weight, history = torch.randn(1, 2, 5), torch.randn(2, 3), torch.randn(1, 2, 2)
+
+    def function(weight):
+        initial = None if compiles else history  # the compiler itself refuses to overwrite them
+        return opw.causal_conv1d_fn(x, weight, initial_states=initial, final_states_out=history)
+
+    call = torch.compile(function, fullgraph=True, backend="aot_eager") if compiles else function
+    out = checkpoint(call, weight.requires_grad_(), use_reentrant=use_reentrant)
+    with pytest.raises(RuntimeError, match="`final_states_out`, so it cannot be recomputed"):
+        out.sum().backward()
 
 
 def test_gradients_that_do_not_exist_raise():

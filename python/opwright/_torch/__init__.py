@@ -10,7 +10,7 @@ from opwright import _host, _native, _schema
 
 
 def _install() -> None:
-    from opwright._torch import autograd, dispatch, library
+    from opwright._torch import autograd, dispatch, library, recomputation
 
     for op in _schema.OPS:
         dispatch.OPS.append(library.define(op))
@@ -34,12 +34,14 @@ def _install() -> None:
                 torch._C._len_torch_dispatch_stack,
                 torch._C._is_tracing,
                 torch._C._are_functorch_transforms_active,
+                recomputation.is_in_backward,
             ),
             "forward_ad": torch.autograd.forward_ad,
         }
     )
     _host.dispatch = dispatch.dispatch
     _host.is_compiling = torch.compiler.is_dynamo_compiling
+    _host.unless_recomputed = recomputation.unless_recomputed
 
 
 if torch.__version__ >= "2.10.0a0":

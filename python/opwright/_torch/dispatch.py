@@ -19,6 +19,15 @@ from opwright._torch.library import DTYPES, TorchOp, refuse
 OPS: list[TorchOp] = []
 
 
+@torch.library.custom_op("opwright::_snapshot", mutates_args=())
+def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that the compiler cannot optimize away."""
+    return tensor.clone()
+
+
+_snapshot.register_fake(lambda tensor: torch.empty_like(tensor))
+
+
 def _from_array(op: Op, name: str, value: Any, is_written: bool) -> torch.Tensor:
     is_compiling = torch.compiler.is_dynamo_compiling()
     if is_compiling and isinstance(value, np.ndarray) and not is_written:
@@ -31,8 +40,6 @@ def _from_array(op: Op, name: str, value: Any, is_written: bool) -> torch.Tensor
         if is_written:
             raise ValueError(f"{op.name}: `{name}` is written, but it is read-only or reversed")
         array = array.copy()
-    elif array.dtype.kind == "i" and array.itemsize > 1 and not is_written:
-        array = array.copy()  # indices get saved, and autograd cannot see NumPy change them
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -112,6 +119,12 @@ def dispatch(index: int, *values: Any) -> Any:
         )
         needs_grad = needs_grad or (tensor is not None and tensor.requires_grad)
     needs_grad = needs_grad and torch.is_grad_enabled()
+    # Under vmap, a tensor does not show whether it needs a gradient.
+    if needs_grad or (torch.is_grad_enabled() and torch._C._are_functorch_transforms_active()):
+        for param, value in zip(op.inputs, values, strict=False):
+            # Autograd may save an array, and cannot see it change before the backward pass.
+            if not (value is None or param.in_place or isinstance(value, torch.Tensor)):
+                arguments[param.name] = _snapshot(arguments[param.name])
     for param, value in zip(op.attrs, values[len(op.inputs) :], strict=False):
         arguments[param.name] = _as_attr(op, param, value, out)
     arguments["output_mask"] = _mask_of_outputs(op, mask, returns_all)

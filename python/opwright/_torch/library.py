@@ -10,7 +10,7 @@ import torch
 
 from opwright import _native
 from opwright._schema import Op, Param
-from opwright._torch import shapes
+from opwright._torch import recomputation, shapes
 
 LIBRARY = torch.library.Library("opwright", "DEF")
 DTYPES: dict[str, torch.dtype] = {
@@ -76,19 +76,11 @@ def _schema(op: Op) -> tuple[str, tuple[str, ...], tuple[object, ...]]:
     return schema, tuple(text.split()[-1] for text, _ in spelled), tuple(d for _, d in spelled)
 
 
-def _is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def _run(defined: TorchOp, *values: Any) -> Any:
     op, arguments = defined.op, defined.bind(values)
     for param in op.inputs:
-        # Checkpointing reruns an op in the backward pass, when its cache has already moved on.
-        if param.in_place and arguments[param.name] is not None and _is_in_backward():
-            raise RuntimeError(
-                f"{op.name} updates `{param.name}`, so it cannot be recomputed in a backward pass; "
-                "keep it out of activation checkpointing, or call it without a cache"
-            )
+        if param.in_place and arguments[param.name] is not None:
+            recomputation.refuse(op.name, param.name)
     return _native.run_kernel(
         op.index,
         *[arguments[param.name] for param in op.inputs + op.attrs],
