@@ -109,6 +109,24 @@ def test_half_precision_autocast_and_compiling(kind, options):
         torch.testing.assert_close(got.float(), want, rtol=0, atol=0.05 * want.abs().max().item())
 
 
+@pytest.mark.parametrize("way", ["cast", "autocast", "steps"])
+def test_a_scan_past_the_range_of_float16_is_normalized_first(way):
+    layer, u = opw.nn.Mamba2(16, 64, headdim=8), torch.randn(1, 96, 16)
+    with torch.no_grad():
+        layer.conv1d.bias.fill_(6)
+        layer.dt_bias.fill_(-1)
+        layer.A_log[0] = -8
+        want, state = layer(u), layer.new_state(1)
+        if way == "autocast":
+            with torch.autocast("cpu", torch.float16):
+                got = layer(u)
+        else:
+            pieces = u.half().split(1 if way == "steps" else 96, 1)
+            got = torch.cat([layer.half()(piece, state) for piece in pieces], 1)
+    assert got.dtype == torch.float16
+    assert (got - want).norm() < 5e-3 * want.norm()
+
+
 @every_layer
 def test_a_refused_call_leaves_the_state(kind, options):
     layer = make(kind, **options)

@@ -6,9 +6,12 @@ import operator
 import torch
 
 import opwright
+from opwright.nn._float32 import KeepsFloat32
+from opwright.nn._fused import check_plain, refresh_weights
+from opwright.nn._state import State
 
 
-class CompressorState:
+class CompressorState(State):
     """What a `Compressor` remembers between calls. Make one with `Compressor.new_state`.
 
     Attributes:
@@ -18,6 +21,7 @@ class CompressorState:
     position: int
 
     def __init__(self, cache: torch.Tensor, cmp_ratio: int, coff: int) -> None:
+        super().__init__()
         self.position = 0
         self._cache, self._cmp_ratio, self._coff = cache, cmp_ratio, coff
         self._blocks = torch.arange(len(cache), dtype=torch.int32, device=cache.device)
@@ -54,7 +58,7 @@ class CompressorState:
         self._oldest = max(self._oldest, self.position - self._cache.shape[1])
 
 
-class Compressor(torch.nn.Module):
+class Compressor(KeepsFloat32):
     """DeepSeek-V4's KV compressor with its epilogue: pooling, RMS norm, then RoPE.
 
     The parameters have the names of DeepSeek's checkpoints: `wkv.weight`, `wgate.weight`, `ape`
@@ -65,8 +69,10 @@ class Compressor(torch.nn.Module):
         rope_dim: How many of the last channels are rotated.
         rope_theta, yarn_factor, yarn_length: The base of the angles, and YaRN's factor and original
             context length. A factor of 1 is plain RoPE.
-        dtype: That of the two projections. `ape` and the norm start as float32.
+        dtype: That of the two projections. `ape` and the norm stay float32.
     """
+
+    _float32 = "ape", "norm"
 
     def __init__(
         self,
@@ -120,10 +126,17 @@ class Compressor(torch.nn.Module):
         """
         if x.ndim != 3:
             raise ValueError(f"Compressor: `x` must be [B, S, hidden_size], got {list(x.shape)}")
+        if not (state is None or isinstance(state, CompressorState)):
+            raise TypeError(
+                f"Compressor: `state` must come from new_state, got {type(state).__name__}"
+            )
         if state and not state._fits(len(x), self):
             raise ValueError(
                 "Compressor: `state` was made for another batch size or shape of layer"
             )
+        check_plain(self, "wkv", torch.nn.Linear)
+        check_plain(self, "wgate", torch.nn.Linear)
+        refresh_weights(self.wkv, self.wgate, self.norm)
         start = state.position if state else 0
         pooled = opwright.compressor(
             x,

@@ -7,19 +7,23 @@ import torch
 from torch.nn import functional
 
 import opwright
+from opwright.nn._float32 import KeepsFloat32
+from opwright.nn._fused import check_plain, refresh_weights
+from opwright.nn._state import State
 
 _NORM_EPS = 1e-5
 _LEAST_RATE = 1e-4
 
 
-class MambaState:
+class MambaState(State):
     """What a `Mamba2` or `Mamba3` remembers between calls. Make one with `new_state`."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
+        super().__init__()
         self._tensors = tensors
 
 
-class _Mamba(torch.nn.Module):
+class _Mamba(KeepsFloat32):
     dt_bias: torch.nn.Parameter
     D: torch.nn.Parameter
 
@@ -84,8 +88,10 @@ class Mamba2(_Mamba):
     Args:
         expand: The heads are expand * d_model wide in all.
         dt_limit: The range of the step sizes.
-        dtype: That of the projections and the convolution. The others start as float32.
+        dtype: That of the projections and the convolution. The others stay float32.
     """
+
+    _float32 = "dt_bias", "D", "A_log", "norm"
 
     def __init__(
         self,
@@ -142,7 +148,9 @@ class Mamba2(_Mamba):
         `seq_idx` [b, S] numbers the sequences that are packed into each row.
         """
         self._check(u, state, None)
-        projected = self.in_proj(u)
+        check_plain(self, "conv1d", torch.nn.Conv1d)
+        refresh_weights(self.conv1d, self.norm)
+        projected = self.in_proj(state._unless_recomputed(u, self) if state else u)
         z, signal, dt = projected.split([self.d_inner, self.conv1d.in_channels, self.nheads], -1)
         is_clamped = self.dt_limit != (0, math.inf)  # which the step does not do
         if state and seq_idx is None and not is_clamped and self._can_step(projected):
@@ -150,12 +158,14 @@ class Mamba2(_Mamba):
         else:
             y = self._scan(signal, dt, state, seq_idx)
         y = _norm(self.norm, y.flatten(2), z, self.d_inner // self.ngroups)
-        out: torch.Tensor = self.out_proj(y)
+        out: torch.Tensor = self.out_proj(y.to(z.dtype))
         return out
 
     def _split(self, signal: torch.Tensor) -> tuple[torch.Tensor, ...]:
         keys = self.ngroups * self.d_state
         x, B, C = signal.split([self.d_inner, keys, keys], -1)
+        if x.dtype == torch.float16:
+            x = x.float()  # the scan's result is like x, and may pass 65504 before the norm
         groups = self.ngroups, self.d_state
         return x.unflatten(-1, (-1, self.headdim)), B.unflatten(-1, groups), C.unflatten(-1, groups)
 
@@ -224,8 +234,13 @@ class Mamba3(_Mamba):
         rope_fraction: The share of the state's components that turn: 0.5 or 1.
         is_outproj_norm: Whether each head is normalised before the gate.
         is_mimo, mimo_rank: Whether a token has several inputs and outputs, and how many.
-        dtype: That of the projections. The others start as float32.
+        dtype: That of the projections. The others stay float32.
     """
+
+    _float32 = (
+        *("dt_bias", "D", "B_bias", "C_bias", "mimo_x", "mimo_z", "mimo_o"),
+        *("B_norm", "C_norm", "norm"),
+    )
 
     def __init__(
         self,
@@ -302,7 +317,8 @@ class Mamba3(_Mamba):
         `cu_seqlens` [n + 1] packs n sequences into one row; a state then is one for n.
         """
         self._check(u, state, None if cu_seqlens is None else len(cu_seqlens) - 1)
-        projected = self.in_proj(u)
+        refresh_weights(self.B_norm, self.C_norm, self.norm)
+        projected = self.in_proj(state._unless_recomputed(u, self) if state else u)
         inputs = self._parameters_of_scan()
         if state:
             names = "angle_state", "ssm_state", "k_state", "v_state"
