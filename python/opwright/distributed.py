@@ -1,4 +1,4 @@
-"""Moving rows between the ranks of a process group, for experts that are spread over them.
+"""For experts that are spread over the ranks of a process group: moving rows, clipping gradients.
 
 Rank w holds the experts with the global ids w * n_expert up to (w + 1) * n_expert. All ranks of the
 group must make each call, and run its backward pass if any does.
@@ -6,7 +6,9 @@ group must make each call, and run its backward pass if any does.
 
 from __future__ import annotations
 
+import math
 import zlib
+from collections.abc import Iterable
 
 try:
     import torch
@@ -17,8 +19,9 @@ except ImportError as error:
     ) from error
 
 from opwright._exchange import Exchange, joining, swap
+from opwright.nn import _moe_shards
 
-__all__ = ["global_gather", "global_scatter"]
+__all__ = ["clip_grad_norm_", "global_gather", "global_scatter"]
 
 
 def global_scatter(
@@ -50,6 +53,26 @@ def global_gather(
     """Undoes `global_scatter`, given the same counts. The gradient is `global_scatter`."""
     x = _agreed("global_gather", x, local_count, global_count, group)
     return Exchange(local_count, global_count, group).gather(x)
+
+
+def clip_grad_norm_(parameters: Iterable[torch.Tensor], max_norm: float) -> torch.Tensor:
+    """`torch.nn.utils.clip_grad_norm_` by the 2-norm, counting the experts of all ranks.
+
+    The gradients of all other parameters must be the same on every rank. Returns the norm.
+    """
+    parameters, owners = list(parameters), _moe_shards.owners()
+    squares: dict[dist.ProcessGroup | None, torch.Tensor] = {}
+    for parameter in parameters:
+        group = owners[parameter].group if parameter in owners else None
+        total = squares.setdefault(group, torch.zeros((), dtype=torch.float64))
+        if parameter.grad is not None:
+            total += torch.linalg.vector_norm(parameter.grad, dtype=torch.float64).square()
+    for group, total in squares.items():
+        if group is not None:
+            dist.all_reduce(total, group=group)
+    norm = torch.tensor(math.sqrt(sum(map(float, squares.values()))))
+    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    return norm
 
 
 def _fault(name: str, x: object, counts: dict[str, object], workers: int) -> str | None:

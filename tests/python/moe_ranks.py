@@ -1,6 +1,9 @@
 """Scenes for several ranks on the loopback interface. Ranks are forked, to import torch once."""
 
+import copy
 import datetime
+import functools
+import io
 import itertools
 import multiprocessing
 import os
@@ -11,12 +14,20 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as dcp_state
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import opwright as opw
-from opwright.distributed import global_gather, global_scatter
+from opwright.distributed import clip_grad_norm_, global_gather, global_scatter
 from opwright.nn import MoE
 
 SHORT_TIMEOUT = 2
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+STORES = itertools.count()
 
 
 def rows_travel_as_in_paddle(rank, ranks):
@@ -114,6 +125,131 @@ def ranks_may_differ_in_what_they_train_and_pass(rank, ranks):
         shard.to(dtype)(x[rank].to(dtype))
 
 
+def padding_is_left_out(rank, ranks):
+    whole, shard = whole_and_shard(16, 12, 4, capacity_factor=0.8)
+    x, mask = torch.randn(2, 9, 16), torch.arange(9) >= torch.tensor([[5], [1]])
+    torch.testing.assert_close(shard(x[rank], mask[rank]), whole(x, mask)[rank])
+    torch.testing.assert_close(summed(shard.balance_loss), whole.balance_loss)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, group, use_reentrant=None):
+        super().__init__()
+        torch.manual_seed(1)
+        self.before, self.use_reentrant = torch.nn.Linear(16, 16), use_reentrant
+        self.blocks = torch.nn.Sequential(*(MoE(16, 12, 8, group=group) for _ in range(2)))
+
+    def forward(self, x):
+        if self.use_reentrant is None:
+            return self.blocks(self.before(x))
+        return checkpoint(self.blocks, self.before(x), use_reentrant=self.use_reentrant)
+
+
+def assert_is_part_of(model, whole):
+    for (name, got), want in zip(model.named_parameters(), whole.parameters(), strict=True):
+        held = model.get_submodule(name.rpartition(".")[0]).held if "experts" in name else ...
+        torch.testing.assert_close(got, want[held], msg=f"{name}: {{}}".format)
+
+
+def train(model, optimizer, x, clip=clip_grad_norm_):
+    optimizer.zero_grad()
+    (model(x) - x).square().mean().backward()
+    norm = clip(model.parameters(), 1e-3)
+    optimizer.step()
+    return norm
+
+
+def ddp_trains_as_one_process(rank, ranks):
+    """On 4 ranks, each expert is on two of them."""
+    group, _ = dist.new_subgroups(2)
+    for use_reentrant in (None, False, True):
+        whole, model = Model(None), copy.deepcopy(Model(group, use_reentrant))
+        for parameter in model.parameters() if rank >= 2 else ():
+            parameter.detach().zero_()  # DDP starts replicas alike
+        wrapped = DistributedDataParallel(model)
+        optimizers = [torch.optim.SGD(each.parameters(), 100) for each in (whole, model)]
+        for x in torch.randn(3, ranks, 9, 16):
+            want = train(whole, optimizers[0], x, torch.nn.utils.clip_grad_norm_)
+            torch.testing.assert_close(train(wrapped, optimizers[1], x[rank]), want)
+        assert_is_part_of(model, whole)
+
+    whole, shard = whole_and_shard(16, 12, 4)
+    wrapped, x = copy.deepcopy(DistributedDataParallel(shard)), torch.randn(ranks, 9, 16)
+    shard = wrapped.module
+    whole(x).sum().backward()
+    for call, share in ((wrapped, 1 / ranks), (shard, 1)):
+        shard.zero_grad()
+        call(x[rank]).sum().backward()
+        want = whole.experts.down_proj.grad[shard.experts.held] * share
+        torch.testing.assert_close(shard.experts.down_proj.grad, want)
+
+
+def what_would_mix_the_ranks_is_refused(rank, ranks):
+    torch.manual_seed(rank)
+    layer, x = MoE(16, 12, 4, group=dist.group.WORLD), torch.randn(9, 16)
+    with pytest.raises(RuntimeError, match=r"`gate\.weight` differs between the ranks"):
+        layer(x)
+    with pytest.raises(RuntimeError, match="ZeroRedundancyOptimizer would copy"):
+        ZeroRedundancyOptimizer(layer.parameters(), torch.optim.SGD).step()
+    with pytest.raises(RuntimeError, match="FSDP"):
+        fully_shard(layer)(x)
+
+
+def another_ranks_share_is_refused(rank, ranks):
+    whole, model = Model(None), Model(dist.group.WORLD)
+    optimizer, x = torch.optim.Adam(model.parameters(), 0), torch.randn(9, 16)
+    train(model, optimizer, x)
+    layer, file, files = model.blocks[0], io.BytesIO(), [None] * ranks
+    state = {key: value.clone().add_(1) for key, value in layer.state_dict().items()}
+    torch.save([state, optimizer.state_dict()], file)
+    dist.all_gather_object(files, file.getvalue())
+    mine, theirs = (torch.load(io.BytesIO(files[at])) for at in (rank, 1 - rank))
+    cloned = {key: value.clone() for key, value in theirs[0].items()}
+
+    for target, state in (
+        (layer, theirs[0]),
+        (layer, cloned),
+        (whole.blocks[0], mine[0]),
+        (optimizer, theirs[1]),
+    ):
+        with pytest.raises(RuntimeError, match="another rank's share"):
+            target.load_state_dict(state)
+    assert_is_part_of(model, whole)
+
+    plain = copy.deepcopy({key: value.detach() for key, value in layer.named_parameters()})
+    optimizer.load_state_dict(mine[1])
+    for assign in (False, True):
+        layer.load_state_dict(mine[0], assign=assign)
+        torch.testing.assert_close(layer.experts.down_proj, plain["experts.down_proj"] + 1)
+    layer.load_state_dict(plain)  # a share as it was stored before state dicts held DTensors
+    assert_is_part_of(model, whole)
+
+    everything = dcp_state.StateDictOptions(full_state_dict=True)
+    gathered = dcp_state.get_model_state_dict(model, options=everything)
+    torch.testing.assert_close(gathered, whole.state_dict())
+
+
+def training_resumes(rank, ranks, folder, step):
+    """Loads the checkpoint of the last step, which other ranks took, and takes and saves one."""
+    whole, model = Model(None), Model(dist.group.WORLD if ranks > 1 else None)
+    wrapped, batches = DistributedDataParallel(model), torch.randn(4, 4, 9, 16)[: step + 1]
+    optimizers = [torch.optim.SGD(each.parameters(), 100, 0.9) for each in (whole, model)]
+
+    def state():
+        weights, moments = dcp_state.get_state_dict(wrapped, optimizers[1])
+        return {"model_state_dict": weights, "optim_state_dict": moments}
+
+    if step:
+        loaded = state()
+        dcp.load(loaded, checkpoint_id=f"{folder}/step{step - 1}")
+        dcp_state.set_state_dict(wrapped, optimizers[1], **loaded)
+    train(wrapped, optimizers[1], batches[step].chunk(ranks)[rank])
+    dcp.save(state(), checkpoint_id=f"{folder}/step{step}")
+    for x in batches:
+        train(whole, optimizers[0], x)
+    assert_is_part_of(model, whole)
+
+
 def the_others_raise(rank, stop):
     group = dist.new_group(timeout=datetime.timedelta(seconds=SHORT_TIMEOUT))
     layer, x = MoE(16, 12, 6, capacity_factor=1, group=group), torch.randn(9, 16)
@@ -141,26 +277,38 @@ def join(scene, rank, ranks, path):
     scene(rank, ranks)
 
 
-def main(folder):
+def on_ranks(scene, ranks, folder):
     torch.ones(1, requires_grad=True).backward(torch.ones(1))  # more imports, and so before forking
     opw.nn.MoE(1, 1, 2)
+    path, fork = f"{folder}/store{next(STORES)}", multiprocessing.get_context("fork").Process
+    children = [fork(target=join, args=(scene, rank, ranks, path)) for rank in range(ranks)]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0] * ranks, scene
+    print(f"{scene} passed on {ranks} ranks", flush=True)
+
+
+def main(folder):
     for scene, ranks in (
         (rows_travel_as_in_paddle, 2),
         (the_layer_matches_one_process, 2),
         (the_layer_matches_one_process, 4),
         (ranks_may_differ_in_what_they_train_and_pass, 2),
+        (padding_is_left_out, 2),
+        (ddp_trains_as_one_process, 2),
+        (ddp_trains_as_one_process, 4),
+        (what_would_mix_the_ranks_is_refused, 2),
+        (another_ranks_share_is_refused, 2),
+        *(
+            (functools.partial(training_resumes, folder=folder, step=step), ranks)
+            for step, ranks in enumerate([2, 4, 1, 2])
+        ),
         (a_rank_dies, 3),
         (a_rank_hangs, 2),
     ):
-        path = f"{folder}/{scene.__name__}{ranks}"
-        fork = multiprocessing.get_context("fork").Process
-        children = [fork(target=join, args=(scene, rank, ranks, path)) for rank in range(ranks)]
-        for child in children:
-            child.start()
-        for child in children:
-            child.join()
-        assert [child.exitcode for child in children] == [0] * ranks, scene.__name__
-        print(f"{scene.__name__} passed on {ranks} ranks", flush=True)
+        on_ranks(scene, ranks, folder)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """opwright.nn.MoE in one process and over several."""
 
 import copy
+import functools
 import pickle
 import re
 import socket
@@ -8,11 +9,11 @@ import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import opwright as opw
+from moe_ranks import LOOPBACK
 from support import ROOT, assert_identical, run
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 def assert_stands_for(block, layer):
@@ -95,6 +96,101 @@ def test_renormalized_weights_sum_to_the_scale():
     torch.testing.assert_close(weights.sum(1), 3.0 * (index >= 0).any(1))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("way", ["cast", "autocast", "pickle"])
+def test_routing_is_in_float32(dtype, way):
+    wide = opw.nn.MoE(64, 2, 256, 8, selection_bias=True).to(dtype).float()
+    wide.gate.e_score_correction_bias.uniform_(5, 5.002)
+    layer, x = copy.deepcopy(wide), torch.randn(300, 64).to(dtype)
+    if way == "pickle":  # whose router once was a plain linear layer
+        layer.gate.__class__ = torch.nn.Linear
+        layer = pickle.loads(pickle.dumps(layer))
+    routes = []
+    for each in (wide, layer):
+        each.experts.register_forward_pre_hook(lambda _, arguments: routes.append(arguments[1:]))
+    wide(x.float())
+    with torch.autocast("cpu", dtype, enabled=way == "autocast"):
+        assert (layer if way == "autocast" else layer.to(dtype))(x).dtype == dtype
+    assert_identical(*routes)
+    assert_identical((layer.balance_loss, layer.z_loss), (wide.balance_loss, wide.z_loss))
+
+
+def test_a_router_that_takes_one_expert_learns_from_the_output():
+    layer = opw.nn.MoE(8, 4, 4, top_k=1)
+    layer(torch.randn(50, 8)).square().sum().backward()
+    assert layer.gate.weight.grad.norm() > 0.1 * layer.experts.down_proj.grad.norm()
+
+
+def gradients(layer, x, *terms):
+    layer.zero_grad()
+    x.grad = None
+    sum(term.square().sum() for term in terms).backward()
+    return [tensor.grad.clone() for tensor in (x, *layer.parameters())]
+
+
+@pytest.mark.parametrize("policy", ["position", "choice", "weight"])
+def test_padding_is_as_if_it_were_not_there(policy):
+    torch.compiler.reset()
+    layer = opw.nn.MoE(8, 4, 4, capacity_factor=2 / 3, drop_policy=policy, renormalize=True)
+    calls = [layer, torch.compile(layer, fullgraph=True, backend="aot_eager")]
+    for lengths in ([[3], [20]], [[0], [0]], [[11], [1]]):
+        mask = torch.arange(20, 0, -1) <= torch.tensor(lengths)
+        x = torch.randn(2, 20, 8).masked_fill(~mask[..., None], torch.nan).requires_grad_()
+        want = layer(x[mask], return_statistics=True)
+        want_gradients = gradients(layer, x, *want[:3])
+        for call in calls[: 1 + (policy == "weight")]:
+            got = call(x, mask.long(), return_statistics=True)
+            assert not got.output[~mask].any()
+            assert_identical(got._replace(output=got.output[mask]), want)
+            torch.testing.assert_close(gradients(layer, x, *got[:3]), want_gradients)
+    with pytest.raises(TypeError, match="bools or integers"):
+        layer(x, mask.float())
+    with pytest.raises(ValueError, match=r"`mask` must be \[2, 20\]"):
+        layer(x, mask.T)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_losses_under_checkpointing(use_reentrant, compiles):
+    torch.compiler.reset()
+    layer, x = opw.nn.MoE(8, 4, 4), torch.randn(20, 8, requires_grad=True)
+    want = gradients(layer, x, layer(x), layer.balance_loss, layer.z_loss)
+    balance_loss = layer.balance_loss.item()
+    compiled = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+    inner = compiled(layer) if compiles else layer
+
+    def returned(x):
+        return checkpoint(layer, x, None, True, use_reentrant=use_reentrant)[:3]
+
+    def read_inside(x):
+        return checkpoint(
+            lambda x: (inner(x), layer.balance_loss, layer.z_loss), x, use_reentrant=use_reentrant
+        )
+
+    for function in (compiled(returned) if compiles else returned, read_inside):
+        torch.testing.assert_close(gradients(layer, x, *function(x)), want)
+
+    out = checkpoint(inner, x, use_reentrant=use_reentrant)
+    assert layer.balance_loss.item() == balance_loss
+    if use_reentrant:
+        with pytest.raises(RuntimeError, match="`balance_loss` has no gradient"):
+            gradients(layer, x, out, layer.balance_loss)
+    else:
+        torch.testing.assert_close(gradients(layer, x, out, layer.balance_loss, layer.z_loss), want)
+    with torch.no_grad():
+        inner(x)
+    assert not layer.balance_loss.requires_grad
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_recomputing_an_earlier_call_leaves_the_counts_of_the_last(use_reentrant):
+    layer, x = opw.nn.MoE(8, 4, 4), torch.randn(20, 8, requires_grad=True)
+    first = checkpoint(lambda x: layer(x).square(), x, use_reentrant=use_reentrant)
+    layer(x[:3])
+    first.sum().backward()
+    assert layer.expert_count.sum() == 3 * 2
+
+
 def test_it_behaves_as_a_module():
     layer, x = opw.nn.MoE(16, 8, 4, capacity_factor=1.0), torch.randn(2, 5, 16)
     out = layer(x)
@@ -137,7 +233,7 @@ def test_mistakes_are_named_at_once(options, message):
 
 def test_several_ranks(tmp_path):
     done = run(sys.executable, ROOT / "tests/python/moe_ranks.py", tmp_path, env=LOOPBACK)
-    assert done.stdout.count("passed") == 6
+    assert done.stdout.count("passed") == 15
 
 
 def test_the_example_learns():

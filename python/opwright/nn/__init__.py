@@ -8,6 +8,7 @@ except ImportError as error:
 from opwright.nn._compressor import Compressor, CompressorState
 from opwright.nn._mamba import Mamba2, Mamba3, MambaState
 from opwright.nn._moe import MoE
+from opwright.nn._moe_statistics import MoEOutput
 from opwright.nn._prelu import PReLU
 from opwright.nn._quant_linear import QuantLinear
 
@@ -18,6 +19,7 @@ __all__ = [
     "Mamba3",
     "MambaState",
     "MoE",
+    "MoEOutput",
     "PReLU",
     "QuantLinear",
 ]

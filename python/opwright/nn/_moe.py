@@ -2,26 +2,30 @@ from __future__ import annotations
 
 import math
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
 import opwright
-from opwright._exchange import Exchange, joining, swap
+from opwright.nn._moe_ranks import Ranks
+from opwright.nn._moe_statistics import KeepsStatistics, MoEOutput
+from opwright.nn._moe_weights import Activation, Experts, Router, no_rows
 
-_Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
-_DTYPES = torch.float32, torch.bfloat16, torch.float16
-_STATISTICS = "balance_loss", "z_loss", "dropped_routes", "expert_count"
+_Experts = Experts  # the name by which older pickles know it
+_NO_LIMIT = 2**63 - 1
 
 
-class MoE(torch.nn.Module):
+class MoE(KeepsStatistics):
     """A router and its gated experts, in place of a feed-forward block: [..., H] to [..., H].
 
     The routing arguments are those of `moe_gate` and `moe_drop_routes`. With a `capacity_factor`,
     an expert keeps at most `capacity(tokens)` routes. `renormalize` then scales a token's remaining
     weights to a sum of `scale`. A token that keeps no route gives zeros; the residual connection is
-    the caller's.
+    the caller's. Routing is in float32, whatever the dtype.
+
+    `normalize` is on by default unless `top_k` is 1, where it would make every weight a constant
+    and leave the router no gradient from the output.
 
     Each call leaves these on the layer:
 
@@ -35,12 +39,9 @@ class MoE(torch.nn.Module):
     With a process `group`, rank w holds the w-th share of the experts and passes its own tokens.
     The results are those of one process on the tokens of all ranks in order. `expert_count` covers
     all ranks; the other three, and the gradient of `gate.weight`, are this rank's part of a sum.
+    DistributedDataParallel averages all gradients, and leaves each rank its experts. A state dict
+    holds them as DTensors.
     """
-
-    balance_loss: torch.Tensor | None
-    z_loss: torch.Tensor | None
-    dropped_routes: torch.Tensor | None
-    expert_count: torch.Tensor | None
 
     def __init__(
         self,
@@ -54,13 +55,13 @@ class MoE(torch.nn.Module):
         drop_policy: Literal["position", "choice", "weight"] = "position",
         renormalize: bool = False,
         scoring: Literal["softmax", "sigmoid"] = "softmax",
-        normalize: bool = True,
+        normalize: bool | None = None,
         scale: float = 1.0,
         selection_bias: bool = False,
         num_groups: int = 1,
         top_groups: int = 1,
         group_top_k: int = 1,
-        activation: _Activation = "silu",
+        activation: Activation = "silu",
         group: dist.ProcessGroup | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -69,18 +70,15 @@ class MoE(torch.nn.Module):
         self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
         self.capacity_factor, self.min_capacity = capacity_factor, min_capacity
         self.drop_policy, self.renormalize = drop_policy, renormalize
-        self.scoring, self.normalize, self.scale = scoring, normalize, scale
+        self.scoring, self.scale = scoring, scale
+        self.normalize = top_k != 1 if normalize is None else normalize
         self.num_groups, self.top_groups, self.group_top_k = num_groups, top_groups, group_top_k
-        self._ranks = None if group is None else _Ranks(group)
+        self._ranks = None if group is None else Ranks(group)
         self._check(intermediate_size)
-        self.gate = torch.nn.Linear(hidden_size, num_experts, False, device, dtype)
-        bias = torch.zeros(num_experts, dtype=torch.float32, device=device)
-        self.gate.register_buffer("e_score_correction_bias", bias if selection_bias else None)
-        held = self._ranks.share(num_experts) if self._ranks else range(num_experts)
-        self.experts = _Experts(
-            hidden_size, intermediate_size, num_experts, held, activation, device, dtype
+        self.gate = Router(hidden_size, num_experts, selection_bias, device, dtype)
+        self.experts = Experts(
+            hidden_size, intermediate_size, num_experts, group, activation, device, dtype
         )
-        self.__dict__.update(dict.fromkeys(_STATISTICS))
 
     def _check(self, intermediate_size: int) -> None:
         """The ops judge the routing arguments, on no tokens."""
@@ -94,7 +92,7 @@ class MoE(torch.nn.Module):
                 raise ValueError(
                     f"MoE: `{name}` must be an integer of at least {least}, got {value!r}"
                 )
-        routes = self._choose(_no_rows(self.num_experts), None)
+        routes = self._choose(no_rows(self.num_experts), None)
         opwright.moe_drop_routes(*routes, self.num_experts, 0, self.drop_policy)
 
     @property
@@ -116,33 +114,70 @@ class MoE(torch.nn.Module):
         """
         if self._ratio is None:
             return None
-        above, below = self._ratio
-        return max(self.min_capacity, -(-tokens * self.top_k * above // (self.num_experts * below)))
+        return _capacity(tokens * self.top_k, self.num_experts, self._ratio, self.min_capacity)
 
-    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        mask: torch.Tensor | None = None,
+        return_statistics: bool = False,
+    ) -> torch.Tensor | MoEOutput:
+        """From [..., H] to the same shape.
+
+        Args:
+            mask: [...], false or 0 for padding, like an attention mask. Padding gives zeros, and
+                the rest is as if it were not there.
+            return_statistics: Returns the losses and counts in a `MoEOutput`, instead of leaving
+                them on the layer. Checkpointing needs this if it is reentrant or compiled.
+        """
+        self._check_inputs(hidden_states, mask)
+        x = hidden_states.reshape(-1, self.hidden_size)
+        if mask is None:
+            out, *statistics = self._run(x, False)
+        else:
+            rows = mask.flatten().nonzero()[:, 0]
+            out, *statistics = self._run(x.index_select(0, rows), True)
+            out = out.new_zeros(x.shape).index_copy_(0, rows, out)
+        result = MoEOutput(out.view(hidden_states.shape), *statistics)
+        if return_statistics:
+            return result
+        self._keep(result)
+        return result.output
+
+    def _check_inputs(self, hidden_states: torch.Tensor, mask: torch.Tensor | None) -> None:
         if hidden_states.ndim == 0 or hidden_states.shape[-1] != self.hidden_size:
             raise ValueError(
                 f"MoE: the input must be [..., {self.hidden_size}], got {list(hidden_states.shape)}"
             )
-        x = hidden_states.reshape(-1, self.hidden_size)
+        if mask is None:
+            return
+        # A float mask may be an additive one, in which 0 marks the tokens that count.
+        if not isinstance(mask, torch.Tensor) or mask.is_floating_point():
+            kind = mask.dtype if isinstance(mask, torch.Tensor) else type(mask).__name__
+            raise TypeError(f"MoE: `mask` must be a tensor of bools or integers, got {kind}")
+        if mask.shape != hidden_states.shape[:-1]:
+            raise ValueError(
+                f"MoE: `mask` must be {list(hidden_states.shape[:-1])}, got {list(mask.shape)}"
+            )
+
+    def _run(self, x: torch.Tensor, is_masked: bool) -> MoEOutput:
         logits = self.gate(x)
-        bias = cast("torch.Tensor | None", self.gate.e_score_correction_bias)
-        index, weights = self._choose(logits, bias)
+        index, weights = self._choose(logits, self.gate.e_score_correction_bias)
         counts, tokens = opwright.number_count(index, self.num_experts), x.shape[0]
         if self._ranks:
-            x = x.to(logits.dtype)  # under autocast, before it travels
-            pool = self._ranks.pool(self.experts, x, counts)
+            if torch.is_autocast_enabled("cpu"):
+                x = x.to(torch.get_autocast_dtype("cpu"))  # before it travels
+            pool = self._ranks.pool(self.gate.weight, self.experts, x, counts)
             counts, tokens = pool.counts, pool.tokens
-        index, weights = self._drop(index, weights, tokens)
-        self.balance_loss, self.z_loss = opwright.moe_router_loss(logits, counts)
-        self.dropped_routes, self.expert_count = (index < 0).sum(), counts
+        index, weights = self._drop(index, weights, tokens, is_masked)
+        balance_loss, z_loss = opwright.moe_router_loss(logits, counts)
         if self._ranks:
             share = x.shape[0] / max(tokens, 1)
-            self.balance_loss, self.z_loss = self.balance_loss * share, self.z_loss * share
-            out: torch.Tensor = self._ranks.run(self.experts, x, index, weights, pool)
+            balance_loss, z_loss = balance_loss * share, z_loss * share
+            out = self._ranks.run(self.experts, x, index, weights, pool)
         else:
             out = self.experts(x, index, weights)
-        return out.view(hidden_states.shape)
+        return MoEOutput(out, balance_loss, z_loss, (index < 0).sum(), counts)
 
     def _choose(
         self, logits: torch.Tensor, bias: torch.Tensor | None
@@ -160,17 +195,20 @@ class MoE(torch.nn.Module):
         )
 
     def _drop(
-        self, index: torch.Tensor, weights: torch.Tensor, tokens: int
+        self, index: torch.Tensor, weights: torch.Tensor, tokens: int, is_masked: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        limit = self.capacity(tokens)
-        if limit is None and not self.renormalize:
+        if self._ratio is None and not self.renormalize:
             return index, weights
-        # A token takes an expert at most once, so a capacity of `tokens` drops nothing.
-        capacity = tokens if limit is None else min(limit, tokens)
-        if limit is not None and self._ranks:
-            index = self._ranks.prune(index, weights, self.num_experts, capacity, self.drop_policy)
+        experts, policy, capacity = self.num_experts, self.drop_policy, _NO_LIMIT
+        if self._ratio is not None and is_masked and not self._ranks:
+            rule = f"{self._ratio[0]}/{self._ratio[1]}", self.min_capacity, policy
+            index = _within_capacity(index, weights.detach(), experts, *rule)
+        elif (limit := self.capacity(tokens)) is not None:
+            capacity = min(limit, tokens)  # a token takes an expert at most once
+            if self._ranks:
+                index = self._ranks.prune(index, weights, experts, capacity, policy)
         index, weights = opwright.moe_drop_routes(
-            index, weights, self.num_experts, capacity, self.drop_policy, self.renormalize
+            index, weights, experts, capacity, policy, self.renormalize
         )
         return index, weights * self.scale if self.renormalize else weights
 
@@ -180,157 +218,29 @@ class MoE(torch.nn.Module):
             text += f", capacity_factor={self.capacity_factor}, drop_policy={self.drop_policy!r}"
         return text
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The losses belong to a graph, which can be neither copied nor pickled."""
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {**state, **dict.fromkeys(_STATISTICS)}
-
-
-def _no_rows(width: int) -> torch.Tensor:
-    return torch.empty(0, width, dtype=torch.float32, device="cpu")
-
-
-class _Experts(torch.nn.Module):
-    """The experts with the global ids in `held`."""
-
-    def __init__(
-        self,
-        hidden_size: int,
-        intermediate_size: int,
-        num_experts: int,
-        held: range,
-        activation: _Activation,
-        device: torch.device | str | None,
-        dtype: torch.dtype | None,
-    ) -> None:
-        super().__init__()
-        self.num_experts, self.held, self.activation = num_experts, held, activation
-        nothing = _no_rows(0)
-        opwright.moe_experts(
-            nothing, nothing.long(), nothing, nothing[None], nothing[None], activation=activation
-        )
-        up = torch.empty(len(held), 2 * intermediate_size, hidden_size, device=device, dtype=dtype)
-        self.gate_up_proj = torch.nn.Parameter(up)
-        self.down_proj = torch.nn.Parameter(up.new_empty(len(held), hidden_size, intermediate_size))
-        self.reset_parameters()
-
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """As torch.nn.Linear, with a seed per expert, so that sharding changes no weight."""
-        seeds = torch.randint(1 << 62, (self.num_experts,), device="cpu").tolist()
-        for at, expert in enumerate(() if self.down_proj.is_meta else self.held):
-            generator = torch.Generator(self.down_proj.device).manual_seed(seeds[expert])
-            for weight in self.gate_up_proj[at], self.down_proj[at]:
-                bound = weight.shape[1] ** -0.5
-                weight.uniform_(-bound, bound, generator=generator)
-
-    def forward(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return opwright.moe_experts(
-            x, index, weights, self.gate_up_proj, self.down_proj, activation=self.activation
-        )
-
-    def extra_repr(self) -> str:
-        held = f"{self.held.start} to {self.held.stop - 1} of {self.num_experts}"
-        return f"{held}, intermediate_size={self.down_proj.shape[2]}, {self.activation}"
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """A shard also takes its part of the state of all experts."""
-        state = dict(state_dict)
-        is_shard = len(self.held) < self.num_experts
-        for key in (prefix + name for name in self._parameters):
-            if is_shard and getattr(state.get(key), "shape", ())[:1] == (self.num_experts,):
-                state[key] = state[key][self.held.start : self.held.stop].clone()
-        super()._load_from_state_dict(state, prefix, *rest)
+        """Another rank's experts are refused before the router changes."""
+        if isinstance(self.experts, Experts):
+            self.experts.take_share(state_dict, prefix + "experts.")
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if type(self.gate) is torch.nn.Linear:  # as in older pickles
+            self.gate.__class__ = Router
 
 
-class _Pool(NamedTuple):
-    """What all ranks bring to one call."""
-
-    counts: torch.Tensor
-    tokens: int
-    any_x_needs_grad: bool
-    any_experts_need_grad: bool
+def _capacity(routes: int, experts: int, factor: tuple[int, int], least: int) -> int:
+    return max(least, -(-routes * factor[0] // (experts * factor[1])))
 
 
-class _Ranks:
-    """The steps of the layer that involve the other ranks."""
+@torch.library.custom_op("opwright::_within_capacity", mutates_args=())
+def _within_capacity(
+    index: torch.Tensor, weights: torch.Tensor, experts: int, factor: str, least: int, policy: str
+) -> torch.Tensor:
+    """The routes that stay. An op, since a compiler cannot know how many tokens a mask leaves."""
+    limit = _capacity(index.numel(), experts, Fraction(factor).as_integer_ratio(), least)
+    return opwright.moe_drop_routes(index, weights, experts, min(limit, len(index)), policy)[0]  # type: ignore[call-overload,no-any-return]
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        if not isinstance(group, dist.ProcessGroup):
-            raise TypeError(f"MoE: `group` must be a process group of this rank, got {group!r}")
-        self.group, self.count = group, group.size()
 
-    def __deepcopy__(self, memo: object) -> _Ranks:
-        return self
-
-    def share(self, experts: int) -> range:
-        if experts % self.count:
-            raise ValueError(f"MoE: {experts} experts cannot be shared among {self.count} ranks")
-        size = experts // self.count
-        return range(self.group.rank() * size, (self.group.rank() + 1) * size)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def pool(self, experts: _Experts, x: torch.Tensor, counts: torch.Tensor) -> _Pool:
-        """Rows travel as bytes, so all ranks raise unless they agree on the dtype."""
-        learns = any(parameter.requires_grad for parameter in experts.parameters())
-        mine = [len(x), x.requires_grad, learns, *(x.dtype == dtype for dtype in _DTYPES)]
-        sums = torch.cat([counts, torch.tensor(mine)])
-        dist.all_reduce(sums, group=self.group)
-        tokens, needing, learning, *users = sums[len(counts) :].tolist()
-        if self.count not in users:
-            used = " and ".join(str(dtype) for dtype, n in zip(_DTYPES, users, strict=True) if n)
-            raise ValueError(f"MoE: all ranks must compute in one dtype, got {used}")
-        return _Pool(sums[: len(counts)], tokens, needing > 0, learning > 0)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def prune(
-        self, index: torch.Tensor, weights: torch.Tensor, experts: int, capacity: int, policy: str
-    ) -> torch.Tensor:
-        """The routes that stay when the tokens of all ranks compete."""
-        held = experts // self.count
-        if policy == "weight":
-            return self._prune_by_weight(index, weights.detach(), experts, capacity)
-        # Under `choice`, each choice of each rank is a sender of its own, with quotas of its own.
-        rounds = index.shape[1] if policy == "choice" else 1
-        queues = index + torch.arange(rounds) * experts
-        wishes = opwright.number_count(queues, rounds * experts).view(rounds, self.count, held)
-        requests = swap(wishes.transpose(0, 1), self.group).transpose(0, 1)
-        grants = opwright.limit_by_capacity(
-            requests, torch.full((held,), capacity), rounds * self.count
-        )
-        quotas = swap(grants.transpose(0, 1), self.group).transpose(0, 1)
-        kept = opwright.prune_gate_by_capacity(queues, quotas, held, rounds * self.count)
-        return index.masked_fill(kept < 0, -1)
-
-    def _prune_by_weight(
-        self, index: torch.Tensor, weights: torch.Tensor, experts: int, capacity: int
-    ) -> torch.Tensor:
-        """The weights travel to their experts' ranks, and the verdicts come back."""
-        rows, offsets, _, row_of_route = opwright.moe_permute(
-            weights.reshape(-1, 1), index.reshape(-1, 1), experts
-        )
-        exchange = self._exchange(offsets)
-        kept, _ = opwright.moe_drop_routes(
-            exchange.experts[:, None], exchange.scatter(rows), experts, capacity, "weight"
-        )
-        return index.masked_fill(exchange.gather(kept < 0)[row_of_route].view(index.shape), -1)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def run(
-        self,
-        experts: _Experts,
-        x: torch.Tensor,
-        index: torch.Tensor,
-        weights: torch.Tensor,
-        pool: _Pool,
-    ) -> torch.Tensor:
-        rows, offsets, _, row_of_route = opwright.moe_permute(x, index, experts.num_experts)
-        exchange = self._exchange(offsets)
-        arrived = exchange.scatter(joining(rows[: int(offsets[-1])], pool.any_x_needs_grad))
-        results = experts(arrived, exchange.experts[:, None], weights.new_ones(len(arrived), 1))
-        returned = exchange.gather(joining(results, pool.any_experts_need_grad))
-        return opwright.moe_unpermute(returned, row_of_route, weights)
-
-    def _exchange(self, offsets: torch.Tensor) -> Exchange:
-        local_count = offsets.diff().view(self.count, -1)
-        return Exchange(local_count, swap(local_count, self.group), self.group)
+_within_capacity.register_fake(lambda index, *_: torch.empty_like(index))
