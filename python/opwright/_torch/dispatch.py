@@ -121,10 +121,11 @@ def dispatch(index: int, *values: Any) -> Any:
     needs_grad = needs_grad and torch.is_grad_enabled()
     # Under vmap, a tensor does not show whether it needs a gradient.
     if needs_grad or (torch.is_grad_enabled() and torch._C._are_functorch_transforms_active()):
+        copy = _snapshot if torch.compiler.is_compiling() else torch.clone
         for param, value in zip(op.inputs, values, strict=False):
             # Autograd may save an array, and cannot see it change before the backward pass.
             if not (value is None or param.in_place or isinstance(value, torch.Tensor)):
-                arguments[param.name] = _snapshot(arguments[param.name])
+                arguments[param.name] = copy(arguments[param.name])
     for param, value in zip(op.attrs, values[len(op.inputs) :], strict=False):
         arguments[param.name] = _as_attr(op, param, value, out)
     arguments["output_mask"] = _mask_of_outputs(op, mask, returns_all)
