@@ -1,15 +1,17 @@
 """QuantLinear and the int8 experts under what PyTorch does to any module."""
 
 import copy
+import inspect
 import itertools
 import pickle
 import sys
 
 import pytest
 import torch
+import transformers
 from torch.utils.checkpoint import checkpoint
 
-from hf_models import logits, tiny
+from hf_models import logits, tiny, tokens
 from opwright import hf
 from opwright.hf import _amx, _experts, _linear, _swap
 from opwright.hf._state_dicts import guard_loading
@@ -303,3 +305,19 @@ def test_amx_gets_the_16_bit_products_of_many_rows(monkeypatch, dtype, rows, is_
         experts(x.to(dtype), index, weights.to(dtype))
         linear(torch.randn(rows, 512, dtype=dtype))
     assert ops.seen == ["moe_experts", "grouped_matmul"] * is_ours
+
+
+def test_amx_gets_the_prompt_of_a_compressor_whose_cache_we_continue(monkeypatch):
+    monkeypatch.setattr(_amx, "_DTYPES", {torch.float32})  # in which the results can be compared
+    model, ids = accelerated(tiny("deepseek_v4")), tokens(2, 24)
+    cache = transformers.DynamicCache(config=model.config)
+    takes = inspect.signature(model.forward).parameters
+    options = {"cache" if "cache" in takes else "past_key_values": cache, "use_cache": True}
+    got, counts = [], []
+    for piece in ids.split([9, 1, 1, 1, 10, 2], 1):
+        with OurOps() as ops:
+            got.append(logits(model, piece, **options))
+        counts.append(ops.seen.count("compressor"))
+    assert counts == [0, 3, 3, 3, 0, 3]
+    want = logits(tiny("deepseek_v4"), ids)
+    torch.testing.assert_close(torch.cat(got, 1), want, rtol=0, atol=1e-4)

@@ -155,7 +155,7 @@ def _codes_and_scales(module: Any) -> Iterator[Tensor]:
         yield getattr(module, f"{name}_scale").flatten(1)
 
 
-def _run_int8(module: Any, *inputs: Any) -> Tensor:
+def _run_int8(module: Any, *inputs: Any) -> Any:
     """`inputs` are the routes, the codes and scales of both matrices, and the two biases."""
     return opwright.quant_moe_experts(*inputs[:-2], **_options(module, *inputs[-2:]))
 
@@ -164,7 +164,7 @@ class _StraightThrough(torch.autograd.Function):
     """The gradients of float experts with the same weights, which exist for one layer at a time."""
 
     @staticmethod
-    def forward(ctx: Any, module: Any, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, module: Any, *inputs: Any) -> Any:
         ctx.module = module
         ctx.save_for_backward(*inputs)  # the weights too: the module may have others by then
         return _run_int8(module, *inputs)

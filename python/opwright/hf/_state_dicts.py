@@ -40,7 +40,7 @@ def _faults_within(module: torch.nn.Module, state: State, prefix: str) -> Iterat
 
 
 def _check_state_dict(module: torch.nn.Module, state: State, prefix: str, *_: Any) -> None:
-    *_, last = module._load_state_dict_pre_hooks.values()
+    last = [*module._load_state_dict_pre_hooks.values()][-1]  # a later hook may yet mend `state`
     if _is_guard(last) and (faults := list(_faults_within(module, state, prefix))):
         others = f" (and {len(faults) - 1} more)" if faults[1:] else ""
         raise RuntimeError(f"{type(module).__name__} refuses the state_dict: {faults[0]}{others}")

@@ -54,7 +54,7 @@ class Replacement(CheckedLoad):
         return self.label
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _rebuild, (self.kind, self._original), self.__getstate__()
+        return _rebuild, (self.kind, self._original), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
 @functools.cache

@@ -132,13 +132,13 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
             self._packed.copy_(packed)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return {**state, "_buffers": {**self._buffers, "_packed": None}, "weight": self._unpack()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         codes = state.pop("weight", None)
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if codes is not None:
             self._packed = _pack(codes)
 
@@ -148,11 +148,11 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
         Unpacked codes would not follow the scales when either side loads a state dict, and would
         be freed before a spawned process has mapped them.
         """
-        return object.__new__, (type(self),), super().__getstate__()
+        return object.__new__, (type(self),), super().__getstate__()  # type: ignore[no-untyped-call]
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        twin.__setstate__(super().__getstate__())
+        twin.__setstate__(super().__getstate__())  # type: ignore[no-untyped-call]
         return twin
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch._compile import _disable_dynamo
 from torch.overrides import get_default_nowrap_functions
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -20,7 +21,7 @@ class ReadOnly(torch.Tensor):
     """Its views are read-only too. What is computed or copied from it is a plain tensor."""
 
     @classmethod
-    @torch._disable_dynamo  # torch.compile cannot trace this; `compiler.disable` would import it
+    @_disable_dynamo  # torch.compile cannot trace this; `compiler.disable` would import it now
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -34,7 +35,8 @@ class ReadOnly(torch.Tensor):
                     np.may_share_memory(value, other.numpy()) for other in guarded
                 )
             elif type(value) is torch.Tensor and any(
-                torch._C._is_alias_of(value, other) for other in guarded
+                torch._C._is_alias_of(value, other)  # type: ignore[attr-defined]
+                for other in guarded
             ):
                 return read_only(value)
             return value
