@@ -1,26 +1,20 @@
-"""Makes the extension and PyTorch share one OpenMP runtime, whichever is imported first.
+"""Finds an OpenMP runtime for the extension on a system that has none.
 
-Two runtimes would each keep a pool of threads spinning. A torch wheel brings its own, so that one
-is loaded, without importing torch, before the extension looks for any.
+The system's runtime and the one in a torch wheel are both `libgomp.so.1`, so the process gets
+whichever is loaded first, and one pool of threads. The wheel's is old, and libraries that need a
+newer one would then fail to load. So it is only our last resort.
 """
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
+import importlib
 import importlib.util
-import sys
 from pathlib import Path
 
-
-def _load_torchs_runtime() -> None:
-    if "torch" in sys.modules:
-        return
-    spec = importlib.util.find_spec("torch")
-    for folder in (spec.submodule_search_locations or ()) if spec else ():
-        for library in sorted(Path(folder, "lib").glob("libgomp*.so*"))[:1]:
-            ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
-
-
-with contextlib.suppress(ImportError, OSError):  # then the system's runtime serves
-    _load_torchs_runtime()
+try:
+    importlib.import_module("opwright._native")
+except ImportError:  # if this does not help, the next import reports it
+    if (torch := importlib.util.find_spec("torch")) and torch.origin:
+        for library in Path(torch.origin).parent.glob("lib/libgomp.so.1"):
+            ctypes.CDLL(str(library))

@@ -279,7 +279,7 @@ def test_threads_in_either_import_order(order):
         maps = {{line.split()[-1] for line in open("/proc/self/maps")}}
         (runtime,) = [path for path in maps if "omp" in os.path.basename(path) and ".so" in path]
         bundled = glob.glob(os.path.dirname(torch.__file__) + "/lib/libgomp*")
-        assert not bundled or os.path.samefile(runtime, bundled[0])
+        assert not bundled or os.path.samefile(runtime, bundled[0]) == {order.startswith("torch")}
         opwright.set_num_threads(3)
         opwright.prelu(x, alpha)
         assert opwright.get_num_threads() == 3
