@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from hf_models import logits, tiny, tokens
 from opwright import hf
 from opwright.hf import _amx, _experts, _linear, _swap
-from opwright.hf._state_dicts import guard_loading
 from support import assert_identical
 from test_hf import OurOps
 
@@ -24,7 +23,6 @@ EXPERTS = ["mixtral", "gpt_oss", "nemotron_h"]
 
 def accelerated(model, *arguments, **options):
     hf.accelerate(model, *arguments, **options)
-    guard_loading(model)
     return model
 
 
@@ -153,8 +151,8 @@ def test_a_hook_may_make_a_state_dict_fit(place):
 
 def test_a_restored_model_keeps_no_check():
     model = accelerated(tiny("mixtral"))
+    assert b"_state_dicts" not in pickle.dumps(model)
     hf.restore(model)
-    guard_loading(model)
     assert b"opwright" not in pickle.dumps(model)
 
 

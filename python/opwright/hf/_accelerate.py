@@ -14,6 +14,7 @@ from opwright.hf._experts import Experts
 from opwright.hf._linear import Linear
 from opwright.hf._mamba import Mixer
 from opwright.hf._pointwise import GatedNorm, Gelu, Norm, PReLU
+from opwright.hf._state_dicts import guard_loading
 from opwright.hf._summary import Summary
 from opwright.hf._swap import Replacement, UnrecognisedError, check_can_run, swap, unswap
 from opwright.nn import QuantLinear
@@ -82,6 +83,7 @@ def accelerate(
         _format.describe_in_config(model)
     if any(isinstance(module, (Replacement, QuantLinear)) for module in model.modules()):
         _swap_all(model, _recognise(model, _EXTRAS, summary))
+    guard_loading(model)
 
     for name, module in model.named_modules():
         if isinstance(module, (Replacement, QuantLinear)):
@@ -104,6 +106,7 @@ def restore(model: torch.nn.Module) -> Summary:
         elif isinstance(module, Replacement):
             unswap(module)
             summary.replaced[name] = "its own code"
+    guard_loading(model)
     if summary.left:
         warnings.warn(
             f"restore: {len(summary.left)} layers stay quantized, since that cannot be undone; "
