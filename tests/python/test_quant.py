@@ -284,3 +284,21 @@ def test_a_subclass_is_sent_to_a_process_and_a_shallow_copy_follows(layer, other
     twin, x = copy.copy(layer), torch.randn(2, 256)
     layer.load_state_dict(other.state_dict())
     assert_identical(twin(x), other(x))
+
+
+@pytest.mark.parametrize(
+    ("make", "key"),
+    [
+        (lambda: opw.nn.MoE(8, 6, 4), "experts.down_proj"),
+        (lambda: opw.nn.Mamba2(8, 8, headdim=8), "out_proj.weight"),
+        (lambda: opw.nn.Mamba3(8, 8, headdim=8), "out_proj.weight"),
+        (lambda: opw.nn.Compressor(8, 8, rope_dim=4), "wgate.weight"),
+    ],
+)
+def test_a_float_layer_refuses_codes(make, key):
+    layer, state = torch.nn.Sequential(make()), torch.nn.Sequential(make()).state_dict()
+    before = copy.deepcopy(layer.state_dict())
+    state[f"0.{key}"] = codes(*state[f"0.{key}"].shape)
+    with pytest.raises(RuntimeError, match=f"0.{key} holds int8 codes"):
+        layer.load_state_dict(state)
+    assert_identical(layer.state_dict(), before)

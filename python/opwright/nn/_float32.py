@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from opwright.nn._casts import keeping_dtypes
+from opwright.nn._loading import refuse_codes
 
 
 class KeepsFloat32(torch.nn.Module):
@@ -34,6 +35,7 @@ class KeepsFloat32(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """`state_dict` is PyTorch's copy, from which the child modules load next."""
+        refuse_codes(self, state_dict, prefix)
         for key in (prefix + name for name in self._float32_tensors()):
             if isinstance(state_dict.get(key), torch.Tensor):
                 state_dict[key] = state_dict[key].float()

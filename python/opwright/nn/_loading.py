@@ -22,6 +22,13 @@ def faults_of_floats(module: torch.nn.Module, state: State, prefix: str) -> Iter
             yield f"{prefix}{name} holds int8 codes, but its layer is not quantized"
 
 
+def refuse_codes(layer: torch.nn.Module, state: State, prefix: str) -> None:
+    """For a float layer whose parts are plain modules, before any of them is loaded."""
+    for name, module in layer.named_modules():
+        for fault in faults_of_floats(module, state, f"{prefix}{name}." if name else prefix):
+            raise RuntimeError(f"{type(layer).__name__} refuses the state_dict: {fault}")
+
+
 def faults_of_shape(state: State, key: str, shape: Sequence[int]) -> Iterator[str]:
     if key not in state:
         return

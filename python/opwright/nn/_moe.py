@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import opwright
+from opwright.nn._loading import refuse_codes
 from opwright.nn._moe_ranks import Ranks
 from opwright.nn._moe_statistics import KeepsStatistics, MoEOutput
 from opwright.nn._moe_weights import Activation, Experts, Router, no_rows
@@ -220,6 +221,7 @@ class MoE(KeepsStatistics):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Another rank's experts are refused before the router changes."""
+        refuse_codes(self, state_dict, prefix)
         if isinstance(self.experts, Experts):
             self.experts.take_share(state_dict, prefix + "experts.")
         super()._load_from_state_dict(state_dict, prefix, *rest)
