@@ -273,6 +273,8 @@ def a_rank_hangs(rank, ranks):
 
 def join(scene, rank, ranks, path):
     signal.alarm(120)
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)  # a forked process has none of its parent's threads
     dist.init_process_group("gloo", f"file://{path}", world_size=ranks, rank=rank)
     scene(rank, ranks)
 

@@ -5,7 +5,6 @@ import functools
 import io
 import itertools
 import pickle
-import sys
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -17,9 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
-from moe_ranks import LOOPBACK, on_ranks
+from moe_ranks import on_ranks
 from opwright import nn
-from support import assert_identical, run
+from support import assert_identical
 
 WIDTH = 16
 MAMBA = {"d_model": WIDTH, "d_state": 8, "headdim": 8}
@@ -463,8 +462,4 @@ def every_layer_on_ranks(rank, ranks, folder):
 
 
 def test_ddp_and_distributed_checkpoints(tmp_path):
-    assert "passed" in run(sys.executable, __file__, tmp_path, env=LOOPBACK).stdout
-
-
-if __name__ == "__main__":
-    on_ranks(functools.partial(every_layer_on_ranks, folder=sys.argv[1]), 2, sys.argv[1])
+    on_ranks(functools.partial(every_layer_on_ranks, folder=tmp_path), 2, tmp_path)
