@@ -26,20 +26,14 @@ static inline double ow_inverse_rms(const float *x, int64_t count, float squares
     return 1 / sqrt(sum / (double)count + eps);
 }
 
-/* Whether an inverse RMS can be rounded to a float. */
-static inline bool ow_is_normal_float(double factor) {
-    return factor >= FLT_MIN && factor <= FLT_MAX;
-}
-
-/* x *= factor, for any inverse RMS. */
-static inline void ow_scale_floats(float *x, int64_t count, double factor) {
-    const float narrow = (float)factor;
-    if (ow_is_normal_float(factor))
-        for (int64_t i = 0; i < count; i++)
-            x[i] *= narrow;
-    else
-        for (int64_t i = 0; i < count; i++)
-            x[i] = (float)(x[i] * factor);
+/* The float by which the caller multiplies x to get x * factor. A factor that no normal float holds
+ * is applied here, in doubles, and 1 is left. */
+static inline float ow_factor_left(float *x, int64_t count, double factor) {
+    if (factor >= FLT_MIN && factor <= FLT_MAX)
+        return (float)factor;
+    for (int64_t i = 0; i < count; i++)
+        x[i] = (float)(x[i] * factor);
+    return 1;
 }
 
 #endif

@@ -8,12 +8,8 @@ static float dot(float *a, float *b, int64_t count) {
     return ow_dot(&OW_SIMD_NAME(ow_convert), ow_f32_run(a), ow_f32_run(b), count);
 }
 
-/* Divides x by its RMS, and returns the factor. */
-static double normalise(const ow_rope_row *row) {
-    const float squares = dot(row->x, row->x, row->width);
-    const double factor = ow_inverse_rms(row->x, row->width, squares, row->eps);
-    ow_scale_floats(row->x, row->width, factor);
-    return factor;
+static double inverse_rms(const ow_rope_row *row) {
+    return ow_inverse_rms(row->x, row->width, dot(row->x, row->x, row->width), row->eps);
 }
 
 static void rotate(float *restrict pair, const float *restrict cos, const float *restrict sin,
@@ -35,9 +31,9 @@ OW_INLINE void round_as(opw_dtype dtype, float *values, int64_t count) {
 
 static void forward(const ow_rope_row *given) {
     const ow_rope_row row = *given;
-    normalise(&row);
+    const float scale = ow_factor_left(row.x, row.width, inverse_rms(&row));
     for (int64_t d = 0; d < row.width; d++)
-        row.x[d] *= row.weight[d];
+        row.x[d] = row.x[d] * scale * row.weight[d];
     float *turned = row.x + row.width - 2 * row.pairs;
     if (row.dtype == OPW_BFLOAT16)
         round_as(OPW_BFLOAT16, turned, 2 * row.pairs);
@@ -46,10 +42,13 @@ static void forward(const ow_rope_row *given) {
     rotate(turned, row.cos, row.sin, row.pairs, 1);
 }
 
-/* With n = x * scale and dn = du * weight: dx = scale * (dn - n * mean(dn * n)). */
+/* With n = x * factor and dn = du * weight: dx = factor * (dn - n * mean(dn * n)). */
 static void backward(const ow_rope_row *given, double *sums) {
     const ow_rope_row row = *given;
-    const double scale = normalise(&row);
+    const double factor = inverse_rms(&row);
+    const float x_scale = ow_factor_left(row.x, row.width, factor);
+    for (int64_t d = 0; d < row.width; d++)
+        row.x[d] *= x_scale;
     rotate(row.grad + row.width - 2 * row.pairs, row.cos, row.sin, row.pairs, -1);
     for (int64_t d = 0; sums && d < row.width; d++)
         sums[d] += (double)row.grad[d] * row.x[d];
@@ -58,7 +57,9 @@ static void backward(const ow_rope_row *given, double *sums) {
     const float along = dot(row.grad, row.x, row.width) / (float)row.width;
     for (int64_t d = 0; d < row.width; d++)
         row.grad[d] -= row.x[d] * along;
-    ow_scale_floats(row.grad, row.width, scale);
+    const float grad_scale = ow_factor_left(row.grad, row.width, factor);
+    for (int64_t d = 0; d < row.width; d++)
+        row.grad[d] *= grad_scale;
 }
 
 const ow_rope_kernels OW_SIMD_NAME(ow_rope_rows) = {forward, backward};

@@ -226,10 +226,7 @@ static inline finish finish_of(const ow_scan_work *work, const ow_scan_head *hea
 }
 
 OW_INLINE void scale_by_norm(const ow_scan *scan, vf *row, double factor) {
-    if (ow_is_normal_float(factor))
-        vf_scale_row(row, row, (float)factor, vf_count(scan->P));
-    else
-        ow_scale_floats((float *)row, scan->P, factor);
+    vf_scale_row(row, row, ow_factor_left((float *)row, scan->P, factor), vf_count(scan->P));
 }
 
 /* Turns a row of y into y + D * v, normalised if that is asked. Returns the norm's factor. */
