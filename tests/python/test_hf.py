@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_models import COMPRESSOR, DENSE, MAMBA, MOE, logits, relative_error, tiny, tokens
 from opwright import hf
-from opwright.hf import _linear
+from opwright.hf import _amx, _linear
 from support import assert_identical
 
 every_model = pytest.mark.parametrize("kind", [*MAMBA, *MOE, *COMPRESSOR])
@@ -287,6 +287,15 @@ def test_a_hooked_projection_of_a_compressor_still_runs():
     for model in models:
         model.model.layers[0].self_attn.compressor.kv_proj.register_forward_hook(lambda m, x, y: -y)
     assert_close(*map(logits, models))
+
+
+def test_compressors_leave_prompts_to_amx_and_decode_after_it(monkeypatch):
+    monkeypatch.setattr(_amx, "_DTYPES", {torch.float32})
+    ours, theirs = pair("deepseek_v4")
+    with OurOps() as ops:
+        got = generate(ours, tokens())
+    assert ops.seen.count("compressor") == 3 * 13  # for each new token but the first
+    assert_close(got.logits, generate(theirs, tokens()).logits)
 
 
 def test_a_model_with_nothing_for_us_stays_exactly_as_it_is():
