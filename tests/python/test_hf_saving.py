@@ -14,6 +14,7 @@ from transformers.core_model_loading import WeightRenaming
 
 from hf_models import FAMILIES, MOE, logits, relative_error, tiny, tokens
 from opwright import hf
+from opwright.hf._llama4 import split_tensors
 from opwright.nn import QuantLinear
 from support import assert_identical
 
@@ -67,14 +68,16 @@ def test_every_family_opens_as_the_same_model_or_raises(kind, tmp_path):
             with pytest.raises(ValueError, match="open_with_opwright_hf_load"):
                 type(model).from_pretrained(first, **options)
         return
-    exact = logits(with_float_products(model, tiny(kind)))
+    exact = with_float_products(model, tiny(kind))
     theirs, report = type(model).from_pretrained(first, output_loading_info=True)
     assert not report["missing_keys"]
     assert not report["unexpected_keys"]
-    assert relative_error(logits(theirs), exact) < 0.05  # it rounds the activations
+    assert relative_error(logits(theirs), logits(exact)) < 0.05  # it rounds the activations
     if kind != "nomic_bert":  # its joined layers stay int8 there, and the first call raises
         theirs = type(model).from_pretrained(first, **dequantize)
-        assert relative_error(logits(theirs), exact) < 1e-5
+        assert relative_error(logits(theirs), logits(exact)) < 0.05
+        got, want = theirs.state_dict(), split_tensors(exact, exact.state_dict())
+        torch.testing.assert_close({name: got[name] for name in want}, want)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "llama4_text"])
@@ -155,15 +158,20 @@ def test_ignore_matches_the_stored_names_of_the_float_layers(kind, skip, tmp_pat
             assert is_ignored(name.removesuffix(".weight")) == tensor.is_floating_point(), name
 
 
-def test_a_scale_that_transformers_would_lose_makes_it_refuse(tmp_path, monkeypatch):
-    def rules(model, **options):
-        return [WeightRenaming("mlp.wo.weight$", "mlp.down_proj.weight$")]
+@pytest.mark.parametrize("stored", ["mlp.wo.weight", "mlp.wo_kernel"])
+def test_a_scale_that_transformers_would_lose_makes_it_refuse(stored, tmp_path, monkeypatch):
+    def rules(*arguments, **options):
+        return [WeightRenaming(stored, "mlp.down_proj.weight")]
 
     model = quantized("llama")
-    model._weight_conversions = rules(model)
-    monkeypatch.setattr("opwright.hf._renaming.get_model_conversion_mapping", rules)
+    if stored.endswith("weight") and rules()[0].rename_source_key(f"{stored}_scale")[1]:
+        pytest.skip("in this version of transformers, a weight's renaming also fits its scale")
+    model._weight_conversions = rules()
+    for module in (hf._renaming, transformers.modeling_utils):
+        monkeypatch.setattr(module, "get_model_conversion_mapping", rules)
     model.save_pretrained(tmp_path)
-    assert "model.layers.0.mlp.wo.weight_scale" in load_file(tmp_path / "model.safetensors")
+    assert f"model.layers.0.{stored}_scale" in load_file(tmp_path / "model.safetensors")
+    assert_same_state(hf.load(tmp_path), model)
     with pytest.raises(ValueError, match="open_with_opwright_hf_load"):
         type(model).from_pretrained(tmp_path)
 
