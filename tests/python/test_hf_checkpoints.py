@@ -235,6 +235,22 @@ def test_the_scheme_may_stand_in_the_text_config(tmp_path):
     assert_identical(logits(hf.load(tmp_path)), logits(model))
 
 
+def test_int8_weights_under_a_float_config_are_named(tmp_path):
+    save(tmp_path)
+    edit_json(tmp_path / "config.json", methodcaller("pop", "quantization_config"))
+    with pytest.raises(ValueError, match=r"is int8, but config\.json has no quantization_config"):
+        hf.load(tmp_path)
+
+
+def test_experts_that_are_stored_transposed_open(tmp_path):
+    def transpose(tensors):
+        tensors.update({n: t.mT.contiguous() for n, t in tensors.items() if ".experts." in n})
+
+    model = save(tmp_path, "qwen3_vl_moe")
+    edit_tensors(tmp_path / "model.safetensors", transpose)
+    assert_identical(logits(hf.load(tmp_path)), logits(model))
+
+
 def test_llama4_opens_with_an_int8_linear_layer_per_expert(tmp_path):
     model = tiny("llama4_text")
     block = model.model.layers[1].feed_forward
@@ -262,6 +278,14 @@ def test_a_config_of_absurd_size_is_refused_at_once(changes, words, tmp_path):
     edit_json(tmp_path / "config.json", lambda config: config.update(changes))
     with pytest.raises(ValueError, match=f"config.json: {words}"):
         hf.load(tmp_path)
+
+
+def test_tied_weights_and_labels_do_not_count_against_the_limits(tmp_path, monkeypatch):
+    monkeypatch.setattr("opwright.hf._pretrained._MOST_MISSING", 0)
+    model = save(tmp_path)
+    edit_json(tmp_path / "config.json", methodcaller("update", {"label2id": {"depth": 5000}}))
+    # The tied head, were it counted, would outweigh the stored scales.
+    assert_identical(logits(hf.load(tmp_path)), logits(model))
 
 
 def test_names_from_files_are_shown_as_text(tmp_path):

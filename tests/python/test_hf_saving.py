@@ -178,10 +178,34 @@ def test_a_scale_that_transformers_would_lose_makes_it_refuse(stored, tmp_path, 
 
 def test_int8_and_float_layers_are_never_joined_in_one_tensor(tmp_path):
     model = quantized("nomic_bert", skip="q_proj")
-    with pytest.raises(ValueError, match=r"Wqkv.*save_original_format=False"):
-        model.save_pretrained(tmp_path / "new")
-    assert not list(tmp_path.iterdir())
+    model.save_pretrained(tmp_path)
+    assert_same_state(hf.load(tmp_path), model)
+    assert relative_error(logits(type(model).from_pretrained(tmp_path)), logits(model)) < 0.05
+
+
+@pytest.mark.parametrize("kind", ["nemotron_h", "mixtral"])
+def test_transformers_never_drops_float_experts(kind, tmp_path):
+    model = quantized(kind, skip="experts")
+    model.save_pretrained(tmp_path)
+    assert_same_state(hf.load(tmp_path), model)
+    with pytest.raises(ValueError, match="open_with_opwright_hf_load"):
+        type(model).from_pretrained(tmp_path)
     model.save_pretrained(tmp_path, save_original_format=False)
+    theirs = type(model).from_pretrained(tmp_path).state_dict()
+    for name, weight in model.state_dict().items():
+        assert_identical(theirs[name], weight)
+
+
+def test_a_float_state_dict_is_not_saved_under_an_int8_config(tmp_path):
+    with pytest.raises(ValueError, match="as int8 with a scale"):
+        quantized("llama").save_pretrained(tmp_path, state_dict=tiny("llama").state_dict())
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_int8_head_is_stored_where_a_tied_one_is_not(tmp_path):
+    model = quantized("llama", quantize_head=True)
+    model._keys_to_ignore_on_save = ["lm_head.weight"]
+    model.save_pretrained(tmp_path)
     assert_same_state(hf.load(tmp_path), model)
 
 

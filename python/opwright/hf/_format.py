@@ -112,7 +112,8 @@ def remove_from(config: PreTrainedConfig) -> None:
 def is_ours(description: Any) -> bool:
     """Whether `describe` may have written this `quantization_config`."""
     groups = description.get("config_groups") if isinstance(description, dict) else None
-    return isinstance(groups, dict) and _SCHEME.items() <= dict(groups.get("group_0", {})).items()
+    scheme = groups.get("group_0") if isinstance(groups, dict) else None
+    return isinstance(scheme, dict) and _SCHEME.items() <= scheme.items()
 
 
 def describe(

@@ -40,7 +40,7 @@ def split_modules(model: Any, stored_names: Iterable[str]) -> dict[str, Any]:
         return {}
     taken = stacked_experts(model)
     for name in taken:
-        layers = SequentialLlama4TextExperts(model.config.get_text_config())  # type: ignore[no-untyped-call]
+        layers = SequentialLlama4TextExperts(model.config.get_text_config())
         model.set_submodule(name, layers)
     return taken
 

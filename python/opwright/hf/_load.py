@@ -50,8 +50,13 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     source = os.fspath(path_or_name)
     files = Files(source, {name: options[name] for name in _DOWNLOADING if name in options})
     path = files.need(CONFIG)
+    description = _format.found_in(read_json(path))
+    if not description and files.has_safetensors():
+        for stored in files.tensors().values():
+            if stored.dtype == "I8":  # from_pretrained, which `check` advises, would misread it
+                raise stored.fault(f"is int8, but {CONFIG} has no quantization_config")
     with blaming(path):
-        _format.check(_format.found_in(read_json(path)))
+        _format.check(description)
     config, original = read_config(files)
     # from_pretrained applies these only to a config that it reads itself.
     for name in (options.keys() & vars(config).keys()) - {"dtype"}:

@@ -22,9 +22,9 @@ from opwright.hf._files import CONFIG, Files, Stored, read_json
 _ONLY_OF_QUANTIZING = "_scale", "_zero_point"
 # transformers makes a Python object for each layer, expert or label before it looks at any tensor.
 _LIMITS = {
-    re.compile(r"(^|_)(layers?|blocks|depths?)$"): 1024,
-    re.compile(r"(^|_)experts$"): 1 << 16,
-    re.compile(r"^num_labels$"): 1 << 20,
+    re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|(\w+coder_)?(layers|depths?)"): 1024,
+    re.compile(r"(\w+_)?experts"): 1 << 16,
+    re.compile(r"num_labels"): 1 << 20,
 }
 # It also fills in whatever is not stored before it reports that. Up to this many weights, that is
 # quick, and its report names the tensors.
@@ -50,17 +50,20 @@ def blaming(place: object) -> Iterator[None]:
 
 def _check_counts(config: dict[str, Any]) -> None:
     for key, value in config.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and key != "label2id":
             _check_counts(value)
         counts = [n for n in (value if isinstance(value, list) else [value]) if isinstance(n, int)]
         for pattern, limit in _LIMITS.items():
-            if pattern.search(key) and "_per_" not in key and max(counts, default=0) > limit:
+            if pattern.fullmatch(key) and "_per_" not in key and max(counts, default=0) > limit:
                 raise ValueError(f"`{key}` is {max(counts)}, and the limit is {limit}")
 
 
 def _check_size(model_class: Any, config: Any, tensors: dict[str, Stored]) -> None:
     with _without_report(), torch.device("meta"):
-        needed = model_class(copy.deepcopy(config)).num_parameters()
+        model = model_class(copy.deepcopy(config))
+    parameters = model.named_parameters(remove_duplicate=False)
+    untied = {tensor for name, tensor in parameters if name not in model.all_tied_weights_keys}
+    needed = sum(tensor.numel() for tensor in untied)
     stored = sum(math.prod(tensor.shape) for tensor in tensors.values())
     if needed > stored + _MOST_MISSING:
         raise ValueError(f"it describes {needed:,} weights, but only {stored:,} are stored")

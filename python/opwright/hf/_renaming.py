@@ -6,11 +6,10 @@ Its rules know only the weights. So a column of scales goes through them under i
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -22,7 +21,6 @@ from transformers.core_model_loading import (
 )
 
 from opwright.hf._files import Stored
-from opwright.nn import QuantLinear
 
 
 def _rules_of(model: Any) -> tuple[list[WeightRenaming], list[WeightConverter]]:
@@ -85,23 +83,22 @@ def scales_as_stored(model: Any, scales: dict[str, Tensor]) -> dict[str, Tensor]
     return {f"{key}_scale": s[:, None] if s.ndim == 1 else s for key, s in stored.items()}
 
 
-def scale_that_is_lost(model: Any) -> str | None:
-    """A stored scale that transformers' own loader would not bring to its linear layer.
+def lost_by_transformers(model: Any, codes: Iterable[str], floats: Iterable[str]) -> str | None:
+    """A tensor that its own loader would not bring to its layer, given these stored weights.
 
-    It gives a converter's rule for `.weight` to the scale as well, but not a renaming's. When it
-    dequantizes, it takes the first `weight` in a name for the tensor's.
+    It applies a converter for `.weight` to the scale as well, but not a renaming. It takes the
+    parts of any other such converter for packed codes, and drops them. And when it dequantizes, it
+    takes the first `weight` in a name for the tensor's.
     """
-    weights = {
-        f"{name}.weight": torch.empty(layer.out_features, layer.in_features, device="meta")
-        for name, layer in model.named_modules()
-        if isinstance(layer, QuantLinear)
-    }
     rules = _rules_of(model)
-    for key in as_stored(model, weights):
+    for key in codes:
         name, converted_by = rename_source_key(key, *rules)
         follows = converted_by or rename_source_key(f"{key}_scale", *rules)[0] == f"{name}_scale"
         if not follows or not key.endswith(".weight") or "weight." in name:
             return f"{key}_scale"
+    for key in floats:
+        if (rename_source_key(key, *rules)[1] or "").endswith(".weight"):
+            return key
     return None
 
 

@@ -22,8 +22,9 @@ from transformers import PreTrainedModel
 from opwright import _output
 from opwright.hf import _format, _llama4
 from opwright.hf._files import CONFIG
-from opwright.hf._renaming import as_stored, scale_that_is_lost, scales_as_stored
+from opwright.hf._renaming import as_stored, lost_by_transformers, scales_as_stored
 from opwright.hf._swap import with_globals
+from opwright.nn import QuantLinear
 
 # An old single file would be read in place of new shards.
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -78,10 +79,15 @@ def _save(
             "give the int8 model a folder of its own"
         )
     view = _with_own_config(model)
-    if not save_original_format:
-        view._weight_conversions = []
-    floats = {name: weight.to("meta") for name, weight in _format.float_weights(view).items()}
-    _format.describe(view, view.config, as_stored(view, floats), scale_that_is_lost(view))
+    # Some models do not store a head, taking it to be tied.
+    view._keys_to_ignore_on_save = set(model._keys_to_ignore_on_save or ()).difference(
+        _format.int8_weights(model)
+    )
+    codes, floats = _stored_names(view)
+    if not save_original_format or not set(codes).isdisjoint(floats):
+        view._weight_conversions = []  # one stored tensor cannot join int8 layers and float ones
+        codes, floats = _stored_names(view)
+    _format.describe(view, view.config, floats, lost_by_transformers(view, codes, floats))
     if options.get("push_to_hub"):
         options.setdefault("repo_id", folder.name)  # not the name of the scratch folder
 
@@ -97,18 +103,34 @@ def _save(
         save(view, new, **options)
 
 
+def _stored_names(model: Any) -> tuple[list[str], list[str]]:
+    """Of the weights of the int8 linear layers, and of those of the float layers."""
+    codes = {
+        f"{name}.weight": torch.empty(layer.out_features, layer.in_features, device="meta")
+        for name, layer in model.named_modules()
+        if isinstance(layer, QuantLinear)
+    }
+    floats = {name: weight.to("meta") for name, weight in _format.float_weights(model).items()}
+    return list(as_stored(model, codes)), list(as_stored(model, floats))
+
+
 def _stored_tensors(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """The state dict under the names and in the layouts of the model's float checkpoints."""
     state = dict(state)
-    int8 = [name for name in _format.int8_weights(model) if f"{name}_scale" in state]
+    int8 = [name for name in _format.int8_weights(model) if name in state]
+    for name in int8:
+        if state[name].dtype != torch.int8 or f"{name}_scale" not in state:
+            raise ValueError(
+                f"save_pretrained: `state_dict` must hold `{name}` as int8 with a scale"
+            )
     scales = scales_as_stored(model, {name: state.pop(f"{name}_scale") for name in int8})
     stored = as_stored(model, _llama4.split_tensors(model, state))
     for key, scale in scales.items():
         name = key.removesuffix("_scale")
         if name not in stored or not _is_scale_of(scale, stored[name]):
             raise ValueError(
-                f"save_pretrained: `{name}` cannot be stored as int8 with a scale per channel, "
-                "as when it joins int8 layers and float ones; pass save_original_format=False"
+                f"save_pretrained: `{name}` cannot be stored as int8 with a scale per channel; "
+                "pass save_original_format=False"
             )
     return stored | scales
 
