@@ -629,8 +629,9 @@ OPW_API opw_status opw_moe_experts_grad_reference(const opw_moe_experts_grad_arg
 
 /* `moe_experts` with int8 weights, for inference.
  *
- * Both products are those of `quant_linear`: `x` and `hidden` are quantized per row, sums are
- * exact, and results stay in float32. A token has the same bits alone and in any batch.
+ * Both products are those of `quant_linear`: `x` and `hidden` are quantized per row, or per
+ * block of `block_size`, sums are exact, and results stay in float32. A token has the same bits
+ * alone and in any batch.
  *
  * Weights are plain int8, or packed: a uint8 matrix whose row e is `pack(weights[e].T)`. Packed
  * weights are the faster ones, and give the same bits. */
@@ -673,6 +674,8 @@ typedef struct opw_quant_moe_experts_args {
     double up_offset;
     /* bool. Takes min(act(gate), limit) instead. */
     OPW_FIELD bool limit_after_activation;
+    /* int. 64 or 128, for a scale per block of so many activations. Python's None is 0. */
+    int64_t block_size;
 } opw_quant_moe_experts_args;
 
 static inline opw_quant_moe_experts_args opw_quant_moe_experts_defaults(void) {
@@ -685,6 +688,7 @@ static inline opw_quant_moe_experts_args opw_quant_moe_experts_defaults(void) {
     args.limit = HUGE_VAL;
     args.up_offset = 0.0;
     args.limit_after_activation = false;
+    args.block_size = 0;
     return args;
 }
 

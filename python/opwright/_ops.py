@@ -1828,12 +1828,14 @@ def quant_moe_experts(
     limit=None,
     up_offset=0.0,
     limit_after_activation=False,
+    block_size=None,
     out=None,
 ):
     """`moe_experts` with int8 weights, for inference.
 
-    Both products are those of `quant_linear`: `x` and `hidden` are quantized per row, sums are
-    exact, and results stay in float32. A token has the same bits alone and in any batch.
+    Both products are those of `quant_linear`: `x` and `hidden` are quantized per row, or per
+    block of `block_size`, sums are exact, and results stay in float32. A token has the same bits
+    alone and in any batch.
 
     Weights are plain int8, or packed: a uint8 matrix whose row e is `pack(weights[e].T)`. Packed
     weights are the faster ones, and give the same bits.
@@ -1859,6 +1861,8 @@ def quant_moe_experts(
         limit: float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float("inf").
         up_offset: float. gpt-oss has 1.
         limit_after_activation: bool. Takes min(act(gate), limit) instead.
+        block_size: int. 64 or 128, for a scale per block of so many activations. Python's None is
+            0.
         out: Where to write the result, instead of a new array.
 
     Returns:
@@ -1866,7 +1870,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        38, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, None
+        38, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -2008,6 +2012,8 @@ def quant_matmul(
     b_scale,
     bias=None,
     out_dtype=_host.DefaultDType("float16"),
+    a_block_scale=None,
+    block_size=None,
     *,
     out=None,
 ):
@@ -2019,6 +2025,13 @@ def quant_matmul(
     once more to `out_dtype`, where an overflow gives infinity. So the bits do not depend on the
     ISA, the thread count or the other rows of `a`.
 
+    With `block_size`, each row of `a` is cut into blocks of that many elements, of which the last
+    may be short, and each has a scale of its own. In place of float32(sum) then stands
+
+        total = fma(sum over block t of a[i, k] * b[k, j], a_block_scale[i, t], total)
+
+    in float32, from 0 and in the order of t. Those bits do not depend on the machine either.
+
     Args:
         a: int8, shape [m, k]. Activations.
         b: int8, shape [k, n]. Weights; for a linear layer, the transpose of its `weight`. May be
@@ -2027,13 +2040,17 @@ def quant_matmul(
         b_scale: float32, bfloat16 or float16, shape [n]. One scale per output channel.
         bias: float32, bfloat16 or float16, shape [n]. Added last. Optional.
         out_dtype: float32, bfloat16 or float16. The dtype of the result.
+        a_block_scale: float32, bfloat16 or float16, shape as described. [m, ceil(k /
+            block_size)]: one scale per block. It comes with `block_size`. Optional.
+        block_size: int. 64 or 128, for a scale per block of so many activations. Python's None is
+            0.
         out: Where to write the result, instead of a new array.
 
     Returns:
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        44, a, b, a_scale, b_scale, bias, out_dtype, out, None
+        44, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -2066,6 +2083,7 @@ def quant_linear(
     b,
     b_scale,
     bias=None,
+    block_size=None,
     *,
     out=None,
 ):
@@ -2074,19 +2092,26 @@ def quant_linear(
     It gives the bits of `quantize_per_token` followed by `quant_matmul`, without their
     temporary. A row of zeros gives the bias; NaN or infinity makes its own row NaN.
 
+    With one scale for a row, a single outlier coarsens all of it, which ruins some language
+    models. With `block_size`, `quantize_per_token` is applied to each block of a row instead, and
+    its scales are the `a_block_scale` of `quant_matmul`, with an `a_scale` of 1. The total is
+    formed before `b_scale` applies, so it is sure to stay finite only while |x| < 2^103.
+
     Args:
         x: float32, bfloat16 or float16, shape [..., k]. Activations.
         b: int8, shape [k, n]. Weights; for a linear layer, the transpose of its `weight`. May be
             the result of `pack`.
         b_scale: float32, bfloat16 or float16, shape [n]. One scale per output channel.
         bias: float32, bfloat16 or float16, shape [n]. Added last. Optional.
+        block_size: int. 64 or 128, for a scale per block of so many activations. Python's None is
+            0.
         out: Where to write the result, instead of a new array.
 
     Returns:
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        46, x, b, b_scale, bias, out, None
+        46, x, b, b_scale, bias, block_size, out, None
     )
 
 

@@ -1261,6 +1261,7 @@ def quant_moe_experts(  # type: ignore[overload-overlap, unused-ignore]
     limit: float | None = None,
     up_offset: float = 0.0,
     limit_after_activation: bool = False,
+    block_size: int | None = None,
     out: _Array | None = None,
 ) -> NDArray[Any]: ...
 @overload
@@ -1281,6 +1282,7 @@ def quant_moe_experts(
     limit: float | None = None,
     up_offset: float = 0.0,
     limit_after_activation: bool = False,
+    block_size: int | None = None,
     out: _Tensor | None = None,
 ) -> torch.Tensor: ...
 
@@ -1377,6 +1379,8 @@ def quant_matmul(  # type: ignore[overload-overlap, unused-ignore]
     b_scale: _Array,
     bias: _Array | None = None,
     out_dtype: _DType = "float16",
+    a_block_scale: _Array | None = None,
+    block_size: int | None = None,
     *,
     out: _Array | None = None,
 ) -> NDArray[Any]: ...
@@ -1388,6 +1392,8 @@ def quant_matmul(
     b_scale: _Tensor,
     bias: _Tensor | None = None,
     out_dtype: _DType = "float16",
+    a_block_scale: _Tensor | None = None,
+    block_size: int | None = None,
     *,
     out: _Tensor | None = None,
 ) -> torch.Tensor: ...
@@ -1407,6 +1413,7 @@ def quant_linear(  # type: ignore[overload-overlap, unused-ignore]
     b: _Array,
     b_scale: _Array,
     bias: _Array | None = None,
+    block_size: int | None = None,
     *,
     out: _Array | None = None,
 ) -> NDArray[Any]: ...
@@ -1416,6 +1423,7 @@ def quant_linear(
     b: _Tensor,
     b_scale: _Tensor,
     bias: _Tensor | None = None,
+    block_size: int | None = None,
     *,
     out: _Tensor | None = None,
 ) -> torch.Tensor: ...

@@ -803,11 +803,12 @@ def quant_moe_experts(
     limit=None,
     up_offset=0.0,
     limit_after_activation=False,
+    block_size=None,
     out=None,
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        38, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, None
+        38, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -883,12 +884,14 @@ def quant_matmul(
     b_scale,
     bias=None,
     out_dtype=_host.DefaultDType("float16"),
+    a_block_scale=None,
+    block_size=None,
     *,
     out=None,
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        44, a, b, a_scale, b_scale, bias, out_dtype, out, None
+        44, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -906,12 +909,13 @@ def quant_linear(
     b,
     b_scale,
     bias=None,
+    block_size=None,
     *,
     out=None,
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        46, x, b, b_scale, bias, out, None
+        46, x, b, b_scale, bias, block_size, out, None
     )
 
 

@@ -1,5 +1,5 @@
 /* The int8 matrix engine: out[i, j] = float(sum_k A[i, k] * B[k, j]) * scale[j] * scale[i] +
- * bias[j].
+ * bias[j]. If A has scale blocks (int8_tile.h), their total stands for the sum.
  *
  * A task is a block of rows times a block of columns. A worker has the op load a block of rows into
  * its scratch and keeps it for as many tasks as it can, so nothing is shared and no thread waits.
@@ -23,26 +23,34 @@ typedef struct ow_i8_problem {
     int64_t m, n, k;
     ow_i8_layout b_layout;
     double load_cycles; /* roughly, for load_rows to make one element of A */
+    int64_t
+        scale_block; /* the k that share a scale of A: 64, 128, or 0 for a scale per row alone */
 } ow_i8_problem;
 
 typedef struct ow_i8_tiling {
     ow_i8_problem problem;
     const ow_i8_tier *tier;
+    const ow_i8_tiles *tiles;
     const ow_converter *convert;
     const struct ow_i8_kernel *kernel;
     const char *kernel_name;
     int threads;
     int64_t row_blocks, column_blocks;
     int64_t block_rows, block_columns, block_depth; /* at most */
-    int64_t a_stride, prefetch_gap;
+    int64_t a_stride, scales_at; /* a row of A, and the place of its scale blocks in it */
+    int64_t prefetch_gap;
     bool likes_streams;
-    int64_t rows_at, partial_at, panel_at, scratch_bytes; /* a worker's scratch; A is at 0 */
+    int64_t rows_at, partial_at, panel_at, swept_at, scratch_bytes; /* a worker's; A is at 0 */
 } ow_i8_tiling;
 
-/* Writes `count` rows of A from `first` on as int8, `stride` apart, and gives each of `rows` its
- * `out` and `scale`. */
-typedef void ow_i8_load_rows(const void *source, int64_t first, int64_t count, char *a,
-                             int64_t stride, ow_i8_row *rows);
+/* Writes `count` rows of A from `first` on as int8, tiling->a_stride apart, with the scale of each
+ * scale block. Gives each of `rows` its `out` and `scale`. */
+typedef void ow_i8_load_rows(const void *source, const ow_i8_tiling *tiling, int64_t first,
+                             int64_t count, char *a, ow_i8_row *rows);
+
+static inline ow_i8_block_scale *ow_i8_blocks_of(const ow_i8_tiling *tiling, char *row) {
+    return (ow_i8_block_scale *)(row + tiling->scales_at);
+}
 
 typedef struct ow_i8_gemm {
     const ow_i8_tiling *tiling;
@@ -64,7 +72,7 @@ void ow_i8_run(const ow_i8_gemm *gemm, const ow_team *team);
 /* ---- For an op that cuts its own tasks ---- */
 
 /* The most rows for which the weights just stream by. */
-int ow_i8_few_rows(const ow_i8_tier *tier, ow_i8_layout layout);
+int ow_i8_few_rows(const ow_i8_tier *tier, const ow_i8_problem *problem);
 
 /* Blocks of at most `rows`, with the kernel that suits problem->m of them. */
 void ow_i8_plan_blocks(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu *cpu,

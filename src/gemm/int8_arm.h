@@ -11,6 +11,10 @@ OW_INLINE u32x4 sum_across(const vi sum[4]) {
     return (u32x4)vpaddq_s32(vpaddq_s32(sum[0], sum[1]), vpaddq_s32(sum[2], sum[3]));
 }
 
+OW_INLINE f32x4 fused_x4(f32x4 a, float b, f32x4 c) {
+    return vfmaq_n_f32(c, a, b);
+}
+
 OW_INLINE void interleave(vi rows[4]) {
     u8x16_transpose((u8x16 *)rows, 4, 1);
 }

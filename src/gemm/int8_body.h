@@ -8,13 +8,14 @@
  *   multiply_add(sum, w, a)    each lane of `sum` plus the products in its 4 bytes
  *   multiply_group(sum, w, a)  the same, for what load_group gives
  *   sum_across(sums)           the totals of four vectors
+ *   fused_x4(a, b, c)          a * b + c on four floats, rounded once
  *   interleave(rows)           four rows of B become the groups of their columns, in order */
 #ifndef OW_GEMM_INT8_BODY_H
 #define OW_GEMM_INT8_BODY_H
 
 #include "gemm/int8_sums.h"
 
-enum { CHUNK = sizeof(vi), DOT_COLUMNS = 4, SWEEP_ROWS = 4 };
+enum { CHUNK = sizeof(vi), DOT_COLUMNS = OW_I8_DOT_COLUMNS, SWEEP_ROWS = 4 };
 
 /* Only with vectors of a whole cache line do some CPUs read memory fastest as one stream. */
 enum { IS_WIDE = (int)CHUNK == (int)OW_CACHE_LINE };
@@ -29,20 +30,30 @@ OW_INLINE vi stored(vi bytes) {
     return (vi)((vu)bytes ^ OW_I8_OFFSETS);
 }
 
-static int32_t prepare_row(char *row, int64_t padded_depth) {
+/* In place, so from the end. */
+OW_INLINE void widen_row(char *row, int64_t padded_depth) {
     typedef int16_t halves __attribute__((vector_size(CHUNK)));
     typedef uint16_t unsigned_halves __attribute__((vector_size(CHUNK)));
-    vi sums[DOT_COLUMNS] = {{0}};
-    for (int64_t k = padded_depth - CHUNK; k >= 0; k -= CHUNK) {
-        if (PARTS == 2) {
-            const halves bytes = (halves)vi_load(row + k);
-            vi_store(row + place_in_row(k, 0), (vi)((halves)((unsigned_halves)bytes << 8) >> 8));
-            vi_store(row + place_in_row(k, 1), (vi)(bytes >> 8));
-        }
-        for (int part = 0; OW_I8_OFFSET != 0 && part < PARTS; part++)
-            sums[0] = multiply_add(sums[0], weights_of(stored((vi){0}), part),
-                                   load_row(row + place_in_row(k, part)));
+    for (int64_t k = padded_depth - CHUNK; PARTS == 2 && k >= 0; k -= CHUNK) {
+        const halves bytes = (halves)vi_load(row + k);
+        vi_store(row + place_in_row(k, 0), (vi)((halves)((unsigned_halves)bytes << 8) >> 8));
+        vi_store(row + place_in_row(k, 1), (vi)(bytes >> 8));
     }
+}
+
+/* What the weights' offset adds to a sum over k in [first, end), spread over the lanes. */
+OW_INLINE vi offset_products(const char *row, int64_t first, int64_t end) {
+    vi sum = {0};
+    for (int64_t k = first; OW_I8_OFFSET != 0 && k < end; k += CHUNK)
+        for (int part = 0; part < PARTS; part++)
+            sum = multiply_add(sum, weights_of(stored((vi){0}), part),
+                               load_row(row + PARTS * k + part * CHUNK));
+    return sum;
+}
+
+static int32_t prepare_row(char *row, int64_t padded_depth) {
+    widen_row(row, padded_depth);
+    const vi sums[4] = {offset_products(row, 0, padded_depth)};
     return -(int32_t)sum_across(sums)[0];
 }
 
@@ -69,8 +80,11 @@ OW_INLINE void group_step(vi sum[][TILE_VECTORS], int rows, int vectors, const c
 /* A tier with a better instruction for whole tiles defines OW_I8_HAS_BULK and this. It returns how
  * many k it has added. */
 #ifndef OW_I8_HAS_BULK
-OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int rows, int vectors) {
-    (void)sum, (void)tile, (void)rows, (void)vectors;
+OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], int rows, int vectors, const char *a,
+                           int64_t a_stride, const char *b, int64_t depth,
+                           ow_i8_prefetch *prefetch) {
+    (void)sum, (void)rows, (void)vectors, (void)a, (void)a_stride, (void)b, (void)depth;
+    (void)prefetch;
     return 0;
 }
 #endif
@@ -86,17 +100,21 @@ OW_INLINE void pin(vi sum[][TILE_VECTORS], int rows, int vectors) {
 #endif
 }
 
+OW_INLINE void add_panel(vi sum[][TILE_VECTORS], int rows, int vectors, const char *a,
+                         int64_t a_stride, const char *b, int64_t depth, ow_i8_prefetch *prefetch) {
+    int64_t k = add_bulk(sum, rows, vectors, a, a_stride, b, depth, prefetch);
+    for (; k < depth; k += OW_I8_GROUP) {
+        ow_i8_prefetch_step(prefetch);
+        group_step(sum, rows, vectors, a + place_in_row(k, 0), a_stride, b + k * PANEL_WIDTH);
+    }
+    pin(sum, rows, vectors);
+}
+
 OW_INLINE void panel_tile_of(const ow_i8_tile *tile, int rows, int vectors) {
     vi sum[TILE_ROWS][TILE_VECTORS];
     begin_sums(sum, tile, rows, vectors);
     ow_i8_prefetch prefetch = tile->prefetch;
-    const char *a = tile->a, *b = tile->b;
-    const int64_t a_stride = tile->a_stride, depth = tile->depth;
-    for (int64_t k = add_bulk(sum, tile, rows, vectors); k < depth; k += OW_I8_GROUP) {
-        ow_i8_prefetch_step(&prefetch);
-        group_step(sum, rows, vectors, a + place_in_row(k, 0), a_stride, b + k * PANEL_WIDTH);
-    }
-    pin(sum, rows, vectors);
+    add_panel(sum, rows, vectors, tile->a, tile->a_stride, tile->b, tile->depth, &prefetch);
     end_sums(sum, tile, rows, vectors);
 }
 
@@ -124,15 +142,14 @@ static void panel_tile(const ow_i8_tile *tile) {
 
 /* ---- One row times several panels ---- */
 
-static void stream_tile(const ow_i8_tile *tile) {
-    vi sum[OW_I8_STREAMS][TILE_VECTORS];
+/* Over k in [first, end). With fewer panels than streams, the last one is repeated. */
+OW_INLINE void add_streams(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int64_t first,
+                           int64_t end) {
     const char *panel[OW_I8_STREAMS];
     OW_UNROLL
-    for (int p = 0; p < OW_I8_STREAMS; p++) {
+    for (int p = 0; p < OW_I8_STREAMS; p++)
         panel[p] = tile->b + ow_min(p, tile->columns / PANEL_WIDTH - 1) * tile->b_stride;
-        begin_sums(sum + p, tile, 1, TILE_VECTORS);
-    }
-    for (int64_t k = 0; k < tile->depth; k += OW_I8_GROUP) {
+    for (int64_t k = first; k < end; k += OW_I8_GROUP) {
         OW_UNROLL
         for (int p = 0; p < OW_I8_STREAMS; p++) {
             const char *b = panel[p] + k * PANEL_WIDTH;
@@ -140,6 +157,14 @@ static void stream_tile(const ow_i8_tile *tile) {
             group_step(sum + p, 1, TILE_VECTORS, tile->a + place_in_row(k, 0), 0, b);
         }
     }
+}
+
+static void stream_tile(const ow_i8_tile *tile) {
+    vi sum[OW_I8_STREAMS][TILE_VECTORS];
+    OW_UNROLL
+    for (int p = 0; p < OW_I8_STREAMS; p++)
+        begin_sums(sum + p, tile, 1, TILE_VECTORS);
+    add_streams(sum, tile, 0, tile->depth);
     park_sums(sum, tile->partial, OW_I8_STREAMS, TILE_VECTORS);
 }
 
@@ -214,21 +239,26 @@ OW_INLINE void park_dots(vi sum[][DOT_COLUMNS], const ow_i8_tile *tile, int rows
                     (u8x16)(sum_across(sum[r]) + (uint32_t)tile->row[r].start));
 }
 
-OW_INLINE void dot_tile_of(const ow_i8_tile *tile, int rows) {
-    vi sum[DOT_ROWS][DOT_COLUMNS] = {{{0}}};
+/* Over k in [k, end). With fewer columns than DOT_COLUMNS, the last one is repeated. */
+OW_INLINE void add_dots(vi sum[][DOT_COLUMNS], const ow_i8_tile *tile, int rows, int64_t k,
+                        int64_t end, ow_i8_prefetch *prefetch) {
     const char *column[DOT_COLUMNS];
     OW_UNROLL
     for (int c = 0; c < DOT_COLUMNS; c++)
         column[c] = tile->b + ow_min(c, tile->columns - 1) * tile->b_stride;
-    ow_i8_prefetch prefetch = tile->prefetch;
-    int64_t k = 0;
-    for (; k + CHUNK <= tile->depth; k += CHUNK) {
+    for (; k + CHUNK <= end; k += CHUNK) {
         if (k % OW_CACHE_LINE == 0)
-            ow_i8_prefetch_step(&prefetch);
+            ow_i8_prefetch_step(prefetch);
         dot_chunk(sum, rows, tile->a, tile->a_stride, column, k, CHUNK);
     }
-    if (k < tile->depth)
-        dot_chunk(sum, rows, tile->a, tile->a_stride, column, k, tile->depth - k);
+    if (k < end)
+        dot_chunk(sum, rows, tile->a, tile->a_stride, column, k, end - k);
+}
+
+OW_INLINE void dot_tile_of(const ow_i8_tile *tile, int rows) {
+    vi sum[DOT_ROWS][DOT_COLUMNS] = {{{0}}};
+    ow_i8_prefetch prefetch = tile->prefetch;
+    add_dots(sum, tile, rows, 0, tile->depth, &prefetch);
     park_dots(sum, tile, rows);
 }
 
@@ -355,15 +385,27 @@ static void sweep(const ow_i8_tile *tile) {
     }
 }
 
-/* The fields of an ow_i8_tier that follow from the above. Streams suit narrow panels. */
+#include "gemm/int8_block_body.h"
+
+/* The fields of an ow_i8_tier that follow from the above. Streams suit narrow panels. Past two dot
+ * tiles of rows, repacking costs less than reading A again for each few columns. */
 #define OW_I8_BODY                                                                                 \
     .panel_width = PANEL_WIDTH, .tile_rows = TILE_ROWS, .a_size = PARTS,                           \
-    .prepare_row = prepare_row,                                                                    \
+    .prepare_row = prepare_row, .prepare_blocks = prepare_blocks,                                  \
     .pack_row_major = IS_WIDE ? ow_i8_pack_row_major_avx512 : ow_i8_pack_row_major,                \
     .pack_column_major = IS_WIDE ? ow_i8_pack_column_major_avx512 : ow_i8_pack_column_major,       \
-    .panel_tile = panel_tile, .stream_tile = PANEL_WIDTH == 16 ? stream_tile : NULL,               \
-    .spread_tile = IS_WIDE ? spread_tile : NULL, .dot_tile = dot_tile,                             \
-    .dots_in_order = IS_WIDE ? dots_in_order : NULL, .dot_rows = DOT_ROWS,                         \
-    .dot_columns = DOT_COLUMNS, .sweep = sweep, .sweep_rows = SWEEP_ROWS
+    .per_token = {.panel = panel_tile,                                                             \
+                  .stream = PANEL_WIDTH == 16 ? stream_tile : NULL,                                \
+                  .spread = IS_WIDE ? spread_tile : NULL,                                          \
+                  .dot = dot_tile,                                                                 \
+                  .dots_in_order = IS_WIDE ? dots_in_order : NULL,                                 \
+                  .dot_rows = DOT_ROWS,                                                            \
+                  .most_dot_rows = 2 * DOT_ROWS},                                                  \
+    .per_block = {.panel = block_panel_tile,                                                       \
+                  .stream = PANEL_WIDTH == 16 ? block_stream_tile : NULL,                          \
+                  .dot = block_dot_tile,                                                           \
+                  .dot_rows = BLOCK_DOT_ROWS,                                                      \
+                  .most_dot_rows = IS_WIDE ? BLOCK_DOT_ROWS : 2 * BLOCK_DOT_ROWS},                 \
+    .sweep = sweep, .sweep_rows = SWEEP_ROWS, .add_swept_block = add_swept_block
 
 #endif

@@ -20,6 +20,13 @@ static inline int64_t ow_i8_task_count(const ow_i8_tiling *tiling) {
     return tiling->row_blocks * tiling->column_blocks;
 }
 
+/* Up to three tiles of rows wait for memory, which some CPUs read faster as several streams. Where
+ * a wide panel gives only one and no spread tile cuts it up, the prefetches do so. */
+static inline bool ow_i8_prefetches_streams(const ow_i8_tiling *tiling, int tiles) {
+    return tiling->likes_streams && tiling->tier->panel_width == OW_I8_MAX_PANEL_WIDTH &&
+           tiles <= 3 && (tiles > 1 || !tiling->tiles->spread);
+}
+
 /* Panel tiles on packed weights. */
 void ow_i8_multiply_packed(const ow_i8_task *task);
 

@@ -22,21 +22,21 @@ OW_INLINE void swap_halves(vi sum[][TILE_VECTORS], int rows, int vectors) {
     }
 }
 
-OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int rows, int vectors) {
+OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], int rows, int vectors, const char *row,
+                           int64_t a_stride, const char *panel, int64_t depth,
+                           ow_i8_prefetch *prefetch) {
     enum { STEP = 2 * OW_I8_GROUP };
     if (rows == 1)
         return 0;
-    const int64_t depth = tile->depth / STEP * STEP, a_stride = tile->a_stride;
-    const int8_t *a = (const int8_t *)tile->a;
-    ow_i8_prefetch prefetch = tile->prefetch;
+    const int8_t *a = (const int8_t *)row;
+    depth -= depth % STEP;
     if (rows % 2)
         memset(sum[rows], 0, sizeof *sum);
     swap_halves(sum, rows, vectors);
-    for (const char *b = tile->b; b < tile->b + depth * PANEL_WIDTH;
-         b += 2 * GROUP_BYTES, a += STEP) {
+    for (const char *b = panel; b < panel + depth * PANEL_WIDTH; b += 2 * GROUP_BYTES, a += STEP) {
         int8x16_t pair[TILE_ROWS / 2];
-        ow_i8_prefetch_step(&prefetch);
-        ow_i8_prefetch_step(&prefetch);
+        ow_i8_prefetch_step(prefetch);
+        ow_i8_prefetch_step(prefetch);
         OW_UNROLL
         for (int r = 0; r < rows; r += 2)
             pair[r / 2] = vcombine_s8(vld1_s8(a + r * a_stride),

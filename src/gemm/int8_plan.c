@@ -61,19 +61,22 @@ static const ow_i8_kernel kernels[2][4] = {
     [BLOCKED][OW_I8_STRIDED] = {"int8_blocked_strided", ow_i8_multiply_repacked},
 };
 
-int ow_i8_few_rows(const ow_i8_tier *tier, ow_i8_layout layout) {
-    /* Past two tiles of rows, repacking costs less than reading A again for each few columns. */
+static const ow_i8_tiles *tiles_for(const ow_i8_tier *tier, const ow_i8_problem *problem) {
+    return problem->scale_block ? &tier->per_block : &tier->per_token;
+}
+
+int ow_i8_few_rows(const ow_i8_tier *tier, const ow_i8_problem *problem) {
     const int few[] = {
         [OW_I8_PACKED] = tier->tile_rows,
         [OW_I8_ROW_MAJOR] = tier->sweep_rows,
-        [OW_I8_COLUMN_MAJOR] = 2 * tier->dot_rows,
+        [OW_I8_COLUMN_MAJOR] = tiles_for(tier, problem)->most_dot_rows,
         [OW_I8_STRIDED] = 0,
     };
-    return few[layout];
+    return few[problem->b_layout];
 }
 
 static path choose_path(const ow_i8_problem *problem, const ow_i8_tier *tier) {
-    const bool is_few = problem->m <= ow_i8_few_rows(tier, problem->b_layout);
+    const bool is_few = problem->m <= ow_i8_few_rows(tier, problem);
     return is_few && problem->m > 0 && problem->k > 0 ? FEW_ROWS : BLOCKED;
 }
 
@@ -93,9 +96,10 @@ static int64_t few_rows_columns(const ow_i8_tiling *tiling) {
     const ow_i8_tier *tier = tiling->tier;
     const int64_t least = OW_I8_STREAMS * tier->panel_width;
     const int64_t fair = tiling->problem.n / TASKS / tiling->threads / least * least;
-    const bool streams = tiling->problem.b_layout == OW_I8_PACKED
-                             ? tier->stream_tile && tiling->problem.m == 1
-                             : tiling->likes_streams && tiling->problem.m <= tier->dot_rows;
+    const bool streams =
+        tiling->problem.b_layout == OW_I8_PACKED
+            ? tiling->tiles->stream && tiling->problem.m == 1
+            : tiling->likes_streams && tiling->problem.m <= tiling->tiles->dot_rows;
     return streams && fair > 0 ? ow_min(fair, MOST) : tier->panel_width;
 }
 
@@ -108,12 +112,15 @@ static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
     const int64_t in_l1 = cpu->l1_bytes / 2 / width, in_l2 = cpu->l2_bytes / 4 / width;
     const int64_t tiles = ow_ceil_div(problem->m, tiling->tier->tile_rows);
     const bool is_shallow = ow_cpu_has_small_l1(cpu) && width == OW_I8_MAX_PANEL_WIDTH;
-    int64_t depth = in_l2, columns = width, multiple = OW_I8_ROW_PADDING;
+    int64_t depth = in_l2, columns = width;
+    int64_t multiple = ow_max(OW_I8_ROW_PADDING, problem->scale_block);
     if (way == FEW_ROWS && problem->b_layout == OW_I8_ROW_MAJOR) {
         depth = multiple = OW_I8_SWEEP_DEPTH;
         columns = SWEEP_SUMS / problem->m;
     } else if (way == FEW_ROWS) {
-        depth = problem->k;
+        depth = problem->b_layout == OW_I8_PACKED && ow_i8_prefetches_streams(tiling, 1)
+                    ? in_l1
+                    : problem->k;
         columns = few_rows_columns(tiling);
     } else if (problem->b_layout == OW_I8_PACKED && tiles < (is_shallow ? 3 : FEW_TILES)) {
         depth = in_l1;
@@ -169,16 +176,27 @@ static void choose_row_blocks(ow_i8_tiling *tiling, const ow_cpu *cpu) {
     tiling->block_rows = ow_ceil_div(m, tiling->row_blocks);
 }
 
+static void lay_out_row(ow_i8_tiling *tiling) {
+    const int64_t k = tiling->problem.k, scale_block = tiling->problem.scale_block;
+    const int64_t blocks = scale_block ? ow_ceil_div(k, scale_block) : 0;
+    tiling->scales_at = ow_round_up(k, OW_I8_ROW_PADDING) * tiling->tier->a_size;
+    tiling->a_stride =
+        ow_skewed_stride(tiling->scales_at +
+                         ow_round_up(blocks * (int64_t)sizeof(ow_i8_block_scale), OW_CACHE_LINE));
+}
+
 static void lay_out_scratch(ow_i8_tiling *tiling) {
     const int64_t rows = tiling->block_rows;
     const int64_t columns = ow_round_up(tiling->block_columns, tiling->tier->panel_width);
-    const bool repacks = tiling->kernel->multiply == ow_i8_multiply_repacked;
+    const int64_t sums_bytes = rows * columns * (int64_t)sizeof(int32_t);
     tiling->rows_at = rows * tiling->a_stride;
     tiling->partial_at =
         tiling->rows_at + ow_round_up(rows * (int64_t)sizeof(ow_i8_row), OW_CACHE_LINE);
-    tiling->panel_at = tiling->partial_at + rows * columns * (int64_t)sizeof(int32_t);
-    tiling->scratch_bytes =
-        tiling->panel_at + (repacks ? ow_i8_panel_bytes(tiling->tier, tiling->block_depth) : 0);
+    tiling->panel_at = tiling->swept_at = tiling->scratch_bytes = tiling->partial_at + sums_bytes;
+    if (tiling->kernel->multiply == ow_i8_multiply_repacked)
+        tiling->scratch_bytes += ow_i8_panel_bytes(tiling->tier, tiling->block_depth);
+    else if (tiling->kernel->multiply == ow_i8_multiply_sweeps && tiling->problem.scale_block)
+        tiling->scratch_bytes += sums_bytes;
 }
 
 /* All but the blocks of rows and the scratch. Returns whether there is any work. */
@@ -192,6 +210,7 @@ static bool begin_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const
     *tiling = (ow_i8_tiling){
         .problem = *problem,
         .tier = tier,
+        .tiles = tiles_for(tier, problem),
         .convert = OW_SIMD_SELECT(ow_convert, cpu),
         .kernel = &kernels[way][problem->b_layout],
         .kernel_name = kernels[way][problem->b_layout].name,
@@ -202,7 +221,7 @@ static bool begin_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const
     if (problem->m == 0 || problem->n == 0)
         return false;
     tiling->threads = ow_threads_worth(threads, cycles);
-    tiling->a_stride = ow_skewed_stride(ow_round_up(problem->k, OW_I8_ROW_PADDING) * tier->a_size);
+    lay_out_row(tiling);
     choose_piece(tiling, way, cpu);
     return true;
 }
@@ -228,7 +247,7 @@ void ow_i8_describe(const ow_i8_tiling *tiling, ow_text *text) {
     const ow_i8_tier *tier = tiling->tier;
     const bool dots = tiling->kernel->multiply == ow_i8_multiply_dots;
     ow_text_add(text, "tile %dx%d, block %" PRId64 "x%" PRId64 "x%" PRId64 ", %" PRId64 " tasks",
-                (int)ow_min(dots ? tier->dot_rows : tier->tile_rows, tiling->block_rows),
-                dots ? tier->dot_columns : tier->panel_width, tiling->block_rows,
+                (int)ow_min(dots ? tiling->tiles->dot_rows : tier->tile_rows, tiling->block_rows),
+                dots ? OW_I8_DOT_COLUMNS : tier->panel_width, tiling->block_rows,
                 tiling->block_columns, tiling->block_depth, ow_i8_task_count(tiling));
 }

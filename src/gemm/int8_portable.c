@@ -5,14 +5,25 @@ enum { TILE_ROWS = 2, TILE_VECTORS = 4, EXACT_DEPTH = 512 };
 
 #include "gemm/int8_sums.h"
 
-static int32_t prepare_row(char *row, int64_t padded_depth) {
+/* In place, so from the end. Returns the start of a sum over these k. */
+static int32_t widen(char *row, int64_t first, int64_t end) {
     int32_t sum = 0;
-    for (int64_t k = padded_depth - 1; k >= 0; k--) {
+    for (int64_t k = end - 1; k >= first; k--) {
         const int8_t value = (int8_t)row[k];
         sum += value;
         ((float *)row)[k] = value;
     }
     return -128 * sum;
+}
+
+static int32_t prepare_row(char *row, int64_t padded_depth) {
+    return widen(row, 0, padded_depth);
+}
+
+static void prepare_blocks(char *row, int64_t padded_depth, int64_t scale_block,
+                           ow_i8_block_scale *blocks) {
+    for (int64_t i = ow_ceil_div(padded_depth, scale_block) - 1; i >= 0; i--)
+        blocks[i].start = widen(row, i * scale_block, ow_min((i + 1) * scale_block, padded_depth));
 }
 
 OW_INLINE void add_products(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int rows, int64_t first,
@@ -57,6 +68,28 @@ static void panel_tile(const ow_i8_tile *tile) {
         panel_tile_of(tile, 2);
 }
 
+OW_INLINE void block_panel_tile_of(const ow_i8_tile *tile, int rows) {
+    const char *blocks = tile->a + tile->scales_at;
+    if (tile->is_first)
+        clear_totals(tile->partial, rows);
+    for (int64_t k = 0; k < tile->depth;
+         k += tile->scale_block, blocks += sizeof(ow_i8_block_scale)) {
+        vi sum[TILE_ROWS][TILE_VECTORS];
+        begin_block(sum, blocks, tile->a_stride, rows, TILE_VECTORS);
+        add_products(sum, tile, rows, k, ow_min(k + tile->scale_block, tile->depth));
+        end_block(sum, tile->partial, blocks, tile->a_stride, rows, TILE_VECTORS);
+    }
+}
+
+static void block_panel_tile(const ow_i8_tile *tile) {
+    if (tile->rows == 1)
+        block_panel_tile_of(tile, 1);
+    else
+        block_panel_tile_of(tile, 2);
+    if (tile->is_last)
+        store_totals(tile);
+}
+
 const ow_i8_tier ow_i8_portable = {
     .isa = OW_ISA_PORTABLE,
     .panel_width = PANEL_WIDTH,
@@ -64,7 +97,9 @@ const ow_i8_tier ow_i8_portable = {
     .a_size = sizeof(float),
     .macs_per_cycle = 4,
     .prepare_row = prepare_row,
+    .prepare_blocks = prepare_blocks,
     .pack_row_major = ow_i8_pack_row_major,
     .pack_column_major = ow_i8_pack_column_major,
-    .panel_tile = panel_tile,
+    .per_token.panel = panel_tile,
+    .per_block.panel = block_panel_tile,
 };

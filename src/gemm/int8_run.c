@@ -25,12 +25,16 @@ static void widen_channels(float *to, const ow_i8_tiling *tiling, const ow_view 
 static ow_i8_tile tile_at(const ow_i8_task *task, int64_t column, int64_t k, int64_t depth) {
     const ow_i8_gemm *gemm = task->gemm;
     const ow_i8_tiling *tiling = gemm->tiling;
+    const int64_t scale_block = tiling->problem.scale_block, a_at = k * tiling->tier->a_size;
+    const int64_t block = scale_block ? k / scale_block : 0;
     return (ow_i8_tile){
         .columns = (int)ow_min(tiling->tier->panel_width, task->column + task->columns - column),
         .k = k,
         .depth = depth,
-        .a = task->scratch + k * tiling->tier->a_size,
+        .a = task->scratch + a_at,
         .a_stride = tiling->a_stride,
+        .scale_block = scale_block,
+        .scales_at = tiling->scales_at + block * (int64_t)sizeof(ow_i8_block_scale) - a_at,
         .partial =
             (int32_t *)(task->scratch + tiling->partial_at) + (column - task->column) * task->rows,
         .is_first = k == 0,
@@ -62,7 +66,7 @@ static void tile_and_scatter(const ow_i8_gemm *gemm, const ow_i8_tile *tile) {
     staged.out_offset = 0;
     for (int r = 0; r < tile->rows; r++)
         rows[r] = (ow_i8_row){(char *)dense[r], tile->row[r].scale, tile->row[r].start};
-    gemm->tiling->tier->panel_tile(&staged);
+    gemm->tiling->tiles->panel(&staged);
     const int64_t size = ow_dtype_size(gemm->out_dtype);
     for (int r = 0; r < tile->rows; r++)
         ow_copy_strided(tile->row[r].out + tile->out_offset, gemm->out_stride, rows[r].out, size,
@@ -73,7 +77,7 @@ static void run_panel_tile(const ow_i8_gemm *gemm, const ow_i8_tile *tile) {
     if (tile->is_last && gemm->out_stride != ow_dtype_size(gemm->out_dtype))
         tile_and_scatter(gemm, tile);
     else
-        gemm->tiling->tier->panel_tile(tile);
+        gemm->tiling->tiles->panel(tile);
 }
 
 static void step_down(ow_i8_tile *tile, int panel_width) {
@@ -126,7 +130,7 @@ static void multiply_streams(const ow_i8_task *task) {
     for (int64_t first = 0; first < apart; first++) {
         tile.columns = (int)ow_ceil_div(panels - first, apart) * width;
         tile.b = packed_panel(task->gemm, task->column + first * width);
-        tiling->tier->stream_tile(&tile);
+        tiling->tiles->stream(&tile);
         for (int c = 0; c < tile.columns; c += width) {
             const int64_t offset = first * width + c * apart;
             memcpy(partial + offset, sums + c, (size_t)width * sizeof *sums);
@@ -138,15 +142,14 @@ static void multiply_streams(const ow_i8_task *task) {
 /* For the tiles of a piece of packed weights. The next piece follows it in memory. */
 static ow_i8_prefetch prefetch_after(const ow_i8_tiling *tiling, const char *piece, int tiles) {
     const int width = tiling->tier->panel_width;
-    const int64_t lead =
-        tiles == 1 ? OW_FAR_LEAD : ow_min(tiling->block_depth, tiling->problem.k) * width;
-    const uintptr_t next = (uintptr_t)piece + (uintptr_t)lead;
-    if (tiles > 1 && tiling->block_columns >= width) {
-        /* Up to three tiles wait for memory, so they ask for the piece's quarters as streams. */
-        if (tiles <= 3 && tiling->likes_streams && tiling->tier->spread_tile)
-            return (ow_i8_prefetch){next, lead / 4, ow_ceil_div(width, tiles)};
+    const int64_t bytes = ow_min(tiling->block_depth, tiling->problem.k) * width;
+    const bool is_whole = tiling->block_columns >= width;
+    if (is_whole && ow_i8_prefetches_streams(tiling, tiles)) /* the next piece's quarters */
+        return (ow_i8_prefetch){(uintptr_t)piece + (uintptr_t)bytes, bytes / 4,
+                                ow_ceil_div(width, tiles)};
+    const uintptr_t next = (uintptr_t)piece + (uintptr_t)(tiles == 1 ? OW_FAR_LEAD : bytes);
+    if (is_whole && tiles > 1)
         return share_prefetch(next, width, tiles);
-    }
     /* The lines of a group that this task uses; the others are another thread's. */
     const int64_t own = ow_min(tiling->block_columns, width) * OW_I8_GROUP;
     const int64_t gap = ow_ceil_div(ow_max(own - OW_CACHE_LINE, 0), 3);
@@ -159,13 +162,13 @@ static int64_t multiply_spread(const ow_i8_task *task, int64_t column) {
     const ow_i8_tiling *tiling = task->gemm->tiling;
     const ow_i8_tier *tier = tiling->tier;
     ow_i8_tile tile = tile_at(task, column, 0, tiling->problem.k & -OW_I8_ROW_PADDING);
-    if (!tiling->likes_streams || !tier->spread_tile || task->rows > tier->tile_rows ||
+    if (!tiling->likes_streams || !tiling->tiles->spread || task->rows > tier->tile_rows ||
         tile.columns < tier->panel_width)
         return 0;
     tile.rows = (int)task->rows;
     tile.b = packed_panel(task->gemm, column);
     tile.b_stride = ow_i8_panel_bytes(tier, tiling->problem.k);
-    tier->spread_tile(&tile);
+    tiling->tiles->spread(&tile);
     return tile.depth;
 }
 
@@ -194,7 +197,7 @@ static void multiply_packed_panel(const ow_i8_task *task, int64_t column) {
 void ow_i8_multiply_packed(const ow_i8_task *task) {
     const ow_i8_tiling *tiling = task->gemm->tiling;
     const int width = tiling->tier->panel_width;
-    if (task->rows == 1 && task->columns > width && tiling->tier->stream_tile)
+    if (task->rows == 1 && task->columns > width && tiling->tiles->stream)
         multiply_streams(task);
     else
         for (int64_t c = 0; c < task->columns; c += width)
@@ -262,7 +265,7 @@ static void multiply_dot_streams(const ow_i8_task *task) {
     const ow_i8_weights *b = &task->gemm->b;
     const ow_i8_tiling *tiling = task->gemm->tiling;
     const int width = tiling->tier->panel_width, columns = (int)task->columns;
-    const int apart = (int)ow_ceil_div(columns, tiling->tier->dot_columns);
+    const int apart = (int)ow_ceil_div(columns, OW_I8_DOT_COLUMNS);
     int32_t sums[OW_I8_MAX_TILE_ROWS * OW_I8_MAX_PANEL_WIDTH];
     ow_i8_tile dots = tile_at(task, task->column, 0, tiling->problem.k);
     int32_t *partial = dots.partial;
@@ -274,7 +277,7 @@ static void multiply_dot_streams(const ow_i8_task *task) {
         dots.b = b->data + (task->column + first) * b->n_stride;
         dots.prefetch =
             (ow_i8_prefetch){(uintptr_t)dots.b + OW_STREAM_LEAD, dots.b_stride, OW_CACHE_LINE};
-        tiling->tier->dot_tile(&dots);
+        tiling->tiles->dot(&dots);
         for (int c = 0, at = first; c < dots.columns; c++, at += apart)
             for (int r = 0, within = at & (width - 1); r < dots.rows; r++)
                 partial[(at - within) * dots.rows + r * width + within] = sums[r * width + c];
@@ -283,22 +286,22 @@ static void multiply_dot_streams(const ow_i8_task *task) {
 
 static void multiply_dot_panel(const ow_i8_task *task, int64_t column, int64_t end) {
     const ow_i8_gemm *gemm = task->gemm;
-    const ow_i8_tier *tier = gemm->tiling->tier;
+    const ow_i8_tiles *tiles = gemm->tiling->tiles;
     const int64_t depth = gemm->tiling->problem.k, stride = gemm->b.n_stride;
-    const row_split split = split_rows(task->rows, tier->dot_rows);
+    const row_split split = split_rows(task->rows, tiles->dot_rows);
     /* The tiles of a few columns share the prefetching of a later few. */
     const int64_t share = ow_ceil_div(OW_CACHE_LINE, split.count);
     const bool is_stream =
         stride == depth && split.count == 1; /* which memory likes better than several */
-    const bool is_in_order = is_stream && tier->dots_in_order && task->rows == 1;
+    const bool is_in_order = is_stream && tiles->dots_in_order && task->rows == 1;
     const int64_t gap = is_in_order ? gemm->tiling->prefetch_gap
                         : is_stream ? share
                                     : stride,
                   step = is_stream ? 4 * share : share;
-    const int64_t lead = tier->dot_columns * ow_ceil_div(OW_FAR_LEAD, tier->dot_columns * depth);
-    for (int64_t c = column; c < end; c += tier->dot_columns) {
+    const int64_t lead = OW_I8_DOT_COLUMNS * ow_ceil_div(OW_FAR_LEAD, OW_I8_DOT_COLUMNS * depth);
+    for (int64_t c = column; c < end; c += OW_I8_DOT_COLUMNS) {
         ow_i8_tile dots = tile_at(task, column, 0, depth);
-        dots.columns = (int)ow_min(tier->dot_columns, end - c);
+        dots.columns = (int)ow_min(OW_I8_DOT_COLUMNS, end - c);
         dots.partial += c - column;
         dots.b = gemm->b.data + c * stride;
         dots.b_stride = stride;
@@ -306,8 +309,8 @@ static void multiply_dot_panel(const ow_i8_task *task, int64_t column, int64_t e
             (ow_i8_prefetch){(uintptr_t)dots.b + (uintptr_t)lead * (uintptr_t)stride, gap, step};
         for (int t = 0; t < split.count; t++) {
             dots.rows = height_of(split, t);
-            (is_in_order ? tier->dots_in_order : tier->dot_tile)(&dots);
-            step_down(&dots, tier->panel_width);
+            (is_in_order ? tiles->dots_in_order : tiles->dot)(&dots);
+            step_down(&dots, gemm->tiling->tier->panel_width);
             dots.prefetch.address += (uintptr_t)(step * (depth / OW_CACHE_LINE));
         }
     }
@@ -316,8 +319,9 @@ static void multiply_dot_panel(const ow_i8_task *task, int64_t column, int64_t e
 void ow_i8_multiply_dots(const ow_i8_task *task) {
     const ow_i8_tier *tier = task->gemm->tiling->tier;
     const int64_t end = task->column + task->columns;
-    const bool streams = task->gemm->tiling->likes_streams && task->rows <= tier->dot_rows &&
-                         task->columns > OW_I8_STREAMS * tier->dot_columns;
+    const bool streams = task->gemm->tiling->likes_streams &&
+                         task->rows <= task->gemm->tiling->tiles->dot_rows &&
+                         task->columns > OW_I8_STREAMS * OW_I8_DOT_COLUMNS;
     if (streams)
         multiply_dot_streams(task);
     for (int64_t column = task->column; column < end; column += tier->panel_width) {
@@ -327,19 +331,42 @@ void ow_i8_multiply_dots(const ow_i8_task *task) {
     }
 }
 
-void ow_i8_multiply_sweeps(const ow_i8_task *task) {
+/* Leaves the int32 sums over k in [first, end) in `sums`. */
+static void sweep_range(const ow_i8_task *task, int64_t first, int64_t end, int32_t *sums) {
     const ow_i8_weights *b = &task->gemm->b;
     const ow_i8_tiling *tiling = task->gemm->tiling;
-    const int64_t all = tiling->problem.k;
-    for (int64_t k = 0; k < all; k += tiling->block_depth) {
-        ow_i8_tile tile = tile_at(task, task->column, k, ow_min(tiling->block_depth, all - k));
+    for (int64_t k = first; k < end; k += tiling->block_depth) {
+        ow_i8_tile tile = tile_at(task, task->column, k, ow_min(tiling->block_depth, end - k));
         tile.rows = (int)task->rows;
         tile.columns = (int)task->columns;
         tile.b = b->data + k * b->k_stride + task->column;
         tile.b_stride = b->k_stride;
         tile.rows_are_streams = tiling->likes_streams;
+        tile.partial = sums;
+        tile.is_first = k == first;
         tiling->tier->sweep(&tile);
     }
+}
+
+static void sweep_scale_blocks(const ow_i8_task *task) {
+    const ow_i8_tiling *tiling = task->gemm->tiling;
+    const int64_t all = tiling->problem.k, scale_block = tiling->problem.scale_block;
+    int32_t *sums = (int32_t *)(task->scratch + tiling->swept_at);
+    for (int64_t k = 0; k < all; k += scale_block) {
+        ow_i8_tile tile = tile_at(task, task->column, k, ow_min(scale_block, all - k));
+        tile.rows = (int)task->rows;
+        tile.columns = (int)task->columns;
+        sweep_range(task, k, k + tile.depth, sums);
+        tiling->tier->add_swept_block(&tile, sums);
+    }
+}
+
+void ow_i8_multiply_sweeps(const ow_i8_task *task) {
+    const ow_i8_tiling *tiling = task->gemm->tiling;
+    if (tiling->problem.scale_block)
+        sweep_scale_blocks(task);
+    else
+        sweep_range(task, 0, tiling->problem.k, (int32_t *)(task->scratch + tiling->partial_at));
     for (int64_t c = 0; c < task->columns; c += tiling->tier->panel_width)
         finish_panel(task, task->column + c);
 }
@@ -349,12 +376,16 @@ void ow_i8_multiply_sweeps(const ow_i8_task *task) {
 void ow_i8_load_block(const ow_i8_gemm *gemm, char *scratch, int64_t first, int64_t rows) {
     const ow_i8_tiling *tiling = gemm->tiling;
     const int64_t k = tiling->problem.k, padded = ow_round_up(k, OW_I8_ROW_PADDING);
+    const int64_t scale_block = tiling->problem.scale_block;
     ow_i8_row *row = (ow_i8_row *)(scratch + tiling->rows_at);
-    gemm->load_rows(gemm->source, first, rows, scratch, tiling->a_stride, row);
+    gemm->load_rows(gemm->source, tiling, first, rows, scratch, row);
     for (int64_t r = 0; r < rows; r++) {
         char *codes = scratch + r * tiling->a_stride;
         memset(codes + k, 0, (size_t)(padded - k));
-        row[r].start = tiling->tier->prepare_row(codes, padded);
+        row[r].start = scale_block ? 0 : tiling->tier->prepare_row(codes, padded);
+        if (scale_block)
+            tiling->tier->prepare_blocks(codes, padded, scale_block,
+                                         ow_i8_blocks_of(tiling, codes));
     }
 }
 

@@ -15,6 +15,10 @@ OW_INLINE vi load_group(const char *a) {
 
 #define multiply_group multiply_add
 
+OW_INLINE f32x4 fused_x4(f32x4 a, float b, f32x4 c) {
+    return _mm_fmadd_ps(a, _mm_set1_ps(b), c);
+}
+
 #ifdef __AVX512F__
 
 OW_INLINE u32x4 sum_across(const vi sum[4]) {

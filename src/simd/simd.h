@@ -91,6 +91,17 @@ OW_INLINE vf vf_accumulate(vf sum, vf a, vf b) {
 #endif
 }
 
+/* a * b + c, rounded once on every ISA. Without the instruction it is slow. */
+OW_INLINE vf vf_fused(vf a, vf b, vf c) {
+#ifdef OW_SIMD_PORTABLE_H
+    for (int lane = 0; lane < VF_LANES; lane++)
+        c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+    return c;
+#else
+    return vf_fma(a, b, c);
+#endif
+}
+
 /* 0, 1, 2, ... */
 OW_INLINE vi vi_lanes(void) {
     vi lanes;

@@ -119,6 +119,7 @@ static void draw_int8_experts(ow_text *line, rng *source) {
     const sizes made = draw_any_experts(line, source);
     ow_text_add(line, " gate_up_proj=int8[%d,%d,%d] down_proj=int8[%d,%d,%d]", made.count,
                 made.channels, made.hidden, made.count, made.hidden, made.width);
+    ow_text_add(line, " block_size=%d", 64 * (int)rng_int(source, 0, 2));
 }
 
 static void draw_prune(ow_text *line, rng *source) {

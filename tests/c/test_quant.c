@@ -7,7 +7,7 @@
 
 /* ---- Against the reference ---- */
 
-static void draw_product(ow_text *line, rng *source, bool has_batch) {
+static void draw_product(ow_text *line, rng *source, bool has_batch, bool has_blocks) {
     /* The longest m, n and k: few rows, blocks of rows, wide, streams, deep, and a bit of each. */
     static const int most[][3] = {{13, 200, 700}, {1100, 20, 70}, {5, 4500, 40},
                                   {2, 2200, 100}, {30, 20, 4500}, {70, 200, 300}};
@@ -21,14 +21,30 @@ static void draw_product(ow_text *line, rng *source, bool has_batch) {
     else
         ow_text_add(line, "[%s%d] %d %d %d", m % 3 ? "" : "3,", m % 3 ? m : m / 3, n, k,
                     layouts % 2);
+    const int block_size = has_blocks ? 64 << rng_bits(source) % 2 : 0;
+    if (has_blocks)
+        ow_text_add(line, " block_size=%d", block_size);
+    if (has_blocks && !has_batch)
+        ow_text_add(line, " a_block_scale=%s[%d,%d]", m % 2 ? "float32" : "bfloat16", m,
+                    (int)ow_ceil_div(k, block_size));
+    else if (!has_batch)
+        ow_text_add(line, " a_block_scale=none");
 }
 
 static void draw_matmul(ow_text *line, rng *source) {
-    draw_product(line, source, false);
+    draw_product(line, source, false, false);
+}
+
+static void draw_matmul_in_blocks(ow_text *line, rng *source) {
+    draw_product(line, source, false, true);
 }
 
 static void draw_linear(ow_text *line, rng *source) {
-    draw_product(line, source, true);
+    draw_product(line, source, true, false);
+}
+
+static void draw_linear_in_blocks(ow_text *line, rng *source) {
+    draw_product(line, source, true, true);
 }
 
 static void draw_rows(ow_text *line, rng *source) {
@@ -48,6 +64,11 @@ TEST(quant_matmul_matches_the_reference) {
 TEST(quant_linear_matches_the_reference) {
     check_against_reference("quant_linear", draw_linear, 200);
     check_against_reference("quant_linear_grad", draw_linear, 150);
+}
+
+TEST(scale_blocks_match_the_reference) {
+    check_against_reference("quant_matmul", draw_matmul_in_blocks, 250);
+    check_against_reference("quant_linear", draw_linear_in_blocks, 120);
 }
 
 TEST(quantize_per_token_matches_the_reference) {
@@ -308,6 +329,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(quant_matmul_matches_the_reference),
         cmocka_unit_test(quant_linear_matches_the_reference),
+        cmocka_unit_test(scale_blocks_match_the_reference),
         cmocka_unit_test(quantize_per_token_matches_the_reference),
         cmocka_unit_test(pack_and_unpack_match_the_reference),
         cmocka_unit_test(sums_neither_saturate_nor_pass_through_f16),

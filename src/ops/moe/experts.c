@@ -109,9 +109,9 @@ static forward with_int8(const ow_call *call) {
     const int64_t width = ow_activation_of(call, op.N).width;
     return complete((forward){op.x, op.top_k_index, op.top_k_weights, op.out,
                               .up = {int8_stack(op.gate_up_proj, op.N, op.H), op.gate_up_scale,
-                                     .bias = op.gate_up_bias},
+                                     .bias = op.gate_up_bias, .block_size = op.block_size},
                               .down = {int8_stack(op.down_proj, op.H, width), op.down_scale,
-                                       .bias = op.down_bias},
+                                       .bias = op.down_bias, .block_size = op.block_size},
                               .hidden_dtype = OPW_FLOAT32},
                     call);
 }

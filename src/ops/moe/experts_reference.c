@@ -275,8 +275,7 @@ opw_status ow_moe_experts_grad_reference(const ow_call *call) {
 
 typedef struct int8_layer {
     const ow_view *weights, *scales, *biases;
-    int64_t n, k;
-    double *slab, *peak;
+    ow_reference_int8 product;
 } int8_layer;
 
 /* Expert e as the `b` of quant_linear. */
@@ -295,13 +294,12 @@ static ow_view weights_of(const ow_view *all, int64_t e) {
 /* Overwrites `in`. */
 static void apply_int8(double *out, const int8_layer *of, int64_t e, double *in, const expert *it) {
     const ow_view b = weights_of(of->weights, e);
+    const int64_t n = of->product.n;
+    ow_reference_quantize_rows(&of->product, in, it->rows);
+    ow_reference_sum_int8(&of->product, out, in, &b, it->rows);
     for (int64_t r = 0; r < it->rows; r++)
-        of->peak[r] = ow_reference_quantize(in + r * of->k, of->k);
-    ow_dense_read(it->dense, out, NULL, 0, it->rows * of->n);
-    ow_reference_multiply_int8(it->dense, out, in, &b, false, of->slab, it->rows, of->n, of->k);
-    for (int64_t r = 0; r < it->rows; r++)
-        for (int64_t at = e * of->n; at < (e + 1) * of->n; at++, out++)
-            *out = *out * ow_get(of->scales, at) * (of->peak[r] / 127) +
+        for (int64_t at = e * n; at < (e + 1) * n; at++, out++)
+            *out = *out * ow_get(of->scales, at) * of->product.a_scale[r] +
                    (of->biases ? ow_get(of->biases, at) : 0);
 }
 
@@ -309,12 +307,11 @@ opw_status ow_quant_moe_experts_reference(const ow_call *call) {
     const ow_quant_moe_experts op = ow_quant_moe_experts_operands(call);
     ow_dense dense = ow_dense_open(call, OW_DENSE_PRODUCTS);
     expert it = new_expert(&dense, op.x, op.top_k_index, op.top_k_weights, op.E, op.N);
-    double *slab = ow_dense_take(&dense, ow_max(op.N, op.H), OW_REFERENCE_SLAB);
-    double *peak = ow_dense_take(&dense, it.most, 1);
-    const int8_layer up = {
-        op.gate_up_proj, op.gate_up_scale, op.gate_up_bias, op.N, op.H, slab, peak};
-    const int8_layer down = {op.down_proj, op.down_scale, op.down_bias, op.H,
-                             it.how.width, slab,          peak};
+    const int8_layer up = {op.gate_up_proj, op.gate_up_scale, op.gate_up_bias,
+                           ow_reference_int8_for(&dense, it.most, op.N, op.H, op.block_size)};
+    const int8_layer down = {
+        op.down_proj, op.down_scale, op.down_bias,
+        ow_reference_int8_for(&dense, it.most, op.H, it.how.width, op.block_size)};
     it.rounding = OPW_FLOAT32;
     for (int64_t e = 0; !dense.lacks_memory && e < op.E; e++) {
         find_routes(&it, e);

@@ -6,6 +6,7 @@
 #include "ops/moe/experts.h"
 #include "ops/moe/generated.h"
 #include "ops/quant/packed.h"
+#include "ops/quant/quantize.h"
 
 /* ---- Attributes. All three ops declare the same ones. ---- */
 
@@ -112,6 +113,7 @@ opw_status ow_quant_moe_experts_infer(const ow_call *call, ow_shapes *shapes) {
     if (how.width > MOST_DEPTH)
         return ow_fail(OPW_ERROR_ARGUMENT, call->op->info.name,
                        "I must be at most %d, got %" PRId64, MOST_DEPTH, how.width);
+    OW_TRY(ow_check_block_size(call->op->info.name, op.block_size));
     OW_TRY(check_weights_shape(op.gate_up_proj, "gate_up_proj", (int64_t[]){op.E, op.N, op.H}));
     OW_TRY(check_weights_shape(op.down_proj, "down_proj", (int64_t[]){op.E, op.H, how.width}));
     return check_attrs(call, &how);

@@ -2392,6 +2392,18 @@ static const ow_param quant_moe_experts_params[] = {
         .size = sizeof(bool),
         .info.default_value.integer = false,
     },
+    {
+        .info.name = "block_size",
+        .info.doc = "int. 64 or 128, for a scale per block of so many activations. Python's None is 0.",
+        .info.kind = OPW_KIND_INT,
+        .info.flags = OPW_PARAM_OPTIONAL,
+        .offset = offsetof(opw_quant_moe_experts_args, block_size),
+        .size = sizeof(int64_t),
+        .min = -HUGE_VAL,
+        .max = HUGE_VAL,
+        .takes_none = true,
+        .info.default_value.integer = 0,
+    },
 };
 
 static double quant_moe_experts_operations(const ow_call *call) {
@@ -2402,17 +2414,18 @@ static double quant_moe_experts_operations(const ow_call *call) {
 const ow_op ow_quant_moe_experts_op = {
     .info.name = "quant_moe_experts",
     .info.family = "moe",
-    .info.signature = "quant_moe_experts(x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, *, gate_up_bias=None, down_bias=None, activation=\"silu\", gate_layout=\"concatenated\", alpha=1.0, limit=None, up_offset=0.0, limit_after_activation=False, out=None) -> out",
+    .info.signature = "quant_moe_experts(x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, *, gate_up_bias=None, down_bias=None, activation=\"silu\", gate_layout=\"concatenated\", alpha=1.0, limit=None, up_offset=0.0, limit_after_activation=False, block_size=None, out=None) -> out",
     .info.doc = "`moe_experts` with int8 weights, for inference.\n"
                 "\n"
-                "Both products are those of `quant_linear`: `x` and `hidden` are quantized per row, sums are\n"
-                "exact, and results stay in float32. A token has the same bits alone and in any batch.\n"
+                "Both products are those of `quant_linear`: `x` and `hidden` are quantized per row, or per\n"
+                "block of `block_size`, sums are exact, and results stay in float32. A token has the same bits\n"
+                "alone and in any batch.\n"
                 "\n"
                 "Weights are plain int8, or packed: a uint8 matrix whose row e is `pack(weights[e].T)`. Packed\n"
                 "weights are the faster ones, and give the same bits.",
     .info.input_count = 9,
     .info.output_count = 1,
-    .info.attr_count = 6,
+    .info.attr_count = 7,
     .params = quant_moe_experts_params,
     .data_type = &quant_moe_experts_params[0],
     .symbols = (const ow_symbol[]){
@@ -2423,7 +2436,7 @@ const ow_op ow_quant_moe_experts_op = {
         {"N", INT64_MAX},
     },
     .symbol_count = 5,
-    .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15},
+    .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 14, 15, 16},
     .infer = ow_quant_moe_experts_infer,
     .check = ow_quant_moe_experts_check,
     .plan = ow_quant_moe_experts_plan,

@@ -481,6 +481,7 @@ typedef struct ow_quant_moe_experts {
     double limit;
     double up_offset;
     bool limit_after_activation;
+    int64_t block_size;
     int64_t T, H, k, E, N;
 } ow_quant_moe_experts;
 
@@ -502,6 +503,7 @@ static inline ow_quant_moe_experts ow_quant_moe_experts_operands(const ow_call *
         .limit = call->attr[3].real,
         .up_offset = call->attr[4].real,
         .limit_after_activation = call->attr[5].integer,
+        .block_size = call->attr[6].integer,
         .T = call->symbol[0],
         .H = call->symbol[1],
         .k = call->symbol[2],

@@ -78,15 +78,14 @@ static void tile_int8(engine *made, const ow_cpu *cpu) {
     const ow_i8_layout layout = ow_i8_layout_of(
         &(ow_i8_weights){NULL, weights->dtype == OPW_UINT8, weights->k_stride, weights->n_stride});
     const int64_t usual = made->product->most_rows / ow_max(weights->groups, 1);
+    ow_i8_problem problem = {0, weights->n, weights->k, layout, 0, made->product->block_size};
     made->isa = tier->isa;
-    made->few_rows = ow_i8_few_rows(tier, layout);
+    made->few_rows = ow_i8_few_rows(tier, &problem);
     made->column_multiple = tier->panel_width;
     made->quantizer = OW_SIMD_SELECT(ow_quantize, cpu);
     for (int way = FEW; way <= last_way(made); way++) {
-        const int64_t m =
-            way == FEW ? ow_min(made->few_rows, 1) : ow_max(usual, made->few_rows + 1);
-        ow_i8_plan_blocks(&made->int8[way], &(ow_i8_problem){m, weights->n, weights->k, layout, 0},
-                          cpu, tallest(made, way));
+        problem.m = way == FEW ? ow_min(made->few_rows, 1) : ow_max(usual, made->few_rows + 1);
+        ow_i8_plan_blocks(&made->int8[way], &problem, cpu, tallest(made, way));
         made->widest[way] = made->int8[way].block_columns;
         made->scratch_bytes = ow_max(made->scratch_bytes, made->int8[way].scratch_bytes);
     }
@@ -257,16 +256,14 @@ static void multiply_floats(const engine *of, const ow_row_block *block, int64_t
 
 /* ---- One task on the int8 engine ---- */
 
-static void quantize_rows(const void *source, int64_t first, int64_t count, char *a, int64_t stride,
-                          ow_i8_row *rows) {
+static void quantize_rows(const void *source, const ow_i8_tiling *tiling, int64_t first,
+                          int64_t count, char *a, ow_i8_row *rows) {
     const engine *of = source;
-    const int64_t k = of->product->weights.k;
     for (int64_t r = 0; r < count; r++) {
         const ow_run in = ow_row(&of->product->in, first + r);
         rows[r].out = ow_row(&of->product->out, first + r).data;
-        rows[r].scale =
-            k ? of->quantizer->row((int8_t *)a + r * stride, 1, in.data, in.stride, in.dtype, k)
-              : 0;
+        rows[r].scale = ow_quantize_into(a + r * tiling->a_stride, tiling, of->quantizer, in.data,
+                                         in.stride, in.dtype);
     }
 }
 

@@ -56,6 +56,7 @@ typedef struct ow_grouped {
     const ow_view *bias;  /* [groups, n], or NULL */
     ow_rows in, out;      /* a plan reads only the layout of `in` */
     int64_t most_rows;    /* of all groups together */
+    int64_t block_size;   /* for int8: the elements of `in` that share a scale, or 0 for a row */
 } ow_grouped;
 
 /* The cycles of one thread, roughly. */

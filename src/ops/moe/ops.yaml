@@ -302,21 +302,21 @@ ops:
       down_proj: {dtype: like x, shape: [E, H, I], autocasts: true, sample: [-0.2, 0.2], doc: The second matrix of each expert.}
       gate_up_bias: &gate_up_bias {dtype: *floats, shape: [E, N], optional: true, doc: In the order of `gate_up_proj`.}
       down_bias: &down_bias {dtype: *floats, shape: [E, H], optional: true, doc: Added before the route's weight applies.}
-    attrs: &expert_attrs
-      activation:
+    attrs:
+      activation: &activation
         type: string
         choices: [silu, gelu, gelu_tanh, relu, relu2]
         default: silu
         doc: "`gelu_tanh` is GELU's tanh form, and `relu2` the square of `relu`."
-      gate_layout:
+      gate_layout: &gate_layout
         type: string
         choices: [concatenated, interleaved, none]
         default: concatenated
         doc: The gate is the first half of the N channels, or the even ones, or absent.
-      alpha: {type: float, default: 1, doc: "`silu` is z * sigmoid(alpha * z). gpt-oss has 1.702."}
-      limit: {type: float, min: 0, none: inf, doc: The bound of the clamps. gpt-oss has 7.}
-      up_offset: {type: float, default: 0, doc: gpt-oss has 1.}
-      limit_after_activation: {type: bool, default: false, doc: "Takes min(act(gate), limit) instead."}
+      alpha: &alpha {type: float, default: 1, doc: "`silu` is z * sigmoid(alpha * z). gpt-oss has 1.702."}
+      limit: &limit {type: float, min: 0, none: inf, doc: The bound of the clamps. gpt-oss has 7.}
+      up_offset: &up_offset {type: float, default: 0, doc: gpt-oss has 1.}
+      limit_after_activation: &limit_after_activation {type: bool, default: false, doc: "Takes min(act(gate), limit) instead."}
     outputs:
       out: {dtype: like x, shape: like x, tolerance: [2.0e-5, 2], doc: A row per token.}
       gate_up:
@@ -372,8 +372,9 @@ ops:
     doc: |
       `moe_experts` with int8 weights, for inference.
 
-      Both products are those of `quant_linear`: `x` and `hidden` are quantized per row, sums are
-      exact, and results stay in float32. A token has the same bits alone and in any batch.
+      Both products are those of `quant_linear`: `x` and `hidden` are quantized per row, or per
+      block of `block_size`, sums are exact, and results stay in float32. A token has the same bits
+      alone and in any batch.
 
       Weights are plain int8, or packed: a uint8 matrix whose row e is `pack(weights[e].T)`. Packed
       weights are the faster ones, and give the same bits.
@@ -387,14 +388,21 @@ ops:
       down_scale: {dtype: *floats, shape: [E, H], sample: [0.001, 0.002], doc: One scale per output channel.}
       gate_up_bias: *gate_up_bias
       down_bias: *down_bias
-    attrs: *expert_attrs
+    attrs:
+      activation: *activation
+      gate_layout: *gate_layout
+      alpha: *alpha
+      limit: *limit
+      up_offset: *up_offset
+      limit_after_activation: *limit_after_activation
+      block_size: {type: int, none: 0, since: 2, doc: "64 or 128, for a scale per block of so many activations."}
     outputs:
       out:
         dtype: like x
         shape: like x
         tolerance: 1.0e-2
         doc: A row per token. The last bit of an activation can move a code of `hidden` by one.
-    signature: [x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, "*", gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation]
+    signature: [x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, "*", gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size]
     data_type: x
     limits: {E: 16777216, H: 131071}
     infer: ow_quant_moe_experts_infer

@@ -62,6 +62,17 @@ static const ow_param quant_matmul_params[] = {
         .pattern = &(const ow_pattern){"[n]", false, 1, (const ow_axis_rule[]){{OW_AXIS_SYMBOL, 2}}},
     },
     {
+        .info.name = "a_block_scale",
+        .info.doc = "float32, bfloat16 or float16, shape as described. [m, ceil(k / block_size)]: one scale per block. It comes with `block_size`. Optional.",
+        .info.kind = OPW_KIND_TENSOR,
+        .info.flags = OPW_PARAM_OPTIONAL,
+        .offset = offsetof(opw_quant_matmul_args, a_block_scale),
+        .size = sizeof(void *),
+        .info.dtypes = (const opw_dtype[]){OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0},
+        .sample_low = 0.5,
+        .sample_high = 2.0,
+    },
+    {
         .info.name = "out",
         .info.doc = "like out_dtype, shape [m, n]. The product.",
         .info.kind = OPW_KIND_TENSOR,
@@ -69,7 +80,7 @@ static const ow_param quant_matmul_params[] = {
         .offset = offsetof(opw_quant_matmul_args, out),
         .size = sizeof(void *),
         .info.dtypes = (const opw_dtype[]){OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0},
-        .dtype_like = &quant_matmul_params[6],
+        .dtype_like = &quant_matmul_params[7],
         .pattern = &(const ow_pattern){"[m, n]", false, 2, (const ow_axis_rule[]){{OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}}},
     },
     {
@@ -82,6 +93,18 @@ static const ow_param quant_matmul_params[] = {
         .info.dtypes = (const opw_dtype[]){OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0},
         .info.default_value.dtype = OPW_FLOAT16,
     },
+    {
+        .info.name = "block_size",
+        .info.doc = "int. 64 or 128, for a scale per block of so many activations. Python's None is 0.",
+        .info.kind = OPW_KIND_INT,
+        .info.flags = OPW_PARAM_OPTIONAL,
+        .offset = offsetof(opw_quant_matmul_args, block_size),
+        .size = sizeof(int64_t),
+        .min = -HUGE_VAL,
+        .max = HUGE_VAL,
+        .takes_none = true,
+        .info.default_value.integer = 0,
+    },
 };
 
 static double quant_matmul_operations(const ow_call *call) {
@@ -92,26 +115,34 @@ static double quant_matmul_operations(const ow_call *call) {
 const ow_op ow_quant_matmul_op = {
     .info.name = "quant_matmul",
     .info.family = "quant",
-    .info.signature = "quant_matmul(a, b, a_scale, b_scale, bias=None, out_dtype=\"float16\", *, out=None) -> out",
+    .info.signature = "quant_matmul(a, b, a_scale, b_scale, bias=None, out_dtype=\"float16\", a_block_scale=None, block_size=None, *, out=None) -> out",
     .info.doc = "Multiplies two int8 matrices and scales the result per token and per channel.\n"
                 "\n"
                 "    out[i, j] = float32(sum_k a[i, k] * b[k, j]) * b_scale[j] * a_scale[i] + bias[j]\n"
                 "\n"
                 "The sum is exact. Each later step is rounded to float32, from left to right, and the result\n"
                 "once more to `out_dtype`, where an overflow gives infinity. So the bits do not depend on the\n"
-                "ISA, the thread count or the other rows of `a`.",
-    .info.input_count = 5,
+                "ISA, the thread count or the other rows of `a`.\n"
+                "\n"
+                "With `block_size`, each row of `a` is cut into blocks of that many elements, of which the last\n"
+                "may be short, and each has a scale of its own. In place of float32(sum) then stands\n"
+                "\n"
+                "    total = fma(sum over block t of a[i, k] * b[k, j], a_block_scale[i, t], total)\n"
+                "\n"
+                "in float32, from 0 and in the order of t. Those bits do not depend on the machine either.",
+    .info.input_count = 6,
     .info.output_count = 1,
-    .info.attr_count = 1,
+    .info.attr_count = 2,
     .params = quant_matmul_params,
-    .data_type = &quant_matmul_params[6],
+    .data_type = &quant_matmul_params[7],
     .symbols = (const ow_symbol[]){
         {"m", INT64_MAX},
         {"k", 131071},
         {"n", INT64_MAX},
     },
     .symbol_count = 3,
-    .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 6},
+    .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 7, 5, 8},
+    .infer = ow_quant_matmul_infer,
     .check = ow_quant_matmul_check,
     .plan = ow_quant_matmul_plan,
     .run = ow_quant_matmul_run,
@@ -318,6 +349,18 @@ static const ow_param quant_linear_params[] = {
         .dtype_like = &quant_linear_params[0],
         .pattern = &(const ow_pattern){"[..., n]", true, 1, (const ow_axis_rule[]){{OW_AXIS_SYMBOL, 1}}},
     },
+    {
+        .info.name = "block_size",
+        .info.doc = "int. 64 or 128, for a scale per block of so many activations. Python's None is 0.",
+        .info.kind = OPW_KIND_INT,
+        .info.flags = OPW_PARAM_OPTIONAL,
+        .offset = offsetof(opw_quant_linear_args, block_size),
+        .size = sizeof(int64_t),
+        .min = -HUGE_VAL,
+        .max = HUGE_VAL,
+        .takes_none = true,
+        .info.default_value.integer = 0,
+    },
 };
 
 static double quant_linear_operations(const ow_call *call) {
@@ -328,15 +371,20 @@ static double quant_linear_operations(const ow_call *call) {
 const ow_op ow_quant_linear_op = {
     .info.name = "quant_linear",
     .info.family = "quant",
-    .info.signature = "quant_linear(x, b, b_scale, bias=None, *, out=None) -> out",
+    .info.signature = "quant_linear(x, b, b_scale, bias=None, block_size=None, *, out=None) -> out",
     .info.doc = "A linear layer with int8 weights on float activations.\n"
                 "\n"
                 "It gives the bits of `quantize_per_token` followed by `quant_matmul`, without their\n"
-                "temporary. A row of zeros gives the bias; NaN or infinity makes its own row NaN.",
+                "temporary. A row of zeros gives the bias; NaN or infinity makes its own row NaN.\n"
+                "\n"
+                "With one scale for a row, a single outlier coarsens all of it, which ruins some language\n"
+                "models. With `block_size`, `quantize_per_token` is applied to each block of a row instead, and\n"
+                "its scales are the `a_block_scale` of `quant_matmul`, with an `a_scale` of 1. The total is\n"
+                "formed before `b_scale` applies, so it is sure to stay finite only while |x| < 2^103.",
     .info.backward = "quant_linear_grad",
     .info.input_count = 4,
     .info.output_count = 1,
-    .info.attr_count = 0,
+    .info.attr_count = 1,
     .params = quant_linear_params,
     .data_type = &quant_linear_params[0],
     .symbols = (const ow_symbol[]){
@@ -344,7 +392,8 @@ const ow_op ow_quant_linear_op = {
         {"n", INT64_MAX},
     },
     .symbol_count = 2,
-    .call_order = (const uint8_t[]){0, 1, 2, 3},
+    .call_order = (const uint8_t[]){0, 1, 2, 3, 5},
+    .infer = ow_quant_linear_infer,
     .check = ow_quant_linear_check,
     .plan = ow_quant_linear_plan,
     .run = ow_quant_linear_run,
@@ -355,6 +404,9 @@ const ow_op ow_quant_linear_op = {
         "32 4096 4096 1 b=packed x=bfloat16",
         "512 4096 4096 1 b=packed x=bfloat16",
         "128 3072 768 1 b=packed bias=float32",
+        "1 4096 4096 1 b=packed x=bfloat16 block_size=128",
+        "512 4096 4096 1 b=packed x=bfloat16 block_size=128",
+        "128 3072 768 1 b=packed bias=float32 block_size=64",
         NULL,
     },
     .bench.rows = "...",

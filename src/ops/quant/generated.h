@@ -15,8 +15,10 @@ typedef struct ow_quant_matmul {
     const ow_view *a_scale;
     const ow_view *b_scale;
     const ow_view *bias; /* or NULL */
+    const ow_view *a_block_scale; /* or NULL */
     const ow_view *out;
     opw_dtype out_dtype;
+    int64_t block_size;
     int64_t m, k, n;
 } ow_quant_matmul;
 
@@ -27,8 +29,10 @@ static inline ow_quant_matmul ow_quant_matmul_operands(const ow_call *call) {
         .a_scale = &call->tensor[2],
         .b_scale = &call->tensor[3],
         .bias = ow_call_tensor(call, 4),
-        .out = &call->tensor[5],
+        .a_block_scale = ow_call_tensor(call, 5),
+        .out = &call->tensor[6],
         .out_dtype = call->attr[0].dtype,
+        .block_size = call->attr[1].integer,
         .m = call->symbol[0],
         .k = call->symbol[1],
         .n = call->symbol[2],
@@ -65,6 +69,7 @@ typedef struct ow_quant_linear {
     const ow_view *b_scale;
     const ow_view *bias; /* or NULL */
     const ow_view *out;
+    int64_t block_size;
     int64_t k, n;
 } ow_quant_linear;
 
@@ -75,6 +80,7 @@ static inline ow_quant_linear ow_quant_linear_operands(const ow_call *call) {
         .b_scale = &call->tensor[2],
         .bias = ow_call_tensor(call, 3),
         .out = &call->tensor[4],
+        .block_size = call->attr[0].integer,
         .k = call->symbol[0],
         .n = call->symbol[1],
     };
@@ -152,6 +158,8 @@ extern const ow_op ow_unpack_op;
 
 /* ---- What the family supplies ---- */
 
+opw_status ow_quant_matmul_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_quant_linear_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_pack_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_unpack_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_quant_matmul_check(const ow_call *call);

@@ -1,4 +1,4 @@
-doc: W8A8 matrix products, with int8 weights scaled per channel and activations per token.
+doc: W8A8 matrix products, with int8 weights scaled per channel and activations per token or per block.
 
 declarations: |
   /* The length in bytes of what opw_pack makes of [k, n] weights on this CPU. */
@@ -14,6 +14,13 @@ ops:
       The sum is exact. Each later step is rounded to float32, from left to right, and the result
       once more to `out_dtype`, where an overflow gives infinity. So the bits do not depend on the
       ISA, the thread count or the other rows of `a`.
+
+      With `block_size`, each row of `a` is cut into blocks of that many elements, of which the last
+      may be short, and each has a scale of its own. In place of float32(sum) then stands
+
+          total = fma(sum over block t of a[i, k] * b[k, j], a_block_scale[i, t], total)
+
+      in float32, from 0 and in the order of t. Those bits do not depend on the machine either.
     inputs:
       a: {dtype: int8, shape: [m, k], doc: Activations.}
       b: &weights
@@ -32,12 +39,24 @@ ops:
         sample: [0.001, 0.02]
         doc: One scale per output channel.
       bias: &bias {dtype: *floats, shape: [n], optional: true, doc: Added last.}
+      a_block_scale:
+        dtype: *floats
+        optional: true
+        since: 2
+        sample: [0.5, 2]
+        doc: "[m, ceil(k / block_size)]: one scale per block. It comes with `block_size`."
     attrs:
       out_dtype: {type: dtype, choices: *floats, default: float16, doc: The dtype of the result.}
+      block_size: &block_size
+        type: int
+        none: 0
+        since: 2
+        doc: 64 or 128, for a scale per block of so many activations.
     outputs:
       out: {dtype: like out_dtype, shape: [m, n], doc: The product.}
     data_type: out_dtype
     limits: {k: 131071}
+    infer: ow_quant_matmul_infer
     check: ow_quant_matmul_check
     cost: {unit: int8, operations: 2 * m * n * k}
     bench:
@@ -94,15 +113,23 @@ ops:
 
       It gives the bits of `quantize_per_token` followed by `quant_matmul`, without their
       temporary. A row of zeros gives the bias; NaN or infinity makes its own row NaN.
+
+      With one scale for a row, a single outlier coarsens all of it, which ruins some language
+      models. With `block_size`, `quantize_per_token` is applied to each block of a row instead, and
+      its scales are the `a_block_scale` of `quant_matmul`, with an `a_scale` of 1. The total is
+      formed before `b_scale` applies, so it is sure to stay finite only while |x| < 2^103.
     inputs:
       x: {dtype: *floats, shape: [..., k], autocasts: true, doc: Activations.}
       b: *weights
       b_scale: *channel_scales
       bias: *bias
+    attrs:
+      block_size: *block_size
     outputs:
       out: {dtype: like x, shape: [..., n], doc: The layer's output.}
     data_type: x
     limits: {k: 131071}
+    infer: ow_quant_linear_infer
     check: ow_quant_linear_check
     cost: {unit: int8, operations: 2 * numel(x) * n}
     bench:
@@ -114,6 +141,9 @@ ops:
         - 32 4096 4096 1 b=packed x=bfloat16
         - 512 4096 4096 1 b=packed x=bfloat16
         - 128 3072 768 1 b=packed bias=float32
+        - 1 4096 4096 1 b=packed x=bfloat16 block_size=128
+        - 512 4096 4096 1 b=packed x=bfloat16 block_size=128
+        - 128 3072 768 1 b=packed bias=float32 block_size=64
     backward:
       op: quant_linear_grad
       doc: |

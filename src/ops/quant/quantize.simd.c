@@ -39,7 +39,7 @@ OW_INLINE void write_codes(int8_t *q, const char *x, opw_dtype dtype, int64_t co
 }
 
 OW_INLINE float quantize_as(opw_dtype dtype, int8_t *q, int64_t q_stride, const char *x,
-                            int64_t x_stride, int64_t count) {
+                            int64_t x_stride, int64_t count, int64_t ahead) {
     const int64_t size = ow_dtype_size(dtype);
     const bool is_dense = q_stride == 1 && x_stride == size;
     char values[PIECE * sizeof(float)];
@@ -64,7 +64,7 @@ OW_INLINE float quantize_as(opw_dtype dtype, int8_t *q, int64_t q_stride, const 
 
     const float lift = peak < 0x1p-100f ? 0x1p64f : 1, factor = 127 / (peak * lift);
     if (is_dense)
-        write_codes(q, x, dtype, count, lift, factor, count * size);
+        write_codes(q, x, dtype, count, lift, factor, ahead);
     else
         for (int64_t i = 0; i < count; i += PIECE) {
             const int64_t length = ow_min(PIECE, count - i);
@@ -77,11 +77,30 @@ OW_INLINE float quantize_as(opw_dtype dtype, int8_t *q, int64_t q_stride, const 
 
 static float quantize_row(int8_t *q, int64_t q_stride, const char *x, int64_t x_stride,
                           opw_dtype dtype, int64_t count) {
+    const int64_t next_row = count * ow_dtype_size(dtype);
     switch (dtype) {
-    case OPW_BFLOAT16: return quantize_as(OPW_BFLOAT16, q, q_stride, x, x_stride, count);
-    case OPW_FLOAT16: return quantize_as(OPW_FLOAT16, q, q_stride, x, x_stride, count);
-    default: return quantize_as(OPW_FLOAT32, q, q_stride, x, x_stride, count);
+    case OPW_BFLOAT16: return quantize_as(OPW_BFLOAT16, q, q_stride, x, x_stride, count, next_row);
+    case OPW_FLOAT16: return quantize_as(OPW_FLOAT16, q, q_stride, x, x_stride, count, next_row);
+    default: return quantize_as(OPW_FLOAT32, q, q_stride, x, x_stride, count, next_row);
     }
 }
 
-const ow_quantizer OW_SIMD_NAME(ow_quantize) = {quantize_row};
+OW_INLINE void quantize_blocks_as(opw_dtype dtype, int8_t *q, ow_i8_block_scale *blocks,
+                                  const char *x, int64_t x_stride, int64_t count,
+                                  int64_t block_size) {
+    for (int64_t i = 0; i < count; i += block_size, blocks++)
+        blocks->scale = quantize_as(dtype, q + i, 1, x + i * x_stride, x_stride,
+                                    ow_min(block_size, count - i), count * ow_dtype_size(dtype));
+}
+
+static void quantize_blocks(int8_t *q, ow_i8_block_scale *blocks, const char *x, int64_t x_stride,
+                            opw_dtype dtype, int64_t count, int64_t block_size) {
+    if (dtype == OPW_BFLOAT16)
+        quantize_blocks_as(OPW_BFLOAT16, q, blocks, x, x_stride, count, block_size);
+    else if (dtype == OPW_FLOAT16)
+        quantize_blocks_as(OPW_FLOAT16, q, blocks, x, x_stride, count, block_size);
+    else
+        quantize_blocks_as(OPW_FLOAT32, q, blocks, x, x_stride, count, block_size);
+}
+
+const ow_quantizer OW_SIMD_NAME(ow_quantize) = {quantize_row, quantize_blocks};
