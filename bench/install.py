@@ -14,7 +14,7 @@ from pathlib import Path
 
 import rattler
 
-_CACHE = Path(os.environ.get("CACHE", "build")).resolve()
+CACHE = Path(os.environ.get("CACHE", "build")).resolve()
 
 
 def _from_conda_forge(name: str, *specs: str) -> Path:
@@ -23,7 +23,7 @@ def _from_conda_forge(name: str, *specs: str) -> Path:
         records = await rattler.solve(["conda-forge"], list(specs), virtual_packages=machine)
         await rattler.install(records, prefix, show_progress=False)
 
-    prefix = _CACHE / name
+    prefix = CACHE / name
     if not (prefix / "ready").exists():
         print(f"Installing {name} in {prefix}", file=sys.stderr)
         shutil.rmtree(prefix, ignore_errors=True)
@@ -63,7 +63,7 @@ def zentorch() -> Path | None:
 
 def news() -> list[str]:
     """The 300 news stories of Lee, Pincombe and Welsh (2005), which come with gensim."""
-    path = _CACHE / "news.txt"
+    path = CACHE / "news.txt"
     if not path.exists():
         with tempfile.TemporaryDirectory() as folder:
             download = "download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder

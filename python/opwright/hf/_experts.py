@@ -23,6 +23,7 @@ from opwright.hf._swap import (
 )
 from opwright.nn._casts import keeping_dtypes
 from opwright.nn._loading import State, faults_of_codes, faults_of_shape
+from opwright.nn._quant_linear import block_size_for
 
 
 def weight_names(module: Any) -> tuple[str, str]:
@@ -157,7 +158,8 @@ def _codes_and_scales(module: Any) -> Iterator[Tensor]:
 
 def _run_int8(module: Any, *inputs: Any) -> Any:
     """`inputs` are the routes, the codes and scales of both matrices, and the two biases."""
-    return opwright.quant_moe_experts(*inputs[:-2], **_options(module, *inputs[-2:]))
+    options = _options(module, *inputs[-2:]) | {"block_size": block_size_for(inputs[0].shape[-1])}
+    return opwright.quant_moe_experts(*inputs[:-2], **options)
 
 
 class _StraightThrough(torch.autograd.Function):

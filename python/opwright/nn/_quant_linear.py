@@ -12,8 +12,15 @@ from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_
 from opwright.nn._read_only import read_only
 
 
+def block_size_for(in_features: int) -> int:
+    """How many activations share a scale. Smaller blocks cost speed. Narrow models need them, since
+    each rounding counts for more: SmolLM2-135M's KL divergence is a quarter higher with 128."""
+    return 64 if in_features < 2048 else 128
+
+
 class QuantLinear(CheckedLoad, torch.nn.Module):
-    """A linear layer with int8 weights, whose input is quantized per token as it arrives.
+    """A linear layer with int8 weights, whose input is quantized as it arrives, with a scale for
+    each `block_size` elements of a token.
 
     In memory the weights exist once, packed for this CPU. The state dict and a pickle
     hold them plain: `weight`, int8 [out_features, in_features], and
@@ -78,6 +85,11 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
             name, value = "_packed", _pack(value)
         super().__setattr__(name, value)
 
+    @property
+    def block_size(self) -> int:
+        """That of `opwright.quant_linear`: 64 under 2,048 inputs, and otherwise 128."""
+        return block_size_for(self.in_features)
+
     def _shape(self) -> tuple[int, int]:
         return self.out_features, self.in_features
 
@@ -88,7 +100,8 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
         return codes
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return opwright.quant_linear(input, self._packed, self.weight_scale.squeeze(1), self.bias)
+        scale = self.weight_scale.squeeze(1)
+        return opwright.quant_linear(input, self._packed, scale, self.bias, self.block_size)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
