@@ -13,8 +13,8 @@ from bench import install, publish
 
 # Modules of this package, each with a `compare` that yields tables.
 COMPARISONS = (
-    *("w8a8", "zen", "tiers", "prelu", "compressor", "mamba", "moe"),
-    *("small_ops", "ceilings", "models", "verify"),
+    *("w8a8", "zen", "tiers", "scale_blocks", "prelu", "compressor", "mamba", "moe"),
+    *("small_ops", "ceilings", "accuracy", "models", "verify"),
 )
 
 

@@ -18,7 +18,6 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from bench import install
 from bench.table import Table
 from bench.timing import race
 from opwright import hf
@@ -26,7 +25,7 @@ from opwright import hf
 DENSE = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MAMBA = "Mamba-2 130M, random weights"
-PROMPT, WINDOW, WINDOWS = 256, 512, 10
+PROMPT = 256
 
 # Real layer sizes, with seeded random weights.
 MAMBA2_130M: dict[str, Any] = {"hidden_size": 768, "num_hidden_layers": 24, "num_heads": 24}
@@ -52,18 +51,14 @@ def _seeded(kind: str, sizes: dict[str, Any]) -> Any:
 # ---- W8A8 ----
 
 
-def _ours(name: str, **options: Any) -> Any:
+def _ours(name: str) -> Any:
     model = _pretrained(name)
-    hf.accelerate(model, "w8a8", **options)
+    hf.accelerate(model, "w8a8")
     return model
 
 
-def _smoothed(name: str) -> Any:
-    return _ours(name, calibration="\n\n".join(install.news()[-8:]))
-
-
 def _dynamic_int8(name: str) -> Any:
-    """Of the same layers as ours, with a scale per channel. It does not know GPT-2's Conv1D."""
+    """Of all layers but the head, with a scale per channel. It does not know GPT-2's Conv1D."""
     model = _pretrained(name)
     for place, layer in list(model.named_modules()):
         if isinstance(layer, Conv1D):
@@ -82,26 +77,6 @@ FORMS: dict[str, Callable[[str], Any]] = {
     "PyTorch int8": _dynamic_int8,
     "Opwright": _ours,
 }
-
-
-@torch.no_grad()
-def _perplexity(model: Any, windows: torch.Tensor) -> float:
-    losses = [model(row[None], labels=row[None]).loss for row in windows]
-    return torch.stack(losses).mean().exp().item()
-
-
-def _accuracy() -> Table:
-    forms = {key: FORMS[key] for key in ("float32", "PyTorch int8", "Opwright")}
-    forms |= {"smoothed": _smoothed, "head too": partial(_ours, skip=[])}
-    table = Table(
-        "perplexity", f"Perplexity on {WINDOWS * WINDOW:,} tokens of news", "model", *forms
-    )
-    for name in DENSE:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        ids = tokenizer("\n\n".join(install.news()[:100])).input_ids[: WINDOWS * WINDOW]
-        windows = torch.tensor(ids).view(WINDOWS, WINDOW)
-        table.add(name, *(f"{_perplexity(make(name), windows):.2f}" for make in forms.values()))
-    return table
 
 
 @torch.no_grad()
@@ -262,7 +237,6 @@ def _training() -> Table:
 
 
 def compare() -> Iterator[Table]:
-    yield _accuracy()
     yield _quantized()
     yield _float_models()
     yield _training()

@@ -252,6 +252,29 @@ TEST(a_row_of_zeros_gives_the_bias_and_nan_spoils_its_own_row) {
     }
 }
 
+/* 2^-24 + 2^-24 + 1 would be 1 in the other order, and -(3 + 2^-21) + 3 * (1 + 2^-23) would be 0
+ * if the product were rounded. */
+TEST(blocks_are_fused_into_the_total_in_order) {
+    enum { K = 192 };
+    static int8_t a[2][K], b[K];
+    float one = 1, out[2];
+    float scales[2][3] = {{0x1p-24f, 0x1p-24f, 1}, {-0x1.8p1f - 0x1p-21f, 0x1.000002p0f, 0}};
+    b[0] = b[64] = b[128] = a[0][0] = a[0][64] = a[0][128] = a[1][0] = 1;
+    a[1][64] = 3;
+    opw_quant_matmul_args args = opw_quant_matmul_defaults();
+    args.a = TENSOR(a, OPW_INT8, 2, K);
+    args.b = TENSOR(b, OPW_INT8, K, 1);
+    args.a_scale = with_strides(TENSOR(&one, OPW_FLOAT32, 2), DIMS(0));
+    args.b_scale = TENSOR(&one, OPW_FLOAT32, 1);
+    args.a_block_scale = TENSOR(scales, OPW_FLOAT32, 2, 3);
+    args.block_size = 64;
+    args.out = TENSOR(out, OPW_FLOAT32, 2, 1);
+    for (const ow_tier *tier = NULL; next_tier(&tier);) {
+        assert_ok(opw_quant_matmul(&args));
+        assert_memory_equal(out, ((float[]){0x1.000002p0f, -0x1p-23f}), sizeof out);
+    }
+}
+
 /* ---- Packed weights ---- */
 
 TEST(bad_packed_weights_are_refused) {
@@ -305,7 +328,8 @@ TEST(weights_packed_for_another_tier_are_refused) {
 TEST(the_workspace_is_bounded_for_each_thread) {
     static const char *const lines[] = {"quant_matmul 1048576 1048576 1024 0 0 threads=2",
                                         "quant_matmul 2048 14336 14336 0 1 threads=64",
-                                        "quant_linear 512 65536 131071 0 threads=64"};
+                                        "quant_linear 512 65536 131071 0 threads=64",
+ "quant_linear 512 65536 131071 0 threads=64 block_size=64"};
     for (const ow_tier *tier = NULL; next_tier(&tier);)
         for (int i = 0; i < OW_COUNT(lines); i++) {
             const opw_plan plan = plan_of(lines[i]);
@@ -342,6 +366,7 @@ int main(void) {
         cmocka_unit_test(quantizing_rounds_to_even_and_keeps_rows_apart),
         cmocka_unit_test(there_is_a_scale_per_row_of_the_last_axis),
         cmocka_unit_test(a_row_of_zeros_gives_the_bias_and_nan_spoils_its_own_row),
+        cmocka_unit_test(blocks_are_fused_into_the_total_in_order),
         cmocka_unit_test(bad_packed_weights_are_refused),
         cmocka_unit_test(weights_packed_for_another_tier_are_refused),
         cmocka_unit_test(the_workspace_is_bounded_for_each_thread),

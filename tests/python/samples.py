@@ -17,6 +17,7 @@ def quant_matmul(size):
     scales = torch.rand(size), torch.rand(size + 4)
     yield a, b, *scales
     yield a, opw.pack(b), *scales, torch.randn(size + 4), torch.bfloat16
+    yield codes(size, 70), codes(70, size + 4), *scales, None, None, torch.rand(size, 2), 64
 
 
 def quantize_per_token(size):
@@ -27,6 +28,7 @@ def quant_linear(size):
     b, scale = codes(size + 4, 3 * size).T, torch.rand(size + 4) / 100
     yield _grad(2, size, 3 * size), b, scale, _grad(size + 4)
     yield _grad(size, 3 * size, dtype=torch.bfloat16), opw.pack(b), scale
+    yield _grad(size, 3 * size), b, scale, None, 64
 
 
 def quant_linear_grad(size):

@@ -46,6 +46,46 @@ def test_quant_linear_is_quantize_then_multiply(batch, k, dtype, seed):
     assert_identical(opw.quant_linear(x, b, b_scale), want.view(*batch, 9))
 
 
+@given(SIZES, st.integers(1, 400), st.sampled_from([64, 128]), st.sampled_from(FLOATS), SEEDS)
+def test_with_blocks_each_is_quantized_as_a_token_would_be(m, k, size, dtype, seed):
+    torch.manual_seed(seed)
+    x, b, b_scale, bias = torch.randn(m, k).to(dtype), codes(k, 19), torch.rand(19), torch.randn(19)
+    q, scales = zip(*map(opw.quantize_per_token, x.split(size, 1)), strict=True)
+    total = torch.zeros(m, 19)
+    for block, scale, weights in zip(q, scales, b.split(size), strict=True):
+        total = ((block.double() @ weights.double()) * scale[:, None] + total).float()
+    want = (total * b_scale + bias).to(dtype)
+    q, scales = torch.cat(q, 1), torch.stack(scales, 1)
+    for weights in (b, b.T.contiguous().T, opw.pack(b)):
+        assert_identical(opw.quant_linear(x, weights, b_scale, bias, size), want)
+        assert_identical(opw.quant_linear(x[-1:], weights, b_scale, bias, size), want[-1:])
+        got = opw.quant_matmul(q, weights, torch.ones(m), b_scale, bias, dtype, scales, size)
+        assert_identical(got, want)
+
+
+@pytest.mark.parametrize("inputs", [576, 2048])
+def test_an_outlier_spoils_only_its_block_in_a_layer(inputs):
+    linear, x = torch.nn.Linear(inputs, 64, bias=False), torch.randn(4, inputs)
+    linear.weight.data[:, :128] = 0
+    x[:, 5] = 1e4
+    layer = opw.nn.QuantLinear.from_float(linear)
+    per_token = opw.quant_linear(x, layer.weight.T, layer.weight_scale[:, 0])
+    assert (layer(x) - linear(x)).norm() < 0.01 * linear(x).norm()
+    assert (per_token - linear(x)).norm() > 0.9 * linear(x).norm()
+
+
+def test_blocks_that_do_not_fit_are_refused():
+    a, b, one = codes(1, 130), codes(130, 1), torch.ones(1)
+    for size in (-64, 1, 32, 96, 256):
+        with pytest.raises(ValueError, match=f"`block_size` must be 64 or 128, got {size}"):
+            opw.quant_linear(a.float(), b, one, block_size=size)
+    for half in ({"block_size": 64}, {"a_block_scale": torch.ones(1, 3)}):
+        with pytest.raises(ValueError, match="need each other"):
+            opw.quant_matmul(a, b, one, one, **half)
+    with pytest.raises(ValueError, match=r"`a_block_scale` must have shape .*\[1,3\]"):
+        opw.quant_matmul(a, b, one, one, a_block_scale=torch.ones(1, 2), block_size=64)
+
+
 @pytest.mark.parametrize(
     "spelling", ["bfloat16", torch.bfloat16, ml_dtypes.bfloat16, np.dtype(ml_dtypes.bfloat16)]
 )
