@@ -32,8 +32,8 @@ transformers.logging.disable_progress_bar()
 
 
 class _WideProducts(TorchFunctionMode):
-    """bfloat16 products as float32 ones that are rounded once. That is what they compute anyway, but
-    PyTorch's own take many times as long on CPUs without bfloat16 instructions."""
+    """bfloat16 products as float32 ones that are rounded once. That is what they compute anyway,
+    but PyTorch's own take many times as long on CPUs without bfloat16 instructions."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -47,8 +47,8 @@ class _WideProducts(TorchFunctionMode):
 @contextmanager
 def _a_scale_per_token() -> Iterator[None]:
     with (
-        mock.patch.object(_quant_linear, "block_size_for", lambda _: None),
-        mock.patch.object(_experts, "block_size_for", lambda _: None),
+        mock.patch.object(_quant_linear, "block_size_for", return_value=None),
+        mock.patch.object(_experts, "block_size_for", return_value=None),
     ):
         yield
 

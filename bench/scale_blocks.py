@@ -53,7 +53,9 @@ def _add(table: Table, label: str, call: _Call, inputs: int) -> None:
     if not (call(size).float() - want).norm() < 0.05 * want.norm():
         raise RuntimeError(f"the two disagree at {label}")
     result = race({"block": partial(call, size), "token": partial(call, None)}, seconds=2)
-    table.add(label, str(size), f"{result.seconds('block') * 1e3:.3g}", result.speedup("block", "token"))
+    table.add(
+        label, str(size), f"{result.seconds('block') * 1e3:.3g}", result.speedup("block", "token")
+    )
 
 
 def compare() -> Iterator[Table]:

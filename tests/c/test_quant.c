@@ -329,7 +329,7 @@ TEST(the_workspace_is_bounded_for_each_thread) {
     static const char *const lines[] = {"quant_matmul 1048576 1048576 1024 0 0 threads=2",
                                         "quant_matmul 2048 14336 14336 0 1 threads=64",
                                         "quant_linear 512 65536 131071 0 threads=64",
- "quant_linear 512 65536 131071 0 threads=64 block_size=64"};
+                                        "quant_linear 512 65536 131071 0 threads=64 block_size=64"};
     for (const ow_tier *tier = NULL; next_tier(&tier);)
         for (int i = 0; i < OW_COUNT(lines); i++) {
             const opw_plan plan = plan_of(lines[i]);

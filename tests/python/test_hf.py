@@ -343,3 +343,13 @@ def test_prelu():
     with OurOps() as ops:
         assert_identical(model(x), want)
     assert ops.seen == ["prelu"] * 2
+
+
+@pytest.mark.parametrize("quantize", [None, "w8a8"])
+def test_experts_keep_their_range_under_autocast(quantize):
+    experts = tiny("mixtral").model.layers[0].mlp.experts
+    routes = torch.randn(5, 32) * 1e5, torch.rand(5, 4).topk(2).indices, torch.rand(5, 2)
+    want = experts(*routes)
+    hf.accelerate(torch.nn.Sequential(experts), quantize)
+    with torch.autocast("cpu", torch.float16):
+        assert relative_error(experts(*routes), want) < 0.03

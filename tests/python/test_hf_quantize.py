@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -13,7 +14,10 @@ import opwright as opw
 from hf_models import logits, relative_error, tiny, tokens
 from hf_quantizing import FAMILIES, small, worst_token_error
 from opwright import hf
-from support import ROOT, assert_identical
+from support import assert_identical
+
+# Text that stays the same as our docs change: Python's own page on its execution model.
+_PROSE = topics["execmodel"]
 
 
 def quantized(summary):
@@ -138,12 +142,26 @@ def test_a_users_module_keeps_its_classifier_and_a_model_that_routes_is_quantize
     assert len(quantized(summary)) == 14
 
 
-def test_the_default_asks_whether_the_head_keeps_its_accuracy(monkeypatch):
-    for reason in (None, "it has outliers"):
-        monkeypatch.setattr("opwright.hf._head.why_float", lambda model, name, r=reason: r)
-        summary = hf.accelerate(tiny("llama"), "w8a8")
-        assert ("lm_head" in quantized(summary)) == (reason is None)
-    assert summary.left == {"lm_head": "not quantized: it has outliers"}
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_head_is_int8_by_default_unless_that_costs_accuracy(dtype):
+    assert "lm_head" in quantized(hf.accelerate(tiny("qwen2").to(dtype), "w8a8"))
+    # As in GPT-2: a huge channel that adds the same to every logit, until it is rounded.
+    model = tiny("gpt2", tie_word_embeddings=False).to(dtype)
+    model.transformer.ln_f.bias.data[0], model.lm_head.weight.data[:, 0] = 2000, 2**-7
+    assert "it would add" in hf.accelerate(model, "w8a8").left["lm_head"]
+    assert not isinstance(model.lm_head, opw.nn.QuantLinear)
+
+
+def test_trying_the_head_leaves_no_trace():
+    model, calls = tiny("llama").train(), []
+    model.model.norm.register_forward_hook(lambda *_: calls.append(1))
+    state = torch.get_rng_state()
+    assert "lm_head" in quantized(hf.accelerate(model, "w8a8"))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert all(module.training for module in model.modules())
+    assert not calls
+    logits(model)
+    assert calls == [1]
 
 
 def test_a_wish_for_the_head_that_cannot_be_met_is_refused():
@@ -307,14 +325,14 @@ def test_a_refused_call_changes_nothing(options, error, words):
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, equal_nan=True)
 
 
-def test_gpt2_keeps_its_perplexity(download):
-    folder = download("openai-community/gpt2")
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    text = (ROOT / "docs/architecture.md").read_text()
-    ids = torch.tensor(
-        transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids[:1024]
-    ).view(2, -1)
-    with torch.no_grad():
-        before = model(ids, labels=ids).loss
-        hf.accelerate(model, quantize="w8a8")
-        assert (model(ids, labels=ids).loss - before).exp() < 1.05
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_real_model_keeps_its_predictions_and_perplexity(download, name):
+    folder = download(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(folder)(_PROSE).input_ids[:1024])
+    ids = ids.view(2, -1)
+    before = logits(model, ids).log_softmax(-1)
+    hf.accelerate(model, quantize="w8a8")
+    change = before - logits(model, ids).log_softmax(-1)
+    assert (before.exp() * change).sum(-1).mean() < 0.012
+    assert change[:, :-1].gather(2, ids[:, 1:, None]).mean().exp() < 1.015

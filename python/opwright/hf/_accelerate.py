@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from opwright.hf import _calibration, _format, _quantize, _smooth
+from opwright.hf import _calibration, _format, _head, _quantize, _roles, _smooth
 from opwright.hf._calibration import Sample
 from opwright.hf._compressor import Compressor
 from opwright.hf._experts import Experts
@@ -78,7 +78,17 @@ def accelerate(
             )
     _swap_all(model, found)
     try:
-        _quantize.convert(model, chosen, progress)
+        # A head is tried last, when the model is fast and its float weights are gone.
+        heads = _roles.heads_of(model) if quantize and quantize_head is None else []
+        doubtful = [name for name in heads if name in chosen]
+        _quantize.convert(model, [name for name in chosen if name not in doubtful], progress)
+        for name in doubtful:
+            with _swapped_for_now(model, _recognise(model, [Linear], Summary())):
+                reason = _head.why_float(model, name)
+            if reason:
+                summary.left[name] = f"not quantized: {reason}"
+            else:
+                _quantize.convert(model, [name], progress=False)
     finally:  # an interrupted model must not save int8 weights as if they were floats
         _format.describe_in_config(model)
     if any(isinstance(module, (Replacement, QuantLinear)) for module in model.modules()):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -186,3 +187,12 @@ def add_decoder_inputs(model: Any, batch: Batch) -> None:
     else:
         ids = torch.full((len(batch.main), 1), model.config.decoder_start_token_id)
     batch.kwargs["decoder_input_ids"] = ids
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    with ExitStack() as modes, torch.inference_mode(False), torch.no_grad():
+        for module in model.modules():
+            modes.callback(setattr, module, "training", module.training)
+        model.eval()
+        yield

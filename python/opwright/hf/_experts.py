@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -139,11 +140,18 @@ class Experts(Replacement, kind="experts"):
         ):
             return self._original.forward(self, hidden_states, top_k_index, top_k_weights)
         routes = hidden_states.to(self.down_proj.dtype), top_k_index, top_k_weights
-        if not self._opwright["activation"]:
-            return _in_steps(self, *routes).to(hidden_states.dtype)
-        matrices = (rows_of(self, getattr(self, name)) for name in weight_names(self))
-        out = opwright.moe_experts(*routes, *matrices, **_options(self, *_biases(self)))
+        with _without_autocast():
+            if not self._opwright["activation"]:
+                return _in_steps(self, *routes).to(hidden_states.dtype)
+            matrices = (rows_of(self, getattr(self, name)) for name in weight_names(self))
+            out = opwright.moe_experts(*routes, *matrices, **_options(self, *_biases(self)))
         return out.to(hidden_states.dtype)
+
+
+def _without_autocast() -> AbstractContextManager[Any]:
+    """transformers' grouped products keep the dtype of their weights, and so their range."""
+    is_on = torch.is_autocast_enabled("cpu")
+    return torch.autocast("cpu", enabled=False) if is_on else nullcontext()
 
 
 def _options(module: Any, first_bias: Tensor | None, second_bias: Tensor | None) -> dict[str, Any]:
@@ -159,7 +167,8 @@ def _codes_and_scales(module: Any) -> Iterator[Tensor]:
 def _run_int8(module: Any, *inputs: Any) -> Any:
     """`inputs` are the routes, the codes and scales of both matrices, and the two biases."""
     options = _options(module, *inputs[-2:]) | {"block_size": block_size_for(inputs[0].shape[-1])}
-    return opwright.quant_moe_experts(*inputs[:-2], **options)
+    with _without_autocast():
+        return opwright.quant_moe_experts(*inputs[:-2], **options)
 
 
 class _StraightThrough(torch.autograd.Function):

@@ -1,10 +1,85 @@
-"""Whether a language-model head keeps its accuracy in int8."""
+"""Whether a language-model head keeps its accuracy in int8.
+
+No later layer averages the head's error out, and its size differs a hundredfold between models. So
+it is measured, on a few tokens that the model writes itself.
+"""
 
 from __future__ import annotations
 
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
 import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from opwright.hf import _roles
+from opwright.hf._calibration import evaluating
+from opwright.nn import QuantLinear
+
+# A third of the 0.012 by which a whole model may differ. The other layers take up to 0.008.
+_MOST_DIVERGENCE = 0.004
+
+# A row starts with a random token, after which the first predictions are unlike those in real text.
+_ROWS, _LENGTH, _IGNORED = 4, 12, 2
+_WIDENED_ROWS = 4096  # of the float weight, at a time
 
 
 def why_float(model: torch.nn.Module, name: str) -> str | None:
-    """Why the head called `name` should stay float, or None. The model is still unchanged."""
-    return "it is the output head"
+    """Why the head called `name` should stay float, or None. The model is left as it is."""
+    head = model.get_submodule(name)
+    owners = map(model.get_submodule, _roles.lineage(name)[1:])
+    owner: Any = next(owner for owner in owners if isinstance(owner, PreTrainedModel))
+    if not owner.can_generate() or owner.config.is_encoder_decoder:
+        return "only a decoder's head is int8 by default"
+    try:
+        with evaluating(owner), _without_hooks(owner), torch.autocast("cpu", enabled=False):
+            divergence = _divergence(owner, head, _own_text(owner))
+    except Exception:  # unknown code may fail in any way
+        return "its accuracy in int8 cannot be tried on tokens alone"
+    if divergence <= _MOST_DIVERGENCE:
+        return None
+    return f"in int8 it would add {divergence:.2g} to the KL divergence"
+
+
+@contextmanager
+def _without_hooks(model: torch.nn.Module) -> Iterator[None]:
+    """The user's hooks are for the user's calls."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            for table in ("_forward_pre_hooks", "_forward_hooks"):
+                stack.callback(setattr, module, table, getattr(module, table))
+                setattr(module, table, OrderedDict())
+        yield
+
+
+def _own_text(model: Any) -> Tensor:
+    """The same at each call, and without a trace in torch's generator."""
+    source = torch.Generator().manual_seed(0)
+    vocabulary = model.get_input_embeddings().num_embeddings
+    ids = torch.randint(vocabulary, (_ROWS, 1), generator=source, device="cpu")
+    only_last = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+    while ids.shape[1] < _LENGTH:
+        logits = model(input_ids=ids, use_cache=False, return_dict=True, **only_last).logits
+        following = logits[:, -1, :vocabulary].float().softmax(-1).multinomial(1, generator=source)
+        ids = torch.cat([ids, following], 1)
+    return ids
+
+
+def _divergence(model: Any, head: Any, ids: Tensor) -> float:
+    """The head gives both forms of its result, in float32 and as one batch, so that the model
+    scales or caps both."""
+
+    def both_forms(_: Any, inputs: tuple[Tensor], __: Any) -> Tensor:
+        x = inputs[0].float()
+        exact = torch.cat([x @ rows.float().T for rows in head.weight.split(_WIDENED_ROWS)], -1)
+        exact += 0 if head.bias is None else head.bias
+        return torch.cat([exact, QuantLinear.from_float(head)(x)])
+
+    with head.register_forward_hook(both_forms):
+        logits = model(input_ids=ids, use_cache=False, return_dict=True).logits
+    want, got = logits[:, _IGNORED:].float().log_softmax(-1).split(len(ids))
+    terms = (want.exp() * (want - got)).masked_fill(want.isneginf(), 0)  # forbidden tokens
+    return float(terms.sum(-1).mean())

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from opwright.hf import _experts, _head, _memory, _roles
+from opwright.hf import _experts, _memory, _roles
 from opwright.hf._compressor import Compressor
 from opwright.hf._linear import LINEAR, is_plain
 from opwright.hf._mamba import Mixer
@@ -154,9 +154,8 @@ def _decide_heads(
     for name in floats:
         if wish and reasons[name]:
             raise ValueError(f"{refusal} `{name}` stays float: {reasons[name]}")
-        if not wish and not reasons[name]:
-            is_default = wish is None
-            reasons[name] = _head.why_float(model, name) if is_default else "it is the output head"
+        if wish is False and not reasons[name]:
+            reasons[name] = "it is the output head"
 
 
 def choose(
@@ -166,7 +165,8 @@ def choose(
     found: Found,
     summary: Summary,
 ) -> list[str]:
-    """The names of the layers to quantize. It changes nothing but the summary."""
+    """The names of the layers to quantize, with heads that have yet to prove their accuracy. It
+    changes nothing but the summary."""
     heads, skipped = _roles.heads_of(model), _skipped(model, () if skip is None else skip)
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     shared = {key for key, count in owners.items() if count > 1}

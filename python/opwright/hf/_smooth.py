@@ -8,8 +8,7 @@ gives the same results, which is checked at the end.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -88,15 +87,6 @@ def _move(model: Any, changes: list[tuple[Tensor, Tensor]], batch: _calibration.
     return is_kept
 
 
-@contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    with ExitStack() as modes, torch.inference_mode(False), torch.no_grad():
-        for module in model.modules():
-            modes.callback(setattr, module, "training", module.training)
-        model.eval()
-        yield
-
-
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
@@ -120,7 +110,7 @@ def smooth(
     """Returns the names of the layers whose inputs it has smoothed, and a report."""
     layers = {matrices_of(model.get_submodule(name))[0].data_ptr(): name for name in chosen}
     seen = _calibration.describe(batches)
-    with _evaluating(model):
+    with _calibration.evaluating(model):
         for batch in batches:
             _calibration.add_decoder_inputs(model, batch)
         links = find_links(model, tqdm(batches, "Calibrating", disable=not progress))
