@@ -23,18 +23,20 @@ static void prepare_blocks(char *row, int64_t padded_depth, int64_t scale_block,
 
 /* ---- Panel tiles ---- */
 
-OW_INLINE void block_panel_tile_of(const ow_i8_tile *given, int rows, int vectors) {
-    ow_i8_tile tile = *given;
-    const char *blocks = tile.a + tile.scales_at;
-    if (tile.is_first)
-        clear_totals(tile.partial, rows);
-    for (int64_t k = 0; k < tile.depth;
-         k += tile.scale_block, blocks += sizeof(ow_i8_block_scale)) {
+OW_INLINE void block_panel_tile_of(const ow_i8_tile *tile, int rows, int vectors) {
+    panel_cursor at = {tile->a, tile->b, tile->a_stride, tile->prefetch};
+    const char *blocks = tile->a + tile->scales_at;
+    int32_t *totals = tile->partial;
+    if (tile->is_first)
+        clear_totals(totals, rows);
+    for (int64_t left = tile->depth; left > 0; left -= tile->scale_block) {
+        const int64_t depth = ow_min(tile->scale_block, left);
+        OW_ASSUME(depth > 0);
         vi sum[TILE_ROWS][TILE_VECTORS];
-        begin_block(sum, blocks, tile.a_stride, rows, vectors);
-        add_panel(sum, rows, vectors, tile.a + PARTS * k, tile.a_stride, tile.b + k * PANEL_WIDTH,
-                  ow_min(tile.scale_block, tile.depth - k), &tile.prefetch);
-        end_block(sum, tile.partial, blocks, tile.a_stride, rows, vectors);
+        begin_block(sum, blocks, at.a_stride, rows, vectors);
+        add_panel(sum, rows, vectors, &at, depth);
+        end_block(sum, totals, blocks, at.a_stride, rows, vectors);
+        blocks = ow_stride_on(blocks, sizeof(ow_i8_block_scale));
     }
 }
 
@@ -79,20 +81,35 @@ static void block_stream_tile(const ow_i8_tile *given) {
 
 /* ---- Dot tiles ---- */
 
+OW_INLINE void end_dot_block(vi sum[][DOT_COLUMNS], f32x4 *total, const char *blocks,
+                             int64_t stride, int rows) {
+    OW_UNROLL
+    for (int r = 0; r < rows; r++) {
+        const ow_i8_block_scale block = block_of_row(blocks, stride, r);
+        const i32x4 exact = (i32x4)(sum_across(sum[r]) + (uint32_t)block.start);
+        total[r] = fused_x4(__builtin_convertvector(exact, f32x4), block.scale, total[r]);
+    }
+}
+
+/* A block is one or two cache lines of each column, so whole ones need no loop. */
 OW_INLINE void block_dot_tile_of(const ow_i8_tile *given, int rows) {
     ow_i8_tile tile = *given;
-    const char *blocks = tile.a + tile.scales_at;
+    const char *blocks = tile.a + tile.scales_at, *column[DOT_COLUMNS];
+    find_columns(column, &tile);
     f32x4 total[BLOCK_DOT_ROWS] = {{0}};
-    for (int64_t k = 0; k < tile.depth;
-         k += tile.scale_block, blocks += sizeof(ow_i8_block_scale)) {
+    int64_t k = 0;
+    for (; k + tile.scale_block <= tile.depth; k += tile.scale_block) {
         vi sum[BLOCK_DOT_ROWS][DOT_COLUMNS] = {{{0}}};
-        add_dots(sum, &tile, rows, k, ow_min(k + tile.scale_block, tile.depth), &tile.prefetch);
-        OW_UNROLL
-        for (int r = 0; r < rows; r++) {
-            const ow_i8_block_scale block = block_of_row(blocks, tile.a_stride, r);
-            const i32x4 exact = (i32x4)(sum_across(sum[r]) + (uint32_t)block.start);
-            total[r] = fused_x4(__builtin_convertvector(exact, f32x4), block.scale, total[r]);
-        }
+        dot_line(sum, &tile, rows, column, k);
+        if (tile.scale_block > OW_CACHE_LINE)
+            dot_line(sum, &tile, rows, column, k + OW_CACHE_LINE);
+        end_dot_block(sum, total, blocks, tile.a_stride, rows);
+        blocks += sizeof(ow_i8_block_scale);
+    }
+    if (k < tile.depth) {
+        vi sum[BLOCK_DOT_ROWS][DOT_COLUMNS] = {{{0}}};
+        add_dots(sum, &tile, rows, column, k);
+        end_dot_block(sum, total, blocks, tile.a_stride, rows);
     }
     OW_UNROLL
     for (int r = 0; r < rows; r++)

@@ -78,20 +78,18 @@ OW_INLINE void group_step(vi sum[][TILE_VECTORS], int rows, int vectors, const c
 }
 
 /* A tier with a better instruction for whole tiles defines OW_I8_HAS_BULK and this. It returns how
- * many k it has added. */
+ * many k it has added, and moves `at` past them. */
 #ifndef OW_I8_HAS_BULK
-OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], int rows, int vectors, const char *a,
-                           int64_t a_stride, const char *b, int64_t depth,
-                           ow_i8_prefetch *prefetch) {
-    (void)sum, (void)rows, (void)vectors, (void)a, (void)a_stride, (void)b, (void)depth;
-    (void)prefetch;
+OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], int rows, int vectors, panel_cursor *at,
+                           int64_t depth) {
+    (void)sum, (void)rows, (void)vectors, (void)at, (void)depth;
     return 0;
 }
 #endif
 
 /* No instruction. It parts a loop from the code after it, or gcc moves sums in the loop. */
 OW_INLINE void pin(vi sum[][TILE_VECTORS], int rows, int vectors) {
-#ifdef __AVX512F__
+#ifdef __AVX2__
     OW_UNROLL
     for (int i = 0; i < rows * vectors; i++)
         __asm__ volatile("" : "+v"(sum[i / vectors][i % vectors]));
@@ -100,12 +98,20 @@ OW_INLINE void pin(vi sum[][TILE_VECTORS], int rows, int vectors) {
 #endif
 }
 
-OW_INLINE void add_panel(vi sum[][TILE_VECTORS], int rows, int vectors, const char *a,
-                         int64_t a_stride, const char *b, int64_t depth, ow_i8_prefetch *prefetch) {
-    int64_t k = add_bulk(sum, rows, vectors, a, a_stride, b, depth, prefetch);
-    for (; k < depth; k += OW_I8_GROUP) {
-        ow_i8_prefetch_step(prefetch);
-        group_step(sum, rows, vectors, a + place_in_row(k, 0), a_stride, b + k * PANEL_WIDTH);
+/* Moves `at` on by `depth` k, which is whole chunks unless it ends the row. The pointers are hidden
+ * from gcc, or it derives one from them for each row and part, and runs out of registers. */
+OW_INLINE void add_panel(vi sum[][TILE_VECTORS], int rows, int vectors, panel_cursor *at,
+                         int64_t depth) {
+    depth -= add_bulk(sum, rows, vectors, at, depth);
+    const int64_t adjacent = PARTS == 1 ? depth : CHUNK; /* the k that follow each other in A */
+    for (; depth > 0; depth -= adjacent, at->a += (PARTS - 1) * CHUNK) {
+        const char *end = at->a + ow_min(adjacent, depth);
+        do {
+            ow_i8_prefetch_step(&at->prefetch);
+            group_step(sum, rows, vectors, at->a, at->a_stride, at->b);
+            at->a = ow_stride_on(at->a, OW_I8_GROUP);
+            at->b = ow_stride_on(at->b, GROUP_BYTES);
+        } while (at->a < end);
     }
     pin(sum, rows, vectors);
 }
@@ -113,8 +119,8 @@ OW_INLINE void add_panel(vi sum[][TILE_VECTORS], int rows, int vectors, const ch
 OW_INLINE void panel_tile_of(const ow_i8_tile *tile, int rows, int vectors) {
     vi sum[TILE_ROWS][TILE_VECTORS];
     begin_sums(sum, tile, rows, vectors);
-    ow_i8_prefetch prefetch = tile->prefetch;
-    add_panel(sum, rows, vectors, tile->a, tile->a_stride, tile->b, tile->depth, &prefetch);
+    panel_cursor at = {tile->a, tile->b, tile->a_stride, tile->prefetch};
+    add_panel(sum, rows, vectors, &at, tile->depth);
     end_sums(sum, tile, rows, vectors);
 }
 
@@ -239,27 +245,38 @@ OW_INLINE void park_dots(vi sum[][DOT_COLUMNS], const ow_i8_tile *tile, int rows
                     (u8x16)(sum_across(sum[r]) + (uint32_t)tile->row[r].start));
 }
 
-/* Over k in [k, end). With fewer columns than DOT_COLUMNS, the last one is repeated. */
-OW_INLINE void add_dots(vi sum[][DOT_COLUMNS], const ow_i8_tile *tile, int rows, int64_t k,
-                        int64_t end, ow_i8_prefetch *prefetch) {
-    const char *column[DOT_COLUMNS];
+/* With fewer columns than DOT_COLUMNS, the last one is repeated. */
+OW_INLINE void find_columns(const char *column[DOT_COLUMNS], const ow_i8_tile *tile) {
     OW_UNROLL
     for (int c = 0; c < DOT_COLUMNS; c++)
         column[c] = tile->b + ow_min(c, tile->columns - 1) * tile->b_stride;
-    for (; k + CHUNK <= end; k += CHUNK) {
-        if (k % OW_CACHE_LINE == 0)
-            ow_i8_prefetch_step(prefetch);
-        dot_chunk(sum, rows, tile->a, tile->a_stride, column, k, CHUNK);
-    }
-    if (k < end)
-        dot_chunk(sum, rows, tile->a, tile->a_stride, column, k, end - k);
 }
 
-OW_INLINE void dot_tile_of(const ow_i8_tile *tile, int rows) {
+/* A cache line of each column. */
+OW_INLINE void dot_line(vi sum[][DOT_COLUMNS], ow_i8_tile *tile, int rows,
+                        const char *const *column, int64_t k) {
+    ow_i8_prefetch_step(&tile->prefetch);
+    OW_UNROLL
+    for (int i = 0; i < OW_CACHE_LINE; i += CHUNK)
+        dot_chunk(sum, rows, tile->a, tile->a_stride, column, k + i, CHUNK);
+}
+
+/* From k to the end of the row. */
+OW_INLINE void add_dots(vi sum[][DOT_COLUMNS], ow_i8_tile *tile, int rows,
+                        const char *const *column, int64_t k) {
+    for (; k + OW_CACHE_LINE <= tile->depth; k += OW_CACHE_LINE)
+        dot_line(sum, tile, rows, column, k);
+    for (; k < tile->depth; k += CHUNK)
+        dot_chunk(sum, rows, tile->a, tile->a_stride, column, k, tile->depth - k);
+}
+
+OW_INLINE void dot_tile_of(const ow_i8_tile *given, int rows) {
+    ow_i8_tile tile = *given;
     vi sum[DOT_ROWS][DOT_COLUMNS] = {{{0}}};
-    ow_i8_prefetch prefetch = tile->prefetch;
-    add_dots(sum, tile, rows, 0, tile->depth, &prefetch);
-    park_dots(sum, tile, rows);
+    const char *column[DOT_COLUMNS];
+    find_columns(column, &tile);
+    add_dots(sum, &tile, rows, column, 0);
+    park_dots(sum, &tile, rows);
 }
 
 static void dot_tile(const ow_i8_tile *tile) {

@@ -22,29 +22,28 @@ OW_INLINE void swap_halves(vi sum[][TILE_VECTORS], int rows, int vectors) {
     }
 }
 
-OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], int rows, int vectors, const char *row,
-                           int64_t a_stride, const char *panel, int64_t depth,
-                           ow_i8_prefetch *prefetch) {
+OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], int rows, int vectors, panel_cursor *at,
+                           int64_t depth) {
     enum { STEP = 2 * OW_I8_GROUP };
     if (rows == 1)
         return 0;
-    const int8_t *a = (const int8_t *)row;
     depth -= depth % STEP;
     if (rows % 2)
         memset(sum[rows], 0, sizeof *sum);
     swap_halves(sum, rows, vectors);
-    for (const char *b = panel; b < panel + depth * PANEL_WIDTH; b += 2 * GROUP_BYTES, a += STEP) {
+    for (const char *end = at->a + depth; at->a < end; at->a += STEP, at->b += 2 * GROUP_BYTES) {
+        const int8_t *a = (const int8_t *)at->a;
         int8x16_t pair[TILE_ROWS / 2];
-        ow_i8_prefetch_step(prefetch);
-        ow_i8_prefetch_step(prefetch);
+        ow_i8_prefetch_step(&at->prefetch);
+        ow_i8_prefetch_step(&at->prefetch);
         OW_UNROLL
         for (int r = 0; r < rows; r += 2)
-            pair[r / 2] = vcombine_s8(vld1_s8(a + r * a_stride),
-                                      vld1_s8(a + ow_min(r + 1, rows - 1) * a_stride));
+            pair[r / 2] = vcombine_s8(vld1_s8(a + r * at->a_stride),
+                                      vld1_s8(a + ow_min(r + 1, rows - 1) * at->a_stride));
         OW_UNROLL
         for (int v = 0; v < vectors; v++) {
-            const vi early = vi_load(b + v * sizeof(vi)),
-                     late = vi_load(b + GROUP_BYTES + v * sizeof(vi));
+            const vi early = vi_load(at->b + v * sizeof(vi)),
+                     late = vi_load(at->b + GROUP_BYTES + v * sizeof(vi));
             const int8x16_t left = (int8x16_t)vzip1q_s32(early, late),
                             right = (int8x16_t)vzip2q_s32(early, late);
             OW_UNROLL

@@ -9,6 +9,13 @@
 
 enum { PANEL_WIDTH = TILE_VECTORS * VF_LANES, GROUP_BYTES = PANEL_WIDTH * OW_I8_GROUP };
 
+/* Where a panel tile is in k. */
+typedef struct panel_cursor {
+    const char *a, *b;
+    int64_t a_stride;
+    ow_i8_prefetch prefetch;
+} panel_cursor;
+
 OW_INLINE void begin_sums(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int rows, int vectors) {
     OW_UNROLL
     for (int r = 0; r < rows; r++) {
@@ -91,6 +98,7 @@ OW_INLINE void begin_block(vi sum[][TILE_VECTORS], const char *blocks, int64_t s
 
 OW_INLINE void end_block(vi sum[][TILE_VECTORS], int32_t *totals, const char *blocks,
                          int64_t stride, int rows, int vectors) {
+    totals = (int32_t *)ow_stride_on((char *)totals, 0); /* or gcc copies them to the stack */
     OW_UNROLL
     for (int r = 0; r < rows; r++) {
         const vf scale = vf_splat(block_of_row(blocks, stride, r).scale);

@@ -64,7 +64,7 @@ typedef struct ow_i8_tile {
     int64_t k, depth;
     const char *a; /* prepared rows, from k on */
     int64_t a_stride;
-    int64_t scale_block; /* 0, or a multiple of OW_I8_ROW_PADDING */
+    int64_t scale_block; /* 0, 64 or 128 */
     int64_t scales_at;   /* from `a` to the ow_i8_block_scale of k */
     const char *b;
     int64_t b_stride; /* of plain B for a dot tile or a sweep, or else between panels */

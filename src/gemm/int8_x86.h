@@ -53,8 +53,12 @@ OW_INLINE void interleave(vi rows[4]) {
 #else
 
 OW_INLINE u32x4 sum_across(const vi sum[4]) {
-    const __m256i all = _mm256_hadd_epi32(_mm256_hadd_epi32((__m256i)sum[0], (__m256i)sum[1]),
-                                          _mm256_hadd_epi32((__m256i)sum[2], (__m256i)sum[3]));
+    const __m256i a = (__m256i)sum[0], b = (__m256i)sum[1];
+    const __m256i c = (__m256i)sum[2], d = (__m256i)sum[3];
+    const __m256i ab = _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+    const __m256i cd = _mm256_add_epi32(_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+    const __m256i all =
+        _mm256_add_epi32(_mm256_unpacklo_epi64(ab, cd), _mm256_unpackhi_epi64(ab, cd));
     return (u32x4)_mm_add_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
 }
 

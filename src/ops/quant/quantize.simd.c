@@ -1,10 +1,15 @@
 #include "ops/quant/quantize.h"
 
+#include <float.h>
+
 #include "core/view.h"
 #include "simd/simd.h"
 
 /* Strided rows pass through the stack in pieces of this many elements. */
 enum { PIECE = 512 };
+
+/* Below this peak, values are first lifted by 2^64, so that 127 / peak stays finite. */
+static const float TINY = 0x1p-100f;
 
 /* Magnitudes order as their bits do, with NaN above infinity, so one integer max finds all. */
 OW_INLINE vi largest_magnitude(vi largest, const char *x, opw_dtype dtype, int64_t count) {
@@ -39,7 +44,7 @@ OW_INLINE void write_codes(int8_t *q, const char *x, opw_dtype dtype, int64_t co
 }
 
 OW_INLINE float quantize_as(opw_dtype dtype, int8_t *q, int64_t q_stride, const char *x,
-                            int64_t x_stride, int64_t count, int64_t ahead) {
+                            int64_t x_stride, int64_t count) {
     const int64_t size = ow_dtype_size(dtype);
     const bool is_dense = q_stride == 1 && x_stride == size;
     char values[PIECE * sizeof(float)];
@@ -62,9 +67,9 @@ OW_INLINE float quantize_as(opw_dtype dtype, int8_t *q, int64_t q_stride, const 
         return ow_unify_nan(peak);
     }
 
-    const float lift = peak < 0x1p-100f ? 0x1p64f : 1, factor = 127 / (peak * lift);
+    const float lift = peak < TINY ? 0x1p64f : 1, factor = 127 / (peak * lift);
     if (is_dense)
-        write_codes(q, x, dtype, count, lift, factor, ahead);
+        write_codes(q, x, dtype, count, lift, factor, count * size);
     else
         for (int64_t i = 0; i < count; i += PIECE) {
             const int64_t length = ow_min(PIECE, count - i);
@@ -77,20 +82,49 @@ OW_INLINE float quantize_as(opw_dtype dtype, int8_t *q, int64_t q_stride, const 
 
 static float quantize_row(int8_t *q, int64_t q_stride, const char *x, int64_t x_stride,
                           opw_dtype dtype, int64_t count) {
-    const int64_t next_row = count * ow_dtype_size(dtype);
     switch (dtype) {
-    case OPW_BFLOAT16: return quantize_as(OPW_BFLOAT16, q, q_stride, x, x_stride, count, next_row);
-    case OPW_FLOAT16: return quantize_as(OPW_FLOAT16, q, q_stride, x, x_stride, count, next_row);
-    default: return quantize_as(OPW_FLOAT32, q, q_stride, x, x_stride, count, next_row);
+    case OPW_BFLOAT16: return quantize_as(OPW_BFLOAT16, q, q_stride, x, x_stride, count);
+    case OPW_FLOAT16: return quantize_as(OPW_FLOAT16, q, q_stride, x, x_stride, count);
+    default: return quantize_as(OPW_FLOAT32, q, q_stride, x, x_stride, count);
     }
 }
 
+/* Lane i is the largest magnitude of block i, or 0 past the end. */
+OW_INLINE vf peaks_of_blocks(opw_dtype dtype, const char *x, int64_t count, int64_t block_size) {
+    vf largest[VF_LANES] = {0};
+    for (int64_t i = 0, k = 0; k < count; i++, k += block_size)
+        largest[i] = (vf)largest_magnitude(vi_splat(0), x + k * ow_dtype_size(dtype), dtype,
+                                           ow_min(block_size, count - k));
+    vf_transpose(largest);
+    vi peaks = (vi)largest[0];
+    OW_UNROLL
+    for (int i = 1; i < VF_LANES; i++)
+        peaks = vi_max(peaks, (vi)largest[i]);
+    return (vf)peaks;
+}
+
+/* A vector of blocks shares its reductions and divisions. Blocks that are strided, tiny, zero or
+ * not finite go the way of a row. */
 OW_INLINE void quantize_blocks_as(opw_dtype dtype, int8_t *q, ow_i8_block_scale *blocks,
                                   const char *x, int64_t x_stride, int64_t count,
                                   int64_t block_size) {
-    for (int64_t i = 0; i < count; i += block_size, blocks++)
-        blocks->scale = quantize_as(dtype, q + i, 1, x + i * x_stride, x_stride,
-                                    ow_min(block_size, count - i), count * ow_dtype_size(dtype));
+    const int64_t size = ow_dtype_size(dtype);
+    for (int64_t k = 0; k < count;) {
+        const int64_t end = ow_min(k + VF_LANES * block_size, count);
+        const vf peaks = x_stride == size
+                             ? peaks_of_blocks(dtype, x + k * size, end - k, block_size)
+                             : vf_splat(0);
+        const vf factors = 127 / peaks, scales = peaks / 127;
+        for (int i = 0; k < end; i++, k += block_size, blocks++) {
+            const int64_t length = ow_min(block_size, count - k);
+            if (peaks[i] >= TINY && peaks[i] <= FLT_MAX) {
+                write_codes(q + k, x + k * size, dtype, length, 1, factors[i], count * size);
+                blocks->scale = scales[i];
+            } else {
+                blocks->scale = quantize_row(q + k, 1, x + k * x_stride, x_stride, dtype, length);
+            }
+        }
+    }
 }
 
 static void quantize_blocks(int8_t *q, ow_i8_block_scale *blocks, const char *x, int64_t x_stride,
