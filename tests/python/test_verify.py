@@ -240,6 +240,38 @@ def test_scales_may_be_applied_in_another_order(tmp_path, dtype):
     assert dump.passes()
 
 
+@pytest.mark.parametrize("words", ["quant_linear", "quant_matmul --dtype float32"])
+@pytest.mark.parametrize(("size", "k"), [(64, 300), (128, 14336)])
+def test_blocks_may_be_added_in_another_order(tmp_path, words, size, k):
+    dump = device_dump(tmp_path, *words.split(), f"block_size={size}", f"k={k}", "bias=auto")
+    ours, scale, cuts = dump["out.out"], dump["in.b_scale"], range(size, k, size)
+    if words == "quant_linear":
+        blocks = [opw.quantize_per_token(x) for x in np.split(dump["in.x"], cuts, 1)]
+    else:
+        blocks = zip(np.split(dump["in.a"], cuts, 1), dump["in.a_block_scale"].T, strict=True)
+        scale = scale * dump["in.a_scale"][:, None]
+    terms = [
+        a.astype(np.float32) @ b.astype(np.float32) * a_scale[:, None] * scale
+        for (a, a_scale), b in zip(blocks, np.split(dump["in.b"], cuts), strict=True)
+    ]
+    dump["out.out"] = sum(reversed(terms), dump["in.bias"])
+    assert (dump["out.out"] != ours).any()
+    assert dump.passes()
+    dump["out.out"] -= terms[-1] / 20
+    assert dump.failures() == {"out.out"}
+
+
+@pytest.mark.parametrize("k", [300, 14336])
+@pytest.mark.parametrize("wrong_size", [None, 128])
+def test_a_scale_per_token_or_per_larger_block_fails(tmp_path, k, wrong_size):
+    dump = device_dump(tmp_path, "quant_linear", "block_size=64", f"k={k}", "--forward-only")
+    x, b, b_scale = (dump[f"in.{name}"] for name in ("x", "b", "b_scale"))
+    dump["in.b"] = opw.pack(b)
+    assert dump.passes()
+    dump["out.out"] = opw.quant_linear(x, b, b_scale, block_size=wrong_size)
+    assert dump.failures() == {"out.out"}
+
+
 def test_any_routes_may_survive_pruning(tmp_path):
     dump = device_dump(tmp_path, "prune_gate_by_capacity")
     ids, ours = dump["in.gate_idx"], dump["out.out_gate_idx"]

@@ -97,6 +97,12 @@ def _suggest_slopes(sizes: Sizes) -> None:
     sizes.suggest("alpha", {"channel": channels, "element": [1, *dims[1:]]}.get(attrs["mode"], [1]))
 
 
+def _suggest_block_scales(sizes: Sizes) -> None:
+    if (size := sizes.all_attrs()["block_size"] or 0) > 0:
+        m, k = (math.prod(sizes.dims(name)) for name in "mk")
+        sizes.suggest("a_block_scale", [m, math.ceil(k / size)])
+
+
 # ---- Cases ----
 
 
@@ -148,6 +154,8 @@ def draw(
     sizes = Sizes(forward, words, dtypes)
     if forward.name == "prelu":
         _suggest_slopes(sizes)
+    if forward.name == "quant_matmul":
+        _suggest_block_scales(sizes)
     if sizes.attrs.get("gate_layout") == "none":
         sizes.suggest_size("N", "I")
     call = _call_of(forward, sizes.all_attrs(), _draw_inputs(sizes, seed))

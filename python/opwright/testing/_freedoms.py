@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+import opwright
 from opwright.testing._arrays import Array, cast
 from opwright.testing._attrs import forward_of
 from opwright.testing._call import Call
@@ -25,13 +26,35 @@ def _free(expected: _Expectations, padding: Array, *names: str) -> None:
         it.free = padding.reshape(padding.shape + (1,) * (it.golden.ndim - padding.ndim))
 
 
+def _magnitudes(array: Array) -> Array:
+    """In float64, with 0 for NaN and infinity."""
+    return np.nan_to_num(np.abs(cast(array, "float64")), posinf=0)
+
+
 def _scaled_sums(values: _Values, expected: _Expectations) -> None:
     """The scales and the bias may be applied in another order."""
     for it in (expected[name] for name in ("out", "scale") if name in expected):
         it.rtol = _FLOAT32_ROUNDINGS
         if "bias" in values:
-            bias = np.nan_to_num(cast(values["bias"], "float64"), posinf=0, neginf=0)
-            it.atol = it.atol + _FLOAT32_ROUNDINGS * np.abs(bias)
+            it.atol = it.atol + _FLOAT32_ROUNDINGS * _magnitudes(values["bias"])
+
+
+def _int8_product(values: _Values, expected: _Expectations) -> None:
+    """Blocks may be added in any order, and with or without fma. To first order, that is off by at
+    most (blocks + 4) * 2^-24 * (the sum of the magnitudes of all products and of the bias)."""
+    _scaled_sums(values, expected)
+    if not (size := values.get("block_size")) or "out" not in expected:
+        return
+    b = opwright.unpack(values["b"]) if values["b"].dtype == np.uint8 else values["b"]
+    if "x" in values:
+        x = _magnitudes(values["x"])
+    else:
+        block_scales = _magnitudes(values["a_block_scale"]).repeat(size, 1)[:, : len(b)]
+        x = _magnitudes(values["a"]) * block_scales * _magnitudes(values["a_scale"])[:, None]
+    total = x @ _magnitudes(b) * _magnitudes(values["b_scale"])
+    total += _magnitudes(values["bias"]) if "bias" in values else 0
+    it = expected["out"]
+    it.atol = it.atol + (math.ceil(len(b) / size) + 4) * 2.0**-24 * total
 
 
 def _compressor(values: _Values, expected: _Expectations) -> None:
@@ -116,9 +139,10 @@ def _experts(values: _Values, expected: _Expectations) -> None:
 
 
 _FREEDOMS: dict[str, Callable[[_Values, _Expectations], None]] = {
-    **dict.fromkeys(("quant_matmul", "quant_linear", "quantize_per_token"), _scaled_sums),
+    **dict.fromkeys(("quant_matmul", "quant_linear"), _int8_product),
     **dict.fromkeys(("mamba_chunk_scan_combined", "mamba3_siso_combined", "mamba3_mimo"), _scan),
     **dict.fromkeys(("selective_state_update", "mamba3_step"), _step),
+    "quantize_per_token": _scaled_sums,
     "compressor": _compressor,
     "dacs_segsum": _segsum,
     "moe_gate": _gate,
