@@ -16,7 +16,7 @@ from hf_models import FAMILIES, MOE, logits, relative_error, tiny, tokens
 from opwright import hf
 from opwright.hf._llama4 import split_tensors
 from opwright.nn import QuantLinear
-from support import assert_identical
+from support import assert_identical, run_python
 
 # Their int8 experts or Conv1D layers are beyond transformers.
 ONLY_OURS = {*MOE, "gpt2", "granitemoehybrid", "nemotron_h", "deepseek_v4", "qwen3_vl_moe"}
@@ -116,6 +116,52 @@ def test_a_layer_that_was_put_in_by_hand_is_saved_right(tmp_path):
     model.save_pretrained(tmp_path)
     assert_same_state(hf.load(tmp_path), model)
     assert relative_error(logits(type(model).from_pretrained(tmp_path)), logits(model)) < 0.05
+
+
+WITHOUT_HF = """
+import sys
+import torch
+from opwright.nn import QuantLinear
+
+assert "transformers" not in sys.modules
+model = torch.load("model.pickle", weights_only=False)
+model.save_pretrained("float")
+assert "opwright.hf" not in sys.modules
+model.lm_head = QuantLinear.from_float(model.lm_head)
+model.save_pretrained("int8")
+"""
+
+
+def test_a_program_need_not_import_opwright_hf(tmp_path):
+    model = tiny("qwen2")
+    torch.save(model, tmp_path / "model.pickle")
+    run_python(WITHOUT_HF, cwd=tmp_path)
+    assert_same_state(type(model).from_pretrained(tmp_path / "float"), model)
+    model.lm_head = QuantLinear.from_float(model.lm_head)
+    assert_same_state(hf.load(tmp_path / "int8"), model)
+
+
+def test_a_float_model_is_saved_as_transformers_saves_it(tmp_path):
+    models = tiny("mixtral"), tiny("mixtral")
+    models[0].save_pretrained(tmp_path / "wrapped", max_shard_size="20KB")
+    unwrapped = transformers.PreTrainedModel.save_pretrained.__wrapped__
+    unwrapped(models[1], tmp_path / "plain", max_shard_size="20KB")
+    assert contents(tmp_path / "wrapped") == contents(tmp_path / "plain")
+    assert models[0].config == models[1].config
+
+
+@pytest.mark.parametrize("quantize", [None, "w8a8"])
+def test_a_subclass_keeps_its_own_way_of_saving(quantize, tmp_path):
+    class LlamaForCausalLM(transformers.LlamaForCausalLM):
+        def save_pretrained(self, folder):
+            super().save_pretrained(folder)
+            (folder / "more.txt").write_text("mine")
+
+    model = LlamaForCausalLM(tiny("llama").config)
+    hf.accelerate(model, quantize)
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "more.txt").exists()
+    assert ("quantization_config" in read_config(tmp_path)) == bool(quantize)
 
 
 def test_a_float_part_is_saved_as_float(tmp_path):

@@ -5,7 +5,6 @@ try:
 except ImportError as error:
     raise ImportError('opwright.hf needs transformers: pip install "opwright[hf]"') from error
 
-from opwright.hf import _save
 from opwright.hf._accelerate import accelerate, restore
 from opwright.hf._load import load
 from opwright.hf._quantize import _keep_vocabulary as _keep_vocabulary
@@ -18,5 +17,3 @@ __all__ = ["Summary", "accelerate", "load", "restore"]
 # Pickles name these by their module, and must outlive the private ones.
 Summary.__module__ = _rebuild.__module__ = _keep_vocabulary.__module__ = __name__
 _check_state_dict.__module__ = __name__
-
-_save.install()

@@ -1,23 +1,19 @@
-"""`save_pretrained` of a model that holds int8 layers.
+"""`save_pretrained` of a model that may hold int8 layers.
 
-A layer does not know the models that hold it, and any of them may be the one that is saved: the
-model that was quantized, a part of it, or a larger one. So the method itself is wrapped, and what
-is written follows from the layers that the model has at that moment.
+What is written follows from the layers that the model has at that moment, whether it is the model
+that was quantized, a part of it, or a larger one. `opwright.nn` routes the method here.
 """
 
 from __future__ import annotations
 
 import copy
-import functools
 import inspect
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from opwright import _output
 from opwright.hf import _format, _llama4
@@ -30,18 +26,13 @@ from opwright.nn import QuantLinear
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
-def install() -> None:
-    original = PreTrainedModel.save_pretrained
-
-    @functools.wraps(original)
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # With an adapter loaded, transformers writes the adapter alone.
-        if not _format.int8_weights(self) or getattr(self, "_hf_peft_config_loaded", False):
-            return original(_as_float(self), *args, **kwargs)
-        arguments = inspect.signature(original).bind(self, *args, **kwargs).arguments
-        return _save(original, arguments.pop("self"), **arguments.pop("kwargs", {}), **arguments)
-
-    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+def save(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`original` is transformers' method."""
+    # With an adapter loaded, transformers writes the adapter alone.
+    if not _format.int8_weights(model) or getattr(model, "_hf_peft_config_loaded", False):
+        return original(_as_float(model), *args, **kwargs)
+    options = inspect.signature(original).bind(model, *args, **kwargs).arguments
+    return _save_int8(original, options.pop("self"), **options.pop("kwargs", {}), **options)
 
 
 def _with_own_config(model: Any) -> Any:
@@ -61,7 +52,7 @@ def _as_float(model: Any) -> Any:
     return view
 
 
-def _save(
+def _save_int8(
     original: Any,
     model: Any,
     save_directory: Any,
@@ -73,7 +64,7 @@ def _save(
         raise ValueError("save_pretrained: the model mixes our int8 layers with another scheme")
     if options.get("distributed_checkpoint"):
         raise ValueError("save_pretrained: int8 layers do not take `distributed_checkpoint`")
-    if options.get("variant") and (folder / CONFIG).exists():
+    if options.get("variant") and ((folder / CONFIG).exists() or _weight_files(folder)):
         raise ValueError(
             f"save_pretrained: the variants in {folder} would share one {CONFIG}; "
             "give the int8 model a folder of its own"
@@ -91,16 +82,17 @@ def _save(
     if options.get("push_to_hub"):
         options.setdefault("repo_id", folder.name)  # not the name of the scratch folder
 
-    save = with_globals(original, {"revert_weight_conversion": _stored_tensors})
+    write = with_globals(original, {"revert_weight_conversion": _stored_tensors})
     if not model.should_save_on_this_rank(options.get("is_main_process", True)):
-        save(view, folder, **options)  # it writes nothing, but the ranks may wait for each other
+        write(view, folder, **options)  # it writes nothing, but the ranks may wait for each other
         return
 
-    def outdated() -> set[str]:
-        return set(filter(_WEIGHT_FILE.fullmatch, os.listdir(folder)))
+    with _output.new_folder(folder, [], lambda: _weight_files(folder)) as new:
+        write(view, new, **options)
 
-    with _output.new_folder(folder, [], outdated) as new:
-        save(view, new, **options)
+
+def _weight_files(folder: Path) -> set[str]:
+    return {path.name for path in folder.glob("model*") if _WEIGHT_FILE.fullmatch(path.name)}
 
 
 def _stored_names(model: Any) -> tuple[list[str], list[str]]:

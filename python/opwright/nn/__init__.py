@@ -5,6 +5,7 @@ try:
 except ImportError as error:
     raise ImportError('opwright.nn needs PyTorch: pip install "opwright[torch]"') from error
 
+from opwright.nn import _transformers
 from opwright.nn._compressor import Compressor, CompressorState
 from opwright.nn._mamba import Mamba2, Mamba3, MambaState
 from opwright.nn._moe import MoE
@@ -27,3 +28,5 @@ __all__ = [
 # Pickles name a class by its module, and must outlive the private ones.
 for _name in __all__:
     globals()[_name].__module__ = __name__
+
+_transformers.install()
