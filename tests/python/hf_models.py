@@ -1,9 +1,11 @@
-"""Tiny transformers models with seeded weights."""
+"""Tiny transformers models with seeded weights, and edits to their checkpoints."""
 
 import copy
+import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 _COMMON = {
     "vocab_size": 96,
@@ -138,3 +140,15 @@ def logits(model, ids=None, **options):
 
 def relative_error(got, want):
     return ((got.float() - want.float()).norm() / want.float().norm()).item()
+
+
+def edit_json(path, change):
+    value = json.loads(path.read_text())
+    change(value)
+    path.write_text(json.dumps(value))
+
+
+def edit_tensors(path, change):
+    tensors = {name: value.clone() for name, value in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path, {"format": "pt"})

@@ -1,6 +1,5 @@
 """What opwright.hf.load opens and what it refuses, also of the compressed-tensors package."""
 
-import json
 import sys
 import traceback
 from operator import methodcaller
@@ -8,11 +7,11 @@ from operator import methodcaller
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.quantizers.base import SequentialLlama4TextExperts
 
-from hf_models import logits, relative_error, tiny
+from hf_models import edit_json, edit_tensors, logits, relative_error, tiny
 from opwright import hf
 from opwright.nn import QuantLinear
 from support import ROOT, assert_identical, run
@@ -25,18 +24,6 @@ def save(folder, kind="llama", **options):
     hf.accelerate(model, "w8a8", quantize_head=False)
     model.save_pretrained(folder, **options)
     return model
-
-
-def edit_json(path, change):
-    value = json.loads(path.read_text())
-    change(value)
-    path.write_text(json.dumps(value))
-
-
-def edit_tensors(path, change):
-    tensors = {name: value.clone() for name, value in load_file(path).items()}
-    change(tensors)
-    save_file(tensors, path, {"format": "pt"})
 
 
 def compress_with_the_package(model, folder, strategy="channel", ignore=("lm_head",)):

@@ -9,29 +9,18 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import opwright as opw
 from dumps import cli
-from hf_models import logits, relative_error, tiny
+from hf_models import edit_json, edit_tensors, logits, relative_error, tiny, tokens
+from hf_quantizing import small
 from opwright import hf
 from opwright._cli import main
 from opwright.hf import _export
 from support import assert_identical
 
 DOWN = "model.layers.1.mlp.down_proj"
-
-
-def edit_json(path, change):
-    value = json.loads(path.read_text())
-    change(value)
-    path.write_text(json.dumps(value))
-
-
-def edit_tensors(path, change):
-    tensors = {name: value.clone() for name, value in load_file(path).items()}
-    change(tensors)
-    save_file(tensors, path, {"format": "pt"})
 
 
 def interrupted_after(count, function):
@@ -291,6 +280,27 @@ def test_only_tensors_for_training_may_be_missing(tmp_path, target):
     assert relative_error(logits(hf.load(target), audio), logits(model, audio)) < 0.04
     edit_tensors(source / "model.safetensors", lambda tensors: tensors.pop("lm_head.bias"))
     assert "`lm_head.bias` is missing" in last_line(source, target, "--force")
+
+
+@pytest.mark.parametrize("architecture", ["BertModel", "AlbertModel"])
+def test_a_model_without_its_optional_pooler_stays_so(architecture, tmp_path, target):
+    model = small(architecture)
+    model.pooler = None
+    model.save_pretrained(source := tmp_path / "float")
+    cli("quantize", source, target)
+    assert not any("pooler" in name for name in tensors_in(target))
+    ours, theirs = hf.load(target), transformers.AutoModel.from_pretrained(target)
+    assert ours(tokens()).pooler_output is None
+    assert theirs(tokens()).pooler_output.isfinite().all()
+    for opened in ours, theirs:
+        assert relative_error(opened(tokens())[0], model(tokens())[0]) < 0.04
+
+
+def test_a_pooler_that_the_model_needs_may_not_be_missing(tmp_path, target):
+    model = small("BertForSequenceClassification")
+    model.bert.pooler = None
+    model.save_pretrained(source := tmp_path / "float")
+    assert "`bert.pooler.dense.bias` is missing" in last_line(source, target)
 
 
 @pytest.mark.parametrize(

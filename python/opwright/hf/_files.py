@@ -15,7 +15,7 @@ from transformers.utils.hub import cached_file
 from opwright._printable import printable
 
 CONFIG = "config.json"
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -56,12 +56,12 @@ class Files:
         raise FileNotFoundError(f"{self.source}: {name} is missing")
 
     def has_safetensors(self) -> bool:
-        return bool(self.find(_WEIGHTS) or self.find(_INDEX))
+        return bool(self.find(WEIGHTS) or self.find(INDEX))
 
     def tensors(self) -> dict[str, Stored]:
-        index = None if self.find(_WEIGHTS) else self.find(_INDEX)
+        index = None if self.find(WEIGHTS) else self.find(INDEX)
         if not index:
-            return _header(self.need(_WEIGHTS))
+            return _header(self.need(WEIGHTS))
         places = read_json(index).get("weight_map")
         if not isinstance(places, dict) or not all(map(_is_file_name, places.values())):
             raise ValueError(f"{index}: `weight_map` must give each tensor the name of a file")
@@ -69,11 +69,11 @@ class Files:
         for name in sorted(set(places.values())):
             for key, stored in _header(self.need(name)).items():
                 if places.get(key) != name:
-                    raise stored.fault(f"is not where {_INDEX} puts it")
+                    raise stored.fault(f"is not where {INDEX} puts it")
                 tensors[key] = stored
         for key in places.keys() - tensors.keys():
             shard = self.need(places[key])
-            raise ValueError(f"{shard}: `{printable(key)}` is missing, though {_INDEX} lists it")
+            raise ValueError(f"{shard}: `{printable(key)}` is missing, though {INDEX} lists it")
         return tensors
 
 

@@ -16,12 +16,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
-from opwright.hf._files import CONFIG, Files, Stored, read_json
-from opwright.hf._pretrained import blaming, check_report, read_model
+from opwright.hf import _format
+from opwright.hf._files import CONFIG, INDEX, WEIGHTS, Files, Stored, read_json
+from opwright.hf._pretrained import blaming, check_report, drop_absent_pooler, read_model
 from opwright.hf._renaming import Renaming
 
 _PICKLE, _PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
-_INDEX = "model.safetensors.index.json"
 _DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
 # Inference reads neither the vector that stands for masked audio frames, nor batch norm's counter.
 _ONLY_FOR_TRAINING = "masked_spec_embed", "num_batches_tracked"
@@ -43,7 +43,7 @@ def stored_tensors(files: Files, config: Any) -> dict[str, Stored]:
     name = getattr(config, "transformers_weights", None)
     if not name and files.has_safetensors():
         return files.tensors()
-    name = name or next(filter(files.find, (_PICKLE, _PICKLE_INDEX)), "model.safetensors")
+    name = name or next(filter(files.find, (_PICKLE, _PICKLE_INDEX)), WEIGHTS)
     tensors: dict[str, Stored] = {}
     with blaming(first := files.need(name)):
         shards = set(read_json(first)["weight_map"].values()) if name.endswith(".json") else {name}
@@ -67,6 +67,7 @@ class FloatSource:
         with torch.random.fork_rng([]):  # the same source gives the same checkpoint
             torch.manual_seed(0)
             self.model, report = read_model(model_class, files, {"config": config})
+        drop_absent_pooler(self.model, report)
         self._dtype = self.model.dtype
         state, parts = self.model.state_dict(), Renaming(self.model, tensors).parts
         self._parts = {name: stored for name, stored in parts.items() if name in state}
@@ -122,8 +123,8 @@ def _is_float(stored: Stored) -> bool:
 def _ignore_entry(key: str) -> str | None:
     """What tells a loader that this matrix, or this stack of experts, is a float layer."""
     layer, _, last = key.rpartition(".")
-    if experts := re.match(r".*\.experts(?=\.)", key):
-        return f"re:{re.escape(experts[0])}(\\.|$)"
+    if experts := _format.experts_holding(layer):
+        return _format.entry_for_all_in(experts)
     return layer if last == "weight" else None
 
 
@@ -135,11 +136,11 @@ def _add_tensors(folder: Path, tensors: list[Stored]) -> None:
     added = {stored.key: stored.read() for stored in tensors}
     save_file(load_file(last) | added, longer, {"format": "pt"})
     longer.replace(last)
-    if (folder / _INDEX).exists():
-        index = read_json(folder / _INDEX)
+    if (folder / INDEX).exists():
+        index = read_json(folder / INDEX)
         index["weight_map"] |= dict.fromkeys(added, last.name)
         index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in added.values())
-        _write_json(folder / _INDEX, index)
+        _write_json(folder / INDEX, index)
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

@@ -32,7 +32,6 @@ _SCHEME = {
 # transformers refuses a scheme with a key that it does not know, and shows the key and its value.
 # vLLM reads only the keys that it knows.
 _REFUSAL = "open_with_opwright_hf_load"
-_EXPERTS = re.compile(r".*\.experts(?=\.|$)")
 
 
 def is_quantized(module: torch.nn.Module) -> bool:
@@ -64,6 +63,17 @@ def float_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return weights
 
 
+def experts_holding(layer: str) -> str | None:
+    """The name of the `experts` module that this layer is, or lies in."""
+    match = re.match(r".*\.experts(?=\.|$)", layer)
+    return match[0] if match else None
+
+
+def entry_for_all_in(module: str) -> str:
+    """The entry of `ignore` that matches a module and all that it holds."""
+    return f"re:{re.escape(module)}(\\.|$)"
+
+
 def _ignore(model: Any, weight_names: Iterable[str]) -> list[str]:
     """The entries of `ignore` for the layers of these weights.
 
@@ -71,17 +81,19 @@ def _ignore(model: Any, weight_names: Iterable[str]) -> list[str]:
     without the prefix of the base model.
     """
     names, prefix = [key.rpartition(".")[0] for key in weight_names], f"{model.base_model_prefix}."
+    if getattr(model.base_model, "pooler", False) is None:  # other loaders may make up a float one
+        start = "" if model.base_model is model else prefix
+        names += [f"{start}pooler", f"{start}pooler.dense"]
     if model.base_model is model:
         names += [*(prefix + name for name in names), "lm_head"]
     else:
         names += [name.removeprefix(prefix) for name in names]
     int8 = {key.rpartition(".")[0] for key in int8_weights(model)}
-    holders = {match[0] for name in int8 if (match := _EXPERTS.match(name))}
+    int8_experts = set(map(experts_holding, int8))
     entries = []
     for name in names:
-        match = _EXPERTS.match(name)
-        if match and match[0] not in holders:  # one entry serves all the experts of a layer
-            entries.append(f"re:{re.escape(match[0])}(\\.|$)")
+        if (experts := experts_holding(name)) and experts not in int8_experts:
+            entries.append(entry_for_all_in(experts))
         elif name not in int8:
             entries.append(name)
     return list(dict.fromkeys(entries))

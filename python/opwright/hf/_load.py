@@ -17,7 +17,14 @@ from opwright.hf import _experts, _format, _llama4, _memory, _quantize
 from opwright.hf._accelerate import accelerate
 from opwright.hf._files import CONFIG, Files, Stored, read_json
 from opwright.hf._linear import LINEAR
-from opwright.hf._pretrained import blaming, check_report, mismatch, read_config, read_model
+from opwright.hf._pretrained import (
+    blaming,
+    check_report,
+    drop_absent_pooler,
+    mismatch,
+    read_config,
+    read_model,
+)
 from opwright.hf._renaming import Renaming
 from opwright.hf._swap import UnrecognisedError, swap
 from opwright.nn import QuantLinear
@@ -79,6 +86,7 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     loader = type(original.__name__, (original,), members)
     model, report = read_model(loader, files, options | {"config": config})
     model.__class__ = original
+    drop_absent_pooler(model, report)
     files_read = {stored.file for stored in tensors.values()}
     check_report(report, files_read.pop() if len(files_read) == 1 else path.parent, origins)
     for weight in weights:

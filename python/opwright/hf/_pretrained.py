@@ -4,6 +4,7 @@ the file."""
 from __future__ import annotations
 
 import copy
+import inspect
 import logging
 import math
 import re
@@ -107,6 +108,16 @@ def read_model(model_class: Any, files: Files, options: dict[str, Any]) -> tuple
     with _without_report(), blaming(files.need(CONFIG).parent):
         model, report = model_class.from_pretrained(files.source, **options)
     return model, report
+
+
+def drop_absent_pooler(model: Any, report: dict[str, Any]) -> None:
+    """BERT and its kin are often stored without their optional pooler. They then get none, where
+    transformers makes up a random one. A class that needs its pooler does not offer the choice."""
+    is_optional = "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
+    keys = {key for key in model.state_dict() if key.startswith("pooler.")}
+    if is_optional and keys and keys.issubset(report["missing_keys"]):
+        model.pooler = None
+        report["missing_keys"] = set(report["missing_keys"]) - keys
 
 
 def mismatch(place: Stored | object, key: str, got: Any, want: Any) -> ValueError:
