@@ -69,6 +69,8 @@ def _save_int8(
             f"save_pretrained: the variants in {folder} would share one {CONFIG}; "
             "give the int8 model a folder of its own"
         )
+    if (state := options.get("state_dict")) is not None:
+        _check_codes(model, state)
     view = _with_own_config(model)
     # Some models do not store a head, taking it to be tied.
     view._keys_to_ignore_on_save = set(model._keys_to_ignore_on_save or ()).difference(
@@ -91,6 +93,14 @@ def _save_int8(
         write(view, new, **options)
 
 
+def _check_codes(model: Any, state: dict[str, Tensor]) -> None:
+    for name in _format.int8_weights(model):
+        if name in state and (state[name].dtype != torch.int8 or f"{name}_scale" not in state):
+            raise ValueError(
+                f"save_pretrained: `state_dict` must hold `{name}` as int8 with a scale"
+            )
+
+
 def _weight_files(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("model*") if _WEIGHT_FILE.fullmatch(path.name)}
 
@@ -110,11 +120,6 @@ def _stored_tensors(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """The state dict under the names and in the layouts of the model's float checkpoints."""
     state = dict(state)
     int8 = [name for name in _format.int8_weights(model) if name in state]
-    for name in int8:
-        if state[name].dtype != torch.int8 or f"{name}_scale" not in state:
-            raise ValueError(
-                f"save_pretrained: `state_dict` must hold `{name}` as int8 with a scale"
-            )
     scales = scales_as_stored(model, {name: state.pop(f"{name}_scale") for name in int8})
     stored = as_stored(model, _llama4.split_tensors(model, state))
     for key, scale in scales.items():
