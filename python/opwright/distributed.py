@@ -55,12 +55,15 @@ def global_gather(
     return Exchange(local_count, global_count, group).gather(x)
 
 
-def clip_grad_norm_(parameters: Iterable[torch.Tensor], max_norm: float) -> torch.Tensor:
+def clip_grad_norm_(
+    parameters: torch.Tensor | Iterable[torch.Tensor], max_norm: float
+) -> torch.Tensor:
     """`torch.nn.utils.clip_grad_norm_` by the 2-norm, counting the experts of all ranks.
 
     The gradients of all other parameters must be the same on every rank. Returns the norm.
     """
-    parameters, owners = list(parameters), _moe_shards.owners()
+    parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+    owners = _moe_shards.owners()
     squares: dict[dist.ProcessGroup | None, torch.Tensor] = {}
     for parameter in parameters:
         group = owners[parameter].group if parameter in owners else None

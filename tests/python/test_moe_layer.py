@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import opwright as opw
 from moe_ranks import LOOPBACK
+from opwright.distributed import clip_grad_norm_
 from support import ROOT, assert_identical, run
 
 
@@ -244,3 +245,10 @@ def test_the_example_learns():
     done = run(*torchrun, *address, ROOT / "examples/moe_expert_parallel.py", env=LOOPBACK)
     errors = [float(error) for error in re.findall(r"error ([\d.]+)", done.stdout)]
     assert errors[-1] < 0.7 * errors[0]
+
+
+def test_the_gradient_of_a_single_tensor_is_clipped():
+    weight = torch.zeros(2, 2, requires_grad=True)
+    weight.grad = torch.full((2, 2), 5.0)
+    assert clip_grad_norm_(weight, 1.0) == 10
+    torch.testing.assert_close(weight.grad, torch.full((2, 2), 0.5))
