@@ -66,7 +66,7 @@ def test_we_open_what_the_package_writes(strategy, dtype, tmp_path):
     with NoFloatWeights():
         model = hf.load(tmp_path)
     assert model.dtype == dtype
-    assert_identical(model.state_dict()[f"{DOWN}.weight"], stored[f"{DOWN}.weight"])
+    assert_identical(model.state_dict()[f"{DOWN}.weight"].clone(), stored[f"{DOWN}.weight"])
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert relative_error(logits(model), logits(theirs)) < 0.04
 
@@ -113,7 +113,7 @@ def test_experts_are_stored_as_a_linear_layer_each(tmp_path):
         load_file(tmp_path / "model.safetensors"),
         "model.layers.1.block_sparse_moe.experts",
     )
-    assert_identical(stored[f"{prefix}.2.w3.weight"], experts.gate_up_proj.data[2, 48:])
+    assert_identical(stored[f"{prefix}.2.w3.weight"], experts.gate_up_proj[2, 48:].clone())
     assert_identical(stored[f"{prefix}.2.w3.weight_scale"], experts.gate_up_proj_scale[2, 48:])
 
     def one_scale_each(tensors):

@@ -156,6 +156,82 @@ def test_a_restored_model_keeps_no_check():
     assert b"opwright" not in pickle.dumps(model)
 
 
+# ---- Writing in place ----
+
+
+def by_rows(place, value):
+    for at, row in enumerate(value):
+        place[at] = row
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda place, value: place.copy_(value),
+        lambda place, value: place.data.copy_(value),
+        lambda place, value: torch._foreach_copy_([place], [value]),
+        lambda place, value: torch.mul(value, 1, out=place),
+        by_rows,
+    ],
+    ids=["copy_", "data", "foreach", "out=", "rows"],
+)
+def test_a_write_to_a_state_dict_reaches_the_layer(sample, mode, write):
+    layer, other, arguments = sample
+    with mode():
+        for key, value in other.state_dict().items():
+            write(layer.state_dict()[key], value)
+    assert_identical(layer(*arguments), other(*arguments))
+
+
+def test_a_state_dict_follows_the_layer(sample):
+    """Or it would pair old codes with new scales."""
+    layer, other, _ = sample
+    for read in (dict, copy.deepcopy, lambda state: pickle.loads(pickle.dumps(state))):
+        state, new = layer.state_dict(), snapshot(other)
+        other.load_state_dict(state)
+        layer.load_state_dict(new)
+        assert_identical(dict(read(state)), dict(new))
+
+
+FLOAT_WRITES = (
+    lambda codes: codes.copy_(torch.rand(codes.shape)),
+    lambda codes: codes.data.copy_(torch.rand(codes.shape)),
+    lambda codes: codes.mT[0].copy_(torch.tensor(0.5)),
+    lambda codes: codes.__setitem__(0, 0.5),
+    lambda codes: torch._foreach_copy_([codes], [torch.rand(codes.shape)]),
+    lambda codes: torch.nn.init.constant_(codes, 0.5),
+    torch.nn.init.ones_,
+)
+
+
+def assigned(layer):
+    layer.load_state_dict(snapshot(layer), assign=True)
+    return layer
+
+
+def test_floats_are_not_written_into_codes(sample):
+    layer, before = sample[0], snapshot(sample[0])
+    pickled = pickle.loads(pickle.dumps(layer))
+    changed = (change(copy.deepcopy(layer)) for change in (assigned, through_meta, by_swapping))
+    for each in (layer, copy.deepcopy(layer), pickled, *changed):
+        tensors = *each.state_dict().values(), *each.parameters()
+        places = [tensor for tensor in tensors if tensor.dtype == torch.int8]
+        assert places
+        for codes, write in itertools.product(places, FLOAT_WRITES):
+            with pytest.raises(RuntimeError, match="cannot take floats"):
+                write(codes)
+        assert_identical(each.state_dict(), before)
+
+
+def test_a_quantized_model_is_unfrozen_but_for_its_codes():
+    model = accelerated(tiny("gpt_oss"), "w8a8").requires_grad_(False).requires_grad_(True)
+    assert {(p.dtype, p.requires_grad) for p in model.parameters()} == {
+        (torch.float32, True),
+        (torch.int8, False),
+    }
+
+
 # ---- Converting, copying and differentiating ----
 
 
@@ -165,13 +241,24 @@ def through_meta(layer):
     return layer
 
 
+def by_swapping(layer):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        layer.load_state_dict(snapshot(layer))
+        return layer.float()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
 HARMLESS = {
     "double and back": lambda layer: layer.double().float(),
     "type and back": lambda layer: layer.type(torch.float64).type(torch.FloatTensor),
     "deepcopy": copy.deepcopy,
     "share_memory": lambda layer: layer.share_memory(),
     "freeze": lambda layer: layer.requires_grad_(False),
+    "unfreeze": lambda layer: torch.nn.Sequential(layer).requires_grad_(True)[0],
     "to_empty": through_meta,
+    "swap": by_swapping,
     "checkpoint": lambda layer: lambda *a: checkpoint(layer, *a, use_reentrant=False),
     "reentrant checkpoint": lambda layer: lambda *a: checkpoint(layer, *a, use_reentrant=True),
 }
@@ -184,6 +271,14 @@ def test_results_and_gradients_stay(sample):
     for change in HARMLESS.values():
         changed = change(copy.deepcopy(layer))
         assert_identical((changed(*arguments), gradient(changed, *arguments)), want)
+
+
+@torch.no_grad()
+def test_it_compiles_and_is_exported(sample):
+    layer, _, arguments = sample
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for program in (compiled, torch.export.export(layer, arguments).module()):
+        assert_identical(program(*arguments), layer(*arguments))
 
 
 def test_a_cast_converts_only_biases(sample):

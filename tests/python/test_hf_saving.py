@@ -239,7 +239,7 @@ def test_transformers_never_drops_float_experts(kind, tmp_path):
     model.save_pretrained(tmp_path, save_original_format=False)
     theirs = type(model).from_pretrained(tmp_path).state_dict()
     for name, weight in model.state_dict().items():
-        assert_identical(theirs[name], weight)
+        assert_identical(theirs[name], weight.clone())
 
 
 def test_a_float_state_dict_is_not_saved_under_an_int8_config(tmp_path):

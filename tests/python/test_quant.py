@@ -265,15 +265,15 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_a_write_to_the_weight_is_refused(layer, write, mode):
-    before = layer.state_dict()["weight"]
+    before = layer.state_dict()["weight"].clone()
     with mode(), pytest.raises((RuntimeError, ValueError), match="read-only"):
         WRITES[write](layer, codes(128, 256))
-    assert_identical(layer.state_dict()["weight"], before)
+    assert_identical(layer.state_dict()["weight"].clone(), before)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 def test_the_weight_is_read_like_any_tensor(layer, mode):
-    want, x = layer.state_dict()["weight"], torch.randn(2, 256)
+    want, x = layer.state_dict()["weight"].clone(), torch.randn(2, 256)
     with mode():
         weight = layer.weight
         assert (weight.dtype, weight.shape, weight.device) == (want.dtype, want.shape, want.device)
@@ -293,6 +293,7 @@ def test_the_weight_is_read_like_any_tensor(layer, mode):
             assert_identical(own, want)
             own.zero_()
         assert_identical(weight.clone(), want)
+        assert_identical(weight, layer.state_dict()["weight"])
     compiled = torch.compile(lambda x, weight: x @ weight.T.float(), backend="aot_eager")
     assert_identical(compiled(x, layer.weight), x @ want.T.float())
 

@@ -47,7 +47,7 @@ def assert_holds(state, stored):
     for key, value in stored.items():
         assert state[key].is_floating_point() == value.is_floating_point()
         assert state[key].itemsize >= value.itemsize
-        assert_identical(state[key], value.to(state[key].dtype))
+        assert_identical(state[key].clone(), value.to(state[key].dtype))
 
 
 # ---- Layers ----

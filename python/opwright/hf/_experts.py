@@ -23,6 +23,7 @@ from opwright.hf._swap import (
     swap,
 )
 from opwright.nn._casts import keeping_dtypes
+from opwright.nn._codes import FrozenCodes, frozen, plain
 from opwright.nn._loading import State, faults_of_codes, faults_of_shape
 from opwright.nn._quant_linear import block_size_for
 
@@ -160,13 +161,14 @@ def _options(module: Any, first_bias: Tensor | None, second_bias: Tensor | None)
 
 def _codes_and_scales(module: Any) -> Iterator[Tensor]:
     for name in weight_names(module):
-        yield rows_of(module, getattr(module, name))
+        yield rows_of(module, plain(getattr(module, name)))
         yield getattr(module, f"{name}_scale").flatten(1)
 
 
 def _run_int8(module: Any, *inputs: Any) -> Any:
     """`inputs` are the routes, the codes and scales of both matrices, and the two biases."""
-    options = _options(module, *inputs[-2:]) | {"block_size": block_size_for(inputs[0].shape[-1])}
+    options = _options(module, *inputs[-2:])
+    options["block_size"] = block_size_for(inputs[0].shape[-1])
     with _without_autocast():
         return opwright.quant_moe_experts(*inputs[:-2], **options)
 
@@ -214,7 +216,30 @@ class QuantExperts(Replacement, kind="quant_experts"):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """`half()`, `to(dtype)` and `type()` convert the biases alone."""
         fixed = [getattr(self, name + end) for name in weight_names(self) for end in ("", "_scale")]
-        return self._original._apply(self, keeping_dtypes(fn, *fixed), recurse)
+
+        def convert(tensor: Tensor) -> Tensor:
+            """PyTorch may make a new Parameter of the result, which it cannot of a subclass."""
+            result = keeping_dtypes(fn, *fixed)(tensor)
+            return plain(result) if isinstance(result, FrozenCodes) else result
+
+        self._original._apply(self, convert, recurse)
+        self._freeze()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._original.__setstate__(self, state)
+        self._freeze()
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*arguments, **options)
+        self._freeze()
+
+    def _freeze(self) -> None:
+        """For when PyTorch has put parameters of its own making in place of the codes."""
+        for name in weight_names(self):
+            codes = self._parameters.get(name)
+            if codes is not None and not isinstance(codes, FrozenCodes):
+                self._parameters[name] = frozen(codes)
 
     def _faults(self, state: State, prefix: str) -> Iterator[str]:
         yield from super()._faults(state, prefix)
@@ -233,8 +258,7 @@ class QuantExperts(Replacement, kind="quant_experts"):
 
 def _as_held(module: Any, codes: Tensor, scale: Tensor) -> tuple[torch.nn.Parameter, Tensor]:
     """From codes [E, outputs, inputs] and scales [E, outputs]."""
-    weight = torch.nn.Parameter(rows_of(module, codes), requires_grad=False)
-    return weight, rows_of(module, scale[..., None])
+    return frozen(rows_of(module, codes)), rows_of(module, scale[..., None])
 
 
 def set_codes(module: Any, name: str, codes: Tensor, scale: Tensor) -> None:

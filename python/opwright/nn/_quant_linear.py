@@ -8,8 +8,8 @@ import torch
 
 import opwright
 from opwright.nn._casts import keeping_dtypes
+from opwright.nn._codes import linked, read_only
 from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_shape
-from opwright.nn._read_only import read_only
 
 
 def block_size_for(in_features: int) -> int:
@@ -80,7 +80,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
                 raise TypeError(
                     f"QuantLinear: `weight` must be int8, got {got}; from_float quantizes floats"
                 )
-            for fault in faults_of_shape({name: value}, name, self._shape()):
+            if fault := next(faults_of_shape({name: value}, name, self._shape()), None):
                 raise ValueError(f"QuantLinear: {fault}")
             name, value = "_packed", _pack(value)
         super().__setattr__(name, value)
@@ -123,7 +123,9 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
     # ---- Packed bytes never leave this machine ----
 
     def _save_to_state_dict(self, destination: State, prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self._unpack()
+        codes = self._unpack()
+        has_values = type(codes) is torch.Tensor and codes.is_cpu  # neither meta nor fake
+        destination[prefix + "weight"] = linked(codes, self._packed) if has_values else codes
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _faults(self, state: State, prefix: str) -> Iterator[str]:
@@ -184,6 +186,7 @@ def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().float() if tensor.dtype == torch.float64 else tensor.detach()
 
 
+@torch.inference_mode(False)  # in that mode it would have no version for `linked` to watch
 def _pack(weight: torch.Tensor) -> torch.Tensor:
     if weight.is_meta:
         n, k = weight.shape
