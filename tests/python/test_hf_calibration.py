@@ -139,7 +139,9 @@ def test_an_idle_reader_that_is_int8_already_is_not_overlooked(smooth):
 def test_a_reader_that_stays_float_is_rescaled_too(smooth):
     model, x = with_outliers(Block(lambda m, x, y: m.other(2 * y.clone()))), torch.randn(20, 16)
     want = model(x)
-    assert smooth(model, x, skip="other") == {"norm.weight", "reader.weight", "other.weight"}
+    assert not smooth(model, x, skip="other")
+    model.other.register_forward_hook(lambda *_: None)  # which keeps it float
+    assert smooth(model, x) == {"norm.weight", "reader.weight", "other.weight"}
     assert_identical(model(x).data, want.data)
 
 

@@ -344,7 +344,9 @@ def test_nothing_of_the_old_model_is_read_and_the_users_files_stay(by_the_comman
     write_files(old, dict.fromkeys(names, "{}") | {"modules.json": json.dumps(modules)})
     if by_the_command:
         cli("quantize", old, target)
-    mine = dict.fromkeys(["README.md", "results/config.json", "model_of_mine.safetensors"], "mine")
+    names = ["README.md", "results/config.json", "model_of_mine.safetensors", "model.pth"]
+    names += ["model.backup.safetensors", "model-2024-best.bin", "pytorch_model.old.bin"]
+    mine = dict.fromkeys(names, "mine")
     write_files(target, mine | {"adapter_config.json": "{}", "pytorch_model.bin": ""})
     before = files_in(source)
     cli("quantize", source, target, "--force")
@@ -357,9 +359,9 @@ def test_nothing_of_the_old_model_is_read_and_the_users_files_stay(by_the_comman
 def test_a_users_file_is_not_replaced_by_one_of_the_same_name(source, target):
     write_files(source, {"README.md": "a model card"})
     for name in "README.md", "config.json":  # in a folder that holds no model
-        write_files(target, {name: "mine"})
+        write_files(target, {name: "mine", "model.pth": "mine"})
         assert name in last_line(source, target, "--force")
-        assert files_in(target) == {name: b"mine"}
+        assert files_in(target) == {name: b"mine", "model.pth": b"mine"}
         shutil.rmtree(target)
     cli("quantize", source, target)
     write_files(source, {"README.md": "a new model card"})

@@ -128,8 +128,9 @@ def test_codes_are_not_loaded_into_floats(options):
     model, codes = accelerated(tiny("mixtral"), **options), accelerated(tiny("mixtral"), "w8a8")
     model.get_input_embeddings().weight.data.add_(1)
     before = snapshot(model)
+    state = {key: t for key, t in codes.state_dict().items() if "o_proj.weight_scale" not in key}
     with pytest.raises(RuntimeError, match="int8 codes, but its layer is not quantized"):
-        model.load_state_dict(codes.state_dict(), strict=False)
+        model.load_state_dict(state, strict=False)
     if not options:
         with pytest.raises(RuntimeError, match="int8 codes, but its layer is not quantized"):
             experts_of(model).load_state_dict(experts_of(codes).state_dict(), strict=False)

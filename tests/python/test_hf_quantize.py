@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from collections import OrderedDict
 from pydoc_data.topics import topics
 
 import pytest
@@ -196,6 +197,81 @@ def test_a_tied_head_leaves_the_embeddings_float(architecture):
     assert_identical(logits(model), want)
     if model.can_generate():
         assert model.generate(tokens(), max_new_tokens=2).max() < 96
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_tied_int8_head_follows_the_embeddings(copied):
+    model, floats = tiny("llama"), tiny("llama")
+    hf.accelerate(model, "w8a8")
+    new = floats.model.embed_tokens.weight.detach().flip(0)
+    changes = (
+        lambda m: m.get_input_embeddings().weight.detach().copy_(new),
+        lambda m: m.load_state_dict({"model.embed_tokens.weight": new.roll(1, 0)}, strict=False),
+    )
+    for change in changes:
+        change(model), change(floats)
+        model = pickle.loads(pickle.dumps(model)) if copied else model
+        codes, _ = opw.quantize_per_token(floats.lm_head.weight.detach())
+        assert_identical(copy.deepcopy(model).state_dict()["lm_head.weight"].clone(), codes)
+        assert relative_error(logits(model), logits(floats)) < 0.05
+
+
+def test_training_freezes_a_tied_int8_head_and_its_state_loads_as_it_is():
+    model, other = tiny("llama").train(), tiny("llama")
+    hf.accelerate(model, "w8a8"), hf.accelerate(other, "w8a8")
+    codes = model.lm_head.weight.clone()
+    model(tokens(), labels=tokens()).loss.backward()
+    torch.optim.SGD(model.parameters(), 1).step()
+    other.load_state_dict(model.eval().state_dict())
+    assert_identical(logits(other), logits(model))
+    assert_identical(other.lm_head.weight.clone(), codes)
+
+
+def test_what_an_int8_head_could_not_follow_is_refused():
+    model = tiny("llama")
+    hf.accelerate(model, "w8a8")
+    want, wrapper = logits(model), torch.nn.ModuleDict({"modules_to_save": torch.nn.ModuleDict()})
+    for change in (
+        lambda: model.model.resize_token_embeddings(100, mean_resizing=False),
+        lambda: model.set_input_embeddings(torch.nn.Embedding(96, 32)),
+        lambda: setattr(model, "lm_head", wrapper),  # as PEFT does
+    ):
+        with pytest.raises(ValueError, match="quantize_head=False"):
+            change()
+    assert model.config.vocab_size == 96
+    assert_identical(logits(model), want)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
+def test_a_state_dict_loads_whichever_layers_stayed_float(kind):
+    more, fewer = tiny(kind), tiny(kind)
+    hf.accelerate(more, "w8a8", quantize_head=True)
+    hf.accelerate(fewer, "w8a8", quantize_head=False, skip="mlp")
+    for tensor in fewer.parameters():
+        tensor.detach().zero_()
+    fewer.load_state_dict(more.state_dict())
+    assert relative_error(logits(fewer), logits(more)) < 0.03
+
+    float_head = tiny(kind)
+    float_head.lm_head.weight.detach().neg_()
+    hf.accelerate(float_head, "w8a8", quantize_head=False)
+    more.load_state_dict(float_head.state_dict())
+    assert relative_error(logits(more), logits(float_head)) < 0.03
+
+
+def test_calibration_leaves_skipped_and_adapted_weights_alone():
+    model = tiny("llama")
+    first, second = (layer.self_attn for layer in model.model.layers)
+    for layer in model.model.layers:
+        layer.input_layernorm.weight.data[:4] *= 64
+        layer.post_attention_layernorm.weight.data[:4] *= 64
+    second.v_proj = torch.nn.Sequential(OrderedDict(base_layer=second.v_proj))
+    kept = first.q_proj.weight, second.v_proj.base_layer.weight
+    before = [weight.clone() for weight in kept]
+    summary = hf.accelerate(model, "w8a8", skip=iter(["0.self_attn.q_proj"]), calibration=tokens())
+    assert all(map(torch.equal, kept, before))
+    assert "2 norms not rescaled: a weight that would change is skipped" in summary.calibration
+    assert "smoothed" in summary.replaced["model.layers.0.mlp.up_proj"]
 
 
 def test_a_float_head_is_resized():

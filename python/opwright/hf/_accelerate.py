@@ -65,6 +65,7 @@ def accelerate(
     if not 0 <= smoothing <= 1:
         raise ValueError(f"accelerate: `smoothing` must be from 0 to 1, got {smoothing}")
 
+    skip = skip if skip is None or isinstance(skip, str) else list(skip)  # it is read twice
     batches = [] if calibration is None else _calibration.batches_of(model, calibration, tokenizer)
     summary = Summary(bytes_before=_bytes_of(model) if quantize else None)
     found = _recognise(model, _LAYERS, summary)
@@ -74,7 +75,7 @@ def accelerate(
         # PyTorch's own bfloat16 products would take minutes on many CPUs.
         with _swapped_for_now(model, found | _recognise(model, [Linear], Summary())):
             smoothed, summary.calibration = _smooth.smooth(
-                model, chosen, batches, smoothing, progress
+                model, chosen, _quantize.kept_as_they_are(model, skip), batches, smoothing, progress
             )
     _swap_all(model, found)
     try:

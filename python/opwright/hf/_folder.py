@@ -37,10 +37,20 @@ _EXPORTS += ["onnx/*", "openvino/*", "coreml/*", "metal/*", "original/*"]
 _TRAINING_STATE = ["checkpoint-[0-9]*/*", "optimizer.pt", "scheduler.pt", "rng_state*.pth"]
 _NOT_CARRIED = [*_WEIGHTS, *_EXPORTS, *_TRAINING_STATE]
 
+# Only names that a loader asks for: `model.pth` or `model.backup.safetensors` is the user's own.
+_WEIGHTS_READ = [
+    f"{stem}{variant}{shard}.{ending}"
+    for stem, ending in (("model", "safetensors"), ("pytorch_model", "bin"))
+    for variant in ("", ".fp32", ".fp16", ".bf16")
+    for shard in ("", "-[0-9]*-of-[0-9]*[0-9]")
+]
+_WEIGHTS_READ += ["model.safetensors.index*.json", "pytorch_model.bin.index*.json"]
+_WEIGHTS_READ += ["tf_model.h5", "flax_model.msgpack", "consolidated.safetensors"]
+
 # What transformers, sentence-transformers, PEFT and vLLM look for. Only a model's folder has the
 # first kind of name, but any project may have the second.
 _READ = [
-    *_WEIGHTS,
+    *_WEIGHTS_READ,
     *(GENERATION_CONFIG, "quantize_config.json", "quant_config.json", "hf_quant_config.json"),
     *(ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -51,9 +61,10 @@ _READ = [
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("audio_tokenizer_config.json", "custom_generate/generate.py"),
     *("config_sentence_transformers.json", "sentence_*_config.json"),
-    *("model.onnx", "onnx/model*.onnx*", "openvino_model.*", "openvino/openvino_model*"),
+    *("onnx/model*.onnx*", "openvino_model.*", "openvino/openvino_model*"),
 ]
 _READ_BUT_COMMON = [CONFIG, _MODULES, "vocab.json", "vocab.txt", "merges.txt", "normalizer.json"]
+_READ_BUT_COMMON += ["model.onnx"]
 _FOLDERS_READ = "additional_chat_templates", "custom_generate", "onnx", "openvino"
 
 

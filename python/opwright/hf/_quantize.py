@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from opwright.hf import _experts, _memory, _roles
+from opwright.hf import _experts, _int8_head, _memory, _roles
 from opwright.hf._compressor import Compressor
 from opwright.hf._linear import LINEAR, is_plain
 from opwright.hf._mamba import Mixer
@@ -108,6 +108,14 @@ def _is_adapted(model: torch.nn.Module, name: str) -> bool:
     """PEFT's wrappers train the layers that they hold, or merge others into them."""
     owners = map(model.get_submodule, lineage(name)[1:])
     return any(owner._modules.keys() & {"base_layer", "modules_to_save"} for owner in owners)
+
+
+def kept_as_they_are(
+    model: torch.nn.Module, skip: str | Iterable[str] | None
+) -> set[torch.nn.Module]:
+    """The modules that are skipped or adapted. An adapter fits only the weights it was made for."""
+    adapted = {module for name, module in model.named_modules() if _is_adapted(model, name)}
+    return adapted | _skipped(model, () if skip is None else skip)
 
 
 def _why_not_linear(
@@ -203,31 +211,14 @@ def untie(model: torch.nn.Module, name: str) -> None:
                 setattr(owner, table, {a: b for a, b in ties.items() if key not in (a, b)})
 
 
-def _keep_vocabulary(
-    embeddings: Any, tokens: int | None = None, multiple: int | None = None, *_: Any, **__: Any
-) -> Any:
-    """Stands in for `_get_resized_embeddings`, the first step of `resize_token_embeddings`. That
-    would put the new embeddings in, and only then fail on the int8 head."""
-    size = len(embeddings.weight)
-    wanted = size if tokens is None else tokens
-    if wanted + -wanted % (multiple or 1) != size:
-        raise ValueError(
-            "resize_token_embeddings: the head is int8 and cannot be resized; "
-            "resize before `accelerate`, or give that quantize_head=False"
-        )
-    return embeddings
-
-
 def put(model: torch.nn.Module, name: str, layer: QuantLinear) -> None:
     """In every place that has the old layer."""
-    old = model.get_submodule(name)
+    old: Any = model.get_submodule(name)
     for place, module in list(model.named_modules(remove_duplicate=False)):
         if module is old:
             model.set_submodule(place, layer)
             untie(model, place)
-            for owner in map(model.get_submodule, lineage(place)[1:]):
-                if isinstance(owner, PreTrainedModel) and layer in _roles.own_heads(owner):
-                    vars(owner)["_get_resized_embeddings"] = _keep_vocabulary
+    _int8_head.adopt(model, name, old.weight)
 
 
 def _convert_one(model: torch.nn.Module, name: str) -> None:

@@ -103,17 +103,23 @@ def _report(seen: str, smoothed: set[str], links: list[Link]) -> str:
 def smooth(
     model: Any,
     chosen: list[str],
+    kept: set[torch.nn.Module],
     batches: list[_calibration.Batch],
     strength: float,
     progress: bool,
 ) -> tuple[set[str], str]:
-    """Returns the names of the layers whose inputs it has smoothed, and a report."""
+    """Leaves the weights of `kept` alone. Returns the names of the layers whose inputs it has
+    smoothed, and a report."""
     layers = {matrices_of(model.get_submodule(name))[0].data_ptr(): name for name in chosen}
     seen = _calibration.describe(batches)
     with _calibration.evaluating(model):
         for batch in batches:
             _calibration.add_decoder_inputs(model, batch)
         links = find_links(model, tqdm(batches, "Calibrating", disable=not progress))
+        fixed = {p.data_ptr() for module in kept for p in module.parameters(recurse=False)}
+        for link in links:
+            if fixed & {link.makers[0].data_ptr(), *link.readers}:
+                link.block("a weight that would change is skipped, or has an adapter")
         free = [link for link in links if not link.obstacle and link.readers.keys() & layers]
         longest = max(batches, key=lambda batch: batch.main.numel())
         if free and not _move(model, _changes(free, strength), longest):

@@ -1,4 +1,4 @@
-"""Refusing a state dict before it has changed any part of a model.
+"""Fitting or refusing a state dict before it has changed any part of a model.
 
 Each of our layers checks its own entries, but `load_state_dict` fills other modules before it
 reaches them. So each module that holds one of ours checks all that lies within it first.
@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
-from opwright.nn._loading import CheckedLoad, State, faults_of_floats
+from opwright.hf._int8_head import quantize_floats
+from opwright.hf._linear import LINEAR
+from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_floats
 
 
 def guard_loading(model: torch.nn.Module) -> None:
@@ -39,7 +41,23 @@ def _faults_within(module: torch.nn.Module, state: State, prefix: str) -> Iterat
             yield from _faults_within(child, state, f"{prefix}{name}.")
 
 
+def _widen_codes(layer: torch.nn.Module, state: State, prefix: str) -> None:
+    """Makes `state` fit the layer, if that is a float one and gets codes with their scales."""
+    key = f"{prefix}weight"
+    if not isinstance(layer, LINEAR) or f"{key}_scale" not in state:
+        return
+    is_transposed = not isinstance(layer, torch.nn.Linear)
+    shape = layer.weight.shape[::-1] if is_transposed else layer.weight.shape
+    if not any(faults_of_codes(state, key, shape, (shape[0], 1))):
+        floats = (state[key] * state.pop(f"{key}_scale").float()).to(layer.weight.dtype)
+        state[key] = floats.T if is_transposed else floats
+
+
 def _check_state_dict(module: torch.nn.Module, state: State, prefix: str, *_: Any) -> None:
+    # Which layers stayed float depends on the options, the release and the trial of the head.
+    for name, layer in module.named_modules(remove_duplicate=False):
+        _widen_codes(layer, state, f"{prefix}{name}.")
+        quantize_floats(layer, state, f"{prefix}{name}.")
     last = [*module._load_state_dict_pre_hooks.values()][-1]  # a later hook may yet mend `state`
     if _is_guard(last) and (faults := list(_faults_within(module, state, prefix))):
         others = f" (and {len(faults) - 1} more)" if faults[1:] else ""

@@ -1,0 +1,152 @@
+"""An int8 head in a model whose code expects a float one, often tied to the embeddings.
+
+The head is int8 by default, so whatever a program does to a float head must still work, or raise:
+- Floats that are loaded into it are quantized.
+- If it was tied, it follows changes to the embeddings' values, until a training step freezes it.
+- Resizing, replacing tied embeddings, and training the head with PEFT are refused.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+import opwright
+from opwright.hf import _roles
+from opwright.nn import QuantLinear
+from opwright.nn._loading import State
+
+_REMEDY = "do that before `accelerate`, or give that quantize_head=False"
+
+
+def adopt(model: torch.nn.Module, place: str, float_weight: Tensor) -> None:
+    """For a new int8 layer, which need not be a head, and the weight that it has replaced."""
+    head = model.get_submodule(place)
+    owners = [
+        owner
+        for owner in map(model.get_submodule, _roles.lineage(place)[1:])
+        if isinstance(owner, PreTrainedModel) and head in _roles.own_heads(owner)
+    ]
+    if not owners:
+        return
+    vars(head)["_is_int8_head"] = True
+    tied = [
+        module
+        for module in owners[-1].modules()
+        if isinstance(module, torch.nn.Embedding) and module.weight is float_weight
+    ]
+    if tied:
+        _tie(head, tied[0])
+    for part in owners[-1].modules():
+        if isinstance(part, PreTrainedModel) and {head, *tied}.intersection(part.modules()):
+            vars(part)["_get_resized_embeddings"] = _keep_vocabulary
+
+
+def _keep_vocabulary(
+    embeddings: Any, tokens: int | None = None, multiple: int | None = None, *_: Any, **__: Any
+) -> Any:
+    """Stands in for `_get_resized_embeddings`, the first step of `resize_token_embeddings`. That
+    would put the new embeddings in, and only then fail on the int8 head."""
+    size = len(embeddings.weight)
+    wanted = size if tokens is None else tokens
+    if wanted + -wanted % (multiple or 1) != size:
+        raise ValueError(f"resize_token_embeddings: the int8 head cannot be resized; {_REMEDY}")
+    return embeddings
+
+
+def _entries_for(weight: Tensor, prefix: str) -> State:
+    floats = weight.detach().float() if weight.dtype == torch.float64 else weight.detach()
+    codes, scale = opwright.quantize_per_token(floats)
+    return {f"{prefix}weight": codes, f"{prefix}weight_scale": scale[..., None]}
+
+
+def quantize_floats(layer: torch.nn.Module, state: State, prefix: str) -> None:
+    """Makes `state` fit the layer, if that is an int8 head and gets a float weight."""
+    weight = state.get(f"{prefix}weight")
+    if "_is_int8_head" not in vars(layer) or f"{prefix}weight_scale" in state:
+        return
+    if isinstance(weight, Tensor) and weight.is_floating_point() and weight.ndim == 2:
+        state.update(_entries_for(weight, prefix))
+
+
+# ---- The tie ----
+
+
+def _tie(head: Any, embeddings: torch.nn.Embedding) -> None:
+    tie = _Tie(head, embeddings)
+    head.register_forward_pre_hook(tie.before_forward)
+    head.register_state_dict_pre_hook(tie.follow)
+    vars(embeddings)["_has_int8_head"] = True
+
+
+class _Version:
+    """Tells whether a tensor has been written or replaced since."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.count = tensor, self._count_of(tensor)
+
+    @staticmethod
+    def _count_of(tensor: Tensor) -> int:
+        return 0 if tensor.is_inference() else tensor._version
+
+    def is_of(self, tensor: Tensor) -> bool:
+        return self.tensor is tensor and self.count == self._count_of(tensor)
+
+    def __getstate__(self) -> tuple[Tensor, int]:
+        """A copy of a tensor counts its writes anew."""
+        return self.tensor, self._count_of(self.tensor) - self.count
+
+    def __setstate__(self, state: tuple[Tensor, int]) -> None:
+        self.tensor, writes = state
+        self.count = self._count_of(self.tensor) - writes
+
+
+class _Tie:
+    """Quantizes the embeddings again when they have changed, unless the head has changed too, as it
+    does when a state dict gives both."""
+
+    def __init__(self, head: QuantLinear, embeddings: torch.nn.Embedding) -> None:
+        self.embeddings, self.is_cut = embeddings, False
+        self.source, self.scale = _Version(embeddings.weight), _Version(head.weight_scale)
+
+    def follow(self, head: QuantLinear, *_: Any) -> None:
+        weight = self.embeddings.weight
+        if self.is_cut or not weight.is_cpu:
+            return
+        if self.scale.is_of(head.weight_scale) and not self.source.is_of(weight):
+            with torch.inference_mode(False):
+                head.load_state_dict(_entries_for(weight, ""), strict=False)
+        self.source, self.scale = _Version(weight), _Version(head.weight_scale)
+
+    def before_forward(self, head: QuantLinear, _: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self.follow(head)
+        # The head gives the embeddings no gradient, so it must not follow their updates.
+        if head.training and torch.is_grad_enabled() and self.embeddings.weight.requires_grad:
+            self.is_cut = True
+
+
+# ---- Replacing modules ----
+
+
+def _check_replacement(parent: torch.nn.Module, name: str, new: torch.nn.Module | None) -> None:
+    old = parent._modules.get(name)
+    if old is None or new is None or new is old:
+        return
+    if "_has_int8_head" in vars(old):
+        raise ValueError(
+            f"`{name}` cannot be replaced or adapted, since the head that was tied to it is int8 "
+            f"and would not follow; {_REMEDY}"
+        )
+    if isinstance(old, QuantLinear) and "modules_to_save" in new._modules:
+        raise ValueError(
+            f"`{name}` is int8, so it cannot be in PEFT's modules_to_save; add the adapter before "
+            "`accelerate`, or keep the layer float with `skip` or quantize_head=False"
+        )
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_check_replacement)
