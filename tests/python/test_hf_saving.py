@@ -299,3 +299,11 @@ def test_no_old_weights_stay_under_the_new_config(old_size, new_size, tmp_path):
         model.save_pretrained(place, max_shard_size=new_size)
     assert contents(folder) == contents(fresh) | {"notes.txt": b"mine"}
     assert_identical(logits(hf.load(folder)), logits(model))
+
+
+def test_the_config_may_be_saved_again_by_itself(tmp_path):
+    model = tiny("llama")
+    hf.accelerate(model.model, "w8a8")
+    model.save_pretrained(tmp_path)
+    model.config.save_pretrained(tmp_path)
+    assert relative_error(logits(hf.load(tmp_path)), logits(model)) < 1e-5

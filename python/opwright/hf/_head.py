@@ -19,8 +19,10 @@ from opwright.hf import _roles
 from opwright.hf._calibration import evaluating
 from opwright.nn import QuantLinear
 
-# A third of the 0.012 by which a whole model may differ. The other layers take up to 0.008.
-_MOST_DIVERGENCE = 0.004
+# What a head may add to the KL divergence. A whole model may differ by 0.012, of which the other
+# layers take up to 0.008. Near that limit perplexity is at risk too, so only a head that is a large
+# share of the weights, and so of a token's time, may take all the rest.
+_MOST_DIVERGENCE, _MOST_DIVERGENCE_IF_LARGE, _LARGE_SHARE = 0.002, 0.004, 1 / 6
 
 # A row starts with a random token, after which the first predictions are unlike those in real text.
 _ROWS, _LENGTH, _IGNORED = 4, 12, 2
@@ -29,7 +31,7 @@ _WIDENED_ROWS = 4096  # of the float weight, at a time
 
 def why_float(model: torch.nn.Module, name: str) -> str | None:
     """Why the head called `name` should stay float, or None. The model is left as it is."""
-    head = model.get_submodule(name)
+    head: Any = model.get_submodule(name)
     owners = map(model.get_submodule, _roles.lineage(name)[1:])
     owner: Any = next(owner for owner in owners if isinstance(owner, PreTrainedModel))
     if not owner.can_generate() or owner.config.is_encoder_decoder:
@@ -39,7 +41,9 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
             divergence = _divergence(owner, head, _own_text(owner))
     except Exception:  # unknown code may fail in any way
         return "its accuracy in int8 cannot be tried on tokens alone"
-    if divergence <= _MOST_DIVERGENCE:
+    weights = sum(tensor.numel() for tensor in (*owner.parameters(), *owner.buffers()))
+    is_large = head.weight.numel() >= _LARGE_SHARE * weights
+    if divergence <= (_MOST_DIVERGENCE_IF_LARGE if is_large else _MOST_DIVERGENCE):
         return None
     return f"in int8 it would add {divergence:.2g} to the KL divergence"
 

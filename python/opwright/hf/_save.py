@@ -36,7 +36,7 @@ def save(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _with_own_config(model: Any) -> Any:
-    """A second handle on the same layers, so that saving changes nothing in the model."""
+    """A second handle on the same layers, so that a failed save changes nothing in the model."""
     view = copy.copy(model)
     view.config = copy.deepcopy(model.config)
     return view
@@ -91,6 +91,9 @@ def _save_int8(
 
     with _output.new_folder(folder, [], lambda: _weight_files(folder)) as new:
         write(view, new, **options)
+    # Scripts often save the config again by itself, which must not undo its description.
+    _format.describe_in_config(model)
+    model.config.architectures = view.config.architectures
 
 
 def _check_codes(model: Any, state: dict[str, Tensor]) -> None:
