@@ -34,7 +34,7 @@ OW_INLINE vi stored(vi bytes) {
 OW_INLINE void widen_row(char *row, int64_t padded_depth) {
     typedef int16_t halves __attribute__((vector_size(CHUNK)));
     typedef uint16_t unsigned_halves __attribute__((vector_size(CHUNK)));
-    for (int64_t k = padded_depth - CHUNK; PARTS == 2 && k >= 0; k -= CHUNK) {
+    for (int64_t k = padded_depth - CHUNK; k >= 0 && PARTS == 2; k -= CHUNK) {
         const halves bytes = (halves)vi_load(row + k);
         vi_store(row + place_in_row(k, 0), (vi)((halves)((unsigned_halves)bytes << 8) >> 8));
         vi_store(row + place_in_row(k, 1), (vi)(bytes >> 8));
