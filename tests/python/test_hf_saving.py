@@ -103,9 +103,9 @@ def test_a_part_or_a_holder_of_the_quantized_model_is_saved_right(kind, quantize
     whole = tiny(kind)
     hf.accelerate(whole.get_submodule(quantize), "w8a8")
     model = whole.get_submodule(save)
-    before = model.config.to_dict()
+    config, before = model.config, model.config.to_dict()
     model.save_pretrained(tmp_path)
-    assert model.config.to_dict() == before
+    assert config.to_dict() == before  # other models may share it
     assert_same_state(hf.load(tmp_path), model)
     assert (tmp_path / "config.json").read_text().count("quantization_config") == 1
 
