@@ -18,6 +18,7 @@ import opwright
 from opwright.hf import _roles
 from opwright.nn import QuantLinear
 from opwright.nn._loading import State
+from opwright.nn._quant_linear import without_float64
 
 _REMEDY = "do that before `accelerate`, or give that quantize_head=False"
 
@@ -58,8 +59,7 @@ def _keep_vocabulary(
 
 
 def _entries_for(weight: Tensor, prefix: str) -> State:
-    floats = weight.detach().float() if weight.dtype == torch.float64 else weight.detach()
-    codes, scale = opwright.quantize_per_token(floats)
+    codes, scale = opwright.quantize_per_token(without_float64(weight))
     return {f"{prefix}weight": codes, f"{prefix}weight_scale": scale[..., None]}
 
 

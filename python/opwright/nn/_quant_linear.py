@@ -55,7 +55,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
     @classmethod
     def from_float(cls, linear: torch.nn.Linear) -> Self:
         """Quantizes a layer's weights with a scale per output channel. `linear` is unchanged."""
-        weight, bias = _narrowed(linear.weight), linear.bias
+        weight, bias = without_float64(linear.weight), linear.bias
         if weight.ndim != 2:
             raise ValueError(f"from_float: the weight must be a matrix, got {list(weight.shape)}")
         codes, scale = opwright.quantize_per_token(weight)
@@ -65,7 +65,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
         layer._packed = _pack(codes)
         layer.weight_scale = scale.unsqueeze(1)
         if bias is not None:
-            layer.bias = torch.nn.Parameter(_narrowed(bias).clone(), bias.requires_grad)
+            layer.bias = torch.nn.Parameter(without_float64(bias).clone(), bias.requires_grad)
         return layer.train(linear.training)
 
     @property
@@ -182,7 +182,7 @@ def _starts_alike(old: torch.Tensor, new: torch.Tensor) -> bool:
     return not old.is_meta and torch.equal(old[:64].cpu(), new[:64])
 
 
-def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
+def without_float64(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().float() if tensor.dtype == torch.float64 else tensor.detach()
 
 
