@@ -45,6 +45,7 @@ def render(families: list[Family]) -> dict[Path, str]:
     files = {
         "include/opwright/ops.h": fill("ops.h"),
         "src/ops/registry.c": fill("registry.c"),
+        "src/ops/cuda_registry.c": fill("cuda_registry.c"),
         "docs/ops/README.md": fill("index.md"),
         "python/opwright/_ops.py": fill("ops.py", is_reference=False),
         "python/opwright/_ops.pyi": fill("ops.pyi"),

@@ -11,7 +11,7 @@ from codegen.schema import BATCH, Attr, Bench, Op, Tensor
 from codegen.source import Value, one_of
 
 REQUIRED = ("doc", "data_type", "bench")
-OPTIONAL = ("limits", "shares", "infer", "check", "cost", "signature")
+OPTIONAL = ("limits", "devices", "shares", "infer", "check", "cost", "signature")
 
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 
@@ -23,6 +23,11 @@ def read_shared_fields(op: Op, fields: dict[str, Value]) -> None:
     ]
     op.data_type = find(fields["data_type"], selectors, "a required input or a dtype attribute")
     op.stem = names.identifier(fields["shares"]) if "shares" in fields else op.name
+    if "devices" in fields:
+        listed = {i.choice(schema.DEVICES, "a device") for i in fields["devices"].unique_items()}
+        if "cpu" not in listed:
+            fields["devices"].fail("every op runs on the CPU; add `cpu`")
+        op.devices = tuple(device for device in schema.DEVICES if device in listed)
     for hook in ("infer", "check"):
         if hook in fields:
             setattr(op, hook, names.identifier(fields[hook]))

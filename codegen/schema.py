@@ -9,6 +9,7 @@ from codegen.source import Value
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 DTYPES = (*FLOAT_DTYPES, "int8", "uint8", "int32", "int64")
+DEVICES = ("cpu", "cuda")
 BATCH = "..."
 
 # The sizes of the core's tables: src/core/op.h and src/core/shapes.h.
@@ -115,6 +116,7 @@ class Op:
     data_type: Tensor | Attr | None = None
     limits: dict[str, int] = field(default_factory=dict)
     stem: str = ""  # of its C functions: ow_<stem>_plan, _run and _reference
+    devices: tuple[str, ...] = ("cpu",)
     infer: str | None = None
     check: str | None = None
     unit: str = "none"

@@ -55,6 +55,7 @@ typedef struct opw_op_info {
     int32_t input_count;
     int32_t output_count;
     int32_t attr_count;
+    OPW_FIELD uint32_t devices; /* 1 << OPW_DEVICE_* for each back end, even one not built */
 } opw_op_info;
 
 /* The ops in order of family; NULL past the last. */

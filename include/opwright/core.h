@@ -39,7 +39,7 @@ typedef enum opw_status {
     OPW_OK = 0,
     OPW_ERROR_ARGUMENT = 1,      /* a bad shape, value, attribute, plan or workspace */
     OPW_ERROR_TYPE = 2,          /* a bad dtype, or a missing or unknown argument */
-    OPW_ERROR_DEVICE = 3,        /* a tensor or stream that is not the CPU's */
+    OPW_ERROR_DEVICE = 3,        /* a wrong or unusable device, or a failed CUDA call */
     OPW_ERROR_OUT_OF_MEMORY = 4, /* an allocation failed */
     OPW_ERROR_ENVIRONMENT = 5    /* a bad OPWRIGHT_* variable */
 } opw_status;
@@ -73,14 +73,15 @@ static inline size_t opw_dtype_size(opw_dtype dtype) {
 /* NumPy's name for one of the dtypes above, else NULL. */
 OPW_API const char *opw_dtype_name(opw_dtype dtype);
 
-enum { OPW_DEVICE_CPU = 1 };
+enum { OPW_DEVICE_CPU = 1, OPW_DEVICE_CUDA = 2 };
 
 typedef struct opw_device {
     int32_t device_type; /* DLPack's DLDeviceType */
     int32_t device_id;
 } opw_device;
 
-/* A view of the caller's memory, laid out as DLPack's DLTensor. No alignment is asked for. */
+/* A view of the caller's memory, laid out as DLPack's DLTensor. The CPU asks for no alignment, and
+ * CUDA for that of an element. */
 typedef struct opw_tensor {
     void *data;
     opw_device device;
@@ -113,7 +114,7 @@ typedef struct opw_plan opw_plan;
 /* Bytes of scratch memory that a run needs. Any alignment will do. */
 OPW_API size_t opw_plan_workspace_size(const opw_plan *plan);
 
-/* The kernel's name, which ends in its ISA. Valid as long as the plan. */
+/* The kernel's name, which ends in its ISA or in "cuda". Valid as long as the plan. */
 OPW_API const char *opw_plan_kernel(const opw_plan *plan);
 
 /* Writes the tiling as text for people, as snprintf would, and returns its full length. */
@@ -130,12 +131,12 @@ typedef void opw_parallel_for(void *pool, int count, void (*body)(void *context,
 /* The resources of one run. */
 typedef struct opw_exec {
     size_t size;
-    void *workspace; /* not shared with a concurrent run; its content does not matter */
+    void *workspace; /* on the tensors' device, for one run at a time; any content will do */
     size_t workspace_size;
     int64_t threads;                /* 0: as planned. More are used if the workspace has room */
     opw_parallel_for *parallel_for; /* NULL: OpenMP */
     void *pool;                     /* handed to parallel_for */
-    void *stream;                   /* NULL on the CPU */
+    void *stream;                   /* a cudaStream_t; NULL on the CPU */
 } opw_exec;
 
 static inline opw_exec opw_exec_defaults(void) {
@@ -153,6 +154,13 @@ OPW_API int opw_get_num_threads(void);
 
 /* The best ISA tier in use. NULL, with an error, if OPWRIGHT_MAX_ISA names no tier. */
 OPW_API const char *opw_isa(void);
+
+/* The device's own name for itself. NULL, with an error, if this build cannot run ops on it. */
+OPW_API const char *opw_device_name(opw_device device);
+
+/* Waits for a CUDA stream. A run there returns before the values in its tensors are checked, so
+ * this is what reports a refused one, unless a later run on the stream already has. */
+OPW_API opw_status opw_synchronize(opw_device device, void *stream);
 
 OPW_END_DECLS
 

@@ -2,6 +2,7 @@
 #include "native.h"
 
 #include "core/os.h"
+#include "core/progress.h"
 
 typedef enum entry {
     PUBLIC,    /* opwright.<op>, which leaves to torch's dispatcher what needs it */

@@ -5,12 +5,7 @@
 
 #include "core/op.h"
 
-/* How far a reference has come, for another thread to watch. A cancelled one leaves junk. */
-typedef struct ow_progress {
-    _Atomic int64_t done, is_cancelled;
-} ow_progress;
-
-enum { OW_PROGRESS_WHOLE = 1 << 30 };
+typedef struct ow_progress ow_progress;
 
 typedef struct ow_args {
     const ow_op *op;
@@ -19,6 +14,9 @@ typedef struct ow_args {
     bool is_symbolic; /* inference alone: a size that needs data may stay unknown */
     bool is_wide;     /* a reference alone: float outputs are float64, and float inputs may be */
     ow_progress *progress;
+    /* On CUDA: a bit for each output that a binding has just allocated, densely. A refused run
+     * fills those with NaN or the lowest integer, so that nobody takes them for results. */
+    uint64_t fresh_outputs;
     opw_value value[OW_MAX_TENSORS + OW_MAX_ATTRS];
 } ow_args;
 

@@ -2,17 +2,29 @@
 #ifndef OW_CORE_BASE_H
 #define OW_CORE_BASE_H
 
+#include <assert.h>
+#include <stdalign.h>
+
 #include <opwright/core.h>
 
-_Static_assert(sizeof(void *) == 8, "Opwright needs a 64-bit target");
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Opwright needs a little-endian target");
+static_assert(sizeof(void *) == 8, "Opwright needs a 64-bit target");
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Opwright needs a little-endian target");
 
 /* For bodies that constant arguments specialise. */
 #define OW_INLINE static inline __attribute__((always_inline))
 #define OW_PRINTF(format_at, values_at) __attribute__((format(printf, format_at, values_at)))
 
+/* For helpers that CUDA kernels call too. */
+#ifdef __CUDACC__
+#define OW_HOST_DEVICE static inline __host__ __device__
+#else
+#define OW_HOST_DEVICE static inline
+#endif
+
 /* Before a loop with a small constant trip count, so that the arrays it indexes are registers. */
-#if defined(OW_SANITIZED)
+#if defined(__CUDACC__)
+#define OW_UNROLL _Pragma("unroll")
+#elif defined(OW_SANITIZED)
 #define OW_UNROLL /* instrumenting the unrolled tiles takes clang many minutes */
 #elif defined(__clang__)
 #pragma clang diagnostic ignored "-Wpass-failed" /* where a count is not constant after all */
@@ -28,30 +40,30 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Opwright needs a litt
 
 enum { OW_CACHE_LINE = 64 };
 
-static inline int64_t ow_min(int64_t a, int64_t b) {
+OW_HOST_DEVICE int64_t ow_min(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
 
-static inline int64_t ow_max(int64_t a, int64_t b) {
+OW_HOST_DEVICE int64_t ow_max(int64_t a, int64_t b) {
     return a > b ? a : b;
 }
 
-static inline int64_t ow_abs(int64_t a) {
+OW_HOST_DEVICE int64_t ow_abs(int64_t a) {
     return a < 0 ? -a : a;
 }
 
 /* The next three take a >= 0 and b > 0. */
-static inline int64_t ow_ceil_div(int64_t a, int64_t b) {
+OW_HOST_DEVICE int64_t ow_ceil_div(int64_t a, int64_t b) {
     OW_ASSUME(b > 0);
     return a / b + (a % b != 0);
 }
 
-static inline int64_t ow_round_up(int64_t a, int64_t b) {
+OW_HOST_DEVICE int64_t ow_round_up(int64_t a, int64_t b) {
     return ow_ceil_div(a, b) * b;
 }
 
 /* Where part i starts when a items are cut into b parts whose sizes differ by at most one. */
-static inline int64_t ow_part_start(int64_t a, int64_t b, int64_t i) {
+OW_HOST_DEVICE int64_t ow_part_start(int64_t a, int64_t b, int64_t i) {
     OW_ASSUME(b > 0);
     return i * (a / b) + ow_min(i, a % b);
 }

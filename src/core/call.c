@@ -124,6 +124,43 @@ static opw_status take_attr(ow_call *call, const ow_args *args, int index) {
     }
 }
 
+/* ---- Devices ---- */
+
+void ow_text_add_device(ow_text *text, opw_device device) {
+    switch (device.device_type) {
+    case OPW_DEVICE_CPU: ow_text_add(text, "the CPU"); break;
+    case OPW_DEVICE_CUDA: ow_text_add(text, "cuda:%" PRId32, device.device_id); break;
+    default: ow_text_add(text, "device type %" PRId32, device.device_type); break;
+    }
+}
+
+/* The first tensor gives the call its device, and the others must be there too. */
+static opw_status take_device(ow_call *call, const char *name, opw_device device) {
+    const ow_op *op = call->op;
+    const uint32_t type = (uint32_t)device.device_type;
+    if (type == OPW_DEVICE_CPU)
+        device.device_id = 0;
+    if (!call->present)
+        call->device = device;
+    const bool has_back_end = type < 32 && op->info.devices >> type & 1;
+    if (has_back_end && ow_same_device(device, call->device))
+        return OPW_OK;
+
+    ow_text text = ow_error_begin(op->info.name);
+    ow_text_add(&text, "`%s` must be on ", name);
+    if (has_back_end) {
+        ow_text_add_device(&text, call->device);
+        ow_text_add(&text, " like `%s`", op->params[__builtin_ctzll(call->present)].info.name);
+    } else {
+        ow_text_add(&text, "the CPU%s", op->info.devices >> OPW_DEVICE_CUDA ? " or on CUDA" : "");
+    }
+    ow_text_add(&text, ", got ");
+    ow_text_add_device(&text, device);
+    if (!has_back_end && type == OPW_DEVICE_CUDA)
+        ow_text_add(&text, "; this op has no CUDA back end");
+    return OPW_ERROR_DEVICE;
+}
+
 /* ---- Tensors ---- */
 
 static opw_status take_tensor(ow_call *call, const ow_args *args, int index) {
@@ -135,6 +172,7 @@ static opw_status take_tensor(ow_call *call, const ow_args *args, int index) {
                    : ow_fail(OPW_ERROR_TYPE, op, "`%s` is missing", name);
 
     ow_view *view = &call->tensor[index];
+    OW_TRY(take_device(call, name, args->value[index].tensor->device));
     OW_TRY(ow_view_init(view, args->value[index].tensor, op, name));
     call->present |= UINT64_C(1) << index;
     if (param->packed_by && ow_is_packed(view))
@@ -198,11 +236,6 @@ opw_status ow_call_init(ow_call *call, const ow_args *args) {
 
 /* ---- Data ---- */
 
-static bool has_data(const ow_call *call, int index) {
-    return ow_call_tensor(call, index) && call->tensor[index].numel > 0 &&
-           !ow_param_is(&call->op->params[index], OPW_PARAM_SHAPE_ONLY);
-}
-
 static opw_status check_written(const ow_call *call, int index) {
     const ow_op *op = call->op;
     const ow_param *param = &op->params[index];
@@ -215,7 +248,7 @@ static opw_status check_written(const ow_call *call, int index) {
                            ? "are too intricate to tell whether some of its elements"
                            : "make some of its elements");
     for (int i = 0; i < ow_tensor_count(op); i++) {
-        if (i == index || !has_data(call, i))
+        if (i == index || !ow_call_uses_data(call, i))
             continue;
         const ow_view *other = &call->tensor[i];
         const bool may_alias =
@@ -237,11 +270,12 @@ static opw_status check_written(const ow_call *call, int index) {
 opw_status ow_call_check_data(const ow_call *call) {
     const ow_op *op = call->op;
     for (int i = 0; i < ow_tensor_count(op); i++)
-        if (has_data(call, i) && !ow_view_has_data(&call->tensor[i]))
+        if (ow_call_uses_data(call, i) && !ow_view_has_data(&call->tensor[i]))
             return ow_fail(OPW_ERROR_ARGUMENT, op->info.name, "the data of `%s` is NULL",
                            op->params[i].info.name);
     for (int i = 0; i < ow_tensor_count(op); i++)
-        if (has_data(call, i) && ow_param_is(&op->params[i], OPW_PARAM_OUTPUT | OPW_PARAM_IN_PLACE))
+        if (ow_call_uses_data(call, i) &&
+            ow_param_is(&op->params[i], OPW_PARAM_OUTPUT | OPW_PARAM_IN_PLACE))
             OW_TRY(check_written(call, i));
-    return op->check ? op->check(call) : OPW_OK;
+    return op->check && !ow_call_is_cuda(call) ? op->check(call) : OPW_OK;
 }

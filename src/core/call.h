@@ -8,6 +8,7 @@
 
 struct ow_call {
     const ow_op *op;
+    opw_device device;            /* of all tensors: it selects the back end */
     opw_dtype dtype;              /* of the declared `data_type`: it selects the kernel */
     uint64_t present;             /* a bit per tensor */
     opw_value attr[OW_MAX_ATTRS]; /* a string points into the declared choices */
@@ -18,6 +19,14 @@ struct ow_call {
     ow_progress *progress;
 };
 
+static inline bool ow_same_device(opw_device a, opw_device b) {
+    return a.device_type == b.device_type && a.device_id == b.device_id;
+}
+
+static inline bool ow_call_is_cuda(const ow_call *call) {
+    return call->device.device_type == OPW_DEVICE_CUDA;
+}
+
 /* NULL if absent. */
 static inline const ow_view *ow_call_tensor(const ow_call *call, int index) {
     return call->present >> index & 1 ? &call->tensor[index] : NULL;
@@ -26,6 +35,12 @@ static inline const ow_view *ow_call_tensor(const ow_call *call, int index) {
 /* For code that several ops share. What the op lacks is NULL or zero, as is an absent tensor. */
 const ow_view *ow_call_find(const ow_call *call, const char *name);
 opw_value ow_call_attr(const ow_call *call, const char *name);
+
+/* Whether a tensor is present, not empty, and read or written. */
+static inline bool ow_call_uses_data(const ow_call *call, int index) {
+    return ow_call_tensor(call, index) && call->tensor[index].numel > 0 &&
+           !ow_param_is(&call->op->params[index], OPW_PARAM_SHAPE_ONLY);
+}
 
 /* Of one of the call's own views. */
 static inline const char *ow_call_name_of(const ow_call *call, const ow_view *view) {
@@ -46,8 +61,12 @@ opw_status ow_call_take_outputs(ow_call *call, const ow_args *args, const ow_sha
 /* Steps 1 and 2. */
 opw_status ow_call_init(ow_call *call, const ow_args *args);
 
-/* Step 3, the only one that needs data: pointers, overlaps and the op's own check of values. */
+/* Step 3, the only one that needs data: pointers, overlaps and the op's own check of values.
+ * On CUDA the values are left to the op's kernels. */
 opw_status ow_call_check_data(const ow_call *call);
+
+/* "the CPU", "cuda:1", or DLPack's number for another type. */
+void ow_text_add_device(ow_text *text, opw_device device);
 
 /* "int8[2,3]", and ":[1,2]" after it unless the strides are row-major. */
 void ow_text_add_view(ow_text *text, const ow_view *view);

@@ -34,7 +34,19 @@ static void choose_for(opw_plan *plan, int threads) {
     plan->scratch_bytes = ow_round_up(plan->scratch_bytes, OW_CACHE_LINE);
 }
 
+static opw_status choose_for_gpu(opw_plan *plan) {
+    plan->pool_size = plan->threads = 0;
+    plan->shared_bytes = plan->scratch_bytes = 0;
+    plan->describe = NULL;
+    plan->checks_values = false;
+    plan->kernel = "nothing";
+    OW_TRY(ow_gpu_get(&plan->gpu, plan->call.device.device_id, plan->call.op->info.name));
+    return writes_anything(&plan->call) ? ow_gpu_plan(plan) : OPW_OK;
+}
+
 opw_status ow_plan_choose(opw_plan *plan, const ow_args *args) {
+    if (ow_call_is_cuda(&plan->call))
+        return choose_for_gpu(plan);
     OW_TRY(ow_cpu_get(&plan->cpu, args->op->info.name));
     choose_for(plan, ow_thread_count(args->threads, args->host_threads));
     return OPW_OK;
@@ -42,11 +54,14 @@ opw_status ow_plan_choose(opw_plan *plan, const ow_args *args) {
 
 size_t opw_plan_workspace_size(const opw_plan *plan) {
     const int64_t bytes = plan ? plan->shared_bytes + plan->threads * plan->scratch_bytes : 0;
-    return bytes ? (size_t)bytes + OW_CACHE_LINE - 1 : 0;
+    if (!bytes)
+        return 0;
+    return (size_t)bytes + (ow_call_is_cuda(&plan->call) ? OW_GPU_ALIGNMENT : OW_CACHE_LINE) - 1;
 }
 
 void ow_text_add_kernel(ow_text *text, const opw_plan *plan) {
-    ow_text_add(text, "%s_%s", plan->kernel, ow_isa_name(plan->isa));
+    ow_text_add(text, "%s_%s", plan->kernel,
+                ow_call_is_cuda(&plan->call) ? "cuda" : ow_isa_name(plan->isa));
 }
 
 void ow_text_add_tiling(ow_text *text, const opw_plan *plan) {
@@ -54,7 +69,10 @@ void ow_text_add_tiling(ow_text *text, const opw_plan *plan) {
         plan->describe(plan, text);
         ow_text_add(text, ", ");
     }
-    ow_text_add(text, "%d thread%s", plan->threads, plan->threads == 1 ? "" : "s");
+    if (ow_call_is_cuda(&plan->call))
+        ow_text_add_device(text, plan->call.device);
+    else
+        ow_text_add(text, "%d thread%s", plan->threads, plan->threads == 1 ? "" : "s");
 }
 
 const char *opw_plan_kernel(const opw_plan *plan) {
@@ -97,10 +115,41 @@ static void launch(const opw_plan *plan, const ow_call *call, const opw_exec *ex
     ow_fp_mode_set(callers_mode);
 }
 
+/* The time in its trace is that of queueing the kernels. */
+static opw_status enqueue(const opw_plan *plan, const ow_call *call, const opw_exec *exec,
+                          uint64_t fresh_outputs) {
+    const bool is_traced = ow_trace_is_on();
+    const double start = is_traced ? ow_now() : 0;
+    if (writes_anything(call))
+        OW_TRY(ow_gpu_enqueue(plan, call, exec, fresh_outputs));
+    if (is_traced)
+        ow_trace(plan, call, ow_now() - start);
+    return OPW_OK;
+}
+
+opw_status ow_plan_enqueue(const opw_plan *plan, const ow_args *args, const opw_exec *exec) {
+    OW_TRY(ow_call_check_data(&plan->call));
+    return enqueue(plan, &plan->call, exec, args->fresh_outputs);
+}
+
+/* A one-step call names no stream and expects a final status: it waits on the default stream. */
+static opw_status execute_on_gpu(const opw_plan *plan) {
+    const ow_call *call = &plan->call;
+    opw_exec exec = opw_exec_defaults();
+    OW_TRY(ow_gpu_check_pointers(call, &exec));
+    exec.workspace_size = opw_plan_workspace_size(plan);
+    OW_TRY(ow_gpu_allocate(call, exec.workspace_size, &exec.workspace));
+    const opw_status queued = enqueue(plan, call, &exec, 0);
+    const opw_status freed = ow_gpu_free(call, exec.workspace);
+    return queued ? queued : freed ? freed : opw_synchronize(call->device, NULL);
+}
+
 opw_status ow_plan_execute(opw_plan *plan, const ow_args *args) {
     enum { FRESH_BYTES = 16 << 20 }; /* malloc keeps smaller blocks for the next call */
     OW_TRY(ow_plan_choose(plan, args));
     OW_TRY(ow_call_check_data(&plan->call));
+    if (ow_call_is_cuda(&plan->call))
+        return execute_on_gpu(plan);
     opw_exec exec = opw_exec_defaults();
     exec.workspace_size = opw_plan_workspace_size(plan);
     if (exec.workspace_size) {
@@ -117,6 +166,10 @@ opw_status ow_plan_execute(opw_plan *plan, const ow_args *args) {
 }
 
 opw_status ow_call_reference(ow_call *call, const ow_args *args) {
+    if (ow_call_is_cuda(call))
+        return ow_fail(OPW_ERROR_DEVICE, call->op->info.name,
+                       "the reference runs on the CPU, but the tensors are on cuda:%" PRId32,
+                       call->device.device_id);
     OW_TRY(ow_call_check_data(call));
     call->threads = ow_thread_count(args->threads, args->host_threads);
     call->progress = args->progress;
@@ -135,6 +188,14 @@ static void add_view_or_absent(ow_text *text, const ow_view *view) {
 
 static opw_status check_as_planned(const ow_call *planned, const ow_call *call) {
     const ow_op *op = call->op;
+    if (!ow_same_device(planned->device, call->device)) {
+        ow_text text = ow_error_begin(op->info.name);
+        ow_text_add(&text, "`plan` was made for ");
+        ow_text_add_device(&text, planned->device);
+        ow_text_add(&text, ", but the tensors are on ");
+        ow_text_add_device(&text, call->device);
+        return OPW_ERROR_DEVICE;
+    }
     for (int i = 0; i < ow_tensor_count(op); i++) {
         const ow_view *was = ow_call_tensor(planned, i), *is = ow_call_tensor(call, i);
         if (was && is ? ow_view_same_layout(was, is) : was == is)
@@ -153,7 +214,8 @@ static opw_status check_as_planned(const ow_call *planned, const ow_call *call) 
     return OPW_OK;
 }
 
-static opw_status take_exec(opw_exec *exec, const opw_exec *given, const char *op) {
+static opw_status take_exec(opw_exec *exec, const opw_exec *given, const ow_call *planned) {
+    const char *op = planned->op->info.name;
     *exec = opw_exec_defaults();
     if (!given)
         return OPW_OK;
@@ -162,7 +224,7 @@ static opw_status take_exec(opw_exec *exec, const opw_exec *given, const char *o
     if (exec->threads < 0)
         return ow_fail(OPW_ERROR_ARGUMENT, op, "`exec.threads` must be at least 0, got %" PRId64,
                        exec->threads);
-    if (exec->stream)
+    if (exec->stream && !ow_call_is_cuda(planned))
         return ow_fail(OPW_ERROR_DEVICE, op, "`exec.stream` must be NULL on the CPU");
     if (!exec->workspace)
         exec->workspace_size = 0;
@@ -193,10 +255,15 @@ opw_status ow_plan_run(const opw_plan *plan, const ow_args *args, const opw_exec
         return ow_fail(OPW_ERROR_ARGUMENT, op, "`plan` was made for %s", plan->call.op->info.name);
     opw_exec exec;
     opw_plan again;
-    OW_TRY(take_exec(&exec, given, op));
+    OW_TRY(take_exec(&exec, given, &plan->call));
     OW_TRY(ow_call_init(&again.call, args));
     OW_TRY(check_as_planned(&plan->call, &again.call));
     OW_TRY(ow_call_check_data(&again.call));
+    if (ow_call_is_cuda(&plan->call)) {
+        OW_TRY(check_workspace(plan, &again.call, &exec));
+        OW_TRY(ow_gpu_check_pointers(&again.call, &exec));
+        return enqueue(plan, &again.call, &exec, args->fresh_outputs);
+    }
 
     /* Another thread count wants another tiling, if that fits the workspace. */
     const int64_t wish = exec.threads ? exec.threads : args->threads;

@@ -57,7 +57,8 @@ void ow_text_add_call(ow_text *text, const ow_call *call) {
             ow_text_add_view(text, &call->tensor[i]);
         else
             ow_text_add(text, "none");
-        if (i < op->info.input_count && !ow_param_is(&op->params[i], OPW_PARAM_SHAPE_ONLY))
+        if (i < op->info.input_count && !ow_param_is(&op->params[i], OPW_PARAM_SHAPE_ONLY) &&
+            !ow_call_is_cuda(call))
             add_indices(text, &call->tensor[i]);
     }
 }

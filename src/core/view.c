@@ -43,10 +43,6 @@ static bool set_strides(ow_view *view, const int64_t *strides, int64_t element_s
 }
 
 opw_status ow_view_init(ow_view *view, const opw_tensor *tensor, const char *op, const char *name) {
-    if (tensor->device.device_type != OPW_DEVICE_CPU)
-        return ow_fail(OPW_ERROR_DEVICE, op,
-                       "`%s` must be on the CPU (device type 1), got device type %" PRId32, name,
-                       tensor->device.device_type);
     if (tensor->ndim < 0 || tensor->ndim > OPW_MAX_RANK)
         return ow_fail(OPW_ERROR_ARGUMENT, op, "`%s` must have 0 to %d axes, got %" PRId32, name,
                        OPW_MAX_RANK, tensor->ndim);

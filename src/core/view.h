@@ -25,11 +25,12 @@ static inline bool ow_view_has_data(const ow_view *view) {
     return view->data != ow_no_data;
 }
 
-/* Checks all of a tensor but its data pointer. `op` and `name` are for the message. */
+/* Checks all of a tensor but its data pointer and its device. `op` and `name` are for the message.
+ */
 opw_status ow_view_init(ow_view *view, const opw_tensor *tensor, const char *op, const char *name);
 
 /* The byte offset of item `index` when axes [0, axes) are counted through in row-major order. */
-static inline int64_t ow_view_offset(const ow_view *view, int axes, int64_t index) {
+OW_HOST_DEVICE int64_t ow_view_offset(const ow_view *view, int axes, int64_t index) {
     if (axes == 0)
         return 0;
     int64_t offset = 0;
@@ -41,7 +42,7 @@ static inline int64_t ow_view_offset(const ow_view *view, int axes, int64_t inde
 }
 
 /* Element `index` in row-major order. */
-static inline char *ow_view_element(const ow_view *view, int64_t index) {
+OW_HOST_DEVICE char *ow_view_element(const ow_view *view, int64_t index) {
     return view->data + ow_view_offset(view, view->rank, index);
 }
 
@@ -59,11 +60,11 @@ static inline int64_t ow_view_index(const ow_view *view, int64_t index) {
 }
 
 /* A tensor [..., columns] seen as a matrix. */
-static inline char *ow_view_row(const ow_view *view, int64_t row) {
+OW_HOST_DEVICE char *ow_view_row(const ow_view *view, int64_t row) {
     return view->data + ow_view_offset(view, view->rank - 1, row);
 }
 
-static inline int64_t ow_view_column_stride(const ow_view *view) {
+OW_HOST_DEVICE int64_t ow_view_column_stride(const ow_view *view) {
     return view->stride[view->rank - 1];
 }
 

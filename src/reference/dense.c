@@ -4,6 +4,7 @@
 
 #include "core/element.h"
 #include "core/os.h"
+#include "core/progress.h"
 #include "core/status.h"
 
 /* ---- Memory ---- */
