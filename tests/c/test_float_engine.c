@@ -1,9 +1,9 @@
 /* The float engine in every dtype and transposition. Small integers make its sums exact. */
 #include "core/element.h"
+#include "draws/guarded.h"
 #include "gemm/float_rows.h"
 #include "gemm/float_small.h"
 #include "harness/differential.h"
-#include "harness/guarded.h"
 #include "harness/testing.h"
 
 typedef struct matrix {

@@ -3,25 +3,9 @@
 
 enum { MOST_SEQUENCES = 5, MOST_VALUES = 64 };
 
-static bool one_in(int count, rng *source) {
-    return rng_bits(source) % (unsigned)count == 0;
-}
-
 static void maybe(ow_text *line, const char *words, rng *source) {
     if (one_in(2, source))
         ow_text_add(line, " %s", words);
-}
-
-/* Returns the number of sequences. */
-static int add_cu_seqlens(ow_text *line, int tokens, rng *source) {
-    const int count = (int)rng_int(source, tokens ? 1 : 0, MOST_SEQUENCES);
-    int edges[MOST_SEQUENCES + 1] = {0};
-    for (int i = 1; i <= count; i++)
-        edges[i] = i == count
-                       ? tokens
-                       : edges[i - 1] + draw_size(source, tokens + 1) % (tokens - edges[i - 1] + 1);
-    add_indices(line, "cu_seqlens", edges, count + 1, source);
-    return count;
 }
 
 /* ---- The scans ---- */
@@ -252,48 +236,6 @@ TEST(the_norm_matches_the_reference) {
 }
 
 /* ---- The ops on decays ---- */
-
-typedef struct chunks {
-    int b, H, S, L, slots;
-} chunks;
-
-static chunks draw_chunks(ow_text *packing, int most_tokens, rng *source) {
-    static const int lengths[] = {1, 2, 4, 7, 8, 16, 16, 32, 33, 64, 64, 128, 150};
-    chunks c = {.b = draw_size(source, 2), .L = lengths[rng_int(source, 0, OW_COUNT(lengths) - 1)]};
-    c.H = draw_size(source, 3);
-    c.S = draw_size(source, most_tokens);
-    ow_text_add(packing, " cu_seqlens=none");
-    c.slots = one_in(2, source) ? c.S / c.L + add_cu_seqlens(packing, c.S, source)
-                                : (int)ow_ceil_div(c.S, c.L);
-    return c;
-}
-
-/* `format` has a letter for each number: b, H, S, L, or s for the slots. */
-static void draw_decays(ow_text *line, const char *format, int most_tokens, rng *source) {
-    char words[256];
-    ow_text packing = ow_text_in(words, sizeof words);
-    const chunks c = draw_chunks(&packing, most_tokens, source);
-    const int numbers[] = {['b'] = c.b, ['H'] = c.H, ['S'] = c.S, ['s'] = c.slots, ['L'] = c.L};
-    for (const char *name = format; *name; name++)
-        ow_text_add(line, " %d", numbers[(int)*name]);
-    ow_text_add(line, "%s", words);
-}
-
-static void draw_cumsum(ow_text *line, rng *source) {
-    draw_decays(line, "bHSL", one_in(8, source) ? 9000 : 400, source);
-}
-
-static void draw_segsum(ow_text *line, rng *source) {
-    draw_decays(line, "bHSL", 200, source);
-}
-
-static void draw_squares(ow_text *line, rng *source) {
-    draw_decays(line, "bHSsL", 130, source);
-}
-
-static void draw_trap(ow_text *line, rng *source) {
-    draw_decays(line, "bHS", one_in(4, source) ? 9000 : 100, source);
-}
 
 TEST(the_decay_ops_match_the_reference) {
     check_against_reference("bwd_dadt_cumsum_fused", draw_cumsum, 120);

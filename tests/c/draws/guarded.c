@@ -1,4 +1,4 @@
-#include "harness/guarded.h"
+#include "draws/guarded.h"
 
 #include <math.h>
 #include <sys/mman.h>

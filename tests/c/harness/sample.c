@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include "harness/guarded.h"
+#include "draws/guarded.h"
 #include "harness/testing.h"
 
 bool sample_try(sample *it, const ow_op *op, const char *words) {

@@ -1,0 +1,78 @@
+/* One device with an H100's limits but few multiprocessors, so that small problems fill it. Work is
+ * done as it is queued. */
+#include <map>
+
+#include "cuda_runtime.h"
+#include "shim/memory.h"
+
+struct shim_stream {};
+
+const char *cudaGetErrorString(cudaError_t error) {
+    static const char *const words[] = {"no error", "invalid argument", "out of memory",
+                                        "invalid configuration argument", "invalid device ordinal"};
+    return words[error];
+}
+
+/* ---- The device ---- */
+
+cudaError_t cudaGetDeviceCount(int *count) {
+    *count = 1;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
+    *properties = {"the host shim", 9, 0, 5, 1 << 20, shim::MOST_SHARED_BYTES};
+    return cudaSetDevice(device);
+}
+
+cudaError_t cudaGetDevice(int *device) {
+    *device = 0;
+    return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+    return device ? cudaErrorInvalidDevice : cudaSuccess;
+}
+
+/* ---- Streams ---- */
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned /*flags*/) {
+    *stream = new shim_stream;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus *status) {
+    *status = cudaStreamCaptureStatusNone;
+    return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode * /*mode*/) {
+    return cudaSuccess;
+}
+
+/* ---- Launches ---- */
+
+static std::map<void (*)(), size_t> allowed_shared_bytes;
+
+cudaError_t shim::allow_shared_bytes(void (*kernel)(), int bytes) {
+    if (bytes < 0 || bytes > MOST_SHARED_BYTES)
+        return cudaErrorInvalidValue;
+    allowed_shared_bytes[kernel] = (size_t)bytes;
+    return cudaSuccess;
+}
+
+cudaError_t shim::launch(const cudaLaunchConfig_t &config, void (*kernel)(),
+                         const std::function<void()> &thread) {
+    const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
+    if (blocks < 1 || blocks > INT32_MAX || threads < 1 || threads > MOST_THREADS)
+        return cudaErrorInvalidConfiguration;
+    if (config.dynamicSmemBytes > allowed_shared_bytes.try_emplace(kernel, 48 << 10).first->second)
+        return cudaErrorInvalidValue;
+    const device_at_work reachable;
+    run_grid(blocks, threads, config.dynamicSmemBytes, thread);
+    return cudaSuccess;
+}
