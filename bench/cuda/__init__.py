@@ -1,0 +1,1 @@
+"""The CUDA back end beside PyTorch and the card's ceilings."""
