@@ -5,9 +5,16 @@
 
 #include "core/call.h"
 
+typedef enum ow_dim_origin {
+    OW_DIM_CONSTANT,
+    OW_DIM_INPUT,
+    OW_DIM_STEP,
+    OW_DIM_DATA
+} ow_dim_origin;
+
 typedef struct ow_dim {
     int64_t size;
-    enum { OW_DIM_CONSTANT, OW_DIM_INPUT, OW_DIM_STEP, OW_DIM_DATA } origin;
+    ow_dim_origin origin;
     int16_t index; /* of the input or the step */
     int16_t axis;  /* of the input */
 } ow_dim;
