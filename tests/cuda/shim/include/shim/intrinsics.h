@@ -121,6 +121,10 @@ inline int __ffs(int bits) {
     return __builtin_ffs(bits);
 }
 
+inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+    return (unsigned long long)((__uint128_t)a * b >> 64);
+}
+
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     const uint64_t bytes = (uint64_t)high << 32 | low;
     unsigned result = 0;
