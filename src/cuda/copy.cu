@@ -65,6 +65,7 @@ opw_status ow_copy_matrix(const ow_queue *queue, const ow_view &to, const ow_vie
     switch (ow_dtype_size(to.dtype)) {
     case 1: return copy<uint8_t>(queue, matrix(to), matrix(from));
     case 2: return copy<uint16_t>(queue, matrix(to), matrix(from));
+    case 8: return copy<uint64_t>(queue, matrix(to), matrix(from));
     default: return copy<uint32_t>(queue, matrix(to), matrix(from));
     }
 }
