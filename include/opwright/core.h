@@ -39,9 +39,10 @@ typedef enum opw_status {
     OPW_OK = 0,
     OPW_ERROR_ARGUMENT = 1,      /* a bad shape, value, attribute, plan or workspace */
     OPW_ERROR_TYPE = 2,          /* a bad dtype, or a missing or unknown argument */
-    OPW_ERROR_DEVICE = 3,        /* a wrong or unusable device, or a failed CUDA call */
+    OPW_ERROR_DEVICE = 3,        /* a device that the op, the plan or this build cannot use */
     OPW_ERROR_OUT_OF_MEMORY = 4, /* an allocation failed */
-    OPW_ERROR_ENVIRONMENT = 5    /* a bad OPWRIGHT_* variable */
+    OPW_ERROR_ENVIRONMENT = 5,   /* a bad OPWRIGHT_* variable */
+    OPW_ERROR_CUDA = 6 /* a call to CUDA or cuBLAS failed; outputs may be partly written */
 } opw_status;
 
 /* Why this thread's last failing call failed. Valid until its next failing call. */

@@ -209,6 +209,43 @@ static opw_status execute(request *call) {
                                   : ow_plan_execute(&call->plan, &call->args);
 }
 
+static int run_on_cpu(request *call) {
+    if (take_torch_threads(call))
+        return -1;
+    PyThreadState *thread = PyEval_SaveThread();
+    const opw_status status = execute(call);
+    PyEval_RestoreThread(thread);
+    return raise_on(status);
+}
+
+/* The workspace goes back to torch while kernels still use it. As with torch's own temporaries,
+ * that is safe because its allocator gives it only to later work on the same stream. */
+static int queue_on_gpu(request *call) {
+    opw_exec exec = opw_exec_defaults();
+    if (raise_on(ow_plan_choose(&call->plan, &call->args)) ||
+        take_current_stream(call->plan.call.device.device_id, &exec.stream))
+        return -1;
+    exec.workspace_size = opw_plan_workspace_size(&call->plan);
+    borrowed workspace = {0};
+    int failed = 0;
+    if (exec.workspace_size) {
+        const opw_shape bytes = {OPW_UINT8, 1, {(int64_t)exec.workspace_size}};
+        PyObject *array = allocate(&bytes, kin_of_results(call), NULL);
+        failed = array ? borrow(&workspace, array, call->op, call->op->params, true) : -1;
+        Py_XDECREF(array);
+    }
+    if (!failed) {
+        exec.workspace = workspace.tensor.data;
+        call->args.marks_refusal = true;
+        PyThreadState *thread = PyEval_SaveThread(); /* a launch waits while the queue is full */
+        const opw_status status = ow_plan_enqueue(&call->plan, &call->args, &exec);
+        PyEval_RestoreThread(thread);
+        failed = raise_on(status);
+    }
+    release(&workspace);
+    return failed;
+}
+
 /* Tells autograd that tensors which it may have saved have changed. */
 static int note_writes(const request *call) {
     for (int i = 0; i < ow_tensor_count(call->op); i++) {
@@ -242,13 +279,12 @@ static PyObject *serve(request *call) {
     call->args.progress = call->progress;
     if (hold_given(call) || take_attrs(&call->args, call->values + call->op->info.input_count) ||
         check_mask(call) || raise_on(ow_call_take_inputs(checked, &call->args, &call->shapes)) ||
-        make_outputs(call) || raise_on(ow_call_take_outputs(checked, &call->args, &call->shapes)) ||
-        take_torch_threads(call))
+        make_outputs(call) || raise_on(ow_call_take_outputs(checked, &call->args, &call->shapes)))
         return NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    const opw_status status = execute(call);
-    PyEval_RestoreThread(thread);
-    return raise_on(status) || note_writes(call) ? NULL : collect_results(call);
+    const bool uses_gpu = ow_call_is_cuda(checked) && call->way < REFERENCE;
+    return (uses_gpu ? queue_on_gpu(call) : run_on_cpu(call)) || note_writes(call)
+               ? NULL
+               : collect_results(call);
 }
 
 /* values: the op's index, its inputs and attributes, `out` (for KERNEL: whether results keep the

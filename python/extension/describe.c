@@ -99,13 +99,14 @@ static PyObject *op_entry_at(const void *registry, int i) {
     const opw_op_info *info = &op->info;
     const ow_bench *bench = &op->bench;
     // clang-format off
-    return Py_BuildValue("{ss sz ss ss ss sz ss sN sN sN sN sN sN sN ss sN}",
+    return Py_BuildValue("{ss sz ss ss ss sz sO ss sN sN sN sN sN sN sN ss sN}",
         "name", info->name,
         "legacy_name", info->legacy_name,
         "family", info->family,
         "signature", info->signature,
         "doc", info->doc,
         "backward", info->backward,
+        "runs_on_cuda", flag(info->devices >> OPW_DEVICE_CUDA & 1),
         "data_type", name_of(op->data_type),
         "inputs", tuple_of(op->params, info->input_count, param_at),
         "outputs", tuple_of(op->params + info->input_count, info->output_count, param_at),
@@ -149,13 +150,16 @@ static PyObject *output_at(const void *outputs, int i) {
                          tuple_of(output->dims, output->rank, dim_at));
 }
 
-/* From (dtype, shape). */
+/* From (dtype, shape), with the index of a CUDA device after them if it is on one. */
 static int take_description(opw_tensor *tensor, int64_t *shape, PyObject *given, const ow_op *op,
                             const ow_param *param) {
     PyObject *dtype, *sizes;
-    if (!PyArg_ParseTuple(given, "OO!", &dtype, &PyTuple_Type, &sizes))
+    int gpu = -1;
+    if (!PyArg_ParseTuple(given, "OO!|i", &dtype, &PyTuple_Type, &sizes, &gpu))
         return -1;
     *tensor = opw_dense_tensor(NULL, 0, (int32_t)PyTuple_Size(sizes), shape);
+    if (gpu >= 0)
+        tensor->device = (opw_device){OPW_DEVICE_CUDA, gpu};
     for (int axis = 0; axis < tensor->ndim && axis < OPW_MAX_RANK; axis++) {
         shape[axis] = PyNumber_AsSsize_t(PyTuple_GetItem(sizes, axis), PyExc_ValueError);
         if (PyErr_Occurred())

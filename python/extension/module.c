@@ -10,6 +10,7 @@ int raise_on(opw_status status) {
     case OPW_OK: return 0;
     case OPW_ERROR_TYPE: type = PyExc_TypeError; break;
     case OPW_ERROR_OUT_OF_MEMORY: type = PyExc_MemoryError; break;
+    case OPW_ERROR_CUDA: type = PyExc_RuntimeError; break;
     default: break;
     }
     PyErr_Format(type, "%s", opw_last_error());
@@ -77,6 +78,7 @@ static PyObject *bind_torch(PyObject *module, PyObject *source) {
         {"is_autocasting", &torch.is_autocasting},
         {"get_num_threads", &torch.get_num_threads},
         {"increment_version", &torch.increment_version},
+        {"current_stream", &torch.current_stream},
         {"interceptors", &torch.interceptors},
         {"forward_ad", &torch.forward_ad},
         {"tensor_type", &torch.tensor_type}, /* last: it says that the others are set */
@@ -119,6 +121,39 @@ static PyObject *machine(PyObject *module, PyObject *unused) {
                          (long long)cpu.l2_bytes);
 }
 
+/* ---- GPUs ---- */
+
+int take_current_stream(int device_id, void **stream) {
+    PyObject *address = PyObject_CallFunction(torch.current_stream, "i", device_id);
+    if (!address)
+        return -1;
+    *stream = PyLong_AsVoidPtr(address);
+    Py_DECREF(address);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static PyObject *gpu_name(PyObject *module, PyObject *arguments) {
+    (void)module;
+    opw_device device = {OPW_DEVICE_CUDA, 0};
+    if (!PyArg_ParseTuple(arguments, "i", &device.device_id))
+        return NULL;
+    const char *name = opw_device_name(device);
+    return raise_on(name ? OPW_OK : OPW_ERROR_DEVICE) ? NULL : PyUnicode_FromString(name);
+}
+
+static PyObject *synchronize(PyObject *module, PyObject *arguments) {
+    (void)module;
+    opw_device device = {OPW_DEVICE_CUDA, 0};
+    void *stream;
+    if (!PyArg_ParseTuple(arguments, "i", &device.device_id) ||
+        take_current_stream(device.device_id, &stream))
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    const opw_status status = opw_synchronize(device, stream);
+    PyEval_RestoreThread(thread);
+    return raise_on(status) ? NULL : Py_NewRef(Py_None);
+}
+
 /* ---- The module ---- */
 
 #define FAST_CALL(function) (PyCFunction)(void (*)(void))(function), METH_FASTCALL
@@ -136,6 +171,8 @@ static PyMethodDef methods[] = {
     {"set_num_threads", set_num_threads, METH_O, NULL},
     {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
     {"machine", machine, METH_NOARGS, NULL},
+    {"gpu_name", gpu_name, METH_VARARGS, NULL},
+    {"synchronize", synchronize, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -26,8 +26,9 @@ typedef struct host_hooks {
 typedef struct torch_hooks {
     PyObject *tensor_type, *parameter_type, *dtypes, *empty_like, *dispatch, *refuse;
     PyObject *is_grad_enabled, *is_autocasting, *get_num_threads, *increment_version;
-    PyObject *interceptors; /* functions that are true while a mode must see each op */
-    PyObject *forward_ad;   /* the module, for its current level */
+    PyObject *current_stream; /* of a CUDA device, as an integer */
+    PyObject *interceptors;   /* functions that are true while a mode must see each op */
+    PyObject *forward_ad;     /* the module, for its current level */
     const dl_exchange *exchange;
 } torch_hooks;
 
@@ -52,6 +53,9 @@ const ow_op *op_at(PyObject *index);
 int truth_of(PyObject *result);
 
 PyObject *tuple_of_sizes(const int64_t *sizes, int count);
+
+/* The stream on which torch would queue an op for this CUDA device. */
+int take_current_stream(int device_id, void **stream);
 
 /* ---- tensors.c ---- */
 

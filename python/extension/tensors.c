@@ -134,7 +134,8 @@ static int resolve_negation(borrowed *memory, subject of) {
 static int borrow_torch(borrowed *memory, subject of) {
     const bool failed = torch.exchange ? torch.exchange->borrow(memory->object, &memory->tensor)
                                        : borrow_capsule(memory, of);
-    if (!failed && memory->tensor.device.device_type == OPW_DEVICE_CPU)
+    const int32_t type = failed ? 0 : memory->tensor.device.device_type;
+    if (type == OPW_DEVICE_CPU || type == OPW_DEVICE_CUDA)
         return 0;
     PyErr_Clear();
     Py_XDECREF(PyObject_CallFunction(torch.refuse, "ssO", of.op, of.name, memory->object));
@@ -142,6 +143,16 @@ static int borrow_torch(borrowed *memory, subject of) {
 }
 
 /* ---- Any array ---- */
+
+/* Only torch is asked for a stream and for memory. */
+static int refuse_foreign_gpu(const borrowed *memory, subject of) {
+    if (memory->tensor.device.device_type != OPW_DEVICE_CUDA)
+        return 0;
+    PyErr_Format(PyExc_TypeError,
+                 "%s: `%s` is on CUDA, so it must be a torch tensor; use torch.from_dlpack", of.op,
+                 of.name);
+    return -1;
+}
 
 int borrow(borrowed *memory, PyObject *object, const ow_op *op, const ow_param *param,
            bool is_fresh) {
@@ -156,7 +167,7 @@ int borrow(borrowed *memory, PyObject *object, const ow_op *op, const ow_param *
     if (PyObject_CheckBuffer(object))
         return borrow_buffer(memory, of);
     if (PyObject_HasAttrString(object, "__dlpack__"))
-        return borrow_capsule(memory, of);
+        return borrow_capsule(memory, of) < 0 ? -1 : refuse_foreign_gpu(memory, of);
     PyObject *type = PyType_GetName(Py_TYPE(object));
     if (type)
         PyErr_Format(PyExc_TypeError, "%s: `%s` must be an array or a tensor, got %U", of.op,

@@ -13,7 +13,7 @@ from opwright import _openmp  # noqa: F401 - before the extension is loaded
 
 # isort: split
 from opwright import _import_hook, _native, _ops, reference
-from opwright._api import call, get_num_threads, isa, packed_size, set_num_threads
+from opwright._api import call, get_num_threads, isa, packed_size, set_num_threads, synchronize
 from opwright._ops import *  # noqa: F403
 
 if TYPE_CHECKING:
@@ -30,7 +30,15 @@ else:
 
 
 __version__ = _native.version
-__all__ = ["call", "get_num_threads", "isa", "packed_size", "reference", "set_num_threads"]
+__all__ = [
+    "call",
+    "get_num_threads",
+    "isa",
+    "packed_size",
+    "reference",
+    "set_num_threads",
+    "synchronize",
+]
 __all__ += _ops.__all__
 
 _import_hook.when_imported("torch", lambda: importlib.import_module("opwright._torch"))

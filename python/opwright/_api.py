@@ -25,6 +25,20 @@ def isa() -> str:
     return _native.machine()[1]
 
 
+def synchronize(device: Any = "cuda") -> None:
+    """Waits for torch's current stream on a CUDA device, which `torch.device` must understand.
+
+    Raises ValueError if a call on that stream was refused for the values in its tensors. A call
+    returns before the GPU has seen those. On the CPU there is nothing to wait for.
+    """
+    import torch
+
+    place = torch.device(device)
+    if place.type == "cuda":
+        index: int | None = place.index
+        _native.synchronize(torch.cuda.current_device() if index is None else index)
+
+
 def packed_size(k: int, n: int) -> int:
     """The length in bytes of what `pack` makes of [k, n] weights on this CPU."""
     ((_, ((size, *_),)),), *_ = _native.infer(_schema.find("pack").index, ("int8", (k, n)))

@@ -22,12 +22,25 @@ def _installed(package: str) -> str:
         return "not installed"
 
 
+def _gpus() -> list[str]:
+    """Each GPU that ops can run on, or why there is none."""
+    found: list[str] = []
+    while True:
+        try:
+            found.append(f"cuda:{len(found)} {_native.gpu_name(len(found))}")
+        except ValueError as error:
+            return found or [str(error).removeprefix("opwright: ")]
+
+
 def _info(_: argparse.Namespace) -> None:
     model, tier, l1_bytes, l2_bytes = _native.machine()
     print(f"version  {opwright.__version__}")
     print(f"CPU      {model} (L1 {l1_bytes >> 10} KiB, L2 {l2_bytes >> 10} KiB)")
     print(f"tier     {tier}")
     print(f"threads  {opwright.get_num_threads()}")
+    print(f"GPUs     {', '.join(_gpus())}")
+    on_cuda = [op.name for op in _schema.OPS if op.runs_on_cuda]
+    print(textwrap.fill(f"on CUDA  {', '.join(on_cuda)}", 100, subsequent_indent=" " * 9))
     print(f"numpy    {_installed('numpy')}")
     print(f"torch    {_installed('torch')}")
 
@@ -48,7 +61,7 @@ def _print_params(title: str, params: tuple[_schema.Param, ...], width: int) -> 
 def _ops(options: argparse.Namespace) -> None:
     if options.name is None:
         for op in _schema.OPS:
-            print(op.signature)
+            print(f"{op.signature}  # {op.devices}")
         return
     op = _schema.find(options.name)
     width = max(len(param.name) for param in op.inputs + op.attrs + op.outputs)
@@ -59,6 +72,7 @@ def _ops(options: argparse.Namespace) -> None:
     print()
     for label, value in (
         ("Family", op.family),
+        ("Devices", op.devices),
         ("Backward", op.backward),
         ("Legacy name", op.legacy_name),
         ("Legacy attributes that are ignored", ", ".join(op.ignored_attrs)),
@@ -198,7 +212,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=opwright.__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    commands.add_parser("info", help="the version, CPU, tier and threads").set_defaults(run=_info)
+    commands.add_parser("info", help="the version, CPU, tier, threads and GPUs").set_defaults(
+        run=_info
+    )
     ops = commands.add_parser("ops", help="list the ops, or describe one")
     ops.add_argument("name", nargs="?", metavar="NAME", help="a current or legacy name")
     ops.set_defaults(run=_ops)

@@ -45,6 +45,7 @@ class Op:
     signature: str
     doc: str
     backward: str | None
+    runs_on_cuda: bool
     data_type: str
     inputs: tuple[Param, ...]
     outputs: tuple[Param, ...]
@@ -55,6 +56,10 @@ class Op:
     numbers: tuple[str, ...]  # what those of a problem line mean
     case: str
     scenarios: tuple[str, ...]
+
+    @property
+    def devices(self) -> str:
+        return "cpu, cuda" if self.runs_on_cuda else "cpu"
 
     @property
     def results(self) -> list[Param]:

@@ -12,9 +12,8 @@ void ow_args_init(ow_args *args, const ow_op *op) {
     args->op = op;
     args->threads = 0;
     args->host_threads = 0;
-    args->is_symbolic = args->is_wide = false;
+    args->is_symbolic = args->is_wide = args->marks_refusal = false;
     args->progress = NULL;
-    args->fresh_outputs = 0;
     for (int i = 0; i < ow_param_count(op); i++) {
         const opw_param_info *param = &op->params[i].info;
         args->value[i] = param->kind == OPW_KIND_DTYPE ? (opw_value){NULL} : param->default_value;

@@ -14,9 +14,9 @@ typedef struct ow_args {
     bool is_symbolic; /* inference alone: a size that needs data may stay unknown */
     bool is_wide;     /* a reference alone: float outputs are float64, and float inputs may be */
     ow_progress *progress;
-    /* On CUDA: a bit for each output that a binding has just allocated, densely. A refused run
-     * fills those with NaN or the lowest integer, so that nobody takes them for results. */
-    uint64_t fresh_outputs;
+    /* On CUDA, for a binding whose users may never ask for the status: a run that its kernels
+     * refuse fills its results with NaN or the lowest integer. */
+    bool marks_refusal;
     opw_value value[OW_MAX_TENSORS + OW_MAX_ATTRS];
 } ow_args;
 

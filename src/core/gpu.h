@@ -27,15 +27,12 @@ opw_status ow_gpu_plan(opw_plan *plan);
 /* Refuses tensors and a workspace that the call's device cannot reach, such as malloc's. */
 opw_status ow_gpu_check_pointers(const ow_call *call, const opw_exec *exec);
 
-/* Puts a run on exec->stream, and does not wait for it. `fresh_outputs` is that of ow_args. */
+/* Puts a run on exec->stream, and does not wait for it. `marks_refusal` is that of ow_args. */
 opw_status ow_gpu_enqueue(const opw_plan *plan, const ow_call *call, const opw_exec *exec,
-                          uint64_t fresh_outputs);
+                          bool marks_refusal);
 
 /* Waits for a stream, then reports a run that its kernels refused. */
 opw_status ow_gpu_synchronize(int device_id, void *stream);
-
-/* Whether a stream records a graph, and so cannot be waited for. */
-opw_status ow_gpu_is_capturing(int device_id, void *stream, bool *is_capturing);
 
 /* Memory on the call's device, in the order of the default stream. 0 bytes give NULL. */
 opw_status ow_gpu_allocate(const ow_call *call, size_t bytes, void **memory);

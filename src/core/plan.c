@@ -117,11 +117,11 @@ static void launch(const opw_plan *plan, const ow_call *call, const opw_exec *ex
 
 /* The time in its trace is that of queueing the kernels. */
 static opw_status enqueue(const opw_plan *plan, const ow_call *call, const opw_exec *exec,
-                          uint64_t fresh_outputs) {
+                          bool marks_refusal) {
     const bool is_traced = ow_trace_is_on();
     const double start = is_traced ? ow_now() : 0;
     if (writes_anything(call))
-        OW_TRY(ow_gpu_enqueue(plan, call, exec, fresh_outputs));
+        OW_TRY(ow_gpu_enqueue(plan, call, exec, marks_refusal));
     if (is_traced)
         ow_trace(plan, call, ow_now() - start);
     return OPW_OK;
@@ -129,7 +129,7 @@ static opw_status enqueue(const opw_plan *plan, const ow_call *call, const opw_e
 
 opw_status ow_plan_enqueue(const opw_plan *plan, const ow_args *args, const opw_exec *exec) {
     OW_TRY(ow_call_check_data(&plan->call));
-    return enqueue(plan, &plan->call, exec, args->fresh_outputs);
+    return enqueue(plan, &plan->call, exec, args->marks_refusal);
 }
 
 /* A one-step call names no stream and expects a final status: it waits on the default stream. */
@@ -139,7 +139,7 @@ static opw_status execute_on_gpu(const opw_plan *plan) {
     OW_TRY(ow_gpu_check_pointers(call, &exec));
     exec.workspace_size = opw_plan_workspace_size(plan);
     OW_TRY(ow_gpu_allocate(call, exec.workspace_size, &exec.workspace));
-    const opw_status queued = enqueue(plan, call, &exec, 0);
+    const opw_status queued = enqueue(plan, call, &exec, false);
     const opw_status freed = ow_gpu_free(call, exec.workspace);
     return queued ? queued : freed ? freed : opw_synchronize(call->device, NULL);
 }
@@ -262,7 +262,7 @@ opw_status ow_plan_run(const opw_plan *plan, const ow_args *args, const opw_exec
     if (ow_call_is_cuda(&plan->call)) {
         OW_TRY(check_workspace(plan, &again.call, &exec));
         OW_TRY(ow_gpu_check_pointers(&again.call, &exec));
-        return enqueue(plan, &again.call, &exec, args->fresh_outputs);
+        return enqueue(plan, &again.call, &exec, args->marks_refusal);
     }
 
     /* Another thread count wants another tiling, if that fits the workspace. */

@@ -23,10 +23,6 @@ opw_status ow_gpu_synchronize(int device_id, void *stream) {
     return refuse("opwright");
 }
 
-opw_status ow_gpu_is_capturing(int device_id, void *stream, bool *is_capturing) {
-    return refuse("opwright");
-}
-
 opw_status ow_gpu_plan(opw_plan *plan) {
     return refuse("opwright");
 }
@@ -36,7 +32,7 @@ opw_status ow_gpu_check_pointers(const ow_call *call, const opw_exec *exec) {
 }
 
 opw_status ow_gpu_enqueue(const opw_plan *plan, const ow_call *call, const opw_exec *exec,
-                          uint64_t fresh_outputs) {
+                          bool marks_refusal) {
     return refuse("opwright");
 }
 

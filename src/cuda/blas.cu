@@ -36,7 +36,7 @@ struct {
 #define BLAS_TRY(op, function, ...)                                                                \
     do {                                                                                           \
         if (const cublasStatus_t status = lt.function(__VA_ARGS__))                                \
-            return ow_fail(OPW_ERROR_DEVICE, op, #function " failed: %s",                          \
+            return ow_fail(OPW_ERROR_CUDA, op, #function " failed: %s",                            \
                            lt.cublasLtGetStatusString(status));                                    \
     } while (0)
 
@@ -46,7 +46,7 @@ opw_status load(const char *op) {
     if (library FOR_EACH_FUNCTION(FIND))
         return OPW_OK;
 #undef FIND
-    return ow_fail(OPW_ERROR_DEVICE, op, "cannot load cuBLASLt: %s", dlerror());
+    return ow_fail(OPW_ERROR_CUDA, op, "cannot load cuBLASLt: %s", dlerror());
 }
 
 /* One for each device, which threads and streams may share. Kept until the process ends. */
@@ -161,7 +161,7 @@ opw_status multiply(const ow_queue *queue, const operand &c, const operand &a, c
     BLAS_TRY(queue->op, cublasLtMatmulAlgoGetHeuristic, handle, &it.operation, &it.first,
              &it.second, &it.result, &it.result, &it.wishes, 1, &best, &found);
     if (!found)
-        return ow_fail(OPW_ERROR_DEVICE, queue->op, "cuBLASLt has no kernel for this product");
+        return ow_fail(OPW_ERROR_CUDA, queue->op, "cuBLASLt has no kernel for this product");
 
     const int32_t integers[] = {1, accumulates};
     const float reals[] = {1, accumulates ? 1.f : 0.f};

@@ -8,7 +8,7 @@
 opw_status ow_cuda_status(cudaError_t error, const char *subject, const char *what) {
     if (error == cudaSuccess)
         return OPW_OK;
-    return ow_fail(error == cudaErrorMemoryAllocation ? OPW_ERROR_OUT_OF_MEMORY : OPW_ERROR_DEVICE,
+    return ow_fail(error == cudaErrorMemoryAllocation ? OPW_ERROR_OUT_OF_MEMORY : OPW_ERROR_CUDA,
                    subject, "%s failed: %s", what, cudaGetErrorString(error));
 }
 

@@ -17,6 +17,9 @@ template <typename Body> opw_status ow_on_device(int device_id, const char *subj
     return status;
 }
 
+/* Whether a stream records a graph, in place of running what it is given. */
+opw_status ow_gpu_is_capturing(int device_id, void *stream, bool *is_capturing);
+
 /* Allows what is set up once, at first use, even if some stream records a graph just then. The
  * exchange fails only on a value that is no mode. */
 class ow_outside_capture {

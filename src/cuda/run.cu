@@ -28,35 +28,41 @@ opw_status check_alignment(const ow_call *call) {
 }
 
 /* All ones are a NaN in every float format; the lowest integer has only its top bit set. */
-__global__ void spoil_if_refused(ow_verdict verdict, unsigned char *data, int64_t bytes,
-                                 int element_size, bool is_float) {
+__global__ void mark_if_refused(const __grid_constant__ ow_view result, int size, bool is_float,
+                                ow_verdict verdict) {
     if (!verdict.is_refused())
         return;
-    for (int64_t i = ow_thread_in_grid(); i < bytes; i += ow_threads_in_grid())
-        data[i] = is_float ? 0xff : (i + 1) % element_size ? 0 : 0x80;
+    for (int64_t i = ow_thread_in_grid(); i < result.numel; i += ow_threads_in_grid())
+        for (int byte = 0; byte < size; byte++)
+            ow_view_element(&result, i)[byte] = (char)(is_float          ? 0xff
+                                                       : byte + 1 < size ? 0
+                                                                         : 0x80);
 }
 
-opw_status spoil(const ow_queue *queue, const ow_view &view) {
+opw_status mark_results(const ow_queue *queue, const ow_call *call) {
     constexpr int THREADS = 256;
-    const int64_t bytes = ow_view_bytes(&view);
-    const int64_t blocks = ow_min(ow_ceil_div(bytes, THREADS), queue->gpu.multiprocessors);
-    return ow_launch(queue, {blocks, THREADS}, spoil_if_refused, queue->verdict,
-                     reinterpret_cast<unsigned char *>(view.data), bytes,
-                     (int)ow_dtype_size(view.dtype), ow_dtype_is_float(view.dtype));
+    for (int i = call->op->info.input_count; i < ow_tensor_count(call->op); i++) {
+        const ow_view *result = ow_call_tensor(call, i);
+        if (!result || ow_param_is(&call->op->params[i], OPW_PARAM_INTERMEDIATE))
+            continue;
+        const int64_t blocks =
+            ow_min(ow_ceil_div(result->numel, THREADS), queue->gpu.multiprocessors);
+        OW_TRY(ow_launch(queue, {blocks, THREADS}, mark_if_refused, *result,
+                         (int)ow_dtype_size(result->dtype), ow_dtype_is_float(result->dtype),
+                         queue->verdict));
+    }
+    return OPW_OK;
 }
 
 opw_status run_with_verdict(const opw_plan *plan, const ow_call *call, ow_queue queue,
-                            uint64_t fresh_outputs) {
+                            bool marks_refusal) {
     queue.verdict.flag = reinterpret_cast<int *>(queue.workspace);
     queue.verdict.op = queue.op;
     queue.workspace += FLAG_BYTES;
     OW_TRY(ow_mailbox_for(&queue, &queue.verdict.mailbox));
     OW_CUDA_TRY(queue.op, cudaMemsetAsync, queue.verdict.flag, 0, sizeof(int), queue.stream);
     OW_TRY(back_end_of(call->op).run(plan, call, &queue));
-    for (int i = 0; i < ow_tensor_count(call->op); i++)
-        if (fresh_outputs >> i & 1)
-            OW_TRY(spoil(&queue, call->tensor[i]));
-    return OPW_OK;
+    return marks_refusal ? mark_results(&queue, call) : OPW_OK;
 }
 
 } // namespace
@@ -75,7 +81,7 @@ opw_status ow_gpu_plan(opw_plan *plan) {
 }
 
 opw_status ow_gpu_enqueue(const opw_plan *plan, const ow_call *call, const opw_exec *exec,
-                          uint64_t fresh_outputs) {
+                          bool marks_refusal) {
     OW_TRY(check_alignment(call));
     char *workspace = plan->shared_bytes ? static_cast<char *>(exec->workspace) : nullptr;
     const ow_queue queue = {
@@ -88,7 +94,7 @@ opw_status ow_gpu_enqueue(const opw_plan *plan, const ow_call *call, const opw_e
     };
     OW_TRY(ow_mailbox_collect(queue.device_id, queue.stream));
     return ow_on_device(queue.device_id, queue.op, [&] {
-        return plan->checks_values ? run_with_verdict(plan, call, queue, fresh_outputs)
+        return plan->checks_values ? run_with_verdict(plan, call, queue, marks_refusal)
                                    : back_end_of(call->op).run(plan, call, &queue);
     });
 }

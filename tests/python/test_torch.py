@@ -221,7 +221,9 @@ def test_out_respects_autograd():
 @pytest.mark.parametrize("requires_grad", [False, True])
 def test_other_devices_and_layouts_are_named(requires_grad):
     alpha = torch.ones(1, requires_grad=requires_grad)
-    with pytest.raises(ValueError, match="prelu: `x` must be on the CPU, got device meta"):
+    with pytest.raises(
+        ValueError, match="prelu: `x` must be on the CPU or on CUDA, got device meta"
+    ):
         opw.prelu(torch.ones(3, device="meta"), alpha)
     with pytest.raises(TypeError, match=r"`x` must be a plain strided tensor.*sparse"):
         opw.prelu(torch.ones(3).to_sparse(), alpha)

@@ -30,6 +30,7 @@ def _install() -> None:
             "is_autocasting": torch._C._is_any_autocast_enabled,
             "get_num_threads": torch.get_num_threads,
             "increment_version": torch.autograd.graph.increment_version,
+            "current_stream": getattr(torch._C, "_cuda_getCurrentRawStream", None),
             "interceptors": (
                 torch._C._len_torch_dispatch_stack,
                 torch._C._is_tracing,

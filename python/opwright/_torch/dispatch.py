@@ -14,7 +14,7 @@ import torch
 from opwright import _host
 from opwright._schema import Op, Param
 from opwright._torch import shapes
-from opwright._torch.library import DTYPES, TorchOp, refuse
+from opwright._torch.library import DEVICES, DTYPES, TorchOp, refuse
 
 OPS: list[TorchOp] = []
 
@@ -48,7 +48,7 @@ def _from_array(op: Op, name: str, value: Any, is_written: bool) -> torch.Tensor
 def _as_tensor(op: Op, name: str, value: Any, is_written: bool) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         return _from_array(op, name, value, is_written)
-    if value.device.type != "cpu" or value.layout != torch.strided or value.is_nested:
+    if value.device.type not in DEVICES or value.layout != torch.strided or value.is_nested:
         refuse(op.name, name, value)
     return value
 
@@ -94,6 +94,9 @@ def _check_out(op: Op, out: torch.Tensor, dtype: torch.dtype, shape: Sequence[in
 
 def _check_out_early(op: Op, out: torch.Tensor, arguments: dict[str, Any]) -> None:
     """Before an op changes its cache. A compiled call has been checked by being traced."""
+    first = next(param.name for param in op.inputs if arguments[param.name] is not None)
+    if out.device != (device := arguments[first].device):
+        raise ValueError(f"{op.name}: `out` must be on {device} like `{first}`, got {out.device}")
     if any(param.in_place for param in op.inputs) and not torch.compiler.is_compiling():
         dtype, shape = shapes.infer(op, arguments)[op.outputs.index(op.results[0])]
         _check_out(op, out, DTYPES[str(dtype)], shape)
@@ -136,7 +139,7 @@ def dispatch(index: int, *values: Any) -> Any:
         raise ValueError(f"{op.name}: `out` cannot be used while an argument requires a gradient")
     else:
         _check_out_early(op, out, arguments)
-        with torch.autocast("cpu", enabled=False):  # like torch's own out= variants
+        with torch.autocast(out.device.type, enabled=False):  # like torch's own out= variants
             outputs = defined.call(arguments)
 
     results = []

@@ -1,4 +1,4 @@
-"""An op's schema, CPU kernel, fake kernel and autocast rule."""
+"""An op's schema, kernel, fake kernel and autocast rule."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from opwright import _native
+from opwright import _native, _schema
 from opwright._schema import Op, Param
 from opwright._torch import recomputation, shapes
 
@@ -17,6 +17,7 @@ DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
     for name in ("float32", "bfloat16", "float16", "float64", "int8", "uint8", "int32", "int64")
 }
+DEVICES = {"cpu": torch.DispatchKey.AutocastCPU, "cuda": torch.DispatchKey.AutocastCUDA}
 _TYPES = {"int": "int", "float": "float", "bool": "bool", "string": "str", "dtype": "ScalarType"}
 
 
@@ -41,8 +42,9 @@ class TorchOp:
 
 def refuse(op: str, name: str, tensor: torch.Tensor) -> NoReturn:
     """Says why a tensor's memory cannot be used."""
-    if tensor.device.type != "cpu":
-        raise ValueError(f"{op}: `{name}` must be on the CPU, got device {tensor.device}")
+    if tensor.device.type not in DEVICES:
+        allowed = "the CPU or on CUDA" if _schema.find(op).runs_on_cuda else "the CPU"
+        raise ValueError(f"{op}: `{name}` must be on {allowed}, got device {tensor.device}")
     layout = "nested" if tensor.is_nested else tensor.layout
     raise TypeError(
         f"{op}: `{name}` must be a plain strided tensor, "
@@ -60,7 +62,7 @@ def _spell(param: Param, position: int) -> tuple[str, object]:
     return f"Tensor{alias}{'?' * param.optional} {param.name}", None
 
 
-def _schema(op: Op) -> tuple[str, tuple[str, ...], tuple[object, ...]]:
+def _signature(op: Op) -> tuple[str, tuple[str, ...], tuple[object, ...]]:
     by_name = {param.name: param for param in op.inputs + op.attrs}
     params = [by_name[name] for name in op.call_order]
     spelled = [_spell(param, i) for i, param in enumerate(params)]
@@ -94,7 +96,7 @@ def _run_fake(defined: TorchOp, *values: Any) -> Any:
     tensors = {p.name: arguments[p.name] for p in op.inputs if arguments[p.name] is not None}
     devices = {tensor.device.type for tensor in tensors.values()}
     for name, tensor in tensors.items():
-        if tensor.device.type != "cpu" and devices != {"meta"}:
+        if tensor.device.type not in DEVICES and devices != {"meta"}:
             refuse(op.name, name, tensor)
 
     mask = arguments.get("output_mask") or [True] * len(op.outputs)
@@ -114,10 +116,10 @@ def _run_fake(defined: TorchOp, *values: Any) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def _run_autocast(defined: TorchOp, *values: Any) -> Any:
+def _run_autocast(defined: TorchOp, device: str, *values: Any) -> Any:
     """As torch does for its own low-precision ops, float64 is left alone."""
-    arguments, dtype = defined.bind(values), torch.get_autocast_dtype("cpu")
-    with without_autocast():
+    arguments, dtype = defined.bind(values), torch.get_autocast_dtype(device)
+    with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(DEVICES[device])):
         for param in defined.op.inputs:
             tensor = arguments[param.name] if param.autocasts else None
             if tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64:
@@ -125,12 +127,8 @@ def _run_autocast(defined: TorchOp, *values: Any) -> Any:
         return defined.overload(*arguments.values())
 
 
-def without_autocast() -> Any:
-    return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(torch.DispatchKey.AutocastCPU))
-
-
 def define(op: Op) -> TorchOp:
-    schema, names, defaults = _schema(op)
+    schema, names, defaults = _signature(op)
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     defined = TorchOp(op, getattr(torch.ops.opwright, op.name).default, names, defaults)
     # For every device, so that the extension can name the one that it refuses.
@@ -139,5 +137,6 @@ def define(op: Op) -> TorchOp:
         defined.overload, functools.partial(_run_fake, defined), lib=LIBRARY
     )
     if any(param.autocasts for param in op.inputs):
-        LIBRARY.impl(op.name, functools.partial(_run_autocast, defined), "AutocastCPU")
+        for device, key in DEVICES.items():
+            LIBRARY.impl(op.name, functools.partial(_run_autocast, defined, device), key.name)
     return defined

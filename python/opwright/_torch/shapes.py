@@ -53,8 +53,12 @@ def _examples(op: Op, tensors: list[torch.Tensor | None], guess: int) -> list[ob
             torch._check(size == known[name])
         return _hint(known.get(name, guess))
 
+    def described(tensor: torch.Tensor, pairs: list[tuple[str, Any]]) -> object:
+        gpu = tensor.device.index or 0 if tensor.is_cuda else -1
+        return tensor.dtype, tuple(example(*pair) for pair in pairs), gpu
+
     return [
-        None if tensor is None else (tensor.dtype, tuple(example(*pair) for pair in pairs))
+        None if tensor is None else described(tensor, pairs)
         for tensor, pairs in zip(tensors, sizes, strict=True)
     ]
 

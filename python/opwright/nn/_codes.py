@@ -194,6 +194,11 @@ def linked(codes: torch.Tensor, packed: torch.Tensor) -> Codes:
     return _LiveCopy(codes, packed).attach(codes)
 
 
+def in_place(codes: torch.Tensor) -> Codes:
+    """For `codes` that are a layer's own memory."""
+    return _Link().attach(codes)
+
+
 def frozen(codes: torch.Tensor) -> FrozenCodes:
     return FrozenCodes(plain(codes), requires_grad=False)
 

@@ -154,7 +154,7 @@ class Compressor(KeepsFloat32):
             state._advance(x.shape[1])
         first, end = start // self.cmp_ratio, (start + x.shape[1]) // self.cmp_ratio
         positions = torch.arange(first, end, dtype=torch.float64, device=x.device) * self.cmp_ratio
-        angles = positions[:, None] * self._frequencies
+        angles = positions[:, None] * self._frequencies.to(x.device, non_blocking=x.is_cuda)
         return opwright.rmsnorm_rope(
             pooled[:, : end - first],
             self.norm.weight.float(),

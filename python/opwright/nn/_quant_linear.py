@@ -8,7 +8,7 @@ import torch
 
 import opwright
 from opwright.nn._casts import keeping_dtypes
-from opwright.nn._codes import linked, read_only
+from opwright.nn._codes import in_place, linked, read_only
 from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_shape
 
 
@@ -22,8 +22,8 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
     """A linear layer with int8 weights, whose input is quantized as it arrives, with a scale for
     each `block_size` elements of a token.
 
-    In memory the weights exist once, packed for this CPU. The state dict and a pickle
-    hold them plain: `weight`, int8 [out_features, in_features], and
+    In memory the weights exist once: packed for this CPU, or plain on a GPU. The state dict and a
+    pickle hold them plain: `weight`, int8 [out_features, in_features], and
     `weight_scale`, float32 [out_features, 1]. Gradients pass straight through to the input and
     reach the bias; the weights are frozen.
 
@@ -82,7 +82,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
                 )
             if fault := next(faults_of_shape({name: value}, name, self._shape()), None):
                 raise ValueError(f"QuantLinear: {fault}")
-            name, value = "_packed", _pack(value)
+            name, value = "_packed", self._pack_here(value)
         super().__setattr__(name, value)
 
     @property
@@ -93,15 +93,18 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
     def _shape(self) -> tuple[int, int]:
         return self.out_features, self.in_features
 
+    def _pack_here(self, codes: torch.Tensor) -> torch.Tensor:
+        return _pack(
+            codes if self._packed.is_meta or codes.is_meta else codes.to(self._packed.device)
+        )
+
     def _unpack(self) -> torch.Tensor:
-        codes = self._packed.new_empty(self._shape(), dtype=torch.int8)
-        if not codes.is_meta:
-            opwright.unpack(self._packed, out=codes.T)
-        return codes
+        return _unpack(self._packed, self._shape())
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         scale = self.weight_scale.squeeze(1)
-        return opwright.quant_linear(input, self._packed, scale, self.bias, self.block_size)
+        weights = self._packed.T if self._packed.is_cuda else self._packed
+        return opwright.quant_linear(input, weights, scale, self.bias, self.block_size)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
@@ -111,7 +114,12 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
         """`half()`, `to(dtype)` and `type()` convert the bias alone."""
         before = self._packed
         super()._apply(keeping_dtypes(fn, self._packed, self.weight_scale), recurse)  # type: ignore[no-untyped-call]
-        if (
+        if self._packed.is_cuda != before.is_cuda:
+            codes, device = _unpack(before, self._shape()), self._packed.device
+            self._packed = _pack(
+                torch.zeros_like(codes, device=device) if codes.is_meta else codes.to(device)
+            )
+        elif (
             self._packed is not before
             and self._packed.is_cpu
             and not _starts_alike(before, self._packed)
@@ -123,9 +131,10 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
     # ---- Packed bytes never leave this machine ----
 
     def _save_to_state_dict(self, destination: State, prefix: str, keep_vars: bool) -> None:
-        codes = self._unpack()
-        has_values = type(codes) is torch.Tensor and codes.is_cpu  # neither meta nor fake
-        destination[prefix + "weight"] = linked(codes, self._packed) if has_values else codes
+        codes = self._packed.detach() if self._packed.is_cuda else self._unpack()
+        if type(codes) is torch.Tensor and not codes.is_meta:  # nor fake
+            codes = in_place(codes) if codes.is_cuda else linked(codes, self._packed)
+        destination[prefix + "weight"] = codes
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _faults(self, state: State, prefix: str) -> Iterator[str]:
@@ -140,11 +149,11 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
             missing_keys.append(prefix + "weight")
             return
         state[prefix + "weight_scale"] = state[prefix + "weight_scale"].detach().float()
-        packed = _pack(state.pop(prefix + "weight"))
+        codes = state.pop(prefix + "weight")
         if assign:
-            self._packed = packed
+            self._packed = _pack(codes)
         else:
-            self._packed.copy_(packed)
+            self._packed.copy_(self._pack_here(codes))
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -191,4 +200,15 @@ def _pack(weight: torch.Tensor) -> torch.Tensor:
     if weight.is_meta:
         n, k = weight.shape
         return weight.new_empty(opwright.packed_size(k, n), dtype=torch.uint8)
+    if weight.is_cuda:
+        return weight.clone(memory_format=torch.contiguous_format)
     return opwright.pack(weight.cpu().T)
+
+
+def _unpack(packed: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
+    if packed.is_cuda:
+        return packed.clone()
+    codes = packed.new_empty(shape, dtype=torch.int8)
+    if not codes.is_meta:
+        opwright.unpack(packed, out=codes.T)
+    return codes
