@@ -6,5 +6,7 @@
 #include "ops/quant/generated.h"
 
 const ow_gpu_op ow_gpu_registry[] = {
+    {&ow_prelu_op, ow_prelu_cuda_plan, ow_prelu_cuda_run},
+    {&ow_prelu_grad_op, ow_prelu_grad_cuda_plan, ow_prelu_grad_cuda_run},
     {NULL, NULL, NULL},
 };

@@ -68,4 +68,10 @@ void ow_prelu_grad_plan(opw_plan *plan);
 void ow_prelu_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_prelu_grad_reference(const ow_call *call);
 
+opw_status ow_prelu_cuda_plan(opw_plan *plan);
+opw_status ow_prelu_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
+
+opw_status ow_prelu_grad_cuda_plan(opw_plan *plan);
+opw_status ow_prelu_grad_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
+
 #endif

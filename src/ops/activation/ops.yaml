@@ -25,6 +25,7 @@ ops:
     outputs:
       out: {dtype: like x, shape: like x, may_alias: x, keeps_layout: true, doc: The result.}
     data_type: x
+    devices: [cpu, cuda]
     infer: ow_prelu_infer
     cost: {operations: numel(x)}
     legacy:
@@ -54,6 +55,7 @@ ops:
       may_alias: {x_grad: out_grad}
       tolerance: {alpha_grad: 1.0e-10}
       data_type: x
+      devices: [cpu, cuda]
       infer: ow_prelu_grad_infer
       cost: {operations: 3 * numel(x)}
       bench:

@@ -1,7 +1,7 @@
 /* prelu and prelu_grad: walking the boxes of a space in tiles. */
 #include "core/half.h"
 #include "ops/activation/generated.h"
-#include "ops/activation/prelu_space.h"
+#include "ops/activation/prelu_kernel.h"
 
 _Static_assert(sizeof(ow_prelu_space) <= OW_PLAN_STATE_BYTES, "the space must fit a plan");
 
@@ -183,11 +183,12 @@ static int64_t part_bytes(const prelu_job *job) {
 
 static void plan_job(opw_plan *plan, prelu_job job, const char *data_format, const char *mode) {
     ow_prelu_space *space = (ow_prelu_space *)plan->state;
-    if (job.x->numel && (job.result || job.alpha_grad))
+    *space = (ow_prelu_space){0};
+    if (job.x->numel && (job.result || job.alpha_grad)) {
         ow_prelu_space_init(space, job.x, job.value, job.result, job.alpha,
-                            ow_slope_axes_of(job.x, data_format, mode), job.alpha_grad != NULL);
-    else
-        *space = (ow_prelu_space){0};
+                            ow_slope_axes_of(job.x, data_format, mode));
+        ow_prelu_space_cut(space, job.x->numel, job.alpha->numel, job.alpha_grad != NULL);
+    }
     plan->kernel = "prelu_tiles";
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads = ow_threads_worth(plan->threads, (double)ow_view_bytes(job.x) / 5);

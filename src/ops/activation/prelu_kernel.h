@@ -3,16 +3,8 @@
 #ifndef OW_OPS_ACTIVATION_PRELU_KERNEL_H
 #define OW_OPS_ACTIVATION_PRELU_KERNEL_H
 
+#include "ops/activation/prelu_space.h"
 #include "simd/dispatch.h"
-
-enum {
-    OW_PRELU_X,
-    OW_PRELU_VALUE,
-    OW_PRELU_RESULT,
-    OW_PRELU_SLOPE,
-    OW_PRELU_SUM,
-    OW_PRELU_OPERANDS
-};
 
 /* Columns are dense. The result and the sums (doubles, one per slope) may each be NULL. */
 typedef struct ow_prelu_tile {

@@ -55,7 +55,7 @@ static void merge_axes(ow_prelu_space *space) {
 }
 
 /* Outer axes first. The parts of all slopes stay a small share of the tensor. */
-static void cut_into_boxes(ow_prelu_space *space, int64_t elements, int64_t slopes, bool sums) {
+void ow_prelu_space_cut(ow_prelu_space *space, int64_t elements, int64_t slopes, bool sums) {
     int64_t wanted = ow_min(ow_ceil_div(elements, BOX_ELEMENTS), MOST_BOXES);
     const int64_t most_parts = ow_min(ow_max(elements / slopes / 64, 1), MOST_PARTS);
     space->boxes = space->parts = 1;
@@ -72,8 +72,7 @@ static void cut_into_boxes(ow_prelu_space *space, int64_t elements, int64_t slop
 }
 
 void ow_prelu_space_init(ow_prelu_space *space, const ow_view *x, const ow_view *value,
-                         const ow_view *result, const ow_view *alpha, ow_slope_axes slopes,
-                         bool sums) {
+                         const ow_view *result, const ow_view *alpha, ow_slope_axes slopes) {
     const bool has_axes_of_x = slopes.end - slopes.first > 1;
     int64_t slope_stride;
     space->gathers_slopes =
@@ -98,5 +97,4 @@ void ow_prelu_space_init(ow_prelu_space *space, const ow_view *x, const ow_view 
             insert(space, axis);
     }
     merge_axes(space);
-    cut_into_boxes(space, x->numel, alpha->numel, sums);
 }

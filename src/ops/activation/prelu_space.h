@@ -1,12 +1,18 @@
-/* The elements of a PReLU call in the order of memory, cut into boxes by shape alone.
- *
- * A box is a task. Boxes that differ on an axis which shares its slopes sum into separate *parts*;
- * the parts are added up in order at the end, so that threads cannot change a bit. */
+/* The elements of a PReLU call in the order of memory, for every device. */
 #ifndef OW_OPS_ACTIVATION_PRELU_SPACE_H
 #define OW_OPS_ACTIVATION_PRELU_SPACE_H
 
-#include "ops/activation/prelu_kernel.h"
 #include "ops/activation/slopes.h"
+
+/* The value is x forward, and the gradient backward. The sums are dense doubles, one per slope. */
+enum {
+    OW_PRELU_X,
+    OW_PRELU_VALUE,
+    OW_PRELU_RESULT,
+    OW_PRELU_SLOPE,
+    OW_PRELU_SUM,
+    OW_PRELU_OPERANDS
+};
 
 typedef struct ow_prelu_axis {
     int64_t size;
@@ -24,7 +30,11 @@ typedef struct ow_prelu_space {
 
 /* `result` may be NULL. x must not be empty. */
 void ow_prelu_space_init(ow_prelu_space *space, const ow_view *x, const ow_view *value,
-                         const ow_view *result, const ow_view *alpha, ow_slope_axes slopes,
-                         bool sums);
+                         const ow_view *result, const ow_view *alpha, ow_slope_axes slopes);
+
+/* Into the CPU's tasks, by shape alone. Boxes that differ on an axis which shares its slopes sum
+ * into separate *parts*; the parts are added up in order at the end, so that threads cannot change
+ * a bit. */
+void ow_prelu_space_cut(ow_prelu_space *space, int64_t elements, int64_t slopes, bool sums);
 
 #endif
