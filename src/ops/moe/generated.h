@@ -730,4 +730,7 @@ void ow_random_routing_plan(opw_plan *plan);
 void ow_random_routing_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_random_routing_reference(const ow_call *call);
 
+opw_status ow_prune_gate_by_capacity_cuda_plan(opw_plan *plan);
+opw_status ow_prune_gate_by_capacity_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
+
 #endif

@@ -435,6 +435,7 @@ ops:
     outputs:
       out_gate_idx: {dtype: like gate_idx, shape: like gate_idx, may_alias: gate_idx, doc: "The ids, or -1."}
     data_type: gate_idx
+    devices: [cpu, cuda]
     infer: ow_prune_gate_by_capacity_infer
     check: ow_prune_gate_by_capacity_check
     legacy:
