@@ -156,7 +156,7 @@ using search_spaces = search_space[3];
 
 /* A refused run has valid codes too, and this kernel writes only to the workspace. */
 template <typename Code>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 4)
     find_cutoffs(const __grid_constant__ ow_prune_job job, const tiling tiles) {
     constexpr int N = ow_vector<Code>::length;
     search_spaces &spaces = ow_shared<search_spaces>();
