@@ -27,7 +27,7 @@ endef
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all bench test test-c test-python test-oldest-hf sanitize test-clang test-races fuzz test-emulated \
-	test-wheel surface lint format generate compare package clean
+	test-wheel test-cuda test-cuda-host cuda surface lint format generate compare package clean
 
 all: # the libraries, opwright-bench and the examples, in build/release
 	@tools/require.sh build
@@ -41,7 +41,7 @@ test: test-c test-python
 test-c:
 	@tools/require.sh build test
 	$(call cmake,release,-DOPWRIGHT_TESTS=ON)
-	cd build/release && $(CTEST)
+	cd build/release && $(CTEST) -E cuda_host
 
 test-python: all package env-test
 	@tools/require.sh test
@@ -90,6 +90,20 @@ test-wheel: env-test # an sdist, the wheel built from it, and that wheel with Nu
 	@tools/require.sh build
 	tests/wheel.sh $(VENV)/bin/python
 
+cuda: # the libraries with their CUDA back end, in build/cuda-release
+	@tools/require.sh build
+	$(call cmake,cuda-release,-DOPWRIGHT_CUDA=ON)
+
+test-cuda: # checks and times the CUDA back end on a GPU; installs nothing
+	$(call cmake,cuda,-DOPWRIGHT_CUDA=ON -DOPWRIGHT_CUDA_TESTS=ON -DOPWRIGHT_PYTHON=ON \
+		-DOPWRIGHT_TOOLS=OFF -DPython_EXECUTABLE="$$(command -v $(PYTHON))")
+	JOBS=$(JOBS) tests/cuda/run.sh build/cuda $(PYTHON) $(ARGS)
+
+test-cuda-host: # the same kernels on the CPU, through the shim of tests/cuda
+	@tools/require.sh build test
+	$(call cmake,release,-DOPWRIGHT_CUDA_TESTS=ON,test_cuda_host_all)
+	cd build/release && $(CTEST) -R cuda_host
+
 surface: all package env-test # records additions to the public surface
 	$(PY) tests/python/surface.py
 
@@ -101,7 +115,7 @@ lint: env-lint
 	$(PY) -m ruff format --check .
 	$(VENV)/bin/python -m mypy
 	@cmake -S . -B build/lint --log-level=WARNING -DOPWRIGHT_TESTS=ON -DOPWRIGHT_PYTHON=ON \
-		-DPython_EXECUTABLE=$(VENV)/bin/python > /dev/null
+		-DOPWRIGHT_CUDA_TESTS=ON -DPython_EXECUTABLE=$(VENV)/bin/python > /dev/null
 	run-clang-tidy -quiet -j $(JOBS) -p build/lint > build/lint/log 2>&1 || (cat build/lint/log; false)
 	@$(VENV)/bin/python -m pip install --quiet --no-deps onednn-devel # only its headers
 	clang-tidy --quiet bench/onednn.c -- -isystem $(VENV)/include
