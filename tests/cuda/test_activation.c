@@ -14,6 +14,7 @@ static const char *const shapes[] = {
     "9x5x67 alpha=[1,5,67] mode=element",
     "9x5x67 alpha=[1,5,67]:[1,1,5] mode=element", /* slopes on two axes */
     "20x12x9 alpha=[3,4]:[1,3] mode=channel",     /* slopes that are gathered */
+    "2x2x2x2x2x2x2x9 alpha=[1,2,2,2,2,2,2,9]:[0,1,2,4,8,16,32,64] mode=element", /* most axes */
     "20001 alpha=[]",
     "0x4 alpha=[4] mode=channel",
     "4x0 alpha=[0] mode=channel",

@@ -93,27 +93,36 @@ template <typename T, bool IS_BACKWARD> struct column_walker {
 
     __device__ void load_slopes() {
         const line &inner = it.inner;
+        const char *const first = data.slopes + top.at[SLOPE];
+        if (inner.slopes.value == 1) {
+            OW_UNROLL
+            for (T &each : slope)
+                each = ow_at<T>(first);
+            return;
+        }
         int64_t runs = top.at[POSITION];
-        int64_t within = inner.run.split(runs), which = inner.slopes.split(runs);
+        int within = (int)inner.run.split(runs);
+        int64_t which = inner.slopes.split(runs);
         OW_UNROLL
-        for (int i = 0; i < LENGTH; i++) {
-            slope[i] = ow_at<T>(data.slopes + top.at[SLOPE] + which * inner.step.at[SLOPE]);
-            if (++within == inner.run.value) {
-                within = 0;
-                which = which + 1 == inner.slopes.value ? 0 : which + 1;
-            }
+        for (T &each : slope) {
+            each = ow_at<T>(first + which * inner.step.at[SLOPE]);
+            within = within + 1 == (int)inner.run.value ? 0 : within + 1;
+            which += within == 0;
+            which = which == inner.slopes.value ? 0 : which;
         }
     }
 
-    __device__ element_mask find(place &vector, int64_t row) const {
-        vector = it.below(top, row);
-        const int skew = ((int)vector.at[X] & it.inner.skew_mask) / (int)sizeof(T);
-        if (it.inner.skew_mask)
-            for (const int i : {X, VALUE, RESULT})
-                vector.at[i] -= skew * it.inner.step.at[i];
-        const auto end = (int)ow_min(it.inner.length - vector.at[POSITION] + skew, LENGTH);
-        const int first = vector.at[POSITION] == 0 ? skew : 0;
-        return end > 0 ? (1u << end) - (1u << first) : 0;
+    /* Moves `vector` back to an aligned address, if lines are skewed. */
+    __device__ element_mask settle(place &vector) const {
+        const line &inner = it.inner;
+        element_mask present = vector.at[DEPTH] < it.depth ? (1u << LENGTH) - 1 : 0;
+        if (inner.skew_mask) {
+            const unsigned skew = ((unsigned)vector.at[X] & inner.skew_mask) / sizeof(T);
+            move(vector, -(int64_t)skew, inner.step);
+            present &= vector.at[POSITION] < 0 ? ~0u << skew : ~0u;
+        }
+        const int64_t left = inner.length - vector.at[POSITION];
+        return left >= LENGTH ? present : left > 0 ? present & ~(~0u << (int)left) : 0;
     }
 
     __device__ void rectify(const place &vector, element_mask present, packed xs, packed values) {
@@ -131,24 +140,25 @@ template <typename T, bool IS_BACKWARD> struct column_walker {
             store(data.result + vector.at[RESULT], it.inner.step.at[RESULT], present, result);
     }
 
-    /* IN_FLIGHT rows, of those before `end`. */
-    __device__ void round(int64_t row, int64_t end) {
-        place vector[IN_FLIGHT];
-        element_mask present[IN_FLIGHT];
-        packed x[IN_FLIGHT], value[IN_FLIGHT];
+    /* In each slab. */
+    __device__ void take_row(int64_t row) {
+        place next = it.below(top, row), vector[SLABS];
+        element_mask present[SLABS];
+        packed x[SLABS], value[SLABS];
         OW_UNROLL
-        for (int i = 0; i < IN_FLIGHT; i++, row += it.seats.down) {
-            present[i] = find(vector[i], ow_min(row, end - 1));
-            present[i] = row < end ? present[i] : 0;
+        for (int i = 0; i < SLABS; i++, move(next, 1, it.hop)) {
+            vector[i] = next;
+            present[i] = settle(vector[i]);
             x[i] = load<T>(data.x + vector[i].at[X], it.inner.step.at[X], present[i]);
         }
         OW_UNROLL
-        for (int i = 0; IS_BACKWARD && i < IN_FLIGHT; i++)
-            value[i] =
-                load<T>(data.value + vector[i].at[VALUE], it.inner.step.at[VALUE], present[i]);
+        for (int i = 0; i < SLABS; i++)
+            value[i] = !IS_BACKWARD ? x[i]
+                                    : load<T>(data.value + vector[i].at[VALUE],
+                                              it.inner.step.at[VALUE], present[i]);
         OW_UNROLL
-        for (int i = 0; i < IN_FLIGHT; i++)
-            rectify(vector[i], present[i], x[i], IS_BACKWARD ? value[i] : x[i]);
+        for (int i = 0; i < SLABS; i++)
+            rectify(vector[i], present[i], x[i], value[i]);
     }
 };
 
@@ -194,8 +204,8 @@ __global__ void __launch_bounds__(THREADS)
         mine.top = it.top_of(column);
         mine.load_slopes();
         const int64_t first = part * it.tile_rows, end = ow_min(first + it.tile_rows, it.rows);
-        for (int64_t row = first + it.seats.row(); row < end; row += IN_FLIGHT * it.seats.down)
-            mine.round(row, end);
+        for (int64_t row = first + it.seats.row(); row < end; row += it.seats.down)
+            mine.take_row(row);
     }
     if (IS_BACKWARD && data.sums)
         leave_sums(it, mine.sum, data.sums + part * it.columns * it.sums_per_vector, column);
@@ -301,7 +311,7 @@ opw_status run_job(const walk &it, const job &of, const ow_queue *queue) {
     if (!of.alpha_grad || !of.alpha_grad->numel)
         return OPW_OK;
     const int64_t slopes = of.alpha_grad->numel, run = it.inner.run.value;
-    const seating seats = seat_threads(it.parts * it.periods.value * run, slopes, true);
+    const seating seats = seat_threads(it.parts * it.periods.value * run / 4, slopes, true);
     return ow_launch(queue,
                      {ow_ceil_div(slopes, seats.across), seats.threads(), sizeof(double[THREADS])},
                      add_parts, it, seats, room.sums, *of.alpha_grad);

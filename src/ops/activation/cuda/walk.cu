@@ -1,5 +1,6 @@
 #include "ops/activation/cuda/walk.cuh"
 
+#include <algorithm>
 #include <bit>
 #include <numeric>
 
@@ -42,6 +43,7 @@ void take_line(walk &it, ow_prelu_space &space, int64_t element_size, bool sums)
     line &inner = it.inner;
     inner = {.length = last->size, .slopes = has_slopes(*last) ? last->size : 1};
     inner.step = step_of(*last);
+    inner.step.at[POSITION] = 1;
 
     if (const ow_prelu_axis &channels = last[-1]; !has_slopes(*last) && has_slopes(channels) &&
                                                   continues(channels, inner) &&
@@ -93,13 +95,26 @@ int64_t add_axes(walk &it, const ow_prelu_space &outer, bool with_slopes, int64_
             it.axes[it.rank++] = {axis.size, step_of(axis)};
             product *= axis.size;
         }
-    if (count > 1 || it.rank == first) {
+    if (count > 1 || (it.rank == first && !with_slopes)) {
         axis &pieces = it.axes[it.rank++] = {count};
-        for (const int i : {X, VALUE, RESULT})
+        for (const int i : {X, VALUE, RESULT, POSITION})
             pieces.step.at[i] = piece * it.inner.step.at[i];
-        pieces.step.at[POSITION] = piece;
     }
     return product;
+}
+
+/* Along the outermost axis of those that leave the fewest threads idle. */
+void cut_into_slabs(walk &it) {
+    const auto filling = [](const axis &of) {
+        return (double)of.size.value / (double)ow_round_up(of.size.value, SLABS);
+    };
+    axis &cut = *std::ranges::max_element(it.axes + it.column_rank, it.axes + it.rank, {}, filling);
+    it.depth = cut.size.value;
+    cut.size = ow_ceil_div(it.depth, SLABS);
+    cut.step.at[DEPTH] = 1;
+    for (int i = 0; i < COORDINATES; i++)
+        it.hop.at[i] = cut.size.value * cut.step.at[i];
+    it.rows = it.rows / it.depth * cut.size.value;
 }
 
 /* A gradient that is dense across the line is read element by element. A tile that is narrow along
@@ -115,7 +130,7 @@ void cut_into_tiles(walk &it) {
     /* A thread's set-up is repaid by more rows, but only once there are blocks for every SM. */
     constexpr int64_t FEWEST_BLOCKS = 1024, MOST_BLOCKS = 8192, ROUNDS = 4;
     const int64_t across = ow_ceil_div(it.columns, it.seats.across);
-    const int64_t round_rows = (int64_t)it.seats.down * IN_FLIGHT;
+    const int64_t round_rows = it.seats.down;
     const int64_t rounds = ow_ceil_div(it.rows, round_rows);
     const int64_t wanted = ow_max(ow_ceil_div(rounds, ROUNDS), ow_ceil_div(FEWEST_BLOCKS, across));
     it.tiles_across = across;
@@ -129,8 +144,7 @@ void cut_into_tiles(walk &it) {
 seating seat_threads(int64_t rows, int64_t columns, bool is_column_major) {
     constexpr int WHOLE_ROW = 64; /* up to so many columns, a tile has them all */
     constexpr int USUAL_WIDTH = 32;
-    const auto tallest =
-        (int)std::bit_floor((unsigned)ow_min(ow_max(rows / IN_FLIGHT, 1), THREADS));
+    const auto tallest = (int)std::bit_floor((unsigned)ow_min(ow_max(rows, 1), THREADS));
     const int64_t wanted = is_column_major ? 1 : columns <= WHOLE_ROW ? columns : USUAL_WIDTH;
     const auto across = (int)ow_min(ow_max(wanted, THREADS / tallest), columns);
     const int down = THREADS / across;
@@ -152,6 +166,7 @@ walk plan_walk(const ow_prelu_space &space, int64_t element_size, bool sums) {
     it.columns = add_axes(it, outer, true, it.columns_per_line, vector);
     it.column_rank = it.rank;
     it.rows = add_axes(it, outer, false, ow_ceil_div(longest, row_length), row_length);
+    cut_into_slabs(it);
 
     it.seats = seat_threads(it.rows, it.columns, inner.slopes.value == 1);
     if (ow_abs(inner.step.at[VALUE]) > ow_max(inner.step.at[X], OW_WIDEST_ACCESS))

@@ -10,7 +10,9 @@
  *     [N, H, W, 64]            64           8                 N * H * W
  *     [N, H, W, 3]             all of x     3                 N * H * W / 8
  *
- * A block takes a tile of that matrix. The tiles that lie side by side are a *part*. */
+ * One axis of the rows is cut into four *slabs*. A thread finds a row of the first slab, and loads
+ * it together with those a fixed hop away in the others. A block takes a tile of the first slab;
+ * tiles that lie side by side are a *part*. */
 #ifndef OW_OPS_ACTIVATION_CUDA_WALK_CUH
 #define OW_OPS_ACTIVATION_CUDA_WALK_CUH
 
@@ -24,15 +26,22 @@ extern "C" {
 namespace ow_prelu_cuda {
 
 constexpr int THREADS = 256;
-constexpr int IN_FLIGHT = 4; /* rows that a thread loads before it uses the first */
+constexpr int SLABS = 4;
 
-/* The operands' offsets count bytes, and POSITION counts elements along the line. */
-enum { X, VALUE, RESULT, SLOPE, SUM, POSITION, COORDINATES };
+/* The operands' offsets count bytes. POSITION counts elements along the line, and DEPTH steps along
+ * the axis of the slabs. */
+enum { X, VALUE, RESULT, SLOPE, SUM, POSITION, DEPTH, COORDINATES };
 static_assert(+POSITION == OW_PRELU_OPERANDS);
 
 struct place {
     int64_t at[COORDINATES];
 };
+
+__device__ inline void move(place &it, int64_t steps, const place &step) {
+    OW_UNROLL
+    for (int i = 0; i < COORDINATES; i++)
+        it.at[i] += steps * step.at[i];
+}
 
 struct axis {
     ow_divisor size;
@@ -64,9 +73,11 @@ struct line {
 struct walk {
     line inner;
     place start;
-    axis axes[OPW_MAX_RANK + 1]; /* those of the columns, then those of the rows */
+    axis axes[OPW_MAX_RANK]; /* those of the columns, if any, then at least one of the rows */
     int column_rank, rank;
-    int64_t columns, rows;
+    int64_t columns, rows; /* of a slab */
+    place hop;
+    int64_t depth; /* of all slabs, of which the last may be thinner */
     int64_t columns_per_line;
     ow_divisor periods; /* how often the line's slopes come round in those columns */
     seating seats;
@@ -76,20 +87,15 @@ struct walk {
     bool gathers_slopes;
 
     __device__ place advance(place from, int first, int end, int64_t index) const {
-        const auto add = [&](int64_t steps, const place &step) {
-            OW_UNROLL
-            for (int i = 0; i < COORDINATES; i++)
-                from.at[i] += steps * step.at[i];
-        };
 #pragma unroll 1
         for (int i = end - 1; i > first; i--)
-            add(axes[i].size.split(index), axes[i].step);
-        add(index, axes[first].step);
+            move(from, axes[i].size.split(index), axes[i].step);
+        move(from, index, axes[first].step);
         return from;
     }
 
     __device__ place top_of(int64_t column) const {
-        return advance(start, 0, column_rank, column);
+        return column_rank ? advance(start, 0, column_rank, column) : start;
     }
     __device__ place below(place top, int64_t row) const {
         return advance(top, column_rank, rank, row);
