@@ -985,4 +985,7 @@ void ow_decay_plan(opw_plan *plan);
 void ow_decay_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_decay_reference(const ow_call *call);
 
+opw_status ow_bwd_dadt_cumsum_fused_cuda_plan(opw_plan *plan);
+opw_status ow_bwd_dadt_cumsum_fused_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
+
 #endif

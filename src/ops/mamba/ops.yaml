@@ -533,6 +533,7 @@ ops:
       ddt_out: {dtype: like out_dtype, shape: like ddA_cs, keyword: ddt_out, tolerance: [2.0e-6, 0, 1], doc: The gradient of a.}
     signature: [ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, ddt_out, chunk_size, cu_seqlens, "*", out_dtype]
     data_type: ddA_cs
+    devices: [cpu, cuda]
     shares: decay
     infer: ow_decay_infer
     check: ow_decay_check
