@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from bench import texts
 from bench.table import Table
 from opwright import hf
-from opwright.hf import _experts
+from opwright.hf.layers import _experts
 from opwright.nn import QuantLinear, _quant_linear
 
 GPT2 = "openai-community/gpt2"

@@ -84,7 +84,7 @@ def _ops(options: argparse.Namespace) -> None:
 def _quantize(options: argparse.Namespace) -> None:
     if options.smoothing is not None and not options.calibration:
         raise ValueError("--smoothing needs --calibration")
-    from opwright.hf._export import export
+    from opwright.hf.checkpoint._export import export
 
     lines = export(
         options.model,

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_models import COMPRESSOR, DENSE, MAMBA, MOE, logits, relative_error, tiny, tokens
 from opwright import hf
-from opwright.hf import _amx, _linear
+from opwright.hf.layers import _amx, _linear
 from support import assert_identical
 
 every_model = pytest.mark.parametrize("kind", [*MAMBA, *MOE, *COMPRESSOR])

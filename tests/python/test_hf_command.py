@@ -17,7 +17,7 @@ from hf_models import edit_json, edit_tensors, logits, relative_error, tiny, tok
 from hf_quantizing import small
 from opwright import hf
 from opwright._cli import main
-from opwright.hf import _export
+from opwright.hf.checkpoint import _export
 from support import assert_identical
 
 DOWN = "model.layers.1.mlp.down_proj"

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hf_models import logits, tiny, tokens
 from opwright import hf
-from opwright.hf import _amx, _experts, _linear, _swap
+from opwright.hf.layers import _amx, _experts, _linear, _swap
 from support import assert_identical
 from test_hf import OurOps
 

@@ -362,7 +362,7 @@ def test_a_partly_quantized_model_is_saved_as_such(monkeypatch, tmp_path):
     hf.accelerate(by_parts.model.layers[0], "w8a8")
     hf.accelerate(by_parts)
     with monkeypatch.context() as patch:
-        patch.setattr("opwright.hf._memory.trim_heap", interrupt)
+        patch.setattr("opwright.hf.quantize._memory.trim_heap", interrupt)
         with pytest.raises(KeyboardInterrupt):
             hf.accelerate(interrupted, "w8a8")
     for index, model in enumerate((interrupted, by_parts)):

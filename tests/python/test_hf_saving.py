@@ -14,7 +14,7 @@ from transformers.core_model_loading import WeightRenaming
 
 from hf_models import FAMILIES, MOE, logits, relative_error, tiny, tokens
 from opwright import hf
-from opwright.hf._llama4 import split_tensors
+from opwright.hf.checkpoint._llama4 import split_tensors
 from opwright.nn import QuantLinear
 from support import assert_identical, run_python
 
@@ -213,7 +213,7 @@ def test_a_scale_that_transformers_would_lose_makes_it_refuse(stored, tmp_path, 
     if stored.endswith("weight") and rules()[0].rename_source_key(f"{stored}_scale")[1]:
         pytest.skip("in this version of transformers, a weight's renaming also fits its scale")
     model._weight_conversions = rules()
-    for module in (hf._renaming, transformers.modeling_utils):
+    for module in (hf.checkpoint._renaming, transformers.modeling_utils):
         monkeypatch.setattr(module, "get_model_conversion_mapping", rules)
     model.save_pretrained(tmp_path)
     assert f"model.layers.0.{stored}_scale" in load_file(tmp_path / "model.safetensors")

@@ -7,16 +7,17 @@ from typing import Any
 
 import torch
 
-from opwright.hf import _calibration, _format, _head, _quantize, _roles, _smooth
-from opwright.hf._calibration import Sample
-from opwright.hf._compressor import Compressor
-from opwright.hf._experts import Experts
-from opwright.hf._linear import Linear
-from opwright.hf._mamba import Mixer
-from opwright.hf._pointwise import GatedNorm, Gelu, Norm, PReLU
-from opwright.hf._state_dicts import guard_loading
 from opwright.hf._summary import Summary
-from opwright.hf._swap import Replacement, UnrecognisedError, check_can_run, swap, unswap
+from opwright.hf.checkpoint import _format
+from opwright.hf.layers._compressor import Compressor
+from opwright.hf.layers._experts import Experts
+from opwright.hf.layers._linear import Linear
+from opwright.hf.layers._mamba import Mixer
+from opwright.hf.layers._pointwise import GatedNorm, Gelu, Norm, PReLU
+from opwright.hf.layers._swap import Replacement, UnrecognisedError, check_can_run, swap, unswap
+from opwright.hf.quantize import _calibration, _head, _quantize, _roles, _smooth
+from opwright.hf.quantize._calibration import Sample
+from opwright.hf.quantize._state_dicts import guard_loading
 from opwright.nn import QuantLinear
 
 _LAYERS = Mixer, GatedNorm, Experts, Compressor, PReLU

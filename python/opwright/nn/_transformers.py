@@ -31,7 +31,7 @@ def _wrap_save_pretrained() -> None:
         has_int8 = any(isinstance(module, QuantLinear) for module in self.modules())
         if not has_int8 and "opwright.hf" not in sys.modules:
             return original(self, *args, **kwargs)
-        from opwright.hf._save import save
+        from opwright.hf.checkpoint._save import save
 
         return save(original, self, *args, **kwargs)
 

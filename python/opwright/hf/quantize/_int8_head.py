@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 import opwright
-from opwright.hf import _roles
+from opwright.hf.quantize import _roles
 from opwright.nn import QuantLinear
 from opwright.nn._loading import State
 from opwright.nn._quant_linear import without_float64

@@ -17,8 +17,8 @@ import torch
 import transformers
 
 from opwright._printable import printable
-from opwright.hf import _format
-from opwright.hf._files import CONFIG, Files, Stored, read_json
+from opwright.hf.checkpoint import _format
+from opwright.hf.checkpoint._files import CONFIG, Files, Stored, read_json
 
 _ONLY_OF_QUANTIZING = "_scale", "_zero_point"
 # transformers makes a Python object for each layer, expert or label before it looks at any tensor.

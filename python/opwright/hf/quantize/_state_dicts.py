@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from opwright.hf._int8_head import quantize_floats
-from opwright.hf._linear import LINEAR
+from opwright.hf.layers._linear import LINEAR
+from opwright.hf.quantize._int8_head import quantize_floats
 from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_floats
 
 

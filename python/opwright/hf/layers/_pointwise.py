@@ -13,7 +13,14 @@ from torch import Tensor
 from torch.nn import functional
 
 import opwright
-from opwright.hf._swap import Replacement, UnrecognisedError, agree, can_run, innermost, noise
+from opwright.hf.layers._swap import (
+    Replacement,
+    UnrecognisedError,
+    agree,
+    can_run,
+    innermost,
+    noise,
+)
 
 
 def _normalise(module: Any, settings: dict[str, Any], x: Tensor, gate: Tensor | None) -> Tensor:

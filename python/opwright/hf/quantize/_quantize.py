@@ -16,13 +16,20 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from opwright.hf import _experts, _int8_head, _memory, _roles
-from opwright.hf._compressor import Compressor
-from opwright.hf._linear import LINEAR, is_plain
-from opwright.hf._mamba import Mixer
-from opwright.hf._roles import lineage
 from opwright.hf._summary import Summary
-from opwright.hf._swap import Replacement, UnrecognisedError, check_can_run, innermost, original_of
+from opwright.hf.layers import _experts
+from opwright.hf.layers._compressor import Compressor
+from opwright.hf.layers._linear import LINEAR, is_plain
+from opwright.hf.layers._mamba import Mixer
+from opwright.hf.layers._swap import (
+    Replacement,
+    UnrecognisedError,
+    check_can_run,
+    innermost,
+    original_of,
+)
+from opwright.hf.quantize import _int8_head, _memory, _roles
+from opwright.hf.quantize._roles import lineage
 from opwright.nn import QuantLinear
 
 # The modules that we know, by name.

@@ -25,11 +25,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from opwright.hf._calibration import Batch
-from opwright.hf._linear import LINEAR, is_plain
-from opwright.hf._quantize import matrices_of
-from opwright.hf._roles import lineage
-from opwright.hf._swap import agree
+from opwright.hf.layers._linear import LINEAR, is_plain
+from opwright.hf.layers._swap import agree
+from opwright.hf.quantize._calibration import Batch
+from opwright.hf.quantize._quantize import matrices_of
+from opwright.hf.quantize._roles import lineage
 from opwright.nn import QuantLinear
 
 # The positions of the input and of the weights, and the weights' axis that meets the channels.

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from opwright.hf import _experts
-from opwright.hf._linear import LINEAR
-from opwright.hf._swap import names_in, original_of
+from opwright.hf.layers import _experts
+from opwright.hf.layers._linear import LINEAR
+from opwright.hf.layers._swap import names_in, original_of
 from opwright.nn import QuantLinear
 
 KEYS = "quantization_config", "compression_config"  # early writers used the second

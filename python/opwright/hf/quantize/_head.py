@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from opwright.hf import _roles
-from opwright.hf._calibration import evaluating
+from opwright.hf.quantize import _roles
+from opwright.hf.quantize._calibration import evaluating
 from opwright.nn import QuantLinear
 
 # What a head may add to the KL divergence. A whole model may differ by 0.012, of which the other

@@ -16,7 +16,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from opwright import _switch
-from opwright.hf._files import CONFIG, Files, read_json
+from opwright.hf.checkpoint._files import CONFIG, Files, read_json
 
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from opwright import _output
-from opwright.hf import _format, _llama4
-from opwright.hf._files import CONFIG
-from opwright.hf._renaming import as_stored, lost_by_transformers, scales_as_stored
-from opwright.hf._swap import with_globals
+from opwright.hf.checkpoint import _format, _llama4
+from opwright.hf.checkpoint._files import CONFIG
+from opwright.hf.checkpoint._renaming import as_stored, lost_by_transformers, scales_as_stored
+from opwright.hf.layers._swap import with_globals
 from opwright.nn import QuantLinear
 
 # An old single file would be read in place of new shards.

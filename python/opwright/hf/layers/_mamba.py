@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import opwright
-from opwright.hf._swap import (
+from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
     agree,

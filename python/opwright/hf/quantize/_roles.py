@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from opwright.hf._linear import LINEAR
+from opwright.hf.layers._linear import LINEAR
 
 _ROUTER_CLASS = re.compile(r"(Router|Gating|Scorer)$")
 _GATE_CLASS = re.compile(r"(Gate|GatedResidual|GatedRMSNorm)$")

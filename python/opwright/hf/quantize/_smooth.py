@@ -17,9 +17,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from tqdm.auto import tqdm
 
-from opwright.hf import _calibration
-from opwright.hf._quantize import matrices_of
-from opwright.hf._readers import Link, find_links
+from opwright.hf.quantize import _calibration
+from opwright.hf.quantize._quantize import matrices_of
+from opwright.hf.quantize._readers import Link, find_links
 
 _MOST_EXPONENT = 8
 

@@ -19,9 +19,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import opwright
-from opwright.hf._amx import amx_is_faster
-from opwright.hf._linear import is_plain
-from opwright.hf._swap import (
+from opwright.hf.layers._amx import amx_is_faster
+from opwright.hf.layers._linear import is_plain
+from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
     agree,

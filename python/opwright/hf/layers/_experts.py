@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 import opwright
-from opwright.hf._amx import amx_is_faster
-from opwright.hf._swap import (
+from opwright.hf.layers._amx import amx_is_faster
+from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
     agree,

@@ -16,10 +16,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
-from opwright.hf import _format
-from opwright.hf._files import CONFIG, INDEX, WEIGHTS, Files, Stored, read_json
-from opwright.hf._pretrained import blaming, check_report, drop_absent_pooler, read_model
-from opwright.hf._renaming import Renaming
+from opwright.hf.checkpoint import _format
+from opwright.hf.checkpoint._files import CONFIG, INDEX, WEIGHTS, Files, Stored, read_json
+from opwright.hf.checkpoint._pretrained import blaming, check_report, drop_absent_pooler, read_model
+from opwright.hf.checkpoint._renaming import Renaming
 
 _PICKLE, _PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 _DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}

@@ -13,11 +13,10 @@ from typing import Any
 
 import torch
 
-from opwright.hf import _experts, _format, _llama4, _memory, _quantize
 from opwright.hf._accelerate import accelerate
-from opwright.hf._files import CONFIG, Files, Stored, read_json
-from opwright.hf._linear import LINEAR
-from opwright.hf._pretrained import (
+from opwright.hf.checkpoint import _format, _llama4
+from opwright.hf.checkpoint._files import CONFIG, Files, Stored, read_json
+from opwright.hf.checkpoint._pretrained import (
     blaming,
     check_report,
     drop_absent_pooler,
@@ -25,8 +24,11 @@ from opwright.hf._pretrained import (
     read_config,
     read_model,
 )
-from opwright.hf._renaming import Renaming
-from opwright.hf._swap import UnrecognisedError, swap
+from opwright.hf.checkpoint._renaming import Renaming
+from opwright.hf.layers import _experts
+from opwright.hf.layers._linear import LINEAR
+from opwright.hf.layers._swap import UnrecognisedError, swap
+from opwright.hf.quantize import _memory, _quantize
 from opwright.nn import QuantLinear
 
 _DOWNLOADING = "revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder"

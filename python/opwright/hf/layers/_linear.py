@@ -14,8 +14,15 @@ from transformers.pytorch_utils import Conv1D
 
 import opwright
 from opwright import _native
-from opwright.hf._amx import amx_is_faster
-from opwright.hf._swap import Replacement, UnrecognisedError, agree, can_run, noise, original_of
+from opwright.hf.layers._amx import amx_is_faster
+from opwright.hf.layers._swap import (
+    Replacement,
+    UnrecognisedError,
+    agree,
+    can_run,
+    noise,
+    original_of,
+)
 
 LINEAR = torch.nn.Linear, Conv1D
 

@@ -9,12 +9,12 @@ from typing import Any
 import transformers
 
 from opwright import _output
-from opwright.hf import _folder, _format
 from opwright.hf._accelerate import accelerate
-from opwright.hf._calibration import read_text
-from opwright.hf._files import CONFIG, Files, read_json
-from opwright.hf._float_source import FloatSource, stored_tensors
-from opwright.hf._pretrained import blaming, read_config
+from opwright.hf.checkpoint import _folder, _format
+from opwright.hf.checkpoint._files import CONFIG, Files, read_json
+from opwright.hf.checkpoint._float_source import FloatSource, stored_tensors
+from opwright.hf.checkpoint._pretrained import blaming, read_config
+from opwright.hf.quantize._calibration import read_text
 
 _SHARD_SIZE = "5GB"
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"

@@ -1,0 +1,102 @@
+"""Scales through transformers' renaming, stacking and splitting of stored weights.
+
+Its rules know only the weights. So a column of scales goes through them under its weight's name.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from opwright.hf.checkpoint._files import Stored
+
+
+def _rules_of(model: Any) -> tuple[list[WeightRenaming], list[WeightConverter]]:
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    return renamings, [rule for rule in rules if isinstance(rule, WeightConverter)]
+
+
+class Renaming:
+    """From the tensors of a checkpoint to those of a model."""
+
+    def __init__(self, model: Any, tensors: dict[str, Stored]) -> None:
+        renamings, converters = _rules_of(model)
+        self._model, state = model, model.state_dict()
+        self._rules = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        self._patterns: dict[str, Any] = {}
+        self.parts: dict[str, list[Stored]] = {}  # by the first of the tensors that they make
+        for key in sorted(tensors, key=dot_natural_key):
+            name, pattern = rename_source_key(
+                key, renamings, converters, model.base_model_prefix, state
+            )
+            name, self._patterns[key] = (
+                (key, None) if name not in state and key in state else (name, pattern)
+            )
+            self.parts.setdefault(name, []).append(tensors[key])
+
+    def convert(
+        self, name: str, stand_in: Callable[[Stored], Tensor], place_of: Callable[[str], Tensor]
+    ) -> dict[str, Tensor]:
+        """What becomes of some tensor in place of each part.
+
+        Some rules transpose or split to fit a parameter's shape. `place_of` answers for the model.
+        """
+        parts = self.parts[name]
+        if not self._patterns[parts[0].key]:
+            return {name: stand_in(parts[0])}
+        rule: Any = copy.deepcopy(self._rules[self._patterns[parts[0].key]])
+        for stored in parts:
+            rule.add_tensor(name, stored.key, self._patterns[stored.key], stand_in(stored))
+        model = SimpleNamespace(config=self._model.config, get_parameter=place_of)
+        try:
+            made = rule.convert(name, model=model, config=model.config)
+        except (RuntimeError, ValueError) as error:
+            raise parts[0].fault(f"does not fit the other parts of `{name}`: {error}") from None
+        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
+
+def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What saving makes of these tensors, were they the model's parameters of those names."""
+    view = copy.copy(model)
+    view.get_parameter = tensors.__getitem__
+    stored: dict[str, Tensor] = revert_weight_conversion(view, tensors)
+    return stored
+
+
+def scales_as_stored(model: Any, scales: dict[str, Tensor]) -> dict[str, Tensor]:
+    """From scales by the name of their weight, to scales by their own stored name."""
+    stored = as_stored(model, scales)
+    # Older versions of transformers drop every axis of size 1 when they split a stack.
+    return {f"{key}_scale": s[:, None] if s.ndim == 1 else s for key, s in stored.items()}
+
+
+def lost_by_transformers(model: Any, codes: Iterable[str], floats: Iterable[str]) -> str | None:
+    """A tensor that its own loader would not bring to its layer, given these stored weights.
+
+    It applies a converter for `.weight` to the scale as well, but not a renaming. It takes the
+    parts of any other such converter for packed codes, and drops them. And when it dequantizes, it
+    takes the first `weight` in a name for the tensor's.
+    """
+    rules = _rules_of(model)
+    for key in codes:
+        name, converted_by = rename_source_key(key, *rules)
+        follows = converted_by or rename_source_key(f"{key}_scale", *rules)[0] == f"{name}_scale"
+        if not follows or not key.endswith(".weight") or "weight." in name:
+            return f"{key}_scale"
+    for key in floats:
+        if (rename_source_key(key, *rules)[1] or "").endswith(".weight"):
+            return key
+    return None

@@ -1,0 +1,1 @@
+"""The replacements that run a model's modules on Opwright's kernels. Private."""

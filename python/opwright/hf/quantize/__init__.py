@@ -1,0 +1,1 @@
+"""Choosing the layers that become int8, smoothing them and converting them. Private."""
