@@ -145,6 +145,10 @@ inline unsigned __float_as_uint(float value) {
     return std::bit_cast<unsigned>(value);
 }
 
+inline double rsqrt(double value) {
+    return 1 / sqrt(value);
+}
+
 inline int __float2int_rn(float value) {
     return isnan(value) ? 0 : (int)std::clamp(rint((double)value), -0x1p31, 0x1p31 - 1);
 }
