@@ -149,6 +149,7 @@ ops:
     outputs:
       out: {dtype: like x, shape: like x, may_alias: x, tolerance: [2.0e-6, 3], doc: The result.}
     data_type: x
+    devices: [cpu, cuda]
     infer: ow_rmsnorm_rope_infer
     cost: {operations: 7 * numel(x)}
     bench:
@@ -165,6 +166,7 @@ ops:
       outputs: [x_grad, weight_grad]
       tolerance: {x_grad: 2.0e-5, weight_grad: 2.0e-5}
       data_type: x
+      devices: [cpu, cuda]
       infer: ow_rmsnorm_rope_grad_infer
       cost: {operations: 14 * numel(x)}
       bench:

@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "cuda/copy.cuh"
+#include "cuda/strided.cuh"
 #include "ops/activation/cuda/walk.cuh"
 
 extern "C" {
@@ -22,7 +23,7 @@ struct operands {
     double *sums; /* [parts][columns][sums_per_vector], or NULL */
 };
 
-/* ---- Vectors ---- */
+/* ---- Numbers ---- */
 
 template <typename T> using number = std::conditional_t<sizeof(T) == 8, double, float>;
 
@@ -38,47 +39,6 @@ template <typename T> __device__ T narrow(number<T> value) {
         return value;
     else
         return ow_narrow<T>(value);
-}
-
-/* A loaded vector stays packed until it is used, since unpacking would wait for the load. */
-using packed = ow_vector<uint32_t>;
-
-template <typename To, typename From> __device__ To repack(const From &from) {
-    To to;
-    memcpy((void *)&to, &from, sizeof to);
-    return to;
-}
-
-/* Bit i is set if element i of a vector lies on the line. */
-using element_mask = unsigned;
-
-template <typename T> __device__ bool is_wide(const char *at, int64_t step, element_mask present) {
-    return present == (1u << ow_vector<T>::length) - 1 && step == sizeof(T) &&
-           (uintptr_t)at % OW_WIDEST_ACCESS == 0;
-}
-
-/* Elements that are not present are 0. */
-template <typename T> __device__ packed load(const char *at, int64_t step, element_mask present) {
-    if (is_wide<T>(at, step, present))
-        return ow_at<packed>(at);
-    ow_vector<T> vector = {};
-    OW_UNROLL
-    for (int i = 0; i < vector.length; i++, at += step)
-        if (present >> i & 1)
-            vector.at[i] = ow_at<T>(at);
-    return repack<packed>(vector);
-}
-
-template <typename T>
-__device__ void store(char *at, int64_t step, element_mask present, const ow_vector<T> &vector) {
-    if (is_wide<T>(at, step, present)) {
-        ow_at<packed>(at) = repack<packed>(vector);
-        return;
-    }
-    OW_UNROLL
-    for (int i = 0; i < vector.length; i++, at += step)
-        if (present >> i & 1)
-            ow_at<T>(at) = vector.at[i];
 }
 
 /* ---- A thread's column ---- */
@@ -113,9 +73,9 @@ template <typename T, bool IS_BACKWARD> struct column_walker {
     }
 
     /* Moves `vector` back to an aligned address, if lines are skewed. */
-    __device__ element_mask settle(place &vector) const {
+    __device__ ow_element_mask settle(place &vector) const {
         const line &inner = it.inner;
-        element_mask present = vector.at[DEPTH] < it.depth ? (1u << LENGTH) - 1 : 0;
+        ow_element_mask present = vector.at[DEPTH] < it.depth ? (1u << LENGTH) - 1 : 0;
         if (inner.skew_mask) {
             const unsigned skew = ((unsigned)vector.at[X] & inner.skew_mask) / sizeof(T);
             move(vector, -(int64_t)skew, inner.step);
@@ -125,8 +85,9 @@ template <typename T, bool IS_BACKWARD> struct column_walker {
         return left >= LENGTH ? present : left > 0 ? present & ~(~0u << (int)left) : 0;
     }
 
-    __device__ void rectify(const place &vector, element_mask present, packed xs, packed values) {
-        const auto x = repack<ow_vector<T>>(xs), value = repack<ow_vector<T>>(values);
+    __device__ void rectify(const place &vector, ow_element_mask present, ow_loaded<T> xs,
+                            ow_loaded<T> values) {
+        const auto x = xs.unpack(), value = values.unpack();
         ow_vector<T> result;
         OW_UNROLL
         for (int i = 0; i < LENGTH; i++) {
@@ -137,25 +98,26 @@ template <typename T, bool IS_BACKWARD> struct column_walker {
                 sum[i] += (double)widen(x.at[i]) * v;
         }
         if (!IS_BACKWARD || data.result)
-            store(data.result + vector.at[RESULT], it.inner.step.at[RESULT], present, result);
+            ow_store_strided(data.result + vector.at[RESULT], it.inner.step.at[RESULT], present,
+                             result);
     }
 
     /* In each slab. */
     __device__ void take_row(int64_t row) {
         place next = it.below(top, row), vector[SLABS];
-        element_mask present[SLABS];
-        packed x[SLABS], value[SLABS];
+        ow_element_mask present[SLABS];
+        ow_loaded<T> x[SLABS], value[SLABS];
         OW_UNROLL
         for (int i = 0; i < SLABS; i++, move(next, 1, it.hop)) {
             vector[i] = next;
             present[i] = settle(vector[i]);
-            x[i] = load<T>(data.x + vector[i].at[X], it.inner.step.at[X], present[i]);
+            x[i] = ow_load_strided<T>(data.x + vector[i].at[X], it.inner.step.at[X], present[i]);
         }
         OW_UNROLL
         for (int i = 0; i < SLABS; i++)
             value[i] = !IS_BACKWARD ? x[i]
-                                    : load<T>(data.value + vector[i].at[VALUE],
-                                              it.inner.step.at[VALUE], present[i]);
+                                    : ow_load_strided<T>(data.value + vector[i].at[VALUE],
+                                                         it.inner.step.at[VALUE], present[i]);
         OW_UNROLL
         for (int i = 0; i < SLABS; i++)
             rectify(vector[i], present[i], x[i], value[i]);
