@@ -158,6 +158,7 @@ ops:
       outputs: [x_grad, bias_grad]
       tolerance: {x_grad: 2.0e-5, bias_grad: 1.0e-12}
       data_type: x
+      devices: [cpu, cuda]
       check: ow_quant_linear_grad_check
       cost: {unit: float32, operations: 2 * numel(x) * n}
       bench:
