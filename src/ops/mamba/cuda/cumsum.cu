@@ -148,16 +148,24 @@ struct warp_flows {
     bool stops[WARPS];
 
     /* Warps -1 and WARPS stand for the neighbouring tiles. */
-    __device__ flow into(int warp) const {
-        flow in = into_tile;
-        OW_UNROLL
-        for (int up = 0, down = WARPS - 1; up < WARPS; up++, down--) {
-            if (up < warp)
-                in.rising = (stops[up] ? 0 : in.rising) + out_of[up].rising;
-            if (down > warp)
-                in.falling = (stops[down] ? 0 : in.falling) + out_of[down].falling;
+    __device__ float rising_into(int warp) const {
+        float sum = 0;
+        while (--warp >= 0) {
+            sum += out_of[warp].rising;
+            if (stops[warp])
+                return sum;
         }
-        return in;
+        return sum + into_tile.rising;
+    }
+
+    __device__ float falling_into(int warp) const {
+        float sum = 0;
+        while (++warp < WARPS) {
+            sum += out_of[warp].falling;
+            if (stops[warp])
+                return sum;
+        }
+        return sum + into_tile.falling;
     }
 };
 
@@ -165,12 +173,14 @@ struct warp_flows {
 template <bool IS_WIDE>
 __global__ void __launch_bounds__(THREADS, IS_WIDE ? 4 : 2)
     scan_tiles(const __grid_constant__ cumsum_job job, int64_t first_tile, bool is_survey) {
-    warp_flows &warps = ow_shared<warp_flows>();
-    const int64_t tile = first_tile + blockIdx.x, first = tile * TILE + threadIdx.x * OW_GROUP;
-    const auto rising = job.rising.fetch<IS_WIDE>(first),
-               falling = job.falling.fetch<IS_WIDE>(first);
     if (job.verdict.is_refused())
         return;
+    warp_flows &warps = ow_shared<warp_flows>();
+    const int64_t tile = first_tile + blockIdx.x, first = tile * TILE + threadIdx.x * OW_GROUP;
+    /* Nothing flows back from past the last token, so any group will do there. */
+    const bool exists = first < job.result.view.numel;
+    const auto rising = job.rising.fetch<IS_WIDE>(exists ? first : 0);
+    const auto falling = job.falling.fetch<IS_WIDE>(exists ? first : 0);
     const ow_group_chunks chunks = job.chunks.of_group(first);
     const group_scan mine = {job.rising.terms<IS_WIDE>(rising), job.falling.terms<IS_WIDE>(falling),
                              chunks.ends};
@@ -191,11 +201,11 @@ __global__ void __launch_bounds__(THREADS, IS_WIDE ? 4 : 2)
     __syncthreads();
     if (is_survey) {
         if (threadIdx.x == 0)
-            job.outflows[tile] = {warps.into(WARPS).rising, warps.into(-1).falling};
+            job.outflows[tile] = {warps.rising_into(WARPS), warps.falling_into(-1)};
         return;
     }
 
-    const flow into_warp = warps.into(ow_warp());
+    const flow into_warp = {warps.rising_into(ow_warp()), warps.falling_into(ow_warp())};
     const float from_below = __shfl_up_sync(OW_ALL_LANES, out.rising, 1);
     const float from_above = __shfl_down_sync(OW_ALL_LANES, out.falling, 1);
     const bool stops_below = stops & ((1u << ow_lane()) - 1), stops_above = stops >> ow_lane() >> 1;
@@ -205,7 +215,8 @@ __global__ void __launch_bounds__(THREADS, IS_WIDE ? 4 : 2)
     OW_UNROLL
     for (int i = 0; i < OW_GROUP; i++)
         sums.at[i] = fabsf(sums.at[i]) < FLT_MIN ? 0 : sums.at[i];
-    job.result.store<IS_WIDE>(first, sums);
+    if (exists)
+        job.result.store<IS_WIDE>(first, sums);
 }
 
 /* ---- Launching ---- */

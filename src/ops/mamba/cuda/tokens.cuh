@@ -3,6 +3,7 @@
 #ifndef OW_OPS_MAMBA_CUDA_TOKENS_CUH
 #define OW_OPS_MAMBA_CUDA_TOKENS_CUH
 
+#include "cuda/divisor.cuh"
 #include "cuda/elements.cuh"
 
 /* A thread's consecutive tokens, which start at a multiple of their number. */
@@ -23,16 +24,20 @@ struct ow_group_chunks {
 
 /* Rows go on past the last one, so any token has a chunk. */
 struct ow_chunking {
-    int64_t S, L;       /* 0 < L <= S */
+    ow_divisor S, L;    /* L <= S */
     ow_view cu_seqlens; /* already checked; without elements if a row is one sequence */
+
+    __device__ static int64_t remainder(int64_t number, const ow_divisor &by) {
+        return by.split(number);
+    }
 
     __device__ int64_t edge(int64_t i) const {
         return ow_read_index(cu_seqlens.data + i * cu_seqlens.stride[0], cu_seqlens.dtype);
     }
 
     __device__ ow_chunk around(int64_t token) const {
-        const int64_t t = token % S, row = token - t;
-        int64_t start = 0, end = S;
+        const int64_t t = remainder(token, S), row = token - t;
+        int64_t start = 0, end = S.value;
         for (int64_t low = 0, high = cu_seqlens.numel - 1; high - low > 1;) {
             const int64_t middle = (low + high) >> 1, at = edge(middle);
             if (at <= t)
@@ -40,14 +45,14 @@ struct ow_chunking {
             else
                 high = middle, end = at;
         }
-        const int64_t first = token - (t - start) % L;
-        return {first, ow_min(first + L, row + end), row + end};
+        const int64_t first = token - remainder(t - start, L);
+        return {first, ow_min(first + L.value, row + end), row + end};
     }
 
     __device__ ow_chunk after(const ow_chunk &chunk) const {
         if (chunk.end == chunk.sequence_end)
             return around(chunk.end);
-        return {chunk.end, ow_min(chunk.end + L, chunk.sequence_end), chunk.sequence_end};
+        return {chunk.end, ow_min(chunk.end + L.value, chunk.sequence_end), chunk.sequence_end};
     }
 
     __device__ ow_group_chunks of_group(int64_t first) const {
@@ -63,15 +68,16 @@ struct ow_chunking {
 
 /* ---- Loads and stores ---- */
 
-/* With IS_WIDE, an access is to aligned vectors, and its group must not straddle the tensor's end.
- * Tokens past the end read as 0, and are not written. */
+/* With IS_WIDE, an access is to aligned vectors, and its whole group must exist. Otherwise
+ * tokens past the end read as 0, and are not written. */
 struct ow_tokens {
     ow_view view;
 
     bool has_vectors() const {
         int64_t stride;
         return ow_view_merge_axes(&view, view.rank, &stride) &&
-               stride == ow_dtype_size(view.dtype) && (uintptr_t)view.data % OW_WIDEST_ACCESS == 0;
+               stride == ow_dtype_size(view.dtype) && view.stride[2] == stride &&
+               (uintptr_t)view.data % OW_WIDEST_ACCESS == 0;
     }
 
     /* Wide loads leave the bits to `widen`, so that several tensors can be in flight although their
@@ -79,11 +85,10 @@ struct ow_tokens {
     template <bool IS_WIDE> __device__ ow_group fetch(int64_t first) const {
         ow_group bits = {};
         if constexpr (IS_WIDE) {
-            using half = ow_vector<float>;
-            const bool exists = first < view.numel, is_float32 = view.dtype == OPW_FLOAT32;
-            const half *from = &ow_at<half>(view.data + (exists ? first << (1 + is_float32) : 0));
-            const half halves[] = {exists ? from[0] : half{},
-                                   exists && is_float32 ? from[1] : half{}};
+            using quad = ow_vector<float>;
+            const bool is_float32 = view.dtype == OPW_FLOAT32;
+            const quad *from = &ow_at<quad>(view.data + first * view.stride[2]);
+            const quad halves[] = {from[0], is_float32 ? from[1] : quad{}};
             memcpy(&bits, halves, sizeof bits);
         } else {
             walk(first, [&](int i, char *from) { bits.at[i] = ow_read_float(from, view.dtype); });
@@ -100,8 +105,6 @@ struct ow_tokens {
     template <bool IS_WIDE> __device__ void store(int64_t first, const ow_group &values) const {
         if constexpr (!IS_WIDE)
             walk(first, [&](int i, char *to) { ow_write_float(to, view.dtype, values.at[i]); });
-        else if (first >= view.numel)
-            return;
         else if (view.dtype == OPW_FLOAT32)
             store_as<float>(first, values);
         else if (view.dtype == OPW_BFLOAT16)
