@@ -3,7 +3,6 @@
 #define OW_OPS_COMPRESSOR_BATCH_H
 
 #include "core/sequences.h"
-#include "gemm/float.h"
 
 typedef struct ow_batch {
     const ow_view *x, *seqused, *start_pos;
@@ -22,6 +21,22 @@ typedef struct ow_sequence {
     int64_t token;   /* of its first token among those that are projected */
 } ow_sequence;
 
+#define OW_LAST_START_POS (INT64_C(1) << 62)
+
+/* The sequence whose `used` new tokens begin at position `start`. */
+OW_HOST_DEVICE ow_sequence ow_sequence_from(int64_t row, int64_t length, int64_t start,
+                                            int64_t used, int64_t ratio, int64_t overlap) {
+    const int64_t end = start + used, window = start / ratio, windows = end / ratio - window;
+    const int64_t history = windows ? ow_max(window - (overlap - 1), 0) * ratio : start;
+    const ow_sequence s = {row, length, start, end, history, window, windows, 0, 0};
+    return s;
+}
+
+/* How many of its new tokens lie in emitted windows. They are the first. */
+OW_HOST_DEVICE int64_t ow_emitted_tokens(const ow_sequence *s, int64_t ratio) {
+    return ow_max((s->window + s->windows) * ratio - s->start, 0);
+}
+
 ow_batch ow_batch_of(const ow_view *x, const ow_view *cu_seqlens, const ow_view *seqused,
                      const ow_view *start_pos, int64_t ratio, int64_t overlap, int64_t columns);
 
@@ -37,29 +52,6 @@ ow_sequence ow_sequence_at(const ow_batch *batch, int64_t index);
 
 /* The rows of x, padding included. */
 int64_t ow_batch_rows(const ow_batch *batch);
-
-/* ---- The tokens that go through the projections, numbered through all sequences ---- */
-
-typedef struct ow_tokens {
-    const ow_batch *batch;
-    const ow_sequence *table; /* an entry for each sequence, and one that holds the totals */
-    int64_t count;
-} ow_tokens;
-
-static inline int64_t ow_tokens_table_bytes(const ow_batch *batch) {
-    return ow_round_up((batch->sequences.count + 1) * (int64_t)sizeof(ow_sequence), OW_CACHE_LINE);
-}
-
-/* All new tokens, or only those in emitted windows. */
-ow_tokens ow_tokens_number(const ow_batch *batch, ow_sequence *table, bool only_emitted);
-
-/* The sequence of a token. */
-const ow_sequence *ow_tokens_find(const ow_tokens *tokens, int64_t token);
-
-/* x[token : token + count, column : column + columns] with tokens as the outer axis: in place if
- * they are evenly spaced, else gathered into `buffer`. See ow_float_fetch. */
-ow_block ow_tokens_fetch(const ow_tokens *tokens, int64_t token, int64_t count, int64_t column,
-                         int64_t columns, char *buffer);
 
 /* ---- Rows of the results ---- */
 

@@ -19,12 +19,7 @@ static int64_t block_of(const ow_cache *cache, int64_t b, int64_t page) {
 int64_t ow_cache_first_stored(const ow_cache *cache, const ow_batch *batch, const ow_sequence *s) {
     if (!cache->state)
         return s->end;
-    switch (cache->mode) {
-    case OW_RING:
-        return ow_max(s->start, (s->end / batch->ratio - (batch->overlap - 1)) * batch->ratio);
-    case OW_RING_OF_LATEST: return ow_max(s->start, s->end - block_size(cache));
-    default: return s->start;
-    }
+    return ow_first_stored(s, cache->mode, block_size(cache), batch->ratio, batch->overlap);
 }
 
 char *ow_cache_row(const ow_cache *cache, int64_t b, int64_t position, bool to_write) {

@@ -10,6 +10,7 @@
 #include "ops/compressor/cache.h"
 #include "ops/compressor/generated.h"
 #include "ops/compressor/kernels.h"
+#include "ops/compressor/tokens.h"
 #include "simd/convert.h"
 
 enum { MOST_CHANNELS = 64, MOST_TOKENS = 1024, FLOAT = sizeof(float) };

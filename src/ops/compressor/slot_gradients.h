@@ -2,8 +2,8 @@
 #ifndef OW_OPS_COMPRESSOR_SLOT_GRADIENTS_H
 #define OW_OPS_COMPRESSOR_SLOT_GRADIENTS_H
 
-#include "ops/compressor/batch.h"
 #include "ops/compressor/kernels.h"
+#include "ops/compressor/tokens.h"
 #include "simd/convert.h"
 
 typedef struct ow_slot_source {
