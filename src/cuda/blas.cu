@@ -25,7 +25,8 @@ namespace {
     DO(cublasLtMatmulDescSetAttribute)                                                             \
     DO(cublasLtMatmulPreferenceInit_internal)                                                      \
     DO(cublasLtMatmulPreferenceSetAttribute)                                                       \
-    DO(cublasLtMatrixLayoutInit_internal)
+    DO(cublasLtMatrixLayoutInit_internal)                                                          \
+    DO(cublasLtMatrixLayoutSetAttribute)
 
 struct {
 #define DECLARE(name) decltype(&::name) name;
@@ -73,8 +74,11 @@ struct operand {
     const ow_view &view;
     bool is_row_major;
     int64_t inner, outer, pitch; /* in elements: cuBLAS's rows, columns and leading dimension */
+    int32_t count;               /* of matrices in a batch */
+    int64_t step;                /* bytes from one of them to the next */
 
-    explicit operand(const ow_view &of) : view(of) {
+    explicit operand(const ow_view &of, int32_t matrices = 1, int64_t apart = 0)
+        : view(of), count(matrices), step(apart) {
         const int64_t size = ow_dtype_size(of.dtype);
         is_row_major =
             of.stride[1] == size && (of.shape[0] == 1 || of.stride[0] >= of.shape[1] * size);
@@ -86,7 +90,7 @@ struct operand {
 
     /* The largest power of two, up to 256, that divides the address of each column. */
     uint32_t alignment() const {
-        const uintptr_t bits = (uintptr_t)view.data |
+        const uintptr_t bits = (uintptr_t)view.data | (uintptr_t)step |
                                (uintptr_t)(pitch * ow_dtype_size(view.dtype)) | OW_GPU_ALIGNMENT;
         return (uint32_t)(bits & -bits);
     }
@@ -119,6 +123,13 @@ opw_status product::describe(const ow_queue *queue, const operand &c, const oper
     const auto lay_out = [&](cublasLtMatrixLayoutOpaque_t &layout, const operand &of) {
         BLAS_TRY(op, cublasLtMatrixLayoutInit_internal, &layout, sizeof layout,
                  type_of(of.view.dtype), (uint64_t)of.inner, (uint64_t)of.outer, of.pitch);
+        if (of.count == 1)
+            return OPW_OK;
+        const int64_t step = of.step / ow_dtype_size(of.view.dtype);
+        BLAS_TRY(op, cublasLtMatrixLayoutSetAttribute, &layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+                 &of.count, sizeof of.count);
+        BLAS_TRY(op, cublasLtMatrixLayoutSetAttribute, &layout,
+                 CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &step, sizeof step);
         return OPW_OK;
     };
     const auto orient = [&](cublasLtMatmulDescAttributes_t which, const operand &of) {
@@ -187,4 +198,20 @@ opw_status ow_blas_multiply(const ow_queue *queue, const ow_view &c, const ow_vi
         return multiply(queue, operand(c), operand(a), operand(b), scratch, accumulates);
     const ow_view c_t = ow_transposed(c), a_t = ow_transposed(a), b_t = ow_transposed(b);
     return multiply(queue, operand(c_t), operand(b_t), operand(a_t), scratch, accumulates);
+}
+
+opw_status ow_blas_multiply_pair(const ow_queue *queue, const ow_view (&c)[2], const ow_view &a,
+                                 const ow_view (&b)[2], char *scratch) {
+    /* Hopper's tensor maps take only strides in [0, 2^40). */
+    constexpr uint64_t STEP_LIMIT = UINT64_C(1) << 40;
+    const int low = (uintptr_t)c[1].data < (uintptr_t)c[0].data;
+    const auto step = [&](const ow_view *pair) -> uint64_t {
+        return (uintptr_t)pair[1 - low].data - (uintptr_t)pair[low].data;
+    };
+    if (step(b) < STEP_LIMIT && step(c) < STEP_LIMIT && ow_view_same_layout(&b[0], &b[1]) &&
+        ow_view_same_layout(&c[0], &c[1]))
+        return multiply(queue, operand(c[low], 2, (int64_t)step(c)), operand(a, 2),
+                        operand(b[low], 2, (int64_t)step(b)), scratch, false);
+    OW_TRY(ow_blas_multiply(queue, c[0], a, b[0], scratch));
+    return ow_blas_multiply(queue, c[1], a, b[1], scratch);
 }

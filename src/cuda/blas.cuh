@@ -4,9 +4,10 @@
 
 #include "cuda/queue.cuh"
 
-/* The scratch memory that cuBLAS's manual recommends for each architecture. */
+/* The scratch memory that cuBLAS's manual recommends for each architecture. It holds the partial
+ * sums of a split k, which gain nothing once they outgrow L2. */
 inline int64_t ow_blas_workspace_bytes(const ow_gpu &gpu) {
-    return gpu.capability >= 90 ? 32 << 20 : 4 << 20;
+    return ow_min(gpu.capability >= 90 ? 32 << 20 : 4 << 20, gpu.l2_bytes);
 }
 
 /* Whether cuBLAS can address a view of rank 2: it is dense along one axis, does not overlap itself,
@@ -24,5 +25,10 @@ bool ow_blas_takes(const ow_view &matrix);
  * be refused, c must lie in the workspace. `scratch` has ow_blas_workspace_bytes. */
 opw_status ow_blas_multiply(const ow_queue *queue, const ow_view &c, const ow_view &a,
                             const ow_view &b, char *scratch, bool accumulates = false);
+
+/* c[i] = a . b[i] for both i, with row-major c. If the b have one layout and lie in memory in the
+ * same order as the c, this is one batched launch, whose products share their reads of a. */
+opw_status ow_blas_multiply_pair(const ow_queue *queue, const ow_view (&c)[2], const ow_view &a,
+                                 const ow_view (&b)[2], char *scratch);
 
 #endif

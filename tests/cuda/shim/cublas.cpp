@@ -53,8 +53,8 @@ cublasStatus_t check(shim_operation operation, shim_layout a, shim_layout b, shi
         d->columns != (b_turns ? b->rows : b->columns))
         return CUBLAS_STATUS_INVALID_VALUE;
     for (shim_layout it : {a, b, d})
-        if (it->rows < 1 || it->columns < 1 || it->pitch < it->rows ||
-            std::max(it->pitch, it->columns) > INT32_MAX)
+        if (it->rows < 1 || it->columns < 1 || it->pitch < it->rows || it->count != d->count ||
+            it->step < 0 || std::max(it->pitch, it->columns) > INT32_MAX)
             return CUBLAS_STATUS_INVALID_VALUE;
     /* Integer tensor cores take only "TN", with m, k and the leading dimensions multiples of 4. */
     const bool is_supported =
@@ -65,11 +65,19 @@ cublasStatus_t check(shim_operation operation, shim_layout a, shim_layout b, shi
     return is_supported && a->type == b->type ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
+/* A matrix of a batch. */
+char *member(const void *data, shim_layout of, int index) {
+    return static_cast<char *>(const_cast<void *>(data)) + index * of->step * size_of(of->type);
+}
+
 bool is_usable(const void *data, shim_layout of, uint64_t promised_alignment) {
     const int64_t elements = (of->columns - 1) * of->pitch + of->rows;
     const auto least = (uint64_t)(of->type == CUDA_R_8I ? 4 : size_of(of->type));
-    return (uintptr_t)data % std::max(promised_alignment, least) == 0 &&
-           shim::is_on_device(data, (size_t)(elements * size_of(of->type)));
+    for (int i = 0; i < of->count; i++)
+        if ((uintptr_t)member(data, of, i) % std::max(promised_alignment, least) ||
+            !shim::is_on_device(member(data, of, i), (size_t)(elements * size_of(of->type))))
+            return false;
+    return true;
 }
 
 } // namespace
@@ -104,7 +112,17 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(shim_operation operation,
 cublasStatus_t cublasLtMatrixLayoutInit_internal(shim_layout layout, size_t /*size*/,
                                                  cudaDataType type, uint64_t rows, uint64_t columns,
                                                  int64_t pitch) {
-    *layout = {type, (int64_t)rows, (int64_t)columns, pitch};
+    *layout = {type, (int64_t)rows, (int64_t)columns, pitch, 1, 0};
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(shim_layout layout,
+                                                cublasLtMatrixLayoutAttribute_t which,
+                                                const void *value, size_t size) {
+    const bool is_count = which == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT;
+    if (size != (is_count ? sizeof layout->count : sizeof layout->step))
+        return CUBLAS_STATUS_INVALID_VALUE;
+    memcpy(is_count ? (void *)&layout->count : &layout->step, value, size);
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -152,15 +170,18 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, shim_operation operat
     const shim::device_at_work reachable;
     const cudaDataType scale = operation->compute == CUBLAS_COMPUTE_32I ? CUDA_R_32I : CUDA_R_32F;
     const double times = read(alpha, scale, 0), keeps = read(beta, scale, 0);
-    const auto rows = unpacked(a_data, a, !operation->transposes[0]);
-    const auto columns = unpacked(b_data, b, operation->transposes[1]);
-    const int64_t k = depth_of(operation, a);
-    for (int64_t j = 0; j < d->columns; j++)
-        for (int64_t i = 0; i < d->rows; i++) {
-            const double *row = &rows[i * k];
-            const double sum = std::transform_reduce(row, row + k, &columns[j * k], 0.0);
-            const double old = keeps != 0 ? keeps * read(c_data, c->type, j * c->pitch + i) : 0;
-            write(d_data, d->type, j * d->pitch + i, times * sum + old);
-        }
+    for (int at = 0; at < d->count; at++) {
+        const auto rows = unpacked(member(a_data, a, at), a, !operation->transposes[0]);
+        const auto columns = unpacked(member(b_data, b, at), b, operation->transposes[1]);
+        const int64_t k = depth_of(operation, a);
+        for (int64_t j = 0; j < d->columns; j++)
+            for (int64_t i = 0; i < d->rows; i++) {
+                const double *row = &rows[i * k];
+                const double sum = std::transform_reduce(row, row + k, &columns[j * k], 0.0);
+                const double old =
+                    keeps != 0 ? keeps * read(member(c_data, c, at), c->type, j * c->pitch + i) : 0;
+                write(member(d_data, d, at), d->type, j * d->pitch + i, times * sum + old);
+            }
+    }
     return CUBLAS_STATUS_SUCCESS;
 }

@@ -16,6 +16,10 @@ enum cublasComputeType_t { CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32I };
 enum { CUBLAS_OP_N, CUBLAS_OP_T };
 enum { CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE = 2 };
 enum cublasLtMatmulDescAttributes_t { CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB };
+enum cublasLtMatrixLayoutAttribute_t {
+    CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+    CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET
+};
 enum cublasLtMatmulPreferenceAttributes_t {
     CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
     CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
@@ -35,6 +39,8 @@ struct cublasLtMatmulDescOpaque_t {
 struct cublasLtMatrixLayoutOpaque_t {
     cudaDataType type;
     int64_t rows, columns, pitch;
+    int32_t count;
+    int64_t step;
 };
 
 struct cublasLtMatmulPreferenceOpaque_t {
@@ -64,6 +70,9 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(shim_operation operation,
                                               const void *value, size_t size);
 cublasStatus_t cublasLtMatrixLayoutInit_internal(shim_layout layout, size_t size, cudaDataType type,
                                                  uint64_t rows, uint64_t columns, int64_t pitch);
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(shim_layout layout,
+                                                cublasLtMatrixLayoutAttribute_t which,
+                                                const void *value, size_t size);
 cublasStatus_t cublasLtMatmulPreferenceInit_internal(shim_preference preference, size_t size);
 cublasStatus_t cublasLtMatmulPreferenceSetAttribute(shim_preference preference,
                                                     cublasLtMatmulPreferenceAttributes_t which,
