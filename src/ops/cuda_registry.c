@@ -8,6 +8,8 @@
 const ow_gpu_op ow_gpu_registry[] = {
     {&ow_prelu_op, ow_prelu_cuda_plan, ow_prelu_cuda_run},
     {&ow_prelu_grad_op, ow_prelu_grad_cuda_plan, ow_prelu_grad_cuda_run},
+    {&ow_compressor_op, ow_compressor_cuda_plan, ow_compressor_cuda_run},
+    {&ow_compressor_grad_op, ow_compressor_grad_cuda_plan, ow_compressor_grad_cuda_run},
     {&ow_rmsnorm_rope_op, ow_rmsnorm_rope_cuda_plan, ow_rmsnorm_rope_cuda_run},
     {&ow_rmsnorm_rope_grad_op, ow_rmsnorm_rope_grad_cuda_plan, ow_rmsnorm_rope_grad_cuda_run},
     {&ow_bwd_dadt_cumsum_fused_op, ow_bwd_dadt_cumsum_fused_cuda_plan, ow_bwd_dadt_cumsum_fused_cuda_run},

@@ -185,6 +185,12 @@ void ow_rmsnorm_rope_grad_plan(opw_plan *plan);
 void ow_rmsnorm_rope_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_rmsnorm_rope_grad_reference(const ow_call *call);
 
+opw_status ow_compressor_cuda_plan(opw_plan *plan);
+opw_status ow_compressor_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
+
+opw_status ow_compressor_grad_cuda_plan(opw_plan *plan);
+opw_status ow_compressor_grad_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
+
 opw_status ow_rmsnorm_rope_cuda_plan(opw_plan *plan);
 opw_status ow_rmsnorm_rope_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
 

@@ -77,6 +77,7 @@ ops:
       softmax_score: {dtype: float32, intermediate: true, tolerance: 5.0e-5, doc: "[rows..., N, D]: each slot's weight."}
       kv: {dtype: float32, intermediate: true, tolerance: 2.0e-5, doc: "[rows..., N, D]: each slot's V."}
     signature: [x, wkv, wgate, state_cache, ape, cmp_ratio, "*", state_block_table, cu_seqlens, seqused, start_pos, coff, cache_mode]
+    devices: [cpu, cuda]
     data_type: x
     infer: ow_compressor_infer
     check: ow_compressor_check
@@ -119,6 +120,7 @@ ops:
       gradient_names: {x: d_x, wkv: d_wkv, wgate: d_wgate, ape: d_ape, cmp_kv: d_cmp_kv}
       tolerance: {d_x: [2.0e-5, 3], d_wkv: [2.0e-5, 3], d_wgate: [2.0e-5, 3], d_ape: 2.0e-5}
       signature: [x, wkv, wgate, d_cmp_kv, softmax_score, kv, "*", cu_seqlens, seqused, start_pos, cmp_ratio, coff]
+      devices: [cpu, cuda]
       data_type: x
       infer: ow_compressor_grad_infer
       check: ow_compressor_grad_check
