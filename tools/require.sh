@@ -1,6 +1,6 @@
 #!/bin/sh
 # Makes sure that the system packages for these jobs are there: build, test, python, lint, clang,
-# cross and speech.
+# cross, ccache and speech.
 # As root on Debian or Ubuntu it installs what is missing; elsewhere it says what to install.
 set -eu
 
@@ -44,6 +44,9 @@ for job in "$@"; do
         need clang-format has clang-format
         need clang-tidy has run-clang-tidy
         need libomp-dev has_libomp
+        ;;
+    ccache)
+        need ccache has ccache
         ;;
     speech)
         need espeak-ng has espeak-ng

@@ -76,7 +76,9 @@ TEST(messages_name_the_op_the_argument_and_both_values) {
     args.a_scale = NULL;
     assert_call_refused(OPW_ERROR_TYPE, "`a_scale` is missing");
     tensor.b.device.device_type = kDLCUDA;
-    assert_call_refused(OPW_ERROR_DEVICE, "`b` must be on the CPU");
+    assert_call_refused(OPW_ERROR_DEVICE, "`b` must be on the CPU like `a`, got cuda:0");
+    tensor.b.device.device_type = kDLROCM;
+    assert_call_refused(OPW_ERROR_DEVICE, "`b` must be on the CPU or on CUDA, got device type 10");
     args.threads = -1;
     assert_call_refused(OPW_ERROR_ARGUMENT, "`threads` must be at least 0");
 }

@@ -1,5 +1,5 @@
-# Each test_<name>.c becomes test_cuda_<name> for a GPU, and test_cuda_host_<name> for the shim.
-file(GLOB tests CONFIGURE_DEPENDS test_*.c)
+# Each test or example becomes test_cuda_<name> for a GPU, and test_cuda_host_<name> for the shim.
+file(GLOB tests CONFIGURE_DEPENDS test_*.c ${PROJECT_SOURCE_DIR}/examples/cuda/*.c)
 
 function(add_cuda_tests prefix)
   add_library(${prefix}_harness OBJECT harness.c mirror.c)
@@ -7,7 +7,8 @@ function(add_cuda_tests prefix)
   add_custom_target(${prefix}_all)
   foreach(source IN LISTS tests)
     get_filename_component(name ${source} NAME_WE)
-    string(REGEX REPLACE "^test" ${prefix} name ${name})
+    string(REGEX REPLACE "^test_" "" name ${name})
+    set(name ${prefix}_${name})
     add_executable(${name} ${source})
     target_link_libraries(${name} PRIVATE ${prefix}_harness ${ARGN})
     set_target_properties(${name} PROPERTIES ENABLE_EXPORTS ON) # the shim's cuBLAS, for dlsym

@@ -86,6 +86,8 @@ MISTAKES = [
     ("attrs: [count]", "attrs: []", 21, "needs the attribute `count`"),
     ("doc: Weights.", "in_place: true, doc: Weights.", 23, "cannot be saved"),
     ("    data_type: x", "    signature: [count, x]\n    data_type: x", 14, "cannot follow"),
+    ("    data_type: x", "    devices: [cpu, npu]\n    data_type: x", 14, "not a device"),
+    ("    data_type: x", "    devices: [cuda]\n    data_type: x", 14, "add `cpu`"),
     ("    data_type: x", "\tdata_type: x", 14, "not valid YAML"),
 ]
 
