@@ -185,6 +185,24 @@ TEST(a_plan_runs_on_its_own_layout_only) {
     opw_plan_destroy(plan);
 }
 
+TEST(a_build_without_cuda_says_so) {
+    const opw_device cpu = {OPW_DEVICE_CPU, 0}, gpu = {OPW_DEVICE_CUDA, 0};
+    opw_tensor x = opw_dense_tensor(NULL, OPW_FLOAT32, 1, DIMS(1));
+    x.device = gpu;
+    opw_prelu_args call = opw_prelu_defaults();
+    call.x = call.alpha = call.out = &x;
+    assert_ok(opw_prelu_infer(&call, NULL, 0));
+    assert_refused(opw_prelu_reference(&call), OPW_ERROR_DEVICE, "runs on the CPU");
+    assert_non_null(opw_device_name(cpu));
+    assert_ok(opw_synchronize(cpu, NULL));
+    assert_refused(opw_synchronize((opw_device){kDLROCM, 0}, NULL), OPW_ERROR_DEVICE, "type 10");
+#ifndef OW_HAVE_CUDA
+    assert_refused(opw_prelu(&call), OPW_ERROR_DEVICE, "prelu: this build has no CUDA back end");
+    assert_refused(opw_synchronize(gpu, NULL), OPW_ERROR_DEVICE, "-DOPWRIGHT_CUDA=ON");
+    assert_null(opw_device_name(gpu));
+#endif
+}
+
 TEST(calls_by_name) {
     opw_arg list[] = {
         opw_tensor_arg("out", &tensor.out),
@@ -228,6 +246,7 @@ int main(void) {
         cmocka_unit_test_setup(structs_of_other_releases_work, reset),
         cmocka_unit_test_setup(shapes_are_inferred_without_data, reset),
         cmocka_unit_test_setup(a_plan_runs_on_its_own_layout_only, reset),
+        cmocka_unit_test(a_build_without_cuda_says_so),
         cmocka_unit_test_setup(calls_by_name, reset),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
