@@ -59,6 +59,12 @@ __global__ void misaligned(int *out, bool is_faulty) {
     out[threadIdx.x] = (int)threadIdx.x + four.at[0];
 }
 
+const int *on_the_hosts_stack;
+
+__global__ void with_a_host_pointer(int *out, bool is_faulty) {
+    out[threadIdx.x] = (int)threadIdx.x + (is_faulty ? *on_the_hosts_stack : 0);
+}
+
 bool is_right_in_every_order(kernel *planted, bool is_faulty) {
     const ow_queue queue = {.op = "test"};
     int *out, got[THREADS];
@@ -89,8 +95,11 @@ bool passes(kernel *planted, bool is_faulty) {
 } // namespace
 
 int main() {
-    kernel *const kernels[] = {without_barrier, without_warp_barrier, with_a_lane_missing,
-                               past_the_end,    past_shared_memory,   misaligned};
+    kernel *const kernels[] = {without_barrier,    without_warp_barrier, with_a_lane_missing,
+                               past_the_end,       past_shared_memory,   misaligned,
+                               with_a_host_pointer};
+    const int zero = 0;
+    on_the_hosts_stack = &zero;
     int failures = 0;
     for (int i = 0; i < OW_COUNT(kernels); i++)
         for (const bool is_faulty : {false, true})
@@ -99,5 +108,6 @@ int main() {
                        is_faulty ? "passes with its fault" : "fails without one");
                 failures++;
             }
+    on_the_hosts_stack = nullptr;
     return failures != 0;
 }

@@ -1,6 +1,11 @@
 /* One device with an H100's limits but few multiprocessors, so that small problems fill it. Work is
  * done as it is queued. */
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <map>
+#include <memory>
 
 #include "cuda_runtime.h"
 #include "shim/memory.h"
@@ -58,6 +63,30 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode * /*mode*/
 
 static std::map<void (*)(), size_t> allowed_shared_bytes;
 
+static char *end_of_stack() {
+    pthread_attr_t attributes;
+    void *start;
+    size_t bytes;
+    if (pthread_getattr_np(pthread_self(), &attributes) ||
+        pthread_attr_getstack(&attributes, &start, &bytes))
+        shim::fault("cannot find the host's stack");
+    pthread_attr_destroy(&attributes);
+    return static_cast<char *>(start) + bytes;
+}
+
+/* A call's views and a run's locals lie on the host's stack, which a GPU cannot reach. So the
+ * callers' frames fault while the grid runs, and it works on a copy of its arguments. */
+static void run_apart_from_callers(cudaLaunchConfig_t config, const std::function<void()> &thread) {
+    static thread_local char *const end = end_of_stack();
+    const auto page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    const auto copy = std::make_unique<std::function<void()>>(thread);
+    /* The frames of the functions that are called below lie under this gap. */
+    char *const gap = static_cast<char *>(alloca(page));
+    char *const start = gap + -(uintptr_t)gap % page;
+    shim::run_grid(config.gridDim.x, config.blockDim.x, config.dynamicSmemBytes, *copy,
+                   {start, end});
+}
+
 cudaError_t shim::allow_shared_bytes(void (*kernel)(), int bytes) {
     if (bytes < 0 || bytes > MOST_SHARED_BYTES)
         return cudaErrorInvalidValue;
@@ -73,6 +102,6 @@ cudaError_t shim::launch(const cudaLaunchConfig_t &config, void (*kernel)(),
     if (config.dynamicSmemBytes > allowed_shared_bytes.try_emplace(kernel, 48 << 10).first->second)
         return cudaErrorInvalidValue;
     const device_at_work reachable;
-    run_grid(blocks, threads, config.dynamicSmemBytes, thread);
+    run_apart_from_callers(config, thread);
     return cudaSuccess;
 }

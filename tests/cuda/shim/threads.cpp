@@ -174,7 +174,7 @@ void fault(const char *what) {
 }
 
 void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
-              const std::function<void()> &thread) {
+              const std::function<void()> &thread, std::span<char> forbidden) {
     const auto page = (size_t)sysconf(_SC_PAGESIZE);
     const size_t usable = (shared_bytes + page - 1) / page * page;
     char *const guard = ow_shared_memory + usable;
@@ -182,6 +182,7 @@ void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
     blockDim = threads;
     kernel = &thread;
     mprotect(guard, sizeof ow_shared_memory - usable, PROT_NONE);
+    mprotect(forbidden.data(), forbidden.size(), PROT_NONE);
     for (const unsigned block : in_order(blocks)) {
         blockIdx = block;
         memset(ow_shared_memory, POISON, usable);
@@ -190,6 +191,7 @@ void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
             fault("a write past the end of shared memory");
     }
     mprotect(guard, sizeof ow_shared_memory - usable, PROT_READ | PROT_WRITE);
+    mprotect(forbidden.data(), forbidden.size(), PROT_READ | PROT_WRITE);
 }
 
 int barrier(bool vote) {

@@ -44,9 +44,9 @@ template <typename... Params, typename... Args>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Params...),
                                const Args &...args) {
     static_assert(sizeof(std::tuple<Params...>) <= 4096, "the limit on a kernel's parameters");
-    const std::tuple<Params...> params(args...);
-    return shim::launch(*config, reinterpret_cast<void (*)()>(kernel),
-                        [&] { std::apply(kernel, params); });
+    return shim::launch(
+        *config, reinterpret_cast<void (*)()>(kernel),
+        [kernel, params = std::tuple<Params...>(args...)] { std::apply(kernel, params); });
 }
 
 #endif

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <span>
 
 struct dim3 {
     unsigned x;
@@ -26,9 +27,9 @@ constexpr int WARP = 32, MOST_THREADS = 1024, MOST_SHARED_BYTES = 227 << 10;
 [[noreturn]] void fault(const char *what);
 
 /* Runs `thread` for each thread of each block. Shared memory starts poisoned in each block, and
- * ends at a page that faults. */
+ * ends at a page that faults. So do the `forbidden` pages meanwhile. */
 void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
-              const std::function<void()> &thread);
+              const std::function<void()> &thread, std::span<char> forbidden);
 
 /* Waits for all threads of the block that have not returned. Gives how many came with `vote`. */
 int barrier(bool vote);
