@@ -86,6 +86,7 @@ int main(void) {
     }
     /* Blocks that take several rounds of rows. */
     check_line("rmsnorm_rope_grad 1025 4104 cos=[1025,4] x=float32", AS_DECLARED);
+    check_line("rmsnorm_rope_grad 8193 260 cos=[4] x=float32", AS_DECLARED);
     check_line("rmsnorm_rope_grad 9 4104 cos=[9,4] x=float32 weight_grad=none", AS_DECLARED);
     check_line("rmsnorm_rope_grad 9 64 cos=[9,4] x_grad=none", AS_DECLARED);
     return 0;
