@@ -10,7 +10,8 @@ find_package(CUDAToolkit 12 REQUIRED)
 add_library(opwright_cuda OBJECT ${cuda_sources})
 set_target_properties(opwright_cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden)
 target_link_libraries(opwright_cuda PRIVATE opwright_internals)
-target_compile_definitions(opwright_cuda PRIVATE
+string(REGEX MATCH "90a" sm90a "${CMAKE_CUDA_ARCHITECTURES}")
+target_compile_definitions(opwright_cuda PRIVATE OW_BUILT_FOR_SM90A=$<BOOL:${sm90a}>
   OW_CUBLASLT_SONAME="libcublasLt.so.${CUDAToolkit_VERSION_MAJOR}")
 # CUDA_STANDARD knows nvcc's C++20 only from CMake 3.25.2 on.
 # As on the CPU, a multiply-add is fused only where the code asks for it.

@@ -54,11 +54,17 @@ template <typename T> const T &ow_plan_kept(const opw_plan *plan) {
 
 /* ---- Launching ---- */
 
+/* Whether the device runs sm_90a's code, which no other does, and which a build may lack. */
+inline bool ow_runs_sm90a(const ow_gpu &gpu) {
+    return OW_BUILT_FOR_SM90A && gpu.capability == 90;
+}
+
 /* Grids have one axis, since the others end at 65,535. */
 struct ow_grid {
     int64_t blocks;
     int threads;
     int64_t shared_bytes = 0;
+    bool starts_early = false; /* the kernel calls ow_await_earlier_kernels (ptx.cuh) */
 };
 
 /* No blocks is no error. A kernel's arguments must not point to the host's memory, as the operands
@@ -80,6 +86,11 @@ opw_status ow_launch(const ow_queue *queue, ow_grid grid, void (*kernel)(Params.
     config.blockDim = dim3((unsigned)grid.threads);
     config.dynamicSmemBytes = (size_t)grid.shared_bytes;
     config.stream = queue->stream;
+    cudaLaunchAttribute early = {};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    config.attrs = &early;
+    config.numAttrs = grid.starts_early && ow_runs_sm90a(queue->gpu);
     OW_CUDA_TRY(queue->op, cudaLaunchKernelEx, &config, kernel, args...);
     return OPW_OK;
 }
