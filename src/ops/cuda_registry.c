@@ -14,6 +14,9 @@ const ow_gpu_op ow_gpu_registry[] = {
     {&ow_rmsnorm_rope_grad_op, ow_rmsnorm_rope_grad_cuda_plan, ow_rmsnorm_rope_grad_cuda_run},
     {&ow_bwd_dadt_cumsum_fused_op, ow_bwd_dadt_cumsum_fused_cuda_plan, ow_bwd_dadt_cumsum_fused_cuda_run},
     {&ow_prune_gate_by_capacity_op, ow_prune_gate_by_capacity_cuda_plan, ow_prune_gate_by_capacity_cuda_run},
+    {&ow_quant_matmul_op, ow_quant_matmul_cuda_plan, ow_quant_matmul_cuda_run},
+    {&ow_quantize_per_token_op, ow_quantize_per_token_cuda_plan, ow_quantize_per_token_cuda_run},
+    {&ow_quant_linear_op, ow_quant_linear_cuda_plan, ow_quant_linear_cuda_run},
     {&ow_quant_linear_grad_op, ow_quant_linear_grad_cuda_plan, ow_quant_linear_grad_cuda_run},
     {NULL, NULL, NULL},
 };

@@ -191,6 +191,15 @@ void ow_unpack_plan(opw_plan *plan);
 void ow_unpack_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_unpack_reference(const ow_call *call);
 
+opw_status ow_quant_matmul_cuda_plan(opw_plan *plan);
+opw_status ow_quant_matmul_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
+
+opw_status ow_quantize_per_token_cuda_plan(opw_plan *plan);
+opw_status ow_quantize_per_token_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
+
+opw_status ow_quant_linear_cuda_plan(opw_plan *plan);
+opw_status ow_quant_linear_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
+
 opw_status ow_quant_linear_grad_cuda_plan(opw_plan *plan);
 opw_status ow_quant_linear_grad_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
 

@@ -54,6 +54,7 @@ ops:
         doc: 64 or 128, for a scale per block of so many activations.
     outputs:
       out: {dtype: like out_dtype, shape: [m, n], doc: The product.}
+    devices: [cpu, cuda]
     data_type: out_dtype
     limits: {k: 131071}
     infer: ow_quant_matmul_infer
@@ -97,6 +98,7 @@ ops:
     outputs:
       q: {dtype: int8, shape: like x, doc: "Codes in [-127, 127]."}
       scale: {dtype: float32, shape: [...], doc: One scale per row.}
+    devices: [cpu, cuda]
     data_type: x
     cost: {operations: 2 * numel(x)}
     bench:
@@ -127,6 +129,7 @@ ops:
       block_size: *block_size
     outputs:
       out: {dtype: like x, shape: [..., n], doc: The layer's output.}
+    devices: [cpu, cuda]
     data_type: x
     limits: {k: 131071}
     infer: ow_quant_linear_infer
