@@ -9,7 +9,7 @@ import json
 import time
 from pathlib import Path
 
-from bench import install, publish
+from bench import install
 
 # Modules of this package, each with a `compare` that yields tables.
 COMPARISONS = (
@@ -33,7 +33,8 @@ def _run(options: Options) -> None:
     import torch
 
     import opwright as opw
-    from opwright import _native
+    from bench import publish
+    from opwright import _native, _output
 
     torch.manual_seed(0)
     torch.set_num_threads(options.threads or opw.get_num_threads())  # and so OpenMP's, for all
@@ -46,7 +47,8 @@ def _run(options: Options) -> None:
         print(f"\n## {name} ({index} of {len(options.names)}, after {minutes:.0f} minutes)")
         for table in importlib.import_module(f"bench.{name}").compare():
             tables[table.key] = {"title": table.title, "rows": table.rows}
-            options.json.write_text(json.dumps({"machine": machine, "tables": tables}, indent=1))
+            results = json.dumps({"machine": machine, "tables": tables}, indent=1)
+            _output.write_text(options.json, results)
             if not options.keep_docs:
                 publish.write(table, machine)
     print(f"\nWrote {options.json}")

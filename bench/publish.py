@@ -8,10 +8,11 @@ import textwrap
 from pathlib import Path
 
 from bench.table import Table
+from opwright import _output
 
 PAGE, CHART = Path("docs/performance.md"), Path("docs/speed.svg")
 
-# The label, the table, its column of ratios, and words that the rows have.
+# The label, the table, its column of ratios, and text that selects its rows.
 BARS = (
     ("W8A8, packed weights\nbeside oneDNN", "w8a8-packed", "to oneDNN", ""),
     ("W8A8, plain weights\nbeside torch._int_mm", "w8a8-plain", "ratio", ""),
@@ -43,14 +44,8 @@ def ratios(page: str, key: str, column: str, words: str) -> list[float]:
     return [float(row[head.index(column)]) for row in rows if words in " ".join(row)]
 
 
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(path.name + ".new")
-    draft.write_text(text, "utf-8")
-    draft.replace(path)
-
-
 def write(table: Table, machine: str) -> None:
-    _replace(PAGE, with_table(PAGE.read_text("utf-8"), table, machine))
+    _output.write_text(PAGE, with_table(PAGE.read_text("utf-8"), table, machine))
 
 
 def draw() -> None:
@@ -78,5 +73,6 @@ def draw() -> None:
     axes.set_xlabel("A dot is one shape; a bar and its figure are the geometric mean.")
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.tick_params(left=False)
-    with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "opwright"}):
-        figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+    settings = mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "opwright"})
+    with settings, _output.new_file(CHART) as new:
+        figure.savefig(new, format="svg", metadata={"Date": None, "Creator": None})

@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from bench import install
+from opwright import _output
 
 _ANSWERER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _QUESTIONS = (
@@ -59,7 +60,7 @@ def _answers() -> list[str]:
         torch.manual_seed(0)
         ids = model.generate(**prompts, max_new_tokens=160, do_sample=True, temperature=0.7)
         new = ids[:, prompts.input_ids.shape[1] :]
-        path.write_text(json.dumps(tokenizer.batch_decode(new, skip_special_tokens=True)))
+        _output.write_text(path, json.dumps(tokenizer.batch_decode(new, skip_special_tokens=True)))
     return list(json.loads(path.read_text()))
 
 

@@ -1,7 +1,7 @@
-"""The files and folders that commands write.
+"""Atomic writes of files and folders, for the package and the benchmarks.
 
 However a run ends, its output is the old one or the new one. No input is replaced, and a replaced
-file hands its mode and owner on to its successor.
+file keeps its mode and owner.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _SCRATCH_INSIDE = f"{_scratch.PREFIX}writing"
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Errors name the output, and not its place in a scratch folder."""
+    """Turns errors into a ValueError that names the output, and not its temporary path."""
     try:
         yield
     except _scratch.BusyError:
@@ -32,11 +32,15 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def new_file(
-    path: Path, inputs: Iterable[Path], kind: str, is_of_kind: Callable[[Path], bool], force: bool
+    path: Path,
+    inputs: Iterable[Path] = (),
+    kind: str = "",
+    is_of_kind: Callable[[Path], bool] = lambda _: True,
+    force: bool = False,
 ) -> Iterator[Path]:
-    """A place to write a file, which then takes that of `path`, or of what that links to.
+    """Yields a temporary path. On success, that file replaces `path`, or what `path` links to.
 
-    Without `force` it replaces only an empty file, or one of the command's own kind.
+    Without `force` it replaces only an empty file, or one that `is_of_kind`.
     """
     target = Path(os.path.realpath(path))
 
@@ -55,9 +59,9 @@ def new_file(
         with writing(path):
             if not target.parent.is_dir():
                 raise FileNotFoundError("its folder does not exist")
-            _scratch.sweep(target.parent)
+            _scratch.remove_stale(target.parent)
             check()
-            new = stack.enter_context(_scratch.made_in(target.parent)) / "new"
+            new = stack.enter_context(_scratch.temporary_in(target.parent)) / "new"
         yield new
         with writing(path):
             check()
@@ -65,14 +69,19 @@ def new_file(
             new.replace(target)
 
 
+def write_text(path: Path, text: str) -> None:
+    with new_file(path) as new, writing(path):
+        new.write_text(text, "utf-8")
+
+
 @contextlib.contextmanager
 def new_folder(
     path: Path, inputs: Iterable[Path], outdated: Callable[[], set[str]]
 ) -> Iterator[Path]:
-    """A folder to fill, whose files then go into `path`.
+    """Yields a temporary folder. On success, its files move into `path`, all at once.
 
-    If that holds anything, `outdated` refuses it or names the files that go, including those that
-    get a successor. It is asked before the work and again after it.
+    If `path` is not empty, `outdated` raises or returns the names of the files to remove, including
+    those that will be replaced. It is called before the work and again after it.
     """
     target = Path(os.path.realpath(path))
 
@@ -82,9 +91,9 @@ def new_folder(
             n.startswith(_scratch.PREFIX) or n == "lost+found" for n in os.listdir(target)
         )
         names = set() if is_empty else outdated()
-        entries = {_entry(target / name) for name in names}
+        entries = {_entry_id(target / name) for name in names}
         for source in inputs:
-            if entries.intersection(map(_entry, _link_chain(source))):
+            if entries.intersection(map(_entry_id, _link_chain(source))):
                 raise ValueError(f"writing {path} would replace the input {source}")
         return names
 
@@ -93,22 +102,22 @@ def new_folder(
             nearest = next(place for place in (target, *target.parents) if place.exists())
             if not nearest.is_dir():
                 raise NotADirectoryError(f"{nearest} is not a folder")
-            for place in (nearest, *nearest.parents):  # each may have been the nearest once
-                _scratch.sweep(place)
+            for place in (nearest, *nearest.parents):  # a killed run may have used any of them
+                _scratch.remove_stale(place)
             if nearest == target:
                 scratch = target / _SCRATCH_INSIDE
                 stack.enter_context(
-                    _scratch.held(scratch, functools.partial(_switch.settle, scratch))
+                    _scratch.locked(scratch, functools.partial(_switch.finish, scratch))
                 )
                 check()
             else:
-                scratch = stack.enter_context(_scratch.made_in(nearest))
+                scratch = stack.enter_context(_scratch.temporary_in(nearest))
             (new := scratch / "new").mkdir()
         yield new
         with writing(path):
             for name in _switch.files_in(new):
                 _prepare(new / name, target / name)
-            _flush(new)
+            _fsync(new)
             if nearest == target:
                 _switch.switch(scratch, check())
             else:
@@ -124,13 +133,13 @@ def _link_chain(path: Path) -> list[Path]:
     return chain
 
 
-def _entry(path: Path) -> tuple[int, int, int]:
-    """A file in a folder, by whichever path it is reached. A hard link elsewhere is another."""
+def _entry_id(path: Path) -> tuple[int, int, int]:
+    """Identifies a directory entry under any path. A hard link in another folder differs."""
     file = path.lstat()
     return file.st_dev, file.st_ino, path.parent.stat().st_ino
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -139,8 +148,8 @@ def _flush(path: Path) -> None:
 
 
 def _prepare(new: Path, old: Path) -> None:
-    """Puts `new` on the disk, with the permissions of the file that it will replace."""
-    _flush(new)
+    """Syncs `new` to the disk, and gives it the permissions of the file that it will replace."""
+    _fsync(new)
     if old.is_file():
         # Only root may give a file away, and some file systems have neither owners nor modes.
         for owner in (-1, old.stat().st_gid), (old.stat().st_uid, -1):

@@ -28,21 +28,21 @@ class BusyError(Exception):
 
 
 @contextlib.contextmanager
-def held(scratch: Path, rescue: Callable[[], None] = lambda: None) -> Iterator[None]:
+def locked(scratch: Path, recover: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Makes or takes over `scratch`, and removes it at the end.
 
-    `rescue` takes out what must not be lost, each time before the folder is emptied.
+    `recover` moves out what must not be lost. It runs each time before the folder is emptied.
     """
     with _exiting_on_signals():
         scratch.mkdir(mode=0o700, exist_ok=True)
         lock = _lock(scratch)
         try:
-            rescue()
+            recover()
             _empty(scratch)
             try:
                 yield
             finally:
-                rescue()
+                recover()
                 _empty(scratch)
                 (scratch / _LOCK).unlink()
         finally:
@@ -52,29 +52,29 @@ def held(scratch: Path, rescue: Callable[[], None] = lambda: None) -> Iterator[N
 
 
 @contextlib.contextmanager
-def made_in(folder: Path) -> Iterator[Path]:
-    """A scratch folder that no other run wants."""
+def temporary_in(folder: Path) -> Iterator[Path]:
+    """A scratch folder with a random name."""
     with contextlib.ExitStack() as stack:
         while True:
             scratch = folder / f"{PREFIX}{secrets.token_hex(8)}"
-            with contextlib.suppress(BusyError):  # a sweep came between making and locking
-                stack.enter_context(held(scratch))
+            with contextlib.suppress(BusyError):  # another run removed it before we locked it
+                stack.enter_context(locked(scratch))
                 break
         yield scratch
 
 
-def sweep(folder: Path) -> None:
-    """Removes what killed runs have left of `made_in`."""
+def remove_stale(folder: Path) -> None:
+    """Removes the folders of `temporary_in` that killed runs have left."""
     for scratch in folder.glob(_RANDOM_NAME):
         with contextlib.suppress(BusyError, OSError):
             if scratch.lstat().st_uid == os.geteuid():
-                os.close(_lock(scratch, must=True))  # or a live run would look like a killed one
-                with held(scratch):
+                os.close(_lock(scratch, required=True))  # no lock, no proof that it is stale
+                with locked(scratch):
                     pass
 
 
-def _lock(scratch: Path, must: bool = False) -> int:
-    """Unless it `must`, it does without the lock on a file system that has none."""
+def _lock(scratch: Path, required: bool = False) -> int:
+    """Returns the lock's descriptor. A file system without locks is an error only if `required`."""
     if scratch.is_symlink():
         raise NotADirectoryError(f"{scratch} is a link")
     with contextlib.ExitStack() as on_failure:
@@ -85,7 +85,7 @@ def _lock(scratch: Path, must: bool = False) -> int:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
-                if must or error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                if required or error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                     raise
             if not os.path.samestat(os.fstat(lock), os.stat(scratch / _LOCK)):
                 raise BusyError

@@ -1,20 +1,20 @@
 """Replacing several files of a folder in one step.
 
 The folder itself cannot be exchanged for another: it may be a mount point or a shell's working
-directory, and it may hold other files. So the files change sides through one link:
+directory, and it may hold other files. So all names lead through one link, which is replaced:
 
     folder/NAME  ->  scratch/shown/NAME        scratch/shown  ->  old, then new
 
-1. Each old file gets a hard link in scratch/old, and gives its place to a link as above. A name
-   that only the other side has is a dangling link, which reads as absent.
+1. Each old file gets a hard link in scratch/old, and is replaced by a link as above. A name
+   that only the other version has is a dangling link, which reads as absent.
 2. `shown` is pointed at scratch/new. This is the one step.
-3. `settle` puts the files of the shown side in the places of their links.
+3. `finish` replaces each link by the file that it leads to.
 
 At every moment the folder reads as all old or all new. Step 3 also undoes an unfinished step 1, and
 may be repeated, so it is all that an interrupted run needs.
 
 On a file system without links, such as exFAT, step 1 moves the old files away and step 2 renames
-`new` to `shown`. A killed run then leaves files missing until `settle`, but never both sides mixed.
+`new` to `shown`. A killed run then leaves files missing until `finish`, but never a mixture.
 """
 
 from __future__ import annotations
@@ -53,31 +53,31 @@ def switch(scratch: Path, outdated: Iterable[str]) -> None:
         path = folder / name
         if os.path.lexists(path):
             (old / name).parent.mkdir(parents=True, exist_ok=True)
-            if not (has_links and _add_name(path, old / name)):
+            if not (has_links and _try_link(path, old / name)):
                 path.rename(old / name)
         if has_links:
             path.parent.mkdir(parents=True, exist_ok=True)
-            _put_link(path, _link_text(scratch, name), scratch)
+            _replace_with_link(path, _link_target(scratch, name), scratch)
     if has_links:
-        _put_link(shown, "new", scratch)
+        _replace_with_link(shown, "new", scratch)
     else:
         new.rename(shown)
-    settle(scratch)
+    finish(scratch)
 
 
-def settle(scratch: Path) -> None:
-    """Ends a switch on the side that is shown. Files that came from elsewhere since then stay."""
+def finish(scratch: Path) -> None:
+    """Ends a switch on the version that `shown` leads to. Files written by others since stay."""
     folder, old, shown = scratch.parent, scratch / "old", scratch / "shown"
     if not old.is_dir():
         return
-    side = shown if shown.exists() else old
-    names = files_in(old) | files_in(scratch / "new") | files_in(side)
+    version = shown if shown.exists() else old
+    names = files_in(old) | files_in(scratch / "new") | files_in(version)
     for name in sorted(names, key=lambda name: (name in _KEY_FILES, name)):
         path = folder / name
-        is_our_link = path.is_symlink() and os.readlink(path) == _link_text(scratch, name)
-        if os.path.lexists(side / name) and (is_our_link or not os.path.lexists(path)):
+        is_our_link = path.is_symlink() and os.readlink(path) == _link_target(scratch, name)
+        if os.path.lexists(version / name) and (is_our_link or not os.path.lexists(path)):
             path.parent.mkdir(parents=True, exist_ok=True)
-            (side / name).replace(path)
+            (version / name).replace(path)
         elif is_our_link:
             path.unlink()
         for parent in Path(name).parents[:-1]:
@@ -95,8 +95,8 @@ def _check_place(folder: Path, name: str) -> None:
             raise NotADirectoryError(f"{parent} in it is a file or a link, and must be a folder")
 
 
-def _add_name(path: Path, second: Path) -> bool:
-    """Whether it worked. Linux refuses hard links to other users' files."""
+def _try_link(path: Path, second: Path) -> bool:
+    """Returns whether it worked. Linux refuses hard links to other users' files."""
     try:
         if path.is_symlink():  # a relative link would lead elsewhere from there
             second.symlink_to(path.parent / os.readlink(path))
@@ -107,10 +107,10 @@ def _add_name(path: Path, second: Path) -> bool:
     return True
 
 
-def _link_text(scratch: Path, name: str) -> str:
+def _link_target(scratch: Path, name: str) -> str:
     return "../" * name.count("/") + f"{scratch.name}/shown/{name}"
 
 
-def _put_link(path: Path, text: str, scratch: Path) -> None:
-    (scratch / "link").symlink_to(text)
+def _replace_with_link(path: Path, target: str, scratch: Path) -> None:
+    (scratch / "link").symlink_to(target)
     (scratch / "link").replace(path)

@@ -1,5 +1,6 @@
 """What `make compare` does with its figures. Nothing is timed here."""
 
+import os
 import re
 
 import pytest
@@ -26,6 +27,20 @@ def test_a_table_replaces_its_own_place_and_reads_back():
     assert publish.ratios(page, "one", "ratio", "back") == [8]
     with pytest.raises(LookupError, match="no place for the table `three`"):
         publish.with_table(PAGE, Table("three", "", "ms"), "")
+
+
+def test_the_page_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError("no space")
+
+    monkeypatch.setattr(publish, "PAGE", page := tmp_path / "page.md")
+    page.write_text(PAGE)
+    publish.write(Table("one", "First", "ms"), "a CPU")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(ValueError, match="no space"):
+        publish.write(Table("one", "Second", "ms"), "a CPU")
+    assert "First" in page.read_text()
+    assert os.listdir(tmp_path) == [page.name]
 
 
 def test_every_table_has_a_place_in_the_docs():
