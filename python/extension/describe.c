@@ -90,8 +90,8 @@ static PyObject *param_at(const void *params, int i) {
 }
 
 static PyObject *argument_name_at(const void *op, int i) {
-    const ow_op *of = op;
-    return PyUnicode_FromString(of->params[of->call_order[i]].info.name);
+    const ow_op *entry = op;
+    return PyUnicode_FromString(entry->params[entry->call_order[i]].info.name);
 }
 
 static PyObject *op_entry_at(const void *registry, int i) {
@@ -150,9 +150,10 @@ static PyObject *output_at(const void *outputs, int i) {
                          tuple_of(output->dims, output->rank, dim_at));
 }
 
-/* From (dtype, shape), with the index of a CUDA device after them if it is on one. */
-static int take_description(opw_tensor *tensor, int64_t *shape, PyObject *given, const ow_op *op,
-                            const ow_param *param) {
+/* A tensor without data, from (dtype, shape), with the index of a CUDA device after them if it is
+ * on one. */
+static int take_spec(opw_tensor *tensor, int64_t *shape, PyObject *given, const ow_op *op,
+                     const ow_param *param) {
     PyObject *dtype, *sizes;
     int gpu = -1;
     if (!PyArg_ParseTuple(given, "OO!|i", &dtype, &PyTuple_Type, &sizes, &gpu))
@@ -181,7 +182,7 @@ PyObject *native_infer(PyObject *module, PyObject *const *values, Py_ssize_t cou
     for (int i = 0; i < op->info.input_count; i++) {
         if (values[1 + i] == Py_None)
             continue;
-        if (take_description(&tensors[i], sizes[i], values[1 + i], op, &op->params[i]) < 0)
+        if (take_spec(&tensors[i], sizes[i], values[1 + i], op, &op->params[i]) < 0)
             return NULL;
         args.value[i].tensor = &tensors[i];
     }

@@ -3,8 +3,8 @@
 
 #include "problem/instance.h"
 
-static PyObject *input_at(const void *made, int i) {
-    const buffer *input = &((const instance *)made)->tensor[i];
+static PyObject *input_at(const void *data, int i) {
+    const buffer *input = &((const instance *)data)->tensor[i];
     const tensor_spec *spec = &input->spec;
     if (!input->tensor.data)
         return Py_NewRef(Py_None);
@@ -18,18 +18,18 @@ PyObject *native_draw(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *line;
     unsigned long long seed;
-    problem wanted;
+    problem parsed;
     if (!PyArg_ParseTuple(arguments, "sK", &line, &seed) ||
-        raise_on(problem_parse(&wanted, line)) || raise_on(instance_check(&wanted)))
+        raise_on(problem_parse(&parsed, line)) || raise_on(instance_check(&parsed)))
         return NULL;
-    const ow_op *op = wanted.args.op;
+    const ow_op *op = parsed.args.op;
     for (int i = op->info.input_count; i < ow_tensor_count(op); i++)
-        wanted.tensor[i].is_present = false;
-    const recipe how = recipe_default(seed);
-    instance made;
-    PyObject *inputs = raise_on(instance_create(&made, &wanted, &how, true))
+        parsed.tensor[i].is_present = false;
+    const recipe seeded = recipe_default(seed);
+    instance data;
+    PyObject *inputs = raise_on(instance_create(&data, &parsed, &seeded, true))
                            ? NULL
-                           : tuple_of(&made, op->info.input_count, input_at);
-    instance_destroy(&made);
+                           : tuple_of(&data, op->info.input_count, input_at);
+    instance_destroy(&data);
     return inputs;
 }

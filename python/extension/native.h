@@ -3,6 +3,7 @@
 #ifndef OW_PYTHON_NATIVE_H
 #define OW_PYTHON_NATIVE_H
 
+#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 /* The headers of Python 3.12 and later make these return without a new reference, whatever
@@ -90,13 +91,18 @@ int take_dtype(opw_dtype *dtype, PyObject *value, const ow_op *op, const ow_para
 /* A tuple of make(items, 0), make(items, 1), ... */
 PyObject *tuple_of(const void *items, int count, PyObject *(*make)(const void *, int));
 
-/* ---- call.c, describe.c and draw.c; _native.pyi has their signatures. ---- */
+/* ---- The module's functions; _native.pyi has their signatures. ---- */
 
 PyObject *native_run(PyObject *module, PyObject *const *values, Py_ssize_t count);
 PyObject *native_run_kernel(PyObject *module, PyObject *const *values, Py_ssize_t count);
 PyObject *native_reference(PyObject *module, PyObject *const *values, Py_ssize_t count);
 PyObject *native_golden(PyObject *module, PyObject *const *values, Py_ssize_t count);
 PyObject *native_draw(PyObject *module, PyObject *arguments);
+PyObject *native_split_words(PyObject *module, PyObject *argument);
+PyObject *native_read_settings(PyObject *module, PyObject *arguments);
+PyObject *native_split_tensor(PyObject *module, PyObject *argument);
+PyObject *native_parse_dims(PyObject *module, PyObject *argument);
+PyObject *native_tolerance_bounds(PyObject *module, PyObject *arguments);
 PyObject *native_infer(PyObject *module, PyObject *const *values, Py_ssize_t count);
 PyObject *native_describe(PyObject *module, PyObject *unused);
 

@@ -16,6 +16,18 @@ def draw(
 ) -> tuple[tuple[bytearray, str, tuple[int, ...], tuple[int, ...], int] | None, ...]:
     """Each input of a problem line: its memory, dtype, shape, strides and byte offset."""
 
+# The grammar of problem lines; see tools/problem/words.h.
+def split_words(text: str, /) -> list[str]: ...
+def read_settings(op: str, text: str, numbers: tuple[str, ...], /) -> list[tuple[str, str]]:
+    """Each name with its value. `numbers` names the bare words. Layouts are checked and dropped."""
+
+def split_tensor(value: str, /) -> tuple[str, str, str]:
+    """The dtype, the shape in its brackets, and the rest. Each may be empty."""
+
+def parse_dims(text: str, /) -> tuple[int, ...] | None: ...
+def tolerance_bounds(magnitudes: object, dtype: str, tolerance: float, roundings: int, /) -> None:
+    """Replaces each value of a dense float64 array by its bound; see tools/problem/tolerance.h."""
+
 def infer(
     op: int, /, *inputs_attrs: object
 ) -> tuple[tuple[tuple[str | None, tuple[Dim, ...]], ...], tuple[tuple[str, Dim, Dim], ...], float]:

@@ -75,24 +75,24 @@ static opw_status measure_span(const tensor_spec *spec, const char *op, const ch
     return OPW_OK;
 }
 
-static opw_status buffer_create(buffer *made, const tensor_spec *spec, const recipe *how,
+static opw_status buffer_create(buffer *self, const tensor_spec *spec, const recipe *how,
                                 const char *op, const char *name) {
     int64_t bytes, before;
     OW_TRY(measure_span(spec, op, name, &bytes, &before));
-    made->spec = *spec;
-    made->bytes = (size_t)bytes;
-    made->tensor = tensor_spec_describe(&made->spec, how->allocate(made->bytes));
-    made->tensor.byte_offset = (uint64_t)before;
-    if (!made->tensor.data)
+    self->spec = *spec;
+    self->bytes = (size_t)bytes;
+    self->tensor = tensor_spec_describe(&self->spec, how->allocate(self->bytes));
+    self->tensor.byte_offset = (uint64_t)before;
+    if (!self->tensor.data)
         return ow_fail(OPW_ERROR_OUT_OF_MEMORY, op, "no memory for the %zu bytes of `%s`",
-                       made->bytes, name);
+                       self->bytes, name);
     return OPW_OK;
 }
 
-static void buffer_destroy(buffer *made, const recipe *how) {
-    if (made->tensor.data)
-        how->release(made->tensor.data, made->bytes);
-    made->tensor.data = NULL;
+static void buffer_destroy(buffer *self, const recipe *how) {
+    if (self->tensor.data)
+        how->release(self->tensor.data, self->bytes);
+    self->tensor.data = NULL;
 }
 
 static opw_status pack_into(buffer *packed, const buffer *plain, const ow_param *param,
@@ -107,11 +107,11 @@ static opw_status pack_into(buffer *packed, const buffer *plain, const ow_param 
     return opw_call(packer->info.name, args, 2);
 }
 
-static opw_status write_values(const buffer *made, const ow_param *param, const char *op,
+static opw_status write_values(const buffer *self, const ow_param *param, const char *op,
                                rng *source) {
-    const tensor_spec *spec = &made->spec;
+    const tensor_spec *spec = &self->spec;
     ow_view view;
-    OW_TRY(ow_view_init(&view, &made->tensor, op, param->info.name));
+    OW_TRY(ow_view_init(&view, &self->tensor, op, param->info.name));
     if (spec->value_count && spec->value_count != view.numel)
         return ow_fail(OPW_ERROR_ARGUMENT, op, "the %d values do not fill `%s`", spec->value_count,
                        param->info.name);
@@ -123,27 +123,27 @@ static opw_status write_values(const buffer *made, const ow_param *param, const 
     return OPW_OK;
 }
 
-static opw_status make_tensor(instance *made, int index, bool is_packed) {
-    const ow_op *op = made->args.op;
+static opw_status make_tensor(instance *self, int index, bool is_packed) {
+    const ow_op *op = self->args.op;
     const ow_param *param = &op->params[index];
-    const tensor_spec *spec = &made->source->tensor[index];
-    const recipe *how = &made->made_with;
+    const tensor_spec *spec = &self->source->tensor[index];
+    const recipe *how = &self->made_with;
     buffer plain = {0};
-    buffer *filled = is_packed ? &plain : &made->tensor[index];
+    buffer *filled = is_packed ? &plain : &self->tensor[index];
     OW_TRY(buffer_create(filled, spec, how, op->info.name, param->info.name));
     rng source = {how->seed * OW_MAX_TENSORS + (uint64_t)index};
     source.state = rng_bits(&source);
     how->fill(filled->tensor.data, (int64_t)filled->bytes / ow_dtype_size(spec->dtype), spec->dtype,
               param, &source);
-    made->args.value[index].tensor = &made->tensor[index].tensor;
+    self->args.value[index].tensor = &self->tensor[index].tensor;
     opw_status status = write_values(filled, param, op->info.name, &source);
     if (status == OPW_OK && is_packed)
-        status = pack_into(&made->tensor[index], &plain, param, how);
+        status = pack_into(&self->tensor[index], &plain, param, how);
     buffer_destroy(&plain, how);
     return status;
 }
 
-/* The system may promise memory that it does not have, and kill us for touching it. */
+/* Under overcommit, allocating too much succeeds, and the process is killed later. */
 opw_status instance_check(const problem *source) {
     const ow_op *op = source->args.op;
     const double installed = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
@@ -169,20 +169,20 @@ opw_status instance_check(const problem *source) {
     return OPW_OK;
 }
 
-opw_status instance_create(instance *made, const problem *source, const recipe *how,
+opw_status instance_create(instance *self, const problem *source, const recipe *how,
                            bool for_reference) {
     const ow_op *op = source->args.op;
-    *made = (instance){.source = source, .made_with = *how, .args = source->args};
+    *self = (instance){.source = source, .made_with = *how, .args = source->args};
     OW_TRY(instance_check(source));
     for (int i = 0; i < ow_tensor_count(op); i++) {
         const bool stays_plain = for_reference && !op->params[i].packed_only;
         if (source->tensor[i].is_present)
-            OW_TRY(make_tensor(made, i, source->tensor[i].is_packed && !stays_plain));
+            OW_TRY(make_tensor(self, i, source->tensor[i].is_packed && !stays_plain));
     }
     return OPW_OK;
 }
 
-void instance_destroy(instance *made) {
+void instance_destroy(instance *self) {
     for (int i = 0; i < OW_MAX_TENSORS; i++)
-        buffer_destroy(&made->tensor[i], &made->made_with);
+        buffer_destroy(&self->tensor[i], &self->made_with);
 }

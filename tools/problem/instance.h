@@ -31,14 +31,13 @@ typedef struct instance {
     buffer tensor[OW_MAX_TENSORS];
 } instance;
 
-/* What can be known without allocating: whether it fits in memory, and its strides can be written.
- */
+/* Checks, without allocating, that it fits in memory and that no output overlaps itself. */
 opw_status instance_check(const problem *source);
 
 /* Equal problems and recipes give equal bytes, outputs included. With `for_reference`, an input
  * that need not be packed stays plain. Destroy the instance even if this fails. */
-opw_status instance_create(instance *made, const problem *source, const recipe *how,
+opw_status instance_create(instance *self, const problem *source, const recipe *how,
                            bool for_reference);
-void instance_destroy(instance *made);
+void instance_destroy(instance *self);
 
 #endif

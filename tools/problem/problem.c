@@ -1,6 +1,5 @@
 #include "problem/problem.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -9,10 +8,8 @@
 #include "core/status.h"
 #include "problem/words.h"
 
-static const char LAYOUT[] = "layout ", BATCH[] = "...";
-
-/* What a line has said so far. Ranks and sizes are -1 until given. */
-typedef struct draft {
+/* The state of parsing one line. Ranks and sizes are -1 until given. */
+typedef struct line_parser {
     problem *result;
     const ow_op *op;
     int64_t symbol[OW_MAX_SYMBOLS];
@@ -20,7 +17,7 @@ typedef struct draft {
     int64_t batch[OPW_MAX_RANK];
     int stride_count[OW_MAX_TENSORS];
     uint64_t column_major, given_attrs; /* a bit per parameter */
-} draft;
+} line_parser;
 
 #define fail(line, ...) ow_fail(OPW_ERROR_ARGUMENT, (line)->op->info.name, __VA_ARGS__)
 
@@ -65,67 +62,22 @@ size_t args_as_list(opw_arg *list, const ow_args *args) {
     return (size_t)count + 1;
 }
 
-/* ---- The numbers after the op's name ---- */
-
-static bool is_layout(const char *param) {
-    return strncmp(param, LAYOUT, strlen(LAYOUT)) == 0;
-}
-
-static void add_param_name(ow_text *text, const char *param) {
-    if (is_layout(param))
-        ow_text_add(text, "layout%c%s", toupper(param[strlen(LAYOUT)]), param + strlen(LAYOUT) + 1);
-    else
-        ow_text_add(text, "%s", strcmp(param, BATCH) == 0 ? "dims" : param);
-}
-
 void problem_usage(ow_text *text, const ow_op *op) {
-    ow_text_add(text, "%s", op->info.name);
-    for (const char *const *param = op->bench.params; *param; param++) {
-        ow_text_add(text, " ");
-        add_param_name(text, *param);
-    }
+    add_usage(text, op->info.name, op->bench.params);
 }
 
 void problem_small(ow_text *line, const ow_op *op) {
     ow_text_add(line, "%s %s", op->info.name, op->bench.small ? op->bench.small : "");
     for (int i = 0; !op->bench.small && op->bench.params[i]; i++) {
         const char *param = op->bench.params[i];
-        ow_text_add(line, "%s%d ", strcmp(param, BATCH) == 0 ? "3x" : "",
-                    is_layout(param) ? 0 : 35 + i);
+        ow_text_add(line, "%s%d ", strcmp(param, "...") == 0 ? "3x" : "",
+                    layout_tensor(param) ? 0 : 35 + i);
     }
-}
-
-static opw_status fail_on_count(const draft *line, const char *amount) {
-    ow_text text = ow_error_begin(line->op->info.name);
-    ow_text_add(&text, "too %s numbers; expected: ", amount);
-    problem_usage(&text, line->op);
-    ow_text_add(&text, " [device]");
-    return OPW_ERROR_ARGUMENT;
-}
-
-static opw_status take_layout(draft *line, const char *param, const char *value) {
-    int64_t layout;
-    if (!parse_integer(value, &layout) || layout < 0 || layout > 1) {
-        ow_text text = ow_error_begin(line->op->info.name);
-        add_param_name(&text, param);
-        ow_text_add(&text, " must be 0 (row-major) or 1 (column-major), got \"%.64s\"", value);
-        return OPW_ERROR_ARGUMENT;
-    }
-    const ow_param *tensor = ow_param_find(line->op, param + strlen(LAYOUT));
-    line->column_major |= (uint64_t)layout << ow_param_index(line->op, tensor);
-    return OPW_OK;
-}
-
-static opw_status take_device(const draft *line, const char *value) {
-    int64_t device;
-    if (!parse_integer(value, &device) || device != 0)
-        return fail(line, "the device must be 0, the CPU, got \"%.64s\"", value);
-    return OPW_OK;
 }
 
 /* ---- NAME=VALUE ---- */
 
-static opw_status take_attr(draft *line, const ow_param *param, const char *text) {
+static opw_status parse_attr(line_parser *line, const ow_param *param, const char *text) {
     const int index = ow_param_index(line->op, param);
     opw_value *value = &line->result->args.value[index];
     const char *const *choice = param->info.choices;
@@ -155,11 +107,12 @@ static opw_status take_attr(draft *line, const ow_param *param, const char *text
 }
 
 /* none | auto | packed | [DTYPE][[SHAPE]][:[STRIDES]][{VALUES}] */
-static opw_status take_tensor(draft *line, const ow_param *param, const char *text) {
+static opw_status parse_tensor(line_parser *line, const ow_param *param, const char *text) {
     const int index = ow_param_index(line->op, param);
     tensor_spec *spec = &line->result->tensor[index];
+    const tensor_parts parts = split_tensor(text);
+    const size_t length = (size_t)(parts.shape - text);
     char word[WORD_SIZE] = {0};
-    const size_t length = strcspn(text, "[:{");
     memcpy(word, text, length);
     if (strcmp(text, "none") == 0) {
         spec->is_present = false;
@@ -173,10 +126,10 @@ static opw_status take_tensor(draft *line, const ow_param *param, const char *te
         spec->is_packed = true;
         return OPW_OK;
     }
-    const char *rest = text + length;
+    const char *rest = parts.rest;
     int *stride_count = &line->stride_count[index];
-    if (*rest == '[')
-        rest = parse_dims(rest, &spec->rank, spec->shape);
+    if (rest != parts.shape)
+        rest = parse_dims(parts.shape, &spec->rank, spec->shape);
     if (rest && *rest == ':')
         rest = parse_dims(rest + 1, stride_count, spec->strides);
     if (rest && *rest == '{')
@@ -198,25 +151,31 @@ static opw_status take_tensor(draft *line, const ow_param *param, const char *te
     return OPW_OK;
 }
 
-static opw_status take_size(const draft *line, const char *name, const char *text, int64_t *size) {
+static opw_status parse_size(const line_parser *line, const char *name, const char *text,
+                             int64_t *size) {
     if (!parse_integer(text, size) || *size < 0)
         return fail(line, "%s must be a whole number of 0 or more, got \"%.64s\"", name, text);
     return OPW_OK;
 }
 
-static opw_status take_setting(draft *line, const char *name, const char *value) {
+static opw_status parse_setting(line_parser *line, const char *name, const char *value) {
     const ow_op *op = line->op;
-    const ow_param *param = ow_param_find(op, name);
+    const char *laid_out = layout_tensor(name);
+    const ow_param *param = ow_param_find(op, laid_out ? laid_out : name);
+    if (laid_out) {
+        line->column_major |= (uint64_t)(strtol(value, NULL, 10) == 1) << ow_param_index(op, param);
+        return OPW_OK;
+    }
     if (param)
-        return param->info.kind == OPW_KIND_TENSOR ? take_tensor(line, param, value)
-                                                   : take_attr(line, param, value);
+        return param->info.kind == OPW_KIND_TENSOR ? parse_tensor(line, param, value)
+                                                   : parse_attr(line, param, value);
     for (int i = 0; i < op->symbol_count; i++)
         if (strcmp(name, op->symbols[i].name) == 0)
-            return line->symbol[i] < 0 ? take_size(line, name, value, &line->symbol[i])
+            return line->symbol[i] < 0 ? parse_size(line, name, value, &line->symbol[i])
                                        : fail(line, "%s is given twice", name);
     if (strcmp(name, "threads") == 0)
-        return take_size(line, name, value, &line->result->args.threads);
-    if (strcmp(name, BATCH) == 0 || strcmp(name, "dims") == 0) {
+        return parse_size(line, name, value, &line->result->args.threads);
+    if (strcmp(name, "dims") == 0) {
         const char *end = parse_dims(value, &line->batch_rank, line->batch);
         return end && !*end ? OPW_OK
                             : fail(line, "dims must read like 512 or 4x128, got \"%.64s\"", value);
@@ -231,31 +190,24 @@ static opw_status take_setting(draft *line, const char *name, const char *value)
     return OPW_ERROR_ARGUMENT;
 }
 
-static opw_status take_words(draft *line, const char *rest) {
-    const char *const *params = line->op->bench.params;
-    int expected = 0, numbers = 0, settings = 0;
-    while (params[expected])
-        expected++;
-    for (char word[WORD_SIZE]; next_word(&rest, word);) {
-        char *equals = strchr(word, '=');
-        if (equals) {
-            *equals = '\0';
-            settings++;
-            OW_TRY(take_setting(line, word, equals + 1));
-        } else if (numbers < expected) {
-            const char *param = params[numbers++];
-            OW_TRY(is_layout(param) ? take_layout(line, param, word)
-                                    : take_setting(line, param, word));
-        } else {
-            OW_TRY(numbers++ == expected ? take_device(line, word) : fail_on_count(line, "many"));
-        }
+static opw_status parse_settings(line_parser *line, const char *text) {
+    setting_reader reader = {
+        .op = line->op->info.name, .numbers = line->op->bench.params, .rest = text};
+    bool is_empty = true;
+    for (;; is_empty = false) {
+        OW_TRY(next_setting(&reader));
+        if (!reader.name)
+            break;
+        OW_TRY(parse_setting(line, reader.name, reader.value));
     }
-    return numbers >= expected || (numbers == 0 && settings) ? OPW_OK : fail_on_count(line, "few");
+    /* A line has all of the op's numbers, or none of them and named sizes instead. */
+    const bool has_all = !reader.numbers[reader.numbers_read];
+    return has_all || (!reader.numbers_read && !is_empty) ? OPW_OK : fail_on_count(&reader, "few");
 }
 
 /* ---- Filling in what the line left out ---- */
 
-static void learn_sizes(draft *line, const ow_pattern *pattern, const tensor_spec *spec) {
+static void infer_sizes(line_parser *line, const ow_pattern *pattern, const tensor_spec *spec) {
     const int batch_rank = spec->rank - pattern->rank;
     if (batch_rank < 0)
         return;
@@ -268,7 +220,8 @@ static void learn_sizes(draft *line, const ow_pattern *pattern, const tensor_spe
             line->symbol[pattern->axes[i].value] = spec->shape[batch_rank + i];
 }
 
-static opw_status shape_from_pattern(const draft *line, const ow_param *param, tensor_spec *spec) {
+static opw_status shape_from_pattern(const line_parser *line, const ow_param *param,
+                                     tensor_spec *spec) {
     const ow_op *op = line->op;
     const ow_pattern *pattern = pattern_of(param);
     const int batch_rank = pattern && pattern->has_batch ? line->batch_rank : 0;
@@ -290,7 +243,7 @@ static opw_status shape_from_pattern(const draft *line, const ow_param *param, t
     return OPW_OK;
 }
 
-static opw_status choose_strides(const draft *line, int index) {
+static opw_status choose_strides(const line_parser *line, int index) {
     tensor_spec *spec = &line->result->tensor[index];
     int order[OPW_MAX_RANK] = {0};
     for (int i = 0; i < spec->rank; i++)
@@ -303,36 +256,36 @@ static opw_status choose_strides(const draft *line, int index) {
     return OPW_OK;
 }
 
-static opw_dtype dtype_by_rule(const draft *line, const ow_param *param) {
-    const ow_param *model = param->dtype_like;
-    if (!model)
+static opw_dtype declared_dtype(const line_parser *line, const ow_param *param) {
+    const ow_param *like = param->dtype_like;
+    if (!like)
         return param->info.dtypes[0];
-    const int index = ow_param_index(line->op, model);
-    if (model->info.kind == OPW_KIND_TENSOR)
+    const int index = ow_param_index(line->op, like);
+    if (like->info.kind == OPW_KIND_TENSOR)
         return line->result->tensor[index].dtype;
     const opw_dtype given = line->result->args.value[index].dtype;
-    return given ? given : model->info.default_value.dtype;
+    return given ? given : like->info.default_value.dtype;
 }
 
-/* From the declaration alone, as all inputs must be. */
-static opw_status complete_by_rule(const draft *line, int index) {
+/* Fills in a tensor's dtype, shape and strides from the op's declaration, without inference. */
+static opw_status complete_from_declaration(const line_parser *line, int index) {
     const ow_param *param = &line->op->params[index];
     tensor_spec *spec = &line->result->tensor[index];
     if (!spec->dtype)
-        spec->dtype = dtype_by_rule(line, param);
+        spec->dtype = declared_dtype(line, param);
     if (spec->rank < 0 && param->shape_like) {
-        const tensor_spec *model =
+        const tensor_spec *like =
             &line->result->tensor[ow_param_index(line->op, param->shape_like)];
-        spec->rank = model->rank;
-        memcpy(spec->shape, model->shape, sizeof spec->shape);
+        spec->rank = like->rank;
+        memcpy(spec->shape, like->shape, sizeof spec->shape);
     } else if (spec->rank < 0) {
         OW_TRY(shape_from_pattern(line, param, spec));
     }
     return choose_strides(line, index);
 }
 
-/* Of a symbol or an integer attribute. */
-static int64_t size_called(const ow_call *call, const char *name) {
+/* The value of a symbol or of an integer attribute. */
+static int64_t size_named(const ow_call *call, const char *name) {
     const ow_op *op = call->op;
     for (int i = 0; i < op->symbol_count; i++)
         if (strcmp(name, op->symbols[i].name) == 0)
@@ -341,7 +294,7 @@ static int64_t size_called(const ow_call *call, const char *name) {
 }
 
 /* Has the library infer the outputs and check everything, with packed inputs in plain form. */
-static opw_status complete_by_inference(const draft *line) {
+static opw_status complete_by_inference(const line_parser *line) {
     const ow_op *op = line->op;
     tensor_spec *specs = line->result->tensor;
     ow_args args = line->result->args;
@@ -355,7 +308,7 @@ static opw_status complete_by_inference(const draft *line) {
     OW_TRY(ow_call_take_inputs(&call, &args, &shapes));
     for (int i = 0; i < op->info.input_count; i++)
         if (op->params[i].sample_below)
-            specs[i].below = size_called(&call, op->params[i].sample_below);
+            specs[i].below = size_named(&call, op->params[i].sample_below);
     for (int i = op->info.input_count; i < ow_tensor_count(op); i++) {
         const opw_shape shape = ow_shapes_output(&shapes, i - op->info.input_count);
         specs[i].is_present &= shape.dtype || specs[i].dtype;
@@ -371,7 +324,7 @@ static opw_status complete_by_inference(const draft *line) {
     return ow_call_take_outputs(&call, &args, &shapes);
 }
 
-static opw_status complete(draft *line) {
+static opw_status complete(line_parser *line) {
     const ow_op *op = line->op;
     tensor_spec *specs = line->result->tensor;
     for (int i = ow_tensor_count(op); i < ow_param_count(op); i++)
@@ -381,11 +334,11 @@ static opw_status complete(draft *line) {
     for (int i = 0; i < ow_tensor_count(op); i++) {
         needs_data |= op->params[i].packed_only;
         if (specs[i].rank >= 0 && pattern_of(&op->params[i]))
-            learn_sizes(line, pattern_of(&op->params[i]), &specs[i]);
+            infer_sizes(line, pattern_of(&op->params[i]), &specs[i]);
     }
     for (int i = 0; i < (needs_data ? ow_tensor_count(op) : op->info.input_count); i++)
         if (specs[i].is_present)
-            OW_TRY(complete_by_rule(line, i));
+            OW_TRY(complete_from_declaration(line, i));
     return needs_data ? OPW_OK : complete_by_inference(line);
 }
 
@@ -403,7 +356,7 @@ opw_status problem_parse(problem *result, const char *text) {
         return OPW_ERROR_ARGUMENT;
 
     ow_args_init(&result->args, op);
-    draft line = {.result = result, .op = op, .batch_rank = -1};
+    line_parser line = {.result = result, .op = op, .batch_rank = -1};
     for (int i = 0; i < OW_MAX_SYMBOLS; i++)
         line.symbol[i] = -1;
     for (int i = 0; i < ow_tensor_count(op); i++) {
@@ -417,6 +370,6 @@ opw_status problem_parse(problem *result, const char *text) {
             .rank = -1,
         };
     }
-    OW_TRY(take_words(&line, text));
+    OW_TRY(parse_settings(&line, text));
     return complete(&line);
 }

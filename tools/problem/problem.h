@@ -2,7 +2,8 @@
  *
  *     OP [NUMBER...] [NAME=VALUE...]
  *
- * docs/bench.md gives the grammar. opwright-bench and the tests both start from it. */
+ * docs/bench.md gives the grammar, and words.h parses it. opwright-bench and the tests both start
+ * from it. */
 #ifndef OW_TOOLS_PROBLEM_H
 #define OW_TOOLS_PROBLEM_H
 

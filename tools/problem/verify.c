@@ -7,18 +7,9 @@
 #include "core/element.h"
 #include "core/plan.h"
 #include "core/status.h"
+#include "problem/tolerance.h"
 
 /* ---- Comparing ---- */
-
-/* Two correct roundings of nearly equal values can be this far apart. */
-static double last_place(opw_dtype dtype, double value) {
-    switch (dtype) {
-    case OPW_BFLOAT16: return fmax(fabs(value) * 0x1p-7, 0x1p-133);
-    case OPW_FLOAT16: return fmax(fabs(value) * 0x1p-10, 0x1p-24);
-    case OPW_FLOAT32: return fmax(fabs(value) * 0x1p-23, 0x1p-149);
-    default: return 0;
-    }
-}
 
 /* Without a tolerance the bits must agree, but any NaN is as good as another. */
 static bool agrees(double got, double want, opw_dtype dtype, bool is_exact, double bound) {
@@ -26,7 +17,8 @@ static bool agrees(double got, double want, opw_dtype dtype, bool is_exact, doub
         return isnan(want) && isnan(got);
     if (is_exact || isinf(want))
         return got == want && signbit(got) == signbit(want);
-    return fabs(got - want) <= bound + last_place(dtype, want);
+    /* Both sides were rounded to the dtype, which can put nearly equal values an ULP apart. */
+    return fabs(got - want) <= bound + ulp_bound(dtype, want);
 }
 
 static void compare(verdict *result, const ow_param *param, const ow_view *got, const ow_view *want,
@@ -35,18 +27,17 @@ static void compare(verdict *result, const ow_param *param, const ow_view *got, 
     for (int64_t i = 0; param->tolerance && i < want->numel; i++)
         if (isfinite(ow_get(want, i)))
             largest = fmax(largest, fabs(ow_get(want, i)));
-    const double bound =
-        param->tolerance * largest + param->roundings * last_place(want->dtype, largest) / 2;
+    const double bound = tolerance_bound(largest, want->dtype, param->tolerance, param->roundings);
     for (int64_t i = 0; i < want->numel; i++) {
         const int64_t offset = ow_view_offset(want, want->rank, i); /* the layouts are equal */
         if (memcmp(got->data + offset, want->data + offset, opw_dtype_size(want->dtype)) == 0)
             continue;
-        const double ours = ow_get(got, i), right = ow_get(want, i);
+        const double actual = ow_get(got, i), expected = ow_get(want, i);
         /* An intermediate that is rounded to zero turns an infinite product into NaN. */
-        if (param->roundings && isinf(right) && isnan(ours))
+        if (param->roundings && isinf(expected) && isnan(actual))
             continue;
         if (ow_dtype_is_float(want->dtype) &&
-            agrees(ours, right, want->dtype, !param->tolerance, bound))
+            agrees(actual, expected, want->dtype, !param->tolerance, bound))
             continue;
         if (result->mismatches++)
             continue;
@@ -54,7 +45,7 @@ static void compare(verdict *result, const ow_param *param, const ow_view *got, 
         ow_text_add(&text, "`%s`, element %" PRId64, param->info.name, i);
         if (row >= 0)
             ow_text_add(&text, " of row %" PRId64, row);
-        ow_text_add(&text, ": got %.9g, expected %.9g", ours, right);
+        ow_text_add(&text, ": got %.9g, expected %.9g", actual, expected);
     }
 }
 
@@ -72,9 +63,10 @@ static opw_status run_and_compare(verdict *result, const ow_call *got, ow_call *
     return OPW_OK;
 }
 
-/* With our results copied over the reference's, the twins must be equal in every byte. */
-static void check_untouched(verdict *result, const instance *ran, const ow_call *got,
-                            const instance *twin, const ow_call *want) {
+/* Finds stray writes: once the kernel's results are copied over the reference's, the memory of the
+ * two instances must be equal in every byte. */
+static void check_stray_writes(verdict *result, const instance *ran, const ow_call *got,
+                               const instance *reference, const ow_call *want) {
     for (int i = 0; i < ow_tensor_count(got->op); i++) {
         const ow_view *view = ow_call_tensor(got, i);
         const size_t bytes = ran->tensor[i].bytes;
@@ -84,7 +76,7 @@ static void check_untouched(verdict *result, const instance *ran, const ow_call 
         for (int64_t at = 0; is_written(got, i) && at < view->numel; at++)
             memcpy(ow_view_element(&want->tensor[i], at), ow_view_element(view, at),
                    opw_dtype_size(view->dtype));
-        if (memcmp(ran->tensor[i].tensor.data, twin->tensor[i].tensor.data, bytes) != 0 &&
+        if (memcmp(ran->tensor[i].tensor.data, reference->tensor[i].tensor.data, bytes) != 0 &&
             !result->mismatches++)
             snprintf(result->first, sizeof result->first,
                      "a stray write changed the memory of `%s`", got->op->params[i].info.name);
@@ -112,7 +104,7 @@ static void find_row_axes(const ow_call *call, int index, int *first, int *count
         }
 }
 
-/* 1 if some result, such as a sum over the rows, needs them all. */
+/* The rows that can be checked one by one. 1 if a result, such as a sum, depends on all of them. */
 static int64_t count_rows(const ow_call *call) {
     int64_t rows = 1;
     for (int i = 0, first, count; i < ow_tensor_count(call->op); i++) {
@@ -146,24 +138,24 @@ static void narrow_to_row(ow_call *call, int64_t row) {
     }
 }
 
-static opw_status verify_against(verdict *result, const instance *ran, const instance *twin,
+static opw_status verify_against(verdict *result, const instance *ran, const instance *reference,
                                  double budget) {
-    enum { FEWEST_ROWS = 4, ELEMENT_COST = 100 };
+    enum { MIN_ROWS = 4, ELEMENT_COST = 100 };
     ow_call got, want;
     OW_TRY(ow_call_init(&got, &ran->args));
-    OW_TRY(ow_call_init(&want, &twin->args));
+    OW_TRY(ow_call_init(&want, &reference->args));
     double cost = got.op->bench.operations ? got.op->bench.operations(&got) : 0;
     for (int i = 0; i < ow_tensor_count(got.op); i++)
         cost += is_written(&got, i) ? ELEMENT_COST * (double)got.tensor[i].numel : 0;
     result->rows = result->rows_checked = count_rows(&got);
-    if (cost <= budget || result->rows <= FEWEST_ROWS) {
-        OW_TRY(run_and_compare(result, &got, &want, &twin->args, -1));
-        check_untouched(result, ran, &got, twin, &want);
+    if (cost <= budget || result->rows <= MIN_ROWS) {
+        OW_TRY(run_and_compare(result, &got, &want, &reference->args, -1));
+        check_stray_writes(result, ran, &got, reference, &want);
         return OPW_OK;
     }
 
     /* One row from each of several bands. */
-    const int64_t bands = ow_max(FEWEST_ROWS, (int64_t)(budget / cost * (double)result->rows));
+    const int64_t bands = ow_max(MIN_ROWS, (int64_t)(budget / cost * (double)result->rows));
     rng source = {ran->made_with.seed};
     result->rows_checked = bands;
     for (int64_t band = 0; band < bands; band++) {
@@ -175,17 +167,17 @@ static opw_status verify_against(verdict *result, const instance *ran, const ins
         ow_call got_row = got, want_row = want;
         narrow_to_row(&got_row, row);
         narrow_to_row(&want_row, row);
-        OW_TRY(run_and_compare(result, &got_row, &want_row, &twin->args, row));
+        OW_TRY(run_and_compare(result, &got_row, &want_row, &reference->args, row));
     }
     return OPW_OK;
 }
 
 opw_status verify(verdict *result, const instance *ran, double budget) {
     *result = (verdict){0};
-    instance twin;
-    opw_status status = instance_create(&twin, ran->source, &ran->made_with, true);
+    instance reference;
+    opw_status status = instance_create(&reference, ran->source, &ran->made_with, true);
     if (status == OPW_OK)
-        status = verify_against(result, ran, &twin, budget);
-    instance_destroy(&twin);
+        status = verify_against(result, ran, &reference, budget);
+    instance_destroy(&reference);
     return status;
 }

@@ -12,7 +12,7 @@ typedef struct verdict {
 
 /* `ran` has been through its op exactly once. If the reference would take more than `budget`
  * operations and the op declares `rows`, a sample of those is checked: the first, the last and some
- * by chance. Otherwise inputs and the gaps between output elements must be unchanged too. */
+ * at random. Otherwise inputs and the gaps between output elements must be unchanged too. */
 opw_status verify(verdict *result, const instance *ran, double budget);
 
 #endif
