@@ -13,10 +13,11 @@ trap 'rm -rf "$elsewhere"' EXIT
 cd "$elsewhere"
 bin/opwright info
 bin/python - <<'END'
-import importlib.metadata, numpy as np, opwright as opw
+import importlib.metadata, importlib.resources, numpy as np, opwright as opw
 
 installed = {package.name for package in importlib.metadata.distributions()}
 assert installed - {"pip", "setuptools"} == {"numpy", "opwright"}, installed
+assert importlib.resources.files(opw).joinpath("testing/templates/report.html.j2").is_file()
 a, one = np.arange(-8, 8, dtype=np.int8).reshape(4, 4), np.ones(4, np.float32)
 assert (opw.quant_matmul(a, opw.pack(a), one, one) == a.astype(int) @ a).all()
 END

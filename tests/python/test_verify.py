@@ -7,7 +7,7 @@ import torch
 import opwright as opw
 from dumps import Sample, cli, device_dump, refused
 from opwright._schema import OPS, find
-from opwright.testing import assert_matches
+from opwright.testing import _families, assert_matches
 
 SMALLER = {"C4A": "S=20 H=64", "C4Li": "S=20 H=64", "C128A": "S=260 H=32", "mamba2_130m": "S=20"}
 
@@ -180,6 +180,14 @@ def test_the_figures_are_those_of_the_errors(tmp_path):
         assert dump.failures(option, bound)
     assert "no result" in refused("verify", dump.path, "--atol", "outt=1")
     assert "finite" in refused("verify", dump.path, "--rtol", "nan")
+
+
+def test_the_tolerance_is_the_declared_one(tmp_path):
+    """`rmsnorm_rope` declares [2e-6, 3], and a device gets at least 2e-5."""
+    cli("case", "rmsnorm_rope", "--dtype", "f16", "-o", tmp_path / "case.safetensors")
+    dump = Sample(tmp_path / "case.safetensors")
+    atol = pytest.approx((2e-5 + 3 * 2.0**-11) * np.abs(dump["out.out"]).max())
+    assert dump.tensors(expect=0)["out.out"]["tolerance"] == {"atol": atol, "rtol": 0, "ulps": 1}
 
 
 def test_nan_and_infinity_are_right_only_where_the_golden_has_them(tmp_path):
@@ -374,6 +382,19 @@ def test_angles_count_modulo_two_pi(tmp_path):
     assert dump.failures() == {"out.angle_state"}
     dump["out.angle_state"][...] = 1e20
     assert dump.tensors(expect=1)["out.angle_state"]["outside"] == dump["out.angle_state"].size
+
+
+def test_a_family_module_is_found_without_a_list(tmp_path, monkeypatch):
+    dump = device_dump(tmp_path, "rmsnorm_gated", "--forward-only")
+    dump["out.out"][0, 0] += 0.5
+    assert dump.failures()
+    (tmp_path / "toy.py").write_text(
+        "from opwright.testing._families import Rules\n"
+        "RULES = {'rmsnorm_gated': Rules(adjust_tolerance=lambda _, it: it['out'].widen(1))}"
+    )
+    monkeypatch.setattr(_families, "__path__", [*_families.__path__, str(tmp_path)])
+    monkeypatch.setattr(_families, "_all_rules", _families._all_rules.__wrapped__)
+    assert dump.passes()
 
 
 # ---- Two devices ----

@@ -51,6 +51,8 @@ def shapes_of(folder, *words):
         ("compressor paged block_size=100", "in.state_cache", [9, 100, 64]),
         ("unpack 5 7", "out.b", [5, 7]),
         ("assign_pos 10x4 E=3", "out.out", [40]),
+        ("quant_matmul 3,5;7 # as in a batch file", "in.b", [7, 5]),
+        ("compressor S=2*B x=[B, min(S, 9), H]", "in.x", [2, 4, 128]),
     ],
 )
 def test_a_case_has_the_sizes_that_were_asked_for(tmp_path, words, name, shape):
@@ -66,6 +68,10 @@ def test_a_case_has_the_sizes_that_were_asked_for(tmp_path, words, name, shape):
         ("compressor H=-1", "-1"),
         ("compressor H=H", "`H`"),
         ("quant_matmul 1 2 3 0 0 0 4", "too many"),
+        ("quant_matmul 1 2 3 2", "layoutA must be 0"),
+        ("prelu 4 5", "expected: prelu dims [device]"),
+        ("prelu x=[2", "[2"),
+        ("quant_matmul m=[]", "`m` is one number"),
         ("quant_matmul 9999999 9999999 64", "memory"),
         ("quant_matmul --dtype int8", "out_dtype"),
         ("quant_matmul 16x32x64", "`m` is one number"),
@@ -294,6 +300,29 @@ def test_text_from_a_dump_stays_text(tmp_path):
     assert all(line.removeprefix("- ").startswith(("``` ", "`metadata <")) for line in lines)
 
 
+def test_markdown_tables_keep_their_figures_as_text(tmp_path):
+    dump = device_dump(tmp_path, "prelu", "4", "--forward-only")
+    dump["in.x"][1], dump["out.out"][1] = 1, 1.2345678
+    lines = cli("verify", dump.save(), "--markdown", expect=1).out.splitlines()
+    rows = [
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "`out.out`" in line
+    ]
+    assert rows[0][-2:] == ["1 of 4", "**FAIL**"]
+    assert rows[1][:4] == ["`out.out`", "[1]", "1.23456776", "1"]
+
+
+@pytest.mark.parametrize(("option", "module"), [("--html=a", "jinja2"), ("--markdown", "tabulate")])
+def test_a_report_names_the_extra_that_it_needs(tmp_path, option, module):
+    code = f"""
+        import sys
+        sys.modules["{module}"] = None
+        from opwright._cli import main
+        sys.exit(main(["verify", "a.npz", "{option}"]))
+    """
+    assert "opwright[verify]" in run_python(code, cwd=tmp_path, expect=2).stderr
+    assert not os.listdir(tmp_path)
+
+
 def test_the_map_shows_where_the_errors_lie(tmp_path):
     dump = device_dump(tmp_path, "prelu", "256x512", "--forward-only")
     dump["out.out"][8:16, 64:128] = np.nan
@@ -335,7 +364,7 @@ def test_it_works_without_torch_and_npz_needs_numpy_alone(tmp_path):
         sys.exit(main(["case", "{op}", "-o", "{name}"]) or main(["verify", "{name}"]))
     """
     run_python(code.format(blocked=["torch"], op="compressor", name="a.safetensors"), cwd=tmp_path)
-    blocked = ["torch", "safetensors", "ml_dtypes", "tqdm"]
+    blocked = ["torch", "safetensors", "ml_dtypes", "tqdm", "jinja2", "tabulate"]
     run_python(code.format(blocked=blocked, op="prelu", name="a.npz"), cwd=tmp_path)
     done = run_python(code.format(blocked=blocked, op="prelu", name="b"), cwd=tmp_path, expect=2)
     assert "opwright[verify]" in done.stderr

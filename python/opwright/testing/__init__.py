@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from opwright.testing import _attrs, _call, _dump, _judge, _text
+from opwright.testing import _attrs, _dump, _judge, _load, _terminal
 from opwright.testing._tolerance import Overrides
 
 __all__ = ["assert_matches"]
@@ -43,10 +43,10 @@ def assert_matches(
     """
     __tracebackhide__ = True
     patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore)
-    typed = _attrs.from_metadata(attrs) if isinstance(attrs, str) else dict(attrs or {})
-    reading = _call.Reading(op, typed, _call.float_dtypes(dtype), patterns)
-    call = _call.load(_dump.open_dump(dump), reading, judged=True)
-    other = None if against is None else _call.load_twin(_dump.open_dump(against), reading, call)
+    given = _attrs.from_metadata(attrs) if isinstance(attrs, str) else dict(attrs or {})
+    options = _load.LoadOptions(op, given, _load.float_dtypes(dtype), patterns)
+    call = _load.load(_dump.open_dump(dump), options, judged=True)
+    other = None if against is None else _load.load_other(_dump.open_dump(against), options, call)
     report = _judge.judge(call, other, criterion, Overrides.of(atol=atol, rtol=rtol, ulps=ulps))
     if not report.passed:
-        raise AssertionError(_text.terminal(report))
+        raise AssertionError(_terminal.render(report))

@@ -1,4 +1,4 @@
-"""Dtypes by name, and what arrays of them cost."""
+"""The names and formats of dtypes, and the memory that arrays take."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Array: TypeAlias = NDArray[Any]
 
 
 class Format(NamedTuple):
-    epsilon: float  # the last place of 1
+    epsilon: float  # the ULP of 1
     tiny: float  # the smallest normal number
     limit: float  # from here on, values round to infinity
 
@@ -30,7 +30,7 @@ FLOATS = {
 }
 INTEGERS = {f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, **INTEGERS}
-_NICKNAMES = {
+_ALIASES = {
     "bf16": "bfloat16",
     "half": "float16",
     "float": "float32",
@@ -57,7 +57,7 @@ def dtype_named(value: Any) -> str:
     """From a dtype, or a name such as `BF16` or `torch.half`."""
     name = value if isinstance(value, str) else _host.dtype_name(value)
     name = name.strip().lower().rpartition(".")[2]
-    return _NICKNAMES.get(name, name)
+    return _ALIASES.get(name, name)
 
 
 def is_number(dtype: str) -> bool:
@@ -73,14 +73,14 @@ def cast(array: Array, dtype: str) -> Array:
         return array.astype(_host.numpy_dtype(dtype), copy=False)
 
 
-def last_place(values: Any, dtype: str) -> Any:
+def ulp_at(values: Any, dtype: str) -> Any:
     """The ULP of `dtype` at float64 values."""
     powers = (np.asarray(values).view(np.int64) & 0x7FF << 52).view(np.float64)
     return np.maximum(powers, FLOATS[dtype].tiny) * FLOATS[dtype].epsilon
 
 
 def check_memory(nbytes: int) -> None:
-    """The system may promise memory that it does not have, and kill us for touching it."""
+    """Under overcommit, allocating too much succeeds, and the process is killed later."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
     with contextlib.suppress(OSError, ValueError):
         installed = min(installed, int(Path("/sys/fs/cgroup/memory.max").read_text()))

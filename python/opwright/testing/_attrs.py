@@ -1,4 +1,4 @@
-"""Attributes as people type them, and as a dump stores them."""
+"""Parses attributes from the command line and from a dump's metadata, and writes them as JSON."""
 
 from __future__ import annotations
 
@@ -30,20 +30,20 @@ def _flags(op: Op) -> list[str]:
 
 
 def names(op: Op) -> list[str]:
-    """A gradient op accepts those of its forward op."""
+    """Every accepted attribute name. A gradient op accepts those of its forward op."""
     op = forward_of(op)
     own = [name for param in op.attrs for name in (param.name, param.legacy_name, param.pair)]
     return list(dict.fromkeys(filter(None, [*own, *_flags(op), *op.ignored_attrs])))
 
 
 def from_words(words: Iterable[str]) -> dict[str, str]:
-    typed = {}
+    given = {}
     for word in words:
         name, equals, value = word.partition("=")
         if not equals:
             raise ValueError(f"an attribute reads NAME=VALUE, got {word!r}")
-        typed[name.strip()] = value
-    return typed
+        given[name.strip()] = value
+    return given
 
 
 def from_metadata(text: str) -> dict[str, Any]:
@@ -51,15 +51,15 @@ def from_metadata(text: str) -> dict[str, Any]:
     text = text.strip("\ufeff \t\r\n") or "{}"
     for parse in (json.loads, lambda s: ast.literal_eval(re.sub(r"\binf\b", "1e999", s))):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if isinstance(typed := parse(text), dict):
-                return {str(name): value for name, value in typed.items()}
+            if isinstance(given := parse(text), dict):
+                return {str(name): value for name, value in given.items()}
     raise ValueError(f"the metadata `attrs` must be a JSON object, got {text[:80]!r}")
 
 
-def parse(op: Op, typed: Mapping[str, Any]) -> Attrs:
-    """Only those that were given. None stands for the default."""
+def parse(op: Op, given: Mapping[str, Any]) -> Attrs:
+    """Converts the given attributes to their types. None stands for the default."""
     op, attrs = forward_of(op), Attrs()
-    for name, value in typed.items():
+    for name, value in given.items():
         if name not in names(op):
             known = ", ".join(n for n in names(op) if n not in op.ignored_attrs) or "none"
             raise ValueError(f"{op.name} has no attribute `{name[:80]}`; it has {known}")
@@ -74,7 +74,7 @@ def parse(op: Op, typed: Mapping[str, Any]) -> Attrs:
     return attrs
 
 
-def completed(op: Op, given: Attrs) -> Attrs:
+def with_defaults(op: Op, given: Attrs) -> Attrs:
     attrs: Attrs = {flag: True for flag in _flags(op) if given.get(flag)}
     for param in op.attrs:
         value = given.get(param.name)
@@ -104,13 +104,13 @@ def _text(value: Any) -> str:
     return str(value).strip().strip("'\"").lower()
 
 
-def _refusal(name: str, expected: str, value: Any) -> ValueError:
+def _bad_value(name: str, expected: str, value: Any) -> ValueError:
     return ValueError(f"the attribute `{name}` must be {expected}, got {str(value)[:80]!r}")
 
 
 def _bool(name: str, value: Any) -> bool:
     if _text(value) not in _BOOLS:
-        raise _refusal(name, "true or false", value)
+        raise _bad_value(name, "true or false", value)
     return _BOOLS[_text(value)]
 
 
@@ -118,7 +118,7 @@ def _pair(name: str, value: Any) -> list[str]:
     text = _text(value)
     parts = ["none"] * 2 if text in ("none", "null") else text.strip("()[]").split(",")
     if len(parts) != 2:
-        raise _refusal(name, "a pair such as (0, 0.5)", value)
+        raise _bad_value(name, "a pair such as (0, 0.5)", value)
     return parts
 
 
@@ -130,9 +130,9 @@ def _value(param: Param, value: Any) -> Any:
         return _bool(param.name, value)
     if choices := {choice.lower(): choice for choice in param.choices or param.dtypes}:
         with contextlib.suppress(KeyError, TypeError):
-            typed = text if isinstance(value, str) else value
-            return choices[dtype_named(typed) if param.dtypes else text]
-        raise _refusal(param.name, f"one of {', '.join(choices.values())}", value)
+            dtype = text if isinstance(value, str) else value
+            return choices[dtype_named(dtype) if param.dtypes else text]
+        raise _bad_value(param.name, f"one of {', '.join(choices.values())}", value)
     with contextlib.suppress(ValueError):
         if param.kind == "float":
             return float(text)
@@ -140,4 +140,4 @@ def _value(param: Param, value: Any) -> Any:
             return int(text)
         if float(text).is_integer():
             return int(float(text))
-    raise _refusal(param.name, "a whole number" if param.kind == "int" else "a number", value)
+    raise _bad_value(param.name, "a whole number" if param.kind == "int" else "a number", value)

@@ -1,43 +1,16 @@
-"""From a dump to a checked call. Names, dtypes, shapes and memory are settled before any read."""
+"""One call of an op, with its gradient op, and the dtypes and shapes of its results."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import difflib
-import fnmatch
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
 
 from opwright import _native, _schema
 from opwright._schema import Op
-from opwright.testing import _attrs, _names
-from opwright.testing._arrays import FLOATS, Array, Spec, cast, check_memory, dtype_named, is_number
+from opwright.testing import _names
+from opwright.testing._arrays import FLOATS, Array, Spec
 from opwright.testing._attrs import Attrs
-from opwright.testing._dump import Dump, Stored
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What the user says about a dump. It outranks the metadata."""
-
-    op: str | None = None
-    attrs: dict[str, Any] = field(default_factory=dict)
-    dtypes: dict[str, str] = field(default_factory=dict)  # by input, or by "" for the main one
-    ignore: tuple[str, ...] = ()
-
-
-def float_dtypes(given: Any) -> dict[str, str]:
-    """From one dtype, or a mapping from inputs to dtypes."""
-    by_name = {} if given is None else given if isinstance(given, Mapping) else {"": given}
-    with refusals():
-        dtypes = {name: dtype_named(dtype) for name, dtype in by_name.items()}
-    for dtype in set(dtypes.values()) - FLOATS.keys():
-        raise ValueError(f"the dtype must be one of {', '.join(FLOATS)}, got {dtype[:80]!r}")
-    return dtypes
 
 
 @dataclass
@@ -54,18 +27,19 @@ class Call:
     metadata: dict[str, str] = field(default_factory=dict)
 
     @property
-    def stages(self) -> list[Op]:
-        return [stage for stage in _names.stages(self.op) if stage.name in self.operations]
+    def passes(self) -> list[Op]:
+        """The op, and its gradient op if there are `dout`s."""
+        return [pass_op for pass_op in _names.passes(self.op) if pass_op.name in self.operations]
 
     def label(self, result: str) -> str:
         return _names.label(self.op, result, is_result=True)
 
-    def usual_results(self) -> list[str]:
+    def default_results(self) -> list[str]:
         """What the Python function would return, its caches, and all gradients."""
         return [
             param.name
-            for stage in self.stages
-            for param in _names.results_of(stage)
+            for pass_op in self.passes
+            for param in _names.results_of(pass_op)
             if param.name in self.specs
             and not param.intermediate
             and (not param.when or self.attrs.get(param.when))
@@ -73,15 +47,12 @@ class Call:
 
 
 @contextlib.contextmanager
-def refusals() -> Iterator[None]:
-    """The library's TypeError is about the dump's contents too."""
+def as_value_errors() -> Iterator[None]:
+    """The library raises TypeError for a wrong dtype. In a dump, that is one more bad value."""
     try:
         yield
     except TypeError as error:
         raise ValueError(str(error)) from None
-
-
-# ---- Shapes ----
 
 
 def plan(op: Op, attrs: Attrs, given: dict[str, Spec]) -> Call:
@@ -95,7 +66,7 @@ def plan(op: Op, attrs: Attrs, given: dict[str, Spec]) -> Call:
         for param in incoming:
             spec = call.specs[str(param.gradient_of)]
             if param.name in given:
-                check_fit(_names.label(op, param.name, is_result=False), given[param.name], spec)
+                check_result(_names.label(op, param.name, is_result=False), given[param.name], spec)
             if param.name in given or not param.optional:
                 douts[param.name] = spec
         if any(param.name in given for param in incoming):
@@ -108,7 +79,7 @@ def plan(op: Op, attrs: Attrs, given: dict[str, Spec]) -> Call:
 
 def _infer(call: Call, op: Op, given: dict[str, Spec]) -> None:
     tensors = [given.get(param.name) for param in op.inputs]
-    with refusals():
+    with as_value_errors():
         outputs, _, call.operations[op.name] = _native.infer(
             op.index, *tensors, *(call.attrs[param.name] for param in op.attrs)
         )
@@ -119,7 +90,7 @@ def _infer(call: Call, op: Op, given: dict[str, Spec]) -> None:
     call.specs |= {p.name: given[p.name] for p in op.inputs if p.in_place and p.name in given}
 
 
-def check_fit(label: str, stored: Spec, spec: Spec) -> None:
+def check_result(label: str, stored: Spec, spec: Spec) -> None:
     """Results may be stored wider or narrower than the op makes them."""
     if (stored.dtype in FLOATS) != (spec.dtype in FLOATS):
         raise ValueError(f"`{label}` must be {spec.dtype}, got {stored.dtype}")
@@ -128,201 +99,5 @@ def check_fit(label: str, stored: Spec, spec: Spec) -> None:
 
 
 def golden_bytes(call: Call) -> int:
-    """Each result as doubles, twice, and its errors."""
+    """The memory for judging: each result twice in float64, and its errors in float32."""
     return 20 * sum(abs(spec.size) for spec in call.specs.values())
-
-
-# ---- Names ----
-
-
-def _find_op(dump: Dump, reading: Reading) -> Op:
-    name = reading.op or dump.metadata.get("op")
-    if not name:
-        raise ValueError("the dump has no metadata `op`; name the op with --op")
-    first, _, second = (part.strip("\ufeff \t\r\n") for part in name.partition("+"))
-    op = _schema.find(first)
-    return op if second in ("", op.backward) else _schema.find(name)
-
-
-def _sort_tensors(
-    op: Op, tensors: dict[str, Stored]
-) -> tuple[dict[str, Stored], dict[str, Stored]]:
-    """Inputs and results."""
-    table, taken = _names.slots(op), dict[_names.Slot, str]()
-    places = {f"in.{param.name}" for param in op.outputs} - table.keys()  # never read
-    for key in sorted(tensors.keys() - places):
-        if key not in table:
-            close = difflib.get_close_matches(key[:80], table, 1, 0.75)
-            advice = f"did you mean `{close[0]}`?" if close else f"see `opwright ops {op.name}`."
-            raise ValueError(f"{op.name} has no tensor `{key[:80]}`; {advice} --ignore skips it")
-        if (first := taken.setdefault(table[key], key)) != key:
-            raise ValueError(f"`{first}` and `{key}` are the same tensor")
-        if not is_number(dtype := tensors[key].spec.dtype):
-            raise ValueError(f"`{key}` has the dtype {dtype}, which no op takes")
-    inputs = {slot.name: tensors[key] for slot, key in taken.items() if not slot.is_result}
-    return inputs, {slot.name: tensors[key] for slot, key in taken.items() if slot.is_result}
-
-
-def _require_inputs(op: Op, inputs: dict[str, Stored]) -> None:
-    for param in op.inputs:
-        if not param.optional and param.name not in inputs:
-            raise ValueError(f"`{_names.label(op, param.name, is_result=False)}` is missing")
-
-
-def _sort(op: Op, tensors: dict[str, Stored]) -> tuple[Op, dict[str, Stored], dict[str, Stored]]:
-    """A dump that names a gradient op may hold the whole forward call instead of its inputs."""
-    errors = []
-    for candidate in dict.fromkeys([op, _attrs.forward_of(op)]):
-        try:
-            inputs, results = _sort_tensors(candidate, tensors)
-            _require_inputs(candidate, inputs)
-        except ValueError as error:
-            errors.append(error)
-        else:
-            return candidate, inputs, results
-    raise errors[0]
-
-
-def _is_ignored(key: str, reading: Reading) -> bool:
-    return any(fnmatch.fnmatchcase(key, pattern) for pattern in reading.ignore)
-
-
-def _split_off_attrs(op: Op, dump: Dump, reading: Reading) -> tuple[Attrs, dict[str, Stored]]:
-    """An attribute may also be a metadata key, or a scalar, of its own."""
-    tensors = {key: s for key, s in dump.tensors.items() if not _is_ignored(key, reading)}
-    loose: dict[str, Any] = {}
-    for name in _attrs.names(op):
-        if name in dump.metadata:
-            loose[name] = dump.metadata[name]
-        elif name in tensors and tensors[name].spec.size <= 2:
-            loose[name] = np.squeeze(tensors.pop(name).read()).tolist()
-    attrs = _attrs.parse(op, loose)
-    attrs |= _attrs.parse(op, _attrs.from_metadata(dump.metadata.get("attrs", "")))
-    return attrs | _attrs.parse(op, reading.attrs), tensors
-
-
-def _require_results(call: Call, results: dict[str, Stored], dump: Dump, reading: Reading) -> None:
-    if not results:
-        raise ValueError("there is nothing to judge: `out.*` and `grad.*` are missing")
-    if not any(param.name in results for param in _names.results_of(call.op)):
-        return
-    ignored = {_names.slots(call.op).get(key) for key in dump.tensors if _is_ignored(key, reading)}
-    for param in call.op.outputs:
-        label = call.label(param.name)
-        is_optional = param.optional and not call.attrs.get(str(param.when))
-        is_excused = is_optional or (True, param.name) in ignored or _is_ignored(label, reading)
-        if param.name not in results and not is_excused:
-            raise ValueError(f"`{label}` is missing; --ignore {label} judges the rest")
-
-
-def _check_results(call: Call, results: dict[str, Stored]) -> None:
-    for name, stored in results.items():
-        label, spec = call.label(name), call.specs.get(name)
-        if spec is None:
-            lacks_dout = len(call.stages) < len(_names.stages(call.op)) and label.startswith(
-                "grad."
-            )
-            partner = "dout.*" if lacks_dout else "in." + label.partition(".")[2]
-            raise ValueError(f"`{label}` is there, but `{partner}` is missing")
-        if call.op.name == "assign_pos" and len(stored.spec.shape) == 1:
-            spec = Spec(spec.dtype, min(spec.shape, stored.spec.shape))  # Paddle omits the padding
-        check_fit(label, stored.spec, spec)
-
-
-# ---- Data ----
-
-
-def _narrowed(op: Op, inputs: dict[str, Stored], dtypes: dict[str, str]) -> dict[str, Stored]:
-    """The inputs as they were before being widened."""
-    table, chosen = _names.slots(op), {}
-    for key, dtype in dtypes.items():
-        if key and (key not in table or table[key].name not in inputs):
-            raise ValueError(f"a dtype is given for `{key}`, which is no input of this dump")
-        chosen[table[key].name if key else op.data_type] = dtype
-
-    def narrow(name: str, stored: Stored, to: str) -> Stored:
-        def read() -> Array:
-            wide = stored.read()
-            array = cast(wide, to)
-            if not np.array_equal(cast(array, "float64"), cast(wide, "float64"), equal_nan=True):
-                raise ValueError(f"`{name}` holds values that {to} does not have")
-            return array
-
-        return Stored(Spec(to, stored.spec.shape), read)
-
-    narrowed = dict(inputs)
-    for param in (p for p in op.inputs if p.name in inputs and inputs[p.name].spec.dtype in FLOATS):
-        if to := chosen.get(param.name) or chosen.get(str(param.dtype_like)):
-            narrowed[param.name] = narrow(param.name, inputs[param.name], to)
-        elif chosen and inputs[param.name].spec.dtype not in param.dtypes:
-            narrowed[param.name] = narrow(param.name, inputs[param.name], "float32")
-    return narrowed
-
-
-def _result_dtypes(op: Op, attrs: Attrs, results: dict[str, Stored], dtype: str | None) -> Attrs:
-    """Without `out_dtype`, the dtype that is asked for counts, and then that of the result."""
-    choices = {param.name: param.dtypes for param in op.attrs}
-    for param in op.outputs:
-        if param.dtype_like in choices and not attrs.get(str(param.dtype_like)):
-            stored = results[param.name].spec.dtype if param.name in results else None
-            chosen = dtype if dtype and param.dtype_like == op.data_type else stored
-            if chosen in choices[param.dtype_like]:
-                attrs = attrs | {param.dtype_like: chosen}
-    return attrs
-
-
-def load(dump: Dump, reading: Reading, *, judged: bool) -> Call:
-    """Unless it is to be `judged`, the dump's results are not read."""
-    op = _find_op(dump, reading)
-    attrs, tensors = _split_off_attrs(op, dump, reading)
-    op, inputs, results = _sort(op, tensors)
-    inputs = _narrowed(op, inputs, reading.dtypes)
-    attrs = _attrs.completed(op, _result_dtypes(op, attrs, results, reading.dtypes.get("")))
-    attrs |= {param.when: True for param in op.outputs if param.when and param.name in results}
-    call = plan(op, attrs, {name: stored.spec for name, stored in inputs.items()})
-    if judged:
-        _check_results(call, results)
-        _require_results(call, results, dump, reading)
-    stored = [*inputs.values(), *results.values()]
-    check_memory(sum(tensor.spec.nbytes for tensor in stored) + golden_bytes(call))
-    with refusals():
-        call.inputs = {name: tensor.read() for name, tensor in inputs.items()}
-        call.results = {
-            name: results[name].read() for name in call.specs if judged and name in results
-        }
-    call.source, call.metadata = dump.name, dump.metadata
-    return call
-
-
-def load_twin(dump: Dump, reading: Reading, first: Call) -> Call:
-    """Another device's dump of the same call. It may leave out the metadata, or all inputs."""
-    op, table = first.op, _names.slots(first.op)
-    tensors = dict(dump.tensors)
-    if not any(key in table and not table[key].is_result for key in tensors):
-        for name, array in first.inputs.items():
-            spec = Spec(array.dtype.name, array.shape)
-            tensors[_names.label(op, name, is_result=False)] = Stored(spec, array.view)
-    metadata = {"op": op.name, "attrs": _attrs.to_json(op, first.attrs)}
-    if any(name in dump.metadata or name in tensors for name in _attrs.names(op)):
-        del metadata["attrs"]
-    twin = load(Dump(dump.name, metadata | dump.metadata, tensors), reading, judged=True)
-    if twin.op is not op:
-        raise ValueError(f"it is a dump of {twin.op.name}, not of {op.name}")
-    for param in op.attrs:
-        if (theirs := twin.attrs[param.name]) != (ours := first.attrs[param.name]):
-            raise ValueError(f"its `{param.name}` is {theirs}, not {ours}")
-    for name in dict.fromkeys([*first.inputs, *twin.inputs]):
-        if not _is_same(first.inputs.get(name), twin.inputs.get(name)):
-            label = _names.label(op, name, is_result=False)
-            raise ValueError(f"its `{label}` is not that of the first dump")
-    if not twin.results.keys() & first.results.keys():
-        raise ValueError("it has none of the first dump's results")
-    return dataclasses.replace(twin, inputs=first.inputs, metadata=dump.metadata)
-
-
-def _is_same(a: Array | None, b: Array | None) -> bool:
-    if a is None or b is None:
-        return False
-    if a.dtype.name not in FLOATS:
-        return bool(np.array_equal(a, b))
-    return (a.dtype, a.shape) == (b.dtype, b.shape) and a.tobytes() == b.tobytes()

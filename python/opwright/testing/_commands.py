@@ -8,12 +8,12 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from opwright import _output, _schema
 from opwright._printable import printable
-from opwright.testing import _attrs, _call, _case, _dump, _html, _judge, _sizes, _text
+from opwright.testing import _attrs, _case, _dump, _json, _judge, _load, _sizes, _terminal
 from opwright.testing._golden import Progress
 from opwright.testing._tolerance import Overrides
 
@@ -28,19 +28,20 @@ def _progress_bar(title: str) -> Iterator[Progress | None]:
     except ImportError:
         yield None
         return
-    shape = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+    layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
     with tqdm(
-        total=1000, desc=title, bar_format=shape, leave=False, disable=None, delay=0.2
+        total=1000, desc=title, bar_format=layout, leave=False, disable=None, delay=0.2
     ) as bar:
 
-        def show(share: float) -> None:
-            bar.update(int(1000 * share) - bar.n)
+        def show(fraction: float) -> None:
+            bar.update(int(1000 * fraction) - bar.n)
 
         yield show
 
 
 @contextlib.contextmanager
-def _about(file: str) -> Iterator[None]:
+def _naming(file: str) -> Iterator[None]:
+    """Turns errors into a ValueError that starts with the name of the file."""
     try:
         yield
     except OSError as error:
@@ -53,9 +54,9 @@ def _dtypes(options: argparse.Namespace) -> dict[str, str]:
     return {name: dtype for name, _, dtype in (word.rpartition("=") for word in options.dtype)}
 
 
-def _reading(options: argparse.Namespace) -> _call.Reading:
-    attrs, dtypes = _attrs.from_words(options.attr), _call.float_dtypes(_dtypes(options))
-    return _call.Reading(options.op, attrs, dtypes, tuple(options.ignore))
+def _load_options(options: argparse.Namespace) -> _load.LoadOptions:
+    attrs, dtypes = _attrs.from_words(options.attr), _load.float_dtypes(_dtypes(options))
+    return _load.LoadOptions(options.op, attrs, dtypes, tuple(options.ignore))
 
 
 # ---- case and run ----
@@ -97,10 +98,10 @@ def case(options: argparse.Namespace) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    reading, kernels = _reading(options), not options.reference
+    load_options, kernels = _load_options(options), not options.reference
     with _dump.writer(options.output, _dump.files_of(options.file), options.force) as write:
-        with _about(options.file), _progress_bar("golden") as progress:
-            call = _call.load(_dump.open_dump(options.file), reading, judged=False)
+        with _naming(options.file), _progress_bar("golden") as progress:
+            call = _load.load(_dump.open_dump(options.file), load_options, judged=False)
             metadata, tensors = _case.as_dump(call, kernels=kernels, progress=progress)
         write(metadata, tensors)
     print(f"Wrote {printable(options.output)}: {', '.join(tensors)}")
@@ -127,55 +128,71 @@ def _by_name(option: str, words: list[str]) -> dict[str, float]:
 
 
 def _judge_file(
-    file: str, options: argparse.Namespace, reading: _call.Reading, overrides: Overrides
+    file: str, options: argparse.Namespace, load_options: _load.LoadOptions, overrides: Overrides
 ) -> _judge.Report:
-    with _about(file):
-        call = _call.load(_dump.open_dump(file), reading, judged=True)
+    with _naming(file):
+        call = _load.load(_dump.open_dump(file), load_options, judged=True)
     other = None
     if options.against is not None:
-        with _about(options.against):
-            other = _call.load_twin(_dump.open_dump(options.against), reading, call)
-    with _about(file), _progress_bar("golden") as progress:
+        with _naming(options.against):
+            other = _load.load_other(_dump.open_dump(options.against), load_options, call)
+    with _naming(file), _progress_bar("golden") as progress:
         return _judge.judge(call, other, options.criterion, overrides, progress)
+
+
+@contextlib.contextmanager
+def _needing_the_extra(option: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError:
+        raise ValueError(f"{option} needs `pip install 'opwright[verify]'`") from None
 
 
 def verify(options: argparse.Namespace) -> int:
     if not options.html:
-        return _print_reports(options)[0]
+        return _print_reports(options, lambda _: {})[0]
+    with _needing_the_extra("--html"):
+        from opwright.testing import _html
     dumps = [*options.files, *filter(None, [options.against])]
     inputs = [path for dump in dumps for path in _dump.files_of(dump)]
     with _output.new_file(options.html, inputs, "report", _html.is_page, options.force) as place:
-        status, sections = _print_reports(options)
+        status, sections = _print_reports(options, _html.section)
         with _output.writing(options.html):
-            place.write_text(_html.page(sections), "utf-8")
+            place.write_text(_html.render(sections), "utf-8")
     return status
 
 
-def _print_reports(options: argparse.Namespace) -> tuple[int, list[str]]:
-    """The exit status, and the sections of the page."""
-    reading, seconds = _reading(options), None if options.time is None else _seconds(options.time)
+def _print_reports(
+    options: argparse.Namespace, section_of: Callable[[_judge.Report], dict[str, Any]]
+) -> tuple[int, list[dict[str, Any]]]:
+    """Returns the exit status, and a section of the HTML page for each dump."""
+    load_options = _load_options(options)
+    seconds = None if options.time is None else _seconds(options.time)
     overrides = Overrides.of(**{t: _by_name(t, vars(options)[t]) for t in ("atol", "rtol", "ulps")})
     if seconds and len(options.files) > 1:
         raise ValueError("--time is that of one dump; give one file")
+    if options.markdown:
+        with _needing_the_extra("--markdown"):
+            from opwright.testing import _markdown
     status, entries, sections = 0, list[dict[str, Any]](), []
     for file in options.files:
         try:
-            report = _judge_file(file, options, reading, overrides)
+            report = _judge_file(file, options, load_options, overrides)
         except ValueError as error:
             status, message = 2, printable(str(error), 2000)
             print("opwright:", message, file=sys.stderr)
             entries.append({"file": file, "passed": False, "error": str(error)})
-            sections.append(_html.unusable(message))
+            sections.append({"error": message})
             if options.markdown:
-                print(f"### UNUSABLE\n\n{_text.code(message)}\n")
+                print(_markdown.render_unusable(message), end="\n\n")
             continue
         report.speed = _judge.speed(report.call, seconds) if seconds else None
         status = max(status, int(not report.passed))
-        entries.append(_text.data(report))
-        sections += [_html.section(report)] if options.html else []
+        entries.append(_json.entry_of(report))
+        sections.append(section_of(report))
         if not options.json:
-            print((_text.markdown if options.markdown else _text.terminal)(report), end="\n\n")
-        del report  # before the next one takes its memory
+            print((_markdown.render if options.markdown else _terminal.render)(report), end="\n\n")
+        del report  # frees its tensors before the next dump is loaded
     if options.json:
         print(json.dumps({"passed": status == 0, "files": entries}, indent=1))
     elif len(entries) > 1:

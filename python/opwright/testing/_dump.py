@@ -20,7 +20,7 @@ from numpy.lib import format as npy
 from opwright import _host, _output, _schema
 from opwright.testing._arrays import Array, Spec, dtype_named, spec_of
 
-_LONGEST_TEXT = 1 << 20
+_MAX_TEXT_BYTES = 1 << 20
 _Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
@@ -56,7 +56,7 @@ def _safetensors() -> Any:
     return safetensors
 
 
-# ---- Reading ----
+# ---- LoadOptions ----
 
 
 def open_dump(source: str | os.PathLike[str] | Mapping[str, Any]) -> Dump:
@@ -83,7 +83,7 @@ def _add_safetensors(dump: Dump, path: Path) -> None:
     safe_open = _safetensors().safe_open
 
     def read(key: str, dtype: str) -> Array:
-        _host.numpy_dtype(dtype)  # teaches NumPy bfloat16
+        _host.numpy_dtype(dtype)  # imports ml_dtypes, which registers bfloat16 with NumPy
         with _decoding(f"`{key}`"), safe_open(path, "np") as file:
             array: Array = file.get_tensor(key)
         return array
@@ -152,7 +152,7 @@ def _add_npy(dump: Dump, filename: str, opener: _Opener, length: int) -> None:
             array = npy.read_array(file, allow_pickle=False)
         return array.view(_host.numpy_dtype("bfloat16")) if is_bfloat16 else _native_order(array)
 
-    if dtype.kind in "US" and math.prod(shape) == 1 and dtype.itemsize <= _LONGEST_TEXT:
+    if dtype.kind in "US" and math.prod(shape) == 1 and dtype.itemsize <= _MAX_TEXT_BYTES:
         text = read().item()
         dump.metadata[key] = text if isinstance(text, str) else text.decode(errors="replace")
     else:

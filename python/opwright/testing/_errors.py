@@ -1,4 +1,4 @@
-"""The errors of one tensor. It goes in pieces that stay in cache, on all threads."""
+"""Measures the errors of one tensor, in chunks that fit in cache, on several threads."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from opwright import _native
 from opwright.testing._arrays import FLOATS, Array, cast
 from opwright.testing._tolerance import Expected, bound
 
-_PIECE = 1 << 15
-_WORST = 5
-_MOST_TURNS = 1024  # of an angle that was not reduced; junk would have any remainder
-# Next to a zero of the golden, relative errors are noise. A ratio of them needs a floor.
+_CHUNK = 1 << 15
+_WORST_SHOWN = 5
+_MAX_PERIODS = 1024  # that an angle may be off by; a huge wrong value could have any remainder
+# Near a zero of the golden, relative errors are noise. The `floored` ones are relative to at least
+# this fraction of the largest magnitude.
 _FLOOR = 2.0**-10
 
 
@@ -31,7 +32,8 @@ class Position:
 
 @dataclass(frozen=True)
 class Errors:
-    """Misplaced NaN and infinities count as `outside`, and stay out of the other figures."""
+    """`misplaced` counts NaN and infinities that the other side does not have. These count
+    as `outside` the tolerance, and stay out of the other figures."""
 
     checked: int
     outside: int
@@ -44,70 +46,79 @@ class Errors:
     floored_mean_rel: float
     worst: list[Position]
     extent: list[tuple[int, int]]  # on each axis, the first and last index with an element outside
-    usage: Array  # each error over its bound; -1 where anything is right
+    of_tolerance: Array  # each error over its bound; -1 for padding
 
 
-def _piece_of(values: Any, shape: tuple[int, ...], piece: slice) -> Any:
+def _chunk_of(values: Any, shape: tuple[int, ...], chunk: slice) -> Any:
     if np.shape(values) == shape:
-        return np.ravel(values)[piece]
-    return np.broadcast_to(values, shape).flat[piece] if np.ndim(values) else values
+        return np.ravel(values)[chunk]
+    return np.broadcast_to(values, shape).flat[chunk] if np.ndim(values) else values
 
 
-def _settle_non_finite(got: Array, golden: Array, error: Array, limit: Array, dtype: str) -> Array:
+def _check_non_finite(got: Array, golden: Array, error: Array, limit: Array, dtype: str) -> Array:
     """Zeroes the errors that are not finite. Returns which of them are wrong."""
-    odd = np.flatnonzero(~np.isfinite(error))
-    ours, theirs, largest = golden[odd], got[odd], FLOATS[dtype].limit
-    overflows = np.isinf(theirs) & (np.sign(theirs) * ours + limit[odd] >= largest)
-    error[odd] = 0
-    wrong: Array = odd[~((theirs == ours) | (np.isnan(theirs) & np.isnan(ours)) | overflows)]
+    at = np.flatnonzero(~np.isfinite(error))
+    want, have, largest = golden[at], got[at], FLOATS[dtype].limit
+    overflows = np.isinf(have) & (np.sign(have) * want + limit[at] >= largest)
+    error[at] = 0
+    wrong: Array = at[~((have == want) | (np.isnan(have) & np.isnan(want)) | overflows)]
     return wrong
 
 
-def _measure_piece(
-    got: Array, golden: Array, expected: Expected, piece: slice, usage: Array
+def _measure_chunk(
+    got: Array, golden: Array, expected: Expected, chunk: slice, of_tolerance: Array
 ) -> Array:
+    """Fills its part of `of_tolerance`. Returns five maxima, then five sums."""
     shape = expected.golden.shape
-    theirs, ours = cast(got[piece], "float64"), cast(golden[piece], "float64")
-    error = np.abs(theirs - ours)
+    got64, golden64 = cast(got[chunk], "float64"), cast(golden[chunk], "float64")
+    error = np.abs(got64 - golden64)
     if expected.dtype not in FLOATS:
-        error = np.maximum(error, got[piece] != golden[piece])  # doubles lose the low bits
+        error = np.maximum(error, got[chunk] != golden[chunk])  # doubles lose the low bits
     if expected.period:
         error = np.abs(
-            error - expected.period * np.minimum(np.rint(error / expected.period), _MOST_TURNS)
+            error - expected.period * np.minimum(np.rint(error / expected.period), _MAX_PERIODS)
         )
-    free = _piece_of(False if expected.free is None else expected.free, shape, piece)
-    if frees := np.count_nonzero(np.broadcast_to(free, error.shape)) if np.any(free) else 0:
-        error[free] = 0
-    limit, ulp = bound(expected, ours, _piece_of(expected.atol, shape, piece))
+    is_padding = _chunk_of(
+        False if expected.is_padding is None else expected.is_padding, shape, chunk
+    )
+    if (
+        padding := np.count_nonzero(np.broadcast_to(is_padding, error.shape))
+        if np.any(is_padding)
+        else 0
+    ):
+        error[is_padding] = 0
+    limit, ulp = bound(expected, golden64, _chunk_of(expected.atol, shape, chunk))
     wrong = np.empty(0, np.intp)
     if not np.isfinite(error.max()):
-        wrong = _settle_non_finite(theirs, ours, error, limit, expected.dtype)
-    shares = usage[piece]
-    np.fmax(error / limit, 0, out=shares, casting="same_kind")  # 0 / 0 is no error
-    shares[wrong] = np.inf
-    if frees:
-        shares[free] = -1
-    size = np.abs(ours)
+        wrong = _check_non_finite(got64, golden64, error, limit, expected.dtype)
+    ratios = of_tolerance[chunk]
+    np.fmax(error / limit, 0, out=ratios, casting="same_kind")  # 0 / 0 is no error
+    ratios[wrong] = np.inf
+    if padding:
+        ratios[is_padding] = -1
+    size = np.abs(golden64)
     floored = error / np.fmax(size, max(_FLOOR * expected.largest, 1e-300))
     size[size == 0] = np.inf
     largest = [
-        np.fmax.reduce(x, initial=0) for x in (error, error / size, error / ulp, floored, shares)
+        np.fmax.reduce(x, initial=0) for x in (error, error / size, error / ulp, floored, ratios)
     ]
-    counts = [error.size - frees, np.count_nonzero(shares > 1), wrong.size]
+    counts = [error.size - padding, np.count_nonzero(ratios > 1), wrong.size]
     return np.array([*largest, *counts, np.square(error).sum(), floored.sum()], np.float64)
 
 
-def _worst(got: Array, expected: Expected, usage: Array, peaks: Array) -> list[Position]:
+def _worst(got: Array, expected: Expected, of_tolerance: Array, peaks: Array) -> list[Position]:
     places: list[int] = []
-    for start in np.argsort(-peaks, kind="stable")[:_WORST] * _PIECE:
-        order = np.argsort(-usage[start : start + _PIECE], kind="stable")
-        places += (start + order[:_WORST]).tolist()
-    indices = [np.unravel_index(at, got.shape) for at in sorted(places, key=lambda at: -usage[at])]
-    shares = usage.reshape(got.shape)
+    for start in np.argsort(-peaks, kind="stable")[:_WORST_SHOWN] * _CHUNK:
+        order = np.argsort(-of_tolerance[start : start + _CHUNK], kind="stable")
+        places += (start + order[:_WORST_SHOWN]).tolist()
+    indices = [
+        np.unravel_index(at, got.shape) for at in sorted(places, key=lambda at: -of_tolerance[at])
+    ]
+    ratios = of_tolerance.reshape(got.shape)
     return [
-        Position(tuple(map(int, i)), got[i].item(), expected.golden[i].item(), float(shares[i]))
-        for i in indices[:_WORST]
-        if shares[i] > 0
+        Position(tuple(map(int, i)), got[i].item(), expected.golden[i].item(), float(ratios[i]))
+        for i in indices[:_WORST_SHOWN]
+        if ratios[i] > 0
     ]
 
 
@@ -119,17 +130,23 @@ def _extent(is_outside: Array) -> list[tuple[int, int]]:
 
 def measure(got: Array, expected: Expected) -> Errors:
     expected = dataclasses.replace(expected, atol=np.asarray(expected.atol, order="C"))
-    flat, golden, usage = got.ravel(), expected.golden.ravel(), np.empty(got.size, np.float32)
+    flat, golden, of_tolerance = (
+        got.ravel(),
+        expected.golden.ravel(),
+        np.empty(got.size, np.float32),
+    )
 
     def measure_from(start: int) -> Array:
         with np.errstate(all="ignore"):
-            return _measure_piece(flat, golden, expected, slice(start, start + _PIECE), usage)
+            return _measure_chunk(
+                flat, golden, expected, slice(start, start + _CHUNK), of_tolerance
+            )
 
     with ThreadPoolExecutor(min(_native.get_num_threads(), 4)) as pool:  # more fight for the GIL
-        pieces = np.array(list(pool.map(measure_from, range(0, got.size, _PIECE)))).reshape(-1, 10)
-    max_abs, max_rel, max_ulps, floored_max = pieces[:, :4].max(0, initial=0).tolist()
-    checked, outside, misplaced, squares, floored_sum = pieces[:, 5:].sum(0).tolist()
-    shares = usage.reshape(got.shape)
+        chunks = np.array(list(pool.map(measure_from, range(0, got.size, _CHUNK)))).reshape(-1, 10)
+    max_abs, max_rel, max_ulps, floored_max = chunks[:, :4].max(0, initial=0).tolist()
+    checked, outside, misplaced, squares, floored_sum = chunks[:, 5:].sum(0).tolist()
+    ratios = of_tolerance.reshape(got.shape)
     return Errors(
         checked=int(checked),
         outside=int(outside),
@@ -140,7 +157,7 @@ def measure(got: Array, expected: Expected) -> Errors:
         max_ulps=max_ulps,
         floored_max_rel=floored_max,
         floored_mean_rel=floored_sum / max(checked, 1),
-        worst=_worst(got, expected, usage, pieces[:, 4]),
-        extent=_extent(shares > 1) if outside else [],
-        usage=shares,
+        worst=_worst(got, expected, of_tolerance, chunks[:, 4]),
+        extent=_extent(ratios > 1) if outside else [],
+        of_tolerance=ratios,
     )

@@ -11,18 +11,21 @@ import numpy as np
 from opwright import _host, _native
 from opwright._schema import Op
 from opwright.testing._arrays import FLOATS, Array, cast
-from opwright.testing._call import Call, refusals
+from opwright.testing._call import Call, as_value_errors
 
 Progress = Callable[[float], None]
-"""Takes the share of a call's operations that is done."""
+"""Takes the fraction of a call's operations that is done."""
+
+Arguments = dict[str, Any]
+"""The input tensors and the attributes of a call, by name."""
 
 Results = dict[str, Array]
 
-_QUICK_OPERATIONS = 2e7
-_WHOLE = 1 << 30  # OW_PROGRESS_WHOLE
+_QUICK_OPERATIONS = 2e7  # a call with fewer shows no progress
+_PROGRESS_WHOLE = 1 << 30  # OW_PROGRESS_WHOLE
 
 
-def _watch(run: Callable[[Array], Any], progress: Progress | None) -> Any:
+def _run_with_progress(run: Callable[[Array], Any], progress: Progress | None) -> Any:
     """Runs on another thread, so that this one can show progress and take an interrupt."""
     state = np.zeros(2, np.int64)
     if progress is None:
@@ -31,7 +34,7 @@ def _watch(run: Callable[[Array], Any], progress: Progress | None) -> Any:
         future = pool.submit(run, state)
         try:
             while wait([future], 0.1).not_done:
-                progress(min(float(state[0]) / _WHOLE, 1))
+                progress(min(float(state[0]) / _PROGRESS_WHOLE, 1))
         finally:
             state[1] = not future.done()  # cancels it
     progress(1)
@@ -40,13 +43,13 @@ def _watch(run: Callable[[Array], Any], progress: Progress | None) -> Any:
 
 def run_op(
     op: Op,
-    values: dict[str, Any],
+    values: Arguments,
     wanted: Collection[str] | None = None,
     *,
     kernels: bool = False,
     progress: Progress | None = None,
 ) -> Results:
-    """`values` has tensors and attributes, and is left as it is."""
+    """In-place inputs are copied first, so `values` does not change."""
     updated = {
         param.name: np.array(values[param.name], None if kernels else np.float64)
         for param in op.inputs
@@ -54,11 +57,13 @@ def run_op(
     }
     given = [(values | updated).get(param.name) for param in op.inputs + op.attrs]
     mask = [wanted is None or param.name in wanted for param in op.outputs]
-    with refusals():
+    with as_value_errors():
         if kernels:
             outputs = _native.run_kernel(op.index, *given, False, mask)
         else:
-            outputs = _watch(lambda state: _native.golden(op.index, *given, state, mask), progress)
+            outputs = _run_with_progress(
+                lambda state: _native.golden(op.index, *given, state, mask), progress
+            )
     named = zip(op.outputs, outputs if len(op.outputs) > 1 else [outputs], strict=True)
     return {param.name: array for param, array in named if array is not None} | updated
 
@@ -83,37 +88,38 @@ def compute(
     choose: Callable[[Results], None] | None = None,
     progress: Progress | None = None,
 ) -> Results:
-    """At least the `wanted` results. `choose` may replace those of the forward op by others."""
-    stages = [call.op, *(s for s in call.stages[1:] if any(p.name in wanted for p in s.outputs))]
-    needed = {*wanted, *(param.name for stage in stages[1:] for param in stage.inputs)}
-    total, done = sum(call.operations[stage.name] for stage in stages), 0.0
+    """At least the `wanted` results. `choose` may edit the forward results before the backward
+    pass reads them."""
+    passes = [call.op, *(s for s in call.passes[1:] if any(p.name in wanted for p in s.outputs))]
+    needed = {*wanted, *(param.name for pass_op in passes[1:] for param in pass_op.inputs)}
+    total, done = sum(call.operations[pass_op.name] for pass_op in passes), 0.0
 
-    def watch(share: float) -> None:
+    def report(fraction: float) -> None:
         if progress:
-            progress((done + share * call.operations[stage.name]) / total)
+            progress((done + fraction * call.operations[pass_op.name]) / total)
 
     results: Results = {}
-    for stage in stages:
-        is_first = stage is call.op
+    for pass_op in passes:
+        is_first = pass_op is call.op
         tensors = (
-            call.inputs if is_first else gradient_inputs(call, stage, results, kernels=kernels)
+            call.inputs if is_first else gradient_inputs(call, pass_op, results, kernels=kernels)
         )
-        watcher = watch if total > _QUICK_OPERATIONS else None
-        results |= run_op(stage, tensors | call.attrs, needed, kernels=kernels, progress=watcher)
-        done += call.operations[stage.name]
+        reporter = report if total > _QUICK_OPERATIONS else None
+        results |= run_op(pass_op, tensors | call.attrs, needed, kernels=kernels, progress=reporter)
+        done += call.operations[pass_op.name]
         if choose and is_first:
             choose(results)
     return results
 
 
-def disturbed(inputs: dict[str, Array], share: float) -> dict[str, Array]:
-    """Each float moved up or down by that share of itself."""
+def perturbed(inputs: dict[str, Array], fraction: float) -> dict[str, Array]:
+    """Each float moved up or down, at random, by that fraction of itself."""
     random = np.random.default_rng(0)
 
-    def disturb(array: Array) -> Array:
+    def perturb(array: Array) -> Array:
         wide = cast(array, "float64" if array.dtype == np.float64 else "float32")
         signs = 2 * random.integers(0, 2, array.shape, np.int8) - 1
         with np.errstate(all="ignore"):
-            return np.asarray(wide + wide * np.float32(share) * signs, wide.dtype)
+            return np.asarray(wide + wide * np.float32(fraction) * signs, wide.dtype)
 
-    return {name: disturb(a) if a.dtype.name in FLOATS else a for name, a in inputs.items()}
+    return {name: perturb(a) if a.dtype.name in FLOATS else a for name, a in inputs.items()}

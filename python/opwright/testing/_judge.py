@@ -1,28 +1,31 @@
-"""From a call to its report."""
+"""Compares the results of a call with the golden, and gives a verdict for each tensor."""
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from opwright.testing import _choices, _freedoms, _golden, _names
+from opwright.testing import _golden, _names
 from opwright.testing._arrays import FLOATS, Array, cast, check_memory, spec_of
-from opwright.testing._call import Call, check_fit, golden_bytes
+from opwright.testing._call import Call, check_result, golden_bytes
 from opwright.testing._errors import Errors, measure
+from opwright.testing._families import rules_of
 from opwright.testing._golden import Progress, Results
-from opwright.testing._tolerance import Expected, Overrides, declared, largest_finite, widen
+from opwright.testing._tolerance import Expected, Overrides, declared, largest_finite
 
 CRITERIA = "elementwise", "three-way"
 THREE_WAY_LIMITS = {"max_rel": 10, "mean_rel": 2, "rms": 2, "max_abs": 4}
 
-# A result may be as far off as moving the inputs by 64 float32 roundings takes it, but no further
-# than this share of its largest magnitude.
-_DISTURBANCE, _MOST_SENSITIVE = 2.0**-18, 1e-3
-# The errors of a baseline count as at least the first share of the largest magnitude. One whose RMS
-# error is more than the second share of the golden's RMS is broken itself.
-_BEST_BASELINE, _WORST_BASELINE = 2.0**-20, 0.25
+# To find how badly a call is conditioned, its inputs are perturbed by 64 float32 roundings. The
+# tolerance may grow to the change in the golden, but not past a fraction of the largest magnitude.
+_PERTURBATION, _MAX_WIDENING = 2.0**-18, 1e-3
+# Under three-way, the baseline's errors count as at least this fraction of the largest magnitude.
+_MIN_BASELINE_ERROR = 2.0**-20
+# A baseline whose RMS error is over this fraction of the golden's RMS fails itself.
+_MAX_BASELINE_ERROR = 0.25
 
 
 @dataclass
@@ -33,8 +36,8 @@ class Verdict:
     passed: bool
     other: Errors | None = None  # of the other dump, or of the baseline
     other_passed: bool = True
-    between: Errors | None = None
-    ratios: dict[str, float] | None = None
+    between: Errors | None = None  # this dump against the other
+    ratios: dict[str, float] | None = None  # under three-way: its errors over the baseline's
 
 
 @dataclass
@@ -67,58 +70,68 @@ class Report:
 
 
 @dataclass
-class _Goldens:
-    """The golden of one call, as each device's results should be held to it."""
+class _Comparer:
+    """Compares the results of one or two devices with the golden of a call, which it caches."""
 
     call: Call
     overrides: Overrides
     progress: Progress | None
-    other_choices: int = 0  # of the first device
-    _known: dict[tuple[bool, int], Results] = field(default_factory=dict)
+    other_choices: int = (
+        0  # elements in which the first device gave another right answer than compared
+    )
+    _cache: dict[tuple[bool, int], Results] = field(default_factory=dict)
 
-    def _compute(self, got: Results, *, disturbed: bool) -> Results:
-        call, has_choices = self.call, _choices.has_choices(self.call.op.name)
+    def _match_choice(self, got: Results, want: Results) -> None:
+        rules = rules_of(self.call.op)
+        name = next((name for name in rules.choice_results if name in got), None)
+        if rules.match_choice and name:
+            before = want[name].flatten()
+            rules.match_choice(self.call.inputs | self.call.attrs, got, want)
+            if not self._cache:
+                after = want[name].ravel()
+                self.other_choices = int(np.count_nonzero(before[: after.size] != after))
 
-        def choose(want: Results) -> None:
-            changed = _choices.follow(call.op.name, call.inputs | call.attrs, got, want)
-            self.other_choices = self.other_choices if self._known else changed
-
-        key = disturbed, id(got) * has_choices
-        if key not in self._known:
-            if disturbed:
+    def _compute(self, got: Results, *, perturbed: bool) -> Results:
+        call = self.call
+        key = perturbed, id(got) if rules_of(call.op).match_choice else 0
+        if key not in self._cache:
+            if perturbed:
                 copies = sum(5 * array.size + array.nbytes for array in call.inputs.values())
                 check_memory(2 * golden_bytes(call) + copies)
-                call = replace(call, inputs=_golden.disturbed(call.inputs, _DISTURBANCE))
-            self._known[key] = _golden.compute(
-                call, call.results, choose=choose if has_choices else None, progress=self.progress
+                call = replace(call, inputs=_golden.perturbed(call.inputs, _PERTURBATION))
+            choose = functools.partial(self._match_choice, got)
+            self._cache[key] = _golden.compute(
+                call, call.results, choose=choose, progress=self.progress
             )
-        return self._known[key]
+        return self._cache[key]
 
     def _widen(self, name: str, it: Expected, got: Results) -> None:
         with np.errstate(invalid="ignore"):
-            moved = np.abs(self._compute(got, disturbed=True)[name] - it.golden)
+            moved = np.abs(self._compute(got, perturbed=True)[name] - it.golden)
         if it.period:
             moved = np.minimum(moved, np.abs(it.period - moved))
         if it.largest:
-            widen(it, min(largest_finite(moved / it.magnitude), _MOST_SENSITIVE) * it.magnitude)
+            it.widen(min(largest_finite(moved / it.magnitude), _MAX_WIDENING) * it.magnitude)
 
-    def hold(self, got: Results, *, may_widen: bool) -> dict[str, tuple[Expected, Errors]]:
-        call, golden = self.call, self._compute(got, disturbed=False)
+    def compare(self, got: Results, *, may_widen: bool) -> dict[str, tuple[Expected, Errors]]:
+        call, rules = self.call, rules_of(self.call.op)
+        golden = self._compute(got, perturbed=False)
         for name, array in got.items():
-            check_fit(call.label(name), spec_of(array), spec_of(golden[name]))
+            check_result(call.label(name), spec_of(array), spec_of(golden[name]))
         expected = {name: declared(call, name, golden[name]) for name in got}
-        _freedoms.grant(call, expected)
+        if rules.adjust_tolerance:
+            rules.adjust_tolerance(call.inputs | call.attrs, expected)
         self.overrides.apply(call, expected)
-        may_widen &= not _choices.has_choices(call.op.name)  # other inputs would break their ties
-        held = {}
+        may_widen &= not rules.match_choice  # perturbed inputs would break the ties
+        compared = {}
         for name, it in expected.items():
             errors = measure(got[name], it)
-            is_narrow = not errors.misplaced and errors.max_abs <= 2 * _MOST_SENSITIVE * it.largest
-            if may_widen and it.is_sensitive and errors.outside and is_narrow:
+            is_close = not errors.misplaced and errors.max_abs <= 2 * _MAX_WIDENING * it.largest
+            if may_widen and it.may_widen and errors.outside and is_close:
                 self._widen(name, it, got)
                 errors = measure(got[name], it)
-            held[name] = it, errors
-        return held
+            compared[name] = it, errors
+        return compared
 
 
 def _three_way(verdict: Verdict, baseline: Errors) -> None:
@@ -126,16 +139,18 @@ def _three_way(verdict: Verdict, baseline: Errors) -> None:
         return of.floored_max_rel, of.floored_mean_rel, of.rms, of.max_abs
 
     it, errors = verdict.expected, verdict.errors
-    best = measure(cast(np.asarray(it.golden + _BEST_BASELINE * it.largest), it.dtype), it)
+    best = measure(cast(np.asarray(it.golden + _MIN_BASELINE_ERROR * it.largest), it.dtype), it)
     floors = map(max, figures(baseline), figures(best))
     verdict.ratios = {
-        name: ours / floor if floor else math.inf if ours else 0
-        for name, ours, floor in zip(THREE_WAY_LIMITS, figures(errors), floors, strict=True)
+        name: error / floor if floor else math.inf if error else 0
+        for name, error, floor in zip(THREE_WAY_LIMITS, figures(errors), floors, strict=True)
     }
     is_within = all(verdict.ratios[name] < limit for name, limit in THREE_WAY_LIMITS.items())
     verdict.passed = is_within and not errors.misplaced
     size = measure(np.zeros(it.golden.shape), it).rms
-    is_broken = baseline.outside and (baseline.misplaced or baseline.rms > _WORST_BASELINE * size)
+    is_broken = baseline.outside and (
+        baseline.misplaced or baseline.rms > _MAX_BASELINE_ERROR * size
+    )
     verdict.other_passed = not is_broken
 
 
@@ -157,7 +172,7 @@ def _notes(report: Report, other_choices: int) -> list[str]:
     failed = {
         it.label for it in report.verdicts if not it.passed and it.expected.dtype == "float32"
     }
-    if absent := [call.label(name) for name in call.usual_results() if name not in call.results]:
+    if absent := [call.label(name) for name in call.default_results() if name not in call.results]:
         notes.append(f"Not in the dump, so not judged: {', '.join(absent)}.")
     for name, array in call.results.items():
         stored, made = array.dtype.name, call.specs[name].dtype
@@ -188,25 +203,34 @@ def judge(
     if is_three_way and overrides.terms:
         raise ValueError("the three-way criterion takes no atol, rtol or ulps")
     report = Report(call, criterion, other.source if other else None)
-    theirs = {name: a for name, a in other.results.items() if name in call.results} if other else {}
+    other_results = (
+        {name: a for name, a in other.results.items() if name in call.results} if other else {}
+    )
     if is_three_way and not other:
         computed = _golden.compute(call, call.results, kernels=True)
-        theirs, report.other = {name: computed[name] for name in call.results}, "Opwright's kernels"
+        other_results, report.other = (
+            {name: computed[name] for name in call.results},
+            "Opwright's kernels",
+        )
 
-    goldens = _Goldens(call, overrides, progress)
-    ours = goldens.hold(call.results, may_widen=not is_three_way)
-    held = goldens.hold(theirs, may_widen=not is_three_way) if theirs else {}
-    for name, (expected, errors) in ours.items():
+    comparer = _Comparer(call, overrides, progress)
+    compared = comparer.compare(call.results, may_widen=not is_three_way)
+    other_compared = (
+        comparer.compare(other_results, may_widen=not is_three_way) if other_results else {}
+    )
+    for name, (expected, errors) in compared.items():
         verdict = Verdict(call.label(name), expected, errors, passed=not errors.outside)
-        if name in held:
-            verdict.other = held[name][1]
+        if name in other_compared:
+            verdict.other = other_compared[name][1]
             verdict.other_passed = not verdict.other.outside
-            verdict.between = _between(call.results[name], theirs[name], expected)
+            verdict.between = _between(call.results[name], other_results[name], expected)
         if is_three_way and verdict.other and expected.dtype in FLOATS:
             _three_way(verdict, verdict.other)
         report.verdicts.append(verdict)
-    report.notes = _notes(report, goldens.other_choices)
-    if other and (lacking := [call.label(name) for name in call.results if name not in theirs]):
+    report.notes = _notes(report, comparer.other_choices)
+    if other and (
+        lacking := [call.label(name) for name in call.results if name not in other_results]
+    ):
         report.notes.append(
             f"Not in the other dump, so held to the tolerance alone: {', '.join(lacking)}."
         )
@@ -219,10 +243,10 @@ def speed(call: Call, seconds: float) -> Speed:
     sizes = {name: spec.nbytes for name, spec in call.specs.items() if -1 not in spec.shape}
     sizes = {name: a.nbytes for name, a in call.results.items()} | sizes
     sizes |= {name: array.nbytes for name, array in call.inputs.items()}
-    for stage in call.stages:
-        written = [p for p in _names.results_of(stage) if p.name in call.results]
+    for pass_op in call.passes:
+        written = [p for p in _names.results_of(pass_op) if p.name in call.results]
         if written:
-            moved = [*(param for param in stage.inputs if not param.shape_only), *written]
-            result.operations += call.operations[stage.name]
+            moved = [*(param for param in pass_op.inputs if not param.shape_only), *written]
+            result.operations += call.operations[pass_op.name]
             result.bytes += sum(sizes.get(param.name, 0) for param in moved)
     return result

@@ -11,13 +11,13 @@ from opwright.testing._attrs import forward_of
 
 
 class Slot(NamedTuple):
-    """A tensor that is updated in place has two."""
+    """An input or a result. A tensor that is updated in place is both, so it has two slots."""
 
     is_result: bool
     name: str
 
 
-def stages(op: Op) -> list[Op]:
+def passes(op: Op) -> list[Op]:
     return [op, _schema.find(op.backward)] if op.backward else [op]
 
 
@@ -48,13 +48,13 @@ def _names(op: Op, param: Param, is_result: bool) -> list[str]:
 
 @functools.cache
 def slots(op: Op) -> dict[str, Slot]:
-    """Every accepted name. A slot's first is its usual one; a bare name is an input's if it can."""
+    """Every accepted name, with a slot's usual name first. Without a prefix, inputs win."""
     table: dict[str, Slot] = {}
     for is_result in (False, True):
-        for stage in stages(op):
-            for param in results_of(stage) if is_result else stage.inputs:
-                if is_result or stage is op or param.gradient_of:
-                    for name in _names(stage, param, is_result):
+        for pass_op in passes(op):
+            for param in results_of(pass_op) if is_result else pass_op.inputs:
+                if is_result or pass_op is op or param.gradient_of:
+                    for name in _names(pass_op, param, is_result):
                         table.setdefault(name, Slot(is_result, param.name))
     return table
 

@@ -1,4 +1,4 @@
-"""What a report says, apart from how it is printed."""
+"""The contents of a report, as text for the terminal, Markdown and HTML to lay out."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from opwright.testing import _attrs
 from opwright.testing._errors import Errors
 from opwright.testing._judge import THREE_WAY_LIMITS, Report, Verdict
 
-_MOST_METADATA = 12
+_MAX_METADATA = 12
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Table:
     rows: list[list[str]]
 
 
-def word(passed: bool) -> str:
+def status(passed: bool) -> str:
     return "pass" if passed else "FAIL"
 
 
 def facts(report: Report) -> list[tuple[str, str]]:
-    """Names and values that may come from a dump."""
+    """The names and values at the head of a report. They may be text from a dump."""
     call = report.call
     lines = [("file", call.source), ("attrs", _attrs.to_json(call.op, call.attrs))]
     extras = [
@@ -35,7 +35,7 @@ def facts(report: Report) -> list[tuple[str, str]]:
         for k, v in call.metadata.items()
         if v and k not in ("op", "attrs", *_attrs.names(call.op))
     ]
-    lines += [(f"metadata {key[:24]}", value) for key, value in extras[:_MOST_METADATA]]
+    lines += [(f"metadata {key[:24]}", value) for key, value in extras[:_MAX_METADATA]]
     if report.other:
         lines.append(("baseline" if report.criterion == "three-way" else "other", report.other))
     lines.append(("golden", f"Opwright {_native.version}, float64; {report.criterion} criterion"))
@@ -67,10 +67,12 @@ def _summary(report: Report) -> Table:
             it.expected.dtype + str(list(it.expected.golden.shape)).replace(" ", ""),
         ]
         first = ["this - golden"] * bool(report.other)
-        rows.append([*tensor, it.expected.words(), *first, *_figures(it.errors), word(it.passed)])
+        rows.append(
+            [*tensor, it.expected.describe(), *first, *_figures(it.errors), status(it.passed)]
+        )
         is_judged = report.criterion != "three-way" or not it.other_passed
         if it.other:
-            verdict = word(it.other_passed) * is_judged
+            verdict = status(it.other_passed) * is_judged
             rows.append(["", "", "", "other - golden", *_figures(it.other), verdict])
         if it.between:
             rows.append(["", "", "", "this - other", *_figures(it.between), ""])
@@ -80,14 +82,14 @@ def _summary(report: Report) -> Table:
 def _ratios(report: Report) -> Table:
     header = [f"{name.replace('_', ' ')} (< {limit})" for name, limit in THREE_WAY_LIMITS.items()]
     rows = [
-        [it.label, *(f"{ratio:.3g}" for ratio in it.ratios.values()), word(it.passed)]
+        [it.label, *(f"{ratio:.3g}" for ratio in it.ratios.values()), status(it.passed)]
         for it in report.verdicts
         if it.ratios
     ]
     return Table("Errors over those of the baseline", ["tensor", *header, "result"], rows)
 
 
-def sides(verdict: Verdict) -> list[tuple[str, Errors, bool]]:
+def devices(verdict: Verdict) -> list[tuple[str, Errors, bool]]:
     """The name, errors and verdict of each device."""
     other = (
         [(f"{verdict.label} (other)", verdict.other, verdict.other_passed)] if verdict.other else []
@@ -98,7 +100,7 @@ def sides(verdict: Verdict) -> list[tuple[str, Errors, bool]]:
 def _worst(report: Report) -> Table:
     """Several positions of a tensor that fails, and one of a tensor that passes."""
     rows = []
-    for label, errors, passed in (side for it in report.verdicts for side in sides(it)):
+    for label, errors, passed in (device for it in report.verdicts for device in devices(it)):
         shown = [
             at
             for i, at in enumerate(errors.worst)
@@ -116,11 +118,11 @@ def tables(report: Report) -> list[Table]:
 
 def notes(report: Report) -> list[str]:
     lines = []
-    for label, errors, passed in (side for it in report.verdicts for side in sides(it)):
+    for label, errors, passed in (device for it in report.verdicts for device in devices(it)):
         if errors.outside > 1 and not passed:
             spans = ", ".join(f"{a}..{b}" if a < b else str(a) for a, b in errors.extent)
             lines.append(f"The wrong elements of {label} lie within [{spans}].")
     for it in report.verdicts:
-        if free := it.expected.golden.size - it.errors.checked:
-            lines.append(f"{free} elements of {it.label} are padding, and may hold anything.")
+        if padding := it.expected.golden.size - it.errors.checked:
+            lines.append(f"{padding} elements of {it.label} are padding, and may hold anything.")
     return lines + report.notes

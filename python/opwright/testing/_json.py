@@ -1,49 +1,15 @@
-"""A report for a terminal, as Markdown and as JSON."""
+"""A report as JSON."""
 
 from __future__ import annotations
 
 import json
 import math
-import re
 from typing import Any
 
 from opwright.testing import _attrs
 from opwright.testing._errors import Errors
 from opwright.testing._judge import Report, Verdict
-from opwright.testing._tables import facts, notes, tables, word
-
-
-def _aligned(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def terminal(report: Report) -> str:
-    parts = [_aligned([list(fact) for fact in facts(report)])]
-    parts += [f"{table.title}\n{_aligned([table.header, *table.rows])}" for table in tables(report)]
-    parts += ["\n".join(notes(report))] * bool(notes(report))
-    return f"{report.call.op.name}: {word(report.passed).upper()}\n" + "\n\n".join(parts)
-
-
-def code(text: str) -> str:
-    """Inside a code span, Markdown has no links, mentions or HTML."""
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
-
-
-def markdown(report: Report) -> str:
-    def row(cells: list[str]) -> str:
-        return f"| {' | '.join(cells).replace('FAIL', '**FAIL**')} |"
-
-    parts = [f"### `{report.call.op.name}`: {word(report.passed).upper()}"]
-    parts.append("\n".join(f"- {code(f'{name}: {value}')}" for name, value in facts(report)))
-    for table in tables(report):
-        rows = [row([cells[0] and code(cells[0]), *cells[1:]]) for cells in table.rows]
-        parts += [
-            f"{table.title}:",
-            "\n".join([row(table.header), "|" + "---|" * len(table.header), *rows]),
-        ]
-    return "\n\n".join(parts + notes(report))
+from opwright.testing._tables import notes
 
 
 def _number(value: float) -> float | str:
@@ -80,7 +46,7 @@ def _tensor(it: Verdict) -> dict[str, Any]:
     return entry
 
 
-def data(report: Report) -> dict[str, Any]:
+def entry_of(report: Report) -> dict[str, Any]:
     call = report.call
     entry = {
         "file": call.source,
