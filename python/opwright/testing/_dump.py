@@ -56,7 +56,7 @@ def _safetensors() -> Any:
     return safetensors
 
 
-# ---- LoadOptions ----
+# ---- Reading ----
 
 
 def open_dump(source: str | os.PathLike[str] | Mapping[str, Any]) -> Dump:

@@ -66,9 +66,9 @@ def _check_non_finite(got: Array, golden: Array, error: Array, limit: Array, dty
 
 
 def _measure_chunk(
-    got: Array, golden: Array, expected: Expected, chunk: slice, of_tolerance: Array
+    got: Array, golden: Array, expected: Expected, chunk: slice, ratios: Array
 ) -> Array:
-    """Fills its part of `of_tolerance`. Returns five maxima, then five sums."""
+    """Fills its part of `ratios`, error / tolerance. Returns five maxima, then five sums."""
     shape = expected.golden.shape
     got64, golden64 = cast(got[chunk], "float64"), cast(golden[chunk], "float64")
     error = np.abs(got64 - golden64)
@@ -78,47 +78,40 @@ def _measure_chunk(
         error = np.abs(
             error - expected.period * np.minimum(np.rint(error / expected.period), _MAX_PERIODS)
         )
-    is_padding = _chunk_of(
-        False if expected.is_padding is None else expected.is_padding, shape, chunk
-    )
-    if (
-        padding := np.count_nonzero(np.broadcast_to(is_padding, error.shape))
-        if np.any(is_padding)
-        else 0
-    ):
+    is_padding = _chunk_of(expected.is_padding, shape, chunk)
+    padding = np.count_nonzero(is_padding) if np.ndim(is_padding) else error.size * bool(is_padding)
+    if padding:
         error[is_padding] = 0
     limit, ulp = bound(expected, golden64, _chunk_of(expected.atol, shape, chunk))
     wrong = np.empty(0, np.intp)
     if not np.isfinite(error.max()):
         wrong = _check_non_finite(got64, golden64, error, limit, expected.dtype)
-    ratios = of_tolerance[chunk]
-    np.fmax(error / limit, 0, out=ratios, casting="same_kind")  # 0 / 0 is no error
-    ratios[wrong] = np.inf
+    out = ratios[chunk]
+    np.fmax(error / limit, 0, out=out, casting="same_kind")  # 0 / 0 is no error
+    out[wrong] = np.inf
     if padding:
-        ratios[is_padding] = -1
+        out[is_padding] = -1
     size = np.abs(golden64)
     floored = error / np.fmax(size, max(_FLOOR * expected.largest, 1e-300))
     size[size == 0] = np.inf
     largest = [
-        np.fmax.reduce(x, initial=0) for x in (error, error / size, error / ulp, floored, ratios)
+        np.fmax.reduce(x, initial=0) for x in (error, error / size, error / ulp, floored, out)
     ]
-    counts = [error.size - padding, np.count_nonzero(ratios > 1), wrong.size]
+    counts = [error.size - padding, np.count_nonzero(out > 1), wrong.size]
     return np.array([*largest, *counts, np.square(error).sum(), floored.sum()], np.float64)
 
 
-def _worst(got: Array, expected: Expected, of_tolerance: Array, peaks: Array) -> list[Position]:
+def _worst(got: Array, expected: Expected, ratios: Array, peaks: Array) -> list[Position]:
     places: list[int] = []
     for start in np.argsort(-peaks, kind="stable")[:_WORST_SHOWN] * _CHUNK:
-        order = np.argsort(-of_tolerance[start : start + _CHUNK], kind="stable")
+        order = np.argsort(-ratios[start : start + _CHUNK], kind="stable")
         places += (start + order[:_WORST_SHOWN]).tolist()
-    indices = [
-        np.unravel_index(at, got.shape) for at in sorted(places, key=lambda at: -of_tolerance[at])
-    ]
-    ratios = of_tolerance.reshape(got.shape)
+    indices = [np.unravel_index(at, got.shape) for at in sorted(places, key=lambda at: -ratios[at])]
+    shaped = ratios.reshape(got.shape)
     return [
-        Position(tuple(map(int, i)), got[i].item(), expected.golden[i].item(), float(ratios[i]))
+        Position(tuple(map(int, i)), got[i].item(), expected.golden[i].item(), float(shaped[i]))
         for i in indices[:_WORST_SHOWN]
-        if ratios[i] > 0
+        if shaped[i] > 0
     ]
 
 
@@ -130,23 +123,17 @@ def _extent(is_outside: Array) -> list[tuple[int, int]]:
 
 def measure(got: Array, expected: Expected) -> Errors:
     expected = dataclasses.replace(expected, atol=np.asarray(expected.atol, order="C"))
-    flat, golden, of_tolerance = (
-        got.ravel(),
-        expected.golden.ravel(),
-        np.empty(got.size, np.float32),
-    )
+    flat, golden, ratios = got.ravel(), expected.golden.ravel(), np.empty(got.size, np.float32)
 
     def measure_from(start: int) -> Array:
         with np.errstate(all="ignore"):
-            return _measure_chunk(
-                flat, golden, expected, slice(start, start + _CHUNK), of_tolerance
-            )
+            return _measure_chunk(flat, golden, expected, slice(start, start + _CHUNK), ratios)
 
-    with ThreadPoolExecutor(min(_native.get_num_threads(), 4)) as pool:  # more fight for the GIL
+    with ThreadPoolExecutor(min(_native.get_num_threads(), 4)) as pool:  # the GIL limits scaling
         chunks = np.array(list(pool.map(measure_from, range(0, got.size, _CHUNK)))).reshape(-1, 10)
     max_abs, max_rel, max_ulps, floored_max = chunks[:, :4].max(0, initial=0).tolist()
     checked, outside, misplaced, squares, floored_sum = chunks[:, 5:].sum(0).tolist()
-    ratios = of_tolerance.reshape(got.shape)
+    shaped = ratios.reshape(got.shape)
     return Errors(
         checked=int(checked),
         outside=int(outside),
@@ -157,7 +144,7 @@ def measure(got: Array, expected: Expected) -> Errors:
         max_ulps=max_ulps,
         floored_max_rel=floored_max,
         floored_mean_rel=floored_sum / max(checked, 1),
-        worst=_worst(got, expected, of_tolerance, chunks[:, 4]),
-        extent=_extent(ratios > 1) if outside else [],
-        of_tolerance=ratios,
+        worst=_worst(got, expected, ratios, chunks[:, 4]),
+        extent=_extent(shaped > 1) if outside else [],
+        of_tolerance=shaped,
     )

@@ -76,9 +76,7 @@ class _Comparer:
     call: Call
     overrides: Overrides
     progress: Progress | None
-    other_choices: int = (
-        0  # elements in which the first device gave another right answer than compared
-    )
+    other_choices: int = 0  # elements where the first device chose another right answer
     _cache: dict[tuple[bool, int], Results] = field(default_factory=dict)
 
     def _match_choice(self, got: Results, want: Results) -> None:
@@ -107,11 +105,11 @@ class _Comparer:
 
     def _widen(self, name: str, it: Expected, got: Results) -> None:
         with np.errstate(invalid="ignore"):
-            moved = np.abs(self._compute(got, perturbed=True)[name] - it.golden)
+            change = np.abs(self._compute(got, perturbed=True)[name] - it.golden)
         if it.period:
-            moved = np.minimum(moved, np.abs(it.period - moved))
+            change = np.minimum(change, np.abs(it.period - change))
         if it.largest:
-            it.widen(min(largest_finite(moved / it.magnitude), _MAX_WIDENING) * it.magnitude)
+            it.widen(min(largest_finite(change / it.magnitude), _MAX_WIDENING) * it.magnitude)
 
     def compare(self, got: Results, *, may_widen: bool) -> dict[str, tuple[Expected, Errors]]:
         call, rules = self.call, rules_of(self.call.op)
@@ -148,10 +146,8 @@ def _three_way(verdict: Verdict, baseline: Errors) -> None:
     is_within = all(verdict.ratios[name] < limit for name, limit in THREE_WAY_LIMITS.items())
     verdict.passed = is_within and not errors.misplaced
     size = measure(np.zeros(it.golden.shape), it).rms
-    is_broken = baseline.outside and (
-        baseline.misplaced or baseline.rms > _MAX_BASELINE_ERROR * size
-    )
-    verdict.other_passed = not is_broken
+    is_far_off = baseline.misplaced or baseline.rms > _MAX_BASELINE_ERROR * size
+    verdict.other_passed = not (baseline.outside and is_far_off)
 
 
 def _between(got: Array, other: Array, expected: Expected) -> Errors | None:
@@ -203,34 +199,25 @@ def judge(
     if is_three_way and overrides.terms:
         raise ValueError("the three-way criterion takes no atol, rtol or ulps")
     report = Report(call, criterion, other.source if other else None)
-    other_results = (
-        {name: a for name, a in other.results.items() if name in call.results} if other else {}
-    )
+    second = {name: a for name, a in other.results.items() if name in call.results} if other else {}
     if is_three_way and not other:
         computed = _golden.compute(call, call.results, kernels=True)
-        other_results, report.other = (
-            {name: computed[name] for name in call.results},
-            "Opwright's kernels",
-        )
+        second, report.other = {name: computed[name] for name in call.results}, "Opwright's kernels"
 
     comparer = _Comparer(call, overrides, progress)
     compared = comparer.compare(call.results, may_widen=not is_three_way)
-    other_compared = (
-        comparer.compare(other_results, may_widen=not is_three_way) if other_results else {}
-    )
+    second_compared = comparer.compare(second, may_widen=not is_three_way) if second else {}
     for name, (expected, errors) in compared.items():
         verdict = Verdict(call.label(name), expected, errors, passed=not errors.outside)
-        if name in other_compared:
-            verdict.other = other_compared[name][1]
+        if name in second_compared:
+            verdict.other = second_compared[name][1]
             verdict.other_passed = not verdict.other.outside
-            verdict.between = _between(call.results[name], other_results[name], expected)
+            verdict.between = _between(call.results[name], second[name], expected)
         if is_three_way and verdict.other and expected.dtype in FLOATS:
             _three_way(verdict, verdict.other)
         report.verdicts.append(verdict)
     report.notes = _notes(report, comparer.other_choices)
-    if other and (
-        lacking := [call.label(name) for name in call.results if name not in other_results]
-    ):
+    if other and (lacking := [call.label(name) for name in call.results if name not in second]):
         report.notes.append(
             f"Not in the other dump, so held to the tolerance alone: {', '.join(lacking)}."
         )

@@ -23,7 +23,7 @@ from opwright.testing._families import rules_of
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """The user's options for options a dump. They override its metadata."""
+    """The user's options for reading a dump. They override its metadata."""
 
     op: str | None = None
     attrs: dict[str, Any] = field(default_factory=dict)

@@ -31,7 +31,7 @@ class Expected:
     atol: float | Array = 0
     rtol: float = 0
     ulps: float = 0
-    is_padding: Array | None = None  # elements that may hold anything
+    is_padding: Array | bool = False  # elements that may hold anything
     period: float | None = None  # errors count modulo this
     may_widen: bool = False  # whether badly conditioned inputs may widen `atol`
 

@@ -15,7 +15,7 @@ def _draw_state_indices(args: Arguments, random: Generator) -> Results:
     """No row of the state twice. Tokens beyond the number of rows get -1."""
     if (indices := args.get("state_batch_indices")) is None:
         return {}
-    rows = len(args.get("ssm_state", args.get("state", indices)))
+    rows = len(args["ssm_state" if "ssm_state" in args else "state"])
     drawn = random.permutation(max(indices.size, rows))[: indices.size]
     return {"state_batch_indices": np.where(drawn < rows, drawn, -1)}
 
