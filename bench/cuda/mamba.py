@@ -53,7 +53,9 @@ def _cumsum(
 
     def ours(*tensors: Tensor) -> object:
         edges = tensors[4] if b == 1 else None
-        return opwright.bwd_dadt_cumsum_fused(*tensors[:4], chunk_size=chunk, cu_seqlens=edges)
+        return opwright.bwd_dadt_cumsum_fused(
+            tensors[0], tensors[1], tensors[2], tensors[3], chunk_size=chunk, cu_seqlens=edges
+        )
 
     kind = str(dtype).removeprefix("torch.") + ", packed" * (b == 1)
     shape = f"{b}x{heads}x{length} {kind}, chunks of {chunk}"

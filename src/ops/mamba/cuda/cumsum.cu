@@ -254,6 +254,7 @@ opw_status ow_bwd_dadt_cumsum_fused_cuda_plan(opw_plan *plan) {
 opw_status ow_bwd_dadt_cumsum_fused_cuda_run(const opw_plan * /*plan*/, const ow_call *call,
                                              const ow_queue *queue) {
     const ow_bwd_dadt_cumsum_fused op = ow_bwd_dadt_cumsum_fused_operands(call);
+    OW_ASSUME(op.S > 0 && op.chunk_size > 0); /* a call without results is never run */
     const cumsum_job job = {
         .rising = {{*op.ddA_cs_rev}, {*op.dA_cs_rev}},
         .falling = {{*op.ddA_cs}, {*op.dA_cs}},
