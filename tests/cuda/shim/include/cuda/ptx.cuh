@@ -31,9 +31,9 @@ struct pending_work {
 
 inline pending_work copies[MOST_THREADS];
 
-[[gnu::optimize("O3"), gnu::no_sanitize("alignment", "bounds")]] inline int
-dot(const void *a, const void *b, int count) {
+inline int dot(const void *a, const void *b, int count) {
     int sum = 0;
+    OW_UNROLL
     for (int i = 0; i < count; i++)
         sum += static_cast<const int8_t *>(a)[i] * static_cast<const int8_t *>(b)[i];
     return sum;
