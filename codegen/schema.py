@@ -117,6 +117,7 @@ class Op:
     limits: dict[str, int] = field(default_factory=dict)
     stem: str = ""  # of its C functions: ow_<stem>_plan, _run and _reference
     devices: tuple[str, ...] = ("cpu",)
+    flushes: str | None = None
     infer: str | None = None
     check: str | None = None
     unit: str = "none"
@@ -174,3 +175,10 @@ class Family:
     doc: str
     declarations: str
     ops: list[Op]
+
+    @property
+    def shared_names(self) -> list[str]:
+        """If its ops share C functions, those find their operands by a constant for each name."""
+        if all(op.stem == op.name for op in self.ops):
+            return []
+        return list(dict.fromkeys(param.name for op in self.ops for param in op.params))

@@ -14,7 +14,7 @@
 #undef Py_RETURN_NOTIMPLEMENTED
 #undef Py_RETURN_RICHCOMPARE
 
-#include "core/plan.h"
+#include "core/launch.h"
 #include "core/shapes.h"
 #include "dlpack_abi.h"
 

@@ -8,16 +8,22 @@ typedef struct args_head {
     int64_t threads;
 } args_head;
 
-void ow_args_init(ow_args *args, const ow_op *op) {
+static void init_options(ow_args *args, const ow_op *op) {
     args->op = op;
     args->threads = 0;
     args->host_threads = 0;
     args->is_symbolic = args->is_wide = args->marks_refusal = false;
     args->progress = NULL;
-    for (int i = 0; i < ow_param_count(op); i++) {
-        const opw_param_info *param = &op->params[i].info;
-        args->value[i] = param->kind == OPW_KIND_DTYPE ? (opw_value){NULL} : param->default_value;
-    }
+}
+
+static opw_value default_of(const ow_param *param) {
+    return param->info.kind == OPW_KIND_DTYPE ? (opw_value){NULL} : param->info.default_value;
+}
+
+void ow_args_init(ow_args *args, const ow_op *op) {
+    init_options(args, op);
+    for (int i = 0; i < ow_param_count(op); i++)
+        args->value[i] = default_of(&op->params[i]);
 }
 
 opw_status ow_check_struct_size(const void *fields, size_t least, size_t known, const char *op,
@@ -37,22 +43,24 @@ opw_status ow_check_struct_size(const void *fields, size_t least, size_t known, 
     return OPW_OK;
 }
 
-opw_status ow_args_from_struct(ow_args *args, const ow_op *op, const void *fields) {
-    size_t known = sizeof(args_head);
-    for (int i = 0; i < ow_param_count(op); i++)
-        if (op->params[i].offset >= known)
-            known = op->params[i].offset + sizeof(opw_value);
-    OW_TRY(ow_check_struct_size(fields, sizeof(args_head), known, op->info.name, "args"));
+/* A field starts a slot of 8 bytes, of which the rest is padding with any content. */
+static opw_value read_field(const void *fields, const ow_param *param) {
+    opw_value value;
+    memcpy(&value, (const char *)fields + param->offset, sizeof value);
+    if (param->size < sizeof value)
+        value.integer &= (INT64_C(1) << 8 * param->size) - 1;
+    return value;
+}
 
-    const args_head *head = fields;
-    ow_args_init(args, op);
-    args->threads = head->threads;
-    for (int i = 0; i < ow_param_count(op); i++) {
+opw_status ow_args_from_struct(ow_args *args, const ow_op *op, const void *fields) {
+    OW_TRY(ow_check_struct_size(fields, sizeof(args_head), op->args_size, op->info.name, "args"));
+    const args_head head = *(const args_head *)fields;
+    init_options(args, op);
+    args->threads = head.threads;
+    for (int i = 0, count = ow_param_count(op); i < count; i++) {
         const ow_param *param = &op->params[i];
-        if (param->offset + param->size > head->size)
-            continue;
-        args->value[i].integer = 0;
-        memcpy(&args->value[i], (const char *)fields + param->offset, param->size);
+        const bool is_given = param->offset + sizeof(opw_value) <= head.size;
+        args->value[i] = is_given ? read_field(fields, param) : default_of(param);
     }
     return OPW_OK;
 }

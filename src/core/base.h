@@ -35,6 +35,11 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Opwright needs a littl
 
 #define OW_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
+/* Gives `i` the position of each set bit of a uint64_t, from the lowest. */
+#define OW_FOR_EACH_BIT(i, mask)                                                                   \
+    for (uint64_t i##_left = (mask); i##_left; i##_left &= i##_left - 1)                           \
+        for (int i = __builtin_ctzll(i##_left), i##_once = 1; i##_once; i##_once = 0)
+
 /* What the checks have already made sure of. The compiler and the analyser may rely on it. */
 #define OW_ASSUME(condition) ((condition) ? (void)0 : __builtin_unreachable())
 

@@ -1,4 +1,4 @@
-/* The checked arguments of a call, and the three steps that check them. */
+/* The checked arguments of a call. */
 #ifndef OW_CORE_CALL_H
 #define OW_CORE_CALL_H
 
@@ -32,9 +32,23 @@ static inline const ow_view *ow_call_tensor(const ow_call *call, int index) {
     return call->present >> index & 1 ? &call->tensor[index] : NULL;
 }
 
-/* For code that several ops share. What the op lacks is NULL or zero, as is an absent tensor. */
-const ow_view *ow_call_find(const ow_call *call, const char *name);
-opw_value ow_call_attr(const ow_call *call, const char *name);
+/* For code that several ops share. `name` is one of the family's generated constants, such as
+ * OW_MAMBA_dt_bias. What the op lacks is NULL or zero, as is an absent tensor. */
+static inline const ow_view *ow_named_tensor(const ow_call *call, int name) {
+    const int number = call->op->names[name].param;
+    return number ? ow_call_tensor(call, number - 1) : NULL;
+}
+
+static inline const ow_view *ow_named_gradient(const ow_call *call, int name) {
+    const int number = call->op->names[name].gradient;
+    return number ? ow_call_tensor(call, number - 1) : NULL;
+}
+
+static inline opw_value ow_named_attr(const ow_call *call, int name) {
+    const int number = call->op->names[name].param;
+    const opw_value zero = {NULL};
+    return number ? call->attr[number - 1 - ow_tensor_count(call->op)] : zero;
+}
 
 /* Whether a tensor is present, not empty, and read or written. */
 static inline bool ow_call_uses_data(const ow_call *call, int index) {
@@ -52,24 +66,15 @@ static inline bool ow_is_packed(const ow_view *view) {
     return view->dtype == OPW_UINT8 && view->rank == 1;
 }
 
-/* Step 1: attributes and inputs, from which the shapes of the outputs follow. */
-opw_status ow_call_take_inputs(ow_call *call, const ow_args *args, ow_shapes *shapes);
-
-/* Step 2: the outputs. */
-opw_status ow_call_take_outputs(ow_call *call, const ow_args *args, const ow_shapes *shapes);
-
-/* Steps 1 and 2. */
-opw_status ow_call_init(ow_call *call, const ow_args *args);
-
-/* Step 3, the only one that needs data: pointers, overlaps and the op's own check of values.
- * On CUDA the values are left to the op's kernels. */
-opw_status ow_call_check_data(const ow_call *call);
-
 /* "the CPU", "cuda:1", or DLPack's number for another type. */
 void ow_text_add_device(ow_text *text, opw_device device);
 
 /* "int8[2,3]", and ":[1,2]" after it unless the strides are row-major. */
 void ow_text_add_view(ow_text *text, const ow_view *view);
+
+/* A problem line holds the values of index tensors up to this size, which a replay could not guess.
+ */
+enum { OW_TRACED_VALUES = 65 };
 
 /* "op name=value ...": a problem line that opwright-bench can replay. */
 void ow_text_add_call(ow_text *text, const ow_call *call);

@@ -3,8 +3,7 @@
 
 #include <stdlib.h>
 
-#include "core/plan.h"
-#include "core/shapes.h"
+#include "core/launch.h"
 #include "core/status.h"
 
 static opw_status call(const ow_args *args) {

@@ -82,10 +82,20 @@ typedef struct ow_bench {
     double (*operations)(const ow_call *call);
 } ow_bench;
 
+/* Which of an op's parameters has a name, and which is its gradient: counted from 1, or 0. */
+typedef struct ow_name {
+    uint8_t param, gradient;
+} ow_name;
+
+/* The subnormal floats that count as zero while an op runs on the CPU. */
+typedef enum ow_flushing { OW_FLUSHES_NONE, OW_FLUSHES_RESULTS, OW_FLUSHES_ALL } ow_flushing;
+
 typedef struct ow_op {
     opw_op_info info;
     const ow_param *params; /* inputs, outputs, attributes */
+    size_t args_size;       /* of the public argument struct */
     const ow_param *data_type;
+    const ow_name *names; /* by the constants of a family whose ops share code; else NULL */
     const ow_symbol *symbols;
     int symbol_count;
     const char *const *ignored_legacy_attrs; /* ends with NULL */
@@ -97,6 +107,7 @@ typedef struct ow_op {
     opw_status (*check)(const ow_call *call);
     /* Chooses kernel, tiling and workspace from plan->call, whose data must not be read. */
     void (*plan)(opw_plan *plan);
+    ow_flushing flushes;
     /* Neither fails nor allocates. */
     void (*run)(const opw_plan *plan, const ow_call *call, const ow_team *team);
     opw_status (*reference)(const ow_call *call);

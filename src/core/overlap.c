@@ -99,24 +99,23 @@ static void merge_terms(lattice *sums) {
     }
 }
 
-/* The addresses of a view's first and last byte. */
-static void extent(const ow_view *view, uintptr_t *low, uintptr_t *high) {
-    *low = (uintptr_t)view->data;
-    *high = *low + opw_dtype_size(view->dtype) - 1;
+ow_extent ow_view_extent(const ow_view *view) {
+    ow_extent extent = {0, ow_dtype_size(view->dtype) - 1};
     for (int axis = 0; axis < view->rank; axis++) {
         const int64_t span = view->stride[axis] * (view->shape[axis] - 1);
-        *(span < 0 ? low : high) += (uintptr_t)span;
+        *(span < 0 ? &extent.low : &extent.high) += span;
     }
+    return extent;
 }
 
 ow_overlap ow_views_overlap(const ow_view *a, const ow_view *b) {
     if (a->numel == 0 || b->numel == 0)
         return OW_DISJOINT;
-    uintptr_t a_low, a_high, b_low, b_high;
-    extent(a, &a_low, &a_high);
-    extent(b, &b_low, &b_high);
-    if (a_high < b_low || b_high < a_low)
+    const ow_extent of_a = ow_view_extent(a), of_b = ow_view_extent(b);
+    if (!ow_extents_meet(a->data, of_a, b->data, of_b))
         return OW_DISJOINT;
+    const uintptr_t a_low = (uintptr_t)a->data + (uintptr_t)of_a.low;
+    const uintptr_t b_high = (uintptr_t)b->data + (uintptr_t)of_b.high;
 
     /* A shared byte is some way up from a_low and some way down from b_high. */
     lattice sums = {0};

@@ -1,9 +1,10 @@
-/* Planning and running a checked call. */
+/* The second step of a call: choosing its kernel, tiling and workspace. */
 #ifndef OW_CORE_PLAN_H
 #define OW_CORE_PLAN_H
 
-#include "core/call.h"
+#include "core/check.h"
 #include "core/cpu.h"
+#include "core/footprint.h"
 #include "core/gpu.h"
 #include "core/parallel.h"
 
@@ -12,6 +13,7 @@ enum { OW_PLAN_STATE_BYTES = 1024 };
 struct opw_plan {
     /* Given to the op's `plan`. */
     ow_call call;
+    ow_footprint footprint;
     ow_cpu cpu;
     ow_gpu gpu; /* in place of `cpu`, for a call on CUDA */
     int pool_size;
@@ -31,17 +33,8 @@ struct opw_plan {
 /* Plans plan->call, which has passed ow_call_init. */
 opw_status ow_plan_choose(opw_plan *plan, const ow_args *args);
 
-/* The rest of a one-step call: check the data, plan, find a workspace, run. */
-opw_status ow_plan_execute(opw_plan *plan, const ow_args *args);
-
-/* Runs a plan on other tensors of the same layout. `given` may be NULL. */
-opw_status ow_plan_run(const opw_plan *plan, const ow_args *args, const opw_exec *given);
-
-/* Runs a CUDA plan on the tensors that it was made from, with a workspace that is known to fit. */
-opw_status ow_plan_enqueue(const opw_plan *plan, const ow_args *args, const opw_exec *exec);
-
-/* Checks the data and runs the op's reference. */
-opw_status ow_call_reference(ow_call *call, const ow_args *args);
+/* Plans again for another pool of threads. The fields that are given to the op must be set. */
+void ow_plan_for_threads(opw_plan *plan, int threads);
 
 void ow_text_add_kernel(ow_text *text, const opw_plan *plan);
 void ow_text_add_tiling(ow_text *text, const opw_plan *plan);

@@ -2,13 +2,10 @@
 #ifndef OW_CORE_TRACE_H
 #define OW_CORE_TRACE_H
 
-#include "core/op.h"
+#include "core/plan.h"
 
 /* What a line starts with. opwright-bench skips it, and all from the "#" on. */
 #define OW_TRACE_PREFIX "opwright:"
-
-/* A line holds the values of index tensors up to this size, which a replay could not guess. */
-enum { OW_TRACED_VALUES = 65 };
 
 bool ow_trace_is_on(void);
 void ow_trace(const opw_plan *plan, const ow_call *call, double seconds);

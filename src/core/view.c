@@ -53,7 +53,7 @@ opw_status ow_view_init(ow_view *view, const opw_tensor *tensor, const char *op,
         return ow_fail(OPW_ERROR_ARGUMENT, op, "`%s` has a byte offset past 2^56: %" PRIu64, name,
                        tensor->byte_offset);
 
-    view->data = tensor->data ? (char *)tensor->data + tensor->byte_offset : ow_no_data;
+    view->data = ow_first_element(tensor);
     view->dtype = tensor->dtype;
     view->rank = tensor->ndim;
     view->numel = 1;

@@ -25,6 +25,10 @@ static inline bool ow_view_has_data(const ow_view *view) {
     return view->data != ow_no_data;
 }
 
+static inline char *ow_first_element(const opw_tensor *tensor) {
+    return tensor->data ? (char *)tensor->data + tensor->byte_offset : ow_no_data;
+}
+
 /* Checks all of a tensor but its data pointer and its device. `op` and `name` are for the message.
  */
 opw_status ow_view_init(ow_view *view, const opw_tensor *tensor, const char *op, const char *name);

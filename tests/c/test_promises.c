@@ -287,6 +287,44 @@ TEST(tensors_may_touch_in_one_buffer) {
 
 /* ---- Plans ---- */
 
+/* A planned run skips the checks of arguments that it takes for the planned ones. */
+TEST(a_plan_refuses_other_strides_devices_and_attributes) {
+    FOR_EACH_OP (op) {
+        sample it;
+        sample_open(&it, op);
+        planned with = sample_plan(&it);
+        const uint64_t before = sample_digest(&it);
+        for (int i = 0; i < ow_tensor_count(op); i++) {
+            buffer *given = sample_tensor(&it, i);
+            for (int axis = 0; given && axis < given->spec.rank; axis++) {
+                given->spec.strides[axis] *= -1;
+                if (given->spec.shape[axis] > 1 && given->bytes)
+                    assert_int_not_equal(sample_run(&it, &with), OPW_OK);
+                given->spec.strides[axis] *= -1;
+            }
+            if (!given)
+                continue;
+            given->tensor.device.device_type = OPW_DEVICE_CUDA;
+            assert_int_equal(sample_run(&it, &with), OPW_ERROR_DEVICE);
+            given->tensor.device.device_type = OPW_DEVICE_CPU;
+        }
+        for (int i = ow_tensor_count(op); i < ow_param_count(op); i++) {
+            opw_value *value = &it.list[i].value;
+            const opw_value was = *value;
+            if (it.list[i].kind == OPW_KIND_STRING)
+                value->string = "another";
+            else
+                value->integer ^= 1;
+            assert_int_not_equal(sample_run(&it, &with), OPW_OK);
+            *value = was;
+        }
+        assert_int_equal(sample_digest(&it), before);
+        assert_ok(sample_run(&it, &with));
+        planned_destroy(&with);
+        sample_close(&it);
+    }
+}
+
 TEST(a_plan_refuses_other_shapes_and_too_little_workspace) {
     FOR_EACH_OP (op) {
         sample it;
@@ -332,6 +370,7 @@ int main(void) {
         cmocka_unit_test(an_output_may_be_the_input_that_it_declares),
         cmocka_unit_test(an_output_that_overlaps_anything_is_refused),
         cmocka_unit_test(tensors_may_touch_in_one_buffer),
+        cmocka_unit_test(a_plan_refuses_other_strides_devices_and_attributes),
         cmocka_unit_test(a_plan_refuses_other_shapes_and_too_little_workspace),
     };
     ow_cycles_per_thread = 1;

@@ -4,7 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "core/plan.h"
+#include "core/launch.h"
 #include "draws/guarded.h"
 
 /* Some bytes within whole pages, the rest of which must not change. The pages are all of an

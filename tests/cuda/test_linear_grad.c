@@ -3,6 +3,7 @@
 #include "core/element.h"
 #include "harness.h"
 #include "mirror.h"
+#include "ops/quant/generated.h"
 
 #define GRAD "quant_linear_grad "
 
@@ -33,10 +34,11 @@ static void check_positive(const char *line, int exponent) {
     EXPECT_OK(instance_create(&made, &parsed, &how, true));
     EXPECT_OK(instance_create(&twin, &parsed, &how, true));
     EXPECT_OK(ow_call_init(&call, &made.args));
+    const ow_quant_linear_grad op = ow_quant_linear_grad_operands(&call);
     EXPECT_OK(ow_call_init(&reference, &twin.args));
     for (int input = 0; input < call.op->info.input_count; input++) {
         const ow_view *view = ow_call_tensor(&call, input);
-        const int power = view == ow_call_find(&call, "out_grad") ? exponent : 0;
+        const int power = view == op.out_grad ? exponent : 0;
         for (int64_t i = 0; view && i < view->numel; i++) {
             const double value = ldexp(fmin(fabs(ow_get(view, i)), INT8_MAX), power);
             ow_set(view, i, value);
@@ -49,7 +51,7 @@ static void check_positive(const char *line, int exponent) {
     EXPECT_OK(opw_synchronize((opw_device){OPW_DEVICE_CUDA, 0}, test_stream()));
     mirror_close(&copy);
     EXPECT_OK(ow_call_reference(&reference, &twin.args));
-    const ow_view *got = ow_call_find(&call, "x_grad"), *want = ow_call_find(&reference, "x_grad");
+    const ow_view *got = op.x_grad, *want = ow_quant_linear_grad_operands(&reference).x_grad;
     for (int64_t i = 0; i < want->numel; i++)
         if (!(fabs(ow_get(got, i) - ow_get(want, i)) <= 2e-5 * ow_get(want, i)))
             fail_test("%s: got %.9g, expected %.9g", line, ow_get(got, i), ow_get(want, i));

@@ -4,6 +4,7 @@
 #include "core/element.h"
 #include "harness.h"
 #include "mirror.h"
+#include "ops/mamba/generated.h"
 
 #define CUMSUM "bwd_dadt_cumsum_fused "
 
@@ -48,11 +49,12 @@ static void check_counting(int S, int L, int falling_nan, int rising_nan) {
     EXPECT_OK(problem_parse(&parsed, line));
     EXPECT_OK(instance_create(&made, &parsed, &how, true));
     EXPECT_OK(ow_call_init(&call, &made.args));
+    const ow_bwd_dadt_cumsum_fused op = ow_bwd_dadt_cumsum_fused_operands(&call);
     for (int t = 0; t < S; t++) {
-        ow_set(ow_call_find(&call, "ddA_cs"), t, t == falling_nan ? NAN : 1);
-        ow_set(ow_call_find(&call, "ddA_cs_rev"), t, t == rising_nan ? NAN : 1);
-        ow_set(ow_call_find(&call, "dA_cs"), t, 0);
-        ow_set(ow_call_find(&call, "dA_cs_rev"), t, 0);
+        ow_set(op.ddA_cs, t, t == falling_nan ? NAN : 1);
+        ow_set(op.ddA_cs_rev, t, t == rising_nan ? NAN : 1);
+        ow_set(op.dA_cs, t, 0);
+        ow_set(op.dA_cs_rev, t, 0);
     }
     mirror_open(&copy, &made, AT_THE_START);
     mirror_plan(&copy);
@@ -60,7 +62,7 @@ static void check_counting(int S, int L, int falling_nan, int rising_nan) {
     EXPECT_OK(opw_synchronize((opw_device){OPW_DEVICE_CUDA, 0}, test_stream()));
     mirror_close(&copy);
     for (int t = 0; t < S; t++) {
-        const double got = ow_get(ow_call_find(&call, "ddt_out"), t);
+        const double got = ow_get(op.ddt_out, t);
         const bool is_nan = (t <= falling_nan && t / L == falling_nan / L) ||
                             (t > rising_nan && t / L == rising_nan / L);
         if (is_nan ? !isnan(got) : got != (double)ow_min(L, S - t / L * L))

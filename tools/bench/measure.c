@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "bench/ceiling.h"
+#include "core/launch.h"
 #include "core/os.h"
-#include "core/plan.h"
 #include "core/status.h"
 
 enum {

@@ -5,7 +5,7 @@
 #include <stdio.h>
 
 #include "core/element.h"
-#include "core/plan.h"
+#include "core/launch.h"
 #include "core/status.h"
 #include "problem/tolerance.h"
 

@@ -225,6 +225,7 @@ const ow_op ow_compressor_op = {
     .info.attr_count = 3,
     .info.devices = 1 << OPW_DEVICE_CPU | 1 << OPW_DEVICE_CUDA,
     .params = compressor_params,
+    .args_size = sizeof(opw_compressor_args),
     .data_type = &compressor_params[0],
     .symbols = (const ow_symbol[]){
         {"C", INT64_MAX},
@@ -492,6 +493,7 @@ const ow_op ow_compressor_grad_op = {
     .info.attr_count = 2,
     .info.devices = 1 << OPW_DEVICE_CPU | 1 << OPW_DEVICE_CUDA,
     .params = compressor_grad_params,
+    .args_size = sizeof(opw_compressor_grad_args),
     .data_type = &compressor_grad_params[0],
     .symbols = (const ow_symbol[]){
         {"C", INT64_MAX},
@@ -629,6 +631,7 @@ const ow_op ow_rmsnorm_rope_op = {
     .info.attr_count = 1,
     .info.devices = 1 << OPW_DEVICE_CPU | 1 << OPW_DEVICE_CUDA,
     .params = rmsnorm_rope_params,
+    .args_size = sizeof(opw_rmsnorm_rope_args),
     .data_type = &rmsnorm_rope_params[0],
     .symbols = (const ow_symbol[]){
         {"D", INT64_MAX},
@@ -781,6 +784,7 @@ const ow_op ow_rmsnorm_rope_grad_op = {
     .info.attr_count = 1,
     .info.devices = 1 << OPW_DEVICE_CPU | 1 << OPW_DEVICE_CUDA,
     .params = rmsnorm_rope_grad_params,
+    .args_size = sizeof(opw_rmsnorm_rope_grad_args),
     .data_type = &rmsnorm_rope_grad_params[0],
     .symbols = (const ow_symbol[]){
         {"D", INT64_MAX},

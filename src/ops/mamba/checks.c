@@ -48,7 +48,7 @@ static opw_status infer_out(const ow_call *call, ow_shapes *shapes, const ow_sca
 /* ---- The scans ---- */
 
 static opw_status infer_sequences(const ow_call *call, ow_shapes *shapes, const ow_scan *scan) {
-    const ow_view *cu_seqlens = ow_call_find(call, "cu_seqlens");
+    const ow_view *cu_seqlens = ow_named_tensor(call, OW_MAMBA_cu_seqlens);
     ow_dim n = ow_dim_of(call, scan->value[OW_V].view, 0);
     if (cu_seqlens && cu_seqlens->numel == 0)
         return ow_fail_on_shape(call, cu_seqlens, "[n + 1]");
@@ -79,7 +79,7 @@ opw_status ow_scan_infer(const ow_call *call, ow_shapes *shapes) {
         return refuse(call, "`dt_limit` must not decrease, got (%g, %g)", scan.dt_min, scan.dt_max);
     if (!scan.is_mimo)
         return OPW_OK;
-    const int64_t divisor = ow_call_attr(call, "rotary_dim_divisor").integer;
+    const int64_t divisor = ow_named_attr(call, OW_MAMBA_rotary_dim_divisor).integer;
     if (divisor == 3)
         return refuse(call, "`rotary_dim_divisor` must be 2 or 4, got 3");
     if (scan.pairs * divisor != scan.N)
@@ -163,8 +163,8 @@ opw_status ow_mamba3_step_infer(const ow_call *call, ow_shapes *shapes) {
 /* Repeats are sought with a bit for each row, a window of rows at a time. */
 opw_status ow_step_check(const ow_call *call) {
     enum { WINDOW = 1 << 15 };
-    const ow_view *indices = ow_call_find(call, "state_batch_indices");
-    const ow_view *state = ow_call_find(call, "ssm_state");
+    const ow_view *indices = ow_named_tensor(call, OW_MAMBA_state_batch_indices);
+    const ow_view *state = ow_named_tensor(call, OW_MAMBA_ssm_state);
     const int64_t rows = (state ? state : &call->tensor[0])->shape[0];
     for (int64_t first = 0, next; indices && first < INT64_MAX; first = next) {
         uint64_t taken[WINDOW / 64] = {0};

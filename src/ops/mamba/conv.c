@@ -8,23 +8,23 @@
 #include "ops/mamba/generated.h"
 
 ow_conv ow_conv_of(const ow_call *call) {
-    const ow_view *state = ow_call_find(call, "conv_state");
+    const ow_view *state = ow_named_tensor(call, OW_MAMBA_conv_state);
     ow_conv op = {
         .x = &call->tensor[0],
-        .weight = ow_call_find(call, "weight"),
-        .bias = ow_call_find(call, "bias"),
-        .seq_idx = ow_call_find(call, "seq_idx"),
-        .history = state ? state : ow_call_find(call, "initial_states"),
-        .counts = ow_call_find(call, "cache_seqlens"),
-        .out = ow_call_find(call, "out"),
-        .final = state ? state : ow_call_find(call, "final_states"),
-        .out_grad = ow_call_find(call, "out_grad"),
-        .final_grad = ow_call_find(call, "final_states_grad"),
-        .x_grad = ow_call_find(call, "x_grad"),
-        .weight_grad = ow_call_find(call, "weight_grad"),
-        .bias_grad = ow_call_find(call, "bias_grad"),
-        .history_grad = ow_call_find(call, "initial_states_grad"),
-        .has_silu = strcmp(ow_call_attr(call, "activation").string, "none") != 0,
+        .weight = ow_named_tensor(call, OW_MAMBA_weight),
+        .bias = ow_named_tensor(call, OW_MAMBA_bias),
+        .seq_idx = ow_named_tensor(call, OW_MAMBA_seq_idx),
+        .history = state ? state : ow_named_tensor(call, OW_MAMBA_initial_states),
+        .counts = ow_named_tensor(call, OW_MAMBA_cache_seqlens),
+        .out = ow_named_tensor(call, OW_MAMBA_out),
+        .final = state ? state : ow_named_tensor(call, OW_MAMBA_final_states),
+        .out_grad = ow_named_tensor(call, OW_MAMBA_out_grad),
+        .final_grad = ow_named_tensor(call, OW_MAMBA_final_states_grad),
+        .x_grad = ow_named_tensor(call, OW_MAMBA_x_grad),
+        .weight_grad = ow_named_tensor(call, OW_MAMBA_weight_grad),
+        .bias_grad = ow_named_tensor(call, OW_MAMBA_bias_grad),
+        .history_grad = ow_named_tensor(call, OW_MAMBA_initial_states_grad),
+        .has_silu = strcmp(ow_named_attr(call, OW_MAMBA_activation).string, "none") != 0,
     };
     op.b = state ? state->shape[0] : op.x->shape[0];
     op.dim = op.weight->shape[0];
@@ -60,7 +60,7 @@ opw_status ow_conv_update_infer(const ow_call *call, ow_shapes *shapes) {
 }
 
 opw_status ow_conv_update_check(const ow_call *call) {
-    const ow_view *counts = ow_call_find(call, "cache_seqlens");
+    const ow_view *counts = ow_named_tensor(call, OW_MAMBA_cache_seqlens);
     for (int64_t b = 0; counts && b < counts->numel; b++)
         if (ow_view_index(counts, b) < 0)
             return ow_fail(OPW_ERROR_ARGUMENT, call->op->info.name,

@@ -1,7 +1,6 @@
 /* The five ops on decays. A task is a range of slots in one row. */
 #include "ops/mamba/decay.h"
 
-#include "core/fp_mode.h"
 #include "core/half.h"
 #include "ops/mamba/decay_call.h"
 #include "ops/mamba/generated.h"
@@ -197,7 +196,5 @@ void ow_decay_plan(opw_plan *plan) {
 
 void ow_decay_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const decay_job job = job_of(call, &plan->cpu);
-    if (job.op.ddA_cs || job.op.dSSdA)
-        ow_fp_mode_set(OW_FP_FLUSH_RESULTS); /* strong decay makes gradient * exp(sum) subnormal */
     ow_parallel(team, job.op.rows * job.row_tasks, run_tasks, &job);
 }

@@ -6,27 +6,27 @@
 ow_decay_call ow_decay_call_of(const ow_call *call) {
     enum { TRAP_TOKENS = 1024 }; /* bwd_dtrap_ddt has no chunks, so any length serves */
     ow_decay_call op = {
-        .da = ow_call_find(call, "da"),
-        .dA_cs = ow_call_find(call, "dA_cs"),
-        .dA_cs_rev = ow_call_find(call, "dA_cs_rev"),
-        .segsum = ow_call_find(call, "segsum"),
-        .ddA_cs = ow_call_find(call, "ddA_cs"),
-        .ddA_cs_rev = ow_call_find(call, "ddA_cs_rev"),
-        .dSSdA = ow_call_find(call, "dSSdA"),
+        .da = ow_named_tensor(call, OW_MAMBA_da),
+        .dA_cs = ow_named_tensor(call, OW_MAMBA_dA_cs),
+        .dA_cs_rev = ow_named_tensor(call, OW_MAMBA_dA_cs_rev),
+        .segsum = ow_named_tensor(call, OW_MAMBA_segsum),
+        .ddA_cs = ow_named_tensor(call, OW_MAMBA_ddA_cs),
+        .ddA_cs_rev = ow_named_tensor(call, OW_MAMBA_ddA_cs_rev),
+        .dSSdA = ow_named_tensor(call, OW_MAMBA_dSSdA),
         .result = ow_call_tensor(call, call->op->info.input_count),
-        .trap = ow_call_find(call, "trap"),
-        .dt = ow_call_find(call, "dt"),
-        .dfactor = ow_call_find(call, "dfactor"),
-        .dgamma = ow_call_find(call, "dgamma_diag"),
-        .dtrap = ow_call_find(call, "dtrap"),
-        .L = ow_call_attr(call, "chunk_size").integer,
+        .trap = ow_named_tensor(call, OW_MAMBA_trap),
+        .dt = ow_named_tensor(call, OW_MAMBA_dt),
+        .dfactor = ow_named_tensor(call, OW_MAMBA_dfactor),
+        .dgamma = ow_named_tensor(call, OW_MAMBA_dgamma_diag),
+        .dtrap = ow_named_tensor(call, OW_MAMBA_dtrap),
+        .L = ow_named_attr(call, OW_MAMBA_chunk_size).integer,
     };
-    op.so_far = op.dSSdA && !op.ddA_cs ? ow_call_find(call, "ddt_out") : NULL;
+    op.so_far = op.dSSdA && !op.ddA_cs ? ow_named_tensor(call, OW_MAMBA_ddt_out) : NULL;
     op.tokens = op.so_far ? op.so_far : op.ddA_cs ? op.ddA_cs : &call->tensor[0];
     op.S = op.tokens->shape[2];
     op.rows = op.tokens->shape[0] * op.tokens->shape[1];
     op.L = op.dSSdA ? op.dSSdA->shape[3] : op.trap ? TRAP_TOKENS : op.L;
-    op.sequences = ow_sequences_of(ow_call_find(call, "cu_seqlens"), 1, op.S);
+    op.sequences = ow_sequences_of(ow_named_tensor(call, OW_MAMBA_cu_seqlens), 1, op.S);
     if (op.L)
         op.slots =
             op.sequences.cu_seqlens ? op.S / op.L + op.sequences.count : ow_ceil_div(op.S, op.L);

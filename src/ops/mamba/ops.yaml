@@ -56,6 +56,7 @@ ops:
     signature: [x, dt, A, B, C, chunk_size, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, dt_softplus, dt_limit, return_final_states, return_varlen_states, state_dtype]
     data_type: x
     shares: scan
+    flushes: all
     limits: &scan_limits {H: 1048576, P: 65536, N: 65536}
     infer: ow_scan_infer
     check: ow_scan_check
@@ -94,6 +95,7 @@ ops:
       signature: [x, dt, A, B, C, out_grad, "*", D, z, dt_bias, initial_states, seq_idx, final_states_grad, dt_softplus, dt_limit]
       data_type: x
       shares: scan_grad
+      flushes: all
       infer: ow_scan_infer
       check: ow_scan_check
       cost: {unit: float32, operations: 2 * b * S * (H * P * (5 * N + 64) + 96 * G * N)}
@@ -155,6 +157,7 @@ ops:
     signature: [Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, "*", chunk_size, cu_seqlens, angle_state, ssm_state, k_state, v_state, return_final_states, fuse_pregate_headwise_rms_norm, outproj_norm_weight, outproj_norm_eps]
     data_type: V
     shares: scan
+    flushes: all
     limits: *scan_limits
     infer: ow_scan_infer
     check: ow_scan_check
@@ -179,6 +182,7 @@ ops:
       signature: [Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, out_grad, "*", D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps]
       data_type: V
       shares: scan_grad
+      flushes: all
       infer: ow_scan_infer
       check: ow_scan_check
       cost: {unit: float32, operations: 2 * b * S * H * (6 * P * N + 96 * (P + N))}
@@ -236,6 +240,7 @@ ops:
     signature: [Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, "*", MIMO_V, MIMO_Z, MIMO_Out, rotary_dim_divisor, chunk_size, cu_seqlens, angle_state, ssm_state, k_state, v_state, return_final_states, fuse_pregate_headwise_rms_norm, outproj_norm_weight, outproj_norm_eps]
     data_type: V
     shares: scan
+    flushes: all
     limits: {H: 1048576, P: 65536, N: 65536, R: 256}
     infer: ow_scan_infer
     check: ow_scan_check
@@ -260,6 +265,7 @@ ops:
       signature: [Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, out_grad, "*", D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps]
       data_type: V
       shares: scan_grad
+      flushes: all
       infer: ow_scan_infer
       check: ow_scan_check
       cost: {unit: float32, operations: 2 * b * S * R * H * (6 * P * N + 96 * (P + N))}
@@ -302,6 +308,7 @@ ops:
       out: {dtype: like x, shape: like x, tolerance: [2.0e-5, 0, 0.1], doc: The result.}
     signature: [state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, state_batch_indices]
     data_type: x
+    flushes: all
     infer: ow_selective_state_update_infer
     check: ow_step_check
     cost: {unit: float32, operations: 5 * numel(state)}
@@ -348,6 +355,7 @@ ops:
       out: {dtype: like V, tolerance: [2.0e-5, 0, 0.1], doc: "[b, H, P], or [b, R, H, P] with `MIMO_V` but without `MIMO_Out`."}
     signature: [Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, "*", MIMO_V, MIMO_Z, MIMO_Out, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_weight, outproj_norm_eps]
     data_type: V
+    flushes: all
     limits: {H: 1048576, P: 65536, N: 65536, R: 256}
     infer: ow_mamba3_step_infer
     check: ow_step_check
@@ -533,6 +541,7 @@ ops:
       ddt_out: {dtype: like out_dtype, shape: like ddA_cs, keyword: ddt_out, tolerance: [2.0e-6, 0, 1], doc: The gradient of a.}
     signature: [ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, ddt_out, chunk_size, cu_seqlens, "*", out_dtype]
     data_type: ddA_cs
+    flushes: results # strong decay makes gradient * exp(sum) subnormal
     devices: [cpu, cuda]
     shares: decay
     infer: ow_decay_infer
@@ -599,6 +608,7 @@ ops:
     outputs:
       out: {dtype: like ddt_out, shape: like ddt_out, updates: ddt_out, tolerance: [2.0e-6, 0, 1], doc: The sum.}
     data_type: dSSdA
+    flushes: results # strong decay makes gradient * exp(sum) subnormal
     shares: decay
     infer: ow_decay_infer
     check: ow_decay_check
@@ -627,6 +637,7 @@ ops:
       ddt_out: {dtype: float32, shape: like ddA_cs, tolerance: [2.0e-6, 0, 1], doc: The gradient of the log-decays.}
     signature: [dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, chunk_size, cu_seqlens]
     data_type: dSSdA
+    flushes: results # strong decay makes gradient * exp(sum) subnormal
     shares: decay
     infer: ow_decay_infer
     check: ow_decay_check

@@ -5,7 +5,6 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "core/fp_mode.h"
 #include "core/half.h"
 #include "gemm/float.h"
 #include "ops/mamba/generated.h"
@@ -288,7 +287,6 @@ static void run_pass(scan_job *job, const opw_plan *plan, const ow_call *call,
     ow_scan_of(&job->scan, call);
     job->tiling = (const ow_scan_tiling *)plan->state;
     job->shared = team->shared;
-    ow_fp_mode_set(OW_FP_FLUSH);
     ow_parallel(team, task_count(&job->scan, job->tiling), run_tasks, job);
 }
 

@@ -1,59 +1,60 @@
 #include "ops/mamba/scan_call.h"
 
+#include "ops/mamba/generated.h"
+
 typedef struct known_name {
-    const char *name;
+    int name;
     ow_role role;
     const char *axes, *step_axes;
 } known_name;
 
 static const known_name NAMES[] = {
-    {"Q", OW_Q, "btRhc", "bRhc"},
-    {"K", OW_K, "btRhc", "bRhc"},
-    {"V", OW_V, "bthc", "bhc"},
-    {"Z", OW_Z, "bthc", "bhc"},
-    {"ADT", OW_ADT, "bht", "bh"},
-    {"DT", OW_DT, "bht", "bh"},
-    {"Trap", OW_TRAP, "bht", "bh"},
-    {"Angles", OW_ANGLES, "bthc", "bhc"},
-    {"out", OW_OUT, "btRhc", "bRhc"},
-    {"D", OW_SKIP, "hC", NULL},
-    {"Q_bias", OW_Q_BIAS, "hRc", NULL},
-    {"K_bias", OW_K_BIAS, "hRc", NULL},
-    {"MIMO_V", OW_MIMO_V, "hrc", NULL},
-    {"MIMO_Z", OW_MIMO_Z, "hrc", NULL},
-    {"MIMO_Out", OW_MIMO_OUT, "hrc", NULL},
-    {"outproj_norm_weight", OW_GAIN, "hc", NULL},
-    {"angle_state", OW_FIRST_ANGLE, "bhc", NULL},
-    {"ssm_state", OW_FIRST_STATE, "bhpc", NULL},
-    {"k_state", OW_FIRST_K, "bRhc", NULL},
-    {"v_state", OW_FIRST_V, "bhc", NULL},
-    {"final_angle_state", OW_LAST_ANGLE, "bhc", NULL},
-    {"final_ssm_state", OW_LAST_STATE, "bhpc", NULL},
-    {"final_k_state", OW_LAST_K, "bRhc", NULL},
-    {"final_v_state", OW_LAST_V, "bhc", NULL},
+    {OW_MAMBA_Q, OW_Q, "btRhc", "bRhc"},
+    {OW_MAMBA_K, OW_K, "btRhc", "bRhc"},
+    {OW_MAMBA_V, OW_V, "bthc", "bhc"},
+    {OW_MAMBA_Z, OW_Z, "bthc", "bhc"},
+    {OW_MAMBA_ADT, OW_ADT, "bht", "bh"},
+    {OW_MAMBA_DT, OW_DT, "bht", "bh"},
+    {OW_MAMBA_Trap, OW_TRAP, "bht", "bh"},
+    {OW_MAMBA_Angles, OW_ANGLES, "bthc", "bhc"},
+    {OW_MAMBA_out, OW_OUT, "btRhc", "bRhc"},
+    {OW_MAMBA_D, OW_SKIP, "hC", NULL},
+    {OW_MAMBA_Q_bias, OW_Q_BIAS, "hRc", NULL},
+    {OW_MAMBA_K_bias, OW_K_BIAS, "hRc", NULL},
+    {OW_MAMBA_MIMO_V, OW_MIMO_V, "hrc", NULL},
+    {OW_MAMBA_MIMO_Z, OW_MIMO_Z, "hrc", NULL},
+    {OW_MAMBA_MIMO_Out, OW_MIMO_OUT, "hrc", NULL},
+    {OW_MAMBA_outproj_norm_weight, OW_GAIN, "hc", NULL},
+    {OW_MAMBA_angle_state, OW_FIRST_ANGLE, "bhc", NULL},
+    {OW_MAMBA_ssm_state, OW_FIRST_STATE, "bhpc", NULL},
+    {OW_MAMBA_k_state, OW_FIRST_K, "bRhc", NULL},
+    {OW_MAMBA_v_state, OW_FIRST_V, "bhc", NULL},
+    {OW_MAMBA_final_angle_state, OW_LAST_ANGLE, "bhc", NULL},
+    {OW_MAMBA_final_ssm_state, OW_LAST_STATE, "bhpc", NULL},
+    {OW_MAMBA_final_k_state, OW_LAST_K, "bRhc", NULL},
+    {OW_MAMBA_final_v_state, OW_LAST_V, "bhc", NULL},
     /* Mamba-2 */
-    {"C", OW_Q, "bthc", NULL},
-    {"B", OW_K, "bthc", NULL},
-    {"x", OW_V, "bthc", NULL},
-    {"z", OW_Z, "bthc", NULL},
-    {"dt", OW_DT, "bth", NULL},
-    {"A", OW_RATE, "h", NULL},
-    {"dt_bias", OW_DT_BIAS, "h", NULL},
-    {"initial_states", OW_FIRST_STATE, "bhpc", NULL},
-    {"final_states", OW_LAST_STATE, "bhpc", NULL},
-    {"varlen_states", OW_EDGE_STATES, "bhpc", NULL},
+    {OW_MAMBA_C, OW_Q, "bthc", NULL},
+    {OW_MAMBA_B, OW_K, "bthc", NULL},
+    {OW_MAMBA_x, OW_V, "bthc", NULL},
+    {OW_MAMBA_z, OW_Z, "bthc", NULL},
+    {OW_MAMBA_dt, OW_DT, "bth", NULL},
+    {OW_MAMBA_A, OW_RATE, "h", NULL},
+    {OW_MAMBA_dt_bias, OW_DT_BIAS, "h", NULL},
+    {OW_MAMBA_initial_states, OW_FIRST_STATE, "bhpc", NULL},
+    {OW_MAMBA_final_states, OW_LAST_STATE, "bhpc", NULL},
+    {OW_MAMBA_varlen_states, OW_EDGE_STATES, "bhpc", NULL},
 };
 
 static void take_fields(ow_scan *scan, const ow_call *call, bool is_step) {
-    for (int i = 0; i < ow_tensor_count(call->op); i++) {
-        const ow_param *param = &call->op->params[i];
-        const char *name = param->gradient_of ? param->gradient_of : param->info.name;
-        for (int at = 0; ow_call_tensor(call, i) && at < OW_COUNT(NAMES); at++) {
-            const known_name *known = &NAMES[at];
-            if (*known->name == *name && strcmp(known->name, name) == 0)
-                (param->gradient_of ? scan->grad : scan->value)[known->role] = ow_field_of(
-                    &call->tensor[i], is_step && known->step_axes ? known->step_axes : known->axes);
-        }
+    for (const known_name *known = NAMES; known < NAMES + OW_COUNT(NAMES); known++) {
+        const char *axes = is_step && known->step_axes ? known->step_axes : known->axes;
+        const ow_view *value = ow_named_tensor(call, known->name);
+        const ow_view *grad = ow_named_gradient(call, known->name);
+        if (value)
+            scan->value[known->role] = ow_field_of(value, axes);
+        if (grad)
+            scan->grad[known->role] = ow_field_of(grad, axes);
     }
 }
 
@@ -82,8 +83,8 @@ void ow_scan_of(ow_scan *scan, const ow_call *call) {
         scan->value[role - OW_FIRST_ANGLE + OW_LAST_ANGLE] = scan->value[role];
     scan->is_mamba3 = ow_scan_has(scan, OW_TRAP);
     scan->is_mimo = ow_scan_has(scan, OW_MIMO_V);
-    scan->seq_idx = ow_call_find(call, "seq_idx");
-    scan->state_rows = ow_call_find(call, "state_batch_indices");
+    scan->seq_idx = ow_named_tensor(call, OW_MAMBA_seq_idx);
+    scan->state_rows = ow_named_tensor(call, OW_MAMBA_state_batch_indices);
     scan->b = V->shape[0];
     scan->S = is_step ? 1 : scan->b ? V->shape[1] : 0; /* an empty batch keeps no chunks */
     scan->R = scan->is_mimo ? size_from_end(scan, OW_MIMO_V, 2) : 1;
@@ -92,15 +93,15 @@ void ow_scan_of(ow_scan *scan, const ow_call *call) {
     scan->G = size_from_end(scan, OW_Q, 2);
     scan->N = size_from_end(scan, OW_Q, 1);
     scan->pairs = size_from_end(scan, OW_ANGLES, 1);
-    const ow_view *cu_seqlens = ow_call_find(call, "cu_seqlens");
+    const ow_view *cu_seqlens = ow_named_tensor(call, OW_MAMBA_cu_seqlens);
     scan->sequences = ow_sequences_of(scan->is_mamba3 ? cu_seqlens : NULL, scan->b, scan->S);
     scan->edges = ow_sequences_of(scan->is_mamba3 ? NULL : cu_seqlens, 1, scan->S);
     scan->visited = scan->S || has_states(scan) ? scan->sequences.count : 0;
-    scan->has_softplus = ow_call_attr(call, "dt_softplus").integer;
-    scan->has_norm = ow_call_attr(call, "fuse_pregate_headwise_rms_norm").integer;
-    scan->dt_min = (float)ow_call_attr(call, "dt_min").real;
-    scan->dt_max = (float)ow_call_attr(call, "dt_max").real;
-    scan->eps = ow_call_attr(call, "outproj_norm_eps").real;
+    scan->has_softplus = ow_named_attr(call, OW_MAMBA_dt_softplus).integer;
+    scan->has_norm = ow_named_attr(call, OW_MAMBA_fuse_pregate_headwise_rms_norm).integer;
+    scan->dt_min = (float)ow_named_attr(call, OW_MAMBA_dt_min).real;
+    scan->dt_max = (float)ow_named_attr(call, OW_MAMBA_dt_max).real;
+    scan->eps = ow_named_attr(call, OW_MAMBA_outproj_norm_eps).real;
 }
 
 void ow_scan_slice(ow_scan *slice, const ow_scan *whole, int64_t first, int64_t count) {

@@ -1,7 +1,6 @@
 /* The plans and tasks of the one-token steps. */
 #include "ops/mamba/step.h"
 
-#include "core/fp_mode.h"
 #include "ops/mamba/generated.h"
 
 /* ---- selective_state_update. A task is some rows of a head. ---- */
@@ -81,7 +80,6 @@ void ow_selective_state_update_plan(opw_plan *plan) {
 
 void ow_selective_state_update_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const update_job job = update_job_of(call, &plan->cpu);
-    ow_fp_mode_set(OW_FP_FLUSH);
     ow_parallel(team, job.op.b * job.op.H * job.head_tasks, run_updates, &job);
 }
 
@@ -121,6 +119,5 @@ void ow_mamba3_step_plan(opw_plan *plan) {
 void ow_mamba3_step_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     step_job job = {.kernels = OW_SIMD_SELECT(ow_step, &plan->cpu)};
     ow_scan_of(&job.scan, call);
-    ow_fp_mode_set(OW_FP_FLUSH);
     ow_parallel(team, job.scan.b * job.scan.H, run_steps, &job);
 }

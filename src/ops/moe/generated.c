@@ -153,6 +153,7 @@ const ow_op ow_moe_gate_op = {
     .info.attr_count = 7,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_gate_params,
+    .args_size = sizeof(opw_moe_gate_args),
     .data_type = &moe_gate_params[0],
     .symbols = (const ow_symbol[]){
         {"T", INT64_MAX},
@@ -309,6 +310,7 @@ const ow_op ow_moe_gate_grad_op = {
     .info.attr_count = 4,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_gate_grad_params,
+    .args_size = sizeof(opw_moe_gate_grad_args),
     .data_type = &moe_gate_grad_params[0],
     .symbols = (const ow_symbol[]){
         {"T", INT64_MAX},
@@ -427,6 +429,7 @@ const ow_op ow_moe_router_loss_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_router_loss_params,
+    .args_size = sizeof(opw_moe_router_loss_args),
     .data_type = &moe_router_loss_params[0],
     .symbols = (const ow_symbol[]){
         {"T", INT64_MAX},
@@ -548,6 +551,7 @@ const ow_op ow_moe_router_loss_grad_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_router_loss_grad_params,
+    .args_size = sizeof(opw_moe_router_loss_grad_args),
     .data_type = &moe_router_loss_grad_params[0],
     .symbols = (const ow_symbol[]){
         {"T", INT64_MAX},
@@ -705,6 +709,7 @@ const ow_op ow_moe_drop_routes_op = {
     .info.attr_count = 4,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_drop_routes_params,
+    .args_size = sizeof(opw_moe_drop_routes_args),
     .data_type = &moe_drop_routes_params[1],
     .symbols = (const ow_symbol[]){
         {"T", INT64_MAX},
@@ -823,6 +828,7 @@ const ow_op ow_moe_drop_routes_grad_op = {
     .info.attr_count = 1,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_drop_routes_grad_params,
+    .args_size = sizeof(opw_moe_drop_routes_grad_args),
     .data_type = &moe_drop_routes_grad_params[0],
     .symbols = (const ow_symbol[]){
         {"T", INT64_MAX},
@@ -963,6 +969,7 @@ const ow_op ow_moe_permute_op = {
     .info.attr_count = 1,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_permute_params,
+    .args_size = sizeof(opw_moe_permute_args),
     .data_type = &moe_permute_params[0],
     .symbols = (const ow_symbol[]){
         {"T", INT64_MAX},
@@ -1077,6 +1084,7 @@ const ow_op ow_moe_permute_grad_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_permute_grad_params,
+    .args_size = sizeof(opw_moe_permute_grad_args),
     .data_type = &moe_permute_grad_params[0],
     .symbols = (const ow_symbol[]){
         {"T", INT64_MAX},
@@ -1202,6 +1210,7 @@ const ow_op ow_grouped_matmul_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = grouped_matmul_params,
+    .args_size = sizeof(opw_grouped_matmul_args),
     .data_type = &grouped_matmul_params[0],
     .symbols = (const ow_symbol[]){
         {"M", INT64_MAX},
@@ -1366,6 +1375,7 @@ const ow_op ow_grouped_matmul_grad_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = grouped_matmul_grad_params,
+    .args_size = sizeof(opw_grouped_matmul_grad_args),
     .data_type = &grouped_matmul_grad_params[0],
     .symbols = (const ow_symbol[]){
         {"M", INT64_MAX},
@@ -1483,6 +1493,7 @@ const ow_op ow_moe_unpermute_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_unpermute_params,
+    .args_size = sizeof(opw_moe_unpermute_args),
     .data_type = &moe_unpermute_params[0],
     .symbols = (const ow_symbol[]){
         {"M", INT64_MAX},
@@ -1619,6 +1630,7 @@ const ow_op ow_moe_unpermute_grad_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_unpermute_grad_params,
+    .args_size = sizeof(opw_moe_unpermute_grad_args),
     .data_type = &moe_unpermute_grad_params[0],
     .symbols = (const ow_symbol[]){
         {"M", INT64_MAX},
@@ -1865,6 +1877,7 @@ const ow_op ow_moe_experts_op = {
     .info.attr_count = 6,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_experts_params,
+    .args_size = sizeof(opw_moe_experts_args),
     .data_type = &moe_experts_params[0],
     .symbols = (const ow_symbol[]){
         {"T", INT64_MAX},
@@ -2185,6 +2198,7 @@ const ow_op ow_moe_experts_grad_op = {
     .info.attr_count = 6,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_experts_grad_params,
+    .args_size = sizeof(opw_moe_experts_grad_args),
     .data_type = &moe_experts_grad_params[0],
     .symbols = (const ow_symbol[]){
         {"T", INT64_MAX},
@@ -2442,6 +2456,7 @@ const ow_op ow_quant_moe_experts_op = {
     .info.attr_count = 7,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = quant_moe_experts_params,
+    .args_size = sizeof(opw_quant_moe_experts_args),
     .data_type = &quant_moe_experts_params[0],
     .symbols = (const ow_symbol[]){
         {"T", INT64_MAX},
@@ -2572,6 +2587,7 @@ const ow_op ow_prune_gate_by_capacity_op = {
     .info.attr_count = 2,
     .info.devices = 1 << OPW_DEVICE_CPU | 1 << OPW_DEVICE_CUDA,
     .params = prune_gate_by_capacity_params,
+    .args_size = sizeof(opw_prune_gate_by_capacity_args),
     .data_type = &prune_gate_by_capacity_params[0],
     .call_order = (const uint8_t[]){0, 1, 3, 4},
     .infer = ow_prune_gate_by_capacity_infer,
@@ -2664,6 +2680,7 @@ const ow_op ow_number_count_op = {
     .info.attr_count = 1,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = number_count_params,
+    .args_size = sizeof(opw_number_count_args),
     .data_type = &number_count_params[0],
     .call_order = (const uint8_t[]){0, 2},
     .infer = ow_number_count_infer,
@@ -2770,6 +2787,7 @@ const ow_op ow_limit_by_capacity_op = {
     .info.attr_count = 1,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = limit_by_capacity_params,
+    .args_size = sizeof(opw_limit_by_capacity_args),
     .data_type = &limit_by_capacity_params[0],
     .symbols = (const ow_symbol[]){
         {"n_expert", INT64_MAX},
@@ -2876,6 +2894,7 @@ const ow_op ow_assign_pos_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = assign_pos_params,
+    .args_size = sizeof(opw_assign_pos_args),
     .data_type = &assign_pos_params[0],
     .symbols = (const ow_symbol[]){
         {"E", 16777216},
@@ -2993,6 +3012,7 @@ const ow_op ow_random_routing_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = random_routing_params,
+    .args_size = sizeof(opw_random_routing_args),
     .data_type = &random_routing_params[1],
     .symbols = (const ow_symbol[]){
         {"T", INT64_MAX},

@@ -135,6 +135,7 @@ const ow_op ow_quant_matmul_op = {
     .info.attr_count = 2,
     .info.devices = 1 << OPW_DEVICE_CPU | 1 << OPW_DEVICE_CUDA,
     .params = quant_matmul_params,
+    .args_size = sizeof(opw_quant_matmul_args),
     .data_type = &quant_matmul_params[7],
     .symbols = (const ow_symbol[]){
         {"m", INT64_MAX},
@@ -252,6 +253,7 @@ const ow_op ow_quantize_per_token_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU | 1 << OPW_DEVICE_CUDA,
     .params = quantize_per_token_params,
+    .args_size = sizeof(opw_quantize_per_token_args),
     .data_type = &quantize_per_token_params[0],
     .symbols = (const ow_symbol[]){
         {"k", INT64_MAX},
@@ -389,6 +391,7 @@ const ow_op ow_quant_linear_op = {
     .info.attr_count = 1,
     .info.devices = 1 << OPW_DEVICE_CPU | 1 << OPW_DEVICE_CUDA,
     .params = quant_linear_params,
+    .args_size = sizeof(opw_quant_linear_args),
     .data_type = &quant_linear_params[0],
     .symbols = (const ow_symbol[]){
         {"k", 131071},
@@ -546,6 +549,7 @@ const ow_op ow_quant_linear_grad_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU | 1 << OPW_DEVICE_CUDA,
     .params = quant_linear_grad_params,
+    .args_size = sizeof(opw_quant_linear_grad_args),
     .data_type = &quant_linear_grad_params[0],
     .symbols = (const ow_symbol[]){
         {"k", 131071},
@@ -625,6 +629,7 @@ const ow_op ow_pack_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = pack_params,
+    .args_size = sizeof(opw_pack_args),
     .data_type = &pack_params[0],
     .symbols = (const ow_symbol[]){
         {"k", 131071},
@@ -704,6 +709,7 @@ const ow_op ow_unpack_op = {
     .info.attr_count = 0,
     .info.devices = 1 << OPW_DEVICE_CPU,
     .params = unpack_params,
+    .args_size = sizeof(opw_unpack_args),
     .data_type = &unpack_params[0],
     .symbols = (const ow_symbol[]){
         {"k", INT64_MAX},

@@ -13,7 +13,7 @@
 #include <cmocka.h>
 #include <opwright/opwright.h>
 
-#include "core/plan.h"
+#include "core/launch.h"
 
 #define TEST(name) static void name(__attribute__((unused)) void **state)
 

@@ -1,0 +1,19 @@
+/* The last step of a call: checking its addresses and values, and running it. */
+#ifndef OW_CORE_LAUNCH_H
+#define OW_CORE_LAUNCH_H
+
+#include "core/plan.h"
+
+/* Binds a plan to other tensors of the same layout, and runs it. `given` may be NULL. */
+opw_status ow_plan_run(const opw_plan *plan, const ow_args *args, const opw_exec *given);
+
+/* The rest of a call in one step: plans plan->call, finds a workspace and runs. */
+opw_status ow_plan_execute(opw_plan *plan, const ow_args *args);
+
+/* Runs a CUDA plan on the tensors that it was made from, with a workspace that is known to fit. */
+opw_status ow_plan_enqueue(const opw_plan *plan, const ow_args *args, const opw_exec *exec);
+
+/* Runs the op's reference. */
+opw_status ow_call_reference(ow_call *call, const ow_args *args);
+
+#endif
