@@ -91,25 +91,4 @@ __device__ inline void ow_mma_int8(int *sums, const ow_vector<uint32_t> &a, uint
         : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1));
 }
 
-/* ---- ow_narrow for two values. The GPU's NaN is the largest int16, so a minimum gives ours. ----
- */
-
-template <typename T> __device__ inline ow_vector<T, 2> ow_narrow_pair(float low, float high) {
-    return {{ow_narrow<T>(low), ow_narrow<T>(high)}};
-}
-
-template <> __device__ inline ow_vector<ow_bf16, 2> ow_narrow_pair(float low, float high) {
-    uint32_t bits;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-    bits = __vmins2(bits, 0x7fc07fc0);
-    return reinterpret_cast<const ow_vector<ow_bf16, 2> &>(bits);
-}
-
-template <> __device__ inline ow_vector<ow_f16, 2> ow_narrow_pair(float low, float high) {
-    uint32_t bits;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
-    bits = __vmins2(bits, 0x7e007e00);
-    return reinterpret_cast<const ow_vector<ow_f16, 2> &>(bits);
-}
-
 #endif

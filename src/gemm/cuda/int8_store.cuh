@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "cuda/strided.cuh"
 #include "gemm/cuda/int8.cuh"
 
 struct ow_i8_corner {
@@ -12,11 +13,11 @@ struct ow_i8_corner {
 };
 
 /* Tiles run down bands of 2048 rows, so that those which run at once share operands in L2. */
-template <int ROWS, int COLUMNS> struct ow_i8_tiling {
+template <int ROWS, int COLUMNS> struct ow_i8_tile_order {
     int64_t count; /* which must fit an int before `corner` is called */
     unsigned down, across;
 
-    explicit ow_i8_tiling(const ow_i8_problem &p)
+    explicit ow_i8_tile_order(const ow_i8_problem &p)
         : count(ow_ceil_div(p.m, ROWS) * ow_ceil_div(p.n, COLUMNS)),
           down((unsigned)ow_ceil_div(p.m, ROWS)), across((unsigned)ow_ceil_div(p.n, COLUMNS)) {}
 
@@ -105,19 +106,23 @@ __device__ inline void ow_i8_store_as(const ow_i8_product &p, const Total (&tota
     const float a_scales[] = {rows[g].scale, rows[g + 8].scale};
     OW_UNROLL
     for (int start = 0; start < WIDTH; start += PASS) {
+        ow_vector<float, PASS / 2> results;
         OW_UNROLL
         for (int c = 0; c < PASS; c += 8) {
             const auto pair = reinterpret_cast<const ow_vector<ow_i8_column> &>(
                 columns[first + start + c + 2 * t]);
             OW_UNROLL
-            for (int half = 0; half < 2; half++) {
-                const auto result = [&](int i) {
-                    return ow_i8_result((float)totals[(start + c) / 2 + 2 * half + i],
-                                        pair.at[i].scale, a_scales[half], pair.at[i].bias);
-                };
-                ow_at<ow_vector<T, 2>>(lines.row[g + 8 * half] + (c + 2 * t) * sizeof(T)) =
-                    ow_narrow_pair<T>(result(0), result(1));
-            }
+            for (int i = 0; i < 4; i++)
+                results.at[c / 2 + i] =
+                    ow_i8_result((float)totals[(start + c) / 2 + i], pair.at[i % 2].scale,
+                                 a_scales[i / 2], pair.at[i % 2].bias);
+        }
+        const auto narrow = ow_narrow_all<T>(results);
+        OW_UNROLL
+        for (int i = 0; i < PASS / 4; i++) {
+            ow_loaded<T, 2> two;
+            memcpy(&two, &narrow.words.at[i * sizeof two / 4], sizeof two);
+            ow_at<decltype(two)>(lines.row[g + i % 2 * 8] + (i / 2 * 8 + 2 * t) * sizeof(T)) = two;
         }
         __syncwarp();
         lines.write<T, PASS>(p, rows, first + start, p.n - left - first - start);

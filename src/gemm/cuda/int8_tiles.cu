@@ -132,9 +132,9 @@ template <int BLOCK> struct patch {
 
 template <int BLOCK>
 __global__ void __launch_bounds__(THREADS, 1)
-    multiply_tiles(const __grid_constant__ ow_i8_product p, ow_i8_tiling<TILE, TILE> tiling) {
+    multiply_tiles(const __grid_constant__ ow_i8_product p, ow_i8_tile_order<TILE, TILE> order) {
     shared_tile &shared = ow_shared<shared_tile>();
-    const ow_i8_corner at = tiling.corner(blockIdx.x);
+    const ow_i8_corner at = order.corner(blockIdx.x);
     const source a = source::of(p.a, at.top, p.m, p.depth);
     const source b = source::of(p.b, at.left, p.n, p.depth);
     const auto load = [&](int step) {
@@ -173,9 +173,9 @@ __global__ void __launch_bounds__(THREADS, 1)
 } // namespace
 
 opw_status ow_i8_multiply_tiles(const ow_queue *queue, const ow_i8_product &product) {
-    const ow_i8_tiling<TILE, TILE> tiling(product);
+    const ow_i8_tile_order<TILE, TILE> order(product);
     const auto kernel = product.block_size == 0    ? multiply_tiles<0>
                         : product.block_size == 64 ? multiply_tiles<64>
                                                    : multiply_tiles<128>;
-    return ow_launch(queue, {tiling.count, THREADS, sizeof(shared_tile)}, kernel, product, tiling);
+    return ow_launch(queue, {order.count, THREADS, sizeof(shared_tile)}, kernel, product, order);
 }

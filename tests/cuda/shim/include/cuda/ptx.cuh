@@ -98,8 +98,4 @@ inline void ow_mma_int8(int *sums, const ow_vector<uint32_t> &a, uint32_t b0, ui
     }
 }
 
-template <typename T> ow_vector<T, 2> ow_narrow_pair(float low, float high) {
-    return {{ow_narrow<T>(low), ow_narrow<T>(high)}};
-}
-
 #endif
