@@ -60,6 +60,7 @@ COMPRESSOR = {
         ]
     },
 }
+FUSES_COMPRESSORS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 26)
 DENSE = {"llama": {"tie_word_embeddings": True}, "gpt2": {}, "qwen2": {}, "falcon": {}}
 
 # ---- Families that differ in how their checkpoints are laid out ----

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import pickle
 import sys
 from functools import partial
 
@@ -12,12 +13,31 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.pytorch_utils import Conv1D
 
-from hf_models import COMPRESSOR, DENSE, MAMBA, MOE, logits, relative_error, tiny, tokens
+from hf_models import (
+    COMPRESSOR,
+    DENSE,
+    FUSES_COMPRESSORS,
+    MAMBA,
+    MOE,
+    logits,
+    relative_error,
+    tiny,
+    tokens,
+)
 from opwright import hf
 from opwright.hf.layers import _amx, _linear
 from support import assert_identical
 
 every_model = pytest.mark.parametrize("kind", [*MAMBA, *MOE, *COMPRESSOR])
+
+_OLD_COMPRESSORS = {
+    f"model.layers.{name}": "its kernel needs transformers 5.26 or newer"
+    for name in (
+        "0.self_attn.compressor",
+        "0.self_attn.compressor.indexer",
+        "1.self_attn.compressor",
+    )
+}
 
 
 class OurOps(TorchDispatchMode):
@@ -34,7 +54,9 @@ class OurOps(TorchDispatchMode):
 def pair(kind, **changes):
     theirs, ours = tiny(kind, **changes), tiny(kind, **changes)
     summary = hf.accelerate(ours)
-    assert not summary.left
+    assert summary.left == (
+        _OLD_COMPRESSORS if kind in COMPRESSOR and not FUSES_COMPRESSORS else {}
+    )
     return ours, theirs
 
 
@@ -95,7 +117,7 @@ def test_our_kernels_run_in_prefill_decoding_and_training(kind):
         model.train()(tokens(), labels=tokens()).loss.backward()
     assert set(generating.seen) >= prefill | decoding
     assert set(training.seen) >= {f"{name}_grad" for name in prefill}
-    if kind in COMPRESSOR:  # two compressors and an indexer
+    if kind in COMPRESSOR and FUSES_COMPRESSORS:  # two compressors and an indexer
         assert (generating.seen.count("compressor"), training.seen.count("compressor")) == (6, 3)
         assert "compressor_grad" in training.seen
 
@@ -235,6 +257,22 @@ def test_copies_and_pickles_stay_accelerated(kind):
         assert hf.restore(twin).replaced.keys() == hf.accelerate(model).replaced.keys()
 
 
+@pytest.mark.skipif(FUSES_COMPRESSORS, reason="needs a transformers older than 5.26")
+def test_a_pickled_compressor_of_an_older_transformers_runs_its_own_code():
+    class AsReleased(pickle.Pickler):
+        def reducer_override(self, value):
+            if type(value).__name__.endswith(("Compressor", "Indexer")):
+                return hf._rebuild, ("compressor", type(value)), vars(value) | {"_opwright": {}}
+            return NotImplemented
+
+    model, file = tiny("deepseek_v4"), io.BytesIO()
+    AsReleased(file).dump(model)
+    with pytest.warns(UserWarning, match="no longer accelerated: its kernel needs transformers"):
+        twin = pickle.loads(file.getvalue())
+    assert_identical(logits(twin), logits(model))
+    assert hf.accelerate(twin).left == _OLD_COMPRESSORS
+
+
 @pytest.mark.parametrize("kind", ["mamba2", "mixtral"])
 def test_it_compiles(kind):
     model = pair(kind)[0]
@@ -289,6 +327,7 @@ def test_a_hooked_projection_of_a_compressor_still_runs():
     assert_close(*map(logits, models))
 
 
+@pytest.mark.skipif(not FUSES_COMPRESSORS, reason="needs transformers 5.26")
 def test_compressors_leave_prompts_to_amx_and_decode_after_it(monkeypatch):
     monkeypatch.setattr(_amx, "_DTYPES", {torch.float32})
     ours, theirs = pair("deepseek_v4")

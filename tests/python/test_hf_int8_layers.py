@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.utils.checkpoint import checkpoint
 
-from hf_models import logits, tiny, tokens
+from hf_models import FUSES_COMPRESSORS, logits, tiny, tokens
 from opwright import hf
 from opwright.hf.layers import _amx, _experts, _linear, _swap
 from support import assert_identical
@@ -401,6 +401,7 @@ def test_amx_gets_the_16_bit_products_of_many_rows(monkeypatch, dtype, rows, is_
     assert ops.seen == ["moe_experts", "grouped_matmul"] * is_ours
 
 
+@pytest.mark.skipif(not FUSES_COMPRESSORS, reason="needs transformers 5.26")
 def test_amx_gets_the_prompt_of_a_compressor_whose_cache_we_continue(monkeypatch):
     monkeypatch.setattr(_amx, "_DTYPES", {torch.float32})  # in which the results can be compared
     model, ids = accelerated(tiny("deepseek_v4")), tokens(2, 24)

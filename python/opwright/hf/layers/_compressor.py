@@ -3,7 +3,7 @@
 Each runs its own `forward`, for its masks and its cache, on a stand-in for `self` whose two
 projections do nothing. Our fused op then takes the place of the pooling.
 
-A *tail* is what later tokens need of earlier ones, as newer versions cache it: [B, coff * r, 2C],
+A *tail* is what later tokens need of earlier ones, as transformers caches it: [B, coff * r, 2C],
 the two projections of the last whole window (if windows overlap) and of the open one, then zeros.
 """
 
@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -100,9 +99,6 @@ class _StandIn:
         return getattr(self._module, name)
 
 
-# ---- Versions with a `compress_kv` function, whose masks count the real tokens ----
-
-
 def _compress_kv(
     kv: _Projection,
     gate: None,
@@ -112,6 +108,7 @@ def _compress_kv(
     overlap_groups: int = 0,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
+    """Replaces transformers' function. Its mask is a running count of each row's real tokens."""
     counts, ratio = attention_mask[:, -kv.x.shape[1] - 1 :].long(), len(position_bias)
     seen, used = counts[:, 0], counts[:, -1] - counts[:, 0]
     if torch.compiler.is_compiling() or (used < kv.x.shape[1]).any():
@@ -135,8 +132,18 @@ def _try_compress_kv(compress: Any, is_ours: bool) -> Any:
     return results
 
 
-def _forward_with_our_function(original: Any) -> Any:
-    theirs = innermost(original.forward).__globals__["compress_kv"]
+def _check_is_known(forward: Any) -> None:
+    used = names_in(forward)
+    if "store_compression_weights" in used:
+        raise UnrecognisedError("its kernel needs transformers 5.26 or newer")
+    needed = {"compress_kv", "kv_proj", "gate_proj", "position_bias", "kv_norm"}
+    arguments = ["hidden_states", "q_residual", "position_ids", "attention_mask", "cache", "kwargs"]
+    if (
+        not used >= {*needed, "apply_rotary_pos_emb"}
+        or list(inspect.signature(innermost(forward)).parameters)[1:] != arguments
+    ):
+        raise UnrecognisedError("its `forward` is not one that we know")
+    theirs = innermost(forward).__globals__["compress_kv"]
     is_known = (
         inspect.signature(theirs).parameters.keys()
         == inspect.signature(_compress_kv).parameters.keys()
@@ -145,6 +152,10 @@ def _forward_with_our_function(original: Any) -> Any:
         lambda: _try_compress_kv(_compress_kv, True), lambda: _try_compress_kv(theirs, False)
     ):
         raise UnrecognisedError("its `compress_kv` is not the one that we know")
+
+
+def _our_forward(original: Any) -> Any:
+    _check_is_known(original.forward)
     forward = with_globals(original.forward, {"compress_kv": _compress_kv})
 
     def run(
@@ -172,96 +183,6 @@ def _forward_with_our_function(original: Any) -> Any:
     return run
 
 
-# ---- Older versions, which pool in `forward` and then hand the rows to their cache layer ----
-
-
-class _CacheLayer:
-    """Shows `forward` no whole window, and then gives it our rows."""
-
-    def __init__(self, module: Any, given: _Projection, layer: Any, rotate: Any) -> None:
-        self.module, self.given, self.layer, self.rotate = module, given, layer, rotate
-        self.ape, self.ratio, self.width = (
-            module.position_bias,
-            module.compress_rate,
-            module.head_dim,
-        )
-        self.coff = self.ape.shape[1] // self.width
-
-    def store_compression_weights(self, name: str, kv: Tensor, gate: Tensor) -> tuple[Any, ...]:
-        return kv, gate, 0
-
-    def _read_tail(self, name: str) -> tuple[Tensor | None, int]:
-        layer, overlap = self.layer, (self.coff - 1) * self.ratio
-        if layer is None or layer.buffer_kv[name] is None:
-            return None, 0
-        rows = torch.cat([layer.buffer_kv[name], layer.buffer_gate[name]], -1)
-        tail = functional.pad(rows, (0, 0, overlap, self.ratio - rows.shape[1]))
-        if overlap and layer.overlap_kv[name] is not None:
-            kv, gate = (half[..., : self.width] for half in tail[:, :overlap].chunk(2, -1))
-            kv.copy_(layer.overlap_kv[name])
-            gate.copy_(layer.overlap_gate[name] - self.ape[:, : self.width])
-        return tail, layer.entry_count[name] * self.ratio + rows.shape[1]
-
-    def _write_tail(self, name: str, tail: Tensor, total: int) -> None:
-        layer, overlap = self.layer, (self.coff - 1) * self.ratio
-        rows = tail[:, overlap : overlap + total % self.ratio]
-        layer.buffer_kv[name], layer.buffer_gate[name] = rows.chunk(2, -1)
-        if overlap and total >= self.ratio:
-            kv, gate = (half[..., : self.width] for half in tail[:, :overlap].chunk(2, -1))
-            layer.overlap_kv[name], layer.overlap_gate[name] = kv, gate + self.ape[:, : self.width]
-
-    def update_compressor_states(self, name: str, nothing: Tensor) -> Any:
-        batch, tokens, _ = self.given.x.shape
-        tail, seen = self._read_tail(name)
-        counts = torch.full((batch,), seen), torch.full((batch,), tokens)
-        pooled, tail = _pool(self.given, self.ape, self.coff, tail, *counts)
-        windows = torch.arange(seen // self.ratio, (seen + tokens) // self.ratio)
-        rows = pooled[:, : len(windows)]
-        if len(windows):
-            rows = self.module.kv_norm(rows)
-            positions = (windows * self.ratio).expand(batch, -1)
-            angles = self.module.rotary_emb(
-                rows, position_ids=positions, layer_type=self.module.rope_layer_type
-            )
-            rows = self.rotate(rows[:, None], *angles)[:, 0]
-        if tail is None:
-            return rows
-        self._write_tail(name, tail, seen + tokens)
-        return self.layer.update_compressor_states(name, rows)
-
-
-def _forward_with_our_cache(original: Any) -> Any:
-    rotate = innermost(original.forward).__globals__["apply_rotary_pos_emb"]
-
-    def run(
-        module: Any,
-        hidden_states: Tensor,
-        q_residual: Tensor,
-        position_ids: Tensor,
-        past_key_values: Any,
-        layer_idx: int,
-    ) -> Any:
-        arguments = hidden_states, q_residual, position_ids
-        given = _projection(module, hidden_states, past_key_values)
-        layer = None if past_key_values is None else past_key_values.layers[layer_idx]
-        name = "indexer" if hasattr(module, "scorer") else "compressor"
-        if layer is not None and layer.buffer_kv[name] is not None and _trains(module, given):
-            return original.forward(module, *arguments, past_key_values, layer_idx)
-        idle = _StandIn(
-            module,
-            kv_proj=lambda x: x[:, :0],
-            gate_proj=lambda x: x[:, :0],
-            indexer=lambda *_: module.indexer(*arguments, past_key_values, layer_idx),
-        )
-        cache = SimpleNamespace(layers={layer_idx: _CacheLayer(module, given, layer, rotate)})
-        return original.forward(idle, *arguments, cache, layer_idx)
-
-    return run
-
-
-# ---- Both ----
-
-
 def _projection(module: Any, x: Tensor, cache: Any) -> _Projection:
     wkv, wgate = module.kv_proj.weight, module.gate_proj.weight
     return _Projection(x.to(wkv.dtype), wkv, wgate, keeps_tail=cache is not None)
@@ -275,19 +196,6 @@ def _trains(module: Any, given: _Projection) -> bool:
 def _can_fuse(layer: Any) -> bool:
     is_hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
     return is_plain(layer) and layer.bias is None and not is_hooked
-
-
-def _our_forward(original: Any) -> Any:
-    used = names_in(original.forward)
-    arguments = list(inspect.signature(innermost(original.forward)).parameters)[1:]
-    if used >= {"kv_proj", "gate_proj", "position_bias", "kv_norm", "apply_rotary_pos_emb"}:
-        first = ["hidden_states", "q_residual", "position_ids"]
-        if "compress_kv" in used and arguments == [*first, "attention_mask", "cache", "kwargs"]:
-            return _forward_with_our_function(original)
-        pools = used >= {"store_compression_weights", "update_compressor_states", "softmax"}
-        if pools and arguments == [*first, "past_key_values", "layer_idx"]:
-            return _forward_with_our_cache(original)
-    raise UnrecognisedError("its `forward` is not one that we know")
 
 
 class Compressor(Replacement, kind="compressor"):

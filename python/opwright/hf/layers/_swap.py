@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -66,7 +67,12 @@ def _subclass(kind: str, original: Any) -> Any:
 
 
 def _rebuild(kind: str, original: Any) -> Any:
-    return object.__new__(_subclass(kind, original))
+    """For unpickling. A module whose code is unknown in this environment keeps its own class."""
+    try:
+        return object.__new__(_subclass(kind, original))
+    except UnrecognisedError as reason:
+        warnings.warn(f"{original.__name__} is no longer accelerated: {reason}", stacklevel=2)
+        return object.__new__(original)
 
 
 def original_of(module: Any) -> Any:

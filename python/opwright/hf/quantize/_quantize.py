@@ -103,7 +103,7 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
         return "it has a `forward` of its own"
     parent, *owners = (model.get_submodule(owner) for owner in lineage(name)[1:])
     if Compressor.claims(parent) and name.endswith((".kv_proj", ".gate_proj")):
-        return "it is fused into the compressor"
+        return "the compressor's kernel takes it as floats"
     # A mixer reads a weight only for the fused GPU layer, which we turn off.
     readers = owners if Mixer.claims(parent) and hasattr(parent, "dt_bias") else [parent, *owners]
     if any(name.rpartition(".")[2] in _weights_read_by(original_of(reader)) for reader in readers):
