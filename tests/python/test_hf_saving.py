@@ -213,8 +213,8 @@ def test_a_scale_that_transformers_would_lose_makes_it_refuse(stored, tmp_path, 
     if stored.endswith("weight") and rules()[0].rename_source_key(f"{stored}_scale")[1]:
         pytest.skip("in this version of transformers, a weight's renaming also fits its scale")
     model._weight_conversions = rules()
-    for module in (hf.checkpoint._renaming, transformers.modeling_utils):
-        monkeypatch.setattr(module, "get_model_conversion_mapping", rules)
+    monkeypatch.setattr(hf._private, "conversion_rules_of", rules)
+    monkeypatch.setattr(transformers.modeling_utils, "get_model_conversion_mapping", rules)
     model.save_pretrained(tmp_path)
     assert f"model.layers.0.{stored}_scale" in load_file(tmp_path / "model.safetensors")
     assert_same_state(hf.load(tmp_path), model)

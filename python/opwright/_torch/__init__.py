@@ -10,7 +10,7 @@ from opwright import _host, _native, _schema
 
 
 def _install() -> None:
-    from opwright._torch import autograd, dispatch, library, recomputation
+    from opwright._torch import autograd, dispatch, library, private, recomputation
 
     for op in _schema.OPS:
         dispatch.OPS.append(library.define(op))
@@ -27,17 +27,10 @@ def _install() -> None:
             "dispatch": dispatch.dispatch,
             "refuse": library.refuse,
             "is_grad_enabled": torch.is_grad_enabled,
-            "is_autocasting": torch._C._is_any_autocast_enabled,
             "get_num_threads": torch.get_num_threads,
             "increment_version": torch.autograd.graph.increment_version,
-            "current_stream": getattr(torch._C, "_cuda_getCurrentRawStream", None),
-            "interceptors": (
-                torch._C._len_torch_dispatch_stack,
-                torch._C._is_tracing,
-                torch._C._are_functorch_transforms_active,
-                recomputation.is_in_backward,
-            ),
-            "forward_ad": torch.autograd.forward_ad,
+            "current_stream": private.current_raw_stream,
+            **private.direct_call_hooks(recomputation.is_in_backward),
         }
     )
     _host.dispatch = dispatch.dispatch

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from opwright._torch import private
 from opwright._torch.library import LIBRARY, TorchOp
 
 # A gradient that does not exist is an op that raises when it runs. Raising at once would stop
@@ -109,7 +110,7 @@ class _Rule:
 
 
 def _refuse_tangents(name: str, tensors: list[torch.Tensor]) -> None:
-    if forward_ad._current_level >= 0 and any(
+    if private.may_have_tangents() and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise NotImplementedError(f"opwright.{name} has no forward-mode derivative")
@@ -120,7 +121,7 @@ def register(defined: TorchOp, others: list[TorchOp]) -> None:
     rule = _Rule(defined, next((other for other in others if other.op.name == op.backward), None))
 
     def run(*values: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with private.below_autograd():
             return defined.overload(*values)
 
     def forward(ctx: Any, *values: Any) -> Any:
@@ -139,7 +140,7 @@ def register(defined: TorchOp, others: list[TorchOp]) -> None:
         _refuse_tangents(op.name, tensors)
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
             return run(*values)
-        if torch._C._are_functorch_transforms_active():
+        if private.is_in_functorch(if_unknown=False):  # `apply` would raise too, less clearly
             raise NotImplementedError(
                 f"opwright.{op.name} has no rule for torch.func.grad; use torch.autograd"
             )

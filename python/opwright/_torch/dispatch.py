@@ -13,7 +13,7 @@ import torch
 
 from opwright import _host
 from opwright._schema import Op, Param
-from opwright._torch import shapes
+from opwright._torch import private, shapes
 from opwright._torch.library import DEVICES, DTYPES, TorchOp, refuse
 
 OPS: list[TorchOp] = []
@@ -123,7 +123,7 @@ def dispatch(index: int, *values: Any) -> Any:
         needs_grad = needs_grad or (tensor is not None and tensor.requires_grad)
     needs_grad = needs_grad and torch.is_grad_enabled()
     # Under vmap, a tensor does not show whether it needs a gradient.
-    if needs_grad or (torch.is_grad_enabled() and torch._C._are_functorch_transforms_active()):
+    if needs_grad or (torch.is_grad_enabled() and private.is_in_functorch(if_unknown=True)):
         copy = _snapshot if torch.compiler.is_compiling() else torch.clone
         for param, value in zip(op.inputs, values, strict=False):
             # Autograd may save an array, and cannot see it change before the backward pass.

@@ -10,7 +10,7 @@ import torch
 
 from opwright import _native, _schema
 from opwright._schema import Op, Param
-from opwright._torch import recomputation, shapes
+from opwright._torch import private, recomputation, shapes
 
 LIBRARY = torch.library.Library("opwright", "DEF")
 DTYPES: dict[str, torch.dtype] = {
@@ -119,7 +119,7 @@ def _run_fake(defined: TorchOp, *values: Any) -> Any:
 def _run_autocast(defined: TorchOp, device: str, *values: Any) -> Any:
     """As torch does for its own low-precision ops, float64 is left alone."""
     arguments, dtype = defined.bind(values), torch.get_autocast_dtype(device)
-    with torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(DEVICES[device])):
+    with private.excluding_dispatch_keys(torch.DispatchKeySet(DEVICES[device])):
         for param in defined.op.inputs:
             tensor = arguments[param.name] if param.autocasts else None
             if tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64:

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from opwright._torch import private
+
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return bool(private.current_graph_task_id() != -1)
 
 
 def refuse(caller: str, name: str) -> None:
@@ -45,7 +47,7 @@ def unless_recomputed(value: Any, caller: str, name: str) -> Any:
 
 def _is_in_function() -> bool:
     """`no_grad` turns off only the reverse mode; an autograd.Function the forward mode too."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (private.is_forward_ad_enabled() or torch.is_inference_mode_enabled())
 
 
 @torch.library.custom_op("opwright::_is_in_function", mutates_args=())

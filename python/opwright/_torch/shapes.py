@@ -15,6 +15,7 @@ import torch
 
 from opwright import _native
 from opwright._schema import Op, Param
+from opwright._torch import private
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
@@ -50,7 +51,7 @@ def _examples(op: Op, tensors: list[torch.Tensor | None], guess: int) -> list[ob
         if _hint(size) is not None:
             return _hint(size)
         if name in known:
-            torch._check(size == known[name])
+            private.check_at_run_time(size == known[name])
         return _hint(known.get(name, guess))
 
     def described(tensor: torch.Tensor, pairs: list[tuple[str, Any]]) -> object:

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from opwright._features import MissingNameError
+from opwright._torch import private as torch_private
+from opwright.hf import _private as transformers_private
 from opwright.hf._summary import Summary
 from opwright.hf.checkpoint import _format
 from opwright.hf.layers._compressor import Compressor
@@ -53,6 +56,7 @@ def accelerate(
         progress: Whether to show progress bars.
     """
     _check_is_model("accelerate", model)
+    torch_private.MODULES.check()
     if quantize not in (None, "w8a8"):
         raise ValueError(f'accelerate: `quantize` must be None or "w8a8", got {quantize!r}')
     if quantize is None and any(o is not None for o in (skip, quantize_head, calibration)):
@@ -65,6 +69,12 @@ def accelerate(
         )
     if not 0 <= smoothing <= 1:
         raise ValueError(f"accelerate: `smoothing` must be from 0 to 1, got {smoothing}")
+
+    if quantize:
+        torch_private.check_int8()
+        transformers_private.QUANTIZING.check()
+    if calibration is not None:
+        torch_private.CALIBRATION.check()
 
     skip = skip if skip is None or isinstance(skip, str) else list(skip)  # it is read twice
     batches = [] if calibration is None else _calibration.batches_of(model, calibration, tokenizer)
@@ -152,7 +162,7 @@ def _recognise(
             try:
                 check_can_run(module)
                 found[name] = mixin, mixin.recognise(module)
-            except UnrecognisedError as reason:
+            except (UnrecognisedError, MissingNameError) as reason:
                 summary.left[name] = str(reason)
     return found
 

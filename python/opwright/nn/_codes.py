@@ -11,11 +11,11 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
-from torch._compile import _disable_dynamo
 from torch.overrides import get_default_nowrap_functions
-from torch.utils._pytree import tree_leaves, tree_map
 
 import opwright
+from opwright._torch import private
+from opwright._torch.private import tree_leaves, tree_map, version_of
 
 # ---- How a tensor of codes stands to its layer ----
 
@@ -60,21 +60,16 @@ class _LiveCopy(_Copy):
     """Keeps `codes` [n, k] and `packed` alike, as if they shared their memory."""
 
     def __init__(self, codes: torch.Tensor, packed: torch.Tensor) -> None:
-        self.codes, self.packed, self.version = _with_version(codes), packed, _version(packed)
+        self.codes, self.packed, self.version = _with_version(codes), packed, version_of(packed)
 
     def before_use(self) -> None:
-        if self.version != _version(self.packed):
+        if self.version != version_of(self.packed):
             opwright.unpack(self.packed, out=self.codes.T)
-            self.version = _version(self.packed)
+            self.version = version_of(self.packed)
 
     def after_write(self) -> None:
         self.packed.copy_(opwright.pack(self.codes.T))
-        self.version = _version(self.packed)
-
-
-def _version(tensor: torch.Tensor) -> int:
-    """Every write, however it is spelled, advances it. A tensor of inference mode has none."""
-    return 0 if tensor.is_inference() else tensor._version
+        self.version = version_of(self.packed)
 
 
 def _with_version(tensor: torch.Tensor) -> torch.Tensor:
@@ -94,21 +89,21 @@ class Codes(torch.Tensor):
     _link = _Link()
 
     @classmethod
-    @_disable_dynamo  # torch.compile cannot trace this; `compiler.disable` would import it now
+    @private.not_compiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.without_torch_function():
             arguments = *args, *(kwargs or {}).values()
             if _is_in_place(func):
                 _check_write(arguments[0], arguments[1:])
             used = _codes_in(arguments)
             for codes in used:
                 codes._link.before_use()
-            versions = [_version(codes) for codes in used]
+            versions = [version_of(codes) for codes in used]
             result = func(*args, **(kwargs or {}))
             for codes, version in zip(used, versions, strict=True):
-                if _version(codes) != version:
+                if version_of(codes) != version:
                     codes._link.after_write()
             # A `_base` of this class would have a base of its own, without end.
             if isinstance(result, torch.Size) or func in get_default_nowrap_functions():
@@ -177,7 +172,7 @@ def _guarding_views(value: Any, used: list[Codes]) -> Any:
     for codes in used:
         if isinstance(value, np.ndarray) and np.may_share_memory(value, codes.numpy()):
             value.flags.writeable = False  # we would not see NumPy write
-        elif type(value) is torch.Tensor and torch._C._is_alias_of(value, codes):  # type: ignore[attr-defined]
+        elif type(value) is torch.Tensor and private.is_alias_of(value, codes):
             return codes._link.attach(value)
     return value
 
@@ -205,5 +200,5 @@ def frozen(codes: torch.Tensor) -> FrozenCodes:
 
 def plain(codes: torch.Tensor) -> torch.Tensor:
     """The same memory and version, without the checks and their cost."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with private.without_torch_function():
         return codes.detach()

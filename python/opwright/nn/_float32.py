@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from opwright._torch import private
 from opwright.nn._casts import keeping_dtypes
 from opwright.nn._loading import refuse_codes
 
@@ -19,6 +20,14 @@ class KeepsFloat32(torch.nn.Module):
     """
 
     _float32: ClassVar[tuple[str, ...]]  # the names of parameters, buffers and child modules
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        private.MODULES.check()
+        super().__init__(*args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        private.MODULES.check()
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def _float32_tensors(self) -> dict[str, torch.Tensor]:
         return {

@@ -7,6 +7,8 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from opwright._torch import private
+
 
 def check_plain(layer: torch.nn.Module, name: str, kind: type[torch.nn.Module]) -> None:
     """Refuses a child with a forward of its own, such as an adapter, which would have no effect."""
@@ -24,6 +26,6 @@ def refresh_weights(*children: torch.nn.Module | None) -> None:
     for child in children:
         if child is None:
             continue
-        for hook in child._forward_pre_hooks.values():
+        for hook in private.forward_pre_hooks_of(child).values():
             if isinstance(hook, (BasePruningMethod, SpectralNorm, WeightNorm)):
                 hook(child, ())

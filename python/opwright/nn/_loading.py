@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from opwright._torch import private
+
 State = dict[str, Any]
 
 
@@ -84,7 +86,7 @@ class CheckedLoad(_Module):
         error_msgs: list[str],
     ) -> None:
         reports = local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        hooks = self._load_state_dict_pre_hooks
+        hooks = private.load_hooks_of(self)
         for hook in hooks.values():  # they may rename keys, so they come first
             hook(state_dict, prefix, *reports)
         if faults := list(self._faults(state_dict, prefix)):
@@ -93,7 +95,7 @@ class CheckedLoad(_Module):
         assign = local_metadata.get("assign_to_params_buffers", False)
         self._load_checked(state_dict, prefix, assign, missing_keys)
         try:
-            self._load_state_dict_pre_hooks = {}
+            vars(self).update(private.as_attributes(load_state_dict_pre_hooks={}))
             super()._load_from_state_dict(state_dict, prefix, *reports)
         finally:
-            self._load_state_dict_pre_hooks = hooks
+            vars(self).update(private.as_attributes(load_state_dict_pre_hooks=hooks))

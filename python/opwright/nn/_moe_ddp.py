@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from opwright._torch import private
 from opwright._torch.recomputation import is_in_backward
 from opwright.nn import _moe_shards
 
@@ -52,7 +53,7 @@ def _on_registration(parent: torch.nn.Module, name: str, child: torch.nn.Module 
     shards = _ignore_shards(parent, child)
     if not shards:
         return
-    if parent._use_python_reducer:
+    if private.uses_python_reducer(parent):
         raise RuntimeError("MoE: a layer with a `group` does not support DDP's Python reducer")
     groups: dict[Any, None] = dict.fromkeys(shard.group for shard in shards)
     of_group = {group: _average(group, parent.process_group) for group in groups}
@@ -88,7 +89,7 @@ def _average(group: dist.ProcessGroup, ddp_group: dist.ProcessGroup) -> _Average
 def averaging(shard: Experts, matrices: list[torch.Tensor]) -> list[torch.Tensor]:
     """The shard's `matrices`, with DDP's average as their gradient if the call came through DDP."""
     if not is_in_backward():  # checkpointing recomputes a call after DDP's forward has returned
-        ddp = DistributedDataParallel._get_active_ddp_module()
+        ddp = private.active_ddp()
         _last_used[shard] = getattr(ddp, _AVERAGES, {}).get(shard)
     average = _last_used.get(shard)
     return [_Averaged.apply(matrix, average) for matrix in matrices] if average else matrices

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import opwright
 from opwright._exchange import Exchange, joining, swap
+from opwright._torch import private
 from opwright.nn._moe_weights import Experts
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -42,7 +43,7 @@ class Ranks:
         self, router: torch.Tensor, experts: Experts, x: torch.Tensor, counts: torch.Tensor
     ) -> Pool:
         """All ranks raise unless they have one router, and one dtype: rows travel as bytes."""
-        if getattr(experts, "_is_fsdp_managed_module", False):
+        if private.is_managed_by_fsdp(experts):
             raise RuntimeError(
                 "MoE: FSDP takes the experts of all ranks for one tensor, so it must ignore those "
                 "of a layer with a `group`"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from opwright._torch import recomputation
+from opwright._torch import private, recomputation
 
 
 class MoEOutput(NamedTuple):
@@ -52,7 +52,7 @@ class KeepsStatistics(torch.nn.Module):
         if torch.compiler.is_compiling() or not recomputation.is_in_backward():
             self._of_last_call = self._statistics
         else:
-            torch.autograd.Variable._execution_engine.queue_callback(self._show_last_call)
+            private.after_backward(self._show_last_call)
 
     def _show_last_call(self) -> None:
         self._statistics = self._of_last_call

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.nn import functional
 
 import opwright
+from opwright._torch import private
 from opwright.nn import _moe_ddp, _moe_shards
 from opwright.nn._float32 import KeepsFloat32
 
@@ -116,12 +117,12 @@ class Experts(torch.nn.Module):
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.group is not None and not keep_vars:
-            for key in (prefix + name for name in self._parameters):
+            for key in (prefix + name for name in private.parameters_of(self)):
                 destination[key] = _moe_shards.as_sharded(destination[key], self.group)
 
     def take_share(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Cuts this module's entries down to the experts that it holds, or raises."""
-        for key in (prefix + name for name in self._parameters):
+        for key in (prefix + name for name in private.parameters_of(self)):
             if isinstance(state_dict.get(key), torch.Tensor):
                 state_dict[key] = _moe_shards.own_part(state_dict[key], self, key)
 

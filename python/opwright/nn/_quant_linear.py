@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 import opwright
+from opwright._torch import private
 from opwright.nn._casts import keeping_dtypes
 from opwright.nn._codes import in_place, linked, read_only
 from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_shape
@@ -42,6 +43,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        private.check_int8()
         super().__init__()
         self.in_features = in_features
         self.out_features = out_features
@@ -157,9 +159,11 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {**state, "_buffers": {**self._buffers, "_packed": None}, "weight": self._unpack()}
+        buffers = private.buffers_of(self) | {"_packed": None}
+        return {**state, **private.as_attributes(buffers=buffers), "weight": self._unpack()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        private.check_int8()
         state = dict(state)
         codes = state.pop("weight", None)
         super().__setstate__(state)  # type: ignore[no-untyped-call]

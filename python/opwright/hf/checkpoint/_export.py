@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 
 from opwright import _output
+from opwright.hf import _private as transformers_private
 from opwright.hf._accelerate import accelerate
 from opwright.hf.checkpoint import _folder, _format
 from opwright.hf.checkpoint._files import CONFIG, Files, read_json
@@ -31,6 +32,8 @@ def export(
     force: bool,
 ) -> list[str]:
     """Writes the model of this name or folder as a W8A8 checkpoint. Returns lines to print."""
+    transformers_private.COMMAND.check()
+    transformers_private.SAVING.check()
     files = Files(name, {})
     text = read_text(calibration) if calibration else None
     if _format.found_in(read_json(files.need(CONFIG))):

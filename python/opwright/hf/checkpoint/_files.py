@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers.utils.hub import cached_file
 
 from opwright._printable import printable
+from opwright.hf._private import cached_file_or_none
 
 CONFIG = "config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -45,9 +45,7 @@ class Files:
             raise FileNotFoundError(f"{source}: no such folder")
 
     def find(self, name: str) -> Path | None:
-        path = cached_file(
-            self.source, name, _raise_exceptions_for_missing_entries=False, **self.options
-        )
+        path = cached_file_or_none(self.source, name, **self.options)
         return Path(path) if path else None
 
     def need(self, name: str) -> Path:

@@ -14,15 +14,14 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
+from opwright.hf._private import SAFETENSORS_DTYPES, load_state_dict
 from opwright.hf.checkpoint import _format
 from opwright.hf.checkpoint._files import CONFIG, INDEX, WEIGHTS, Files, Stored, read_json
 from opwright.hf.checkpoint._pretrained import blaming, check_report, drop_absent_pooler, read_model
 from opwright.hf.checkpoint._renaming import Renaming
 
 _PICKLE, _PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
-_DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
 # Inference reads neither the vector that stands for masked audio frames, nor batch norm's counter.
 _ONLY_FOR_TRAINING = "masked_spec_embed", "num_batches_tracked"
 _OF_A_QUANTIZER = re.compile(r"(weight|input|proj)_(scale(_inv)?|zero_point|g_idx|packed)$")
@@ -49,7 +48,7 @@ def stored_tensors(files: Files, config: Any) -> dict[str, Stored]:
         shards = set(read_json(first)["weight_map"].values()) if name.endswith(".json") else {name}
         for path in map(files.need, sorted(shards)):
             for key, t in load_state_dict(path).items():
-                tensors[key] = _Loaded(path, key, _DTYPE_NAMES[t.dtype], tuple(t.shape), t)
+                tensors[key] = _Loaded(path, key, SAFETENSORS_DTYPES[t.dtype], tuple(t.shape), t)
     return tensors
 
 
@@ -99,7 +98,7 @@ class FloatSource:
             tensor = state.get(name)
             if tensor is None or others or not tensor.is_floating_point():
                 continue
-            if _DTYPE_NAMES[tensor.dtype] not in (stored.dtype, "F32"):
+            if SAFETENSORS_DTYPES[tensor.dtype] not in (stored.dtype, "F32"):
                 exact = stored.read()
                 if exact.to(tensor.dtype).equal(tensor) and not tensor.to(exact.dtype).equal(exact):
                     tensor.data = exact

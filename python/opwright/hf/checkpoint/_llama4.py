@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.quantizers.base import SequentialLlama4TextExperts
+
+from opwright.hf._private import SequentialLlama4TextExperts
 
 
 def stacked_experts(model: torch.nn.Module) -> dict[str, Any]:

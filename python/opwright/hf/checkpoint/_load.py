@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from opwright._torch import private as torch_private
+from opwright.hf import _private as transformers_private
 from opwright.hf._accelerate import accelerate
 from opwright.hf.checkpoint import _format, _llama4
 from opwright.hf.checkpoint._files import CONFIG, Files, Stored, read_json
@@ -56,6 +58,9 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     """
     for name in sorted(options.keys() & _NOT_TAKEN):
         raise TypeError(f"load: it does not take `{name}`")
+    torch_private.check_int8()
+    transformers_private.QUANTIZING.check()
+    transformers_private.CHECKPOINTS.check()
     source = os.fspath(path_or_name)
     files = Files(source, {name: options[name] for name in _DOWNLOADING if name in options})
     path = files.need(CONFIG)
@@ -199,7 +204,8 @@ def _make_places(model: Any, renaming: Renaming, tensors: dict[str, Stored]) -> 
 def _shape_of(module: Any, name: str) -> Any:
     if isinstance(module, LINEAR) and name == "weight":
         return _quantize.matrices_of(module)[0].shape
-    if hasattr(module, "_apply_gate") and name in _experts.weight_names(module):
+    is_experts = _experts.Experts.claims(module) and hasattr(module, "has_gate")
+    if is_experts and name in _experts.weight_names(module):
         return getattr(module, name).shape
     return None
 

@@ -11,22 +11,19 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-    revert_weight_conversion,
-)
 
+from opwright.hf import _private as transformers_private
+from opwright.hf._private import rename_source_key
 from opwright.hf.checkpoint._files import Stored
 
 
-def _rules_of(model: Any) -> tuple[list[WeightRenaming], list[WeightConverter]]:
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    return renamings, [rule for rule in rules if isinstance(rule, WeightConverter)]
+def _rules_of(model: Any) -> tuple[list[Any], list[Any]]:
+    """The rules that only rename a tensor, and those that also stack, split or transpose it."""
+    transformers_private.CHECKPOINTS.check()
+    rules = transformers_private.conversion_rules_of(model)
+    renamings = [rule for rule in rules if isinstance(rule, transformers_private.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, transformers_private.WeightConverter)]
+    return renamings, converters
 
 
 class Renaming:
@@ -38,7 +35,7 @@ class Renaming:
         self._rules = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         self._patterns: dict[str, Any] = {}
         self.parts: dict[str, list[Stored]] = {}  # by the first of the tensors that they make
-        for key in sorted(tensors, key=dot_natural_key):
+        for key in sorted(tensors, key=transformers_private.dot_natural_key):
             name, pattern = rename_source_key(
                 key, renamings, converters, model.base_model_prefix, state
             )
@@ -72,7 +69,7 @@ def as_stored(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """What saving makes of these tensors, were they the model's parameters of those names."""
     view = copy.copy(model)
     view.get_parameter = tensors.__getitem__
-    stored: dict[str, Tensor] = revert_weight_conversion(view, tensors)
+    stored: dict[str, Tensor] = transformers_private.revert_weight_conversion(view, tensors)
     return stored
 
 

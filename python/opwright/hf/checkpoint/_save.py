@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from opwright import _output
+from opwright.hf import _private as transformers_private
 from opwright.hf.checkpoint import _format, _llama4
 from opwright.hf.checkpoint._files import CONFIG
 from opwright.hf.checkpoint._renaming import as_stored, lost_by_transformers, scales_as_stored
@@ -29,7 +30,7 @@ _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 def save(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`original` is transformers' method."""
     # With an adapter loaded, transformers writes the adapter alone.
-    if not _format.int8_weights(model) or getattr(model, "_hf_peft_config_loaded", False):
+    if not _format.int8_weights(model) or transformers_private.has_adapter_loaded(model):
         return original(_as_float(model), *args, **kwargs)
     options = inspect.signature(original).bind(model, *args, **kwargs).arguments
     return _save_int8(original, options.pop("self"), **options.pop("kwargs", {}), **options)
@@ -59,6 +60,7 @@ def _save_int8(
     save_original_format: bool = True,
     **options: Any,
 ) -> None:
+    transformers_private.SAVING.check()
     folder = Path(save_directory)
     if getattr(model, "hf_quantizer", None):
         raise ValueError("save_pretrained: the model mixes our int8 layers with another scheme")
@@ -73,18 +75,17 @@ def _save_int8(
         _check_codes(model, state)
     view = _with_own_config(model)
     # Some models do not store a head, taking it to be tied.
-    view._keys_to_ignore_on_save = set(model._keys_to_ignore_on_save or ()).difference(
-        _format.int8_weights(model)
-    )
+    transformers_private.always_save(view, _format.int8_weights(model))
     codes, floats = _stored_names(view)
     if not save_original_format or not set(codes).isdisjoint(floats):
-        view._weight_conversions = []  # one stored tensor cannot join int8 layers and float ones
+        # One stored tensor cannot join int8 layers and float ones.
+        transformers_private.save_without_renaming(view)
         codes, floats = _stored_names(view)
     _format.describe(view, view.config, floats, lost_by_transformers(view, codes, floats))
     if options.get("push_to_hub"):
         options.setdefault("repo_id", folder.name)  # not the name of the scratch folder
 
-    write = with_globals(original, {"revert_weight_conversion": _stored_tensors})
+    write = with_globals(original, {transformers_private.SAVE_CONVERSION: _stored_tensors})
     if not model.should_save_on_this_rank(options.get("is_main_process", True)):
         write(view, folder, **options)  # it writes nothing, but the ranks may wait for each other
         return

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import torch
 
-_SUPPORT = {
-    torch.bfloat16: torch.cpu._is_amx_tile_supported(),
-    torch.float16: torch.cpu._is_amx_fp16_supported(),
-}
-_DTYPES = {dtype for dtype, has in _SUPPORT.items() if has and torch.backends.mkldnn.is_available()}
+from opwright._torch import private as torch_private
+
+_DTYPES = torch_private.amx_dtypes() if torch.backends.mkldnn.is_available() else set()
 
 _MOST_ROWS = 8  # up to which a product waits for its weights, and not for arithmetic
 

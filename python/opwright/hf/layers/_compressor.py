@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import opwright
+from opwright._torch import private as torch_private
 from opwright.hf.layers._amx import amx_is_faster
 from opwright.hf.layers._linear import is_plain
 from opwright.hf.layers._swap import (
@@ -93,7 +94,8 @@ def _pool(
 
 class _StandIn:
     def __init__(self, module: Any, **changes: Any) -> None:
-        vars(self).update(changes, _module=module)
+        self._module = module
+        vars(self).update(changes)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
@@ -194,7 +196,7 @@ def _trains(module: Any, given: _Projection) -> bool:
 
 
 def _can_fuse(layer: Any) -> bool:
-    is_hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    is_hooked = torch_private.has_forward_hooks(layer) or "forward" in vars(layer)
     return is_plain(layer) and layer.bias is None and not is_hooked
 
 

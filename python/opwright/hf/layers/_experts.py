@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 import opwright
+from opwright._torch import private as torch_private
+from opwright.hf import _private as transformers_private
 from opwright.hf.layers._amx import amx_is_faster
 from opwright.hf.layers._swap import (
     Replacement,
@@ -45,7 +47,9 @@ def _biases(module: Any) -> list[Tensor | None]:
 
 
 def _activate(module: Any, projected: Tensor) -> Any:
-    return module._apply_gate(projected) if module.has_gate else module.act_fn(projected)
+    if module.has_gate:
+        return transformers_private.apply_gate(module, projected)
+    return module.act_fn(projected)
 
 
 def _activations(module: Any) -> Iterator[dict[str, Any]]:
@@ -102,7 +106,7 @@ def _in_steps(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     rows = opwright.grouped_matmul(rows.to(x.dtype), second, offsets, second_bias)
     if getattr(module, "has_post_expert_norm", False):
         experts = torch.bucketize(torch.arange(len(rows)), offsets[1:-1], right=True)
-        rows = module._apply_post_expert_norm(rows, experts)
+        rows = transformers_private.apply_post_expert_norm(module, rows, experts)
     return opwright.moe_unpermute(rows, row_of_route, weights)
 
 
@@ -112,17 +116,19 @@ class Experts(Replacement, kind="experts"):
 
     @classmethod
     def claims(cls, module: torch.nn.Module) -> bool:
-        return type(module).__name__.endswith("Experts") or hasattr(module, "_apply_gate")
+        is_named_so = type(module).__name__.endswith("Experts")
+        return is_named_so or transformers_private.has_gate_function(module)
 
     @classmethod
     def recognise(cls, module: Any) -> dict[str, Any]:
         home = getattr(type(module).forward, "__globals__", {}).get("__name__")
         if home != "transformers.integrations.moe":
             raise UnrecognisedError("it does not use transformers' experts interface")
+        transformers_private.check_experts(module)
         flags = {name for name, value in vars(module).items() if value is True}
         known = {"has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated"}
-        for flag in sorted(flags - known):
-            if flag.lstrip("_").startswith(("has_", "is_")) and flag != "_is_hf_initialized":
+        for flag in sorted(flags - known - {transformers_private.INITIALIZED_FLAG}):
+            if flag.lstrip("_").startswith(("has_", "is_")):
                 raise UnrecognisedError(f"we do not know its flag `{flag}`")
         weights = [getattr(module, name, None) for name in weight_names(module)]
         if not all(torch.is_tensor(weight) and weight.ndim == 3 for weight in weights):
@@ -227,6 +233,7 @@ class QuantExperts(Replacement, kind="quant_experts"):
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        torch_private.check_int8()
         self._original.__setstate__(self, state)
         self._freeze()
 
@@ -236,10 +243,11 @@ class QuantExperts(Replacement, kind="quant_experts"):
 
     def _freeze(self) -> None:
         """For when PyTorch has put parameters of its own making in place of the codes."""
+        parameters = torch_private.parameters_of(self)
         for name in weight_names(self):
-            codes = self._parameters.get(name)
+            codes = parameters.get(name)
             if codes is not None and not isinstance(codes, FrozenCodes):
-                self._parameters[name] = frozen(codes)
+                parameters[name] = frozen(codes)
 
     def _faults(self, state: State, prefix: str) -> Iterator[str]:
         yield from super()._faults(state, prefix)
@@ -269,9 +277,11 @@ def set_codes(module: Any, name: str, codes: Tensor, scale: Tensor) -> None:
 
 def quantize(module: Any) -> None:
     """The module is float until both matrices are ready, and then int8 at once."""
-    parameters, buffers = module._parameters.copy(), module._buffers.copy()
+    parameters = torch_private.parameters_of(module).copy()
+    buffers = torch_private.buffers_of(module).copy()
     for name in weight_names(module):
         weight = rows_of(module, getattr(module, name).detach())
         held = _as_held(module, *opwright.quantize_per_token(weight))
         parameters[name], buffers[f"{name}_scale"] = held
-    swap(module, QuantExperts, module._opwright, _parameters=parameters, _buffers=buffers)
+    tables = torch_private.as_attributes(parameters=parameters, buffers=buffers)
+    swap(module, QuantExperts, module._opwright, **tables)

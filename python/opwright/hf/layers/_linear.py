@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 import opwright
 from opwright import _native
+from opwright._torch import private as torch_private
 from opwright.hf.layers._amx import amx_is_faster
 from opwright.hf.layers._swap import (
     Replacement,
@@ -76,7 +77,7 @@ class Linear(Replacement, kind="linear"):
 
     @classmethod
     def recognise(cls, module: Any) -> dict[str, Any]:
-        if "weight" not in module._parameters:
+        if "weight" not in torch_private.parameters_of(module):
             raise UnrecognisedError("it has a parametrization")
         return {}
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import opwright
+from opwright._torch import private as torch_private
 from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
@@ -40,7 +41,7 @@ def _recognise_norm(module: Any, is_gated: bool) -> dict[str, Any]:
     if list(weights) == ["weight"] and eps and _arguments(module) == arguments:
         width = len(module.weight)
         twin = copy.copy(module)
-        twin._parameters = {"weight": noise(width)}
+        vars(twin).update(torch_private.as_attributes(parameters={"weight": noise(width)}))
         x = noise(2, 2, width) * torch.tensor([[1], [1e-3]], device="cpu")
         gate = noise(3, 2, width)[1:] if is_gated else None
         groups = getattr(module, "group_size", 0), width // getattr(module, "n_groups", 1), 0

@@ -14,6 +14,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from opwright._features import MissingNameError
+from opwright._torch import private as torch_private
 from opwright.nn._loading import CheckedLoad
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16
@@ -68,9 +70,10 @@ def _subclass(kind: str, original: Any) -> Any:
 
 def _rebuild(kind: str, original: Any) -> Any:
     """For unpickling. A module whose code is unknown in this environment keeps its own class."""
+    torch_private.MODULES.check()
     try:
         return object.__new__(_subclass(kind, original))
-    except UnrecognisedError as reason:
+    except (UnrecognisedError, MissingNameError) as reason:
         warnings.warn(f"{original.__name__} is no longer accelerated: {reason}", stacklevel=2)
         return object.__new__(original)
 
@@ -127,6 +130,8 @@ def agree(ours: Callable[[], Any], theirs: Callable[[], Any]) -> bool:
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             torch.testing.assert_close(ours(), theirs(), rtol=2e-5, atol=2e-5, check_dtype=False)
+    except MissingNameError:
+        raise
     except Exception:  # unknown code may fail in any way
         return False
     return True

@@ -6,15 +6,14 @@ it is measured, on a few tokens that the model writes itself.
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from opwright._torch.private import without_forward_hooks
 from opwright.hf.quantize import _roles
 from opwright.hf.quantize._calibration import evaluating
 from opwright.nn import QuantLinear
@@ -37,7 +36,7 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
     if not owner.can_generate() or owner.config.is_encoder_decoder:
         return "only a decoder's head is int8 by default"
     try:
-        with evaluating(owner), _without_hooks(owner), torch.autocast("cpu", enabled=False):
+        with evaluating(owner), without_forward_hooks(owner), torch.autocast("cpu", enabled=False):
             divergence = _divergence(owner, head, _own_text(owner))
     except Exception:  # unknown code may fail in any way
         return "its accuracy in int8 cannot be tried on tokens alone"
@@ -48,23 +47,13 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
     return f"in int8 it would add {divergence:.2g} to the KL divergence"
 
 
-@contextmanager
-def _without_hooks(model: torch.nn.Module) -> Iterator[None]:
-    """The user's hooks are for the user's calls."""
-    with ExitStack() as stack:
-        for module in model.modules():
-            for table in ("_forward_pre_hooks", "_forward_hooks"):
-                stack.callback(setattr, module, table, getattr(module, table))
-                setattr(module, table, OrderedDict())
-        yield
-
-
 def _own_text(model: Any) -> Tensor:
     """The same at each call, and without a trace in torch's generator."""
     source = torch.Generator().manual_seed(0)
     vocabulary = model.get_input_embeddings().num_embeddings
     ids = torch.randint(vocabulary, (_ROWS, 1), generator=source, device="cpu")
-    only_last = {"logits_to_keep": 1} if model._supports_logits_to_keep() else {}
+    takes = inspect.signature(model.forward).parameters
+    only_last = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
     while ids.shape[1] < _LENGTH:
         logits = model(input_ids=ids, use_cache=False, return_dict=True, **only_last).logits
         following = logits[:, -1, :vocabulary].float().softmax(-1).multinomial(1, generator=source)

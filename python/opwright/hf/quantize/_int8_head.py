@@ -15,6 +15,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 import opwright
+from opwright._torch import private as torch_private
+from opwright._torch.private import version_of
+from opwright.hf import _private as transformers_private
 from opwright.hf.quantize import _roles
 from opwright.nn import QuantLinear
 from opwright.nn._loading import State
@@ -33,6 +36,7 @@ def adopt(model: torch.nn.Module, place: str, float_weight: Tensor) -> None:
     ]
     if not owners:
         return
+    transformers_private.INT8_HEAD.check()
     vars(head)["_is_int8_head"] = True
     tied = [
         module
@@ -43,14 +47,14 @@ def adopt(model: torch.nn.Module, place: str, float_weight: Tensor) -> None:
         _tie(head, tied[0])
     for part in owners[-1].modules():
         if isinstance(part, PreTrainedModel) and {head, *tied}.intersection(part.modules()):
-            vars(part)["_get_resized_embeddings"] = _keep_vocabulary
+            transformers_private.replace_resizing(part, _keep_vocabulary)
 
 
 def _keep_vocabulary(
     embeddings: Any, tokens: int | None = None, multiple: int | None = None, *_: Any, **__: Any
 ) -> Any:
-    """Stands in for `_get_resized_embeddings`, the first step of `resize_token_embeddings`. That
-    would put the new embeddings in, and only then fail on the int8 head."""
+    """Replaces the first step of `resize_token_embeddings`, which would install the new embeddings
+    and only then fail on the int8 head."""
     size = len(embeddings.weight)
     wanted = size if tokens is None else tokens
     if wanted + -wanted % (multiple or 1) != size:
@@ -86,22 +90,18 @@ class _Version:
     """Tells whether a tensor has been written or replaced since."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.count = tensor, self._count_of(tensor)
-
-    @staticmethod
-    def _count_of(tensor: Tensor) -> int:
-        return 0 if tensor.is_inference() else tensor._version
+        self.tensor, self.count = tensor, version_of(tensor)
 
     def is_of(self, tensor: Tensor) -> bool:
-        return self.tensor is tensor and self.count == self._count_of(tensor)
+        return self.tensor is tensor and self.count == version_of(tensor)
 
     def __getstate__(self) -> tuple[Tensor, int]:
         """A copy of a tensor counts its writes anew."""
-        return self.tensor, self._count_of(self.tensor) - self.count
+        return self.tensor, version_of(self.tensor) - self.count
 
     def __setstate__(self, state: tuple[Tensor, int]) -> None:
         self.tensor, writes = state
-        self.count = self._count_of(self.tensor) - writes
+        self.count = version_of(self.tensor) - writes
 
 
 class _Tie:
@@ -134,7 +134,7 @@ class _Tie:
 
 
 def _check_replacement(parent: torch.nn.Module, name: str, new: torch.nn.Module | None) -> None:
-    old = parent._modules.get(name)
+    old = torch_private.children_of(parent).get(name)
     if old is None or new is None or new is old:
         return
     if "_has_int8_head" in vars(old):
@@ -142,11 +142,12 @@ def _check_replacement(parent: torch.nn.Module, name: str, new: torch.nn.Module 
             f"`{name}` cannot be replaced or adapted, since the head that was tied to it is int8 "
             f"and would not follow; {_REMEDY}"
         )
-    if isinstance(old, QuantLinear) and "modules_to_save" in new._modules:
+    if isinstance(old, QuantLinear) and "modules_to_save" in torch_private.children_of(new):
         raise ValueError(
             f"`{name}` is int8, so it cannot be in PEFT's modules_to_save; add the adapter before "
             "`accelerate`, or keep the layer float with `skip` or quantize_head=False"
         )
 
 
-torch.nn.modules.module.register_module_module_registration_hook(_check_replacement)
+if not torch_private.MODULES.reason:  # the hook runs for every module of the process
+    torch.nn.modules.module.register_module_module_registration_hook(_check_replacement)

@@ -16,6 +16,8 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from opwright._torch import private as torch_private
+from opwright.hf import _private as transformers_private
 from opwright.hf._summary import Summary
 from opwright.hf.layers import _experts
 from opwright.hf.layers._compressor import Compressor
@@ -114,7 +116,8 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
 def _is_adapted(model: torch.nn.Module, name: str) -> bool:
     """PEFT's wrappers train the layers that they hold, or merge others into them."""
     owners = map(model.get_submodule, lineage(name)[1:])
-    return any(owner._modules.keys() & {"base_layer", "modules_to_save"} for owner in owners)
+    wrapped = {"base_layer", "modules_to_save"}
+    return any(torch_private.children_of(owner).keys() & wrapped for owner in owners)
 
 
 def kept_as_they_are(
@@ -135,10 +138,12 @@ def _why_not_linear(
         return str(reason)
     if reason_to_stay := why_float(model, name):
         return reason_to_stay
-    if layer._forward_hooks or layer._forward_pre_hooks or "weight" not in layer._parameters:
+    if torch_private.has_forward_hooks(layer) or "weight" not in torch_private.parameters_of(layer):
         return "it has hooks or a parametrization"
     if not layer.weight.is_floating_point() or hasattr(layer, "weight_scale"):
         return "something else has quantized it"
+    if is_head and transformers_private.INT8_HEAD.reason:
+        return transformers_private.INT8_HEAD.reason
     if not is_head and (role := _roles.role_of(model, name, len(matrices_of(layer)[0]))):
         return f"it is {role}"
     if _roles.is_kept_in_float32(model, name):
@@ -213,7 +218,7 @@ def untie(model: torch.nn.Module, name: str) -> None:
     for prefix in lineage(name)[1:]:
         owner: Any = model.get_submodule(prefix)
         key = f"{name}.weight".removeprefix(f"{prefix}." if prefix else "")
-        for table in ("_tied_weights_keys", "all_tied_weights_keys"):
+        for table in transformers_private.TIED_WEIGHT_TABLES:
             if isinstance(ties := getattr(owner, table, None), dict):
                 setattr(owner, table, {a: b for a, b in ties.items() if key not in (a, b)})
 

@@ -21,10 +21,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
+from opwright._torch import private as torch_private
 from opwright.hf.layers._linear import LINEAR, is_plain
 from opwright.hf.layers._swap import agree
 from opwright.hf.quantize._calibration import Batch
@@ -41,7 +40,7 @@ _PRODUCTS = {
     "opwright::moe_experts": (0, (3,), -1),
     "opwright::compressor": (0, (1, 2), -1),
 }
-_COPIES = "aten::_to_copy", "aten::clone"
+_COPIES = torch_private.TO_COPY_OP, "aten::clone"
 _MULTIPLICATION = "aten::mul.Tensor"
 _SHAPE_READERS = "aten::zeros_like", "aten::empty_like", "aten::new_zeros", "aten::new_empty"
 
@@ -70,7 +69,8 @@ class Link:
     @property
     def makers(self) -> list[Tensor]:
         """Views of the source's weight and bias with the channels last."""
-        weight, bias = matrices_of(self.source)[0], self.source._parameters.get("bias")
+        weight = matrices_of(self.source)[0]
+        bias = torch_private.parameters_of(self.source).get("bias")
         return [weight.movedim(0, -1), *([] if bias is None else [bias.detach()])]
 
     @property
@@ -82,7 +82,7 @@ class Link:
 
 
 def _is_source(module: Any) -> bool:
-    weight = module._parameters.get("weight")
+    weight = torch_private.parameters_of(module).get("weight")
     if weight is None or not weight.is_floating_point():
         return False
     if isinstance(module, LINEAR):
@@ -96,9 +96,10 @@ def _follows_its_weights(norm: Any, args: Any, kwargs: Any, result: Tensor) -> b
     factors = 1 + torch.arange(len(norm.weight)) % 2
 
     def run_rescaled() -> Any:
-        twin, own = copy.copy(norm), norm._parameters
+        twin, own = copy.copy(norm), torch_private.parameters_of(norm)
         names = (name for name in ("weight", "bias") if own.get(name) is not None)
-        twin._parameters = own | {name: own[name] * factors for name in names}
+        rescaled = own | {name: own[name] * factors for name in names}
+        vars(twin).update(torch_private.as_attributes(parameters=rescaled))
         return twin.forward(*args, **kwargs)
 
     return agree(run_rescaled, lambda: result * factors)
@@ -119,11 +120,11 @@ def _holder_of_both(first: str, second: str) -> str:
 
 
 def _tensors_in(values: Any) -> Iterator[Tensor]:
-    leaves = tree_leaves(values)
+    leaves = torch_private.tree_leaves(values)
     return (t for t in leaves if isinstance(t, Tensor) and t.layout == torch.strided and t.numel())
 
 
-class _Trace(TorchDispatchMode):
+class _Trace(torch_private.TorchDispatchMode):
     """A result is known by its storage and a weight by its address, so views need no tracking."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -174,7 +175,7 @@ class _Trace(TorchDispatchMode):
         if not operands:
             return
         first = operands[0]
-        is_view = op.is_view or name == "aten::_unsafe_view"
+        is_view = op.is_view or name == torch_private.UNSAFE_VIEW_OP
         if is_view and all(
             t.untyped_storage() is first.untyped_storage() for t in _tensors_in(result)
         ):

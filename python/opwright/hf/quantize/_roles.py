@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from opwright.hf import _private as transformers_private
 from opwright.hf.layers._linear import LINEAR
 
 _ROUTER_CLASS = re.compile(r"(Router|Gating|Scorer)$")
@@ -117,7 +118,7 @@ def role_of(model: torch.nn.Module, name: str, outputs: int) -> str | None:
 def is_kept_in_float32(model: torch.nn.Module, name: str) -> bool:
     """Whether transformers keeps the layer in float32 even in a bfloat16 model."""
     for owner in lineage(name)[1:]:
-        keys = getattr(model.get_submodule(owner), "_keep_in_fp32_modules_strict", None) or ()
+        keys = transformers_private.float32_modules_of(model.get_submodule(owner))
         if any(f".{key}." in f".{name.removeprefix(owner)}.weight." for key in keys):
             return True
     return False

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from tqdm.auto import tqdm
 
+from opwright._torch.private import tree_leaves
 from opwright.hf.quantize import _calibration
 from opwright.hf.quantize._quantize import matrices_of
 from opwright.hf.quantize._readers import Link, find_links

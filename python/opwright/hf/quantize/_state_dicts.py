@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from opwright._torch.private import children_of, load_hooks_of
 from opwright.hf.layers._linear import LINEAR
 from opwright.hf.quantize._int8_head import quantize_floats
 from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_floats
@@ -19,7 +20,7 @@ from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_
 def guard_loading(model: torch.nn.Module) -> None:
     """Gives the check to each module that holds one of ours, and takes it from the others."""
     for module in model.modules():
-        hooks = module._load_state_dict_pre_hooks
+        hooks = load_hooks_of(module)
         for key in [key for key, hook in hooks.items() if _is_guard(hook)]:
             del hooks[key]
         if any(isinstance(part, CheckedLoad) for part in module.modules() if part is not module):
@@ -36,8 +37,8 @@ def _faults_within(module: torch.nn.Module, state: State, prefix: str) -> Iterat
         yield from module._faults(state, prefix)
     else:
         yield from faults_of_floats(module, state, prefix)
-    for name, child in module._modules.items():
-        if child is not None and all(map(_is_guard, child._load_state_dict_pre_hooks.values())):
+    for name, child in children_of(module).items():
+        if child is not None and all(map(_is_guard, load_hooks_of(child).values())):
             yield from _faults_within(child, state, f"{prefix}{name}.")
 
 
@@ -58,7 +59,7 @@ def _check_state_dict(module: torch.nn.Module, state: State, prefix: str, *_: An
     for name, layer in module.named_modules(remove_duplicate=False):
         _widen_codes(layer, state, f"{prefix}{name}.")
         quantize_floats(layer, state, f"{prefix}{name}.")
-    last = [*module._load_state_dict_pre_hooks.values()][-1]  # a later hook may yet mend `state`
+    last = [*load_hooks_of(module).values()][-1]  # a later hook may yet mend `state`
     if _is_guard(last) and (faults := list(_faults_within(module, state, prefix))):
         others = f" (and {len(faults) - 1} more)" if faults[1:] else ""
         raise RuntimeError(f"{type(module).__name__} refuses the state_dict: {faults[0]}{others}")

@@ -1,0 +1,122 @@
+"""Every private name of transformers that the package uses, grouped by the feature that needs it.
+
+Its undocumented modules count as private. A missing name disables its feature, which then raises
+when it is used, or leaves a layer alone and says so in the summary.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opwright._features import Feature
+
+# opwright.nn wraps `save_pretrained` when this module is imported, so the module must exist too.
+_MODEL = "transformers.modeling_utils:PreTrainedModel"
+
+# ---- Experts ----
+
+INITIALIZED_FLAG = "_is_hf_initialized"  # if renamed, it is an unknown flag of the experts
+
+
+def has_gate_function(experts: Any) -> bool:
+    return hasattr(experts, "_apply_gate")
+
+
+def check_experts(experts: Any) -> None:
+    """Each class of experts has these methods, where its flags call for them."""
+    feature = Feature("its kernel for these experts")
+    methods = {"has_gate": "_apply_gate", "has_post_expert_norm": "_apply_post_expert_norm"}
+    for flag, method in methods.items():
+        if getattr(experts, flag, False) and not hasattr(experts, method):
+            feature.disable(f"{type(experts).__module__}:{type(experts).__name__}.{method}")
+    feature.check()
+
+
+def apply_gate(experts: Any, projected: torch.Tensor) -> Any:
+    return experts._apply_gate(projected)
+
+
+def apply_post_expert_norm(experts: Any, rows: torch.Tensor, expert_of_row: torch.Tensor) -> Any:
+    return experts._apply_post_expert_norm(rows, expert_of_row)
+
+
+# ---- Quantizing ----
+
+QUANTIZING = Feature(
+    "int8 models", f"{_MODEL}._keep_in_fp32_modules_strict", f"{_MODEL}._tied_weights_keys"
+)
+TIED_WEIGHT_TABLES = "_tied_weights_keys", "all_tied_weights_keys"
+
+
+def float32_modules_of(module: Any) -> Any:
+    return getattr(module, "_keep_in_fp32_modules_strict", None) or ()
+
+
+INT8_HEAD = Feature("int8 heads", f"{_MODEL}._get_resized_embeddings")
+
+
+def replace_resizing(model: Any, function: Callable[..., Any]) -> None:
+    """Replaces the first step of this model's `resize_token_embeddings`."""
+    vars(model)["_get_resized_embeddings"] = function
+
+
+# ---- Checkpoints ----
+
+CHECKPOINTS = Feature("int8 checkpoints")
+_LOADING = "transformers.core_model_loading"
+conversion_rules_of = CHECKPOINTS.needs(
+    "transformers.conversion_mapping:get_model_conversion_mapping"
+)
+WeightConverter = CHECKPOINTS.needs(f"{_LOADING}:WeightConverter")
+WeightRenaming = CHECKPOINTS.needs(f"{_LOADING}:WeightRenaming")
+dot_natural_key = CHECKPOINTS.needs(f"{_LOADING}:dot_natural_key")
+rename_source_key = CHECKPOINTS.needs(f"{_LOADING}:rename_source_key")
+
+_READING = Feature("the reading of checkpoints")
+_cached_file = _READING.needs("transformers.utils.hub:cached_file")
+_READING.needs_in_code(
+    "transformers.utils.hub:cached_files", "_raise_exceptions_for_missing_entries"
+)
+
+
+def cached_file_or_none(source: str, name: str, **options: Any) -> Any:
+    _READING.check()
+    return _cached_file(source, name, _raise_exceptions_for_missing_entries=False, **options)
+
+
+_LLAMA4 = Feature("the reading of Llama-4's int8 checkpoints")
+SequentialLlama4TextExperts = _LLAMA4.needs(
+    "transformers.quantizers.base:SequentialLlama4TextExperts"
+)
+
+COMMAND = Feature("`opwright quantize`")
+load_state_dict = COMMAND.needs("transformers.modeling_utils:load_state_dict")
+_DTYPES = COMMAND.needs("transformers.modeling_utils:str_to_torch_dtype")
+SAFETENSORS_DTYPES = {} if COMMAND.reason else {dtype: name for name, dtype in _DTYPES.items()}
+
+SAVING = Feature(
+    "the saving of int8 models",
+    f"{_MODEL}._hf_peft_config_loaded",
+    f"{_MODEL}._keys_to_ignore_on_save",
+)
+# The global of `save_pretrained` through which it renames the state dict. We substitute our own.
+SAVE_CONVERSION = "revert_weight_conversion"
+revert_weight_conversion = SAVING.needs(f"{_LOADING}:{SAVE_CONVERSION}")
+SAVING.needs_in_code(f"{_LOADING}:{SAVE_CONVERSION}", "_weight_conversions")
+SAVING.needs_in_code(f"{_MODEL}.save_pretrained", SAVE_CONVERSION)
+
+
+def has_adapter_loaded(model: Any) -> bool:
+    SAVING.check()
+    return bool(model._hf_peft_config_loaded)
+
+
+def always_save(model: Any, keys: list[str]) -> None:
+    model._keys_to_ignore_on_save = set(model._keys_to_ignore_on_save or ()).difference(keys)
+
+
+def save_without_renaming(model: Any) -> None:
+    model._weight_conversions = []
