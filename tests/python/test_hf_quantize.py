@@ -304,6 +304,91 @@ def test_layers_that_the_model_reads_stay_float():
     assert not hf.accelerate(encoder, "w8a8").replaced
 
 
+class Reader(torch.nn.Module):
+    """Mentions `weight` and both layers. It reads the weight of `second` if `when` says so."""
+
+    def __init__(self, when):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)
+        self.when = when
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        x = self.first(x)
+        return x @ self.second.weight.T if self.when(self, x) else self.second(x)
+
+
+class UncalledReader(Reader):
+    def dtype_of_first(self):
+        return self.first.weight.dtype
+
+
+@pytest.mark.parametrize(
+    ("reader", "floats"),
+    [
+        (Reader(lambda self, x: False), {}),
+        (Reader(lambda self, x: True), {"second": "reads"}),
+        (Reader(lambda self, x: self.training), {"second": "reads"}),
+        (Reader(lambda self, x: x.shape[1] == 1), {"second": "reads"}),  # a decoding step
+        (Reader(lambda self, x: 1 / 0), {"first": "may read", "second": "may read"}),
+        (UncalledReader(lambda self, x: False), {"first": "may read"}),
+    ],
+)
+def test_a_probe_finds_the_weights_that_are_read_and_leaves_no_trace(reader, floats):
+    model, hooked = tiny("llama", attention_dropout=0.5), []
+    model.model.layers[0].mlp = reader = copy.deepcopy(reader).eval()
+    model.register_forward_hook(lambda *_: hooked.append(1))
+    state = torch.get_rng_state()
+    left = hf.accelerate(model, "w8a8", quantize_head=True).left
+    assert left == {
+        f"model.layers.0.mlp.{name}": f"not quantized: the model {verb} its weight directly"
+        for name, verb in floats.items()
+    }
+    assert (hooked, reader.calls) == ([], 0)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert not any(module.training for module in model.modules())
+
+
+def test_a_reader_that_takes_no_tokens_is_probed_alone():
+    model = torch.nn.Sequential(Reader(lambda self, x: True))
+    assert quantized(hf.accelerate(model, "w8a8")) == {"0.first"}
+
+
+def test_the_probe_keeps_no_float_experts_alive():
+    model = tiny("mixtral")
+    model.model.layers[0].mlp = Reader(lambda self, x: True)
+    model.model.layers[1].mlp.experts.cycle = [model.model.layers[1].mlp.experts]
+    storage = weakref.ref(model.model.layers[1].mlp.experts.down_proj.untyped_storage())
+    gc.disable()
+    try:
+        hf.accelerate(model, "w8a8", quantize_head=True)
+        assert storage() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_weight_that_only_some_configs_read(is_read, tmp_path):
+    model = small("BloomForCausalLM", pretraining_tp=2, slow_but_exact=is_read)
+    want, summary = logits(model), hf.accelerate(model, "w8a8", quantize_head=True)
+    assert len(summary.left) == 4 * is_read
+    assert relative_error(logits(model), want) < 0.05
+    model.save_pretrained(tmp_path)
+    assert_identical(logits(hf.load(tmp_path)), logits(model))
+
+
+def test_a_stored_int8_weight_that_the_model_reads_becomes_float(tmp_path):
+    model = small("BloomForCausalLM", pretraining_tp=2)
+    hf.accelerate(model, "w8a8")
+    model.save_pretrained(tmp_path)
+    loaded = hf.load(tmp_path, slow_but_exact=True)
+    mlp = loaded.transformer.h[0].mlp
+    assert mlp.dense_h_to_4h.weight.dtype == torch.int8
+    assert mlp.dense_4h_to_h.weight.dtype == torch.float32
+    assert relative_error(logits(loaded), logits(model)) < 0.05
+
+
 def test_adapters_train_around_it_and_restore_says_what_stays():
     model = tiny("gpt2")
     hf.accelerate(model, "w8a8", quantize_head=False)
