@@ -363,7 +363,7 @@ def test_large_linear_layers_come_along(dtype):
 
 @pytest.mark.parametrize(("rows", "calls"), [(50, 1), (51, 0)])
 def test_linear_layers_leave_many_rows_to_torch(rows, calls, monkeypatch):
-    monkeypatch.setitem(_linear._MOST_ROWS, torch.float32, 50)
+    monkeypatch.setitem(_linear._MAX_ROWS, torch.float32, 50)
     model = torch.nn.Sequential(torch.nn.PReLU(), torch.nn.Linear(300, 500))
     x = torch.randn(rows, 300)
     want = model(x)

@@ -268,7 +268,7 @@ def test_a_config_of_absurd_size_is_refused_at_once(changes, words, tmp_path):
 
 
 def test_tied_weights_and_labels_do_not_count_against_the_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr("opwright.hf.checkpoint._pretrained._MOST_MISSING", 0)
+    monkeypatch.setattr("opwright.hf.checkpoint._pretrained._MAX_MISSING", 0)
     model = save(tmp_path)
     edit_json(tmp_path / "config.json", methodcaller("update", {"label2id": {"depth": 5000}}))
     # The tied head, were it counted, would outweigh the stored scales.

@@ -391,7 +391,7 @@ def test_an_interrupt_leaves_experts_old_or_new():
 )
 def test_amx_gets_the_16_bit_products_of_many_rows(monkeypatch, dtype, rows, is_ours):
     monkeypatch.setattr(_amx, "_DTYPES", {torch.bfloat16})
-    monkeypatch.setitem(_linear._MOST_ROWS, dtype, 1000)
+    monkeypatch.setitem(_linear._MAX_ROWS, dtype, 1000)
     experts, linear = experts_of(tiny("mixtral")), torch.nn.Linear(512, 256)
     hf.accelerate(torch.nn.ModuleList([experts, linear]).to(dtype))
     x, index, weights = routes(rows)

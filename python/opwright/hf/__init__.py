@@ -14,6 +14,6 @@ from opwright.hf.quantize._state_dicts import _check_state_dict as _check_state_
 
 __all__ = ["Summary", "accelerate", "load", "restore"]
 
-# Pickles name these by their module, and must outlive the private ones.
+# Pickles refer to these by module and name. This module keeps that valid when private ones move.
 for _named in (Summary, _rebuild, _check_state_dict, _keep_vocabulary, _Tie, _Version):
     _named.__module__ = __name__

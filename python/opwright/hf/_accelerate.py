@@ -1,3 +1,5 @@
+"""`accelerate` and `restore`."""
+
 from __future__ import annotations
 
 import warnings
@@ -18,13 +20,13 @@ from opwright.hf.layers._linear import Linear
 from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._pointwise import GatedNorm, Gelu, Norm, PReLU
 from opwright.hf.layers._swap import Replacement, UnrecognisedError, check_can_run, swap, unswap
-from opwright.hf.quantize import _calibration, _head, _quantize, _roles, _smooth
+from opwright.hf.quantize import _calibration, _choose, _convert, _head_accuracy, _roles, _smooth
 from opwright.hf.quantize._calibration import Sample
 from opwright.hf.quantize._state_dicts import guard_loading
 from opwright.nn import QuantLinear
 
 _LAYERS = Mixer, GatedNorm, Experts, Compressor, PReLU
-# These come along with the others. A model with nothing else for us stays exactly as it is.
+# Replaced only in a model that has one of `_LAYERS` or an int8 layer. Any other stays as it is.
 _EXTRAS = Norm, Gelu, Linear
 
 
@@ -80,27 +82,32 @@ def accelerate(
     batches = [] if calibration is None else _calibration.batches_of(model, calibration, tokenizer)
     summary = Summary(bytes_before=_bytes_of(model) if quantize else None)
     found = _recognise(model, _LAYERS, summary)
-    chosen = _quantize.choose(model, skip, quantize_head, found, summary) if quantize else []
+    chosen = _choose.choose(model, skip, quantize_head, found, summary) if quantize else []
     smoothed: set[str] = set()
     if batches:
         # PyTorch's own bfloat16 products would take minutes on many CPUs.
-        with _swapped_for_now(model, found | _recognise(model, [Linear], Summary())):
+        with _temporarily_swapped(model, found | _recognise(model, [Linear], Summary())):
             smoothed, summary.calibration = _smooth.smooth(
-                model, chosen, _quantize.kept_as_they_are(model, skip), batches, smoothing, progress
+                model,
+                chosen,
+                _choose.modules_not_to_rescale(model, skip),
+                batches,
+                smoothing,
+                progress,
             )
     _swap_all(model, found)
     try:
-        # A head is tried last, when the model is fast and its float weights are gone.
+        # A head's accuracy is tested last, when the model is fast and its float weights are freed.
         heads = _roles.heads_of(model) if quantize and quantize_head is None else []
-        doubtful = [name for name in heads if name in chosen]
-        _quantize.convert(model, [name for name in chosen if name not in doubtful], progress)
-        for name in doubtful:
-            with _swapped_for_now(model, _recognise(model, [Linear], Summary())):
-                reason = _head.why_float(model, name)
+        heads_to_test = [name for name in heads if name in chosen]
+        _convert.convert(model, [name for name in chosen if name not in heads_to_test], progress)
+        for name in heads_to_test:
+            with _temporarily_swapped(model, _recognise(model, [Linear], Summary())):
+                reason = _head_accuracy.why_float(model, name)
             if reason:
                 summary.left[name] = f"not quantized: {reason}"
             else:
-                _quantize.convert(model, [name], progress=False)
+                _convert.convert(model, [name], progress=False)
     finally:  # an interrupted model must not save int8 weights as if they were floats
         _format.describe_in_config(model)
     if any(isinstance(module, (Replacement, QuantLinear)) for module in model.modules()):
@@ -153,8 +160,8 @@ def _bytes_of(model: torch.nn.Module) -> int:
 
 def _recognise(
     model: torch.nn.Module, mixins: Iterable[type[Replacement]], summary: Summary
-) -> _quantize.Found:
-    found: _quantize.Found = {}
+) -> _choose.Found:
+    found: _choose.Found = {}
     for name, module in model.named_modules():
         if isinstance(module, Replacement):
             found[name] = Replacement.kinds[module.kind], module._opwright
@@ -167,13 +174,13 @@ def _recognise(
     return found
 
 
-def _swap_all(model: torch.nn.Module, found: _quantize.Found) -> None:
+def _swap_all(model: torch.nn.Module, found: _choose.Found) -> None:
     for name, (mixin, settings) in found.items():
         swap(model.get_submodule(name), mixin, settings)
 
 
 @contextmanager
-def _swapped_for_now(model: torch.nn.Module, found: _quantize.Found) -> Iterator[None]:
+def _temporarily_swapped(model: torch.nn.Module, found: _choose.Found) -> Iterator[None]:
     new = [
         module for module in map(model.get_submodule, found) if not isinstance(module, Replacement)
     ]

@@ -20,8 +20,8 @@ from opwright.hf.checkpoint._files import CONFIG, Files, read_json
 
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
-# The checksums of the carried files that `_is_read` does not know, such as a licence. They tell a
-# later `--force` which files came with the model, and that the user has not changed them.
+# The checksums of the carried files that no loader reads, such as a licence. They tell a later
+# `--force` which files came with the model, and that the user has not changed them.
 _RECORD = "opwright_carried.json"
 _MODULES = "modules.json"  # sentence-transformers' list of the steps after the model
 
@@ -72,7 +72,7 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _is_read(name: str) -> bool:
+def _is_read_by_loaders(name: str) -> bool:
     return _matches(name, [*_READ, *_READ_BUT_COMMON])
 
 
@@ -157,7 +157,9 @@ def carry(source: Path, names: list[str], target: Path) -> None:
         (target / name).unlink(missing_ok=True)
         (target / name).touch((source / name).stat().st_mode & 0o777 | 0o600)
         shutil.copyfile(source / name, target / name)
-    if record := {name: _checksum(target / name) for name in names if not _is_read(name)}:
+    if record := {
+        name: _checksum(target / name) for name in names if not _is_read_by_loaders(name)
+    }:
         (target / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
 
 
@@ -166,10 +168,10 @@ def carry(source: Path, names: list[str], target: Path) -> None:
 
 def old_model(folder: Path, source: Path, carried: list[str]) -> set[str]:
     """The files of `folder` that give way to a new model. The user's own are never among them."""
-    names = {name for name in os.listdir(folder) if _is_read(name) or name == _RECORD}
+    names = {name for name in os.listdir(folder) if _is_read_by_loaders(name) or name == _RECORD}
     for part in _FOLDERS_READ:
-        inside = _switch.files_in(folder / part) if _holds(folder, part) else set()
-        names.update(filter(_is_read, (f"{part}/{name}" for name in inside)))
+        inside = _switch.files_in(folder / part) if _contains(folder, part) else set()
+        names.update(filter(_is_read_by_loaders, (f"{part}/{name}" for name in inside)))
     if not any(_matches(name, _READ) for name in names):
         for name in sorted(names):
             raise ValueError(f"{folder / name} is of no model, but a loader reads it; move it away")
@@ -183,16 +185,16 @@ def old_model(folder: Path, source: Path, carried: list[str]) -> set[str]:
                 n for n in map(str, shards.values()) if n.endswith((".safetensors", ".bin"))
             )
     if isinstance(record := _json_in(folder / _RECORD), dict):
-        present = (name for name in record if _holds(folder, name) and (folder / name).is_file())
+        present = (name for name in record if _contains(folder, name) and (folder / name).is_file())
         names.update(name for name in present if _checksum(folder / name) == record[name])
     for name in carried:
         path = folder / name
         if name not in names and path.is_file() and not filecmp.cmp(path, source / name, False):
             raise ValueError(f"{path} may be your own, and the model has one too; move it away")
-    return {n for n in names.union(carried) if _holds(folder, n) and not (folder / n).is_dir()}
+    return {n for n in names.union(carried) if _contains(folder, n) and not (folder / n).is_dir()}
 
 
-def _holds(folder: Path, name: str) -> bool:
+def _contains(folder: Path, name: str) -> bool:
     """Whether the entry exists, and is not reached through `.`, `..` or a link to a folder."""
     path, is_plain = folder.resolve() / name, {"", ".", ".."}.isdisjoint(name.split("/"))
     return is_plain and os.path.lexists(path) and path.parent.resolve() == path.parent

@@ -18,7 +18,7 @@ from opwright.nn import QuantLinear
 KEYS = "quantization_config", "compression_config"  # early writers used the second
 _FORMAT = "int-quantized"
 _INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
-_RUNS = (
+_SUPPORTED = (
     "Opwright runs W8A8: symmetric int8 weights per channel or tensor, "
     "and dynamic symmetric int8 activations per token"
 )
@@ -31,7 +31,7 @@ _SCHEME = {
 }
 # transformers refuses a scheme with a key that it does not know, and shows the key and its value.
 # vLLM reads only the keys that it knows.
-_REFUSAL = "open_with_opwright_hf_load"
+_UNREADABLE_KEY = "open_with_opwright_hf_load"
 
 
 def is_quantized(module: torch.nn.Module) -> bool:
@@ -99,8 +99,8 @@ def _ignore(model: Any, weight_names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(entries))
 
 
-def _beyond_transformers(model: torch.nn.Module) -> str | None:
-    """What it would load without scales or not at all: it knows int8 only in `nn.Linear`."""
+def _unsupported_by_transformers(model: torch.nn.Module) -> str | None:
+    """The int8 layers that transformers would misread. It supports int8 only in `nn.Linear`."""
     for module in model.modules():
         if isinstance(module, _experts.QuantExperts):
             return "int8 experts"
@@ -110,13 +110,13 @@ def _beyond_transformers(model: torch.nn.Module) -> str | None:
     return None
 
 
-def _with_parts(config: PreTrainedConfig) -> list[PreTrainedConfig]:
+def _with_subconfigs(config: PreTrainedConfig) -> list[PreTrainedConfig]:
     parts = (value for value in vars(config).values() if isinstance(value, PreTrainedConfig))
-    return [config, *(inner for part in parts for inner in _with_parts(part))]
+    return [config, *(inner for part in parts for inner in _with_subconfigs(part))]
 
 
 def remove_from(config: PreTrainedConfig) -> None:
-    for part in _with_parts(config):
+    for part in _with_subconfigs(config):
         for key in KEYS:
             vars(part).pop(key, None)
 
@@ -139,8 +139,8 @@ def describe(
         unreadable: A stored tensor that transformers would misread.
     """
     scheme = copy.deepcopy(_SCHEME)
-    if unreadable := _beyond_transformers(model) or unreadable:
-        scheme[_REFUSAL] = f"transformers cannot read {unreadable}"
+    if unreadable := _unsupported_by_transformers(model) or unreadable:
+        scheme[_UNREADABLE_KEY] = f"transformers cannot read {unreadable}"
     remove_from(config)
     config.quantization_config = {
         "quant_method": "compressed-tensors",
@@ -159,8 +159,8 @@ def describe(
                 part.tie_word_embeddings = False
 
 
-def _own_config(model: Any) -> Any:
-    """Other models may have been made from the same object."""
+def _unshare_config(model: Any) -> Any:
+    """Gives the model a copy of its config, which other models may share."""
     copies: dict[int, Any] = {}
     config = copy.deepcopy(model.config, copies)
     for module in model.modules():
@@ -171,12 +171,12 @@ def _own_config(model: Any) -> Any:
 
 
 def describe_in_config(model: torch.nn.Module) -> None:
-    """For those who ask a model's config whether it is quantized. Saving describes it anew."""
+    """For code that reads `model.config.quantization_config`. Saving computes it again."""
     if not isinstance(model, PreTrainedModel):
         for child in model.children():
             describe_in_config(child)
     elif int8_weights(model):
-        describe(model, _own_config(model))
+        describe(model, _unshare_config(model))
 
 
 # ---- Reading ----
@@ -216,7 +216,7 @@ def _check_scheme(scheme: dict[str, Any], stored_as: str) -> None:
     found += [f"format {stored_as!r}"] if stored_as not in (_FORMAT, "naive-quantized") else []
     found += ["Conv1D scaled per input"] if "Conv1D" in scheme.get("targets", ()) else []
     if found or _name_of(scheme) != "W8A8":
-        raise ValueError(f"its scheme is {', '.join([_name_of(scheme), *found])}. {_RUNS}")
+        raise ValueError(f"its scheme is {', '.join([_name_of(scheme), *found])}. {_SUPPORTED}")
 
 
 def check(config: Any) -> None:
@@ -236,7 +236,7 @@ def check(config: Any) -> None:
             if isinstance(scheme, dict):
                 _check_scheme(scheme, scheme.get("format") or config.get("format"))
             elif name not in ("W8A8", "INT8"):  # a preset's name, and its targets
-                raise ValueError(f"its scheme is {name}. {_RUNS}")
+                raise ValueError(f"its scheme is {name}. {_SUPPORTED}")
         if (status := config.get("quantization_status")) not in ("compressed", "frozen"):
             raise ValueError(f"its quantization_status is {status!r}, not 'compressed'")
     except (AttributeError, TypeError):

@@ -1,7 +1,7 @@
 """Opening a compressed-tensors checkpoint.
 
 transformers does the reading, so that its renaming and stacking of tensors apply. The model that it
-fills has int8 places for the layers that are stored so.
+fills has int8 placeholders for the weights that are stored as int8.
 """
 
 from __future__ import annotations
@@ -30,13 +30,19 @@ from opwright.hf.checkpoint._renaming import Renaming
 from opwright.hf.layers import _experts
 from opwright.hf.layers._linear import LINEAR
 from opwright.hf.layers._swap import UnrecognisedError, swap
-from opwright.hf.quantize import _memory, _probe, _quantize
+from opwright.hf.quantize import _choose, _convert, _memory, _probe
 from opwright.nn import QuantLinear
 
 _DOWNLOADING = "revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder"
 _NOT_TAKEN = {"config", "quantization_config", "output_loading_info", "variant"}
 _FLOATS = "F32", "BF16", "F16"
-_UNRUN = "weight_zero_point", "weight_g_idx", "weight_packed", "input_scale", "input_zero_point"
+_OF_OTHER_SCHEMES = (
+    "weight_zero_point",
+    "weight_g_idx",
+    "weight_packed",
+    "input_scale",
+    "input_zero_point",
+)
 
 
 @dataclass
@@ -75,7 +81,7 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     # from_pretrained applies these only to a config that it reads itself.
     for name in (options.keys() & vars(config).keys()) - {"dtype"}:
         setattr(config, name, options.pop(name))
-    tensors = _without_idle_zero_points(files.tensors())
+    tensors = _without_trivial_zero_points(files.tensors())
     _check_tensors(tensors, path)
     weights: list[_Weight] = []
     origins: dict[str, list[Stored]] = {}
@@ -87,7 +93,7 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
         renaming = Renaming(model, tensors)
         _check_floats(model, renaming)
         origins.update(renaming.parts)
-        weights.extend(_make_places(model, renaming, tensors))
+        weights.extend(_install_placeholders(model, renaming, tensors))
 
     members = {"__init__": build, "__module__": original.__module__}
     loader = type(original.__name__, (original,), members)
@@ -96,7 +102,7 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     drop_absent_pooler(model, report)
     files_read = {stored.file for stored in tensors.values()}
     check_report(report, files_read.pop() if len(files_read) == 1 else path.parent, origins)
-    _take_weights(model, weights)
+    _convert_weights(model, weights)
     _llama4.restack_floats(model, stacked)
     _memory.trim_heap()
     accelerate(model)
@@ -106,7 +112,7 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
 # ---- Before reading ----
 
 
-def _without_idle_zero_points(tensors: dict[str, Stored]) -> dict[str, Stored]:
+def _without_trivial_zero_points(tensors: dict[str, Stored]) -> dict[str, Stored]:
     """Some writers store zeros for a symmetric scheme."""
     return {
         key: stored
@@ -117,7 +123,7 @@ def _without_idle_zero_points(tensors: dict[str, Stored]) -> dict[str, Stored]:
 
 def _check_tensors(tensors: dict[str, Stored], config_path: object) -> None:
     for key, stored in tensors.items():
-        if key.endswith(_UNRUN):
+        if key.endswith(_OF_OTHER_SCHEMES):
             raise stored.fault("belongs to another scheme than config.json names")
         weight = tensors.get(key.removesuffix("_scale"))
         if key.endswith("weight_scale") and (not weight or weight.dtype != "I8"):
@@ -139,7 +145,8 @@ def _check_tensors(tensors: dict[str, Stored], config_path: object) -> None:
 
 
 def _check_floats(model: Any, renaming: Renaming) -> None:
-    """transformers would take codes that have lost their type and their scale for weights."""
+    """Refuses int8 codes that are stored in another dtype without a scale, which transformers
+    would load as weights."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name, parts in renaming.parts.items():
         if name not in parameters or not parameters[name].is_floating_point():
@@ -154,13 +161,15 @@ def _check_floats(model: Any, renaming: Renaming) -> None:
 
 
 def _holds_codes(stored: Stored) -> bool:
-    """Whole numbers alone, and larger ones than a matrix of zeros, ones or signs has."""
+    """Whether all values are integers, and not just -1, 0 and 1."""
     values = stored.read().flatten()
     is_whole = all(piece.equal(piece.round()) for piece in values.split(1 << 16))
     return is_whole and bool((values.abs() > 1).any())
 
 
-def _make_places(model: Any, renaming: Renaming, tensors: dict[str, Stored]) -> Iterator[_Weight]:
+def _install_placeholders(
+    model: Any, renaming: Renaming, tensors: dict[str, Stored]
+) -> Iterator[_Weight]:
     def scales_of(stored: Stored) -> torch.Tensor:
         scale: torch.Tensor = tensors[f"{stored.key}_scale"].read().to(torch.float32, copy=True)
         if not scale.isfinite().all():
@@ -174,7 +183,7 @@ def _make_places(model: Any, renaming: Renaming, tensors: dict[str, Stored]) -> 
     def codes_of(stored: Stored) -> torch.Tensor:
         return torch.empty(stored.shape, dtype=torch.int8, device="meta")
 
-    def place_of_scales(key: str) -> torch.Tensor:
+    def scale_placeholder(key: str) -> torch.Tensor:
         is_transposed = getattr(modules[key.rpartition(".")[0]], "is_transposed", False)
         place: torch.Tensor = model.get_parameter(key).narrow(-2 if is_transposed else -1, 0, 1)
         return place
@@ -185,24 +194,26 @@ def _make_places(model: Any, renaming: Renaming, tensors: dict[str, Stored]) -> 
             continue
         if floats := [stored for stored in parts if stored.dtype != "I8"]:
             raise floats[0].fault("is not int8, though other parts of its layer are")
-        places = renaming.convert(first, codes_of, model.get_parameter)
-        for key, scale in renaming.convert(first, scales_of, place_of_scales).items():
+        placeholders = renaming.convert(first, codes_of, model.get_parameter)
+        for key, scale in renaming.convert(first, scales_of, scale_placeholder).items():
             owner, _, name = key.rpartition(".")
             shape = _shape_of(modules.get(owner), name)
             if shape is None:
                 raise parts[0].fault(
                     f"is int8, but {type(model).__name__} has no such linear layer"
                 )
-            if places[key].shape != shape:
-                raise mismatch(parts[0], key, places[key].shape, shape)
-            setattr(modules[owner], name, torch.nn.Parameter(places[key], requires_grad=False))
-            _quantize.untie(model, owner)
+            if placeholders[key].shape != shape:
+                raise mismatch(parts[0], key, placeholders[key].shape, shape)
+            setattr(
+                modules[owner], name, torch.nn.Parameter(placeholders[key], requires_grad=False)
+            )
+            _convert.untie(model, owner)
             yield _Weight(owner, name, scale, parts[0])
 
 
 def _shape_of(module: Any, name: str) -> Any:
     if isinstance(module, LINEAR) and name == "weight":
-        return _quantize.matrices_of(module)[0].shape
+        return _convert.matrices_of(module)[0].shape
     is_experts = _experts.Experts.claims(module) and hasattr(module, "has_gate")
     if is_experts and name in _experts.weight_names(module):
         return getattr(module, name).shape
@@ -212,20 +223,20 @@ def _shape_of(module: Any, name: str) -> Any:
 # ---- After reading ----
 
 
-def _take_weights(model: Any, weights: list[_Weight]) -> None:
+def _convert_weights(model: Any, weights: list[_Weight]) -> None:
     linear = {}
     for weight in weights:
         if weight.name != "weight":
-            _take_experts(model, weight)
+            _convert_experts(model, weight)
         elif weight.scale.shape != (len(model.get_submodule(weight.owner).weight), 1):
             raise weight.first_part.fault("has a scale per input")
-        elif _quantize.why_float(model, weight.owner):
+        elif _choose.why_float(model, weight.owner):
             _dequantize_linear(model, weight)
         else:
             linear[weight.owner] = weight
     floats = _probe.layers_read_directly(model, linear)  # only now can the rest of the model run
     for name, weight in linear.items():
-        (_dequantize_linear if name in floats else _take_linear)(model, weight)
+        (_dequantize_linear if name in floats else _convert_linear)(model, weight)
 
 
 def _dequantize_linear(model: Any, weight: _Weight) -> None:
@@ -235,27 +246,27 @@ def _dequantize_linear(model: Any, weight: _Weight) -> None:
     layer.weight = torch.nn.Parameter(floats.T.contiguous() if is_transposed else floats)
 
 
-def _take_linear(model: Any, weight: _Weight) -> None:
+def _convert_linear(model: Any, weight: _Weight) -> None:
     old = model.get_submodule(weight.owner)
     codes, scale = old.weight.to(torch.int8), weight.scale.contiguous()
     layer = QuantLinear(codes.shape[1], len(codes), bias=False, device="meta").eval()
     layer.load_state_dict({"weight": codes, "weight_scale": scale}, assign=True)
     layer.bias = old.bias
-    _quantize.put(model, weight.owner, layer)
+    _convert.replace_layer(model, weight.owner, layer)
     _memory.page_out(codes)
 
 
-def _take_experts(model: Any, weight: _Weight) -> None:
+def _convert_experts(model: Any, weight: _Weight) -> None:
     module = model.get_submodule(weight.owner)
     codes, scale = (
-        _experts.rows_of(module, t) for t in (getattr(module, weight.name), weight.scale)
+        _experts.as_out_by_in(module, t) for t in (getattr(module, weight.name), weight.scale)
     )
     try:
         if not isinstance(module, _experts.QuantExperts):
             swap(module, _experts.QuantExperts, _experts.Experts.recognise(module))
         if not module._opwright["activation"]:
             raise UnrecognisedError("int8 experts cannot run its activation")
-        if any(matrix.dtype != torch.int8 for matrix in _quantize.matrices_of(module)):
+        if any(matrix.dtype != torch.int8 for matrix in _convert.matrices_of(module)):
             raise UnrecognisedError("only one of its matrices is int8")
         if scale.shape[-1] != 1:
             raise UnrecognisedError("it has a scale per input")

@@ -1,5 +1,5 @@
-"""Reading a model with transformers. What it would make up or crash on is an error that names
-the file."""
+"""Reading a model with transformers. Where that would initialize a missing weight at random, or
+crash on a bad file, this raises an error that names the file."""
 
 from __future__ import annotations
 
@@ -20,21 +20,21 @@ from opwright._printable import printable
 from opwright.hf.checkpoint import _format
 from opwright.hf.checkpoint._files import CONFIG, Files, Stored, read_json
 
-_ONLY_OF_QUANTIZING = "_scale", "_zero_point"
+_QUANTIZATION_SUFFIXES = "_scale", "_zero_point"
 # transformers makes a Python object for each layer, expert or label before it looks at any tensor.
 _LIMITS = {
     re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|(\w+coder_)?(layers|depths?)"): 1024,
     re.compile(r"(\w+_)?experts"): 1 << 16,
     re.compile(r"num_labels"): 1 << 20,
 }
-# It also fills in whatever is not stored before it reports that. Up to this many weights, that is
-# quick, and its report names the tensors.
-_MOST_MISSING = 1 << 28
+# It also initializes missing weights before it reports them. Up to this many, that is quick, and
+# its report names the tensors.
+_MAX_MISSING = 1 << 28
 
 
 @contextmanager
 def blaming(place: object) -> Iterator[None]:
-    """transformers and its libraries raise errors of any type for a bad file."""
+    """Turns whatever error a bad file causes into a ValueError that names `place`."""
     try:
         yield
     except (OSError, ImportError, MemoryError):
@@ -60,13 +60,13 @@ def _check_counts(config: dict[str, Any]) -> None:
 
 
 def _check_size(model_class: Any, config: Any, tensors: dict[str, Stored]) -> None:
-    with _without_report(), torch.device("meta"):
+    with _quiet_logging(), torch.device("meta"):
         model = model_class(copy.deepcopy(config))
     parameters = model.named_parameters(remove_duplicate=False)
     untied = {tensor for name, tensor in parameters if name not in model.all_tied_weights_keys}
     needed = sum(tensor.numel() for tensor in untied)
     stored = sum(math.prod(tensor.shape) for tensor in tensors.values())
-    if needed > stored + _MOST_MISSING:
+    if needed > stored + _MAX_MISSING:
         raise ValueError(f"it describes {needed:,} weights, but only {stored:,} are stored")
 
 
@@ -93,7 +93,7 @@ def read_config(files: Files) -> tuple[Any, Any]:
 
 
 @contextmanager
-def _without_report() -> Iterator[None]:
+def _quiet_logging() -> Iterator[None]:
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(max(level, logging.ERROR))
     try:
@@ -105,13 +105,13 @@ def _without_report() -> Iterator[None]:
 def read_model(model_class: Any, files: Files, options: dict[str, Any]) -> tuple[Any, Any]:
     """The model, and a report that `check_report` must see."""
     options = options | {"ignore_mismatched_sizes": True, "output_loading_info": True}
-    with _without_report(), blaming(files.need(CONFIG).parent):
+    with _quiet_logging(), blaming(files.need(CONFIG).parent):
         model, report = model_class.from_pretrained(files.source, **options)
     return model, report
 
 
 def drop_absent_pooler(model: Any, report: dict[str, Any]) -> None:
-    """BERT and its kin are often stored without their optional pooler. They then get none, where
+    """Models like BERT are often stored without their optional pooler. They then get none, where
     transformers makes up a random one. A class that needs its pooler does not offer the choice."""
     is_optional = "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
     keys = {key for key in model.state_dict() if key.startswith("pooler.")}
@@ -135,7 +135,7 @@ def check_report(report: dict[str, Any], place: object, origins: dict[str, list[
         others = f", and {len(missing) - 1} more" if missing[1:] else ""
         raise ValueError(f"{place}: `{missing[0]}` is missing{others}")
     if unused := sorted(
-        k for k in report["unexpected_keys"] if not k.endswith(_ONLY_OF_QUANTIZING)
+        k for k in report["unexpected_keys"] if not k.endswith(_QUANTIZATION_SUFFIXES)
     ):
         names = ", ".join(map(printable, unused[:5]))
         warnings.warn(f"{place}: the model has no use for {names}", stacklevel=3)

@@ -1,4 +1,4 @@
-"""Scales through transformers' renaming, stacking and splitting of stored weights.
+"""Applies transformers' renaming, stacking and splitting of stored weights to their scales too.
 
 Its rules know only the weights. So a column of scales goes through them under its weight's name.
 """
@@ -27,14 +27,14 @@ def _rules_of(model: Any) -> tuple[list[Any], list[Any]]:
 
 
 class Renaming:
-    """From the tensors of a checkpoint to those of a model."""
+    """Maps a checkpoint's tensors to a model's."""
 
     def __init__(self, model: Any, tensors: dict[str, Stored]) -> None:
         renamings, converters = _rules_of(model)
         self._model, state = model, model.state_dict()
         self._rules = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         self._patterns: dict[str, Any] = {}
-        self.parts: dict[str, list[Stored]] = {}  # by the first of the tensors that they make
+        self.parts: dict[str, list[Stored]] = {}  # by the first model tensor that they form
         for key in sorted(tensors, key=transformers_private.dot_natural_key):
             name, pattern = rename_source_key(
                 key, renamings, converters, model.base_model_prefix, state
@@ -45,18 +45,18 @@ class Renaming:
             self.parts.setdefault(name, []).append(tensors[key])
 
     def convert(
-        self, name: str, stand_in: Callable[[Stored], Tensor], place_of: Callable[[str], Tensor]
+        self, name: str, tensor_for: Callable[[Stored], Tensor], place_of: Callable[[str], Tensor]
     ) -> dict[str, Tensor]:
-        """What becomes of some tensor in place of each part.
+        """Applies the rule for `name` to `tensor_for(part)` of each of its stored parts.
 
-        Some rules transpose or split to fit a parameter's shape. `place_of` answers for the model.
+        Some rules transpose or split to fit a parameter's shape. `place_of` gives the parameter.
         """
         parts = self.parts[name]
         if not self._patterns[parts[0].key]:
-            return {name: stand_in(parts[0])}
+            return {name: tensor_for(parts[0])}
         rule: Any = copy.deepcopy(self._rules[self._patterns[parts[0].key]])
         for stored in parts:
-            rule.add_tensor(name, stored.key, self._patterns[stored.key], stand_in(stored))
+            rule.add_tensor(name, stored.key, self._patterns[stored.key], tensor_for(stored))
         model = SimpleNamespace(config=self._model.config, get_parameter=place_of)
         try:
             made = rule.convert(name, model=model, config=model.config)
@@ -80,7 +80,7 @@ def scales_as_stored(model: Any, scales: dict[str, Tensor]) -> dict[str, Tensor]
     return {f"{key}_scale": s[:, None] if s.ndim == 1 else s for key, s in stored.items()}
 
 
-def lost_by_transformers(model: Any, codes: Iterable[str], floats: Iterable[str]) -> str | None:
+def misread_by_transformers(model: Any, codes: Iterable[str], floats: Iterable[str]) -> str | None:
     """A tensor that its own loader would not bring to its layer, given these stored weights.
 
     It applies a converter for `.weight` to the scale as well, but not a renaming. It takes the

@@ -19,7 +19,7 @@ from opwright import _output
 from opwright.hf import _private as transformers_private
 from opwright.hf.checkpoint import _format, _llama4
 from opwright.hf.checkpoint._files import CONFIG
-from opwright.hf.checkpoint._renaming import as_stored, lost_by_transformers, scales_as_stored
+from opwright.hf.checkpoint._renaming import as_stored, misread_by_transformers, scales_as_stored
 from opwright.hf.layers._swap import with_globals
 from opwright.nn import QuantLinear
 
@@ -37,7 +37,7 @@ def save(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _with_own_config(model: Any) -> Any:
-    """A second handle on the same layers, so that a failed save changes nothing in the model."""
+    """A shallow copy that shares the layers, so that a failed save changes nothing in the model."""
     view = copy.copy(model)
     view.config = copy.deepcopy(model.config)
     return view
@@ -81,7 +81,7 @@ def _save_int8(
         # One stored tensor cannot join int8 layers and float ones.
         transformers_private.save_without_renaming(view)
         codes, floats = _stored_names(view)
-    _format.describe(view, view.config, floats, lost_by_transformers(view, codes, floats))
+    _format.describe(view, view.config, floats, misread_by_transformers(view, codes, floats))
     if options.get("push_to_hub"):
         options.setdefault("repo_id", folder.name)  # not the name of the scratch folder
 

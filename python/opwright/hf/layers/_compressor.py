@@ -1,10 +1,10 @@
 """DeepSeek-V4's compressors and indexer.
 
-Each runs its own `forward`, for its masks and its cache, on a stand-in for `self` whose two
-projections do nothing. Our fused op then takes the place of the pooling.
+Each runs its own `forward`, which handles masks and the cache, on a proxy for `self` that skips the
+two projections. Our fused op then does both the projections and the pooling.
 
-A *tail* is what later tokens need of earlier ones, as transformers caches it: [B, coff * r, 2C],
-the two projections of the last whole window (if windows overlap) and of the open one, then zeros.
+The *tail* is transformers' cache of the tokens that later windows need: [B, coff * r, 2C], with the
+projections of the last complete window (if windows overlap) and of the incomplete one, then zeros.
 """
 
 from __future__ import annotations
@@ -24,12 +24,12 @@ from opwright.hf.layers._linear import is_plain
 from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
-    agree,
     can_run,
+    fixed_randn,
     innermost,
     names_in,
     needs_grad,
-    noise,
+    results_match,
     with_globals,
 )
 
@@ -54,9 +54,10 @@ def _gather(tokens: Tensor, index: Tensor) -> Tensor:
 def _pool(
     given: _Projection, ape: Tensor, coff: int, tail: Tensor | None, seen: Tensor, used: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    """The windows that the first `used` [B] tokens close after `seen` [B] others, and the new tail.
+    """Pools the windows that the first `used` [B] tokens complete, after `seen` [B] earlier ones.
 
-    The old tail becomes our ring, whose positions count from its first slot.
+    Also returns the new tail. The old one serves as the op's ring buffer, with position 0 in its
+    first slot.
     """
     x, ratio, ape = given.x, len(ape), ape.float()
     weights, slots, overlap = (
@@ -92,7 +93,7 @@ def _pool(
     return pooled, tail.masked_fill(((positions < 0) | (positions >= total))[..., None], 0)
 
 
-class _StandIn:
+class _Proxy:
     def __init__(self, module: Any, **changes: Any) -> None:
         self._module = module
         vars(self).update(changes)
@@ -119,9 +120,9 @@ def _compress_kv(
     return pooled, (seen[:, None] // ratio + torch.arange(pooled.shape[1])) * ratio, tail, None
 
 
-def _try_compress_kv(compress: Any, is_ours: bool) -> Any:
+def _sample_compress_kv(compress: Any, is_ours: bool) -> Any:
     """Two calls on a batch with padding. Only whole windows count."""
-    x, (wkv, wgate), ape = noise(2, 12, 6), noise(2, 8, 6), noise(4, 8)
+    x, (wkv, wgate), ape = fixed_randn(2, 12, 6), fixed_randn(2, 8, 6), fixed_randn(4, 8)
     counts = (torch.arange(13, device="cpu") - torch.tensor([[0], [3]], device="cpu")).clamp(min=0)
     results, tail = [], None
     for first, end in (0, 7), (7, 12):
@@ -150,8 +151,8 @@ def _check_is_known(forward: Any) -> None:
         inspect.signature(theirs).parameters.keys()
         == inspect.signature(_compress_kv).parameters.keys()
     )
-    if not is_known or not agree(
-        lambda: _try_compress_kv(_compress_kv, True), lambda: _try_compress_kv(theirs, False)
+    if not is_known or not results_match(
+        lambda: _sample_compress_kv(_compress_kv, True), lambda: _sample_compress_kv(theirs, False)
     ):
         raise UnrecognisedError("its `compress_kv` is not the one that we know")
 
@@ -175,12 +176,12 @@ def _our_forward(original: Any) -> Any:
             layer = cache.layers[module.layer_idx] if module.layer_idx < len(cache.layers) else None
             name = "indexer" if hasattr(module, "scorer") else "compressor"
             has_tail = cache.get_compression_tail(module.layer_idx, name) is not None
-            if getattr(layer, "record_past", False) or (has_tail and _trains(module, given)):
+            if getattr(layer, "record_past", False) or (has_tail and _needs_grad(module, given)):
                 return original.forward(module, *arguments, **kwargs)
         if attention_mask.ndim != 2 or "past_key_values" in kwargs:
             return original.forward(module, *arguments[: 4 + (cache is not None)], **kwargs)
-        idle = _StandIn(module, kv_proj=lambda x: given, gate_proj=lambda x: None)
-        return forward(idle, *arguments, **kwargs)
+        proxy = _Proxy(module, kv_proj=lambda x: given, gate_proj=lambda x: None)
+        return forward(proxy, *arguments, **kwargs)
 
     return run
 
@@ -190,8 +191,8 @@ def _projection(module: Any, x: Tensor, cache: Any) -> _Projection:
     return _Projection(x.to(wkv.dtype), wkv, wgate, keeps_tail=cache is not None)
 
 
-def _trains(module: Any, given: _Projection) -> bool:
-    """Gradients cross calls through their cache, and would not through ours."""
+def _needs_grad(module: Any, given: _Projection) -> bool:
+    """Gradients flow to earlier calls through transformers' cache, but not through our op's."""
     return needs_grad(given.x, given.wkv, given.wgate, module.position_bias)
 
 

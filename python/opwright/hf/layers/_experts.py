@@ -18,10 +18,10 @@ from opwright.hf.layers._amx import amx_is_faster
 from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
-    agree,
     can_run,
+    fixed_randn,
     needs_grad,
-    noise,
+    results_match,
     swap,
 )
 from opwright.nn._casts import keeping_dtypes
@@ -34,8 +34,8 @@ def weight_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
-def rows_of(module: Any, weight: Tensor) -> Tensor:
-    """Between the module's layout and [E, outputs, inputs], either way."""
+def as_out_by_in(module: Any, weight: Tensor) -> Tensor:
+    """Converts the module's layout to [E, outputs, inputs]. It is its own inverse."""
     return weight.mT if module.is_transposed else weight
 
 
@@ -73,7 +73,10 @@ def _activations(module: Any) -> Iterator[dict[str, Any]]:
 
 
 def _fused_activation(module: Any) -> dict[str, Any] | None:
-    """Tries each through one expert whose matrices are identities, on sizes past any clamp."""
+    """The arguments of `moe_experts` that reproduce the module's activation, or None.
+
+    Each candidate runs as one expert with identity matrices, on inputs that exceed any clamp.
+    """
     own = {*weight_names(module), *(f"{name}_bias" for name in weight_names(module))}
     if (
         getattr(module, "has_post_expert_norm", False)
@@ -81,7 +84,10 @@ def _fused_activation(module: Any) -> dict[str, Any] | None:
     ):
         return None
     width, hidden = 16, 8 if module.has_gate else 16
-    x = noise(64, width) * torch.logspace(-1, 4, 64, dtype=torch.float32, device="cpu")[:, None]
+    x = (
+        fixed_randn(64, width)
+        * torch.logspace(-1, 4, 64, dtype=torch.float32, device="cpu")[:, None]
+    )
     identity, ones = torch.eye(width, dtype=x.dtype, device="cpu")[None], x.new_ones(len(x), 1)
     matrices = identity, identity[..., :hidden]
 
@@ -93,13 +99,18 @@ def _fused_activation(module: Any) -> dict[str, Any] | None:
 
     theirs = cache(partial(scaled, partial(_activate, module, x)))
     return next(
-        (s for s in _activations(module) if agree(partial(scaled, partial(ours, s)), theirs)), None
+        (
+            s
+            for s in _activations(module)
+            if results_match(partial(scaled, partial(ours, s)), theirs)
+        ),
+        None,
     )
 
 
-def _in_steps(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-    """Our products around the module's own activation."""
-    first, second = (rows_of(module, getattr(module, name)) for name in weight_names(module))
+def _run_unfused(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    """Two grouped GEMMs, with the module's own activation between them."""
+    first, second = (as_out_by_in(module, getattr(module, name)) for name in weight_names(module))
     first_bias, second_bias = _biases(module)
     rows, offsets, _, row_of_route = opwright.moe_permute(x, index, len(first))
     rows = _activate(module, opwright.grouped_matmul(rows, first, offsets, first_bias))
@@ -121,8 +132,8 @@ class Experts(Replacement, kind="experts"):
 
     @classmethod
     def recognise(cls, module: Any) -> dict[str, Any]:
-        home = getattr(type(module).forward, "__globals__", {}).get("__name__")
-        if home != "transformers.integrations.moe":
+        defined_in = getattr(type(module).forward, "__globals__", {}).get("__name__")
+        if defined_in != "transformers.integrations.moe":
             raise UnrecognisedError("it does not use transformers' experts interface")
         transformers_private.check_experts(module)
         flags = {name for name, value in vars(module).items() if value is True}
@@ -149,14 +160,14 @@ class Experts(Replacement, kind="experts"):
         routes = hidden_states.to(self.down_proj.dtype), top_k_index, top_k_weights
         with _without_autocast():
             if not self._opwright["activation"]:
-                return _in_steps(self, *routes).to(hidden_states.dtype)
-            matrices = (rows_of(self, getattr(self, name)) for name in weight_names(self))
+                return _run_unfused(self, *routes).to(hidden_states.dtype)
+            matrices = (as_out_by_in(self, getattr(self, name)) for name in weight_names(self))
             out = opwright.moe_experts(*routes, *matrices, **_options(self, *_biases(self)))
         return out.to(hidden_states.dtype)
 
 
 def _without_autocast() -> AbstractContextManager[Any]:
-    """transformers' grouped products keep the dtype of their weights, and so their range."""
+    """transformers' grouped GEMMs ignore autocast, so they keep the range of their weights."""
     is_on = torch.is_autocast_enabled("cpu")
     return torch.autocast("cpu", enabled=False) if is_on else nullcontext()
 
@@ -167,7 +178,7 @@ def _options(module: Any, first_bias: Tensor | None, second_bias: Tensor | None)
 
 def _codes_and_scales(module: Any) -> Iterator[Tensor]:
     for name in weight_names(module):
-        yield rows_of(module, plain(getattr(module, name)))
+        yield as_out_by_in(module, plain(getattr(module, name)))
         yield getattr(module, f"{name}_scale").flatten(1)
 
 
@@ -180,7 +191,7 @@ def _run_int8(module: Any, *inputs: Any) -> Any:
 
 
 class _StraightThrough(torch.autograd.Function):
-    """The gradients of float experts with the same weights, which exist for one layer at a time."""
+    """Backward runs float experts on dequantized weights, made for one layer at a time."""
 
     @staticmethod
     def forward(ctx: Any, module: Any, *inputs: Any) -> Any:
@@ -242,7 +253,7 @@ class QuantExperts(Replacement, kind="quant_experts"):
         self._freeze()
 
     def _freeze(self) -> None:
-        """For when PyTorch has put parameters of its own making in place of the codes."""
+        """Wraps the codes again after PyTorch has replaced them by plain parameters."""
         parameters = torch_private.parameters_of(self)
         for name in weight_names(self):
             codes = parameters.get(name)
@@ -264,13 +275,15 @@ class QuantExperts(Replacement, kind="quant_experts"):
             state[key] = state[key].detach().float()
 
 
-def _as_held(module: Any, codes: Tensor, scale: Tensor) -> tuple[torch.nn.Parameter, Tensor]:
+def _in_module_layout(
+    module: Any, codes: Tensor, scale: Tensor
+) -> tuple[torch.nn.Parameter, Tensor]:
     """From codes [E, outputs, inputs] and scales [E, outputs]."""
-    return frozen(rows_of(module, codes)), rows_of(module, scale[..., None])
+    return frozen(as_out_by_in(module, codes)), as_out_by_in(module, scale[..., None])
 
 
 def set_codes(module: Any, name: str, codes: Tensor, scale: Tensor) -> None:
-    codes, scale = _as_held(module, codes, scale)
+    codes, scale = _in_module_layout(module, codes, scale)
     setattr(module, name, codes)
     module.register_buffer(f"{name}_scale", scale)
 
@@ -280,8 +293,8 @@ def quantize(module: Any) -> None:
     parameters = torch_private.parameters_of(module).copy()
     buffers = torch_private.buffers_of(module).copy()
     for name in weight_names(module):
-        weight = rows_of(module, getattr(module, name).detach())
-        held = _as_held(module, *opwright.quantize_per_token(weight))
+        weight = as_out_by_in(module, getattr(module, name).detach())
+        held = _in_module_layout(module, *opwright.quantize_per_token(weight))
         parameters[name], buffers[f"{name}_scale"] = held
     tables = torch_private.as_attributes(parameters=parameters, buffers=buffers)
     swap(module, QuantExperts, module._opwright, **tables)

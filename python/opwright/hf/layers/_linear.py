@@ -19,20 +19,23 @@ from opwright.hf.layers._amx import amx_is_faster
 from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
-    agree,
     can_run,
-    noise,
+    fixed_randn,
     original_of,
+    results_match,
 )
 
 LINEAR = torch.nn.Linear, Conv1D
 
-_LEAST_WEIGHTS = 1 << 17  # that repay a call from Python
+_MIN_WEIGHTS = 1 << 17  # in a smaller layer, the overhead of our Python call exceeds the gain
 
 
-def _most_rows(dtype: torch.dtype, cpu: str, isa: str) -> float:
-    """Up to which we are faster. BLAS reads the weights of a decoding step well below the speed of
-    memory. It has no tuned 16-bit products for AVX2, and MKL is slow on AMD's CPUs."""
+def _max_rows(dtype: torch.dtype, cpu: str, isa: str) -> float:
+    """The most input rows for which our GEMM is faster than PyTorch's BLAS.
+
+    With few rows, BLAS reads the weights well below memory bandwidth. It has no tuned 16-bit GEMM
+    for AVX2, and MKL is slow on AMD's CPUs.
+    """
     if dtype != torch.float32:
         return math.inf if isa == "avx2" else 8
     if cpu.startswith("AMD") and torch.backends.mkl.is_available() and isa != "portable":
@@ -40,8 +43,8 @@ def _most_rows(dtype: torch.dtype, cpu: str, isa: str) -> float:
     return 8
 
 
-_MOST_ROWS = {
-    dtype: _most_rows(dtype, _native.machine()[0], opwright.isa())
+_MAX_ROWS = {
+    dtype: _max_rows(dtype, _native.machine()[0], opwright.isa())
     for dtype in (torch.float32, torch.bfloat16, torch.float16)
 }
 
@@ -51,18 +54,18 @@ def is_plain(layer: torch.nn.Module) -> bool:
     original = original_of(layer)
     if original.forward in (torch.nn.Linear.forward, Conv1D.forward):
         return True
-    return original.__name__ == "FalconLinear" and _spells_linear_out(original.forward)
+    return original.__name__ == "FalconLinear" and _computes_linear(original.forward)
 
 
 @functools.cache
-def _spells_linear_out(forward: Any) -> bool:
-    x, twin = noise(2, 5), SimpleNamespace(weight=noise(3, 5), bias=noise(3))
-    return agree(lambda: x @ twin.weight.T + twin.bias, lambda: forward(twin, x))
+def _computes_linear(forward: Any) -> bool:
+    x, twin = fixed_randn(2, 5), SimpleNamespace(weight=fixed_randn(3, 5), bias=fixed_randn(3))
+    return results_match(lambda: x @ twin.weight.T + twin.bias, lambda: forward(twin, x))
 
 
 @functools.lru_cache(64)
-def _one_group(rows: int) -> Any:
-    return np.array([0, rows])  # no mode of torch's, such as fake tensors, can reach this
+def _offsets_of_one_group(rows: int) -> Any:
+    return np.array([0, rows])  # NumPy, since a torch mode could put a fake tensor in the cache
 
 
 class Linear(Replacement, kind="linear"):
@@ -72,7 +75,7 @@ class Linear(Replacement, kind="linear"):
 
     @classmethod
     def claims(cls, module: Any) -> bool:
-        is_large = isinstance(module, LINEAR) and module.weight.numel() >= _LEAST_WEIGHTS
+        is_large = isinstance(module, LINEAR) and module.weight.numel() >= _MIN_WEIGHTS
         return is_large and is_plain(module)
 
     @classmethod
@@ -88,7 +91,7 @@ class Linear(Replacement, kind="linear"):
             or torch.is_autocast_enabled("cpu")
             or torch.compiler.is_compiling()
         )
-        suits = rows <= _MOST_ROWS.get(weight.dtype, 0) and input.dtype == weight.dtype
+        suits = rows <= _MAX_ROWS.get(weight.dtype, 0) and input.dtype == weight.dtype
         if (
             is_special
             or not suits
@@ -99,6 +102,6 @@ class Linear(Replacement, kind="linear"):
         matrix = (weight.T if isinstance(self, Conv1D) else weight)[None]
         x = input.reshape(rows, input.shape[-1])
         out = opwright.grouped_matmul(
-            x, matrix, _one_group(rows), None if bias is None else bias[None]
+            x, matrix, _offsets_of_one_group(rows), None if bias is None else bias[None]
         )
         return out.view(*input.shape[:-1], out.shape[1])

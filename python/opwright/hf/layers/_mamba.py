@@ -15,12 +15,12 @@ import opwright
 from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
-    agree,
     can_run,
+    fixed_randn,
     innermost,
     names_in,
     needs_grad,
-    noise,
+    results_match,
     with_globals,
 )
 
@@ -28,8 +28,8 @@ Function = Callable[..., Any]
 
 _ACTIVATIONS: tuple[Any, ...] = None, "silu", "swish"
 
-# Newer versions call the four functions through these.
-_HELPERS = "causal_conv1d_forward", "mamba2_scan_forward"
+# Newer versions of transformers call the functions of `_FUNCTIONS` through these.
+_WRAPPERS = "causal_conv1d_forward", "mamba2_scan_forward"
 
 
 def _scan(
@@ -51,7 +51,7 @@ def _scan(
     if initial_states is not None and torch.is_grad_enabled():
         initial_states = initial_states.clone()  # autograd saves it, and the cache overwrites it
     return opwright.mamba_chunk_scan_combined(
-        hidden_states.float(),  # so is the result: before the norm, it may be too large for float16
+        hidden_states.float(),  # for a float32 result: before the norm, it may overflow float16
         dt,
         A,
         B,
@@ -126,45 +126,56 @@ def _convolve_update(
 
 
 def _no_fused_layer(*args: Any, **kwargs: Any) -> None:
-    """Selects the separate steps, also where a GPU package has taken this function over."""
+    """Returning None makes the mixer run its unfused steps, even if a GPU package is installed."""
 
 
-def _try_scan(scan: Function) -> Any:
-    x, B, C = noise(2, 9, 4, 3), noise(2, 9, 2, 5), noise(2, 9, 2, 10)[..., ::2]
-    dt, A, D, bias = noise(2, 9, 4), -noise(4).abs(), noise(5)[1:], noise(6)[2:]
-    return scan(x, dt, A, B, C, 4, D, bias, noise(2, 4, 3, 5), True, (0.2, 1.5), True)
+def _sample_scan(scan: Function) -> Any:
+    x, B, C = fixed_randn(2, 9, 4, 3), fixed_randn(2, 9, 2, 5), fixed_randn(2, 9, 2, 10)[..., ::2]
+    dt, A, D, bias = (
+        fixed_randn(2, 9, 4),
+        -fixed_randn(4).abs(),
+        fixed_randn(5)[1:],
+        fixed_randn(6)[2:],
+    )
+    return scan(x, dt, A, B, C, 4, D, bias, fixed_randn(2, 4, 3, 5), True, (0.2, 1.5), True)
 
 
-def _try_state_update(update: Function) -> Any:
-    state, (x, dt), (B, C) = noise(2, 4, 3, 5), noise(2, 2, 4, 3) / 2, noise(2, 2, 2, 5)
-    return update(state, x, dt, -noise(4, 3, 5).abs(), B, C, *noise(2, 4, 3), True), state
+def _sample_state_update(update: Function) -> Any:
+    state, (x, dt), (B, C) = (
+        fixed_randn(2, 4, 3, 5),
+        fixed_randn(2, 2, 4, 3) / 2,
+        fixed_randn(2, 2, 2, 5),
+    )
+    return update(
+        state, x, dt, -fixed_randn(4, 3, 5).abs(), B, C, *fixed_randn(2, 4, 3), True
+    ), state
 
 
-def _try_convolve(convolve: Function) -> Any:
-    return convolve(noise(2, 3, 9), noise(3, 4), noise(3), "silu")
+def _sample_convolve(convolve: Function) -> Any:
+    return convolve(fixed_randn(2, 3, 9), fixed_randn(3, 4), fixed_randn(3), "silu")
 
 
-def _try_convolve_update(update: Function) -> Any:
-    state = noise(2, 3, 4)
-    return update(noise(2, 3, 1), state, noise(3, 4), noise(3), "silu"), state
+def _sample_convolve_update(update: Function) -> Any:
+    state = fixed_randn(2, 3, 4)
+    return update(fixed_randn(2, 3, 1), state, fixed_randn(3, 4), fixed_randn(3), "silu"), state
 
 
 _FUNCTIONS: dict[str, tuple[Function, Callable[[Function], Any]]] = {
-    "mamba2_chunk_scan": (_scan, _try_scan),
-    "mamba2_selective_state_update": (_state_update, _try_state_update),
-    "causal_conv1d_fn": (_convolve, _try_convolve),
-    "causal_conv1d_update": (_convolve_update, _try_convolve_update),
+    "mamba2_chunk_scan": (_scan, _sample_scan),
+    "mamba2_selective_state_update": (_state_update, _sample_state_update),
+    "causal_conv1d_fn": (_convolve, _sample_convolve),
+    "causal_conv1d_update": (_convolve_update, _sample_convolve_update),
 }
 
 
-def _stand_in(name: str, namespace: dict[str, Any]) -> Function:
-    function, attempt = _FUNCTIONS[name]
+def _checked_replacement(name: str, namespace: dict[str, Any]) -> Function:
+    function, sample = _FUNCTIONS[name]
     theirs = innermost(namespace[name])
     ours = functools.partial(function, theirs)
     takes_all = (
         inspect.signature(theirs).parameters.keys() <= inspect.signature(ours).parameters.keys()
     )
-    if not takes_all or not agree(lambda: attempt(ours), lambda: attempt(theirs)):
+    if not takes_all or not results_match(lambda: sample(ours), lambda: sample(theirs)):
         raise UnrecognisedError(f"its `{name}` is not the one that we know")
     return ours
 
@@ -172,15 +183,15 @@ def _stand_in(name: str, namespace: dict[str, Any]) -> Function:
 def _forward_on_our_functions(original: Any) -> Any:
     namespace = getattr(innermost(original.forward), "__globals__", {})
     used = names_in(original.forward)
-    helpers = {
-        name: innermost(namespace[name]) for name in _HELPERS if name in used & namespace.keys()
+    wrappers = {
+        name: innermost(namespace[name]) for name in _WRAPPERS if name in used & namespace.keys()
     }
-    used = used.union(*map(names_in, helpers.values()))
+    used = used.union(*map(names_in, wrappers.values()))
     if not _FUNCTIONS.keys() <= used & namespace.keys():
         raise UnrecognisedError("its `forward` does not call the Mamba-2 functions that we know")
-    changes = {name: _stand_in(name, namespace) for name in _FUNCTIONS}
+    changes = {name: _checked_replacement(name, namespace) for name in _FUNCTIONS}
     changes["mamba2_split_conv1d_scan_combined"] = _no_fused_layer
-    changes |= {name: with_globals(helper, changes) for name, helper in helpers.items()}
+    changes |= {name: with_globals(wrapper, changes) for name, wrapper in wrappers.items()}
     return with_globals(original.forward, changes)
 
 

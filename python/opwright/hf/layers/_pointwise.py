@@ -17,10 +17,10 @@ from opwright._torch import private as torch_private
 from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
-    agree,
     can_run,
+    fixed_randn,
     innermost,
-    noise,
+    results_match,
 )
 
 
@@ -34,21 +34,22 @@ def _arguments(module: Any) -> list[str]:
 
 
 def _recognise_norm(module: Any, is_gated: bool) -> dict[str, Any]:
-    """Tries each form of RMS norm on a copy with other weights, and on a row where eps counts."""
+    """Compares each form of RMS norm with a copy of the module that has random weights. One input
+    row is so small that eps matters."""
     weights = dict(module.named_parameters())
     eps = next((name for name in ("variance_epsilon", "eps") if hasattr(module, name)), None)
     arguments = ["hidden_states", "gate"] if is_gated else ["hidden_states"]
     if list(weights) == ["weight"] and eps and _arguments(module) == arguments:
         width = len(module.weight)
         twin = copy.copy(module)
-        vars(twin).update(torch_private.as_attributes(parameters={"weight": noise(width)}))
-        x = noise(2, 2, width) * torch.tensor([[1], [1e-3]], device="cpu")
-        gate = noise(3, 2, width)[1:] if is_gated else None
+        vars(twin).update(torch_private.as_attributes(parameters={"weight": fixed_randn(width)}))
+        x = fixed_randn(2, 2, width) * torch.tensor([[1], [1e-3]], device="cpu")
+        gate = fixed_randn(3, 2, width)[1:] if is_gated else None
         groups = getattr(module, "group_size", 0), width // getattr(module, "n_groups", 1), 0
         for group, gate_last in itertools.product(groups, (False, True)):
             settings = {"eps": eps, "group_size": group, "gate_last": gate_last}
             theirs = partial(twin.forward, *(x, gate)[: 1 + is_gated])
-            if agree(partial(_normalise, twin, settings, x, gate), theirs):
+            if results_match(partial(_normalise, twin, settings, x, gate), theirs):
                 return settings
     raise UnrecognisedError("it is no RMS norm that we know")
 
@@ -85,14 +86,14 @@ class Norm(Replacement, kind="norm"):
         return _recognise_norm(module, is_gated=False)
 
     def forward(self, hidden_states: Tensor) -> Any:
-        # With two dtypes, the models differ in that of the result.
+        # If input and weight differ in dtype, models disagree on the dtype of the result.
         if can_run(hidden_states) and hidden_states.dtype == self.weight.dtype:
             return _normalise(self, self._opwright, hidden_states, None)
         return self._original.forward(self, hidden_states)
 
 
 class Gelu(Replacement, kind="gelu"):
-    """GPT-2 spells its GELU out, in eight passes over the tensor."""
+    """GPT-2 computes its GELU with eight elementwise ops, each a pass over the tensor."""
 
     label = "GELU in one pass"
 
@@ -102,8 +103,8 @@ class Gelu(Replacement, kind="gelu"):
 
     @classmethod
     def recognise(cls, module: Any) -> dict[str, Any]:
-        x = 3 * noise(100)
-        if not agree(partial(cls.forward, module, x), partial(module.forward, x)):
+        x = 3 * fixed_randn(100)
+        if not results_match(partial(cls.forward, module, x), partial(module.forward, x)):
             raise UnrecognisedError("it is no GELU that we know")
         return {}
 

@@ -26,10 +26,10 @@ class UnrecognisedError(Exception):
 
 
 class Replacement(CheckedLoad):
-    """A mixin whose `forward` stands before that of a module's class."""
+    """A mixin that overrides the `forward` of a module's class."""
 
     kinds: ClassVar[dict[str, type[Replacement]]] = {}
-    kind: ClassVar[str]  # in pickles, so it never changes
+    kind: ClassVar[str]  # stored in pickles, so it must never change
     label: ClassVar[str]
     _opwright: dict[str, Any]  # what `recognise` returned
     _original: ClassVar[Any]
@@ -97,7 +97,7 @@ def unswap(module: Any) -> None:
 
 
 def can_run(*tensors: torch.Tensor) -> bool:
-    """Asked at each call, since a model may be moved or converted at any time."""
+    """Checked at each call, since a model may be moved or converted at any time."""
     return all(tensor.is_cpu and tensor.dtype in _FLOATS for tensor in tensors)
 
 
@@ -120,13 +120,13 @@ def needs_grad(*tensors: torch.Tensor | None) -> bool:
 # ---- Recognising code by what it computes ----
 
 
-def noise(*shape: int) -> torch.Tensor:
-    """The same at each call, and without a trace in torch's generator."""
+def fixed_randn(*shape: int) -> torch.Tensor:
+    """Normal random numbers that depend on the shape alone. torch's global generator is unused."""
     source = torch.Generator().manual_seed(sum(shape) + len(shape))
     return torch.randn(shape, generator=source, dtype=torch.float32, device="cpu")
 
 
-def agree(ours: Callable[[], Any], theirs: Callable[[], Any]) -> bool:
+def results_match(ours: Callable[[], Any], theirs: Callable[[], Any]) -> bool:
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             torch.testing.assert_close(ours(), theirs(), rtol=2e-5, atol=2e-5, check_dtype=False)
@@ -137,11 +137,11 @@ def agree(ours: Callable[[], Any], theirs: Callable[[], Any]) -> bool:
     return True
 
 
-# ---- Running transformers' own code on other functions ----
+# ---- Running transformers' code with our functions in place of its own ----
 
 
 def innermost(function: Any) -> Any:
-    """The function inside decorators, and inside the module that `kernels` may make of one."""
+    """Unwraps decorators, and the module in which the `kernels` package may wrap a function."""
     while True:
         if isinstance(function, torch.nn.Module):
             cells = type(function).forward.__closure__ or ()
@@ -154,11 +154,11 @@ def innermost(function: Any) -> Any:
 
 
 def with_globals(function: Any, changes: dict[str, Any]) -> Any:
-    """A copy of a function, and of its decorators, to which some globals mean other things."""
+    """A copy of a function, and of its decorators, with some of its globals replaced."""
     inner, closure = getattr(function, "__wrapped__", None), function.__closure__
     namespace = function.__globals__
     if inner is None:
-        # With a name, torch.compile would look the globals up in the real module.
+        # Given `__name__`, torch.compile would look the globals up in the real module.
         namespace = {key: value for key, value in namespace.items() if key != "__name__"} | changes
     elif any(cell.cell_contents is inner for cell in closure or ()):
         closure = tuple(

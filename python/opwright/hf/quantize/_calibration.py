@@ -1,4 +1,4 @@
-"""From what a user gives as `calibration` to calls of the model."""
+"""Turns the `calibration` argument into batches of the model's inputs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from transformers import AutoTokenizer, GenerationMixin
 Sample = str | os.PathLike[str] | Tensor | Mapping[str, Any]
 
 _WINDOW = 512  # the most tokens in a call
-_LEAST_TOKENS = 32  # of text; fewer say little about a channel's range
+_MIN_TOKENS = 32  # of text; fewer say little about a channel's range
 _DECODED_TOKENS = 32  # for an encoder-decoder whose inputs come without the decoder's
 
 
@@ -74,7 +74,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def batches_of(model: Any, calibration: Sample | Iterable[Sample], tokenizer: Any) -> list[Batch]:
-    """It refuses what it can without running the model."""
+    """Raises for all bad input that shows without running the model."""
     is_one = isinstance(calibration, (str, bytes, Tensor, np.ndarray, Mapping))
     samples: Any = [calibration] if is_one or not isinstance(calibration, Iterable) else calibration
     texts, batches = [], []
@@ -105,7 +105,7 @@ def batches_of(model: Any, calibration: Sample | Iterable[Sample], tokenizer: An
 
 
 def _main_input(model: Any) -> str | None:
-    """None for a module that does not say."""
+    """None for a module that is not one of transformers' models."""
     return getattr(model, "main_input_name", None)
 
 
@@ -142,10 +142,10 @@ def _from_texts(model: Any, texts: list[str], tokenizer: Any) -> list[Batch]:
         raise ValueError(f"accelerate: the model takes `{main}`, so `calibration` cannot be text")
     tokenizer = _tokenizer_of(model) if tokenizer is None else tokenizer
     rows = [tokenizer(text, verbose=False)["input_ids"] for text in texts if text.strip()]
-    if (count := sum(map(len, rows))) < _LEAST_TOKENS:
+    if (count := sum(map(len, rows))) < _MIN_TOKENS:
         raise ValueError(
             f"accelerate: the text is too short to calibrate on: {count} tokens, where "
-            f"`calibration` needs {_LEAST_TOKENS} and a few thousand serve best. "
+            f"`calibration` needs {_MIN_TOKENS} and a few thousand serve best. "
             "A file is given as a Path"
         )
     return _windows(model, map(torch.tensor, rows))
@@ -168,8 +168,8 @@ def _windows(model: Any, rows: Iterable[Tensor]) -> list[Batch]:
 
 
 def add_decoder_inputs(model: Any, batch: Batch) -> None:
-    """An encoder-decoder needs some. Text serves as its own. For speech or an image they are what
-    the model makes of it."""
+    """For an encoder-decoder. Text is its own decoder input. For speech or an image, the model
+    generates it."""
     given = batch.kwargs.keys() & {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
     config = getattr(model, "config", None)
     if given or not getattr(config, "is_encoder_decoder", False):

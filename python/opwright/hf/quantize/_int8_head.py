@@ -26,12 +26,12 @@ from opwright.nn._quant_linear import without_float64
 _REMEDY = "do that before `accelerate`, or give that quantize_head=False"
 
 
-def adopt(model: torch.nn.Module, place: str, float_weight: Tensor) -> None:
-    """For a new int8 layer, which need not be a head, and the weight that it has replaced."""
+def guard_if_head(model: torch.nn.Module, place: str, float_weight: Tensor) -> None:
+    """Sets up the behaviour above, if the new int8 layer at `place` is a language-model head."""
     head = model.get_submodule(place)
     owners = [
         owner
-        for owner in map(model.get_submodule, _roles.lineage(place)[1:])
+        for owner in map(model.get_submodule, _roles.path_to_root(place)[1:])
         if isinstance(owner, PreTrainedModel) and head in _roles.own_heads(owner)
     ]
     if not owners:
@@ -68,7 +68,7 @@ def _entries_for(weight: Tensor, prefix: str) -> State:
 
 
 def quantize_floats(layer: torch.nn.Module, state: State, prefix: str) -> None:
-    """Makes `state` fit the layer, if that is an int8 head and gets a float weight."""
+    """If the layer is an int8 head and `state` has a float weight for it, quantizes that entry."""
     weight = state.get(f"{prefix}weight")
     if "_is_int8_head" not in vars(layer) or f"{prefix}weight_scale" in state:
         return
@@ -76,7 +76,7 @@ def quantize_floats(layer: torch.nn.Module, state: State, prefix: str) -> None:
         state.update(_entries_for(weight, prefix))
 
 
-# ---- The tie ----
+# ---- Following tied embeddings ----
 
 
 def _tie(head: Any, embeddings: torch.nn.Embedding) -> None:
@@ -87,7 +87,7 @@ def _tie(head: Any, embeddings: torch.nn.Embedding) -> None:
 
 
 class _Version:
-    """Tells whether a tensor has been written or replaced since."""
+    """Tells whether a tensor has been written or replaced since this object was made."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.count = tensor, version_of(tensor)
@@ -96,7 +96,7 @@ class _Version:
         return self.tensor is tensor and self.count == version_of(tensor)
 
     def __getstate__(self) -> tuple[Tensor, int]:
-        """A copy of a tensor counts its writes anew."""
+        """A copied tensor has a new version counter, so the count is stored as a difference."""
         return self.tensor, version_of(self.tensor) - self.count
 
     def __setstate__(self, state: tuple[Tensor, int]) -> None:

@@ -26,7 +26,7 @@ from opwright._torch.private import without_forward_hooks
 from opwright.hf.layers._linear import LINEAR, is_plain
 from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._swap import UnrecognisedError, names_in, original_of, swap
-from opwright.hf.quantize._roles import lineage
+from opwright.hf.quantize._roles import path_to_root
 from opwright.nn import QuantLinear
 
 _SETUP_METHOD = re.compile("init|reset|resize|tie|load|prune")
@@ -77,7 +77,7 @@ def _methods_mentioning_weight(owner: type) -> dict[str, set[str]]:
 
 def _possible_readers(model: torch.nn.Module, name: str) -> Iterator[_Method]:
     """From the innermost module outwards."""
-    for place in lineage(name)[1:]:
+    for place in path_to_root(name)[1:]:
         owner = model.get_submodule(place)
         # A Mamba-2 mixer reads weights only for its fused GPU kernel, which we turn off.
         if not (Mixer.claims(owner) and hasattr(owner, "dt_bias")):
@@ -134,7 +134,7 @@ def _suspects_by_module(
     """The modules to run for each suspect: its outermost reader, and the models that hold that."""
     inside = defaultdict(set)
     for name, readers in suspects.items():
-        reader, *owners = lineage(readers[-1][0])
+        reader, *owners = path_to_root(readers[-1][0])
         models = (o for o in owners if isinstance(model.get_submodule(o), PreTrainedModel))
         for place in (reader, *models):
             inside[place].add(name)

@@ -1,4 +1,4 @@
-"""What a linear layer is for, as far as its place in the model tells.
+"""What a linear layer is for, judged by its name and its position in the model.
 
 Routers, gates and classifiers hold few weights, and a small error in them changes a decision. So
 they stay float. The names here are those of transformers' models.
@@ -24,8 +24,8 @@ _EXPERT_COUNTS = "num_experts", "num_local_experts", "n_routed_experts"
 _HEAD_COUNTS = "num_heads", "n_heads", "num_attention_heads", "num_v_heads"
 
 
-def lineage(name: str) -> list[str]:
-    """The names of a module and of all that hold it, from the inside out."""
+def path_to_root(name: str) -> list[str]:
+    """The names of a module and of its ancestors, ending with "" for the root."""
     parts = name.split(".") if name else []
     return [".".join(parts[:count]) for count in range(len(parts), -1, -1)]
 
@@ -43,20 +43,22 @@ def heads_of(model: torch.nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if module in heads]
 
 
-class _Place:
+class _Location:
     """Where a layer is in the innermost transformers model that holds it, or else in `model`."""
 
     def __init__(self, model: torch.nn.Module, name: str, outputs: int) -> None:
-        home = next(
+        root = next(
             owner
-            for owner in lineage(name)[1:]
+            for owner in path_to_root(name)[1:]
             if not owner or isinstance(model.get_submodule(owner), PreTrainedModel)
         )
-        inner = name.removeprefix(home).removeprefix(".")
-        self.home: Any = model.get_submodule(home)
+        inner = name.removeprefix(root).removeprefix(".")
+        self.root: Any = model.get_submodule(root)
         self.names, self.outputs = inner.split("."), outputs
-        self.layer, self.parent, *_ = steps = list(map(self.home.get_submodule, lineage(inner)))
-        self.path = steps[:-1]  # the layer and its owners, without the home
+        self.layer, self.parent, *_ = steps = list(
+            map(self.root.get_submodule, path_to_root(inner))
+        )
+        self.path = steps[:-1]  # the layer and its owners, without the root
 
     def is_inside(self, class_name: re.Pattern[str]) -> bool:
         return any(class_name.search(type(module).__name__) for module in self.path)
@@ -65,7 +67,7 @@ class _Place:
         return any(vars(self.parent).get(count) == self.outputs for count in counts)
 
 
-def _is_router(place: _Place) -> bool:
+def _is_router(place: _Location) -> bool:
     return (
         any("router" in name.split("_") for name in place.names)
         or (place.names[-1] == "gate" and hasattr(place.parent, "experts"))
@@ -74,21 +76,21 @@ def _is_router(place: _Place) -> bool:
     )
 
 
-def _is_in_task_head(place: _Place) -> bool:
-    home = place.home
+def _is_in_task_head(place: _Location) -> bool:
+    root = place.root
     if any(map(_CLASSIFIER.fullmatch, place.names)):
         return True
-    if not isinstance(home, PreTrainedModel):
+    if not isinstance(root, PreTrainedModel):
         return False
-    if home.base_model is not home and home.base_model not in place.path:
+    if root.base_model is not root and root.base_model not in place.path:
         return True
     # Some models do not say which part is their base, or have the head inside it.
-    if all(getattr(home.config, size, 0) != place.outputs for size in ("num_labels", "vocab_size")):
+    if all(getattr(root.config, size, 0) != place.outputs for size in ("num_labels", "vocab_size")):
         return False
-    return place.layer is [module for module in home.modules() if isinstance(module, LINEAR)][-1]
+    return place.layer is [module for module in root.modules() if isinstance(module, LINEAR)][-1]
 
 
-def _is_gate(place: _Place) -> bool:
+def _is_gate(place: _Location) -> bool:
     """Not the gate of an MLP, which is one half of its up projection."""
     name, parent = place.names[-1], place.parent
     words = set(name.split("_"))
@@ -107,7 +109,7 @@ def _is_gate(place: _Place) -> bool:
 
 def role_of(model: torch.nn.Module, name: str, outputs: int) -> str | None:
     """What keeps a layer other than the language-model head float, such as "a router"."""
-    place = _Place(model, name, outputs)
+    place = _Location(model, name, outputs)
     if _is_router(place):
         return "a router"
     if _is_in_task_head(place):
@@ -117,7 +119,7 @@ def role_of(model: torch.nn.Module, name: str, outputs: int) -> str | None:
 
 def is_kept_in_float32(model: torch.nn.Module, name: str) -> bool:
     """Whether transformers keeps the layer in float32 even in a bfloat16 model."""
-    for owner in lineage(name)[1:]:
+    for owner in path_to_root(name)[1:]:
         keys = transformers_private.float32_modules_of(model.get_submodule(owner))
         if any(f".{key}." in f".{name.removeprefix(owner)}.weight." for key in keys):
             return True

@@ -18,20 +18,20 @@ from tqdm.auto import tqdm
 
 from opwright._torch.private import tree_leaves
 from opwright.hf.quantize import _calibration
-from opwright.hf.quantize._quantize import matrices_of
-from opwright.hf.quantize._readers import Link, find_links
+from opwright.hf.quantize._consumers import Link, find_links
+from opwright.hf.quantize._convert import matrices_of
 
-_MOST_EXPONENT = 8
+_MAX_EXPONENT = 8
 
 
 def _factors(link: Link, strength: float) -> Tensor:
     """peak^strength / weight_peak^(1 - strength), relative to the median channel."""
-    columns = (reader.flatten(0, -2) for reader in link.readers.values())
+    columns = (weight.flatten(0, -2) for weight in link.consumer_weights.values())
     weight_peak = torch.stack([torch.maximum(m.amax(0), -m.amin(0)) for m in columns]).amax(0)
     exponents = strength * link.peak.log2() - (1 - strength) * weight_peak.float().log2()
     exponents = exponents.where(exponents.isfinite(), torch.nan)
     exponents = (exponents - exponents.nanmedian()).nan_to_num(0)
-    factors: Tensor = exponents.round().clamp(-_MOST_EXPONENT, _MOST_EXPONENT).exp2()
+    factors: Tensor = exponents.round().clamp(-_MAX_EXPONENT, _MAX_EXPONENT).exp2()
     return factors
 
 
@@ -40,15 +40,15 @@ def _changes(links: list[Link], strength: float) -> list[tuple[Tensor, Tensor]]:
     changes = []
     for link in links:
         factors = _factors(link, strength)
-        changes += [(weight, 1 / factors) for weight in link.makers]
-        changes += [(weight, factors) for weight in link.readers.values()]
+        changes += [(weight, 1 / factors) for weight in link.producer_weights]
+        changes += [(weight, factors) for weight in link.consumer_weights.values()]
     return changes
 
 
 @torch.inference_mode()  # which may also write to the weights of a model that was made in it
 def _rescale(weight: Tensor, factors: Tensor, undo: list[Callable[[], Any]]) -> None:
-    """Wherever this is interrupted, `undo` can put each bit back. In the end it keeps no copy of
-    the weight, only the few numbers that left the range of their dtype."""
+    """Adds a step to `undo` that restores the weight exactly, wherever this is interrupted. On
+    return, that step holds only the few values that overflowed or underflowed."""
     original = weight.clone()
     undo.append(partial(weight.copy_, original))
     weight.mul_(factors)
@@ -67,9 +67,11 @@ def _is_same(got: Tensor, want: Tensor, eps: float) -> bool:
     return got.shape == want.shape and torch.allclose(got, want, rtol=0, atol=4 * eps * largest)
 
 
-def _move(model: Any, changes: list[tuple[Tensor, Tensor]], batch: _calibration.Batch) -> bool:
+def _apply_if_equivalent(
+    model: Any, changes: list[tuple[Tensor, Tensor]], batch: _calibration.Batch
+) -> bool:
     """Makes all changes, or none if the outputs do not stay the same or anything is raised. The
-    check finds what a trace cannot see, such as a reader that works on NumPy arrays."""
+    check finds what a trace cannot see, such as a consumer that works on NumPy arrays."""
     # Only float16 has so narrow a range that a power of two rounds its numbers.
     is_narrow = any(weight.dtype == torch.float16 for weight, _ in changes)
     eps = torch.finfo(torch.float16 if is_narrow else torch.float32).eps
@@ -118,11 +120,15 @@ def smooth(
         links = find_links(model, tqdm(batches, "Calibrating", disable=not progress))
         fixed = {p.data_ptr() for module in kept for p in module.parameters(recurse=False)}
         for link in links:
-            if fixed & {link.makers[0].data_ptr(), *link.readers}:
+            if fixed & {link.producer_weights[0].data_ptr(), *link.consumer_weights}:
                 link.block("a weight that would change is skipped, or has an adapter")
-        free = [link for link in links if not link.obstacle and link.readers.keys() & layers]
+        free = [
+            link for link in links if not link.obstacle and link.consumer_weights.keys() & layers
+        ]
         longest = max(batches, key=lambda batch: batch.main.numel())
-        if free and not _move(model, _changes(free, strength), longest):
+        if free and not _apply_if_equivalent(model, _changes(free, strength), longest):
             return set(), f"{seen}; smoothed 0 layers, since that changed the model's outputs"
-    smoothed = {layers[address] for link in free for address in link.readers.keys() & layers}
+    smoothed = {
+        layers[address] for link in free for address in link.consumer_weights.keys() & layers
+    }
     return smoothed, _report(seen, smoothed, links)

@@ -1,4 +1,4 @@
-"""Fitting or refusing a state dict before it has changed any part of a model.
+"""Converts or refuses a state dict before any part of a model is loaded from it.
 
 Each of our layers checks its own entries, but `load_state_dict` fills other modules before it
 reaches them. So each module that holds one of ours checks all that lies within it first.
@@ -18,7 +18,7 @@ from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_
 
 
 def guard_loading(model: torch.nn.Module) -> None:
-    """Gives the check to each module that holds one of ours, and takes it from the others."""
+    """Installs the check on each module that holds one of ours, and removes it from the others."""
     for module in model.modules():
         hooks = load_hooks_of(module)
         for key in [key for key, hook in hooks.items() if _is_guard(hook)]:
@@ -32,7 +32,7 @@ def _is_guard(hook: Any) -> bool:
 
 
 def _faults_within(module: torch.nn.Module, state: State, prefix: str) -> Iterator[str]:
-    """What is left to a module with other hooks is judged once those have had their say."""
+    """Skips a child that has other load hooks. It is checked later, after those have run."""
     if isinstance(module, CheckedLoad):
         yield from module._faults(state, prefix)
     else:
@@ -42,8 +42,8 @@ def _faults_within(module: torch.nn.Module, state: State, prefix: str) -> Iterat
             yield from _faults_within(child, state, f"{prefix}{name}.")
 
 
-def _widen_codes(layer: torch.nn.Module, state: State, prefix: str) -> None:
-    """Makes `state` fit the layer, if that is a float one and gets codes with their scales."""
+def _dequantize_for_float_layer(layer: torch.nn.Module, state: State, prefix: str) -> None:
+    """If the layer is float and `state` has codes and scales for it, dequantizes those entries."""
     key = f"{prefix}weight"
     if not isinstance(layer, LINEAR) or f"{key}_scale" not in state:
         return
@@ -57,9 +57,9 @@ def _widen_codes(layer: torch.nn.Module, state: State, prefix: str) -> None:
 def _check_state_dict(module: torch.nn.Module, state: State, prefix: str, *_: Any) -> None:
     # Which layers stayed float depends on the options, the release and the trial of the head.
     for name, layer in module.named_modules(remove_duplicate=False):
-        _widen_codes(layer, state, f"{prefix}{name}.")
+        _dequantize_for_float_layer(layer, state, f"{prefix}{name}.")
         quantize_floats(layer, state, f"{prefix}{name}.")
-    last = [*load_hooks_of(module).values()][-1]  # a later hook may yet mend `state`
+    last = [*load_hooks_of(module).values()][-1]  # a later hook may still fix `state`
     if _is_guard(last) and (faults := list(_faults_within(module, state, prefix))):
         others = f" (and {len(faults) - 1} more)" if faults[1:] else ""
         raise RuntimeError(f"{type(module).__name__} refuses the state_dict: {faults[0]}{others}")

@@ -1,4 +1,4 @@
-"""Which layers become int8, and their conversion."""
+"""Which layers become int8, and why the others stay float."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
-from transformers.pytorch_utils import Conv1D
 
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
@@ -23,22 +21,15 @@ from opwright.hf.layers._swap import (
     UnrecognisedError,
     check_can_run,
 )
-from opwright.hf.quantize import _int8_head, _memory, _probe, _roles
-from opwright.hf.quantize._roles import lineage
+from opwright.hf.quantize import _probe, _roles
+from opwright.hf.quantize._convert import matrices_of
+from opwright.hf.quantize._roles import path_to_root
 from opwright.nn import QuantLinear
 
-# The modules that we know, by name.
+# For each recognised module, by name: its replacement and the settings of that.
 Found = dict[str, tuple[type[Replacement], dict[str, Any]]]
 
-_MOST_INPUTS = 131071
-
-
-def matrices_of(module: Any) -> list[torch.Tensor]:
-    """Views of a linear layer's or of experts' weights, with the inputs last."""
-    if hasattr(module, "weight"):
-        return [module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()]
-    names = _experts.weight_names(module)
-    return [_experts.rows_of(module, getattr(module, name).detach()) for name in names]
+_MAX_INPUTS = 131071
 
 
 # ---- The skip list ----
@@ -78,7 +69,7 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
         return "it is the model itself; use QuantLinear.from_float"
     if not is_plain(layer):
         return "it has a `forward` of its own"
-    parent = model.get_submodule(lineage(name)[1])
+    parent = model.get_submodule(path_to_root(name)[1])
     if Compressor.claims(parent) and name.endswith((".kv_proj", ".gate_proj")):
         return "the compressor's kernel takes it as floats"
     return None
@@ -86,12 +77,12 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
 
 def _is_adapted(model: torch.nn.Module, name: str) -> bool:
     """PEFT's wrappers train the layers that they hold, or merge others into them."""
-    owners = map(model.get_submodule, lineage(name)[1:])
+    owners = map(model.get_submodule, path_to_root(name)[1:])
     wrapped = {"base_layer", "modules_to_save"}
     return any(torch_private.children_of(owner).keys() & wrapped for owner in owners)
 
 
-def kept_as_they_are(
+def modules_not_to_rescale(
     model: torch.nn.Module, skip: str | Iterable[str] | None
 ) -> set[torch.nn.Module]:
     """The modules that are skipped or adapted. An adapter fits only the weights it was made for."""
@@ -124,28 +115,28 @@ def _why_not_linear(
 
 def _why_not_matrices(name: str, module: torch.nn.Module) -> str | None:
     matrices = matrices_of(module)
-    if any(matrix.shape[-1] > _MOST_INPUTS or not matrix.numel() for matrix in matrices):
-        return f"it is empty, or has over {_MOST_INPUTS} inputs"
+    if any(matrix.shape[-1] > _MAX_INPUTS or not matrix.numel() for matrix in matrices):
+        return f"it is empty, or has over {_MAX_INPUTS} inputs"
     if not all(bound.isfinite() for m in matrices for bound in (m.amin(), m.amax())):
         raise ValueError(f"accelerate: the weights of `{name}` hold NaN or infinity")
     return None
 
 
 def _decide_heads(
-    model: torch.nn.Module, heads: list[str], wish: bool | None, reasons: dict[str, str | None]
+    model: torch.nn.Module, heads: list[str], requested: bool | None, reasons: dict[str, str | None]
 ) -> None:
     """Applies `quantize_head` to the reasons, which so far treat a head as any other layer."""
     int8 = [name for name in heads if isinstance(model.get_submodule(name), QuantLinear)]
     floats = [name for name in heads if name in reasons]
-    refusal = f"accelerate: `quantize_head` is {wish}, but"
-    if wish and not floats and not int8:
+    refusal = f"accelerate: `quantize_head` is {requested}, but"
+    if requested and not floats and not int8:
         raise ValueError(f"{refusal} the model has no linear layer as its language-model head")
-    if wish is False and int8:
+    if requested is False and int8:
         raise ValueError(f"{refusal} `{int8[0]}` is int8 already")
     for name in floats:
-        if wish and reasons[name]:
+        if requested and reasons[name]:
             raise ValueError(f"{refusal} `{name}` stays float: {reasons[name]}")
-        if wish is False and not reasons[name]:
+        if requested is False and not reasons[name]:
             reasons[name] = "it is the output head"
 
 
@@ -156,7 +147,7 @@ def choose(
     found: Found,
     summary: Summary,
 ) -> list[str]:
-    """The names of the layers to quantize, with heads that have yet to prove their accuracy. It
+    """The names of the layers to quantize, including heads whose accuracy is yet to be tested. It
     changes nothing but the summary."""
     heads, skipped = _roles.heads_of(model), _skipped(model, () if skip is None else skip)
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
@@ -182,49 +173,3 @@ def choose(
     _decide_heads(model, heads, quantize_head, reasons)
     summary.left |= {name: f"not quantized: {why}" for name, why in reasons.items() if why}
     return [name for name, why in reasons.items() if not why]
-
-
-# ---- Converting ----
-
-
-def untie(model: torch.nn.Module, name: str) -> None:
-    """Keeps transformers from tying this layer's weight again."""
-    for prefix in lineage(name)[1:]:
-        owner: Any = model.get_submodule(prefix)
-        key = f"{name}.weight".removeprefix(f"{prefix}." if prefix else "")
-        for table in transformers_private.TIED_WEIGHT_TABLES:
-            if isinstance(ties := getattr(owner, table, None), dict):
-                setattr(owner, table, {a: b for a, b in ties.items() if key not in (a, b)})
-
-
-def put(model: torch.nn.Module, name: str, layer: QuantLinear) -> None:
-    """In every place that has the old layer."""
-    old: Any = model.get_submodule(name)
-    for place, module in list(model.named_modules(remove_duplicate=False)):
-        if module is old:
-            model.set_submodule(place, layer)
-            untie(model, place)
-    _int8_head.adopt(model, name, old.weight)
-
-
-def _convert_one(model: torch.nn.Module, name: str) -> None:
-    layer: Any = model.get_submodule(name)
-    weights = matrices_of(layer)
-    if isinstance(layer, _experts.Experts):
-        _experts.quantize(layer)
-    else:
-        linear = torch.nn.Linear(1, 1, bias=False, device="meta").train(layer.training)
-        linear.weight = torch.nn.Parameter(weights[0], requires_grad=False)
-        quantized = QuantLinear.from_float(linear)
-        quantized.bias = layer.bias
-        put(model, name, quantized)
-    for weight in weights:
-        _memory.page_out(weight)
-
-
-@torch.inference_mode(False)  # or the new weights could be neither loaded nor trained around
-def convert(model: torch.nn.Module, names: list[str], progress: bool) -> None:
-    """One at a time, so that each float weight is freed before the next is read."""
-    for name in tqdm(names, "Quantizing", unit="layer", disable=not (progress and names)):
-        _convert_one(model, name)
-        _memory.trim_heap()

@@ -18,37 +18,37 @@ from opwright.hf.quantize import _roles
 from opwright.hf.quantize._calibration import evaluating
 from opwright.nn import QuantLinear
 
-# What a head may add to the KL divergence. A whole model may differ by 0.012, of which the other
-# layers take up to 0.008. Near that limit perplexity is at risk too, so only a head that is a large
-# share of the weights, and so of a token's time, may take all the rest.
-_MOST_DIVERGENCE, _MOST_DIVERGENCE_IF_LARGE, _LARGE_SHARE = 0.002, 0.004, 1 / 6
+# What a head may add to the KL divergence. The budget of a whole model is 0.012, of which the other
+# layers take up to 0.008. Perplexity suffers near that limit, so a head may use all the rest only
+# if it is a large share of the weights, and so of the time per token.
+_MAX_DIVERGENCE, _MAX_DIVERGENCE_IF_LARGE, _LARGE_SHARE = 0.002, 0.004, 1 / 6
 
 # A row starts with a random token, after which the first predictions are unlike those in real text.
-_ROWS, _LENGTH, _IGNORED = 4, 12, 2
-_WIDENED_ROWS = 4096  # of the float weight, at a time
+_ROWS, _LENGTH, _WARM_UP = 4, 12, 2
+_FLOAT32_ROWS = 4096  # how many rows of the head's weight are converted at a time
 
 
 def why_float(model: torch.nn.Module, name: str) -> str | None:
     """Why the head called `name` should stay float, or None. The model is left as it is."""
     head: Any = model.get_submodule(name)
-    owners = map(model.get_submodule, _roles.lineage(name)[1:])
+    owners = map(model.get_submodule, _roles.path_to_root(name)[1:])
     owner: Any = next(owner for owner in owners if isinstance(owner, PreTrainedModel))
     if not owner.can_generate() or owner.config.is_encoder_decoder:
         return "only a decoder's head is int8 by default"
     try:
         with evaluating(owner), without_forward_hooks(owner), torch.autocast("cpu", enabled=False):
-            divergence = _divergence(owner, head, _own_text(owner))
+            divergence = _divergence(owner, head, _sample_tokens(owner))
     except Exception:  # unknown code may fail in any way
         return "its accuracy in int8 cannot be tried on tokens alone"
     weights = sum(tensor.numel() for tensor in (*owner.parameters(), *owner.buffers()))
     is_large = head.weight.numel() >= _LARGE_SHARE * weights
-    if divergence <= (_MOST_DIVERGENCE_IF_LARGE if is_large else _MOST_DIVERGENCE):
+    if divergence <= (_MAX_DIVERGENCE_IF_LARGE if is_large else _MAX_DIVERGENCE):
         return None
     return f"in int8 it would add {divergence:.2g} to the KL divergence"
 
 
-def _own_text(model: Any) -> Tensor:
-    """The same at each call, and without a trace in torch's generator."""
+def _sample_tokens(model: Any) -> Tensor:
+    """Text that the model samples with a fixed seed. torch's global generator is unused."""
     source = torch.Generator().manual_seed(0)
     vocabulary = model.get_input_embeddings().num_embeddings
     ids = torch.randint(vocabulary, (_ROWS, 1), generator=source, device="cpu")
@@ -62,17 +62,17 @@ def _own_text(model: Any) -> Tensor:
 
 
 def _divergence(model: Any, head: Any, ids: Tensor) -> float:
-    """The head gives both forms of its result, in float32 and as one batch, so that the model
-    scales or caps both."""
+    """The mean KL divergence between the float and the int8 head. A hook returns both results as
+    one float32 batch, so that the model's own scaling or soft cap applies to both."""
 
     def both_forms(_: Any, inputs: tuple[Tensor], __: Any) -> Tensor:
         x = inputs[0].float()
-        exact = torch.cat([x @ rows.float().T for rows in head.weight.split(_WIDENED_ROWS)], -1)
+        exact = torch.cat([x @ rows.float().T for rows in head.weight.split(_FLOAT32_ROWS)], -1)
         exact += 0 if head.bias is None else head.bias
         return torch.cat([exact, QuantLinear.from_float(head)(x)])
 
     with head.register_forward_hook(both_forms):
         logits = model(input_ids=ids, use_cache=False, return_dict=True).logits
-    want, got = logits[:, _IGNORED:].float().log_softmax(-1).split(len(ids))
+    want, got = logits[:, _WARM_UP:].float().log_softmax(-1).split(len(ids))
     terms = (want.exp() * (want - got)).masked_fill(want.isneginf(), 0)  # forbidden tokens
     return float(terms.sum(-1).mean())

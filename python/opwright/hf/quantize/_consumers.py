@@ -1,11 +1,11 @@
-"""Finds all that reads the result of a norm or a linear layer, by watching each op of a run.
+"""Finds all consumers of the result of a norm or a linear layer (a producer), by tracing each op.
 
-Dividing a channel of that result by a factor, and multiplying the weights that read the channel by
-the same, keeps the model's function only if
+Dividing a channel of that result by a factor, and multiplying the consumers' weights for that
+channel by the same, keeps the model's function only if
 - the result goes nowhere but into products with weights, perhaps by way of copies and elementwise
   multiplications, which carry a factor along;
-- those weights multiply nothing else, and the source's weights serve the source alone;
-- no weight nearby was idle, since other inputs may take a branch on which it reads the result.
+- those weights multiply nothing else, and the producer's weights serve the producer alone;
+- no weight nearby went unused, since other inputs may take a branch on which it meets the result.
 """
 
 from __future__ import annotations
@@ -25,10 +25,10 @@ from transformers import PreTrainedModel
 
 from opwright._torch import private as torch_private
 from opwright.hf.layers._linear import LINEAR, is_plain
-from opwright.hf.layers._swap import agree
+from opwright.hf.layers._swap import results_match
 from opwright.hf.quantize._calibration import Batch
-from opwright.hf.quantize._quantize import matrices_of
-from opwright.hf.quantize._roles import lineage
+from opwright.hf.quantize._convert import matrices_of
+from opwright.hf.quantize._roles import path_to_root
 from opwright.nn import QuantLinear
 
 # The positions of the input and of the weights, and the weights' axis that meets the channels.
@@ -47,41 +47,41 @@ _SHAPE_READERS = "aten::zeros_like", "aten::empty_like", "aten::new_zeros", "ate
 
 @dataclass(eq=False)
 class Link:
-    """A norm or a linear layer, and the weights that read its channels.
+    """A producer, and the weights that its result is multiplied by.
 
     Attributes:
-        scope: The name of the outermost module whose code gets hold of the result.
-        readers: Views of those weights with the channels last, by the address of their data.
-        peak: Each channel's largest magnitude as the readers got it.
+        scope: The name of the outermost module whose code has access to the result.
+        consumer_weights: Views of those weights with the channels last, by their address.
+        peak: Each channel's largest magnitude as the consumers got it.
         obstacle: Why the channels cannot be rescaled.
     """
 
-    source: Any
+    producer: Any
     scope: str
-    readers: dict[int, Tensor] = field(default_factory=dict)
+    consumer_weights: dict[int, Tensor] = field(default_factory=dict)
     peak: Any = 0.0
     obstacle: str | None = None
 
     @property
     def is_norm(self) -> bool:
-        return not isinstance(self.source, LINEAR)
+        return not isinstance(self.producer, LINEAR)
 
     @property
-    def makers(self) -> list[Tensor]:
-        """Views of the source's weight and bias with the channels last."""
-        weight = matrices_of(self.source)[0]
-        bias = torch_private.parameters_of(self.source).get("bias")
+    def producer_weights(self) -> list[Tensor]:
+        """Views of the producer's weight and bias with the channels last."""
+        weight = matrices_of(self.producer)[0]
+        bias = torch_private.parameters_of(self.producer).get("bias")
         return [weight.movedim(0, -1), *([] if bias is None else [bias.detach()])]
 
     @property
     def channels(self) -> int:
-        return len(matrices_of(self.source)[0])
+        return len(matrices_of(self.producer)[0])
 
     def block(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
 
 
-def _is_source(module: Any) -> bool:
+def _is_producer(module: Any) -> bool:
     weight = torch_private.parameters_of(module).get("weight")
     if weight is None or not weight.is_floating_point():
         return False
@@ -90,7 +90,7 @@ def _is_source(module: Any) -> bool:
     return weight.ndim == 1 and "norm" in type(module).__name__.lower()
 
 
-def _follows_its_weights(norm: Any, args: Any, kwargs: Any, result: Tensor) -> bool:
+def _scales_with_its_weights(norm: Any, args: Any, kwargs: Any, result: Tensor) -> bool:
     """Whether a factor on a channel's weight and bias is one on that channel of the result. It is
     not for Gemma's norms, which multiply by 1 + weight."""
     factors = 1 + torch.arange(len(norm.weight)) % 2
@@ -102,7 +102,7 @@ def _follows_its_weights(norm: Any, args: Any, kwargs: Any, result: Tensor) -> b
         vars(twin).update(torch_private.as_attributes(parameters=rescaled))
         return twin.forward(*args, **kwargs)
 
-    return agree(run_rescaled, lambda: result * factors)
+    return results_match(run_rescaled, lambda: result * factors)
 
 
 def _has_channels_last(tensor: Tensor, channels: int) -> bool:
@@ -115,8 +115,8 @@ def _has_channels_last(tensor: Tensor, channels: int) -> bool:
     )
 
 
-def _holder_of_both(first: str, second: str) -> str:
-    return next(name for name in lineage(first) if name in lineage(second))
+def _common_ancestor(first: str, second: str) -> str:
+    return next(name for name in path_to_root(first) if name in path_to_root(second))
 
 
 def _tensors_in(values: Any) -> Iterator[Tensor]:
@@ -125,31 +125,31 @@ def _tensors_in(values: Any) -> Iterator[Tensor]:
 
 
 class _Trace(torch_private.TorchDispatchMode):
-    """A result is known by its storage and a weight by its address, so views need no tracking."""
+    """Identifies a result by its storage and a weight by its address, so views need no tracking."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.parameters = {p.data_ptr(): p.detach() for p in model.parameters() if p.numel()}
         self.casts: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()  # of parameters
         self.results: WeakKeyDictionary[Any, Link] = WeakKeyDictionary()
-        self.running: Link | None = None  # the source whose `forward` this is
+        self.running: Link | None = None  # the producer whose `forward` this is
         self.modules_run: set[torch.nn.Module] = set()
         self.is_paused = False
-        # For each parameter: the sources that ran as it was used, and the links whose results it
+        # For each parameter: the producers that ran as it was used, and the links whose results it
         # multiplied. None stands for anything else.
         self.users: defaultdict[int, set[Link | None]] = defaultdict(set)
         self.inputs: defaultdict[int, set[Link | None]] = defaultdict(set)
 
     # ---- Hooks of modules ----
 
-    def before_source(self, link: Link, *_: Any) -> None:
+    def before_producer(self, link: Link, *_: Any) -> None:
         self.running = link
 
-    def after_source(self, link: Link, module: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def after_producer(self, link: Link, module: Any, args: Any, kwargs: Any, result: Any) -> None:
         self.running, self.is_paused = None, True
         if not isinstance(result, Tensor) or result.shape[-1:] != (link.channels,):
             link.block("the result does not have its channels last")
-        elif link.is_norm and not _follows_its_weights(module, args, kwargs, result):
+        elif link.is_norm and not _scales_with_its_weights(module, args, kwargs, result):
             link.block("the result is not proportional to the weight")
         elif result.numel():
             self._follow(result, link)
@@ -158,7 +158,7 @@ class _Trace(torch_private.TorchDispatchMode):
     def after_module(self, name: str, module: Any, args: Any, outputs: Any) -> None:
         self.modules_run.add(module)
         for link in filter(None, map(self._link_of, _tensors_in(outputs))):
-            link.scope = _holder_of_both(link.scope, name.rpartition(".")[0])
+            link.scope = _common_ancestor(link.scope, name.rpartition(".")[0])
             if not name or isinstance(module, PreTrainedModel):
                 link.block("the result is an output of the model")
 
@@ -179,7 +179,7 @@ class _Trace(torch_private.TorchDispatchMode):
         if is_view and all(
             t.untyped_storage() is first.untyped_storage() for t in _tensors_in(result)
         ):
-            # A part of a parameter has another address, under which we would lose sight of it.
+            # A part of a parameter has another address, so its later uses would go unseen.
             if not isinstance(result, Tensor) or result.numel() != first.numel():
                 self._use_parameter(first, None)
             return
@@ -210,7 +210,7 @@ class _Trace(torch_private.TorchDispatchMode):
         link.peak = x.abs().reshape(-1, link.channels).amax(0).float().clamp(min=link.peak)
         for view in views:
             assert view is not None
-            link.readers[view.data_ptr()] = view.movedim(axis, -1)
+            link.consumer_weights[view.data_ptr()] = view.movedim(axis, -1)
             self._use_parameter(view, link)
         return [x, *weights]
 
@@ -259,45 +259,48 @@ def _without(operands: list[Tensor], accounted: list[Tensor]) -> list[Tensor]:
 
 
 def _check_weights(model: torch.nn.Module, links: list[Link], trace: _Trace) -> None:
-    """Blocks the links whose weights have other uses, and those beside an idle weight."""
+    """Blocks the links whose weights have other uses, and those beside an unused weight."""
     named = {name: p for name, p in model.named_parameters(remove_duplicate=False) if p.numel()}
     holders = Counter(p.data_ptr() for p in named.values())
-    idle = [name for name, p in named.items() if p.data_ptr() not in trace.users]
+    unused = [name for name, p in named.items() if p.data_ptr() not in trace.users]
     int8 = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantLinear)}
-    idle += [name for name, layer in int8.items() if layer not in trace.modules_run]
-    beside_idle = {owner for name in idle for owner in lineage(name)}
+    unused += [name for name, layer in int8.items() if layer not in trace.modules_run]
+    beside_unused = {owner for name in unused for owner in path_to_root(name)}
     for link in links:
-        makers = [maker.data_ptr() for maker in link.makers]
+        producer_weights = [weight.data_ptr() for weight in link.producer_weights]
         if (
-            any(holders[address] > 1 for address in (*makers, *link.readers))
-            or any(trace.users[address] - {link} for address in makers)
-            or any(trace.inputs[address] != {link} for address in link.readers)
+            any(holders[address] > 1 for address in (*producer_weights, *link.consumer_weights))
+            or any(trace.users[address] - {link} for address in producer_weights)
+            or any(trace.inputs[address] != {link} for address in link.consumer_weights)
         ):
             link.block("a weight that would change has another use")
-        if link.scope in beside_idle:
+        if link.scope in beside_unused:
             link.block("a layer that may read the result did not run on these inputs")
 
 
 def find_links(model: torch.nn.Module, batches: Iterable[Batch]) -> list[Link]:
     """A link for each norm and linear layer that runs. It changes nothing."""
-    links = [Link(module, name) for name, module in model.named_modules() if _is_source(module)]
+    links = [Link(module, name) for name, module in model.named_modules() if _is_producer(module)]
     trace = _Trace(model)
     with ExitStack() as hooks:
         # Innermost, so that what other hooks do is seen as a use.
         for link in links:
-            before, after = partial(trace.before_source, link), partial(trace.after_source, link)
-            hooks.enter_context(link.source.register_forward_pre_hook(before))
+            before, after = (
+                partial(trace.before_producer, link),
+                partial(trace.after_producer, link),
+            )
+            hooks.enter_context(link.producer.register_forward_pre_hook(before))
             hooks.enter_context(
-                link.source.register_forward_hook(after, prepend=True, with_kwargs=True)
+                link.producer.register_forward_hook(after, prepend=True, with_kwargs=True)
             )
         for name, module in model.named_modules():
             hooks.enter_context(module.register_forward_hook(partial(trace.after_module, name)))
         for batch in batches:
             with trace:
                 outputs = batch.run(model)
-            for link in trace.results.values():  # in a cache, say, whose readers we cannot see
+            for link in trace.results.values():  # in a cache, say, whose consumers we cannot see
                 link.block("the result outlives the call")
             del outputs
-    links = [link for link in links if link.makers[0].data_ptr() in trace.users]
+    links = [link for link in links if link.producer_weights[0].data_ptr() in trace.users]
     _check_weights(model, links, trace)
     return links

@@ -1,0 +1,66 @@
+"""Replacing float layers by int8 ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+from transformers.pytorch_utils import Conv1D
+
+from opwright.hf import _private as transformers_private
+from opwright.hf.layers import _experts
+from opwright.hf.quantize import _int8_head, _memory
+from opwright.hf.quantize._roles import path_to_root
+from opwright.nn import QuantLinear
+
+
+def matrices_of(module: Any) -> list[torch.Tensor]:
+    """Views of a linear layer's or of experts' weights, with the inputs last."""
+    if hasattr(module, "weight"):
+        return [module.weight.detach().T if isinstance(module, Conv1D) else module.weight.detach()]
+    names = _experts.weight_names(module)
+    return [_experts.as_out_by_in(module, getattr(module, name).detach()) for name in names]
+
+
+def untie(model: torch.nn.Module, name: str) -> None:
+    """Keeps transformers from tying this layer's weight again."""
+    for prefix in path_to_root(name)[1:]:
+        owner: Any = model.get_submodule(prefix)
+        key = f"{name}.weight".removeprefix(f"{prefix}." if prefix else "")
+        for table in transformers_private.TIED_WEIGHT_TABLES:
+            if isinstance(ties := getattr(owner, table, None), dict):
+                setattr(owner, table, {a: b for a, b in ties.items() if key not in (a, b)})
+
+
+def replace_layer(model: torch.nn.Module, name: str, layer: QuantLinear) -> None:
+    """Under every name that the old layer has."""
+    old: Any = model.get_submodule(name)
+    for place, module in list(model.named_modules(remove_duplicate=False)):
+        if module is old:
+            model.set_submodule(place, layer)
+            untie(model, place)
+    _int8_head.guard_if_head(model, name, old.weight)
+
+
+def _convert_one(model: torch.nn.Module, name: str) -> None:
+    layer: Any = model.get_submodule(name)
+    weights = matrices_of(layer)
+    if isinstance(layer, _experts.Experts):
+        _experts.quantize(layer)
+    else:
+        linear = torch.nn.Linear(1, 1, bias=False, device="meta").train(layer.training)
+        linear.weight = torch.nn.Parameter(weights[0], requires_grad=False)
+        quantized = QuantLinear.from_float(linear)
+        quantized.bias = layer.bias
+        replace_layer(model, name, quantized)
+    for weight in weights:
+        _memory.page_out(weight)
+
+
+@torch.inference_mode(False)  # or the new weights could be neither loaded nor trained around
+def convert(model: torch.nn.Module, names: list[str], progress: bool) -> None:
+    """One at a time, so that each float weight is freed before the next is read."""
+    for name in tqdm(names, "Quantizing", unit="layer", disable=not (progress and names)):
+        _convert_one(model, name)
+        _memory.trim_heap()
