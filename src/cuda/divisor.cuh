@@ -1,5 +1,8 @@
-/* Division by a number that the host knows, as a multiplication and a shift (Granlund and
- * Montgomery). A GPU has no instruction that divides integers. */
+/* Division by a number that the host knows, since a GPU has no instruction that divides integers.
+ *
+ * With s = ceil(log2 d) and m = floor(2^(64 + s) / d) + 1, n / d is n * m >> (64 + s) for every
+ * 64-bit n (Granlund and Montgomery). m has 65 bits. Its top bit is always set, so it is not kept,
+ * and its share of the product is n itself. */
 #ifndef OW_CUDA_DIVISOR_CUH
 #define OW_CUDA_DIVISOR_CUH
 
@@ -7,8 +10,8 @@
 
 struct ow_divisor {
     int64_t value;
-    uint64_t factor; /* 2^64 less than 2^(64 + shift) / value, rounded up */
-    int shift;
+    uint64_t factor; /* the low 64 bits of m */
+    int shift;       /* s */
 
     ow_divisor(int64_t positive = 1) : value(positive), shift(0) {
         while (uint64_t{1} << shift < (uint64_t)value)
