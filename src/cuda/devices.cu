@@ -1,6 +1,8 @@
 /* Finding GPUs, and what the core asks of one apart from runs. */
 #include "cuda/devices.cuh"
 
+#include <dlfcn.h>
+
 #include <mutex>
 
 #include "cuda/mailboxes.cuh"
@@ -64,6 +66,39 @@ void ow_gpu_pretend(const ow_gpu *gpu) {
 
 const char *ow_gpu_name(int device_id) {
     return find(device_id, "opwright") == OPW_OK ? found[device_id].name : nullptr;
+}
+
+/* ---- The current device ----
+ *
+ * The runtime cannot go back to having no device: cudaSetDevice(0) would create a context there,
+ * and take some hundred MB of a GPU that the process may never use. The driver can. It is loaded by
+ * now, since the runtime has found a GPU. */
+
+template <typename Function> static Function *in_driver(const char *name) {
+    return reinterpret_cast<Function *>(dlsym(dlopen(OW_CUDA_DRIVER_SONAME, RTLD_NOW), name));
+}
+
+static opw_status driver_status(int result, const char *subject, const char *what) {
+    return result ? ow_fail(OPW_ERROR_CUDA, subject, "%s failed with error %d", what, result)
+                  : OPW_OK;
+}
+
+opw_status ow_enter_device(int device_id, const char *subject, std::optional<void *> &callers) {
+    static const auto get_context = in_driver<int(void **)>("cuCtxGetCurrent");
+    void *context;
+    int current;
+    OW_TRY(driver_status(get_context(&context), subject, "cuCtxGetCurrent"));
+    OW_CUDA_TRY(subject, cudaGetDevice, &current);
+    if (context && current == device_id)
+        return OPW_OK;
+    callers = context;
+    OW_CUDA_TRY(subject, cudaSetDevice, device_id);
+    return OPW_OK;
+}
+
+opw_status ow_return_to_context(void *context, const char *subject) {
+    static const auto set_context = in_driver<int(void *)>("cuCtxSetCurrent");
+    return driver_status(set_context(context), subject, "cuCtxSetCurrent");
 }
 
 /* ---- Streams ---- */

@@ -2,18 +2,24 @@
 #ifndef OW_CUDA_DEVICES_CUH
 #define OW_CUDA_DEVICES_CUH
 
+#include <optional>
+
 #include "cuda/queue.cuh"
 
 constexpr int OW_MAX_GPUS = 64;
 
-/* Runs `body` with a device current, and then gives the caller its own back. */
+/* Makes a device current. `callers` gets the driver's context to go back to, which may be NULL,
+ * unless that is one of this device already. */
+opw_status ow_enter_device(int device_id, const char *subject, std::optional<void *> &callers);
+opw_status ow_return_to_context(void *context, const char *subject);
+
+/* Runs `body` with a device current, and leaves the thread as it was. */
 template <typename Body> opw_status ow_on_device(int device_id, const char *subject, Body body) {
-    int callers;
-    OW_CUDA_TRY(subject, cudaGetDevice, &callers);
-    OW_CUDA_TRY(subject, cudaSetDevice, device_id);
+    std::optional<void *> callers;
+    OW_TRY(ow_enter_device(device_id, subject, callers));
     const opw_status status = body();
-    if (callers != device_id)
-        OW_CUDA_TRY(subject, cudaSetDevice, callers);
+    if (callers)
+        OW_TRY(ow_return_to_context(*callers, subject));
     return status;
 }
 

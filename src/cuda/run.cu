@@ -43,7 +43,7 @@ opw_status mark_results(const ow_queue *queue, const ow_call *call) {
     constexpr int THREADS = 256;
     for (int i = call->op->info.input_count; i < ow_tensor_count(call->op); i++) {
         const ow_view *result = ow_call_tensor(call, i);
-        if (!result || ow_param_is(&call->op->params[i], OPW_PARAM_INTERMEDIATE))
+        if (!result)
             continue;
         const int64_t blocks =
             ow_min(ow_ceil_div(result->numel, THREADS), queue->gpu.multiprocessors);

@@ -11,7 +11,7 @@
  * infinity reaches just the sums that it belongs to. */
 #include <cfloat>
 
-#include "cuda/rules.cuh"
+#include "cuda/offsets.cuh"
 #include "cuda/warp.cuh"
 #include "ops/mamba/cuda/tokens.cuh"
 
@@ -270,7 +270,7 @@ opw_status ow_bwd_dadt_cumsum_fused_cuda_run(const opw_plan * /*plan*/, const ow
         return ow_launch(queue, {rest, THREADS, sizeof(warp_flows)}, scan_tiles<false>, job, wide,
                          is_survey);
     };
-    OW_TRY(ow_check_rules(queue, call, {{ow_rule::OFFSETS, op.cu_seqlens, 0, op.S}}));
+    OW_TRY(ow_check_offsets(queue, call, op.cu_seqlens, op.S));
     if (job.outflows)
         OW_TRY(scan(true));
     return scan(false);
