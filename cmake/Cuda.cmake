@@ -12,7 +12,7 @@ set_target_properties(opwright_cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden)
 target_link_libraries(opwright_cuda PRIVATE opwright_internals)
 string(REGEX MATCH "90a" sm90a "${CMAKE_CUDA_ARCHITECTURES}")
 target_compile_definitions(opwright_cuda PRIVATE OW_BUILT_FOR_SM90A=$<BOOL:${sm90a}>
-  OW_CUBLASLT_SONAME="libcublasLt.so.${CUDAToolkit_VERSION_MAJOR}")
+  OW_CUDA_DRIVER_SONAME="libcuda.so.1" OW_CUBLASLT_SONAME="libcublasLt.so.${CUDAToolkit_VERSION_MAJOR}")
 # CUDA_STANDARD knows nvcc's C++20 only from CMake 3.25.2 on.
 # As on the CPU, a multiply-add is fused only where the code asks for it.
 set(nvcc_flags -std=c++20 -fmad=false -lineinfo --expt-relaxed-constexpr -Xptxas=-warn-spills
@@ -21,6 +21,9 @@ if(OPWRIGHT_WERROR)
   list(APPEND nvcc_flags -Werror=all-warnings)
 endif()
 target_compile_options(opwright_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>)
+
+message(NOTICE "The CUDA back end is compiled and checked on the host only; it has not run on a GPU. "
+  "`make test-cuda` checks it on yours.")
 
 get_target_property(cudart CUDA::cudart_static IMPORTED_LOCATION)
 list(APPEND system_libraries ${cudart} stdc++ rt ${CMAKE_DL_LIBS})

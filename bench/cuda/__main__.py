@@ -3,50 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import functools
-import importlib
-import multiprocessing
-import os
-import pkgutil
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 import torch
 
-import bench.cuda
-from bench import publish
 from bench.cuda import timing
 from bench.cuda.case import Case, Inputs, tensors_in
+from bench.cuda.peers import cases_with, compiled, fill_compiler_cache
 from bench.table import Table
 
 _MOST_SETS = 64
-
-
-def _cases(words: list[str]) -> list[Case]:
-    names = [module.name for module in pkgutil.iter_modules(bench.cuda.__path__)]
-    modules = [importlib.import_module(f"bench.cuda.{n}") for n in names if n != "__main__"]
-    cases = [case for module in modules for case in getattr(module, "CASES", ())]
-    return [c for c in cases if not words or any(word in f"{c.op} {c.shape}" for word in words)]
-
-
-def _compiled(case: Case, mode: str) -> Callable[..., Any]:
-    torch.compiler.reset()  # or cases that share a function would reach the limit on recompiling
-    return torch.compile(case.peer, fullgraph=True, dynamic=False, mode=mode)
-
-
-def _precompile(words: list[str], index: int) -> None:
-    case = _cases(words)[index]
-    _compiled(case, "default")(*case.make())
-
-
-def _fill_compiler_cache(words: list[str]) -> None:
-    """Compiling takes far longer than timing, so it is done for all cases at once."""
-    # What the workers tune while they share the GPU must not be kept.
-    os.environ.update(TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE="0", TORCHINDUCTOR_COMPILE_THREADS="1")
-    workers = min(len(os.sched_getaffinity(0)), torch.cuda.mem_get_info()[0] >> 32) or 1
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(functools.partial(_precompile, words), range(len(_cases(words)))))
 
 
 def _check(case: Case, inputs: Inputs) -> int:
@@ -79,7 +44,7 @@ def _profile(cases: list[Case]) -> None:
             print(f"  {share * 1e6:8.1f}  {kernel.replace('(anonymous namespace)::', '')[:70]}")
 
 
-def _compare(cases: list[Case], mode: str) -> Table:
+def _compare(cases: list[Case], mode: str) -> None:
     bandwidth = timing.copy_bandwidth()
     rates = {unit: timing.product_rate(unit) for unit in {c.unit for c in cases if c.operations}}
     ceilings = [f"{rate / 1e12:.0f} TOP/s in {unit}" for unit, rate in rates.items()]
@@ -90,14 +55,13 @@ def _compare(cases: list[Case], mode: str) -> Table:
         sets = _sets(case)
         moving = _check(case, sets[0]) / bandwidth
         multiplying = case.operations and case.operations / rates[case.unit]
-        functions = {"ours": case.ours, "eager": case.peer, "compiled": _compiled(case, mode)}
+        functions = {"ours": case.ours, "eager": case.peer, "compiled": compiled(case, mode)}
         seconds = timing.race({name: timing.Replay(it, sets) for name, it in functions.items()})
         ours = seconds["ours"]
         ratios = seconds["eager"] / ours, seconds["compiled"] / ours
         bound = "memory" if moving > multiplying else "arithmetic"
         share = f"{100 * max(moving, multiplying) / ours:.0f}"
         table.add(case.op, case.shape, ours * 1e6, *ratios, bound, share)
-    return table
 
 
 def main() -> None:
@@ -106,21 +70,17 @@ def main() -> None:
     add("words", nargs="*", metavar="WORD", help="only the cases whose op or shape has one")
     add("--profile", action="store_true", help="time our kernels one by one, and no peer")
     add("--mode", default="default", help="torch.compile's, such as max-autotune-no-cudagraphs")
-    add("--publish", action="store_true", help=f"put the table into {publish.PAGE}")
     options = parser.parse_args()
-    if not (cases := _cases(options.words)):
+    if not (cases := cases_with(options.words)):
         parser.error("no case has any of these words")
     torch.manual_seed(0)
-    machine = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
-    print(machine, flush=True)
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
     if options.profile:
         _profile(cases)
         return
     if options.mode == "default":
-        _fill_compiler_cache(options.words)
-    table = _compare(cases, options.mode)
-    if options.publish:
-        publish.write(table, machine)
+        fill_compiler_cache(options.words)
+    _compare(cases, options.mode)
 
 
 if __name__ == "__main__":

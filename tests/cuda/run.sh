@@ -14,12 +14,13 @@ export PYTHONPATH="$build/site" PYTHONUNBUFFERED=1
 stage "Against the references"
 (cd "$build" && ctest --output-on-failure --parallel "$JOBS" --exclude-regex sanitized)
 
-stage "Under compute-sanitizer"
-(cd "$build" && ctest --output-on-failure --parallel "$JOBS" --tests-regex sanitized)
-
 stage "In PyTorch"
 "$python" tests/cuda/test_torch.py
 
 stage "Beside PyTorch"
 "$python" -m bench.cuda "$@"
+
+stage "Under compute-sanitizer"
+(cd "$build" && ctest --output-on-failure --parallel "$JOBS" --tests-regex sanitized)
+
 stage "Passed"

@@ -123,6 +123,7 @@ class EveryOp(unittest.TestCase):
         def check(function, inputs):
             there = on_gpu(inputs)
             want = outcome(function, there)
+            torch.compiler.reset()
             compiled = torch.compile(lambda *a: function(*a), fullgraph=True, dynamic=True)
             assert_same(outcome(compiled, there), want)
             again = outcome(lambda *a: checkpoint(function, *a, use_reentrant=False), there)
@@ -136,8 +137,11 @@ class EveryOp(unittest.TestCase):
             there = [tensor.detach().cuda() for tensor in inputs]
             want = outcome(function, there)
             with torch.cuda.stream(stream := torch.cuda.Stream()):
-                late = [torch.zeros_like(tensor) for tensor in there]
-                outcome(function, there)  # so that this stream's allocator has the memory
+                # Loading a kernel and asking the driver for memory may wait, so do both first.
+                late = [torch.empty_like(tensor) for tensor in there]
+                torch._foreach_copy_(late, there)
+                outcome(function, late)
+                torch._foreach_zero_(late)
                 torch.cuda.synchronize()
                 keep_the_stream_busy()
                 torch._foreach_copy_(late, there)
@@ -248,12 +252,31 @@ class Layers(unittest.TestCase):
         got = [layer(part, state) for part in x.cuda().split([13, *[1] * 11], 1)]
         assert_same([torch.cat(got, 1)], [want], 5e-5)
 
-    def test_either_package_may_be_imported_first(self):
-        program = (
-            "import opwright as opw, torch; x = torch.ones(1, 64, 64).cuda();"
-            "print(opw.compressor(x, x[0], x[0]).max().item(), (x @ x).max().item())"
-        )
-        assert subprocess.check_output([sys.executable, "-c", program]) == b"64.0 64.0\n"
+    def test_a_compressor_can_be_recorded_but_not_with_a_state(self):
+        layer, x = opw.nn.Compressor(64, 32, rope_dim=16).cuda(), torch.randn(2, 24, 64).cuda()
+        want, state = layer(x).detach(), layer.new_state(2)
+        with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            got = layer(x)
+            with self.assertRaisesRegex(RuntimeError, "CUDA graph"):  # noqa: PT027
+                layer(x, state)
+        graph.replay()
+        assert_same([got], [want], 5e-5)
+
+
+FIRST_USE = """
+import opwright as opw, torch
+
+x, edges = torch.ones(64, 64).cuda(), torch.tensor([0, 64]).cuda()
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    pooled = opw.compressor(x, x, x, cu_seqlens=edges)
+graph.replay()
+print(pooled.max().item(), (x @ x).max().item())
+"""
+
+
+class FirstUse(unittest.TestCase):
+    def test_it_may_be_in_a_graph_and_the_import_may_precede_torchs(self):
+        assert subprocess.check_output([sys.executable, "-c", FIRST_USE]) == b"64.0 64.0\n"
 
 
 @unittest.skipIf(torch.cuda.mem_get_info()[0] < 30 << 30, "needs 30 GB of the GPU's memory")

@@ -1,5 +1,7 @@
 """CUDA tensors as far as they go without a GPU: as fakes. tests/cuda/ runs real ones."""
 
+import pickle
+
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -22,7 +24,7 @@ def moved(values, device):
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 def test_results_are_on_the_device_of_the_inputs_or_it_is_refused(op):
-    values = next(getattr(samples, op.name)(4))
+    values = samples.of(op.name)[0]
     function = getattr(torch.ops.opwright, op.name)
     want = [r.shape for r in as_tuple(function(*values)) if r is not None]
     with FakeTensorMode():
@@ -65,3 +67,18 @@ def test_there_is_nothing_to_wait_for_on_the_cpu():
     assert opw.synchronize("cpu") is None
     with pytest.raises(ValueError, match="this build has no CUDA back end"):
         opw.synchronize("cuda:0")
+
+
+def test_a_quantized_layer_works_when_its_weights_come_back_from_a_gpu_unannounced():
+    """As offloading code does it, without `Module.to`. Square weights would hide a transpose."""
+    layer, other = (opw.nn.QuantLinear.from_float(torch.nn.Linear(64, 64)) for _ in range(2))
+    x, codes = torch.randn(3, 64), layer.weight.clone()
+    want = layer(x)
+    layer._packed = codes.clone()
+    assert torch.equal(layer(x), want)
+    assert torch.equal(layer.state_dict()["weight"], codes)
+    assert torch.equal(pickle.loads(pickle.dumps(layer))(x), want)
+    layer.load_state_dict(other.state_dict())
+    assert torch.equal(layer(x), other(x))
+    assert torch.equal(layer.cpu()(x), other(x))
+    assert layer._packed.dtype == torch.uint8

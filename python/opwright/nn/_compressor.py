@@ -2,6 +2,8 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
+from typing import Self
 
 import torch
 
@@ -106,6 +108,16 @@ class Compressor(KeepsFloat32):
         self.norm = torch.nn.RMSNorm(head_dim, eps, device=device, dtype=torch.float32)
         # No buffer, so that it stays float64: in float32 an angle is 0.06 off at position 10^6.
         self._frequencies = _yarn_frequencies(rope_dim, rope_theta, yarn_factor, yarn_length)
+        self._move_frequencies()
+
+    def _move_frequencies(self) -> None:
+        """A copy at each call would wait for the GPU. They are not loaded, so meta must not get them."""
+        if not self.ape.is_meta:
+            self._frequencies = self._frequencies.to(self.ape.device)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)._move_frequencies()
+        return self
 
     def reset_parameters(self) -> None:
         """Of `ape`; the projections and the norm have their own."""
@@ -134,6 +146,16 @@ class Compressor(KeepsFloat32):
             raise ValueError(
                 "Compressor: `state` was made for another batch size or shape of layer"
             )
+        if (
+            state
+            and x.is_cuda
+            and not torch.compiler.is_compiling()
+            and torch.cuda.is_current_stream_capturing()
+        ):
+            raise RuntimeError(
+                "Compressor: a CUDA graph would replay one position of `state` for ever; "
+                "record opwright.compressor with a `start_pos` tensor instead"
+            )
         check_plain(self, "wkv", torch.nn.Linear)
         check_plain(self, "wgate", torch.nn.Linear)
         refresh_weights(self.wkv, self.wgate, self.norm)
@@ -154,7 +176,7 @@ class Compressor(KeepsFloat32):
             state._advance(x.shape[1])
         first, end = start // self.cmp_ratio, (start + x.shape[1]) // self.cmp_ratio
         positions = torch.arange(first, end, dtype=torch.float64, device=x.device) * self.cmp_ratio
-        angles = positions[:, None] * self._frequencies.to(x.device, non_blocking=x.is_cuda)
+        angles = positions[:, None] * self._frequencies.to(x.device)
         return opwright.rmsnorm_rope(
             pooled[:, : end - first],
             self.norm.weight.float(),

@@ -105,7 +105,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         scale = self.weight_scale.squeeze(1)
-        weights = self._packed.T if self._packed.is_cuda else self._packed
+        weights = self._packed.T if _is_plain(self._packed) else self._packed
         return opwright.quant_linear(input, weights, scale, self.bias, self.block_size)
 
     def extra_repr(self) -> str:
@@ -116,7 +116,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
         """`half()`, `to(dtype)` and `type()` convert the bias alone."""
         before = self._packed
         super()._apply(keeping_dtypes(fn, self._packed, self.weight_scale), recurse)  # type: ignore[no-untyped-call]
-        if self._packed.is_cuda != before.is_cuda:
+        if self._packed.is_cuda != _is_plain(before):
             codes, device = _unpack(before, self._shape()), self._packed.device
             self._packed = _pack(
                 torch.zeros_like(codes, device=device) if codes.is_meta else codes.to(device)
@@ -133,9 +133,10 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
     # ---- Packed bytes never leave this machine ----
 
     def _save_to_state_dict(self, destination: State, prefix: str, keep_vars: bool) -> None:
-        codes = self._packed.detach() if self._packed.is_cuda else self._unpack()
+        is_plain = _is_plain(self._packed)
+        codes = self._packed.detach() if is_plain else self._unpack()
         if type(codes) is torch.Tensor and not codes.is_meta:  # nor fake
-            codes = in_place(codes) if codes.is_cuda else linked(codes, self._packed)
+            codes = in_place(codes) if is_plain else linked(codes, self._packed)
         destination[prefix + "weight"] = codes
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -155,7 +156,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
         if assign:
             self._packed = _pack(codes)
         else:
-            self._packed.copy_(self._pack_here(codes))
+            self._packed.copy_(codes if _is_plain(self._packed) else self._pack_here(codes))
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -191,6 +192,11 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
 ForkingPickler.register(QuantLinear, QuantLinear._reduce_sharing)
 
 
+def _is_plain(packed: torch.Tensor) -> bool:
+    """As on a GPU. The device cannot tell: offloading code moves buffers without the layer knowing."""
+    return packed.dtype == torch.int8
+
+
 def _starts_alike(old: torch.Tensor, new: torch.Tensor) -> bool:
     return not old.is_meta and torch.equal(old[:64].cpu(), new[:64])
 
@@ -210,7 +216,7 @@ def _pack(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _unpack(packed: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
-    if packed.is_cuda:
+    if _is_plain(packed):
         return packed.clone()
     codes = packed.new_empty(shape, dtype=torch.int8)
     if not codes.is_meta:

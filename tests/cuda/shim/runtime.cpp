@@ -27,7 +27,7 @@ cudaError_t cudaGetDeviceCount(int *count) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     *properties = {"the host shim", 9, 0, 5, 1 << 20, shim::MOST_SHARED_BYTES};
-    return cudaSetDevice(device);
+    return device ? cudaErrorInvalidDevice : cudaSuccess;
 }
 
 cudaError_t cudaGetDevice(int *device) {
@@ -35,7 +35,21 @@ cudaError_t cudaGetDevice(int *device) {
     return cudaSuccess;
 }
 
+static void *current_context;
+
+extern "C" __attribute__((visibility("default"))) int cuCtxGetCurrent(void **context) {
+    *context = current_context;
+    return 0;
+}
+
+extern "C" __attribute__((visibility("default"))) int cuCtxSetCurrent(void *context) {
+    current_context = context;
+    return 0;
+}
+
 cudaError_t cudaSetDevice(int device) {
+    static char primary_context;
+    current_context = &primary_context;
     return device ? cudaErrorInvalidDevice : cudaSuccess;
 }
 
@@ -101,6 +115,8 @@ cudaError_t shim::launch(const cudaLaunchConfig_t &config, void (*kernel)(),
         return cudaErrorInvalidConfiguration;
     if (config.dynamicSmemBytes > allowed_shared_bytes.try_emplace(kernel, 48 << 10).first->second)
         return cudaErrorInvalidValue;
+    if (!current_context)
+        fault("a launch that would make the first device current, and leave it so");
     const device_at_work reachable;
     run_apart_from_callers(config, thread);
     return cudaSuccess;

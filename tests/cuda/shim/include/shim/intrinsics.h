@@ -24,7 +24,6 @@ inline int __syncthreads_or(int vote) {
     return shim::barrier(vote) > 0;
 }
 
-inline void __threadfence() {}
 inline void __threadfence_system() {}
 
 /* ---- Warps ---- */
@@ -57,23 +56,12 @@ inline unsigned __ballot_sync(unsigned mask, int vote) {
     return lanes & mask;
 }
 
-inline int __any_sync(unsigned mask, int vote) {
-    return __ballot_sync(mask, vote) != 0;
-}
-
 template <std::integral T> unsigned __match_any_sync(unsigned mask, T value) {
     const auto values = shim::gather(mask, value);
     unsigned lanes = 0;
     for (int lane = 0; lane < shim::WARP; lane++)
         lanes |= (values[lane] == value ? 1u : 0u) << lane;
     return lanes & mask;
-}
-
-inline unsigned __reduce_max_sync(unsigned mask, unsigned value) {
-    const auto values = shim::gather(mask, value);
-    for (int lane = 0; lane < shim::WARP; lane++)
-        value = mask >> lane & 1 ? std::max(value, values[lane]) : value;
-    return value;
 }
 
 /* ---- Memory ---- */
@@ -90,18 +78,6 @@ template <shim_atomic T> T atomicExch(T *at, std::type_identity_t<T> value) {
 
 template <shim_atomic T> T atomicAdd(T *at, std::type_identity_t<T> value) {
     return atomicExch(at, *at + value);
-}
-
-template <shim_atomic T> T atomicMin(T *at, std::type_identity_t<T> value) {
-    return atomicExch(at, std::min(*at, value));
-}
-
-template <shim_atomic T> T atomicMax(T *at, std::type_identity_t<T> value) {
-    return atomicExch(at, std::max(*at, value));
-}
-
-template <shim_atomic T> T atomicOr(T *at, std::type_identity_t<T> value) {
-    return atomicExch(at, *at | value);
 }
 
 template <shim_atomic T>
@@ -147,10 +123,6 @@ inline unsigned __float_as_uint(float value) {
 
 inline double rsqrt(double value) {
     return 1 / sqrt(value);
-}
-
-inline int __float2int_rn(float value) {
-    return isnan(value) ? 0 : (int)std::clamp(rint((double)value), -0x1p31, 0x1p31 - 1);
 }
 
 // NOLINTEND(bugprone-reserved-identifier)
