@@ -56,7 +56,7 @@ template <typename T> const T &ow_plan_kept(const opw_plan *plan) {
 
 /* Whether the device runs sm_90a's code, which no other does, and which a build may lack. */
 inline bool ow_runs_sm90a(const ow_gpu &gpu) {
-    return OW_BUILT_FOR_SM90A ? gpu.capability == 90 : false;
+    return OW_BUILT_FOR_SM90A && gpu.capability == 90;
 }
 
 /* Grids have one axis, since the others end at 65,535. */

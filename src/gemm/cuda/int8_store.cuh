@@ -111,11 +111,11 @@ __device__ inline void ow_i8_store_as(const ow_i8_product &p, const Total (&tota
         for (int c = 0; c < PASS; c += 8) {
             const auto pair = reinterpret_cast<const ow_vector<ow_i8_column> &>(
                 columns[first + start + c + 2 * t]);
+            const Total *four = &totals[(start + c) / 2];
             OW_UNROLL
             for (int i = 0; i < 4; i++)
-                results.at[c / 2 + i] =
-                    ow_i8_result((float)totals[(start + c) / 2 + i], pair.at[i % 2].scale,
-                                 a_scales[i / 2], pair.at[i % 2].bias);
+                results.at[c / 2 + i] = ow_i8_result((float)four[i], pair.at[i % 2].scale,
+                                                     a_scales[i / 2], pair.at[i % 2].bias);
         }
         const auto narrow = ow_narrow_all<T>(results);
         OW_UNROLL
