@@ -111,7 +111,7 @@ class Compressor(KeepsFloat32):
         self._move_frequencies()
 
     def _move_frequencies(self) -> None:
-        """A copy at each call would wait for the GPU. They are not loaded, so meta must not get them."""
+        """A copy at each call would wait for the GPU. Never to meta: no state dict holds them."""
         if not self.ape.is_meta:
             self._frequencies = self._frequencies.to(self.ape.device)
 

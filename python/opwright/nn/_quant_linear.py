@@ -193,7 +193,7 @@ ForkingPickler.register(QuantLinear, QuantLinear._reduce_sharing)
 
 
 def _is_plain(packed: torch.Tensor) -> bool:
-    """As on a GPU. The device cannot tell: offloading code moves buffers without the layer knowing."""
+    """As on a GPU. The device cannot tell, since offloading code moves buffers by itself."""
     return packed.dtype == torch.int8
 
 
