@@ -1,16 +1,6 @@
 /* The op table and shape inference as plain Python values. */
 #include "native.h"
 
-PyObject *tuple_of(const void *items, int count, PyObject *(*make)(const void *, int)) {
-    PyObject *tuple = PyTuple_New(count);
-    for (int i = 0; tuple && i < count; i++) {
-        PyObject *item = make(items, i);
-        if (!item || PyTuple_SetItem(tuple, i, item) < 0)
-            Py_CLEAR(tuple);
-    }
-    return tuple;
-}
-
 static PyObject *string_at(const void *strings, int i) {
     return PyUnicode_FromString(((const char *const *)strings)[i]);
 }

@@ -42,7 +42,7 @@ typedef struct interned_names {
 
 extern interned_names names;
 
-/* ---- module.c ---- */
+/* ---- values.c ---- */
 
 /* Raises the exception for a status, with opw_last_error(). Returns -1, or 0 for OPW_OK. */
 int raise_on(opw_status status);
@@ -52,6 +52,9 @@ const ow_op *op_at(PyObject *index);
 
 /* Takes over the reference to `result`, which may be NULL. Returns 0, 1 or -1. */
 int truth_of(PyObject *result);
+
+/* A tuple of make(items, 0), make(items, 1), ... */
+PyObject *tuple_of(const void *items, int count, PyObject *(*make)(const void *, int));
 
 PyObject *tuple_of_sizes(const int64_t *sizes, int count);
 
@@ -85,11 +88,6 @@ PyObject *allocate(const opw_shape *shape, const borrowed *kin, const borrowed *
 /* The strings of `args` borrow from `values`. */
 int take_attrs(ow_args *args, PyObject *const *values);
 int take_dtype(opw_dtype *dtype, PyObject *value, const ow_op *op, const ow_param *param);
-
-/* ---- describe.c ---- */
-
-/* A tuple of make(items, 0), make(items, 1), ... */
-PyObject *tuple_of(const void *items, int count, PyObject *(*make)(const void *, int));
 
 /* ---- The module's functions; _native.pyi has their signatures. ---- */
 

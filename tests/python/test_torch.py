@@ -231,8 +231,8 @@ def test_other_devices_and_layouts_are_named(requires_grad):
         opw.prelu(torch.ones(3, dtype=torch.int32), alpha)
     with pytest.raises(ValueError, match="`mode` must be all"):
         opw.prelu(torch.ones(3), alpha, mode="none")
-    with FakeTensorMode(), pytest.raises(ValueError, match="got device cuda"):
-        torch.ops.opwright.prelu(torch.ones(3, device="cuda"), torch.ones(1, device="cuda"))
+    with FakeTensorMode(), pytest.raises(ValueError, match="got device mps"):
+        torch.ops.opwright.prelu(torch.ones(3, device="mps"), torch.ones(1, device="mps"))
 
 
 @pytest.mark.parametrize("requires_grad", [False, True])
