@@ -3,6 +3,8 @@
 #ifndef OW_CUDA_PTX_CUH
 #define OW_CUDA_PTX_CUH
 
+#include <type_traits>
+
 #include "cuda/elements.cuh"
 
 __device__ inline uint32_t ow_shared_address(const void *pointer) {
@@ -89,6 +91,22 @@ __device__ inline void ow_mma_int8(int *sums, const ow_vector<uint32_t> &a, uint
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
         : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1));
+}
+
+/* The same for a [16, 16] and b [8, 16] of 16-bit floats, two to a word. */
+template <typename T>
+__device__ inline void ow_mma_halves(float *sums, const ow_vector<uint32_t> &a, uint32_t b0,
+                                     uint32_t b1) {
+#define OW_MMA(type)                                                                               \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                              \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                         \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                               \
+        : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b0), "r"(b1))
+    if constexpr (std::is_same_v<T, ow_bf16>)
+        OW_MMA("bf16");
+    else
+        OW_MMA("f16");
+#undef OW_MMA
 }
 
 #endif

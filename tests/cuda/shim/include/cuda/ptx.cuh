@@ -98,4 +98,20 @@ inline void ow_mma_int8(int *sums, const ow_vector<uint32_t> &a, uint32_t b0, ui
     }
 }
 
+template <typename T>
+void ow_mma_halves(float *sums, const ow_vector<uint32_t> &a, uint32_t b0, uint32_t b1) {
+    struct share {
+        T a[2][4], b[4]; /* a[row / 8] */
+    };
+    const std::array words = {a.at[0], a.at[2], a.at[1], a.at[3], b0, b1};
+    const auto all = shim::gather(~0u, std::bit_cast<share>(words));
+    for (int i = 0; i < 4; i++) {
+        const int g = shim::lane() / 4, column = shim::lane() % 4 * 2 + i % 2;
+        for (int t = 0; t < 4; t++)
+            for (int k = 0; k < 4; k++)
+                sums[i] +=
+                    ow_widen(all[4 * g + t].a[i / 2][k]) * ow_widen(all[4 * column + t].b[k]);
+    }
+}
+
 #endif
