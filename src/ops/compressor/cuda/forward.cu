@@ -3,8 +3,7 @@
  *
  * A window may begin up to N - 1 rows before the chunk in which it ends; those rows are projected
  * again. */
-#include "ops/compressor/cuda/checks.cuh"
-#include "ops/compressor/cuda/pool.cuh"
+#include "ops/compressor/cuda/few_tokens.cuh"
 #include "ops/compressor/cuda/rows.cuh"
 
 namespace ow_compress {
@@ -64,6 +63,11 @@ struct forward {
     }
 
     opw_status run(const ow_queue *queue) {
+        if (x.rank && has_few_tokens(x, *op.wkv, *op.wgate)) {
+            const projections projected = {planes[0], planes[1], 0};
+            OW_TRY(project_few_tokens(queue, x, *op.wkv, *op.wgate, checks, projected));
+            return pool_and_store(queue, op, batch, checks.cache, projected, {0, batch.rows});
+        }
         OW_TRY(checks.enqueue(queue));
         ow_view wkv = *op.wkv, wgate = *op.wgate;
         if (stacked_weights.rank) {
