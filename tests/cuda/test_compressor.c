@@ -101,8 +101,10 @@ static void test_caches(void) {
     check(CONTINUED "cache_mode=3 state_cache=[2,7,1024] state_block_table={1,0} seqused={61,7}");
     check(CONTINUED "cache_mode=3 state_cache=[2,66,1024] state_block_table={0,1}");
     check(CONTINUED "state_cache=[4,64,1024] state_block_table=[2,2]{1,0,2,3}");
-    check("compressor 8 8 x=[1,12,8] coff=2 start_pos={8} state_cache=[3,8,16] "
-          "state_block_table=[1,3]{1,1,2}");
+    check("compressor 512 16 x=[128,16] coff=2 cu_seqlens={0,62,128} seqused={4,4} start_pos={0,4} "
+          "state_cache=[4,4,1024] state_block_table=[2,2]{2,3,1,1}");
+    check("compressor 4 8 x=[1,4,8] cmp_ratio=1100 start_pos={1099} cache_mode=3 "
+          "state_cache=[2,1099,8] state_block_table={1}");
     /* A shared prefix may be read by both. */
     check("compressor 8 8 x=[2,4,8] coff=2 start_pos={4,4} state_cache=[4,4,16] "
           "state_block_table=[2,2]{1,2,1,3}");
@@ -115,9 +117,11 @@ static void test_caches(void) {
 static void test_decoding(void) {
     check("compressor 264 4360 x=[3,1,4360] coff=2 ape=auto start_pos={7,4,11} cache_mode=2 "
           "state_cache=[4,7,528] state_block_table=[3]");
-    check("compressor 20 264 x=float16[4,8,264] coff=2 ape=auto start_pos={7,0,2,9} "
-          "seqused={8,5,0,7} "
-          "cache_mode=3 state_cache=[5,7,40] state_block_table=[4]");
+    check("compressor 20 264 x=float16[8,4,264] cmp_ratio=3 coff=2 ape=auto cache_mode=3 "
+          "start_pos={7,0,2,9,5,5,1,8} seqused={4,4,0,3,4,1,2,4} state_cache=[9,5,40] "
+          "state_block_table=[8]");
+    check("compressor 16 64 x=[2,4,64] cmp_ratio=128 start_pos={126,127} cache_mode=3 "
+          "state_cache=[3,127,32] state_block_table=[2]");
     check("compressor 72 64 x=[9,64] cmp_ratio=128 ape=auto cu_seqlens={0,2,2,5,6,9} "
           "start_pos=int64{127,3,254,5,4611686018427387904} cache_mode=3 state_cache=[6,127,144] "
           "state_block_table=[5]");
