@@ -31,11 +31,11 @@ struct stretch {
     pairs at[STEPS];
 
     __device__ stretch(const char *row, int64_t k, int64_t end) {
+        const pairs *first = &ow_at<pairs>(row + k * sizeof(uint16_t)) + ow_lane() % QUAD;
+        const int left = (int)ow_min(end - k, STEPS * STEP) - ow_lane() % QUAD * IN_VECTOR;
         OW_UNROLL
-        for (int step = 0; step < STEPS; step++) {
-            const int64_t column = k + step * STEP + ow_lane() % QUAD * IN_VECTOR;
-            at[step] = column < end ? ow_at<pairs>(row + column * sizeof(uint16_t)) : pairs{};
-        }
+        for (int step = 0; step < STEPS; step++)
+            at[step] = step * STEP < left ? first[step * QUAD] : pairs{};
     }
 };
 
