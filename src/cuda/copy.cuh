@@ -12,6 +12,22 @@ inline ow_view ow_matrix_view(void *data, opw_dtype dtype, int64_t rows, int64_t
             {pitch * size, size}};
 }
 
+/* A tensor as [rows, last axis], if one stride steps through its rows; else the tensor itself. */
+inline ow_view ow_as_matrix(const ow_view &tensor) {
+    const int last = tensor.rank - 1;
+    int64_t rows = 1, stride;
+    if (!ow_view_merge_axes(&tensor, last, &stride))
+        return tensor;
+    for (int axis = 0; axis < last; axis++)
+        rows *= tensor.shape[axis];
+    return {tensor.data,
+            tensor.dtype,
+            2,
+            tensor.numel,
+            {rows, tensor.shape[last]},
+            {stride, tensor.stride[last]}};
+}
+
 inline ow_view ow_transposed(const ow_view &matrix) {
     return {matrix.data,
             matrix.dtype,

@@ -30,6 +30,16 @@ __device__ inline T ow_warp_reduce(T value, Combine combine, int width = OW_WARP
     return value;
 }
 
+/* The sum of the values of this lane and all lower ones. The whole warp calls it. */
+template <typename T> __device__ inline T ow_warp_prefix_sum(T value) {
+    OW_UNROLL
+    for (int distance = 1; distance < OW_WARP; distance *= 2) {
+        const T lower = __shfl_up_sync(OW_ALL_LANES, value, distance);
+        value += ow_lane() >= distance ? lower : 0;
+    }
+    return value;
+}
+
 /* Over a block of whole warps; each thread gets the result. `per_warp` is shared memory, which may
  * be written again only after another barrier. */
 template <typename T, typename Combine>

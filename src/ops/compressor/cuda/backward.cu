@@ -34,9 +34,9 @@ struct backward {
           checks(OW_BATCH_OF(op), nullptr, gpu, arena), slots(op, batch, gpu, arena) {
         const opw_dtype dtype = op.x->dtype;
         if (!masks)
-            x = as_matrix(*op.x);
+            x = for_blas(*op.x);
         if (op.d_x && !may_be_refused)
-            d_x = as_matrix(*op.d_x);
+            d_x = for_blas(*op.d_x);
         const bool stages_x = weight_rows && !x.rank, stages_d_x = op.d_x && !d_x.rank;
         const int64_t row_size = 2 * op.C + (stages_x || stages_d_x ? op.H : 0);
         chunk_size = chunk_rows(batch, gpu, row_size * ow_dtype_size(dtype));

@@ -119,11 +119,7 @@ struct inspection {
 
     /* Adds all threads' values to `total`. Gives the sum that lies before this thread's. */
     __device__ static int64_t running_sum(int64_t value, int64_t &total) {
-        int64_t *per_warp = ow_shared<shared>().per_warp, sum = value;
-        for (int distance = 1; distance < OW_WARP; distance *= 2) {
-            const int64_t lower = __shfl_up_sync(OW_ALL_LANES, sum, distance);
-            sum += ow_lane() >= distance ? lower : 0;
-        }
+        int64_t *per_warp = ow_shared<shared>().per_warp, sum = ow_warp_prefix_sum(value);
         if (ow_lane() == OW_WARP - 1)
             per_warp[ow_warp()] = sum;
         __syncthreads();

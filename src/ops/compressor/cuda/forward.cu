@@ -32,7 +32,7 @@ struct forward {
         if (op.cmp_kv->numel == 0)
             return;
         const opw_dtype dtype = op.x->dtype;
-        x = as_matrix(*op.x);
+        x = for_blas(*op.x);
         const int64_t gathered_bytes = x.rank ? 0 : op.H * ow_dtype_size(dtype);
         chunk_size = chunk_rows(batch, gpu, 2 * op.C * (int64_t)sizeof(float) + gathered_bytes);
         const int64_t projected = ow_min(chunk_size + batch.slots - 1, batch.rows);

@@ -96,20 +96,6 @@ opw_status stack_weights(const ow_queue *queue, const batch &batch, const ow_vie
     return copy_rows(queue, batch, {{stack}, {wkv}, rows}, {{stack, rows}, {wgate}, rows});
 }
 
-ow_view as_matrix(const ow_view &tensor) {
-    const int last = tensor.rank - 1;
-    const int64_t rows = tensor.shape[0] * (last > 1 ? tensor.shape[1] : 1);
-    ow_view matrix = {tensor.data,
-                      tensor.dtype,
-                      2,
-                      tensor.numel,
-                      {rows, tensor.shape[last]},
-                      {0, tensor.stride[last]}};
-    return ow_view_merge_axes(&tensor, last, &matrix.stride[0]) && ow_blas_takes(matrix)
-               ? matrix
-               : ow_view{};
-}
-
 opw_status multiply(const ow_queue *queue, const ow_view &c, const ow_view &a, const ow_view &b,
                     char *scratch, bool accumulates) {
     if (c.numel > 0 && a.numel > 0)

@@ -11,7 +11,10 @@ namespace ow_compress {
 /* ---- Matrices ---- */
 
 /* A tensor seen as [rows, last axis]. The result has rank 0 if cuBLAS cannot address it so. */
-ow_view as_matrix(const ow_view &tensor);
+inline ow_view for_blas(const ow_view &tensor) {
+    const ow_view matrix = ow_as_matrix(tensor);
+    return matrix.rank == 2 && ow_blas_takes(matrix) ? matrix : ow_view{};
+}
 
 /* Part of a matrix: the items [first, first + count) of an axis. */
 inline ow_view cut(ow_view matrix, int axis, int64_t first, int64_t count) {

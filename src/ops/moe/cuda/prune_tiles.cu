@@ -127,12 +127,7 @@ __device__ excess find_excess(search_space &space, int items, int64_t quota, Cou
     int64_t mine = 0;
     for (int item = first; item < min(first + share, items); item++)
         mine += count_of(item);
-    int64_t so_far = mine;
-    OW_UNROLL
-    for (int distance = 1; distance < OW_WARP; distance *= 2) {
-        const int64_t earlier = __shfl_up_sync(OW_ALL_LANES, so_far, distance);
-        so_far += ow_lane() >= distance ? earlier : 0;
-    }
+    const int64_t so_far = ow_warp_prefix_sum(mine);
     if (ow_lane() == OW_WARP - 1)
         space.of_warp[ow_warp()] = so_far;
     if (threadIdx.x == 0)

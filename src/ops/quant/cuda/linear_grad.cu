@@ -30,16 +30,6 @@ constexpr int64_t MOST_ROWS = 1024, MOST_GRADIENTS = 1 << 24, MOST_COLUMNS = 409
  * tolerance, and cuBLAS adds one product to the next with rounding to nearest. */
 constexpr int64_t MOST_CHANNELS = 2048;
 
-/* With two axes where the strides allow it, so that finding a row takes no division. */
-ow_view as_matrix(const ow_view &view, int64_t rows) {
-    int64_t stride;
-    if (!ow_view_merge_axes(&view, view.rank - 1, &stride))
-        return view;
-    const int64_t columns = view.shape[view.rank - 1];
-    return {view.data,  view.dtype,      2,
-            view.numel, {rows, columns}, {stride, ow_view_column_stride(&view)}};
-}
-
 struct job {
     ow_quant_linear_grad op;
     int64_t m;
@@ -179,8 +169,7 @@ opw_status multiply_block(const ow_queue *queue, const job &it, const ow_view &p
 }
 
 opw_status run_x_grad(const ow_queue *queue, const job &it) {
-    const ow_view out_grad = as_matrix(*it.op.out_grad, it.m),
-                  x_grad = as_matrix(*it.op.x_grad, it.m);
+    const ow_view out_grad = ow_as_matrix(*it.op.out_grad), x_grad = ow_as_matrix(*it.op.x_grad);
     if (it.op.n == 0)
         OW_CUDA_TRY(queue->op, cudaMemsetAsync, it.products, 0,
                     (size_t)(it.rows * it.terms * it.columns) * sizeof(float), queue->stream);
@@ -230,7 +219,7 @@ __global__ void join_bands(const __grid_constant__ ow_view bias_grad, const doub
 opw_status run_bias_grad(const ow_queue *queue, const job &it) {
     const int64_t n = it.op.n;
     OW_TRY(ow_launch(queue, {ow_ceil_div(it.bands * n, THREADS), THREADS}, sum_bands, it.band_sums,
-                     as_matrix(*it.op.out_grad, it.m), it.m, n, it.bands));
+                     ow_as_matrix(*it.op.out_grad), it.m, n, it.bands));
     return ow_launch(queue, {ow_ceil_div(n, THREADS), THREADS}, join_bands, *it.op.bias_grad,
                      it.band_sums, it.bands);
 }
