@@ -201,7 +201,7 @@ opw_status ow_blas_multiply(const ow_queue *queue, const ow_view &c, const ow_vi
 }
 
 opw_status ow_blas_multiply_pair(const ow_queue *queue, const ow_view (&c)[2], const ow_view &a,
-                                 const ow_view (&b)[2], char *scratch) {
+                                 const ow_view (&b)[2], char *scratch, bool accumulates) {
     /* Hopper's tensor maps take only strides in [0, 2^40). */
     constexpr uint64_t STEP_LIMIT = UINT64_C(1) << 40;
     const int low = (uintptr_t)c[1].data < (uintptr_t)c[0].data;
@@ -211,7 +211,7 @@ opw_status ow_blas_multiply_pair(const ow_queue *queue, const ow_view (&c)[2], c
     if (step(b) < STEP_LIMIT && step(c) < STEP_LIMIT && ow_view_same_layout(&b[0], &b[1]) &&
         ow_view_same_layout(&c[0], &c[1]))
         return multiply(queue, operand(c[low], 2, (int64_t)step(c)), operand(a, 2),
-                        operand(b[low], 2, (int64_t)step(b)), scratch, false);
-    OW_TRY(ow_blas_multiply(queue, c[0], a, b[0], scratch));
-    return ow_blas_multiply(queue, c[1], a, b[1], scratch);
+                        operand(b[low], 2, (int64_t)step(b)), scratch, accumulates);
+    OW_TRY(ow_blas_multiply(queue, c[0], a, b[0], scratch, accumulates));
+    return ow_blas_multiply(queue, c[1], a, b[1], scratch, accumulates);
 }

@@ -26,9 +26,10 @@ bool ow_blas_takes(const ow_view &matrix);
 opw_status ow_blas_multiply(const ow_queue *queue, const ow_view &c, const ow_view &a,
                             const ow_view &b, char *scratch, bool accumulates = false);
 
-/* c[i] = a . b[i] for both i, with row-major c. If the b have one layout and lie in memory in the
- * same order as the c, this is one batched launch, whose products share their reads of a. */
+/* The same for c[0] and b[0], and for c[1] and b[1]; c is row-major. If the b have one layout and
+ * lie in memory in the same order as the c, this is one batched launch, whose products share their
+ * reads of a. */
 opw_status ow_blas_multiply_pair(const ow_queue *queue, const ow_view (&c)[2], const ow_view &a,
-                                 const ow_view (&b)[2], char *scratch);
+                                 const ow_view (&b)[2], char *scratch, bool accumulates = false);
 
 #endif

@@ -87,6 +87,8 @@ static void test_prompts(void) {
     check("compressor 512 24 x=[3,90,24]:[24,72,1] wkv=:[48,2] coff=2 seqused={90,0,13} "
           "softmax_score=none");
     check("compressor 512 16 x=[200,16] coff=2 cu_seqlens={0,3,3,70,130,200} kv=none");
+    check("compressor 16 7168 x=[1,40,7168] coff=2 ape=auto");
+    check("compressor 8 16390 x=float16[1,36,16390]");
     check("compressor 8 0 x=[1,40,0] ape=auto");
     check("compressor 8 8 x=[0,8] cu_seqlens={0}");
     for (weights layout = JOINED; layout <= JOINED_GATE_FIRST; layout++)

@@ -107,7 +107,8 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 bool has_few_tokens(const ow_view &x, const ow_view &wkv, const ow_view &wgate) {
     return x.dtype != OPW_FLOAT32 && x.shape[0] <= MOST_TOKENS && x.shape[1] % IN_VECTOR == 0 &&
-           ow_rows_are_aligned(&x) && ow_rows_are_aligned(&wkv) && ow_rows_are_aligned(&wgate);
+           x.shape[1] <= WARPS * LONGEST_SUM && ow_rows_are_aligned(&x) &&
+           ow_rows_are_aligned(&wkv) && ow_rows_are_aligned(&wgate);
 }
 
 opw_status project_few_tokens(const ow_queue *queue, const ow_view &x, const ow_view &wkv,

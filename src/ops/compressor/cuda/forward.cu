@@ -9,6 +9,9 @@
 namespace ow_compress {
 namespace {
 
+/* Slices of H start at multiples of 256 bytes, which keeps the operands' alignment. */
+constexpr int64_t SLICE_MULTIPLE = 128;
+
 inspection inspection_of(const ow_compressor &op, const ow_gpu &gpu, ow_gpu_arena &arena) {
     const ow_cache cache = {op.state_cache, op.state_block_table, (ow_cache_mode)op.cache_mode};
     return {OW_BATCH_OF(op), &cache, gpu, arena};
@@ -58,8 +61,17 @@ struct forward {
             OW_TRY(copy_rows(queue, batch, {{gathered_x}, {*op.x, to.first_row}, count}));
         const ow_view tokens =
             x.rank ? cut(x, 0, to.first_row, count) : cut(gathered_x, 0, 0, count);
-        return ow_blas_multiply_pair(queue, results, tokens,
-                                     {ow_transposed(wkv), ow_transposed(wgate)}, scratch);
+        const int64_t slices = op.x->dtype == OPW_FLOAT32 ? 1 : ow_ceil_div(op.H, LONGEST_SUM);
+        const int64_t slice = ow_round_up(ow_ceil_div(op.H, slices), SLICE_MULTIPLE);
+        for (int64_t k = 0; k < op.H; k += slice) {
+            const auto part = [&](const ow_view &of) {
+                return cut(of, 1, k, ow_min(slice, op.H - k));
+            };
+            OW_TRY(ow_blas_multiply_pair(queue, results, part(tokens),
+                                         {ow_transposed(part(wkv)), ow_transposed(part(wgate))},
+                                         scratch, k > 0));
+        }
+        return OPW_OK;
     }
 
     opw_status run(const ow_queue *queue) {

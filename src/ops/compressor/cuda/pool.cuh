@@ -6,6 +6,10 @@
 
 namespace ow_compress {
 
+/* Tensor cores truncate as they accumulate, so their error grows with the number of terms. Longer
+ * sums are made in slices, which are added with rounding. */
+constexpr int64_t LONGEST_SUM = 4096;
+
 /* x . wkv^T and x . wgate^T, as dense rows of C for the rows of x from `first_row` on. */
 struct projections {
     float *value, *gate;
