@@ -96,6 +96,7 @@ cuda: # the libraries with their CUDA back end, in build/cuda-release
 	$(call cmake,cuda-release,-DOPWRIGHT_CUDA=ON)
 
 test-cuda: # checks and times the CUDA back end on a GPU; installs nothing
+	@$(PYTHON) -c 'import torch; torch.cuda.is_available() or exit("PyTorch sees no GPU; try `make test-cuda-host`")'
 	$(call cmake,cuda,-DOPWRIGHT_CUDA=ON -DOPWRIGHT_CUDA_TESTS=ON -DOPWRIGHT_PYTHON=ON \
 		-DOPWRIGHT_TOOLS=OFF -DPython_EXECUTABLE="$$(command -v $(PYTHON))")
 	JOBS=$(JOBS) tests/cuda/run.sh build/cuda $(PYTHON) $(ARGS)

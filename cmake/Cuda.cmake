@@ -29,5 +29,6 @@ get_target_property(cudart CUDA::cudart_static IMPORTED_LOCATION)
 list(APPEND system_libraries ${cudart} stdc++ rt ${CMAKE_DL_LIBS})
 list(APPEND link_flags ${cudart} -lstdc++ -lrt -ldl)
 # Where dlopen finds cuBLASLt, unless the process has loaded one already.
-list(APPEND CMAKE_BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
 list(APPEND CMAKE_INSTALL_RPATH ${CUDAToolkit_LIBRARY_DIR})
+# Otherwise CMake pads the path with an empty entry, which the loader reads as the current folder.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)

@@ -2,7 +2,7 @@
  *
  *     make cuda
  *     nvcc examples/cuda/prune.c -Iinclude -Lbuild/cuda-release -lopwright \
- *         -Xlinker -rpath,build/cuda-release
+ *         -Xlinker -rpath,"$PWD"/build/cuda-release
  */
 #include <stdio.h>
 #include <stdlib.h>

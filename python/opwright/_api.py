@@ -25,15 +25,15 @@ def isa() -> str:
     return _native.machine()[1]
 
 
-def synchronize(device: Any = "cuda") -> None:
-    """Waits for torch's current stream on a CUDA device, which `torch.device` must understand.
+def synchronize(device: Any = None) -> None:
+    """Waits for torch's current stream on `device`, by default the current CUDA device.
 
     Raises ValueError if a call on that stream was refused for the values in its tensors. A call
     returns before the GPU has seen those. On the CPU there is nothing to wait for.
     """
     import torch
 
-    place = torch.device(device)
+    place = torch.device("cuda" if device is None else device)
     if place.type == "cuda":
         index: int | None = place.index
         _native.synchronize(torch.cuda.current_device() if index is None else index)

@@ -80,8 +80,10 @@ struct operand {
     explicit operand(const ow_view &of, int32_t matrices = 1, int64_t apart = 0)
         : view(of), count(matrices), step(apart) {
         const int64_t size = ow_dtype_size(of.dtype);
-        is_row_major =
-            of.stride[1] == size && (of.shape[0] == 1 || of.stride[0] >= of.shape[1] * size);
+        const bool rows_are_apart = of.shape[0] == 1 || of.stride[0] >= of.shape[1] * size;
+        /* One column with gaps is many rows of one element, whatever its unused stride. */
+        const bool is_one_column_with_gaps = of.shape[1] == 1 && of.stride[0] > size;
+        is_row_major = rows_are_apart && (of.stride[1] == size || is_one_column_with_gaps);
         inner = of.shape[is_row_major];
         outer = of.shape[!is_row_major];
         const bool is_dense = inner == 1 || of.stride[is_row_major] == size;

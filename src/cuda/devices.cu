@@ -35,7 +35,12 @@ opw_status find(int device_id, const char *subject) {
     if (is_in_table && found[device_id].gpu.capability)
         return OPW_OK;
     int count;
-    OW_TRY(ow_cuda_status(cudaGetDeviceCount(&count), subject, "looking for a GPU"));
+    const cudaError_t error = cudaGetDeviceCount(&count);
+    if (error == cudaErrorInsufficientDriver) /* CUDA's own words do not cover a missing one */
+        return ow_fail(OPW_ERROR_CUDA, subject,
+                       "looking for a GPU failed: there is no NVIDIA driver, or it is older than "
+                       "the CUDA of this build");
+    OW_TRY(ow_cuda_status(error, subject, "looking for a GPU"));
     if (!is_in_table || device_id >= count)
         return ow_fail(OPW_ERROR_DEVICE, subject, "there is no cuda:%d; the last is cuda:%d",
                        device_id, (int)ow_min(count, OW_MAX_GPUS) - 1);

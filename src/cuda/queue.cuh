@@ -44,7 +44,8 @@ struct ow_gpu_arena {
 
 /* The choices that a plan leaves for its run. */
 template <typename T> void ow_plan_keep(opw_plan *plan, const T &choices) {
-    static_assert(sizeof(T) <= OW_PLAN_STATE_BYTES && alignof(T) <= 16);
+    static_assert(sizeof(T) <= OW_PLAN_STATE_BYTES);
+    static_assert(alignof(T) <= 16);
     memcpy(plan->state, &choices, sizeof choices);
 }
 

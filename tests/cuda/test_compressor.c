@@ -89,6 +89,8 @@ static void test_prompts(void) {
     check("compressor 512 16 x=[200,16] coff=2 cu_seqlens={0,3,3,70,130,200} kv=none");
     check("compressor 16 7168 x=[1,40,7168] coff=2 ape=auto");
     check("compressor 8 16390 x=float16[1,36,16390]");
+    check("compressor 1 8 x=[1,4,8] wkv=:[16,2]");
+    check("compressor 1 8 x=[1,40,8] wkv=:[16,2]");
     check("compressor 8 0 x=[1,40,0] ape=auto");
     check("compressor 8 8 x=[0,8] cu_seqlens={0}");
     for (weights layout = JOINED; layout <= JOINED_GATE_FIRST; layout++)
@@ -143,6 +145,9 @@ static void test_gradients(void) {
     check(backward(16, 16, 4, 1, "2,3", "x=[2,10,16] d_x=none d_wgate=none d_ape=none"));
     check(backward(16, 16, 4, 2, "2,3", "x=[2,10,16] d_x=none d_wkv=none d_wgate=none"));
     check(backward(16, 16, 4, 2, "1,1", "x=[1,3,16]"));
+    check(backward(8, 8, 1, 1, "1,1", "x=[1,1,8] d_x=:[16,16,2]"));
+    check(backward(8, 8, 1, 1, "1,1", "x=[1,1,8] d_x=:[64,1,64]"));
+    check(backward(1, 1, 1, 1, "1,1", "x=[1,1,1]:[3,3,3] d_x=:[0,0,0] d_wkv=:[5,5]"));
     check(backward(16, 16, 4, 2, "0,3", "x=[0,10,16]"));
     check(backward(0, 16, 4, 2, "1,2", "x=[1,8,16]"));
     check(backward(16, 0, 4, 2, "1,2", "x=[1,8,0]"));

@@ -61,7 +61,7 @@ static void every_declared_op_has_a_back_end(void) {
 }
 
 static void devices_are_named(void) {
-    EXPECT(*opw_device_name(gpu));
+    EXPECT(opw_device_name(gpu) && *opw_device_name(gpu));
     EXPECT(!opw_device_name((opw_device){OPW_DEVICE_CUDA, 999}));
     EXPECT(strstr(opw_last_error(), "there is no cuda:999"));
     EXPECT_REFUSED(opw_synchronize((opw_device){OPW_DEVICE_CUDA, -1}, NULL), OPW_ERROR_DEVICE,

@@ -13,8 +13,12 @@
 struct shim_stream {};
 
 const char *cudaGetErrorString(cudaError_t error) {
-    static const char *const words[] = {"no error", "invalid argument", "out of memory",
-                                        "invalid configuration argument", "invalid device ordinal"};
+    static const char *const words[] = {"no error",
+                                        "invalid argument",
+                                        "out of memory",
+                                        "insufficient driver",
+                                        "invalid configuration argument",
+                                        "invalid device ordinal"};
     return words[error];
 }
 

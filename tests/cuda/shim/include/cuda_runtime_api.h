@@ -13,6 +13,7 @@ typedef enum cudaError {
     cudaSuccess,
     cudaErrorInvalidValue,
     cudaErrorMemoryAllocation,
+    cudaErrorInsufficientDriver,
     cudaErrorInvalidConfiguration,
     cudaErrorInvalidDevice
 } cudaError_t;
