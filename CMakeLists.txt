@@ -65,7 +65,7 @@ target_compile_options(opwright_internals INTERFACE
 target_link_libraries(opwright_internals INTERFACE ${system_libraries})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
-file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/*.cu src/ops/cuda_registry.c)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/*.cu src/generated/cuda_registry.c)
 list(REMOVE_ITEM sources ${cuda_sources})
 set(objects $<TARGET_OBJECTS:opwright_objects>)
 if(OPWRIGHT_CUDA)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from codegen import names, rules
@@ -11,16 +12,23 @@ from codegen.params import read_attr, read_tensor
 from codegen.schema import Family, Op
 from codegen.source import SchemaError, Value, load
 
-_RESERVED_FAMILIES = ("by_name", "core", "ops", "opwright")
+_RESERVED_FAMILIES = ("by_name", "core", "cuda_registry", "ops", "opwright", "registry")
 
 
 def read_families(root: Path) -> list[Family]:
     """Raises one SchemaError that lists the first mistake of each op."""
     errors: list[SchemaError] = []
-    families = []
-    for path in sorted(root.glob("src/ops/*/ops.yaml")):
+    files: dict[str, list[Value]] = {}
+    for path in sorted(root.glob("src/ops/*/**/ops.yaml")):
         try:
-            families.append(_read_family(load(root, path.relative_to(root)), errors))
+            file = load(root, path.relative_to(root))
+            files.setdefault(_family_of(file), []).append(file)
+        except SchemaError as error:
+            errors.append(error)
+    families = []
+    for name in sorted(files):
+        try:
+            families.append(_read_family(name, files[name], errors))
         except SchemaError as error:
             errors.append(error)
     if errors:
@@ -29,21 +37,52 @@ def read_families(root: Path) -> list[Family]:
     return families
 
 
-def _read_family(file: Value, errors: list[SchemaError]) -> Family:
-    name = file.path.parent.name
+def _fields_of(file: Value) -> dict[str, Value]:
+    return file.fields(("ops",), ("family", "doc", "declarations"))
+
+
+def _family_of(file: Value) -> str:
+    """By default the folder below src/ops."""
+    fields = _fields_of(file)
+    name = fields["family"].text() if "family" in fields else file.path.parts[2]
     if name in _RESERVED_FAMILIES or not (name.isascii() and name.isidentifier()):
         file.fail(f"a family cannot be called `{name}`")
-    fields = file.fields(("doc", "ops"), ("declarations",))
+    return name
+
+
+def _read_family(name: str, files: list[Value], errors: list[SchemaError]) -> Family:
+    """The file with the `doc` comes first, and the others in the order of their paths."""
+    first, *others = sorted(files, key=lambda file: "doc" not in _fields_of(file))
+    if "doc" not in (fields := _fields_of(first)):
+        first.fail(f"the field `doc` is missing; one file of the family `{name}` must have it")
+    for file in others:
+        if extra := _fields_of(file).keys() & {"doc", "declarations"}:
+            file.fail(f"the `{min(extra)}` of the family `{name}` belongs in {first.path}")
     declarations = fields["declarations"].text() if "declarations" in fields else ""
     family = Family(name=name, doc=fields["doc"].text(), declarations=declarations, ops=[])
-    for key, entry in fields["ops"].pairs():
+    for key, entry in (
+        pair for file in (first, *others) for pair in _fields_of(file)["ops"].pairs()
+    ):
         try:
             op = _read_op(key, entry)
         except SchemaError as error:
             errors.append(error)
         else:
             family.ops += [op, op.backward] if op.backward else [op]
+    _check_choices(family)
     return family
+
+
+def _check_choices(family: Family) -> None:
+    for attr in (attr for op in family.ops for attr in op.attrs if attr.type == "string"):
+        first = family.enums[attr.name]
+        if attr.choices != first.choices:
+            attr.source.fail(
+                f"`{attr.name}` has other choices at {first.source.where}; they share one C enum"
+            )
+        spelled = {choice.upper() for choice in attr.choices if re.fullmatch(r"\w+", choice, re.A)}
+        if len(spelled) < len(attr.choices):
+            attr.source.fail("choices must be letters, digits and _, and differ by more than case")
 
 
 def _read_op(key: Value, entry: Value) -> Op:

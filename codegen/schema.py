@@ -177,8 +177,15 @@ class Family:
     ops: list[Op]
 
     @property
-    def shared_names(self) -> list[str]:
-        """If its ops share C functions, those find their operands by a constant for each name."""
-        if all(op.stem == op.name for op in self.ops):
-            return []
-        return list(dict.fromkeys(param.name for op in self.ops for param in op.params))
+    def names(self) -> list[str]:
+        """Of all parameters and symbols. Code that ops share knows each by a constant."""
+        params = (param.name for op in self.ops for param in op.params)
+        return list(dict.fromkeys([*params, *(name for op in self.ops for name in op.symbols)]))
+
+    @property
+    def enums(self) -> dict[str, Attr]:
+        """The first string attribute of each name."""
+        firsts: dict[str, Attr] = {}
+        for attr in (attr for op in self.ops for attr in op.attrs if attr.type == "string"):
+            firsts.setdefault(attr.name, attr)
+        return firsts

@@ -1,8 +1,8 @@
 /* One call from Python: borrow the inputs, infer and allocate the outputs, run without the GIL. */
 #include "native.h"
 
-#include "core/os.h"
 #include "core/progress.h"
+#include "machine/os.h"
 
 typedef enum entry {
     PUBLIC,    /* opwright.<op>, which leaves to torch's dispatcher what needs it */

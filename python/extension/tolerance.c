@@ -1,7 +1,7 @@
 /* Declared tolerances, for `opwright verify`. */
 #include "native.h"
 
-#include "core/dtype.h"
+#include "base/dtype.h"
 #include "problem/tolerance.h"
 
 PyObject *native_tolerance_bounds(PyObject *module, PyObject *arguments) {

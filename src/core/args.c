@@ -1,6 +1,6 @@
 #include "core/args.h"
 
-#include "core/status.h"
+#include "base/status.h"
 
 /* How every opw_<op>_args begins. */
 typedef struct args_head {

@@ -2,7 +2,7 @@
  * them, which either name the fault or find that they were only spelled differently. */
 #include "core/bind.h"
 
-#include "core/status.h"
+#include "base/status.h"
 
 /* ---- The same arguments ---- */
 
@@ -39,8 +39,7 @@ static bool is_given_by_output(const ow_call *planned, const ow_param *attr) {
 static bool is_same_attr(const ow_call *planned, const ow_param *attr, opw_value given,
                          opw_value was) {
     if (attr->info.kind == OPW_KIND_STRING)
-        return given.string == was.string ||
-               (given.string && strcmp(given.string, was.string) == 0);
+        return given.string && strcmp(given.string, attr->info.choices[was.integer]) == 0;
     if (attr->info.kind == OPW_KIND_DTYPE)
         return given.dtype ? given.dtype == was.dtype : is_given_by_output(planned, attr);
     return given.integer == was.integer;

@@ -26,12 +26,12 @@ void ow_text_add_view(ow_text *text, const ow_view *view) {
     }
 }
 
-static void add_attr(ow_text *text, opw_kind kind, opw_value value) {
-    switch (kind) {
+static void add_attr(ow_text *text, const opw_param_info *attr, opw_value value) {
+    switch (attr->kind) {
     case OPW_KIND_INT: ow_text_add(text, "%" PRId64, value.integer); break;
     case OPW_KIND_FLOAT: ow_text_add(text, "%.17g", value.real); break;
     case OPW_KIND_BOOL: ow_text_add(text, "%s", value.integer ? "true" : "false"); break;
-    case OPW_KIND_STRING: ow_text_add(text, "%s", value.string); break;
+    case OPW_KIND_STRING: ow_text_add(text, "%s", attr->choices[value.integer]); break;
     default: ow_text_add_dtype(text, value.dtype); break;
     }
 }
@@ -54,7 +54,7 @@ void ow_text_add_call(ow_text *text, const ow_call *call) {
             continue;
         ow_text_add(text, " %s=", op->params[i].info.name);
         if (i >= tensors)
-            add_attr(text, op->params[i].info.kind, call->attr[i - tensors]);
+            add_attr(text, &op->params[i].info, call->attr[i - tensors]);
         else if (ow_call_tensor(call, i))
             ow_text_add_view(text, &call->tensor[i]);
         else

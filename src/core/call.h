@@ -2,16 +2,16 @@
 #ifndef OW_CORE_CALL_H
 #define OW_CORE_CALL_H
 
+#include "base/text.h"
+#include "base/view.h"
 #include "core/args.h"
-#include "core/text.h"
-#include "core/view.h"
 
 struct ow_call {
     const ow_op *op;
     opw_device device;            /* of all tensors: it selects the back end */
     opw_dtype dtype;              /* of the declared `data_type`: it selects the kernel */
     uint64_t present;             /* a bit per tensor */
-    opw_value attr[OW_MAX_ATTRS]; /* a string points into the declared choices */
+    opw_value attr[OW_MAX_ATTRS]; /* for a string, the index of its choice */
     int64_t symbol[OW_MAX_SYMBOLS];
     ow_view tensor[OW_MAX_TENSORS];
     /* For a reference. */
@@ -48,6 +48,12 @@ static inline opw_value ow_named_attr(const ow_call *call, int name) {
     const int number = call->op->names[name].param;
     const opw_value zero = {NULL};
     return number ? call->attr[number - 1 - ow_tensor_count(call->op)] : zero;
+}
+
+/* The text of a string attribute, for a message. */
+static inline const char *ow_named_choice(const ow_call *call, int name) {
+    const ow_param *attr = &call->op->params[call->op->names[name].param - 1];
+    return attr->info.choices[ow_named_attr(call, name).integer];
 }
 
 /* Whether a tensor is present, not empty, and read or written. */

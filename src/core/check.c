@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "core/status.h"
+#include "base/status.h"
 
 /* ---- Dtypes ---- */
 
@@ -64,7 +64,7 @@ static opw_status take_choice(const ow_op *op, const ow_param *param, opw_value 
     const char *const *choices = param->info.choices;
     for (int i = 0; value->string && choices[i]; i++)
         if (strcmp(value->string, choices[i]) == 0) {
-            value->string = choices[i];
+            value->integer = i;
             return OPW_OK;
         }
     ow_text text = ow_error_begin(op->info.name);

@@ -1,6 +1,6 @@
 /* The public functions that take a device. */
+#include "base/status.h"
 #include "core/plan.h"
-#include "core/status.h"
 
 static opw_status check_type(opw_device device) {
     if (device.device_type == OPW_DEVICE_CPU || device.device_type == OPW_DEVICE_CUDA)

@@ -3,8 +3,8 @@
 
 #include <stdlib.h>
 
+#include "base/status.h"
 #include "core/launch.h"
-#include "core/status.h"
 
 static opw_status call(const ow_args *args) {
     opw_plan plan;

@@ -1,6 +1,6 @@
 #include "core/footprint.h"
 
-#include "core/status.h"
+#include "base/status.h"
 
 opw_status ow_footprint_measure(ow_footprint *footprint, const ow_call *call) {
     const ow_op *op = call->op;

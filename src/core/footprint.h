@@ -3,8 +3,8 @@
 #ifndef OW_CORE_FOOTPRINT_H
 #define OW_CORE_FOOTPRINT_H
 
+#include "base/overlap.h"
 #include "core/call.h"
-#include "core/overlap.h"
 
 typedef struct ow_footprint {
     uint64_t used, written; /* a bit for each tensor that has elements which the op touches */

@@ -3,11 +3,11 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/status.h"
 #include "core/bind.h"
-#include "core/fp_mode.h"
-#include "core/os.h"
-#include "core/status.h"
 #include "core/trace.h"
+#include "machine/fp_mode.h"
+#include "machine/os.h"
 
 /* On CUDA the values are left to the op's kernels. */
 static opw_status check_data(const ow_footprint *footprint, const ow_call *call) {
@@ -47,6 +47,7 @@ static void run_on_cpu(const opw_plan *plan, const ow_call *call, const opw_exec
         call->op->run(plan, call, &team);
     if (is_traced)
         ow_trace(plan, call, ow_now() - start);
+    ow_arena_release(memory, plan->shared_bytes + plan->threads * plan->scratch_bytes);
     ow_fp_mode_set(callers_mode);
 }
 

@@ -1,6 +1,6 @@
 #include "core/op.h"
 
-#include "core/status.h"
+#include "base/status.h"
 
 static bool answers_to(const char *name, const char *current, const char *legacy) {
     return strcmp(name, current) == 0 || (legacy && strcmp(name, legacy) == 0);

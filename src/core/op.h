@@ -5,7 +5,7 @@
 
 #include <opwright/by_name.h>
 
-#include "core/base.h"
+#include "base/base.h"
 
 /* The generator holds declarations to these. */
 enum { OW_MAX_TENSORS = 48, OW_MAX_ATTRS = 16, OW_MAX_SYMBOLS = 16 };
@@ -82,9 +82,10 @@ typedef struct ow_bench {
     double (*operations)(const ow_call *call);
 } ow_bench;
 
-/* Which of an op's parameters has a name, and which is its gradient: counted from 1, or 0. */
+/* Which of an op's parameters has a name, which is the gradient of that, and which of its symbols
+ * has it: counted from 1, or 0. */
 typedef struct ow_name {
-    uint8_t param, gradient;
+    uint8_t param, gradient, symbol;
 } ow_name;
 
 /* The subnormal floats that count as zero while an op runs on the CPU. */
@@ -95,7 +96,7 @@ typedef struct ow_op {
     const ow_param *params; /* inputs, outputs, attributes */
     size_t args_size;       /* of the public argument struct */
     const ow_param *data_type;
-    const ow_name *names; /* by the constants of a family whose ops share code; else NULL */
+    const ow_name *names; /* by the family's constants, such as OW_MAMBA_dt_bias */
     const ow_symbol *symbols;
     int symbol_count;
     const char *const *ignored_legacy_attrs; /* ends with NULL */

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "core/fp_mode.h"
-#include "core/status.h"
+#include "base/status.h"
+#include "machine/fp_mode.h"
 
 void ow_plan_for_threads(opw_plan *plan, int threads) {
     plan->pool_size = plan->threads = threads;

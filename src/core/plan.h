@@ -2,11 +2,12 @@
 #ifndef OW_CORE_PLAN_H
 #define OW_CORE_PLAN_H
 
+#include "base/arena.h"
 #include "core/check.h"
-#include "core/cpu.h"
 #include "core/footprint.h"
 #include "core/gpu.h"
-#include "core/parallel.h"
+#include "machine/cpu.h"
+#include "machine/parallel.h"
 
 enum { OW_PLAN_STATE_BYTES = 1024 };
 

@@ -3,7 +3,7 @@
 #include <assert.h>
 #include <inttypes.h>
 
-#include "core/status.h"
+#include "base/status.h"
 
 /* ---- Arithmetic ---- */
 
@@ -38,18 +38,17 @@ static void bind(ow_shapes *shapes, int64_t symbol, ow_dim dim) {
     shapes->call->symbol[symbol] = dim.size;
 }
 
-void ow_shapes_bind(ow_shapes *shapes, const char *symbol, ow_dim dim) {
-    const ow_op *op = shapes->call->op;
-    for (int i = 0; i < op->symbol_count; i++)
-        if (strcmp(op->symbols[i].name, symbol) == 0)
-            bind(shapes, i, dim);
+void ow_shapes_bind(ow_shapes *shapes, int symbol, ow_dim dim) {
+    const int number = shapes->call->op->names[symbol].symbol;
+    if (number)
+        bind(shapes, number - 1, dim);
 }
 
-void ow_shapes_set(ow_shapes *shapes, const char *output, int rank, const ow_dim *dims) {
+void ow_shapes_set(ow_shapes *shapes, int output, int rank, const ow_dim *dims) {
     const ow_op *op = shapes->call->op;
-    const ow_param *param = ow_param_find(op, output);
-    assert(param && ow_param_is(param, OPW_PARAM_OUTPUT) && rank <= OPW_MAX_RANK);
-    ow_inferred *shape = &shapes->output[ow_param_index(op, param) - op->info.input_count];
+    const int index = op->names[output].param - 1 - op->info.input_count;
+    assert(index >= 0 && index < op->info.output_count && rank <= OPW_MAX_RANK);
+    ow_inferred *shape = &shapes->output[index];
     shape->rank = rank;
     for (int axis = 0; axis < rank; axis++)
         shape->dims[axis] = dims[axis];

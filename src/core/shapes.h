@@ -52,7 +52,7 @@ opw_status ow_shapes_infer(ow_shapes *shapes, ow_call *call);
 
 opw_shape ow_shapes_output(const ow_shapes *shapes, int output);
 
-/* ---- For an op's `infer`. Names are those of its declaration. ---- */
+/* ---- For an op's `infer`. A name is one of its family's constants. ---- */
 
 static inline ow_dim ow_dim_constant(int64_t size) {
     return (ow_dim){size, OW_DIM_CONSTANT, 0, 0};
@@ -72,11 +72,11 @@ static inline ow_dim ow_dim_of(const ow_call *call, const ow_view *input, int ax
 ow_dim ow_dim_apply(ow_shapes *shapes, ow_dim left, ow_dim_operator operation, ow_dim right);
 ow_dim ow_dim_ceil_div(ow_shapes *shapes, ow_dim dim, int64_t divisor);
 
-/* Gives a symbol that no input binds its size. */
-void ow_shapes_bind(ow_shapes *shapes, const char *symbol, ow_dim dim);
+/* Gives a symbol that no input binds its size, if the op has it. */
+void ow_shapes_bind(ow_shapes *shapes, int symbol, ow_dim dim);
 
 /* Gives an output that has no shape rule its shape. */
-void ow_shapes_set(ow_shapes *shapes, const char *output, int rank, const ow_dim *dims);
+void ow_shapes_set(ow_shapes *shapes, int output, int rank, const ow_dim *dims);
 
 /* Refuses an input: "`name` must have shape <want>, got ...". */
 opw_status ow_fail_on_shape(const ow_call *call, const ow_view *input, const char *want);

@@ -1,6 +1,6 @@
 /* The back end of a build without CUDA. No plan gets past ow_gpu_get, which says why. */
+#include "base/status.h"
 #include "core/gpu.h"
-#include "core/status.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 // NOLINTBEGIN(misc-unused-parameters)

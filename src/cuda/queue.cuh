@@ -5,8 +5,8 @@
 #include <cuda_runtime.h>
 
 extern "C" {
+#include "base/status.h"
 #include "core/plan.h"
-#include "core/status.h"
 }
 
 #include "cuda/verdict.cuh"

@@ -2,7 +2,7 @@
 #ifndef OW_GEMM_SPLIT_H
 #define OW_GEMM_SPLIT_H
 
-#include "core/base.h"
+#include "base/base.h"
 
 /* Rows as tiles whose heights differ by at most one: a low tile would wait on latency. */
 typedef struct row_split {

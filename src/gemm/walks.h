@@ -2,7 +2,7 @@
 #ifndef OW_GEMM_WALKS_H
 #define OW_GEMM_WALKS_H
 
-#include "gemm/float_tile.h"
+#include "gemm/float/tile.h"
 
 /* What a kernel will need after its present arithmetic. The walks are taken one after another. */
 typedef struct ow_walks {

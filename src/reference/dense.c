@@ -2,10 +2,10 @@
 
 #include <stdlib.h>
 
-#include "core/element.h"
-#include "core/os.h"
+#include "base/element.h"
+#include "base/status.h"
 #include "core/progress.h"
-#include "core/status.h"
+#include "machine/os.h"
 
 /* ---- Memory ---- */
 

@@ -6,7 +6,7 @@
 #define OW_REFERENCE_DENSE_H
 
 #include "core/call.h"
-#include "core/parallel.h"
+#include "machine/parallel.h"
 
 typedef struct ow_dense {
     const ow_call *call;

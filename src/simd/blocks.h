@@ -2,6 +2,7 @@
 #ifndef OW_SIMD_BLOCKS_H
 #define OW_SIMD_BLOCKS_H
 
+#include "base/arena.h"
 #include "simd/dispatch.h"
 
 /* Rows that start on a cache line, `stride` floats apart. */
@@ -18,18 +19,6 @@ static inline float *ow_floats_row(ow_floats matrix, int64_t row) {
 
 static inline ow_floats ow_floats_from(ow_floats matrix, int64_t row) {
     return (ow_floats){ow_floats_row(matrix, row), matrix.stride};
-}
-
-/* Hands out a worker's scratch. Without a base it only counts, for the plan. */
-typedef struct ow_arena {
-    char *base;
-    int64_t used;
-} ow_arena;
-
-static inline void *ow_arena_take(ow_arena *arena, int64_t count, int64_t size) {
-    char *start = arena->base ? arena->base + arena->used : NULL;
-    arena->used += ow_round_up(ow_capped_product(count, size), OW_CACHE_LINE);
-    return start;
 }
 
 /* Rows wider than four lines are skewed, or a walk down a column would meet few cache sets. */

@@ -2,7 +2,7 @@
 #ifndef OW_SIMD_CONVERT_H
 #define OW_SIMD_CONVERT_H
 
-#include "core/view.h"
+#include "base/view.h"
 #include "simd/dispatch.h"
 
 /* The stride is in bytes. */

@@ -5,7 +5,7 @@
 #ifndef OW_SIMD_DISPATCH_H
 #define OW_SIMD_DISPATCH_H
 
-#include "core/cpu.h"
+#include "machine/cpu.h"
 
 /* The build defines OW_HAVE_<TIER> for each tier that the compiler can produce. */
 #ifdef OW_HAVE_AVX2

@@ -6,7 +6,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "core/base.h"
+#include "base/base.h"
 
 /* For mean(x^2) + eps, as summed in floats. In this range no square has overflowed, those that
  * underflowed do not count, and products with gradients have 2^100 of room each way. NaN fails. */

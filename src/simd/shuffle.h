@@ -2,7 +2,7 @@
 #ifndef OW_SIMD_SHUFFLE_H
 #define OW_SIMD_SHUFFLE_H
 
-#include "core/base.h"
+#include "base/base.h"
 
 typedef uint8_t u8x16 __attribute__((vector_size(16)));
 typedef uint32_t u32x4 __attribute__((vector_size(16)));

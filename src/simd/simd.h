@@ -19,8 +19,8 @@
 #ifndef OW_SIMD_SIMD_H
 #define OW_SIMD_SIMD_H
 
-#include "core/dtype.h"
-#include "core/half.h"
+#include "base/dtype.h"
+#include "base/half.h"
 
 #if defined(__AVX512F__)
 #include "simd/avx512.h"

@@ -1,4 +1,4 @@
-#include "core/element.h"
+#include "base/element.h"
 #include "draws/guarded.h"
 #include "harness/differential.h"
 #include "harness/testing.h"
@@ -41,7 +41,7 @@ TEST(results_that_outgrow_the_caches_are_right_at_any_address) {
         "prelu_grad 192x64 alpha=[64] mode=channel alpha_grad=none",
     };
     for (const ow_tier *tier = NULL; next_tier(&tier);) {
-        ow_cpu_pretend(&(ow_cpu){tier->isa, 64, 64, .is_intel = true});
+        ow_cpu_pretend(&(ow_cpu){tier->isa, 64, 64, .uarch = OW_UARCH_ICELAKE});
         for (int i = 0; i < OW_COUNT(lines) * OW_COUNT(dtypes); i++) {
             char line[128];
             snprintf(line, sizeof line, "%s x=%s", lines[i / OW_COUNT(dtypes)],

@@ -6,9 +6,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "core/fp_mode.h"
 #include "harness/sample.h"
 #include "harness/testing.h"
+#include "machine/fp_mode.h"
 
 TEST(a_callers_threads_give_the_same_bits) {
     int ops = 0, threaded = 0;

@@ -81,9 +81,8 @@ static bool is_fair_on(model_size size, int threads) {
 static void check(const model_size *sizes, int count) {
     int unfair = 0;
     for (const ow_tier *tier = NULL; next_tier(&tier);)
-        for (int is_intel = 0;
-             is_intel <= ow_cpu_has(&(ow_cpu){.features = tier->isa}, OW_ISA_AVX512); is_intel++) {
-            ow_cpu_pretend(&(ow_cpu){tier->isa, 32 << 10, 1 << 20, is_intel});
+        for (ow_uarch uarch = 0; uarch < OW_UARCH_COUNT; uarch++) {
+            ow_cpu_pretend(&(ow_cpu){tier->isa, 32 << 10, 1 << 20, uarch});
             for (int i = 0; tier->isa != OW_ISA_PORTABLE && i < count; i++)
                 unfair += !is_fair_on(sizes[i], 16) + !is_fair_on(sizes[i], 64);
         }

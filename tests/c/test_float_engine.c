@@ -1,8 +1,8 @@
 /* The float engine in every dtype and transposition. Small integers make its sums exact. */
-#include "core/element.h"
+#include "base/element.h"
 #include "draws/guarded.h"
-#include "gemm/float_rows.h"
-#include "gemm/float_small.h"
+#include "gemm/float/rows.h"
+#include "gemm/float/small.h"
 #include "harness/differential.h"
 #include "harness/testing.h"
 
@@ -81,7 +81,7 @@ static void check_one(ow_cpu cpu, int number) {
 TEST(products_are_right_on_every_tier) {
     for (const ow_tier *tier = NULL; next_tier(&tier);)
         for (int number = 0; number < 300; number++)
-            check_one((ow_cpu){tier->isa, 32 << 10, .is_intel = number / 4 % 2}, number);
+            check_one((ow_cpu){tier->isa, 32 << 10, .uarch = number / 4 % OW_UARCH_COUNT}, number);
 }
 
 /* With small integers, so that the sums are exact. */

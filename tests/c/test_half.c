@@ -1,6 +1,6 @@
 /* The conversions of every ISA against the definition of the formats. */
-#include "core/element.h"
-#include "core/half.h"
+#include "base/element.h"
+#include "base/half.h"
 #include "harness/testing.h"
 #include "simd/convert.h"
 

@@ -2,7 +2,7 @@
 
 #include "harness/differential.h"
 #include "harness/testing.h"
-#include "ops/moe/grouped.h"
+#include "ops/moe/experts/grouped.h"
 
 /* ---- Against the reference ---- */
 

@@ -1,5 +1,5 @@
 /* The overlap searches against counting bytes. */
-#include "core/overlap.h"
+#include "base/overlap.h"
 #include "harness/testing.h"
 #include "problem/random.h"
 

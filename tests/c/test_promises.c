@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "core/element.h"
+#include "base/element.h"
 #include "harness/sample.h"
 #include "harness/testing.h"
 
@@ -91,15 +91,16 @@ TEST(the_thread_count_changes_no_bit) {
     }
 }
 
-TEST(the_thread_count_changes_no_bit_on_the_other_vendors_paths) {
+TEST(the_thread_count_changes_no_bit_with_any_row_of_the_tuning_table) {
     ow_cpu cpu;
     ow_cpu_pretend(NULL);
     assert_ok(ow_cpu_get(&cpu, "test"));
-    cpu.is_intel = !cpu.is_intel;
-    ow_cpu_pretend(&cpu);
-    FOR_EACH_OP (op)
-        if (digest_of_a_call(op, 3) != digest_of_a_call(op, 1))
-            fail_msg("%s differs on 3 threads", op->info.name);
+    for (cpu.uarch = 0; cpu.uarch < OW_UARCH_COUNT; cpu.uarch++) {
+        ow_cpu_pretend(&cpu);
+        FOR_EACH_OP (op)
+            if (digest_of_a_call(op, 3) != digest_of_a_call(op, 1))
+                fail_msg("%s differs on 3 threads with row %d", op->info.name, cpu.uarch);
+    }
     ow_cpu_pretend(NULL);
 }
 
@@ -363,7 +364,7 @@ int main(void) {
         cmocka_unit_test(exact_ops_give_the_same_bits_on_every_tier),
         cmocka_unit_test(a_row_of_an_int8_product_has_the_same_bits_alone),
         cmocka_unit_test(the_thread_count_changes_no_bit),
-        cmocka_unit_test(the_thread_count_changes_no_bit_on_the_other_vendors_paths),
+        cmocka_unit_test(the_thread_count_changes_no_bit_with_any_row_of_the_tuning_table),
         cmocka_unit_test(a_call_that_is_refused_for_a_tensor_writes_nothing),
         cmocka_unit_test(a_call_that_is_refused_for_its_values_writes_nothing),
         cmocka_unit_test(inputs_may_be_read_only),

@@ -1,9 +1,9 @@
 #include <sys/mman.h>
 
-#include "core/half.h"
-#include "core/os.h"
+#include "base/half.h"
 #include "harness/differential.h"
 #include "harness/testing.h"
+#include "machine/os.h"
 
 /* ---- Against the reference ---- */
 

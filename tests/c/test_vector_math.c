@@ -1,4 +1,4 @@
-#include "core/half.h"
+#include "base/half.h"
 #include "harness/testing.h"
 #include "harness/vector_math.h"
 

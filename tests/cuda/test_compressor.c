@@ -1,7 +1,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "core/half.h"
+#include "base/half.h"
 #include "harness.h"
 #include "mirror.h"
 #include "problem/verify.h"

@@ -1,9 +1,9 @@
 #include <math.h>
 
-#include "core/element.h"
+#include "base/element.h"
+#include "generated/quant.h"
 #include "harness.h"
 #include "mirror.h"
-#include "ops/quant/generated.h"
 
 #define GRAD "quant_linear_grad "
 

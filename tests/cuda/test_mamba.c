@@ -1,10 +1,10 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "core/element.h"
+#include "base/element.h"
+#include "generated/mamba.h"
 #include "harness.h"
 #include "mirror.h"
-#include "ops/mamba/generated.h"
 
 #define CUMSUM "bwd_dadt_cumsum_fused "
 

@@ -1,7 +1,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "core/element.h"
+#include "base/element.h"
 #include "harness.h"
 #include "mirror.h"
 

@@ -1,7 +1,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "core/element.h"
+#include "base/element.h"
 #include "harness.h"
 #include "mirror.h"
 #include "problem/verify.h"

@@ -18,7 +18,7 @@ static void choose_cpu(choices *from) {
         cpu.features = isa;
     cpu.l1_bytes = 8 << 10 << choose(from, 4);
     cpu.l2_bytes = 32 << 10 << choose(from, 8);
-    cpu.is_intel = choose(from, 2);
+    cpu.uarch = (ow_uarch)choose(from, OW_UARCH_COUNT);
     ow_cpu_pretend(&cpu);
     ow_cycles_per_thread = 1;
 }

@@ -71,7 +71,7 @@ def _of_binaries():
     yield "soname " + re.search(r"soname: \[(.*)\]", run("readelf", "-d", library).stdout)[1]
     for flag in re.findall(r"^  (--\w+)", run(BUILD / "opwright-bench", "--help").stdout, re.M):
         yield f"command opwright-bench {flag}"
-    for path in ROOT.glob("src/core/*.c"):
+    for path in ROOT.glob("src/*/*.c"):
         yield from (f"environment {name}" for name in ENVIRONMENT.findall(path.read_text()))
 
 

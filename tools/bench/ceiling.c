@@ -3,9 +3,10 @@
 #include <math.h>
 
 #include "bench/probes.h"
-#include "core/os.h"
-#include "gemm/float.h"
-#include "gemm/int8.h"
+#include "gemm/float/float.h"
+#include "gemm/int8/int8.h"
+#include "machine/os.h"
+#include "machine/tuning.h"
 #include "problem/instance.h"
 
 static ow_cpu this_cpu(void) {
@@ -149,7 +150,7 @@ double ceiling_copy(int64_t bytes, int threads) {
     const ow_cpu cpu = this_cpu();
     const double cached = fmax(with_or_without_prefetch((memory_job){.kind = COPY}, threads),
                                bandwidth((memory_job){.kind = MEMCPY}, threads));
-    if (!ow_cpu_outgrows_caches(&cpu, bytes, threads))
+    if (!ow_outgrows_caches(&cpu, bytes, threads))
         return cached;
     return fmax(cached, with_or_without_prefetch((memory_job){.kind = STREAM}, threads));
 }

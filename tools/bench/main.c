@@ -2,9 +2,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/status.h"
 #include "bench/options.h"
 #include "bench/report.h"
-#include "core/status.h"
 
 enum { EXIT_MISMATCH = 1, EXIT_USAGE = 2 };
 

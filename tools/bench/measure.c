@@ -3,10 +3,10 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/status.h"
 #include "bench/ceiling.h"
 #include "core/launch.h"
-#include "core/os.h"
-#include "core/status.h"
+#include "machine/os.h"
 
 enum {
     FEWEST_ROUNDS = 3,

@@ -2,8 +2,8 @@
 
 #include <getopt.h>
 
-#include "core/parallel.h"
-#include "core/status.h"
+#include "base/status.h"
+#include "machine/parallel.h"
 #include "problem/words.h"
 
 const char OPTIONS_USAGE[] =

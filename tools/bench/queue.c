@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "core/status.h"
+#include "base/status.h"
 #include "problem/instance.h"
 #include "problem/words.h"
 

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "core/cpu.h"
+#include "machine/cpu.h"
 
 static void print_json_string(const char *key, const char *text) {
     printf("\"%s\": \"", key);

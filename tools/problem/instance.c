@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "core/element.h"
-#include "core/half.h"
-#include "core/os.h"
-#include "core/overlap.h"
-#include "core/status.h"
+#include "base/element.h"
+#include "base/half.h"
+#include "base/overlap.h"
+#include "base/status.h"
+#include "machine/os.h"
 
 /* ---- The default recipe ---- */
 

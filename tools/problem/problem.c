@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "base/status.h"
 #include "core/shapes.h"
-#include "core/status.h"
 #include "problem/words.h"
 
 /* The state of parsing one line. Ranks and sizes are -1 until given. */

@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include "core/base.h"
+#include "base/base.h"
 
 /* An upper bound on the ULP of a dtype at a value; 0 for float64 and the integers. */
 static inline double ulp_bound(opw_dtype dtype, double value) {

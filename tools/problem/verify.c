@@ -4,9 +4,9 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "core/element.h"
+#include "base/element.h"
+#include "base/status.h"
 #include "core/launch.h"
-#include "core/status.h"
 #include "problem/tolerance.h"
 
 /* ---- Comparing ---- */

@@ -4,7 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "core/status.h"
+#include "base/status.h"
 
 static const char SEPARATORS[] = " \t\r\n,;\"'", LAYOUT[] = "layout ";
 

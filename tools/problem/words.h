@@ -3,7 +3,7 @@
 #ifndef OW_TOOLS_WORDS_H
 #define OW_TOOLS_WORDS_H
 
-#include "core/text.h"
+#include "base/text.h"
 
 enum { WORD_SIZE = 1024 };
 

@@ -3,8 +3,8 @@
  *
  * Tokens go in chunks. Each chunk's G is made once, as the engine's words and in both orientations,
  * so that both products read it in place. Between chunks the weights' sums wait in float32. */
-#include "core/half.h"
-#include "ops/compressor/generated.h"
+#include "base/half.h"
+#include "generated/compressor.h"
 #include "ops/compressor/slot_gradients.h"
 
 enum { MOST_CHUNK = 2048, PIECE_TOKENS = 128, PIECE_COLUMNS = OW_SLOT_COLUMNS, FEWEST_TASKS = 64 };

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "core/status.h"
+#include "base/status.h"
 
 ow_batch ow_batch_of(const ow_view *x, const ow_view *cu_seqlens, const ow_view *seqused,
                      const ow_view *start_pos, int64_t ratio, int64_t overlap, int64_t columns) {

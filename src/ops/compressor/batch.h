@@ -2,7 +2,7 @@
 #ifndef OW_OPS_COMPRESSOR_BATCH_H
 #define OW_OPS_COMPRESSOR_BATCH_H
 
-#include "core/sequences.h"
+#include "sequence/packed.h"
 
 typedef struct ow_batch {
     const ow_view *x, *seqused, *start_pos;

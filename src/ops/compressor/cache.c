@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "core/status.h"
+#include "base/status.h"
 
 static int64_t block_size(const ow_cache *cache) {
     return cache->state->shape[1];

@@ -7,8 +7,8 @@
 #include <math.h>
 
 #include "gemm/split.h"
+#include "generated/compressor.h"
 #include "ops/compressor/cache.h"
-#include "ops/compressor/generated.h"
 #include "ops/compressor/kernels.h"
 #include "ops/compressor/tokens.h"
 #include "simd/convert.h"

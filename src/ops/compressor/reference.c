@@ -1,8 +1,8 @@
 /* compressor and compressor_grad in doubles, with no rounding before the results. */
 #include <math.h>
 
-#include "core/element.h"
-#include "ops/compressor/generated.h"
+#include "base/element.h"
+#include "generated/compressor.h"
 #include "reference/dense.h"
 
 /* Sequence b has `count` new tokens from position `start`, in the rows of x from `row`. */

@@ -1,9 +1,9 @@
 /* The shape rules and value checks of compressor and compressor_grad. */
 #include <inttypes.h>
 
-#include "core/status.h"
+#include "base/status.h"
+#include "generated/compressor.h"
 #include "ops/compressor/cache.h"
-#include "ops/compressor/generated.h"
 
 /* The shapes of cmp_kv and of the two saved tensors. */
 typedef struct results {
@@ -86,9 +86,9 @@ opw_status ow_compressor_infer(const ow_call *call, ow_shapes *shapes) {
     OW_TRY(infer_results(&shape, call, shapes, &batch, op.wkv));
     if (op.state_cache)
         OW_TRY(check_cache_shapes(call, &op, batch.sequences.count));
-    ow_shapes_set(shapes, "cmp_kv", shape.rank, shape.pooled);
-    ow_shapes_set(shapes, "softmax_score", shape.rank + 1, shape.saved);
-    ow_shapes_set(shapes, "kv", shape.rank + 1, shape.saved);
+    ow_shapes_set(shapes, OW_COMPRESSOR_cmp_kv, shape.rank, shape.pooled);
+    ow_shapes_set(shapes, OW_COMPRESSOR_softmax_score, shape.rank + 1, shape.saved);
+    ow_shapes_set(shapes, OW_COMPRESSOR_kv, shape.rank + 1, shape.saved);
     return OPW_OK;
 }
 

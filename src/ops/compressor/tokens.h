@@ -2,7 +2,7 @@
 #ifndef OW_OPS_COMPRESSOR_TOKENS_H
 #define OW_OPS_COMPRESSOR_TOKENS_H
 
-#include "gemm/float.h"
+#include "gemm/float/float.h"
 #include "ops/compressor/batch.h"
 
 typedef struct ow_tokens {

@@ -1,9 +1,9 @@
 /* The shape rules and value checks of the scans and steps. */
 #include <inttypes.h>
 
-#include "core/status.h"
-#include "ops/mamba/generated.h"
-#include "ops/mamba/scan_call.h"
+#include "base/status.h"
+#include "generated/mamba.h"
+#include "ops/mamba/scan/call.h"
 
 #define SIZES(...) OW_COUNT(((int64_t[]){__VA_ARGS__})), ((const int64_t[]){__VA_ARGS__})
 #define refuse(call, ...) ow_fail(OPW_ERROR_ARGUMENT, (call)->op->info.name, __VA_ARGS__)
@@ -41,7 +41,7 @@ static opw_status infer_out(const ow_call *call, ow_shapes *shapes, const ow_sca
     for (int axis = 0; axis < rank; axis++)
         sizes[axis] = dims[axis].size;
     if (!grad)
-        ow_shapes_set(shapes, "out", rank, dims);
+        ow_shapes_set(shapes, OW_MAMBA_out, rank, dims);
     return ow_expect_shape(call, grad, NULL, rank, sizes);
 }
 
@@ -63,7 +63,7 @@ static opw_status infer_sequences(const ow_call *call, ow_shapes *shapes, const 
                 call, "`%s` must have a row for each of the %" PRId64 " sequences, got %" PRId64,
                 ow_call_name_of(call, states), scan->sequences.count, states->shape[0]);
     }
-    ow_shapes_bind(shapes, "n", n);
+    ow_shapes_bind(shapes, OW_MAMBA_n, n);
     return OPW_OK;
 }
 

@@ -3,7 +3,7 @@
 #ifndef OW_OPS_MAMBA_FIELD_H
 #define OW_OPS_MAMBA_FIELD_H
 
-#include "core/view.h"
+#include "base/view.h"
 #include "simd/blocks.h"
 
 typedef struct ow_field {

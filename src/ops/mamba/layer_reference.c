@@ -1,10 +1,10 @@
 /* The references of the ops around the scan: the state update, the convolution and the norm. */
 #include <math.h>
 
-#include "core/element.h"
-#include "ops/mamba/conv.h"
-#include "ops/mamba/gated_norm.h"
-#include "ops/mamba/generated.h"
+#include "base/element.h"
+#include "generated/mamba.h"
+#include "ops/conv/kernel.h"
+#include "ops/norm/gated/kernel.h"
 #include "reference/dense.h"
 
 static double silu(double x) {

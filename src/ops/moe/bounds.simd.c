@@ -1,6 +1,6 @@
 #include "ops/moe/bounds.h"
 
-#include "core/view.h"
+#include "base/view.h"
 #include "simd/simd.h"
 
 /* The top bit is set for an id outside. The compiler vectorises the loops that gather these. */

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "core/status.h"
+#include "base/status.h"
 #include "ops/moe/bounds.h"
 
 /* ---- Reading and writing ---- */

@@ -2,8 +2,8 @@
 #ifndef OW_OPS_MOE_IDS_H
 #define OW_OPS_MOE_IDS_H
 
-#include "core/parallel.h"
-#include "core/view.h"
+#include "base/view.h"
+#include "machine/parallel.h"
 
 /* Ids of any dtype and strides pass through the stack in pieces of this many. */
 enum { OW_ID_PIECE = 512 };

@@ -2,7 +2,7 @@
 #ifndef OW_OPS_MOE_RANK_H
 #define OW_OPS_MOE_RANK_H
 
-#include "core/half.h"
+#include "base/half.h"
 
 /* Keys order as their values do. Both zeros are equal, NaN is above infinity, and no key is 0. */
 static inline uint32_t ow_rank_key(float value) {

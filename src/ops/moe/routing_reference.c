@@ -2,9 +2,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "core/element.h"
-#include "core/status.h"
-#include "ops/moe/generated.h"
+#include "base/element.h"
+#include "base/status.h"
+#include "generated/moe.h"
 #include "reference/dense.h"
 
 /* Whether value a with id i ranks before value b with id j. */
@@ -17,7 +17,7 @@ static bool is_before(double a, int64_t i, double b, int64_t j) {
 /* ---- The gate ---- */
 
 /* Returns logsumexp. */
-static double score(double *s, const ow_view *logits, int64_t t, const char *scoring) {
+static double score(double *s, const ow_view *logits, int64_t t, ow_moe_scoring scoring) {
     const int64_t E = logits->shape[1];
     double peak = -INFINITY, total = 0;
     for (int64_t e = 0; e < E; e++)
@@ -26,7 +26,7 @@ static double score(double *s, const ow_view *logits, int64_t t, const char *sco
         total += exp(ow_get(logits, t * E + e) - peak);
     for (int64_t e = 0; e < E; e++) {
         const double z = ow_get(logits, t * E + e);
-        s[e] = strcmp(scoring, "softmax") == 0 ? exp(z - peak) / total : 1 / (1 + exp(-z));
+        s[e] = scoring == OW_MOE_SCORING_SOFTMAX ? exp(z - peak) / total : 1 / (1 + exp(-z));
     }
     return peak + log(total);
 }
@@ -90,7 +90,7 @@ opw_status ow_moe_gate_reference(const ow_call *call) {
 
 static void gate_token_back(const void *job, int64_t t, double *s) {
     const ow_moe_gate_grad *op = job;
-    const bool is_softmax = strcmp(op->scoring, "softmax") == 0;
+    const bool is_softmax = op->scoring == OW_MOE_SCORING_SOFTMAX;
     double *ds = memset(s + op->E, 0, (size_t)op->E * sizeof *s), sum = 1e-20, mean = 0, all = 0;
     const int64_t first = t * op->top_k, end = first + op->top_k;
     score(s, op->logits, t, op->scoring);
@@ -125,7 +125,7 @@ static double balance_of(double *p, double *log_sum, const ow_view *logits, cons
                          int64_t t) {
     const int64_t E = counts->numel;
     double total = 0, balance = 0;
-    *log_sum = score(p, logits, t, "softmax");
+    *log_sum = score(p, logits, t, OW_MOE_SCORING_SOFTMAX);
     for (int64_t e = 0; e < E; e++)
         total += ow_get(counts, e);
     for (int64_t e = 0; e < E; e++) {
@@ -195,10 +195,11 @@ opw_status ow_moe_drop_routes_reference(const ow_call *call) {
     if (!queue)
         return ow_fail(OPW_ERROR_OUT_OF_MEMORY, call->op->info.name, "no memory for the routes");
     for (int64_t i = 0; i < routes; i++)
-        queue[i] = (contender){ow_view_index(op.top_k_index, i), i,
-                               strcmp(op.drop_policy, "weight") == 0   ? ow_get(op.top_k_weights, i)
-                               : strcmp(op.drop_policy, "choice") == 0 ? (double)-(i % op.k)
-                                                                       : 0};
+        queue[i] =
+            (contender){ow_view_index(op.top_k_index, i), i,
+                        op.drop_policy == OW_MOE_DROP_POLICY_WEIGHT   ? ow_get(op.top_k_weights, i)
+                        : op.drop_policy == OW_MOE_DROP_POLICY_CHOICE ? (double)-(i % op.k)
+                                                                      : 0};
     qsort(queue, (size_t)routes, sizeof *queue, by_expert_and_rank);
     for (int64_t i = 0; i < routes; i++) {
         const int64_t e = queue[i].expert;

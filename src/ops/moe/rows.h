@@ -2,7 +2,7 @@
 #ifndef OW_OPS_MOE_ROWS_H
 #define OW_OPS_MOE_ROWS_H
 
-#include "core/half.h"
+#include "base/half.h"
 #include "simd/convert.h"
 
 /* Element `index` in row-major order. */

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "core/status.h"
+#include "base/status.h"
 
 /* ---- Words ---- */
 

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "core/element.h"
+#include "base/element.h"
 
 static placement chosen_placement;
 static flavour chosen_flavour;

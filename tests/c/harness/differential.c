@@ -86,7 +86,7 @@ void check_against_reference(const char *name, draw_sizes *draw, int cases) {
         ow_cycles_per_thread = number % 2 ? 1 : usual_cycles;
         for (const ow_tier *tier = NULL; next_tier(&tier);) {
             ow_cpu_pretend(&(ow_cpu){tier->isa, l1_bytes, l1_bytes > 8 << 10 ? 1 << 20 : 32 << 10,
-                                     .is_intel = number / 4 % 2});
+                                     .uarch = number / 4 % OW_UARCH_COUNT});
             problem drawn;
             assert_ok(draw_problem(&drawn, it.op, draw, number, it.source));
             check_on_this_tier(&drawn, it.data_seed, it.values, it.replay);

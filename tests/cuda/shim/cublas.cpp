@@ -3,7 +3,7 @@
 #include <numeric>
 #include <vector>
 
-#include "core/half.h"
+#include "base/half.h"
 #include "cublasLt.h"
 #include "shim/memory.h"
 

@@ -1,14 +1,14 @@
 #include <math.h>
 
-#include "core/element.h"
-#include "ops/fixture_family/generated.h"
+#include "base/element.h"
+#include "generated/fixture_family.h"
 
 opw_status ow_tally_infer(const ow_call *call, ow_shapes *shapes) {
     const ow_tally op = ow_tally_operands(call);
     const ow_dim few =
         ow_dim_apply(shapes, ow_dim_of(call, op.counts, 0), OW_MINIMUM, ow_dim_constant(3));
     const ow_dim rows = ow_dim_apply(shapes, few, OW_ADD, ow_dim_constant(1));
-    ow_shapes_set(shapes, "out", 2, (ow_dim[]){rows, ow_dim_constant(op.width)});
+    ow_shapes_set(shapes, OW_FIXTURE_FAMILY_out, 2, (ow_dim[]){rows, ow_dim_constant(op.width)});
     return OPW_OK;
 }
 

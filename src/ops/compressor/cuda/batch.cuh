@@ -6,8 +6,8 @@
 #include "cuda/elements.cuh"
 
 extern "C" {
+#include "generated/compressor.h"
 #include "ops/compressor/cache.h"
-#include "ops/compressor/generated.h"
 }
 
 namespace ow_compress {

@@ -2,7 +2,7 @@
 #ifndef OW_SHIM_CUDA_BF16_H
 #define OW_SHIM_CUDA_BF16_H
 
-#include "core/half.h"
+#include "base/half.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier)
 

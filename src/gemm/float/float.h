@@ -1,0 +1,114 @@
+/* The float matrix engine: sums[i, j] = sum_k A[i, k] * B[k, j] in f32, from f32, bf16 or f16 in
+ * any layout, with nothing packed ahead of time.
+ *
+ * A is mostly read where it lies if its elements already are words; B is packed a cache-sized piece
+ * at a time. The order of a sum's terms follows from the shape and the CPU, not from how rows and
+ * columns are cut, so threads cannot change a bit.
+ *
+ * There are three ways in: ow_float_run for a whole product on all threads, ow_float_block for a
+ * block of one inside a worker, and float_small.h for f32 matrices in a kernel's own scratch. */
+#ifndef OW_GEMM_FLOAT_FLOAT_H
+#define OW_GEMM_FLOAT_FLOAT_H
+
+#include "base/text.h"
+#include "gemm/float/tile.h"
+#include "machine/parallel.h"
+
+/* The piece [first, first + count) x [k, k + depth) of an operand that is no single matrix: where
+ * it lies, or made in `buffer`. That has room for the piece with both sides rounded up to
+ * OW_FLOAT_PADDING, and twice that more on each. If `buffer` is NULL the engine only wants to
+ * prefetch, and a piece that would have to be made is answered with NULL data. */
+typedef ow_block ow_float_fetch(const void *source, int64_t first, int64_t count, int64_t k,
+                                int64_t depth, char *buffer);
+
+typedef struct ow_float_operand {
+    ow_block matrix; /* unless `fetch` is set */
+    ow_float_fetch *fetch;
+    const void *source;
+} ow_float_operand;
+
+static inline opw_dtype ow_float_word_dtype(const ow_float_tier *tier) {
+    return tier->word_depth == 2 ? OPW_BFLOAT16 : OPW_FLOAT32;
+}
+
+/* What the plan must know of an operand. */
+typedef struct ow_float_supply {
+    opw_dtype dtype;
+    bool is_dense_in_k; /* in every piece, as the rows of a linear layer's weight are */
+    bool uses_buffer;   /* its fetch may make pieces */
+    double cycles;      /* roughly, for its fetch to make an element */
+    bool is_words;      /* an A whose rows are words already, padded with zeros to whole vectors */
+    bool is_dense_in_n; /* a B of one matrix, as the transpose of a linear layer's weight is */
+    int64_t row_stride; /* of an A of one matrix, in bytes */
+} ow_float_supply;
+
+/* Rows so many bytes apart share few sets of L2, and so come from further away each time that A is
+ * read. Narrow tiles read it so often that a copy repays itself. */
+static inline bool ow_float_rows_collide(const ow_float_tier *tier, int64_t row_stride) {
+    return tier->panel_width <= 16 && row_stride != 0 && row_stride % 1024 == 0;
+}
+
+typedef struct ow_float_problem {
+    int64_t m, n, k;
+    ow_float_supply a, b;
+} ow_float_problem;
+
+typedef struct ow_float_tiling {
+    const ow_float_tier *tier;
+    const ow_float_packer *packer;
+    const char *kernel_name;
+    int64_t m, n, k;
+    bool uses_dots, uses_sweeps, has_flat_pieces, packs_a, likes_streams;
+    bool is_compact; /* a panel of B stays in L1, and the piece of A and the sums in L2 */
+    int threads;
+    int panel_width; /* of a piece of B; with dots, an op may lower it */
+    int64_t row_blocks, column_blocks;
+    int64_t block_rows, block_columns, block_depth; /* at most */
+    int64_t a_stride, sums_stride, prefetch_gap;
+    /* A worker's scratch. The words of A are at 0. */
+    int64_t a_buffer_at, b_buffer_at, panel_at, sums_at, scratch_bytes;
+} ow_float_tiling;
+
+typedef struct ow_float_range {
+    int64_t row, rows, column, columns;
+} ow_float_range;
+
+typedef struct ow_float_gemm {
+    const ow_float_tiling *tiling;
+    ow_float_operand a, b;
+    /* Takes each finished block while it is in cache. `stride` counts floats. */
+    void (*epilogue)(const void *sink, ow_float_range block, float *sums, int64_t stride);
+    const void *sink;
+} ow_float_gemm;
+
+/* `dtype` is that of both operands; f32 if they differ. */
+const ow_float_tier *ow_float_tier_for(const ow_cpu *cpu, opw_dtype dtype);
+
+/* The most rows that take B where it lies, with no packing. */
+int ow_float_few_rows(const ow_float_tier *tier, ow_float_supply b);
+
+/* The scratch does not grow once m, n and k have passed the size of a block. */
+void ow_float_plan(ow_float_tiling *tiling, const ow_float_problem *problem, const ow_cpu *cpu,
+                   int threads);
+
+/* For an op that cuts its own tasks: blocks of at most this size, for ow_float_block. */
+void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *problem,
+                          const ow_cpu *cpu, int64_t rows, int64_t columns);
+
+/* The cycles, per k, of the busiest of `threads` on `tasks` blocks of this size. */
+double ow_float_cycles(const ow_float_tiling *tiling, const ow_float_problem *problem, int64_t rows,
+                       int64_t columns, int64_t tasks, int threads);
+
+/* For sizes that only the data tells: m and k no larger than planned. If k turns odd, an A of
+ * pairs that is read in place must be padded with a zero. */
+void ow_float_shrink(ow_float_tiling *tiling, int64_t m, int64_t k);
+
+void ow_float_describe(const ow_float_tiling *tiling, ow_text *text);
+
+void ow_float_run(const ow_float_gemm *gemm, const ow_team *team);
+
+/* One block over k in [0, depth). Returns its sums, tiling->sums_stride to a row, in `scratch`. */
+float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t depth,
+                      char *scratch);
+
+#endif

@@ -1,0 +1,88 @@
+/* The int8 matrix engine: out[i, j] = float(sum_k A[i, k] * B[k, j]) * scale[j] * scale[i] +
+ * bias[j]. If A has scale blocks (int8_tile.h), their total stands for the sum.
+ *
+ * A task is a block of rows times a block of columns. A worker has the op load a block of rows into
+ * its scratch and keeps it for as many tasks as it can, so nothing is shared and no thread waits.
+ */
+#ifndef OW_GEMM_INT8_INT8_H
+#define OW_GEMM_INT8_INT8_H
+
+#include "base/text.h"
+#include "gemm/int8/pack.h"
+#include "machine/parallel.h"
+#include "simd/convert.h"
+
+typedef enum ow_i8_layout {
+    OW_I8_PACKED,
+    OW_I8_ROW_MAJOR,
+    OW_I8_COLUMN_MAJOR,
+    OW_I8_STRIDED
+} ow_i8_layout;
+
+typedef struct ow_i8_problem {
+    int64_t m, n, k;
+    ow_i8_layout b_layout;
+    double load_cycles; /* roughly, for load_rows to make one element of A */
+    int64_t
+        scale_block; /* the k that share a scale of A: 64, 128, or 0 for a scale per row alone */
+} ow_i8_problem;
+
+typedef struct ow_i8_tiling {
+    ow_i8_problem problem;
+    const ow_i8_tier *tier;
+    const ow_i8_tiles *tiles;
+    const ow_converter *convert;
+    const struct ow_i8_kernel *kernel;
+    const char *kernel_name;
+    int threads;
+    int64_t row_blocks, column_blocks;
+    int64_t block_rows, block_columns, block_depth; /* at most */
+    int64_t a_stride, scales_at; /* a row of A, and the place of its scale blocks in it */
+    int64_t prefetch_gap;
+    bool likes_streams;
+    int64_t rows_at, partial_at, panel_at, swept_at, scratch_bytes; /* a worker's; A is at 0 */
+} ow_i8_tiling;
+
+/* Writes `count` rows of A from `first` on as int8, tiling->a_stride apart, with the scale of each
+ * scale block. Gives each of `rows` its `out` and `scale`. */
+typedef void ow_i8_load_rows(const void *source, const ow_i8_tiling *tiling, int64_t first,
+                             int64_t count, char *a, ow_i8_row *rows);
+
+static inline ow_i8_block_scale *ow_i8_blocks_of(const ow_i8_tiling *tiling, char *row) {
+    return (ow_i8_block_scale *)(row + tiling->scales_at);
+}
+
+typedef struct ow_i8_gemm {
+    const ow_i8_tiling *tiling;
+    ow_i8_load_rows *load_rows;
+    const void *source;
+    ow_i8_weights b;
+    const ow_view *scale, *bias; /* [n] of any float; bias may be NULL */
+    opw_dtype out_dtype;
+    int64_t out_stride; /* between the columns of a row */
+} ow_i8_gemm;
+
+const ow_i8_tier *ow_i8_tier_for(const ow_cpu *cpu);
+ow_i8_layout ow_i8_layout_of(const ow_i8_weights *b);
+
+void ow_i8_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu *cpu, int threads);
+void ow_i8_describe(const ow_i8_tiling *tiling, ow_text *text);
+void ow_i8_run(const ow_i8_gemm *gemm, const ow_team *team);
+
+/* ---- For an op that cuts its own tasks ---- */
+
+/* The most rows for which the weights just stream by. */
+int ow_i8_few_rows(const ow_i8_tier *tier, const ow_i8_problem *problem);
+
+/* Blocks of at most `rows`, with the kernel that suits problem->m of them. */
+void ow_i8_plan_blocks(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu *cpu,
+                       int64_t rows);
+
+/* Loads rows into `scratch`, for any number of the calls below. */
+void ow_i8_load_block(const ow_i8_gemm *gemm, char *scratch, int64_t first, int64_t rows);
+
+/* Multiplies them by at most block_columns columns, from the start of a panel on. */
+void ow_i8_block(const ow_i8_gemm *gemm, char *scratch, int64_t rows, int64_t column,
+                 int64_t columns);
+
+#endif

@@ -1,0 +1,62 @@
+/* int8 tiles on smmla, which multiplies 2 rows by 2 columns over 8 k. Two groups of a panel are
+ * zipped into that form. Single rows, and an odd last group, take sdot. */
+#ifndef __ARM_FEATURE_MATMUL_INT8
+#error "this file needs the flags of its tier"
+#endif
+
+#include "gemm/int8/tiles/arm.h"
+#include "gemm/int8/tiles/sums.h"
+
+#define OW_I8_HAS_BULK
+
+/* Between two rows of 4 columns and two squares of 2 x 2, either way. */
+OW_INLINE void swap_halves(vi sum[][TILE_VECTORS], int rows, int vectors) {
+    OW_UNROLL
+    for (int r = 0; r < rows; r += 2) {
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++) {
+            const int64x2_t upper = (int64x2_t)sum[r][v], lower = (int64x2_t)sum[r + 1][v];
+            sum[r][v] = (vi)vzip1q_s64(upper, lower);
+            sum[r + 1][v] = (vi)vzip2q_s64(upper, lower);
+        }
+    }
+}
+
+OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], int rows, int vectors, panel_cursor *at,
+                           int64_t depth) {
+    enum { STEP = 2 * OW_I8_GROUP };
+    if (rows == 1)
+        return 0;
+    depth -= depth % STEP;
+    if (rows % 2)
+        memset(sum[rows], 0, sizeof *sum);
+    swap_halves(sum, rows, vectors);
+    for (const char *end = at->a + depth; at->a < end; at->a += STEP, at->b += 2 * GROUP_BYTES) {
+        const int8_t *a = (const int8_t *)at->a;
+        int8x16_t pair[TILE_ROWS / 2];
+        ow_i8_prefetch_step(&at->prefetch);
+        ow_i8_prefetch_step(&at->prefetch);
+        OW_UNROLL
+        for (int r = 0; r < rows; r += 2)
+            pair[r / 2] = vcombine_s8(vld1_s8(a + r * at->a_stride),
+                                      vld1_s8(a + ow_min(r + 1, rows - 1) * at->a_stride));
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++) {
+            const vi early = vi_load(at->b + v * sizeof(vi)),
+                     late = vi_load(at->b + GROUP_BYTES + v * sizeof(vi));
+            const int8x16_t left = (int8x16_t)vzip1q_s32(early, late),
+                            right = (int8x16_t)vzip2q_s32(early, late);
+            OW_UNROLL
+            for (int r = 0; r < rows; r += 2) {
+                sum[r][v] = vmmlaq_s32(sum[r][v], pair[r / 2], left);
+                sum[r + 1][v] = vmmlaq_s32(sum[r + 1][v], pair[r / 2], right);
+            }
+        }
+    }
+    swap_halves(sum, rows, vectors);
+    return depth;
+}
+
+#include "gemm/int8/tiles/body.h"
+
+const ow_i8_tier ow_i8_neon_i8mm = {.isa = OW_ISA_NEON_I8MM, .macs_per_cycle = 64, OW_I8_BODY};

@@ -1,0 +1,152 @@
+#include "machine/parallel.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "base/status.h"
+#include "machine/fp_mode.h"
+#include "machine/os.h"
+
+/* ---- The thread count ---- */
+
+double ow_cycles_per_thread = 12000;
+
+static atomic_int chosen_threads;
+
+#ifdef _OPENMP
+
+/* GNU OpenMP hangs in the child of a process that has used it, whoever used it. */
+static bool is_forked_child;
+
+static void note_fork(void) {
+    is_forked_child = true;
+}
+
+__attribute__((constructor)) static void watch_forks(void) {
+    is_forked_child = ow_was_forked(); /* before the library was loaded */
+    pthread_atfork(NULL, NULL, note_fork);
+}
+
+static bool openmp_is_usable(void) {
+    return !is_forked_child;
+}
+
+static int openmp_threads(void) {
+    return omp_in_parallel() ? 1 : omp_get_max_threads();
+}
+
+/* GNU OpenMP ends the threads that a smaller team leaves out, so all of the pool joins. */
+static void openmp_for(int pool_size, int count, void (*body)(void *, int), void *context) {
+#pragma omp parallel num_threads(pool_size)
+    for (int i = omp_get_thread_num(); i < count; i += omp_get_num_threads())
+        body(context, i);
+}
+
+#else
+
+static bool openmp_is_usable(void) {
+    return false;
+}
+
+static int openmp_threads(void) {
+    return 1;
+}
+
+static void openmp_for(int pool_size, int count, void (*body)(void *, int), void *context) {
+    (void)pool_size;
+    for (int i = 0; i < count; i++)
+        body(context, i);
+}
+
+#endif
+
+int ow_thread_count(int64_t requested, int host) {
+    if (requested > 0)
+        return (int)ow_min(requested, OW_MAX_THREADS);
+    if (!openmp_is_usable())
+        return 1;
+    const int chosen = atomic_load_explicit(&chosen_threads, memory_order_relaxed);
+    return (int)ow_min(chosen ? chosen : host ? host : openmp_threads(), OW_MAX_THREADS);
+}
+
+opw_status opw_set_num_threads(int threads) {
+    if (threads < 0)
+        return ow_fail(OPW_ERROR_ARGUMENT, "set_num_threads",
+                       "the count must be positive, or 0 to unset it, got %d", threads);
+    atomic_store_explicit(&chosen_threads, threads, memory_order_relaxed);
+    return OPW_OK;
+}
+
+int opw_get_num_threads(void) {
+    return ow_thread_count(0, 0);
+}
+
+/* ---- Sharing tasks ---- */
+
+/* One worker's share of the tasks. */
+typedef struct lane {
+    _Alignas(OW_CACHE_LINE) _Atomic int64_t next;
+    int64_t end;
+} lane;
+
+typedef struct ow_region {
+    const ow_team *team;
+    ow_work *work;
+    const void *job;
+    ow_fp_mode fp_mode;
+    int workers;
+    lane lanes[OW_MAX_THREADS];
+} ow_region;
+
+int64_t ow_next_task(ow_worker *worker) {
+    for (; worker->lanes_left > 0; worker->lanes_left--) {
+        lane *share = &worker->region->lanes[worker->lane];
+        if (atomic_load_explicit(&share->next, memory_order_relaxed) < share->end) {
+            const int64_t task = atomic_fetch_add_explicit(&share->next, 1, memory_order_relaxed);
+            if (task < share->end)
+                return task;
+        }
+        worker->lane = (worker->lane + 1) % worker->region->workers;
+    }
+    return -1;
+}
+
+static void run_worker(void *context, int index) {
+    ow_region *region = context;
+    const ow_team *team = region->team;
+    ow_worker worker = {
+        .scratch = team->scratch ? team->scratch + index * team->scratch_stride : NULL,
+        .region = region,
+        .lane = index,
+        .lanes_left = region->workers,
+    };
+    const ow_fp_mode own_mode = ow_fp_mode_set(region->fp_mode);
+    region->work(region->job, &worker);
+    ow_fp_mode_set(own_mode);
+}
+
+void ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job) {
+    if (tasks <= 0)
+        return;
+    const bool has_threads = team->parallel_for || openmp_is_usable();
+    const int workers = has_threads ? (int)ow_min(team->threads, tasks) : 1;
+    ow_region region; /* not cleared: most lanes go unused */
+    region.team = team;
+    region.work = work;
+    region.job = job;
+    region.fp_mode = ow_fp_mode_get();
+    region.workers = workers;
+    for (int i = 0; i < workers; i++) {
+        atomic_init(&region.lanes[i].next, ow_part_start(tasks, workers, i));
+        region.lanes[i].end = ow_part_start(tasks, workers, i + 1);
+    }
+    if (workers == 1)
+        run_worker(&region, 0);
+    else if (team->parallel_for)
+        team->parallel_for(team->pool, workers, run_worker, &region);
+    else
+        openmp_for(team->pool_size, workers, run_worker, &region);
+}

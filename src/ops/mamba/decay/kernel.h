@@ -1,0 +1,41 @@
+/* The arithmetic on decays that the ops of that name and the scans share. The floats are dense, and
+ * none is touched past `count`. */
+#ifndef OW_OPS_MAMBA_DECAY_KERNEL_H
+#define OW_OPS_MAMBA_DECAY_KERNEL_H
+
+#include "simd/blocks.h"
+
+/* The inputs of bwd_dadt_cumsum_fused. */
+typedef struct ow_cumsum_terms {
+    const float *ddA_cs, *ddA_cs_rev, *dA_cs, *dA_cs_rev;
+} ow_cumsum_terms;
+
+/* The inputs of bwd_dtrap_ddt. */
+typedef struct ow_trap_terms {
+    const float *trap, *dt, *dfactor, *dgamma;
+    float dfactor_before; /* that of the token before the first */
+} ow_trap_terms;
+
+typedef struct ow_decay_kernels {
+    /* Of one chunk: the sums of `a` up to each token, and after it. */
+    void (*sums)(float *up_to, float *after, const float *a, int64_t count);
+    /* Of one chunk, which zeros pad to `side`: segsum, [side, side]. Its rows may start anywhere.
+     */
+    void (*segment_sums)(ow_floats segsum, const float *a, int64_t count, int64_t side);
+    /* values = min(0, values) */
+    void (*clamp)(float *values, int64_t count);
+    /* terms *= exp(exponents) below the diagonal of [count, count]. The rows of the exponents may
+     * start anywhere. */
+    void (*weigh)(ow_floats terms, ow_floats exponents, int64_t count);
+
+    /* Over consecutive chunks. */
+    void (*cumsum_backward)(float *da, ow_cumsum_terms terms, int64_t count, int64_t chunk);
+    /* Of one chunk: da[t] += the sum of terms[i, j] over j < t <= i < rows, for t < count.
+     * It uses up `terms`. */
+    void (*segsum_backward)(float *da, ow_floats terms, int64_t count, int64_t rows);
+    void (*trap_backward)(float *ddt, float *dtrap, ow_trap_terms terms, int64_t count);
+} ow_decay_kernels;
+
+OW_SIMD_DECLARE(ow_decay_kernels, ow_decay);
+
+#endif

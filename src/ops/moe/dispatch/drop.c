@@ -1,0 +1,171 @@
+/* moe_drop_routes and its gradient. The routes are sorted by expert, each expert marks those that
+ * it keeps, and each token collects its marks. */
+#include <float.h>
+
+#include "generated/moe.h"
+#include "ops/moe/ids.h"
+#include "ops/moe/rank.h"
+
+enum { TASK_TOKENS = 256 };
+
+static float real_at(const ow_view *routes, int64_t t, int64_t j) {
+    return ow_load_f32(ow_route_at(routes, t, j), routes->dtype);
+}
+
+static int64_t token_tasks(const ow_view *routes) {
+    return routes->numel ? ow_ceil_div(routes->shape[0], TASK_TOKENS) : 0;
+}
+
+/* NaN stays. */
+static double divisor_for(double sum) {
+    return sum < FLT_EPSILON ? FLT_EPSILON : sum;
+}
+
+/* ---- moe_drop_routes ---- */
+
+typedef struct drop_job {
+    ow_moe_drop_routes op;
+    bool by_choice, by_weight;
+    ow_routes routes; /* by choice, they are numbered j * T + t */
+    uint32_t *keys;   /* of each row */
+    bool *is_kept;    /* of each route */
+} drop_job;
+
+/* The key in place `*place` from the top, counted from 1, found a byte at a time. Leaves in
+ * `*place` how many keys that equal it are within that place. */
+static uint32_t key_in_place(const uint32_t *keys, int64_t count, int64_t *place) {
+    uint32_t found = 0, known = 0;
+    for (int shift = 24; shift >= 0; shift -= 8) {
+        int64_t histogram[256] = {0};
+        for (int64_t i = 0; i < count; i++)
+            histogram[keys[i] >> shift & 255] += (keys[i] & known) == found;
+        uint32_t byte = 255;
+        for (; *place > histogram[byte]; byte--)
+            *place -= histogram[byte];
+        found |= byte << shift;
+        known |= 255u << shift;
+    }
+    return found;
+}
+
+static void keep_heaviest(const drop_job *job, int64_t first, int64_t count) {
+    const int64_t *route = job->routes.route + first, k = job->op.k;
+    uint32_t *keys = job->keys + first;
+    for (int64_t i = 0; i < count; i++)
+        keys[i] = ow_rank_key(real_at(job->op.top_k_weights, route[i] / k, route[i] % k));
+    int64_t ties = job->op.capacity;
+    const uint32_t lightest = key_in_place(keys, count, &ties);
+    for (int64_t i = 0; i < count; i++)
+        job->is_kept[route[i]] = keys[i] == lightest ? ties-- > 0 : keys[i] > lightest;
+}
+
+static void mark_routes(const void *context, ow_worker *worker) {
+    const drop_job *job = context;
+    for (int64_t e; (e = ow_next_task(worker)) >= 0;) {
+        const int64_t first = job->routes.offsets[e], count = job->routes.offsets[e + 1] - first;
+        if (job->by_weight && count > job->op.capacity)
+            keep_heaviest(job, first, count);
+        else
+            for (int64_t i = 0; i < ow_min(count, job->op.capacity); i++)
+                job->is_kept[job->routes.route[first + i]] = true;
+    }
+}
+
+static void write_token(const drop_job *job, int64_t t) {
+    const ow_moe_drop_routes *op = &job->op;
+    const bool *is_kept = job->is_kept + (job->by_choice ? t : t * op->k);
+    const int64_t step = job->by_choice ? op->T : 1, dropped = -1;
+    double sum = 0;
+    for (int64_t j = 0; op->renormalize && j < op->k; j++)
+        sum += is_kept[j * step] ? real_at(op->top_k_weights, t, j) : 0;
+    const double factor = op->renormalize ? 1 / divisor_for(sum) : 1;
+    for (int64_t j = 0; j < op->k; j++) {
+        const bool stays = is_kept[j * step];
+        const char *id = stays ? ow_route_at(op->top_k_index, t, j) : (const char *)&dropped;
+        if (op->kept_index->dtype == OPW_INT32)
+            memcpy(ow_route_at(op->kept_index, t, j), id, sizeof(int32_t));
+        else
+            memcpy(ow_route_at(op->kept_index, t, j), id, sizeof(int64_t));
+        ow_store_f32(ow_route_at(op->kept_weights, t, j), op->kept_weights->dtype,
+                     stays ? (float)(factor * real_at(op->top_k_weights, t, j)) : 0);
+    }
+}
+
+static void write_tokens(const void *context, ow_worker *worker) {
+    const drop_job *job = context;
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;)
+        for (int64_t t = task * TASK_TOKENS; t < ow_min((task + 1) * TASK_TOKENS, job->op.T); t++)
+            write_token(job, t);
+}
+
+opw_status ow_moe_drop_routes_check(const ow_call *call) {
+    const ow_moe_drop_routes op = ow_moe_drop_routes_operands(call);
+    return ow_ids_check(op.top_k_index, -1, op.num_experts, call->op->info.name, "top_k_index");
+}
+
+void ow_moe_drop_routes_plan(opw_plan *plan) {
+    const ow_moe_drop_routes op = ow_moe_drop_routes_operands(&plan->call);
+    const int64_t routes = op.top_k_index->numel;
+    plan->kernel = "drop";
+    plan->threads = ow_threads_worth(plan->threads, 10 * (double)routes);
+    plan->shared_bytes = ow_routes_bytes(routes, op.num_experts, plan->threads) +
+                         routes * (int64_t)(sizeof(uint32_t) + sizeof(bool));
+}
+
+void ow_moe_drop_routes_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    drop_job job = {.op = ow_moe_drop_routes_operands(call)};
+    ow_view ids = *job.op.top_k_index;
+    job.by_choice = job.op.drop_policy == OW_MOE_DROP_POLICY_CHOICE;
+    job.by_weight = job.op.drop_policy == OW_MOE_DROP_POLICY_WEIGHT;
+    for (int axis = 0; job.by_choice && axis < 2; axis++) {
+        ids.shape[axis] = job.op.top_k_index->shape[1 - axis];
+        ids.stride[axis] = job.op.top_k_index->stride[1 - axis];
+    }
+    job.routes = ow_routes_sort(team->shared, &ids, job.op.num_experts, team);
+    job.keys =
+        (uint32_t *)(team->shared + ow_routes_bytes(ids.numel, job.op.num_experts, plan->threads));
+    job.is_kept = memset(job.keys + ids.numel, false, (size_t)ids.numel);
+    ow_parallel(team, job.op.num_experts, mark_routes, &job);
+    ow_parallel(team, token_tasks(job.op.top_k_index), write_tokens, &job);
+}
+
+/* ---- moe_drop_routes_grad ---- */
+
+static bool was_kept(const ow_moe_drop_routes_grad *op, int64_t t, int64_t j) {
+    return ow_load_index(ow_route_at(op->kept_index, t, j), op->kept_index->dtype) >= 0;
+}
+
+static void differentiate_token(const ow_moe_drop_routes_grad *op, int64_t t) {
+    double sum = 0, mean = 0;
+    for (int64_t j = 0; op->renormalize && j < op->k; j++)
+        sum += was_kept(op, t, j) ? real_at(op->top_k_weights, t, j) : 0;
+    const double divisor = op->renormalize ? divisor_for(sum) : 1;
+    for (int64_t j = 0; op->renormalize && !(sum < divisor) && j < op->k; j++)
+        if (was_kept(op, t, j))
+            mean += real_at(op->kept_weights_grad, t, j) * (real_at(op->top_k_weights, t, j) / sum);
+    for (int64_t j = 0; j < op->k; j++) {
+        const double grad = (real_at(op->kept_weights_grad, t, j) - mean) / divisor;
+        ow_store_f32(ow_route_at(op->top_k_weights_grad, t, j), op->top_k_weights_grad->dtype,
+                     was_kept(op, t, j) ? (float)grad : 0);
+    }
+}
+
+static void differentiate_tokens(const void *job, ow_worker *worker) {
+    const ow_moe_drop_routes_grad *op = job;
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;)
+        for (int64_t t = task * TASK_TOKENS; t < ow_min((task + 1) * TASK_TOKENS, op->T); t++)
+            differentiate_token(op, t);
+}
+
+void ow_moe_drop_routes_grad_plan(opw_plan *plan) {
+    const ow_view *routes = ow_moe_drop_routes_grad_operands(&plan->call).kept_index;
+    plan->kernel = "drop_grad";
+    plan->threads = ow_threads_worth(plan->threads, 10 * (double)routes->numel);
+}
+
+void ow_moe_drop_routes_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    const ow_moe_drop_routes_grad op = ow_moe_drop_routes_grad_operands(call);
+    (void)plan;
+    if (op.top_k_weights_grad)
+        ow_parallel(team, token_tasks(op.kept_index), differentiate_tokens, &op);
+}

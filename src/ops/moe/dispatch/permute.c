@@ -1,0 +1,234 @@
+/* moe_permute, moe_unpermute and their gradients. Each row of a result gathers what it needs, so no
+ * two threads add to one place. */
+#include "generated/moe.h"
+#include "ops/moe/ids.h"
+#include "ops/moe/rows.h"
+
+enum { TASK_ELEMENTS = 16384, PIECE = 2048, TERMS = 8, ROW_START = 2048 };
+
+/* ---- Work on rows ---- */
+
+typedef struct row_job {
+    void (*make)(const struct row_job *job, int64_t row);
+    const ow_view *from, *to;
+    const ow_view *row_of_route, *weights; /* the weights may be NULL */
+    ow_routes sorted;
+    int64_t k;
+    const ow_view *other; /* the second operand of a dot product */
+    const ow_converter *convert;
+} row_job;
+
+static int64_t width_of(const row_job *job) {
+    return job->from->shape[1];
+}
+
+static int64_t rows_per_task(const row_job *job) {
+    return ow_ceil_div(TASK_ELEMENTS, width_of(job) + 64);
+}
+
+static void make_rows(const void *context, ow_worker *worker) {
+    const row_job *job = context;
+    const int64_t count = rows_per_task(job);
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;)
+        for (int64_t row = task * count; row < ow_min((task + 1) * count, job->to->shape[0]); row++)
+            job->make(job, row);
+}
+
+static void run_rows(const opw_plan *plan, row_job job, const ow_team *team) {
+    job.convert = OW_SIMD_SELECT(ow_convert, &plan->cpu);
+    if (job.to && job.to->numel)
+        ow_parallel(team, ow_ceil_div(job.to->shape[0], rows_per_task(&job)), make_rows, &job);
+}
+
+static void plan_rows(opw_plan *plan, const char *kernel, int64_t routes, int64_t width) {
+    plan->kernel = kernel;
+    plan->isa = ow_simd_isa(&plan->cpu);
+    plan->threads = ow_threads_worth(plan->threads, (double)routes * (double)(width + 64) / 4);
+}
+
+static float weight_of(const row_job *job, int64_t route) {
+    return job->weights ? ow_element_f32(job->weights, route) : 1;
+}
+
+/* ---- The four kinds of row ---- */
+
+static void copy_token(const row_job *job, int64_t row) {
+    const ow_run to = ow_run_of(job->to, row);
+    if (row >= job->sorted.rows) {
+        ow_run_zero(to, width_of(job));
+        return;
+    }
+    const ow_run from = ow_run_of(job->from, job->sorted.route[row] / job->k);
+    ow_copy_strided(to.data, to.stride, from.data, from.stride, width_of(job),
+                    ow_dtype_size(to.dtype));
+}
+
+/* Rows lie anywhere, so the hardware only sees one coming once it has missed its start. This is the
+ * row to prefetch for a route, which may be skipped or past the last. */
+static uintptr_t row_ahead(const row_job *job, const ow_view *rows, int64_t route) {
+    const int64_t row =
+        ow_view_index(job->row_of_route, ow_min(route, job->row_of_route->numel - 1));
+    return (uintptr_t)ow_view_row(rows, ow_max(row, 0));
+}
+
+/* Adds the rows of up to TERMS routes, from a column on. */
+static void add_routes(const row_job *job, float *sums, int64_t route, int64_t end, int64_t column,
+                       int64_t columns) {
+    char *data[TERMS];
+    float factor[TERMS];
+    uintptr_t next[TERMS];
+    ow_terms terms = {0, job->from->dtype, job->from->stride[1], data, factor, next};
+    for (end = ow_min(end, route + TERMS); route < end; route++) {
+        const int64_t row = ow_view_index(job->row_of_route, route);
+        if (row < 0)
+            continue;
+        data[terms.count] = ow_run_from(ow_run_of(job->from, row), column).data;
+        next[terms.count] =
+            row_ahead(job, job->from, route + job->k) + (uintptr_t)(column * terms.stride);
+        factor[terms.count++] = weight_of(job, route);
+    }
+    job->convert->add(sums, &terms, columns);
+}
+
+static void sum_rows_of_token(const row_job *job, int64_t t) {
+    for (int64_t first = 0; first < width_of(job); first += PIECE) {
+        const int64_t count = ow_min(PIECE, width_of(job) - first);
+        _Alignas(OW_CACHE_LINE) float sums[PIECE];
+        ow_run_zero(ow_f32_run(sums), count);
+        for (int64_t route = t * job->k; route < (t + 1) * job->k; route += TERMS)
+            add_routes(job, sums, route, (t + 1) * job->k, first, count);
+        ow_narrow(job->convert, ow_run_from(ow_run_of(job->to, t), first), sums, count);
+    }
+}
+
+/* `sorted` lists the routes that name each row. There is one, if they came from moe_permute. */
+static void sum_tokens_of_row(const row_job *job, int64_t row) {
+    for (int64_t first = 0; first < width_of(job); first += PIECE) {
+        const int64_t count = ow_min(PIECE, width_of(job) - first);
+        _Alignas(OW_CACHE_LINE) float sums[PIECE];
+        ow_run_zero(ow_f32_run(sums), count);
+        for (int64_t i = job->sorted.offsets[row]; i < job->sorted.offsets[row + 1]; i++) {
+            const int64_t route = job->sorted.route[i];
+            ow_accumulate(job->convert, sums, weight_of(job, route),
+                          ow_run_from(ow_run_of(job->from, route / job->k), first), count);
+        }
+        ow_narrow(job->convert, ow_run_from(ow_run_of(job->to, row), first), sums, count);
+    }
+}
+
+static void dot_rows_of_token(const row_job *job, int64_t t) {
+    for (int64_t route = t * job->k; route < (t + 1) * job->k; route++) {
+        const int64_t row = ow_view_index(job->row_of_route, route);
+        ow_prefetch_run(row_ahead(job, job->other, route + 1),
+                        ow_min(width_of(job) * ow_dtype_size(job->other->dtype), ROW_START));
+        const float dot = row >= 0 && width_of(job)
+                              ? ow_dot(job->convert, ow_run_of(job->from, t),
+                                       ow_run_of(job->other, row), width_of(job))
+                              : 0;
+        ow_store_f32(ow_view_element(job->to, route), job->to->dtype, dot);
+    }
+}
+
+/* ---- moe_permute ---- */
+
+opw_status ow_moe_permute_infer(const ow_call *call, ow_shapes *shapes) {
+    const ow_moe_permute op = ow_moe_permute_operands(call);
+    ow_shapes_bind(shapes, OW_MOE_routes,
+                   ow_dim_apply(shapes, ow_dim_of(call, op.top_k_index, 0), OW_MULTIPLY,
+                                ow_dim_of(call, op.top_k_index, 1)));
+    ow_shapes_bind(shapes, OW_MOE_edges, ow_dim_constant(op.num_experts + 1));
+    return OPW_OK;
+}
+
+opw_status ow_moe_permute_check(const ow_call *call) {
+    const ow_moe_permute op = ow_moe_permute_operands(call);
+    return ow_ids_check(op.top_k_index, -1, op.num_experts, call->op->info.name, "top_k_index");
+}
+
+void ow_moe_permute_plan(opw_plan *plan) {
+    const ow_moe_permute op = ow_moe_permute_operands(&plan->call);
+    plan_rows(plan, "permute", op.routes, op.H);
+    plan->shared_bytes = ow_routes_bytes(op.routes, op.num_experts, plan->threads) +
+                         op.routes * (int64_t)sizeof(int64_t);
+}
+
+void ow_moe_permute_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    const ow_moe_permute op = ow_moe_permute_operands(call);
+    const ow_routes sorted = ow_routes_sort(team->shared, op.top_k_index, op.num_experts, team);
+    int64_t *row_of_route =
+        (int64_t *)(team->shared + ow_routes_bytes(op.routes, op.num_experts, plan->threads));
+    memset(row_of_route, -1, (size_t)op.routes * sizeof(int64_t));
+    memset(sorted.route + sorted.rows, -1, (size_t)(op.routes - sorted.rows) * sizeof(int64_t));
+    for (int64_t row = 0; row < sorted.rows; row++)
+        row_of_route[sorted.route[row]] = row;
+    ow_ids_store(op.offsets, 0, op.edges, sorted.offsets);
+    ow_ids_store(op.route_of_row, 0, op.routes, sorted.route);
+    ow_ids_store(op.row_of_route, 0, op.routes, row_of_route);
+    run_rows(plan, (row_job){copy_token, op.x, op.rows, .sorted = sorted, .k = op.k}, team);
+}
+
+opw_status ow_moe_permute_grad_check(const ow_call *call) {
+    const ow_moe_permute_grad op = ow_moe_permute_grad_operands(call);
+    return ow_ids_check(op.row_of_route, -1, op.routes - 1, call->op->info.name, "row_of_route");
+}
+
+void ow_moe_permute_grad_plan(opw_plan *plan) {
+    const ow_moe_permute_grad op = ow_moe_permute_grad_operands(&plan->call);
+    plan_rows(plan, "unpermute", op.routes, op.H);
+}
+
+void ow_moe_permute_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    const ow_moe_permute_grad op = ow_moe_permute_grad_operands(call);
+    run_rows(plan,
+             (row_job){sum_rows_of_token, op.rows_grad, op.x_grad, op.row_of_route, .k = op.k},
+             team);
+}
+
+/* ---- moe_unpermute ---- */
+
+opw_status ow_moe_unpermute_check(const ow_call *call) {
+    const ow_moe_unpermute op = ow_moe_unpermute_operands(call);
+    return ow_ids_check(op.row_of_route, -1, op.M - 1, call->op->info.name, "row_of_route");
+}
+
+void ow_moe_unpermute_plan(opw_plan *plan) {
+    const ow_moe_unpermute op = ow_moe_unpermute_operands(&plan->call);
+    plan_rows(plan, "unpermute", op.row_of_route->numel, op.H);
+}
+
+void ow_moe_unpermute_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    const ow_moe_unpermute op = ow_moe_unpermute_operands(call);
+    run_rows(
+        plan,
+        (row_job){sum_rows_of_token, op.rows, op.out, op.row_of_route, op.top_k_weights, .k = op.k},
+        team);
+}
+
+opw_status ow_moe_unpermute_grad_check(const ow_call *call) {
+    const ow_moe_unpermute_grad op = ow_moe_unpermute_grad_operands(call);
+    return ow_ids_check(op.row_of_route, -1, op.M - 1, call->op->info.name, "row_of_route");
+}
+
+static bool wants_rows(const ow_moe_unpermute_grad *op) {
+    return op->rows_grad && op->rows_grad->numel;
+}
+
+void ow_moe_unpermute_grad_plan(opw_plan *plan) {
+    const ow_moe_unpermute_grad op = ow_moe_unpermute_grad_operands(&plan->call);
+    plan_rows(plan, "unpermute_grad", op.row_of_route->numel + op.M, op.H);
+    if (wants_rows(&op))
+        plan->shared_bytes = ow_routes_bytes(op.row_of_route->numel, op.M, plan->threads);
+}
+
+void ow_moe_unpermute_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    const ow_moe_unpermute_grad op = ow_moe_unpermute_grad_operands(call);
+    row_job job = {dot_rows_of_token, op.out_grad, op.top_k_weights_grad, op.row_of_route,
+                   op.top_k_weights,  .k = op.k,   .other = op.rows};
+    run_rows(plan, job, team);
+    if (!wants_rows(&op))
+        return;
+    job.make = sum_tokens_of_row;
+    job.to = op.rows_grad;
+    job.sorted = ow_routes_sort(team->shared, op.row_of_route, op.M, team);
+    run_rows(plan, job, team);
+}

@@ -1,0 +1,69 @@
+/* The gated norm in doubles, for the rare group whose squares or products leave the range of
+ * floats. An element is read before it is written, since `out` may be `x`. */
+#include <math.h>
+
+#include "base/half.h"
+#include "ops/norm/gated/kernel.h"
+#include "simd/convert.h"
+
+/* A tensor's part in the group. That of an absent one has no data. */
+static ow_run run_of(const ow_gated_norm *op, const ow_view *view, int64_t row, int64_t group) {
+    return view ? ow_run_from(ow_run_of(view, row), group * op->group) : (ow_run){0};
+}
+
+static double load(ow_run run, int64_t i) {
+    return run.data ? ow_load_f32(run.data + i * run.stride, run.dtype) : 0;
+}
+
+static void store(ow_run run, int64_t i, double value) {
+    if (run.data)
+        ow_store_f32(run.data + i * run.stride, run.dtype, (float)value);
+}
+
+/* silu(z) stands on one side of the norm, and 1 on the other. */
+typedef struct gate {
+    double before, after, slope;
+} gate;
+
+static gate gate_at(const ow_gated_norm *op, ow_run gates, int64_t i) {
+    if (!op->z)
+        return (gate){1, 1, 0};
+    const double z = load(gates, i), sigmoid = 1 / (1 + exp(-z));
+    const double slope = sigmoid * (1 + z * (1 - sigmoid));
+    return op->gates_first ? (gate){z * sigmoid, 1, slope} : (gate){1, z * sigmoid, slope};
+}
+
+void ow_gated_norm_wide(const ow_gated_norm_work *work, int64_t row, int64_t group) {
+    const ow_gated_norm *op = work->op;
+    const ow_run x = run_of(op, op->x, row, group), z = run_of(op, op->z, row, group);
+    const ow_run grad = run_of(op, op->out_grad, row, group), out = run_of(op, op->out, row, group);
+    const ow_run x_grad = run_of(op, op->x_grad, row, group);
+    const ow_run z_grad = run_of(op, op->z_grad, row, group);
+    const float *weight = ow_floats_row(work->weight, group);
+    const float *bias = ow_floats_row(work->bias, group);
+
+    double squares = 0, dots = 0;
+    for (int64_t i = 0; i < op->group; i++) {
+        const gate g = gate_at(op, z, i);
+        const double u = load(x, i) * g.before;
+        squares += u * u;
+        dots += load(grad, i) * g.after * weight[i] * u;
+    }
+    const double factor = 1 / sqrt(squares / (double)op->group + op->eps);
+    const double along = dots * factor / (double)op->group;
+
+    for (int64_t i = 0, channel = group * op->group; i < op->group; i++, channel++) {
+        const gate g = gate_at(op, z, i);
+        const double n = load(x, i) * g.before * factor, result = n * weight[i] + bias[i];
+        if (!op->out_grad) {
+            store(out, i, result * g.after);
+            continue;
+        }
+        const double dresult = load(grad, i) * g.after;
+        const double du = factor * (dresult * weight[i] - n * along);
+        work->sums[channel] += dresult * n;
+        work->sums[op->D + channel] += dresult;
+        store(z_grad, i, (op->gates_first ? du * load(x, i) : load(grad, i) * result) * g.slope);
+        store(x_grad, i, du * g.before);
+    }
+}
