@@ -129,23 +129,18 @@ void ow_tally_count(const ow_tally *tally, const ow_team *team) {
 
 /* ---- Sorting ---- */
 
-typedef struct sort_job {
-    ow_tally tally;
-    ow_routes routes;
-} sort_job;
-
 static void place_parts(const void *context, ow_worker *worker) {
-    const sort_job *job = context;
-    const ow_routes routes = job->routes;
+    const ow_routes routes = *(const ow_routes *)context;
     int64_t buffer[OW_ID_PIECE];
     for (int64_t part; (part = ow_next_task(worker)) >= 0;) {
-        int64_t *next_row = ow_tally_before(&job->tally, part);
+        int64_t *next_row = ow_tally_before(&routes.tally, part);
         for (int64_t e = 0; e < routes.experts; e++)
             next_row[e] += routes.offsets[e];
-        const int64_t end = ow_tally_start(&job->tally, part + 1);
-        for (int64_t first = ow_tally_start(&job->tally, part); first < end; first += OW_ID_PIECE) {
+        const int64_t end = ow_tally_start(&routes.tally, part + 1);
+        for (int64_t first = ow_tally_start(&routes.tally, part); first < end;
+             first += OW_ID_PIECE) {
             const int64_t count = ow_min(OW_ID_PIECE, end - first);
-            const int64_t *id = ow_ids_load(job->tally.ids, first, count, buffer);
+            const int64_t *id = ow_ids_load(routes.tally.ids, first, count, buffer);
             for (int64_t i = 0; i < count; i++)
                 if (ow_is_expert(id[i], routes.experts))
                     routes.route[next_row[id[i]]++] = first + i;
@@ -153,26 +148,23 @@ static void place_parts(const void *context, ow_worker *worker) {
     }
 }
 
-static int64_t result_bytes(int64_t ids, int64_t experts) {
-    return ow_round_up((experts + 1 + ids) * 8, OW_CACHE_LINE);
+ow_routes ow_routes_take(ow_arena *arena, int64_t ids, int64_t experts, int threads) {
+    ow_routes routes = {.experts = experts};
+    routes.offsets = OW_ARENA_TAKE(arena, int64_t, experts + 1);
+    routes.route = OW_ARENA_TAKE(arena, int64_t, ids);
+    const int64_t parts = ow_tally_threads(ids, experts, threads);
+    routes.tally =
+        (ow_tally){NULL, experts, parts, ow_arena_take(arena, parts + 1, ow_tally_stride(experts))};
+    return routes;
 }
 
-int64_t ow_routes_bytes(int64_t ids, int64_t experts, int threads) {
-    return result_bytes(ids, experts) +
-           ow_tally_bytes(ow_tally_threads(ids, experts, threads), experts);
-}
-
-ow_routes ow_routes_sort(char *memory, const ow_view *ids, int64_t experts, const ow_team *team) {
-    int64_t *offsets = (int64_t *)memory;
-    sort_job job = {ow_tally_in(memory + result_bytes(ids->numel, experts), ids, experts,
-                                ow_tally_threads(ids->numel, experts, team->threads)),
-                    {.experts = experts, .offsets = offsets, .route = offsets + experts + 1}};
-    ow_tally_count(&job.tally, team);
-    const int64_t *totals = ow_tally_before(&job.tally, job.tally.parts);
-    offsets[0] = 0;
-    for (int64_t e = 0; e < experts; e++)
-        offsets[e + 1] = offsets[e] + totals[e];
-    job.routes.rows = offsets[experts];
-    ow_parallel(team, job.tally.parts, place_parts, &job);
-    return job.routes;
+void ow_routes_sort(ow_routes *routes, const ow_view *ids, const ow_team *team) {
+    routes->tally = ow_tally_in(routes->tally.counts, ids, routes->experts, routes->tally.parts);
+    ow_tally_count(&routes->tally, team);
+    const int64_t *totals = ow_tally_before(&routes->tally, routes->tally.parts);
+    routes->offsets[0] = 0;
+    for (int64_t e = 0; e < routes->experts; e++)
+        routes->offsets[e + 1] = routes->offsets[e] + totals[e];
+    routes->rows = routes->offsets[routes->experts];
+    ow_parallel(team, routes->tally.parts, place_parts, routes);
 }

@@ -2,6 +2,7 @@
 #ifndef OW_OPS_MOE_IDS_H
 #define OW_OPS_MOE_IDS_H
 
+#include "base/arena.h"
 #include "base/view.h"
 #include "machine/parallel.h"
 
@@ -75,14 +76,19 @@ static inline int64_t ow_tally_start(const ow_tally *tally, int64_t part) {
 
 /* ---- Sorting ---- */
 
-/* A stable sort by expert. Expert e has the rows from offsets[e] up to offsets[e + 1]. */
+/* A stable counting sort by expert. Expert e gets the rows [offsets[e], offsets[e + 1]). */
 typedef struct ow_routes {
-    int64_t experts, rows;
-    int64_t *offsets;
-    int64_t *route; /* of each row: its position among the ids */
+    int64_t experts;
+    int64_t rows;     /* the routes that are not skipped */
+    int64_t *offsets; /* [experts + 1] */
+    int64_t *route;   /* [ids]: for each row, the flat position of its id */
+    ow_tally tally;
 } ow_routes;
 
-int64_t ow_routes_bytes(int64_t ids, int64_t experts, int threads);
-ow_routes ow_routes_sort(char *memory, const ow_view *ids, int64_t experts, const ow_team *team);
+/* Takes the arrays for sorting so many ids on up to `threads` threads. */
+ow_routes ow_routes_take(ow_arena *arena, int64_t ids, int64_t experts, int threads);
+
+/* Fills `rows`, `offsets` and `route`. */
+void ow_routes_sort(ow_routes *routes, const ow_view *ids, const ow_team *team);
 
 #endif

@@ -234,13 +234,15 @@ void ow_assign_pos_plan(opw_plan *plan) {
     const ow_assign_pos op = ow_assign_pos_operands(&plan->call);
     plan->kernel = "sort";
     plan->threads = ow_tally_threads(op.routes, op.E, plan->threads);
-    plan->shared_bytes = ow_routes_bytes(op.routes, op.E, plan->threads);
+    ow_arena arena = {0};
+    ow_routes_take(&arena, op.routes, op.E, plan->threads);
+    plan->shared_bytes = arena.used;
 }
 
 void ow_assign_pos_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const ow_assign_pos op = ow_assign_pos_operands(call);
-    const ow_routes sorted = ow_routes_sort(team->shared, op.x, op.E, team);
-    (void)plan;
+    ow_routes sorted = ow_routes_take(&(ow_arena){team->shared, 0}, op.routes, op.E, plan->threads);
+    ow_routes_sort(&sorted, op.x, team);
     for (int64_t row = sorted.rows; row < op.routes; row++)
         sorted.route[row] = -1;
     ow_ids_store(op.out, 0, op.routes, sorted.route);

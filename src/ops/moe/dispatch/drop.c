@@ -103,13 +103,21 @@ opw_status ow_moe_drop_routes_check(const ow_call *call) {
     return ow_ids_check(op.top_k_index, -1, op.num_experts, call->op->info.name, "top_k_index");
 }
 
+static void lay_out(drop_job *job, ow_arena *arena, int threads) {
+    const int64_t routes = job->op.top_k_index->numel;
+    job->routes = ow_routes_take(arena, routes, job->op.num_experts, threads);
+    job->keys = OW_ARENA_TAKE(arena, uint32_t, routes);
+    job->is_kept = OW_ARENA_TAKE(arena, bool, routes);
+}
+
 void ow_moe_drop_routes_plan(opw_plan *plan) {
     const ow_moe_drop_routes op = ow_moe_drop_routes_operands(&plan->call);
     const int64_t routes = op.top_k_index->numel;
     plan->kernel = "drop";
     plan->threads = ow_threads_worth(plan->threads, 10 * (double)routes);
-    plan->shared_bytes = ow_routes_bytes(routes, op.num_experts, plan->threads) +
-                         routes * (int64_t)(sizeof(uint32_t) + sizeof(bool));
+    ow_arena arena = {0};
+    lay_out(&(drop_job){.op = op}, &arena, plan->threads);
+    plan->shared_bytes = arena.used;
 }
 
 void ow_moe_drop_routes_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
@@ -121,10 +129,9 @@ void ow_moe_drop_routes_run(const opw_plan *plan, const ow_call *call, const ow_
         ids.shape[axis] = job.op.top_k_index->shape[1 - axis];
         ids.stride[axis] = job.op.top_k_index->stride[1 - axis];
     }
-    job.routes = ow_routes_sort(team->shared, &ids, job.op.num_experts, team);
-    job.keys =
-        (uint32_t *)(team->shared + ow_routes_bytes(ids.numel, job.op.num_experts, plan->threads));
-    job.is_kept = memset(job.keys + ids.numel, false, (size_t)ids.numel);
+    lay_out(&job, &(ow_arena){team->shared, 0}, plan->threads);
+    ow_routes_sort(&job.routes, &ids, team);
+    memset(job.is_kept, false, (size_t)ids.numel);
     ow_parallel(team, job.op.num_experts, mark_routes, &job);
     ow_parallel(team, token_tasks(job.op.top_k_index), write_tokens, &job);
 }

@@ -145,18 +145,30 @@ opw_status ow_moe_permute_check(const ow_call *call) {
     return ow_ids_check(op.top_k_index, -1, op.num_experts, call->op->info.name, "top_k_index");
 }
 
+typedef struct permutation {
+    ow_routes sorted;
+    int64_t *row_of_route;
+} permutation;
+
+static permutation lay_out(ow_arena *arena, const ow_moe_permute *op, int threads) {
+    const ow_routes sorted = ow_routes_take(arena, op->routes, op->num_experts, threads);
+    return (permutation){sorted, OW_ARENA_TAKE(arena, int64_t, op->routes)};
+}
+
 void ow_moe_permute_plan(opw_plan *plan) {
     const ow_moe_permute op = ow_moe_permute_operands(&plan->call);
     plan_rows(plan, "permute", op.routes, op.H);
-    plan->shared_bytes = ow_routes_bytes(op.routes, op.num_experts, plan->threads) +
-                         op.routes * (int64_t)sizeof(int64_t);
+    ow_arena arena = {0};
+    lay_out(&arena, &op, plan->threads);
+    plan->shared_bytes = arena.used;
 }
 
 void ow_moe_permute_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const ow_moe_permute op = ow_moe_permute_operands(call);
-    const ow_routes sorted = ow_routes_sort(team->shared, op.top_k_index, op.num_experts, team);
-    int64_t *row_of_route =
-        (int64_t *)(team->shared + ow_routes_bytes(op.routes, op.num_experts, plan->threads));
+    permutation order = lay_out(&(ow_arena){team->shared, 0}, &op, plan->threads);
+    ow_routes_sort(&order.sorted, op.top_k_index, team);
+    const ow_routes sorted = order.sorted;
+    int64_t *row_of_route = order.row_of_route;
     memset(row_of_route, -1, (size_t)op.routes * sizeof(int64_t));
     memset(sorted.route + sorted.rows, -1, (size_t)(op.routes - sorted.rows) * sizeof(int64_t));
     for (int64_t row = 0; row < sorted.rows; row++)
@@ -216,8 +228,10 @@ static bool wants_rows(const ow_moe_unpermute_grad *op) {
 void ow_moe_unpermute_grad_plan(opw_plan *plan) {
     const ow_moe_unpermute_grad op = ow_moe_unpermute_grad_operands(&plan->call);
     plan_rows(plan, "unpermute_grad", op.row_of_route->numel + op.M, op.H);
+    ow_arena arena = {0};
     if (wants_rows(&op))
-        plan->shared_bytes = ow_routes_bytes(op.row_of_route->numel, op.M, plan->threads);
+        ow_routes_take(&arena, op.row_of_route->numel, op.M, plan->threads);
+    plan->shared_bytes = arena.used;
 }
 
 void ow_moe_unpermute_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
@@ -229,6 +243,8 @@ void ow_moe_unpermute_grad_run(const opw_plan *plan, const ow_call *call, const 
         return;
     job.make = sum_tokens_of_row;
     job.to = op.rows_grad;
-    job.sorted = ow_routes_sort(team->shared, op.row_of_route, op.M, team);
+    job.sorted =
+        ow_routes_take(&(ow_arena){team->shared, 0}, op.row_of_route->numel, op.M, plan->threads);
+    ow_routes_sort(&job.sorted, op.row_of_route, team);
     run_rows(plan, job, team);
 }

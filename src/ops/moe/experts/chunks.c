@@ -11,7 +11,9 @@ ow_chunking ow_chunking_for(const opw_plan *plan, const ow_view *top_k_index, in
                         .token_width = token_width,
                         .chunk_rows =
                             ow_min(blocks * ow_rows_in_a_block(routes, &plan->cpu), routes)};
-    made.blocks_at = ow_routes_bytes(routes, experts, plan->threads);
+    ow_arena arena = {0};
+    ow_routes_take(&arena, routes, experts, plan->threads);
+    made.blocks_at = arena.used;
     made.sums_at = made.blocks_at + ow_row_blocks_bytes(routes, experts, &plan->cpu);
     made.rows_at = made.sums_at + ow_rows_bytes(tokens, OPW_FLOAT32, token_width);
     made.end = made.rows_at + ow_rows_bytes(made.chunk_rows, OPW_FLOAT32, row_width);
@@ -20,7 +22,9 @@ ow_chunking ow_chunking_for(const opw_plan *plan, const ow_view *top_k_index, in
 
 ow_chunks ow_chunks_begin(const ow_chunking *layout, const ow_view *top_k_index, const ow_cpu *cpu,
                           const ow_team *team) {
-    const ow_routes routes = ow_routes_sort(team->shared, top_k_index, layout->experts, team);
+    ow_routes routes = ow_routes_take(&(ow_arena){team->shared, 0}, top_k_index->numel,
+                                      layout->experts, team->threads);
+    ow_routes_sort(&routes, top_k_index, team);
     return (ow_chunks){.layout = layout,
                        .team = team,
                        .convert = OW_SIMD_SELECT(ow_convert, cpu),
