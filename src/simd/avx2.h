@@ -6,7 +6,7 @@
 
 #define OW_SIMD_NAME(name) name##_avx2
 #define OW_SIMD_ISA OW_ISA_AVX2
-#define OW_SIMD_HAS_STREAMS
+#define OW_SIMD_HAS_NONTEMPORAL
 
 enum { VF_LANES = 8, VF_REGISTERS = 16 };
 typedef float vf __attribute__((vector_size(32)));
@@ -106,7 +106,7 @@ OW_INLINE void vf_store(void *to, opw_dtype dtype, vf value) {
         _mm_storeu_si128(to, vf_to_halves(value, dtype));
 }
 
-OW_INLINE void vf_stream(void *to, opw_dtype dtype, vf value) {
+OW_INLINE void vf_store_nontemporal(void *to, opw_dtype dtype, vf value) {
     if (dtype == OPW_FLOAT32)
         _mm256_stream_ps(to, value);
     else

@@ -7,7 +7,7 @@
 #define OW_SIMD_NAME(name) name##_avx512
 #define OW_SIMD_ISA OW_ISA_AVX512
 #define OW_SIMD_HAS_MASKS
-#define OW_SIMD_HAS_STREAMS
+#define OW_SIMD_HAS_NONTEMPORAL
 
 enum { VF_LANES = 16, VF_REGISTERS = 32 };
 typedef float vf __attribute__((vector_size(64)));
@@ -108,7 +108,7 @@ OW_INLINE void vf_store(void *to, opw_dtype dtype, vf value) {
         _mm256_storeu_si256(to, vf_to_halves(value, dtype));
 }
 
-OW_INLINE void vf_stream(void *to, opw_dtype dtype, vf value) {
+OW_INLINE void vf_store_nontemporal(void *to, opw_dtype dtype, vf value) {
     if (dtype == OPW_FLOAT32)
         _mm512_stream_ps(to, value);
     else

@@ -6,24 +6,24 @@
 #include "simd/dispatch.h"
 
 /* The stride is in bytes. */
-typedef struct ow_run {
+typedef struct ow_span {
     char *data;
     opw_dtype dtype;
     int64_t stride;
-} ow_run;
+} ow_span;
 
-static inline ow_run ow_f32_run(float *data) {
-    return (ow_run){(char *)data, OPW_FLOAT32, sizeof(float)};
+static inline ow_span ow_f32_span(float *data) {
+    return (ow_span){(char *)data, OPW_FLOAT32, sizeof(float)};
 }
 
-static inline ow_run ow_run_from(ow_run run, int64_t first) {
+static inline ow_span ow_span_from(ow_span run, int64_t first) {
     run.data += first * run.stride;
     return run;
 }
 
 /* Row `index` of a tensor [..., columns]. */
-static inline ow_run ow_run_of(const ow_view *view, int64_t index) {
-    return (ow_run){ow_view_row(view, index), view->dtype, ow_view_column_stride(view)};
+static inline ow_span ow_span_of(const ow_view *view, int64_t index) {
+    return (ow_span){ow_view_row(view, index), view->dtype, ow_view_column_stride(view)};
 }
 
 /* Runs of one dtype and stride, each with a factor. Memory delivers several faster than one. */
@@ -41,24 +41,24 @@ typedef struct ow_converter {
     void (*widen)(float *to, const char *from, int64_t stride, opw_dtype dtype, int64_t count);
     void (*narrow)(char *to, int64_t stride, opw_dtype dtype, const float *from, int64_t count);
     void (*add)(float *sums, const ow_terms *terms, int64_t count); /* in their order */
-    float (*dot)(const ow_run *a, const ow_run *b, int64_t count);
+    float (*dot)(const ow_span *a, const ow_span *b, int64_t count);
     void (*add_wide)(double *to, const float *from, int64_t count);
 } ow_converter;
 
 OW_SIMD_DECLARE(ow_converter, ow_convert);
 
-static inline void ow_widen(const ow_converter *with, float *to, ow_run from, int64_t count) {
+static inline void ow_widen(const ow_converter *with, float *to, ow_span from, int64_t count) {
     with->widen(to, from.data, from.stride, from.dtype, count);
 }
 
-static inline void ow_narrow(const ow_converter *with, ow_run to, const float *from,
+static inline void ow_narrow(const ow_converter *with, ow_span to, const float *from,
                              int64_t count) {
     with->narrow(to.data, to.stride, to.dtype, from, count);
 }
 
 /* For the rows of a block, `row_stride` apart: too short and far apart for the hardware to foresee.
  */
-static inline void ow_narrow_row(const ow_converter *with, ow_run to, int64_t row_stride,
+static inline void ow_narrow_row(const ow_converter *with, ow_span to, int64_t row_stride,
                                  const float *from, int64_t count) {
     enum { ROWS_AHEAD = 8 };
     const int64_t bytes = to.stride == ow_dtype_size(to.dtype) ? count * to.stride : 0;
@@ -67,12 +67,12 @@ static inline void ow_narrow_row(const ow_converter *with, ow_run to, int64_t ro
 }
 
 /* sums += factor * from */
-static inline void ow_accumulate(const ow_converter *with, float *sums, float factor, ow_run from,
+static inline void ow_accumulate(const ow_converter *with, float *sums, float factor, ow_span from,
                                  int64_t count) {
     with->add(sums, &(ow_terms){1, from.dtype, from.stride, &from.data, &factor, NULL}, count);
 }
 
-static inline float ow_dot(const ow_converter *with, ow_run a, ow_run b, int64_t count) {
+static inline float ow_dot(const ow_converter *with, ow_span a, ow_span b, int64_t count) {
     return with->dot(&a, &b, count);
 }
 

@@ -79,7 +79,7 @@ static void add(float *sums, const ow_terms *terms, int64_t count) {
 }
 
 /* Up to a vector of any run. */
-OW_INLINE vf load_any(ow_run run, int64_t at, int64_t end) {
+OW_INLINE vf load_any(ow_span run, int64_t at, int64_t end) {
     if (run.stride == ow_dtype_size(run.dtype))
         return vf_load_upto(run.data + at * run.stride, run.dtype, end - at);
     float lanes[VF_LANES] = {0};
@@ -88,7 +88,7 @@ OW_INLINE vf load_any(ow_run run, int64_t at, int64_t end) {
 }
 
 /* In several chains, or each step would wait for the last. */
-OW_INLINE float dot_as(ow_run a, ow_run b, int64_t count) {
+OW_INLINE float dot_as(ow_span a, ow_span b, int64_t count) {
     enum { CHAINS = 4, STEP = CHAINS * VF_LANES };
     const int64_t a_size = ow_dtype_size(a.dtype), b_size = ow_dtype_size(b.dtype);
     const int64_t whole = a.stride == a_size && b.stride == b_size ? count / STEP * STEP : 0;
@@ -109,13 +109,13 @@ OW_INLINE float dot_as(ow_run a, ow_run b, int64_t count) {
     return vf_reduce_add((sum[0] + sum[1]) + (sum[2] + sum[3]));
 }
 
-static float dot(const ow_run *a, const ow_run *b, int64_t count) {
+static float dot(const ow_span *a, const ow_span *b, int64_t count) {
     if (a->dtype == OPW_FLOAT32 && b->dtype == OPW_FLOAT32)
-        return dot_as((ow_run){a->data, OPW_FLOAT32, a->stride},
-                      (ow_run){b->data, OPW_FLOAT32, b->stride}, count);
+        return dot_as((ow_span){a->data, OPW_FLOAT32, a->stride},
+                      (ow_span){b->data, OPW_FLOAT32, b->stride}, count);
     if (a->dtype == OPW_BFLOAT16 && b->dtype == OPW_BFLOAT16)
-        return dot_as((ow_run){a->data, OPW_BFLOAT16, a->stride},
-                      (ow_run){b->data, OPW_BFLOAT16, b->stride}, count);
+        return dot_as((ow_span){a->data, OPW_BFLOAT16, a->stride},
+                      (ow_span){b->data, OPW_BFLOAT16, b->stride}, count);
     return dot_as(*a, *b, count);
 }
 

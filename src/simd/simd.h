@@ -15,7 +15,8 @@
  *   vd_widen(value, half)   the low (0) or high (1) lanes as a `vd` of VD_LANES doubles
  *   vd_greater              a mask for vf_select, on doubles cast to `vf`
  *
- * Only vf_stream asks for alignment. A dtype should be a constant, so that its branches fold. */
+ * Only vf_store_nontemporal asks for alignment. A dtype should be a constant, so that its branches
+ * fold. */
 #ifndef OW_SIMD_SIMD_H
 #define OW_SIMD_SIMD_H
 
@@ -66,16 +67,16 @@ OW_INLINE vi vi_load_bytes(const void *from, int64_t count) {
 
 #endif
 
-/* vf_stream stores past the caches, so that memory is not read first. It needs an aligned address,
- * and vf_end_streams before another thread may read there. */
-#ifndef OW_SIMD_HAS_STREAMS
-OW_INLINE void vf_stream(void *to, opw_dtype dtype, vf value) {
+/* vf_store_nontemporal stores past the caches, so that memory is not read first. It needs an
+ * aligned address, and vf_fence_nontemporal before another thread may read there. */
+#ifndef OW_SIMD_HAS_NONTEMPORAL
+OW_INLINE void vf_store_nontemporal(void *to, opw_dtype dtype, vf value) {
     vf_store(to, dtype, value);
 }
 #endif
 
-OW_INLINE void vf_end_streams(void) {
-#ifdef OW_SIMD_HAS_STREAMS
+OW_INLINE void vf_fence_nontemporal(void) {
+#ifdef OW_SIMD_HAS_NONTEMPORAL
     _mm_sfence();
 #endif
 }

@@ -57,8 +57,8 @@ static void check_one(ow_cpu cpu, int number) {
     const matrix out = draw_matrix(&how, OPW_FLOAT32, m, n, &source);
 
     cpu.l2_bytes = number % 2 ? 1 << 20 : 32 << 10;
-    ow_float_problem sizes = {m, n, k, ow_float_rows_supply(&a.view),
-                              ow_float_rows_supply(&b.view)};
+    ow_float_problem sizes = {m, n, k, ow_float_rows_traits(&a.view),
+                              ow_float_rows_traits(&b.view)};
     sizes.b.is_dense_in_n = b.view.stride[0] == ow_dtype_size(dtype) && number % 5;
     ow_float_tiling tiling;
     ow_float_plan(&tiling, &sizes, &cpu, 3);
@@ -110,7 +110,7 @@ TEST(a_small_product_takes_a_transposed_a_a_scaled_start_and_a_triangle) {
                                               .triangle = shape,
                                               .block = BLOCK};
             const ow_cpu cpu = {.features = tier->isa};
-            OW_SIMD_SELECT(ow_float_small, &cpu)->multiply(&product, &(ow_walks){0});
+            OW_SIMD_SELECT(ow_float_small, &cpu)->multiply(&product, &(ow_prefetch_queue){0});
             for (int i = 0; i < M * N; i++) {
                 const int r = i / N, c = i % N;
                 float sum = factors[r] * start[r][c];

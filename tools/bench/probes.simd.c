@@ -52,9 +52,9 @@ static void copy_past_caches(char *to, const char *from, int64_t bytes, int64_t 
         if (lead)
             ow_prefetch_near((uintptr_t)from + (uintptr_t)(line + lead));
         for (size_t i = 0; i < OW_CACHE_LINE; i += sizeof(vf))
-            vf_stream(to + line + i, OPW_FLOAT32, vf_load(from + line + i, OPW_FLOAT32));
+            vf_store_nontemporal(to + line + i, OPW_FLOAT32, vf_load(from + line + i, OPW_FLOAT32));
     }
-    vf_end_streams();
+    vf_fence_nontemporal();
 }
 
 const vector_probes OW_SIMD_NAME(probes) = {float32, read_all, copy_all, copy_past_caches};

@@ -32,7 +32,7 @@ static inline opw_dtype ow_float_word_dtype(const ow_float_tier *tier) {
 }
 
 /* What the plan must know of an operand. */
-typedef struct ow_float_supply {
+typedef struct ow_float_traits {
     opw_dtype dtype;
     bool is_dense_in_k; /* in every piece, as the rows of a linear layer's weight are */
     bool uses_buffer;   /* its fetch may make pieces */
@@ -40,17 +40,17 @@ typedef struct ow_float_supply {
     bool is_words;      /* an A whose rows are words already, padded with zeros to whole vectors */
     bool is_dense_in_n; /* a B of one matrix, as the transpose of a linear layer's weight is */
     int64_t row_stride; /* of an A of one matrix, in bytes */
-} ow_float_supply;
+} ow_float_traits;
 
 /* Rows so many bytes apart share few sets of L2, and so come from further away each time that A is
  * read. Narrow tiles read it so often that a copy repays itself. */
 static inline bool ow_float_rows_collide(const ow_float_tier *tier, int64_t row_stride) {
-    return tier->panel_width <= 16 && row_stride != 0 && row_stride % 1024 == 0;
+    return tier->nr <= 16 && row_stride != 0 && row_stride % 1024 == 0;
 }
 
 typedef struct ow_float_problem {
     int64_t m, n, k;
-    ow_float_supply a, b;
+    ow_float_traits a, b;
 } ow_float_problem;
 
 typedef struct ow_float_tiling {
@@ -58,12 +58,12 @@ typedef struct ow_float_tiling {
     const ow_float_packer *packer;
     const char *kernel_name;
     int64_t m, n, k;
-    bool uses_dots, uses_sweeps, has_flat_pieces, packs_a, likes_streams;
+    bool uses_dots, uses_axpy, has_flat_pieces, packs_a, likes_streams;
     bool is_compact; /* a panel of B stays in L1, and the piece of A and the sums in L2 */
     int threads;
-    int panel_width; /* of a piece of B; with dots, an op may lower it */
+    int fetch_width; /* of a piece of B; with dots, an op may lower it */
     int64_t row_blocks, column_blocks;
-    int64_t block_rows, block_columns, block_depth; /* at most */
+    int64_t mc, nc, kc; /* at most */
     int64_t a_stride, sums_stride, prefetch_gap;
     /* A worker's scratch. The words of A are at 0. */
     int64_t a_buffer_at, b_buffer_at, panel_at, sums_at, scratch_bytes;
@@ -85,7 +85,7 @@ typedef struct ow_float_gemm {
 const ow_float_tier *ow_float_tier_for(const ow_cpu *cpu, opw_dtype dtype);
 
 /* The most rows that take B where it lies, with no packing. */
-int ow_float_few_rows(const ow_float_tier *tier, ow_float_supply b);
+int ow_float_few_rows(const ow_float_tier *tier, ow_float_traits b);
 
 /* The scratch does not grow once m, n and k have passed the size of a block. */
 void ow_float_plan(ow_float_tiling *tiling, const ow_float_problem *problem, const ow_cpu *cpu,

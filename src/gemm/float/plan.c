@@ -21,14 +21,14 @@ const ow_float_tier *ow_float_tier_for(const ow_cpu *cpu, opw_dtype dtype) {
 }
 
 /* See ow_float_fetch. */
-static int64_t buffer_bytes(ow_float_supply of, int64_t count, int64_t depth) {
+static int64_t buffer_bytes(ow_float_traits of, int64_t count, int64_t depth) {
     const int64_t elements = (ow_round_up(count, OW_FLOAT_PADDING) + 2 * OW_FLOAT_PADDING) *
                              (ow_round_up(depth, OW_FLOAT_PADDING) + 2 * OW_FLOAT_PADDING);
     return of.uses_buffer ? elements * ow_dtype_size(of.dtype) : 0;
 }
 
-int ow_float_few_rows(const ow_float_tier *tier, ow_float_supply b) {
-    return b.is_dense_in_k ? 2 * tier->dot_rows : b.is_dense_in_n ? tier->tile_rows : 0;
+int ow_float_few_rows(const ow_float_tier *tier, ow_float_traits b) {
+    return b.is_dense_in_k ? 2 * tier->dot_rows : b.is_dense_in_n ? tier->mr : 0;
 }
 
 /* The steps of a panel of B in half of L1, if they are enough to repay a tile for moving its sums,
@@ -52,7 +52,7 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
                           const ow_cpu *cpu, int64_t rows, int64_t columns) {
     enum { DOT_DEPTH = 8192, DEPTH_MULTIPLE = 2 * OW_FLOAT_PADDING };
     enum { FLAT_WIDTH = 32, FLAT_WORDS = 4096 }; /* at least a line of bf16 wide, and in L1 */
-    const ow_float_supply a = problem->a, b = problem->b;
+    const ow_float_traits a = problem->a, b = problem->b;
     const ow_float_tier *tier = ow_float_tier_for(cpu, a.dtype == b.dtype ? a.dtype : OPW_FLOAT32);
     const int few_rows = ow_float_few_rows(tier, b);
     const bool is_few = few_rows > 0 && problem->m <= few_rows, dots = is_few && b.is_dense_in_k;
@@ -61,7 +61,7 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
         !a.is_words && (dots || !a.is_dense_in_k || problem->k % tier->word_depth ||
                         a.dtype != ow_float_word_dtype(tier) ||
                         (!is_few && ow_float_rows_collide(tier, a.row_stride)));
-    const int width = is_flat ? (int)ow_max(tier->panel_width, FLAT_WIDTH) : tier->panel_width;
+    const int width = is_flat ? (int)ow_max(tier->nr, FLAT_WIDTH) : tier->nr;
     const int64_t in_l1 = is_flat ? FLAT_WORDS / width : steps_in_l1(cpu, rows, width);
     const int64_t steps =
         in_l1 ? in_l1 : steps_in_l2(cpu, width, packs_a || a.uses_buffer ? rows : 0);
@@ -76,24 +76,24 @@ void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *probl
         .n = problem->n,
         .k = problem->k,
         .uses_dots = dots,
-        .uses_sweeps = is_few && !dots,
+        .uses_axpy = is_few && !dots,
         .has_flat_pieces = is_flat,
         .packs_a = packs_a,
         .is_compact = in_l1 && !is_flat && rows * columns * OW_WORD <= cpu->l2_bytes / 4,
         .threads = 1,
         .prefetch_gap = ow_tuning_of(cpu)->prefetches_each_line ? OW_CACHE_LINE : 0,
         .likes_streams = ow_tuning_of(cpu)->reads_many_streams || !ow_cpu_has(cpu, OW_ISA_AVX512),
-        .panel_width = width,
-        .block_rows = rows,
-        .block_columns = columns,
-        .block_depth = even_part(problem->k, depth, DEPTH_MULTIPLE),
+        .fetch_width = width,
+        .mc = rows,
+        .nc = columns,
+        .kc = even_part(problem->k, depth, DEPTH_MULTIPLE),
         .a_stride = ow_skewed_stride(words * OW_WORD),
         .sums_stride = ow_skewed_stride(columns * OW_WORD) / OW_WORD,
     };
     tiling->a_buffer_at = packs_a ? rows * tiling->a_stride : 0;
     tiling->b_buffer_at = tiling->a_buffer_at + buffer_bytes(a, rows, depth);
-    tiling->panel_at = tiling->b_buffer_at + buffer_bytes(b, tiling->panel_width, depth);
-    tiling->sums_at = tiling->panel_at + (is_few ? 0 : words * tiling->panel_width * OW_WORD);
+    tiling->panel_at = tiling->b_buffer_at + buffer_bytes(b, tiling->fetch_width, depth);
+    tiling->sums_at = tiling->panel_at + (is_few ? 0 : words * tiling->fetch_width * OW_WORD);
     tiling->scratch_bytes = tiling->sums_at + rows * tiling->sums_stride * OW_WORD;
 }
 
@@ -122,30 +122,29 @@ void ow_float_plan(ow_float_tiling *tiling, const ow_float_problem *problem, con
 
     double best = INFINITY;
     for (int64_t tall = most_rows; tall >= 16; tall /= 2)
-        for (int64_t wide = tiling->panel_width; wide <= most_columns; wide *= 2) {
+        for (int64_t wide = tiling->fetch_width; wide <= most_columns; wide *= 2) {
             const int64_t rows = even_part(m, tall, 1),
-                          columns = even_part(n, wide, tiling->panel_width);
+                          columns = even_part(n, wide, tiling->fetch_width);
             const int64_t tasks = ow_ceil_div(m, rows) * ow_ceil_div(n, columns);
             const double cycles = ow_float_cycles(tiling, problem, rows, columns, tasks, threads);
             if (cycles < best) {
                 best = cycles;
-                tiling->block_rows = rows;
-                tiling->block_columns = columns;
+                tiling->mc = rows;
+                tiling->nc = columns;
                 tiling->threads = (int)ow_max(ow_min(threads, tasks), 1);
             }
         }
-    tiling->sums_stride = ow_skewed_stride(tiling->block_columns * OW_WORD) / OW_WORD;
-    tiling->row_blocks = ow_ceil_div(m, tiling->block_rows);
-    tiling->column_blocks = ow_ceil_div(n, tiling->block_columns);
+    tiling->sums_stride = ow_skewed_stride(tiling->nc * OW_WORD) / OW_WORD;
+    tiling->row_blocks = ow_ceil_div(m, tiling->mc);
+    tiling->column_blocks = ow_ceil_div(n, tiling->nc);
 }
 
 void ow_float_shrink(ow_float_tiling *tiling, int64_t m, int64_t k) {
     tiling->m = m;
     tiling->k = k;
-    tiling->row_blocks = ow_ceil_div(m, tiling->block_rows);
+    tiling->row_blocks = ow_ceil_div(m, tiling->mc);
 }
 
 void ow_float_describe(const ow_float_tiling *tiling, ow_text *text) {
-    ow_text_add(text, "block %" PRId64 "x%" PRId64 "x%" PRId64, tiling->block_rows,
-                tiling->block_columns, tiling->block_depth);
+    ow_text_add(text, "block %" PRId64 "x%" PRId64 "x%" PRId64, tiling->mc, tiling->nc, tiling->kc);
 }

@@ -18,16 +18,17 @@ ow_float_operand ow_float_rows(const ow_view *view) {
         .matrix = {view->data, view->dtype, stride, ow_view_column_stride(view)}};
 }
 
-ow_float_supply ow_float_rows_supply(const ow_view *view) {
+ow_float_traits ow_float_rows_traits(const ow_view *view) {
     const ow_float_operand rows = ow_float_rows(view);
     const bool gathers = rows.fetch, is_dense = ow_view_rows_are_dense(view);
-    return (ow_float_supply){view->dtype, gathers || is_dense, gathers, .cycles = gathers ? 0.2 : 0,
+    return (ow_float_traits){view->dtype, gathers || is_dense, gathers, .cycles = gathers ? 0.2 : 0,
                              .row_stride = rows.matrix.row_stride};
 }
 
 void ow_float_store_rows(const void *sink, ow_float_range block, float *sums, int64_t stride) {
     const ow_float_store *store = sink;
     for (int64_t r = 0; r < block.rows; r++)
-        ow_narrow(store->convert, ow_run_from(ow_run_of(store->view, block.row + r), block.column),
+        ow_narrow(store->convert,
+                  ow_span_from(ow_span_of(store->view, block.row + r), block.column),
                   sums + r * stride, block.columns);
 }

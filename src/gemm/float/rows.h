@@ -8,7 +8,7 @@
 
 /* Rows that are evenly spaced are read in place, and others gathered. */
 ow_float_operand ow_float_rows(const ow_view *view);
-ow_float_supply ow_float_rows_supply(const ow_view *view);
+ow_float_traits ow_float_rows_traits(const ow_view *view);
 
 /* The sink of an epilogue that rounds the sums to the view's dtype. */
 typedef struct ow_float_store {

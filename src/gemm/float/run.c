@@ -65,7 +65,7 @@ static ow_walk next_piece(const piece *work, int64_t column, int64_t width, int6
     if (column >= tiling->n)
         return (ow_walk){0};
     const int64_t count = ow_min(width, tiling->n - column);
-    const int64_t depth = ow_min(tiling->block_depth, work->total_depth - k);
+    const int64_t depth = ow_min(tiling->kc, work->total_depth - k);
     return ow_walk_over(piece_of(&work->gemm->b, column, count, k, depth, NULL), count, depth,
                         chunks);
 }
@@ -93,21 +93,21 @@ static void multiply_panel(piece *work, ow_block b, int64_t offset, int columns)
         .steps = ow_ceil_div(work->depth, tier->word_depth),
         .a = work->a,
         .a_stride = work->a_stride,
-        .b_step = tiling->panel_width * OW_WORD,
+        .b_step = tiling->fetch_width * OW_WORD,
         .sums_stride = tiling->sums_stride,
         .accumulates = work->k > 0,
         .ahead = &work->ahead,
     };
     tiling->packer->pack(panel, tile.b_step, false, tier->word_depth, b, columns, work->depth);
-    const row_split split = split_rows(work->block.rows, tier->tile_rows);
+    const row_split split = split_rows(work->block.rows, tier->mr);
     /* Flat pieces are prefetched across the whole block, which gives memory long runs. */
-    const int64_t width = tiling->has_flat_pieces ? work->block.columns : tiling->panel_width;
-    const int64_t tiles = ow_ceil_div(width, tier->panel_width) * split.count;
+    const int64_t width = tiling->has_flat_pieces ? work->block.columns : tiling->fetch_width;
+    const int64_t tiles = ow_ceil_div(width, tier->nr) * split.count;
     if (offset % width == 0)
         work->ahead.b = next_piece(work, work->block.column + offset, width,
                                    tiles * ow_ceil_div(tile.steps, OW_FLOAT_CHUNK));
-    for (int c = 0; c < columns; c += tier->panel_width) {
-        tile.columns = (int)ow_min(tier->panel_width, columns - c);
+    for (int c = 0; c < columns; c += tier->nr) {
+        tile.columns = (int)ow_min(tier->nr, columns - c);
         tile.b = panel + c * OW_WORD;
         tile.sums = work->sums + offset + c;
         multiply_tiles(work, tile, split);
@@ -170,14 +170,14 @@ static void multiply_dots(const ow_float_tiling *tiling, ow_float_strip all) {
 float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t depth,
                       char *scratch) {
     const ow_float_tiling *tiling = gemm->tiling;
-    const bool takes_all = tiling->uses_sweeps || (tiling->uses_dots && !gemm->b.fetch);
-    const int64_t width = takes_all ? block.columns : tiling->panel_width;
+    const bool takes_all = tiling->uses_axpy || (tiling->uses_dots && !gemm->b.fetch);
+    const int64_t width = takes_all ? block.columns : tiling->fetch_width;
     piece work = {gemm, block, .total_depth = depth, .scratch = scratch,
                   .sums = (float *)(scratch + tiling->sums_at)};
     if (depth == 0)
         memset(work.sums, 0, (size_t)(block.rows * tiling->sums_stride) * sizeof(float));
     for (; work.k < depth && block.rows > 0; work.k += work.depth) {
-        work.depth = ow_min(tiling->block_depth, depth - work.k);
+        work.depth = ow_min(tiling->kc, depth - work.k);
         load_a(&work);
         for (int64_t offset = 0; offset < block.columns; offset += width) {
             const int columns = (int)ow_min(width, block.columns - offset);
@@ -186,7 +186,7 @@ float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t d
             const ow_float_strip strip = strip_of(&work, b, offset, columns);
             if (tiling->uses_dots)
                 multiply_dots(tiling, strip);
-            else if (tiling->uses_sweeps)
+            else if (tiling->uses_axpy)
                 tiling->tier->sweep(&strip);
             else
                 multiply_panel(&work, b, offset, columns);
@@ -199,10 +199,10 @@ static void multiply(const void *job, ow_worker *worker) {
     const ow_float_gemm *gemm = job;
     const ow_float_tiling *tiling = gemm->tiling;
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
-        const int64_t row = task / tiling->column_blocks * tiling->block_rows;
-        const int64_t column = task % tiling->column_blocks * tiling->block_columns;
-        const ow_float_range block = {row, ow_min(tiling->block_rows, tiling->m - row), column,
-                                      ow_min(tiling->block_columns, tiling->n - column)};
+        const int64_t row = task / tiling->column_blocks * tiling->mc;
+        const int64_t column = task % tiling->column_blocks * tiling->nc;
+        const ow_float_range block = {row, ow_min(tiling->mc, tiling->m - row), column,
+                                      ow_min(tiling->nc, tiling->n - column)};
         float *sums = ow_float_block(gemm, block, tiling->k, worker->scratch);
         gemm->epilogue(gemm->sink, block, sums, tiling->sums_stride);
     }

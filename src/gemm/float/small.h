@@ -2,7 +2,7 @@
 #ifndef OW_GEMM_FLOAT_SMALL_H
 #define OW_GEMM_FLOAT_SMALL_H
 
-#include "gemm/walks.h"
+#include "gemm/prefetch.h"
 
 /* Lets a product skip work. A triangle includes the squares of `block` on its diagonal. */
 typedef enum ow_triangle {
@@ -24,10 +24,10 @@ typedef struct ow_small_product {
 } ow_small_product;
 
 /* For about every so many multiply-adds, a product prefetches a share of `ahead`. */
-enum { OW_SMALL_SHARE = 6144 };
+enum { OW_SMALL_MACS_PER_ISSUE = 6144 };
 
 typedef struct ow_small_multiplier {
-    void (*multiply)(const ow_small_product *product, ow_walks *ahead);
+    void (*multiply)(const ow_small_product *product, ow_prefetch_queue *ahead);
 } ow_small_multiplier;
 
 OW_SIMD_DECLARE(ow_small_multiplier, ow_float_small);

@@ -6,12 +6,12 @@
 #define multiply_add vf_accumulate
 #include "gemm/float/tiles/step.h"
 
-enum { STEPS_IN_A_SHARE = OW_SMALL_SHARE / (TILE_ROWS * PANEL_WIDTH) };
+enum { STEPS_IN_A_SHARE = OW_SMALL_MACS_PER_ISSUE / (MR * NR) };
 
 /* Tiles of one height, below each other. */
 typedef struct stack {
     const ow_small_product *product;
-    ow_walks *ahead;
+    ow_prefetch_queue *ahead;
     int64_t row, end, column, columns;
 } stack;
 
@@ -31,7 +31,7 @@ OW_INLINE void run_tile(form f, const stack *s, int64_t row, int64_t first, int6
         .b_step = p->b.stride * OW_WORD,
     };
     at.a = (const char *)p->a.data + row * at.a_stride + first * at.a_step;
-    vf sum[TILE_ROWS][TILE_VECTORS];
+    vf sum[MR][TILE_VECTORS];
     load_sums(sum, f.rows, f.vectors, p->start ? p->start + corner : NULL, p->sums.stride);
     if (p->factors) {
         OW_UNROLL
@@ -39,7 +39,7 @@ OW_INLINE void run_tile(form f, const stack *s, int64_t row, int64_t first, int6
             sum[i / f.vectors][i % f.vectors] *= p->factors[row + i / f.vectors];
     }
     for (; first < end; first += STEPS_IN_A_SHARE) {
-        ow_walks_on(s->ahead);
+        ow_prefetch_queue_issue(s->ahead);
         tile_steps(sum, f.rows, f.vectors, &at, ow_min(end - first, STEPS_IN_A_SHARE));
     }
     store_sums(sum, f.rows, f.vectors, p->sums.data + corner, p->sums.stride);
@@ -91,7 +91,7 @@ static __attribute__((noinline)) void run(const stack *s, int rows) {
 static void run_stairs(stack s) {
     const ow_small_product *p = s.product;
     s.end = s.column - s.column % p->block;
-    const row_split split = split_rows(ow_max(p->rows - s.end, 1), TILE_ROWS);
+    const row_split split = split_rows(ow_max(p->rows - s.end, 1), MR);
     for (int t = 0; s.end < p->rows; t++) {
         s.row = s.end;
         s.end += height_of(split, t);
@@ -100,13 +100,12 @@ static void run_stairs(stack s) {
     }
 }
 
-static void multiply(const ow_small_product *p, ow_walks *ahead) {
+static void multiply(const ow_small_product *p, ow_prefetch_queue *ahead) {
     if (p->rows == 0)
         return;
-    const row_split split = split_rows(p->rows, TILE_ROWS);
+    const row_split split = split_rows(p->rows, MR);
     const int64_t middle = split.taller * (split.height + 1);
-    for (int64_t column = 0, left = p->columns; left > 0;
-         column += PANEL_WIDTH, left -= PANEL_WIDTH) {
+    for (int64_t column = 0, left = p->columns; left > 0; column += NR, left -= NR) {
         if (p->triangle == OW_LOWER_SUMS) {
             run_stairs((stack){p, ahead, .column = column});
             continue;

@@ -90,11 +90,11 @@ enum { OW_MOST_DOT_COLUMNS = 4 }; /* which dots on a single row have */
 typedef struct ow_float_tier {
     ow_isa isa;
     int word_depth; /* k in a word */
-    int tile_rows, panel_width, dot_rows, dot_columns;
+    int mr, nr, dot_rows, dot_columns;
     int macs_per_cycle; /* roughly, for planning */
     void (*tile)(const ow_float_tile *tile);
     void (*dots)(const ow_float_dots *dots);    /* of up to dot_rows x dot_columns */
-    void (*sweep)(const ow_float_strip *strip); /* of up to tile_rows */
+    void (*sweep)(const ow_float_strip *strip); /* of up to mr */
 } ow_float_tier;
 
 OW_SIMD_DECLARE(ow_float_tier, ow_float_f32);

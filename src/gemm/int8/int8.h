@@ -36,7 +36,7 @@ typedef struct ow_i8_tiling {
     const char *kernel_name;
     int threads;
     int64_t row_blocks, column_blocks;
-    int64_t block_rows, block_columns, block_depth; /* at most */
+    int64_t mc, nc, kc;          /* at most */
     int64_t a_stride, scales_at; /* a row of A, and the place of its scale blocks in it */
     int64_t prefetch_gap;
     bool likes_streams;
@@ -81,7 +81,7 @@ void ow_i8_plan_blocks(ow_i8_tiling *tiling, const ow_i8_problem *problem, const
 /* Loads rows into `scratch`, for any number of the calls below. */
 void ow_i8_load_block(const ow_i8_gemm *gemm, char *scratch, int64_t first, int64_t rows);
 
-/* Multiplies them by at most block_columns columns, from the start of a panel on. */
+/* Multiplies them by at most nc columns, from the start of a panel on. */
 void ow_i8_block(const ow_i8_gemm *gemm, char *scratch, int64_t rows, int64_t column,
                  int64_t columns);
 

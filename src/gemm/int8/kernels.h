@@ -23,8 +23,8 @@ static inline int64_t ow_i8_task_count(const ow_i8_tiling *tiling) {
 /* Up to three tiles of rows wait for memory, which some CPUs read faster as several streams. Where
  * a wide panel gives only one and no spread tile cuts it up, the prefetches do so. */
 static inline bool ow_i8_prefetches_streams(const ow_i8_tiling *tiling, int tiles) {
-    return tiling->likes_streams && tiling->tier->panel_width == OW_I8_MAX_PANEL_WIDTH &&
-           tiles <= 3 && (tiles > 1 || !tiling->tiles->spread);
+    return tiling->likes_streams && tiling->tier->nr == OW_I8_MAX_NR && tiles <= 3 &&
+           (tiles > 1 || !tiling->tiles->spread);
 }
 
 /* Panel tiles on packed weights. */

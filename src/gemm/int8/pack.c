@@ -3,38 +3,38 @@
 #include "simd/shuffle.h"
 
 /* Where b[k, column] lies in a panel. */
-static int64_t place(int64_t k, int column, int panel_width) {
-    return k / OW_I8_GROUP * OW_I8_GROUP * panel_width + column * OW_I8_GROUP + k % OW_I8_GROUP;
+static int64_t place(int64_t k, int column, int nr) {
+    return k / OW_I8_GROUP * OW_I8_GROUP * nr + column * OW_I8_GROUP + k % OW_I8_GROUP;
 }
 
 /* k in [first, depth) and the padding after it, byte by byte. */
 static void pack_bytes(char *panel, const char *b, int64_t k_stride, int64_t n_stride,
-                       int64_t first, int64_t depth, int columns, int panel_width) {
+                       int64_t first, int64_t depth, int columns, int nr) {
     const int64_t end = ow_round_up(depth, OW_I8_GROUP);
-    memset(panel + first * panel_width, OW_I8_OFFSET, (size_t)((end - first) * panel_width));
+    memset(panel + first * nr, OW_I8_OFFSET, (size_t)((end - first) * nr));
     for (int64_t k = first; k < depth; k++)
         for (int c = 0; c < columns; c++)
-            panel[place(k, c, panel_width)] = (char)(b[k * k_stride + c * n_stride] ^ OW_I8_OFFSET);
+            panel[place(k, c, nr)] = (char)(b[k * k_stride + c * n_stride] ^ OW_I8_OFFSET);
 }
 
 void ow_i8_pack_row_major(char *panel, const char *b, int64_t stride, int64_t depth, int columns,
-                          int panel_width) {
+                          int nr) {
     int64_t k = 0;
-    for (; columns == panel_width && k + OW_I8_GROUP <= depth; k += OW_I8_GROUP)
+    for (; columns == nr && k + OW_I8_GROUP <= depth; k += OW_I8_GROUP)
         for (int c = 0; c < columns; c += 16) {
             u8x16 v[OW_I8_GROUP];
             for (int i = 0; i < OW_I8_GROUP; i++)
                 v[i] = u8x16_load(b + (k + i) * stride + c) ^ OW_I8_OFFSET;
             u8x16_transpose(v, OW_I8_GROUP, 1);
             for (int i = 0; i < OW_I8_GROUP; i++)
-                u8x16_store(panel + k * panel_width + (c + 4 * i) * OW_I8_GROUP, v[i]);
+                u8x16_store(panel + k * nr + (c + 4 * i) * OW_I8_GROUP, v[i]);
         }
-    pack_bytes(panel, b, stride, 1, k, depth, columns, panel_width);
+    pack_bytes(panel, b, stride, 1, k, depth, columns, nr);
 }
 
 void ow_i8_pack_column_major(char *panel, const char *b, int64_t stride, int64_t depth, int columns,
-                             int panel_width) {
-    const int64_t whole = columns == panel_width ? depth / 16 * 16 : 0;
+                             int nr) {
+    const int64_t whole = columns == nr ? depth / 16 * 16 : 0;
     for (int c = 0; c < columns; c += 4)
         for (int64_t k = 0; k < whole; k += 16) {
             u8x16 v[4];
@@ -42,9 +42,9 @@ void ow_i8_pack_column_major(char *panel, const char *b, int64_t stride, int64_t
                 v[i] = u8x16_load(b + (c + i) * stride + k) ^ OW_I8_OFFSET;
             u8x16_transpose(v, 4, OW_I8_GROUP);
             for (int i = 0; i < 4; i++)
-                u8x16_store(panel + (k + i * OW_I8_GROUP) * panel_width + c * OW_I8_GROUP, v[i]);
+                u8x16_store(panel + (k + i * OW_I8_GROUP) * nr + c * OW_I8_GROUP, v[i]);
         }
-    pack_bytes(panel, b, 1, stride, whole, depth, columns, panel_width);
+    pack_bytes(panel, b, 1, stride, whole, depth, columns, nr);
 }
 
 void ow_i8_pack_panel(const ow_i8_tier *tier, char *panel, const ow_i8_weights *b, int64_t k,
@@ -53,22 +53,21 @@ void ow_i8_pack_panel(const ow_i8_tier *tier, char *panel, const ow_i8_weights *
         return;
     const char *from = b->data + k * b->k_stride + column * b->n_stride;
     if (b->k_stride == 1)
-        tier->pack_column_major(panel, from, b->n_stride, depth, columns, tier->panel_width);
+        tier->pack_column_major(panel, from, b->n_stride, depth, columns, tier->nr);
     else if (b->n_stride == 1)
-        tier->pack_row_major(panel, from, b->k_stride, depth, columns, tier->panel_width);
+        tier->pack_row_major(panel, from, b->k_stride, depth, columns, tier->nr);
     else
-        pack_bytes(panel, from, b->k_stride, b->n_stride, 0, depth, columns, tier->panel_width);
+        pack_bytes(panel, from, b->k_stride, b->n_stride, 0, depth, columns, tier->nr);
 }
 
 /* These two take a whole panel, and return how many k they have done. */
-static int64_t unpack_row_major(char *b, int64_t stride, const char *panel, int64_t depth,
-                                int panel_width) {
+static int64_t unpack_row_major(char *b, int64_t stride, const char *panel, int64_t depth, int nr) {
     int64_t k = 0;
     for (; k + OW_I8_GROUP <= depth; k += OW_I8_GROUP)
-        for (int c = 0; c < panel_width; c += 16) {
+        for (int c = 0; c < nr; c += 16) {
             u8x16 v[OW_I8_GROUP];
             for (int i = 0; i < OW_I8_GROUP; i++)
-                v[i] = u8x16_load(panel + k * panel_width + (c + 4 * i) * OW_I8_GROUP);
+                v[i] = u8x16_load(panel + k * nr + (c + 4 * i) * OW_I8_GROUP);
             /* The third such transposition, counting the packer's, restores the order. */
             u8x16_transpose(v, OW_I8_GROUP, 1);
             u8x16_transpose(v, OW_I8_GROUP, 1);
@@ -79,13 +78,13 @@ static int64_t unpack_row_major(char *b, int64_t stride, const char *panel, int6
 }
 
 static int64_t unpack_column_major(char *b, int64_t stride, const char *panel, int64_t depth,
-                                   int panel_width) {
+                                   int nr) {
     const int64_t whole = depth / 16 * 16;
-    for (int c = 0; c < panel_width; c += 4)
+    for (int c = 0; c < nr; c += 4)
         for (int64_t k = 0; k < whole; k += 16) {
             u8x16 v[4];
             for (int i = 0; i < 4; i++)
-                v[i] = u8x16_load(panel + (k + i * OW_I8_GROUP) * panel_width + c * OW_I8_GROUP);
+                v[i] = u8x16_load(panel + (k + i * OW_I8_GROUP) * nr + c * OW_I8_GROUP);
             u8x16_transpose(v, 4, OW_I8_GROUP);
             for (int i = 0; i < 4; i++)
                 u8x16_store(b + (c + i) * stride + k, v[i] ^ OW_I8_OFFSET);
@@ -96,7 +95,7 @@ static int64_t unpack_column_major(char *b, int64_t stride, const char *panel, i
 void ow_i8_unpack_panel(const ow_i8_tier *tier, const char *panel, const ow_i8_weights *b,
                         int64_t depth, int64_t column, int columns) {
     const int64_t k_stride = b->k_stride, n_stride = b->n_stride;
-    const int width = tier->panel_width;
+    const int width = tier->nr;
     char *to = b->data + column * n_stride;
     int64_t k = 0;
     if (columns == width && k_stride == 1)

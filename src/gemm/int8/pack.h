@@ -18,13 +18,12 @@ static inline ow_i8_weights ow_i8_plain(const ow_view *b) {
 
 /* Bytes of one panel over `depth` k. */
 static inline int64_t ow_i8_panel_bytes(const ow_i8_tier *tier, int64_t depth) {
-    return ow_round_up(depth, OW_I8_GROUP) * tier->panel_width;
+    return ow_round_up(depth, OW_I8_GROUP) * tier->nr;
 }
 
 /* Where a column starts among packed panels of this depth. */
 static inline int64_t ow_i8_column_offset(const ow_i8_tier *tier, int64_t depth, int64_t column) {
-    return column / tier->panel_width * ow_i8_panel_bytes(tier, depth) +
-           column % tier->panel_width * OW_I8_GROUP;
+    return column / tier->nr * ow_i8_panel_bytes(tier, depth) + column % tier->nr * OW_I8_GROUP;
 }
 
 /* Between b[k : k + depth, column : column + columns] and a panel. Packing writes all of the

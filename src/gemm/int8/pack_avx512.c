@@ -25,8 +25,8 @@ OW_INLINE void pack_group(char *to, const char *b, int64_t stride, int64_t depth
 }
 
 void ow_i8_pack_row_major_avx512(char *panel, const char *b, int64_t stride, int64_t depth,
-                                 int columns, int panel_width) {
-    (void)panel_width;
+                                 int columns, int nr) {
+    (void)nr;
     int64_t k = 0;
     for (; k + OW_I8_GROUP <= depth; k += OW_I8_GROUP)
         pack_group(panel + k * WIDTH, b + k * stride, stride, OW_I8_GROUP, columns);
@@ -48,8 +48,8 @@ OW_INLINE void pack_square(char *panel, const char *b, int64_t stride, int64_t d
 }
 
 void ow_i8_pack_column_major_avx512(char *panel, const char *b, int64_t stride, int64_t depth,
-                                    int columns, int panel_width) {
-    (void)panel_width;
+                                    int columns, int nr) {
+    (void)nr;
     for (int c = 0; c < WIDTH; c += 16) {
         const char *from = c < columns ? b + c * stride : b;
         char *to = panel + c * OW_I8_GROUP;

@@ -68,7 +68,7 @@ static const ow_i8_tiles *tiles_for(const ow_i8_tier *tier, const ow_i8_problem 
 
 int ow_i8_few_rows(const ow_i8_tier *tier, const ow_i8_problem *problem) {
     const int few[] = {
-        [OW_I8_PACKED] = tier->tile_rows,
+        [OW_I8_PACKED] = tier->mr,
         [OW_I8_ROW_MAJOR] = tier->sweep_rows,
         [OW_I8_COLUMN_MAJOR] = tiles_for(tier, problem)->most_dot_rows,
         [OW_I8_STRIDED] = 0,
@@ -95,13 +95,13 @@ static int64_t part_of_a_panel(int64_t n, int width, int threads) {
 static int64_t few_rows_columns(const ow_i8_tiling *tiling) {
     enum { MOST = 256, TASKS = 4 };
     const ow_i8_tier *tier = tiling->tier;
-    const int64_t least = OW_I8_STREAMS * tier->panel_width;
+    const int64_t least = OW_I8_STREAMS * tier->nr;
     const int64_t fair = tiling->problem.n / TASKS / tiling->threads / least * least;
     const bool streams =
         tiling->problem.b_layout == OW_I8_PACKED
             ? tiling->tiles->stream && tiling->problem.m == 1
             : tiling->likes_streams && tiling->problem.m <= tiling->tiles->dot_rows;
-    return streams && fair > 0 ? ow_min(fair, MOST) : tier->panel_width;
+    return streams && fair > 0 ? ow_min(fair, MOST) : tier->nr;
 }
 
 /* A piece of B in L1 spares L2 while memory is the bound; with more rows, a piece in L2 spares the
@@ -109,10 +109,10 @@ static int64_t few_rows_columns(const ow_i8_tiling *tiling) {
 static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
     enum { SWEEP_SUMS = 8192, FEW_TILES = 8 };
     const ow_i8_problem *problem = &tiling->problem;
-    const int width = tiling->tier->panel_width;
+    const int width = tiling->tier->nr;
     const int64_t in_l1 = cpu->l1_bytes / 2 / width, in_l2 = cpu->l2_bytes / 4 / width;
-    const int64_t tiles = ow_ceil_div(problem->m, tiling->tier->tile_rows);
-    const bool is_shallow = cpu->l1_bytes <= 32 << 10 && width == OW_I8_MAX_PANEL_WIDTH;
+    const int64_t tiles = ow_ceil_div(problem->m, tiling->tier->mr);
+    const bool is_shallow = cpu->l1_bytes <= 32 << 10 && width == OW_I8_MAX_NR;
     int64_t depth = in_l2, columns = width;
     int64_t multiple = ow_max(OW_I8_ROW_PADDING, problem->scale_block);
     if (way == FEW_ROWS && problem->b_layout == OW_I8_ROW_MAJOR) {
@@ -132,13 +132,13 @@ static void choose_piece(ow_i8_tiling *tiling, path way, const ow_cpu *cpu) {
         columns = 512 * OW_CACHE_LINE / depth;
     }
     columns = ow_min(columns, ow_ceil_div(problem->n, tiling->threads));
-    tiling->block_depth = even_part(problem->k, depth, multiple);
-    tiling->block_columns = even_part(problem->n, columns, width);
+    tiling->kc = even_part(problem->k, depth, multiple);
+    tiling->nc = even_part(problem->n, columns, width);
     const bool has_columns_apart =
         problem->b_layout == OW_I8_PACKED || problem->b_layout == OW_I8_COLUMN_MAJOR;
-    if (has_columns_apart && tiles < FEW_TILES && tiling->block_columns == width)
-        tiling->block_columns = part_of_a_panel(problem->n, width, tiling->threads);
-    tiling->column_blocks = ow_ceil_div(problem->n, tiling->block_columns);
+    if (has_columns_apart && tiles < FEW_TILES && tiling->nc == width)
+        tiling->nc = part_of_a_panel(problem->n, width, tiling->threads);
+    tiling->column_blocks = ow_ceil_div(problem->n, tiling->nc);
 }
 
 /* The cycles of the busiest thread, if m is cut into `row_blocks`. */
@@ -148,7 +148,7 @@ static double estimate_cycles(const ow_i8_tiling *tiling, int64_t row_blocks) {
     /* Per weight: the arithmetic or the wait for memory, and what of the fetch is not hidden. */
     const double weight = fmax(rows / tiling->tier->macs_per_cycle, 1. / 8) +
                           (problem->b_layout == OW_I8_PACKED ? 1. / 200 : 1. / 10);
-    const double task = (double)tiling->block_columns * k * weight;
+    const double task = (double)tiling->nc * k * weight;
     const int64_t tasks = ow_ceil_div(row_blocks * tiling->column_blocks, tiling->threads);
     OW_ASSUME(tasks > 0 && tiling->column_blocks > 0);
     const bool straddles = tasks % tiling->column_blocks && tiling->column_blocks % tasks;
@@ -174,7 +174,7 @@ static void choose_row_blocks(ow_i8_tiling *tiling, const ow_cpu *cpu) {
             tiling->row_blocks = blocks;
         }
     }
-    tiling->block_rows = ow_ceil_div(m, tiling->row_blocks);
+    tiling->mc = ow_ceil_div(m, tiling->row_blocks);
 }
 
 static void lay_out_row(ow_i8_tiling *tiling) {
@@ -187,15 +187,15 @@ static void lay_out_row(ow_i8_tiling *tiling) {
 }
 
 static void lay_out_scratch(ow_i8_tiling *tiling) {
-    const int64_t rows = tiling->block_rows;
-    const int64_t columns = ow_round_up(tiling->block_columns, tiling->tier->panel_width);
+    const int64_t rows = tiling->mc;
+    const int64_t columns = ow_round_up(tiling->nc, tiling->tier->nr);
     const int64_t sums_bytes = rows * columns * (int64_t)sizeof(int32_t);
     tiling->rows_at = rows * tiling->a_stride;
     tiling->partial_at =
         tiling->rows_at + ow_round_up(rows * (int64_t)sizeof(ow_i8_row), OW_CACHE_LINE);
     tiling->panel_at = tiling->swept_at = tiling->scratch_bytes = tiling->partial_at + sums_bytes;
     if (tiling->kernel->multiply == ow_i8_multiply_repacked)
-        tiling->scratch_bytes += ow_i8_panel_bytes(tiling->tier, tiling->block_depth);
+        tiling->scratch_bytes += ow_i8_panel_bytes(tiling->tier, tiling->kc);
     else if (tiling->kernel->multiply == ow_i8_multiply_sweeps && tiling->problem.scale_block)
         tiling->scratch_bytes += sums_bytes;
 }
@@ -240,7 +240,7 @@ void ow_i8_plan_blocks(ow_i8_tiling *tiling, const ow_i8_problem *problem, const
                        int64_t rows) {
     if (!begin_plan(tiling, problem, cpu, 1))
         return;
-    tiling->block_rows = rows;
+    tiling->mc = rows;
     lay_out_scratch(tiling);
 }
 
@@ -248,7 +248,7 @@ void ow_i8_describe(const ow_i8_tiling *tiling, ow_text *text) {
     const ow_i8_tier *tier = tiling->tier;
     const bool dots = tiling->kernel->multiply == ow_i8_multiply_dots;
     ow_text_add(text, "tile %dx%d, block %" PRId64 "x%" PRId64 "x%" PRId64 ", %" PRId64 " tasks",
-                (int)ow_min(dots ? tiling->tiles->dot_rows : tier->tile_rows, tiling->block_rows),
-                dots ? OW_I8_DOT_COLUMNS : tier->panel_width, tiling->block_rows,
-                tiling->block_columns, tiling->block_depth, ow_i8_task_count(tiling));
+                (int)ow_min(dots ? tiling->tiles->dot_rows : tier->mr, tiling->mc),
+                dots ? OW_I8_DOT_COLUMNS : tier->nr, tiling->mc, tiling->nc, tiling->kc,
+                ow_i8_task_count(tiling));
 }

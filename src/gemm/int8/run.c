@@ -7,8 +7,8 @@
 /* A tile and the memory it points to. */
 typedef struct panel_work {
     ow_i8_tile tile;
-    _Alignas(OW_CACHE_LINE) float scale[OW_I8_MAX_PANEL_WIDTH];
-    float bias[OW_I8_MAX_PANEL_WIDTH];
+    _Alignas(OW_CACHE_LINE) float scale[OW_I8_MAX_NR];
+    float bias[OW_I8_MAX_NR];
 } panel_work;
 
 static void widen_channels(float *to, const ow_i8_tiling *tiling, const ow_view *channels,
@@ -17,7 +17,7 @@ static void widen_channels(float *to, const ow_i8_tiling *tiling, const ow_view 
     if (channels)
         tiling->convert->widen(to, channels->data + column * channels->stride[0],
                                channels->stride[0], channels->dtype, columns);
-    for (int c = given; c < tiling->tier->panel_width; c++)
+    for (int c = given; c < tiling->tier->nr; c++)
         to[c] = -0.0f; /* adding it changes nothing, not even the sign of a zero */
 }
 
@@ -28,7 +28,7 @@ static ow_i8_tile tile_at(const ow_i8_task *task, int64_t column, int64_t k, int
     const int64_t scale_block = tiling->problem.scale_block, a_at = k * tiling->tier->a_size;
     const int64_t block = scale_block ? k / scale_block : 0;
     return (ow_i8_tile){
-        .columns = (int)ow_min(tiling->tier->panel_width, task->column + task->columns - column),
+        .columns = (int)ow_min(tiling->tier->nr, task->column + task->columns - column),
         .k = k,
         .depth = depth,
         .a = task->scratch + a_at,
@@ -59,8 +59,8 @@ static void begin_panel(panel_work *work, const ow_i8_task *task, int64_t column
 
 /* Tiles store dense rows; any other output goes through the stack. */
 static void tile_and_scatter(const ow_i8_gemm *gemm, const ow_i8_tile *tile) {
-    float dense[OW_I8_MAX_TILE_ROWS][OW_I8_MAX_PANEL_WIDTH];
-    ow_i8_row rows[OW_I8_MAX_TILE_ROWS];
+    float dense[OW_I8_MAX_MR][OW_I8_MAX_NR];
+    ow_i8_row rows[OW_I8_MAX_MR];
     ow_i8_tile staged = *tile;
     staged.row = rows;
     staged.out_offset = 0;
@@ -80,35 +80,35 @@ static void run_panel_tile(const ow_i8_gemm *gemm, const ow_i8_tile *tile) {
         gemm->tiling->tiles->panel(tile);
 }
 
-static void step_down(ow_i8_tile *tile, int panel_width) {
+static void step_down(ow_i8_tile *tile, int nr) {
     tile->a += tile->rows * tile->a_stride;
-    tile->partial += tile->rows * panel_width;
+    tile->partial += tile->rows * nr;
     tile->row += tile->rows;
 }
 
 /* A panel tile of no depth scales the sums that wait in `partial`. */
 static void finish_panel(const ow_i8_task *task, int64_t column) {
     const ow_i8_tiling *tiling = task->gemm->tiling;
-    const row_split split = split_rows(task->rows, tiling->tier->tile_rows);
+    const row_split split = split_rows(task->rows, tiling->tier->mr);
     panel_work work;
     begin_panel(&work, task, column, tiling->problem.k, 0);
     for (int t = 0; t < split.count; t++) {
         work.tile.rows = height_of(split, t);
         run_panel_tile(task->gemm, &work.tile);
-        step_down(&work.tile, tiling->tier->panel_width);
+        step_down(&work.tile, tiling->tier->nr);
     }
 }
 
 /* ---- Panel tiles ---- */
 
 /* Lets `tiles` tiles share the prefetching of as many bytes from `address` as their piece has. */
-static ow_i8_prefetch share_prefetch(uintptr_t address, int panel_width, int tiles) {
-    const int64_t step = ow_ceil_div(panel_width * OW_I8_GROUP, tiles);
+static ow_i8_prefetch share_prefetch(uintptr_t address, int nr, int tiles) {
+    const int64_t step = ow_ceil_div(nr * OW_I8_GROUP, tiles);
     return (ow_i8_prefetch){address, step > OW_CACHE_LINE ? ow_ceil_div(step, 4) : 0, step};
 }
 
-static void next_tile(ow_i8_tile *tile, int panel_width) {
-    step_down(tile, panel_width);
+static void next_tile(ow_i8_tile *tile, int nr) {
+    step_down(tile, nr);
     tile->prefetch.address += (uintptr_t)(tile->prefetch.step * (tile->depth / OW_I8_GROUP));
 }
 
@@ -119,10 +119,10 @@ static const char *packed_panel(const ow_i8_gemm *gemm, int64_t column) {
 /* A tile takes panels that lie as far apart as they can, so each stream goes on into the next. */
 static void multiply_streams(const ow_i8_task *task) {
     const ow_i8_tiling *tiling = task->gemm->tiling;
-    const int width = tiling->tier->panel_width;
+    const int width = tiling->tier->nr;
     const int64_t panels = ow_ceil_div(task->columns, width),
                   apart = ow_ceil_div(panels, OW_I8_STREAMS);
-    int32_t sums[OW_I8_STREAMS * OW_I8_MAX_PANEL_WIDTH];
+    int32_t sums[OW_I8_STREAMS * OW_I8_MAX_NR];
     ow_i8_tile tile = tile_at(task, task->column, 0, tiling->problem.k);
     int32_t *partial = tile.partial;
     tile.partial = sums;
@@ -141,9 +141,9 @@ static void multiply_streams(const ow_i8_task *task) {
 
 /* For the tiles of a piece of packed weights. The next piece follows it in memory. */
 static ow_i8_prefetch prefetch_after(const ow_i8_tiling *tiling, const char *piece, int tiles) {
-    const int width = tiling->tier->panel_width;
-    const int64_t bytes = ow_min(tiling->block_depth, tiling->problem.k) * width;
-    const bool is_whole = tiling->block_columns >= width;
+    const int width = tiling->tier->nr;
+    const int64_t bytes = ow_min(tiling->kc, tiling->problem.k) * width;
+    const bool is_whole = tiling->nc >= width;
     if (is_whole && ow_i8_prefetches_streams(tiling, tiles)) /* the next piece's quarters */
         return (ow_i8_prefetch){(uintptr_t)piece + (uintptr_t)bytes, bytes / 4,
                                 ow_ceil_div(width, tiles)};
@@ -151,7 +151,7 @@ static ow_i8_prefetch prefetch_after(const ow_i8_tiling *tiling, const char *pie
     if (is_whole && tiles > 1)
         return share_prefetch(next, width, tiles);
     /* The lines of a group that this task uses; the others are another thread's. */
-    const int64_t own = ow_min(tiling->block_columns, width) * OW_I8_GROUP;
+    const int64_t own = ow_min(tiling->nc, width) * OW_I8_GROUP;
     const int64_t gap = ow_ceil_div(ow_max(own - OW_CACHE_LINE, 0), 3);
     return (ow_i8_prefetch){next, tiles == 1 ? ow_min(gap, tiling->prefetch_gap) : gap,
                             width * OW_I8_GROUP};
@@ -162,8 +162,8 @@ static int64_t multiply_spread(const ow_i8_task *task, int64_t column) {
     const ow_i8_tiling *tiling = task->gemm->tiling;
     const ow_i8_tier *tier = tiling->tier;
     ow_i8_tile tile = tile_at(task, column, 0, tiling->problem.k & -OW_I8_ROW_PADDING);
-    if (!tiling->likes_streams || !tiling->tiles->spread || task->rows > tier->tile_rows ||
-        tile.columns < tier->panel_width)
+    if (!tiling->likes_streams || !tiling->tiles->spread || task->rows > tier->mr ||
+        tile.columns < tier->nr)
         return 0;
     tile.rows = (int)task->rows;
     tile.b = packed_panel(task->gemm, column);
@@ -174,15 +174,15 @@ static int64_t multiply_spread(const ow_i8_task *task, int64_t column) {
 
 static void multiply_packed_panel(const ow_i8_task *task, int64_t column) {
     const ow_i8_tiling *tiling = task->gemm->tiling;
-    const int width = tiling->tier->panel_width;
-    const row_split split = split_rows(task->rows, tiling->tier->tile_rows);
+    const int width = tiling->tier->nr;
+    const row_split split = split_rows(task->rows, tiling->tier->mr);
     const int64_t all = tiling->problem.k;
     const char *panel = packed_panel(task->gemm, column);
     int64_t k = multiply_spread(task, column);
     do {
         panel_work work;
         ow_i8_tile *tile = &work.tile;
-        begin_panel(&work, task, column, k, ow_min(tiling->block_depth, all - k));
+        begin_panel(&work, task, column, k, ow_min(tiling->kc, all - k));
         tile->b = panel + k * width;
         tile->prefetch = prefetch_after(tiling, tile->b, split.count);
         for (int t = 0; t < split.count; t++) {
@@ -196,7 +196,7 @@ static void multiply_packed_panel(const ow_i8_task *task, int64_t column) {
 
 void ow_i8_multiply_packed(const ow_i8_task *task) {
     const ow_i8_tiling *tiling = task->gemm->tiling;
-    const int width = tiling->tier->panel_width;
+    const int width = tiling->tier->nr;
     if (task->rows == 1 && task->columns > width && tiling->tiles->stream)
         multiply_streams(task);
     else
@@ -218,22 +218,22 @@ static void prefetch_rows(const ow_i8_task *task, int64_t k, int64_t count) {
 void ow_i8_multiply_repacked(const ow_i8_task *task) {
     const ow_i8_gemm *gemm = task->gemm;
     const ow_i8_tiling *tiling = gemm->tiling;
-    const int width = tiling->tier->panel_width;
-    const row_split split = split_rows(task->rows, tiling->tier->tile_rows);
+    const int width = tiling->tier->nr;
+    const row_split split = split_rows(task->rows, tiling->tier->mr);
     const int64_t all = tiling->problem.k, end = task->column + task->columns;
     const int64_t tiles = ow_ceil_div(task->columns, width) * split.count;
     const bool is_row_major = tiling->problem.b_layout == OW_I8_ROW_MAJOR;
     const bool columns_follow =
         gemm->b.k_stride == 1 && (uint64_t)gemm->b.n_stride <= 2 * (uint64_t)all;
-    const int taken = (int)ow_min(width, tiling->block_columns);
+    const int taken = (int)ow_min(width, tiling->nc);
     char *panel = task->scratch + tiling->panel_at;
     ow_i8_task next_task = *task;
     next_task.column = end;
 
     int64_t k = 0;
     do {
-        const int64_t depth = ow_min(tiling->block_depth, all - k);
-        const int64_t share = ow_ceil_div(tiling->block_depth, tiles);
+        const int64_t depth = ow_min(tiling->kc, all - k);
+        const int64_t share = ow_ceil_div(tiling->kc, tiles);
         int64_t ahead = k + depth < all ? k + depth : 0;
         for (int64_t column = task->column; column < end; column += width) {
             panel_work work;
@@ -264,9 +264,9 @@ void ow_i8_multiply_repacked(const ow_i8_task *task) {
 static void multiply_dot_streams(const ow_i8_task *task) {
     const ow_i8_weights *b = &task->gemm->b;
     const ow_i8_tiling *tiling = task->gemm->tiling;
-    const int width = tiling->tier->panel_width, columns = (int)task->columns;
+    const int width = tiling->tier->nr, columns = (int)task->columns;
     const int apart = (int)ow_ceil_div(columns, OW_I8_DOT_COLUMNS);
-    int32_t sums[OW_I8_MAX_TILE_ROWS * OW_I8_MAX_PANEL_WIDTH];
+    int32_t sums[OW_I8_MAX_MR * OW_I8_MAX_NR];
     ow_i8_tile dots = tile_at(task, task->column, 0, tiling->problem.k);
     int32_t *partial = dots.partial;
     dots.rows = (int)task->rows;
@@ -310,7 +310,7 @@ static void multiply_dot_panel(const ow_i8_task *task, int64_t column, int64_t e
         for (int t = 0; t < split.count; t++) {
             dots.rows = height_of(split, t);
             (is_in_order ? tiles->dots_in_order : tiles->dot)(&dots);
-            step_down(&dots, gemm->tiling->tier->panel_width);
+            step_down(&dots, gemm->tiling->tier->nr);
             dots.prefetch.address += (uintptr_t)(step * (depth / OW_CACHE_LINE));
         }
     }
@@ -324,9 +324,9 @@ void ow_i8_multiply_dots(const ow_i8_task *task) {
                          task->columns > OW_I8_STREAMS * OW_I8_DOT_COLUMNS;
     if (streams)
         multiply_dot_streams(task);
-    for (int64_t column = task->column; column < end; column += tier->panel_width) {
+    for (int64_t column = task->column; column < end; column += tier->nr) {
         if (!streams)
-            multiply_dot_panel(task, column, ow_min(column + tier->panel_width, end));
+            multiply_dot_panel(task, column, ow_min(column + tier->nr, end));
         finish_panel(task, column);
     }
 }
@@ -335,8 +335,8 @@ void ow_i8_multiply_dots(const ow_i8_task *task) {
 static void sweep_range(const ow_i8_task *task, int64_t first, int64_t end, int32_t *sums) {
     const ow_i8_weights *b = &task->gemm->b;
     const ow_i8_tiling *tiling = task->gemm->tiling;
-    for (int64_t k = first; k < end; k += tiling->block_depth) {
-        ow_i8_tile tile = tile_at(task, task->column, k, ow_min(tiling->block_depth, end - k));
+    for (int64_t k = first; k < end; k += tiling->kc) {
+        ow_i8_tile tile = tile_at(task, task->column, k, ow_min(tiling->kc, end - k));
         tile.rows = (int)task->rows;
         tile.columns = (int)task->columns;
         tile.b = b->data + k * b->k_stride + task->column;
@@ -367,7 +367,7 @@ void ow_i8_multiply_sweeps(const ow_i8_task *task) {
         sweep_scale_blocks(task);
     else
         sweep_range(task, 0, tiling->problem.k, (int32_t *)(task->scratch + tiling->partial_at));
-    for (int64_t c = 0; c < task->columns; c += tiling->tier->panel_width)
+    for (int64_t c = 0; c < task->columns; c += tiling->tier->nr)
         finish_panel(task, task->column + c);
 }
 
@@ -405,9 +405,9 @@ static void multiply(const void *job, ow_worker *worker) {
             rows = ow_part_start(tiling->problem.m, tiling->row_blocks, loaded + 1) - first;
             ow_i8_load_block(gemm, worker->scratch, first, rows);
         }
-        const int64_t column = task % tiling->column_blocks * tiling->block_columns;
+        const int64_t column = task % tiling->column_blocks * tiling->nc;
         ow_i8_block(gemm, worker->scratch, rows, column,
-                    ow_min(tiling->block_columns, tiling->problem.n - column));
+                    ow_min(tiling->nc, tiling->problem.n - column));
     }
 }
 

@@ -1,6 +1,6 @@
 /* What a tier supplies to the int8 engine.
  *
- * B reaches a register tile as a *panel* of `panel_width` columns. Each group of 4 k holds 4 bytes
+ * B reaches a register tile as a *panel* of `nr` columns. Each group of 4 k holds 4 bytes
  * of the first column, then 4 of the second, and so on. On x86, bytes are stored as b + 128,
  * since vpdpbusd multiplies unsigned by signed, and each sum starts at -128 * sum(row of A) to make
  * up for it. Sums may wrap on the way; they end exact because the true sum fits an int32.
@@ -25,8 +25,8 @@ enum {
     OW_I8_OFFSET = 128,
 #endif
     OW_I8_ROW_PADDING = 64, /* a row of A is padded to a multiple of this many k */
-    OW_I8_MAX_PANEL_WIDTH = 64,
-    OW_I8_MAX_TILE_ROWS = 6,
+    OW_I8_MAX_NR = 64,
+    OW_I8_MAX_MR = 6,
     OW_I8_DOT_COLUMNS = 4,
     OW_I8_STREAMS = 4,
     OW_I8_STRETCHES = 8,
@@ -71,20 +71,20 @@ typedef struct ow_i8_tile {
     ow_i8_prefetch prefetch;
     bool rows_are_streams; /* a sweep prefetches along its rows of B, not the next ones in order */
 
-    /* When k is cut, sums wait between the pieces in `partial`, panel_width to a row. With scale
+    /* When k is cut, sums wait between the pieces in `partial`, nr to a row. With scale
      * blocks it always holds the totals, as the bits of floats. */
     int32_t *partial;
     bool is_first, is_last;
 
     const ow_i8_row *row;
-    const float *scale, *bias; /* panel_width of each */
+    const float *scale, *bias; /* nr of each */
     int64_t out_offset;        /* from row->out to the first column */
     opw_dtype out_dtype;
 } ow_i8_tile;
 
 /* Makes `depth` k of one panel from a plain matrix, whose other axis has stride 1. */
 typedef void ow_i8_packer(char *panel, const char *b, int64_t stride, int64_t depth, int columns,
-                          int panel_width);
+                          int nr);
 
 /* The tiles for one way to scale A. */
 typedef struct ow_i8_tiles {
@@ -110,7 +110,7 @@ typedef struct ow_i8_tiles {
 
 typedef struct ow_i8_tier {
     ow_isa isa;
-    int panel_width, tile_rows;
+    int nr, mr;
     int a_size;         /* bytes per k in a prepared row */
     int macs_per_cycle; /* roughly, for planning */
 
@@ -124,7 +124,7 @@ typedef struct ow_i8_tier {
     ow_i8_tiles per_token, per_block;
 
     /* Optional. Rows times a few k of plain row-major B, across any number of columns, into
-     * `partial` (rows x panel_width for each panel). Prefetches what follows. */
+     * `partial` (rows x nr for each panel). Prefetches what follows. */
     void (*sweep)(const ow_i8_tile *tile);
     int sweep_rows;
     /* Scales what sweeps have summed over the scale block at `k`, and adds it to `partial`. */

@@ -37,7 +37,7 @@ static ow_float_operand words_at(const backward_job *job, int64_t at, int64_t st
 
 static void store_row(const backward_job *job, const ow_view *view, int64_t row, int64_t column,
                       int64_t columns, const float *sums) {
-    ow_narrow_row(job->slots.convert, ow_run_from(ow_run_of(view, row), column),
+    ow_narrow_row(job->slots.convert, ow_span_from(ow_span_of(view, row), column),
                   view->stride[view->rank - 2], sums, columns);
 }
 
@@ -193,7 +193,7 @@ static void store_d_w(const void *sink, ow_float_range block, float *sums, int64
             is_first && is_last ? NULL : (float *)(job->shared + job->plan->weight_sums_at) + at;
         const int64_t row = job->first_weight + block.row + i;
         if (!is_first)
-            ow_accumulate(job->slots.convert, sums, 1, ow_f32_run(waiting), block.columns);
+            ow_accumulate(job->slots.convert, sums, 1, ow_f32_span(waiting), block.columns);
         if (!is_last)
             memcpy(waiting, sums, (size_t)block.columns * sizeof(float));
         else
@@ -285,7 +285,7 @@ void ow_compressor_grad_plan(opw_plan *plan) {
     const ow_batch batch = OW_BATCH_OF(op);
     const opw_dtype dtype = op.x->dtype;
     const int64_t rows = ow_batch_rows(&batch), weights = (op.d_wkv != NULL) + (op.d_wgate != NULL);
-    const ow_float_supply g = {ow_float_word_dtype(ow_float_tier_for(&plan->cpu, dtype)),
+    const ow_float_traits g = {ow_float_word_dtype(ow_float_tier_for(&plan->cpu, dtype)),
                                .is_dense_in_k = true};
     backward_plan *made = (backward_plan *)plan->state;
     const int64_t most = ow_min(ow_max(plan->cpu.l2_bytes / 128, 2 * PIECE_TOKENS), MOST_CHUNK);
@@ -303,7 +303,7 @@ void ow_compressor_grad_plan(opw_plan *plan) {
     ow_float_plan(&made->for_x, &for_x, &plan->cpu, plan->threads);
     ow_float_plan(&made->for_weights, &for_weights, &plan->cpu, plan->threads);
     if (op.C >= 512 && op.C % 32 == 0) /* a piece that spans both weights would be copied */
-        made->for_x.block_depth = ow_min(made->for_x.block_depth, op.C);
+        made->for_x.kc = ow_min(made->for_x.kc, op.C);
     plan->kernel = "compressor_grad_blocked";
     plan->isa = made->for_x.tier->isa;
     plan->threads = (int)ow_max(ow_max(made->for_x.threads, made->for_weights.threads),

@@ -128,7 +128,7 @@ static void pool_window(const task *work, const ow_sequence *s, int64_t window) 
     job->kernels->pool(pooled, work->gate, work->value, job->slots, MOST_CHANNELS, work->channels);
 
     const int64_t row = s->out_row + window - s->window;
-    ow_narrow(job->convert, ow_run_from(ow_run_of(job->op.cmp_kv, row), work->channel), pooled,
+    ow_narrow(job->convert, ow_span_from(ow_span_of(job->op.cmp_kv, row), work->channel), pooled,
               work->channels);
     if (job->op.softmax_score)
         save_slots(work, job->op.softmax_score, row, work->gate);
@@ -143,7 +143,7 @@ static void add_position_bias(const task *work, const ow_sequence *s, int64_t fr
         for (int64_t h = 0; h < job->op.coff; h++)
             ow_accumulate(
                 job->convert, projected(work, s, position, job->op.coff + h), 1,
-                ow_run_from(ow_run_of(ape, position % job->op.cmp_ratio), cache_column(work, h)),
+                ow_span_from(ow_span_of(ape, position % job->op.cmp_ratio), cache_column(work, h)),
                 work->channels);
 }
 
@@ -166,7 +166,7 @@ static int64_t position_in(const ow_sequence *s, int64_t token) {
 
 static void run_task(task *work, const ow_float_gemm *gemm, int64_t channel_block, char *scratch) {
     const forward_job *job = work->job;
-    const int64_t ratio = job->op.cmp_ratio, columns = job->plan->tiling.block_columns;
+    const int64_t ratio = job->op.cmp_ratio, columns = job->plan->tiling.nc;
     const ow_sequence *s = ow_tokens_find(&job->tokens, work->first);
     const int64_t first_window = position_in(s, work->first) / ratio;
     const int64_t needed = (first_window - (job->op.coff - 1)) * ratio;
@@ -276,7 +276,7 @@ static int64_t choose_block_tokens(const forward_plan *made, const ow_float_prob
             blocks > 1 ? (batch->overlap - 1 + (batch->start_pos != NULL)) * batch->ratio : 0;
         const double cycles =
             ow_float_cycles(&made->tiling, problem, ow_min(tokens + again, problem->m),
-                            made->tiling.block_columns, blocks * made->channel_blocks, threads);
+                            made->tiling.nc, blocks * made->channel_blocks, threads);
         if (cycles < best) {
             best = cycles;
             best_tokens = tokens;
@@ -297,7 +297,7 @@ static void describe(const opw_plan *plan, ow_text *text) {
     const forward_plan *made = (const forward_plan *)plan->state;
     ow_text_add(text, "%lld tokens x %lld channels a task, k in pieces of %lld",
                 (long long)made->block_tokens, (long long)made->channels,
-                (long long)made->tiling.block_depth);
+                (long long)made->tiling.kc);
 }
 
 void ow_compressor_plan(opw_plan *plan) {
@@ -328,14 +328,14 @@ void ow_compressor_plan(opw_plan *plan) {
         ow_threads_worth(plan->threads, per_weight * 2 * (double)op.C * (double)(op.H + 64));
 
     if (made->tiling.uses_dots)
-        made->tiling.panel_width = channels_for_dots(batch.width, plan->threads);
+        made->tiling.fetch_width = channels_for_dots(batch.width, plan->threads);
     made->channels =
         made->tiling.uses_dots
-            ? made->tiling.panel_width
-            : ow_min(ow_round_up(batch.width, made->tiling.panel_width), MOST_CHANNELS);
+            ? made->tiling.fetch_width
+            : ow_min(ow_round_up(batch.width, made->tiling.fetch_width), MOST_CHANNELS);
     made->channel_blocks = ow_ceil_div(batch.width, made->channels);
-    made->tiling.block_columns = 2 * op.coff * made->channels;
-    made->tiling.n = made->channel_blocks * made->tiling.block_columns;
+    made->tiling.nc = 2 * op.coff * made->channels;
+    made->tiling.n = made->channel_blocks * made->tiling.nc;
     made->block_tokens = choose_block_tokens(made, &problem, &batch, plan->threads);
 
     const int64_t token_blocks = ow_ceil_div(rows, made->block_tokens);

@@ -33,7 +33,7 @@ void ow_pool_saved(const ow_slot_source *source, float *pooled, int64_t row, int
                 sums, slot_floats(&part, source->score, scores, slot, spare[0]),
                 slot_floats(&part, source->value, values, slot, spare[1]), channels);
         if (first)
-            ow_accumulate(source->convert, pooled, 1, ow_f32_run(partial), channels);
+            ow_accumulate(source->convert, pooled, 1, ow_f32_span(partial), channels);
     }
 }
 

@@ -1,6 +1,6 @@
 #include "ops/conv/kernel.h"
 
-#include "gemm/walks.h"
+#include "gemm/prefetch.h"
 #include "simd/convert.h"
 #include "simd/math.h"
 #include "simd/rows.h"
@@ -15,10 +15,11 @@ static ow_block tokens_of(const ow_conv_work *work, const ow_view *view, int64_t
 }
 
 /* At the tile that starts with `first`. The tensor may be absent. */
-static void aim(ow_walks *ahead, const ow_conv_work *work, const ow_view *view, int64_t first) {
+static void aim(ow_prefetch_queue *ahead, const ow_conv_work *work, const ow_view *view,
+                int64_t first) {
     if (view && first < work->op->S && work->op->S > 1)
-        ow_walks_add(ahead, tokens_of(work, view, first),
-                     ow_min(work->tile_tokens, work->op->S - first), work->channels);
+        ow_prefetch_queue_add(ahead, tokens_of(work, view, first),
+                              ow_min(work->tile_tokens, work->op->S - first), work->channels);
 }
 
 static void load_taps(const ow_conv_work *work) {
@@ -156,8 +157,8 @@ static void forward(const ow_conv_work *work, int64_t first, int64_t end) {
         tokens = ow_min(work->tile_tokens, end - first);
         vf_load_block(ow_floats_from(work->signal, op->kept), tokens_of(work, op->x, first), tokens,
                       work->channels);
-        ow_walks ahead;
-        ow_walks_begin(&ahead, tokens);
+        ow_prefetch_queue ahead;
+        ow_prefetch_queue_init(&ahead, tokens);
         aim(&ahead, work, op->x, first + tokens);
         aim(&ahead, work, op->out, first);
         for (int64_t t = 0; t < tokens; t++)
@@ -170,7 +171,7 @@ static void forward(const ow_conv_work *work, int64_t first, int64_t end) {
                                  work->masks + t, tokens - t);
             if (op->has_silu)
                 vf_silu_row(out, out, vectors);
-            ow_walks_on(&ahead);
+            ow_prefetch_queue_issue(&ahead);
         }
         vf_store_block(tokens_of(work, op->out, first), work->result, tokens, work->channels);
         memmove(work->signal.data, ow_floats_row(work->signal, tokens),
@@ -192,8 +193,8 @@ static void make_grads(const ow_conv_work *work, int64_t first, int64_t tokens) 
                   work->channels);
     for (int64_t row = 0; row < tokens + 2 * past; row++)
         work->masks[row] = taps_of(work, first - past + row);
-    ow_walks ahead;
-    ow_walks_begin(&ahead, count);
+    ow_prefetch_queue ahead;
+    ow_prefetch_queue_init(&ahead, count);
     aim(&ahead, work, op->x, first + tokens);
     aim(&ahead, work, op->out_grad, first + tokens);
     aim(&ahead, work, op->x_grad, first);
@@ -208,7 +209,7 @@ static void make_grads(const ow_conv_work *work, int64_t first, int64_t tokens) 
         vf_sigmoid_row(sigmoid, sum, vectors);
         for (int64_t v = 0; v < vectors; v++)
             grad[v] *= vf_silu_slope(sum[v], sigmoid[v]);
-        ow_walks_on(&ahead);
+        ow_prefetch_queue_issue(&ahead);
     }
 }
 

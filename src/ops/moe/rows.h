@@ -12,7 +12,7 @@ static inline float ow_element_f32(const ow_view *view, int64_t index) {
 
 /* A matrix under the row numbers of a sort by expert. */
 typedef struct ow_rows {
-    ow_run top;
+    ow_span top;
     int64_t stride;
     int64_t first; /* the number of the top row, if the matrix holds only some */
     int64_t k;     /* unless 0, row r is that of the token route[r] / k */
@@ -20,11 +20,11 @@ typedef struct ow_rows {
 } ow_rows;
 
 static inline ow_rows ow_rows_of(const ow_view *matrix) {
-    return (ow_rows){.top = ow_run_of(matrix, 0), .stride = matrix->stride[0]};
+    return (ow_rows){.top = ow_span_of(matrix, 0), .stride = matrix->stride[0]};
 }
 
 static inline ow_rows ow_rows_of_tokens(const ow_view *tokens, const int64_t *route, int64_t k) {
-    return (ow_rows){ow_run_of(tokens, 0), tokens->stride[0], 0, k, route};
+    return (ow_rows){ow_span_of(tokens, 0), tokens->stride[0], 0, k, route};
 }
 
 /* Dense rows in a workspace. */
@@ -37,13 +37,13 @@ static inline int64_t ow_rows_bytes(int64_t rows, opw_dtype dtype, int64_t colum
     return rows * ow_skewed_stride(columns * ow_dtype_size(dtype));
 }
 
-static inline ow_run ow_row(const ow_rows *rows, int64_t r) {
-    ow_run row = rows->top;
+static inline ow_span ow_row(const ow_rows *rows, int64_t r) {
+    ow_span row = rows->top;
     row.data += (rows->k ? rows->route[r] / rows->k : r - rows->first) * rows->stride;
     return row;
 }
 
-static inline void ow_run_zero(ow_run run, int64_t count) {
+static inline void ow_run_zero(ow_span run, int64_t count) {
     const int64_t size = ow_dtype_size(run.dtype), zero = 0;
     if (count && run.stride == size)
         memset(run.data, 0, (size_t)(count * size));

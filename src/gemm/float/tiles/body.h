@@ -18,9 +18,9 @@ OW_INLINE bool is_in_streams(const ow_float_strip *strip) {
 OW_INLINE void prefetch_next_tile(const ow_float_tile *tile, int64_t chunk) {
     const ow_float_ahead *ahead = tile->ahead;
     OW_UNROLL
-    for (int r = 0; r < TILE_ROWS; r++)
+    for (int r = 0; r < MR; r++)
         ow_prefetch((uintptr_t)ahead->a + (uintptr_t)(r * tile->a_stride + chunk * OW_CACHE_LINE));
-    if (chunk < TILE_ROWS) {
+    if (chunk < MR) {
         OW_UNROLL
         for (size_t at = 0; at < sizeof(vf[TILE_VECTORS]); at += OW_CACHE_LINE)
             ow_prefetch((uintptr_t)ahead->sums + (uintptr_t)(chunk * tile->sums_stride * OW_WORD) +
@@ -30,7 +30,7 @@ OW_INLINE void prefetch_next_tile(const ow_float_tile *tile, int64_t chunk) {
 
 OW_INLINE void tile_of(const ow_float_tile *tile, int rows, int vectors) {
     tile_operands at = {tile->a, tile->b, tile->a_stride, OW_WORD, tile->b_step};
-    vf sum[TILE_ROWS][TILE_VECTORS];
+    vf sum[MR][TILE_VECTORS];
     load_sums(sum, rows, vectors, tile->accumulates ? tile->sums : NULL, tile->sums_stride);
     for (int64_t done = 0; done < tile->steps; done += OW_FLOAT_CHUNK) {
         if (tile->ahead->a)
@@ -198,7 +198,7 @@ OW_INLINE int sweep_steps(bool in_streams) {
 typedef struct sweep_pass {
     const char *b;
     int64_t gap, depth;
-    float a[TILE_ROWS][MOST_SWEEP_STEPS];
+    float a[MR][MOST_SWEEP_STEPS];
 } sweep_pass;
 
 /* The words of up to a vector of columns, where `depth` rows of B are left. */
@@ -215,7 +215,7 @@ OW_INLINE void sweep_step(const ow_float_strip *strip, const sweep_pass *pass, i
                           opw_dtype dtype, int steps, int64_t column) {
     const int64_t size = ow_dtype_size(dtype);
     float *sums = strip->sums + column;
-    vf sum[TILE_ROWS][SWEEP_VECTORS];
+    vf sum[MR][SWEEP_VECTORS];
     OW_UNROLL
     for (int r = 0; r < rows; r++) {
         OW_UNROLL

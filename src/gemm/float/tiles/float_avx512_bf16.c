@@ -19,8 +19,8 @@ OW_INLINE vf multiply_add(vf sum, vf a, vf b) {
 const ow_float_tier ow_float_avx512_bf16 = {
     .isa = OW_ISA_AVX512_BF16,
     .word_depth = WORD_DEPTH,
-    .tile_rows = TILE_ROWS,
-    .panel_width = PANEL_WIDTH,
+    .mr = MR,
+    .nr = NR,
     .dot_rows = DOT_ROWS,
     .dot_columns = DOT_COLUMNS,
     .macs_per_cycle = 4 * VF_LANES,

@@ -6,9 +6,9 @@
 #include "simd/simd.h"
 
 enum {
-    TILE_ROWS = 6,
+    MR = 6,
     TILE_VECTORS = VF_REGISTERS / 8,
-    PANEL_WIDTH = TILE_VECTORS * VF_LANES,
+    NR = TILE_VECTORS * VF_LANES,
     /* With 16 registers a step is so short that the instructions of its loop count. */
     UNROLLED_STEPS = VF_REGISTERS == 16 ? 4 : 1
 };

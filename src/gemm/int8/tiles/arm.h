@@ -5,7 +5,7 @@
 #include "simd/shuffle.h"
 #include "simd/simd.h"
 
-enum { TILE_ROWS = 6, TILE_VECTORS = 4, DOT_ROWS = 4, PARTS = 1 };
+enum { MR = 6, TILE_VECTORS = 4, DOT_ROWS = 4, PARTS = 1 };
 
 OW_INLINE u32x4 sum_across(const vi sum[4]) {
     return (u32x4)vpaddq_s32(vpaddq_s32(sum[0], sum[1]), vpaddq_s32(sum[2], sum[3]));

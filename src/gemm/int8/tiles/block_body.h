@@ -32,7 +32,7 @@ OW_INLINE void block_panel_tile_of(const ow_i8_tile *tile, int rows, int vectors
     for (int64_t left = tile->depth; left > 0; left -= tile->scale_block) {
         const int64_t depth = ow_min(tile->scale_block, left);
         OW_ASSUME(depth > 0);
-        vi sum[TILE_ROWS][TILE_VECTORS];
+        vi sum[MR][TILE_VECTORS];
         begin_block(sum, blocks, at.a_stride, rows, vectors);
         add_panel(sum, rows, vectors, &at, depth);
         end_block(sum, totals, blocks, at.a_stride, rows, vectors);
@@ -57,8 +57,8 @@ static void block_panel_tile(const ow_i8_tile *tile) {
     case 2: block_panel_tile_with_rows(tile, 2); break;
     case 3: block_panel_tile_with_rows(tile, 3); break;
     case 4: block_panel_tile_with_rows(tile, 4); break;
-    case 5: block_panel_tile_with_rows(tile, (int)ow_min(5, TILE_ROWS)); break;
-    default: block_panel_tile_with_rows(tile, TILE_ROWS); break;
+    case 5: block_panel_tile_with_rows(tile, (int)ow_min(5, MR)); break;
+    default: block_panel_tile_with_rows(tile, MR); break;
     }
     if (tile->is_last)
         store_totals(tile);
@@ -113,7 +113,7 @@ OW_INLINE void block_dot_tile_of(const ow_i8_tile *given, int rows) {
     }
     OW_UNROLL
     for (int r = 0; r < rows; r++)
-        u8x16_store(tile.partial + r * PANEL_WIDTH, (u8x16)total[r]);
+        u8x16_store(tile.partial + r * NR, (u8x16)total[r]);
 }
 
 static void block_dot_tile(const ow_i8_tile *tile) {
@@ -131,8 +131,7 @@ static void add_swept_block(const ow_i8_tile *given, const int32_t *sums) {
     for (int r = 0; r < tile.rows; r++) {
         const ow_i8_block_scale block = block_of_row(tile.a + tile.scales_at, tile.a_stride, r);
         for (int c = 0; c < tile.columns; c += VF_LANES) {
-            const int64_t at =
-                (c - c % PANEL_WIDTH) * tile.rows + r * PANEL_WIDTH + c % PANEL_WIDTH;
+            const int64_t at = (c - c % NR) * tile.rows + r * NR + c % NR;
             const vf total = tile.is_first ? vf_splat(0) : (vf)vi_load(tile.partial + at);
             const vf sum = vi_to_float(vi_load(sums + at) + block.start);
             vi_store(tile.partial + at, (vi)vf_fused(sum, vf_splat(block.scale), total));

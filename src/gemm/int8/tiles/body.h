@@ -1,5 +1,5 @@
 /* The tiles of an int8 tier, written once over its multiply-add. The including file defines
- * TILE_ROWS, TILE_VECTORS, DOT_ROWS and:
+ * MR, TILE_VECTORS, DOT_ROWS and:
  *
  *   PARTS                      1 if it multiplies bytes. 2 if it widens them to int16, the even k
  *                              apart from the odd ones; a chunk of A is then stored as those two.
@@ -117,7 +117,7 @@ OW_INLINE void add_panel(vi sum[][TILE_VECTORS], int rows, int vectors, panel_cu
 }
 
 OW_INLINE void panel_tile_of(const ow_i8_tile *tile, int rows, int vectors) {
-    vi sum[TILE_ROWS][TILE_VECTORS];
+    vi sum[MR][TILE_VECTORS];
     begin_sums(sum, tile, rows, vectors);
     panel_cursor at = {tile->a, tile->b, tile->a_stride, tile->prefetch};
     add_panel(sum, rows, vectors, &at, tile->depth);
@@ -141,8 +141,8 @@ static void panel_tile(const ow_i8_tile *tile) {
     case 2: panel_tile_with_rows(tile, 2); break;
     case 3: panel_tile_with_rows(tile, 3); break;
     case 4: panel_tile_with_rows(tile, 4); break;
-    case 5: panel_tile_with_rows(tile, (int)ow_min(5, TILE_ROWS)); break;
-    default: panel_tile_with_rows(tile, TILE_ROWS); break;
+    case 5: panel_tile_with_rows(tile, (int)ow_min(5, MR)); break;
+    default: panel_tile_with_rows(tile, MR); break;
     }
 }
 
@@ -154,11 +154,11 @@ OW_INLINE void add_streams(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int64
     const char *panel[OW_I8_STREAMS];
     OW_UNROLL
     for (int p = 0; p < OW_I8_STREAMS; p++)
-        panel[p] = tile->b + ow_min(p, tile->columns / PANEL_WIDTH - 1) * tile->b_stride;
+        panel[p] = tile->b + ow_min(p, tile->columns / NR - 1) * tile->b_stride;
     for (int64_t k = first; k < end; k += OW_I8_GROUP) {
         OW_UNROLL
         for (int p = 0; p < OW_I8_STREAMS; p++) {
-            const char *b = panel[p] + k * PANEL_WIDTH;
+            const char *b = panel[p] + k * NR;
             ow_prefetch((uintptr_t)b + OW_STREAM_LEAD);
             group_step(sum + p, 1, TILE_VECTORS, tile->a + place_in_row(k, 0), 0, b);
         }
@@ -177,20 +177,19 @@ static void stream_tile(const ow_i8_tile *tile) {
 /* ---- A few rows times one panel, as several streams ---- */
 
 OW_INLINE void spread_tile_of(const ow_i8_tile *tile, int rows) {
-    vi sum[TILE_ROWS][TILE_VECTORS];
+    vi sum[MR][TILE_VECTORS];
     begin_sums(sum, tile, rows, TILE_VECTORS);
     const char *a = tile->a, *b = tile->b;
     const int64_t a_stride = tile->a_stride, depth = tile->depth, stretch = depth / OW_I8_STRETCHES;
     for (int64_t first = 0; first < stretch; first += OW_I8_GROUP) {
         /* Near its end, a stream leads into the same stretch of the next panel. */
-        const bool is_ending = (stretch - first) * PANEL_WIDTH <= OW_STREAM_LEAD;
-        const int64_t lead = OW_STREAM_LEAD + is_ending * (tile->b_stride - stretch * PANEL_WIDTH);
+        const bool is_ending = (stretch - first) * NR <= OW_STREAM_LEAD;
+        const int64_t lead = OW_STREAM_LEAD + is_ending * (tile->b_stride - stretch * NR);
         for (int64_t k = first; k < depth; k += stretch) {
             OW_UNROLL
             for (int at = 0; at < GROUP_BYTES; at += OW_CACHE_LINE)
-                ow_prefetch_near((uintptr_t)b + (uintptr_t)(k * PANEL_WIDTH + lead + at));
-            group_step(sum, rows, TILE_VECTORS, a + place_in_row(k, 0), a_stride,
-                       b + k * PANEL_WIDTH);
+                ow_prefetch_near((uintptr_t)b + (uintptr_t)(k * NR + lead + at));
+            group_step(sum, rows, TILE_VECTORS, a + place_in_row(k, 0), a_stride, b + k * NR);
         }
     }
     pin(sum, rows, TILE_VECTORS);
@@ -203,8 +202,8 @@ static void spread_tile(const ow_i8_tile *tile) {
     case 2: spread_tile_of(tile, 2); break;
     case 3: spread_tile_of(tile, 3); break;
     case 4: spread_tile_of(tile, 4); break;
-    case 5: spread_tile_of(tile, (int)ow_min(5, TILE_ROWS)); break;
-    default: spread_tile_of(tile, TILE_ROWS); break;
+    case 5: spread_tile_of(tile, (int)ow_min(5, MR)); break;
+    default: spread_tile_of(tile, MR); break;
     }
 }
 
@@ -241,7 +240,7 @@ OW_INLINE void dot_chunk(vi sum[][DOT_COLUMNS], int rows, const char *a, int64_t
 OW_INLINE void park_dots(vi sum[][DOT_COLUMNS], const ow_i8_tile *tile, int rows) {
     OW_UNROLL
     for (int r = 0; r < rows; r++)
-        u8x16_store(tile->partial + r * PANEL_WIDTH,
+        u8x16_store(tile->partial + r * NR,
                     (u8x16)(sum_across(sum[r]) + (uint32_t)tile->row[r].start));
 }
 
@@ -319,12 +318,11 @@ OW_INLINE void sweep_chunk(const ow_i8_tile *tile, int rows, int column, int col
     OW_UNROLL
     for (int v = 0; v < OW_I8_GROUP; v++) {
         const int first = v * VF_LANES < columns ? v * VF_LANES : 0;
-        partial[v] =
-            tile->partial + (column + first - first % PANEL_WIDTH) * rows + first % PANEL_WIDTH;
+        partial[v] = tile->partial + (column + first - first % NR) * rows + first % NR;
         OW_UNROLL
         for (int r = 0; r < rows; r++)
-            sum[r][v] = tile->is_first ? vi_splat(tile->row[r].start)
-                                       : vi_load(partial[v] + r * PANEL_WIDTH);
+            sum[r][v] =
+                tile->is_first ? vi_splat(tile->row[r].start) : vi_load(partial[v] + r * NR);
     }
     for (int64_t k = 0; k < depth; k += OW_I8_GROUP) {
         vi groups[OW_I8_GROUP];
@@ -351,7 +349,7 @@ OW_INLINE void sweep_chunk(const ow_i8_tile *tile, int rows, int column, int col
         OW_UNROLL
         for (int r = 0; r < rows; r++)
             if (v * VF_LANES < columns)
-                vi_store(partial[v] + r * PANEL_WIDTH, sum[r][v]);
+                vi_store(partial[v] + r * NR, sum[r][v]);
     }
 }
 
@@ -407,19 +405,19 @@ static void sweep(const ow_i8_tile *tile) {
 /* The fields of an ow_i8_tier that follow from the above. Streams suit narrow panels. Past two dot
  * tiles of rows, repacking costs less than reading A again for each few columns. */
 #define OW_I8_BODY                                                                                 \
-    .panel_width = PANEL_WIDTH, .tile_rows = TILE_ROWS, .a_size = PARTS,                           \
-    .prepare_row = prepare_row, .prepare_blocks = prepare_blocks,                                  \
+    .nr = NR, .mr = MR, .a_size = PARTS, .prepare_row = prepare_row,                               \
+    .prepare_blocks = prepare_blocks,                                                              \
     .pack_row_major = IS_WIDE ? ow_i8_pack_row_major_avx512 : ow_i8_pack_row_major,                \
     .pack_column_major = IS_WIDE ? ow_i8_pack_column_major_avx512 : ow_i8_pack_column_major,       \
     .per_token = {.panel = panel_tile,                                                             \
-                  .stream = PANEL_WIDTH == 16 ? stream_tile : NULL,                                \
+                  .stream = NR == 16 ? stream_tile : NULL,                                         \
                   .spread = IS_WIDE ? spread_tile : NULL,                                          \
                   .dot = dot_tile,                                                                 \
                   .dots_in_order = IS_WIDE ? dots_in_order : NULL,                                 \
                   .dot_rows = DOT_ROWS,                                                            \
                   .most_dot_rows = 2 * DOT_ROWS},                                                  \
     .per_block = {.panel = block_panel_tile,                                                       \
-                  .stream = PANEL_WIDTH == 16 ? block_stream_tile : NULL,                          \
+                  .stream = NR == 16 ? block_stream_tile : NULL,                                   \
                   .dot = block_dot_tile,                                                           \
                   .dot_rows = BLOCK_DOT_ROWS,                                                      \
                   .most_dot_rows = IS_WIDE ? BLOCK_DOT_ROWS : 2 * BLOCK_DOT_ROWS},                 \

@@ -2,7 +2,7 @@
 #error "this file needs the flags of its tier"
 #endif
 
-enum { TILE_ROWS = 5, TILE_VECTORS = 2, DOT_ROWS = 2 };
+enum { MR = 5, TILE_VECTORS = 2, DOT_ROWS = 2 };
 
 #include "gemm/int8/tiles/widening.h"
 

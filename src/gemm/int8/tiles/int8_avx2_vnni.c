@@ -3,7 +3,7 @@
 #error "this file needs the flags of its tier"
 #endif
 
-enum { TILE_ROWS = 6, TILE_VECTORS = 2, DOT_ROWS = 2 };
+enum { MR = 6, TILE_VECTORS = 2, DOT_ROWS = 2 };
 
 #include "gemm/int8/tiles/vnni.h"
 

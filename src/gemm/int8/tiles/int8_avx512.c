@@ -2,7 +2,7 @@
 #error "this file needs the flags of its tier"
 #endif
 
-enum { TILE_ROWS = 6, TILE_VECTORS = 4, DOT_ROWS = 4 };
+enum { MR = 6, TILE_VECTORS = 4, DOT_ROWS = 4 };
 
 #include "gemm/int8/tiles/widening.h"
 

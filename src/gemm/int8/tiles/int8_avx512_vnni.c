@@ -3,7 +3,7 @@
 #error "this file needs the flags of its tier"
 #endif
 
-enum { TILE_ROWS = 6, TILE_VECTORS = 4, DOT_ROWS = 6 };
+enum { MR = 6, TILE_VECTORS = 4, DOT_ROWS = 6 };
 
 #include "gemm/int8/tiles/vnni.h"
 

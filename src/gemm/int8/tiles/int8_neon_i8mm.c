@@ -33,7 +33,7 @@ OW_INLINE int64_t add_bulk(vi sum[][TILE_VECTORS], int rows, int vectors, panel_
     swap_halves(sum, rows, vectors);
     for (const char *end = at->a + depth; at->a < end; at->a += STEP, at->b += 2 * GROUP_BYTES) {
         const int8_t *a = (const int8_t *)at->a;
-        int8x16_t pair[TILE_ROWS / 2];
+        int8x16_t pair[MR / 2];
         ow_i8_prefetch_step(&at->prefetch);
         ow_i8_prefetch_step(&at->prefetch);
         OW_UNROLL

@@ -1,7 +1,7 @@
 /* int8 tiles for any CPU. The products are taken in f32, where every vector unit has a full-width
  * multiply: 512 of them, each below 2^15, sum exactly. */
 
-enum { TILE_ROWS = 2, TILE_VECTORS = 4, EXACT_DEPTH = 512 };
+enum { MR = 2, TILE_VECTORS = 4, EXACT_DEPTH = 512 };
 
 #include "gemm/int8/tiles/sums.h"
 
@@ -28,14 +28,14 @@ static void prepare_blocks(char *row, int64_t padded_depth, int64_t scale_block,
 
 OW_INLINE void add_products(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int rows, int64_t first,
                             int64_t end) {
-    vf exact[TILE_ROWS][TILE_VECTORS] = {{{0}}};
+    vf exact[MR][TILE_VECTORS] = {{{0}}};
     for (int64_t k = first; k < end; k += OW_I8_GROUP) {
         OW_UNROLL
         for (int i = 0; i < OW_I8_GROUP; i++) {
             OW_UNROLL
             for (int v = 0; v < TILE_VECTORS; v++) {
                 const vu groups =
-                    (vu)vi_load(tile->b + k * PANEL_WIDTH + v * sizeof(vi)) ^ OW_I8_TO_UNSIGNED;
+                    (vu)vi_load(tile->b + k * NR + v * sizeof(vi)) ^ OW_I8_TO_UNSIGNED;
                 const vf weights = vi_to_float((vi)(groups >> 8 * i & 0xff));
                 OW_UNROLL
                 for (int r = 0; r < rows; r++)
@@ -49,7 +49,7 @@ OW_INLINE void add_products(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int 
 }
 
 OW_INLINE void panel_tile_of(const ow_i8_tile *tile, int rows) {
-    vi sum[TILE_ROWS][TILE_VECTORS];
+    vi sum[MR][TILE_VECTORS];
     begin_sums(sum, tile, rows, TILE_VECTORS);
     for (int64_t k = 0; k < tile->depth; k += EXACT_DEPTH)
         add_products(sum, tile, rows, k, ow_min(k + EXACT_DEPTH, tile->depth));
@@ -74,7 +74,7 @@ OW_INLINE void block_panel_tile_of(const ow_i8_tile *tile, int rows) {
         clear_totals(tile->partial, rows);
     for (int64_t k = 0; k < tile->depth;
          k += tile->scale_block, blocks += sizeof(ow_i8_block_scale)) {
-        vi sum[TILE_ROWS][TILE_VECTORS];
+        vi sum[MR][TILE_VECTORS];
         begin_block(sum, blocks, tile->a_stride, rows, TILE_VECTORS);
         add_products(sum, tile, rows, k, ow_min(k + tile->scale_block, tile->depth));
         end_block(sum, tile->partial, blocks, tile->a_stride, rows, TILE_VECTORS);
@@ -92,8 +92,8 @@ static void block_panel_tile(const ow_i8_tile *tile) {
 
 const ow_i8_tier ow_i8_portable = {
     .isa = OW_ISA_PORTABLE,
-    .panel_width = PANEL_WIDTH,
-    .tile_rows = TILE_ROWS,
+    .nr = NR,
+    .mr = MR,
     .a_size = sizeof(float),
     .macs_per_cycle = 4,
     .prepare_row = prepare_row,

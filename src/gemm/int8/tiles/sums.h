@@ -7,7 +7,7 @@
 #include "gemm/int8/tile.h"
 #include "simd/simd.h"
 
-enum { PANEL_WIDTH = TILE_VECTORS * VF_LANES, GROUP_BYTES = PANEL_WIDTH * OW_I8_GROUP };
+enum { NR = TILE_VECTORS * VF_LANES, GROUP_BYTES = NR * OW_I8_GROUP };
 
 /* Where a panel tile is in k. */
 typedef struct panel_cursor {
@@ -22,7 +22,7 @@ OW_INLINE void begin_sums(vi sum[][TILE_VECTORS], const ow_i8_tile *tile, int ro
         OW_UNROLL
         for (int v = 0; v < vectors; v++)
             sum[r][v] = tile->is_first ? vi_splat(tile->row[r].start)
-                                       : vi_load(tile->partial + r * PANEL_WIDTH + v * VF_LANES);
+                                       : vi_load(tile->partial + r * NR + v * VF_LANES);
     }
 }
 
@@ -57,7 +57,7 @@ OW_INLINE void park_sums(vi sum[][TILE_VECTORS], int32_t *partial, int rows, int
     for (int r = 0; r < rows; r++) {
         OW_UNROLL
         for (int v = 0; v < vectors; v++)
-            vi_store(partial + r * PANEL_WIDTH + v * VF_LANES, sum[r][v]);
+            vi_store(partial + r * NR + v * VF_LANES, sum[r][v]);
     }
 }
 
@@ -104,7 +104,7 @@ OW_INLINE void end_block(vi sum[][TILE_VECTORS], int32_t *totals, const char *bl
         const vf scale = vf_splat(block_of_row(blocks, stride, r).scale);
         OW_UNROLL
         for (int v = 0; v < vectors; v++) {
-            int32_t *total = totals + r * PANEL_WIDTH + v * VF_LANES;
+            int32_t *total = totals + r * NR + v * VF_LANES;
             vi_store(total, (vi)vf_fused(vi_to_float(sum[r][v]), scale, (vf)vi_load(total)));
         }
     }
@@ -118,8 +118,7 @@ OW_INLINE void store_totals_as(const ow_i8_tile *given, opw_dtype dtype) {
         OW_UNROLL
         for (int v = 0; v < TILE_VECTORS; v++)
             if (v * VF_LANES < tile.columns)
-                store_vector(&tile, out, v,
-                             (vf)vi_load(tile.partial + r * PANEL_WIDTH + v * VF_LANES),
+                store_vector(&tile, out, v, (vf)vi_load(tile.partial + r * NR + v * VF_LANES),
                              token_scale, dtype, tile.columns - v * VF_LANES);
     }
 }

@@ -58,7 +58,8 @@ OW_INLINE void step(variant how, char *const *row, int64_t at, int64_t count, vf
         const vf scaled = is_double ? (vf)((vd)slope * (vd)value) : slope * value;
         const vf result = vf_select(positive, value, scaled);
         if (how.streams && count == lanes_of(how.dtype))
-            vf_stream(row[OW_PRELU_RESULT] + at, is_double ? OPW_FLOAT32 : how.dtype, result);
+            vf_store_nontemporal(row[OW_PRELU_RESULT] + at, is_double ? OPW_FLOAT32 : how.dtype,
+                                 result);
         else
             store(row[OW_PRELU_RESULT] + at, how.dtype, result, count);
     }
@@ -125,7 +126,7 @@ OW_INLINE void run_writing(variant how, const ow_prelu_tile *tile) {
     }
     how.streams = true;
     run_variant(how, tile);
-    vf_end_streams();
+    vf_fence_nontemporal();
 }
 
 OW_INLINE void run_outputs(opw_dtype dtype, bool per_column, const ow_prelu_tile *tile) {

@@ -18,11 +18,11 @@ typedef struct gradient_job {
  * multiple of 32, which can be the middle of a panel; so each panel goes through the stack. */
 static ow_block dequantize_piece(const void *source, int64_t k, int64_t count, int64_t first_j,
                                  int64_t channels, char *buffer) {
-    enum { MOST = OW_I8_MAX_PANEL_WIDTH };
+    enum { MOST = OW_I8_MAX_NR };
     const gradient_job *job = source;
     const ow_view *b_scale = job->op.b_scale;
     const ow_i8_weights b = ow_weights_of(job->op.b);
-    const int width = job->tier->panel_width;
+    const int width = job->tier->nr;
     const int64_t stride = ow_round_up(channels, OW_FLOAT_PADDING) + OW_FLOAT_PADDING;
     const int64_t end = first_j + channels;
     for (int64_t j = first_j / width * width; buffer && j < end; j += width) {
@@ -87,7 +87,7 @@ void ow_quant_linear_grad_plan(opw_plan *plan) {
         .m = op.x_grad && op.k ? op.x->numel / op.k : 0,
         .n = op.k,
         .k = op.n,
-        .a = ow_float_rows_supply(op.out_grad),
+        .a = ow_float_rows_traits(op.out_grad),
         .b = {OPW_FLOAT32, .is_dense_in_k = true, .uses_buffer = true, .cycles = 0.35},
     };
     ow_float_tiling *tiling = (ow_float_tiling *)plan->state;

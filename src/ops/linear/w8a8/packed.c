@@ -14,8 +14,7 @@ static const char MAGIC[8] = {'o', 'p', 'w', 'i', 'n', 't', '8', 1};
 enum { HEADER_BYTES = sizeof(ow_packed_header) };
 
 ow_packed_header ow_packed_header_for(const ow_i8_tier *tier, int64_t k, int64_t n) {
-    ow_packed_header header = {
-        .isa = tier->isa, .panel_width = (uint32_t)tier->panel_width, .k = k, .n = n};
+    ow_packed_header header = {.isa = tier->isa, .panel_width = (uint32_t)tier->nr, .k = k, .n = n};
     memcpy(header.magic, MAGIC, sizeof MAGIC);
     return header;
 }
@@ -23,8 +22,7 @@ ow_packed_header ow_packed_header_for(const ow_i8_tier *tier, int64_t k, int64_t
 static bool has_room_for(const ow_view *packed, const ow_i8_tier *tier, int64_t k, int64_t n) {
     int64_t bytes;
     return k >= 0 && k <= OW_MAX_BYTES && n >= 0 && n <= OW_MAX_BYTES &&
-           !__builtin_mul_overflow(ow_i8_panel_bytes(tier, k), ow_ceil_div(n, tier->panel_width),
-                                   &bytes) &&
+           !__builtin_mul_overflow(ow_i8_panel_bytes(tier, k), ow_ceil_div(n, tier->nr), &bytes) &&
            bytes == packed->numel - HEADER_BYTES;
 }
 
@@ -42,7 +40,7 @@ opw_status ow_packed_read_header(ow_packed_header *header, const ow_view *packed
         return ow_fail(OPW_ERROR_ARGUMENT, op,
                        "`%s` is a uint8 vector, but not one that this release's `pack` made", name);
     memcpy(header, packed->data, sizeof *header);
-    if (header->isa != tier->isa || header->panel_width != (uint32_t)tier->panel_width) {
+    if (header->isa != tier->isa || header->panel_width != (uint32_t)tier->nr) {
         const char *made_for = ow_isa_name((ow_isa)header->isa);
         return ow_fail(OPW_ERROR_ARGUMENT, op,
                        "`%s` was packed for the tier %s, but %s is in use; pack the weights again",
@@ -89,7 +87,7 @@ opw_status ow_pack_infer(const ow_call *call, ow_shapes *shapes) {
     ow_cpu cpu;
     OW_TRY(ow_cpu_get(&cpu, "pack"));
     const ow_dim depth = round_up(shapes, ow_dim_of(call, b, 0), OW_I8_GROUP);
-    const ow_dim width = round_up(shapes, ow_dim_of(call, b, 1), ow_i8_tier_for(&cpu)->panel_width);
+    const ow_dim width = round_up(shapes, ow_dim_of(call, b, 1), ow_i8_tier_for(&cpu)->nr);
     const ow_dim panels = ow_dim_apply(shapes, depth, OW_MULTIPLY, width);
     ow_shapes_bind(shapes, OW_QUANT_packed_size,
                    ow_dim_apply(shapes, panels, OW_ADD, ow_dim_constant(HEADER_BYTES)));
@@ -138,7 +136,7 @@ static void pack_panels(const void *context, ow_worker *worker) {
     const panel_job *job = context;
     const ow_i8_weights plain = ow_i8_plain(job->plain);
     const int64_t k = job->plain->shape[0], n = job->plain->shape[1];
-    const int width = job->tier->panel_width;
+    const int width = job->tier->nr;
     for (int64_t index; (index = ow_next_task(worker)) >= 0;)
         ow_i8_pack_panel(job->tier, panel_at(job, index * width), &plain, 0, k, index * width,
                          (int)ow_min(width, n - index * width));
@@ -150,7 +148,7 @@ enum { UNPACKED_DEPTH = OW_CACHE_LINE };
 static void unpack_rows(const void *context, ow_worker *worker) {
     const panel_job *job = context;
     const int64_t k = job->plain->shape[0], n = job->plain->shape[1];
-    const int width = job->tier->panel_width;
+    const int width = job->tier->nr;
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
         const int64_t first = task * UNPACKED_DEPTH, depth = ow_min(UNPACKED_DEPTH, k - first);
         ow_i8_weights rows = ow_i8_plain(job->plain);
@@ -182,7 +180,7 @@ void ow_pack_run(const opw_plan *plan, const ow_call *call, const ow_team *team)
     ow_advise_huge_pages(op.packed->data, op.packed->numel);
     memcpy(op.packed->data, &header, sizeof header);
     if (op.b->numel)
-        ow_parallel(team, ow_ceil_div(op.n, job.tier->panel_width), pack_panels, &job);
+        ow_parallel(team, ow_ceil_div(op.n, job.tier->nr), pack_panels, &job);
 }
 
 opw_status ow_pack_check(const ow_call *call) {

@@ -56,9 +56,9 @@ static void keep_next_state(ow_scan_work *work, const ow_scan_head *head) {
     aim(work, next, scan->value, OW_ANGLES);
     aim(work, next, scan->value, OW_K);
     if (next.first + next.tokens < work->span.end)
-        ow_walks_add(&work->ahead,
-                     ow_block_of(kept_state(work, next.head, next.first + next.tokens)), scan->P,
-                     scan->N);
+        ow_prefetch_queue_add(&work->ahead,
+                              ow_block_of(kept_state(work, next.head, next.first + next.tokens)),
+                              scan->P, scan->N);
 
     make_numbers(work, head);
     load_values(work, head);
@@ -72,7 +72,7 @@ static void keep_next_state(ow_scan_work *work, const ow_scan_head *head) {
 
 static void keep_states(ow_scan_work *work) {
     const ow_scan *scan = work->scan;
-    const ow_span *span = &work->span;
+    const ow_scan_span *span = &work->span;
     for (ow_scan_head *head = work->head; head < work->head + work->head_count; head++) {
         load_state(work, head->states, &scan->value[OW_FIRST_STATE], span->is_first, head);
         load_turns(scan, head, span->sequence);
@@ -102,8 +102,8 @@ static void aim_back(ow_scan_work *work, const ow_scan_head *head) {
     const ow_scan *scan = work->scan;
     const next_up next = look_ahead(work, head, -work->tiling->chunk, 4);
     if (next.tokens > 0)
-        ow_walks_add(&work->ahead, ow_block_of(kept_state(work, next.head, next.first)), scan->P,
-                     scan->N);
+        ow_prefetch_queue_add(&work->ahead, ow_block_of(kept_state(work, next.head, next.first)),
+                              scan->P, scan->N);
     aim(work, next, scan->grad, OW_OUT);
     static const ow_role of_head[] = {OW_V, OW_Z, OW_ANGLES};
     for (int i = 0; i < OW_COUNT(of_head); i++) {
@@ -113,8 +113,8 @@ static void aim_back(ow_scan_work *work, const ow_scan_head *head) {
     aim(work, next, scan->value, OW_Q);
     aim(work, next, scan->value, OW_K);
     if (work->tiling->partial_rows && head == work->head)
-        ow_walks_add(&work->ahead, ow_block_of(ow_scan_partial_of(work, work->block).dQ),
-                     work->rows, work->tiling->partial_stride);
+        ow_prefetch_queue_add(&work->ahead, ow_block_of(ow_scan_partial_of(work, work->block).dQ),
+                              work->rows, work->tiling->partial_stride);
 }
 
 /* dM = decay * dM + dy^T diag(from_start) q */
@@ -413,8 +413,8 @@ static void gather_chunk(ow_scan_work *work) {
 static void gather(ow_scan_work *work, int64_t b, int64_t first, int64_t end) {
     const ow_scan *scan = work->scan;
     const int64_t chunk = work->tiling->chunk;
-    ow_span *span = &work->span;
-    *span = scan->is_mamba3 ? (ow_span){.b = b, .end = scan->S, .is_last = true}
+    ow_scan_span *span = &work->span;
+    *span = scan->is_mamba3 ? (ow_scan_span){.b = b, .end = scan->S, .is_last = true}
                             : ow_scan_first_span(scan, b);
     do
         for (int64_t at = span->first + ow_round_up(ow_max(first - span->first, 0), chunk);

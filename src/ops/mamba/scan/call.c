@@ -122,14 +122,14 @@ void ow_scan_slice(ow_scan *slice, const ow_scan *whole, int64_t first, int64_t 
 
 /* ---- Spans ---- */
 
-static void extend_while(const ow_scan *scan, ow_span *span, int64_t id) {
+static void extend_while(const ow_scan *scan, ow_scan_span *span, int64_t id) {
     while (span->end < scan->S && ow_sequence_id(scan->seq_idx, span->b, span->end) == id)
         span->end++;
     span->is_last = span->end == scan->S;
 }
 
-ow_span ow_scan_first_span(const ow_scan *scan, int64_t sequence) {
-    ow_span span = {.sequence = sequence, .b = sequence, .is_first = true, .is_last = true};
+ow_scan_span ow_scan_first_span(const ow_scan *scan, int64_t sequence) {
+    ow_scan_span span = {.sequence = sequence, .b = sequence, .is_first = true, .is_last = true};
     if (scan->state_rows)
         span.sequence = ow_view_index(scan->state_rows, sequence);
     if (scan->sequences.cu_seqlens) {
@@ -144,7 +144,7 @@ ow_span ow_scan_first_span(const ow_scan *scan, int64_t sequence) {
     return span;
 }
 
-bool ow_scan_next_span(const ow_scan *scan, ow_span *span) {
+bool ow_scan_next_span(const ow_scan *scan, ow_scan_span *span) {
     if (span->is_last)
         return false;
     span->first = span->end;

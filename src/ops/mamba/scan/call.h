@@ -82,12 +82,12 @@ static inline int64_t ow_scan_edge(const ow_scan *scan, int64_t edge) {
 /* Tokens [first, end) of row b, through which a state runs unbroken. Only a sequence's first span
  * takes its initial states, and only its last gives the final ones. In a step, a negative
  * `sequence` has no state. */
-typedef struct ow_span {
+typedef struct ow_scan_span {
     int64_t sequence, b, first, end;
     bool is_first, is_last;
-} ow_span;
+} ow_scan_span;
 
-ow_span ow_scan_first_span(const ow_scan *scan, int64_t sequence);
-bool ow_scan_next_span(const ow_scan *scan, ow_span *span);
+ow_scan_span ow_scan_first_span(const ow_scan *scan, int64_t sequence);
+bool ow_scan_next_span(const ow_scan *scan, ow_scan_span *span);
 
 #endif

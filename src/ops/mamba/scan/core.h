@@ -23,7 +23,7 @@ typedef struct next_up {
 static inline next_up look_ahead(ow_scan_work *work, const ow_scan_head *head, int64_t step,
                                  int products) {
     const int64_t product = work->rows * work->scan->P * work->scan->N;
-    ow_walks_begin(&work->ahead, ow_ceil_div(products * product, OW_SMALL_SHARE));
+    ow_prefetch_queue_init(&work->ahead, ow_ceil_div(products * product, OW_SMALL_MACS_PER_ISSUE));
     if (head + 1 < work->head + work->head_count)
         return (next_up){head + 1, work->first, work->tokens};
     const int64_t first = work->first + step;
@@ -39,10 +39,10 @@ static inline void aim(ow_scan_work *work, next_up next, const ow_field *fields,
     if (!fields[role].view || next.tokens <= 0 || (is_key && next.head != work->head))
         return;
     for (int64_t r = 0; r < (fields[role].r ? scan->R : 1); r++)
-        ow_walks_add(&work->ahead,
-                     ow_field_tokens(&fields[role], work->span.b, next.first, r,
-                                     is_key ? work->group : next.head->index),
-                     next.tokens, columns);
+        ow_prefetch_queue_add(&work->ahead,
+                              ow_field_tokens(&fields[role], work->span.b, next.first, r,
+                                              is_key ? work->group : next.head->index),
+                              next.tokens, columns);
 }
 
 /* ---- Numbers ---- */
@@ -241,7 +241,7 @@ static inline void advance(ow_scan_work *work, ow_floats to, const float *from,
 static inline bool prepare_token_before(ow_scan_work *work, const ow_scan_head *head) {
     const ow_scan *scan = work->scan;
     const ow_chunk_numbers *n = &work->number;
-    const ow_span *span = &work->span;
+    const ow_scan_span *span = &work->span;
     if (!ow_scan_has(scan, OW_FIRST_K) || !ow_scan_has(scan, OW_FIRST_V) ||
         span->first == span->end)
         return false;

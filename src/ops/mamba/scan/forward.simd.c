@@ -85,7 +85,7 @@ static void run_sequences(ow_scan_work *work, int64_t first_sequence, int64_t en
     for (ow_scan_head *head = work->head; head < heads_end; head++)
         load_parameters(scan, head);
     for (int64_t sequence = first_sequence; sequence < end; sequence++) {
-        ow_span *span = &work->span;
+        ow_scan_span *span = &work->span;
         *span = ow_scan_first_span(scan, sequence);
         int64_t edge = pass_edges(work, 1, 0);
         do {

@@ -61,13 +61,13 @@ typedef struct ow_scan_work {
     ow_scan_head head[OW_MOST_HEADS];
 
     /* The chunk. Capitals are as loaded; small letters are a head's, and may be the same. */
-    ow_span span;
+    ow_scan_span span;
     int64_t first, tokens, rows;
     ow_chunk_numbers number;
     ow_floats Q, K, V, Z, q, k, v;
     ow_floats rates, cos, sin;
     ow_floats transposed, scores, weighted, y, scaled;
-    ow_walks ahead;
+    ow_prefetch_queue ahead;
 
     /* Backward. */
     int64_t first_chunk, end_chunk; /* of the span, that are the task's */

@@ -15,7 +15,7 @@
 
 typedef struct head {
     const ow_scan *scan;
-    ow_span span;
+    ow_scan_span span;
     int64_t index;
     double *memory; /* for the tokens: all of the span's, or two in turn */
     int64_t kept;

@@ -137,7 +137,7 @@ int64_t ow_scan_waiting_bytes(const ow_scan *scan) {
 
 ow_scan_waiting ow_scan_waiting_of(const ow_scan_work *work, int64_t head) {
     const ow_scan *scan = work->scan;
-    const ow_span *span = &work->span;
+    const ow_scan_span *span = &work->span;
     const ow_scan_waiting all =
         lay_out_waiting(scan, &(ow_arena){work->shared + work->tiling->waiting_at, 0});
     const int64_t token = (span->b * scan->H + head) * scan->S + span->first;

@@ -53,12 +53,12 @@ static float weight_of(const row_job *job, int64_t route) {
 /* ---- The four kinds of row ---- */
 
 static void copy_token(const row_job *job, int64_t row) {
-    const ow_run to = ow_run_of(job->to, row);
+    const ow_span to = ow_span_of(job->to, row);
     if (row >= job->sorted.rows) {
         ow_run_zero(to, width_of(job));
         return;
     }
-    const ow_run from = ow_run_of(job->from, job->sorted.route[row] / job->k);
+    const ow_span from = ow_span_of(job->from, job->sorted.route[row] / job->k);
     ow_copy_strided(to.data, to.stride, from.data, from.stride, width_of(job),
                     ow_dtype_size(to.dtype));
 }
@@ -82,7 +82,7 @@ static void add_routes(const row_job *job, float *sums, int64_t route, int64_t e
         const int64_t row = ow_view_index(job->row_of_route, route);
         if (row < 0)
             continue;
-        data[terms.count] = ow_run_from(ow_run_of(job->from, row), column).data;
+        data[terms.count] = ow_span_from(ow_span_of(job->from, row), column).data;
         next[terms.count] =
             row_ahead(job, job->from, route + job->k) + (uintptr_t)(column * terms.stride);
         factor[terms.count++] = weight_of(job, route);
@@ -94,10 +94,10 @@ static void sum_rows_of_token(const row_job *job, int64_t t) {
     for (int64_t first = 0; first < width_of(job); first += PIECE) {
         const int64_t count = ow_min(PIECE, width_of(job) - first);
         _Alignas(OW_CACHE_LINE) float sums[PIECE];
-        ow_run_zero(ow_f32_run(sums), count);
+        ow_run_zero(ow_f32_span(sums), count);
         for (int64_t route = t * job->k; route < (t + 1) * job->k; route += TERMS)
             add_routes(job, sums, route, (t + 1) * job->k, first, count);
-        ow_narrow(job->convert, ow_run_from(ow_run_of(job->to, t), first), sums, count);
+        ow_narrow(job->convert, ow_span_from(ow_span_of(job->to, t), first), sums, count);
     }
 }
 
@@ -106,13 +106,13 @@ static void sum_tokens_of_row(const row_job *job, int64_t row) {
     for (int64_t first = 0; first < width_of(job); first += PIECE) {
         const int64_t count = ow_min(PIECE, width_of(job) - first);
         _Alignas(OW_CACHE_LINE) float sums[PIECE];
-        ow_run_zero(ow_f32_run(sums), count);
+        ow_run_zero(ow_f32_span(sums), count);
         for (int64_t i = job->sorted.offsets[row]; i < job->sorted.offsets[row + 1]; i++) {
             const int64_t route = job->sorted.route[i];
             ow_accumulate(job->convert, sums, weight_of(job, route),
-                          ow_run_from(ow_run_of(job->from, route / job->k), first), count);
+                          ow_span_from(ow_span_of(job->from, route / job->k), first), count);
         }
-        ow_narrow(job->convert, ow_run_from(ow_run_of(job->to, row), first), sums, count);
+        ow_narrow(job->convert, ow_span_from(ow_span_of(job->to, row), first), sums, count);
     }
 }
 
@@ -122,8 +122,8 @@ static void dot_rows_of_token(const row_job *job, int64_t t) {
         ow_prefetch_run(row_ahead(job, job->other, route + 1),
                         ow_min(width_of(job) * ow_dtype_size(job->other->dtype), ROW_START));
         const float dot = row >= 0 && width_of(job)
-                              ? ow_dot(job->convert, ow_run_of(job->from, t),
-                                       ow_run_of(job->other, row), width_of(job))
+                              ? ow_dot(job->convert, ow_span_of(job->from, t),
+                                       ow_span_of(job->other, row), width_of(job))
                               : 0;
         ow_store_f32(ow_view_element(job->to, route), job->to->dtype, dot);
     }

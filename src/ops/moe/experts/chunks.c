@@ -106,7 +106,7 @@ static void combine_tokens(const combine_job *job, int64_t first, int64_t end) {
                           width);
     }
     for (int64_t t = first; chunks->end == chunks->routes.rows && t < end; t++)
-        ow_narrow(chunks->convert, ow_run_of(job->out, t), (const float *)ow_row(&sums, t).data,
+        ow_narrow(chunks->convert, ow_span_of(job->out, t), (const float *)ow_row(&sums, t).data,
                   width);
 }
 

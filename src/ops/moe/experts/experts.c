@@ -43,10 +43,10 @@ static void plan_forward(forward of, opw_plan *plan, const char *kernel) {
 static void activate_row(const void *job, int64_t row, char *scratch) {
     const forward *of = job;
     const ow_converter *convert = of->chunks.convert;
-    const ow_run gate_up = ow_row(&of->up.out, row);
+    const ow_span gate_up = ow_row(&of->up.out, row);
     float *hidden = (float *)scratch;
     if (of->saved)
-        ow_narrow(convert, ow_run_of(of->saved, of->chunks.routes.route[row]),
+        ow_narrow(convert, ow_span_of(of->saved, of->chunks.routes.route[row]),
                   (const float *)gate_up.data, of->up.weights.n);
     of->activator->forward(&of->activation, hidden, (const float *)gate_up.data);
     ow_narrow(convert, ow_row(&of->down.in, row), hidden, of->activation.width);
@@ -55,7 +55,7 @@ static void activate_row(const void *job, int64_t row, char *scratch) {
 static void zero_skipped_routes(const forward *of) {
     for (int64_t route = 0; route < of->top_k_index->numel; route++)
         if (!ow_is_expert(ow_view_index(of->top_k_index, route), of->up.weights.groups))
-            ow_run_zero(ow_run_of(of->saved, route), of->up.weights.n);
+            ow_run_zero(ow_span_of(of->saved, route), of->up.weights.n);
 }
 
 static void run_forward(forward of, const opw_plan *plan, const ow_team *team) {

@@ -65,14 +65,14 @@ static int weight_sums(ow_outer_sums sums[2], const backward *of) {
 
 /* ---- A row between them ---- */
 
-static void store_weight_grad(const backward *of, int64_t row, ow_run u, float *hidden) {
+static void store_weight_grad(const backward *of, int64_t row, ow_span u, float *hidden) {
     const ow_moe_experts_grad *op = &of->op;
     const ow_converter *convert = of->chunks.convert;
     const int64_t route = of->chunks.routes.route[row];
-    float sum = ow_dot(convert, u, ow_f32_run(hidden), op->I);
+    float sum = ow_dot(convert, u, ow_f32_span(hidden), op->I);
     if (op->down_bias)
         sum += ow_dot(convert, ow_row(&of->g, row),
-                      ow_run_of(op->down_bias, ow_view_index(op->top_k_index, route)), op->H);
+                      ow_span_of(op->down_bias, ow_view_index(op->top_k_index, route)), op->H);
     ow_store_f32(ow_view_element(op->top_k_weights_grad, route), op->top_k_weights_grad->dtype,
                  sum);
 }
@@ -84,9 +84,9 @@ static void differentiate_row(const void *job, int64_t row, char *scratch) {
     const int64_t route = of->chunks.routes.route[row];
     const float weight = ow_element_f32(op->top_k_weights, route);
     const ow_rows chunk = ow_chunks_rows(&of->chunks, op->I);
-    const ow_run u = ow_row(&chunk, row);
+    const ow_span u = ow_row(&chunk, row);
     float *gate_up = (float *)scratch, *grad = gate_up + op->N, *hidden = grad + op->N;
-    ow_widen(convert, gate_up, ow_run_of(op->gate_up, route), op->N);
+    ow_widen(convert, gate_up, ow_span_of(op->gate_up, route), op->N);
     of->activator->backward(&of->activation, hidden, grad, gate_up, weight, (const float *)u.data);
     ow_narrow(convert, ow_row(&of->gate_up_grad, row), grad, op->N);
     for (int64_t i = 0; i < op->I; i++)
@@ -142,7 +142,7 @@ void ow_moe_experts_grad_run(const opw_plan *plan, const ow_call *call, const ow
     of.weighted_hidden.top.data =
         of.gate_up_grad.top.data + routes_of(&of) * of.gate_up_grad.stride;
     for (int64_t t = 0; op->top_k_weights_grad && op->k && t < op->T; t++)
-        ow_run_zero(ow_run_of(op->top_k_weights_grad, t), op->k);
+        ow_run_zero(ow_span_of(op->top_k_weights_grad, t), op->k);
     while (ow_chunks_next(&of.chunks)) {
         run_through(&of, op->down_proj, of.g, &plan->cpu);
         ow_chunks_visit(&of.chunks, 2 * op->N, differentiate_row, &of);

@@ -82,21 +82,21 @@ static void tile_int8(engine *made, const ow_cpu *cpu) {
     ow_i8_problem problem = {0, weights->n, weights->k, layout, 0, made->product->block_size};
     made->isa = tier->isa;
     made->few_rows = ow_i8_few_rows(tier, &problem);
-    made->column_multiple = tier->panel_width;
+    made->column_multiple = tier->nr;
     made->quantizer = OW_SIMD_SELECT(ow_quantize, cpu);
     for (int way = FEW; way <= last_way(made); way++) {
         problem.m = way == FEW ? ow_min(made->few_rows, 1) : ow_max(usual, made->few_rows + 1);
         ow_i8_plan_blocks(&made->int8[way], &problem, cpu, tallest(made, way));
-        made->widest[way] = made->int8[way].block_columns;
+        made->widest[way] = made->int8[way].nc;
         made->scratch_bytes = ow_max(made->scratch_bytes, made->int8[way].scratch_bytes);
     }
 }
 
 /* Wide tasks give memory long runs, as long as the sums of a task stay in cache. */
-static int64_t widest_task(const ow_cpu *cpu, const ow_float_tier *tier, ow_float_supply weights,
+static int64_t widest_task(const ow_cpu *cpu, const ow_float_tier *tier, ow_float_traits weights,
                            int way) {
     if (weights.is_dense_in_n && !weights.is_dense_in_k)
-        return way == FEW ? 4096 : 16 * tier->panel_width;
+        return way == FEW ? 4096 : 16 * tier->nr;
     return way == FEW && (ow_tuning_of(cpu)->reads_many_streams || !ow_cpu_has(cpu, OW_ISA_AVX512))
                ? 192
                : 64;
@@ -108,15 +108,14 @@ static void tile_floats(engine *made, const ow_cpu *cpu) {
     const ow_float_tier *tier = ow_float_tier_for(cpu, weights->dtype);
     const int64_t size = ow_dtype_size(weights->dtype),
                   padding = OW_FLOAT_PADDING * tier->word_depth;
-    const ow_float_supply a = {ow_float_word_dtype(tier), true, .is_words = true};
-    const ow_float_supply b = {weights->dtype, weights->k_stride == size,
+    const ow_float_traits a = {ow_float_word_dtype(tier), true, .is_words = true};
+    const ow_float_traits b = {weights->dtype, weights->k_stride == size,
                                .is_dense_in_n = weights->n_stride == size};
     made->isa = tier->isa;
     made->few_rows = ow_float_few_rows(tier, b);
     made->column_multiple = OW_FLOAT_PADDING;
     for (int way = FEW; way <= last_way(made); way++) {
-        made->widest[way] =
-            even_part(weights->n, widest_task(cpu, tier, b, way), tier->panel_width);
+        made->widest[way] = even_part(weights->n, widest_task(cpu, tier, b, way), tier->nr);
         ow_float_plan_blocks(
             &made->floats[way],
             &(ow_float_problem){made->few_rows + way, weights->n, weights->k, a, b}, cpu,
@@ -187,7 +186,7 @@ static int64_t task_columns(const grouped_job *job, const ow_row_block *block) {
     const int way = way_for(of, block);
     const int64_t share = job->thread_cost / cost_of(block);
     /* A sweep over less than a page of each row runs at 60%, which no balance makes up for. */
-    const int64_t page = of->floats[way].uses_sweeps ? 4096 / of->product->weights.n_stride : 0;
+    const int64_t page = of->floats[way].uses_axpy ? 4096 / of->product->weights.n_stride : 0;
     const int64_t fair = ow_max(ow_max(share / job->tasks_per_thread, ow_min(share, page)), 1);
     /* Tiles narrower than a panel wait on latency, so whole ones are worth some imbalance. */
     const int64_t multiple = fair >= 24 ? ow_max(of->column_multiple, 64) : of->column_multiple;
@@ -228,7 +227,7 @@ static ow_block float_rows(const engine *of, const ow_row_block *block, char *sc
         return (ow_block){ow_row(in, block->row).data, dtype, in->stride, in->top.stride};
     char *words = scratch + of->words_at;
     for (int64_t r = 0; is_new && r < block->rows; r++) {
-        const ow_run row = ow_row(in, block->row + r);
+        const ow_span row = ow_row(in, block->row + r);
         tiling->packer->pack(words + r * of->words_stride, of->words_stride, true,
                              tiling->tier->word_depth,
                              (ow_block){row.data, row.dtype, 0, row.stride}, 1, tiling->k);
@@ -251,8 +250,8 @@ static void multiply_floats(const engine *of, const ow_row_block *block, int64_t
     for (int64_t r = 0; r < block->rows; r++, sums += gemm.tiling->sums_stride) {
         if (product->bias)
             ow_accumulate(of->convert, sums, 1,
-                          ow_run_from(ow_run_of(product->bias, block->group), column), columns);
-        ow_narrow(of->convert, ow_run_from(ow_row(&product->out, block->row + r), column), sums,
+                          ow_span_from(ow_span_of(product->bias, block->group), column), columns);
+        ow_narrow(of->convert, ow_span_from(ow_row(&product->out, block->row + r), column), sums,
                   columns);
     }
 }
@@ -263,7 +262,7 @@ static void quantize_rows(const void *source, const ow_i8_tiling *tiling, int64_
                           int64_t count, char *a, ow_i8_row *rows) {
     const engine *of = source;
     for (int64_t r = 0; r < count; r++) {
-        const ow_run in = ow_row(&of->product->in, first + r);
+        const ow_span in = ow_row(&of->product->in, first + r);
         rows[r].out = ow_row(&of->product->out, first + r).data;
         rows[r].scale = ow_quantize_into(a + r * tiling->a_stride, tiling, of->quantizer, in.data,
                                          in.stride, in.dtype);

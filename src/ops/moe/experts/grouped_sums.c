@@ -25,8 +25,8 @@ static outer_job outer_job_for(ow_outer_sums sums, const ow_cpu *cpu) {
     const int64_t most = ow_rows_in_a_block(INT64_MAX, cpu);
     ow_float_plan_blocks(&job.tiling, &problem, cpu, even_part(sums.out.n, most, 16),
                          even_part(sums.out.k, 2 * most, 64));
-    job.row_blocks = ow_ceil_div(sums.out.n, job.tiling.block_rows);
-    job.column_blocks = ow_ceil_div(sums.out.k, job.tiling.block_columns);
+    job.row_blocks = ow_ceil_div(sums.out.n, job.tiling.mc);
+    job.column_blocks = ow_ceil_div(sums.out.k, job.tiling.nc);
     return job;
 }
 
@@ -42,11 +42,11 @@ static ow_block fetch_columns(const void *source, int64_t column, int64_t column
     const ow_rows *rows = group->rows;
     const int64_t size = ow_dtype_size(rows->top.dtype), stride = columns * size;
     if (!rows->k)
-        return (ow_block){ow_run_from(ow_row(rows, group->first + k), column).data, rows->top.dtype,
-                          rows->top.stride, rows->stride};
+        return (ow_block){ow_span_from(ow_row(rows, group->first + k), column).data,
+                          rows->top.dtype, rows->top.stride, rows->stride};
     for (int64_t r = 0; buffer && r < depth; r++)
         ow_copy_strided(buffer + r * stride, size,
-                        ow_run_from(ow_row(rows, group->first + k + r), column).data,
+                        ow_span_from(ow_row(rows, group->first + k + r), column).data,
                         rows->top.stride, columns, size);
     return (ow_block){buffer, rows->top.dtype, size, stride};
 }
@@ -57,10 +57,10 @@ static void sum_blocks(const void *context, ow_worker *worker) {
     const ow_float_tiling *tiling = &job->tiling;
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
         const int64_t g = task / (job->row_blocks * job->column_blocks);
-        const int64_t row = task / job->column_blocks % job->row_blocks * tiling->block_rows;
-        const int64_t column = task % job->column_blocks * tiling->block_columns;
-        const ow_float_range block = {row, ow_min(tiling->block_rows, out->n - row), column,
-                                      ow_min(tiling->block_columns, out->k - column)};
+        const int64_t row = task / job->column_blocks % job->row_blocks * tiling->mc;
+        const int64_t column = task % job->column_blocks * tiling->nc;
+        const ow_float_range block = {row, ow_min(tiling->mc, out->n - row), column,
+                                      ow_min(tiling->nc, out->k - column)};
         const int64_t first = job->sums.offsets[g], depth = job->sums.offsets[g + 1] - first;
         const ow_float_gemm gemm = {
             .tiling = tiling,
@@ -69,9 +69,9 @@ static void sum_blocks(const void *context, ow_worker *worker) {
         };
         float *sums = ow_float_block(&gemm, block, depth, worker->scratch);
         for (int64_t r = 0; r < block.rows; r++) {
-            const ow_run to = {out->data + g * out->group_stride + (row + r) * out->n_stride,
-                               out->dtype, out->k_stride};
-            ow_narrow_row(job->convert, ow_run_from(to, column), out->n_stride,
+            const ow_span to = {out->data + g * out->group_stride + (row + r) * out->n_stride,
+                                out->dtype, out->k_stride};
+            ow_narrow_row(job->convert, ow_span_from(to, column), out->n_stride,
                           sums + r * tiling->sums_stride, block.columns);
         }
     }
@@ -107,10 +107,10 @@ static void sum_columns(const void *context, ow_worker *worker) {
         float sums[TASK_COLUMNS] = {0};
         for (int64_t r = of->offsets[g]; r < of->offsets[g + 1]; r++) {
             const float weight = of->weights ? ow_element_f32(of->weights, of->rows.route[r]) : 1;
-            ow_accumulate(job->convert, sums, weight, ow_run_from(ow_row(&of->rows, r), column),
+            ow_accumulate(job->convert, sums, weight, ow_span_from(ow_row(&of->rows, r), column),
                           count);
         }
-        ow_narrow(job->convert, ow_run_from(ow_run_of(of->out, g), column), sums, count);
+        ow_narrow(job->convert, ow_span_from(ow_span_of(of->out, g), column), sums, count);
     }
 }
 

@@ -59,7 +59,7 @@ static void plan_router(opw_plan *plan, const char *kernel) {
 
 /* Returns logsumexp, for a softmax. */
 static float score_token(const router *of, int64_t t, float *scores) {
-    ow_widen(of->convert, scores, ow_run_of(of->logits, t), of->experts);
+    ow_widen(of->convert, scores, ow_span_of(of->logits, t), of->experts);
     if (of->is_softmax)
         return of->scorer->softmax(scores, of->experts);
     of->scorer->sigmoid(scores, of->experts);
@@ -167,7 +167,7 @@ static void gate_tokens(const void *context, ow_worker *worker) {
             score_token(&job->router, t, scores);
             if (op->bias) {
                 memcpy(values, scores, (size_t)op->E * sizeof(float));
-                ow_accumulate(job->router.convert, values, 1, ow_run_of(op->bias, 0), op->E);
+                ow_accumulate(job->router.convert, values, 1, ow_span_of(op->bias, 0), op->E);
             }
             choose_experts(job, worker, values, best);
             double sum = 0;
@@ -225,7 +225,7 @@ static void differentiate_token(const gate_grad_job *job, int64_t t, const float
         for (int64_t e = 0; e < op->E; e++)
             grad[e] = (float)(-op->scale * mean) * scores[e];
     else
-        ow_run_zero(ow_f32_run(grad), op->E);
+        ow_run_zero(ow_f32_span(grad), op->E);
     for (int64_t j = 0; j < op->top_k; j++) {
         const double s = scores[chosen(op, t, j)], slope = is_softmax ? s : s * (1 - s);
         const double excess = weight_grad(op, t, j) - (op->normalize ? mean : 0);
@@ -241,7 +241,7 @@ static void differentiate_tokens(const void *context, ow_worker *worker) {
         for (int64_t t = task * TASK_TOKENS; t < task_end(&job->router, task); t++) {
             score_token(&job->router, t, scores);
             differentiate_token(job, t, scores, grad);
-            ow_narrow(job->router.convert, ow_run_of(job->op.logits_grad, t), grad, job->op.E);
+            ow_narrow(job->router.convert, ow_span_of(job->op.logits_grad, t), grad, job->op.E);
         }
 }
 
@@ -298,7 +298,7 @@ static void visit_tokens(const void *context, ow_worker *worker) {
         for (int64_t t = task * TASK_TOKENS; t < task_end(of, task); t++) {
             const float log_sum = score_token(of, t, p);
             const float balance =
-                ow_dot(of->convert, ow_f32_run(job->load), ow_f32_run(p), of->experts);
+                ow_dot(of->convert, ow_f32_span(job->load), ow_f32_span(p), of->experts);
             sum.balance += balance;
             sum.z += (double)log_sum * log_sum;
             if (!job->logits_grad)
@@ -307,7 +307,7 @@ static void visit_tokens(const void *context, ow_worker *worker) {
             const float shift = (float)(2 * job->factor.z * log_sum);
             for (int64_t e = 0; e < of->experts; e++)
                 p[e] *= slope * (job->load[e] - balance) + shift;
-            ow_narrow(of->convert, ow_run_of(job->logits_grad, t), p, of->experts);
+            ow_narrow(of->convert, ow_span_of(job->logits_grad, t), p, of->experts);
         }
         job->sums[task] = sum;
     }

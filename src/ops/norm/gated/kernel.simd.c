@@ -7,19 +7,19 @@
 
 /* ---- One group of one row ---- */
 
-static ow_run run_of(const ow_gated_norm *op, const ow_view *view, int64_t row, int64_t group) {
-    return ow_run_from(ow_run_of(view, row), group * op->group);
+static ow_span run_of(const ow_gated_norm *op, const ow_view *view, int64_t row, int64_t group) {
+    return ow_span_from(ow_span_of(view, row), group * op->group);
 }
 
 /* Where the kernels find a tensor: `stage` if it is absent or strided. */
-static ow_run place_for(const ow_gated_norm *op, const ow_view *view, int64_t row, int64_t group,
-                        ow_floats stage) {
+static ow_span place_for(const ow_gated_norm *op, const ow_view *view, int64_t row, int64_t group,
+                         ow_floats stage) {
     return view && ow_view_rows_are_dense(view) ? run_of(op, view, row, group)
-                                                : ow_f32_run(stage.data);
+                                                : ow_f32_span(stage.data);
 }
 
-static ow_run input(const ow_gated_norm *op, const ow_view *view, int64_t row, int64_t group,
-                    ow_floats stage) {
+static ow_span input(const ow_gated_norm *op, const ow_view *view, int64_t row, int64_t group,
+                     ow_floats stage) {
     if (view && !ow_view_rows_are_dense(view))
         ow_widen(&OW_SIMD_NAME(ow_convert), stage.data, run_of(op, view, row, group), op->group);
     return place_for(op, view, row, group, stage);
@@ -36,8 +36,8 @@ typedef enum gating { UNGATED, GATE_FIRST, GATE_LAST } gating;
 typedef struct group_work {
     int64_t size;
     float eps;
-    ow_run x, z, grad;
-    ow_run out, z_grad; /* `out` is the gradient of x in the backward pass */
+    ow_span x, z, grad;
+    ow_span out, z_grad; /* `out` is the gradient of x in the backward pass */
     const vf *weight, *bias;
     vf *sigmoid, *dweight, *dbias;
 } group_work;
@@ -60,11 +60,11 @@ static group_work group_at(const ow_gated_norm_work *work, int64_t row, int64_t 
     };
 }
 
-OW_INLINE char *vector_at(ow_run run, int64_t v) {
+OW_INLINE char *vector_at(ow_span run, int64_t v) {
     return run.data + v * VF_LANES * ow_dtype_size(run.dtype);
 }
 
-OW_INLINE vf load(ow_run run, int64_t v, int64_t count) {
+OW_INLINE vf load(ow_span run, int64_t v, int64_t count) {
     return vf_load_upto(vector_at(run, v), run.dtype, count);
 }
 

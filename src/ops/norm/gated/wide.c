@@ -7,15 +7,15 @@
 #include "simd/convert.h"
 
 /* A tensor's part in the group. That of an absent one has no data. */
-static ow_run run_of(const ow_gated_norm *op, const ow_view *view, int64_t row, int64_t group) {
-    return view ? ow_run_from(ow_run_of(view, row), group * op->group) : (ow_run){0};
+static ow_span run_of(const ow_gated_norm *op, const ow_view *view, int64_t row, int64_t group) {
+    return view ? ow_span_from(ow_span_of(view, row), group * op->group) : (ow_span){0};
 }
 
-static double load(ow_run run, int64_t i) {
+static double load(ow_span run, int64_t i) {
     return run.data ? ow_load_f32(run.data + i * run.stride, run.dtype) : 0;
 }
 
-static void store(ow_run run, int64_t i, double value) {
+static void store(ow_span run, int64_t i, double value) {
     if (run.data)
         ow_store_f32(run.data + i * run.stride, run.dtype, (float)value);
 }
@@ -25,7 +25,7 @@ typedef struct gate {
     double before, after, slope;
 } gate;
 
-static gate gate_at(const ow_gated_norm *op, ow_run gates, int64_t i) {
+static gate gate_at(const ow_gated_norm *op, ow_span gates, int64_t i) {
     if (!op->z)
         return (gate){1, 1, 0};
     const double z = load(gates, i), sigmoid = 1 / (1 + exp(-z));
@@ -35,10 +35,11 @@ static gate gate_at(const ow_gated_norm *op, ow_run gates, int64_t i) {
 
 void ow_gated_norm_wide(const ow_gated_norm_work *work, int64_t row, int64_t group) {
     const ow_gated_norm *op = work->op;
-    const ow_run x = run_of(op, op->x, row, group), z = run_of(op, op->z, row, group);
-    const ow_run grad = run_of(op, op->out_grad, row, group), out = run_of(op, op->out, row, group);
-    const ow_run x_grad = run_of(op, op->x_grad, row, group);
-    const ow_run z_grad = run_of(op, op->z_grad, row, group);
+    const ow_span x = run_of(op, op->x, row, group), z = run_of(op, op->z, row, group);
+    const ow_span grad = run_of(op, op->out_grad, row, group),
+                  out = run_of(op, op->out, row, group);
+    const ow_span x_grad = run_of(op, op->x_grad, row, group);
+    const ow_span z_grad = run_of(op, op->z_grad, row, group);
     const float *weight = ow_floats_row(work->weight, group);
     const float *bias = ow_floats_row(work->bias, group);
 

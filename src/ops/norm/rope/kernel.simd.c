@@ -5,7 +5,7 @@
 #include "simd/simd.h"
 
 static float dot(float *a, float *b, int64_t count) {
-    return ow_dot(&OW_SIMD_NAME(ow_convert), ow_f32_run(a), ow_f32_run(b), count);
+    return ow_dot(&OW_SIMD_NAME(ow_convert), ow_f32_span(a), ow_f32_span(b), count);
 }
 
 static double inverse_rms(const ow_rope_row *row) {
