@@ -66,7 +66,7 @@ target_link_libraries(opwright_internals INTERFACE ${system_libraries})
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/*.cu src/generated/cuda_registry.c)
-list(REMOVE_ITEM sources ${cuda_sources})
+list(REMOVE_ITEM sources ${cuda_sources} ${PROJECT_SOURCE_DIR}/src/generated/test_data.c)
 set(objects $<TARGET_OBJECTS:opwright_objects>)
 if(OPWRIGHT_CUDA)
   include(cmake/Cuda.cmake)

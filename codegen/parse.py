@@ -12,7 +12,15 @@ from codegen.params import read_attr, read_tensor
 from codegen.schema import Family, Op
 from codegen.source import SchemaError, Value, load
 
-_RESERVED_FAMILIES = ("by_name", "core", "cuda_registry", "ops", "opwright", "registry")
+_RESERVED_FAMILIES = (
+    "by_name",
+    "core",
+    "cuda_registry",
+    "ops",
+    "opwright",
+    "registry",
+    "test_data",
+)
 
 
 def read_families(root: Path) -> list[Family]:

@@ -189,3 +189,9 @@ class Family:
         for attr in (attr for op in self.ops for attr in op.attrs if attr.type == "string"):
             firsts.setdefault(attr.name, attr)
         return firsts
+
+    @property
+    def dtype_lists(self) -> list[tuple[str, ...]]:
+        tensors = (tensor.dtypes for op in self.ops for tensor in op.tensors)
+        attrs = (attr.choices for op in self.ops for attr in op.attrs if attr.type == "dtype")
+        return list(dict.fromkeys([*tensors, *attrs]))

@@ -7,7 +7,7 @@ import math
 import textwrap
 from collections.abc import Callable, Sequence
 
-from codegen.schema import BATCH, Argument, Attr, Keyword, Op, Tensor
+from codegen.schema import Argument, Attr, Keyword, Op, Tensor
 from codegen.source import one_of
 
 _C_TYPES = {
@@ -77,28 +77,6 @@ def c_default(attr: Attr) -> str:
 
 def c_member(attr: Attr) -> str:
     return _VALUE_MEMBERS[attr.type]
-
-
-def c_flags(param: Tensor | Attr) -> str:
-    flags = ("is_output", "optional", "in_place", "intermediate", "shape_only")
-    set_flags = [flag.removeprefix("is_") for flag in flags if getattr(param, flag, False)]
-    return " | ".join(f"OPW_PARAM_{flag.upper()}" for flag in set_flags) or "0"
-
-
-def c_pattern(tensor: Tensor, op: Op) -> str:
-    def rule(axis: str | int) -> str:
-        if isinstance(axis, int):
-            return f"{{OW_AXIS_CONSTANT, {axis}}}"
-        if axis in op.symbols:
-            return f"{{OW_AXIS_SYMBOL, {op.symbols.index(axis)}}}"
-        return f"{{OW_AXIS_ATTR, {[attr.name for attr in op.attrs].index(axis)}}}"
-
-    pattern = tensor.pattern or ()
-    axes = [rule(axis) for axis in pattern if axis != BATCH]
-    rules = f"(const ow_axis_rule[]){{{', '.join(axes)}}}" if axes else "NULL"
-    has_batch = str(BATCH in pattern).lower()
-    text = c_string(_pattern_text(tensor))
-    return f"&(const ow_pattern){{{text}, {has_batch}, {len(axes)}, {rules}}}"
 
 
 def struct_order(op: Op) -> list[Tensor | Attr]:
@@ -218,10 +196,10 @@ def shape(tensor: Tensor) -> str:
         return f"like {tensor.shape_like.name}"
     if tensor.pattern is None:
         return "as described"
-    return "[bytes]" if tensor.packed_only else _pattern_text(tensor)
+    return "[bytes]" if tensor.packed_only else pattern_text(tensor)
 
 
-def _pattern_text(tensor: Tensor) -> str:
+def pattern_text(tensor: Tensor) -> str:
     return f"[{', '.join(map(str, tensor.pattern or ()))}]"
 
 

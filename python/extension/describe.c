@@ -1,5 +1,6 @@
 /* The op table and shape inference as plain Python values. */
 #include "native.h"
+#include "problem/test_data.h"
 
 static PyObject *string_at(const void *strings, int i) {
     return PyUnicode_FromString(((const char *const *)strings)[i]);
@@ -65,8 +66,8 @@ static PyObject *param_at(const void *params, int i) {
         "may_alias", name_of(param->may_alias),
         "when", param->when,
         "pair", param->pair,
-        "tolerance", param->tolerance,
-        "roundings", param->roundings,
+        "tolerance", tensor_test_data_of(param)->tolerance,
+        "roundings", tensor_test_data_of(param)->roundings,
         "packable", flag(param->packed_by),
         "packed_only", flag(param->packed_only),
         "optional", flag(ow_param_is(param, OPW_PARAM_OPTIONAL)),
@@ -87,7 +88,7 @@ static PyObject *argument_name_at(const void *op, int i) {
 static PyObject *op_entry_at(const void *registry, int i) {
     const ow_op *op = ((const ow_op *const *)registry)[i];
     const opw_op_info *info = &op->info;
-    const ow_bench *bench = &op->bench;
+    const op_test_data *bench = test_data_of(op);
     // clang-format off
     return Py_BuildValue("{ss sz ss ss ss sz sO ss sN sN sN sN sN sN sN ss sN}",
         "name", info->name,
@@ -104,7 +105,7 @@ static PyObject *op_entry_at(const void *registry, int i) {
         "call_order", tuple_of(op, info->input_count + info->attr_count, argument_name_at),
         "ignored_attrs", tuple_of_strings(op->ignored_legacy_attrs),
         "symbols", tuple_of(op->symbols, op->symbol_count, symbol_at),
-        "numbers", tuple_of_strings(bench->params),
+        "numbers", tuple_of_strings(bench->numbers),
         "case", bench->case_sizes ? bench->case_sizes : bench->small ? bench->small : *bench->cases,
         "scenarios", tuple_of_strings(bench->scenarios));
     // clang-format on
@@ -183,5 +184,5 @@ PyObject *native_infer(PyObject *module, PyObject *const *values, Py_ssize_t cou
         return NULL;
     return Py_BuildValue("NNd", tuple_of(shapes.output, op->info.output_count, output_at),
                          tuple_of(shapes.step, shapes.step_count, step_at),
-                         op->bench.operations ? op->bench.operations(&call) : 0.0);
+                         op->operations ? op->operations(&call) : 0.0);
 }

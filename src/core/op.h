@@ -42,14 +42,6 @@ typedef struct ow_param {
     bool autocasts;          /* PyTorch's autocast converts this input */
     const char *when;        /* Python's flag that asks for this output */
     const char *gradient_of; /* in a backward op: a tensor of the forward op */
-    /* An output may be off by this share of its largest magnitude (0: exact), and by that many
-     * roundings of it to the output's dtype. */
-    double tolerance;
-    int roundings;
-    double least_magnitude;         /* on test data, for a sum whose terms may cancel */
-    bool counts_up;                 /* test data is 1, 2, 3, ... */
-    double sample_low, sample_high; /* the range of test data; both 0 for the dtype's own */
-    const char *sample_below;       /* a size or attribute that replaces sample_high + 1 */
 
     /* Attributes. */
     double min, max;
@@ -61,26 +53,6 @@ typedef struct ow_symbol {
     const char *name;
     int64_t max;
 } ow_symbol;
-
-/* The instruction whose peak bounds an op. */
-typedef enum ow_unit {
-    OW_UNIT_NONE,
-    OW_UNIT_INT8,
-    OW_UNIT_FLOAT32,
-    OW_UNIT_FLOAT /* what the float engine uses for the op's data_type */
-} ow_unit;
-
-typedef struct ow_bench {
-    const char *const *params; /* what the numbers of a short problem line mean; ends with NULL */
-    const char *const *cases;  /* problem lines; ends with NULL */
-    const char *rows;          /* the symbol or "..." along which results are independent */
-    const char *small;         /* a problem line for tests, or NULL */
-    const char *case_sizes;    /* the defaults of `opwright case`, or NULL */
-    const char *const *scenarios; /* each a name and the words that it stands for; or NULL */
-    bool finite;                  /* NaN and infinity may spread further than in the reference */
-    ow_unit unit;
-    double (*operations)(const ow_call *call);
-} ow_bench;
 
 /* Which of an op's parameters has a name, which is the gradient of that, and which of its symbols
  * has it: counted from 1, or 0. */
@@ -113,7 +85,8 @@ typedef struct ow_op {
     void (*run)(const opw_plan *plan, const ow_call *call, const ow_team *team);
     opw_status (*reference)(const ow_call *call);
 
-    ow_bench bench;
+    /* Optional: the arithmetic operations, a multiply-add as two. */
+    double (*operations)(const ow_call *call);
 } ow_op;
 
 /* Generated. Ends with NULL. */

@@ -9,14 +9,8 @@
 
 /* The names of all parameters and symbols, for ow_named_tensor and its kin. */
 enum {
-    OW_ACTIVATION_x,
-    OW_ACTIVATION_alpha,
-    OW_ACTIVATION_out,
-    OW_ACTIVATION_data_format,
-    OW_ACTIVATION_mode,
-    OW_ACTIVATION_out_grad,
-    OW_ACTIVATION_x_grad,
-    OW_ACTIVATION_alpha_grad,
+    OW_ACTIVATION_x, OW_ACTIVATION_alpha, OW_ACTIVATION_out, OW_ACTIVATION_data_format, OW_ACTIVATION_mode,
+    OW_ACTIVATION_out_grad, OW_ACTIVATION_x_grad, OW_ACTIVATION_alpha_grad,
     OW_ACTIVATION_NAME_COUNT
 };
 
@@ -48,12 +42,9 @@ typedef struct ow_prelu {
 
 static inline ow_prelu ow_prelu_operands(const ow_call *call) {
     return (ow_prelu){
-        .x = &call->tensor[0],
-        .alpha = &call->tensor[1],
-        .out = &call->tensor[2],
+        .x = &call->tensor[0], .alpha = &call->tensor[1], .out = &call->tensor[2],
         .data_format = (ow_activation_data_format)call->attr[0].integer,
-        .mode = (ow_activation_mode)call->attr[1].integer,
-    };
+        .mode = (ow_activation_mode)call->attr[1].integer};
 }
 
 extern const ow_op ow_prelu_op;
@@ -72,14 +63,10 @@ typedef struct ow_prelu_grad {
 
 static inline ow_prelu_grad ow_prelu_grad_operands(const ow_call *call) {
     return (ow_prelu_grad){
-        .x = &call->tensor[0],
-        .alpha = &call->tensor[1],
-        .out_grad = &call->tensor[2],
-        .x_grad = ow_call_tensor(call, 3),
-        .alpha_grad = ow_call_tensor(call, 4),
+        .x = &call->tensor[0], .alpha = &call->tensor[1], .out_grad = &call->tensor[2],
+        .x_grad = ow_call_tensor(call, 3), .alpha_grad = ow_call_tensor(call, 4),
         .data_format = (ow_activation_data_format)call->attr[0].integer,
-        .mode = (ow_activation_mode)call->attr[1].integer,
-    };
+        .mode = (ow_activation_mode)call->attr[1].integer};
 }
 
 extern const ow_op ow_prelu_grad_op;

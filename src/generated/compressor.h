@@ -9,42 +9,14 @@
 
 /* The names of all parameters and symbols, for ow_named_tensor and its kin. */
 enum {
-    OW_COMPRESSOR_x,
-    OW_COMPRESSOR_wkv,
-    OW_COMPRESSOR_wgate,
-    OW_COMPRESSOR_state_cache,
-    OW_COMPRESSOR_ape,
-    OW_COMPRESSOR_state_block_table,
-    OW_COMPRESSOR_cu_seqlens,
-    OW_COMPRESSOR_seqused,
-    OW_COMPRESSOR_start_pos,
-    OW_COMPRESSOR_cmp_kv,
-    OW_COMPRESSOR_softmax_score,
-    OW_COMPRESSOR_kv,
-    OW_COMPRESSOR_cmp_ratio,
-    OW_COMPRESSOR_coff,
-    OW_COMPRESSOR_cache_mode,
-    OW_COMPRESSOR_d_cmp_kv,
-    OW_COMPRESSOR_d_x,
-    OW_COMPRESSOR_d_wkv,
-    OW_COMPRESSOR_d_wgate,
-    OW_COMPRESSOR_d_ape,
-    OW_COMPRESSOR_weight,
-    OW_COMPRESSOR_cos,
-    OW_COMPRESSOR_sin,
-    OW_COMPRESSOR_out,
-    OW_COMPRESSOR_eps,
-    OW_COMPRESSOR_out_grad,
-    OW_COMPRESSOR_x_grad,
-    OW_COMPRESSOR_weight_grad,
-    OW_COMPRESSOR_C,
-    OW_COMPRESSOR_H,
-    OW_COMPRESSOR_blocks,
-    OW_COMPRESSOR_block_size,
-    OW_COMPRESSOR_row_size,
-    OW_COMPRESSOR_edges,
-    OW_COMPRESSOR_B,
-    OW_COMPRESSOR_D,
+    OW_COMPRESSOR_x, OW_COMPRESSOR_wkv, OW_COMPRESSOR_wgate, OW_COMPRESSOR_state_cache, OW_COMPRESSOR_ape,
+    OW_COMPRESSOR_state_block_table, OW_COMPRESSOR_cu_seqlens, OW_COMPRESSOR_seqused, OW_COMPRESSOR_start_pos,
+    OW_COMPRESSOR_cmp_kv, OW_COMPRESSOR_softmax_score, OW_COMPRESSOR_kv, OW_COMPRESSOR_cmp_ratio, OW_COMPRESSOR_coff,
+    OW_COMPRESSOR_cache_mode, OW_COMPRESSOR_d_cmp_kv, OW_COMPRESSOR_d_x, OW_COMPRESSOR_d_wkv, OW_COMPRESSOR_d_wgate,
+    OW_COMPRESSOR_d_ape, OW_COMPRESSOR_weight, OW_COMPRESSOR_cos, OW_COMPRESSOR_sin, OW_COMPRESSOR_out,
+    OW_COMPRESSOR_eps, OW_COMPRESSOR_out_grad, OW_COMPRESSOR_x_grad, OW_COMPRESSOR_weight_grad, OW_COMPRESSOR_C,
+    OW_COMPRESSOR_H, OW_COMPRESSOR_blocks, OW_COMPRESSOR_block_size, OW_COMPRESSOR_row_size, OW_COMPRESSOR_edges,
+    OW_COMPRESSOR_B, OW_COMPRESSOR_D,
     OW_COMPRESSOR_NAME_COUNT
 };
 
@@ -71,29 +43,14 @@ typedef struct ow_compressor {
 
 static inline ow_compressor ow_compressor_operands(const ow_call *call) {
     return (ow_compressor){
-        .x = &call->tensor[0],
-        .wkv = &call->tensor[1],
-        .wgate = &call->tensor[2],
-        .state_cache = ow_call_tensor(call, 3),
-        .ape = ow_call_tensor(call, 4),
-        .state_block_table = ow_call_tensor(call, 5),
-        .cu_seqlens = ow_call_tensor(call, 6),
-        .seqused = ow_call_tensor(call, 7),
-        .start_pos = ow_call_tensor(call, 8),
-        .cmp_kv = &call->tensor[9],
-        .softmax_score = ow_call_tensor(call, 10),
-        .kv = ow_call_tensor(call, 11),
-        .cmp_ratio = call->attr[0].integer,
-        .coff = call->attr[1].integer,
-        .cache_mode = call->attr[2].integer,
-        .C = call->symbol[0],
-        .H = call->symbol[1],
-        .blocks = call->symbol[2],
-        .block_size = call->symbol[3],
-        .row_size = call->symbol[4],
-        .edges = call->symbol[5],
-        .B = call->symbol[6],
-    };
+        .x = &call->tensor[0], .wkv = &call->tensor[1], .wgate = &call->tensor[2],
+        .state_cache = ow_call_tensor(call, 3), .ape = ow_call_tensor(call, 4),
+        .state_block_table = ow_call_tensor(call, 5), .cu_seqlens = ow_call_tensor(call, 6),
+        .seqused = ow_call_tensor(call, 7), .start_pos = ow_call_tensor(call, 8), .cmp_kv = &call->tensor[9],
+        .softmax_score = ow_call_tensor(call, 10), .kv = ow_call_tensor(call, 11), .cmp_ratio = call->attr[0].integer,
+        .coff = call->attr[1].integer, .cache_mode = call->attr[2].integer, .C = call->symbol[0], .H = call->symbol[1],
+        .blocks = call->symbol[2], .block_size = call->symbol[3], .row_size = call->symbol[4], .edges = call->symbol[5],
+        .B = call->symbol[6]};
 }
 
 extern const ow_op ow_compressor_op;
@@ -121,26 +78,12 @@ typedef struct ow_compressor_grad {
 
 static inline ow_compressor_grad ow_compressor_grad_operands(const ow_call *call) {
     return (ow_compressor_grad){
-        .x = &call->tensor[0],
-        .wkv = &call->tensor[1],
-        .wgate = &call->tensor[2],
-        .cu_seqlens = ow_call_tensor(call, 3),
-        .seqused = ow_call_tensor(call, 4),
-        .start_pos = ow_call_tensor(call, 5),
-        .softmax_score = &call->tensor[6],
-        .kv = &call->tensor[7],
-        .d_cmp_kv = &call->tensor[8],
-        .d_x = ow_call_tensor(call, 9),
-        .d_wkv = ow_call_tensor(call, 10),
-        .d_wgate = ow_call_tensor(call, 11),
-        .d_ape = ow_call_tensor(call, 12),
-        .cmp_ratio = call->attr[0].integer,
-        .coff = call->attr[1].integer,
-        .C = call->symbol[0],
-        .H = call->symbol[1],
-        .edges = call->symbol[2],
-        .B = call->symbol[3],
-    };
+        .x = &call->tensor[0], .wkv = &call->tensor[1], .wgate = &call->tensor[2],
+        .cu_seqlens = ow_call_tensor(call, 3), .seqused = ow_call_tensor(call, 4), .start_pos = ow_call_tensor(call, 5),
+        .softmax_score = &call->tensor[6], .kv = &call->tensor[7], .d_cmp_kv = &call->tensor[8],
+        .d_x = ow_call_tensor(call, 9), .d_wkv = ow_call_tensor(call, 10), .d_wgate = ow_call_tensor(call, 11),
+        .d_ape = ow_call_tensor(call, 12), .cmp_ratio = call->attr[0].integer, .coff = call->attr[1].integer,
+        .C = call->symbol[0], .H = call->symbol[1], .edges = call->symbol[2], .B = call->symbol[3]};
 }
 
 extern const ow_op ow_compressor_grad_op;
@@ -159,14 +102,8 @@ typedef struct ow_rmsnorm_rope {
 
 static inline ow_rmsnorm_rope ow_rmsnorm_rope_operands(const ow_call *call) {
     return (ow_rmsnorm_rope){
-        .x = &call->tensor[0],
-        .weight = &call->tensor[1],
-        .cos = &call->tensor[2],
-        .sin = &call->tensor[3],
-        .out = &call->tensor[4],
-        .eps = call->attr[0].real,
-        .D = call->symbol[0],
-    };
+        .x = &call->tensor[0], .weight = &call->tensor[1], .cos = &call->tensor[2], .sin = &call->tensor[3],
+        .out = &call->tensor[4], .eps = call->attr[0].real, .D = call->symbol[0]};
 }
 
 extern const ow_op ow_rmsnorm_rope_op;
@@ -187,16 +124,9 @@ typedef struct ow_rmsnorm_rope_grad {
 
 static inline ow_rmsnorm_rope_grad ow_rmsnorm_rope_grad_operands(const ow_call *call) {
     return (ow_rmsnorm_rope_grad){
-        .x = &call->tensor[0],
-        .weight = &call->tensor[1],
-        .cos = &call->tensor[2],
-        .sin = &call->tensor[3],
-        .out_grad = &call->tensor[4],
-        .x_grad = ow_call_tensor(call, 5),
-        .weight_grad = ow_call_tensor(call, 6),
-        .eps = call->attr[0].real,
-        .D = call->symbol[0],
-    };
+        .x = &call->tensor[0], .weight = &call->tensor[1], .cos = &call->tensor[2], .sin = &call->tensor[3],
+        .out_grad = &call->tensor[4], .x_grad = ow_call_tensor(call, 5), .weight_grad = ow_call_tensor(call, 6),
+        .eps = call->attr[0].real, .D = call->symbol[0]};
 }
 
 extern const ow_op ow_rmsnorm_rope_grad_op;

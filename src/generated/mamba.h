@@ -9,125 +9,28 @@
 
 /* The names of all parameters and symbols, for ow_named_tensor and its kin. */
 enum {
-    OW_MAMBA_x,
-    OW_MAMBA_dt,
-    OW_MAMBA_A,
-    OW_MAMBA_B,
-    OW_MAMBA_C,
-    OW_MAMBA_D,
-    OW_MAMBA_z,
-    OW_MAMBA_dt_bias,
-    OW_MAMBA_initial_states,
-    OW_MAMBA_seq_idx,
-    OW_MAMBA_cu_seqlens,
-    OW_MAMBA_out,
-    OW_MAMBA_final_states,
-    OW_MAMBA_varlen_states,
-    OW_MAMBA_chunk_size,
-    OW_MAMBA_dt_softplus,
-    OW_MAMBA_dt_min,
-    OW_MAMBA_dt_max,
-    OW_MAMBA_state_dtype,
-    OW_MAMBA_out_grad,
-    OW_MAMBA_final_states_grad,
-    OW_MAMBA_x_grad,
-    OW_MAMBA_dt_grad,
-    OW_MAMBA_A_grad,
-    OW_MAMBA_B_grad,
-    OW_MAMBA_C_grad,
-    OW_MAMBA_D_grad,
-    OW_MAMBA_z_grad,
-    OW_MAMBA_dt_bias_grad,
-    OW_MAMBA_initial_states_grad,
-    OW_MAMBA_Q,
-    OW_MAMBA_K,
-    OW_MAMBA_V,
-    OW_MAMBA_ADT,
-    OW_MAMBA_DT,
-    OW_MAMBA_Trap,
-    OW_MAMBA_Q_bias,
-    OW_MAMBA_K_bias,
-    OW_MAMBA_Angles,
-    OW_MAMBA_Z,
-    OW_MAMBA_angle_state,
-    OW_MAMBA_ssm_state,
-    OW_MAMBA_k_state,
-    OW_MAMBA_v_state,
-    OW_MAMBA_outproj_norm_weight,
-    OW_MAMBA_final_angle_state,
-    OW_MAMBA_final_ssm_state,
-    OW_MAMBA_final_k_state,
-    OW_MAMBA_final_v_state,
-    OW_MAMBA_fuse_pregate_headwise_rms_norm,
-    OW_MAMBA_outproj_norm_eps,
-    OW_MAMBA_final_angle_state_grad,
-    OW_MAMBA_final_ssm_state_grad,
-    OW_MAMBA_final_k_state_grad,
-    OW_MAMBA_final_v_state_grad,
-    OW_MAMBA_Q_grad,
-    OW_MAMBA_K_grad,
-    OW_MAMBA_V_grad,
-    OW_MAMBA_ADT_grad,
-    OW_MAMBA_DT_grad,
-    OW_MAMBA_Trap_grad,
-    OW_MAMBA_Q_bias_grad,
-    OW_MAMBA_K_bias_grad,
-    OW_MAMBA_Angles_grad,
-    OW_MAMBA_Z_grad,
-    OW_MAMBA_angle_state_grad,
-    OW_MAMBA_ssm_state_grad,
-    OW_MAMBA_k_state_grad,
-    OW_MAMBA_v_state_grad,
-    OW_MAMBA_outproj_norm_weight_grad,
-    OW_MAMBA_MIMO_V,
-    OW_MAMBA_MIMO_Z,
-    OW_MAMBA_MIMO_Out,
-    OW_MAMBA_rotary_dim_divisor,
-    OW_MAMBA_MIMO_V_grad,
-    OW_MAMBA_MIMO_Z_grad,
-    OW_MAMBA_MIMO_Out_grad,
-    OW_MAMBA_weight,
-    OW_MAMBA_bias,
-    OW_MAMBA_activation,
-    OW_MAMBA_weight_grad,
-    OW_MAMBA_bias_grad,
-    OW_MAMBA_conv_state,
-    OW_MAMBA_cache_seqlens,
-    OW_MAMBA_ddA_cs,
-    OW_MAMBA_ddA_cs_rev,
-    OW_MAMBA_dA_cs,
-    OW_MAMBA_dA_cs_rev,
-    OW_MAMBA_ddt_out,
-    OW_MAMBA_out_dtype,
-    OW_MAMBA_da,
-    OW_MAMBA_segsum,
-    OW_MAMBA_dSSdA,
-    OW_MAMBA_trap,
-    OW_MAMBA_dfactor,
-    OW_MAMBA_dgamma_diag,
-    OW_MAMBA_ddt,
-    OW_MAMBA_dtrap,
-    OW_MAMBA_state,
-    OW_MAMBA_state_batch_indices,
-    OW_MAMBA_eps,
-    OW_MAMBA_group_size,
-    OW_MAMBA_norm_before_gate,
-    OW_MAMBA_b,
-    OW_MAMBA_S,
-    OW_MAMBA_H,
-    OW_MAMBA_P,
-    OW_MAMBA_G,
-    OW_MAMBA_N,
-    OW_MAMBA_edges,
-    OW_MAMBA_n,
-    OW_MAMBA_Na,
-    OW_MAMBA_R,
-    OW_MAMBA_dim,
-    OW_MAMBA_w,
-    OW_MAMBA_past,
-    OW_MAMBA_length,
-    OW_MAMBA_slots,
-    OW_MAMBA_L,
+    OW_MAMBA_x, OW_MAMBA_dt, OW_MAMBA_A, OW_MAMBA_B, OW_MAMBA_C, OW_MAMBA_D, OW_MAMBA_z, OW_MAMBA_dt_bias,
+    OW_MAMBA_initial_states, OW_MAMBA_seq_idx, OW_MAMBA_cu_seqlens, OW_MAMBA_out, OW_MAMBA_final_states,
+    OW_MAMBA_varlen_states, OW_MAMBA_chunk_size, OW_MAMBA_dt_softplus, OW_MAMBA_dt_min, OW_MAMBA_dt_max,
+    OW_MAMBA_state_dtype, OW_MAMBA_out_grad, OW_MAMBA_final_states_grad, OW_MAMBA_x_grad, OW_MAMBA_dt_grad,
+    OW_MAMBA_A_grad, OW_MAMBA_B_grad, OW_MAMBA_C_grad, OW_MAMBA_D_grad, OW_MAMBA_z_grad, OW_MAMBA_dt_bias_grad,
+    OW_MAMBA_initial_states_grad, OW_MAMBA_Q, OW_MAMBA_K, OW_MAMBA_V, OW_MAMBA_ADT, OW_MAMBA_DT, OW_MAMBA_Trap,
+    OW_MAMBA_Q_bias, OW_MAMBA_K_bias, OW_MAMBA_Angles, OW_MAMBA_Z, OW_MAMBA_angle_state, OW_MAMBA_ssm_state,
+    OW_MAMBA_k_state, OW_MAMBA_v_state, OW_MAMBA_outproj_norm_weight, OW_MAMBA_final_angle_state,
+    OW_MAMBA_final_ssm_state, OW_MAMBA_final_k_state, OW_MAMBA_final_v_state, OW_MAMBA_fuse_pregate_headwise_rms_norm,
+    OW_MAMBA_outproj_norm_eps, OW_MAMBA_final_angle_state_grad, OW_MAMBA_final_ssm_state_grad,
+    OW_MAMBA_final_k_state_grad, OW_MAMBA_final_v_state_grad, OW_MAMBA_Q_grad, OW_MAMBA_K_grad, OW_MAMBA_V_grad,
+    OW_MAMBA_ADT_grad, OW_MAMBA_DT_grad, OW_MAMBA_Trap_grad, OW_MAMBA_Q_bias_grad, OW_MAMBA_K_bias_grad,
+    OW_MAMBA_Angles_grad, OW_MAMBA_Z_grad, OW_MAMBA_angle_state_grad, OW_MAMBA_ssm_state_grad, OW_MAMBA_k_state_grad,
+    OW_MAMBA_v_state_grad, OW_MAMBA_outproj_norm_weight_grad, OW_MAMBA_MIMO_V, OW_MAMBA_MIMO_Z, OW_MAMBA_MIMO_Out,
+    OW_MAMBA_rotary_dim_divisor, OW_MAMBA_MIMO_V_grad, OW_MAMBA_MIMO_Z_grad, OW_MAMBA_MIMO_Out_grad, OW_MAMBA_weight,
+    OW_MAMBA_bias, OW_MAMBA_activation, OW_MAMBA_weight_grad, OW_MAMBA_bias_grad, OW_MAMBA_conv_state,
+    OW_MAMBA_cache_seqlens, OW_MAMBA_ddA_cs, OW_MAMBA_ddA_cs_rev, OW_MAMBA_dA_cs, OW_MAMBA_dA_cs_rev, OW_MAMBA_ddt_out,
+    OW_MAMBA_out_dtype, OW_MAMBA_da, OW_MAMBA_segsum, OW_MAMBA_dSSdA, OW_MAMBA_trap, OW_MAMBA_dfactor,
+    OW_MAMBA_dgamma_diag, OW_MAMBA_ddt, OW_MAMBA_dtrap, OW_MAMBA_state, OW_MAMBA_state_batch_indices, OW_MAMBA_eps,
+    OW_MAMBA_group_size, OW_MAMBA_norm_before_gate, OW_MAMBA_b, OW_MAMBA_S, OW_MAMBA_H, OW_MAMBA_P, OW_MAMBA_G,
+    OW_MAMBA_N, OW_MAMBA_edges, OW_MAMBA_n, OW_MAMBA_Na, OW_MAMBA_R, OW_MAMBA_dim, OW_MAMBA_w, OW_MAMBA_past,
+    OW_MAMBA_length, OW_MAMBA_slots, OW_MAMBA_L,
     OW_MAMBA_NAME_COUNT
 };
 
@@ -164,34 +67,15 @@ typedef struct ow_mamba_chunk_scan_combined {
 
 static inline ow_mamba_chunk_scan_combined ow_mamba_chunk_scan_combined_operands(const ow_call *call) {
     return (ow_mamba_chunk_scan_combined){
-        .x = &call->tensor[0],
-        .dt = &call->tensor[1],
-        .A = &call->tensor[2],
-        .B = &call->tensor[3],
-        .C = &call->tensor[4],
-        .D = ow_call_tensor(call, 5),
-        .z = ow_call_tensor(call, 6),
-        .dt_bias = ow_call_tensor(call, 7),
-        .initial_states = ow_call_tensor(call, 8),
-        .seq_idx = ow_call_tensor(call, 9),
-        .cu_seqlens = ow_call_tensor(call, 10),
-        .out = &call->tensor[11],
-        .final_states = ow_call_tensor(call, 12),
-        .varlen_states = ow_call_tensor(call, 13),
-        .chunk_size = call->attr[0].integer,
-        .dt_softplus = call->attr[1].integer != 0,
-        .dt_min = call->attr[2].real,
-        .dt_max = call->attr[3].real,
-        .state_dtype = call->attr[4].dtype,
-        .b = call->symbol[0],
-        .S = call->symbol[1],
-        .H = call->symbol[2],
-        .P = call->symbol[3],
-        .G = call->symbol[4],
-        .N = call->symbol[5],
-        .edges = call->symbol[6],
-        .n = call->symbol[7],
-    };
+        .x = &call->tensor[0], .dt = &call->tensor[1], .A = &call->tensor[2], .B = &call->tensor[3],
+        .C = &call->tensor[4], .D = ow_call_tensor(call, 5), .z = ow_call_tensor(call, 6),
+        .dt_bias = ow_call_tensor(call, 7), .initial_states = ow_call_tensor(call, 8),
+        .seq_idx = ow_call_tensor(call, 9), .cu_seqlens = ow_call_tensor(call, 10), .out = &call->tensor[11],
+        .final_states = ow_call_tensor(call, 12), .varlen_states = ow_call_tensor(call, 13),
+        .chunk_size = call->attr[0].integer, .dt_softplus = call->attr[1].integer != 0, .dt_min = call->attr[2].real,
+        .dt_max = call->attr[3].real, .state_dtype = call->attr[4].dtype, .b = call->symbol[0], .S = call->symbol[1],
+        .H = call->symbol[2], .P = call->symbol[3], .G = call->symbol[4], .N = call->symbol[5],
+        .edges = call->symbol[6], .n = call->symbol[7]};
 }
 
 extern const ow_op ow_mamba_chunk_scan_combined_op;
@@ -228,37 +112,17 @@ typedef struct ow_mamba_chunk_scan_combined_grad {
 
 static inline ow_mamba_chunk_scan_combined_grad ow_mamba_chunk_scan_combined_grad_operands(const ow_call *call) {
     return (ow_mamba_chunk_scan_combined_grad){
-        .x = &call->tensor[0],
-        .dt = &call->tensor[1],
-        .A = &call->tensor[2],
-        .B = &call->tensor[3],
-        .C = &call->tensor[4],
-        .D = ow_call_tensor(call, 5),
-        .z = ow_call_tensor(call, 6),
-        .dt_bias = ow_call_tensor(call, 7),
-        .initial_states = ow_call_tensor(call, 8),
-        .seq_idx = ow_call_tensor(call, 9),
-        .out_grad = &call->tensor[10],
-        .final_states_grad = ow_call_tensor(call, 11),
-        .x_grad = ow_call_tensor(call, 12),
-        .dt_grad = ow_call_tensor(call, 13),
-        .A_grad = ow_call_tensor(call, 14),
-        .B_grad = ow_call_tensor(call, 15),
-        .C_grad = ow_call_tensor(call, 16),
-        .D_grad = ow_call_tensor(call, 17),
-        .z_grad = ow_call_tensor(call, 18),
-        .dt_bias_grad = ow_call_tensor(call, 19),
-        .initial_states_grad = ow_call_tensor(call, 20),
-        .dt_softplus = call->attr[0].integer != 0,
-        .dt_min = call->attr[1].real,
-        .dt_max = call->attr[2].real,
-        .b = call->symbol[0],
-        .S = call->symbol[1],
-        .H = call->symbol[2],
-        .P = call->symbol[3],
-        .G = call->symbol[4],
-        .N = call->symbol[5],
-    };
+        .x = &call->tensor[0], .dt = &call->tensor[1], .A = &call->tensor[2], .B = &call->tensor[3],
+        .C = &call->tensor[4], .D = ow_call_tensor(call, 5), .z = ow_call_tensor(call, 6),
+        .dt_bias = ow_call_tensor(call, 7), .initial_states = ow_call_tensor(call, 8),
+        .seq_idx = ow_call_tensor(call, 9), .out_grad = &call->tensor[10],
+        .final_states_grad = ow_call_tensor(call, 11), .x_grad = ow_call_tensor(call, 12),
+        .dt_grad = ow_call_tensor(call, 13), .A_grad = ow_call_tensor(call, 14), .B_grad = ow_call_tensor(call, 15),
+        .C_grad = ow_call_tensor(call, 16), .D_grad = ow_call_tensor(call, 17), .z_grad = ow_call_tensor(call, 18),
+        .dt_bias_grad = ow_call_tensor(call, 19), .initial_states_grad = ow_call_tensor(call, 20),
+        .dt_softplus = call->attr[0].integer != 0, .dt_min = call->attr[1].real, .dt_max = call->attr[2].real,
+        .b = call->symbol[0], .S = call->symbol[1], .H = call->symbol[2], .P = call->symbol[3], .G = call->symbol[4],
+        .N = call->symbol[5]};
 }
 
 extern const ow_op ow_mamba_chunk_scan_combined_grad_op;
@@ -296,41 +160,18 @@ typedef struct ow_mamba3_siso_combined {
 
 static inline ow_mamba3_siso_combined ow_mamba3_siso_combined_operands(const ow_call *call) {
     return (ow_mamba3_siso_combined){
-        .Q = &call->tensor[0],
-        .K = &call->tensor[1],
-        .V = &call->tensor[2],
-        .ADT = &call->tensor[3],
-        .DT = &call->tensor[4],
-        .Trap = &call->tensor[5],
-        .Q_bias = &call->tensor[6],
-        .K_bias = &call->tensor[7],
-        .Angles = &call->tensor[8],
-        .D = ow_call_tensor(call, 9),
-        .Z = ow_call_tensor(call, 10),
-        .cu_seqlens = ow_call_tensor(call, 11),
-        .angle_state = ow_call_tensor(call, 12),
-        .ssm_state = ow_call_tensor(call, 13),
-        .k_state = ow_call_tensor(call, 14),
-        .v_state = ow_call_tensor(call, 15),
-        .outproj_norm_weight = ow_call_tensor(call, 16),
-        .out = &call->tensor[17],
-        .final_angle_state = ow_call_tensor(call, 18),
-        .final_ssm_state = ow_call_tensor(call, 19),
-        .final_k_state = ow_call_tensor(call, 20),
-        .final_v_state = ow_call_tensor(call, 21),
-        .chunk_size = call->attr[0].integer,
-        .fuse_pregate_headwise_rms_norm = call->attr[1].integer != 0,
-        .outproj_norm_eps = call->attr[2].real,
-        .b = call->symbol[0],
-        .S = call->symbol[1],
-        .G = call->symbol[2],
-        .N = call->symbol[3],
-        .H = call->symbol[4],
-        .P = call->symbol[5],
-        .Na = call->symbol[6],
-        .edges = call->symbol[7],
-        .n = call->symbol[8],
-    };
+        .Q = &call->tensor[0], .K = &call->tensor[1], .V = &call->tensor[2], .ADT = &call->tensor[3],
+        .DT = &call->tensor[4], .Trap = &call->tensor[5], .Q_bias = &call->tensor[6], .K_bias = &call->tensor[7],
+        .Angles = &call->tensor[8], .D = ow_call_tensor(call, 9), .Z = ow_call_tensor(call, 10),
+        .cu_seqlens = ow_call_tensor(call, 11), .angle_state = ow_call_tensor(call, 12),
+        .ssm_state = ow_call_tensor(call, 13), .k_state = ow_call_tensor(call, 14), .v_state = ow_call_tensor(call, 15),
+        .outproj_norm_weight = ow_call_tensor(call, 16), .out = &call->tensor[17],
+        .final_angle_state = ow_call_tensor(call, 18), .final_ssm_state = ow_call_tensor(call, 19),
+        .final_k_state = ow_call_tensor(call, 20), .final_v_state = ow_call_tensor(call, 21),
+        .chunk_size = call->attr[0].integer, .fuse_pregate_headwise_rms_norm = call->attr[1].integer != 0,
+        .outproj_norm_eps = call->attr[2].real, .b = call->symbol[0], .S = call->symbol[1], .G = call->symbol[2],
+        .N = call->symbol[3], .H = call->symbol[4], .P = call->symbol[5], .Na = call->symbol[6],
+        .edges = call->symbol[7], .n = call->symbol[8]};
 }
 
 extern const ow_op ow_mamba3_siso_combined_op;
@@ -383,56 +224,25 @@ typedef struct ow_mamba3_siso_combined_grad {
 
 static inline ow_mamba3_siso_combined_grad ow_mamba3_siso_combined_grad_operands(const ow_call *call) {
     return (ow_mamba3_siso_combined_grad){
-        .Q = &call->tensor[0],
-        .K = &call->tensor[1],
-        .V = &call->tensor[2],
-        .ADT = &call->tensor[3],
-        .DT = &call->tensor[4],
-        .Trap = &call->tensor[5],
-        .Q_bias = &call->tensor[6],
-        .K_bias = &call->tensor[7],
-        .Angles = &call->tensor[8],
-        .D = ow_call_tensor(call, 9),
-        .Z = ow_call_tensor(call, 10),
-        .cu_seqlens = ow_call_tensor(call, 11),
-        .angle_state = ow_call_tensor(call, 12),
-        .ssm_state = ow_call_tensor(call, 13),
-        .k_state = ow_call_tensor(call, 14),
-        .v_state = ow_call_tensor(call, 15),
-        .outproj_norm_weight = ow_call_tensor(call, 16),
-        .out_grad = &call->tensor[17],
-        .final_angle_state_grad = ow_call_tensor(call, 18),
-        .final_ssm_state_grad = ow_call_tensor(call, 19),
-        .final_k_state_grad = ow_call_tensor(call, 20),
-        .final_v_state_grad = ow_call_tensor(call, 21),
-        .Q_grad = ow_call_tensor(call, 22),
-        .K_grad = ow_call_tensor(call, 23),
-        .V_grad = ow_call_tensor(call, 24),
-        .ADT_grad = ow_call_tensor(call, 25),
-        .DT_grad = ow_call_tensor(call, 26),
-        .Trap_grad = ow_call_tensor(call, 27),
-        .Q_bias_grad = ow_call_tensor(call, 28),
-        .K_bias_grad = ow_call_tensor(call, 29),
-        .Angles_grad = ow_call_tensor(call, 30),
-        .D_grad = ow_call_tensor(call, 31),
-        .Z_grad = ow_call_tensor(call, 32),
-        .angle_state_grad = ow_call_tensor(call, 33),
-        .ssm_state_grad = ow_call_tensor(call, 34),
-        .k_state_grad = ow_call_tensor(call, 35),
-        .v_state_grad = ow_call_tensor(call, 36),
+        .Q = &call->tensor[0], .K = &call->tensor[1], .V = &call->tensor[2], .ADT = &call->tensor[3],
+        .DT = &call->tensor[4], .Trap = &call->tensor[5], .Q_bias = &call->tensor[6], .K_bias = &call->tensor[7],
+        .Angles = &call->tensor[8], .D = ow_call_tensor(call, 9), .Z = ow_call_tensor(call, 10),
+        .cu_seqlens = ow_call_tensor(call, 11), .angle_state = ow_call_tensor(call, 12),
+        .ssm_state = ow_call_tensor(call, 13), .k_state = ow_call_tensor(call, 14), .v_state = ow_call_tensor(call, 15),
+        .outproj_norm_weight = ow_call_tensor(call, 16), .out_grad = &call->tensor[17],
+        .final_angle_state_grad = ow_call_tensor(call, 18), .final_ssm_state_grad = ow_call_tensor(call, 19),
+        .final_k_state_grad = ow_call_tensor(call, 20), .final_v_state_grad = ow_call_tensor(call, 21),
+        .Q_grad = ow_call_tensor(call, 22), .K_grad = ow_call_tensor(call, 23), .V_grad = ow_call_tensor(call, 24),
+        .ADT_grad = ow_call_tensor(call, 25), .DT_grad = ow_call_tensor(call, 26),
+        .Trap_grad = ow_call_tensor(call, 27), .Q_bias_grad = ow_call_tensor(call, 28),
+        .K_bias_grad = ow_call_tensor(call, 29), .Angles_grad = ow_call_tensor(call, 30),
+        .D_grad = ow_call_tensor(call, 31), .Z_grad = ow_call_tensor(call, 32),
+        .angle_state_grad = ow_call_tensor(call, 33), .ssm_state_grad = ow_call_tensor(call, 34),
+        .k_state_grad = ow_call_tensor(call, 35), .v_state_grad = ow_call_tensor(call, 36),
         .outproj_norm_weight_grad = ow_call_tensor(call, 37),
-        .fuse_pregate_headwise_rms_norm = call->attr[0].integer != 0,
-        .outproj_norm_eps = call->attr[1].real,
-        .b = call->symbol[0],
-        .S = call->symbol[1],
-        .G = call->symbol[2],
-        .N = call->symbol[3],
-        .H = call->symbol[4],
-        .P = call->symbol[5],
-        .Na = call->symbol[6],
-        .edges = call->symbol[7],
-        .n = call->symbol[8],
-    };
+        .fuse_pregate_headwise_rms_norm = call->attr[0].integer != 0, .outproj_norm_eps = call->attr[1].real,
+        .b = call->symbol[0], .S = call->symbol[1], .G = call->symbol[2], .N = call->symbol[3], .H = call->symbol[4],
+        .P = call->symbol[5], .Na = call->symbol[6], .edges = call->symbol[7], .n = call->symbol[8]};
 }
 
 extern const ow_op ow_mamba3_siso_combined_grad_op;
@@ -474,46 +284,20 @@ typedef struct ow_mamba3_mimo {
 
 static inline ow_mamba3_mimo ow_mamba3_mimo_operands(const ow_call *call) {
     return (ow_mamba3_mimo){
-        .Q = &call->tensor[0],
-        .K = &call->tensor[1],
-        .V = &call->tensor[2],
-        .ADT = &call->tensor[3],
-        .DT = &call->tensor[4],
-        .Trap = &call->tensor[5],
-        .Q_bias = &call->tensor[6],
-        .K_bias = &call->tensor[7],
-        .Angles = &call->tensor[8],
-        .D = ow_call_tensor(call, 9),
-        .Z = ow_call_tensor(call, 10),
-        .MIMO_V = &call->tensor[11],
-        .MIMO_Z = ow_call_tensor(call, 12),
-        .MIMO_Out = ow_call_tensor(call, 13),
-        .cu_seqlens = ow_call_tensor(call, 14),
-        .angle_state = ow_call_tensor(call, 15),
-        .ssm_state = ow_call_tensor(call, 16),
-        .k_state = ow_call_tensor(call, 17),
-        .v_state = ow_call_tensor(call, 18),
-        .outproj_norm_weight = ow_call_tensor(call, 19),
-        .out = &call->tensor[20],
-        .final_angle_state = ow_call_tensor(call, 21),
-        .final_ssm_state = ow_call_tensor(call, 22),
-        .final_k_state = ow_call_tensor(call, 23),
-        .final_v_state = ow_call_tensor(call, 24),
-        .rotary_dim_divisor = call->attr[0].integer,
-        .chunk_size = call->attr[1].integer,
-        .fuse_pregate_headwise_rms_norm = call->attr[2].integer != 0,
-        .outproj_norm_eps = call->attr[3].real,
-        .b = call->symbol[0],
-        .S = call->symbol[1],
-        .R = call->symbol[2],
-        .G = call->symbol[3],
-        .N = call->symbol[4],
-        .H = call->symbol[5],
-        .P = call->symbol[6],
-        .Na = call->symbol[7],
-        .edges = call->symbol[8],
-        .n = call->symbol[9],
-    };
+        .Q = &call->tensor[0], .K = &call->tensor[1], .V = &call->tensor[2], .ADT = &call->tensor[3],
+        .DT = &call->tensor[4], .Trap = &call->tensor[5], .Q_bias = &call->tensor[6], .K_bias = &call->tensor[7],
+        .Angles = &call->tensor[8], .D = ow_call_tensor(call, 9), .Z = ow_call_tensor(call, 10),
+        .MIMO_V = &call->tensor[11], .MIMO_Z = ow_call_tensor(call, 12), .MIMO_Out = ow_call_tensor(call, 13),
+        .cu_seqlens = ow_call_tensor(call, 14), .angle_state = ow_call_tensor(call, 15),
+        .ssm_state = ow_call_tensor(call, 16), .k_state = ow_call_tensor(call, 17), .v_state = ow_call_tensor(call, 18),
+        .outproj_norm_weight = ow_call_tensor(call, 19), .out = &call->tensor[20],
+        .final_angle_state = ow_call_tensor(call, 21), .final_ssm_state = ow_call_tensor(call, 22),
+        .final_k_state = ow_call_tensor(call, 23), .final_v_state = ow_call_tensor(call, 24),
+        .rotary_dim_divisor = call->attr[0].integer, .chunk_size = call->attr[1].integer,
+        .fuse_pregate_headwise_rms_norm = call->attr[2].integer != 0, .outproj_norm_eps = call->attr[3].real,
+        .b = call->symbol[0], .S = call->symbol[1], .R = call->symbol[2], .G = call->symbol[3], .N = call->symbol[4],
+        .H = call->symbol[5], .P = call->symbol[6], .Na = call->symbol[7], .edges = call->symbol[8],
+        .n = call->symbol[9]};
 }
 
 extern const ow_op ow_mamba3_mimo_op;
@@ -573,64 +357,28 @@ typedef struct ow_mamba3_mimo_grad {
 
 static inline ow_mamba3_mimo_grad ow_mamba3_mimo_grad_operands(const ow_call *call) {
     return (ow_mamba3_mimo_grad){
-        .Q = &call->tensor[0],
-        .K = &call->tensor[1],
-        .V = &call->tensor[2],
-        .ADT = &call->tensor[3],
-        .DT = &call->tensor[4],
-        .Trap = &call->tensor[5],
-        .Q_bias = &call->tensor[6],
-        .K_bias = &call->tensor[7],
-        .Angles = &call->tensor[8],
-        .D = ow_call_tensor(call, 9),
-        .Z = ow_call_tensor(call, 10),
-        .MIMO_V = &call->tensor[11],
-        .MIMO_Z = ow_call_tensor(call, 12),
-        .MIMO_Out = ow_call_tensor(call, 13),
-        .cu_seqlens = ow_call_tensor(call, 14),
-        .angle_state = ow_call_tensor(call, 15),
-        .ssm_state = ow_call_tensor(call, 16),
-        .k_state = ow_call_tensor(call, 17),
-        .v_state = ow_call_tensor(call, 18),
-        .outproj_norm_weight = ow_call_tensor(call, 19),
-        .out_grad = &call->tensor[20],
-        .final_angle_state_grad = ow_call_tensor(call, 21),
-        .final_ssm_state_grad = ow_call_tensor(call, 22),
-        .final_k_state_grad = ow_call_tensor(call, 23),
-        .final_v_state_grad = ow_call_tensor(call, 24),
-        .Q_grad = ow_call_tensor(call, 25),
-        .K_grad = ow_call_tensor(call, 26),
-        .V_grad = ow_call_tensor(call, 27),
-        .ADT_grad = ow_call_tensor(call, 28),
-        .DT_grad = ow_call_tensor(call, 29),
-        .Trap_grad = ow_call_tensor(call, 30),
-        .Q_bias_grad = ow_call_tensor(call, 31),
-        .K_bias_grad = ow_call_tensor(call, 32),
-        .Angles_grad = ow_call_tensor(call, 33),
-        .D_grad = ow_call_tensor(call, 34),
-        .Z_grad = ow_call_tensor(call, 35),
-        .MIMO_V_grad = ow_call_tensor(call, 36),
-        .MIMO_Z_grad = ow_call_tensor(call, 37),
-        .MIMO_Out_grad = ow_call_tensor(call, 38),
-        .angle_state_grad = ow_call_tensor(call, 39),
-        .ssm_state_grad = ow_call_tensor(call, 40),
-        .k_state_grad = ow_call_tensor(call, 41),
-        .v_state_grad = ow_call_tensor(call, 42),
-        .outproj_norm_weight_grad = ow_call_tensor(call, 43),
-        .rotary_dim_divisor = call->attr[0].integer,
-        .fuse_pregate_headwise_rms_norm = call->attr[1].integer != 0,
-        .outproj_norm_eps = call->attr[2].real,
-        .b = call->symbol[0],
-        .S = call->symbol[1],
-        .R = call->symbol[2],
-        .G = call->symbol[3],
-        .N = call->symbol[4],
-        .H = call->symbol[5],
-        .P = call->symbol[6],
-        .Na = call->symbol[7],
-        .edges = call->symbol[8],
-        .n = call->symbol[9],
-    };
+        .Q = &call->tensor[0], .K = &call->tensor[1], .V = &call->tensor[2], .ADT = &call->tensor[3],
+        .DT = &call->tensor[4], .Trap = &call->tensor[5], .Q_bias = &call->tensor[6], .K_bias = &call->tensor[7],
+        .Angles = &call->tensor[8], .D = ow_call_tensor(call, 9), .Z = ow_call_tensor(call, 10),
+        .MIMO_V = &call->tensor[11], .MIMO_Z = ow_call_tensor(call, 12), .MIMO_Out = ow_call_tensor(call, 13),
+        .cu_seqlens = ow_call_tensor(call, 14), .angle_state = ow_call_tensor(call, 15),
+        .ssm_state = ow_call_tensor(call, 16), .k_state = ow_call_tensor(call, 17), .v_state = ow_call_tensor(call, 18),
+        .outproj_norm_weight = ow_call_tensor(call, 19), .out_grad = &call->tensor[20],
+        .final_angle_state_grad = ow_call_tensor(call, 21), .final_ssm_state_grad = ow_call_tensor(call, 22),
+        .final_k_state_grad = ow_call_tensor(call, 23), .final_v_state_grad = ow_call_tensor(call, 24),
+        .Q_grad = ow_call_tensor(call, 25), .K_grad = ow_call_tensor(call, 26), .V_grad = ow_call_tensor(call, 27),
+        .ADT_grad = ow_call_tensor(call, 28), .DT_grad = ow_call_tensor(call, 29),
+        .Trap_grad = ow_call_tensor(call, 30), .Q_bias_grad = ow_call_tensor(call, 31),
+        .K_bias_grad = ow_call_tensor(call, 32), .Angles_grad = ow_call_tensor(call, 33),
+        .D_grad = ow_call_tensor(call, 34), .Z_grad = ow_call_tensor(call, 35), .MIMO_V_grad = ow_call_tensor(call, 36),
+        .MIMO_Z_grad = ow_call_tensor(call, 37), .MIMO_Out_grad = ow_call_tensor(call, 38),
+        .angle_state_grad = ow_call_tensor(call, 39), .ssm_state_grad = ow_call_tensor(call, 40),
+        .k_state_grad = ow_call_tensor(call, 41), .v_state_grad = ow_call_tensor(call, 42),
+        .outproj_norm_weight_grad = ow_call_tensor(call, 43), .rotary_dim_divisor = call->attr[0].integer,
+        .fuse_pregate_headwise_rms_norm = call->attr[1].integer != 0, .outproj_norm_eps = call->attr[2].real,
+        .b = call->symbol[0], .S = call->symbol[1], .R = call->symbol[2], .G = call->symbol[3], .N = call->symbol[4],
+        .H = call->symbol[5], .P = call->symbol[6], .Na = call->symbol[7], .edges = call->symbol[8],
+        .n = call->symbol[9]};
 }
 
 extern const ow_op ow_mamba3_mimo_grad_op;
@@ -651,20 +399,11 @@ typedef struct ow_causal_conv1d_fn {
 
 static inline ow_causal_conv1d_fn ow_causal_conv1d_fn_operands(const ow_call *call) {
     return (ow_causal_conv1d_fn){
-        .x = &call->tensor[0],
-        .weight = &call->tensor[1],
-        .bias = ow_call_tensor(call, 2),
-        .seq_idx = ow_call_tensor(call, 3),
-        .initial_states = ow_call_tensor(call, 4),
-        .out = &call->tensor[5],
-        .final_states = ow_call_tensor(call, 6),
-        .activation = (ow_mamba_activation)call->attr[0].integer,
-        .b = call->symbol[0],
-        .dim = call->symbol[1],
-        .S = call->symbol[2],
-        .w = call->symbol[3],
-        .past = call->symbol[4],
-    };
+        .x = &call->tensor[0], .weight = &call->tensor[1], .bias = ow_call_tensor(call, 2),
+        .seq_idx = ow_call_tensor(call, 3), .initial_states = ow_call_tensor(call, 4), .out = &call->tensor[5],
+        .final_states = ow_call_tensor(call, 6), .activation = (ow_mamba_activation)call->attr[0].integer,
+        .b = call->symbol[0], .dim = call->symbol[1], .S = call->symbol[2], .w = call->symbol[3],
+        .past = call->symbol[4]};
 }
 
 extern const ow_op ow_causal_conv1d_fn_op;
@@ -689,24 +428,13 @@ typedef struct ow_causal_conv1d_fn_grad {
 
 static inline ow_causal_conv1d_fn_grad ow_causal_conv1d_fn_grad_operands(const ow_call *call) {
     return (ow_causal_conv1d_fn_grad){
-        .x = &call->tensor[0],
-        .weight = &call->tensor[1],
-        .bias = ow_call_tensor(call, 2),
-        .seq_idx = ow_call_tensor(call, 3),
-        .initial_states = ow_call_tensor(call, 4),
-        .out_grad = &call->tensor[5],
-        .final_states_grad = ow_call_tensor(call, 6),
-        .x_grad = ow_call_tensor(call, 7),
-        .weight_grad = ow_call_tensor(call, 8),
-        .bias_grad = ow_call_tensor(call, 9),
-        .initial_states_grad = ow_call_tensor(call, 10),
-        .activation = (ow_mamba_activation)call->attr[0].integer,
-        .b = call->symbol[0],
-        .dim = call->symbol[1],
-        .S = call->symbol[2],
-        .w = call->symbol[3],
-        .past = call->symbol[4],
-    };
+        .x = &call->tensor[0], .weight = &call->tensor[1], .bias = ow_call_tensor(call, 2),
+        .seq_idx = ow_call_tensor(call, 3), .initial_states = ow_call_tensor(call, 4), .out_grad = &call->tensor[5],
+        .final_states_grad = ow_call_tensor(call, 6), .x_grad = ow_call_tensor(call, 7),
+        .weight_grad = ow_call_tensor(call, 8), .bias_grad = ow_call_tensor(call, 9),
+        .initial_states_grad = ow_call_tensor(call, 10), .activation = (ow_mamba_activation)call->attr[0].integer,
+        .b = call->symbol[0], .dim = call->symbol[1], .S = call->symbol[2], .w = call->symbol[3],
+        .past = call->symbol[4]};
 }
 
 extern const ow_op ow_causal_conv1d_fn_grad_op;
@@ -726,18 +454,10 @@ typedef struct ow_causal_conv1d_update {
 
 static inline ow_causal_conv1d_update ow_causal_conv1d_update_operands(const ow_call *call) {
     return (ow_causal_conv1d_update){
-        .x = &call->tensor[0],
-        .conv_state = &call->tensor[1],
-        .weight = &call->tensor[2],
-        .bias = ow_call_tensor(call, 3),
-        .cache_seqlens = ow_call_tensor(call, 4),
-        .out = &call->tensor[5],
-        .activation = (ow_mamba_activation)call->attr[0].integer,
-        .b = call->symbol[0],
-        .dim = call->symbol[1],
-        .length = call->symbol[2],
-        .w = call->symbol[3],
-    };
+        .x = &call->tensor[0], .conv_state = &call->tensor[1], .weight = &call->tensor[2],
+        .bias = ow_call_tensor(call, 3), .cache_seqlens = ow_call_tensor(call, 4), .out = &call->tensor[5],
+        .activation = (ow_mamba_activation)call->attr[0].integer, .b = call->symbol[0], .dim = call->symbol[1],
+        .length = call->symbol[2], .w = call->symbol[3]};
 }
 
 extern const ow_op ow_causal_conv1d_update_op;
@@ -758,19 +478,10 @@ typedef struct ow_bwd_dadt_cumsum_fused {
 
 static inline ow_bwd_dadt_cumsum_fused ow_bwd_dadt_cumsum_fused_operands(const ow_call *call) {
     return (ow_bwd_dadt_cumsum_fused){
-        .ddA_cs = &call->tensor[0],
-        .ddA_cs_rev = &call->tensor[1],
-        .dA_cs = &call->tensor[2],
-        .dA_cs_rev = &call->tensor[3],
-        .cu_seqlens = ow_call_tensor(call, 4),
-        .ddt_out = &call->tensor[5],
-        .chunk_size = call->attr[0].integer,
-        .out_dtype = call->attr[1].dtype,
-        .b = call->symbol[0],
-        .H = call->symbol[1],
-        .S = call->symbol[2],
-        .edges = call->symbol[3],
-    };
+        .ddA_cs = &call->tensor[0], .ddA_cs_rev = &call->tensor[1], .dA_cs = &call->tensor[2],
+        .dA_cs_rev = &call->tensor[3], .cu_seqlens = ow_call_tensor(call, 4), .ddt_out = &call->tensor[5],
+        .chunk_size = call->attr[0].integer, .out_dtype = call->attr[1].dtype, .b = call->symbol[0],
+        .H = call->symbol[1], .S = call->symbol[2], .edges = call->symbol[3]};
 }
 
 extern const ow_op ow_bwd_dadt_cumsum_fused_op;
@@ -789,18 +500,10 @@ typedef struct ow_dacs_segsum {
 
 static inline ow_dacs_segsum ow_dacs_segsum_operands(const ow_call *call) {
     return (ow_dacs_segsum){
-        .da = &call->tensor[0],
-        .cu_seqlens = ow_call_tensor(call, 1),
-        .dA_cs = &call->tensor[2],
-        .dA_cs_rev = &call->tensor[3],
-        .segsum = &call->tensor[4],
-        .chunk_size = call->attr[0].integer,
-        .b = call->symbol[0],
-        .H = call->symbol[1],
-        .S = call->symbol[2],
-        .edges = call->symbol[3],
-        .slots = call->symbol[4],
-    };
+        .da = &call->tensor[0], .cu_seqlens = ow_call_tensor(call, 1), .dA_cs = &call->tensor[2],
+        .dA_cs_rev = &call->tensor[3], .segsum = &call->tensor[4], .chunk_size = call->attr[0].integer,
+        .b = call->symbol[0], .H = call->symbol[1], .S = call->symbol[2], .edges = call->symbol[3],
+        .slots = call->symbol[4]};
 }
 
 extern const ow_op ow_dacs_segsum_op;
@@ -818,18 +521,9 @@ typedef struct ow_bwd_segsum_dadt {
 
 static inline ow_bwd_segsum_dadt ow_bwd_segsum_dadt_operands(const ow_call *call) {
     return (ow_bwd_segsum_dadt){
-        .dSSdA = &call->tensor[0],
-        .segsum = &call->tensor[1],
-        .ddt_out = &call->tensor[2],
-        .cu_seqlens = ow_call_tensor(call, 3),
-        .out = &call->tensor[4],
-        .b = call->symbol[0],
-        .H = call->symbol[1],
-        .slots = call->symbol[2],
-        .L = call->symbol[3],
-        .S = call->symbol[4],
-        .edges = call->symbol[5],
-    };
+        .dSSdA = &call->tensor[0], .segsum = &call->tensor[1], .ddt_out = &call->tensor[2],
+        .cu_seqlens = ow_call_tensor(call, 3), .out = &call->tensor[4], .b = call->symbol[0], .H = call->symbol[1],
+        .slots = call->symbol[2], .L = call->symbol[3], .S = call->symbol[4], .edges = call->symbol[5]};
 }
 
 extern const ow_op ow_bwd_segsum_dadt_op;
@@ -851,21 +545,11 @@ typedef struct ow_bwd_dadt_fused {
 
 static inline ow_bwd_dadt_fused ow_bwd_dadt_fused_operands(const ow_call *call) {
     return (ow_bwd_dadt_fused){
-        .dSSdA = &call->tensor[0],
-        .segsum = &call->tensor[1],
-        .ddA_cs = &call->tensor[2],
-        .ddA_cs_rev = &call->tensor[3],
-        .dA_cs = &call->tensor[4],
-        .dA_cs_rev = &call->tensor[5],
-        .cu_seqlens = ow_call_tensor(call, 6),
-        .ddt_out = &call->tensor[7],
-        .chunk_size = call->attr[0].integer,
-        .b = call->symbol[0],
-        .H = call->symbol[1],
-        .slots = call->symbol[2],
-        .S = call->symbol[3],
-        .edges = call->symbol[4],
-    };
+        .dSSdA = &call->tensor[0], .segsum = &call->tensor[1], .ddA_cs = &call->tensor[2],
+        .ddA_cs_rev = &call->tensor[3], .dA_cs = &call->tensor[4], .dA_cs_rev = &call->tensor[5],
+        .cu_seqlens = ow_call_tensor(call, 6), .ddt_out = &call->tensor[7], .chunk_size = call->attr[0].integer,
+        .b = call->symbol[0], .H = call->symbol[1], .slots = call->symbol[2], .S = call->symbol[3],
+        .edges = call->symbol[4]};
 }
 
 extern const ow_op ow_bwd_dadt_fused_op;
@@ -885,18 +569,9 @@ typedef struct ow_bwd_dtrap_ddt {
 
 static inline ow_bwd_dtrap_ddt ow_bwd_dtrap_ddt_operands(const ow_call *call) {
     return (ow_bwd_dtrap_ddt){
-        .trap = &call->tensor[0],
-        .dt = &call->tensor[1],
-        .dfactor = &call->tensor[2],
-        .dgamma_diag = &call->tensor[3],
-        .cu_seqlens = ow_call_tensor(call, 4),
-        .ddt = &call->tensor[5],
-        .dtrap = &call->tensor[6],
-        .b = call->symbol[0],
-        .H = call->symbol[1],
-        .S = call->symbol[2],
-        .edges = call->symbol[3],
-    };
+        .trap = &call->tensor[0], .dt = &call->tensor[1], .dfactor = &call->tensor[2], .dgamma_diag = &call->tensor[3],
+        .cu_seqlens = ow_call_tensor(call, 4), .ddt = &call->tensor[5], .dtrap = &call->tensor[6], .b = call->symbol[0],
+        .H = call->symbol[1], .S = call->symbol[2], .edges = call->symbol[3]};
 }
 
 extern const ow_op ow_bwd_dtrap_ddt_op;
@@ -921,20 +596,10 @@ typedef struct ow_selective_state_update {
 
 static inline ow_selective_state_update ow_selective_state_update_operands(const ow_call *call) {
     return (ow_selective_state_update){
-        .state = &call->tensor[0],
-        .x = &call->tensor[1],
-        .dt = &call->tensor[2],
-        .A = &call->tensor[3],
-        .B = &call->tensor[4],
-        .C = &call->tensor[5],
-        .D = ow_call_tensor(call, 6),
-        .z = ow_call_tensor(call, 7),
-        .dt_bias = ow_call_tensor(call, 8),
-        .state_batch_indices = ow_call_tensor(call, 9),
-        .out = &call->tensor[10],
-        .dt_softplus = call->attr[0].integer != 0,
-        .b = call->symbol[0],
-    };
+        .state = &call->tensor[0], .x = &call->tensor[1], .dt = &call->tensor[2], .A = &call->tensor[3],
+        .B = &call->tensor[4], .C = &call->tensor[5], .D = ow_call_tensor(call, 6), .z = ow_call_tensor(call, 7),
+        .dt_bias = ow_call_tensor(call, 8), .state_batch_indices = ow_call_tensor(call, 9), .out = &call->tensor[10],
+        .dt_softplus = call->attr[0].integer != 0, .b = call->symbol[0]};
 }
 
 extern const ow_op ow_selective_state_update_op;
@@ -970,37 +635,16 @@ typedef struct ow_mamba3_step {
 
 static inline ow_mamba3_step ow_mamba3_step_operands(const ow_call *call) {
     return (ow_mamba3_step){
-        .Q = &call->tensor[0],
-        .K = &call->tensor[1],
-        .V = &call->tensor[2],
-        .ADT = &call->tensor[3],
-        .DT = &call->tensor[4],
-        .Trap = &call->tensor[5],
-        .Q_bias = &call->tensor[6],
-        .K_bias = &call->tensor[7],
-        .Angles = &call->tensor[8],
-        .angle_state = &call->tensor[9],
-        .ssm_state = &call->tensor[10],
-        .k_state = &call->tensor[11],
-        .v_state = &call->tensor[12],
-        .D = ow_call_tensor(call, 13),
-        .Z = ow_call_tensor(call, 14),
-        .MIMO_V = ow_call_tensor(call, 15),
-        .MIMO_Z = ow_call_tensor(call, 16),
-        .MIMO_Out = ow_call_tensor(call, 17),
-        .outproj_norm_weight = ow_call_tensor(call, 18),
-        .state_batch_indices = ow_call_tensor(call, 19),
-        .out = &call->tensor[20],
-        .fuse_pregate_headwise_rms_norm = call->attr[0].integer != 0,
-        .outproj_norm_eps = call->attr[1].real,
-        .b = call->symbol[0],
-        .H = call->symbol[1],
-        .P = call->symbol[2],
-        .Na = call->symbol[3],
-        .n = call->symbol[4],
-        .N = call->symbol[5],
-        .R = call->symbol[6],
-    };
+        .Q = &call->tensor[0], .K = &call->tensor[1], .V = &call->tensor[2], .ADT = &call->tensor[3],
+        .DT = &call->tensor[4], .Trap = &call->tensor[5], .Q_bias = &call->tensor[6], .K_bias = &call->tensor[7],
+        .Angles = &call->tensor[8], .angle_state = &call->tensor[9], .ssm_state = &call->tensor[10],
+        .k_state = &call->tensor[11], .v_state = &call->tensor[12], .D = ow_call_tensor(call, 13),
+        .Z = ow_call_tensor(call, 14), .MIMO_V = ow_call_tensor(call, 15), .MIMO_Z = ow_call_tensor(call, 16),
+        .MIMO_Out = ow_call_tensor(call, 17), .outproj_norm_weight = ow_call_tensor(call, 18),
+        .state_batch_indices = ow_call_tensor(call, 19), .out = &call->tensor[20],
+        .fuse_pregate_headwise_rms_norm = call->attr[0].integer != 0, .outproj_norm_eps = call->attr[1].real,
+        .b = call->symbol[0], .H = call->symbol[1], .P = call->symbol[2], .Na = call->symbol[3], .n = call->symbol[4],
+        .N = call->symbol[5], .R = call->symbol[6]};
 }
 
 extern const ow_op ow_mamba3_step_op;
@@ -1021,16 +665,9 @@ typedef struct ow_rmsnorm_gated {
 
 static inline ow_rmsnorm_gated ow_rmsnorm_gated_operands(const ow_call *call) {
     return (ow_rmsnorm_gated){
-        .x = &call->tensor[0],
-        .weight = &call->tensor[1],
-        .bias = ow_call_tensor(call, 2),
-        .z = ow_call_tensor(call, 3),
-        .out = &call->tensor[4],
-        .eps = call->attr[0].real,
-        .group_size = call->attr[1].integer,
-        .norm_before_gate = call->attr[2].integer != 0,
-        .D = call->symbol[0],
-    };
+        .x = &call->tensor[0], .weight = &call->tensor[1], .bias = ow_call_tensor(call, 2),
+        .z = ow_call_tensor(call, 3), .out = &call->tensor[4], .eps = call->attr[0].real,
+        .group_size = call->attr[1].integer, .norm_before_gate = call->attr[2].integer != 0, .D = call->symbol[0]};
 }
 
 extern const ow_op ow_rmsnorm_gated_op;
@@ -1055,20 +692,11 @@ typedef struct ow_rmsnorm_gated_grad {
 
 static inline ow_rmsnorm_gated_grad ow_rmsnorm_gated_grad_operands(const ow_call *call) {
     return (ow_rmsnorm_gated_grad){
-        .x = &call->tensor[0],
-        .weight = &call->tensor[1],
-        .bias = ow_call_tensor(call, 2),
-        .z = ow_call_tensor(call, 3),
-        .out_grad = &call->tensor[4],
-        .x_grad = ow_call_tensor(call, 5),
-        .weight_grad = ow_call_tensor(call, 6),
-        .bias_grad = ow_call_tensor(call, 7),
-        .z_grad = ow_call_tensor(call, 8),
-        .eps = call->attr[0].real,
-        .group_size = call->attr[1].integer,
-        .norm_before_gate = call->attr[2].integer != 0,
-        .D = call->symbol[0],
-    };
+        .x = &call->tensor[0], .weight = &call->tensor[1], .bias = ow_call_tensor(call, 2),
+        .z = ow_call_tensor(call, 3), .out_grad = &call->tensor[4], .x_grad = ow_call_tensor(call, 5),
+        .weight_grad = ow_call_tensor(call, 6), .bias_grad = ow_call_tensor(call, 7), .z_grad = ow_call_tensor(call, 8),
+        .eps = call->attr[0].real, .group_size = call->attr[1].integer, .norm_before_gate = call->attr[2].integer != 0,
+        .D = call->symbol[0]};
 }
 
 extern const ow_op ow_rmsnorm_gated_grad_op;

@@ -9,82 +9,19 @@
 
 /* The names of all parameters and symbols, for ow_named_tensor and its kin. */
 enum {
-    OW_MOE_logits,
-    OW_MOE_bias,
-    OW_MOE_top_k_index,
-    OW_MOE_top_k_weights,
-    OW_MOE_top_k,
-    OW_MOE_scoring,
-    OW_MOE_normalize,
-    OW_MOE_scale,
-    OW_MOE_num_groups,
-    OW_MOE_top_groups,
-    OW_MOE_group_top_k,
-    OW_MOE_top_k_weights_grad,
-    OW_MOE_logits_grad,
-    OW_MOE_expert_count,
-    OW_MOE_balance_loss,
-    OW_MOE_z_loss,
-    OW_MOE_balance_loss_grad,
-    OW_MOE_z_loss_grad,
-    OW_MOE_gate_idx,
-    OW_MOE_out_gate_idx,
-    OW_MOE_n_expert,
-    OW_MOE_n_worker,
-    OW_MOE_numbers,
-    OW_MOE_out,
-    OW_MOE_upper_range,
-    OW_MOE_capacity,
-    OW_MOE_x,
-    OW_MOE_cum_count,
-    OW_MOE_eff_num_len,
-    OW_MOE_prob,
-    OW_MOE_topk_value,
-    OW_MOE_topk_idx,
-    OW_MOE_kept_index,
-    OW_MOE_kept_weights,
-    OW_MOE_num_experts,
-    OW_MOE_drop_policy,
-    OW_MOE_renormalize,
-    OW_MOE_kept_weights_grad,
-    OW_MOE_rows,
-    OW_MOE_offsets,
-    OW_MOE_route_of_row,
-    OW_MOE_row_of_route,
-    OW_MOE_rows_grad,
-    OW_MOE_x_grad,
-    OW_MOE_out_grad,
-    OW_MOE_weight,
-    OW_MOE_weight_grad,
-    OW_MOE_bias_grad,
-    OW_MOE_gate_up_proj,
-    OW_MOE_down_proj,
-    OW_MOE_gate_up_bias,
-    OW_MOE_down_bias,
-    OW_MOE_gate_up,
-    OW_MOE_activation,
-    OW_MOE_gate_layout,
-    OW_MOE_alpha,
-    OW_MOE_limit,
-    OW_MOE_up_offset,
-    OW_MOE_limit_after_activation,
-    OW_MOE_gate_up_proj_grad,
-    OW_MOE_down_proj_grad,
-    OW_MOE_gate_up_bias_grad,
-    OW_MOE_down_bias_grad,
-    OW_MOE_gate_up_scale,
-    OW_MOE_down_scale,
-    OW_MOE_block_size,
-    OW_MOE_T,
-    OW_MOE_E,
-    OW_MOE_routes,
-    OW_MOE_k,
-    OW_MOE_H,
-    OW_MOE_edges,
-    OW_MOE_M,
-    OW_MOE_K,
-    OW_MOE_N,
-    OW_MOE_I,
+    OW_MOE_logits, OW_MOE_bias, OW_MOE_top_k_index, OW_MOE_top_k_weights, OW_MOE_top_k, OW_MOE_scoring,
+    OW_MOE_normalize, OW_MOE_scale, OW_MOE_num_groups, OW_MOE_top_groups, OW_MOE_group_top_k, OW_MOE_top_k_weights_grad,
+    OW_MOE_logits_grad, OW_MOE_expert_count, OW_MOE_balance_loss, OW_MOE_z_loss, OW_MOE_balance_loss_grad,
+    OW_MOE_z_loss_grad, OW_MOE_gate_idx, OW_MOE_out_gate_idx, OW_MOE_n_expert, OW_MOE_n_worker, OW_MOE_numbers,
+    OW_MOE_out, OW_MOE_upper_range, OW_MOE_capacity, OW_MOE_x, OW_MOE_cum_count, OW_MOE_eff_num_len, OW_MOE_prob,
+    OW_MOE_topk_value, OW_MOE_topk_idx, OW_MOE_kept_index, OW_MOE_kept_weights, OW_MOE_num_experts, OW_MOE_drop_policy,
+    OW_MOE_renormalize, OW_MOE_kept_weights_grad, OW_MOE_rows, OW_MOE_offsets, OW_MOE_route_of_row, OW_MOE_row_of_route,
+    OW_MOE_rows_grad, OW_MOE_x_grad, OW_MOE_out_grad, OW_MOE_weight, OW_MOE_weight_grad, OW_MOE_bias_grad,
+    OW_MOE_gate_up_proj, OW_MOE_down_proj, OW_MOE_gate_up_bias, OW_MOE_down_bias, OW_MOE_gate_up, OW_MOE_activation,
+    OW_MOE_gate_layout, OW_MOE_alpha, OW_MOE_limit, OW_MOE_up_offset, OW_MOE_limit_after_activation,
+    OW_MOE_gate_up_proj_grad, OW_MOE_down_proj_grad, OW_MOE_gate_up_bias_grad, OW_MOE_down_bias_grad,
+    OW_MOE_gate_up_scale, OW_MOE_down_scale, OW_MOE_block_size, OW_MOE_T, OW_MOE_E, OW_MOE_routes, OW_MOE_k, OW_MOE_H,
+    OW_MOE_edges, OW_MOE_M, OW_MOE_K, OW_MOE_N, OW_MOE_I,
     OW_MOE_NAME_COUNT
 };
 
@@ -132,20 +69,11 @@ typedef struct ow_moe_gate {
 
 static inline ow_moe_gate ow_moe_gate_operands(const ow_call *call) {
     return (ow_moe_gate){
-        .logits = &call->tensor[0],
-        .bias = ow_call_tensor(call, 1),
-        .top_k_index = &call->tensor[2],
-        .top_k_weights = &call->tensor[3],
-        .top_k = call->attr[0].integer,
-        .scoring = (ow_moe_scoring)call->attr[1].integer,
-        .normalize = call->attr[2].integer != 0,
-        .scale = call->attr[3].real,
-        .num_groups = call->attr[4].integer,
-        .top_groups = call->attr[5].integer,
-        .group_top_k = call->attr[6].integer,
-        .T = call->symbol[0],
-        .E = call->symbol[1],
-    };
+        .logits = &call->tensor[0], .bias = ow_call_tensor(call, 1), .top_k_index = &call->tensor[2],
+        .top_k_weights = &call->tensor[3], .top_k = call->attr[0].integer,
+        .scoring = (ow_moe_scoring)call->attr[1].integer, .normalize = call->attr[2].integer != 0,
+        .scale = call->attr[3].real, .num_groups = call->attr[4].integer, .top_groups = call->attr[5].integer,
+        .group_top_k = call->attr[6].integer, .T = call->symbol[0], .E = call->symbol[1]};
 }
 
 extern const ow_op ow_moe_gate_op;
@@ -166,17 +94,10 @@ typedef struct ow_moe_gate_grad {
 
 static inline ow_moe_gate_grad ow_moe_gate_grad_operands(const ow_call *call) {
     return (ow_moe_gate_grad){
-        .logits = &call->tensor[0],
-        .top_k_index = &call->tensor[1],
-        .top_k_weights_grad = &call->tensor[2],
-        .logits_grad = ow_call_tensor(call, 3),
-        .top_k = call->attr[0].integer,
-        .scoring = (ow_moe_scoring)call->attr[1].integer,
-        .normalize = call->attr[2].integer != 0,
-        .scale = call->attr[3].real,
-        .T = call->symbol[0],
-        .E = call->symbol[1],
-    };
+        .logits = &call->tensor[0], .top_k_index = &call->tensor[1], .top_k_weights_grad = &call->tensor[2],
+        .logits_grad = ow_call_tensor(call, 3), .top_k = call->attr[0].integer,
+        .scoring = (ow_moe_scoring)call->attr[1].integer, .normalize = call->attr[2].integer != 0,
+        .scale = call->attr[3].real, .T = call->symbol[0], .E = call->symbol[1]};
 }
 
 extern const ow_op ow_moe_gate_grad_op;
@@ -193,13 +114,8 @@ typedef struct ow_moe_router_loss {
 
 static inline ow_moe_router_loss ow_moe_router_loss_operands(const ow_call *call) {
     return (ow_moe_router_loss){
-        .logits = &call->tensor[0],
-        .expert_count = &call->tensor[1],
-        .balance_loss = &call->tensor[2],
-        .z_loss = &call->tensor[3],
-        .T = call->symbol[0],
-        .E = call->symbol[1],
-    };
+        .logits = &call->tensor[0], .expert_count = &call->tensor[1], .balance_loss = &call->tensor[2],
+        .z_loss = &call->tensor[3], .T = call->symbol[0], .E = call->symbol[1]};
 }
 
 extern const ow_op ow_moe_router_loss_op;
@@ -217,14 +133,9 @@ typedef struct ow_moe_router_loss_grad {
 
 static inline ow_moe_router_loss_grad ow_moe_router_loss_grad_operands(const ow_call *call) {
     return (ow_moe_router_loss_grad){
-        .logits = &call->tensor[0],
-        .expert_count = &call->tensor[1],
-        .balance_loss_grad = &call->tensor[2],
-        .z_loss_grad = &call->tensor[3],
-        .logits_grad = ow_call_tensor(call, 4),
-        .T = call->symbol[0],
-        .E = call->symbol[1],
-    };
+        .logits = &call->tensor[0], .expert_count = &call->tensor[1], .balance_loss_grad = &call->tensor[2],
+        .z_loss_grad = &call->tensor[3], .logits_grad = ow_call_tensor(call, 4), .T = call->symbol[0],
+        .E = call->symbol[1]};
 }
 
 extern const ow_op ow_moe_router_loss_grad_op;
@@ -241,12 +152,8 @@ typedef struct ow_prune_gate_by_capacity {
 
 static inline ow_prune_gate_by_capacity ow_prune_gate_by_capacity_operands(const ow_call *call) {
     return (ow_prune_gate_by_capacity){
-        .gate_idx = &call->tensor[0],
-        .expert_count = &call->tensor[1],
-        .out_gate_idx = &call->tensor[2],
-        .n_expert = call->attr[0].integer,
-        .n_worker = call->attr[1].integer,
-    };
+        .gate_idx = &call->tensor[0], .expert_count = &call->tensor[1], .out_gate_idx = &call->tensor[2],
+        .n_expert = call->attr[0].integer, .n_worker = call->attr[1].integer};
 }
 
 extern const ow_op ow_prune_gate_by_capacity_op;
@@ -261,10 +168,7 @@ typedef struct ow_number_count {
 
 static inline ow_number_count ow_number_count_operands(const ow_call *call) {
     return (ow_number_count){
-        .numbers = &call->tensor[0],
-        .out = &call->tensor[1],
-        .upper_range = call->attr[0].integer,
-    };
+        .numbers = &call->tensor[0], .out = &call->tensor[1], .upper_range = call->attr[0].integer};
 }
 
 extern const ow_op ow_number_count_op;
@@ -281,12 +185,8 @@ typedef struct ow_limit_by_capacity {
 
 static inline ow_limit_by_capacity ow_limit_by_capacity_operands(const ow_call *call) {
     return (ow_limit_by_capacity){
-        .expert_count = &call->tensor[0],
-        .capacity = &call->tensor[1],
-        .out = &call->tensor[2],
-        .n_worker = call->attr[0].integer,
-        .n_expert = call->symbol[0],
-    };
+        .expert_count = &call->tensor[0], .capacity = &call->tensor[1], .out = &call->tensor[2],
+        .n_worker = call->attr[0].integer, .n_expert = call->symbol[0]};
 }
 
 extern const ow_op ow_limit_by_capacity_op;
@@ -303,13 +203,8 @@ typedef struct ow_assign_pos {
 
 static inline ow_assign_pos ow_assign_pos_operands(const ow_call *call) {
     return (ow_assign_pos){
-        .x = &call->tensor[0],
-        .cum_count = &call->tensor[1],
-        .eff_num_len = ow_call_tensor(call, 2),
-        .out = &call->tensor[3],
-        .E = call->symbol[0],
-        .routes = call->symbol[1],
-    };
+        .x = &call->tensor[0], .cum_count = &call->tensor[1], .eff_num_len = ow_call_tensor(call, 2),
+        .out = &call->tensor[3], .E = call->symbol[0], .routes = call->symbol[1]};
 }
 
 extern const ow_op ow_assign_pos_op;
@@ -326,12 +221,8 @@ typedef struct ow_random_routing {
 
 static inline ow_random_routing ow_random_routing_operands(const ow_call *call) {
     return (ow_random_routing){
-        .prob = &call->tensor[0],
-        .topk_value = &call->tensor[1],
-        .topk_idx = &call->tensor[2],
-        .out = &call->tensor[3],
-        .T = call->symbol[0],
-    };
+        .prob = &call->tensor[0], .topk_value = &call->tensor[1], .topk_idx = &call->tensor[2], .out = &call->tensor[3],
+        .T = call->symbol[0]};
 }
 
 extern const ow_op ow_random_routing_op;
@@ -352,17 +243,10 @@ typedef struct ow_moe_drop_routes {
 
 static inline ow_moe_drop_routes ow_moe_drop_routes_operands(const ow_call *call) {
     return (ow_moe_drop_routes){
-        .top_k_index = &call->tensor[0],
-        .top_k_weights = &call->tensor[1],
-        .kept_index = &call->tensor[2],
-        .kept_weights = &call->tensor[3],
-        .num_experts = call->attr[0].integer,
-        .capacity = call->attr[1].integer,
-        .drop_policy = (ow_moe_drop_policy)call->attr[2].integer,
-        .renormalize = call->attr[3].integer != 0,
-        .T = call->symbol[0],
-        .k = call->symbol[1],
-    };
+        .top_k_index = &call->tensor[0], .top_k_weights = &call->tensor[1], .kept_index = &call->tensor[2],
+        .kept_weights = &call->tensor[3], .num_experts = call->attr[0].integer, .capacity = call->attr[1].integer,
+        .drop_policy = (ow_moe_drop_policy)call->attr[2].integer, .renormalize = call->attr[3].integer != 0,
+        .T = call->symbol[0], .k = call->symbol[1]};
 }
 
 extern const ow_op ow_moe_drop_routes_op;
@@ -380,14 +264,9 @@ typedef struct ow_moe_drop_routes_grad {
 
 static inline ow_moe_drop_routes_grad ow_moe_drop_routes_grad_operands(const ow_call *call) {
     return (ow_moe_drop_routes_grad){
-        .top_k_weights = &call->tensor[0],
-        .kept_index = &call->tensor[1],
-        .kept_weights_grad = &call->tensor[2],
-        .top_k_weights_grad = ow_call_tensor(call, 3),
-        .renormalize = call->attr[0].integer != 0,
-        .T = call->symbol[0],
-        .k = call->symbol[1],
-    };
+        .top_k_weights = &call->tensor[0], .kept_index = &call->tensor[1], .kept_weights_grad = &call->tensor[2],
+        .top_k_weights_grad = ow_call_tensor(call, 3), .renormalize = call->attr[0].integer != 0, .T = call->symbol[0],
+        .k = call->symbol[1]};
 }
 
 extern const ow_op ow_moe_drop_routes_grad_op;
@@ -407,19 +286,10 @@ typedef struct ow_moe_permute {
 
 static inline ow_moe_permute ow_moe_permute_operands(const ow_call *call) {
     return (ow_moe_permute){
-        .x = &call->tensor[0],
-        .top_k_index = &call->tensor[1],
-        .rows = &call->tensor[2],
-        .offsets = &call->tensor[3],
-        .route_of_row = &call->tensor[4],
-        .row_of_route = &call->tensor[5],
-        .num_experts = call->attr[0].integer,
-        .T = call->symbol[0],
-        .H = call->symbol[1],
-        .k = call->symbol[2],
-        .routes = call->symbol[3],
-        .edges = call->symbol[4],
-    };
+        .x = &call->tensor[0], .top_k_index = &call->tensor[1], .rows = &call->tensor[2], .offsets = &call->tensor[3],
+        .route_of_row = &call->tensor[4], .row_of_route = &call->tensor[5], .num_experts = call->attr[0].integer,
+        .T = call->symbol[0], .H = call->symbol[1], .k = call->symbol[2], .routes = call->symbol[3],
+        .edges = call->symbol[4]};
 }
 
 extern const ow_op ow_moe_permute_op;
@@ -436,15 +306,9 @@ typedef struct ow_moe_permute_grad {
 
 static inline ow_moe_permute_grad ow_moe_permute_grad_operands(const ow_call *call) {
     return (ow_moe_permute_grad){
-        .x = &call->tensor[0],
-        .row_of_route = &call->tensor[1],
-        .rows_grad = &call->tensor[2],
-        .x_grad = ow_call_tensor(call, 3),
-        .T = call->symbol[0],
-        .H = call->symbol[1],
-        .k = call->symbol[2],
-        .routes = call->symbol[3],
-    };
+        .x = &call->tensor[0], .row_of_route = &call->tensor[1], .rows_grad = &call->tensor[2],
+        .x_grad = ow_call_tensor(call, 3), .T = call->symbol[0], .H = call->symbol[1], .k = call->symbol[2],
+        .routes = call->symbol[3]};
 }
 
 extern const ow_op ow_moe_permute_grad_op;
@@ -461,15 +325,8 @@ typedef struct ow_moe_unpermute {
 
 static inline ow_moe_unpermute ow_moe_unpermute_operands(const ow_call *call) {
     return (ow_moe_unpermute){
-        .rows = &call->tensor[0],
-        .row_of_route = &call->tensor[1],
-        .top_k_weights = ow_call_tensor(call, 2),
-        .out = &call->tensor[3],
-        .M = call->symbol[0],
-        .H = call->symbol[1],
-        .T = call->symbol[2],
-        .k = call->symbol[3],
-    };
+        .rows = &call->tensor[0], .row_of_route = &call->tensor[1], .top_k_weights = ow_call_tensor(call, 2),
+        .out = &call->tensor[3], .M = call->symbol[0], .H = call->symbol[1], .T = call->symbol[2], .k = call->symbol[3]};
 }
 
 extern const ow_op ow_moe_unpermute_op;
@@ -488,17 +345,10 @@ typedef struct ow_moe_unpermute_grad {
 
 static inline ow_moe_unpermute_grad ow_moe_unpermute_grad_operands(const ow_call *call) {
     return (ow_moe_unpermute_grad){
-        .rows = &call->tensor[0],
-        .row_of_route = &call->tensor[1],
-        .top_k_weights = ow_call_tensor(call, 2),
-        .out_grad = &call->tensor[3],
-        .rows_grad = ow_call_tensor(call, 4),
-        .top_k_weights_grad = ow_call_tensor(call, 5),
-        .M = call->symbol[0],
-        .H = call->symbol[1],
-        .T = call->symbol[2],
-        .k = call->symbol[3],
-    };
+        .rows = &call->tensor[0], .row_of_route = &call->tensor[1], .top_k_weights = ow_call_tensor(call, 2),
+        .out_grad = &call->tensor[3], .rows_grad = ow_call_tensor(call, 4),
+        .top_k_weights_grad = ow_call_tensor(call, 5), .M = call->symbol[0], .H = call->symbol[1], .T = call->symbol[2],
+        .k = call->symbol[3]};
 }
 
 extern const ow_op ow_moe_unpermute_grad_op;
@@ -516,17 +366,9 @@ typedef struct ow_grouped_matmul {
 
 static inline ow_grouped_matmul ow_grouped_matmul_operands(const ow_call *call) {
     return (ow_grouped_matmul){
-        .x = &call->tensor[0],
-        .weight = &call->tensor[1],
-        .offsets = &call->tensor[2],
-        .bias = ow_call_tensor(call, 3),
-        .out = &call->tensor[4],
-        .M = call->symbol[0],
-        .K = call->symbol[1],
-        .E = call->symbol[2],
-        .N = call->symbol[3],
-        .edges = call->symbol[4],
-    };
+        .x = &call->tensor[0], .weight = &call->tensor[1], .offsets = &call->tensor[2], .bias = ow_call_tensor(call, 3),
+        .out = &call->tensor[4], .M = call->symbol[0], .K = call->symbol[1], .E = call->symbol[2], .N = call->symbol[3],
+        .edges = call->symbol[4]};
 }
 
 extern const ow_op ow_grouped_matmul_op;
@@ -547,20 +389,10 @@ typedef struct ow_grouped_matmul_grad {
 
 static inline ow_grouped_matmul_grad ow_grouped_matmul_grad_operands(const ow_call *call) {
     return (ow_grouped_matmul_grad){
-        .x = &call->tensor[0],
-        .weight = &call->tensor[1],
-        .offsets = &call->tensor[2],
-        .bias = ow_call_tensor(call, 3),
-        .out_grad = &call->tensor[4],
-        .x_grad = ow_call_tensor(call, 5),
-        .weight_grad = ow_call_tensor(call, 6),
-        .bias_grad = ow_call_tensor(call, 7),
-        .M = call->symbol[0],
-        .K = call->symbol[1],
-        .E = call->symbol[2],
-        .N = call->symbol[3],
-        .edges = call->symbol[4],
-    };
+        .x = &call->tensor[0], .weight = &call->tensor[1], .offsets = &call->tensor[2], .bias = ow_call_tensor(call, 3),
+        .out_grad = &call->tensor[4], .x_grad = ow_call_tensor(call, 5), .weight_grad = ow_call_tensor(call, 6),
+        .bias_grad = ow_call_tensor(call, 7), .M = call->symbol[0], .K = call->symbol[1], .E = call->symbol[2],
+        .N = call->symbol[3], .edges = call->symbol[4]};
 }
 
 extern const ow_op ow_grouped_matmul_grad_op;
@@ -588,28 +420,14 @@ typedef struct ow_moe_experts {
 
 static inline ow_moe_experts ow_moe_experts_operands(const ow_call *call) {
     return (ow_moe_experts){
-        .x = &call->tensor[0],
-        .top_k_index = &call->tensor[1],
-        .top_k_weights = &call->tensor[2],
-        .gate_up_proj = &call->tensor[3],
-        .down_proj = &call->tensor[4],
-        .gate_up_bias = ow_call_tensor(call, 5),
-        .down_bias = ow_call_tensor(call, 6),
-        .out = &call->tensor[7],
-        .gate_up = ow_call_tensor(call, 8),
+        .x = &call->tensor[0], .top_k_index = &call->tensor[1], .top_k_weights = &call->tensor[2],
+        .gate_up_proj = &call->tensor[3], .down_proj = &call->tensor[4], .gate_up_bias = ow_call_tensor(call, 5),
+        .down_bias = ow_call_tensor(call, 6), .out = &call->tensor[7], .gate_up = ow_call_tensor(call, 8),
         .activation = (ow_moe_activation)call->attr[0].integer,
-        .gate_layout = (ow_moe_gate_layout)call->attr[1].integer,
-        .alpha = call->attr[2].real,
-        .limit = call->attr[3].real,
-        .up_offset = call->attr[4].real,
-        .limit_after_activation = call->attr[5].integer != 0,
-        .T = call->symbol[0],
-        .H = call->symbol[1],
-        .k = call->symbol[2],
-        .E = call->symbol[3],
-        .N = call->symbol[4],
-        .I = call->symbol[5],
-    };
+        .gate_layout = (ow_moe_gate_layout)call->attr[1].integer, .alpha = call->attr[2].real,
+        .limit = call->attr[3].real, .up_offset = call->attr[4].real,
+        .limit_after_activation = call->attr[5].integer != 0, .T = call->symbol[0], .H = call->symbol[1],
+        .k = call->symbol[2], .E = call->symbol[3], .N = call->symbol[4], .I = call->symbol[5]};
 }
 
 extern const ow_op ow_moe_experts_op;
@@ -643,34 +461,17 @@ typedef struct ow_moe_experts_grad {
 
 static inline ow_moe_experts_grad ow_moe_experts_grad_operands(const ow_call *call) {
     return (ow_moe_experts_grad){
-        .x = &call->tensor[0],
-        .top_k_index = &call->tensor[1],
-        .top_k_weights = &call->tensor[2],
-        .gate_up_proj = &call->tensor[3],
-        .down_proj = &call->tensor[4],
-        .gate_up_bias = ow_call_tensor(call, 5),
-        .down_bias = ow_call_tensor(call, 6),
-        .gate_up = &call->tensor[7],
-        .out_grad = &call->tensor[8],
-        .x_grad = ow_call_tensor(call, 9),
-        .top_k_weights_grad = ow_call_tensor(call, 10),
-        .gate_up_proj_grad = ow_call_tensor(call, 11),
-        .down_proj_grad = ow_call_tensor(call, 12),
-        .gate_up_bias_grad = ow_call_tensor(call, 13),
-        .down_bias_grad = ow_call_tensor(call, 14),
+        .x = &call->tensor[0], .top_k_index = &call->tensor[1], .top_k_weights = &call->tensor[2],
+        .gate_up_proj = &call->tensor[3], .down_proj = &call->tensor[4], .gate_up_bias = ow_call_tensor(call, 5),
+        .down_bias = ow_call_tensor(call, 6), .gate_up = &call->tensor[7], .out_grad = &call->tensor[8],
+        .x_grad = ow_call_tensor(call, 9), .top_k_weights_grad = ow_call_tensor(call, 10),
+        .gate_up_proj_grad = ow_call_tensor(call, 11), .down_proj_grad = ow_call_tensor(call, 12),
+        .gate_up_bias_grad = ow_call_tensor(call, 13), .down_bias_grad = ow_call_tensor(call, 14),
         .activation = (ow_moe_activation)call->attr[0].integer,
-        .gate_layout = (ow_moe_gate_layout)call->attr[1].integer,
-        .alpha = call->attr[2].real,
-        .limit = call->attr[3].real,
-        .up_offset = call->attr[4].real,
-        .limit_after_activation = call->attr[5].integer != 0,
-        .T = call->symbol[0],
-        .H = call->symbol[1],
-        .k = call->symbol[2],
-        .E = call->symbol[3],
-        .N = call->symbol[4],
-        .I = call->symbol[5],
-    };
+        .gate_layout = (ow_moe_gate_layout)call->attr[1].integer, .alpha = call->attr[2].real,
+        .limit = call->attr[3].real, .up_offset = call->attr[4].real,
+        .limit_after_activation = call->attr[5].integer != 0, .T = call->symbol[0], .H = call->symbol[1],
+        .k = call->symbol[2], .E = call->symbol[3], .N = call->symbol[4], .I = call->symbol[5]};
 }
 
 extern const ow_op ow_moe_experts_grad_op;
@@ -700,29 +501,14 @@ typedef struct ow_quant_moe_experts {
 
 static inline ow_quant_moe_experts ow_quant_moe_experts_operands(const ow_call *call) {
     return (ow_quant_moe_experts){
-        .x = &call->tensor[0],
-        .top_k_index = &call->tensor[1],
-        .top_k_weights = &call->tensor[2],
-        .gate_up_proj = &call->tensor[3],
-        .gate_up_scale = &call->tensor[4],
-        .down_proj = &call->tensor[5],
-        .down_scale = &call->tensor[6],
-        .gate_up_bias = ow_call_tensor(call, 7),
-        .down_bias = ow_call_tensor(call, 8),
-        .out = &call->tensor[9],
-        .activation = (ow_moe_activation)call->attr[0].integer,
-        .gate_layout = (ow_moe_gate_layout)call->attr[1].integer,
-        .alpha = call->attr[2].real,
-        .limit = call->attr[3].real,
-        .up_offset = call->attr[4].real,
-        .limit_after_activation = call->attr[5].integer != 0,
-        .block_size = call->attr[6].integer,
-        .T = call->symbol[0],
-        .H = call->symbol[1],
-        .k = call->symbol[2],
-        .E = call->symbol[3],
-        .N = call->symbol[4],
-    };
+        .x = &call->tensor[0], .top_k_index = &call->tensor[1], .top_k_weights = &call->tensor[2],
+        .gate_up_proj = &call->tensor[3], .gate_up_scale = &call->tensor[4], .down_proj = &call->tensor[5],
+        .down_scale = &call->tensor[6], .gate_up_bias = ow_call_tensor(call, 7), .down_bias = ow_call_tensor(call, 8),
+        .out = &call->tensor[9], .activation = (ow_moe_activation)call->attr[0].integer,
+        .gate_layout = (ow_moe_gate_layout)call->attr[1].integer, .alpha = call->attr[2].real,
+        .limit = call->attr[3].real, .up_offset = call->attr[4].real,
+        .limit_after_activation = call->attr[5].integer != 0, .block_size = call->attr[6].integer, .T = call->symbol[0],
+        .H = call->symbol[1], .k = call->symbol[2], .E = call->symbol[3], .N = call->symbol[4]};
 }
 
 extern const ow_op ow_quant_moe_experts_op;

@@ -9,26 +9,9 @@
 
 /* The names of all parameters and symbols, for ow_named_tensor and its kin. */
 enum {
-    OW_QUANT_a,
-    OW_QUANT_b,
-    OW_QUANT_a_scale,
-    OW_QUANT_b_scale,
-    OW_QUANT_bias,
-    OW_QUANT_a_block_scale,
-    OW_QUANT_out,
-    OW_QUANT_out_dtype,
-    OW_QUANT_block_size,
-    OW_QUANT_x,
-    OW_QUANT_q,
-    OW_QUANT_scale,
-    OW_QUANT_out_grad,
-    OW_QUANT_x_grad,
-    OW_QUANT_bias_grad,
-    OW_QUANT_packed,
-    OW_QUANT_m,
-    OW_QUANT_k,
-    OW_QUANT_n,
-    OW_QUANT_packed_size,
+    OW_QUANT_a, OW_QUANT_b, OW_QUANT_a_scale, OW_QUANT_b_scale, OW_QUANT_bias, OW_QUANT_a_block_scale, OW_QUANT_out,
+    OW_QUANT_out_dtype, OW_QUANT_block_size, OW_QUANT_x, OW_QUANT_q, OW_QUANT_scale, OW_QUANT_out_grad, OW_QUANT_x_grad,
+    OW_QUANT_bias_grad, OW_QUANT_packed, OW_QUANT_m, OW_QUANT_k, OW_QUANT_n, OW_QUANT_packed_size,
     OW_QUANT_NAME_COUNT
 };
 
@@ -49,19 +32,10 @@ typedef struct ow_quant_matmul {
 
 static inline ow_quant_matmul ow_quant_matmul_operands(const ow_call *call) {
     return (ow_quant_matmul){
-        .a = &call->tensor[0],
-        .b = &call->tensor[1],
-        .a_scale = &call->tensor[2],
-        .b_scale = &call->tensor[3],
-        .bias = ow_call_tensor(call, 4),
-        .a_block_scale = ow_call_tensor(call, 5),
-        .out = &call->tensor[6],
-        .out_dtype = call->attr[0].dtype,
-        .block_size = call->attr[1].integer,
-        .m = call->symbol[0],
-        .k = call->symbol[1],
-        .n = call->symbol[2],
-    };
+        .a = &call->tensor[0], .b = &call->tensor[1], .a_scale = &call->tensor[2], .b_scale = &call->tensor[3],
+        .bias = ow_call_tensor(call, 4), .a_block_scale = ow_call_tensor(call, 5), .out = &call->tensor[6],
+        .out_dtype = call->attr[0].dtype, .block_size = call->attr[1].integer, .m = call->symbol[0],
+        .k = call->symbol[1], .n = call->symbol[2]};
 }
 
 extern const ow_op ow_quant_matmul_op;
@@ -77,11 +51,7 @@ typedef struct ow_quantize_per_token {
 
 static inline ow_quantize_per_token ow_quantize_per_token_operands(const ow_call *call) {
     return (ow_quantize_per_token){
-        .x = &call->tensor[0],
-        .q = &call->tensor[1],
-        .scale = &call->tensor[2],
-        .k = call->symbol[0],
-    };
+        .x = &call->tensor[0], .q = &call->tensor[1], .scale = &call->tensor[2], .k = call->symbol[0]};
 }
 
 extern const ow_op ow_quantize_per_token_op;
@@ -100,15 +70,8 @@ typedef struct ow_quant_linear {
 
 static inline ow_quant_linear ow_quant_linear_operands(const ow_call *call) {
     return (ow_quant_linear){
-        .x = &call->tensor[0],
-        .b = &call->tensor[1],
-        .b_scale = &call->tensor[2],
-        .bias = ow_call_tensor(call, 3),
-        .out = &call->tensor[4],
-        .block_size = call->attr[0].integer,
-        .k = call->symbol[0],
-        .n = call->symbol[1],
-    };
+        .x = &call->tensor[0], .b = &call->tensor[1], .b_scale = &call->tensor[2], .bias = ow_call_tensor(call, 3),
+        .out = &call->tensor[4], .block_size = call->attr[0].integer, .k = call->symbol[0], .n = call->symbol[1]};
 }
 
 extern const ow_op ow_quant_linear_op;
@@ -128,16 +91,9 @@ typedef struct ow_quant_linear_grad {
 
 static inline ow_quant_linear_grad ow_quant_linear_grad_operands(const ow_call *call) {
     return (ow_quant_linear_grad){
-        .x = &call->tensor[0],
-        .b = &call->tensor[1],
-        .b_scale = &call->tensor[2],
-        .bias = ow_call_tensor(call, 3),
-        .out_grad = &call->tensor[4],
-        .x_grad = ow_call_tensor(call, 5),
-        .bias_grad = ow_call_tensor(call, 6),
-        .k = call->symbol[0],
-        .n = call->symbol[1],
-    };
+        .x = &call->tensor[0], .b = &call->tensor[1], .b_scale = &call->tensor[2], .bias = ow_call_tensor(call, 3),
+        .out_grad = &call->tensor[4], .x_grad = ow_call_tensor(call, 5), .bias_grad = ow_call_tensor(call, 6),
+        .k = call->symbol[0], .n = call->symbol[1]};
 }
 
 extern const ow_op ow_quant_linear_grad_op;
@@ -152,12 +108,8 @@ typedef struct ow_pack {
 
 static inline ow_pack ow_pack_operands(const ow_call *call) {
     return (ow_pack){
-        .b = &call->tensor[0],
-        .packed = &call->tensor[1],
-        .k = call->symbol[0],
-        .n = call->symbol[1],
-        .packed_size = call->symbol[2],
-    };
+        .b = &call->tensor[0], .packed = &call->tensor[1], .k = call->symbol[0], .n = call->symbol[1],
+        .packed_size = call->symbol[2]};
 }
 
 extern const ow_op ow_pack_op;
@@ -172,11 +124,7 @@ typedef struct ow_unpack {
 
 static inline ow_unpack ow_unpack_operands(const ow_call *call) {
     return (ow_unpack){
-        .packed = &call->tensor[0],
-        .b = &call->tensor[1],
-        .k = call->symbol[0],
-        .n = call->symbol[1],
-    };
+        .packed = &call->tensor[0], .b = &call->tensor[1], .k = call->symbol[0], .n = call->symbol[1]};
 }
 
 extern const ow_op ow_unpack_op;

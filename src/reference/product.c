@@ -4,7 +4,7 @@ void ow_dense_multiply(const ow_dense *dense, double *c, ow_factor a, ow_factor 
                        int64_t n, int64_t k) {
     const ow_call *call = dense->call;
     const double ours = 2 * (double)m * (double)n * (double)k;
-    const double all = call->op->bench.operations ? call->op->bench.operations(call) : 0;
+    const double all = call->op->operations ? call->op->operations(call) : 0;
     ow_cpu cpu;
     if (ow_cpu_get(&cpu, call->op->info.name) != OPW_OK)
         cpu.features = 0; /* every build gives the same bits */

@@ -12,7 +12,8 @@
 static bool is_exact(const ow_op *op) {
     for (int i = 0; i < ow_tensor_count(op); i++) {
         const ow_param *param = &op->params[i];
-        if (param->tolerance || param->packed_only || param->info.dtypes[0] == OPW_UINT8)
+        if (tensor_test_data_of(param)->tolerance || param->packed_only ||
+            param->info.dtypes[0] == OPW_UINT8)
             return false;
     }
     return true;
@@ -31,11 +32,11 @@ TEST(exact_ops_give_the_same_bits_on_every_tier) {
 /* The axis of a tensor that counts the op's independent rows, or -1. */
 static int row_axis(const ow_op *op, int index) {
     const ow_pattern *pattern = pattern_of(&op->params[index]);
-    if (!pattern || strcmp(op->bench.rows, "...") == 0)
+    if (!pattern || strcmp(test_data_of(op)->rows, "...") == 0)
         return pattern && pattern->has_batch ? 0 : -1;
     for (int axis = 0; axis < pattern->rank; axis++)
         if (pattern->axes[axis].kind == OW_AXIS_SYMBOL &&
-            strcmp(op->symbols[pattern->axes[axis].value].name, op->bench.rows) == 0)
+            strcmp(op->symbols[pattern->axes[axis].value].name, test_data_of(op)->rows) == 0)
             return axis;
     return -1;
 }
@@ -58,7 +59,7 @@ static bool narrow_to_row(sample *it, int64_t row) {
 
 TEST(a_row_of_an_int8_product_has_the_same_bits_alone) {
     FOR_EACH_OP (op)
-        for (const ow_tier *tier = NULL; op->bench.unit == OW_UNIT_INT8 && next_tier(&tier);) {
+        for (const ow_tier *tier = NULL; test_data_of(op)->unit == UNIT_INT8 && next_tier(&tier);) {
             sample it;
             sample_open(&it, op);
             for (int64_t row = 0; narrow_to_row(&it, row); row++)

@@ -5,12 +5,12 @@
 
 TEST(every_op_matches_its_reference_in_every_dtype) {
     for (const ow_op *const *op = ow_registry; *op; op++)
-        check_against_reference((*op)->info.name, NULL, (*op)->bench.small ? 8 : 40);
+        check_against_reference((*op)->info.name, NULL, test_data_of(*op)->small ? 8 : 40);
 }
 
 TEST(every_benchmark_shape_is_a_valid_problem) {
     for (const ow_op *const *op = ow_registry; *op; op++)
-        for (const char *const *sizes = (*op)->bench.cases; *sizes; sizes++) {
+        for (const char *const *sizes = test_data_of(*op)->cases; *sizes; sizes++) {
             char line[1024];
             problem parsed;
             snprintf(line, sizeof line, "%s %s", (*op)->info.name, *sizes);

@@ -53,7 +53,7 @@ static bool is_small(const opw_plan *plan) {
         if (ow_call_tensor(call, i) && call->tensor[i].numel > MOST_ELEMENTS)
             return false;
     return opw_plan_workspace_size(plan) <= MOST_WORKSPACE &&
-           (!call->op->bench.operations || call->op->bench.operations(call) <= MOST_OPERATIONS);
+           (!call->op->operations || call->op->operations(call) <= MOST_OPERATIONS);
 }
 
 static void require_unchanged(const instance *made, char *const *before, bool was_refused) {

@@ -22,10 +22,10 @@ static void choose_start(problem *chosen, const ow_op *op, choices *from) {
     char text[2048];
     ow_text line = ow_text_in(text, sizeof text);
     int cases = 0;
-    while (op->bench.cases[cases])
+    while (test_data_of(op)->cases[cases])
         cases++;
     if (choose(from, 8) == 7)
-        ow_text_add(&line, "%s %s", op->info.name, op->bench.cases[choose(from, cases)]);
+        ow_text_add(&line, "%s %s", op->info.name, test_data_of(op)->cases[choose(from, cases)]);
     else
         problem_small(&line, op);
     require(problem_parse(chosen, text) == OPW_OK, "an op's own problems are valid");

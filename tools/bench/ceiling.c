@@ -58,10 +58,10 @@ static const struct {
     {OW_ISA_PORTABLE, NULL},
 };
 
-static arithmetic_probe *probe_for(ow_unit unit, opw_dtype dtype) {
+static arithmetic_probe *probe_for(arithmetic_unit unit, opw_dtype dtype) {
     const ow_cpu cpu = this_cpu();
-    ow_isa isa = unit == OW_UNIT_INT8 ? ow_i8_tier_for(&cpu)->isa : OW_ISA_PORTABLE;
-    if (unit == OW_UNIT_FLOAT && ow_float_tier_for(&cpu, dtype)->isa != ow_simd_isa(&cpu))
+    ow_isa isa = unit == UNIT_INT8 ? ow_i8_tier_for(&cpu)->isa : OW_ISA_PORTABLE;
+    if (unit == UNIT_FLOAT && ow_float_tier_for(&cpu, dtype)->isa != ow_simd_isa(&cpu))
         isa = ow_float_tier_for(&cpu, dtype)->isa;
     for (int i = 0; special[i].probe; i++)
         if (special[i].isa == isa)
@@ -75,7 +75,7 @@ static void calculate(const void *job, ow_worker *worker) {
         (*probe)(STEPS_PER_TASK);
 }
 
-double ceiling_arithmetic(ow_unit unit, opw_dtype dtype, int threads) {
+double ceiling_arithmetic(arithmetic_unit unit, opw_dtype dtype, int threads) {
     arithmetic_probe *probe = probe_for(unit, dtype);
     const int64_t tasks = (int64_t)threads * TASKS_PER_THREAD;
     return probe(1) * STEPS_PER_TASK * (double)tasks /

@@ -3,12 +3,13 @@
 #define OW_TOOLS_CEILING_H
 
 #include "core/op.h"
+#include "problem/test_data.h"
 
 /* More than any last-level cache that a few cores share. */
 enum { COLD_BYTES = 256 << 20 };
 
 /* Operations a second of the instruction that the tier in use has for `unit` and `dtype`. */
-double ceiling_arithmetic(ow_unit unit, opw_dtype dtype, int threads);
+double ceiling_arithmetic(arithmetic_unit unit, opw_dtype dtype, int threads);
 
 /* Bytes a second from memory; a loop counts what it reads and what it writes.
  * 0 if there is no memory to measure on.

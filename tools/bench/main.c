@@ -14,7 +14,7 @@ static void list_ops(void) {
         ow_text text = ow_text_in(usage, sizeof usage);
         problem_usage(&text, *op);
         printf("%s\n", usage);
-        for (const char *const *sizes = (*op)->bench.cases; *sizes; sizes++)
+        for (const char *const *sizes = test_data_of(*op)->cases; *sizes; sizes++)
             printf("    %s\n", *sizes);
     }
 }

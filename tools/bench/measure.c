@@ -116,7 +116,7 @@ static double median(double *values, int count) {
 
 /* The op and the ceiling take turns, so that both see the same machine. */
 static opw_status time_rounds(measurement *result, trial *run) {
-    const ow_unit unit = run->data.args.op->bench.unit;
+    const arithmetic_unit unit = test_data_of(run->data.args.op)->unit;
     double ours[MOST_ROUNDS], share[MOST_ROUNDS], warm_up, memory = 0;
     int rounds = 0, memory_bound = 0;
     OW_TRY(time_round(run, &warm_up));
@@ -126,10 +126,9 @@ static opw_status time_rounds(measurement *result, trial *run) {
         if (rounds == 0 || result->is_cold)
             memory = memory_seconds(run, result->threads);
         const double arithmetic =
-            unit == OW_UNIT_NONE
-                ? 0
-                : result->operations /
-                      ceiling_arithmetic(unit, run->plan.call.dtype, result->threads);
+            unit == UNIT_NONE ? 0
+                              : result->operations /
+                                    ceiling_arithmetic(unit, run->plan.call.dtype, result->threads);
         OW_TRY(time_round(run, &ours[rounds]));
         share[rounds] = fmax(memory, arithmetic) / ours[rounds];
         memory_bound += memory >= arithmetic;
@@ -148,8 +147,8 @@ static void describe(measurement *result, const opw_plan *plan) {
     opw_plan_tiling(plan, result->tiling, sizeof result->tiling);
     result->threads = plan->pool_size;
     result->workspace = opw_plan_workspace_size(plan);
-    if (plan->call.op->bench.operations)
-        result->operations = plan->call.op->bench.operations(&plan->call);
+    if (plan->call.op->operations)
+        result->operations = plan->call.op->operations(&plan->call);
 }
 
 static opw_status check_and_time(measurement *result, trial *run) {

@@ -28,7 +28,7 @@ opw_status queue_add_line(queue *list, const char *line) {
 }
 
 opw_status queue_add_op(queue *list, const ow_op *op) {
-    for (const char *const *sizes = op->bench.cases; *sizes; sizes++) {
+    for (const char *const *sizes = test_data_of(op)->cases; *sizes; sizes++) {
         char line[1024];
         snprintf(line, sizeof line, "%s %s", op->info.name, *sizes);
         OW_TRY(queue_add_line(list, line));

@@ -36,13 +36,14 @@ static void fill_bytes(char *memory, int64_t count, rng *source) {
 static void fill_uniform(char *memory, int64_t count, opw_dtype dtype, const ow_param *param,
                          rng *source) {
     const int64_t size = ow_dtype_size(dtype);
-    const bool has_range = param->sample_low || param->sample_high;
+    const tensor_test_data *declared = tensor_test_data_of(param);
+    const bool has_range = declared->sample_low || declared->sample_high;
     if (ow_param_is(param, OPW_PARAM_OUTPUT) || (!has_range && !ow_dtype_is_float(dtype))) {
         fill_bytes(memory, count * size, source);
         return;
     }
-    const double low = has_range ? param->sample_low : -1;
-    const double high = has_range ? param->sample_high : 1;
+    const double low = has_range ? declared->sample_low : -1;
+    const double high = has_range ? declared->sample_high : 1;
     for (char *at = memory; at < memory + count * size; at += size) {
         if (dtype == OPW_FLOAT64)
             memcpy(at, &(double){rng_real(source, low, high)}, sizeof(double));
@@ -115,10 +116,12 @@ static opw_status write_values(const buffer *self, const ow_param *param, const 
     if (spec->value_count && spec->value_count != view.numel)
         return ow_fail(OPW_ERROR_ARGUMENT, op, "the %d values do not fill `%s`", spec->value_count,
                        param->info.name);
-    const int64_t highest = spec->below - 1, lowest = ow_min((int64_t)param->sample_low, highest);
-    for (int64_t i = 0; param->sample_below && i < view.numel; i++)
+    const tensor_test_data *declared = tensor_test_data_of(param);
+    const int64_t highest = spec->below - 1,
+                  lowest = ow_min((int64_t)declared->sample_low, highest);
+    for (int64_t i = 0; declared->sample_below && i < view.numel; i++)
         ow_set(&view, i, (double)rng_int(source, lowest, highest));
-    for (int64_t i = 0; (spec->value_count || param->counts_up) && i < view.numel; i++)
+    for (int64_t i = 0; (spec->value_count || declared->counts_up) && i < view.numel; i++)
         ow_set(&view, i, (double)(spec->value_count ? spec->values[i] : i + 1));
     return OPW_OK;
 }

@@ -63,13 +63,14 @@ size_t args_as_list(opw_arg *list, const ow_args *args) {
 }
 
 void problem_usage(ow_text *text, const ow_op *op) {
-    add_usage(text, op->info.name, op->bench.params);
+    add_usage(text, op->info.name, test_data_of(op)->numbers);
 }
 
 void problem_small(ow_text *line, const ow_op *op) {
-    ow_text_add(line, "%s %s", op->info.name, op->bench.small ? op->bench.small : "");
-    for (int i = 0; !op->bench.small && op->bench.params[i]; i++) {
-        const char *param = op->bench.params[i];
+    ow_text_add(line, "%s %s", op->info.name,
+                test_data_of(op)->small ? test_data_of(op)->small : "");
+    for (int i = 0; !test_data_of(op)->small && test_data_of(op)->numbers[i]; i++) {
+        const char *param = test_data_of(op)->numbers[i];
         ow_text_add(line, "%s%d ", strcmp(param, "...") == 0 ? "3x" : "",
                     layout_tensor(param) ? 0 : 35 + i);
     }
@@ -192,7 +193,7 @@ static opw_status parse_setting(line_parser *line, const char *name, const char 
 
 static opw_status parse_settings(line_parser *line, const char *text) {
     setting_reader reader = {
-        .op = line->op->info.name, .numbers = line->op->bench.params, .rest = text};
+        .op = line->op->info.name, .numbers = test_data_of(line->op)->numbers, .rest = text};
     bool is_empty = true;
     for (;; is_empty = false) {
         OW_TRY(next_setting(&reader));
@@ -307,8 +308,8 @@ static opw_status complete_by_inference(const line_parser *line) {
     ow_shapes shapes;
     OW_TRY(ow_call_take_inputs(&call, &args, &shapes));
     for (int i = 0; i < op->info.input_count; i++)
-        if (op->params[i].sample_below)
-            specs[i].below = size_named(&call, op->params[i].sample_below);
+        if (tensor_test_data_of(&op->params[i])->sample_below)
+            specs[i].below = size_named(&call, tensor_test_data_of(&op->params[i])->sample_below);
     for (int i = op->info.input_count; i < ow_tensor_count(op); i++) {
         const opw_shape shape = ow_shapes_output(&shapes, i - op->info.input_count);
         specs[i].is_present &= shape.dtype || specs[i].dtype;

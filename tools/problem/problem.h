@@ -9,6 +9,7 @@
 
 #include "core/call.h"
 #include "core/trace.h"
+#include "problem/test_data.h"
 
 typedef struct tensor_spec {
     bool is_present;

@@ -23,21 +23,23 @@ static bool agrees(double got, double want, opw_dtype dtype, bool is_exact, doub
 
 static void compare(verdict *result, const ow_param *param, const ow_view *got, const ow_view *want,
                     int64_t row) {
-    double largest = param->least_magnitude;
-    for (int64_t i = 0; param->tolerance && i < want->numel; i++)
+    const tensor_test_data *declared = tensor_test_data_of(param);
+    double largest = declared->least_magnitude;
+    for (int64_t i = 0; declared->tolerance && i < want->numel; i++)
         if (isfinite(ow_get(want, i)))
             largest = fmax(largest, fabs(ow_get(want, i)));
-    const double bound = tolerance_bound(largest, want->dtype, param->tolerance, param->roundings);
+    const double bound =
+        tolerance_bound(largest, want->dtype, declared->tolerance, declared->roundings);
     for (int64_t i = 0; i < want->numel; i++) {
         const int64_t offset = ow_view_offset(want, want->rank, i); /* the layouts are equal */
         if (memcmp(got->data + offset, want->data + offset, opw_dtype_size(want->dtype)) == 0)
             continue;
         const double actual = ow_get(got, i), expected = ow_get(want, i);
         /* An intermediate that is rounded to zero turns an infinite product into NaN. */
-        if (param->roundings && isinf(expected) && isnan(actual))
+        if (declared->roundings && isinf(expected) && isnan(actual))
             continue;
         if (ow_dtype_is_float(want->dtype) &&
-            agrees(actual, expected, want->dtype, !param->tolerance, bound))
+            agrees(actual, expected, want->dtype, !declared->tolerance, bound))
             continue;
         if (result->mismatches++)
             continue;
@@ -91,14 +93,15 @@ static void find_row_axes(const ow_call *call, int index, int *first, int *count
     const ow_pattern *pattern = pattern_of(&op->params[index]);
     const ow_view *view = ow_call_tensor(call, index);
     *first = *count = 0;
-    if (!view || !pattern || !op->bench.rows || (op->params[index].packed_by && ow_is_packed(view)))
+    if (!view || !pattern || !test_data_of(op)->rows ||
+        (op->params[index].packed_by && ow_is_packed(view)))
         return;
     const int batch_rank = view->rank - pattern->rank;
-    if (strcmp(op->bench.rows, "...") == 0)
+    if (strcmp(test_data_of(op)->rows, "...") == 0)
         *count = batch_rank;
     for (int i = 0; i < pattern->rank; i++)
         if (pattern->axes[i].kind == OW_AXIS_SYMBOL &&
-            strcmp(op->symbols[pattern->axes[i].value].name, op->bench.rows) == 0) {
+            strcmp(op->symbols[pattern->axes[i].value].name, test_data_of(op)->rows) == 0) {
             *first = batch_rank + i;
             *count = 1;
         }
@@ -123,7 +126,7 @@ static int64_t count_rows(const ow_call *call) {
 static void narrow_to_row(ow_call *call, int64_t row) {
     const ow_op *op = call->op;
     for (int i = 0; i < op->symbol_count; i++)
-        if (strcmp(op->symbols[i].name, op->bench.rows) == 0)
+        if (strcmp(op->symbols[i].name, test_data_of(op)->rows) == 0)
             call->symbol[i] = 1;
     for (int i = 0, first, count; i < ow_tensor_count(op); i++) {
         ow_view *view = &call->tensor[i];
@@ -144,7 +147,7 @@ static opw_status verify_against(verdict *result, const instance *ran, const ins
     ow_call got, want;
     OW_TRY(ow_call_init(&got, &ran->args));
     OW_TRY(ow_call_init(&want, &reference->args));
-    double cost = got.op->bench.operations ? got.op->bench.operations(&got) : 0;
+    double cost = got.op->operations ? got.op->operations(&got) : 0;
     for (int i = 0; i < ow_tensor_count(got.op); i++)
         cost += is_written(&got, i) ? ELEMENT_COST * (double)got.tensor[i].numel : 0;
     result->rows = result->rows_checked = count_rows(&got);

@@ -16,7 +16,7 @@ bool next_word(const char **line, char word[WORD_SIZE]);
  */
 typedef struct setting_reader {
     const char *op;             /* its name, for messages */
-    const char *const *numbers; /* as `ow_bench.params`; ends with NULL */
+    const char *const *numbers; /* as in op_test_data; ends with NULL */
     const char *rest;           /* the text that is still to be read */
     const char *name, *value;   /* the current setting; `name` is NULL at the end */
     int numbers_read;

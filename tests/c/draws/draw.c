@@ -55,13 +55,14 @@ int add_cu_seqlens(ow_text *line, int tokens, rng *source) {
 
 /* The op's small problem, or else small values for its benchmark numbers. */
 static void draw_small_numbers(ow_text *line, const ow_op *op, rng *source) {
-    for (const char *const *param = op->bench.params; *param && !op->bench.small; param++) {
+    for (const char *const *param = test_data_of(op)->numbers; *param && !test_data_of(op)->small;
+         param++) {
         if (strcmp(*param, "...") == 0)
             ow_text_add(line, " %dx%d", draw_size(source, 4), draw_size(source, 40));
         else
             ow_text_add(line, " %d", strchr(*param, ' ') ? 0 : 1 + draw_size(source, 70));
     }
-    ow_text_add(line, " %s", op->bench.small ? op->bench.small : "");
+    ow_text_add(line, " %s", test_data_of(op)->small ? test_data_of(op)->small : "");
 }
 
 /* The op's `data_type` goes through its dtypes in turn, so that each is certain to run. */
@@ -163,11 +164,11 @@ static uint64_t choose_seed(void) {
 }
 
 static flavour choose_flavour(const ow_op *op, rng *source) {
-    if (op->bench.finite)
+    if (test_data_of(op)->finite)
         return ORDINARY;
     bool is_exact = true;
     for (int i = 0; i < ow_tensor_count(op); i++)
-        is_exact &= op->params[i].tolerance == 0;
+        is_exact &= tensor_test_data_of(&op->params[i])->tolerance == 0;
     return rng_bits(source) % 2 ? ORDINARY : (flavour)rng_int(source, 1, is_exact ? 2 : 1);
 }
 
