@@ -2,6 +2,7 @@
 #ifndef OW_SIMD_CONVERT_H
 #define OW_SIMD_CONVERT_H
 
+#include "base/half.h"
 #include "base/view.h"
 #include "simd/dispatch.h"
 
@@ -24,6 +25,19 @@ static inline ow_span ow_span_from(ow_span run, int64_t first) {
 /* Row `index` of a tensor [..., columns]. */
 static inline ow_span ow_span_of(const ow_view *view, int64_t index) {
     return (ow_span){ow_view_row(view, index), view->dtype, ow_view_column_stride(view)};
+}
+
+static inline void ow_span_zero(ow_span span, int64_t count) {
+    const int64_t size = ow_dtype_size(span.dtype), zero = 0;
+    if (count && span.stride == size)
+        memset(span.data, 0, (size_t)(count * size));
+    else
+        ow_copy_strided(span.data, span.stride, (const char *)&zero, 0, count, size);
+}
+
+/* Element `index` in row-major order. */
+static inline float ow_element_f32(const ow_view *view, int64_t index) {
+    return ow_load_f32(ow_view_element(view, index), view->dtype);
 }
 
 /* Runs of one dtype and stride, each with a factor. Memory delivers several faster than one. */

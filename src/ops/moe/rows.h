@@ -2,13 +2,7 @@
 #ifndef OW_OPS_MOE_ROWS_H
 #define OW_OPS_MOE_ROWS_H
 
-#include "base/half.h"
 #include "simd/convert.h"
-
-/* Element `index` in row-major order. */
-static inline float ow_element_f32(const ow_view *view, int64_t index) {
-    return ow_load_f32(ow_view_element(view, index), view->dtype);
-}
 
 /* A matrix under the row numbers of a sort by expert. */
 typedef struct ow_rows {
@@ -41,14 +35,6 @@ static inline ow_span ow_row(const ow_rows *rows, int64_t r) {
     ow_span row = rows->top;
     row.data += (rows->k ? rows->route[r] / rows->k : r - rows->first) * rows->stride;
     return row;
-}
-
-static inline void ow_run_zero(ow_span run, int64_t count) {
-    const int64_t size = ow_dtype_size(run.dtype), zero = 0;
-    if (count && run.stride == size)
-        memset(run.data, 0, (size_t)(count * size));
-    else
-        ow_copy_strided(run.data, run.stride, (const char *)&zero, 0, count, size);
 }
 
 #endif

@@ -2,7 +2,7 @@
  * two threads add to one place. */
 #include "generated/moe.h"
 #include "ops/moe/ids.h"
-#include "ops/moe/rows.h"
+#include "simd/convert.h"
 
 enum { TASK_ELEMENTS = 16384, PIECE = 2048, TERMS = 8, ROW_START = 2048 };
 
@@ -55,7 +55,7 @@ static float weight_of(const row_job *job, int64_t route) {
 static void copy_token(const row_job *job, int64_t row) {
     const ow_span to = ow_span_of(job->to, row);
     if (row >= job->sorted.rows) {
-        ow_run_zero(to, width_of(job));
+        ow_span_zero(to, width_of(job));
         return;
     }
     const ow_span from = ow_span_of(job->from, job->sorted.route[row] / job->k);
@@ -94,7 +94,7 @@ static void sum_rows_of_token(const row_job *job, int64_t t) {
     for (int64_t first = 0; first < width_of(job); first += PIECE) {
         const int64_t count = ow_min(PIECE, width_of(job) - first);
         _Alignas(OW_CACHE_LINE) float sums[PIECE];
-        ow_run_zero(ow_f32_span(sums), count);
+        ow_span_zero(ow_f32_span(sums), count);
         for (int64_t route = t * job->k; route < (t + 1) * job->k; route += TERMS)
             add_routes(job, sums, route, (t + 1) * job->k, first, count);
         ow_narrow(job->convert, ow_span_from(ow_span_of(job->to, t), first), sums, count);
@@ -106,7 +106,7 @@ static void sum_tokens_of_row(const row_job *job, int64_t row) {
     for (int64_t first = 0; first < width_of(job); first += PIECE) {
         const int64_t count = ow_min(PIECE, width_of(job) - first);
         _Alignas(OW_CACHE_LINE) float sums[PIECE];
-        ow_run_zero(ow_f32_span(sums), count);
+        ow_span_zero(ow_f32_span(sums), count);
         for (int64_t i = job->sorted.offsets[row]; i < job->sorted.offsets[row + 1]; i++) {
             const int64_t route = job->sorted.route[i];
             ow_accumulate(job->convert, sums, weight_of(job, route),

@@ -97,7 +97,7 @@ static void combine_tokens(const combine_job *job, int64_t first, int64_t end) {
     const ow_rows sums =
         ow_rows_in(chunks->team->shared + chunks->layout->sums_at, OPW_FLOAT32, width);
     for (int64_t t = first; chunks->first == 0 && t < end; t++)
-        ow_run_zero(ow_row(&sums, t), width);
+        ow_span_zero(ow_row(&sums, t), width);
     for (int64_t r = chunks->first; r < chunks->end; r++) {
         const int64_t route = chunks->routes.route[r];
         if (route >= first * chunks->k && route < end * chunks->k)

@@ -55,7 +55,7 @@ static void activate_row(const void *job, int64_t row, char *scratch) {
 static void zero_skipped_routes(const forward *of) {
     for (int64_t route = 0; route < of->top_k_index->numel; route++)
         if (!ow_is_expert(ow_view_index(of->top_k_index, route), of->up.weights.groups))
-            ow_run_zero(ow_span_of(of->saved, route), of->up.weights.n);
+            ow_span_zero(ow_span_of(of->saved, route), of->up.weights.n);
 }
 
 static void run_forward(forward of, const opw_plan *plan, const ow_team *team) {

@@ -142,7 +142,7 @@ void ow_moe_experts_grad_run(const opw_plan *plan, const ow_call *call, const ow
     of.weighted_hidden.top.data =
         of.gate_up_grad.top.data + routes_of(&of) * of.gate_up_grad.stride;
     for (int64_t t = 0; op->top_k_weights_grad && op->k && t < op->T; t++)
-        ow_run_zero(ow_span_of(op->top_k_weights_grad, t), op->k);
+        ow_span_zero(ow_span_of(op->top_k_weights_grad, t), op->k);
     while (ow_chunks_next(&of.chunks)) {
         run_through(&of, op->down_proj, of.g, &plan->cpu);
         ow_chunks_visit(&of.chunks, 2 * op->N, differentiate_row, &of);

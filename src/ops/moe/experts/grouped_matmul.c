@@ -53,9 +53,9 @@ static void run_product(ow_grouped product, const ow_view *out, const int64_t *o
                                      ow_rows_in_a_block(rows, &plan->cpu)),
                    &plan->cpu, team);
     for (int64_t r = 0; r < offsets[0]; r++)
-        ow_run_zero(ow_span_of(out, r), product.weights.n);
+        ow_span_zero(ow_span_of(out, r), product.weights.n);
     for (int64_t r = offsets[groups]; r < rows; r++)
-        ow_run_zero(ow_span_of(out, r), product.weights.n);
+        ow_span_zero(ow_span_of(out, r), product.weights.n);
 }
 
 /* ---- grouped_matmul ---- */

@@ -6,7 +6,7 @@
 #include "ops/moe/gate/best.h"
 #include "ops/moe/gate/kernel.h"
 #include "ops/moe/ids.h"
-#include "ops/moe/rows.h"
+#include "simd/convert.h"
 
 enum { TASK_TOKENS = 16 };
 
@@ -225,7 +225,7 @@ static void differentiate_token(const gate_grad_job *job, int64_t t, const float
         for (int64_t e = 0; e < op->E; e++)
             grad[e] = (float)(-op->scale * mean) * scores[e];
     else
-        ow_run_zero(ow_f32_span(grad), op->E);
+        ow_span_zero(ow_f32_span(grad), op->E);
     for (int64_t j = 0; j < op->top_k; j++) {
         const double s = scores[chosen(op, t, j)], slope = is_softmax ? s : s * (1 - s);
         const double excess = weight_grad(op, t, j) - (op->normalize ? mean : 0);
