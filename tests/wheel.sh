@@ -4,10 +4,12 @@
 set -eu
 unset PYTHONPATH
 rm -rf dist
-"$1" -m build --no-isolation --outdir dist . > /dev/null
-
 elsewhere=$(mktemp -d)
 trap 'rm -rf "$elsewhere"' EXIT
+# The sdist is unpacked in TMPDIR. With the folders of `make package`, ccache knows its objects.
+TMPDIR=$elsewhere CCACHE_BASEDIR=$elsewhere \
+    "$1" -m build --no-isolation --config-setting build-dir=build/wheel --outdir dist . > /dev/null
+
 "$1" -m venv "$elsewhere"
 "$elsewhere/bin/pip" install --quiet --disable-pip-version-check dist/*.whl
 cd "$elsewhere"

@@ -88,6 +88,8 @@ MISTAKES = [
     ("    data_type: x", "    signature: [count, x]\n    data_type: x", 14, "cannot follow"),
     ("    data_type: x", "    devices: [cpu, npu]\n    data_type: x", 14, "not a device"),
     ("    data_type: x", "    devices: [cuda]\n    data_type: x", 14, "add `cpu`"),
+    ("[all, one]", "[all, ALL]", 11, "differ by more than case"),
+    ("[all, one]", "[all, one-way]", 11, "must be letters, digits and _"),
     ("    data_type: x", "\tdata_type: x", 14, "not valid YAML"),
 ]
 
@@ -115,6 +117,23 @@ def test_an_op_may_not_be_in_two_families(tmp_path, capsys):
     declare(tmp_path, GOOD, "other")
     assert main(["--root", str(tmp_path)]) == 1
     assert "other/ops.yaml:3: duplicate op `route`" in capsys.readouterr().err
+
+
+def test_a_family_may_lie_in_several_folders(tmp_path, capsys):
+    root = ["--root", str(tmp_path)]
+    second = GOOD[: GOOD.index("    legacy:")].replace("route", "sort")
+    declare(tmp_path, GOOD, "demo/inner")
+    declare(tmp_path, f"family: demo\n{second}", "apart")
+    assert main(root) == 1
+    assert "the `doc` of the family `demo` belongs in" in capsys.readouterr().err
+    second = second.replace("doc: A family.", "family: demo")
+    declare(tmp_path, second.replace("all, one", "all, two"), "apart")
+    assert main(root) == 1
+    assert "`mode` has other choices at src/ops/demo/inner/ops.yaml:11" in capsys.readouterr().err
+    declare(tmp_path, second, "apart")
+    assert main(root) == 0
+    header = (tmp_path / "include/opwright/demo.h").read_text()
+    assert header.index("opw_route(") < header.index("opw_sort(")
 
 
 def test_stale_and_orphaned_files_are_found(tmp_path, capsys):

@@ -8,6 +8,8 @@ import pytest
 
 from support import ROOT, run, run_python
 
+BUILD = "build/release"
+
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
@@ -29,13 +31,12 @@ def project(tmp_path_factory):
         "OPWRIGHT_TESTS": "ON",
         "OPWRIGHT_WERROR": "ON",
         "Python_EXECUTABLE": sys.executable,
-        "CMAKE_BUILD_TYPE": "None",
-        "CMAKE_C_FLAGS": "-O1",
     }
-    run("cmake", "-S", copy, "-B", copy / "build", *(f"-D{k}={v}" for k, v in options.items()))
+    run("cmake", "-S", copy, "-B", copy / BUILD, *(f"-D{k}={v}" for k, v in options.items()))
     targets = "_native", "opwright", "opwright-bench", "example-square", "test_registry"
-    run("cmake", "--build", copy / "build", "--parallel", 2, "--target", *targets)
-    shutil.copy(copy / "build/python/extension/_native.abi3.so", copy / "python/opwright")
+    cached = {"CCACHE_BASEDIR": str(copy)}  # so that ccache, if it is in use, knows the objects
+    run("cmake", "--build", copy / BUILD, "--parallel", 2, "--target", *targets, env=cached)
+    shutil.copy(copy / BUILD / "python/extension/_native.abi3.so", copy / "python/opwright")
     return copy
 
 
@@ -44,9 +45,9 @@ def python_in(project, code):
 
 
 def test_the_example_works_from_c_and_python(project):
-    run(project / "build/example-square")
-    assert "square_grad: 40 cases" in run(project / "build/test_registry").stdout
-    assert "Compare success." in run(project / "build/opwright-bench", "square", "3x5").stdout
+    run(project / BUILD / "example-square")
+    assert "square_grad: 40 cases" in run(project / BUILD / "test_registry").stdout
+    assert "Compare success." in run(project / BUILD / "opwright-bench", "square", "3x5").stdout
     assert (project / "docs/ops/square.md").exists()
     python_in(
         project,
@@ -64,13 +65,13 @@ def test_the_example_passes_the_tests_that_every_op_gets(project):
 @pytest.mark.skipif(not shutil.which("clang-tidy"), reason="clang-tidy is not installed")
 def test_the_added_files_pass_clang_tidy(project):
     shutil.copy(ROOT / ".clang-tidy", project)
-    added = "src/ops/fixture_family/ops.c", "src/ops/toy/square.c", "src/ops/toy/reference.c"
-    run("clang-tidy", "-p", "build", *added, cwd=project)
+    added = "src/ops/fixture_family/ops.c", "src/ops/toy/plan.c", "src/ops/toy/reference.c"
+    run("clang-tidy", "-p", BUILD, *added, cwd=project)
 
 
 @pytest.mark.parametrize("size", [10, 9_000_000])
 def test_the_bench_tool_exits_1_on_a_mismatch(project, size):
-    done = run(project / "build/opwright-bench", "grow", size, "wrong=true", expect=1)
+    done = run(project / BUILD / "opwright-bench", "grow", size, "wrong=true", expect=1)
     assert "Compare failed. Error count: " in done.stdout
     assert "got nan" in done.stderr
 
@@ -101,12 +102,12 @@ def test_a_program_built_before_an_op_grew_still_runs(project, tmp_path):
         "-",
         "-Iinclude",
         "-L",
-        project / "build",
+        project / BUILD,
         "-lopwright",
         input=program,
         cwd=tmp_path,
     )
-    run(tmp_path / "a.out", env={"LD_LIBRARY_PATH": str(project / "build")})
+    run(tmp_path / "a.out", env={"LD_LIBRARY_PATH": str(project / BUILD)})
 
 
 def test_mutation_intermediates_and_inferred_shapes_reach_python(project):

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "machine/cpu.h"
+#include "machine/tuning.h"
 
 static void print_json_string(const char *key, const char *text) {
     printf("\"%s\": \"", key);
@@ -28,7 +29,10 @@ void report_begin(report *out) {
         printf("\"results\": [");
         return;
     }
-    printf("Opwright %s on %s, tier %s, threads %d\n", opw_version(), ow_cpu_model(), opw_isa(),
+    ow_cpu cpu;
+    ow_cpu_get(&cpu, "opwright-bench");
+    printf("Opwright %s on %s, tuned as %s%s, tier %s, threads %d\n", opw_version(), ow_cpu_model(),
+           ow_tuning_of(&cpu)->name, ow_tuning_of(&cpu)->measured_on ? "" : " (a guess)", opw_isa(),
            opw_get_num_threads());
     if (out->format == REPORT_TABLE)
         printf("\n%7s %-*s %-38s %9s %7s %6s %12s  %s\n", "", out->label_width, "problem", "kernel",
