@@ -28,7 +28,7 @@ endef
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all bench test test-c test-python test-oldest-hf sanitize test-clang test-races fuzz test-emulated \
-	test-wheel test-cuda test-cuda-host cuda surface style lint format generate compare package clean
+	test-wheel test-cuda test-cuda-host cuda surface style lint format generate compare compare-commit package clean
 
 all: # the libraries, opwright-bench and the examples, in build/release
 	@tools/require.sh build
@@ -123,6 +123,7 @@ lint: style
 	run-clang-tidy -quiet -j $(JOBS) -p build/lint > build/lint/log 2>&1 || (cat build/lint/log; false)
 	@$(VENV)/bin/python -m pip install --quiet --no-deps onednn-devel # only its headers
 	clang-tidy --quiet bench/onednn.c -- -isystem $(VENV)/include
+	clang-tidy --quiet bench/tiny_run.c -- -Iinclude
 
 format: env-lint
 	@clang-format -i $(C_SOURCES)
@@ -134,6 +135,9 @@ generate: env-generate
 
 compare: all package env-compare
 	CACHE=$(CACHE) $(PY) -m bench $(ARGS)
+
+compare-commit: all # the speed of each op beside that of the commit in ARGS
+	$(PYTHON) -m bench.commit $(or $(ARGS),HEAD)
 
 package: env-build # this checkout's Python package, in $(SITE)
 	@tools/require.sh build

@@ -20,7 +20,7 @@ def _text(cell: Cell) -> str:
 
 
 class Table:
-    """`key` names its place in docs/performance.md."""
+    """`key` names its place in docs/performance.md, if it has one."""
 
     def __init__(self, key: str, title: str, *columns: str) -> None:
         self.key, self.title, self.columns = key, title, columns
