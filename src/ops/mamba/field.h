@@ -9,12 +9,13 @@
 typedef struct ow_field {
     const ow_view *view; /* NULL if the tensor is absent */
     char *data;
-    int64_t b, t, r, h, c;
+    int64_t b, t, r, h, c; /* strides in bytes */
     bool has_columns;
 } ow_field;
 
 /* `axes` has a letter of "btrhc" for each of the view's axes, or "p" for the rows of a state, which
- * count as tokens. A capital is an axis that is there only if the view's rank allows it. */
+ * count as tokens. A capital marks an axis that is absent if the view has fewer axes than letters.
+ */
 ow_field ow_field_of(const ow_view *view, const char *axes);
 
 static inline char *ow_field_at(const ow_field *field, int64_t b, int64_t t, int64_t r, int64_t h) {
@@ -32,8 +33,8 @@ static inline ow_block ow_field_ranks(const ow_field *field, int64_t b, int64_t 
     return (ow_block){ow_field_at(field, b, 0, 0, h), field->view->dtype, field->r, field->c};
 }
 
-/* One row with a number for each token from t on. */
-static inline ow_block ow_field_numbers(const ow_field *field, int64_t b, int64_t t, int64_t h) {
+/* One row with a scalar for each token from t on. */
+static inline ow_block ow_field_scalars(const ow_field *field, int64_t b, int64_t t, int64_t h) {
     return ow_block_transposed(ow_field_tokens(field, b, t, 0, h));
 }
 

@@ -31,7 +31,7 @@ static void sums(const ow_decay_call *op, chunk c) {
 
 static void backward(const ow_decay_call *op, chunk c) {
     for (int64_t t = c.s; t < c.e; t++) {
-        double sum = op->so_far ? ow_get(op->so_far, t) : 0;
+        double sum = op->addend ? ow_get(op->addend, t) : 0;
         for (int64_t i = c.s; op->ddA_cs && i < c.e; i++)
             sum += i >= t ? ow_get(op->ddA_cs, i) * exp(ow_get(op->dA_cs, i))
                           : ow_get(op->ddA_cs_rev, i) * exp(ow_get(op->dA_cs_rev, i));
@@ -53,6 +53,13 @@ static void trap(const ow_decay_call *op, int64_t first, int64_t end) {
     }
 }
 
+/* As `dacs_segsum` documents it. */
+static int64_t slot_of(const ow_decay_call *op, int64_t sequence) {
+    const ow_view *cu_seqlens = op->sequences.cu_seqlens;
+    return cu_seqlens ? ow_view_index(cu_seqlens, sequence) / op->L + sequence
+                      : sequence * op->slots;
+}
+
 static void walk_row(const void *job, int64_t row, double *scratch) {
     const ow_decay_call *op = job;
     (void)scratch;
@@ -61,8 +68,7 @@ static void walk_row(const void *job, int64_t row, double *scratch) {
         chunk c = {.e = row * op->S + ow_sequence_start(&op->sequences, i)};
         if (op->trap)
             trap(op, c.e, end);
-        for (int64_t slot = ow_decay_slot(op, i); !op->trap && slot < ow_decay_slot(op, i + 1);
-             slot++) {
+        for (int64_t slot = slot_of(op, i); !op->trap && slot < slot_of(op, i + 1); slot++) {
             c = (chunk){c.e, c.e + ow_min(op->L, end - c.e),
                         op->da || op->dSSdA ? (row * op->slots + slot) * op->L * op->L : 0};
             (op->da ? sums : backward)(op, c);

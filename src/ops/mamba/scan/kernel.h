@@ -1,134 +1,117 @@
-/* The chunked scan. docs/mamba.md gives its mathematics.
+/* The chunked scan of Mamba-2 and Mamba-3, and its gradient.
  *
- * A worker takes a block of heads of one group through a sequence, chunk by chunk. A chunk's *rows*
- * are its tokens times the ranks, with the rank running fastest. */
+ * A head carries a state M of [P, N] from chunk to chunk. Row i of a chunk has q[i] and k[i] of N
+ * floats, v[i] of P, a log-decay a[i] <= 0, and two weights: gamma[i] in its own token's output,
+ * and factor[i] in later ones. In Mamba-2 both are the step size Delta. In Mamba-3 factor[i]
+ * includes the next token's half of the trapezoid, and so M is the state h plus that term. With c
+ * the running sum of a, c_e its last value, and * elementwise:
+ *
+ *     W[i,j] = exp(c[i] - c[j]) factor[j]   for j in an earlier token than i,
+ *              gamma[j] in the same token, and 0 in a later one
+ *     y      = diag(exp(c)) q M^T + (W * q k^T) v
+ *     M'     = exp(c_e) M + v^T diag(exp(c_e - c) * factor) k
+ *
+ * Forward (forward.simd.c):
+ *
+ *     for each sequence, group, block of heads, slice of P          a task
+ *         for each chunk
+ *             load Q and K; in Mamba-2 all heads share q k^T
+ *             for each head of the block
+ *                 y, the epilogue, M = M'
+ *
+ * Backward (backward.simd.c), where a slice is a range of each segment's chunks:
+ *
+ *     for each part of the sequences, group, block of heads, slice  a task
+ *         for each segment of the part
+ *             for each chunk up to the slice's last, and head: M = M', kept within the slice
+ *             for each chunk after the slice, last first, and head: dM
+ *             for each chunk of the slice, last first, and head: all gradients, then dM
+ *     for each chunk: dQ and dK = the sum over the group's blocks   if there are several
+ *     for each sequence and head: the deferred gradients            if Mamba-3 has slices
+ *     the parameters' gradients = the sum over parts and sections */
 #ifndef OW_OPS_MAMBA_SCAN_KERNEL_H
 #define OW_OPS_MAMBA_SCAN_KERNEL_H
 
 #include "gemm/float/small.h"
-#include "ops/mamba/scan/call.h"
+#include "ops/mamba/chunk.h"
 
-enum { OW_MOST_HEADS = 16 };
+enum { OW_MAX_BLOCK_HEADS = 16 };
 
+typedef struct ow_scan_task ow_scan_task;
+
+typedef struct ow_scan_kernels {
+    /* Takes the task's heads through sequences [first, end). */
+    void (*sequences)(ow_scan_task *task, int64_t first, int64_t end);
+    /* Backward: stores dQ and dK for the chunks that start in tokens [first, end) of row b. */
+    void (*sum_blocks)(ow_scan_task *task, int64_t b, int64_t first, int64_t end);
+    /* Backward: stores the deferred gradients of the task's first head. */
+    void (*finish_deferred)(ow_scan_task *task, int64_t sequence);
+} ow_scan_kernels;
+
+OW_SIMD_DECLARE(ow_scan_kernels, ow_scan_forward);
+OW_SIMD_DECLARE(ow_scan_kernels, ow_scan_backward);
+
+/* The plan's choices. Parts, sections and bundles fix the order of the backward pass's sums, so
+ * they depend on the shape alone. Blocks and slices change no bit, and follow the threads. */
 typedef struct ow_scan_tiling {
+    const ow_scan_kernels *kernels;
+    bool is_backward;
     int64_t chunk;         /* tokens */
-    int64_t heads, blocks; /* at most so many heads in each of a group's blocks */
-    int64_t parts;  /* of the sequences; backward, each has its own sums for the parameters */
-    int64_t width;  /* of a task's P */
-    int64_t slices; /* forward: of P; backward: of each span's segments */
+    int64_t blocks, heads; /* a group has so many blocks, of at most so many heads */
+    int64_t parts;         /* ranges of sequences */
+    int64_t slices, width; /* `width` is a task's share of P */
+
     /* Backward. */
-    int64_t segments; /* of a span's chunks, each with its own sums for the parameters */
-    int64_t sums_per_head;
-    int64_t bundles; /* of a group's heads, which fix the order of sums; blocks, or more heads */
-    int64_t partials_at, partial_rows, partial_stride;
-    int64_t waiting_at; /* see ow_scan_waiting */
+    int64_t sections;         /* ranges of a segment's chunks; a slice has an equal number */
+    int64_t parameter_floats; /* of one head; each part and section sums their gradients */
+    int64_t bundles;          /* ranges of a group's heads whose dQ and dK are summed first */
+    bool has_partials;        /* whether blocks leave dQ and dK to `sum_blocks` */
+    int64_t row_tasks;        /* of `sum_blocks`, for each row of the batch and group */
 } ow_scan_tiling;
 
-/* What a worker keeps for each of its heads. */
-typedef struct ow_scan_head {
-    int64_t index;
-    ow_floats parameter[OW_PARAMETERS];
-    ow_floats state;          /* forward: M transposed; backward: the gradient of M */
-    ow_floats turns;          /* theta / (2 pi); backward: a row for the start of each chunk */
-    ow_floats last_k, last_v; /* backward: their gradients */
-    /* Backward. */
-    ow_floats states;              /* M at the start of each of the task's chunks */
-    ow_floats dtheta;              /* summed over the later tokens */
-    float *dfactor, *dgamma, *ddt; /* of each token, until the span is done */
-    double *sums;                  /* of each segment */
-} ow_scan_head;
-
-/* A chunk's numbers, for each token and then for each row. */
-typedef struct ow_chunk_numbers {
-    float *raw_dt, *dt, *trap;
-    float *a, *factor, *gamma;
-    float *up_to, *after;              /* sums of a */
-    float *step, *from_start, *to_end; /* the exponentials of these three */
-    float *carried;                    /* to_end * factor: a row's weight in the next state */
-    float *decay;                      /* of the whole chunk, once for each row of a state */
-    /* Backward. */
-    float *da, *dfactor, *dgamma, *dfrom_start, *dto_end;
-} ow_chunk_numbers;
-
-typedef struct ow_scan_work {
-    const ow_scan *scan;
-    const ow_scan_tiling *tiling;
-    char *shared;
-
-    /* The task. */
-    int64_t group, block, slice;
-    int head_count;
-    ow_scan_head head[OW_MOST_HEADS];
-
-    /* The chunk. Capitals are as loaded; small letters are a head's, and may be the same. */
-    ow_scan_span span;
-    int64_t first, tokens, rows;
-    ow_chunk_numbers number;
-    ow_floats Q, K, V, Z, q, k, v;
-    ow_floats rates, cos, sin;
-    ow_floats transposed, scores, weighted, y, scaled;
-    ow_prefetch_queue ahead;
-
-    /* Backward. */
-    int64_t first_chunk, end_chunk; /* of the span, that are the task's */
-    int64_t segment;
-    ow_floats dQ, dK, dq, dk, dv, dy, dout, dZ, dtheta;
-    ow_floats dscores, dscores_sum, terms;
-    ow_floats dparameter[OW_PARAMETERS]; /* of this chunk */
-} ow_scan_work;
-
-typedef enum ow_pass { OW_STEP, OW_FORWARD, OW_BACKWARD } ow_pass;
-
-/* Needs `scan` and `tiling`. Returns the bytes; `scratch` may be NULL. */
-int64_t ow_scan_lay_out(ow_scan_work *work, ow_pass pass, char *scratch);
-
-/* The size of a head's parameter. One number for the head is repeated along a row. */
-int64_t ow_parameter_rows(const ow_scan *scan, ow_role role);
-int64_t ow_parameter_columns(const ow_scan *scan, ow_role role);
-
-/* Places them one after the other. Returns the floats that they take. */
-int64_t ow_lay_out_parameters(ow_floats *parameter, const ow_scan *scan, ow_arena *arena);
-
-/* Whether each head is a block of its own, though it is summed in a larger bundle. */
+/* A block is a whole bundle, or else the bundle is *spread*: each of its heads is a block. */
 static inline bool ow_scan_is_spread(const ow_scan_tiling *tiling) {
     return tiling->blocks > tiling->bundles;
 }
 
-/* A block's shares of the gradients, for the chunk of `work`. Only spread heads of Mamba-2 leave
- * `dscores`, since a bundle multiplies their sum. */
-typedef struct ow_scan_partial {
-    ow_floats dQ, dK, dscores;
-} ow_scan_partial;
-
-ow_scan_partial ow_scan_partial_of(const ow_scan_work *work, int64_t block);
-
-/* Mamba-3's gradients of the angles and trapezoids run along a whole span. If several tasks share
- * it, a head's terms wait here until all are done. */
-typedef struct ow_scan_waiting {
-    float *dfactor, *dgamma, *dfactor_before;
-    ow_floats dtheta;
-} ow_scan_waiting;
-
-static inline bool ow_scan_waits(const ow_scan *scan, const ow_scan_tiling *tiling) {
+/* Mamba-3's gradients of Angles, DT and Trap need terms of other chunks. If slices share the
+ * segment, these are *deferred* until all tasks are done. */
+static inline bool ow_scan_defers(const ow_scan *scan, const ow_scan_tiling *tiling) {
     return scan->is_mamba3 && tiling->slices > 1;
 }
 
-int64_t ow_scan_waiting_bytes(const ow_scan *scan);
+static inline int64_t ow_scan_task_count(const ow_scan *scan, const ow_scan_tiling *tiling) {
+    return ow_capped_product(tiling->parts,
+                             ow_capped_product(scan->G * tiling->blocks, tiling->slices));
+}
 
-/* From the start of the work's span on. */
-ow_scan_waiting ow_scan_waiting_of(const ow_scan_work *work, int64_t head);
+/* The shared workspace of the backward pass. */
+typedef struct ow_scan_shared {
+    double *sums; /* [parts, H, sections, parameter_floats] */
+    /* [blocks, b, G, S * R] rows of dQ, dK and, for spread heads of Mamba-2, dscores. */
+    ow_floats partials;
+    /* Deferred terms. */
+    float *dfactor, *dgamma; /* [b, H, S] */
+    float *dfactor_before;   /* [sequences, H]: of the token before the first */
+    ow_floats dtheta;        /* [b, H, S] rows */
+} ow_scan_shared;
 
-typedef struct ow_scan_pass {
-    /* Takes the task's heads through sequences [first, end). */
-    void (*sequences)(ow_scan_work *work, int64_t first, int64_t end);
-    /* Backward: adds up the blocks' shares for the chunks that start in tokens [first, end) of row
-     * b. */
-    void (*gather)(ow_scan_work *work, int64_t b, int64_t first, int64_t end);
-    /* Backward: finishes what waits for the work's first head. */
-    void (*finish)(ow_scan_work *work, int64_t sequence);
-} ow_scan_pass;
+struct ow_scan_task {
+    ow_chunk chunk;
+    ow_head heads[OW_MAX_BLOCK_HEADS];
+    const ow_scan_tiling *tiling;
+    int64_t block, slice;
 
-OW_SIMD_DECLARE(ow_scan_pass, ow_scan_forward);
-OW_SIMD_DECLARE(ow_scan_pass, ow_scan_backward);
+    /* Backward. */
+    const ow_scan_shared *shared;
+    int64_t first_chunk, end_chunk; /* the slice of the current segment */
+    int64_t section;
+};
+
+/* Both return the bytes that they take, and only count if `memory` is NULL. */
+int64_t ow_scan_lay_out_task(ow_scan_task *task, const ow_scan *scan, const ow_scan_tiling *tiling,
+                             char *memory);
+int64_t ow_scan_lay_out_shared(ow_scan_shared *shared, const ow_scan *scan,
+                               const ow_scan_tiling *tiling, char *memory);
 
 #endif

@@ -1,8 +1,9 @@
-/* The one-token steps. Each reads and writes a state once, and memory bounds it. */
+/* The one-token steps. Each reads and writes every element of the state once, so memory bandwidth
+ * bounds them. */
 #ifndef OW_OPS_MAMBA_STEP_KERNEL_H
 #define OW_OPS_MAMBA_STEP_KERNEL_H
 
-#include "ops/mamba/scan/kernel.h"
+#include "ops/mamba/chunk.h"
 
 /* A call of selective_state_update. */
 typedef struct ow_update {
@@ -13,18 +14,20 @@ typedef struct ow_update {
 } ow_update;
 
 /* Some rows of one head's state. */
-typedef struct ow_update_work {
+typedef struct ow_update_task {
     const ow_update *op;
     int64_t b, head, first, rows;
-    ow_floats x, dt, other, y; /* a number for each row */
-    ow_floats decays;          /* the same, or a row for each if A varies along N */
-    ow_floats B, C, stage;
-} ow_update_work;
+    ow_floats x, dt, y; /* a float for each row */
+    ow_floats other;    /* the same, for dt_bias, D and z in turn */
+    ow_floats decays;   /* the same, or a row for each if A varies along N */
+    ow_floats B, C;
+    ow_floats stage; /* a row of a state whose columns are strided */
+} ow_update_task;
 
 typedef struct ow_step_kernels {
-    void (*update)(const ow_update_work *work);
-    /* The first head of the work, on its span. */
-    void (*mamba3)(ow_scan_work *work);
+    void (*update)(const ow_update_task *task);
+    /* For the chunk's first head. */
+    void (*mamba3)(ow_chunk *chunk);
 } ow_step_kernels;
 
 OW_SIMD_DECLARE(ow_step_kernels, ow_step);

@@ -5,17 +5,20 @@
 
 /* ---- selective_state_update. A task is some rows of a head. ---- */
 
-typedef struct update_job {
-    ow_update op;
+typedef struct update_tiling {
     const ow_step_kernels *kernels;
     int64_t task_rows, head_tasks;
+} update_tiling;
+
+typedef struct update_job {
+    ow_update op;
+    update_tiling tiling;
 } update_job;
 
-static update_job update_job_of(const ow_call *call, const ow_cpu *cpu) {
-    enum { TASK_ELEMENTS = 8192 };
+static ow_update update_of(const ow_call *call) {
     const ow_selective_state_update in = ow_selective_state_update_operands(call);
     const int rank = in.state->rank;
-    const ow_update op = {
+    return (ow_update){
         .state = ow_field_of(in.state, "bHpc"),
         .x = ow_field_of(in.x, "bHc"),
         .dt = ow_field_of(in.dt, "bHc"),
@@ -34,90 +37,106 @@ static update_job update_job_of(const ow_call *call, const ow_cpu *cpu) {
         .N = in.state->shape[rank - 1],
         .has_softplus = in.dt_softplus,
     };
-    const int64_t task_rows =
-        ow_round_up(ow_ceil_div(TASK_ELEMENTS, ow_max(op.N, 8)), OW_LINE_FLOATS);
-    return (update_job){op, OW_SIMD_SELECT(ow_step, cpu), task_rows, ow_ceil_div(op.P, task_rows)};
 }
 
-static int64_t lay_out(ow_update_work *work, const update_job *job, char *scratch) {
-    const ow_update *op = work->op = &job->op;
-    const int64_t rows = ow_min(job->task_rows, op->P);
+static int64_t lay_out(ow_update_task *task, const update_job *job, char *scratch) {
+    const ow_update *op = task->op = &job->op;
+    const int64_t rows = ow_min(job->tiling.task_rows, op->P);
     ow_arena arena = {scratch, 0};
-    work->x = ow_arena_floats(&arena, 1, rows);
-    work->dt = ow_arena_floats(&arena, 1, rows);
-    work->other = ow_arena_floats(&arena, 1, rows);
-    work->y = ow_arena_floats(&arena, 1, rows);
-    work->decays = ow_update_decays_vary(op) ? ow_arena_floats(&arena, rows, op->N)
+    task->x = ow_arena_floats(&arena, 1, rows);
+    task->dt = ow_arena_floats(&arena, 1, rows);
+    task->other = ow_arena_floats(&arena, 1, rows);
+    task->y = ow_arena_floats(&arena, 1, rows);
+    task->decays = ow_update_decays_vary(op) ? ow_arena_floats(&arena, rows, op->N)
                                              : ow_arena_floats(&arena, 1, rows);
-    work->B = ow_arena_floats(&arena, 1, op->N);
-    work->C = ow_arena_floats(&arena, 1, op->N);
-    work->stage = ow_arena_floats(&arena, 1, op->N);
+    task->B = ow_arena_floats(&arena, 1, op->N);
+    task->C = ow_arena_floats(&arena, 1, op->N);
+    task->stage = ow_arena_floats(&arena, 1, op->N);
     return arena.used;
 }
 
-static void run_updates(const void *context, ow_worker *worker) {
+static void update_rows(const void *context, ow_worker *worker) {
     const update_job *job = context;
-    ow_update_work work;
-    lay_out(&work, job, worker->scratch);
-    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
-        work.b = task / job->head_tasks / job->op.H;
-        work.head = task / job->head_tasks % job->op.H;
-        work.first = task % job->head_tasks * job->task_rows;
-        work.rows = ow_min(job->task_rows, job->op.P - work.first);
-        job->kernels->update(&work);
+    ow_update_task task;
+    lay_out(&task, job, worker->scratch);
+    for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
+        task.b = index / job->tiling.head_tasks / job->op.H;
+        task.head = index / job->tiling.head_tasks % job->op.H;
+        task.first = index % job->tiling.head_tasks * job->tiling.task_rows;
+        task.rows = ow_min(job->tiling.task_rows, job->op.P - task.first);
+        job->tiling.kernels->update(&task);
     }
 }
 
 void ow_selective_state_update_plan(opw_plan *plan) {
-    const update_job job = update_job_of(&plan->call, &plan->cpu);
-    const double per_element = ow_update_decays_vary(&job.op) ? 2 : 0.5;
+    /* A task has 32 KiB of a float32 state, and at most 1,024 rows. */
+    enum { TASK_ELEMENTS = 8192, MIN_ROW_ELEMENTS = 8 };
+    const ow_update op = update_of(&plan->call);
+    const double cycles_per_element = ow_update_decays_vary(&op) ? 2 : 0.5; /* with an exp or not */
+    update_tiling *tiling = (update_tiling *)plan->state;
+    tiling->kernels = OW_SIMD_SELECT(ow_step, &plan->cpu);
+    tiling->task_rows =
+        ow_round_up(ow_ceil_div(TASK_ELEMENTS, ow_max(op.N, MIN_ROW_ELEMENTS)), OW_LINE_FLOATS);
+    tiling->head_tasks = ow_ceil_div(op.P, tiling->task_rows);
     plan->kernel = "state_update";
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads = ow_threads_worth(plan->threads,
-                                     per_element * (double)job.op.x.view->numel * (double)job.op.N);
-    plan->scratch_bytes = lay_out(&(ow_update_work){0}, &job, NULL);
+                                     cycles_per_element * (double)op.x.view->numel * (double)op.N);
+    plan->scratch_bytes = lay_out(&(ow_update_task){0}, &(update_job){op, *tiling}, NULL);
 }
 
 void ow_selective_state_update_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    const update_job job = update_job_of(call, &plan->cpu);
-    ow_parallel(team, job.op.b * job.op.H * job.head_tasks, run_updates, &job);
+    const update_job job = {update_of(call), *(const update_tiling *)plan->state};
+    ow_parallel(team, job.op.b * job.op.H * job.tiling.head_tasks, update_rows, &job);
 }
 
 /* ---- mamba3_step. A task is a head. ---- */
-
-static const ow_scan_tiling ONE_TOKEN = {.chunk = 1, .heads = 1};
 
 typedef struct step_job {
     ow_scan scan;
     const ow_step_kernels *kernels;
 } step_job;
 
-static void run_steps(const void *context, ow_worker *worker) {
+/* The spare rows hold the terms of the token before. */
+static int64_t lay_out_step(ow_chunk *chunk, ow_head *head, const ow_scan *scan, char *scratch) {
+    ow_arena arena = {scratch, 0};
+    *chunk = (ow_chunk){scan, .max_tokens = 1, .heads = head};
+    ow_chunk_lay_out(chunk, &arena, scan->P, scan->R);
+    ow_parameters_lay_out(head->parameter, &arena, scan, scan->P);
+    head->turns = ow_arena_floats(&arena, 1, scan->pairs);
+    return arena.used;
+}
+
+static void step_heads(const void *context, ow_worker *worker) {
     const step_job *job = context;
     const ow_scan *scan = &job->scan;
-    ow_scan_work work = {.scan = scan, .tiling = &ONE_TOKEN};
-    ow_scan_lay_out(&work, OW_STEP, worker->scratch);
-    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
-        work.span = ow_scan_first_span(scan, task / scan->H);
-        work.head->index = task % scan->H;
-        work.group = work.head->index / (scan->H / scan->G);
-        job->kernels->mamba3(&work);
+    ow_chunk chunk;
+    ow_head head;
+    lay_out_step(&chunk, &head, scan, worker->scratch);
+    for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
+        head.index = index % scan->H;
+        chunk.segment = ow_scan_first_segment(scan, index / scan->H);
+        chunk.group = head.index / (scan->H / scan->G);
+        job->kernels->mamba3(&chunk);
     }
 }
 
 void ow_mamba3_step_plan(opw_plan *plan) {
+    const double cycles_per_element = 0.6; /* of the state, for each rank */
     ow_scan scan;
     ow_scan_of(&scan, &plan->call);
+    *(const ow_step_kernels **)plan->state = OW_SIMD_SELECT(ow_step, &plan->cpu);
     plan->kernel = "state_update";
     plan->isa = ow_simd_isa(&plan->cpu);
-    plan->threads = ow_threads_worth(plan->threads, 0.6 * (double)scan.value[OW_V].view->numel *
-                                                        (double)(scan.R * scan.N));
-    plan->scratch_bytes =
-        ow_scan_lay_out(&(ow_scan_work){.scan = &scan, .tiling = &ONE_TOKEN}, OW_STEP, NULL);
+    plan->threads =
+        ow_threads_worth(plan->threads, cycles_per_element * (double)scan.value[OW_V].view->numel *
+                                            (double)(scan.R * scan.N));
+    plan->scratch_bytes = lay_out_step(&(ow_chunk){0}, &(ow_head){0}, &scan, NULL);
 }
 
 void ow_mamba3_step_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    step_job job = {.kernels = OW_SIMD_SELECT(ow_step, &plan->cpu)};
+    step_job job;
     ow_scan_of(&job.scan, call);
-    ow_parallel(team, job.scan.b * job.scan.H, run_steps, &job);
+    job.kernels = *(const ow_step_kernels *const *)plan->state;
+    ow_parallel(team, job.scan.b * job.scan.H, step_heads, &job);
 }

@@ -1,14 +1,14 @@
-#include "ops/mamba/scan/call.h"
+#include "ops/mamba/call.h"
 
 #include "generated/mamba.h"
 
-typedef struct known_name {
+typedef struct operand {
     int name;
     ow_role role;
-    const char *axes, *step_axes;
-} known_name;
+    const char *axes, *step_axes; /* see ow_field_of; NULL if a step has the same axes */
+} operand;
 
-static const known_name NAMES[] = {
+static const operand OPERANDS[] = {
     {OW_MAMBA_Q, OW_Q, "btRhc", "bRhc"},
     {OW_MAMBA_K, OW_K, "btRhc", "bRhc"},
     {OW_MAMBA_V, OW_V, "bthc", "bhc"},
@@ -47,14 +47,14 @@ static const known_name NAMES[] = {
 };
 
 static void take_fields(ow_scan *scan, const ow_call *call, bool is_step) {
-    for (const known_name *known = NAMES; known < NAMES + OW_COUNT(NAMES); known++) {
-        const char *axes = is_step && known->step_axes ? known->step_axes : known->axes;
-        const ow_view *value = ow_named_tensor(call, known->name);
-        const ow_view *grad = ow_named_gradient(call, known->name);
+    for (const operand *entry = OPERANDS; entry < OPERANDS + OW_COUNT(OPERANDS); entry++) {
+        const char *axes = is_step && entry->step_axes ? entry->step_axes : entry->axes;
+        const ow_view *value = ow_named_tensor(call, entry->name);
+        const ow_view *grad = ow_named_gradient(call, entry->name);
         if (value)
-            scan->value[known->role] = ow_field_of(value, axes);
+            scan->value[entry->role] = ow_field_of(value, axes);
         if (grad)
-            scan->grad[known->role] = ow_field_of(grad, axes);
+            scan->grad[entry->role] = ow_field_of(grad, axes);
     }
 }
 
@@ -96,7 +96,7 @@ void ow_scan_of(ow_scan *scan, const ow_call *call) {
     const ow_view *cu_seqlens = ow_named_tensor(call, OW_MAMBA_cu_seqlens);
     scan->sequences = ow_sequences_of(scan->is_mamba3 ? cu_seqlens : NULL, scan->b, scan->S);
     scan->edges = ow_sequences_of(scan->is_mamba3 ? NULL : cu_seqlens, 1, scan->S);
-    scan->visited = scan->S || has_states(scan) ? scan->sequences.count : 0;
+    scan->active = scan->S || has_states(scan) ? scan->sequences.count : 0;
     scan->has_softplus = ow_named_attr(call, OW_MAMBA_dt_softplus).integer;
     scan->has_norm = ow_named_attr(call, OW_MAMBA_fuse_pregate_headwise_rms_norm).integer;
     scan->dt_min = (float)ow_named_attr(call, OW_MAMBA_dt_min).real;
@@ -120,35 +120,35 @@ void ow_scan_slice(ow_scan *slice, const ow_scan *whole, int64_t first, int64_t 
         slice->value[OW_LAST_ANGLE].view = slice->value[OW_LAST_K].view = NULL;
 }
 
-/* ---- Spans ---- */
+/* ---- Segments ---- */
 
-static void extend_while(const ow_scan *scan, ow_scan_span *span, int64_t id) {
-    while (span->end < scan->S && ow_sequence_id(scan->seq_idx, span->b, span->end) == id)
-        span->end++;
-    span->is_last = span->end == scan->S;
+static void extend_while(const ow_scan *scan, ow_segment *segment, int64_t id) {
+    while (segment->end < scan->S && ow_sequence_id(scan->seq_idx, segment->b, segment->end) == id)
+        segment->end++;
+    segment->is_last = segment->end == scan->S;
 }
 
-ow_scan_span ow_scan_first_span(const ow_scan *scan, int64_t sequence) {
-    ow_scan_span span = {.sequence = sequence, .b = sequence, .is_first = true, .is_last = true};
+ow_segment ow_scan_first_segment(const ow_scan *scan, int64_t sequence) {
+    ow_segment segment = {.sequence = sequence, .b = sequence, .is_first = true, .is_last = true};
     if (scan->state_rows)
-        span.sequence = ow_view_index(scan->state_rows, sequence);
+        segment.sequence = ow_view_index(scan->state_rows, sequence);
     if (scan->sequences.cu_seqlens) {
-        span.b = 0;
-        span.first = ow_sequence_start(&scan->sequences, sequence);
-        span.end = ow_sequence_start(&scan->sequences, sequence + 1);
+        segment.b = 0;
+        segment.first = ow_sequence_start(&scan->sequences, sequence);
+        segment.end = ow_sequence_start(&scan->sequences, sequence + 1);
     } else if (scan->seq_idx) {
-        extend_while(scan, &span, 0);
+        extend_while(scan, &segment, 0);
     } else {
-        span.end = scan->S;
+        segment.end = scan->S;
     }
-    return span;
+    return segment;
 }
 
-bool ow_scan_next_span(const ow_scan *scan, ow_scan_span *span) {
-    if (span->is_last)
+bool ow_scan_next_segment(const ow_scan *scan, ow_segment *segment) {
+    if (segment->is_last)
         return false;
-    span->first = span->end;
-    span->is_first = false;
-    extend_while(scan, span, ow_sequence_id(scan->seq_idx, span->b, span->first));
+    segment->first = segment->end;
+    segment->is_first = false;
+    extend_while(scan, segment, ow_sequence_id(scan->seq_idx, segment->b, segment->first));
     return true;
 }

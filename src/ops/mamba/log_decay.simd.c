@@ -1,4 +1,4 @@
-#include "ops/mamba/decay/kernel.h"
+#include "ops/mamba/log_decay.h"
 
 #include "simd/math.h"
 #include "simd/rows.h"
@@ -15,14 +15,15 @@ OW_INLINE int64_t last_vector(int64_t count) {
     return (vf_count(count) - 1) * VF_LANES;
 }
 
-/* A running sum over consecutive vectors, upwards (direction 1) or downwards (-1). */
+/* An inclusive prefix sum over consecutive vectors, upwards (direction 1) or downwards (-1). */
 OW_INLINE vf sum_with_own(vf *carry, vf terms, int direction) {
     const vf own = vf_running_sum(terms, direction), sums = own + *carry;
     *carry += vf_broadcast_lane(own, direction > 0 ? VF_LANES - 1 : 0);
     return sums;
 }
 
-/* By shifting, not by subtracting: a lane's own term may be NaN or huge. */
+/* The exclusive one. It shifts the inclusive sums, since subtracting a lane's own term would fail
+ * if that is NaN or huge. */
 OW_INLINE vf sum_without_own(vf *carry, vf terms, int direction) {
     const vf own = vf_running_sum(terms, direction), sums = vf_shift(own, direction) + *carry;
     *carry += vf_broadcast_lane(own, direction > 0 ? VF_LANES - 1 : 0);
@@ -39,7 +40,7 @@ static void sums(float *up_to, float *after, const float *a, int64_t count) {
     }
 }
 
-/* Some vectors of columns from `first` on, of which the last may be cut short. */
+/* So many `vectors` of columns of segsum from `first` on, of which the last may be cut short. */
 OW_INLINE void sum_columns(ow_floats segsum, const float *a, int64_t count, int64_t side,
                            int64_t first, int vectors) {
     vf sum[VF_CHAINS] = {{0}};
@@ -94,7 +95,7 @@ static void weigh(ow_floats terms, ow_floats exponents, int64_t count) {
 
 /* terms = grads * exp(exponents), for VF_CHAINS vectors. */
 OW_INLINE void make_terms(vf *terms, const float *grads, const float *exponents) {
-    enum { AHEAD = 512 * sizeof(float) };
+    enum { LEAD = 512 * sizeof(float) };
     OW_UNROLL
     for (int v = 0; v < VF_CHAINS; v++)
         terms[v] = vf_load(exponents + v * VF_LANES, OPW_FLOAT32);
@@ -104,17 +105,17 @@ OW_INLINE void make_terms(vf *terms, const float *grads, const float *exponents)
         terms[v] *= vf_load(grads + v * VF_LANES, OPW_FLOAT32);
     OW_UNROLL
     for (size_t at = 0; at < sizeof(vf[VF_CHAINS]); at += OW_CACHE_LINE) {
-        ow_prefetch((uintptr_t)grads + AHEAD + at);
-        ow_prefetch((uintptr_t)exponents + AHEAD + at);
+        ow_prefetch((uintptr_t)grads + LEAD + at);
+        ow_prefetch((uintptr_t)exponents + LEAD + at);
     }
 }
 
-/* A chunk of any length: whole steps of VF_CHAINS vectors, and single vectors after them. */
+/* A chunk of any length: VF_CHAINS vectors at a time, then the rest one by one. */
 OW_INLINE void cumsum_of_chunk(float *da, ow_cumsum_terms in, int64_t first, int64_t count) {
-    enum { STEP = VF_CHAINS * VF_LANES };
-    const int64_t end = first + count, rest = end - count % STEP;
+    enum { UNROLLED = VF_CHAINS * VF_LANES };
+    const int64_t end = first + count, rest = end - count % UNROLLED;
     vf terms[VF_CHAINS], carry = vf_splat(0);
-    for (int64_t at = first; at < rest; at += STEP) {
+    for (int64_t at = first; at < rest; at += UNROLLED) {
         make_terms(terms, in.ddA_cs_rev + at, in.dA_cs_rev + at);
         OW_UNROLL
         for (int v = 0; v < VF_CHAINS; v++)
@@ -129,7 +130,7 @@ OW_INLINE void cumsum_of_chunk(float *da, ow_cumsum_terms in, int64_t first, int
         const vf term = load(in.ddA_cs, at, end) * vf_exp(load(in.dA_cs, at, end));
         store(da, at, end, load(da, at, end) + sum_with_own(&carry, term, -1));
     }
-    for (int64_t at = rest - STEP; at >= first; at -= STEP) {
+    for (int64_t at = rest - UNROLLED; at >= first; at -= UNROLLED) {
         make_terms(terms, in.ddA_cs + at, in.dA_cs + at);
         OW_UNROLL
         for (int v = VF_CHAINS - 1; v >= 0; v--) {
@@ -140,16 +141,16 @@ OW_INLINE void cumsum_of_chunk(float *da, ow_cumsum_terms in, int64_t first, int
     }
 }
 
-/* Chunks of so few whole vectors that their sums stay in registers; one, or as many as make
- * VF_CHAINS vectors. Returns where it stopped. */
+/* Chunks of 1, 2, 4 or 8 whole `vectors`, whose sums stay in registers. An iteration takes as many
+ * chunks as fill VF_CHAINS vectors, or one. Returns the tokens that it has done. */
 OW_INLINE int64_t cumsum_in_registers(float *da, ow_cumsum_terms in, int64_t count, int vectors) {
-    enum { MOST = 2 * VF_CHAINS };
-    const int step = vectors > VF_CHAINS ? vectors : VF_CHAINS;
+    enum { MAX_VECTORS = 2 * VF_CHAINS };
+    const int unrolled = vectors > VF_CHAINS ? vectors : VF_CHAINS;
     int64_t first = 0;
-    for (; first + step * VF_LANES <= count; first += step * VF_LANES) {
-        vf before[MOST], terms[VF_CHAINS], carry = vf_splat(0);
+    for (; first + unrolled * VF_LANES <= count; first += unrolled * VF_LANES) {
+        vf before[MAX_VECTORS], terms[VF_CHAINS], carry = vf_splat(0);
         OW_UNROLL
-        for (int v = 0; v < step; v++) {
+        for (int v = 0; v < unrolled; v++) {
             const int64_t at = first + v * VF_LANES;
             if (v % VF_CHAINS == 0)
                 make_terms(terms, in.ddA_cs_rev + at, in.dA_cs_rev + at);
@@ -157,7 +158,7 @@ OW_INLINE int64_t cumsum_in_registers(float *da, ow_cumsum_terms in, int64_t cou
             before[v] = sum_without_own(&carry, terms[v % VF_CHAINS], 1);
         }
         OW_UNROLL
-        for (int v = step - 1; v >= 0; v--) {
+        for (int v = unrolled - 1; v >= 0; v--) {
             const int64_t at = first + (v - v % VF_CHAINS) * VF_LANES;
             if ((v + 1) % VF_CHAINS == 0)
                 make_terms(terms, in.ddA_cs + at, in.dA_cs + at);
@@ -182,8 +183,9 @@ static void cumsum_backward(float *da, ow_cumsum_terms in, int64_t count, int64_
         cumsum_of_chunk(da, in, first, ow_min(chunk, count - first));
 }
 
-/* One square of terms from its last row up, of which `rows` exist. totals[i] gains the sums from
- * row i down, and the square's first row keeps its own for the square above. */
+/* Suffix sums down the columns of a square of VF_LANES terms a side. `rows` counts those from its
+ * top to the end of the matrix. totals[i] gains the sums from row i down. The top row is replaced
+ * by its sums, from which the square above starts. */
 OW_INLINE void sum_square(vf *totals, ow_floats square, int64_t rows, bool is_diagonal) {
     vf sum = rows > VF_LANES ? *vf_row(square, VF_LANES) : vf_splat(0);
     OW_UNROLL

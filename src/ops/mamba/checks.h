@@ -1,0 +1,23 @@
+/* The shape rules that the scans and the steps share. */
+#ifndef OW_OPS_MAMBA_CHECKS_H
+#define OW_OPS_MAMBA_CHECKS_H
+
+#include "base/status.h"
+#include "core/shapes.h"
+#include "ops/mamba/call.h"
+
+/* The rank and sizes of a shape, as two arguments. */
+#define OW_SIZES(...) OW_COUNT(((int64_t[]){__VA_ARGS__})), ((const int64_t[]){__VA_ARGS__})
+#define ow_refuse(call, ...) ow_fail(OPW_ERROR_ARGUMENT, (call)->op->info.name, __VA_ARGS__)
+
+/* The G groups of `keys` must divide the H heads. */
+opw_status ow_scan_check_groups(const ow_call *call, const ow_view *keys, int64_t H, int64_t G);
+
+/* That, and the limits on R, N and the rotated pairs. */
+opw_status ow_scan_check_sizes(const ow_call *call, const ow_scan *scan);
+
+/* The result has the axes of V, and R before the heads unless MIMO_Out sums over it. In a backward
+ * op, this checks `out_grad`. */
+opw_status ow_scan_infer_out(const ow_call *call, ow_shapes *shapes, const ow_scan *scan);
+
+#endif
