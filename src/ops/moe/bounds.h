@@ -1,11 +1,11 @@
-/* Whether dense ids lie within bounds. Checks run on one thread, so this pass must be quick. */
+/* Whether dense ids lie within bounds. Value checks use one thread, so this one is vectorised. */
 #ifndef OW_OPS_MOE_BOUNDS_H
 #define OW_OPS_MOE_BOUNDS_H
 
 #include "simd/dispatch.h"
 
 typedef struct ow_bounds {
-    /* False also for an id that is 2^63 or more away from a bound. */
+    /* Conservative: also false for an id inside the bounds that is 2^63 or more away from one. */
     bool (*surely_hold)(const char *ids, opw_dtype dtype, int64_t count, int64_t least,
                         int64_t most);
 } ow_bounds;

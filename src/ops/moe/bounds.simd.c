@@ -3,7 +3,7 @@
 #include "base/view.h"
 #include "simd/simd.h"
 
-/* The top bit is set for an id outside. The compiler vectorises the loops that gather these. */
+/* The top bit is set if id i is out of bounds. The compiler vectorises the loops that OR these. */
 OW_INLINE uint64_t signs_of(const char *ids, opw_dtype dtype, int64_t i, int64_t least,
                             int64_t most) {
     const uint64_t id = (uint64_t)ow_load_index(ids + i * ow_dtype_size(dtype), dtype);
@@ -12,7 +12,7 @@ OW_INLINE uint64_t signs_of(const char *ids, opw_dtype dtype, int64_t i, int64_t
 
 OW_INLINE bool hold_for(const char *ids, opw_dtype dtype, int64_t count, int64_t least,
                         int64_t most) {
-    enum { STREAMS = 4 }; /* one thread gets more of them from memory than of one */
+    enum { STREAMS = 4 }; /* a core reads memory faster as several streams than as one */
     const int64_t length = count / STREAMS;
     uint64_t signs = 0;
     for (int64_t i = 0; i < length; i++) {

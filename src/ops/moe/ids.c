@@ -34,7 +34,7 @@ const int64_t *ow_ids_load(const ow_view *ids, int64_t first, int64_t count, int
 void ow_ids_store(const ow_view *ids, int64_t first, int64_t count, const int64_t *values) {
     const int64_t size = ow_dtype_size(ids->dtype);
     int64_t stride;
-    /* The low bytes of a value come first. */
+    /* Little-endian: the first four bytes of a value are its int32. */
     if (!ow_view_merge_axes(ids, ids->rank, &stride))
         for (int64_t i = 0; i < count; i++)
             memcpy(ow_view_element(ids, first + i), values + i, (size_t)size);
@@ -71,17 +71,19 @@ opw_status ow_ids_check(const ow_view *ids, int64_t least, int64_t most, const c
 
 int ow_tally_threads(int64_t ids, int64_t experts, int threads) {
     /* One thread sums the rows of counts, so a part needs many more ids than there are experts. */
-    const int64_t most = ids / (16 * ow_max(experts, 1));
-    return (int)ow_max(ow_min(ow_threads_worth(threads, (double)ids), most), 1);
+    enum { LEAST_IDS_PER_EXPERT = 16, CYCLES_PER_ID = 1 };
+    const int64_t most = ids / (LEAST_IDS_PER_EXPERT * ow_max(experts, 1));
+    return (int)ow_max(ow_min(ow_threads_worth(threads, CYCLES_PER_ID * (double)ids), most), 1);
 }
 
-int64_t ow_tally_bytes(int64_t parts, int64_t experts) {
-    return (parts + 1) * ow_tally_stride(experts);
+ow_tally ow_tally_take(ow_arena *arena, int64_t experts, int64_t parts) {
+    return (ow_tally){NULL, experts, parts,
+                      ow_arena_take(arena, parts + 1, ow_tally_stride(experts))};
 }
 
-ow_tally ow_tally_in(char *memory, const ow_view *ids, int64_t experts, int64_t parts) {
-    return (ow_tally){ids, experts, parts,
-                      memset(memory, 0, (size_t)ow_tally_bytes(parts, experts))};
+void ow_tally_begin(ow_tally *tally, const ow_view *ids) {
+    tally->ids = ids;
+    memset(tally->counts, 0, (size_t)((tally->parts + 1) * ow_tally_stride(tally->experts)));
 }
 
 OW_INLINE void count_batch(int64_t *counts, const int64_t *ids, int count, int64_t experts) {
@@ -152,14 +154,12 @@ ow_routes ow_routes_take(ow_arena *arena, int64_t ids, int64_t experts, int thre
     ow_routes routes = {.experts = experts};
     routes.offsets = OW_ARENA_TAKE(arena, int64_t, experts + 1);
     routes.route = OW_ARENA_TAKE(arena, int64_t, ids);
-    const int64_t parts = ow_tally_threads(ids, experts, threads);
-    routes.tally =
-        (ow_tally){NULL, experts, parts, ow_arena_take(arena, parts + 1, ow_tally_stride(experts))};
+    routes.tally = ow_tally_take(arena, experts, ow_tally_threads(ids, experts, threads));
     return routes;
 }
 
 void ow_routes_sort(ow_routes *routes, const ow_view *ids, const ow_team *team) {
-    routes->tally = ow_tally_in(routes->tally.counts, ids, routes->experts, routes->tally.parts);
+    ow_tally_begin(&routes->tally, ids);
     ow_tally_count(&routes->tally, team);
     const int64_t *totals = ow_tally_before(&routes->tally, routes->tally.parts);
     routes->offsets[0] = 0;

@@ -1,4 +1,5 @@
-/* Tensors of expert ids: reading, checking, counting and sorting them. */
+/* Tensors of expert ids: reading, checking, counting and sorting them. A route is one choice of one
+ * token, and is numbered by the flat position of its id. */
 #ifndef OW_OPS_MOE_IDS_H
 #define OW_OPS_MOE_IDS_H
 
@@ -11,8 +12,8 @@ enum { OW_ID_PIECE = 512 };
 
 bool ow_ids_are_dense(const ow_view *ids);
 
-/* Elements [first, first + count) in row-major order: where they lie if they are dense int64, else
- * in `buffer`. */
+/* Elements [first, first + count) in row-major order. Dense, aligned int64 are returned in place;
+ * others are copied to `buffer`. */
 const int64_t *ow_ids_load(const ow_view *ids, int64_t first, int64_t count, int64_t *buffer);
 void ow_ids_store(const ow_view *ids, int64_t first, int64_t count, const int64_t *values);
 
@@ -32,31 +33,34 @@ static inline char *ow_route_at(const ow_view *routes, int64_t t, int64_t j) {
 
 /* ---- Counting ---- */
 
-/* The ids cut into parts. Since a part knows how many routes to each expert come before it, the
- * parts can be worked on at once, with the result of one pass from the first id to the last. */
+/* A histogram of each part of the ids, then its prefix sums over the parts. Each part thus knows
+ * how many routes to each expert precede it, so parts can be pruned or sorted in parallel with the
+ * result of one sequential pass. */
 typedef struct ow_tally {
     const ow_view *ids;
     int64_t experts, parts;
-    char *counts; /* parts + 1 rows */
+    char *counts; /* parts + 1 rows; see ow_tally_before */
 } ow_tally;
 
-/* How many of `threads` the ids repay. */
+/* How many of `threads` are worth using on so many ids. */
 int ow_tally_threads(int64_t ids, int64_t experts, int threads);
-int64_t ow_tally_bytes(int64_t parts, int64_t experts);
 
-/* All counts start at 0. */
-ow_tally ow_tally_in(char *memory, const ow_view *ids, int64_t experts, int64_t parts);
+ow_tally ow_tally_take(ow_arena *arena, int64_t experts, int64_t parts);
 
-/* Fills all rows: it counts each part into the row after its own, then accumulates the rows. */
+/* Sets the ids to count, and all counts to 0. */
+void ow_tally_begin(ow_tally *tally, const ow_view *ids);
+
+/* Counts part p into row p + 1, for all parts in parallel, and then accumulates the rows. */
 void ow_tally_count(const ow_tally *tally, const ow_team *team);
 void ow_tally_count_part(const ow_tally *tally, int64_t part);
 void ow_tally_accumulate(const ow_tally *tally);
 
-/* Loops read this many ids before they touch the first one's count. Where loads may not pass stores
- * of unknown address, as in many virtual machines, each id would otherwise wait for the last. */
+/* Loops load this many ids before they increment a count. Where speculative store bypass is
+ * disabled, as in many virtual machines, each load would otherwise wait for the previous store. */
 enum { OW_ID_BATCH = 8 };
 
-/* Skipped routes have a slot after the experts', which spares a branch that cannot be predicted. */
+/* Skipped routes count in an extra slot after the experts', which avoids an unpredictable branch.
+ */
 static inline int64_t ow_tally_slot(int64_t id, int64_t experts) {
     return (int64_t)((uint64_t)id < (uint64_t)experts ? (uint64_t)id : (uint64_t)experts);
 }
@@ -65,7 +69,7 @@ static inline int64_t ow_tally_stride(int64_t experts) {
     return ow_skewed_stride((experts + 1) * (int64_t)sizeof(int64_t));
 }
 
-/* For each expert, its routes before a part. Row `parts` has the totals. */
+/* For each expert, the routes to it that precede a part. Row `parts` has the totals. */
 static inline int64_t *ow_tally_before(const ow_tally *tally, int64_t part) {
     return (int64_t *)(tally->counts + part * ow_tally_stride(tally->experts));
 }

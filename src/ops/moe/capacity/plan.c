@@ -1,64 +1,32 @@
 /* prune_gate_by_capacity and the other four ops that Paddle builds its routing from. */
-#include <inttypes.h>
-
 #include "base/half.h"
-#include "base/status.h"
 #include "generated/moe.h"
 #include "ops/moe/ids.h"
 
-static opw_status expect_elements(const ow_call *call, const ow_view *expert_count,
-                                  int64_t n_expert, int64_t n_worker) {
-    if (expert_count->numel % n_worker || expert_count->numel / n_worker != n_expert)
-        return ow_fail(OPW_ERROR_ARGUMENT, call->op->info.name,
-                       "`expert_count` must have n_expert * n_worker = %" PRId64 " * %" PRId64
-                       " elements, got %" PRId64,
-                       n_expert, n_worker, expert_count->numel);
-    return OPW_OK;
-}
-
-/* Counts and positions of `ids` must fit the dtype of the result. */
-static opw_status expect_countable(const ow_call *call, const char *name, const ow_view *ids,
-                                   opw_dtype result) {
-    if (result == OPW_INT32 && ids->numel > INT32_MAX)
-        return ow_fail(OPW_ERROR_ARGUMENT, call->op->info.name,
-                       "`%s` has %" PRId64 " elements, too many for a result of int32", name,
-                       ids->numel);
-    return OPW_OK;
-}
-
 /* ---- prune_gate_by_capacity ---- */
 
-opw_status ow_prune_gate_by_capacity_infer(const ow_call *call, ow_shapes *shapes) {
-    const ow_prune_gate_by_capacity op = ow_prune_gate_by_capacity_operands(call);
-    (void)shapes;
-    return expect_elements(call, op.expert_count, op.n_expert, op.n_worker);
-}
-
-opw_status ow_prune_gate_by_capacity_check(const ow_call *call) {
-    const ow_prune_gate_by_capacity op = ow_prune_gate_by_capacity_operands(call);
-    return ow_ids_check(op.gate_idx, -1, op.expert_count->numel - 1, call->op->info.name,
-                        "gate_idx");
-}
-
-/* The first part needs no counts, and the last gives none. So with a part more than threads, all of
- * them are busy in both rounds: one prunes the first part while the others count, then all prune.
- */
-static int64_t prune_parts(const opw_plan *plan) {
-    return plan->threads + 1;
+/* Pruning a part needs the counts of the parts before it. So the first needs none, and the last
+ * need not be counted. With one part more than threads, all threads are busy in both passes: first
+ * one prunes part 0 while the others count, then all prune the rest. */
+static ow_tally lay_out_pruning(ow_arena *arena, const ow_prune_gate_by_capacity *op, int threads) {
+    return ow_tally_take(arena, op->expert_count->numel, threads + 1);
 }
 
 void ow_prune_gate_by_capacity_plan(opw_plan *plan) {
     const ow_prune_gate_by_capacity op = ow_prune_gate_by_capacity_operands(&plan->call);
     plan->kernel = "prune";
     plan->threads = ow_tally_threads(op.gate_idx->numel, op.expert_count->numel, plan->threads);
-    plan->shared_bytes = ow_tally_bytes(prune_parts(plan), op.expert_count->numel);
+    ow_arena arena = {0};
+    lay_out_pruning(&arena, &op, plan->threads);
+    plan->shared_bytes = arena.used;
 }
 
 typedef struct prune_job {
     ow_prune_gate_by_capacity op;
-    ow_tally tally; /* less the quotas, so a route stays while its slot is negative */
+    ow_tally tally; /* counts minus quotas: a route stays if its expert's is still negative */
 } prune_job;
 
+/* Branch-free: the sign of `excess` selects the id or -1. */
 OW_INLINE void prune_batch(char *kept, const char *ids, opw_dtype dtype, int count, int64_t *excess,
                            int64_t experts) {
     const int64_t size = ow_dtype_size(dtype);
@@ -120,8 +88,8 @@ static void prune_the_rest(const void *context, ow_worker *worker) {
 
 void ow_prune_gate_by_capacity_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const ow_prune_gate_by_capacity op = ow_prune_gate_by_capacity_operands(call);
-    const prune_job job = {
-        op, ow_tally_in(team->shared, op.gate_idx, op.expert_count->numel, prune_parts(plan))};
+    prune_job job = {op, lay_out_pruning(&(ow_arena){team->shared, 0}, &op, plan->threads)};
+    ow_tally_begin(&job.tally, op.gate_idx);
     for (int64_t e = 0; e < job.tally.experts; e++)
         ow_tally_before(&job.tally, 1)[e] = -ow_max(ow_view_index(op.expert_count, e), 0);
     ow_parallel(team, job.tally.parts - 1, prune_first_or_count, &job);
@@ -131,33 +99,24 @@ void ow_prune_gate_by_capacity_run(const opw_plan *plan, const ow_call *call, co
 
 /* ---- number_count ---- */
 
-opw_status ow_number_count_infer(const ow_call *call, ow_shapes *shapes) {
-    const ow_view *numbers = ow_number_count_operands(call).numbers;
-    (void)shapes;
-    return expect_countable(call, "numbers", numbers, numbers->dtype);
-}
-
 void ow_number_count_plan(opw_plan *plan) {
     const ow_number_count op = ow_number_count_operands(&plan->call);
     plan->kernel = "count";
     plan->threads = ow_tally_threads(op.numbers->numel, op.upper_range, plan->threads);
-    plan->shared_bytes = ow_tally_bytes(plan->threads, op.upper_range);
+    ow_arena arena = {0};
+    ow_tally_take(&arena, op.upper_range, plan->threads);
+    plan->shared_bytes = arena.used;
 }
 
 void ow_number_count_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const ow_number_count op = ow_number_count_operands(call);
-    const ow_tally tally = ow_tally_in(team->shared, op.numbers, op.upper_range, plan->threads);
+    ow_tally tally = ow_tally_take(&(ow_arena){team->shared, 0}, op.upper_range, plan->threads);
+    ow_tally_begin(&tally, op.numbers);
     ow_tally_count(&tally, team);
     ow_ids_store(op.out, 0, op.upper_range, ow_tally_before(&tally, tally.parts));
 }
 
 /* ---- limit_by_capacity ---- */
-
-opw_status ow_limit_by_capacity_infer(const ow_call *call, ow_shapes *shapes) {
-    const ow_limit_by_capacity op = ow_limit_by_capacity_operands(call);
-    (void)shapes;
-    return expect_elements(call, op.expert_count, op.n_expert, op.n_worker);
-}
 
 void ow_limit_by_capacity_plan(opw_plan *plan) {
     plan->kernel = "limit";
@@ -179,56 +138,6 @@ void ow_limit_by_capacity_run(const opw_plan *plan, const ow_call *call, const o
 }
 
 /* ---- assign_pos ---- */
-
-opw_status ow_assign_pos_infer(const ow_call *call, ow_shapes *shapes) {
-    const ow_assign_pos op = ow_assign_pos_operands(call);
-    if (op.eff_num_len && op.eff_num_len->numel != 1)
-        return ow_fail(OPW_ERROR_ARGUMENT, call->op->info.name,
-                       "`eff_num_len` must have one element, got %" PRId64, op.eff_num_len->numel);
-    ow_dim routes = ow_dim_constant(1);
-    for (int axis = 0; axis < op.x->rank; axis++)
-        routes = ow_dim_apply(shapes, routes, OW_MULTIPLY, ow_dim_of(call, op.x, axis));
-    ow_shapes_bind(shapes, OW_MOE_routes, routes);
-    return expect_countable(call, "x", op.x, op.cum_count->dtype);
-}
-
-/* A check has no workspace, so it counts on the stack, this many experts at a time. */
-enum { CHECKED_EXPERTS = 2048 };
-
-static void count_some(int64_t *counts, const ow_view *ids, int64_t first_expert) {
-    int64_t buffer[OW_ID_PIECE];
-    for (int64_t first = 0; first < ids->numel; first += OW_ID_PIECE) {
-        const int64_t count = ow_min(OW_ID_PIECE, ids->numel - first);
-        const int64_t *id = ow_ids_load(ids, first, count, buffer);
-        for (int64_t i = 0; i < count; i++)
-            if (id[i] >= first_expert && id[i] - first_expert < CHECKED_EXPERTS)
-                counts[id[i] - first_expert]++;
-    }
-}
-
-opw_status ow_assign_pos_check(const ow_call *call) {
-    const ow_assign_pos op = ow_assign_pos_operands(call);
-    const char *name = call->op->info.name;
-    OW_TRY(ow_ids_check(op.x, INT64_MIN, op.E - 1, name, "x"));
-    int64_t total = 0;
-    for (int64_t first = 0; first < op.E; first += CHECKED_EXPERTS) {
-        int64_t counts[CHECKED_EXPERTS] = {0};
-        count_some(counts, op.x, first);
-        for (int64_t e = first; e < ow_min(first + CHECKED_EXPERTS, op.E); e++) {
-            total += counts[e - first];
-            if (ow_view_index(op.cum_count, e) != total)
-                return ow_fail(OPW_ERROR_ARGUMENT, name,
-                               "`cum_count[%" PRId64 "]` must be %" PRId64
-                               " to agree with `x`, got %" PRId64,
-                               e, total, ow_view_index(op.cum_count, e));
-        }
-    }
-    if (op.eff_num_len && ow_view_index(op.eff_num_len, 0) != total)
-        return ow_fail(OPW_ERROR_ARGUMENT, name,
-                       "`eff_num_len` must be %" PRId64 " to agree with `x`, got %" PRId64, total,
-                       ow_view_index(op.eff_num_len, 0));
-    return OPW_OK;
-}
 
 void ow_assign_pos_plan(opw_plan *plan) {
     const ow_assign_pos op = ow_assign_pos_operands(&plan->call);
@@ -276,9 +185,10 @@ static void route_pieces(const void *job, ow_worker *worker) {
 }
 
 void ow_random_routing_plan(opw_plan *plan) {
+    enum { CYCLES_PER_TOKEN = 6 };
+    const ow_random_routing op = ow_random_routing_operands(&plan->call);
     plan->kernel = "route";
-    plan->threads =
-        ow_threads_worth(plan->threads, 6 * (double)ow_random_routing_operands(&plan->call).T);
+    plan->threads = ow_threads_worth(plan->threads, CYCLES_PER_TOKEN * (double)op.T);
 }
 
 void ow_random_routing_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {

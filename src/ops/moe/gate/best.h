@@ -1,10 +1,11 @@
-/* The best k of many scores, in O(log k) for each. */
+/* Top-k selection, in O(log k) per score. */
 #ifndef OW_OPS_MOE_GATE_BEST_H
 #define OW_OPS_MOE_GATE_BEST_H
 
 #include "ops/moe/rank.h"
 
-/* An entry is a score's key above the complement of its id: of two, the larger one wins. */
+/* An entry is key << 32 | ~id, so the larger entry has the higher score or, in a tie, the lower id.
+ */
 static inline uint64_t ow_entry_for(float value, int64_t id) {
     return (uint64_t)ow_rank_key(value) << 32 | ~(uint32_t)id;
 }
@@ -13,8 +14,9 @@ static inline int64_t ow_entry_id(uint64_t entry) {
     return ~(uint32_t)entry;
 }
 
-/* A few places are kept sorted, since inserting has no branch to mispredict. More are a heap, with
- * the worst entry at its root, until ow_best_sort. An empty place holds 0. */
+/* The best `count` entries so far; an empty place holds 0. Up to OW_MOST_SORTED places are kept
+ * sorted, since that insertion has no branch to mispredict. More form a min-heap until
+ * ow_best_sort. */
 typedef struct ow_best {
     uint64_t *place;
     int64_t count;
@@ -46,7 +48,7 @@ static inline void ow_replace_root(uint64_t *heap, int64_t count, uint64_t entry
     heap[at] = entry;
 }
 
-/* Lets values[first:end] compete for the places. */
+/* Inserts those of values[first:end] that beat the worst entry. */
 static inline void ow_best_offer(ow_best best, const float *values, int64_t first, int64_t end) {
     const bool is_heap = best.count > OW_MOST_SORTED;
     const uint64_t *worst = is_heap ? best.place : best.place + best.count - 1;

@@ -32,7 +32,7 @@ static void sigmoid(float *logits, int64_t count) {
         vf_store(logits + i, OPW_FLOAT32, vf_sigmoid(vf_load(logits + i, OPW_FLOAT32)));
 }
 
-/* The k-th largest of the lanes' maxima. */
+/* The k-th largest of the lanes' maxima, or -infinity if there are fewer than k lanes. */
 static float threshold(const float *values, int64_t count, int64_t k) {
     const vf infinity = vf_splat(INFINITY);
     vf largest = -infinity;

@@ -1,4 +1,4 @@
-/* One row of rmsnorm_rope, on dense floats that it may change. */
+/* One row of rmsnorm_rope, on dense floats. The kernels overwrite `x` and `grad`. */
 #ifndef OW_OPS_NORM_ROPE_KERNEL_H
 #define OW_OPS_NORM_ROPE_KERNEL_H
 
@@ -7,7 +7,7 @@
 typedef struct ow_rope_row {
     int64_t width, pairs;
     double eps;
-    opw_dtype dtype;
+    opw_dtype dtype; /* to which the norm is rounded before the rotation */
     float *x, *weight, *cos, *sin, *grad;
 } ow_rope_row;
 

@@ -34,15 +34,16 @@ static void forward(const ow_rope_row *given) {
     const float scale = ow_factor_left(row.x, row.width, inverse_rms(&row));
     for (int64_t d = 0; d < row.width; d++)
         row.x[d] = row.x[d] * scale * row.weight[d];
-    float *turned = row.x + row.width - 2 * row.pairs;
+    float *rotated = row.x + row.width - 2 * row.pairs;
     if (row.dtype == OPW_BFLOAT16)
-        round_as(OPW_BFLOAT16, turned, 2 * row.pairs);
+        round_as(OPW_BFLOAT16, rotated, 2 * row.pairs);
     else if (row.dtype == OPW_FLOAT16)
-        round_as(OPW_FLOAT16, turned, 2 * row.pairs);
-    rotate(turned, row.cos, row.sin, row.pairs, 1);
+        round_as(OPW_FLOAT16, rotated, 2 * row.pairs);
+    rotate(rotated, row.cos, row.sin, row.pairs, 1);
 }
 
-/* With n = x * factor and dn = du * weight: dx = factor * (dn - n * mean(dn * n)). */
+/* With du the gradient rotated back, n = x * factor and dn = du * weight:
+ * dx = factor * (dn - n * mean(dn * n)), and the weight gets du * n. */
 static void backward(const ow_rope_row *given, double *sums) {
     const ow_rope_row row = *given;
     const double factor = inverse_rms(&row);
@@ -54,9 +55,9 @@ static void backward(const ow_rope_row *given, double *sums) {
         sums[d] += (double)row.grad[d] * row.x[d];
     for (int64_t d = 0; d < row.width; d++)
         row.grad[d] *= row.weight[d];
-    const float along = dot(row.grad, row.x, row.width) / (float)row.width;
+    const float mean = dot(row.grad, row.x, row.width) / (float)row.width;
     for (int64_t d = 0; d < row.width; d++)
-        row.grad[d] -= row.x[d] * along;
+        row.grad[d] -= row.x[d] * mean;
     const float grad_scale = ow_factor_left(row.grad, row.width, factor);
     for (int64_t d = 0; d < row.width; d++)
         row.grad[d] *= grad_scale;

@@ -1,45 +1,36 @@
-/* rmsnorm_rope and its gradient. A task is a part of the rows, with its own sums for the weight. */
-#include "ops/norm/rope/kernel.h"
-
-#include "base/status.h"
+/* rmsnorm_rope and its gradient. A task is a part of the rows, with its own sums for weight_grad.
+ * Each row is widened to floats in the worker's scratch, computed there, and narrowed. */
 #include "generated/compressor.h"
+#include "ops/norm/rope/kernel.h"
 #include "simd/convert.h"
 
-typedef struct rope_job {
-    const ow_view *x, *weight, *cos, *sin, *grad, *result, *weight_grad;
-    double eps;
+typedef struct rope_plan {
     const ow_converter *convert;
     const ow_rope_kernels *kernels;
-    double *sums;
+    int64_t rows, width, pairs;
+    int64_t parts; /* by shape alone, so that the thread count cannot change weight_grad */
+} rope_plan;
+
+typedef struct rope_job {
+    const ow_view *x, *weight, *cos, *sin;
+    const ow_view *out_grad, *result, *weight_grad; /* each may be NULL */
+    double eps;
+    const rope_plan *plan;
+    double *sums; /* [parts, width] */
 } rope_job;
 
-static int64_t width_of(const rope_job *job) {
-    return job->weight->numel;
+static double *lay_out(ow_arena *arena, const rope_job *job) {
+    return OW_ARENA_TAKE(arena, double, job->weight_grad ? job->plan->parts * job->plan->width : 0);
 }
 
-static int64_t row_count(const rope_job *job) {
-    return job->x->numel ? job->x->numel / width_of(job) : 0;
-}
-
-static int64_t part_count(const rope_job *job) {
-    enum { PART_ELEMENTS = 1 << 14, MOST_PARTS = 256 };
-    return ow_min(ow_min(ow_ceil_div(job->x->numel, PART_ELEMENTS), MOST_PARTS), row_count(job));
-}
-
-static opw_status check_tables(const char *op, const ow_view *x, const ow_view *cos) {
-    bool fits = cos->rank >= 1 && cos->rank <= x->rank &&
-                cos->shape[cos->rank - 1] <= x->shape[x->rank - 1] / 2;
-    for (int axis = 0; fits && axis < cos->rank - 1; axis++)
-        fits = cos->shape[axis] == 1 || cos->shape[axis] == x->shape[axis + x->rank - cos->rank];
-    if (fits)
-        return OPW_OK;
-    ow_text text = ow_error_begin(op);
-    ow_text_add(&text,
-                "`cos` must be [..., R / 2] with R <= D and leading axes that broadcast to `x` ");
-    ow_text_add_dims(&text, x->rank, x->shape);
-    ow_text_add(&text, ", got ");
-    ow_text_add_dims(&text, cos->rank, cos->shape);
-    return OPW_ERROR_ARGUMENT;
+static ow_rope_row lay_out_scratch(ow_arena *arena, const rope_job *job) {
+    ow_rope_row row = {job->plan->width, job->plan->pairs, job->eps, .dtype = job->x->dtype};
+    row.x = OW_ARENA_TAKE(arena, float, row.width);
+    row.weight = OW_ARENA_TAKE(arena, float, row.width);
+    row.grad = OW_ARENA_TAKE(arena, float, job->out_grad ? row.width : 0);
+    row.cos = OW_ARENA_TAKE(arena, float, row.pairs);
+    row.sin = OW_ARENA_TAKE(arena, float, row.pairs);
+    return row;
 }
 
 /* A row of a tensor whose leading axes broadcast to those of x. */
@@ -52,63 +43,69 @@ static void load_row(const rope_job *job, float *to, const ow_view *view, int64_
         row /= size;
     }
     if (count)
-        job->convert->widen(to, view->data + offset, ow_view_column_stride(view), view->dtype,
-                            count);
+        job->plan->convert->widen(to, view->data + offset, ow_view_column_stride(view), view->dtype,
+                                  count);
 }
 
-static void run_parts(const void *context, ow_worker *worker) {
+static void compute_parts(const void *context, ow_worker *worker) {
     const rope_job *job = context;
-    const int64_t width = width_of(job), pairs = job->cos->shape[job->cos->rank - 1];
-    float *x = (float *)worker->scratch;
-    const ow_rope_row row = {width,
-                             pairs,
-                             job->eps,
-                             job->x->dtype,
-                             x,
-                             x + width,
-                             x + 3 * width,
-                             x + 3 * width + pairs,
-                             x + 2 * width};
+    const rope_plan *plan = job->plan;
+    const ow_rope_row row = lay_out_scratch(&(ow_arena){worker->scratch, 0}, job);
     load_row(job, row.weight, job->weight, 0);
     for (int64_t part; (part = ow_next_task(worker)) >= 0;) {
-        double *sums = job->weight_grad ? job->sums + part * width : NULL;
+        double *sums = job->weight_grad ? job->sums + part * row.width : NULL;
         if (sums)
-            memset(sums, 0, (size_t)width * sizeof *sums);
-        const int64_t end = ow_part_start(row_count(job), part_count(job), part + 1);
-        for (int64_t r = ow_part_start(row_count(job), part_count(job), part); r < end; r++) {
+            memset(sums, 0, (size_t)row.width * sizeof *sums);
+        const int64_t end = ow_part_start(plan->rows, plan->parts, part + 1);
+        for (int64_t r = ow_part_start(plan->rows, plan->parts, part); r < end; r++) {
             load_row(job, row.x, job->x, r);
             load_row(job, row.cos, job->cos, r);
             load_row(job, row.sin, job->sin, r);
-            if (job->grad) {
-                load_row(job, row.grad, job->grad, r);
-                job->kernels->backward(&row, sums);
+            if (job->out_grad) {
+                load_row(job, row.grad, job->out_grad, r);
+                plan->kernels->backward(&row, sums);
             } else {
-                job->kernels->forward(&row);
+                plan->kernels->forward(&row);
             }
             if (job->result)
-                job->convert->narrow(ow_view_row(job->result, r),
-                                     ow_view_column_stride(job->result), job->result->dtype,
-                                     job->grad ? row.grad : row.x, width);
+                ow_narrow(plan->convert, ow_span_of(job->result, r),
+                          job->out_grad ? row.grad : row.x, row.width);
         }
     }
 }
 
 static void plan_job(opw_plan *plan, rope_job job) {
+    /* A part hides the cost of drawing a task, and there can be one for each of the most threads.
+     */
+    enum { PART_ELEMENTS = 1 << 14, MOST_PARTS = 256, CYCLES_PER_ELEMENT = 1 };
+    const int64_t elements = job.x->numel, width = job.weight->numel;
+    const int64_t rows = elements ? elements / width : 0;
+    rope_plan *state = (rope_plan *)plan->state;
+    *state = (rope_plan){
+        .convert = OW_SIMD_SELECT(ow_convert, &plan->cpu),
+        .kernels = OW_SIMD_SELECT(ow_rope_rows, &plan->cpu),
+        .rows = rows,
+        .width = width,
+        .pairs = job.cos->shape[job.cos->rank - 1],
+        .parts = ow_min(ow_min(ow_ceil_div(elements, PART_ELEMENTS), MOST_PARTS), rows),
+    };
+    job.plan = state;
+    ow_arena shared = {0}, scratch = {0};
+    lay_out(&shared, &job);
+    if (rows)
+        lay_out_scratch(&scratch, &job);
     plan->kernel = "rmsnorm_rope_rows";
     plan->isa = ow_simd_isa(&plan->cpu);
-    plan->threads = ow_threads_worth(plan->threads, (double)job.x->numel);
-    plan->scratch_bytes = job.x->numel ? 4 * width_of(&job) * (int64_t)sizeof(float) : 0;
-    plan->shared_bytes =
-        job.weight_grad ? part_count(&job) * width_of(&job) * (int64_t)sizeof(double) : 0;
+    plan->threads = ow_threads_worth(plan->threads, CYCLES_PER_ELEMENT * (double)elements);
+    plan->shared_bytes = shared.used;
+    plan->scratch_bytes = scratch.used;
 }
 
 static void run_job(const opw_plan *plan, rope_job job, const ow_team *team) {
-    job.convert = OW_SIMD_SELECT(ow_convert, &plan->cpu);
-    job.kernels = OW_SIMD_SELECT(ow_rope_rows, &plan->cpu);
-    job.sums = (double *)team->shared;
-    const int64_t parts = part_count(&job);
-    ow_parallel(team, parts, run_parts, &job);
-    ow_view_sum_parts(job.weight_grad, job.sums, parts, width_of(&job));
+    job.plan = (const rope_plan *)plan->state;
+    job.sums = lay_out(&(ow_arena){team->shared, 0}, &job);
+    ow_parallel(team, job.plan->parts, compute_parts, &job);
+    ow_view_sum_parts(job.weight_grad, job.sums, job.plan->parts, job.plan->width);
 }
 
 static rope_job forward_job(const ow_call *call) {
@@ -120,16 +117,6 @@ static rope_job backward_job(const ow_call *call) {
     const ow_rmsnorm_rope_grad op = ow_rmsnorm_rope_grad_operands(call);
     return (rope_job){op.x,        op.weight, op.cos,         op.sin,
                       op.out_grad, op.x_grad, op.weight_grad, .eps = op.eps};
-}
-
-opw_status ow_rmsnorm_rope_infer(const ow_call *call, ow_shapes *shapes) {
-    (void)shapes;
-    return check_tables(call->op->info.name, forward_job(call).x, forward_job(call).cos);
-}
-
-opw_status ow_rmsnorm_rope_grad_infer(const ow_call *call, ow_shapes *shapes) {
-    (void)shapes;
-    return check_tables(call->op->info.name, backward_job(call).x, backward_job(call).cos);
 }
 
 void ow_rmsnorm_rope_plan(opw_plan *plan) {

@@ -13,17 +13,17 @@ static double inverse_rms(const ow_view *x, int64_t row, int64_t width, double e
 
 /* The flat index of a row's first angle in the tables. */
 static int64_t first_angle(const ow_view *cos, const ow_view *x, int64_t row) {
-    int64_t index = 0, step = cos->shape[cos->rank - 1];
+    int64_t index = 0, stride = cos->shape[cos->rank - 1];
     for (int axis = cos->rank - 2; axis >= 0; axis--) {
         const int64_t size = x->shape[axis + x->rank - cos->rank];
-        index += row % size % cos->shape[axis] * step;
-        step *= cos->shape[axis];
+        index += row % size % cos->shape[axis] * stride;
+        stride *= cos->shape[axis];
         row /= size;
     }
     return index;
 }
 
-/* Turns the last pairs of `values` by their angles, or back if `sign` is -1. */
+/* Rotates the last pairs of `values` by their angles, or back if `sign` is -1. */
 static void rotate(double *values, int64_t width, const ow_view *cos, const ow_view *sin,
                    int64_t first, double sign) {
     const int64_t pairs = cos->shape[cos->rank - 1];
@@ -60,16 +60,16 @@ opw_status ow_rmsnorm_rope_grad_reference(const ow_call *call) {
         for (int64_t d = 0; d < op.D; d++)
             du[d] = ow_get(op.out_grad, row * op.D + d);
         rotate(du, op.D, op.cos, op.sin, first_angle(op.cos, op.x, row), -1);
-        double along = 0;
+        double mean = 0;
         for (int64_t d = 0; d < op.D; d++) {
             const double normed = ow_get(op.x, row * op.D + d) * scale;
             weight_grad[d] += du[d] * normed;
-            along += du[d] * ow_get(op.weight, d) * normed / (double)op.D;
+            mean += du[d] * ow_get(op.weight, d) * normed / (double)op.D;
         }
         for (int64_t d = 0; op.x_grad && d < op.D; d++)
             ow_set(op.x_grad, row * op.D + d,
                    scale * (du[d] * ow_get(op.weight, d) -
-                            ow_get(op.x, row * op.D + d) * scale * along));
+                            ow_get(op.x, row * op.D + d) * scale * mean));
     }
     ow_dense_write(&dense, op.weight_grad, 0, op.D, weight_grad);
     return ow_dense_close(&dense);

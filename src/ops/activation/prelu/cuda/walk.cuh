@@ -20,7 +20,7 @@
 #include "cuda/elements.cuh"
 
 extern "C" {
-#include "ops/activation/prelu/prelu_space.h"
+#include "ops/activation/prelu/space.h"
 }
 
 namespace ow_prelu_cuda {

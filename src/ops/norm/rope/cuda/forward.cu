@@ -1,5 +1,5 @@
-/* rmsnorm_rope. A block takes one row for each of its teams; see rmsnorm_rope.cuh. */
-#include "ops/norm/rope/cuda/rmsnorm_rope.cuh"
+/* rmsnorm_rope. A block takes one row for each of its teams; see rows.cuh. */
+#include "ops/norm/rope/cuda/rows.cuh"
 
 extern "C" {
 #include "generated/compressor.h"

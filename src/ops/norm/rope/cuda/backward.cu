@@ -2,10 +2,10 @@
  *
  *     x_grad = factor * (dn - n * mean(dn * n))        weight_grad = the sum of du * n over rows
  *
- * Each team of a block takes several rows in turn (see rmsnorm_rope.cuh), and keeps its sums for
+ * Each team of a block takes several rows in turn (see rows.cuh), and keeps its sums for
  * the weight in shared memory. The block adds those into a *part* in the workspace; a second kernel
  * adds the parts, with a warp for each channel. */
-#include "ops/norm/rope/cuda/rmsnorm_rope.cuh"
+#include "ops/norm/rope/cuda/rows.cuh"
 
 extern "C" {
 #include "generated/compressor.h"

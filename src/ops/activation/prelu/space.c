@@ -1,30 +1,41 @@
-#include "ops/activation/prelu/prelu_space.h"
+#include "ops/activation/prelu/space.h"
 
-enum { BOX_ELEMENTS = 1 << 15, MOST_BOXES = 4096, MOST_PARTS = 256, LEAST_COLUMNS = 1024 };
+ow_slope_axes ow_slope_axes_of(const ow_view *x, ow_activation_data_format data_format,
+                               ow_activation_mode mode) {
+    if (mode == OW_ACTIVATION_MODE_ALL)
+        return (ow_slope_axes){0, 0};
+    if (mode == OW_ACTIVATION_MODE_ELEMENT)
+        return (ow_slope_axes){1, x->rank};
+    const bool is_channels_last = data_format == OW_ACTIVATION_DATA_FORMAT_NLC ||
+                                  data_format == OW_ACTIVATION_DATA_FORMAT_NHWC ||
+                                  data_format == OW_ACTIVATION_DATA_FORMAT_NDHWC;
+    const int axis = is_channels_last ? x->rank - 1 : 1;
+    return (ow_slope_axes){axis, axis + 1};
+}
 
-static void turn_round(ow_prelu_space *space, ow_prelu_axis *axis) {
+static void reverse(ow_prelu_space *space, ow_prelu_axis *axis) {
     for (int i = 0; i < OW_PRELU_OPERANDS; i++) {
         space->start[i] += axis->stride[i] * (axis->size - 1);
         axis->stride[i] = -axis->stride[i];
     }
 }
 
-/* The axis with the shortest steps through the three large operands goes innermost. A step past a
- * cache line costs about the same however long it is; the result's steps break ties. */
+/* The axis with the shortest strides in the three large operands goes innermost. All strides over a
+ * cache line cost about the same. The result's stride breaks ties. */
 static bool is_outside(const ow_prelu_axis *a, const ow_prelu_axis *b) {
-    int64_t lead = 0;
+    int64_t excess = 0;
     for (int i = OW_PRELU_X; i <= OW_PRELU_RESULT; i++)
-        lead += ow_min(ow_abs(a->stride[i]), OW_CACHE_LINE) -
-                ow_min(ow_abs(b->stride[i]), OW_CACHE_LINE);
-    if (lead)
-        return lead > 0;
-    const int judge = a->stride[OW_PRELU_RESULT] ? OW_PRELU_RESULT : OW_PRELU_X;
-    return ow_abs(a->stride[judge]) > ow_abs(b->stride[judge]);
+        excess += ow_min(ow_abs(a->stride[i]), OW_CACHE_LINE) -
+                  ow_min(ow_abs(b->stride[i]), OW_CACHE_LINE);
+    if (excess)
+        return excess > 0;
+    const int operand = a->stride[OW_PRELU_RESULT] ? OW_PRELU_RESULT : OW_PRELU_X;
+    return ow_abs(a->stride[operand]) > ow_abs(b->stride[operand]);
 }
 
 static void insert(ow_prelu_space *space, ow_prelu_axis axis) {
     if (axis.stride[OW_PRELU_X] < 0)
-        turn_round(space, &axis);
+        reverse(space, &axis);
     int at = space->rank++;
     for (; at > 0 && is_outside(&axis, &space->axis[at - 1]); at--)
         space->axis[at] = space->axis[at - 1];
@@ -54,10 +65,17 @@ static void merge_axes(ow_prelu_space *space) {
     space->rank = rank;
 }
 
-/* Outer axes first. The parts of all slopes stay a small share of the tensor. */
+/* Outer axes are cut first. */
 void ow_prelu_space_cut(ow_prelu_space *space, int64_t elements, int64_t slopes, bool sums) {
+    enum {
+        BOX_ELEMENTS = 1 << 15, /* enough to hide the cost of drawing a task */
+        MOST_BOXES = 4096,      /* 16 for each of the most threads */
+        MOST_PARTS = 256,       /* 1 for each */
+        LEAST_TERMS = 64,       /* of a partial sum, so that adding the parts costs little */
+        LEAST_COLUMNS = 1024,   /* of a box, so that rows stay long enough to be prefetched */
+    };
     int64_t wanted = ow_min(ow_ceil_div(elements, BOX_ELEMENTS), MOST_BOXES);
-    const int64_t most_parts = ow_min(ow_max(elements / slopes / 64, 1), MOST_PARTS);
+    const int64_t most_parts = ow_min(ow_max(elements / slopes / LEAST_TERMS, 1), MOST_PARTS);
     space->boxes = space->parts = 1;
     for (int i = 0; i < space->rank && wanted > 1; i++) {
         ow_prelu_axis *axis = &space->axis[i];

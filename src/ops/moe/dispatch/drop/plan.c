@@ -1,14 +1,14 @@
-/* moe_drop_routes and its gradient. The routes are sorted by expert, each expert marks those that
- * it keeps, and each token collects its marks. */
+/* moe_drop_routes and its gradient. Three passes: sort the routes by expert; for each expert, mark
+ * the routes that it keeps; for each token, write its marked routes. */
 #include <float.h>
 
 #include "generated/moe.h"
 #include "ops/moe/ids.h"
 #include "ops/moe/rank.h"
 
-enum { TASK_TOKENS = 256 };
+enum { TASK_TOKENS = 256, CYCLES_PER_ROUTE = 10 };
 
-static float real_at(const ow_view *routes, int64_t t, int64_t j) {
+static float weight_at(const ow_view *routes, int64_t t, int64_t j) {
     return ow_load_f32(ow_route_at(routes, t, j), routes->dtype);
 }
 
@@ -16,7 +16,7 @@ static int64_t token_tasks(const ow_view *routes) {
     return routes->numel ? ow_ceil_div(routes->shape[0], TASK_TOKENS) : 0;
 }
 
-/* NaN stays. */
+/* max(sum, 2^-23), but NaN for NaN. */
 static double divisor_for(double sum) {
     return sum < FLT_EPSILON ? FLT_EPSILON : sum;
 }
@@ -26,24 +26,24 @@ static double divisor_for(double sum) {
 typedef struct drop_job {
     ow_moe_drop_routes op;
     bool by_choice, by_weight;
-    ow_routes routes; /* by choice, they are numbered j * T + t */
-    uint32_t *keys;   /* of each row */
+    ow_routes routes; /* numbered j * T + t if `by_choice`, so that first choices sort first */
+    uint32_t *keys;   /* of the weights, in sorted order */
     bool *is_kept;    /* of each route */
 } drop_job;
 
-/* The key in place `*place` from the top, counted from 1, found a byte at a time. Leaves in
- * `*place` how many keys that equal it are within that place. */
-static uint32_t key_in_place(const uint32_t *keys, int64_t count, int64_t *place) {
-    uint32_t found = 0, known = 0;
+/* Radix select: the `*rank`-th largest key, counted from 1. Leaves in `*rank` how many keys equal
+ * to that one are among the `*rank` largest. */
+static uint32_t select_key(const uint32_t *keys, int64_t count, int64_t *rank) {
+    uint32_t found = 0, found_mask = 0;
     for (int shift = 24; shift >= 0; shift -= 8) {
         int64_t histogram[256] = {0};
         for (int64_t i = 0; i < count; i++)
-            histogram[keys[i] >> shift & 255] += (keys[i] & known) == found;
+            histogram[keys[i] >> shift & 255] += (keys[i] & found_mask) == found;
         uint32_t byte = 255;
-        for (; *place > histogram[byte]; byte--)
-            *place -= histogram[byte];
+        for (; *rank > histogram[byte]; byte--)
+            *rank -= histogram[byte];
         found |= byte << shift;
-        known |= 255u << shift;
+        found_mask |= 255u << shift;
     }
     return found;
 }
@@ -52,9 +52,9 @@ static void keep_heaviest(const drop_job *job, int64_t first, int64_t count) {
     const int64_t *route = job->routes.route + first, k = job->op.k;
     uint32_t *keys = job->keys + first;
     for (int64_t i = 0; i < count; i++)
-        keys[i] = ow_rank_key(real_at(job->op.top_k_weights, route[i] / k, route[i] % k));
+        keys[i] = ow_rank_key(weight_at(job->op.top_k_weights, route[i] / k, route[i] % k));
     int64_t ties = job->op.capacity;
-    const uint32_t lightest = key_in_place(keys, count, &ties);
+    const uint32_t lightest = select_key(keys, count, &ties);
     for (int64_t i = 0; i < count; i++)
         job->is_kept[route[i]] = keys[i] == lightest ? ties-- > 0 : keys[i] > lightest;
 }
@@ -74,20 +74,20 @@ static void mark_routes(const void *context, ow_worker *worker) {
 static void write_token(const drop_job *job, int64_t t) {
     const ow_moe_drop_routes *op = &job->op;
     const bool *is_kept = job->is_kept + (job->by_choice ? t : t * op->k);
-    const int64_t step = job->by_choice ? op->T : 1, dropped = -1;
+    const int64_t stride = job->by_choice ? op->T : 1, dropped = -1;
     double sum = 0;
     for (int64_t j = 0; op->renormalize && j < op->k; j++)
-        sum += is_kept[j * step] ? real_at(op->top_k_weights, t, j) : 0;
+        sum += is_kept[j * stride] ? weight_at(op->top_k_weights, t, j) : 0;
     const double factor = op->renormalize ? 1 / divisor_for(sum) : 1;
     for (int64_t j = 0; j < op->k; j++) {
-        const bool stays = is_kept[j * step];
+        const bool stays = is_kept[j * stride];
         const char *id = stays ? ow_route_at(op->top_k_index, t, j) : (const char *)&dropped;
         if (op->kept_index->dtype == OPW_INT32)
             memcpy(ow_route_at(op->kept_index, t, j), id, sizeof(int32_t));
         else
             memcpy(ow_route_at(op->kept_index, t, j), id, sizeof(int64_t));
         ow_store_f32(ow_route_at(op->kept_weights, t, j), op->kept_weights->dtype,
-                     stays ? (float)(factor * real_at(op->top_k_weights, t, j)) : 0);
+                     stays ? (float)(factor * weight_at(op->top_k_weights, t, j)) : 0);
     }
 }
 
@@ -96,11 +96,6 @@ static void write_tokens(const void *context, ow_worker *worker) {
     for (int64_t task; (task = ow_next_task(worker)) >= 0;)
         for (int64_t t = task * TASK_TOKENS; t < ow_min((task + 1) * TASK_TOKENS, job->op.T); t++)
             write_token(job, t);
-}
-
-opw_status ow_moe_drop_routes_check(const ow_call *call) {
-    const ow_moe_drop_routes op = ow_moe_drop_routes_operands(call);
-    return ow_ids_check(op.top_k_index, -1, op.num_experts, call->op->info.name, "top_k_index");
 }
 
 static void lay_out(drop_job *job, ow_arena *arena, int threads) {
@@ -114,7 +109,7 @@ void ow_moe_drop_routes_plan(opw_plan *plan) {
     const ow_moe_drop_routes op = ow_moe_drop_routes_operands(&plan->call);
     const int64_t routes = op.top_k_index->numel;
     plan->kernel = "drop";
-    plan->threads = ow_threads_worth(plan->threads, 10 * (double)routes);
+    plan->threads = ow_threads_worth(plan->threads, CYCLES_PER_ROUTE * (double)routes);
     ow_arena arena = {0};
     lay_out(&(drop_job){.op = op}, &arena, plan->threads);
     plan->shared_bytes = arena.used;
@@ -145,13 +140,14 @@ static bool was_kept(const ow_moe_drop_routes_grad *op, int64_t t, int64_t j) {
 static void differentiate_token(const ow_moe_drop_routes_grad *op, int64_t t) {
     double sum = 0, mean = 0;
     for (int64_t j = 0; op->renormalize && j < op->k; j++)
-        sum += was_kept(op, t, j) ? real_at(op->top_k_weights, t, j) : 0;
+        sum += was_kept(op, t, j) ? weight_at(op->top_k_weights, t, j) : 0;
     const double divisor = op->renormalize ? divisor_for(sum) : 1;
     for (int64_t j = 0; op->renormalize && !(sum < divisor) && j < op->k; j++)
         if (was_kept(op, t, j))
-            mean += real_at(op->kept_weights_grad, t, j) * (real_at(op->top_k_weights, t, j) / sum);
+            mean +=
+                weight_at(op->kept_weights_grad, t, j) * (weight_at(op->top_k_weights, t, j) / sum);
     for (int64_t j = 0; j < op->k; j++) {
-        const double grad = (real_at(op->kept_weights_grad, t, j) - mean) / divisor;
+        const double grad = (weight_at(op->kept_weights_grad, t, j) - mean) / divisor;
         ow_store_f32(ow_route_at(op->top_k_weights_grad, t, j), op->top_k_weights_grad->dtype,
                      was_kept(op, t, j) ? (float)grad : 0);
     }
@@ -167,7 +163,7 @@ static void differentiate_tokens(const void *job, ow_worker *worker) {
 void ow_moe_drop_routes_grad_plan(opw_plan *plan) {
     const ow_view *routes = ow_moe_drop_routes_grad_operands(&plan->call).kept_index;
     plan->kernel = "drop_grad";
-    plan->threads = ow_threads_worth(plan->threads, 10 * (double)routes->numel);
+    plan->threads = ow_threads_worth(plan->threads, CYCLES_PER_ROUTE * (double)routes->numel);
 }
 
 void ow_moe_drop_routes_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {

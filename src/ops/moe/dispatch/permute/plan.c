@@ -1,77 +1,84 @@
-/* moe_permute, moe_unpermute and their gradients. Each row of a result gathers what it needs, so no
- * two threads add to one place. */
+/* moe_permute, moe_unpermute and their gradients. Each row of a result gathers its terms, so no
+ * two threads add to the same row. */
 #include "generated/moe.h"
 #include "ops/moe/ids.h"
 #include "simd/convert.h"
 
-enum { TASK_ELEMENTS = 16384, PIECE = 2048, TERMS = 8, ROW_START = 2048 };
+/* ---- The task loop. A task is a few rows of a result. ---- */
 
-/* ---- Work on rows ---- */
+typedef struct dispatch_plan {
+    const ow_converter *convert;
+    int64_t width, rows_per_task;
+} dispatch_plan;
 
 typedef struct row_job {
-    void (*make)(const struct row_job *job, int64_t row);
+    void (*write_row)(const struct row_job *job, int64_t row);
     const ow_view *from, *to;
     const ow_view *row_of_route, *weights; /* the weights may be NULL */
     ow_routes sorted;
     int64_t k;
     const ow_view *other; /* the second operand of a dot product */
-    const ow_converter *convert;
+    dispatch_plan plan;
 } row_job;
 
-static int64_t width_of(const row_job *job) {
-    return job->from->shape[1];
-}
-
-static int64_t rows_per_task(const row_job *job) {
-    return ow_ceil_div(TASK_ELEMENTS, width_of(job) + 64);
-}
-
-static void make_rows(const void *context, ow_worker *worker) {
+static void write_rows(const void *context, ow_worker *worker) {
     const row_job *job = context;
-    const int64_t count = rows_per_task(job);
+    const int64_t count = job->plan.rows_per_task;
     for (int64_t task; (task = ow_next_task(worker)) >= 0;)
         for (int64_t row = task * count; row < ow_min((task + 1) * count, job->to->shape[0]); row++)
-            job->make(job, row);
+            job->write_row(job, row);
 }
 
 static void run_rows(const opw_plan *plan, row_job job, const ow_team *team) {
-    job.convert = OW_SIMD_SELECT(ow_convert, &plan->cpu);
+    job.plan = *(const dispatch_plan *)plan->state;
     if (job.to && job.to->numel)
-        ow_parallel(team, ow_ceil_div(job.to->shape[0], rows_per_task(&job)), make_rows, &job);
+        ow_parallel(team, ow_ceil_div(job.to->shape[0], job.plan.rows_per_task), write_rows, &job);
 }
 
-static void plan_rows(opw_plan *plan, const char *kernel, int64_t routes, int64_t width) {
+static void plan_rows(opw_plan *plan, const char *kernel, int64_t rows, int64_t width) {
+    /* Finding a row costs about as much as moving ROW_OVERHEAD elements. */
+    enum { ROW_OVERHEAD = 64, ELEMENTS_PER_CYCLE = 4, TASK_ELEMENTS = 16384 };
+    const int64_t row_cost = width + ROW_OVERHEAD;
+    *(dispatch_plan *)plan->state = (dispatch_plan){OW_SIMD_SELECT(ow_convert, &plan->cpu), width,
+                                                    ow_ceil_div(TASK_ELEMENTS, row_cost)};
     plan->kernel = kernel;
     plan->isa = ow_simd_isa(&plan->cpu);
-    plan->threads = ow_threads_worth(plan->threads, (double)routes * (double)(width + 64) / 4);
+    plan->threads =
+        ow_threads_worth(plan->threads, (double)rows * (double)row_cost / ELEMENTS_PER_CYCLE);
 }
+
+/* ---- The four kinds of row ---- */
+
+enum {
+    SPAN = 2048,           /* columns whose float sums stay in L1 together */
+    TERMS = 8,             /* rows that are added in one pass, as parallel streams */
+    PREFETCH_BYTES = 2048, /* at the start of a row; the hardware prefetches the rest */
+};
 
 static float weight_of(const row_job *job, int64_t route) {
     return job->weights ? ow_element_f32(job->weights, route) : 1;
 }
 
-/* ---- The four kinds of row ---- */
-
 static void copy_token(const row_job *job, int64_t row) {
     const ow_span to = ow_span_of(job->to, row);
     if (row >= job->sorted.rows) {
-        ow_span_zero(to, width_of(job));
+        ow_span_zero(to, job->plan.width);
         return;
     }
     const ow_span from = ow_span_of(job->from, job->sorted.route[row] / job->k);
-    ow_copy_strided(to.data, to.stride, from.data, from.stride, width_of(job),
+    ow_copy_strided(to.data, to.stride, from.data, from.stride, job->plan.width,
                     ow_dtype_size(to.dtype));
 }
 
-/* Rows lie anywhere, so the hardware only sees one coming once it has missed its start. This is the
- * row to prefetch for a route, which may be skipped or past the last. */
+/* The address to prefetch for a route, which may be skipped or past the last. Rows are gathered in
+ * no order, so the hardware prefetcher would miss the start of each. */
 static uintptr_t row_ahead(const row_job *job, const ow_view *rows, int64_t route) {
     const int64_t row =
         ow_view_index(job->row_of_route, ow_min(route, job->row_of_route->numel - 1));
     return (uintptr_t)ow_view_row(rows, ow_max(row, 0));
 }
 
-/* Adds the rows of up to TERMS routes, from a column on. */
+/* sums += weight * row[column : column + columns], for the first TERMS routes of [route, end). */
 static void add_routes(const row_job *job, float *sums, int64_t route, int64_t end, int64_t column,
                        int64_t columns) {
     char *data[TERMS];
@@ -87,32 +94,32 @@ static void add_routes(const row_job *job, float *sums, int64_t route, int64_t e
             row_ahead(job, job->from, route + job->k) + (uintptr_t)(column * terms.stride);
         factor[terms.count++] = weight_of(job, route);
     }
-    job->convert->add(sums, &terms, columns);
+    job->plan.convert->add(sums, &terms, columns);
 }
 
 static void sum_rows_of_token(const row_job *job, int64_t t) {
-    for (int64_t first = 0; first < width_of(job); first += PIECE) {
-        const int64_t count = ow_min(PIECE, width_of(job) - first);
-        _Alignas(OW_CACHE_LINE) float sums[PIECE];
+    for (int64_t first = 0; first < job->plan.width; first += SPAN) {
+        const int64_t count = ow_min(SPAN, job->plan.width - first);
+        alignas(OW_CACHE_LINE) float sums[SPAN];
         ow_span_zero(ow_f32_span(sums), count);
         for (int64_t route = t * job->k; route < (t + 1) * job->k; route += TERMS)
             add_routes(job, sums, route, (t + 1) * job->k, first, count);
-        ow_narrow(job->convert, ow_span_from(ow_span_of(job->to, t), first), sums, count);
+        ow_narrow(job->plan.convert, ow_span_from(ow_span_of(job->to, t), first), sums, count);
     }
 }
 
-/* `sorted` lists the routes that name each row. There is one, if they came from moe_permute. */
+/* Here `sorted` lists the routes to each row. A row from moe_permute has one, but any may occur. */
 static void sum_tokens_of_row(const row_job *job, int64_t row) {
-    for (int64_t first = 0; first < width_of(job); first += PIECE) {
-        const int64_t count = ow_min(PIECE, width_of(job) - first);
-        _Alignas(OW_CACHE_LINE) float sums[PIECE];
+    for (int64_t first = 0; first < job->plan.width; first += SPAN) {
+        const int64_t count = ow_min(SPAN, job->plan.width - first);
+        alignas(OW_CACHE_LINE) float sums[SPAN];
         ow_span_zero(ow_f32_span(sums), count);
         for (int64_t i = job->sorted.offsets[row]; i < job->sorted.offsets[row + 1]; i++) {
             const int64_t route = job->sorted.route[i];
-            ow_accumulate(job->convert, sums, weight_of(job, route),
+            ow_accumulate(job->plan.convert, sums, weight_of(job, route),
                           ow_span_from(ow_span_of(job->from, route / job->k), first), count);
         }
-        ow_narrow(job->convert, ow_span_from(ow_span_of(job->to, row), first), sums, count);
+        ow_narrow(job->plan.convert, ow_span_from(ow_span_of(job->to, row), first), sums, count);
     }
 }
 
@@ -120,30 +127,16 @@ static void dot_rows_of_token(const row_job *job, int64_t t) {
     for (int64_t route = t * job->k; route < (t + 1) * job->k; route++) {
         const int64_t row = ow_view_index(job->row_of_route, route);
         ow_prefetch_run(row_ahead(job, job->other, route + 1),
-                        ow_min(width_of(job) * ow_dtype_size(job->other->dtype), ROW_START));
-        const float dot = row >= 0 && width_of(job)
-                              ? ow_dot(job->convert, ow_span_of(job->from, t),
-                                       ow_span_of(job->other, row), width_of(job))
+                        ow_min(job->plan.width * ow_dtype_size(job->other->dtype), PREFETCH_BYTES));
+        const float dot = row >= 0 && job->plan.width
+                              ? ow_dot(job->plan.convert, ow_span_of(job->from, t),
+                                       ow_span_of(job->other, row), job->plan.width)
                               : 0;
         ow_store_f32(ow_view_element(job->to, route), job->to->dtype, dot);
     }
 }
 
 /* ---- moe_permute ---- */
-
-opw_status ow_moe_permute_infer(const ow_call *call, ow_shapes *shapes) {
-    const ow_moe_permute op = ow_moe_permute_operands(call);
-    ow_shapes_bind(shapes, OW_MOE_routes,
-                   ow_dim_apply(shapes, ow_dim_of(call, op.top_k_index, 0), OW_MULTIPLY,
-                                ow_dim_of(call, op.top_k_index, 1)));
-    ow_shapes_bind(shapes, OW_MOE_edges, ow_dim_constant(op.num_experts + 1));
-    return OPW_OK;
-}
-
-opw_status ow_moe_permute_check(const ow_call *call) {
-    const ow_moe_permute op = ow_moe_permute_operands(call);
-    return ow_ids_check(op.top_k_index, -1, op.num_experts, call->op->info.name, "top_k_index");
-}
 
 typedef struct permutation {
     ow_routes sorted;
@@ -179,11 +172,6 @@ void ow_moe_permute_run(const opw_plan *plan, const ow_call *call, const ow_team
     run_rows(plan, (row_job){copy_token, op.x, op.rows, .sorted = sorted, .k = op.k}, team);
 }
 
-opw_status ow_moe_permute_grad_check(const ow_call *call) {
-    const ow_moe_permute_grad op = ow_moe_permute_grad_operands(call);
-    return ow_ids_check(op.row_of_route, -1, op.routes - 1, call->op->info.name, "row_of_route");
-}
-
 void ow_moe_permute_grad_plan(opw_plan *plan) {
     const ow_moe_permute_grad op = ow_moe_permute_grad_operands(&plan->call);
     plan_rows(plan, "unpermute", op.routes, op.H);
@@ -198,11 +186,6 @@ void ow_moe_permute_grad_run(const opw_plan *plan, const ow_call *call, const ow
 
 /* ---- moe_unpermute ---- */
 
-opw_status ow_moe_unpermute_check(const ow_call *call) {
-    const ow_moe_unpermute op = ow_moe_unpermute_operands(call);
-    return ow_ids_check(op.row_of_route, -1, op.M - 1, call->op->info.name, "row_of_route");
-}
-
 void ow_moe_unpermute_plan(opw_plan *plan) {
     const ow_moe_unpermute op = ow_moe_unpermute_operands(&plan->call);
     plan_rows(plan, "unpermute", op.row_of_route->numel, op.H);
@@ -214,11 +197,6 @@ void ow_moe_unpermute_run(const opw_plan *plan, const ow_call *call, const ow_te
         plan,
         (row_job){sum_rows_of_token, op.rows, op.out, op.row_of_route, op.top_k_weights, .k = op.k},
         team);
-}
-
-opw_status ow_moe_unpermute_grad_check(const ow_call *call) {
-    const ow_moe_unpermute_grad op = ow_moe_unpermute_grad_operands(call);
-    return ow_ids_check(op.row_of_route, -1, op.M - 1, call->op->info.name, "row_of_route");
 }
 
 static bool wants_rows(const ow_moe_unpermute_grad *op) {
@@ -241,7 +219,7 @@ void ow_moe_unpermute_grad_run(const opw_plan *plan, const ow_call *call, const 
     run_rows(plan, job, team);
     if (!wants_rows(&op))
         return;
-    job.make = sum_tokens_of_row;
+    job.write_row = sum_tokens_of_row;
     job.to = op.rows_grad;
     job.sorted =
         ow_routes_take(&(ow_arena){team->shared, 0}, op.row_of_route->numel, op.M, plan->threads);

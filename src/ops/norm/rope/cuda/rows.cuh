@@ -6,8 +6,8 @@
  * dense, whole and aligned, all are read element by element, and held as four floats.
  *
  * Squares are summed in float64, which holds the square of any float. */
-#ifndef OW_OPS_NORM_ROPE_CUDA_RMSNORM_ROPE_CUH
-#define OW_OPS_NORM_ROPE_CUDA_RMSNORM_ROPE_CUH
+#ifndef OW_OPS_NORM_ROPE_CUDA_ROWS_CUH
+#define OW_OPS_NORM_ROPE_CUDA_ROWS_CUH
 
 #include <bit>
 #include <cfloat>

@@ -1,22 +1,7 @@
-#include "ops/activation/prelu/slopes.h"
-
 #include <inttypes.h>
 
 #include "base/status.h"
-#include "generated/activation.h"
-
-ow_slope_axes ow_slope_axes_of(const ow_view *x, ow_activation_data_format data_format,
-                               ow_activation_mode mode) {
-    if (mode == OW_ACTIVATION_MODE_ALL)
-        return (ow_slope_axes){0, 0};
-    if (mode == OW_ACTIVATION_MODE_ELEMENT)
-        return (ow_slope_axes){1, x->rank};
-    const bool is_channels_last = data_format == OW_ACTIVATION_DATA_FORMAT_NLC ||
-                                  data_format == OW_ACTIVATION_DATA_FORMAT_NHWC ||
-                                  data_format == OW_ACTIVATION_DATA_FORMAT_NDHWC;
-    const int axis = !is_channels_last ? 1 : x->rank - 1;
-    return (ow_slope_axes){axis, axis + 1};
-}
+#include "ops/activation/prelu/space.h"
 
 static opw_status check_slopes(const ow_call *call, const ow_view *x, const ow_view *alpha,
                                ow_activation_data_format data_format, ow_activation_mode mode) {
