@@ -1,38 +1,73 @@
-/* compressor_grad. With G = [dV | dZ] over the tokens of emitted windows and W = [wkv; wgate]:
- * d_x = G W and [d_wkv; d_wgate] = G^T x.
+/* compressor_grad. With G = [dV | dZ] over the tokens of emitted windows, and W = [wkv; wgate]:
  *
- * Tokens go in chunks. Each chunk's G is made once, as the engine's words and in both orientations,
- * so that both products read it in place. Between chunks the weights' sums wait in float32. */
-#include "base/half.h"
-#include "generated/compressor.h"
+ *     for each chunk of tokens
+ *         for each piece of G, in parallel: compute it, add to d_ape, pack it into G and G^T
+ *         d_x = G W
+ *         [d_wkv; d_wgate] += G^T x, in float32 until the last chunk
+ *
+ * G and G^T are packed as the GEMM's A, so both products read them in place. */
 #include "ops/compressor/slot_gradients.h"
 
-enum { MOST_CHUNK = 2048, PIECE_TOKENS = 128, PIECE_COLUMNS = OW_SLOT_COLUMNS, FEWEST_TASKS = 64 };
-enum { MOST_APE_SUMS = 1 << 20 }; /* of all parts together, unless one part has more */
+enum { PIECE_TOKENS = 128, PIECE_COLUMNS = OW_SLOT_COLUMNS, PIECE = PIECE_TOKENS * PIECE_COLUMNS };
 
 typedef struct backward_plan {
     ow_float_tiling for_x, for_weights;
-    int64_t chunk, column_pieces, token_parts;
+    const ow_converter *convert;
+    const ow_pooling *kernels;
+    int64_t chunk;
+    int64_t column_pieces, token_parts; /* of G; their product is the tasks */
     int64_t g_stride, g_transposed_stride;
-    int64_t pooled_at, g_at, g_transposed_at, ape_sums_at,
-        weight_sums_at; /* in the shared memory */
+    /* dZ needs sum(P * K) over a whole window. If a window has several pieces, those sums are
+     * computed once, before the first chunk. */
+    bool has_long_windows;
 } backward_plan;
 
-_Static_assert(sizeof(backward_plan) <= OW_PLAN_STATE_BYTES, "it must fit a plan");
+static_assert(sizeof(backward_plan) <= OW_PLAN_STATE_BYTES, "it must fit a plan");
 
 typedef struct backward_job {
     ow_compressor_grad op;
-    ow_batch batch;
-    ow_slot_source slots;
+    ow_windowing windowing;
     const backward_plan *plan;
-    char *shared;
-    int64_t first_weight;  /* the row of W at which the wanted weight gradients start */
+    ow_slot_source slots;
+    ow_windowed_sequence *table;
+    char *g, *g_transposed;
+    double *ape_sums;      /* [token_parts, r, C] */
+    float *weight_sums;    /* of the chunks so far */
+    int64_t first_weight;  /* the first row of W whose gradient is wanted */
     int64_t token, tokens; /* the chunk */
 } backward_job;
 
-static ow_float_operand words_at(const backward_job *job, int64_t at, int64_t stride) {
+static void lay_out(backward_job *job, ow_arena *arena) {
+    const ow_compressor_grad *op = &job->op;
+    const backward_plan *plan = job->plan;
+    const int64_t wanted_rows = plan->for_weights.m;
+    job->table = ow_tokens_take_table(arena, &job->windowing);
+    if (plan->has_long_windows)
+        job->slots.pooled = OW_ARENA_TAKE(arena, float, op->d_cmp_kv->numel);
+    job->g = ow_arena_take(arena, op->d_x ? plan->chunk : 0, plan->g_stride);
+    job->g_transposed =
+        ow_arena_take(arena, wanted_rows ? 2 * op->C : 0, plan->g_transposed_stride);
+    job->ape_sums =
+        OW_ARENA_TAKE(arena, double, op->d_ape ? plan->token_parts * op->d_ape->numel : 0);
+    /* Taken from one full chunk on, so that the size is the same for all longer inputs. */
+    if (job->windowing.rows >= plan->chunk)
+        job->weight_sums = OW_ARENA_TAKE(arena, float, wanted_rows * op->H);
+}
+
+/* A piece of G, before and after rounding to x's dtype. The products reuse the same scratch. */
+typedef struct piece_scratch {
+    float *exact;
+    char *rounded;
+} piece_scratch;
+
+static piece_scratch lay_out_scratch(ow_arena *arena, opw_dtype dtype) {
+    float *exact = OW_ARENA_TAKE(arena, float, PIECE);
+    return (piece_scratch){exact, ow_arena_take(arena, PIECE, ow_dtype_size(dtype))};
+}
+
+static ow_float_operand packed_operand(const backward_job *job, char *data, int64_t stride) {
     const opw_dtype dtype = ow_float_word_dtype(job->plan->for_x.tier);
-    return (ow_float_operand){.matrix = {job->shared + at, dtype, stride, ow_dtype_size(dtype)}};
+    return (ow_float_operand){.matrix = {data, dtype, stride, ow_dtype_size(dtype)}};
 }
 
 static void store_row(const backward_job *job, const ow_view *view, int64_t row, int64_t column,
@@ -41,16 +76,12 @@ static void store_row(const backward_job *job, const ow_view *view, int64_t row,
                   view->stride[view->rank - 2], sums, columns);
 }
 
-/* ---- Long windows. Each piece of G needs a sum over its whole window, so where a window has many
- * pieces, those sums are made first. A task is a few channels of one row. ---- */
+/* ---- G ---- */
 
-static bool has_long_windows(const ow_compressor_grad *op) {
-    return op->cmp_ratio > PIECE_TOKENS && op->d_cmp_kv->numel > 0;
-}
-
+/* For long windows. A task is a few channels of one row. */
 static void pool_rows(const void *context, ow_worker *worker) {
     const backward_job *job = context;
-    const int64_t width = job->batch.width, pieces = ow_ceil_div(width, PIECE_COLUMNS);
+    const int64_t width = job->windowing.width, pieces = ow_ceil_div(width, PIECE_COLUMNS);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
         const int64_t row = task / pieces, channel = task % pieces * PIECE_COLUMNS;
         ow_pool_saved(&job->slots, job->slots.pooled + row * width + channel, row, channel,
@@ -58,23 +89,11 @@ static void pool_rows(const void *context, ow_worker *worker) {
     }
 }
 
-static void pool_long_windows(backward_job *job, const ow_team *team) {
-    const int64_t width = job->batch.width, rows = job->op.d_cmp_kv->numel / width;
-    job->slots.pooled = (float *)(job->shared + job->plan->pooled_at);
-    ow_parallel(team, rows * ow_ceil_div(width, PIECE_COLUMNS), pool_rows, job);
-}
-
-/* ---- G. A task takes a few columns through a part of the chunk, with its own sums for d_ape. ----
- */
-
-static double *ape_sums(const backward_job *job, int64_t part) {
-    return (double *)(job->shared + job->plan->ape_sums_at) + part * job->op.d_ape->numel;
-}
-
+/* Adds the dZ columns of a piece to the sums for d_ape. */
 static void sum_by_position(const backward_job *job, double *sums, const float *piece,
                             int64_t token, int64_t count, int64_t column, int64_t columns) {
     const int64_t C = job->op.C, skipped = ow_max(C - column, 0);
-    const ow_sequence *s = ow_tokens_find(&job->slots.tokens, token);
+    const ow_windowed_sequence *s = ow_tokens_find(&job->slots.tokens, token);
     for (int64_t i = 0; i < count && skipped < columns; i++) {
         while (token + i >= s[1].token)
             s++;
@@ -84,59 +103,61 @@ static void sum_by_position(const backward_job *job, double *sums, const float *
     }
 }
 
-static void lay_out(const backward_job *job, ow_block piece, int64_t first, int64_t count,
-                    int64_t column, int64_t columns) {
+static void pack_piece(const backward_job *job, ow_block piece, int64_t first, int64_t count,
+                       int64_t column, int64_t columns) {
     const backward_plan *plan = job->plan;
     const int word_depth = plan->for_x.tier->word_depth;
     const int64_t size = OW_WORD / word_depth;
     if (job->op.d_x)
-        plan->for_x.packer->pack(job->shared + plan->g_at + first * plan->g_stride + column * size,
-                                 plan->g_stride, true, word_depth, piece, count, columns);
+        plan->for_x.packer->pack(job->g + first * plan->g_stride + column * size, plan->g_stride,
+                                 true, word_depth, piece, count, columns);
     if (plan->for_weights.m)
-        plan->for_x.packer->pack(job->shared + plan->g_transposed_at +
-                                     column * plan->g_transposed_stride + first * size,
+        plan->for_x.packer->pack(job->g_transposed + column * plan->g_transposed_stride +
+                                     first * size,
                                  plan->g_transposed_stride, true, word_depth,
                                  ow_block_transposed(piece), columns, count);
 }
 
-static void make_g(const void *context, ow_worker *worker) {
+/* A task takes a few columns through every token_parts-th piece of the chunk. Each such part has
+ * its own sums for d_ape, so the thread count cannot change them. */
+static void compute_g(const void *context, ow_worker *worker) {
     const backward_job *job = context;
     const opw_dtype dtype = job->op.x->dtype;
     const int64_t size = ow_dtype_size(dtype);
-    float *exact = (float *)worker->scratch;
-    char *rounded = (char *)(exact + PIECE_TOKENS * PIECE_COLUMNS);
+    ow_arena arena = {worker->scratch, 0};
+    const piece_scratch scratch = lay_out_scratch(&arena, dtype);
+    float *exact = scratch.exact;
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
         const int64_t parts = job->plan->token_parts, part = task / job->plan->column_pieces;
         const int64_t column = task % job->plan->column_pieces * PIECE_COLUMNS,
                       columns = ow_min(PIECE_COLUMNS, 2 * job->op.C - column);
-        memset(exact, 0, columns < PIECE_COLUMNS ? sizeof(float[PIECE_TOKENS][PIECE_COLUMNS]) : 0);
+        if (columns < PIECE_COLUMNS) /* whole rows are rounded */
+            memset(exact, 0, sizeof(float[PIECE]));
         for (int64_t first = part * PIECE_TOKENS; first < job->tokens;
              first += parts * PIECE_TOKENS) {
             const int64_t token = job->token + first,
                           count = ow_min(PIECE_TOKENS, job->tokens - first);
             ow_slot_gradients(&job->slots, exact, token, count, column, columns);
             if (job->op.d_ape)
-                sum_by_position(job, ape_sums(job, part), exact, token, count, column, columns);
-            job->slots.convert->narrow(rounded, size, dtype, exact, count * PIECE_COLUMNS);
-            lay_out(job, (ow_block){rounded, dtype, PIECE_COLUMNS * size, size}, first, count,
-                    column, columns);
+                sum_by_position(job, job->ape_sums + part * job->op.d_ape->numel, exact, token,
+                                count, column, columns);
+            job->slots.convert->narrow(scratch.rounded, size, dtype, exact, count * PIECE_COLUMNS);
+            pack_piece(job, (ow_block){scratch.rounded, dtype, PIECE_COLUMNS * size, size}, first,
+                       count, column, columns);
         }
     }
-}
-
-static void store_d_ape(const backward_job *job) {
-    ow_view_sum_parts(job->op.d_ape, ape_sums(job, 0), job->plan->token_parts,
-                      job->op.d_ape->numel);
+    ow_arena_release(arena.base, arena.used);
 }
 
 /* ---- d_x ---- */
 
 static ow_block weight_rows(const ow_compressor_grad *op, int64_t row, int64_t column) {
     const ow_view *weight = row < op->C ? op->wkv : op->wgate;
-    const ow_block all = {weight->data, weight->dtype, weight->stride[1], weight->stride[0]};
-    return ow_block_from(all, column, row % op->C);
+    const ow_block matrix = {weight->data, weight->dtype, weight->stride[1], weight->stride[0]};
+    return ow_block_from(matrix, column, row % op->C);
 }
 
+/* A piece of W is copied only if it has rows of both weights. */
 static ow_block fetch_w(const void *source, int64_t column, int64_t columns, int64_t row,
                         int64_t rows, char *buffer) {
     const ow_compressor_grad *op = &((const backward_job *)source)->op;
@@ -154,7 +175,7 @@ static ow_block fetch_w(const void *source, int64_t column, int64_t columns, int
 static void store_d_x(const void *sink, ow_float_range block, float *sums, int64_t stride) {
     const backward_job *job = sink;
     const int64_t first = job->token + block.row;
-    const ow_sequence *s = ow_tokens_find(&job->slots.tokens, first);
+    const ow_windowed_sequence *s = ow_tokens_find(&job->slots.tokens, first);
     for (int64_t token = first; token < first + block.rows; token++, sums += stride) {
         while (token >= s[1].token)
             s++;
@@ -166,7 +187,7 @@ static void compute_d_x(const backward_job *job, const ow_team *team) {
     ow_float_tiling tiling = job->plan->for_x;
     ow_float_shrink(&tiling, job->tokens, tiling.k);
     const ow_float_gemm gemm = {&tiling,
-                                words_at(job, job->plan->g_at, job->plan->g_stride),
+                                packed_operand(job, job->g, job->plan->g_stride),
                                 {.fetch = fetch_w, .source = job},
                                 store_d_x,
                                 job};
@@ -186,16 +207,15 @@ static void store_d_w(const void *sink, ow_float_range block, float *sums, int64
     const backward_job *job = sink;
     const bool is_first = job->token == 0,
                is_last = job->token + job->tokens == job->slots.tokens.count;
-    /* Each block's waiting sums lie together. */
+    /* Each block's sums are contiguous in `weight_sums`. */
     int64_t at = block.row * job->op.H + block.column * block.rows;
     for (int64_t i = 0; i < block.rows; i++, sums += stride, at += block.columns) {
-        float *waiting =
-            is_first && is_last ? NULL : (float *)(job->shared + job->plan->weight_sums_at) + at;
         const int64_t row = job->first_weight + block.row + i;
         if (!is_first)
-            ow_accumulate(job->slots.convert, sums, 1, ow_f32_span(waiting), block.columns);
+            ow_accumulate(job->slots.convert, sums, 1, ow_f32_span(job->weight_sums + at),
+                          block.columns);
         if (!is_last)
-            memcpy(waiting, sums, (size_t)block.columns * sizeof(float));
+            memcpy(job->weight_sums + at, sums, (size_t)block.columns * sizeof(float));
         else
             store_row(job, row < job->op.C ? job->op.d_wkv : job->op.d_wgate, row % job->op.C,
                       block.column, block.columns, sums);
@@ -206,38 +226,41 @@ static void compute_d_w(const backward_job *job, const ow_team *team) {
     const backward_plan *plan = job->plan;
     ow_float_tiling tiling = plan->for_weights;
     ow_float_shrink(&tiling, tiling.m, job->tokens);
-    const int64_t at = plan->g_transposed_at + job->first_weight * plan->g_transposed_stride;
+    char *rows = job->g_transposed + job->first_weight * plan->g_transposed_stride;
     const ow_float_gemm gemm = {&tiling,
-                                words_at(job, at, plan->g_transposed_stride),
+                                packed_operand(job, rows, plan->g_transposed_stride),
                                 {.fetch = fetch_x, .source = job},
                                 store_d_w,
                                 job};
     ow_float_run(&gemm, team);
 }
 
-/* ---- The op ---- */
+/* ---- The run ---- */
+
+static backward_job job_of(const opw_plan *plan, const ow_call *call) {
+    const ow_compressor_grad op = ow_compressor_grad_operands(call);
+    const backward_plan *state = (const backward_plan *)plan->state;
+    return (backward_job){op, OW_WINDOWING_OF(op), state,
+                          .slots = {op.d_cmp_kv, op.softmax_score, op.kv, .convert = state->convert,
+                                    .kernels = state->kernels},
+                          .first_weight = op.d_wkv ? 0 : op.C};
+}
 
 void ow_compressor_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    backward_job job = {.op = ow_compressor_grad_operands(call),
-                        .plan = (const backward_plan *)plan->state,
-                        .shared = team->shared};
+    backward_job job = job_of(plan, call);
     const ow_compressor_grad *op = &job.op;
-    job.batch = OW_BATCH_OF(*op);
-    job.first_weight = op->d_wkv ? 0 : op->C;
-    job.slots = (ow_slot_source){op->d_cmp_kv,
-                                 op->softmax_score,
-                                 op->kv,
-                                 ow_tokens_number(&job.batch, (ow_sequence *)team->shared, true),
-                                 OW_SIMD_SELECT(ow_convert, &plan->cpu),
-                                 .kernels = OW_SIMD_SELECT(ow_pooling_kernels, &plan->cpu)};
-    if (has_long_windows(op))
-        pool_long_windows(&job, team);
     const ow_tokens *tokens = &job.slots.tokens;
-    memset(job.shared + job.plan->ape_sums_at, 0,
-           (size_t)(job.plan->weight_sums_at - job.plan->ape_sums_at));
+    const int64_t width = job.windowing.width, parts = job.plan->token_parts;
+    lay_out(&job, &(ow_arena){team->shared, 0});
+    job.slots.tokens = ow_tokens_number(&job.windowing, job.table, true);
+    if (job.plan->has_long_windows)
+        ow_parallel(team, op->d_cmp_kv->numel / width * ow_ceil_div(width, PIECE_COLUMNS),
+                    pool_rows, &job);
+    if (op->d_ape)
+        memset(job.ape_sums, 0, (size_t)(parts * op->d_ape->numel) * sizeof(double));
     do {
         job.tokens = ow_min(job.plan->chunk, tokens->count - job.token);
-        ow_parallel(team, job.plan->column_pieces * job.plan->token_parts, make_g, &job);
+        ow_parallel(team, job.plan->column_pieces * parts, compute_g, &job);
         if (op->d_x)
             compute_d_x(&job, team);
         if (job.plan->for_weights.m)
@@ -245,71 +268,83 @@ void ow_compressor_grad_run(const opw_plan *plan, const ow_call *call, const ow_
         job.token += job.tokens;
     } while (job.token < tokens->count);
 
-    for (const ow_sequence *s = tokens->table;
-         op->d_x && s < tokens->table + job.batch.sequences.count; s++)
+    for (const ow_windowed_sequence *s = tokens->table;
+         op->d_x && s < tokens->table + job.windowing.batch.sequences.count; s++)
         ow_zero_rows(op->d_x, s->row + s[1].token - s->token, s->row + s->length);
     if (op->d_ape)
-        store_d_ape(&job);
+        ow_view_sum_parts(op->d_ape, job.ape_sums, parts, op->d_ape->numel);
 }
+
+/* ---- The plan ---- */
 
 static void describe(const opw_plan *plan, ow_text *text) {
-    const backward_plan *made = (const backward_plan *)plan->state;
+    const backward_plan *state = (const backward_plan *)plan->state;
     ow_text_add(text, "d_x ");
-    ow_float_describe(&made->for_x, text);
+    ow_float_describe(&state->for_x, text);
     ow_text_add(text, ", weights ");
-    ow_float_describe(&made->for_weights, text);
+    ow_float_describe(&state->for_weights, text);
 }
 
-static int64_t lay_out_shared(backward_plan *made, const ow_compressor_grad *op,
-                              const ow_batch *batch) {
-    const opw_dtype words = ow_float_word_dtype(made->for_x.tier);
-    const int64_t weights = made->for_weights.m;
-    made->g_stride = ow_skewed_stride(2 * op->C * ow_dtype_size(words));
-    made->g_transposed_stride = ow_skewed_stride(made->chunk * ow_dtype_size(words));
-    const int64_t pooled = has_long_windows(op) ? op->d_cmp_kv->numel : 0;
-    made->pooled_at = ow_tokens_table_bytes(batch);
-    made->g_at = made->pooled_at + ow_round_up(pooled * (int64_t)sizeof(float), OW_CACHE_LINE);
-    made->g_transposed_at = made->g_at + (op->d_x ? made->chunk * made->g_stride : 0);
-    made->ape_sums_at =
-        made->g_transposed_at + (weights ? 2 * op->C * made->g_transposed_stride : 0);
-    made->weight_sums_at =
-        made->ape_sums_at +
-        (op->d_ape ? made->token_parts * op->d_ape->numel * (int64_t)sizeof(double) : 0);
-    /* From one full chunk on, the size is the same for every length. */
-    const bool may_wait = ow_batch_rows(batch) >= made->chunk;
-    return made->weight_sums_at + (may_wait ? weights * op->H * (int64_t)sizeof(float) : 0);
+static void plan_g(backward_plan *plan, const ow_compressor_grad *op, int64_t rows,
+                   opw_dtype packed, const ow_cpu *cpu) {
+    enum {
+        L2_BYTES_PER_TOKEN = 128, /* 32 rows of G^T in floats fit L2 */
+        MOST_CHUNK = 2048,        /* bounds the workspace */
+        FEWEST_TASKS = 64,        /* a constant, since d_ape must not depend on the threads */
+        MOST_APE_SUMS = 1 << 20,  /* of all parts together, unless one part has more */
+    };
+    const int64_t most =
+        ow_min(ow_max(cpu->l2_bytes / L2_BYTES_PER_TOKEN, 2 * PIECE_TOKENS), MOST_CHUNK);
+    /* Even, for pairs of bf16. A chunk longer than x shows that no sums are kept between chunks. */
+    plan->chunk = ow_min(ow_round_up(rows + 1, 2), most);
+    plan->column_pieces = ow_ceil_div(2 * op->C, PIECE_COLUMNS);
+    const int64_t wanted = ow_ceil_div(FEWEST_TASKS, ow_max(plan->column_pieces, 1));
+    const int64_t ape_size = ow_max(ow_capped_product(op->cmp_ratio, op->C), 1);
+    plan->token_parts = ow_min(ow_min(wanted, ow_ceil_div(plan->chunk, PIECE_TOKENS)),
+                               ow_ceil_div(MOST_APE_SUMS, ape_size));
+    plan->g_stride = ow_skewed_stride(2 * op->C * ow_dtype_size(packed));
+    plan->g_transposed_stride = ow_skewed_stride(plan->chunk * ow_dtype_size(packed));
+    plan->has_long_windows = op->cmp_ratio > PIECE_TOKENS && op->d_cmp_kv->numel > 0;
 }
 
 void ow_compressor_grad_plan(opw_plan *plan) {
+    enum { LEAST_KC = 512, KC_MULTIPLE = 32, CYCLES_PER_SLOT_VALUE = 1 };
     const ow_compressor_grad op = ow_compressor_grad_operands(&plan->call);
-    const ow_batch batch = OW_BATCH_OF(op);
+    const ow_windowing windowing = OW_WINDOWING_OF(op);
     const opw_dtype dtype = op.x->dtype;
-    const int64_t rows = ow_batch_rows(&batch), weights = (op.d_wkv != NULL) + (op.d_wgate != NULL);
     const ow_float_traits g = {ow_float_word_dtype(ow_float_tier_for(&plan->cpu, dtype)),
                                .is_dense_in_k = true};
-    backward_plan *made = (backward_plan *)plan->state;
-    const int64_t most = ow_min(ow_max(plan->cpu.l2_bytes / 128, 2 * PIECE_TOKENS), MOST_CHUNK);
-    made->chunk = ow_min(ow_round_up(rows + 1, 2), most);
-    made->column_pieces = ow_ceil_div(2 * op.C, PIECE_COLUMNS);
-    made->token_parts = ow_min(ow_ceil_div(made->chunk, PIECE_TOKENS),
-                               ow_ceil_div(FEWEST_TASKS, ow_max(made->column_pieces, 1)));
-    const int64_t ape_size = ow_max(ow_capped_product(op.cmp_ratio, op.C), 1);
-    made->token_parts = ow_min(made->token_parts, ow_ceil_div(MOST_APE_SUMS, ape_size));
+    backward_plan *state = (backward_plan *)plan->state;
+    state->convert = OW_SIMD_SELECT(ow_convert, &plan->cpu);
+    state->kernels = OW_SIMD_SELECT(ow_pooling_kernels, &plan->cpu);
+    plan_g(state, &op, windowing.rows, g.dtype, &plan->cpu);
 
+    const int64_t weights = (op.d_wkv != NULL) + (op.d_wgate != NULL);
     const ow_float_problem for_x = {
-        op.d_x ? made->chunk : 0, op.H, 2 * op.C, g, {dtype, .uses_buffer = true}};
+        op.d_x ? state->chunk : 0, op.H, 2 * op.C, g, {dtype, .uses_buffer = true}};
     const ow_float_problem for_weights = {
-        weights * op.C, op.H, made->chunk, g, {dtype, .uses_buffer = batch.sequences.count > 1}};
-    ow_float_plan(&made->for_x, &for_x, &plan->cpu, plan->threads);
-    ow_float_plan(&made->for_weights, &for_weights, &plan->cpu, plan->threads);
-    if (op.C >= 512 && op.C % 32 == 0) /* a piece that spans both weights would be copied */
-        made->for_x.kc = ow_min(made->for_x.kc, op.C);
+        weights * op.C,
+        op.H,
+        state->chunk,
+        g,
+        {dtype, .uses_buffer = windowing.batch.sequences.count > 1}};
+    ow_float_plan(&state->for_x, &for_x, &plan->cpu, plan->threads);
+    ow_float_plan(&state->for_weights, &for_weights, &plan->cpu, plan->threads);
+    /* With kc = C, no piece of W has rows of both weights, so none is copied. */
+    if (op.C >= LEAST_KC && op.C % KC_MULTIPLE == 0)
+        state->for_x.kc = ow_min(state->for_x.kc, op.C);
+
+    backward_job job = job_of(plan, &plan->call);
+    ow_arena shared = {0}, scratch = {0};
+    lay_out(&job, &shared);
+    lay_out_scratch(&scratch, dtype);
+    plan->shared_bytes = shared.used;
+    plan->scratch_bytes =
+        ow_max(ow_max(state->for_x.scratch_bytes, state->for_weights.scratch_bytes), scratch.used);
+    plan->threads =
+        (int)ow_max(ow_max(state->for_x.threads, state->for_weights.threads),
+                    ow_threads_worth(plan->threads, CYCLES_PER_SLOT_VALUE * (double)op.kv->numel));
     plan->kernel = "compressor_grad_blocked";
-    plan->isa = made->for_x.tier->isa;
-    plan->threads = (int)ow_max(ow_max(made->for_x.threads, made->for_weights.threads),
-                                ow_threads_worth(plan->threads, (double)op.kv->numel));
-    plan->shared_bytes = lay_out_shared(made, &op, &batch);
-    plan->scratch_bytes = ow_max(ow_max(made->for_x.scratch_bytes, made->for_weights.scratch_bytes),
-                                 2 * sizeof(float[PIECE_TOKENS][PIECE_COLUMNS]));
+    plan->isa = state->for_x.tier->isa;
     plan->describe = describe;
 }

@@ -6,35 +6,36 @@
 #include "reference/dense.h"
 
 /* Sequence b has `count` new tokens from position `start`, in the rows of x from `row`. */
-typedef struct span {
+typedef struct sequence {
     int64_t row, start, count, out_row;
-} span;
+} sequence;
 
 typedef struct layout {
     const ow_view *x, *cu_seqlens, *seqused, *start_pos;
     int64_t r, c, C, H;
 } layout;
 
-static int64_t sequence_count(const layout *of) {
-    return of->cu_seqlens ? of->cu_seqlens->numel - 1 : of->x->shape[0];
+static int64_t sequence_count(const layout *shape) {
+    return shape->cu_seqlens ? shape->cu_seqlens->numel - 1 : shape->x->shape[0];
 }
 
-static int64_t windows(const layout *of, span s) {
-    return (s.start + s.count) / of->r - s.start / of->r;
+static int64_t windows(const layout *shape, sequence s) {
+    return (s.start + s.count) / shape->r - s.start / shape->r;
 }
 
-static span next_span(const layout *of, int64_t b, span before) {
-    span s = {.start = of->start_pos ? ow_view_index(of->start_pos, b) : 0};
-    s.row = of->cu_seqlens ? ow_view_index(of->cu_seqlens, b) : b * of->x->shape[1];
-    s.count = of->cu_seqlens ? ow_view_index(of->cu_seqlens, b + 1) - s.row : of->x->shape[1];
-    s.out_row =
-        of->cu_seqlens ? before.out_row + windows(of, before) : b * ow_ceil_div(s.count, of->r);
-    s.count = of->seqused ? ow_view_index(of->seqused, b) : s.count;
+static sequence next_sequence(const layout *shape, int64_t b, sequence before) {
+    sequence s = {.start = shape->start_pos ? ow_view_index(shape->start_pos, b) : 0};
+    s.row = shape->cu_seqlens ? ow_view_index(shape->cu_seqlens, b) : b * shape->x->shape[1];
+    s.count =
+        shape->cu_seqlens ? ow_view_index(shape->cu_seqlens, b + 1) - s.row : shape->x->shape[1];
+    s.out_row = shape->cu_seqlens ? before.out_row + windows(shape, before)
+                                  : b * ow_ceil_div(s.count, shape->r);
+    s.count = shape->seqused ? ow_view_index(shape->seqused, b) : s.count;
     return s;
 }
 
-static int64_t position_of_slot(const layout *of, int64_t window, int64_t slot) {
-    return (window - (of->c - 1) + slot % of->c) * of->r + slot / of->c;
+static int64_t position_of_slot(const layout *shape, int64_t window, int64_t slot) {
+    return (window - (shape->c - 1) + slot % shape->c) * shape->r + slot / shape->c;
 }
 
 /* [wkv; wgate], as 2C rows. */
@@ -61,8 +62,8 @@ static int64_t cache_row(const ow_compressor *op, int64_t b, int64_t t, bool to_
                : (block * op->block_size + t % op->block_size) * 2 * op->C;
 }
 
-static double token_value(const ow_compressor *op, const double *rows, int64_t b, span s, int64_t t,
-                          int64_t column) {
+static double token_value(const ow_compressor *op, const double *rows, int64_t b, sequence s,
+                          int64_t t, int64_t column) {
     if (t < 0)
         return column < op->C ? 0 : -INFINITY;
     OW_ASSUME(t >= s.start || op->state_cache);
@@ -73,26 +74,28 @@ static double token_value(const ow_compressor *op, const double *rows, int64_t b
 
 typedef struct pooling {
     const ow_compressor *op;
-    const layout *of;
+    const layout *shape;
     const double *rows;
     int64_t b;
-    span s;
+    sequence s;
 } pooling;
 
 /* One channel of one of a sequence's windows. */
-static void pool(const void *job, int64_t item, double *scratch) {
-    const pooling *it = job;
-    const ow_compressor *op = it->op;
-    const layout *of = it->of;
-    const int64_t slots = of->c * of->r, width = of->C / of->c, d = item % width;
-    const int64_t window = it->s.start / of->r + item / width, row = it->s.out_row + item / width;
+static void pool(const void *context, int64_t item, double *scratch) {
+    const pooling *job = context;
+    const ow_compressor *op = job->op;
+    const layout *shape = job->shape;
+    const int64_t slots = shape->c * shape->r, width = shape->C / shape->c, d = item % width;
+    const int64_t window = job->s.start / shape->r + item / width,
+                  row = job->s.out_row + item / width;
     (void)scratch;
     double largest = -INFINITY, total = 0, pooled = 0;
     for (int pass = 0; pass < 3; pass++)
         for (int64_t slot = 0; slot < slots; slot++) {
-            const int64_t t = position_of_slot(of, window, slot), column = slot % of->c * width + d;
-            const double value = token_value(op, it->rows, it->b, it->s, t, column);
-            const double gate = token_value(op, it->rows, it->b, it->s, t, of->C + column);
+            const int64_t t = position_of_slot(shape, window, slot),
+                          column = slot % shape->c * width + d;
+            const double value = token_value(op, job->rows, job->b, job->s, t, column);
+            const double gate = token_value(op, job->rows, job->b, job->s, t, shape->C + column);
             largest = fmax(largest, gate);
             total += pass == 1 ? exp(gate - largest) : 0;
             if (pass < 2)
@@ -107,7 +110,7 @@ static void pool(const void *job, int64_t item, double *scratch) {
     ow_set(op->cmp_kv, row * width + d, pooled);
 }
 
-static void store(const ow_compressor *op, const double *rows, int64_t b, span s) {
+static void store(const ow_compressor *op, const double *rows, int64_t b, sequence s) {
     const int64_t end = s.start + s.count;
     const int64_t first[] = {0, (end / op->cmp_ratio - (op->coff - 1)) * op->cmp_ratio,
                              end - op->block_size};
@@ -118,8 +121,8 @@ static void store(const ow_compressor *op, const double *rows, int64_t b, span s
 
 opw_status ow_compressor_reference(const ow_call *call) {
     const ow_compressor op = ow_compressor_operands(call);
-    const layout of = {op.x,         op.cu_seqlens, op.seqused, op.start_pos,
-                       op.cmp_ratio, op.coff,       op.C,       op.H};
+    const layout shape = {op.x,         op.cu_seqlens, op.seqused, op.start_pos,
+                          op.cmp_ratio, op.coff,       op.C,       op.H};
     if (op.cmp_kv->numel == 0)
         return OPW_OK;
     const int64_t longest = op.x->shape[op.x->rank - 2];
@@ -130,19 +133,19 @@ opw_status ow_compressor_reference(const ow_call *call) {
     const ow_view *results[] = {op.cmp_kv, op.softmax_score, op.kv};
     for (int i = 0; i < OW_COUNT(results); i++)
         ow_dense_write(&dense, results[i], 0, results[i] ? results[i]->numel : 0, NULL);
-    span s = {0};
-    for (int64_t b = 0; !dense.lacks_memory && b < sequence_count(&of); b++) {
-        s = next_span(&of, b, s);
+    sequence s = {0};
+    for (int64_t b = 0; !dense.lacks_memory && b < sequence_count(&shape); b++) {
+        s = next_sequence(&shape, b, s);
         ow_dense_read(&dense, x, op.x, s.row * op.H, s.count * op.H);
         for (int64_t t = 0; t < s.count; t++) {
             double *row = rows + t * 2 * op.C;
             ow_dense_read(&dense, row, NULL, 0, op.C);
-            ow_dense_read(&dense, row + op.C, op.ape, (s.start + t) % of.r * op.C, op.C);
+            ow_dense_read(&dense, row + op.C, op.ape, (s.start + t) % shape.r * op.C, op.C);
         }
         ow_dense_multiply(&dense, rows, ow_as_is(x, op.H), ow_transposed(weights, op.H), s.count,
                           2 * op.C, op.H);
-        ow_dense_for(&dense, windows(&of, s) * (op.C / op.coff), 0, pool,
-                     &(pooling){&op, &of, rows, b, s});
+        ow_dense_for(&dense, windows(&shape, s) * (op.C / op.coff), 0, pool,
+                     &(pooling){&op, &shape, rows, b, s});
         if (op.state_cache)
             store(&op, rows, b, s);
     }
@@ -153,17 +156,18 @@ opw_status ow_compressor_reference(const ow_call *call) {
 
 typedef struct spreading {
     const ow_compressor_grad *op;
-    const layout *of;
+    const layout *shape;
     double *slots;
-    span s;
+    sequence s;
 } spreading;
 
-static void spread(const void *job, int64_t item, double *scratch) {
-    const spreading *it = job;
-    const ow_compressor_grad *op = it->op;
-    const layout *of = it->of;
-    const int64_t slots = of->c * of->r, width = of->C / of->c, d = item % width;
-    const int64_t window = it->s.start / of->r + item / width, row = it->s.out_row + item / width;
+static void spread(const void *context, int64_t item, double *scratch) {
+    const spreading *job = context;
+    const ow_compressor_grad *op = job->op;
+    const layout *shape = job->shape;
+    const int64_t slots = shape->c * shape->r, width = shape->C / shape->c, d = item % width;
+    const int64_t window = job->s.start / shape->r + item / width,
+                  row = job->s.out_row + item / width;
     const int64_t first = row * slots * width + d;
     double pooled = 0;
     (void)scratch;
@@ -171,39 +175,40 @@ static void spread(const void *job, int64_t item, double *scratch) {
         pooled +=
             ow_get(op->softmax_score, first + slot * width) * ow_get(op->kv, first + slot * width);
     for (int64_t slot = 0; slot < slots; slot++) {
-        const int64_t t = position_of_slot(of, window, slot), column = slot % of->c * width + d;
-        if (t < it->s.start)
+        const int64_t t = position_of_slot(shape, window, slot),
+                      column = slot % shape->c * width + d;
+        if (t < job->s.start)
             continue;
-        double *token = it->slots + (t - it->s.start) * 2 * of->C;
+        double *token = job->slots + (t - job->s.start) * 2 * shape->C;
         token[column] =
             ow_get(op->d_cmp_kv, row * width + d) * ow_get(op->softmax_score, first + slot * width);
-        token[of->C + column] = token[column] * (ow_get(op->kv, first + slot * width) - pooled);
+        token[shape->C + column] = token[column] * (ow_get(op->kv, first + slot * width) - pooled);
     }
 }
 
 opw_status ow_compressor_grad_reference(const ow_call *call) {
     const ow_compressor_grad op = ow_compressor_grad_operands(call);
-    const layout of = {op.x,         op.cu_seqlens, op.seqused, op.start_pos,
-                       op.cmp_ratio, op.coff,       op.C,       op.H};
+    const layout shape = {op.x,         op.cu_seqlens, op.seqused, op.start_pos,
+                          op.cmp_ratio, op.coff,       op.C,       op.H};
     const int64_t C = op.C, H = op.H, longest = op.x->shape[op.x->rank - 2];
     ow_dense dense = ow_dense_open(call, OW_DENSE_PRODUCTS);
     double *x = ow_dense_take(&dense, longest, H), *slots = ow_dense_take(&dense, longest, 2 * C);
     double *d_x = ow_dense_take(&dense, op.x->numel, 1),
            *d_weights = ow_dense_take(&dense, 2 * C, H);
-    double *d_ape = ow_dense_take(&dense, of.r, C);
+    double *d_ape = ow_dense_take(&dense, shape.r, C);
     const double *weights = read_weights(&dense, op.wkv, op.wgate);
     if (dense.lacks_memory)
         return ow_dense_close(&dense);
-    span s = {0};
-    for (int64_t b = 0; b < sequence_count(&of); b++) {
-        s = next_span(&of, b, s);
-        const int64_t tokens = ow_max((s.start + s.count) / of.r * of.r - s.start, 0);
+    sequence s = {0};
+    for (int64_t b = 0; b < sequence_count(&shape); b++) {
+        s = next_sequence(&shape, b, s);
+        const int64_t tokens = ow_max((s.start + s.count) / shape.r * shape.r - s.start, 0);
         ow_dense_read(&dense, slots, NULL, 0, tokens * 2 * C);
-        ow_dense_for(&dense, windows(&of, s) * (C / op.coff), 0, spread,
-                     &(spreading){&op, &of, slots, s});
+        ow_dense_for(&dense, windows(&shape, s) * (C / op.coff), 0, spread,
+                     &(spreading){&op, &shape, slots, s});
         for (int64_t t = 0; t < tokens; t++)
             for (int64_t column = 0; column < C; column++)
-                d_ape[(s.start + t) % of.r * C + column] += slots[t * 2 * C + C + column];
+                d_ape[(s.start + t) % shape.r * C + column] += slots[t * 2 * C + C + column];
         ow_dense_read(&dense, x, op.x, s.row * H, tokens * H);
         ow_dense_multiply(&dense, d_x + s.row * H, ow_as_is(slots, 2 * C), ow_as_is(weights, H),
                           tokens, H, 2 * C);
@@ -213,6 +218,6 @@ opw_status ow_compressor_grad_reference(const ow_call *call) {
     ow_dense_write(&dense, op.d_x, 0, op.x->numel, d_x);
     ow_dense_write(&dense, op.d_wkv, 0, C * H, d_weights);
     ow_dense_write(&dense, op.d_wgate, 0, C * H, d_weights + C * H);
-    ow_dense_write(&dense, op.d_ape, 0, of.r * C, d_ape);
+    ow_dense_write(&dense, op.d_ape, 0, shape.r * C, d_ape);
     return ow_dense_close(&dense);
 }

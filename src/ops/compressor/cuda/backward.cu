@@ -31,7 +31,7 @@ struct backward {
 
     backward(const ow_call *call, const ow_gpu &gpu, char *workspace)
         : arena{workspace}, op(ow_compressor_grad_operands(call)),
-          checks(OW_BATCH_OF(op), nullptr, gpu, arena), slots(op, batch, gpu, arena) {
+          checks(OW_WINDOWING_OF(op), nullptr, gpu, arena), slots(op, batch, gpu, arena) {
         const opw_dtype dtype = op.x->dtype;
         if (!masks)
             x = for_blas(*op.x);

@@ -6,8 +6,7 @@
 #include "cuda/elements.cuh"
 
 extern "C" {
-#include "generated/compressor.h"
-#include "ops/compressor/cache.h"
+#include "ops/compressor/windows.h"
 }
 
 namespace ow_compress {
@@ -30,8 +29,8 @@ struct window {
 struct batch {
     /* Filled by the checks: each sequence, then the totals. Without index tensors there is no
      * table, and the sequences differ from `first` only in their rows. */
-    ow_sequence *table = nullptr;
-    ow_sequence first;
+    ow_windowed_sequence *table = nullptr;
+    ow_windowed_sequence first;
     bool is_packed;
     int overlap, ratio, slots;       /* c, r and N */
     int64_t width, columns;          /* D and C */
@@ -39,21 +38,21 @@ struct batch {
     int64_t out_rows, out_rows_each; /* of the results: in all, and for an unpacked sequence */
     ow_divisor per_sequence;         /* cuts a row of the results into its leading indices */
 
-    explicit batch(const ow_batch &of)
-        : first(ow_sequence_from(0, of.sequences.row_length, 0, of.sequences.row_length, of.ratio,
-                                 of.overlap)),
-          is_packed(of.sequences.cu_seqlens), overlap((int)of.overlap), ratio((int)of.ratio),
+    explicit batch(const ow_windowing &of)
+        : first(ow_windowed({0, of.batch.sequences.row_length, 0, of.batch.sequences.row_length},
+                            of.ratio, of.overlap)),
+          is_packed(of.batch.sequences.cu_seqlens), overlap((int)of.overlap), ratio((int)of.ratio),
           slots(overlap * ratio), width(of.width), columns(overlap * width),
-          count(of.sequences.count), rows(ow_batch_rows(&of)),
+          count(of.batch.sequences.count), rows(of.rows),
           out_rows_each(ow_ceil_div(first.length, ratio)) {
         out_rows = is_packed ? ow_min(rows, rows / ratio + count) : count * out_rows_each;
         per_sequence = is_packed ? 1 : ow_max(out_rows_each, 1);
     }
 
-    __device__ ow_sequence at(int64_t b) const {
+    __device__ ow_windowed_sequence at(int64_t b) const {
         if (table)
             return table[b];
-        ow_sequence s = first;
+        ow_windowed_sequence s = first;
         s.row = b * s.length;
         s.out_row = b * out_rows_each;
         return s;
@@ -61,16 +60,16 @@ struct batch {
 
     /* The sequence that has a row of x. */
     __device__ int64_t holding(int64_t row) const {
-        return is_packed ? last_within<&ow_sequence::row>(row) : row / first.length;
+        return is_packed ? last_within<&ow_windowed_sequence::row>(row) : row / first.length;
     }
 
     /* Whether a row of x is a token of an emitted window. */
     __device__ bool is_pooled(int64_t row) const {
-        const ow_sequence s = at(holding(row));
+        const ow_windowed_sequence s = at(holding(row));
         return row - s.row < ow_emitted_tokens(&s, ratio);
     }
 
-    __device__ window window_of(int64_t b, const ow_sequence &s, int64_t index) const {
+    __device__ window window_of(int64_t b, const ow_windowed_sequence &s, int64_t index) const {
         const int64_t position = (s.window + index - (overlap - 1)) * ratio;
         return {b, s.start, position, s.row + (position - s.start), s.windows - 1 - index};
     }
@@ -78,10 +77,10 @@ struct batch {
     __device__ window window_at(int64_t out_row) const {
         int64_t b = out_row;
         if (is_packed)
-            b = last_within<&ow_sequence::out_row>(out_row);
+            b = last_within<&ow_windowed_sequence::out_row>(out_row);
         else
             per_sequence.split(b);
-        const ow_sequence s = at(b);
+        const ow_windowed_sequence s = at(b);
         return window_of(b, s, out_row - s.out_row);
     }
 
@@ -95,7 +94,7 @@ struct batch {
     __device__ int64_t out_rows_before(int64_t row) const {
         if (row == 0 || row >= rows)
             return row ? out_rows : 0;
-        const ow_sequence s = at(holding(row));
+        const ow_windowed_sequence s = at(holding(row));
         return s.out_row + ow_min((s.start + row - s.row) / ratio - s.window, s.windows);
     }
 
@@ -107,7 +106,8 @@ struct batch {
     }
 
   private:
-    template <int64_t ow_sequence::*FIELD> __device__ int64_t last_within(int64_t bound) const {
+    template <int64_t ow_windowed_sequence::*FIELD>
+    __device__ int64_t last_within(int64_t bound) const {
         int64_t low = 0;
         for (int64_t high = count; high - low > 1;) {
             const int64_t middle = low + (high - low) / 2;
@@ -155,7 +155,7 @@ struct cache {
         return state.data + block * state.stride[0] + block_size.split(position) * state.stride[1];
     }
 
-    __device__ int64_t first_stored(const batch &of, const ow_sequence &s) const {
+    __device__ int64_t first_stored(const batch &of, const ow_windowed_sequence &s) const {
         return ow_first_stored(&s, mode, block_size.value, of.ratio, of.overlap);
     }
 };

@@ -16,20 +16,22 @@ int64_t power_of_two_from(int64_t least) {
 
 } // namespace
 
-inspection::inspection(const ow_batch &of, const ow_cache *kept, const ow_gpu &gpu,
+inspection::inspection(const ow_windowing &of, const ow_compressor *forward, const ow_gpu &gpu,
                        ow_gpu_arena &arena)
-    : batch(of), cache{}, cu_seqlens(or_none(of.sequences.cu_seqlens)),
-      seqused(or_none(of.seqused)), start_pos(or_none(of.start_pos)), needs_history(kept),
-      spilled_claims(nullptr), claim_count(0), threads_per_sequence(1), verdict{} {
+    : batch(of), cache{}, cu_seqlens(or_none(of.batch.sequences.cu_seqlens)),
+      seqused(or_none(of.batch.seqused)), start_pos(or_none(of.batch.start_pos)),
+      needs_history(forward), spilled_claims(nullptr), claim_count(0),
+      threads_per_sequence(1), verdict{} {
     constexpr int ENTRIES_PER_THREAD = 4;
-    const bool has_cache = kept && kept->state;
-    blocks = has_cache || batch.is_packed || of.seqused || of.start_pos;
+    const bool has_cache = forward && forward->state_cache;
+    blocks = has_cache || batch.is_packed || of.batch.seqused || of.batch.start_pos;
     if (blocks)
-        batch.table = arena.take<ow_sequence>(batch.count + 1);
+        batch.table = arena.take<ow_windowed_sequence>(batch.count + 1);
     if (!has_cache)
         return;
 
-    cache = {*kept->state, *kept->table, kept->mode, kept->state->shape[1]};
+    cache = {*forward->state_cache, *forward->state_block_table, (ow_cache_mode)forward->cache_mode,
+             forward->block_size};
     const int64_t entries = cache.table.numel;
     blocks = (int)ow_min(entries / (THREADS * ENTRIES_PER_THREAD) + 1, gpu.multiprocessors);
     threads_per_sequence = (int)ow_max(THREADS / power_of_two_from(batch.count), 1);

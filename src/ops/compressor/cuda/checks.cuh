@@ -1,4 +1,5 @@
-/* The checks of ../batch.c and ../cache.c on the device, which also fill the table of sequences.
+/* The checks of sequence/batch.c and sequence/cache.c on the device, which also fill the table of
+ * sequences.
  *
  * All inspecting blocks share the range check of `state_block_table`; the first does the rest. Its
  * threads take a sequence each. Then they enter the blocks that the call writes into a hash table,
@@ -36,8 +37,9 @@ struct inspection {
     int blocks;               /* 0 if the call has no values to check */
     ow_verdict verdict;
 
-    /* Takes the table of sequences from the arena. `kept` is NULL for the backward op. */
-    inspection(const ow_batch &of, const ow_cache *kept, const ow_gpu &gpu, ow_gpu_arena &arena);
+    /* Takes the table of sequences from the arena. `forward` is NULL for the backward op. */
+    inspection(const ow_windowing &of, const ow_compressor *forward, const ow_gpu &gpu,
+               ow_gpu_arena &arena);
 
     /* As a kernel of its own. */
     opw_status enqueue(const ow_queue *queue);
@@ -91,7 +93,7 @@ struct inspection {
                       first, last);
     }
 
-    __device__ bool describe(ow_sequence &s, int64_t b) const {
+    __device__ bool describe(ow_windowed_sequence &s, int64_t b) const {
         const int64_t row = read(cu_seqlens, b, b * batch.first.length);
         const int64_t next = read(cu_seqlens, b + 1, row + batch.first.length);
         const int64_t given = read(seqused, b, 0), start = read(start_pos, b, 0);
@@ -105,7 +107,7 @@ struct inspection {
             return refuse("`seqused`[{}] must be in [0, {}], got {}", b, length, used);
         if (start < 0 || start > OW_LAST_START_POS)
             return refuse("`start_pos`[{}] must be in [0, 2^62], got {}", b, start);
-        s = ow_sequence_from(row, length, start, used, batch.ratio, batch.overlap);
+        s = ow_windowed({row, length, start, start + used}, batch.ratio, batch.overlap);
         if (!cache.state.data)
             return !needs_history || s.history == start ||
                    refuse("with `start_pos`[{}] = {}, a window needs the tokens from {} on, but "
@@ -135,7 +137,7 @@ struct inspection {
         bool is_valid = threadIdx.x > 0 || ends_are_right();
         for (int64_t first = 0; first <= batch.count; first += THREADS) {
             const int64_t b = first + threadIdx.x;
-            ow_sequence s = {};
+            ow_windowed_sequence s = {};
             is_valid = is_valid && (b >= batch.count || describe(s, b));
             if (__syncthreads_or(!is_valid))
                 return false;
@@ -178,7 +180,7 @@ struct inspection {
     }
 
     __device__ void claim_written_blocks(claim *claims) const {
-        const auto stored = [&](const ow_sequence &s) {
+        const auto stored = [&](const ow_windowed_sequence &s) {
             return chunk{cache.first_stored(batch, s), s.end};
         };
         for_pages(stored, [&](int64_t b, int64_t, int64_t block) {
@@ -198,7 +200,9 @@ struct inspection {
     }
 
     __device__ void check_read_blocks(claim *claims) const {
-        const auto history = [](const ow_sequence &s) { return chunk{s.history, s.start}; };
+        const auto history = [](const ow_windowed_sequence &s) {
+            return chunk{s.history, s.start};
+        };
         for_pages(history, [&](int64_t b, int64_t page, int64_t block) {
             const claim &entry = probe(claims, block, [&](const claim &it) {
                 return it.block == claim::FREE || it.block == (unsigned long long)block;

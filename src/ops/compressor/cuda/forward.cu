@@ -13,8 +13,7 @@ namespace {
 constexpr int64_t SLICE_MULTIPLE = 128;
 
 inspection inspection_of(const ow_compressor &op, const ow_gpu &gpu, ow_gpu_arena &arena) {
-    const ow_cache cache = {op.state_cache, op.state_block_table, (ow_cache_mode)op.cache_mode};
-    return {OW_BATCH_OF(op), &cache, gpu, arena};
+    return {OW_WINDOWING_OF(op), &op, gpu, arena};
 }
 
 /* A call, and its arrays in the workspace. */

@@ -34,8 +34,8 @@ __global__ void __launch_bounds__(THREADS, 3) pool_windows(const __grid_constant
 
 /* Some channels of a token, in each of its halves. */
 template <int L>
-__device__ void store(const pooling &job, int64_t b, const ow_sequence &s, int64_t position,
-                      int64_t channel) {
+__device__ void store(const pooling &job, int64_t b, const ow_windowed_sequence &s,
+                      int64_t position, int64_t channel) {
     const batch &batch = job.batch;
     const cache &cache = job.cache;
     const int64_t phase = position % batch.ratio;
@@ -67,7 +67,7 @@ template <int L> __global__ void store_tokens(const __grid_constant__ pooling jo
     const batch &batch = job.batch;
     for (int64_t row = job.projected.first_row + blockIdx.x; row < job.rows.end; row += gridDim.x) {
         const int64_t b = batch.holding(row);
-        const ow_sequence s = batch.at(b);
+        const ow_windowed_sequence s = batch.at(b);
         const int64_t position = s.start + (row - s.row);
         const int64_t due = ow_max(row, s.row + ow_min(batch.slots, s.length) - 1);
         if (position < job.cache.first_stored(batch, s) || position >= s.end ||
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     ow_await_earlier_kernels();
     const batch &batch = job.batch;
     const int64_t b = job.item(), channel = job.channel<L>();
-    const ow_sequence s = batch.table[b];
+    const ow_windowed_sequence s = batch.table[b];
     const int64_t emitted = batch.table[batch.count].out_row;
     if (job.verdict.is_refused())
         return;

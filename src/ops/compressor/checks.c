@@ -2,8 +2,7 @@
 #include <inttypes.h>
 
 #include "base/status.h"
-#include "generated/compressor.h"
-#include "ops/compressor/cache.h"
+#include "ops/compressor/windows.h"
 
 /* The shapes of cmp_kv and of the two saved tensors. */
 typedef struct results {
@@ -33,26 +32,30 @@ static opw_status check_layout(const ow_call *call, const ow_view *x, const ow_v
 }
 
 static opw_status infer_results(results *shape, const ow_call *call, ow_shapes *shapes,
-                                const ow_batch *batch, const ow_view *wkv) {
-    OW_TRY(ow_expect_shape(call, batch->seqused, "[B]", 1, &batch->sequences.count));
-    OW_TRY(ow_expect_shape(call, batch->start_pos, "[B]", 1, &batch->sequences.count));
-    const ow_dim first = ow_dim_of(call, batch->x, 0);
+                                const ow_windowing *windowing, const ow_view *wkv) {
+    OW_TRY(ow_expect_shape(call, windowing->batch.seqused, "[B]", 1,
+                           &windowing->batch.sequences.count));
+    OW_TRY(ow_expect_shape(call, windowing->batch.start_pos, "[B]", 1,
+                           &windowing->batch.sequences.count));
+    const ow_dim first = ow_dim_of(call, windowing->x, 0);
     int rank = 0;
-    if (batch->sequences.cu_seqlens) {
-        const ow_dim count = ow_dim_apply(shapes, ow_dim_of(call, batch->sequences.cu_seqlens, 0),
-                                          OW_ADD, ow_dim_constant(-1));
+    if (windowing->batch.sequences.cu_seqlens) {
+        const ow_dim count =
+            ow_dim_apply(shapes, ow_dim_of(call, windowing->batch.sequences.cu_seqlens, 0), OW_ADD,
+                         ow_dim_constant(-1));
         const ow_dim whole =
-            ow_dim_apply(shapes, first, OW_FLOOR_DIVIDE, ow_dim_constant(batch->ratio));
+            ow_dim_apply(shapes, first, OW_FLOOR_DIVIDE, ow_dim_constant(windowing->ratio));
         shape->pooled[rank++] =
             ow_dim_apply(shapes, first, OW_MINIMUM, ow_dim_apply(shapes, whole, OW_ADD, count));
     } else {
         shape->pooled[rank++] = first;
-        shape->pooled[rank++] = ow_dim_ceil_div(shapes, ow_dim_of(call, batch->x, 1), batch->ratio);
+        shape->pooled[rank++] =
+            ow_dim_ceil_div(shapes, ow_dim_of(call, windowing->x, 1), windowing->ratio);
     }
     memcpy(shape->saved, shape->pooled, (size_t)rank * sizeof(ow_dim));
-    shape->saved[rank] = ow_dim_constant(batch->overlap * batch->ratio);
+    shape->saved[rank] = ow_dim_constant(windowing->slots);
     shape->saved[rank + 1] = shape->pooled[rank] = ow_dim_apply(
-        shapes, ow_dim_of(call, wkv, 0), OW_FLOOR_DIVIDE, ow_dim_constant(batch->overlap));
+        shapes, ow_dim_of(call, wkv, 0), OW_FLOOR_DIVIDE, ow_dim_constant(windowing->overlap));
     shape->rank = rank + 1;
     return OPW_OK;
 }
@@ -81,24 +84,44 @@ static opw_status check_cache_shapes(const ow_call *call, const ow_compressor *o
 opw_status ow_compressor_infer(const ow_call *call, ow_shapes *shapes) {
     const ow_compressor op = ow_compressor_operands(call);
     OW_TRY(check_layout(call, op.x, op.wkv, op.cu_seqlens, op.coff));
-    const ow_batch batch = OW_BATCH_OF(op);
+    const ow_windowing windowing = OW_WINDOWING_OF(op);
     results shape;
-    OW_TRY(infer_results(&shape, call, shapes, &batch, op.wkv));
+    OW_TRY(infer_results(&shape, call, shapes, &windowing, op.wkv));
     if (op.state_cache)
-        OW_TRY(check_cache_shapes(call, &op, batch.sequences.count));
+        OW_TRY(check_cache_shapes(call, &op, windowing.batch.sequences.count));
     ow_shapes_set(shapes, OW_COMPRESSOR_cmp_kv, shape.rank, shape.pooled);
     ow_shapes_set(shapes, OW_COMPRESSOR_softmax_score, shape.rank + 1, shape.saved);
     ow_shapes_set(shapes, OW_COMPRESSOR_kv, shape.rank + 1, shape.saved);
     return OPW_OK;
 }
 
+static opw_status check_stateless(const ow_windowing *windowing, const char *op) {
+    for (int64_t b = 0; windowing->batch.start_pos && b < windowing->batch.sequences.count; b++) {
+        const ow_windowed_sequence s = ow_windowed_at(windowing, b);
+        if (s.history < s.start)
+            return ow_fail(OPW_ERROR_ARGUMENT, op,
+                           "with `start_pos`[%" PRId64 "] = %" PRId64 ", a window needs the tokens "
+                           "from %" PRId64 " on, but there is no `state_cache`",
+                           b, s.start, s.history);
+    }
+    return OPW_OK;
+}
+
+static ow_cache_access access_of(const void *context, int64_t b) {
+    const ow_compressor *op = context;
+    const ow_windowing windowing = OW_WINDOWING_OF(*op);
+    const ow_windowed_sequence s = ow_windowed_at(&windowing, b);
+    return (ow_cache_access){.read = {s.history, s.start}, .written = ow_stored_positions(op, &s)};
+}
+
 opw_status ow_compressor_check(const ow_call *call) {
     const ow_compressor op = ow_compressor_operands(call);
-    const ow_batch batch = OW_BATCH_OF(op);
-    const ow_cache cache = {op.state_cache, op.state_block_table,
-                            (enum ow_cache_mode)op.cache_mode};
-    OW_TRY(ow_batch_check(&batch, call->op->info.name));
-    return ow_cache_check(&cache, &batch, call->op->info.name);
+    const ow_windowing windowing = OW_WINDOWING_OF(op);
+    const ow_cache cache = ow_state_cache(&op);
+    const char *name = call->op->info.name;
+    OW_TRY(ow_batch_check(&windowing.batch, name));
+    return op.state_cache ? ow_cache_check(&cache, access_of, &op, name, "state_block_table")
+                          : check_stateless(&windowing, name);
 }
 
 /* ---- compressor_grad ---- */
@@ -114,9 +137,9 @@ static opw_status expect_dims(const ow_call *call, const ow_view *view, int rank
 opw_status ow_compressor_grad_infer(const ow_call *call, ow_shapes *shapes) {
     const ow_compressor_grad op = ow_compressor_grad_operands(call);
     OW_TRY(check_layout(call, op.x, op.wkv, op.cu_seqlens, op.coff));
-    const ow_batch batch = OW_BATCH_OF(op);
+    const ow_windowing windowing = OW_WINDOWING_OF(op);
     results shape;
-    OW_TRY(infer_results(&shape, call, shapes, &batch, op.wkv));
+    OW_TRY(infer_results(&shape, call, shapes, &windowing, op.wkv));
     OW_TRY(expect_dims(call, op.d_cmp_kv, shape.rank, shape.pooled));
     OW_TRY(expect_dims(call, op.softmax_score, shape.rank + 1, shape.saved));
     return expect_dims(call, op.kv, shape.rank + 1, shape.saved);
@@ -124,6 +147,6 @@ opw_status ow_compressor_grad_infer(const ow_call *call, ow_shapes *shapes) {
 
 opw_status ow_compressor_grad_check(const ow_call *call) {
     const ow_compressor_grad op = ow_compressor_grad_operands(call);
-    const ow_batch batch = OW_BATCH_OF(op);
-    return ow_batch_check(&batch, call->op->info.name);
+    const ow_windowing windowing = OW_WINDOWING_OF(op);
+    return ow_batch_check(&windowing.batch, call->op->info.name);
 }

@@ -1,4 +1,4 @@
-#include "ops/compressor/kernels.h"
+#include "ops/compressor/kernel.h"
 
 #include "simd/math.h"
 
@@ -7,7 +7,7 @@ OW_INLINE vf load(const void *floats, int64_t i, int64_t count) {
     return vf_load_upto((const char *)floats + i * (int64_t)sizeof(float), OPW_FLOAT32, count - i);
 }
 
-/* The next two take one vector of channels through the slots [first, end), counted in floats. */
+/* The next two visit one vector of channels in each slot, at the offsets [first, end) in floats. */
 
 /* Turns the gates into e^(gate - largest), and returns their sum. */
 OW_INLINE vf exponentiate(float *gate, vf largest, int64_t first, int64_t end, int64_t stride) {
