@@ -6,6 +6,7 @@ set_target_properties(_native PROPERTIES SUFFIX .abi3.so)
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030B0000)
 target_link_libraries(_native PRIVATE opwright_problem)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  target_compile_options(_native PRIVATE -fno-plt) # a tiny call makes 30 calls into Python
   # Keep this copy of the library apart from a libopwright.so in the same process.
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 endif()

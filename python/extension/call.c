@@ -1,28 +1,32 @@
-/* One call from Python: borrow the inputs, infer and allocate the outputs, run without the GIL. */
+/* One call from Python: borrow the inputs, find or make a plan, allocate the outputs, and run. */
 #include "native.h"
 
+#include "core/bind.h"
 #include "core/progress.h"
 #include "machine/os.h"
 
-typedef enum entry {
+typedef enum entry_point {
     PUBLIC,    /* opwright.<op>, which leaves to torch's dispatcher what needs it */
     KERNEL,    /* under the dispatcher: all outputs are results */
     REFERENCE, /* opwright.reference.<op> */
     GOLDEN     /* the reference with all outputs, as float64 */
-} entry;
+} entry_point;
 
 typedef struct request {
-    entry way;
+    entry_point entry;
     const ow_op *op;
     PyObject *const *values; /* the inputs, then the attributes */
     PyObject *out, *mask;
     ow_progress *progress;
-    bool keeps_layouts, returns_all;
-    uint64_t held; /* a bit per borrowed tensor */
+    bool keeps_layouts, returns_all, is_tiny;
+    uint64_t held;        /* a bit per borrowed tensor */
+    uint64_t new_outputs; /* a bit per output to allocate, unless it gets no dtype */
     borrowed tensor[OW_MAX_TENSORS];
+    const borrowed *peer; /* the first torch input, else the first input: results are like it */
     ow_args args;
-    ow_shapes shapes;
-    opw_plan plan;
+    opw_shape outputs[OW_MAX_OUTPUTS];
+    opw_plan plan;       /* on the CPU, only its call is used */
+    cached_plan *cached; /* a reference, or NULL */
 } request;
 
 static bool holds(const request *call, int index) {
@@ -37,30 +41,30 @@ static int hold(request *call, int index, PyObject *object, bool is_fresh) {
 
 /* ---- Whether torch's dispatcher must see the call ---- */
 
-static int call_for_truth(PyObject *function) {
-    return truth_of(PyObject_CallNoArgs(function));
-}
-
 static int a_mode_is_active(bool autocasts) {
-    int is_active = autocasts ? call_for_truth(torch.is_autocasting) : 0;
-    for (Py_ssize_t i = PyTuple_Size(torch.interceptors) - 1; !is_active && i >= 0; i--)
-        is_active = call_for_truth(PyTuple_GetItem(torch.interceptors, i));
+    int is_active = autocasts ? ask(&torch.is_autocasting) : 0;
+    for (int i = 0; !is_active && i < OW_COUNT(torch.interceptors); i++)
+        is_active = ask(&torch.interceptors[i]);
     if (is_active)
         return is_active;
-    PyObject *level = PyObject_GetAttr(torch.forward_ad, names.current_level);
-    if (!level)
-        return -1;
-    is_active = PyLong_AsLong(level) >= 0;
-    Py_DECREF(level);
-    return is_active;
+    PyObject *level = PyDict_GetItemWithError(torch.forward_ad, names.current_level);
+    return !level || PyLong_AsLong(level) >= 0;
+}
+
+/* Through the property's descriptor, which spares the search of the tensor's class and dict. */
+static int requires_grad(PyObject *tensor) {
+    return truth_of(torch.get_property(torch.requires_grad, tensor, torch.tensor_type));
 }
 
 static int needs_dispatcher(const request *call) {
     const ow_op *op = call->op;
-    bool has_tensors = false, autocasts = false;
+    bool has_tensors = false, autocasts = false, updates_state = false;
     int grad_is_enabled = -2; /* not asked yet */
     for (int i = 0; i <= op->info.input_count; i++) {
         PyObject *value = i < op->info.input_count ? call->values[i] : call->out;
+        if (value == Py_None)
+            continue;
+        updates_state |= ow_param_is(&op->params[i], OPW_PARAM_IN_PLACE);
         if (!is_torch_tensor(value))
             continue;
         const PyObject *type = (PyObject *)Py_TYPE(value);
@@ -68,14 +72,17 @@ static int needs_dispatcher(const request *call) {
             return 1;
         has_tensors = true;
         autocasts |= op->params[i].autocasts;
-        int wants_grad =
-            grad_is_enabled ? truth_of(PyObject_GetAttr(value, names.requires_grad)) : 0;
+        int wants_grad = grad_is_enabled ? requires_grad(value) : 0;
         if (wants_grad > 0)
-            wants_grad = grad_is_enabled = call_for_truth(torch.is_grad_enabled);
+            wants_grad = grad_is_enabled = ask(&torch.is_grad_enabled);
         if (wants_grad)
             return wants_grad;
     }
-    return has_tensors ? a_mode_is_active(autocasts && call->out == Py_None) : 0;
+    if (!has_tensors)
+        return 0;
+    /* The dispatcher refuses to update a state again when checkpointing recomputes the call. */
+    const int is_recomputed = updates_state ? ask(&torch.is_in_backward) : 0;
+    return is_recomputed ? is_recomputed : a_mode_is_active(autocasts && call->out == Py_None);
 }
 
 static PyObject *call_with(PyObject *function, PyObject *const *values, Py_ssize_t count) {
@@ -102,15 +109,30 @@ static int count_results(const request *call) {
     return count;
 }
 
-static int check_mask(const request *call) {
-    const int count = count_results(call);
-    if (call->mask == Py_None || ((PyList_Check(call->mask) || PyTuple_Check(call->mask)) &&
-                                  PySequence_Size(call->mask) == count))
-        return 0;
-    PyErr_Format(PyExc_ValueError,
-                 "%s: `output_mask` must be a list or tuple of %d bools, got %.80R",
-                 call->op->info.name, count, call->mask);
-    return -1;
+/* The results that the mask asks for and that were not given. */
+static int choose_new_outputs(request *call) {
+    const ow_op *op = call->op;
+    if (call->mask != Py_None && !((PyList_Check(call->mask) || PyTuple_Check(call->mask)) &&
+                                   PySequence_Size(call->mask) == count_results(call))) {
+        PyErr_Format(PyExc_ValueError,
+                     "%s: `output_mask` must be a list or tuple of %d bools, got %.80R",
+                     op->info.name, count_results(call), call->mask);
+        return -1;
+    }
+    call->new_outputs = 0;
+    for (int i = op->info.input_count, position = 0; i < ow_tensor_count(op); i++) {
+        if (!is_result(call, i))
+            continue;
+        const int is_wanted =
+            call->mask == Py_None || !ow_param_is(&op->params[i], OPW_PARAM_OPTIONAL)
+                ? 1
+                : truth_of(PySequence_GetItem(call->mask, position));
+        position++;
+        if (is_wanted < 0)
+            return -1;
+        call->new_outputs |= (uint64_t)(is_wanted && !holds(call, i)) << i;
+    }
+    return 0;
 }
 
 static bool is_row_major(const ow_view *view) {
@@ -118,18 +140,9 @@ static bool is_row_major(const ow_view *view) {
     return ow_view_merge_axes(view, view->rank, &stride) && stride == ow_dtype_size(view->dtype);
 }
 
-/* Results are torch tensors if any input is one. */
-static const borrowed *kin_of_results(const request *call) {
-    const borrowed *kin = NULL;
-    for (int i = 0; i < call->op->info.input_count; i++)
-        if (holds(call, i) && (!kin || (call->tensor[i].is_torch && !kin->is_torch)))
-            kin = &call->tensor[i];
-    return kin;
-}
-
 static int make_output(request *call, int index, const opw_shape *shape) {
     const ow_param *param = &call->op->params[index];
-    const borrowed *kin = kin_of_results(call), *model = NULL;
+    const borrowed *model = NULL;
     if (param->shape_like) {
         const int like = ow_param_index(call->op, param->shape_like);
         const bool keeps_layout = (param->keeps_layout || call->keeps_layouts) &&
@@ -139,25 +152,16 @@ static int make_output(request *call, int index, const opw_shape *shape) {
             (keeps_layout || is_row_major(&call->plan.call.tensor[like])))
             model = &call->tensor[like];
     }
-    PyObject *array = allocate(shape, kin, model);
+    PyObject *array = allocate(shape, call->peer, model);
     const int status = array ? hold(call, index, array, true) : -1;
     Py_XDECREF(array);
     return status;
 }
 
-static int make_outputs(request *call) {
-    const ow_op *op = call->op;
-    for (int i = op->info.input_count, position = 0; i < ow_tensor_count(op); i++) {
-        if (!is_result(call, i))
-            continue;
-        const opw_shape shape = ow_shapes_output(&call->shapes, i - op->info.input_count);
-        const int is_wanted =
-            call->mask == Py_None || !ow_param_is(&op->params[i], OPW_PARAM_OPTIONAL)
-                ? 1
-                : truth_of(PySequence_GetItem(call->mask, position));
-        position++;
-        if (is_wanted < 0 ||
-            (is_wanted && shape.dtype && !holds(call, i) && make_output(call, i, &shape) < 0))
+static int make_outputs(request *call, const opw_shape *shapes) {
+    OW_FOR_EACH_BIT (i, call->new_outputs & ~call->held) {
+        const opw_shape *shape = &shapes[i - call->op->info.input_count];
+        if (shape->dtype && make_output(call, i, shape) < 0)
             return -1;
     }
     return 0;
@@ -179,18 +183,32 @@ static PyObject *collect_results(const request *call) {
     return tuple;
 }
 
-/* ---- Running ---- */
+/* ---- Checking and planning ---- */
 
-/* Asking torch for its count would be a fair share of a tiny call, which uses one thread anyway. */
-static int take_torch_threads(request *call) {
-    enum { TINY = 2048 };
+/* All checks of dtypes and shapes. It makes the outputs that are not made yet. */
+static int check_call(request *call) {
+    ow_shapes shapes;
+    if (raise_on(ow_call_take_inputs(&call->plan.call, &call->args, &shapes)))
+        return -1;
+    for (int i = 0; i < call->op->info.output_count; i++)
+        call->outputs[i] = ow_shapes_output(&shapes, i);
+    return make_outputs(call, call->outputs)
+               ? -1
+               : raise_on(ow_call_take_outputs(&call->plan.call, &call->args, &shapes));
+}
+
+/* A tiny call takes about a microsecond, on one thread. Asking torch for its thread count, or
+ * releasing the GIL, would be a fair share of that. */
+static int choose_threading(request *call) {
+    enum { TINY_ELEMENTS = 2048 };
     int64_t elements = 0;
-    for (int i = 0; i < ow_tensor_count(call->op); i++)
-        elements += holds(call, i) ? call->plan.call.tensor[i].numel : 0;
-    if (!kin_of_results(call)->is_torch)
+    OW_FOR_EACH_BIT (i, call->held)
+        elements += call->plan.call.tensor[i].numel;
+    call->is_tiny = elements < TINY_ELEMENTS;
+    if (!call->peer->is_torch)
         return 0;
     call->args.host_threads = 1;
-    if (elements < TINY)
+    if (call->is_tiny)
         return 0;
     PyObject *count = PyObject_CallNoArgs(torch.get_num_threads);
     if (!count)
@@ -200,20 +218,36 @@ static int take_torch_threads(request *call) {
     return 0;
 }
 
-static opw_status execute(request *call) {
-    ow_call *checked = &call->plan.call;
-    for (int i = call->op->info.input_count; i < ow_tensor_count(call->op); i++)
-        if (holds(call, i) && call->tensor[i].object != call->out)
-            ow_advise_huge_pages(checked->tensor[i].data, ow_view_bytes(&checked->tensor[i]));
-    return call->way >= REFERENCE ? ow_call_reference(checked, &call->args)
-                                  : ow_plan_execute(&call->plan, &call->args);
+/* Binds the call to call->cached, if that was planned for the same arguments and thread count.
+ * Returns 1, 0 or -1. The plan has the shapes of the outputs, but not every array library lays them
+ * out alike, so they are compared once they are made. */
+static int reuse_plan(request *call) {
+    ow_call *bound = &call->plan.call;
+    const opw_plan *plan = &call->cached->plan;
+    if (!ow_bind_attrs_if_same(bound, &plan->call, &call->args) ||
+        !ow_bind_tensors_if_same(bound, &plan->call, &call->args, ~call->new_outputs))
+        return 0;
+    if (make_outputs(call, call->cached->outputs))
+        return -1;
+    if (!ow_bind_tensors_if_same(bound, &plan->call, &call->args, call->new_outputs))
+        return 0;
+    if (choose_threading(call))
+        return -1;
+    return plan->pool_size == ow_thread_count(0, call->args.host_threads);
 }
 
+/* ---- Running ---- */
+
 static int run_on_cpu(request *call) {
-    if (take_torch_threads(call))
-        return -1;
+    ow_call *checked = &call->plan.call;
+    const bool is_reference = call->entry >= REFERENCE;
+    if (!is_reference && call->is_tiny)
+        return raise_on(ow_plan_execute_on_cpu(&call->cached->plan, checked));
     PyThreadState *thread = PyEval_SaveThread();
-    const opw_status status = execute(call);
+    OW_FOR_EACH_BIT (i, call->new_outputs & call->held)
+        ow_advise_huge_pages(checked->tensor[i].data, ow_view_bytes(&checked->tensor[i]));
+    const opw_status status = is_reference ? ow_call_reference(checked, &call->args)
+                                           : ow_plan_execute_on_cpu(&call->cached->plan, checked);
     PyEval_RestoreThread(thread);
     return raise_on(status);
 }
@@ -230,7 +264,7 @@ static int queue_on_gpu(request *call) {
     int failed = 0;
     if (exec.workspace_size) {
         const opw_shape bytes = {OPW_UINT8, 1, {(int64_t)exec.workspace_size}};
-        PyObject *array = allocate(&bytes, kin_of_results(call), NULL);
+        PyObject *array = allocate(&bytes, call->peer, NULL);
         failed = array ? borrow(&workspace, array, call->op, call->op->params, true) : -1;
         Py_XDECREF(array);
     }
@@ -246,14 +280,34 @@ static int queue_on_gpu(request *call) {
     return failed;
 }
 
+static int run_reference(request *call) {
+    return check_call(call) || choose_threading(call) ? -1 : run_on_cpu(call);
+}
+
+/* Only plans for the CPU are cached. */
+static int run_kernel(request *call) {
+    const uint64_t key = key_of_call(&call->args, call->new_outputs);
+    call->cached = find_plan(key, call->op);
+    const int is_reused = call->cached ? reuse_plan(call) : 0;
+    if (is_reused)
+        return is_reused < 0 ? -1 : run_on_cpu(call);
+    if (check_call(call))
+        return -1;
+    if (ow_call_is_cuda(&call->plan.call))
+        return queue_on_gpu(call);
+    if (choose_threading(call))
+        return -1;
+    release_plan(call->cached);
+    call->cached = add_plan(key, &call->plan.call, &call->args, call->outputs);
+    return call->cached ? run_on_cpu(call) : -1;
+}
+
 /* Tells autograd that tensors which it may have saved have changed. */
 static int note_writes(const request *call) {
-    for (int i = 0; i < ow_tensor_count(call->op); i++) {
-        const ow_param *param = &call->op->params[i];
+    OW_FOR_EACH_BIT (i, call->held & ~call->new_outputs) {
         const borrowed *tensor = &call->tensor[i];
-        if (holds(call, i) && tensor->is_torch &&
-            (ow_param_is(param, OPW_PARAM_IN_PLACE) ||
-             (ow_param_is(param, OPW_PARAM_OUTPUT) && tensor->object == call->out)) &&
+        if (tensor->is_torch &&
+            ow_param_is(&call->op->params[i], OPW_PARAM_IN_PLACE | OPW_PARAM_OUTPUT) &&
             truth_of(PyObject_CallFunctionObjArgs(torch.increment_version, tensor->object, NULL)) <
                 0)
             return -1;
@@ -263,9 +317,15 @@ static int note_writes(const request *call) {
 
 static int hold_given(request *call) {
     const ow_op *op = call->op;
-    for (int i = 0; i < op->info.input_count; i++)
-        if (call->values[i] != Py_None && hold(call, i, call->values[i], false) < 0)
+    call->peer = NULL;
+    for (int i = 0; i < op->info.input_count; i++) {
+        if (call->values[i] == Py_None)
+            continue;
+        if (hold(call, i, call->values[i], false) < 0)
             return -1;
+        if (!call->peer || (call->tensor[i].is_torch && !call->peer->is_torch))
+            call->peer = &call->tensor[i];
+    }
     int result = op->info.input_count;
     while (ow_param_is(&op->params[result], OPW_PARAM_INTERMEDIATE))
         result++;
@@ -273,45 +333,42 @@ static int hold_given(request *call) {
 }
 
 static PyObject *serve(request *call) {
-    ow_call *checked = &call->plan.call;
     ow_args_init(&call->args, call->op);
-    call->args.is_wide = call->way == GOLDEN;
+    call->args.is_wide = call->entry == GOLDEN;
     call->args.progress = call->progress;
     if (hold_given(call) || take_attrs(&call->args, call->values + call->op->info.input_count) ||
-        check_mask(call) || raise_on(ow_call_take_inputs(checked, &call->args, &call->shapes)) ||
-        make_outputs(call) || raise_on(ow_call_take_outputs(checked, &call->args, &call->shapes)))
+        choose_new_outputs(call) ||
+        (call->entry >= REFERENCE ? run_reference(call) : run_kernel(call)) || note_writes(call))
         return NULL;
-    const bool uses_gpu = ow_call_is_cuda(checked) && call->way < REFERENCE;
-    return (uses_gpu ? queue_on_gpu(call) : run_on_cpu(call)) || note_writes(call)
-               ? NULL
-               : collect_results(call);
+    return collect_results(call);
 }
 
 /* values: the op's index, its inputs and attributes, `out` (for KERNEL: whether results keep the
  * layouts of their inputs; for GOLDEN: the progress) and the output mask. */
-static PyObject *enter(entry way, ow_progress *progress, PyObject *const *values,
+static PyObject *enter(entry_point entry, ow_progress *progress, PyObject *const *values,
                        Py_ssize_t count) {
     const ow_op *op = count > 0 ? op_at(values[0]) : NULL;
     if (!op || count != op->info.input_count + op->info.attr_count + 3)
         return PyErr_Format(PyExc_TypeError, "opwright's Python files and extension do not match");
     request call; /* large, and mostly unused: not cleared */
-    call.way = way;
+    call.entry = entry;
     call.op = op;
     call.values = values + 1;
     call.progress = progress;
-    call.out = way == KERNEL || way == GOLDEN ? Py_None : values[count - 2];
-    call.keeps_layouts = way == KERNEL && values[count - 2] == Py_True;
-    call.returns_all = way == KERNEL || way == GOLDEN || values[count - 1] == Py_Ellipsis;
+    call.out = entry == KERNEL || entry == GOLDEN ? Py_None : values[count - 2];
+    call.keeps_layouts = entry == KERNEL && values[count - 2] == Py_True;
+    call.returns_all = entry == KERNEL || entry == GOLDEN || values[count - 1] == Py_Ellipsis;
     call.mask = values[count - 1] == Py_Ellipsis ? Py_None : values[count - 1];
     call.held = 0;
+    call.cached = NULL;
 
-    const int detour = way == PUBLIC && torch.tensor_type ? needs_dispatcher(&call) : 0;
+    const int detour = entry == PUBLIC && torch.tensor_type ? needs_dispatcher(&call) : 0;
     if (detour)
         return detour < 0 ? NULL : call_with(torch.dispatch, values, count);
     PyObject *results = serve(&call);
-    for (int i = 0; i < ow_tensor_count(op); i++)
-        if (holds(&call, i))
-            release(&call.tensor[i]);
+    release_plan(call.cached);
+    OW_FOR_EACH_BIT (i, call.held)
+        release(&call.tensor[i]);
     return results;
 }
 

@@ -27,23 +27,43 @@ static PyObject *bind_host(PyObject *module, PyObject *source) {
     return take_hooks(source, hooks, OW_COUNT(hooks));
 }
 
+static int take_builtin(builtin *slot, PyObject *source, const char *name) {
+    PyObject *callable = PyMapping_GetItemString(source, name);
+    *slot = (builtin){.callable = callable};
+    if (callable && PyCFunction_Check(callable)) {
+        slot->convention = PyCFunction_GetFlags(callable) & ~METH_STATIC;
+        slot->function = PyCFunction_GetFunction(callable);
+        slot->self = PyCFunction_GetSelf(callable);
+    }
+    return callable ? 0 : -1;
+}
+
 static PyObject *bind_torch(PyObject *module, PyObject *source) {
     const hook hooks[] = {
         {"parameter_type", &torch.parameter_type},
         {"dtypes", &torch.dtypes},
-        {"empty_like", &torch.empty_like},
         {"dispatch", &torch.dispatch},
         {"refuse", &torch.refuse},
-        {"is_grad_enabled", &torch.is_grad_enabled},
-        {"is_autocasting", &torch.is_autocasting},
         {"get_num_threads", &torch.get_num_threads},
         {"increment_version", &torch.increment_version},
         {"current_stream", &torch.current_stream},
-        {"interceptors", &torch.interceptors},
         {"forward_ad", &torch.forward_ad},
+        {"requires_grad", &torch.requires_grad},
         {"tensor_type", &torch.tensor_type}, /* last: it says that the others are set */
     };
+    const struct {
+        const char *name;
+        builtin *slot;
+    } builtins[] = {
+        {"is_grad_enabled", &torch.is_grad_enabled},     {"is_autocasting", &torch.is_autocasting},
+        {"is_in_backward", &torch.is_in_backward},       {"empty_like", &torch.empty_like},
+        {"dispatch_mode_count", &torch.interceptors[0]}, {"is_jit_tracing", &torch.interceptors[1]},
+        {"is_in_functorch", &torch.interceptors[2]},     {"is_neg", &torch.is_neg},
+    };
     (void)module;
+    for (int i = 0; i < OW_COUNT(builtins); i++)
+        if (take_builtin(builtins[i].slot, source, builtins[i].name) < 0)
+            return NULL;
     PyObject *capsule = PyDict_GetItemString(source, "exchange_api");
     const dl_exchange *api = capsule && PyCapsule_IsValid(capsule, "dlpack_exchange_api")
                                  ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
@@ -51,6 +71,11 @@ static PyObject *bind_torch(PyObject *module, PyObject *source) {
     while (api && api->version.major != 1)
         api = api->older;
     torch.exchange = api && api->borrow ? api : NULL;
+    PyObject *property = PyDict_GetItemString(source, "requires_grad");
+    void *get = property ? PyType_GetSlot(Py_TYPE(property), Py_tp_descr_get) : NULL;
+    if (!get)
+        return PyErr_Format(PyExc_TypeError, "`requires_grad` must be a descriptor");
+    memcpy(&torch.get_property, &get, sizeof get);
     return take_hooks(source, hooks, OW_COUNT(hooks));
 }
 
@@ -122,6 +147,7 @@ static PyMethodDef methods[] = {
     {"parse_dims", native_parse_dims, METH_O, NULL},
     {"tolerance_bounds", native_tolerance_bounds, METH_VARARGS, NULL},
     {"infer", FAST_CALL(native_infer), NULL},
+    {"count_plans", native_count_plans, METH_NOARGS, NULL},
     {"describe", native_describe, METH_NOARGS, NULL},
     {"bind_host", bind_host, METH_O, NULL},
     {"bind_torch", bind_torch, METH_O, NULL},
@@ -140,7 +166,6 @@ PyMODINIT_FUNC PyInit__native(void); // NOLINT(bugprone-reserved-identifier)
 
 PyMODINIT_FUNC PyInit__native(void) {
     const hook strings[] = {
-        {"requires_grad", &names.requires_grad},
         {"is_neg", &names.is_neg},
         {"resolve_neg", &names.resolve_neg},
         {"new_empty", &names.new_empty},

@@ -24,12 +24,24 @@ typedef struct host_hooks {
     PyObject *default_dtype_type, *dtype_name, *empty, *export_dlpack;
 } host_hooks;
 
+/* A callable that every call on tensors needs. If it is a builtin, we call its C function: the
+ * interpreter's dispatch would be a twentieth of a tiny call. */
+typedef struct builtin {
+    PyObject *callable, *self;
+    int convention; /* METH_NOARGS and so on, or 0 if it is no builtin */
+    PyCFunction function;
+} builtin;
+
 typedef struct torch_hooks {
-    PyObject *tensor_type, *parameter_type, *dtypes, *empty_like, *dispatch, *refuse;
-    PyObject *is_grad_enabled, *is_autocasting, *get_num_threads, *increment_version;
+    PyObject *tensor_type, *parameter_type, *dtypes, *dispatch, *refuse;
+    PyObject *get_num_threads, *increment_version;
     PyObject *current_stream; /* of a CUDA device, as an integer */
-    PyObject *interceptors;   /* functions that are true while a mode must see each op */
-    PyObject *forward_ad;     /* the module, for its current level */
+    PyObject *forward_ad;     /* the module's dict, for its current level */
+    builtin is_grad_enabled, is_autocasting, is_in_backward, empty_like;
+    builtin interceptors[3];   /* each is true while a mode must see every op */
+    builtin is_neg;            /* the method, bound to any tensor */
+    PyObject *requires_grad;   /* the property */
+    descrgetfunc get_property; /* its `__get__` */
     const dl_exchange *exchange;
 } torch_hooks;
 
@@ -37,7 +49,7 @@ extern host_hooks host;
 extern torch_hooks torch; /* all NULL until torch is imported */
 
 typedef struct interned_names {
-    PyObject *requires_grad, *is_neg, *resolve_neg, *new_empty, *dtype, *current_level;
+    PyObject *is_neg, *resolve_neg, *new_empty, *dtype, *current_level;
 } interned_names;
 
 extern interned_names names;
@@ -51,7 +63,22 @@ int raise_on(opw_status status);
 const ow_op *op_at(PyObject *index);
 
 /* Takes over the reference to `result`, which may be NULL. Returns 0, 1 or -1. */
-int truth_of(PyObject *result);
+static inline int truth_of(PyObject *result) {
+    const int truth = !result ? -1 : result == Py_False ? 0 : PyObject_IsTrue(result);
+    Py_XDECREF(result);
+    return truth;
+}
+
+/* The truth of query(): 0, 1 or -1. */
+static inline int ask(const builtin *query) {
+    typedef PyObject *fast_function(PyObject *, PyObject *const *, Py_ssize_t, PyObject *);
+    if (query->convention == METH_NOARGS)
+        return truth_of(query->function(query->self, NULL));
+    if (query->convention == (METH_FASTCALL | METH_KEYWORDS))
+        return truth_of(
+            ((fast_function *)(void (*)(void))query->function)(query->self, NULL, 0, NULL));
+    return truth_of(PyObject_CallNoArgs(query->callable));
+}
 
 /* A tuple of make(items, 0), make(items, 1), ... */
 PyObject *tuple_of(const void *items, int count, PyObject *(*make)(const void *, int));
@@ -73,21 +100,46 @@ typedef struct borrowed {
     int64_t shape[OPW_MAX_RANK], strides[OPW_MAX_RANK];
 } borrowed;
 
-bool is_torch_tensor(PyObject *object);
+static inline bool is_torch_tensor(PyObject *object) {
+    return torch.tensor_type && PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor_type);
+}
 
 /* Release it even if this fails. `is_fresh` skips the checks that a new array cannot fail. */
 int borrow(borrowed *memory, PyObject *object, const ow_op *op, const ow_param *param,
            bool is_fresh);
 void release(borrowed *memory);
 
-/* A new array of the kind of `kin`, in the axis order of `model` if that is not NULL. */
-PyObject *allocate(const opw_shape *shape, const borrowed *kin, const borrowed *model);
+/* A new array of the library and device of `peer`, in the axis order of `model` if there is one. */
+PyObject *allocate(const opw_shape *shape, const borrowed *peer, const borrowed *model);
 
 /* ---- attrs.c ---- */
 
 /* The strings of `args` borrow from `values`. */
 int take_attrs(ow_args *args, PyObject *const *values);
 int take_dtype(opw_dtype *dtype, PyObject *value, const ow_op *op, const ow_param *param);
+
+/* ---- plans.c ---- */
+
+typedef struct cached_plan {
+    int references;
+    opw_shape outputs[OW_MAX_OUTPUTS];
+    opw_plan plan; /* the addresses in its call are stale */
+} cached_plan;
+
+/* A hash of the op, its attributes, the layouts of the given tensors, and which outputs will be
+ * allocated. It only finds a candidate: core/bind.h decides whether that fits. */
+uint64_t key_of_call(const ow_args *args, uint64_t new_outputs);
+
+/* A new reference, or NULL without an exception. */
+cached_plan *find_plan(uint64_t key, const ow_op *op);
+
+/* Plans a checked call, in place of the plan that has this key or else of the least recently used.
+ * Returns a new reference. */
+cached_plan *add_plan(uint64_t key, const ow_call *call, const ow_args *args,
+                      const opw_shape *outputs);
+
+/* `plan` may be NULL. */
+void release_plan(cached_plan *plan);
 
 /* ---- The module's functions; _native.pyi has their signatures. ---- */
 
@@ -102,6 +154,7 @@ PyObject *native_split_tensor(PyObject *module, PyObject *argument);
 PyObject *native_parse_dims(PyObject *module, PyObject *argument);
 PyObject *native_tolerance_bounds(PyObject *module, PyObject *arguments);
 PyObject *native_infer(PyObject *module, PyObject *const *values, Py_ssize_t count);
+PyObject *native_count_plans(PyObject *module, PyObject *unused);
 PyObject *native_describe(PyObject *module, PyObject *unused);
 
 #endif

@@ -25,14 +25,6 @@ const ow_op *op_at(PyObject *index) {
     return (const ow_op *)op;
 }
 
-int truth_of(PyObject *result) {
-    if (!result)
-        return -1;
-    const int truth = PyObject_IsTrue(result);
-    Py_DECREF(result);
-    return truth;
-}
-
 PyObject *tuple_of(const void *items, int count, PyObject *(*make)(const void *, int)) {
     PyObject *tuple = PyTuple_New(count);
     for (int i = 0; tuple && i < count; i++) {

@@ -36,6 +36,9 @@ def infer(
     An input is None, (dtype, shape), or (dtype, shape, the index of a CUDA device or -1).
     """
 
+def count_plans() -> tuple[int, int]:
+    """How many plans for the CPU this process has made, and how many of them are cached."""
+
 def describe() -> tuple[dict[str, Any], ...]: ...
 def bind_host(hooks: dict[str, object], /) -> None: ...
 def bind_torch(hooks: dict[str, object], /) -> None: ...

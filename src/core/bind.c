@@ -27,32 +27,44 @@ static bool is_same_tensor(const opw_tensor *given, const ow_view *planned, opw_
     return true;
 }
 
-/* An unset dtype is that of the output that it governs, which is compared as a tensor. */
-static bool is_given_by_output(const ow_call *planned, const ow_param *attr) {
-    const ow_op *op = planned->op;
+static bool is_given_by_output(const ow_args *args, const ow_param *attr) {
+    const ow_op *op = args->op;
     for (int i = op->info.input_count; i < ow_tensor_count(op); i++)
-        if (op->params[i].dtype_like == attr && ow_call_tensor(planned, i))
+        if (op->params[i].dtype_like == attr && args->value[i].tensor)
             return true;
     return false;
 }
 
-static bool is_same_attr(const ow_call *planned, const ow_param *attr, opw_value given,
+/* An unset dtype is that of the output that it governs, which is compared as a tensor, or else the
+ * default. */
+static bool is_same_attr(const ow_args *args, const ow_param *attr, opw_value given,
                          opw_value was) {
     if (attr->info.kind == OPW_KIND_STRING)
         return given.string && strcmp(given.string, attr->info.choices[was.integer]) == 0;
     if (attr->info.kind == OPW_KIND_DTYPE)
-        return given.dtype ? given.dtype == was.dtype : is_given_by_output(planned, attr);
+        return given.dtype
+                   ? given.dtype == was.dtype
+                   : was.dtype == attr->info.default_value.dtype || is_given_by_output(args, attr);
     return given.integer == was.integer;
 }
 
-static bool bind_if_same(ow_call *call, const ow_call *planned, const ow_args *args) {
+bool ow_bind_attrs_if_same(ow_call *call, const ow_call *planned, const ow_args *args) {
     const ow_op *op = planned->op;
     const int tensors = ow_tensor_count(op);
     for (int i = 0; i < op->info.attr_count; i++)
-        if (!is_same_attr(planned, &op->params[tensors + i], args->value[tensors + i],
+        if (!is_same_attr(args, &op->params[tensors + i], args->value[tensors + i],
                           planned->attr[i]))
             return false;
-    for (int i = 0; i < tensors; i++) {
+    /* In two parts, since GCC copies over 256 bytes with `rep movs`, which is slow to start. */
+    memcpy(call, planned, offsetof(ow_call, symbol));
+    memcpy(call->symbol, planned->symbol, sizeof call->symbol);
+    return args->threads >= 0;
+}
+
+bool ow_bind_tensors_if_same(ow_call *call, const ow_call *planned, const ow_args *args,
+                             uint64_t tensors) {
+    const ow_op *op = planned->op;
+    OW_FOR_EACH_BIT (i, tensors & ((UINT64_C(1) << ow_tensor_count(op)) - 1)) {
         const opw_tensor *given = args->value[i].tensor;
         const ow_view *was = ow_call_tensor(planned, i);
         if (!given && !was)
@@ -64,8 +76,7 @@ static bool bind_if_same(ow_call *call, const ow_call *planned, const ow_args *a
         call->tensor[i] = *was;
         call->tensor[i].data = ow_first_element(given);
     }
-    memcpy(call, planned, offsetof(ow_call, tensor));
-    return args->threads >= 0;
+    return true;
 }
 
 /* ---- Others ---- */
@@ -106,7 +117,8 @@ static opw_status check_as_planned(const ow_call *planned, const ow_call *call) 
 }
 
 opw_status ow_bind(ow_call *call, const opw_plan *plan, const ow_args *args) {
-    if (bind_if_same(call, &plan->call, args))
+    if (ow_bind_attrs_if_same(call, &plan->call, args) &&
+        ow_bind_tensors_if_same(call, &plan->call, args, UINT64_MAX))
         return OPW_OK;
     OW_TRY(ow_call_init(call, args));
     return check_as_planned(&plan->call, call);

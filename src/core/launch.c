@@ -74,6 +74,7 @@ opw_status ow_plan_enqueue(const opw_plan *plan, const ow_args *args, const opw_
 static opw_status execute_on_gpu(const opw_plan *plan) {
     const ow_call *call = &plan->call;
     opw_exec exec = opw_exec_defaults();
+    OW_TRY(check_data(&plan->footprint, call));
     OW_TRY(ow_gpu_check_pointers(call, &exec));
     exec.workspace_size = opw_plan_workspace_size(plan);
     OW_TRY(ow_gpu_allocate(call, exec.workspace_size, &exec.workspace));
@@ -82,25 +83,28 @@ static opw_status execute_on_gpu(const opw_plan *plan) {
     return queued ? queued : freed ? freed : opw_synchronize(call->device, NULL);
 }
 
-opw_status ow_plan_execute(opw_plan *plan, const ow_args *args) {
+opw_status ow_plan_execute_on_cpu(const opw_plan *plan, const ow_call *call) {
     enum { FRESH_BYTES = 16 << 20 }; /* malloc keeps smaller blocks for the next call */
-    OW_TRY(ow_plan_choose(plan, args));
-    OW_TRY(check_data(&plan->footprint, &plan->call));
-    if (ow_call_is_cuda(&plan->call))
-        return execute_on_gpu(plan);
+    OW_TRY(check_data(&plan->footprint, call));
     opw_exec exec = opw_exec_defaults();
     exec.workspace_size = opw_plan_workspace_size(plan);
     if (exec.workspace_size) {
         exec.workspace = malloc(exec.workspace_size);
         if (!exec.workspace)
-            return ow_fail(OPW_ERROR_OUT_OF_MEMORY, args->op->info.name,
+            return ow_fail(OPW_ERROR_OUT_OF_MEMORY, call->op->info.name,
                            "no memory for a workspace of %zu bytes", exec.workspace_size);
         if (exec.workspace_size > FRESH_BYTES)
             ow_advise_huge_pages(exec.workspace, (int64_t)exec.workspace_size);
     }
-    run_on_cpu(plan, &plan->call, &exec, plan->pool_size);
+    run_on_cpu(plan, call, &exec, plan->pool_size);
     free(exec.workspace);
     return OPW_OK;
+}
+
+opw_status ow_plan_execute(opw_plan *plan, const ow_args *args) {
+    OW_TRY(ow_plan_choose(plan, args));
+    return ow_call_is_cuda(&plan->call) ? execute_on_gpu(plan)
+                                        : ow_plan_execute_on_cpu(plan, &plan->call);
 }
 
 opw_status ow_call_reference(ow_call *call, const ow_args *args) {

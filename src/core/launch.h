@@ -10,6 +10,9 @@ opw_status ow_plan_run(const opw_plan *plan, const ow_args *args, const opw_exec
 /* The rest of a call in one step: plans plan->call, finds a workspace and runs. */
 opw_status ow_plan_execute(opw_plan *plan, const ow_args *args);
 
+/* Finds a workspace and runs a CPU plan on `call`, which is the plan's own or was bound to it. */
+opw_status ow_plan_execute_on_cpu(const opw_plan *plan, const ow_call *call);
+
 /* Runs a CUDA plan on the tensors that it was made from, with a workspace that is known to fit. */
 opw_status ow_plan_enqueue(const opw_plan *plan, const ow_args *args, const opw_exec *exec);
 

@@ -29,7 +29,7 @@ LOADING = "transformers.core_model_loading"
 DISABLED = {
     "torch._C:_AutoDispatchBelowAutograd": {"autograd", "autocast", "cache", "moe"},
     "torch._C:_ExcludeDispatchKeyGuard": {"autocast"},
-    "torch._C:_current_graph_task_id": {"warning", "cache", "moe", "mixers"},
+    "torch._C:_current_graph_task_id": {"cache", "moe", "mixers"},
     "torch._C:_is_fwd_grad_enabled": {"moe"},
     "torch.autograd:Variable._execution_engine": {"moe"},
     "torch._C:_is_any_autocast_enabled": {"warning"},

@@ -24,13 +24,16 @@ def _install() -> None:
             "exchange_api": getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
             "dtypes": library.DTYPES,
             "empty_like": torch.empty_like,
+            "is_neg": torch.empty(0, device="meta").is_neg,
+            "requires_grad": torch.Tensor.requires_grad,
             "dispatch": dispatch.dispatch,
             "refuse": library.refuse,
             "is_grad_enabled": torch.is_grad_enabled,
             "get_num_threads": torch.get_num_threads,
             "increment_version": torch.autograd.graph.increment_version,
             "current_stream": private.current_raw_stream,
-            **private.direct_call_hooks(recomputation.is_in_backward),
+            "is_in_backward": recomputation.is_in_backward,
+            **private.direct_call_hooks(),
         }
     )
     _host.dispatch = dispatch.dispatch

@@ -8,7 +8,6 @@ without wrappers.
 from __future__ import annotations
 
 import sys
-import types
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -37,10 +36,7 @@ _MOE_LOSSES = Feature("nn.MoE under no_grad and activation checkpointing")
 is_forward_ad_enabled = _MOE_LOSSES.needs("torch._C:_is_fwd_grad_enabled")
 after_backward = _MOE_LOSSES.needs("torch.autograd:Variable._execution_engine.queue_callback")
 
-_DIRECT_CALLS = Feature(
-    "the shortcut around the dispatcher, which makes small calls faster",
-    "torch._C:_current_graph_task_id",
-)
+_DIRECT_CALLS = Feature("the shortcut around the dispatcher, which makes small calls faster")
 _is_autocasting = _DIRECT_CALLS.needs("torch._C:_is_any_autocast_enabled")
 _dispatch_mode_count = _DIRECT_CALLS.needs("torch._C:_len_torch_dispatch_stack")
 _is_jit_tracing = _DIRECT_CALLS.needs("torch._C:_is_tracing")
@@ -48,18 +44,18 @@ _is_in_functorch = _DIRECT_CALLS.needs("torch._C:_are_functorch_transforms_activ
 _DIRECT_CALLS.needs("torch.autograd.forward_ad:_current_level")
 
 
-def direct_call_hooks(is_in_backward: Callable[[], bool]) -> dict[str, object]:
+def direct_call_hooks() -> dict[str, object]:
     """What the extension asks before it runs a kernel without going through the dispatcher."""
-    if _DIRECT_CALLS.reason:
-        warnings.warn(_DIRECT_CALLS.reason, stacklevel=1)
-        always_active = types.SimpleNamespace(_current_level=0)
-        return {"is_autocasting": bool, "interceptors": (), "forward_ad": always_active}
-    interceptors = _dispatch_mode_count, _is_jit_tracing, _is_in_functorch, is_in_backward
-    return {
+    queries = {
         "is_autocasting": _is_autocasting,
-        "interceptors": interceptors,
-        "forward_ad": forward_ad,
+        "dispatch_mode_count": _dispatch_mode_count,
+        "is_jit_tracing": _is_jit_tracing,
+        "is_in_functorch": _is_in_functorch,
     }
+    if not _DIRECT_CALLS.reason:
+        return {**queries, "forward_ad": vars(forward_ad)}
+    warnings.warn(_DIRECT_CALLS.reason, stacklevel=1)
+    return {**dict.fromkeys(queries, bool), "forward_ad": {"_current_level": 0}}  # always active
 
 
 def is_in_functorch(if_unknown: bool) -> bool:
