@@ -4,12 +4,13 @@
 
 #include "base/base.h"
 
-/* Rows as tiles whose heights differ by at most one: a low tile would wait on latency. */
+/* Rows cut into `count` tiles, of which the first `taller` have one row more than `height`. A last
+ * tile of just the remainder would have too few accumulators to hide their latency. */
 typedef struct row_split {
     int count, height, taller;
 } row_split;
 
-/* For rows > 0. */
+/* For rows > 0. No tile has over `most`. */
 static inline row_split split_rows(int64_t rows, int most) {
     const int count = ((int)rows + most - 1) / most;
     return (row_split){count, (int)rows / count, (int)rows % count};
@@ -19,7 +20,8 @@ static inline int height_of(row_split split, int index) {
     return split.height + (index < split.taller);
 }
 
-/* The size of the parts when `total` is cut evenly into parts of about `most` or less. */
+/* The size of the fewest equal parts of at most `most` that cover `total`, rounded up to
+ * `multiple`. */
 static inline int64_t even_part(int64_t total, int64_t most, int64_t multiple) {
     return total ? ow_round_up(ow_ceil_div(total, ow_ceil_div(total, most)), multiple) : multiple;
 }

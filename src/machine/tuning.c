@@ -9,13 +9,13 @@ const ow_tuning ow_tunings[OW_UARCH_COUNT] = {
     [OW_UARCH_ZEN3] = {"zen3", "two virtual cores of an EPYC", .reads_many_streams = true},
 
     /* GEMV loses up to a third with a prefetch for each line. */
-    [OW_UARCH_ZEN4] = {"zen4", "two virtual cores of an EPYC"},
+    [OW_UARCH_ZEN4] = {"zen4", "two virtual cores of an EPYC", .prefers_long_kc = true},
 
     [OW_UARCH_ZEN5] = {"zen5", "two virtual cores of an EPYC", .prefetches_each_line = true},
 
-    /* Ice Lake's row, but for the older cores' fewer line fill buffers. */
+    /* Ice Lake's row, but for the older cores' fewer line fill buffers and smaller L1. */
     [OW_UARCH_SKYLAKE] = {"skylake", NULL, .reads_many_streams = true, .prefetches_into_l1 = true,
-                          .halves_kc_for_large_a = true},
+                          .halves_kc_for_large_a = true, .prefers_long_kc = true},
 
     /* GEMV is a quarter faster with many streams, and PReLU up to a quarter with its prefetch. */
     [OW_UARCH_ICELAKE] = {"icelake", "two virtual cores of a Xeon", .reads_many_streams = true,

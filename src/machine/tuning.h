@@ -20,6 +20,9 @@ typedef struct ow_tuning {
     bool prefetches_into_l1;
     /* The float engine halves kc where the packed block of A would fill over half of L2. */
     bool halves_kc_for_large_a;
+    /* On 64-wide panels, the int8 engine leaves a kc that fits L1 for one that fits L2 after fewer
+     * rows. It suits cores whose 32 KiB of L1 hold a kc of only 256. */
+    bool prefers_long_kc;
 } ow_tuning;
 
 extern const ow_tuning ow_tunings[OW_UARCH_COUNT];

@@ -51,8 +51,8 @@ OW_INLINE vf vf_max(vf a, vf b) {
     return _mm256_max_ps(a, b);
 }
 
-/* Lane-crossing is slow on AMD. Either compiler finds a quicker way for a constant that allows it.
- */
+/* vpermps is slow on AMD. In these forms, each compiler takes an in-lane shuffle if `from` is a
+ * constant that allows one. */
 OW_INLINE vf vf_permute(vf value, vi from) {
 #if defined(__clang__)
     return _mm256_permutevar8x32_ps(value, (__m256i)from);
@@ -75,8 +75,8 @@ OW_INLINE vf vf_load(const void *from, opw_dtype dtype) {
     const __m128i halves = _mm_loadu_si128(from);
     if (dtype == OPW_FLOAT16)
         return _mm256_cvtph_ps(halves);
-    /* The load does the broadcast, which leaves one instruction for the vector pipes. That is
-     * assembly, so that its pattern takes no register from a tile. */
+    /* The load does the broadcast, which leaves one instruction for the vector pipes. It is
+     * assembly, so that the shuffle pattern stays in memory and takes no register from a tile. */
     static const vu upper_halves = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
                                     0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
     vf wide;
@@ -86,7 +86,7 @@ OW_INLINE vf vf_load(const void *from, opw_dtype dtype) {
     return wide;
 }
 
-/* Lanes that fit an int16, side by side. */
+/* Packs lanes that fit an int16. */
 OW_INLINE __m128i vi_narrow(vi value) {
     return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)value),
                            _mm256_extracti128_si256((__m256i)value, 1));

@@ -21,7 +21,7 @@ static inline ow_floats ow_floats_from(ow_floats matrix, int64_t row) {
     return (ow_floats){ow_floats_row(matrix, row), matrix.stride};
 }
 
-/* Rows wider than four lines are skewed, or a walk down a column would meet few cache sets. */
+/* Rows wider than four cache lines get an odd number of them, or a column would map to few sets. */
 static inline ow_floats ow_arena_floats(ow_arena *arena, int64_t rows, int64_t columns) {
     const int64_t bytes = ow_capped_product(columns, sizeof(float));
     const int64_t stride =
@@ -29,7 +29,7 @@ static inline ow_floats ow_arena_floats(ow_arena *arena, int64_t rows, int64_t c
     return (ow_floats){ow_arena_take(arena, rows, stride), stride / (int64_t)sizeof(float)};
 }
 
-/* Strides are in bytes. */
+/* The corner of a block of a matrix. Strides are in bytes. */
 typedef struct ow_block {
     char *data;
     opw_dtype dtype;

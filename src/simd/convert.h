@@ -1,4 +1,4 @@
-/* Runs of f32, bf16 or f16 at any stride, to and from dense f32. */
+/* Spans of f32, bf16 or f16 at any stride, to and from dense f32. */
 #ifndef OW_SIMD_CONVERT_H
 #define OW_SIMD_CONVERT_H
 
@@ -6,7 +6,7 @@
 #include "base/view.h"
 #include "simd/dispatch.h"
 
-/* The stride is in bytes. */
+/* Consecutive elements of a tensor. The stride is in bytes. */
 typedef struct ow_span {
     char *data;
     opw_dtype dtype;
@@ -17,9 +17,9 @@ static inline ow_span ow_f32_span(float *data) {
     return (ow_span){(char *)data, OPW_FLOAT32, sizeof(float)};
 }
 
-static inline ow_span ow_span_from(ow_span run, int64_t first) {
-    run.data += first * run.stride;
-    return run;
+static inline ow_span ow_span_from(ow_span span, int64_t first) {
+    span.data += first * span.stride;
+    return span;
 }
 
 /* Row `index` of a tensor [..., columns]. */
@@ -40,54 +40,55 @@ static inline float ow_element_f32(const ow_view *view, int64_t index) {
     return ow_load_f32(ow_view_element(view, index), view->dtype);
 }
 
-/* Runs of one dtype and stride, each with a factor. Memory delivers several faster than one. */
+/* The terms of a weighted sum: spans of one dtype and stride, each with a factor. They are added in
+ * one pass, since memory delivers several streams faster than one. */
 typedef struct ow_terms {
     int count;
     opw_dtype dtype;
     int64_t stride;
     char *const *data;
     const float *factor;
-    const uintptr_t *next; /* unless NULL, a run like it to prefetch beside each */
+    const uintptr_t *next; /* unless NULL, for each term a later span to prefetch */
 } ow_terms;
 
-/* A run goes in as its fields: passing the struct would stall on the stores that made it. */
+/* A span goes in as its fields: copying a struct that was just written defeats store forwarding. */
 typedef struct ow_converter {
     void (*widen)(float *to, const char *from, int64_t stride, opw_dtype dtype, int64_t count);
     void (*narrow)(char *to, int64_t stride, opw_dtype dtype, const float *from, int64_t count);
-    void (*add)(float *sums, const ow_terms *terms, int64_t count); /* in their order */
+    void (*add)(float *sums, const ow_terms *terms, int64_t count); /* term after term */
     float (*dot)(const ow_span *a, const ow_span *b, int64_t count);
-    void (*add_wide)(double *to, const float *from, int64_t count);
+    void (*add_wide)(double *to, const float *from, int64_t count); /* to += from */
 } ow_converter;
 
 OW_SIMD_DECLARE(ow_converter, ow_convert);
 
-static inline void ow_widen(const ow_converter *with, float *to, ow_span from, int64_t count) {
-    with->widen(to, from.data, from.stride, from.dtype, count);
+static inline void ow_widen(const ow_converter *convert, float *to, ow_span from, int64_t count) {
+    convert->widen(to, from.data, from.stride, from.dtype, count);
 }
 
-static inline void ow_narrow(const ow_converter *with, ow_span to, const float *from,
+static inline void ow_narrow(const ow_converter *convert, ow_span to, const float *from,
                              int64_t count) {
-    with->narrow(to.data, to.stride, to.dtype, from, count);
+    convert->narrow(to.data, to.stride, to.dtype, from, count);
 }
 
-/* For the rows of a block, `row_stride` apart: too short and far apart for the hardware to foresee.
- */
-static inline void ow_narrow_row(const ow_converter *with, ow_span to, int64_t row_stride,
+/* ow_narrow for one row of a block, whose rows are `row_stride` apart. It prefetches a later row:
+ * they are too short and far apart for the hardware prefetcher. */
+static inline void ow_narrow_row(const ow_converter *convert, ow_span to, int64_t row_stride,
                                  const float *from, int64_t count) {
     enum { ROWS_AHEAD = 8 };
     const int64_t bytes = to.stride == ow_dtype_size(to.dtype) ? count * to.stride : 0;
     ow_prefetch_run((uintptr_t)to.data + (uintptr_t)(ROWS_AHEAD * row_stride), bytes);
-    ow_narrow(with, to, from, count);
+    ow_narrow(convert, to, from, count);
 }
 
 /* sums += factor * from */
-static inline void ow_accumulate(const ow_converter *with, float *sums, float factor, ow_span from,
-                                 int64_t count) {
-    with->add(sums, &(ow_terms){1, from.dtype, from.stride, &from.data, &factor, NULL}, count);
+static inline void ow_accumulate(const ow_converter *convert, float *sums, float factor,
+                                 ow_span from, int64_t count) {
+    convert->add(sums, &(ow_terms){1, from.dtype, from.stride, &from.data, &factor, NULL}, count);
 }
 
-static inline float ow_dot(const ow_converter *with, ow_span a, ow_span b, int64_t count) {
-    return with->dot(&a, &b, count);
+static inline float ow_dot(const ow_converter *convert, ow_span a, ow_span b, int64_t count) {
+    return convert->dot(&a, &b, count);
 }
 
 #endif

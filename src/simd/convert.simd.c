@@ -38,24 +38,24 @@ static void narrow(char *to, int64_t stride, opw_dtype dtype, const float *from,
     }
 }
 
-OW_INLINE void add_vectors(opw_dtype dtype, float *sums, const ow_terms *terms, int64_t at,
+OW_INLINE void add_vectors(opw_dtype dtype, float *sums, const ow_terms *terms, int64_t first,
                            int vectors) {
     const int64_t size = ow_dtype_size(dtype);
     vf sum[4];
     OW_UNROLL
     for (int v = 0; v < vectors; v++)
-        sum[v] = vf_load(sums + at + v * VF_LANES, OPW_FLOAT32);
+        sum[v] = vf_load(sums + first + v * VF_LANES, OPW_FLOAT32);
     for (int t = 0; t < terms->count; t++) {
         if (terms->next)
-            ow_prefetch_run(terms->next[t] + (uintptr_t)(at * size), vectors * VF_LANES * size);
+            ow_prefetch_run(terms->next[t] + (uintptr_t)(first * size), vectors * VF_LANES * size);
         OW_UNROLL
         for (int v = 0; v < vectors; v++)
             sum[v] +=
-                terms->factor[t] * vf_load(terms->data[t] + (at + v * VF_LANES) * size, dtype);
+                terms->factor[t] * vf_load(terms->data[t] + (first + v * VF_LANES) * size, dtype);
     }
     OW_UNROLL
     for (int v = 0; v < vectors; v++)
-        vf_store(sums + at + v * VF_LANES, OPW_FLOAT32, sum[v]);
+        vf_store(sums + first + v * VF_LANES, OPW_FLOAT32, sum[v]);
 }
 
 OW_INLINE void add_as(opw_dtype dtype, float *sums, const ow_terms *terms, int64_t count) {
@@ -78,30 +78,32 @@ static void add(float *sums, const ow_terms *terms, int64_t count) {
     }
 }
 
-/* Up to a vector of any run. */
-OW_INLINE vf load_any(ow_span run, int64_t at, int64_t end) {
-    if (run.stride == ow_dtype_size(run.dtype))
-        return vf_load_upto(run.data + at * run.stride, run.dtype, end - at);
+/* Up to a vector of any span. */
+OW_INLINE vf load_any(ow_span span, int64_t first, int64_t end) {
+    if (span.stride == ow_dtype_size(span.dtype))
+        return vf_load_upto(span.data + first * span.stride, span.dtype, end - first);
     float lanes[VF_LANES] = {0};
-    widen(lanes, run.data + at * run.stride, run.stride, run.dtype, ow_min(end - at, VF_LANES));
+    widen(lanes, span.data + first * span.stride, span.stride, span.dtype,
+          ow_min(end - first, VF_LANES));
     return vf_load(lanes, OPW_FLOAT32);
 }
 
-/* In several chains, or each step would wait for the last. */
+/* Several accumulators hide the latency of the multiply-add. */
 OW_INLINE float dot_as(ow_span a, ow_span b, int64_t count) {
-    enum { CHAINS = 4, STEP = CHAINS * VF_LANES };
+    enum { ACCUMULATORS = 4, UNROLLED = ACCUMULATORS * VF_LANES };
     const int64_t a_size = ow_dtype_size(a.dtype), b_size = ow_dtype_size(b.dtype);
-    const int64_t whole = a.stride == a_size && b.stride == b_size ? count / STEP * STEP : 0;
-    vf sum[CHAINS] = {{0}};
-    for (int64_t i = 0; i < whole; i += STEP) {
+    const int64_t whole =
+        a.stride == a_size && b.stride == b_size ? count / UNROLLED * UNROLLED : 0;
+    vf sum[ACCUMULATORS] = {{0}};
+    for (int64_t i = 0; i < whole; i += UNROLLED) {
         OW_UNROLL
-        for (int c = 0; c < CHAINS; c++)
+        for (int c = 0; c < ACCUMULATORS; c++)
             sum[c] = vf_fma(vf_load(a.data + (i + c * VF_LANES) * a_size, a.dtype),
                             vf_load(b.data + (i + c * VF_LANES) * b_size, b.dtype), sum[c]);
     }
-    for (int64_t i = whole; i < count; i += STEP) {
+    for (int64_t i = whole; i < count; i += UNROLLED) {
         OW_UNROLL
-        for (int c = 0; c < CHAINS; c++)
+        for (int c = 0; c < ACCUMULATORS; c++)
             if (i + c * VF_LANES < count)
                 sum[c] = vf_fma(load_any(a, i + c * VF_LANES, count),
                                 load_any(b, i + c * VF_LANES, count), sum[c]);

@@ -11,7 +11,7 @@
 #define OW_LN2_HIGH 0x1.62e4p-1f
 #define OW_LN2_LOW 0x1.7f7d1cp-20f
 
-/* The highest power comes first. */
+/* Horner's rule. The highest power comes first. */
 OW_INLINE vf vf_polynomial(vf x, const float *coefficients, int count) {
     vf sum = vf_splat(coefficients[0]);
     OW_UNROLL
@@ -29,8 +29,8 @@ OW_INLINE vf vf_nearest(vf x, float scale) {
     return vf_fma(x, vf_splat(scale), vf_splat(0x1.8p23f)) - 0x1.8p23f;
 }
 
-/* One exponential is a long chain, and a core overlaps few of them by itself. So the hot loops take
- * up to this many in step. */
+/* An exponential is a long dependency chain, and out-of-order execution overlaps few of them. So
+ * hot loops interleave up to this many. */
 enum { VF_CHAINS = 4 };
 
 /* e^x within 2 ULP. Below x = -86.9, just before the result would be subnormal and slow, it drops
@@ -55,9 +55,8 @@ OW_INLINE void vf_exp_each(vf *x, int count) {
         x[i] = vf_splat(twice_exp_r[0]);
     }
     OW_UNROLL
-    for (int step = count; step < count * OW_COUNT(twice_exp_r); step++)
-        x[step % count] =
-            vf_fma(x[step % count], r[step % count], vf_splat(twice_exp_r[step / count]));
+    for (int i = count; i < count * OW_COUNT(twice_exp_r); i++)
+        x[i % count] = vf_fma(x[i % count], r[i % count], vf_splat(twice_exp_r[i / count]));
     OW_UNROLL
     for (int i = 0; i < count; i++)
         x[i] *= (vf)((vu)sum[i] << 23);

@@ -8,8 +8,9 @@
 
 #include "base/base.h"
 
-/* For mean(x^2) + eps, as summed in floats. In this range no square has overflowed, those that
- * underflowed do not count, and products with gradients have 2^100 of room each way. NaN fails. */
+/* Whether mean(x^2) + eps, as summed in floats, can be trusted. In this range no square has
+ * overflowed, those that underflowed are negligible, and products with gradients have a factor of
+ * 2^100 to spare each way. NaN fails. */
 static inline bool ow_norm_fits_floats(float mean_square) {
     return mean_square > 0x1p-50f && mean_square < 0x1p50f;
 }
@@ -26,8 +27,8 @@ static inline double ow_inverse_rms(const float *x, int64_t count, float squares
     return 1 / sqrt(sum / (double)count + eps);
 }
 
-/* The float by which the caller multiplies x to get x * factor. A factor that no normal float holds
- * is applied here, in doubles, and 1 is left. */
+/* Returns the float by which the caller must still multiply x to get x * factor. That is the factor
+ * if a normal float holds it. If not, x is scaled here, in doubles, and the result is 1. */
 static inline float ow_factor_left(float *x, int64_t count, double factor) {
     if (factor >= FLT_MIN && factor <= FLT_MAX)
         return (float)factor;

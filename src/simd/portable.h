@@ -59,7 +59,7 @@ OW_INLINE vi vi_max(vi a, vi b) {
     return (vi)vf_select(a > b, (vf)a, (vf)b);
 }
 
-/* The last place of a float in [2^23, 2^24) is 1. */
+/* In [2^23, 2^24) the ULP is 1, so the addition rounds to an integer, which the low bits hold. */
 OW_INLINE vi vf_round(vf value) {
     const vf shift = vf_splat(0x1.8p23f);
     return (vi)(value + shift) - (vi)shift;

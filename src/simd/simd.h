@@ -4,18 +4,19 @@
  * cast between them keeps the bits. Each ISA's header supplies:
  *
  *   vf_splat, vi_splat      one value in every lane
- *   vf_load, vf_store       VF_LANES elements of f32, bf16 or f16, converted as core/half.h says
+ *   vf_load, vf_store       VF_LANES elements of f32, bf16 or f16, converted as base/half.h says
  *   vf_fma(a, b, c)         a * b + c, rounded once where the ISA can
  *   vf_greater, vf_is_nan   a `vmask`, for vf_select(mask, if_set, if_clear)
  *   vf_round                to the nearest int32, ties to even, for |x| < 2^22
  *   vf_min, vf_max          the second argument if either is NaN
  *   vf_permute(value, from) lane i takes lane from[i] mod VF_LANES
+ *   vf_unify_nan            every NaN becomes OW_F32_NAN
  *   vi_max, vi_store_int8
  *   vf_transpose            VF_LANES vectors as a square matrix
  *   vd_widen(value, half)   the low (0) or high (1) lanes as a `vd` of VD_LANES doubles
  *   vd_greater              a mask for vf_select, on doubles cast to `vf`
  *
- * Only vf_store_nontemporal asks for alignment. A dtype should be a constant, so that its branches
+ * Only non-temporal stores need alignment. A dtype should be a constant, so that its branches
  * fold. */
 #ifndef OW_SIMD_SIMD_H
 #define OW_SIMD_SIMD_H
@@ -67,7 +68,7 @@ OW_INLINE vi vi_load_bytes(const void *from, int64_t count) {
 
 #endif
 
-/* vf_store_nontemporal stores past the caches, so that memory is not read first. It needs an
+/* A non-temporal store bypasses the caches, so the line is not read first. It needs an
  * aligned address, and vf_fence_nontemporal before another thread may read there. */
 #ifndef OW_SIMD_HAS_NONTEMPORAL
 OW_INLINE void vf_store_nontemporal(void *to, opw_dtype dtype, vf value) {
@@ -81,8 +82,8 @@ OW_INLINE void vf_fence_nontemporal(void) {
 #endif
 }
 
-/* sum + a * b, for a sum that should keep its register. On AVX2 it is assembly, because gcc
- * otherwise passes the sums of a tile from register to register, and spills one. */
+/* sum + a * b, for an accumulator that should keep its register. On AVX2 it is assembly, because
+ * gcc otherwise copies the accumulators of a tile between registers, and spills one. */
 OW_INLINE vf vf_accumulate(vf sum, vf a, vf b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
     __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
@@ -135,14 +136,15 @@ OW_INLINE vf vf_shift(vf value, int by) {
     return (vf)((vi)vf_permute(value, from) & (from >= 0) & (from < VF_LANES));
 }
 
-/* Each lane plus those below it (direction 1), or above it (-1). In blocks that double, one half
- * adds the other's total; so only the last rounds cross the 128-bit lanes. */
+/* The inclusive prefix sum of the lanes (direction 1), or their suffix sum (-1). It is Sklansky's
+ * scan: in groups that double, one half adds the other's total, so only the last rounds cross the
+ * 128-bit lanes. */
 OW_INLINE vf vf_running_sum(vf value, int direction) {
     OW_UNROLL
     for (int half = 1; half < VF_LANES; half *= 2) {
-        const vi block = vi_lanes() & -2 * half, is_upper = (vi_lanes() & half) != 0;
-        value += direction > 0 ? (vf)((vi)vf_permute(value, block + half - 1) & is_upper)
-                               : (vf)((vi)vf_permute(value, block + half) & ~is_upper);
+        const vi group = vi_lanes() & -2 * half, is_upper = (vi_lanes() & half) != 0;
+        value += direction > 0 ? (vf)((vi)vf_permute(value, group + half - 1) & is_upper)
+                               : (vf)((vi)vf_permute(value, group + half) & ~is_upper);
     }
     return value;
 }
@@ -193,7 +195,7 @@ OW_INLINE int32_t vi_reduce_max(vi value) {
     return largest;
 }
 
-/* Pairwise, so that the chain is short. */
+/* Pairwise, so that the dependency chain is short. */
 OW_INLINE float vf_reduce_add(vf value) {
     OW_UNROLL
     for (int half = VF_LANES / 2; half > 0; half /= 2)
@@ -201,7 +203,8 @@ OW_INLINE float vf_reduce_add(vf value) {
     return value[0];
 }
 
-/* Lane i is the sum of the lanes of rows[i], for less than they cost one by one. Uses up `rows`. */
+/* Lane i is the sum of the lanes of rows[i], in fewer shuffles than a reduction of each. Overwrites
+ * `rows`. */
 OW_INLINE vf vf_reduce_each(vf rows[VF_LANES]) {
     OW_UNROLL
     for (int count = VF_LANES / 2; count > 0; count /= 2) {

@@ -295,9 +295,18 @@ TEST(the_workspace_is_bounded_for_each_thread) {
 TEST(shape_and_layout_choose_the_kernel) {
     const ow_tier *tier = NULL;
     next_tier(&tier);
-    while (next_tier(&tier))
+    while (next_tier(&tier)) {
+        ow_cpu cpu = {tier->isa, 32 << 10, 1 << 20, OW_UARCH_ICELAKE};
+        ow_cpu_pretend(&cpu);
         assert_string_equal(plan_of("quant_matmul 1 512 512 0 1").kernel,
                             "int8_few_rows_column_major");
+        cpu.uarch = OW_UARCH_ZEN5;
+        ow_cpu_pretend(&cpu);
+        assert_string_equal(plan_of("quant_matmul 1 512 512 0 1").kernel,
+                            ow_cpu_has(&cpu, OW_ISA_AVX512)
+                                ? "int8_few_rows_column_major_one_stream"
+                                : "int8_few_rows_column_major");
+    }
     assert_string_equal(plan_of("quant_matmul 64 512 512 0 1").kernel, "int8_blocked_column_major");
     assert_string_equal(plan_of("quant_matmul 64 512 512 1 0").kernel, "int8_blocked_row_major");
     assert_int_equal(plan_of("quant_matmul 1 4096 4096 0 0 threads=16").threads, 16);

@@ -1,12 +1,16 @@
 /* The float matrix engine: sums[i, j] = sum_k A[i, k] * B[k, j] in f32, from f32, bf16 or f16 in
  * any layout, with nothing packed ahead of time.
  *
- * A is mostly read where it lies if its elements already are words; B is packed a cache-sized piece
- * at a time. The order of a sum's terms follows from the shape and the CPU, not from how rows and
- * columns are cut, so threads cannot change a bit.
+ *     for each block of mc x nc        one task                                 ow_float_block
+ *       for each slice of kc           pack mc x kc of A, unless it is read in place
+ *         for each panel of nr columns   pack kc x nr of B                      gemm.c
+ *           for each tile of mr rows     the micro-kernel                       tiles/gemm.h
+ *             for each word of k           a rank-1 update of mr x nr accumulators
+ *       the op's epilogue, on the block's sums while they are in cache
  *
- * There are three ways in: ow_float_run for a whole product on all threads, ow_float_block for a
- * block of one inside a worker, and float_small.h for f32 matrices in a kernel's own scratch. */
+ * With few rows, a GEMV (gemv.c) replaces the loops inside a slice and reads B in place. The order
+ * of a sum's terms follows from the shape and the CPU, not from mc and nc, so threads cannot change
+ * a bit. small.h has the same micro-kernel for f32 matrices in a kernel's own scratch. */
 #ifndef OW_GEMM_FLOAT_FLOAT_H
 #define OW_GEMM_FLOAT_FLOAT_H
 
@@ -14,10 +18,10 @@
 #include "gemm/float/tile.h"
 #include "machine/parallel.h"
 
-/* The piece [first, first + count) x [k, k + depth) of an operand that is no single matrix: where
- * it lies, or made in `buffer`. That has room for the piece with both sides rounded up to
- * OW_FLOAT_PADDING, and twice that more on each. If `buffer` is NULL the engine only wants to
- * prefetch, and a piece that would have to be made is answered with NULL data. */
+/* Returns the block [first, first + count) x [k, k + depth) of an operand that is no single matrix:
+ * in place, or written to `buffer`. The buffer has room for round_up(side, OW_FLOAT_PADDING) + 2 *
+ * OW_FLOAT_PADDING on both sides. If it is NULL the engine only wants to prefetch, and a block that
+ * would have to be written is returned with NULL data. */
 typedef ow_block ow_float_fetch(const void *source, int64_t first, int64_t count, int64_t k,
                                 int64_t depth, char *buffer);
 
@@ -34,16 +38,16 @@ static inline opw_dtype ow_float_word_dtype(const ow_float_tier *tier) {
 /* What the plan must know of an operand. */
 typedef struct ow_float_traits {
     opw_dtype dtype;
-    bool is_dense_in_k; /* in every piece, as the rows of a linear layer's weight are */
-    bool uses_buffer;   /* its fetch may make pieces */
-    double cycles;      /* roughly, for its fetch to make an element */
+    bool is_dense_in_k; /* in every block, as the rows of a linear layer's weight are */
+    bool uses_buffer;   /* its fetch may write blocks */
+    double cycles;      /* roughly, for its fetch to write an element */
     bool is_words;      /* an A whose rows are words already, padded with zeros to whole vectors */
     bool is_dense_in_n; /* a B of one matrix, as the transpose of a linear layer's weight is */
     int64_t row_stride; /* of an A of one matrix, in bytes */
 } ow_float_traits;
 
-/* Rows so many bytes apart share few sets of L2, and so come from further away each time that A is
- * read. Narrow tiles read it so often that a copy repays itself. */
+/* Rows a multiple of 1 KiB apart map to few sets of L2, and so miss it each time that A is read.
+ * With a narrow nr that is so often that packing A repays itself. */
 static inline bool ow_float_rows_collide(const ow_float_tier *tier, int64_t row_stride) {
     return tier->nr <= 16 && row_stride != 0 && row_stride % 1024 == 0;
 }
@@ -53,20 +57,28 @@ typedef struct ow_float_problem {
     ow_float_traits a, b;
 } ow_float_problem;
 
+/* The lengths of the scratch's arrays, which stay when mc, nc or kc is lowered after planning. */
+typedef struct ow_float_capacity {
+    int64_t packed_rows, a_buffer, b_buffer, panel_words, sums;
+} ow_float_capacity;
+
 typedef struct ow_float_tiling {
     const ow_float_tier *tier;
     const ow_float_packer *packer;
+    const struct ow_float_kernel *kernel;
     const char *kernel_name;
     int64_t m, n, k;
-    bool uses_dots, uses_axpy, has_flat_pieces, packs_a, likes_streams;
-    bool is_compact; /* a panel of B stays in L1, and the piece of A and the sums in L2 */
+    bool uses_dots, uses_axpy; /* which GEMV the kernel is, if any */
+    bool is_b_row_major;       /* and packed, in shallow slices */
+    bool packs_a, prefetches_next_tile;
     int threads;
-    int fetch_width; /* of a piece of B; with dots, an op may lower it */
+    int fetch_width; /* the columns of B that are fetched at once; with dots, an op may lower it */
     int64_t row_blocks, column_blocks;
-    int64_t mc, nc, kc; /* at most */
-    int64_t a_stride, sums_stride, prefetch_gap;
-    /* A worker's scratch. The words of A are at 0. */
-    int64_t a_buffer_at, b_buffer_at, panel_at, sums_at, scratch_bytes;
+    int64_t mc, nc, kc;            /* at most */
+    int64_t a_stride, sums_stride; /* of a packed A in bytes, and of the sums in floats */
+    int64_t one_stream_gap;        /* the ow_float_dots.gap of dot_one_stream */
+    ow_float_capacity capacity;
+    int64_t scratch_bytes; /* of a worker */
 } ow_float_tiling;
 
 typedef struct ow_float_range {
@@ -84,7 +96,7 @@ typedef struct ow_float_gemm {
 /* `dtype` is that of both operands; f32 if they differ. */
 const ow_float_tier *ow_float_tier_for(const ow_cpu *cpu, opw_dtype dtype);
 
-/* The most rows that take B where it lies, with no packing. */
+/* The most rows that a GEMV takes. */
 int ow_float_few_rows(const ow_float_tier *tier, ow_float_traits b);
 
 /* The scratch does not grow once m, n and k have passed the size of a block. */

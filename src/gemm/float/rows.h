@@ -1,4 +1,4 @@
-/* A tensor [..., columns] as the A of the float engine, and as the place for its result. */
+/* A tensor [..., columns] as the A of the float engine, and as the destination of its result. */
 #ifndef OW_GEMM_FLOAT_ROWS_H
 #define OW_GEMM_FLOAT_ROWS_H
 

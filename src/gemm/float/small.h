@@ -1,10 +1,11 @@
-/* Products of f32 matrices in a kernel's own scratch, on the tiles of the float engine. */
+/* Products of f32 matrices in a kernel's own scratch, on the float engine's inner loop. */
 #ifndef OW_GEMM_FLOAT_SMALL_H
 #define OW_GEMM_FLOAT_SMALL_H
 
-#include "gemm/prefetch.h"
+#include "gemm/float/tile.h"
 
-/* Lets a product skip work. A triangle includes the squares of `block` on its diagonal. */
+/* Lets a product skip work. A triangle includes the squares of `block` x `block` on its diagonal.
+ */
 typedef enum ow_triangle {
     OW_FULL,
     OW_LOWER_A,   /* A is zero above it */
@@ -23,11 +24,11 @@ typedef struct ow_small_product {
     int64_t block;
 } ow_small_product;
 
-/* For about every so many multiply-adds, a product prefetches a share of `ahead`. */
+/* A product calls ow_prefetch_queue_issue about once for so many multiply-adds. */
 enum { OW_SMALL_MACS_PER_ISSUE = 6144 };
 
 typedef struct ow_small_multiplier {
-    void (*multiply)(const ow_small_product *product, ow_prefetch_queue *ahead);
+    void (*multiply)(const ow_small_product *product, ow_prefetch_queue *queue);
 } ow_small_multiplier;
 
 OW_SIMD_DECLARE(ow_small_multiplier, ow_float_small);

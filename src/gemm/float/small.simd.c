@@ -4,115 +4,118 @@
 #include "simd/simd.h"
 
 #define multiply_add vf_accumulate
-#include "gemm/float/tiles/step.h"
+#include "gemm/float/tiles/rank1.h"
 
-enum { STEPS_IN_A_SHARE = OW_SMALL_MACS_PER_ISSUE / (MR * NR) };
+enum { WORDS_PER_ISSUE = OW_SMALL_MACS_PER_ISSUE / (MR * NR) };
 
-/* Tiles of one height, below each other. */
-typedef struct stack {
+/* Tiles of one height, below each other: the rows [row, end) of one panel. */
+typedef struct tile_column {
     const ow_small_product *product;
-    ow_prefetch_queue *ahead;
+    ow_prefetch_queue *queue;
     int64_t row, end, column, columns;
-} stack;
+} tile_column;
 
 /* What a tile is specialised for. */
-typedef struct form {
+typedef struct tile_shape {
     int rows, vectors;
     bool a_is_transposed;
-} form;
+} tile_shape;
 
-OW_INLINE void run_tile(form f, const stack *s, int64_t row, int64_t first, int64_t end) {
-    const ow_small_product *p = s->product;
-    const int64_t stride = p->a.stride * OW_WORD, corner = row * p->sums.stride + s->column;
-    tile_operands at = {
-        .a_stride = f.a_is_transposed ? OW_WORD : stride,
-        .a_step = f.a_is_transposed ? stride : OW_WORD,
-        .b = (const char *)(ow_floats_row(p->b, first) + s->column),
-        .b_step = p->b.stride * OW_WORD,
+OW_INLINE void multiply_tile(tile_shape shape, const tile_column *tiles, int64_t row, int64_t first,
+                             int64_t end) {
+    const ow_small_product *p = tiles->product;
+    const int64_t stride = p->a.stride * OW_WORD, corner = row * p->sums.stride + tiles->column;
+    tile_cursor cursor = {
+        .a_stride = shape.a_is_transposed ? OW_WORD : stride,
+        .a_advance = shape.a_is_transposed ? stride : OW_WORD,
+        .b = (const char *)(ow_floats_row(p->b, first) + tiles->column),
+        .b_advance = p->b.stride * OW_WORD,
     };
-    at.a = (const char *)p->a.data + row * at.a_stride + first * at.a_step;
-    vf sum[MR][TILE_VECTORS];
-    load_sums(sum, f.rows, f.vectors, p->start ? p->start + corner : NULL, p->sums.stride);
+    cursor.a = (const char *)p->a.data + row * cursor.a_stride + first * cursor.a_advance;
+    vf acc[MR][TILE_VECTORS];
+    load_accumulators(acc, shape.rows, shape.vectors, p->start ? p->start + corner : NULL,
+                      p->sums.stride);
     if (p->factors) {
         OW_UNROLL
-        for (int i = 0; i < f.rows * f.vectors; i++)
-            sum[i / f.vectors][i % f.vectors] *= p->factors[row + i / f.vectors];
+        for (int i = 0; i < shape.rows * shape.vectors; i++)
+            acc[i / shape.vectors][i % shape.vectors] *= p->factors[row + i / shape.vectors];
     }
-    for (; first < end; first += STEPS_IN_A_SHARE) {
-        ow_prefetch_queue_issue(s->ahead);
-        tile_steps(sum, f.rows, f.vectors, &at, ow_min(end - first, STEPS_IN_A_SHARE));
+    for (; first < end; first += WORDS_PER_ISSUE) {
+        ow_prefetch_queue_issue(tiles->queue);
+        rank1_updates(acc, shape.rows, shape.vectors, &cursor,
+                      ow_min(end - first, WORDS_PER_ISSUE));
     }
-    store_sums(sum, f.rows, f.vectors, p->sums.data + corner, p->sums.stride);
+    store_accumulators(acc, shape.rows, shape.vectors, p->sums.data + corner, p->sums.stride);
 }
 
-OW_INLINE void run_stack(form f, const stack *s) {
-    const ow_small_product *p = s->product;
-    const uint32_t block = (uint32_t)p->block; /* a short division is quicker */
-    for (uint32_t row = (uint32_t)s->row; row < s->end; row += (uint32_t)f.rows) {
+OW_INLINE void multiply_column(tile_shape shape, const tile_column *tiles) {
+    const ow_small_product *p = tiles->product;
+    const uint32_t block = (uint32_t)p->block; /* a 32-bit division is quicker */
+    for (uint32_t row = (uint32_t)tiles->row; row < tiles->end; row += (uint32_t)shape.rows) {
         int64_t first = 0, end = p->depth;
         if (p->triangle == OW_UPPER_A)
             first = row - row % block;
         else if (p->triangle == OW_LOWER_A)
-            end = ow_min(end, (row + (uint32_t)f.rows + block - 1) / block * block);
-        run_tile(f, s, row, first, end);
+            end = ow_min(end, (row + (uint32_t)shape.rows + block - 1) / block * block);
+        multiply_tile(shape, tiles, row, first, end);
     }
 }
 
-OW_INLINE void run_with_shape(const stack *s, int rows, int vectors) {
-    if (s->product->a_is_transposed)
-        run_stack((form){rows, vectors, true}, s);
+OW_INLINE void column_with_shape(const tile_column *tiles, int rows, int vectors) {
+    if (tiles->product->a_is_transposed)
+        multiply_column((tile_shape){rows, vectors, true}, tiles);
     else
-        run_stack((form){rows, vectors, false}, s);
+        multiply_column((tile_shape){rows, vectors, false}, tiles);
 }
 
-OW_INLINE void run_with_rows(const stack *s, int rows) {
-    if (s->columns > (TILE_VECTORS - 1) * VF_LANES)
-        run_with_shape(s, rows, TILE_VECTORS);
-    else if (s->columns <= VF_LANES || TILE_VECTORS == 2)
-        run_with_shape(s, rows, 1);
-    else if (s->columns <= 2 * VF_LANES)
-        run_with_shape(s, rows, 2);
+OW_INLINE void column_with_rows(const tile_column *tiles, int rows) {
+    if (tiles->columns > (TILE_VECTORS - 1) * VF_LANES)
+        column_with_shape(tiles, rows, TILE_VECTORS);
+    else if (tiles->columns <= VF_LANES || TILE_VECTORS == 2)
+        column_with_shape(tiles, rows, 1);
+    else if (tiles->columns <= 2 * VF_LANES)
+        column_with_shape(tiles, rows, 2);
     else
-        run_with_shape(s, rows, TILE_VECTORS - 1);
+        column_with_shape(tiles, rows, TILE_VECTORS - 1);
 }
 
-static __attribute__((noinline)) void run(const stack *s, int rows) {
+static __attribute__((noinline)) void multiply_tiles(const tile_column *tiles, int rows) {
     switch (rows) {
-    case 1: run_with_rows(s, 1); break;
-    case 2: run_with_rows(s, 2); break;
-    case 3: run_with_rows(s, 3); break;
-    case 4: run_with_rows(s, 4); break;
-    case 5: run_with_rows(s, 5); break;
-    default: run_with_rows(s, 6); break;
+    case 1: column_with_rows(tiles, 1); break;
+    case 2: column_with_rows(tiles, 2); break;
+    case 3: column_with_rows(tiles, 3); break;
+    case 4: column_with_rows(tiles, 4); break;
+    case 5: column_with_rows(tiles, 5); break;
+    default: column_with_rows(tiles, 6); break;
     }
 }
 
-/* Each tile goes only as far right as the diagonal. */
-static void run_stairs(stack s) {
-    const ow_small_product *p = s.product;
-    s.end = s.column - s.column % p->block;
-    const row_split split = split_rows(ow_max(p->rows - s.end, 1), MR);
-    for (int t = 0; s.end < p->rows; t++) {
-        s.row = s.end;
-        s.end += height_of(split, t);
-        s.columns = ow_min(p->columns, ow_round_up(s.end, p->block)) - s.column;
-        run(&s, height_of(split, t));
+/* Starts at the diagonal, and each tile goes only as far right as that. */
+static void multiply_lower_sums(tile_column tiles) {
+    const ow_small_product *p = tiles.product;
+    tiles.end = tiles.column - tiles.column % p->block;
+    const row_split split = split_rows(ow_max(p->rows - tiles.end, 1), MR);
+    for (int t = 0; tiles.end < p->rows; t++) {
+        tiles.row = tiles.end;
+        tiles.end += height_of(split, t);
+        tiles.columns = ow_min(p->columns, ow_round_up(tiles.end, p->block)) - tiles.column;
+        multiply_tiles(&tiles, height_of(split, t));
     }
 }
 
-static void multiply(const ow_small_product *p, ow_prefetch_queue *ahead) {
+static void multiply(const ow_small_product *p, ow_prefetch_queue *queue) {
     if (p->rows == 0)
         return;
     const row_split split = split_rows(p->rows, MR);
     const int64_t middle = split.taller * (split.height + 1);
     for (int64_t column = 0, left = p->columns; left > 0; column += NR, left -= NR) {
         if (p->triangle == OW_LOWER_SUMS) {
-            run_stairs((stack){p, ahead, .column = column});
+            multiply_lower_sums((tile_column){p, queue, .column = column});
             continue;
         }
         if (split.taller)
-            run(&(stack){p, ahead, 0, middle, column, left}, split.height + 1);
-        run(&(stack){p, ahead, middle, p->rows, column, left}, split.height);
+            multiply_tiles(&(tile_column){p, queue, 0, middle, column, left}, split.height + 1);
+        multiply_tiles(&(tile_column){p, queue, middle, p->rows, column, left}, split.height);
     }
 }
 

@@ -1,9 +1,19 @@
 /* The int8 matrix engine: out[i, j] = float(sum_k A[i, k] * B[k, j]) * scale[j] * scale[i] +
- * bias[j]. If A has scale blocks (int8_tile.h), their total stands for the sum.
+ * bias[j]. If A has scale blocks (tile.h), their total stands for the sum.
  *
- * A task is a block of rows times a block of columns. A worker has the op load a block of rows into
- * its scratch and keeps it for as many tasks as it can, so nothing is shared and no thread waits.
- */
+ *     for each block of mc rows          quantize or copy A, over all of k   ow_i8_load_block
+ *       for each block of nc columns     one task                            ow_i8_block
+ *         for each slice of kc                                               gemm.c
+ *           for each panel of nr columns   pack kc x nr of B, if it is plain
+ *             for each tile of mr rows     the micro-kernel                  tiles/gemm.h
+ *               for each group of 4 k        mr x nr dot products of 4 bytes
+ *               after the last slice         the epilogue, from the registers
+ *
+ * On packed weights the loop over panels is outside the one over slices. With few rows, a GEMV
+ * (gemv.c) replaces the loops inside a task and reads plain weights in place.
+ *
+ * A worker keeps the block of A in its own scratch for as many tasks as it can, so nothing is
+ * shared and no thread waits. */
 #ifndef OW_GEMM_INT8_INT8_H
 #define OW_GEMM_INT8_INT8_H
 
@@ -22,25 +32,24 @@ typedef enum ow_i8_layout {
 typedef struct ow_i8_problem {
     int64_t m, n, k;
     ow_i8_layout b_layout;
-    double load_cycles; /* roughly, for load_rows to make one element of A */
-    int64_t
-        scale_block; /* the k that share a scale of A: 64, 128, or 0 for a scale per row alone */
+    double load_cycles;  /* roughly, for load_rows to make one element of A */
+    int64_t scale_block; /* the k that share a scale of A: 64, 128, or 0 for all of a row */
 } ow_i8_problem;
 
 typedef struct ow_i8_tiling {
     ow_i8_problem problem;
     const ow_i8_tier *tier;
-    const ow_i8_tiles *tiles;
+    ow_i8_micro_kernels micro; /* those of the tier that suit this problem and CPU */
     const ow_converter *convert;
     const struct ow_i8_kernel *kernel;
     const char *kernel_name;
     int threads;
     int64_t row_blocks, column_blocks;
-    int64_t mc, nc, kc;          /* at most */
-    int64_t a_stride, scales_at; /* a row of A, and the place of its scale blocks in it */
-    int64_t prefetch_gap;
-    bool likes_streams;
-    int64_t rows_at, partial_at, panel_at, swept_at, scratch_bytes; /* a worker's; A is at 0 */
+    int64_t mc, nc, kc;              /* at most */
+    int64_t a_stride, scales_offset; /* of a prepared row of A, and of its scale blocks in it */
+    int64_t one_stream_gap;          /* the widest ow_i8_prefetch.gap along a single stream */
+    int max_quartering_tiles;        /* see ow_i8_prefetches_quarters */
+    int64_t scratch_bytes;           /* of a worker */
 } ow_i8_tiling;
 
 /* Writes `count` rows of A from `first` on as int8, tiling->a_stride apart, with the scale of each
@@ -49,7 +58,7 @@ typedef void ow_i8_load_rows(const void *source, const ow_i8_tiling *tiling, int
                              int64_t count, char *a, ow_i8_row *rows);
 
 static inline ow_i8_block_scale *ow_i8_blocks_of(const ow_i8_tiling *tiling, char *row) {
-    return (ow_i8_block_scale *)(row + tiling->scales_at);
+    return (ow_i8_block_scale *)(row + tiling->scales_offset);
 }
 
 typedef struct ow_i8_gemm {
@@ -71,7 +80,7 @@ void ow_i8_run(const ow_i8_gemm *gemm, const ow_team *team);
 
 /* ---- For an op that cuts its own tasks ---- */
 
-/* The most rows for which the weights just stream by. */
+/* The most rows that a GEMV takes. */
 int ow_i8_few_rows(const ow_i8_tier *tier, const ow_i8_problem *problem);
 
 /* Blocks of at most `rows`, with the kernel that suits problem->m of them. */

@@ -2,19 +2,19 @@
 
 #include "simd/shuffle.h"
 
-/* Where b[k, column] lies in a panel. */
-static int64_t place(int64_t k, int column, int nr) {
+/* The offset of b[k, column] in a panel. */
+static int64_t panel_offset(int64_t k, int column, int nr) {
     return k / OW_I8_GROUP * OW_I8_GROUP * nr + column * OW_I8_GROUP + k % OW_I8_GROUP;
 }
 
-/* k in [first, depth) and the padding after it, byte by byte. */
+/* Packs k in [first, depth) and the padding after it, byte by byte. */
 static void pack_bytes(char *panel, const char *b, int64_t k_stride, int64_t n_stride,
                        int64_t first, int64_t depth, int columns, int nr) {
     const int64_t end = ow_round_up(depth, OW_I8_GROUP);
     memset(panel + first * nr, OW_I8_OFFSET, (size_t)((end - first) * nr));
     for (int64_t k = first; k < depth; k++)
         for (int c = 0; c < columns; c++)
-            panel[place(k, c, nr)] = (char)(b[k * k_stride + c * n_stride] ^ OW_I8_OFFSET);
+            panel[panel_offset(k, c, nr)] = (char)(b[k * k_stride + c * n_stride] ^ OW_I8_OFFSET);
 }
 
 void ow_i8_pack_row_major(char *panel, const char *b, int64_t stride, int64_t depth, int columns,
@@ -68,7 +68,8 @@ static int64_t unpack_row_major(char *b, int64_t stride, const char *panel, int6
             u8x16 v[OW_I8_GROUP];
             for (int i = 0; i < OW_I8_GROUP; i++)
                 v[i] = u8x16_load(panel + k * nr + (c + 4 * i) * OW_I8_GROUP);
-            /* The third such transposition, counting the packer's, restores the order. */
+            /* Transposing 4 x 16 bytes rotates their 6-bit index by 2. The packer has done it once,
+             * so twice more restores the order. */
             u8x16_transpose(v, OW_I8_GROUP, 1);
             u8x16_transpose(v, OW_I8_GROUP, 1);
             for (int i = 0; i < OW_I8_GROUP; i++)
@@ -95,16 +96,16 @@ static int64_t unpack_column_major(char *b, int64_t stride, const char *panel, i
 void ow_i8_unpack_panel(const ow_i8_tier *tier, const char *panel, const ow_i8_weights *b,
                         int64_t depth, int64_t column, int columns) {
     const int64_t k_stride = b->k_stride, n_stride = b->n_stride;
-    const int width = tier->nr;
+    const int nr = tier->nr;
     char *to = b->data + column * n_stride;
     int64_t k = 0;
-    if (columns == width && k_stride == 1)
-        k = unpack_column_major(to, n_stride, panel, depth, width);
-    else if (columns == width && n_stride == 1)
-        k = unpack_row_major(to, k_stride, panel, depth, width);
+    if (columns == nr && k_stride == 1)
+        k = unpack_column_major(to, n_stride, panel, depth, nr);
+    else if (columns == nr && n_stride == 1)
+        k = unpack_row_major(to, k_stride, panel, depth, nr);
     for (; k < depth; k++)
         for (int c = 0; c < columns; c++)
-            to[k * k_stride + c * n_stride] = (char)(panel[place(k, c, width)] ^ OW_I8_OFFSET);
+            to[k * k_stride + c * n_stride] = (char)(panel[panel_offset(k, c, nr)] ^ OW_I8_OFFSET);
 }
 
 /* 16 rows and columns of a column-major matrix. */
@@ -127,7 +128,7 @@ void ow_i8_copy_rows(char *to, int64_t to_stride, const char *from, int64_t row_
                             1);
         return;
     }
-    /* The last square of each direction steps back to overlap its neighbour. */
+    /* The last square in each direction moves back to overlap its neighbour. */
     for (int64_t c = 0; c < columns; c += 16)
         for (int64_t r = 0; r < rows; r += 16) {
             const int64_t row = ow_min(r, rows - 16), column = ow_min(c, columns - 16);

@@ -5,7 +5,7 @@
 #include "base/view.h"
 #include "gemm/int8/tile.h"
 
-/* B [k, n]: plain with these strides, or a run of whole panels. */
+/* B [k, n]: plain with these strides, or packed as consecutive panels. */
 typedef struct ow_i8_weights {
     char *data;
     bool is_packed;
@@ -26,7 +26,7 @@ static inline int64_t ow_i8_column_offset(const ow_i8_tier *tier, int64_t depth,
     return column / tier->nr * ow_i8_panel_bytes(tier, depth) + column % tier->nr * OW_I8_GROUP;
 }
 
-/* Between b[k : k + depth, column : column + columns] and a panel. Packing writes all of the
+/* Copy b[k : k + depth, column : column + columns] to a panel, and back. Packing writes all of the
  * panel, its padding as the weight 0. */
 void ow_i8_pack_panel(const ow_i8_tier *tier, char *panel, const ow_i8_weights *b, int64_t k,
                       int64_t depth, int64_t column, int columns);

@@ -6,7 +6,7 @@
 #include "gemm/int8/tile.h"
 #include "gemm/int8/tiles/x86.h"
 
-enum { WIDTH = sizeof(vi) };
+enum { NR = sizeof(vi) };
 
 OW_INLINE vi load_stored(const char *from, int64_t count) {
     return (vi)((vu)vi_load_bytes(from, count) ^ OW_I8_OFFSETS);
@@ -29,9 +29,9 @@ void ow_i8_pack_row_major_avx512(char *panel, const char *b, int64_t stride, int
     (void)nr;
     int64_t k = 0;
     for (; k + OW_I8_GROUP <= depth; k += OW_I8_GROUP)
-        pack_group(panel + k * WIDTH, b + k * stride, stride, OW_I8_GROUP, columns);
+        pack_group(panel + k * NR, b + k * stride, stride, OW_I8_GROUP, columns);
     if (k < depth)
-        pack_group(panel + k * WIDTH, b + k * stride, stride, depth - k, columns);
+        pack_group(panel + k * NR, b + k * stride, stride, depth - k, columns);
 }
 
 /* Up to 64 k of up to 16 columns: a 16 x 16 transpose of groups. */
@@ -44,19 +44,19 @@ OW_INLINE void pack_square(char *panel, const char *b, int64_t stride, int64_t d
     OW_UNROLL
     for (int group = 0; group < VF_LANES; group++)
         if (group * OW_I8_GROUP < depth)
-            vi_store(panel + group * OW_I8_GROUP * WIDTH, (vi)v[group]);
+            vi_store(panel + group * OW_I8_GROUP * NR, (vi)v[group]);
 }
 
 void ow_i8_pack_column_major_avx512(char *panel, const char *b, int64_t stride, int64_t depth,
                                     int columns, int nr) {
     (void)nr;
-    for (int c = 0; c < WIDTH; c += 16) {
+    for (int c = 0; c < NR; c += 16) {
         const char *from = c < columns ? b + c * stride : b;
         char *to = panel + c * OW_I8_GROUP;
         int64_t k = 0;
         for (; k + 64 <= depth && c + 16 <= columns; k += 64)
-            pack_square(to + k * WIDTH, from + k, stride, 64, 16);
+            pack_square(to + k * NR, from + k, stride, 64, 16);
         for (; k < depth; k += 64)
-            pack_square(to + k * WIDTH, from + k, stride, depth - k, columns - c);
+            pack_square(to + k * NR, from + k, stride, depth - k, columns - c);
     }
 }

@@ -129,7 +129,7 @@ static double estimate_cycles(const ow_compressor *op, const ow_float_tier *tier
 static int channels_for_dots(int64_t width, int threads) {
     enum { TASKS_PER_THREAD = 4 };
     int channels = OW_FLOAT_PADDING;
-    while (channels > OW_MOST_DOT_COLUMNS && width < TASKS_PER_THREAD * threads * channels)
+    while (channels > OW_FLOAT_MAX_DOT_COLUMNS && width < TASKS_PER_THREAD * threads * channels)
         channels /= 2;
     return channels;
 }

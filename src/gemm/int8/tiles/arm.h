@@ -1,4 +1,4 @@
-/* What the int8 tiers of Arm share. See int8_body.h. */
+/* What the int8 tiers of Arm share. See body.h. */
 #ifndef OW_GEMM_INT8_TILES_ARM_H
 #define OW_GEMM_INT8_TILES_ARM_H
 
@@ -7,8 +7,8 @@
 
 enum { MR = 6, TILE_VECTORS = 4, DOT_ROWS = 4, PARTS = 1 };
 
-OW_INLINE u32x4 sum_across(const vi sum[4]) {
-    return (u32x4)vpaddq_s32(vpaddq_s32(sum[0], sum[1]), vpaddq_s32(sum[2], sum[3]));
+OW_INLINE u32x4 horizontal_sums(const vi acc[4]) {
+    return (u32x4)vpaddq_s32(vpaddq_s32(acc[0], acc[1]), vpaddq_s32(acc[2], acc[3]));
 }
 
 OW_INLINE f32x4 fused_x4(f32x4 a, float b, f32x4 c) {
@@ -37,12 +37,12 @@ OW_INLINE vi load_group(const char *a) {
     return group;
 }
 
-OW_INLINE vi multiply_add(vi sum, vi weights, vi a) {
-    return vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)a);
+OW_INLINE vi multiply_add(vi acc, vi weights, vi a) {
+    return vdotq_s32(acc, (int8x16_t)weights, (int8x16_t)a);
 }
 
-OW_INLINE vi multiply_group(vi sum, vi weights, vi a) {
-    return vdotq_laneq_s32(sum, (int8x16_t)weights, (int8x16_t)a, 0);
+OW_INLINE vi multiply_group(vi acc, vi weights, vi a) {
+    return vdotq_laneq_s32(acc, (int8x16_t)weights, (int8x16_t)a, 0);
 }
 
 #endif

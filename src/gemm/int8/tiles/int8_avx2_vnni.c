@@ -1,4 +1,5 @@
-/* int8 tiles on the 256-bit vpdpbusd. A step of the 6 x 16 tile is 12 of them on 8 loads. */
+/* int8 micro-kernels on the 256-bit vpdpbusd. A group of 4 k on the 6 x 16 tile is 12 of them on 8
+ * loads. */
 #ifndef __AVXVNNI__
 #error "this file needs the flags of its tier"
 #endif

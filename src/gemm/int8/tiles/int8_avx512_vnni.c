@@ -1,4 +1,5 @@
-/* int8 tiles on the 512-bit vpdpbusd. A step of the 6 x 64 tile is 24 of them on 10 loads. */
+/* int8 micro-kernels on the 512-bit vpdpbusd. A group of 4 k on the 6 x 64 tile is 24 of them on 10
+ * loads. */
 #ifndef __AVX512VNNI__
 #error "this file needs the flags of its tier"
 #endif

@@ -1,5 +1,6 @@
-/* int8 tiles on smull and sadalp. Two products can overflow an int16, so each is added on its own.
- * Operands have the first two k of each lane in their low half, and the other two in the high one.
+/* int8 micro-kernels on smull and sadalp. Two products can overflow an int16, so each is added on
+ * its own. Operands have the first two k of each lane in their low half, and the other two in the
+ * high one.
  */
 #ifndef OW_TIER_NEON
 #error "this file needs the flags of its tier"
@@ -21,9 +22,9 @@ OW_INLINE vi load_group(const char *a) {
     return weights_of(vi_splat(*(const int32_t *)a), 0);
 }
 
-OW_INLINE vi multiply_add(vi sum, vi weights, vi a) {
+OW_INLINE vi multiply_add(vi acc, vi weights, vi a) {
     const int8x16_t w = (int8x16_t)weights, x = (int8x16_t)a;
-    return vpadalq_s16(vpadalq_s16(sum, vmull_s8(vget_low_s8(w), vget_low_s8(x))),
+    return vpadalq_s16(vpadalq_s16(acc, vmull_s8(vget_low_s8(w), vget_low_s8(x))),
                        vmull_high_s8(w, x));
 }
 

@@ -1,4 +1,4 @@
-/* int8 tiles on sdot. A step of the 6 x 16 tile is 24 of them on 10 loads. */
+/* int8 micro-kernels on sdot. A group of 4 k on the 6 x 16 tile is 24 of them on 10 loads. */
 #ifndef __ARM_FEATURE_DOTPROD
 #error "this file needs the flags of its tier"
 #endif

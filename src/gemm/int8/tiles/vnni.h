@@ -13,13 +13,13 @@ OW_INLINE vi weights_of(vi bytes, int part) {
 
 /* As assembly, because gcc copies the accumulator around the intrinsic. Without the prefix it is
  * encoded for AVX-512. */
-OW_INLINE vi multiply_add(vi sum, vi weights, vi a) {
+OW_INLINE vi multiply_add(vi acc, vi weights, vi a) {
 #ifdef __AVX512VNNI__
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(a));
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(acc) : "v"(weights), "v"(a));
 #else
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(a));
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(acc) : "x"(weights), "x"(a));
 #endif
-    return sum;
+    return acc;
 }
 
 #include "gemm/int8/tiles/body.h"

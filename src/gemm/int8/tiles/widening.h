@@ -12,13 +12,13 @@ OW_INLINE vi weights_of(vi bytes, int part) {
     return (vi)(part ? (halves)bytes >> 8 : (halves)bytes & 0xff);
 }
 
-/* As assembly, because gcc otherwise hoists the products and spills the sums. */
-OW_INLINE vi multiply_add(vi sum, vi weights, vi a) {
+/* As assembly, because gcc otherwise hoists the products and spills the accumulators. */
+OW_INLINE vi multiply_add(vi acc, vi weights, vi a) {
     vi product;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-            : "+v"(sum), "=&v"(product)
+            : "+v"(acc), "=&v"(product)
             : "v"(a), "v"(weights));
-    return sum;
+    return acc;
 }
 
 #include "gemm/int8/tiles/body.h"

@@ -1,4 +1,4 @@
-/* What the int8 tiers of x86 share, on 256-bit or 512-bit vectors. See int8_body.h. */
+/* What the int8 tiers of x86 share, on 256-bit or 512-bit vectors. See body.h. */
 #ifndef OW_GEMM_INT8_TILES_X86_H
 #define OW_GEMM_INT8_TILES_X86_H
 
@@ -21,9 +21,9 @@ OW_INLINE f32x4 fused_x4(f32x4 a, float b, f32x4 c) {
 
 #ifdef __AVX512F__
 
-OW_INLINE u32x4 sum_across(const vi sum[4]) {
-    const __m512i a = (__m512i)sum[0], b = (__m512i)sum[1];
-    const __m512i c = (__m512i)sum[2], d = (__m512i)sum[3];
+OW_INLINE u32x4 horizontal_sums(const vi acc[4]) {
+    const __m512i a = (__m512i)acc[0], b = (__m512i)acc[1];
+    const __m512i c = (__m512i)acc[2], d = (__m512i)acc[3];
     const __m512i ab = _mm512_add_epi32(_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
     const __m512i cd = _mm512_add_epi32(_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
     const __m512i all =
@@ -52,9 +52,9 @@ OW_INLINE void interleave(vi rows[4]) {
 
 #else
 
-OW_INLINE u32x4 sum_across(const vi sum[4]) {
-    const __m256i a = (__m256i)sum[0], b = (__m256i)sum[1];
-    const __m256i c = (__m256i)sum[2], d = (__m256i)sum[3];
+OW_INLINE u32x4 horizontal_sums(const vi acc[4]) {
+    const __m256i a = (__m256i)acc[0], b = (__m256i)acc[1];
+    const __m256i c = (__m256i)acc[2], d = (__m256i)acc[3];
     const __m256i ab = _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
     const __m256i cd = _mm256_add_epi32(_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
     const __m256i all =
