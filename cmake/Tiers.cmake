@@ -65,7 +65,7 @@ function(opw_add_sources target)
     target_sources(${target} PRIVATE ${source})
     if(source MATCHES "\\.simd\\.c$")
       file(RELATIVE_PATH relative ${PROJECT_SOURCE_DIR} ${source})
-      string(REGEX REPLACE "^(src|tools)/" "" included ${relative}) # the same in every checkout, for ccache
+      string(REGEX REPLACE "^(src|tools|tests/c)/" "" included ${relative}) # the same in every checkout, for ccache
       foreach(tier IN LISTS OPW_VECTOR_TIERS)
         if(tier IN_LIST OPW_TIERS)
           string(REGEX REPLACE "\\.simd\\.c$" "_${tier}.c" copy ${PROJECT_BINARY_DIR}/simd/${relative})
