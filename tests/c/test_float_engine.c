@@ -12,16 +12,16 @@ typedef struct matrix {
 } matrix;
 
 /* Row-major, column-major, or dense in neither direction. */
-static matrix draw_matrix(const recipe *how, opw_dtype dtype, int64_t rows, int64_t columns,
+static matrix draw_matrix(const recipe *memory, opw_dtype dtype, int64_t rows, int64_t columns,
                           rng *source) {
     const int64_t layout = rng_int(source, 0, 4), gap = layout == 4 ? 2 : 1;
-    matrix made = {.bytes = (size_t)(rows * columns * gap) * opw_dtype_size(dtype)};
-    opw_tensor *tensor = TENSOR(how->allocate(made.bytes), dtype, rows, columns);
+    matrix drawn = {.bytes = (size_t)(rows * columns * gap) * opw_dtype_size(dtype)};
+    opw_tensor *tensor = TENSOR(memory->allocate(drawn.bytes), dtype, rows, columns);
     tensor->strides = layout % 2 ? DIMS(1, rows) : DIMS(columns * gap, gap);
-    assert_ok(ow_view_init(&made.view, tensor, "test", "matrix"));
+    assert_ok(ow_view_init(&drawn.view, tensor, "test", "matrix"));
     for (int64_t i = 0; i < rows * columns; i++)
-        ow_set(&made.view, i, (double)rng_int(source, -9, 9));
-    return made;
+        ow_set(&drawn.view, i, (double)rng_int(source, -9, 9));
+    return drawn;
 }
 
 static void read_all(double *to, const ow_view *view) {
@@ -51,10 +51,10 @@ static void check_one(ow_cpu cpu, int number) {
     const int *limit = most[rng_int(&source, 0, OW_COUNT(most) - 1)];
     const int64_t m = draw_size(&source, limit[0]), n = draw_size(&source, limit[1]);
     const int64_t k = draw_size(&source, limit[2]);
-    const recipe how = recipe_guarded(0, number % 4 ? AT_THE_END : AT_THE_START, ORDINARY);
-    const matrix a = draw_matrix(&how, dtype, m, k, &source);
-    const matrix b = draw_matrix(&how, dtype, n, k, &source);
-    const matrix out = draw_matrix(&how, OPW_FLOAT32, m, n, &source);
+    const recipe memory = recipe_guarded(0, number % 4 ? AT_THE_END : AT_THE_START, ORDINARY);
+    const matrix a = draw_matrix(&memory, dtype, m, k, &source);
+    const matrix b = draw_matrix(&memory, dtype, n, k, &source);
+    const matrix out = draw_matrix(&memory, OPW_FLOAT32, m, n, &source);
 
     cpu.l2_bytes = number % 2 ? 1 << 20 : 32 << 10;
     ow_float_problem sizes = {m, n, k, ow_float_rows_traits(&a.view),
@@ -65,17 +65,17 @@ static void check_one(ow_cpu cpu, int number) {
     const size_t bytes = (size_t)(tiling.threads * tiling.scratch_bytes);
     const ow_team team = {.threads = tiling.threads,
                           .pool_size = 3,
-                          .scratch = memset(how.allocate(bytes), 0xff, bytes),
+                          .scratch = memset(memory.allocate(bytes), 0xff, bytes),
                           .scratch_stride = tiling.scratch_bytes};
     const ow_float_gemm gemm = {&tiling, ow_float_rows(&a.view), ow_float_rows(&b.view),
                                 ow_float_store_rows,
                                 &(ow_float_store){&out.view, OW_SIMD_SELECT(ow_convert, &cpu)}};
     ow_float_run(&gemm, &team);
     check_product(&a.view, &b.view, &out.view);
-    how.release(team.scratch, bytes);
-    how.release(a.view.data, a.bytes);
-    how.release(b.view.data, b.bytes);
-    how.release(out.view.data, out.bytes);
+    memory.release(team.scratch, bytes);
+    memory.release(a.view.data, a.bytes);
+    memory.release(b.view.data, b.bytes);
+    memory.release(out.view.data, out.bytes);
 }
 
 TEST(products_are_right_on_every_tier) {

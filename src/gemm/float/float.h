@@ -1,12 +1,12 @@
 /* The float matrix engine: sums[i, j] = sum_k A[i, k] * B[k, j] in f32, from f32, bf16 or f16 in
  * any layout, with nothing packed ahead of time.
  *
- *     for each block of mc x nc        one task                                 ow_float_block
- *       for each slice of kc           pack mc x kc of A, unless it is read in place
- *         for each panel of nr columns   pack kc x nr of B                      gemm.c
- *           for each tile of mr rows     the micro-kernel                       tiles/gemm.h
- *             for each word of k           a rank-1 update of mr x nr accumulators
- *       the op's epilogue, on the block's sums while they are in cache
+ *   for each block of mc x nc         one task                                   ow_float_block
+ *     for each slice of kc terms      pack mc x kc of A, or read it in place     run.c
+ *       for each panel of nr columns  pack kc x nr of B                          gemm.c
+ *         for each tile of mr rows    the micro-kernel                           tiles/gemm.h
+ *           for each word of k        a rank-1 update of mr x nr accumulators    tiles/rank1.h
+ *     after the last slice            the op's epilogue, on sums that are in cache
  *
  * With few rows, a GEMV (gemv.c) replaces the loops inside a slice and reads B in place. The order
  * of a sum's terms follows from the shape and the CPU, not from mc and nc, so threads cannot change

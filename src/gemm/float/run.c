@@ -14,6 +14,7 @@ static void load_a(ow_float_slice *slice) {
 
 float *ow_float_block(const ow_float_gemm *gemm, ow_float_range block, int64_t depth,
                       char *scratch) {
+    OW_ASSUME(scratch);
     const ow_float_tiling *tiling = gemm->tiling;
     const bool takes_all_columns = tiling->uses_axpy || (tiling->uses_dots && !gemm->b.fetch);
     const int64_t width = takes_all_columns ? block.columns : tiling->fetch_width;

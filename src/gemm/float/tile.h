@@ -72,7 +72,7 @@ typedef struct ow_float_tier {
     void (*axpy)(const ow_float_gemv *gemv); /* up to mr rows; distant rows of B are its streams */
 
     /* The GEMVs that read B in the order of memory; this dot takes one row. A tier has them only if
-     * a vector is a whole cache line: with narrower ones, every core prefers several streams. */
+     * a vector is a whole cache line: with narrower ones, no core has been seen to prefer them. */
     void (*dot_one_stream)(const ow_float_dots *dots);
     void (*axpy_one_stream)(const ow_float_gemv *gemv);
 } ow_float_tier;

@@ -1,13 +1,13 @@
 /* The int8 matrix engine: out[i, j] = float(sum_k A[i, k] * B[k, j]) * scale[j] * scale[i] +
  * bias[j]. If A has scale blocks (tile.h), their total stands for the sum.
  *
- *     for each block of mc rows          quantize or copy A, over all of k   ow_i8_load_block
- *       for each block of nc columns     one task                            ow_i8_block
- *         for each slice of kc                                               gemm.c
- *           for each panel of nr columns   pack kc x nr of B, if it is plain
- *             for each tile of mr rows     the micro-kernel                  tiles/gemm.h
- *               for each group of 4 k        mr x nr dot products of 4 bytes
- *               after the last slice         the epilogue, from the registers
+ *   for each block of mc rows           quantize or copy A, over all of k       ow_i8_load_block
+ *     for each block of nc columns      one task                                ow_i8_block
+ *       for each slice of kc terms                                              gemm.c
+ *         for each panel of nr columns  pack kc x nr of B, if it is plain
+ *           for each tile of mr rows    the micro-kernel                        tiles/gemm.h
+ *             for each group of 4 k     a rank-4 update of mr x nr accumulators
+ *             after the last slice      the epilogue, from the registers
  *
  * On packed weights the loop over panels is outside the one over slices. With few rows, a GEMV
  * (gemv.c) replaces the loops inside a task and reads plain weights in place.

@@ -50,21 +50,22 @@ ow_i8_layout ow_i8_layout_of(const ow_i8_weights *b) {
 
 /* With few rows, B is read from memory once, as several streams or as one. With more, blocks of it
  * are kept in cache. */
-typedef enum regime { FEW_ROWS, FEW_ROWS_ONE_STREAM, BLOCKED, REGIMES } regime;
+typedef enum regime { FEW_ROWS, ONE_STREAM, BLOCKED, REGIMES } regime;
 
 static const ow_i8_kernel kernels[REGIMES][OW_I8_STRIDED + 1] = {
-    [FEW_ROWS][OW_I8_PACKED] = {"int8_few_rows_packed", ow_i8_gemm_packed},
-    [FEW_ROWS][OW_I8_ROW_MAJOR] = {"int8_few_rows_row_major", ow_i8_gemv_axpys},
-    [FEW_ROWS][OW_I8_COLUMN_MAJOR] = {"int8_few_rows_column_major", ow_i8_gemv_dot_streams},
-    [FEW_ROWS_ONE_STREAM][OW_I8_PACKED] = {"int8_few_rows_packed_one_stream", ow_i8_gemm_packed},
-    [FEW_ROWS_ONE_STREAM][OW_I8_ROW_MAJOR] = {"int8_few_rows_row_major_one_stream",
-                                              ow_i8_gemv_axpys},
-    [FEW_ROWS_ONE_STREAM][OW_I8_COLUMN_MAJOR] = {"int8_few_rows_column_major_one_stream",
-                                                 ow_i8_gemv_dots},
-    [BLOCKED][OW_I8_PACKED] = {"int8_blocked_packed", ow_i8_gemm_packed},
-    [BLOCKED][OW_I8_ROW_MAJOR] = {"int8_blocked_row_major", ow_i8_gemm_repacked, true},
-    [BLOCKED][OW_I8_COLUMN_MAJOR] = {"int8_blocked_column_major", ow_i8_gemm_repacked, true},
-    [BLOCKED][OW_I8_STRIDED] = {"int8_blocked_strided", ow_i8_gemm_repacked, true},
+    [FEW_ROWS] = {[OW_I8_PACKED] = {"int8_few_rows_packed", ow_i8_gemm_packed, false},
+                  [OW_I8_ROW_MAJOR] = {"int8_few_rows_row_major", ow_i8_gemv_axpys, false},
+                  [OW_I8_COLUMN_MAJOR] = {"int8_few_rows_column_major", ow_i8_gemv_dot_streams,
+                                          false}},
+    [ONE_STREAM] = {[OW_I8_PACKED] = {"int8_few_rows_packed_one_stream", ow_i8_gemm_packed, false},
+                    [OW_I8_ROW_MAJOR] = {"int8_few_rows_row_major_one_stream", ow_i8_gemv_axpys,
+                                         false},
+                    [OW_I8_COLUMN_MAJOR] = {"int8_few_rows_column_major_one_stream",
+                                            ow_i8_gemv_dots, false}},
+    [BLOCKED] = {[OW_I8_PACKED] = {"int8_blocked_packed", ow_i8_gemm_packed, false},
+                 [OW_I8_ROW_MAJOR] = {"int8_blocked_row_major", ow_i8_gemm_repacked, true},
+                 [OW_I8_COLUMN_MAJOR] = {"int8_blocked_column_major", ow_i8_gemm_repacked, true},
+                 [OW_I8_STRIDED] = {"int8_blocked_strided", ow_i8_gemm_repacked, true}},
 };
 
 static const ow_i8_micro_kernels *micro_kernels_for(const ow_i8_tier *tier,
@@ -90,7 +91,7 @@ static regime choose_kernel(ow_i8_tiling *tiling, const ow_tuning *tuning) {
     const bool reads_one_stream = tier->axpy_one_stream && !tuning->reads_many_streams;
     const bool is_few =
         problem->m <= ow_i8_few_rows(tier, problem) && problem->m > 0 && problem->k > 0;
-    const regime chosen = !is_few ? BLOCKED : reads_one_stream ? FEW_ROWS_ONE_STREAM : FEW_ROWS;
+    const regime chosen = !is_few ? BLOCKED : reads_one_stream ? ONE_STREAM : FEW_ROWS;
 
     tiling->kernel = &kernels[chosen][problem->b_layout];
     tiling->kernel_name = tiling->kernel->name;

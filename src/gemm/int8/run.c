@@ -2,6 +2,7 @@
 #include "gemm/int8/kernels.h"
 
 void ow_i8_load_block(const ow_i8_gemm *gemm, char *scratch, int64_t first, int64_t rows) {
+    OW_ASSUME(scratch);
     const ow_i8_tiling *tiling = gemm->tiling;
     const int64_t k = tiling->problem.k, padded = ow_round_up(k, OW_I8_ROW_PADDING);
     const int64_t scale_block = tiling->problem.scale_block;

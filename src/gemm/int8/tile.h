@@ -132,7 +132,7 @@ typedef struct ow_i8_tier {
     ow_i8_micro_kernels per_token, per_block;
 
     /* `axpy`, prefetching B in the order of memory. A tier has it only if a vector is a whole cache
-     * line: with narrower ones, every core reads faster as several streams. */
+     * line: with narrower ones, no core has been seen to prefer it. */
     ow_i8_micro_kernel *axpy_one_stream;
     /* Scales what `axpy` has summed over the scale block at `k`, and adds it to the totals. */
     void (*add_scale_block)(const ow_i8_tile *tile, const int32_t *sums);

@@ -33,8 +33,8 @@ OW_INLINE int64_t add_mmla(vi acc[][TILE_VECTORS], int rows, int vectors, panel_
 }
 #endif
 
-/* Emits no instruction. Without it, gcc assigns registers for the code after the loop over k, and
- * copies accumulators inside the loop. */
+/* Emits no instruction, but separates the loop over k from the code after it. Without it, gcc
+ * copies accumulators between registers inside the loop. */
 OW_INLINE void pin(vi acc[][TILE_VECTORS], int rows, int vectors) {
 #ifdef __AVX2__
     OW_UNROLL

@@ -4,10 +4,10 @@
 #error "this file needs the flags of its tier"
 #endif
 
-#include "gemm/int8/tiles/accumulators.h"
 #include "gemm/int8/tiles/arm.h"
 
 #define OW_I8_HAS_MMLA
+#include "gemm/int8/tiles/accumulators.h"
 
 /* Turns two rows of 4 accumulators into smmla's two squares of 2 x 2, or back. */
 OW_INLINE void swap_halves(vi acc[][TILE_VECTORS], int rows, int vectors) {
