@@ -122,6 +122,17 @@ def without_forward_hooks(model: Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_global_forward_hooks() -> Iterator[None]:
+    """If PyTorch renames their tables, the hooks merely see a few more calls."""
+    with ExitStack() as stack:
+        for name in _HOOK_TABLES:
+            table = getattr(torch.nn.modules.module, f"_global{name}", {})
+            stack.callback(table.update, table.copy())
+            table.clear()
+        yield
+
+
 # ---- Int8 weights, which are a tensor subclass that watches writes ----
 
 _INT8 = Feature("int8 layers", "torch:Tensor._version")

@@ -84,10 +84,11 @@ def accelerate(
     found = _recognise(model, _LAYERS, summary)
     chosen = _choose.choose(model, skip, quantize_head, found, summary) if quantize else []
     smoothed: set[str] = set()
+    rescaled: set[str] = set()
     if batches:
         # PyTorch's own bfloat16 products would take minutes on many CPUs.
         with _temporarily_swapped(model, found | _recognise(model, [Linear], Summary())):
-            smoothed, summary.calibration = _smooth.smooth(
+            smoothed, rescaled, summary.calibration = _smooth.smooth(
                 model,
                 chosen,
                 _choose.modules_not_to_rescale(model, skip),
@@ -100,14 +101,15 @@ def accelerate(
         # A head's accuracy is tested last, when the model is fast and its float weights are freed.
         heads = _roles.heads_of(model) if quantize and quantize_head is None else []
         heads_to_test = [name for name in heads if name in chosen]
-        _convert.convert(model, [name for name in chosen if name not in heads_to_test], progress)
+        others = [name for name in chosen if name not in heads_to_test]
+        _convert.convert(model, others, rescaled, progress)
         for name in heads_to_test:
             with _temporarily_swapped(model, _recognise(model, [Linear], Summary())):
                 reason = _head_accuracy.why_float(model, name)
             if reason:
                 summary.left[name] = f"not quantized: {reason}"
             else:
-                _convert.convert(model, [name], progress=False)
+                _convert.convert(model, [name], rescaled, progress=False)
     finally:  # an interrupted model must not save int8 weights as if they were floats
         _format.describe_in_config(model)
     if any(isinstance(module, (Replacement, QuantLinear)) for module in model.modules()):

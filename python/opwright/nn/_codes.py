@@ -47,13 +47,17 @@ class _Copy(_Link):
 
 
 class _ReadOnlyCopy(_Copy):
+    def __init__(self, refusal: str) -> None:
+        self.refusal = refusal
+
     def before_write(self) -> NoReturn:
-        raise RuntimeError(
-            "QuantLinear.weight is a read-only copy of packed int8 codes. Assign codes to it, use "
-            "load_state_dict or from_float, or clone() it for a tensor of your own"
-        )
+        raise RuntimeError(self.refusal)
 
     after_write = before_write
+
+
+class _UnusableCopy(_ReadOnlyCopy):
+    before_use = _ReadOnlyCopy.before_write
 
 
 class _LiveCopy(_Copy):
@@ -82,6 +86,9 @@ def _with_version(tensor: torch.Tensor) -> torch.Tensor:
 
 # ---- The tensors ----
 
+# `__get__` stands for properties: `dtype`, `shape`, and views such as `T`, which are guarded too.
+_READS_NO_VALUES = {"__get__", "__len__", "size", "dim", "numel"}
+
 
 class Codes(torch.Tensor):
     """Refuses floats, and tells its link of each use."""
@@ -98,8 +105,9 @@ class Codes(torch.Tensor):
             if _is_in_place(func):
                 _check_write(arguments[0], arguments[1:])
             used = _codes_in(arguments)
-            for codes in used:
-                codes._link.before_use()
+            if getattr(func, "__name__", "") not in _READS_NO_VALUES:
+                for codes in used:
+                    codes._link.before_use()
             versions = [version_of(codes) for codes in used]
             result = func(*args, **(kwargs or {}))
             for codes, version in zip(used, versions, strict=True):
@@ -180,8 +188,13 @@ def _guarding_views(value: Any, used: list[Codes]) -> Any:
 # ---- Making them ----
 
 
-def read_only(codes: torch.Tensor) -> Codes:
-    return _ReadOnlyCopy().attach(codes)
+def read_only(copy: torch.Tensor, refusal: str) -> Codes:
+    return _ReadOnlyCopy(refusal).attach(copy)
+
+
+def unusable(copy: torch.Tensor, refusal: str) -> Codes:
+    """It shows its dtype, shape and device, but not its values."""
+    return _UnusableCopy(refusal).attach(copy)
 
 
 def linked(codes: torch.Tensor, packed: torch.Tensor) -> Codes:

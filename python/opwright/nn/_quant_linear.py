@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
@@ -10,7 +11,13 @@ import opwright
 from opwright._torch import private
 from opwright.nn._casts import keeping_dtypes
 from opwright.nn._codes import in_place, linked, read_only
+from opwright.nn._float_weight import FloatOrigin, is_model_reading
 from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_shape
+
+_READ_ONLY = (
+    "QuantLinear.weight is a read-only copy of packed int8 codes. Assign codes to it, use "
+    "load_state_dict or from_float, or clone() it for a tensor of your own"
+)
 
 
 def block_size_for(in_features: int) -> int:
@@ -34,6 +41,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
 
     weight_scale: torch.Tensor
     _packed: torch.Tensor
+    _origin: FloatOrigin | None = None  # set by opwright.hf
 
     def __init__(
         self,
@@ -72,8 +80,14 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        """A read-only copy of the int8 codes. Assigning codes to it replaces them."""
-        return self._unpack() if torch.compiler.is_compiling() else read_only(self._unpack())
+        """A read-only copy of the int8 codes. Assigning codes to it replaces them.
+
+        If `opwright.hf` made this layer, the methods of other modules see the dequantized floats.
+        """
+        codes = self._unpack()
+        if self._origin is not None and is_model_reading(self):
+            return self._origin.weight(codes, self.weight_scale)
+        return codes if torch.compiler.is_compiling() else read_only(codes, _READ_ONLY)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Module would take a Parameter for a new one before a property's setter saw it."""
@@ -115,6 +129,9 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`half()`, `to(dtype)` and `type()` convert the bias alone."""
         before = self._packed
+        if self._origin is not None:
+            dtype = fn(before.new_empty(0, dtype=self._origin.dtype)).dtype
+            self._origin = dataclasses.replace(self._origin, dtype=dtype)
         super()._apply(keeping_dtypes(fn, self._packed, self.weight_scale), recurse)  # type: ignore[no-untyped-call]
         if self._packed.is_cuda != _is_plain(before):
             codes, device = _unpack(before, self._shape()), self._packed.device
@@ -218,6 +235,11 @@ def _pack(weight: torch.Tensor) -> torch.Tensor:
 def _unpack(packed: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
     if _is_plain(packed):
         return packed.clone()
+    if torch.compiler.is_dynamo_compiling():  # which cannot compare sizes from data with `out`
+        transposed = opwright.unpack(packed)
+        for size, known in zip(transposed.shape, shape[::-1], strict=True):
+            private.check_at_run_time(size == known)
+        return transposed.T.contiguous()
     codes = packed.new_empty(shape, dtype=torch.int8)
     if not codes.is_meta:
         opwright.unpack(packed, out=codes.T)

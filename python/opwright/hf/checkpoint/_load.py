@@ -30,7 +30,7 @@ from opwright.hf.checkpoint._renaming import Renaming
 from opwright.hf.layers import _experts
 from opwright.hf.layers._linear import LINEAR
 from opwright.hf.layers._swap import UnrecognisedError, swap
-from opwright.hf.quantize import _choose, _convert, _memory
+from opwright.hf.quantize import _choose, _convert, _memory, _probe
 from opwright.nn import QuantLinear
 
 _DOWNLOADING = "revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder"
@@ -102,8 +102,7 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     drop_absent_pooler(model, report)
     files_read = {stored.file for stored in tensors.values()}
     check_report(report, files_read.pop() if len(files_read) == 1 else path.parent, origins)
-    for weight in weights:
-        (_convert_linear if weight.name == "weight" else _convert_experts)(model, weight)
+    _convert_weights(model, weights)
     _llama4.restack_floats(model, stacked)
     _memory.trim_heap()
     accelerate(model)
@@ -224,21 +223,36 @@ def _shape_of(module: Any, name: str) -> Any:
 # ---- After reading ----
 
 
+def _convert_weights(model: Any, weights: list[_Weight]) -> None:
+    linear = {}
+    for weight in weights:
+        if weight.name != "weight":
+            _convert_experts(model, weight)
+        elif weight.scale.shape != (len(model.get_submodule(weight.owner).weight), 1):
+            raise weight.first_part.fault("has a scale per input")
+        elif _choose.why_float(model, weight.owner):
+            _dequantize_linear(model, weight)
+        else:
+            linear[weight.owner] = weight
+    floats = _probe.layers_read_directly(model, linear)  # only now can the rest of the model run
+    for name, weight in linear.items():
+        (_dequantize_linear if name in floats else _convert_linear)(model, weight)
+
+
+def _dequantize_linear(model: Any, weight: _Weight) -> None:
+    layer = model.get_submodule(weight.owner)
+    floats = (layer.weight.to(torch.int8) * weight.scale.contiguous()).to(model.dtype)
+    is_transposed = not isinstance(layer, torch.nn.Linear)
+    layer.weight = torch.nn.Parameter(floats.T.contiguous() if is_transposed else floats)
+
+
 def _convert_linear(model: Any, weight: _Weight) -> None:
     old = model.get_submodule(weight.owner)
     codes, scale = old.weight.to(torch.int8), weight.scale.contiguous()
-    if scale.shape != (len(codes), 1):
-        raise weight.first_part.fault("has a scale per input")
-    if _choose.why_float(model, weight.owner):
-        floats = (codes * scale).to(model.dtype)
-        old.weight = torch.nn.Parameter(
-            floats if isinstance(old, torch.nn.Linear) else floats.T.contiguous()
-        )
-        return
     layer = QuantLinear(codes.shape[1], len(codes), bias=False, device="meta").eval()
     layer.load_state_dict({"weight": codes, "weight_scale": scale}, assign=True)
     layer.bias = old.bias
-    _convert.replace_layer(model, weight.owner, layer)
+    _convert.replace_layer(model, weight.owner, layer, model.dtype)
     _memory.page_out(codes)
 
 

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import dis
 import fnmatch
-import functools
-import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
@@ -20,15 +16,8 @@ from opwright.hf._summary import Summary
 from opwright.hf.layers import _experts
 from opwright.hf.layers._compressor import Compressor
 from opwright.hf.layers._linear import LINEAR, is_plain
-from opwright.hf.layers._mamba import Mixer
-from opwright.hf.layers._swap import (
-    Replacement,
-    UnrecognisedError,
-    check_can_run,
-    innermost,
-    original_of,
-)
-from opwright.hf.quantize import _roles
+from opwright.hf.layers._swap import Replacement, UnrecognisedError, check_can_run
+from opwright.hf.quantize import _probe, _roles
 from opwright.hf.quantize._convert import matrices_of
 from opwright.hf.quantize._roles import path_to_root
 from opwright.nn import QuantLinear
@@ -69,42 +58,16 @@ def _skipped(model: torch.nn.Module, skip: str | Iterable[str]) -> set[torch.nn.
 # ---- Layers that must stay float ----
 
 
-@functools.cache
-def _weights_read_by(owner: type) -> frozenset[str]:
-    """Each `name` for which a method of the class says `name.weight` while the model runs.
-
-    The code is read, not run. A run would miss a read that needs special arguments, as DeBERTa's
-    does, and such a call would then take int8 codes for floats without any error.
-    """
-    names = set()
-    for base in owner.__mro__[: owner.__mro__.index(torch.nn.Module)]:
-        for title, method in vars(base).items() if base is not PreTrainedModel else ():
-            code = getattr(innermost(method), "__code__", None)
-            if code and not re.search("init|reset|resize|tie|load|prune", title):
-                steps = (s for s in dis.get_instructions(code) if s.opname != "EXTENDED_ARG")
-                for step, following in itertools.pairwise(steps):
-                    if (
-                        step.opname == following.opname == "LOAD_ATTR"
-                        and following.argval == "weight"
-                    ):
-                        names.add(step.argval)
-    return frozenset(names)
-
-
 def why_float(model: torch.nn.Module, name: str) -> str | None:
-    """Why the model could not run with a `QuantLinear` in place of this layer."""
+    """Why a `QuantLinear` cannot replace this layer, as far as that shows without a run."""
     layer = model.get_submodule(name)
     if not name:
         return "it is the model itself; use QuantLinear.from_float"
     if not is_plain(layer):
         return "it has a `forward` of its own"
-    parent, *owners = (model.get_submodule(owner) for owner in path_to_root(name)[1:])
+    parent = model.get_submodule(path_to_root(name)[1])
     if Compressor.claims(parent) and name.endswith((".kv_proj", ".gate_proj")):
         return "the compressor's kernel takes it as floats"
-    # A mixer reads a weight only for the fused GPU layer, which we turn off.
-    readers = owners if Mixer.claims(parent) and hasattr(parent, "dt_bias") else [parent, *owners]
-    if any(name.rpartition(".")[2] in _weights_read_by(original_of(reader)) for reader in readers):
-        return "the model reads its weight directly"
     return None
 
 
@@ -200,6 +163,9 @@ def choose(
         else:
             reason = _why_not_linear(model, name, name in heads, shared)
         reasons[name] = reason or _why_not_matrices(name, module)
+    candidates = [name for name, why in reasons.items() if not why]
+    linear = [name for name in candidates if isinstance(model.get_submodule(name), LINEAR)]
+    reasons |= _probe.layers_read_directly(model, linear)
     _decide_heads(model, heads, quantize_head, reasons)
     summary.left |= {name: f"not quantized: {why}" for name, why in reasons.items() if why}
     return [name for name, why in reasons.items() if not why]

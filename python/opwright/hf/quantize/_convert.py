@@ -13,6 +13,7 @@ from opwright.hf.layers import _experts
 from opwright.hf.quantize import _int8_head, _memory
 from opwright.hf.quantize._roles import path_to_root
 from opwright.nn import QuantLinear
+from opwright.nn._float_weight import FloatOrigin
 
 
 def matrices_of(module: Any) -> list[torch.Tensor]:
@@ -33,9 +34,16 @@ def untie(model: torch.nn.Module, name: str) -> None:
                 setattr(owner, table, {a: b for a, b in ties.items() if key not in (a, b)})
 
 
-def replace_layer(model: torch.nn.Module, name: str, layer: QuantLinear) -> None:
-    """Under every name that the old layer has."""
+def replace_layer(
+    model: torch.nn.Module,
+    name: str,
+    layer: QuantLinear,
+    dtype: torch.dtype,
+    is_rescaled: bool = False,
+) -> None:
+    """Under every name that the old layer has. `dtype` is that of its float weight."""
     old: Any = model.get_submodule(name)
+    layer._origin = FloatOrigin(name, dtype, isinstance(old, Conv1D), is_rescaled)
     for place, module in list(model.named_modules(remove_duplicate=False)):
         if module is old:
             model.set_submodule(place, layer)
@@ -43,7 +51,7 @@ def replace_layer(model: torch.nn.Module, name: str, layer: QuantLinear) -> None
     _int8_head.guard_if_head(model, name, old.weight)
 
 
-def _convert_one(model: torch.nn.Module, name: str) -> None:
+def _convert_one(model: torch.nn.Module, name: str, is_rescaled: bool) -> None:
     layer: Any = model.get_submodule(name)
     weights = matrices_of(layer)
     if isinstance(layer, _experts.Experts):
@@ -53,14 +61,14 @@ def _convert_one(model: torch.nn.Module, name: str) -> None:
         linear.weight = torch.nn.Parameter(weights[0], requires_grad=False)
         quantized = QuantLinear.from_float(linear)
         quantized.bias = layer.bias
-        replace_layer(model, name, quantized)
+        replace_layer(model, name, quantized, weights[0].dtype, is_rescaled)
     for weight in weights:
         _memory.page_out(weight)
 
 
 @torch.inference_mode(False)  # or the new weights could be neither loaded nor trained around
-def convert(model: torch.nn.Module, names: list[str], progress: bool) -> None:
+def convert(model: torch.nn.Module, names: list[str], rescaled: set[str], progress: bool) -> None:
     """One at a time, so that each float weight is freed before the next is read."""
     for name in tqdm(names, "Quantizing", unit="layer", disable=not (progress and names)):
-        _convert_one(model, name)
+        _convert_one(model, name, name in rescaled)
         _memory.trim_heap()

@@ -109,9 +109,9 @@ def smooth(
     batches: list[_calibration.Batch],
     strength: float,
     progress: bool,
-) -> tuple[set[str], str]:
+) -> tuple[set[str], set[str], str]:
     """Leaves the weights of `kept` alone. Returns the names of the layers whose inputs it has
-    smoothed, and a report."""
+    smoothed, the names of all whose weights it has rescaled, and a report."""
     layers = {matrices_of(model.get_submodule(name))[0].data_ptr(): name for name in chosen}
     seen = _calibration.describe(batches)
     with _calibration.evaluating(model):
@@ -127,8 +127,14 @@ def smooth(
         ]
         longest = max(batches, key=lambda batch: batch.main.numel())
         if free and not _apply_if_equivalent(model, _changes(free, strength), longest):
-            return set(), f"{seen}; smoothed 0 layers, since that changed the model's outputs"
+            return (
+                set(),
+                set(),
+                f"{seen}; smoothed 0 layers, since that changed the model's outputs",
+            )
     smoothed = {
         layers[address] for link in free for address in link.consumer_weights.keys() & layers
     }
-    return smoothed, _report(seen, smoothed, links)
+    producers = {weight.data_ptr() for link in free for weight in link.producer_weights}
+    rescaled = smoothed | {layers[address] for address in producers & layers.keys()}
+    return smoothed, rescaled, _report(seen, smoothed, links)
