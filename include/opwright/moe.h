@@ -560,80 +560,6 @@ OPW_API opw_status opw_moe_unpermute_grad_run(
     const opw_plan *plan, const opw_moe_unpermute_grad_args *args, const opw_exec *exec);
 OPW_API opw_status opw_moe_unpermute_grad_reference(const opw_moe_unpermute_grad_args *args);
 
-/* Multiplies each run of rows by a matrix of its own.
- *
- *     out[r] = weight[e] . x[r] + bias[e]        for offsets[e] <= r < offsets[e + 1]
- *
- * Sums are in float32. Rows outside all runs are not read, and give zeros. Weights that are stored
- * as [E, K, N] are passed as a transposed view; they are read where they lie. */
-typedef struct opw_grouped_matmul_args {
-    size_t size;
-    int64_t threads; /* 0: opw_get_num_threads() */
-    /* float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group. */
-    const opw_tensor *x;
-    /* like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it. */
-    const opw_tensor *weight;
-    /* int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease. */
-    const opw_tensor *offsets;
-    /* float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional. */
-    const opw_tensor *bias;
-    /* like x, shape [M, N]. The products. */
-    const opw_tensor *out;
-} opw_grouped_matmul_args;
-
-static inline opw_grouped_matmul_args opw_grouped_matmul_defaults(void) {
-    opw_grouped_matmul_args args;
-    memset(&args, 0, sizeof args);
-    args.size = sizeof args;
-    return args;
-}
-
-OPW_API opw_status opw_grouped_matmul(const opw_grouped_matmul_args *args);
-OPW_API opw_status opw_grouped_matmul_infer(
-    const opw_grouped_matmul_args *args, opw_shape *shapes, size_t count);
-OPW_API opw_status opw_grouped_matmul_plan(const opw_grouped_matmul_args *args, opw_plan **plan);
-OPW_API opw_status opw_grouped_matmul_run(
-    const opw_plan *plan, const opw_grouped_matmul_args *args, const opw_exec *exec);
-OPW_API opw_status opw_grouped_matmul_reference(const opw_grouped_matmul_args *args);
-
-/* The gradients of `grouped_matmul`. Groups without rows, and rows outside all groups, get zeros. */
-typedef struct opw_grouped_matmul_grad_args {
-    size_t size;
-    int64_t threads; /* 0: opw_get_num_threads() */
-    /* float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group. */
-    const opw_tensor *x;
-    /* like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it. */
-    const opw_tensor *weight;
-    /* int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease. */
-    const opw_tensor *offsets;
-    /* float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional. Only its shape
-     * and dtype are used. */
-    const opw_tensor *bias;
-    /* like x, shape [M, N]. The gradient of `out`. */
-    const opw_tensor *out_grad;
-    /* like x. The gradient of `x`. Optional. */
-    const opw_tensor *x_grad;
-    /* like weight. The gradient of `weight`. Optional. */
-    const opw_tensor *weight_grad;
-    /* like bias. The gradient of `bias`. Optional. */
-    const opw_tensor *bias_grad;
-} opw_grouped_matmul_grad_args;
-
-static inline opw_grouped_matmul_grad_args opw_grouped_matmul_grad_defaults(void) {
-    opw_grouped_matmul_grad_args args;
-    memset(&args, 0, sizeof args);
-    args.size = sizeof args;
-    return args;
-}
-
-OPW_API opw_status opw_grouped_matmul_grad(const opw_grouped_matmul_grad_args *args);
-OPW_API opw_status opw_grouped_matmul_grad_infer(
-    const opw_grouped_matmul_grad_args *args, opw_shape *shapes, size_t count);
-OPW_API opw_status opw_grouped_matmul_grad_plan(const opw_grouped_matmul_grad_args *args, opw_plan **plan);
-OPW_API opw_status opw_grouped_matmul_grad_run(
-    const opw_plan *plan, const opw_grouped_matmul_grad_args *args, const opw_exec *exec);
-OPW_API opw_status opw_grouped_matmul_grad_reference(const opw_grouped_matmul_grad_args *args);
-
 /* Runs each token through its experts and sums their weighted results.
  *
  * For a route of token t to expert e with weight w:
@@ -857,6 +783,80 @@ OPW_API opw_status opw_quant_moe_experts_plan(const opw_quant_moe_experts_args *
 OPW_API opw_status opw_quant_moe_experts_run(
     const opw_plan *plan, const opw_quant_moe_experts_args *args, const opw_exec *exec);
 OPW_API opw_status opw_quant_moe_experts_reference(const opw_quant_moe_experts_args *args);
+
+/* Multiplies each run of rows by a matrix of its own.
+ *
+ *     out[r] = weight[e] . x[r] + bias[e]        for offsets[e] <= r < offsets[e + 1]
+ *
+ * Sums are in float32. Rows outside all runs are not read, and give zeros. Weights that are stored
+ * as [E, K, N] are passed as a transposed view; they are read where they lie. */
+typedef struct opw_grouped_matmul_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group. */
+    const opw_tensor *x;
+    /* like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it. */
+    const opw_tensor *weight;
+    /* int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease. */
+    const opw_tensor *offsets;
+    /* float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional. */
+    const opw_tensor *bias;
+    /* like x, shape [M, N]. The products. */
+    const opw_tensor *out;
+} opw_grouped_matmul_args;
+
+static inline opw_grouped_matmul_args opw_grouped_matmul_defaults(void) {
+    opw_grouped_matmul_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    return args;
+}
+
+OPW_API opw_status opw_grouped_matmul(const opw_grouped_matmul_args *args);
+OPW_API opw_status opw_grouped_matmul_infer(
+    const opw_grouped_matmul_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_grouped_matmul_plan(const opw_grouped_matmul_args *args, opw_plan **plan);
+OPW_API opw_status opw_grouped_matmul_run(
+    const opw_plan *plan, const opw_grouped_matmul_args *args, const opw_exec *exec);
+OPW_API opw_status opw_grouped_matmul_reference(const opw_grouped_matmul_args *args);
+
+/* The gradients of `grouped_matmul`. Groups without rows, and rows outside all groups, get zeros. */
+typedef struct opw_grouped_matmul_grad_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group. */
+    const opw_tensor *x;
+    /* like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it. */
+    const opw_tensor *weight;
+    /* int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease. */
+    const opw_tensor *offsets;
+    /* float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional. Only its shape
+     * and dtype are used. */
+    const opw_tensor *bias;
+    /* like x, shape [M, N]. The gradient of `out`. */
+    const opw_tensor *out_grad;
+    /* like x. The gradient of `x`. Optional. */
+    const opw_tensor *x_grad;
+    /* like weight. The gradient of `weight`. Optional. */
+    const opw_tensor *weight_grad;
+    /* like bias. The gradient of `bias`. Optional. */
+    const opw_tensor *bias_grad;
+} opw_grouped_matmul_grad_args;
+
+static inline opw_grouped_matmul_grad_args opw_grouped_matmul_grad_defaults(void) {
+    opw_grouped_matmul_grad_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    return args;
+}
+
+OPW_API opw_status opw_grouped_matmul_grad(const opw_grouped_matmul_grad_args *args);
+OPW_API opw_status opw_grouped_matmul_grad_infer(
+    const opw_grouped_matmul_grad_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_grouped_matmul_grad_plan(const opw_grouped_matmul_grad_args *args, opw_plan **plan);
+OPW_API opw_status opw_grouped_matmul_grad_run(
+    const opw_plan *plan, const opw_grouped_matmul_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_grouped_matmul_grad_reference(const opw_grouped_matmul_grad_args *args);
 
 OPW_END_DECLS
 

@@ -4,6 +4,7 @@
 
 #include "activation.h"
 #include "compressor.h"
+#include "linear.h"
 #include "mamba.h"
 #include "moe.h"
 #include "quant.h"

@@ -73,40 +73,6 @@ OPW_API opw_status opw_quant_matmul_run(
     const opw_plan *plan, const opw_quant_matmul_args *args, const opw_exec *exec);
 OPW_API opw_status opw_quant_matmul_reference(const opw_quant_matmul_args *args);
 
-/* Quantizes each row to int8 with a scale of its own.
- *
- * With M = max |x| over the row, in float32:
- *
- *     scale = M / 127        q = round_to_nearest_even(x * (127 / M))
- *
- * A row of zeros has scale 0. A row that holds NaN or infinity has that as its scale, and
- * q = 0. Where 127 / M would overflow, the row is first multiplied by 2^64, which is exact. */
-typedef struct opw_quantize_per_token_args {
-    size_t size;
-    int64_t threads; /* 0: opw_get_num_threads() */
-    /* float32, bfloat16 or float16, shape [..., k]. Activations. */
-    const opw_tensor *x;
-    /* int8, shape like x. Codes in [-127, 127]. */
-    const opw_tensor *q;
-    /* float32, shape [...]. One scale per row. */
-    const opw_tensor *scale;
-} opw_quantize_per_token_args;
-
-static inline opw_quantize_per_token_args opw_quantize_per_token_defaults(void) {
-    opw_quantize_per_token_args args;
-    memset(&args, 0, sizeof args);
-    args.size = sizeof args;
-    return args;
-}
-
-OPW_API opw_status opw_quantize_per_token(const opw_quantize_per_token_args *args);
-OPW_API opw_status opw_quantize_per_token_infer(
-    const opw_quantize_per_token_args *args, opw_shape *shapes, size_t count);
-OPW_API opw_status opw_quantize_per_token_plan(const opw_quantize_per_token_args *args, opw_plan **plan);
-OPW_API opw_status opw_quantize_per_token_run(
-    const opw_plan *plan, const opw_quantize_per_token_args *args, const opw_exec *exec);
-OPW_API opw_status opw_quantize_per_token_reference(const opw_quantize_per_token_args *args);
-
 /* A linear layer with int8 weights on float activations.
  *
  * It gives the bits of `quantize_per_token` followed by `quant_matmul`, without their
@@ -246,6 +212,40 @@ OPW_API opw_status opw_unpack_plan(const opw_unpack_args *args, opw_plan **plan)
 OPW_API opw_status opw_unpack_run(
     const opw_plan *plan, const opw_unpack_args *args, const opw_exec *exec);
 OPW_API opw_status opw_unpack_reference(const opw_unpack_args *args);
+
+/* Quantizes each row to int8 with a scale of its own.
+ *
+ * With M = max |x| over the row, in float32:
+ *
+ *     scale = M / 127        q = round_to_nearest_even(x * (127 / M))
+ *
+ * A row of zeros has scale 0. A row that holds NaN or infinity has that as its scale, and
+ * q = 0. Where 127 / M would overflow, the row is first multiplied by 2^64, which is exact. */
+typedef struct opw_quantize_per_token_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [..., k]. Activations. */
+    const opw_tensor *x;
+    /* int8, shape like x. Codes in [-127, 127]. */
+    const opw_tensor *q;
+    /* float32, shape [...]. One scale per row. */
+    const opw_tensor *scale;
+} opw_quantize_per_token_args;
+
+static inline opw_quantize_per_token_args opw_quantize_per_token_defaults(void) {
+    opw_quantize_per_token_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    return args;
+}
+
+OPW_API opw_status opw_quantize_per_token(const opw_quantize_per_token_args *args);
+OPW_API opw_status opw_quantize_per_token_infer(
+    const opw_quantize_per_token_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_quantize_per_token_plan(const opw_quantize_per_token_args *args, opw_plan **plan);
+OPW_API opw_status opw_quantize_per_token_run(
+    const opw_plan *plan, const opw_quantize_per_token_args *args, const opw_exec *exec);
+OPW_API opw_status opw_quantize_per_token_reference(const opw_quantize_per_token_args *args);
 
 /* The length in bytes of what opw_pack makes of [k, n] weights on this CPU. */
 OPW_API opw_status opw_packed_size(int64_t k, int64_t n, int64_t *size);

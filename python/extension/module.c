@@ -1,5 +1,7 @@
 #include "native.h"
 
+#include "machine/tuning.h"
+
 /* ---- Hooks ---- */
 
 typedef struct hook {
@@ -106,6 +108,15 @@ static PyObject *machine(PyObject *module, PyObject *unused) {
                          (long long)cpu.l2_bytes);
 }
 
+static PyObject *mkl_is_slow(PyObject *module, PyObject *unused) {
+    (void)module;
+    (void)unused;
+    ow_cpu cpu;
+    if (raise_on(ow_cpu_get(&cpu, "opwright")))
+        return NULL;
+    return PyBool_FromLong(ow_tuning_of(&cpu)->mkl_is_slow);
+}
+
 /* ---- GPUs ---- */
 
 static PyObject *gpu_name(PyObject *module, PyObject *arguments) {
@@ -154,6 +165,7 @@ static PyMethodDef methods[] = {
     {"set_num_threads", set_num_threads, METH_O, NULL},
     {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
     {"machine", machine, METH_NOARGS, NULL},
+    {"mkl_is_slow", mkl_is_slow, METH_NOARGS, NULL},
     {"gpu_name", gpu_name, METH_VARARGS, NULL},
     {"synchronize", synchronize, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

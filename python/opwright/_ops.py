@@ -10,6 +10,8 @@ __all__ = [
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "linear",
+    "linear_grad",
     "mamba_chunk_scan_combined",
     "mamba_chunk_scan_combined_grad",
     "mamba3_siso_combined",
@@ -43,17 +45,17 @@ __all__ = [
     "moe_permute_grad",
     "moe_unpermute",
     "moe_unpermute_grad",
-    "grouped_matmul",
-    "grouped_matmul_grad",
     "moe_experts",
     "moe_experts_grad",
     "quant_moe_experts",
+    "grouped_matmul",
+    "grouped_matmul_grad",
     "quant_matmul",
-    "quantize_per_token",
     "quant_linear",
     "quant_linear_grad",
     "pack",
     "unpack",
+    "quantize_per_token",
 ]
 
 
@@ -329,6 +331,66 @@ def rmsnorm_rope_grad(
     )
 
 
+def linear(
+    input,
+    weight,
+    bias=None,
+    *,
+    out=None,
+):
+    """A linear layer, with the arguments of `torch.nn.functional.linear`.
+
+        out[..., j] = sum_k input[..., k] * weight[j, k] + bias[j]
+
+    Sums are in float32, and the result is rounded once. The weights are read where they lie, and
+    nothing is kept between calls. Those that are stored as [k, n] are passed as a transposed view.
+
+    Args:
+        input: float32, bfloat16 or float16, shape [..., k]. Activations.
+        weight: like input, shape [n, k]. A row per output channel.
+        bias: float32, bfloat16 or float16, shape [n]. Added last. Optional.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like input, shape [..., n]. The layer's output.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        6, input, weight, bias, out, None
+    )
+
+
+def linear_grad(
+    input,
+    weight,
+    out_grad,
+    bias=None,
+    *,
+    output_mask=None,
+):
+    """The gradients of `linear`, with i running over all leading axes. Sums are in float32.
+
+        input_grad[i, k] = sum_j out_grad[i, j] * weight[j, k]
+        weight_grad[j, k] = sum_i out_grad[i, j] * input[i, k]
+        bias_grad[j] = sum_i out_grad[i, j]
+
+    Args:
+        input: float32, bfloat16 or float16, shape [..., k]. Activations.
+        weight: like input, shape [n, k]. A row per output channel.
+        out_grad: like input, shape [..., n]. The gradient of `out`.
+        bias: float32, bfloat16 or float16, shape [n]. Added last. Optional. Only its shape and
+            dtype are used.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        input_grad: like input. The gradient of `input`. Optional.
+        weight_grad: like weight. The gradient of `weight`. Optional.
+        bias_grad: like bias. The gradient of `bias`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        7, input, weight, bias, out_grad, None, output_mask
+    )
+
+
 def mamba_chunk_scan_combined(
     x,
     dt,
@@ -394,7 +456,7 @@ def mamba_chunk_scan_combined(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        6, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        8, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -456,7 +518,7 @@ def mamba_chunk_scan_combined_grad(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        7, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        9, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -540,7 +602,7 @@ def mamba3_siso_combined(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        8, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        10, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -629,7 +691,7 @@ def mamba3_siso_combined_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        9, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        11, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -719,7 +781,7 @@ def mamba3_mimo(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        10, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        12, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -822,7 +884,7 @@ def mamba3_mimo_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        11, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        13, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -864,7 +926,7 @@ def causal_conv1d_fn(
     """
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        12, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        14, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -905,7 +967,7 @@ def causal_conv1d_fn_grad(
         initial_states_grad: like initial_states. The gradient of `initial_states`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        13, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        15, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -940,7 +1002,7 @@ def causal_conv1d_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        14, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        16, x, conv_state, weight, bias, cache_seqlens, activation, out, None
     )
 
 
@@ -986,7 +1048,7 @@ def bwd_dadt_cumsum_fused(
             `ddt_out`, if given.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        15, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        17, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -1019,7 +1081,7 @@ def dacs_segsum(
         segsum: float32, shape [b, H, slots, chunk_size, chunk_size]. The sums between tokens.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        16, da, cu_seqlens, chunk_size, None, None
+        18, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -1053,7 +1115,7 @@ def bwd_segsum_dadt(
         out: like ddt_out. The sum. May be `ddt_out` itself, as in Python by default.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        17, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        19, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -1090,7 +1152,7 @@ def bwd_dadt_fused(
         ddt_out: float32, shape like ddA_cs. The gradient of the log-decays.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        18, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        20, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -1122,7 +1184,7 @@ def bwd_dtrap_ddt(
         dtrap: like trap. The gradient of `trap`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        19, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        21, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -1171,7 +1233,7 @@ def selective_state_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        20, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        22, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -1247,7 +1309,7 @@ def mamba3_step(
             `MIMO_Out`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        21, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        23, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -1284,7 +1346,7 @@ def rmsnorm_gated(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        22, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        24, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
     )
 
 
@@ -1320,7 +1382,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        23, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        25, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
     )
 
 
@@ -1364,7 +1426,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        24, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        26, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -1397,7 +1459,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        25, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        27, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -1424,7 +1486,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        26, logits, expert_count, None, None
+        28, logits, expert_count, None, None
     )
 
 
@@ -1452,7 +1514,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        27, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        29, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -1482,7 +1544,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        28, gate_idx, expert_count, n_expert, n_worker, out, None
+        30, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -1503,7 +1565,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        29, numbers, upper_range, out, None
+        31, numbers, upper_range, out, None
     )
 
 
@@ -1530,7 +1592,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        30, expert_count, capacity, n_worker, out, None
+        32, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -1557,7 +1619,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        31, x, cum_count, eff_num_len, out, None
+        33, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -1583,7 +1645,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        32, prob, topk_value, topk_idx, out, None
+        34, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -1620,7 +1682,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        33, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        35, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -1647,7 +1709,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        34, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        36, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -1674,7 +1736,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        35, x, top_k_index, num_experts, None, None
+        37, x, top_k_index, num_experts, None, None
     )
 
 
@@ -1700,7 +1762,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        36, x, row_of_route, rows_grad, out, output_mask
+        38, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -1728,7 +1790,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        37, rows, row_of_route, top_k_weights, out, None
+        39, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -1754,67 +1816,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        38, rows, row_of_route, top_k_weights, out_grad, None, output_mask
-    )
-
-
-def grouped_matmul(
-    x,
-    weight,
-    offsets,
-    bias=None,
-    *,
-    out=None,
-):
-    """Multiplies each run of rows by a matrix of its own.
-
-        out[r] = weight[e] . x[r] + bias[e]        for offsets[e] <= r < offsets[e + 1]
-
-    Sums are in float32. Rows outside all runs are not read, and give zeros. Weights that are stored
-    as [E, K, N] are passed as a transposed view; they are read where they lie.
-
-    Args:
-        x: float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group.
-        weight: like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it.
-        offsets: int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease.
-        bias: float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional.
-        out: Where to write the result, instead of a new array.
-
-    Returns:
-        out: like x, shape [M, N]. The products.
-    """
-    return (_host.dispatch if _host.is_compiling() else _host.run)(
-        39, x, weight, offsets, bias, out, None
-    )
-
-
-def grouped_matmul_grad(
-    x,
-    weight,
-    offsets,
-    out_grad,
-    bias=None,
-    *,
-    output_mask=None,
-):
-    """The gradients of `grouped_matmul`. Groups without rows, and rows outside all groups, get zeros.
-
-    Args:
-        x: float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group.
-        weight: like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it.
-        offsets: int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease.
-        out_grad: like x, shape [M, N]. The gradient of `out`.
-        bias: float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional. Only its
-            shape and dtype are used.
-        output_mask: A bool per result; one that is false is skipped and is None.
-
-    Returns:
-        x_grad: like x. The gradient of `x`. Optional.
-        weight_grad: like weight. The gradient of `weight`. Optional.
-        bias_grad: like bias. The gradient of `bias`. Optional.
-    """
-    return (_host.dispatch if _host.is_compiling() else _host.run)(
-        40, x, weight, offsets, bias, out_grad, None, output_mask
+        40, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -2005,6 +2007,66 @@ def quant_moe_experts(
     )
 
 
+def grouped_matmul(
+    x,
+    weight,
+    offsets,
+    bias=None,
+    *,
+    out=None,
+):
+    """Multiplies each run of rows by a matrix of its own.
+
+        out[r] = weight[e] . x[r] + bias[e]        for offsets[e] <= r < offsets[e + 1]
+
+    Sums are in float32. Rows outside all runs are not read, and give zeros. Weights that are stored
+    as [E, K, N] are passed as a transposed view; they are read where they lie.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group.
+        weight: like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it.
+        offsets: int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease.
+        bias: float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like x, shape [M, N]. The products.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        44, x, weight, offsets, bias, out, None
+    )
+
+
+def grouped_matmul_grad(
+    x,
+    weight,
+    offsets,
+    out_grad,
+    bias=None,
+    *,
+    output_mask=None,
+):
+    """The gradients of `grouped_matmul`. Groups without rows, and rows outside all groups, get zeros.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group.
+        weight: like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it.
+        offsets: int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease.
+        out_grad: like x, shape [M, N]. The gradient of `out`.
+        bias: float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional. Only its
+            shape and dtype are used.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+        weight_grad: like weight. The gradient of `weight`. Optional.
+        bias_grad: like bias. The gradient of `bias`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        45, x, weight, offsets, bias, out_grad, None, output_mask
+    )
+
+
 def quant_matmul(
     a,
     b,
@@ -2050,31 +2112,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        44, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
-    )
-
-
-def quantize_per_token(
-    x,
-):
-    """Quantizes each row to int8 with a scale of its own.
-
-    With M = max |x| over the row, in float32:
-
-        scale = M / 127        q = round_to_nearest_even(x * (127 / M))
-
-    A row of zeros has scale 0. A row that holds NaN or infinity has that as its scale, and
-    q = 0. Where 127 / M would overflow, the row is first multiplied by 2^64, which is exact.
-
-    Args:
-        x: float32, bfloat16 or float16, shape [..., k]. Activations.
-
-    Returns:
-        q: int8, shape like x. Codes in [-127, 127].
-        scale: float32, shape [...]. One scale per row.
-    """
-    return (_host.dispatch if _host.is_compiling() else _host.run)(
-        45, x, None, None
+        46, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -2111,7 +2149,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        46, x, b, b_scale, bias, block_size, out, None
+        47, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -2147,7 +2185,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        47, x, b, b_scale, bias, out_grad, None, output_mask
+        48, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -2169,7 +2207,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        48, b, out, None
+        49, b, out, None
     )
 
 
@@ -2189,5 +2227,29 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        49, packed, out, None
+        50, packed, out, None
+    )
+
+
+def quantize_per_token(
+    x,
+):
+    """Quantizes each row to int8 with a scale of its own.
+
+    With M = max |x| over the row, in float32:
+
+        scale = M / 127        q = round_to_nearest_even(x * (127 / M))
+
+    A row of zeros has scale 0. A row that holds NaN or infinity has that as its scale, and
+    q = 0. Where 127 / M would overflow, the row is first multiplied by 2^64, which is exact.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [..., k]. Activations.
+
+    Returns:
+        q: int8, shape like x. Codes in [-127, 127].
+        scale: float32, shape [...]. One scale per row.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        51, x, None, None
     )

@@ -14,6 +14,8 @@ __all__ = [
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "linear",
+    "linear_grad",
     "mamba_chunk_scan_combined",
     "mamba_chunk_scan_combined_grad",
     "mamba3_siso_combined",
@@ -47,17 +49,17 @@ __all__ = [
     "moe_permute_grad",
     "moe_unpermute",
     "moe_unpermute_grad",
-    "grouped_matmul",
-    "grouped_matmul_grad",
     "moe_experts",
     "moe_experts_grad",
     "quant_moe_experts",
+    "grouped_matmul",
+    "grouped_matmul_grad",
     "quant_matmul",
-    "quantize_per_token",
     "quant_linear",
     "quant_linear_grad",
     "pack",
     "unpack",
+    "quantize_per_token",
 ]
 
 class _Shaped(Protocol):
@@ -258,6 +260,42 @@ def rmsnorm_rope_grad(
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def linear(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    weight: _Array,
+    bias: _Array | None = None,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def linear(
+    input: _Tensor,
+    weight: _Tensor,
+    bias: _Tensor | None = None,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def linear_grad(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    weight: _Array,
+    out_grad: _Array,
+    bias: _Array | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def linear_grad(
+    input: _Tensor,
+    weight: _Tensor,
+    out_grad: _Tensor,
+    bias: _Tensor | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
 
 @overload
 def mamba_chunk_scan_combined(  # type: ignore[overload-overlap, unused-ignore]
@@ -1171,46 +1209,6 @@ def moe_unpermute_grad(
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any]: ...
 
 @overload
-def grouped_matmul(  # type: ignore[overload-overlap, unused-ignore]
-    x: _Array,
-    weight: _Array,
-    offsets: _Array,
-    bias: _Array | None = None,
-    *,
-    out: _Array | None = None,
-) -> NDArray[Any]: ...
-@overload
-def grouped_matmul(
-    x: _Tensor,
-    weight: _Tensor,
-    offsets: _Tensor,
-    bias: _Tensor | None = None,
-    *,
-    out: _Tensor | None = None,
-) -> torch.Tensor: ...
-
-@overload
-def grouped_matmul_grad(  # type: ignore[overload-overlap, unused-ignore]
-    x: _Array,
-    weight: _Array,
-    offsets: _Array,
-    out_grad: _Array,
-    bias: _Array | None = None,
-    *,
-    output_mask: Sequence[bool] | None = None,
-) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
-@overload
-def grouped_matmul_grad(
-    x: _Tensor,
-    weight: _Tensor,
-    offsets: _Tensor,
-    out_grad: _Tensor,
-    bias: _Tensor | None = None,
-    *,
-    output_mask: Sequence[bool] | None = None,
-) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
-
-@overload
 def moe_experts(  # type: ignore[overload-overlap, unused-ignore]
     x: _Array,
     top_k_index: _Array,
@@ -1372,6 +1370,46 @@ def quant_moe_experts(
 ) -> torch.Tensor: ...
 
 @overload
+def grouped_matmul(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    weight: _Array,
+    offsets: _Array,
+    bias: _Array | None = None,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def grouped_matmul(
+    x: _Tensor,
+    weight: _Tensor,
+    offsets: _Tensor,
+    bias: _Tensor | None = None,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def grouped_matmul_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    weight: _Array,
+    offsets: _Array,
+    out_grad: _Array,
+    bias: _Array | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def grouped_matmul_grad(
+    x: _Tensor,
+    weight: _Tensor,
+    offsets: _Tensor,
+    out_grad: _Tensor,
+    bias: _Tensor | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
 def quant_matmul(  # type: ignore[overload-overlap, unused-ignore]
     a: _Array,
     b: _Array,
@@ -1397,15 +1435,6 @@ def quant_matmul(
     *,
     out: _Tensor | None = None,
 ) -> torch.Tensor: ...
-
-@overload
-def quantize_per_token(  # type: ignore[overload-overlap, unused-ignore]
-    x: _Array,
-) -> tuple[NDArray[Any], NDArray[Any]]: ...
-@overload
-def quantize_per_token(
-    x: _Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]: ...
 
 @overload
 def quant_linear(  # type: ignore[overload-overlap, unused-ignore]
@@ -1474,3 +1503,12 @@ def unpack(
     *,
     out: _Tensor | None = None,
 ) -> torch.Tensor: ...
+
+@overload
+def quantize_per_token(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+@overload
+def quantize_per_token(
+    x: _Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]: ...

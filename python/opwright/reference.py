@@ -10,6 +10,8 @@ __all__ = [
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "linear",
+    "linear_grad",
     "mamba_chunk_scan_combined",
     "mamba_chunk_scan_combined_grad",
     "mamba3_siso_combined",
@@ -43,17 +45,17 @@ __all__ = [
     "moe_permute_grad",
     "moe_unpermute",
     "moe_unpermute_grad",
-    "grouped_matmul",
-    "grouped_matmul_grad",
     "moe_experts",
     "moe_experts_grad",
     "quant_moe_experts",
+    "grouped_matmul",
+    "grouped_matmul_grad",
     "quant_matmul",
-    "quantize_per_token",
     "quant_linear",
     "quant_linear_grad",
     "pack",
     "unpack",
+    "quantize_per_token",
 ]
 
 
@@ -161,6 +163,33 @@ def rmsnorm_rope_grad(
     )
 
 
+def linear(
+    input,
+    weight,
+    bias=None,
+    *,
+    out=None,
+):
+    """The reference of `opwright.linear`."""
+    return _host.reference(
+        6, input, weight, bias, out, None
+    )
+
+
+def linear_grad(
+    input,
+    weight,
+    out_grad,
+    bias=None,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.linear_grad`."""
+    return _host.reference(
+        7, input, weight, bias, out_grad, None, output_mask
+    )
+
+
 def mamba_chunk_scan_combined(
     x,
     dt,
@@ -183,7 +212,7 @@ def mamba_chunk_scan_combined(
     """The reference of `opwright.mamba_chunk_scan_combined`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = _host.reference(
-        6, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        8, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -209,7 +238,7 @@ def mamba_chunk_scan_combined_grad(
     """The reference of `opwright.mamba_chunk_scan_combined_grad`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return _host.reference(
-        7, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        9, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -239,7 +268,7 @@ def mamba3_siso_combined(
 ):
     """The reference of `opwright.mamba3_siso_combined`."""
     results = _host.reference(
-        8, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        10, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -274,7 +303,7 @@ def mamba3_siso_combined_grad(
 ):
     """The reference of `opwright.mamba3_siso_combined_grad`."""
     return _host.reference(
-        9, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        11, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -308,7 +337,7 @@ def mamba3_mimo(
 ):
     """The reference of `opwright.mamba3_mimo`."""
     results = _host.reference(
-        10, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        12, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -347,7 +376,7 @@ def mamba3_mimo_grad(
 ):
     """The reference of `opwright.mamba3_mimo_grad`."""
     return _host.reference(
-        11, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        13, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -364,7 +393,7 @@ def causal_conv1d_fn(
     """The reference of `opwright.causal_conv1d_fn`."""
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = _host.reference(
-        12, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        14, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -384,7 +413,7 @@ def causal_conv1d_fn_grad(
 ):
     """The reference of `opwright.causal_conv1d_fn_grad`."""
     return _host.reference(
-        13, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        15, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -400,7 +429,7 @@ def causal_conv1d_update(
 ):
     """The reference of `opwright.causal_conv1d_update`."""
     return _host.reference(
-        14, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        16, x, conv_state, weight, bias, cache_seqlens, activation, out, None
     )
 
 
@@ -418,7 +447,7 @@ def bwd_dadt_cumsum_fused(
 ):
     """The reference of `opwright.bwd_dadt_cumsum_fused`."""
     return _host.reference(
-        15, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        17, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -429,7 +458,7 @@ def dacs_segsum(
 ):
     """The reference of `opwright.dacs_segsum`."""
     return _host.reference(
-        16, da, cu_seqlens, chunk_size, None, None
+        18, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -443,7 +472,7 @@ def bwd_segsum_dadt(
 ):
     """The reference of `opwright.bwd_segsum_dadt`."""
     return _host.reference(
-        17, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        19, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -461,7 +490,7 @@ def bwd_dadt_fused(
 ):
     """The reference of `opwright.bwd_dadt_fused`."""
     return _host.reference(
-        18, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        20, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -474,7 +503,7 @@ def bwd_dtrap_ddt(
 ):
     """The reference of `opwright.bwd_dtrap_ddt`."""
     return _host.reference(
-        19, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        21, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -495,7 +524,7 @@ def selective_state_update(
 ):
     """The reference of `opwright.selective_state_update`."""
     return _host.reference(
-        20, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        22, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -527,7 +556,7 @@ def mamba3_step(
 ):
     """The reference of `opwright.mamba3_step`."""
     return _host.reference(
-        21, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        23, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -544,7 +573,7 @@ def rmsnorm_gated(
 ):
     """The reference of `opwright.rmsnorm_gated`."""
     return _host.reference(
-        22, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        24, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
     )
 
 
@@ -562,7 +591,7 @@ def rmsnorm_gated_grad(
 ):
     """The reference of `opwright.rmsnorm_gated_grad`."""
     return _host.reference(
-        23, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        25, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
     )
 
 
@@ -580,7 +609,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        24, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        26, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -598,7 +627,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        25, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        27, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -608,7 +637,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        26, logits, expert_count, None, None
+        28, logits, expert_count, None, None
     )
 
 
@@ -623,7 +652,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        27, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        29, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -637,7 +666,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        28, gate_idx, expert_count, n_expert, n_worker, out, None
+        30, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -649,7 +678,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        29, numbers, upper_range, out, None
+        31, numbers, upper_range, out, None
     )
 
 
@@ -662,7 +691,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        30, expert_count, capacity, n_worker, out, None
+        32, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -675,7 +704,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        31, x, cum_count, eff_num_len, out, None
+        33, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -688,7 +717,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        32, prob, topk_value, topk_idx, out, None
+        34, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -702,7 +731,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        33, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        35, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -717,7 +746,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        34, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        36, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -728,7 +757,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        35, x, top_k_index, num_experts, None, None
+        37, x, top_k_index, num_experts, None, None
     )
 
 
@@ -742,7 +771,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        36, x, row_of_route, rows_grad, out, output_mask
+        38, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -755,7 +784,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        37, rows, row_of_route, top_k_weights, out, None
+        39, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -769,36 +798,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        38, rows, row_of_route, top_k_weights, out_grad, None, output_mask
-    )
-
-
-def grouped_matmul(
-    x,
-    weight,
-    offsets,
-    bias=None,
-    *,
-    out=None,
-):
-    """The reference of `opwright.grouped_matmul`."""
-    return _host.reference(
-        39, x, weight, offsets, bias, out, None
-    )
-
-
-def grouped_matmul_grad(
-    x,
-    weight,
-    offsets,
-    out_grad,
-    bias=None,
-    *,
-    output_mask=None,
-):
-    """The reference of `opwright.grouped_matmul_grad`."""
-    return _host.reference(
-        40, x, weight, offsets, bias, out_grad, None, output_mask
+        40, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -877,6 +877,35 @@ def quant_moe_experts(
     )
 
 
+def grouped_matmul(
+    x,
+    weight,
+    offsets,
+    bias=None,
+    *,
+    out=None,
+):
+    """The reference of `opwright.grouped_matmul`."""
+    return _host.reference(
+        44, x, weight, offsets, bias, out, None
+    )
+
+
+def grouped_matmul_grad(
+    x,
+    weight,
+    offsets,
+    out_grad,
+    bias=None,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.grouped_matmul_grad`."""
+    return _host.reference(
+        45, x, weight, offsets, bias, out_grad, None, output_mask
+    )
+
+
 def quant_matmul(
     a,
     b,
@@ -891,16 +920,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        44, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
-    )
-
-
-def quantize_per_token(
-    x,
-):
-    """The reference of `opwright.quantize_per_token`."""
-    return _host.reference(
-        45, x, None, None
+        46, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -915,7 +935,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        46, x, b, b_scale, bias, block_size, out, None
+        47, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -930,7 +950,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        47, x, b, b_scale, bias, out_grad, None, output_mask
+        48, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -941,7 +961,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        48, b, out, None
+        49, b, out, None
     )
 
 
@@ -952,5 +972,14 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        49, packed, out, None
+        50, packed, out, None
+    )
+
+
+def quantize_per_token(
+    x,
+):
+    """The reference of `opwright.quantize_per_token`."""
+    return _host.reference(
+        51, x, None, None
     )

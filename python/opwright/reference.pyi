@@ -5,6 +5,8 @@ from opwright._ops import compressor as compressor
 from opwright._ops import compressor_grad as compressor_grad
 from opwright._ops import rmsnorm_rope as rmsnorm_rope
 from opwright._ops import rmsnorm_rope_grad as rmsnorm_rope_grad
+from opwright._ops import linear as linear
+from opwright._ops import linear_grad as linear_grad
 from opwright._ops import mamba_chunk_scan_combined as mamba_chunk_scan_combined
 from opwright._ops import mamba_chunk_scan_combined_grad as mamba_chunk_scan_combined_grad
 from opwright._ops import mamba3_siso_combined as mamba3_siso_combined
@@ -38,14 +40,14 @@ from opwright._ops import moe_permute as moe_permute
 from opwright._ops import moe_permute_grad as moe_permute_grad
 from opwright._ops import moe_unpermute as moe_unpermute
 from opwright._ops import moe_unpermute_grad as moe_unpermute_grad
-from opwright._ops import grouped_matmul as grouped_matmul
-from opwright._ops import grouped_matmul_grad as grouped_matmul_grad
 from opwright._ops import moe_experts as moe_experts
 from opwright._ops import moe_experts_grad as moe_experts_grad
 from opwright._ops import quant_moe_experts as quant_moe_experts
+from opwright._ops import grouped_matmul as grouped_matmul
+from opwright._ops import grouped_matmul_grad as grouped_matmul_grad
 from opwright._ops import quant_matmul as quant_matmul
-from opwright._ops import quantize_per_token as quantize_per_token
 from opwright._ops import quant_linear as quant_linear
 from opwright._ops import quant_linear_grad as quant_linear_grad
 from opwright._ops import pack as pack
 from opwright._ops import unpack as unpack
+from opwright._ops import quantize_per_token as quantize_per_token

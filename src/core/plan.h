@@ -9,7 +9,7 @@
 #include "machine/cpu.h"
 #include "machine/parallel.h"
 
-enum { OW_PLAN_STATE_BYTES = 1024 };
+enum { OW_PLAN_STATE_BYTES = 2048 };
 
 struct opw_plan {
     /* Given to the op's `plan`. */

@@ -734,121 +734,6 @@ const ow_op ow_moe_unpermute_grad_op = {
 
 OW_ENTRY_POINTS(moe_unpermute_grad)
 
-/* ---- grouped_matmul ---- */
-
-#define OW_ARGS opw_grouped_matmul_args
-static const ow_param grouped_matmul_params[] = {
-    {OW_PARAM(x, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
-     .pattern = OW_PATTERN("[M, K]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}), .autocasts = true,
-     .info.doc = "float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group."},
-    {OW_PARAM(weight, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
-     .dtype_like = &grouped_matmul_params[0],
-     .pattern = OW_PATTERN("[E, N, K]", false, 3, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 1}),
-     .autocasts = true, .info.doc = "like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it."},
-    {OW_PARAM(offsets, OPW_KIND_TENSOR), .info.dtypes = int64_int32_list,
-     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 4}),
-     .info.doc = "int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease."},
-    {OW_PARAM(bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
-     .pattern = OW_PATTERN("[E, N]", false, 2, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
-     .info.doc = "float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional."},
-    {OW_PARAM(out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
-     .dtype_like = &grouped_matmul_params[0],
-     .pattern = OW_PATTERN("[M, N]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 3}),
-     .info.doc = "like x, shape [M, N]. The products."},
-};
-#undef OW_ARGS
-
-static double grouped_matmul_operations(const ow_call *call) {
-    const ow_grouped_matmul op = ow_grouped_matmul_operands(call);
-    return (((2.0 * (double)op.M) * (double)op.N) * (double)op.K);
-}
-
-const ow_op ow_grouped_matmul_op = {
-    .info.doc = "Multiplies each run of rows by a matrix of its own.\n"
-                "\n"
-                "    out[r] = weight[e] . x[r] + bias[e]        for offsets[e] <= r < offsets[e + 1]\n"
-                "\n"
-                "Sums are in float32. Rows outside all runs are not read, and give zeros. Weights that are stored\n"
-                "as [E, K, N] are passed as a transposed view; they are read where they lie.",
-    .info.name = "grouped_matmul", .info.family = "moe", .info.backward = "grouped_matmul_grad",
-    .info.signature = "grouped_matmul(x, weight, offsets, bias=None, *, out=None) -> out", .info.input_count = 4,
-    .info.output_count = 1, .info.devices = 1 << OPW_DEVICE_CPU, .params = grouped_matmul_params,
-    .args_size = sizeof(opw_grouped_matmul_args), .data_type = &grouped_matmul_params[0],
-    .symbols = (const ow_symbol[]){{"M", INT64_MAX}, {"K", 16777216}, {"E", INT64_MAX}, {"N", 16777216}, {"edges", INT64_MAX}},
-    .symbol_count = 5, .call_order = (const uint8_t[]){0, 1, 2, 3}, .infer = ow_grouped_matmul_infer,
-    .check = ow_grouped_matmul_check, .plan = ow_grouped_matmul_plan, .run = ow_grouped_matmul_run,
-    .reference = ow_grouped_matmul_reference, .operations = grouped_matmul_operations,
-    .names = (const ow_name[OW_MOE_NAME_COUNT]){
-        [OW_MOE_x].param = 1, [OW_MOE_weight].param = 2, [OW_MOE_offsets].param = 3, [OW_MOE_bias].param = 4,
-        [OW_MOE_out].param = 5, [OW_MOE_M].symbol = 1, [OW_MOE_K].symbol = 2, [OW_MOE_E].symbol = 3,
-        [OW_MOE_N].symbol = 4, [OW_MOE_edges].symbol = 5},
-};
-
-OW_ENTRY_POINTS(grouped_matmul)
-
-/* ---- grouped_matmul_grad ---- */
-
-#define OW_ARGS opw_grouped_matmul_grad_args
-static const ow_param grouped_matmul_grad_params[] = {
-    {OW_PARAM(x, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
-     .pattern = OW_PATTERN("[M, K]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}),
-     .info.doc = "float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group."},
-    {OW_PARAM(weight, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
-     .dtype_like = &grouped_matmul_grad_params[0],
-     .pattern = OW_PATTERN("[E, N, K]", false, 3, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 1}),
-     .info.doc = "like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it."},
-    {OW_PARAM(offsets, OPW_KIND_TENSOR), .info.dtypes = int64_int32_list,
-     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 4}),
-     .info.doc = "int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease."},
-    {OW_PARAM(bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL | OPW_PARAM_SHAPE_ONLY,
-     .info.dtypes = float32_bfloat16_float16_list,
-     .pattern = OW_PATTERN("[E, N]", false, 2, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
-     .info.doc = "float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional. Only its shape and dtype are used."},
-    {OW_PARAM(out_grad, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
-     .dtype_like = &grouped_matmul_grad_params[0],
-     .pattern = OW_PATTERN("[M, N]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 3}), .gradient_of = "out",
-     .info.doc = "like x, shape [M, N]. The gradient of `out`."},
-    {OW_PARAM(x_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
-     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &grouped_matmul_grad_params[0],
-     .shape_like = &grouped_matmul_grad_params[0], .gradient_of = "x",
-     .info.doc = "like x. The gradient of `x`. Optional."},
-    {OW_PARAM(weight_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
-     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &grouped_matmul_grad_params[1],
-     .shape_like = &grouped_matmul_grad_params[1], .gradient_of = "weight",
-     .info.doc = "like weight. The gradient of `weight`. Optional."},
-    {OW_PARAM(bias_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
-     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &grouped_matmul_grad_params[3],
-     .shape_like = &grouped_matmul_grad_params[3], .gradient_of = "bias",
-     .info.doc = "like bias. The gradient of `bias`. Optional."},
-};
-#undef OW_ARGS
-
-static double grouped_matmul_grad_operations(const ow_call *call) {
-    const ow_grouped_matmul_grad op = ow_grouped_matmul_grad_operands(call);
-    return (((4.0 * (double)op.M) * (double)op.N) * (double)op.K);
-}
-
-const ow_op ow_grouped_matmul_grad_op = {
-    .info.doc = "The gradients of `grouped_matmul`. Groups without rows, and rows outside all groups, get zeros.",
-    .info.name = "grouped_matmul_grad", .info.family = "moe",
-    .info.signature = "grouped_matmul_grad(x, weight, offsets, out_grad, bias=None, *, output_mask=None) -> (x_grad, weight_grad, bias_grad)",
-    .info.input_count = 5, .info.output_count = 3, .info.devices = 1 << OPW_DEVICE_CPU,
-    .params = grouped_matmul_grad_params, .args_size = sizeof(opw_grouped_matmul_grad_args),
-    .data_type = &grouped_matmul_grad_params[0],
-    .symbols = (const ow_symbol[]){{"M", INT64_MAX}, {"K", 16777216}, {"E", INT64_MAX}, {"N", 16777216}, {"edges", INT64_MAX}},
-    .symbol_count = 5, .call_order = (const uint8_t[]){0, 1, 2, 4, 3}, .infer = ow_grouped_matmul_grad_infer,
-    .check = ow_grouped_matmul_grad_check, .plan = ow_grouped_matmul_grad_plan, .run = ow_grouped_matmul_grad_run,
-    .reference = ow_grouped_matmul_grad_reference, .operations = grouped_matmul_grad_operations,
-    .names = (const ow_name[OW_MOE_NAME_COUNT]){
-        [OW_MOE_x].param = 1, [OW_MOE_weight].param = 2, [OW_MOE_offsets].param = 3, [OW_MOE_bias].param = 4,
-        [OW_MOE_out_grad].param = 5, [OW_MOE_out].gradient = 5, [OW_MOE_x_grad].param = 6, [OW_MOE_x].gradient = 6,
-        [OW_MOE_weight_grad].param = 7, [OW_MOE_weight].gradient = 7, [OW_MOE_bias_grad].param = 8,
-        [OW_MOE_bias].gradient = 8, [OW_MOE_M].symbol = 1, [OW_MOE_K].symbol = 2, [OW_MOE_E].symbol = 3,
-        [OW_MOE_N].symbol = 4, [OW_MOE_edges].symbol = 5},
-};
-
-OW_ENTRY_POINTS(grouped_matmul_grad)
-
 /* ---- moe_experts ---- */
 
 #define OW_ARGS opw_moe_experts_args
@@ -1152,3 +1037,118 @@ const ow_op ow_quant_moe_experts_op = {
 };
 
 OW_ENTRY_POINTS(quant_moe_experts)
+
+/* ---- grouped_matmul ---- */
+
+#define OW_ARGS opw_grouped_matmul_args
+static const ow_param grouped_matmul_params[] = {
+    {OW_PARAM(x, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[M, K]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}), .autocasts = true,
+     .info.doc = "float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group."},
+    {OW_PARAM(weight, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &grouped_matmul_params[0],
+     .pattern = OW_PATTERN("[E, N, K]", false, 3, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 1}),
+     .autocasts = true, .info.doc = "like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it."},
+    {OW_PARAM(offsets, OPW_KIND_TENSOR), .info.dtypes = int64_int32_list,
+     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 4}),
+     .info.doc = "int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease."},
+    {OW_PARAM(bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[E, N]", false, 2, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional."},
+    {OW_PARAM(out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &grouped_matmul_params[0],
+     .pattern = OW_PATTERN("[M, N]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "like x, shape [M, N]. The products."},
+};
+#undef OW_ARGS
+
+static double grouped_matmul_operations(const ow_call *call) {
+    const ow_grouped_matmul op = ow_grouped_matmul_operands(call);
+    return (((2.0 * (double)op.M) * (double)op.N) * (double)op.K);
+}
+
+const ow_op ow_grouped_matmul_op = {
+    .info.doc = "Multiplies each run of rows by a matrix of its own.\n"
+                "\n"
+                "    out[r] = weight[e] . x[r] + bias[e]        for offsets[e] <= r < offsets[e + 1]\n"
+                "\n"
+                "Sums are in float32. Rows outside all runs are not read, and give zeros. Weights that are stored\n"
+                "as [E, K, N] are passed as a transposed view; they are read where they lie.",
+    .info.name = "grouped_matmul", .info.family = "moe", .info.backward = "grouped_matmul_grad",
+    .info.signature = "grouped_matmul(x, weight, offsets, bias=None, *, out=None) -> out", .info.input_count = 4,
+    .info.output_count = 1, .info.devices = 1 << OPW_DEVICE_CPU, .params = grouped_matmul_params,
+    .args_size = sizeof(opw_grouped_matmul_args), .data_type = &grouped_matmul_params[0],
+    .symbols = (const ow_symbol[]){{"M", INT64_MAX}, {"K", 16777216}, {"E", INT64_MAX}, {"N", 16777216}, {"edges", INT64_MAX}},
+    .symbol_count = 5, .call_order = (const uint8_t[]){0, 1, 2, 3}, .infer = ow_grouped_matmul_infer,
+    .check = ow_grouped_matmul_check, .plan = ow_grouped_matmul_plan, .run = ow_grouped_matmul_run,
+    .reference = ow_grouped_matmul_reference, .operations = grouped_matmul_operations,
+    .names = (const ow_name[OW_MOE_NAME_COUNT]){
+        [OW_MOE_x].param = 1, [OW_MOE_weight].param = 2, [OW_MOE_offsets].param = 3, [OW_MOE_bias].param = 4,
+        [OW_MOE_out].param = 5, [OW_MOE_M].symbol = 1, [OW_MOE_K].symbol = 2, [OW_MOE_E].symbol = 3,
+        [OW_MOE_N].symbol = 4, [OW_MOE_edges].symbol = 5},
+};
+
+OW_ENTRY_POINTS(grouped_matmul)
+
+/* ---- grouped_matmul_grad ---- */
+
+#define OW_ARGS opw_grouped_matmul_grad_args
+static const ow_param grouped_matmul_grad_params[] = {
+    {OW_PARAM(x, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[M, K]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, bfloat16 or float16, shape [M, K]. The rows, sorted by group."},
+    {OW_PARAM(weight, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &grouped_matmul_grad_params[0],
+     .pattern = OW_PATTERN("[E, N, K]", false, 3, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "like x, shape [E, N, K]. A matrix per group, each as a linear layer holds it."},
+    {OW_PARAM(offsets, OPW_KIND_TENSOR), .info.dtypes = int64_int32_list,
+     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 4}),
+     .info.doc = "int64 or int32, shape [edges]. E + 1 values in [0, M] that never decrease."},
+    {OW_PARAM(bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL | OPW_PARAM_SHAPE_ONLY,
+     .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[E, N]", false, 2, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "float32, bfloat16 or float16, shape [E, N]. A vector per group. Optional. Only its shape and dtype are used."},
+    {OW_PARAM(out_grad, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &grouped_matmul_grad_params[0],
+     .pattern = OW_PATTERN("[M, N]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 3}), .gradient_of = "out",
+     .info.doc = "like x, shape [M, N]. The gradient of `out`."},
+    {OW_PARAM(x_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &grouped_matmul_grad_params[0],
+     .shape_like = &grouped_matmul_grad_params[0], .gradient_of = "x",
+     .info.doc = "like x. The gradient of `x`. Optional."},
+    {OW_PARAM(weight_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &grouped_matmul_grad_params[1],
+     .shape_like = &grouped_matmul_grad_params[1], .gradient_of = "weight",
+     .info.doc = "like weight. The gradient of `weight`. Optional."},
+    {OW_PARAM(bias_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &grouped_matmul_grad_params[3],
+     .shape_like = &grouped_matmul_grad_params[3], .gradient_of = "bias",
+     .info.doc = "like bias. The gradient of `bias`. Optional."},
+};
+#undef OW_ARGS
+
+static double grouped_matmul_grad_operations(const ow_call *call) {
+    const ow_grouped_matmul_grad op = ow_grouped_matmul_grad_operands(call);
+    return (((4.0 * (double)op.M) * (double)op.N) * (double)op.K);
+}
+
+const ow_op ow_grouped_matmul_grad_op = {
+    .info.doc = "The gradients of `grouped_matmul`. Groups without rows, and rows outside all groups, get zeros.",
+    .info.name = "grouped_matmul_grad", .info.family = "moe",
+    .info.signature = "grouped_matmul_grad(x, weight, offsets, out_grad, bias=None, *, output_mask=None) -> (x_grad, weight_grad, bias_grad)",
+    .info.input_count = 5, .info.output_count = 3, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = grouped_matmul_grad_params, .args_size = sizeof(opw_grouped_matmul_grad_args),
+    .data_type = &grouped_matmul_grad_params[0],
+    .symbols = (const ow_symbol[]){{"M", INT64_MAX}, {"K", 16777216}, {"E", INT64_MAX}, {"N", 16777216}, {"edges", INT64_MAX}},
+    .symbol_count = 5, .call_order = (const uint8_t[]){0, 1, 2, 4, 3}, .infer = ow_grouped_matmul_grad_infer,
+    .check = ow_grouped_matmul_grad_check, .plan = ow_grouped_matmul_grad_plan, .run = ow_grouped_matmul_grad_run,
+    .reference = ow_grouped_matmul_grad_reference, .operations = grouped_matmul_grad_operations,
+    .names = (const ow_name[OW_MOE_NAME_COUNT]){
+        [OW_MOE_x].param = 1, [OW_MOE_weight].param = 2, [OW_MOE_offsets].param = 3, [OW_MOE_bias].param = 4,
+        [OW_MOE_out_grad].param = 5, [OW_MOE_out].gradient = 5, [OW_MOE_x_grad].param = 6, [OW_MOE_x].gradient = 6,
+        [OW_MOE_weight_grad].param = 7, [OW_MOE_weight].gradient = 7, [OW_MOE_bias_grad].param = 8,
+        [OW_MOE_bias].gradient = 8, [OW_MOE_M].symbol = 1, [OW_MOE_K].symbol = 2, [OW_MOE_E].symbol = 3,
+        [OW_MOE_N].symbol = 4, [OW_MOE_edges].symbol = 5},
+};
+
+OW_ENTRY_POINTS(grouped_matmul_grad)

@@ -16,12 +16,12 @@ enum {
     OW_MOE_out, OW_MOE_upper_range, OW_MOE_capacity, OW_MOE_x, OW_MOE_cum_count, OW_MOE_eff_num_len, OW_MOE_prob,
     OW_MOE_topk_value, OW_MOE_topk_idx, OW_MOE_kept_index, OW_MOE_kept_weights, OW_MOE_num_experts, OW_MOE_drop_policy,
     OW_MOE_renormalize, OW_MOE_kept_weights_grad, OW_MOE_rows, OW_MOE_offsets, OW_MOE_route_of_row, OW_MOE_row_of_route,
-    OW_MOE_rows_grad, OW_MOE_x_grad, OW_MOE_out_grad, OW_MOE_weight, OW_MOE_weight_grad, OW_MOE_bias_grad,
-    OW_MOE_gate_up_proj, OW_MOE_down_proj, OW_MOE_gate_up_bias, OW_MOE_down_bias, OW_MOE_gate_up, OW_MOE_activation,
-    OW_MOE_gate_layout, OW_MOE_alpha, OW_MOE_limit, OW_MOE_up_offset, OW_MOE_limit_after_activation,
-    OW_MOE_gate_up_proj_grad, OW_MOE_down_proj_grad, OW_MOE_gate_up_bias_grad, OW_MOE_down_bias_grad,
-    OW_MOE_gate_up_scale, OW_MOE_down_scale, OW_MOE_block_size, OW_MOE_T, OW_MOE_E, OW_MOE_routes, OW_MOE_k, OW_MOE_H,
-    OW_MOE_edges, OW_MOE_M, OW_MOE_K, OW_MOE_N, OW_MOE_I,
+    OW_MOE_rows_grad, OW_MOE_x_grad, OW_MOE_out_grad, OW_MOE_gate_up_proj, OW_MOE_down_proj, OW_MOE_gate_up_bias,
+    OW_MOE_down_bias, OW_MOE_gate_up, OW_MOE_activation, OW_MOE_gate_layout, OW_MOE_alpha, OW_MOE_limit,
+    OW_MOE_up_offset, OW_MOE_limit_after_activation, OW_MOE_gate_up_proj_grad, OW_MOE_down_proj_grad,
+    OW_MOE_gate_up_bias_grad, OW_MOE_down_bias_grad, OW_MOE_gate_up_scale, OW_MOE_down_scale, OW_MOE_block_size,
+    OW_MOE_weight, OW_MOE_weight_grad, OW_MOE_bias_grad, OW_MOE_T, OW_MOE_E, OW_MOE_routes, OW_MOE_k, OW_MOE_H,
+    OW_MOE_edges, OW_MOE_M, OW_MOE_N, OW_MOE_I, OW_MOE_K,
     OW_MOE_NAME_COUNT
 };
 
@@ -353,50 +353,6 @@ static inline ow_moe_unpermute_grad ow_moe_unpermute_grad_operands(const ow_call
 
 extern const ow_op ow_moe_unpermute_grad_op;
 
-/* ---- grouped_matmul ---- */
-
-typedef struct ow_grouped_matmul {
-    const ow_view *x;
-    const ow_view *weight;
-    const ow_view *offsets;
-    const ow_view *bias; /* or NULL */
-    const ow_view *out;
-    int64_t M, K, E, N, edges;
-} ow_grouped_matmul;
-
-static inline ow_grouped_matmul ow_grouped_matmul_operands(const ow_call *call) {
-    return (ow_grouped_matmul){
-        .x = &call->tensor[0], .weight = &call->tensor[1], .offsets = &call->tensor[2], .bias = ow_call_tensor(call, 3),
-        .out = &call->tensor[4], .M = call->symbol[0], .K = call->symbol[1], .E = call->symbol[2], .N = call->symbol[3],
-        .edges = call->symbol[4]};
-}
-
-extern const ow_op ow_grouped_matmul_op;
-
-/* ---- grouped_matmul_grad ---- */
-
-typedef struct ow_grouped_matmul_grad {
-    const ow_view *x;
-    const ow_view *weight;
-    const ow_view *offsets;
-    const ow_view *bias; /* or NULL */
-    const ow_view *out_grad;
-    const ow_view *x_grad; /* or NULL */
-    const ow_view *weight_grad; /* or NULL */
-    const ow_view *bias_grad; /* or NULL */
-    int64_t M, K, E, N, edges;
-} ow_grouped_matmul_grad;
-
-static inline ow_grouped_matmul_grad ow_grouped_matmul_grad_operands(const ow_call *call) {
-    return (ow_grouped_matmul_grad){
-        .x = &call->tensor[0], .weight = &call->tensor[1], .offsets = &call->tensor[2], .bias = ow_call_tensor(call, 3),
-        .out_grad = &call->tensor[4], .x_grad = ow_call_tensor(call, 5), .weight_grad = ow_call_tensor(call, 6),
-        .bias_grad = ow_call_tensor(call, 7), .M = call->symbol[0], .K = call->symbol[1], .E = call->symbol[2],
-        .N = call->symbol[3], .edges = call->symbol[4]};
-}
-
-extern const ow_op ow_grouped_matmul_grad_op;
-
 /* ---- moe_experts ---- */
 
 typedef struct ow_moe_experts {
@@ -513,6 +469,50 @@ static inline ow_quant_moe_experts ow_quant_moe_experts_operands(const ow_call *
 
 extern const ow_op ow_quant_moe_experts_op;
 
+/* ---- grouped_matmul ---- */
+
+typedef struct ow_grouped_matmul {
+    const ow_view *x;
+    const ow_view *weight;
+    const ow_view *offsets;
+    const ow_view *bias; /* or NULL */
+    const ow_view *out;
+    int64_t M, K, E, N, edges;
+} ow_grouped_matmul;
+
+static inline ow_grouped_matmul ow_grouped_matmul_operands(const ow_call *call) {
+    return (ow_grouped_matmul){
+        .x = &call->tensor[0], .weight = &call->tensor[1], .offsets = &call->tensor[2], .bias = ow_call_tensor(call, 3),
+        .out = &call->tensor[4], .M = call->symbol[0], .K = call->symbol[1], .E = call->symbol[2], .N = call->symbol[3],
+        .edges = call->symbol[4]};
+}
+
+extern const ow_op ow_grouped_matmul_op;
+
+/* ---- grouped_matmul_grad ---- */
+
+typedef struct ow_grouped_matmul_grad {
+    const ow_view *x;
+    const ow_view *weight;
+    const ow_view *offsets;
+    const ow_view *bias; /* or NULL */
+    const ow_view *out_grad;
+    const ow_view *x_grad; /* or NULL */
+    const ow_view *weight_grad; /* or NULL */
+    const ow_view *bias_grad; /* or NULL */
+    int64_t M, K, E, N, edges;
+} ow_grouped_matmul_grad;
+
+static inline ow_grouped_matmul_grad ow_grouped_matmul_grad_operands(const ow_call *call) {
+    return (ow_grouped_matmul_grad){
+        .x = &call->tensor[0], .weight = &call->tensor[1], .offsets = &call->tensor[2], .bias = ow_call_tensor(call, 3),
+        .out_grad = &call->tensor[4], .x_grad = ow_call_tensor(call, 5), .weight_grad = ow_call_tensor(call, 6),
+        .bias_grad = ow_call_tensor(call, 7), .M = call->symbol[0], .K = call->symbol[1], .E = call->symbol[2],
+        .N = call->symbol[3], .edges = call->symbol[4]};
+}
+
+extern const ow_op ow_grouped_matmul_grad_op;
+
 /* ---- What the family supplies ---- */
 
 opw_status ow_moe_gate_infer(const ow_call *call, ow_shapes *shapes);
@@ -521,11 +521,11 @@ opw_status ow_number_count_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_limit_by_capacity_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_assign_pos_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_moe_permute_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_grouped_matmul_infer(const ow_call *call, ow_shapes *shapes);
-opw_status ow_grouped_matmul_grad_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_moe_experts_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_moe_experts_grad_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_quant_moe_experts_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_grouped_matmul_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_grouped_matmul_grad_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_moe_gate_grad_check(const ow_call *call);
 opw_status ow_moe_router_loss_check(const ow_call *call);
 opw_status ow_moe_router_loss_grad_check(const ow_call *call);
@@ -536,11 +536,11 @@ opw_status ow_moe_permute_check(const ow_call *call);
 opw_status ow_moe_permute_grad_check(const ow_call *call);
 opw_status ow_moe_unpermute_check(const ow_call *call);
 opw_status ow_moe_unpermute_grad_check(const ow_call *call);
-opw_status ow_grouped_matmul_check(const ow_call *call);
-opw_status ow_grouped_matmul_grad_check(const ow_call *call);
 opw_status ow_moe_experts_check(const ow_call *call);
 opw_status ow_moe_experts_grad_check(const ow_call *call);
 opw_status ow_quant_moe_experts_check(const ow_call *call);
+opw_status ow_grouped_matmul_check(const ow_call *call);
+opw_status ow_grouped_matmul_grad_check(const ow_call *call);
 
 void ow_moe_gate_plan(opw_plan *plan);
 void ow_moe_gate_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
@@ -602,14 +602,6 @@ void ow_moe_unpermute_grad_plan(opw_plan *plan);
 void ow_moe_unpermute_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_moe_unpermute_grad_reference(const ow_call *call);
 
-void ow_grouped_matmul_plan(opw_plan *plan);
-void ow_grouped_matmul_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_grouped_matmul_reference(const ow_call *call);
-
-void ow_grouped_matmul_grad_plan(opw_plan *plan);
-void ow_grouped_matmul_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_grouped_matmul_grad_reference(const ow_call *call);
-
 void ow_moe_experts_plan(opw_plan *plan);
 void ow_moe_experts_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_moe_experts_reference(const ow_call *call);
@@ -621,6 +613,14 @@ opw_status ow_moe_experts_grad_reference(const ow_call *call);
 void ow_quant_moe_experts_plan(opw_plan *plan);
 void ow_quant_moe_experts_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_quant_moe_experts_reference(const ow_call *call);
+
+void ow_grouped_matmul_plan(opw_plan *plan);
+void ow_grouped_matmul_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_grouped_matmul_reference(const ow_call *call);
+
+void ow_grouped_matmul_grad_plan(opw_plan *plan);
+void ow_grouped_matmul_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_grouped_matmul_grad_reference(const ow_call *call);
 
 opw_status ow_prune_gate_by_capacity_cuda_plan(opw_plan *plan);
 opw_status ow_prune_gate_by_capacity_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);

@@ -5,8 +5,8 @@
 
 static const opw_dtype int8_list[] = {OPW_INT8, 0};
 static const opw_dtype float32_bfloat16_float16_list[] = {OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0};
-static const opw_dtype float32_list[] = {OPW_FLOAT32, 0};
 static const opw_dtype uint8_list[] = {OPW_UINT8, 0};
+static const opw_dtype float32_list[] = {OPW_FLOAT32, 0};
 
 /* ---- quant_matmul ---- */
 
@@ -80,46 +80,6 @@ const ow_op ow_quant_matmul_op = {
 };
 
 OW_ENTRY_POINTS(quant_matmul)
-
-/* ---- quantize_per_token ---- */
-
-#define OW_ARGS opw_quantize_per_token_args
-static const ow_param quantize_per_token_params[] = {
-    {OW_PARAM(x, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
-     .pattern = OW_PATTERN("[..., k]", true, 1, {OW_AXIS_SYMBOL, 0}),
-     .info.doc = "float32, bfloat16 or float16, shape [..., k]. Activations."},
-    {OW_PARAM(q, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = int8_list,
-     .shape_like = &quantize_per_token_params[0], .info.doc = "int8, shape like x. Codes in [-127, 127]."},
-    {OW_PARAM(scale, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_list,
-     .pattern = OW_PATTERN("[...]", true, 0, {0}), .info.doc = "float32, shape [...]. One scale per row."},
-};
-#undef OW_ARGS
-
-static double quantize_per_token_operations(const ow_call *call) {
-    const ow_quantize_per_token op = ow_quantize_per_token_operands(call);
-    return (2.0 * (double)op.x->numel);
-}
-
-const ow_op ow_quantize_per_token_op = {
-    .info.doc = "Quantizes each row to int8 with a scale of its own.\n"
-                "\n"
-                "With M = max |x| over the row, in float32:\n"
-                "\n"
-                "    scale = M / 127        q = round_to_nearest_even(x * (127 / M))\n"
-                "\n"
-                "A row of zeros has scale 0. A row that holds NaN or infinity has that as its scale, and\n"
-                "q = 0. Where 127 / M would overflow, the row is first multiplied by 2^64, which is exact.",
-    .info.name = "quantize_per_token", .info.family = "quant", .info.signature = "quantize_per_token(x) -> (q, scale)",
-    .info.input_count = 1, .info.output_count = 2, .info.devices = 1 << OPW_DEVICE_CPU | 1 << OPW_DEVICE_CUDA,
-    .params = quantize_per_token_params, .args_size = sizeof(opw_quantize_per_token_args),
-    .data_type = &quantize_per_token_params[0], .symbols = (const ow_symbol[]){{"k", INT64_MAX}}, .symbol_count = 1,
-    .call_order = (const uint8_t[]){0}, .plan = ow_quantize_per_token_plan, .run = ow_quantize_per_token_run,
-    .reference = ow_quantize_per_token_reference, .operations = quantize_per_token_operations,
-    .names = (const ow_name[OW_QUANT_NAME_COUNT]){
-        [OW_QUANT_x].param = 1, [OW_QUANT_q].param = 2, [OW_QUANT_scale].param = 3, [OW_QUANT_k].symbol = 1},
-};
-
-OW_ENTRY_POINTS(quantize_per_token)
 
 /* ---- quant_linear ---- */
 
@@ -294,3 +254,43 @@ const ow_op ow_unpack_op = {
 };
 
 OW_ENTRY_POINTS(unpack)
+
+/* ---- quantize_per_token ---- */
+
+#define OW_ARGS opw_quantize_per_token_args
+static const ow_param quantize_per_token_params[] = {
+    {OW_PARAM(x, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[..., k]", true, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "float32, bfloat16 or float16, shape [..., k]. Activations."},
+    {OW_PARAM(q, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = int8_list,
+     .shape_like = &quantize_per_token_params[0], .info.doc = "int8, shape like x. Codes in [-127, 127]."},
+    {OW_PARAM(scale, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[...]", true, 0, {0}), .info.doc = "float32, shape [...]. One scale per row."},
+};
+#undef OW_ARGS
+
+static double quantize_per_token_operations(const ow_call *call) {
+    const ow_quantize_per_token op = ow_quantize_per_token_operands(call);
+    return (2.0 * (double)op.x->numel);
+}
+
+const ow_op ow_quantize_per_token_op = {
+    .info.doc = "Quantizes each row to int8 with a scale of its own.\n"
+                "\n"
+                "With M = max |x| over the row, in float32:\n"
+                "\n"
+                "    scale = M / 127        q = round_to_nearest_even(x * (127 / M))\n"
+                "\n"
+                "A row of zeros has scale 0. A row that holds NaN or infinity has that as its scale, and\n"
+                "q = 0. Where 127 / M would overflow, the row is first multiplied by 2^64, which is exact.",
+    .info.name = "quantize_per_token", .info.family = "quant", .info.signature = "quantize_per_token(x) -> (q, scale)",
+    .info.input_count = 1, .info.output_count = 2, .info.devices = 1 << OPW_DEVICE_CPU | 1 << OPW_DEVICE_CUDA,
+    .params = quantize_per_token_params, .args_size = sizeof(opw_quantize_per_token_args),
+    .data_type = &quantize_per_token_params[0], .symbols = (const ow_symbol[]){{"k", INT64_MAX}}, .symbol_count = 1,
+    .call_order = (const uint8_t[]){0}, .plan = ow_quantize_per_token_plan, .run = ow_quantize_per_token_run,
+    .reference = ow_quantize_per_token_reference, .operations = quantize_per_token_operations,
+    .names = (const ow_name[OW_QUANT_NAME_COUNT]){
+        [OW_QUANT_x].param = 1, [OW_QUANT_q].param = 2, [OW_QUANT_scale].param = 3, [OW_QUANT_k].symbol = 1},
+};
+
+OW_ENTRY_POINTS(quantize_per_token)

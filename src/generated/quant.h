@@ -10,8 +10,8 @@
 /* The names of all parameters and symbols, for ow_named_tensor and its kin. */
 enum {
     OW_QUANT_a, OW_QUANT_b, OW_QUANT_a_scale, OW_QUANT_b_scale, OW_QUANT_bias, OW_QUANT_a_block_scale, OW_QUANT_out,
-    OW_QUANT_out_dtype, OW_QUANT_block_size, OW_QUANT_x, OW_QUANT_q, OW_QUANT_scale, OW_QUANT_out_grad, OW_QUANT_x_grad,
-    OW_QUANT_bias_grad, OW_QUANT_packed, OW_QUANT_m, OW_QUANT_k, OW_QUANT_n, OW_QUANT_packed_size,
+    OW_QUANT_out_dtype, OW_QUANT_block_size, OW_QUANT_x, OW_QUANT_out_grad, OW_QUANT_x_grad, OW_QUANT_bias_grad,
+    OW_QUANT_packed, OW_QUANT_q, OW_QUANT_scale, OW_QUANT_m, OW_QUANT_k, OW_QUANT_n, OW_QUANT_packed_size,
     OW_QUANT_NAME_COUNT
 };
 
@@ -39,22 +39,6 @@ static inline ow_quant_matmul ow_quant_matmul_operands(const ow_call *call) {
 }
 
 extern const ow_op ow_quant_matmul_op;
-
-/* ---- quantize_per_token ---- */
-
-typedef struct ow_quantize_per_token {
-    const ow_view *x;
-    const ow_view *q;
-    const ow_view *scale;
-    int64_t k;
-} ow_quantize_per_token;
-
-static inline ow_quantize_per_token ow_quantize_per_token_operands(const ow_call *call) {
-    return (ow_quantize_per_token){
-        .x = &call->tensor[0], .q = &call->tensor[1], .scale = &call->tensor[2], .k = call->symbol[0]};
-}
-
-extern const ow_op ow_quantize_per_token_op;
 
 /* ---- quant_linear ---- */
 
@@ -129,6 +113,22 @@ static inline ow_unpack ow_unpack_operands(const ow_call *call) {
 
 extern const ow_op ow_unpack_op;
 
+/* ---- quantize_per_token ---- */
+
+typedef struct ow_quantize_per_token {
+    const ow_view *x;
+    const ow_view *q;
+    const ow_view *scale;
+    int64_t k;
+} ow_quantize_per_token;
+
+static inline ow_quantize_per_token ow_quantize_per_token_operands(const ow_call *call) {
+    return (ow_quantize_per_token){
+        .x = &call->tensor[0], .q = &call->tensor[1], .scale = &call->tensor[2], .k = call->symbol[0]};
+}
+
+extern const ow_op ow_quantize_per_token_op;
+
 /* ---- What the family supplies ---- */
 
 opw_status ow_quant_matmul_infer(const ow_call *call, ow_shapes *shapes);
@@ -143,10 +143,6 @@ opw_status ow_pack_check(const ow_call *call);
 void ow_quant_matmul_plan(opw_plan *plan);
 void ow_quant_matmul_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_quant_matmul_reference(const ow_call *call);
-
-void ow_quantize_per_token_plan(opw_plan *plan);
-void ow_quantize_per_token_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
-opw_status ow_quantize_per_token_reference(const ow_call *call);
 
 void ow_quant_linear_plan(opw_plan *plan);
 void ow_quant_linear_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
@@ -164,16 +160,20 @@ void ow_unpack_plan(opw_plan *plan);
 void ow_unpack_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_unpack_reference(const ow_call *call);
 
+void ow_quantize_per_token_plan(opw_plan *plan);
+void ow_quantize_per_token_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_quantize_per_token_reference(const ow_call *call);
+
 opw_status ow_quant_matmul_cuda_plan(opw_plan *plan);
 opw_status ow_quant_matmul_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
-
-opw_status ow_quantize_per_token_cuda_plan(opw_plan *plan);
-opw_status ow_quantize_per_token_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
 
 opw_status ow_quant_linear_cuda_plan(opw_plan *plan);
 opw_status ow_quant_linear_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
 
 opw_status ow_quant_linear_grad_cuda_plan(opw_plan *plan);
 opw_status ow_quant_linear_grad_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
+
+opw_status ow_quantize_per_token_cuda_plan(opw_plan *plan);
+opw_status ow_quantize_per_token_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);
 
 #endif

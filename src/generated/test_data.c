@@ -88,6 +88,33 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "linear", .numbers = (const char *const[]){"...", "n", "k", NULL}, .rows = "...", .finite = true,
+        .unit = UNIT_FLOAT, .case_sizes = "dims=70 n=200 k=300",
+        .cases = (const char *const[]){
+            "1 4096 4096 input=bfloat16",
+            "8 4096 4096 input=bfloat16",
+            "512 4096 4096 input=bfloat16",
+            "1 4096 4096",
+            "128 3072 768 bias=float32",
+            NULL},
+        .tensors = (const tensor_test_data[4]){
+            [3] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* out */
+        },
+    },
+    {
+        .name = "linear_grad", .numbers = (const char *const[]){"...", "n", "k", NULL}, .finite = true,
+        .unit = UNIT_FLOAT,
+        .cases = (const char *const[]){
+            "512 2048 2048 input=bfloat16",
+            "128 3072 768 bias=float32",
+            NULL},
+        .tensors = (const tensor_test_data[7]){
+            [4] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* input_grad */
+            [5] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* weight_grad */
+            [6] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* bias_grad */
+        },
+    },
+    {
         .name = "mamba_chunk_scan_combined", .numbers = (const char *const[]){"b", "S", "H", "P", "G", "N", NULL},
         .finite = true, .unit = UNIT_FLOAT32, .small = "2 70 4 24 2 20 D=[4] dt_softplus=true final_states=auto",
         .case_sizes = "b=2 S=70 H=4 P=24 G=1 N=20 D=[H] dt_bias=auto dt_softplus=true",
@@ -535,28 +562,6 @@ const op_test_data all_test_data[] = {
         },
     },
     {
-        .name = "grouped_matmul", .numbers = (const char *const[]){NULL}, .unit = UNIT_FLOAT,
-        .small = "x=[100,96] weight=[4,80,96] offsets={0,70,70,73,100}", .case_sizes = "M=100 N=80 K=96 E=4 edges=E+1",
-        .cases = (const char *const[]){
-            "x=bfloat16[256,2048] weight=[4,512,2048] offsets={0,60,130,190,256}",
-            NULL},
-        .tensors = (const tensor_test_data[5]){
-            [4] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* out */
-        },
-    },
-    {
-        .name = "grouped_matmul_grad", .numbers = (const char *const[]){NULL}, .unit = UNIT_FLOAT,
-        .small = "x=[100,96] weight=[4,80,96] offsets={0,70,70,73,100}",
-        .cases = (const char *const[]){
-            "x=bfloat16[256,2048] weight=[4,512,2048] offsets={0,60,130,190,256}",
-            NULL},
-        .tensors = (const tensor_test_data[8]){
-            [5] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* x_grad */
-            [6] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* weight_grad */
-            [7] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* bias_grad */
-        },
-    },
-    {
         .name = "moe_experts", .numbers = (const char *const[]){NULL}, .rows = "T", .unit = UNIT_FLOAT,
         .small = "x=[40,96] top_k_index=[40,2] gate_up_proj=[5,96,96] I=48",
         .case_sizes = "T=40 k=2 E=5 H=96 I=48 N=2*I",
@@ -608,6 +613,28 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "grouped_matmul", .numbers = (const char *const[]){NULL}, .unit = UNIT_FLOAT,
+        .small = "x=[100,96] weight=[4,80,96] offsets={0,70,70,73,100}", .case_sizes = "M=100 N=80 K=96 E=4 edges=E+1",
+        .cases = (const char *const[]){
+            "x=bfloat16[256,2048] weight=[4,512,2048] offsets={0,60,130,190,256}",
+            NULL},
+        .tensors = (const tensor_test_data[5]){
+            [4] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* out */
+        },
+    },
+    {
+        .name = "grouped_matmul_grad", .numbers = (const char *const[]){NULL}, .unit = UNIT_FLOAT,
+        .small = "x=[100,96] weight=[4,80,96] offsets={0,70,70,73,100}",
+        .cases = (const char *const[]){
+            "x=bfloat16[256,2048] weight=[4,512,2048] offsets={0,60,130,190,256}",
+            NULL},
+        .tensors = (const tensor_test_data[8]){
+            [5] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* x_grad */
+            [6] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* weight_grad */
+            [7] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* bias_grad */
+        },
+    },
+    {
         .name = "quant_matmul", .numbers = (const char *const[]){"m", "n", "k", "layout a", "layout b", NULL},
         .rows = "m", .unit = UNIT_INT8, .case_sizes = "m=70 n=200 k=300",
         .cases = (const char *const[]){
@@ -633,17 +660,6 @@ const op_test_data all_test_data[] = {
             [2] = {.sample_low = 0.001, .sample_high = 0.02}, /* a_scale */
             [3] = {.sample_low = 0.001, .sample_high = 0.02}, /* b_scale */
             [5] = {.sample_low = 0.5, .sample_high = 2.0}, /* a_block_scale */
-        },
-    },
-    {
-        .name = "quantize_per_token", .numbers = (const char *const[]){"...", "k", NULL}, .rows = "...",
-        .unit = UNIT_NONE, .case_sizes = "dims=70 k=300",
-        .cases = (const char *const[]){
-            "2048 4096",
-            "2048 4096 x=bfloat16",
-            NULL},
-        .tensors = (const tensor_test_data[3]){
-            {0},
         },
     },
     {
@@ -691,6 +707,17 @@ const op_test_data all_test_data[] = {
             "4096 4096",
             NULL},
         .tensors = (const tensor_test_data[2]){
+            {0},
+        },
+    },
+    {
+        .name = "quantize_per_token", .numbers = (const char *const[]){"...", "k", NULL}, .rows = "...",
+        .unit = UNIT_NONE, .case_sizes = "dims=70 k=300",
+        .cases = (const char *const[]){
+            "2048 4096",
+            "2048 4096 x=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[3]){
             {0},
         },
     },

@@ -23,6 +23,8 @@ typedef struct ow_tuning {
     /* On 64-wide panels, the int8 engine leaves a kc that fits L1 for one that fits L2 after fewer
      * rows. It suits cores whose 32 KiB of L1 hold a kc of only 256. */
     bool prefers_long_kc;
+    /* MKL, which is PyTorch's float32 BLAS, is slower than the float engine even for many rows. */
+    bool mkl_is_slow;
 } ow_tuning;
 
 extern const ow_tuning ow_tunings[OW_UARCH_COUNT];

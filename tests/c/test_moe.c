@@ -1,8 +1,8 @@
 #include <sys/mman.h>
 
+#include "gemm/gemm.h"
 #include "harness/differential.h"
 #include "harness/testing.h"
-#include "ops/moe/experts/grouped.h"
 
 /* ---- Against the reference ---- */
 
@@ -170,17 +170,18 @@ TEST(experts_match_the_reference) {
 /* ---- Threads and memory ---- */
 
 /* The largest task, as a part of what each thread would have if all were even. */
-static double largest_task(const ow_grouped *product, const int64_t *offsets, int threads) {
-    static ow_row_block memory[1024];
-    const ow_cpu cpu = plan_of("prelu 1 alpha=[1]").cpu;
-    const ow_row_blocks blocks = ow_row_blocks_cut((char *)memory, offsets, product->weights.groups,
-                                                   ow_rows_in_a_block(product->most_rows, &cpu));
+static double largest_task(const ow_gemm *gemm, const int64_t *offsets, int threads) {
+    opw_plan op_plan = plan_of("prelu 1 alpha=[1]");
+    ow_gemm_plan plan;
+    ow_gemm_plan_grouped(&plan, gemm, &op_plan);
+    const ow_row_range range = {offsets, 0, 0, gemm->m};
     double largest = 0, all = 0;
-    for (int64_t i = 0; i < blocks.count; i++) {
-        const double rows = (double)ow_max(blocks.block[i].rows, 8);
-        all += rows * (double)product->weights.n;
-        largest = fmax(largest,
-                       rows * (double)ow_grouped_task_columns(product, blocks, i, &cpu, threads));
+    for (ow_row_range rest = range; rest.first < rest.end;) {
+        const ow_row_block block = ow_take_row_block(&rest, plan.mc);
+        const double rows = (double)ow_max(block.rows, 8);
+        all += rows * (double)gemm->weights.n;
+        largest =
+            fmax(largest, rows * (double)ow_gemm_task_columns(&plan, gemm, range, block, threads));
     }
     return largest / (all / threads);
 }
@@ -190,16 +191,18 @@ TEST(no_task_is_a_large_part_of_a_threads_share) {
     static const struct {
         int busy, rows_if_busy, rows_if_not;
     } loads[] = {{8, 1, 0}, {8, 4, 4}, {8, 512, 1}, {8, 64, 64}, {1, 4096, 0}, {1, 4096, 1}};
-    const ow_stack stored = {NULL, OPW_BFLOAT16, E, N, K, N * K * 2, K * 2, 2};
-    const ow_stack packed = {NULL, OPW_UINT8, E, N, K, N * K, 0, 0};
-    const ow_stack layouts[] = {stored, ow_stack_transposed(stored), packed};
+    const ow_weights stored = {&ow_format_float, NULL,  OPW_BFLOAT16, E, N, K,
+                               N * K * 2,        K * 2, .k_stride = 2};
+    const ow_weights packed = {&ow_format_packed_int8, NULL, OPW_UINT8, E, N, K,
+                               .group_stride = N * K};
+    const ow_weights layouts[] = {stored, ow_weights_transposed(stored), packed};
     for (int i = 0; i < OW_COUNT(loads) * OW_COUNT(layouts); i++) {
         const int load = i % OW_COUNT(loads);
         int64_t offsets[E + 1] = {0};
         for (int e = 0; e < E; e++)
             offsets[e + 1] = offsets[e] + (e < loads[load].busy ? loads[load].rows_if_busy
                                                                 : loads[load].rows_if_not);
-        const ow_grouped product = {layouts[i / OW_COUNT(loads)], .most_rows = offsets[E]};
+        const ow_gemm product = {layouts[i / OW_COUNT(loads)], .m = offsets[E]};
         /* Few rows on transposed weights are only cut to give each thread its share. */
         const bool is_few = loads[load].rows_if_busy <= 4;
         const double most = is_few && product.weights.n_stride == 2 ? 1 : 0.25;

@@ -12,6 +12,16 @@ def _grad(*shape, dtype=torch.float32):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
 
 
+def linear(size):
+    yield _grad(2, size, 3 * size), _grad(size + 4, 3 * size), _grad(size + 4)
+    yield _grad(size, 6, dtype=torch.bfloat16), _grad(6, size + 1, dtype=torch.bfloat16).T
+
+
+def linear_grad(size):
+    x, weight, bias = _detached(next(linear(size)))
+    yield x, weight, torch.randn(2, size, size + 4), bias
+
+
 def quant_matmul(size):
     a, b = codes(size, 3 * size), codes(3 * size, size + 4)
     scales = torch.rand(size), torch.rand(size + 4)

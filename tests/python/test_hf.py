@@ -356,7 +356,7 @@ def test_large_linear_layers_come_along(dtype):
         assert_identical(model(x), want)
         with torch.no_grad(), OurOps() as ops:
             assert relative_error(model(x), want) < 4 * torch.finfo(dtype).eps
-        assert len(x) == 3 or ops.seen.count("grouped_matmul") == 3
+        assert len(x) == 3 or ops.seen.count("linear") == 3
     assert len(hf.accelerate(model, "w8a8").replaced) == 4
     assert model[1].weight.dtype == torch.int8
 
@@ -370,7 +370,7 @@ def test_linear_layers_leave_many_rows_to_torch(rows, calls, monkeypatch):
     hf.accelerate(model)
     with torch.no_grad(), OurOps() as ops:
         assert relative_error(model(x), want) < 4 * torch.finfo(x.dtype).eps
-    assert ops.seen.count("grouped_matmul") == calls
+    assert ops.seen.count("linear") == calls
 
 
 def test_prelu():

@@ -398,7 +398,7 @@ def test_amx_gets_the_16_bit_products_of_many_rows(monkeypatch, dtype, rows, is_
     with torch.no_grad(), OurOps() as ops:
         experts(x.to(dtype), index, weights.to(dtype))
         linear(torch.randn(rows, 512, dtype=dtype))
-    assert ops.seen == ["moe_experts", "grouped_matmul"] * is_ours
+    assert ops.seen == ["moe_experts", "linear"] * is_ours
 
 
 @pytest.mark.skipif(not FUSES_COMPRESSORS, reason="needs transformers 5.26")

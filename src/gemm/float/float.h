@@ -107,6 +107,10 @@ void ow_float_plan(ow_float_tiling *tiling, const ow_float_problem *problem, con
 void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *problem,
                           const ow_cpu *cpu, int64_t rows, int64_t columns);
 
+/* The best upper bound for such `columns`, in a GEMV or else in a blocked product. */
+int64_t ow_float_widest_block(const ow_cpu *cpu, const ow_float_tier *tier, ow_float_traits b,
+                              bool is_gemv);
+
 /* The cycles, per k, of the busiest of `threads` on `tasks` blocks of this size. */
 double ow_float_cycles(const ow_float_tiling *tiling, const ow_float_problem *problem, int64_t rows,
                        int64_t columns, int64_t tasks, int threads);

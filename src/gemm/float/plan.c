@@ -23,6 +23,10 @@ int ow_float_few_rows(const ow_float_tier *tier, ow_float_traits b) {
     return b.is_dense_in_k ? 2 * tier->dot_rows : b.is_dense_in_n ? tier->mr : 0;
 }
 
+static bool reads_one_stream(const ow_float_tier *tier, const ow_tuning *tuning) {
+    return tier->axpy_one_stream && !tuning->reads_many_streams;
+}
+
 static void choose_kernel(ow_float_tiling *tiling, const ow_float_problem *problem,
                           const ow_tuning *tuning) {
     static const ow_float_kernel blocked = {"float_blocked", ow_float_gemm_panels};
@@ -36,9 +40,9 @@ static void choose_kernel(ow_float_tiling *tiling, const ow_float_problem *probl
     const ow_float_traits a = problem->a, b = problem->b;
     const int few_rows = ow_float_few_rows(tier, b);
     const bool is_few = few_rows > 0 && problem->m <= few_rows;
-    const bool reads_one_stream = tier->axpy_one_stream && !tuning->reads_many_streams;
 
-    tiling->kernel = is_few ? &(b.is_dense_in_k ? dots : axpys)[reads_one_stream] : &blocked;
+    tiling->kernel =
+        is_few ? &(b.is_dense_in_k ? dots : axpys)[reads_one_stream(tier, tuning)] : &blocked;
     tiling->kernel_name = tiling->kernel->name;
     tiling->uses_dots = is_few && b.is_dense_in_k;
     tiling->uses_axpy = is_few && !b.is_dense_in_k;
@@ -80,6 +84,16 @@ static int64_t buffer_bytes(ow_float_traits operand, int64_t count, int64_t dept
 
 static int64_t sums_stride(int64_t nc) {
     return ow_skewed_stride(nc * OW_WORD) / OW_WORD;
+}
+
+/* A wide block reads long spans of a row-major B, but its sums must stay in cache: a GEMV's take
+ * 16 KiB a row. Of a column-major B, each of several streams should get many whole columns. */
+int64_t ow_float_widest_block(const ow_cpu *cpu, const ow_float_tier *tier, ow_float_traits b,
+                              bool is_gemv) {
+    enum { AXPY_NC = 4096, ROW_MAJOR_PANELS = 16, NC = 64, MANY_STREAMS_NC = 192 };
+    if (b.is_dense_in_n && !b.is_dense_in_k)
+        return is_gemv ? AXPY_NC : ROW_MAJOR_PANELS * tier->nr;
+    return is_gemv && !reads_one_stream(tier, ow_tuning_of(cpu)) ? MANY_STREAMS_NC : NC;
 }
 
 void ow_float_plan_blocks(ow_float_tiling *tiling, const ow_float_problem *problem,

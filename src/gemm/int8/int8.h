@@ -74,11 +74,9 @@ typedef struct ow_i8_gemm {
 const ow_i8_tier *ow_i8_tier_for(const ow_cpu *cpu);
 ow_i8_layout ow_i8_layout_of(const ow_i8_weights *b);
 
+/* The whole tiling of a dense product, down to its tasks. */
 void ow_i8_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu *cpu, int threads);
 void ow_i8_describe(const ow_i8_tiling *tiling, ow_text *text);
-void ow_i8_run(const ow_i8_gemm *gemm, const ow_team *team);
-
-/* ---- For an op that cuts its own tasks ---- */
 
 /* The most rows that a GEMV takes. */
 int ow_i8_few_rows(const ow_i8_tier *tier, const ow_i8_problem *problem);

@@ -26,24 +26,3 @@ void ow_i8_block(const ow_i8_gemm *gemm, char *scratch, int64_t rows, int64_t co
     tiling->kernel->multiply(&task);
     ow_arena_release(scratch, tiling->scratch_bytes);
 }
-
-static void multiply(const void *job, ow_worker *worker) {
-    const ow_i8_gemm *gemm = job;
-    const ow_i8_tiling *tiling = gemm->tiling;
-    int64_t loaded = -1, rows = 0;
-    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
-        if (loaded != task / tiling->column_blocks) {
-            loaded = task / tiling->column_blocks;
-            const int64_t first = ow_part_start(tiling->problem.m, tiling->row_blocks, loaded);
-            rows = ow_part_start(tiling->problem.m, tiling->row_blocks, loaded + 1) - first;
-            ow_i8_load_block(gemm, worker->scratch, first, rows);
-        }
-        const int64_t column = task % tiling->column_blocks * tiling->nc;
-        ow_i8_block(gemm, worker->scratch, rows, column,
-                    ow_min(tiling->nc, tiling->problem.n - column));
-    }
-}
-
-void ow_i8_run(const ow_i8_gemm *gemm, const ow_team *team) {
-    ow_parallel(team, ow_i8_task_count(gemm->tiling), multiply, gemm);
-}

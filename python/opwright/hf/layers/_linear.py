@@ -7,7 +7,6 @@ import math
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
@@ -30,21 +29,21 @@ LINEAR = torch.nn.Linear, Conv1D
 _MIN_WEIGHTS = 1 << 17  # in a smaller layer, the overhead of our Python call exceeds the gain
 
 
-def _max_rows(dtype: torch.dtype, cpu: str, isa: str) -> float:
+def _max_rows(dtype: torch.dtype, isa: str, mkl_is_slow: bool) -> float:
     """The most input rows for which our GEMM is faster than PyTorch's BLAS.
 
     With few rows, BLAS reads the weights well below memory bandwidth. It has no tuned 16-bit GEMM
-    for AVX2, and MKL is slow on AMD's CPUs.
+    for AVX2, and MKL is not tuned for every CPU.
     """
     if dtype != torch.float32:
         return math.inf if isa == "avx2" else 8
-    if cpu.startswith("AMD") and torch.backends.mkl.is_available() and isa != "portable":
+    if mkl_is_slow and torch.backends.mkl.is_available() and isa != "portable":
         return math.inf if isa.startswith("avx512") else 256
     return 8
 
 
 _MAX_ROWS = {
-    dtype: _max_rows(dtype, _native.machine()[0], opwright.isa())
+    dtype: _max_rows(dtype, opwright.isa(), _native.mkl_is_slow())
     for dtype in (torch.float32, torch.bfloat16, torch.float16)
 }
 
@@ -61,11 +60,6 @@ def is_plain(layer: torch.nn.Module) -> bool:
 def _computes_linear(forward: Any) -> bool:
     x, twin = fixed_randn(2, 5), SimpleNamespace(weight=fixed_randn(3, 5), bias=fixed_randn(3))
     return results_match(lambda: x @ twin.weight.T + twin.bias, lambda: forward(twin, x))
-
-
-@functools.lru_cache(64)
-def _offsets_of_one_group(rows: int) -> Any:
-    return np.array([0, rows])  # NumPy, since a torch mode could put a fake tensor in the cache
 
 
 class Linear(Replacement, kind="linear"):
@@ -99,9 +93,4 @@ class Linear(Replacement, kind="linear"):
             or amx_is_faster(weight.dtype, rows)
         ):
             return self._original.forward(self, input)
-        matrix = (weight.T if isinstance(self, Conv1D) else weight)[None]
-        x = input.reshape(rows, input.shape[-1])
-        out = opwright.grouped_matmul(
-            x, matrix, _offsets_of_one_group(rows), None if bias is None else bias[None]
-        )
-        return out.view(*input.shape[:-1], out.shape[1])
+        return opwright.linear(input, weight.T if isinstance(self, Conv1D) else weight, bias)

@@ -36,6 +36,7 @@ _PRODUCTS = {
     "aten::mm": (0, (1,), 0),
     "aten::addmm": (1, (2,), 0),
     "aten::linear": (0, (1,), -1),
+    "opwright::linear": (0, (1,), -1),
     "opwright::grouped_matmul": (0, (1,), -1),
     "opwright::moe_experts": (0, (3,), -1),
     "opwright::compressor": (0, (1, 2), -1),

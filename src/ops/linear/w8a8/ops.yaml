@@ -84,32 +84,6 @@ ops:
         - 256 4096 4096 0 0
         - 256 4096 4096 1 1
 
-  quantize_per_token:
-    doc: |
-      Quantizes each row to int8 with a scale of its own.
-
-      With M = max |x| over the row, in float32:
-
-          scale = M / 127        q = round_to_nearest_even(x * (127 / M))
-
-      A row of zeros has scale 0. A row that holds NaN or infinity has that as its scale, and
-      q = 0. Where 127 / M would overflow, the row is first multiplied by 2^64, which is exact.
-    inputs:
-      x: {dtype: *floats, shape: [..., k], doc: Activations.}
-    outputs:
-      q: {dtype: int8, shape: like x, doc: "Codes in [-127, 127]."}
-      scale: {dtype: float32, shape: [...], doc: One scale per row.}
-    devices: [cpu, cuda]
-    data_type: x
-    cost: {operations: 2 * numel(x)}
-    bench:
-      params: [..., k]
-      rows: ...
-      case: dims=70 k=300
-      cases:
-        - 2048 4096
-        - 2048 4096 x=bfloat16
-
   quant_linear:
     doc: |
       A linear layer with int8 weights on float activations.
@@ -170,42 +144,3 @@ ops:
         rows: ...
         cases:
           - 512 4096 4096 1 b=packed
-
-  pack:
-    doc: |
-      Rearranges int8 weights into the order in which this CPU's kernels read them.
-
-      The result can stand for `b` in any op of this family. It may be copied to any address, but
-      it is no storage format: another ISA tier or another release may refuse it.
-    inputs:
-      b: {dtype: int8, shape: [k, n], doc: "Weights; for a linear layer, the transpose of its `weight`."}
-    outputs:
-      packed: {dtype: uint8, shape: [packed_size], doc: A header and the weights.}
-    data_type: b
-    limits: {k: 131071}
-    infer: ow_pack_infer
-    check: ow_pack_check
-    bench:
-      params: [k, n, layout b]
-      case: k=300 n=200
-      cases:
-        - 4096 4096 1
-
-  unpack:
-    doc: Recovers the weights that `pack` was given.
-    inputs:
-      packed:
-        dtype: int8
-        shape: [k, n]
-        packed_by: pack
-        packed_only: true
-        doc: Packed weights. Shape inference reads their header, so it needs their data.
-    outputs:
-      b: {dtype: int8, shape: [k, n], doc: The weights.}
-    data_type: packed
-    infer: ow_unpack_infer
-    bench:
-      params: [k, n]
-      case: k=300 n=200
-      cases:
-        - 4096 4096

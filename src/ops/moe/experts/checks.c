@@ -3,10 +3,10 @@
 #include <math.h>
 
 #include "base/status.h"
-#include "generated/moe.h"
-#include "ops/linear/w8a8/packed.h"
-#include "ops/linear/w8a8/quantize.h"
-#include "ops/moe/experts/experts.h"
+#include "gemm/format.h"
+#include "gemm/quantize.h"
+#include "ops/moe/experts/kernel.h"
+#include "ops/moe/ids.h"
 
 /* ---- Attributes. All three ops declare the same ones. ---- */
 
@@ -23,12 +23,12 @@ ow_activation ow_activation_of(const ow_call *call, int64_t channels) {
 }
 
 /* An attribute that would have no effect is a mistake. */
-static opw_status check_attrs(const ow_call *call, const ow_activation *how) {
+static opw_status check_attrs(const ow_call *call, const ow_activation *activation) {
     const char *op = call->op->info.name;
-    if (how->alpha != 1 && how->function != OW_MOE_ACTIVATION_SILU)
+    if (activation->alpha != 1 && activation->function != OW_MOE_ACTIVATION_SILU)
         return ow_fail(OPW_ERROR_ARGUMENT, op, "`alpha` belongs to silu, but `activation` is %s",
                        ow_named_choice(call, OW_MOE_activation));
-    if (how->up_offset != 0 && how->layout == OW_MOE_GATE_LAYOUT_NONE)
+    if (activation->up_offset != 0 && activation->layout == OW_MOE_GATE_LAYOUT_NONE)
         return ow_fail(OPW_ERROR_ARGUMENT, op,
                        "`up_offset` needs a gate, but `gate_layout` is none");
     return OPW_OK;
@@ -37,8 +37,8 @@ static opw_status check_attrs(const ow_call *call, const ow_activation *how) {
 /* ---- Floats ---- */
 
 static opw_status check_widths(const ow_call *call, int64_t channels, int64_t width) {
-    const ow_activation how = ow_activation_of(call, channels);
-    const bool has_gate = how.layout != OW_MOE_GATE_LAYOUT_NONE;
+    const ow_activation activation = ow_activation_of(call, channels);
+    const bool has_gate = activation.layout != OW_MOE_GATE_LAYOUT_NONE;
     if (channels != (has_gate ? 2 : 1) * width)
         return ow_fail(OPW_ERROR_ARGUMENT, call->op->info.name,
                        "`gate_up_proj` must have shape [E, %s, H] with I = %" PRId64
@@ -46,7 +46,7 @@ static opw_status check_widths(const ow_call *call, int64_t channels, int64_t wi
                        has_gate ? "2I" : "I", width,
                        has_gate ? "unless `gate_layout` is none" : "since there is no gate",
                        channels);
-    return check_attrs(call, &how);
+    return check_attrs(call, &activation);
 }
 
 static opw_status check_routes(const ow_call *call, const ow_view *top_k_index, int64_t experts) {
@@ -92,38 +92,40 @@ static opw_status check_weights_shape(const ow_view *weights, const char *name,
 }
 
 opw_status ow_quant_moe_experts_infer(const ow_call *call, ow_shapes *shapes) {
-    enum { MOST_DEPTH = 131071 };
+    enum { MAX_K = 131071 }; /* so that a sum of k products of int8 fits an int32 */
     const ow_quant_moe_experts op = ow_quant_moe_experts_operands(call);
-    const ow_activation how = ow_activation_of(call, op.N);
+    const ow_activation activation = ow_activation_of(call, op.N);
     (void)shapes;
-    if (how.layout != OW_MOE_GATE_LAYOUT_NONE && op.N % 2)
+    if (activation.layout != OW_MOE_GATE_LAYOUT_NONE && op.N % 2)
         return ow_fail(
             OPW_ERROR_ARGUMENT, call->op->info.name,
             "`gate_up_scale` must have 2I channels unless `gate_layout` is none, got %" PRId64,
             op.N);
-    if (how.width > MOST_DEPTH)
+    if (activation.width > MAX_K)
         return ow_fail(OPW_ERROR_ARGUMENT, call->op->info.name,
-                       "I must be at most %d, got %" PRId64, MOST_DEPTH, how.width);
+                       "I must be at most %d, got %" PRId64, MAX_K, activation.width);
     OW_TRY(ow_check_block_size(call->op->info.name, op.block_size));
     OW_TRY(check_weights_shape(op.gate_up_proj, "gate_up_proj", (int64_t[]){op.E, op.N, op.H}));
-    OW_TRY(check_weights_shape(op.down_proj, "down_proj", (int64_t[]){op.E, op.H, how.width}));
-    return check_attrs(call, &how);
+    OW_TRY(
+        check_weights_shape(op.down_proj, "down_proj", (int64_t[]){op.E, op.H, activation.width}));
+    return check_attrs(call, &activation);
 }
 
 static opw_status check_packed(const ow_view *weights, const char *name, int64_t n, int64_t k) {
+    const ow_format *format = &ow_format_packed_int8;
     for (int64_t e = 0; weights->dtype == OPW_UINT8 && e < weights->shape[0]; e++) {
         /* An expert whose header is that of the first needs no check of its own. */
         const ow_view row = {ow_view_row(weights, e), OPW_UINT8,           1,
                              weights->shape[1],       {weights->shape[1]}, {weights->stride[1]}};
-        ow_packed_header header;
-        if (e > 0 && memcmp(row.data, weights->data, sizeof header) == 0)
+        int64_t packed_n, packed_k;
+        if (e > 0 && memcmp(row.data, weights->data, (size_t)format->header_bytes) == 0)
             continue;
-        OW_TRY(ow_packed_read_header(&header, &row, "quant_moe_experts", name));
-        if (header.k != k || header.n != n)
+        OW_TRY(format->read_header(&row, &packed_n, &packed_k, "quant_moe_experts", name));
+        if (packed_k != k || packed_n != n)
             return ow_fail(OPW_ERROR_ARGUMENT, "quant_moe_experts",
                            "row %" PRId64 " of `%s` must be packed from [%" PRId64 ",%" PRId64
                            "], the transpose of an expert's matrix, got [%" PRId64 ",%" PRId64 "]",
-                           e, name, k, n, header.k, header.n);
+                           e, name, k, n, packed_k, packed_n);
     }
     return OPW_OK;
 }

@@ -1,67 +1,73 @@
-#include "ops/moe/experts/experts.h"
+#include "ops/moe/experts/chunks.h"
 
-ow_chunking ow_chunking_for(const opw_plan *plan, const ow_view *top_k_index, int64_t experts,
-                            int64_t token_width, int64_t row_width) {
-    const int64_t routes = top_k_index->numel;
-    const int64_t tokens = token_width ? top_k_index->shape[0] : 0; /* that have sums */
-    /* Each step of a chunk ends with all threads waiting for the last, so more threads get more. */
+ow_chunks_plan ow_chunks_choose(const opw_plan *plan, const ow_view *top_k_index, int64_t experts,
+                                int64_t token_width, int64_t buffer_width) {
+    const int64_t routes = top_k_index->numel, mc = ow_gemm_mc(routes, &plan->cpu);
+    /* All threads wait for the last one four times in a chunk, so more threads get more rows. */
     const int64_t blocks = ow_max(plan->threads / 2, 2);
-    ow_chunking made = {.experts = experts,
-                        .tokens = tokens,
-                        .token_width = token_width,
-                        .chunk_rows =
-                            ow_min(blocks * ow_rows_in_a_block(routes, &plan->cpu), routes)};
-    ow_arena arena = {0};
-    ow_routes_take(&arena, routes, experts, plan->threads);
-    made.blocks_at = arena.used;
-    made.sums_at = made.blocks_at + ow_row_blocks_bytes(routes, experts, &plan->cpu);
-    made.rows_at = made.sums_at + ow_rows_bytes(tokens, OPW_FLOAT32, token_width);
-    made.end = made.rows_at + ow_rows_bytes(made.chunk_rows, OPW_FLOAT32, row_width);
-    return made;
+    return (ow_chunks_plan){
+        .experts = experts,
+        .routes = routes,
+        .top_k = top_k_index->shape[1],
+        .tokens = token_width ? top_k_index->shape[0] : 0,
+        .token_width = token_width,
+        .mc = mc,
+        .buffer_rows = ow_min(blocks * mc, routes),
+        .buffer_width = buffer_width,
+        .threads = plan->threads,
+        .convert = OW_SIMD_SELECT(ow_convert, &plan->cpu),
+    };
 }
 
-ow_chunks ow_chunks_begin(const ow_chunking *layout, const ow_view *top_k_index, const ow_cpu *cpu,
-                          const ow_team *team) {
-    ow_routes routes = ow_routes_take(&(ow_arena){team->shared, 0}, top_k_index->numel,
-                                      layout->experts, team->threads);
-    ow_routes_sort(&routes, top_k_index, team);
-    return (ow_chunks){.layout = layout,
-                       .team = team,
-                       .convert = OW_SIMD_SELECT(ow_convert, cpu),
-                       .routes = routes,
-                       .k = top_k_index->shape[1],
-                       .all = ow_row_blocks_cut(team->shared + layout->blocks_at, routes.offsets,
-                                                layout->experts,
-                                                ow_rows_in_a_block(top_k_index->numel, cpu))};
+ow_chunks ow_chunks_take(ow_arena *shared, const ow_chunks_plan *plan) {
+    ow_chunks chunks = {.plan = plan};
+    chunks.routes = ow_routes_take(shared, plan->routes, plan->experts, plan->threads);
+    chunks.sums = ow_rows_take(shared, plan->tokens, OPW_FLOAT32, plan->token_width);
+    chunks.buffer =
+        ow_rows_take(shared, plan->buffer_rows, OPW_FLOAT32, plan->buffer_width).top.data;
+    return chunks;
 }
 
+void ow_chunks_begin(ow_chunks *chunks, const ow_view *top_k_index, const ow_team *team) {
+    ow_routes_sort(&chunks->routes, top_k_index, team);
+    chunks->team = team;
+    chunks->rest = (ow_row_range){chunks->routes.offsets, 0, 0, chunks->routes.rows};
+    ow_chunks_next(chunks);
+}
+
+/* Takes as many blocks as fit the buffer. */
 bool ow_chunks_next(ow_chunks *chunks) {
-    ow_row_blocks *blocks = &chunks->blocks;
-    if (blocks->block && chunks->end == chunks->routes.rows)
-        return false;
-    *blocks = (ow_row_blocks){blocks->block ? blocks->block + blocks->count : chunks->all.block, 0};
-    chunks->first = chunks->end;
-    while (chunks->end < chunks->routes.rows &&
-           chunks->end + blocks->block[blocks->count].rows - chunks->first <=
-               chunks->layout->chunk_rows)
-        chunks->end += blocks->block[blocks->count++].rows;
-    return true;
+    ow_row_range *chunk = &chunks->chunk, ahead = chunks->rest;
+    *chunk = chunks->rest;
+    while (ahead.first < ahead.end) {
+        ow_take_row_block(&ahead, chunks->plan->mc);
+        if (ahead.first - chunk->first > chunks->plan->buffer_rows)
+            break;
+        chunks->rest = ahead;
+    }
+    chunk->end = chunks->rest.first;
+    return chunk->first < chunk->end;
 }
 
-ow_rows ow_chunks_rows(const ow_chunks *chunks, int64_t width) {
-    ow_rows rows = ow_rows_in(chunks->team->shared + chunks->layout->rows_at, OPW_FLOAT32, width);
-    rows.first = chunks->first;
+ow_rows ow_chunks_buffer(const ow_chunks *chunks, int64_t width) {
+    ow_rows rows = ow_rows_in(chunks->buffer, OPW_FLOAT32, width);
+    rows.first = chunks->chunk.first;
     return rows;
 }
 
-/* The threads that a pass over so many floats repays. */
-static ow_team team_for(const ow_chunks *chunks, int64_t rows, int64_t width) {
+void ow_chunks_multiply(const ow_chunks *chunks, const ow_gemm_plan *plan, ow_gemm gemm) {
+    gemm.out = ow_chunks_buffer(chunks, gemm.weights.n);
+    ow_gemm_run(plan, &gemm, chunks->chunk, chunks->team);
+}
+
+/* The threads that a pass over so many rows repays. How many rows a chunk has is data. */
+static ow_team team_for(const ow_chunks *chunks, int64_t rows, int64_t cycles_per_row) {
     ow_team team = *chunks->team;
-    team.threads = ow_threads_worth(team.threads, (double)rows * (double)width);
+    team.threads = ow_threads_worth(team.threads, (double)rows * (double)cycles_per_row);
     return team;
 }
 
-/* ---- Visiting rows ---- */
+/* ---- Visiting. A task is one row. ---- */
 
 typedef struct visit_job {
     int64_t first;
@@ -75,14 +81,14 @@ static void visit_rows(const void *context, ow_worker *worker) {
         job->visit(job->job, job->first + task, worker->scratch);
 }
 
-void ow_chunks_visit(const ow_chunks *chunks, int64_t width, ow_row_visitor *visit,
+void ow_chunks_visit(const ow_chunks *chunks, int64_t cycles, ow_row_visitor *visit,
                      const void *job) {
-    const ow_team team = team_for(chunks, chunks->end - chunks->first, width);
-    ow_parallel(&team, chunks->end - chunks->first, visit_rows,
-                &(visit_job){chunks->first, visit, job});
+    const int64_t rows = chunks->chunk.end - chunks->chunk.first;
+    const ow_team team = team_for(chunks, rows, cycles);
+    ow_parallel(&team, rows, visit_rows, &(visit_job){chunks->chunk.first, visit, job});
 }
 
-/* ---- Combining. A task is a run of tokens, so no two add to one sum. ---- */
+/* ---- Combining. A task is a range of tokens, so no two tasks add to one sum. ---- */
 
 typedef struct combine_job {
     const ow_chunks *chunks;
@@ -92,37 +98,39 @@ typedef struct combine_job {
 
 static void combine_tokens(const combine_job *job, int64_t first, int64_t end) {
     const ow_chunks *chunks = job->chunks;
-    const int64_t width = chunks->layout->token_width;
-    const ow_rows rows = ow_chunks_rows(chunks, width);
-    const ow_rows sums =
-        ow_rows_in(chunks->team->shared + chunks->layout->sums_at, OPW_FLOAT32, width);
-    for (int64_t t = first; chunks->first == 0 && t < end; t++)
+    const ow_converter *convert = chunks->plan->convert;
+    const int64_t width = chunks->plan->token_width, top_k = chunks->plan->top_k;
+    const ow_rows rows = ow_chunks_buffer(chunks, width), sums = chunks->sums;
+    const ow_row_range chunk = chunks->chunk;
+    for (int64_t t = first; chunk.first == 0 && t < end; t++)
         ow_span_zero(ow_row(&sums, t), width);
-    for (int64_t r = chunks->first; r < chunks->end; r++) {
+    for (int64_t r = chunk.first; r < chunk.end; r++) {
         const int64_t route = chunks->routes.route[r];
-        if (route >= first * chunks->k && route < end * chunks->k)
-            ow_accumulate(chunks->convert, (float *)ow_row(&sums, route / chunks->k).data,
+        if (route >= first * top_k && route < end * top_k)
+            ow_accumulate(convert, (float *)ow_row(&sums, route / top_k).data,
                           job->weights ? ow_element_f32(job->weights, route) : 1, ow_row(&rows, r),
                           width);
     }
-    for (int64_t t = first; chunks->end == chunks->routes.rows && t < end; t++)
-        ow_narrow(chunks->convert, ow_span_of(job->out, t), (const float *)ow_row(&sums, t).data,
-                  width);
+    for (int64_t t = first; chunk.end == chunks->routes.rows && t < end; t++)
+        ow_narrow(convert, ow_span_of(job->out, t), (const float *)ow_row(&sums, t).data, width);
 }
 
 static void combine(const void *context, ow_worker *worker) {
     const combine_job *job = context;
-    const int64_t tokens = job->chunks->layout->tokens;
+    const int64_t tokens = job->chunks->plan->tokens;
     for (int64_t task; (task = ow_next_task(worker)) >= 0;)
         combine_tokens(job, ow_part_start(tokens, job->tasks, task),
                        ow_part_start(tokens, job->tasks, task + 1));
 }
 
 void ow_chunks_combine(const ow_chunks *chunks, const ow_view *weights, const ow_view *out) {
-    const ow_chunking *layout = chunks->layout;
-    const ow_team team =
-        team_for(chunks, chunks->end - chunks->first + layout->tokens, layout->token_width / 2);
-    const combine_job job = {chunks, weights, out, ow_min(layout->tokens, 4 * team.threads)};
+    /* Each task scans all of the chunk's routes, so there are few tasks. */
+    enum { TASKS_PER_THREAD = 4, FLOATS_PER_CYCLE = 2 };
+    const ow_chunks_plan *plan = chunks->plan;
+    const int64_t rows = chunks->chunk.end - chunks->chunk.first + plan->tokens;
+    const ow_team team = team_for(chunks, rows, plan->token_width / FLOATS_PER_CYCLE);
+    const combine_job job = {chunks, weights, out,
+                             ow_min(plan->tokens, TASKS_PER_THREAD * team.threads)};
     if (out->numel)
         ow_parallel(&team, job.tasks, combine, &job);
 }

@@ -1,6 +1,6 @@
 /* quant_matmul and quant_linear: choosing a kernel of the int8 engine, and giving it operands. */
 #include "gemm/cuda/int8.cuh"
-#include "ops/linear/w8a8/cuda/quantize.cuh"
+#include "gemm/cuda/quantize.cuh"
 
 extern "C" {
 #include "generated/quant.h"

@@ -1,0 +1,91 @@
+/* quant_linear_grad. x_grad is a product on the float engine, which sums over the layer's channels
+ * and has the weights dequantized as it packs them. */
+#include "gemm/float/rows.h"
+#include "gemm/gemm.h"
+#include "generated/quant.h"
+#include "ops/linear/w8a8/weights.h"
+
+typedef struct backward_plan {
+    ow_float_tiling x_grad;
+    ow_gemm_plan weights;
+} backward_plan;
+
+static_assert(sizeof(backward_plan) <= OW_PLAN_STATE_BYTES, "the state must fit a plan");
+
+typedef struct backward_job {
+    ow_quant_linear_grad op;
+    ow_weights weights;
+    const ow_gemm_plan *plan;
+} backward_job;
+
+/* An ow_float_fetch. */
+static ow_block fetch_weights(const void *source, int64_t k, int64_t depth, int64_t channel,
+                              int64_t channels, char *buffer) {
+    const backward_job *job = source;
+    return job->weights.format->dequantize(job->plan, &job->weights, k, depth, channel, channels,
+                                           buffer);
+}
+
+/* A task sums so many columns of out_grad, in doubles. */
+enum { BIAS_COLUMNS = 256 };
+
+static void sum_rows(const void *context, ow_worker *worker) {
+    const backward_job *job = context;
+    const ow_converter *convert = job->plan->convert;
+    const ow_view *grad = job->op.out_grad;
+    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
+        const int64_t first = task * BIAS_COLUMNS, count = ow_min(BIAS_COLUMNS, job->op.n - first);
+        float row[BIAS_COLUMNS];
+        double sum[BIAS_COLUMNS] = {0};
+        for (int64_t r = 0; r < grad->numel / job->op.n; r++) {
+            ow_widen(convert, row, ow_span_from(ow_span_of(grad, r), first), count);
+            convert->add_wide(sum, row, count);
+        }
+        for (int64_t c = 0; c < count; c++)
+            row[c] = (float)sum[c];
+        ow_narrow(convert, ow_span_from(ow_span_of(job->op.bias_grad, 0), first), row, count);
+    }
+}
+
+static void describe(const opw_plan *plan, ow_text *text) {
+    ow_float_describe(&((const backward_plan *)plan->state)->x_grad, text);
+}
+
+void ow_quant_linear_grad_plan(opw_plan *plan) {
+    const double dequantize_cycles = 0.35, sum_cycles = 0.5; /* per element */
+    const ow_quant_linear_grad op = ow_quant_linear_grad_operands(&plan->call);
+    const ow_weights weights = ow_w8a8_weights(op.b, op.b_scale, op.n, op.k);
+    const ow_float_problem problem = {
+        .m = op.x_grad && op.k ? op.x->numel / op.k : 0,
+        .n = op.k,
+        .k = op.n,
+        .a = ow_float_rows_traits(op.out_grad),
+        .b = {OPW_FLOAT32, .is_dense_in_k = true, .uses_buffer = true, .cycles = dequantize_cycles},
+    };
+    backward_plan *state = (backward_plan *)plan->state;
+    ow_gemm_plan_weights(&state->weights, &weights, &plan->cpu);
+    ow_float_plan(&state->x_grad, &problem, &plan->cpu, plan->threads);
+    plan->kernel = state->x_grad.kernel_name;
+    plan->isa = state->x_grad.tier->isa;
+    plan->threads = op.x_grad
+                        ? state->x_grad.threads
+                        : ow_threads_worth(plan->threads, (double)op.out_grad->numel * sum_cycles);
+    plan->scratch_bytes = op.x_grad ? state->x_grad.scratch_bytes : 0;
+    plan->describe = describe;
+}
+
+void ow_quant_linear_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    const backward_plan *state = (const backward_plan *)plan->state;
+    const ow_quant_linear_grad op = ow_quant_linear_grad_operands(call);
+    const backward_job job = {op, ow_w8a8_weights(op.b, op.b_scale, op.n, op.k), &state->weights};
+    const ow_float_gemm x_grad = {
+        .tiling = &state->x_grad,
+        .a = ow_float_rows(op.out_grad),
+        .b = {.fetch = fetch_weights, .source = &job},
+        .epilogue = ow_float_store_rows,
+        .sink = &(ow_float_store){op.x_grad, state->weights.convert},
+    };
+    ow_float_run(&x_grad, team);
+    if (op.bias_grad)
+        ow_parallel(team, ow_ceil_div(op.n, BIAS_COLUMNS), sum_rows, &job);
+}
