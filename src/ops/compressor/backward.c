@@ -124,6 +124,7 @@ static void compute_g(const void *context, ow_worker *worker) {
     const backward_job *job = context;
     const opw_dtype dtype = job->op.x->dtype;
     const int64_t size = ow_dtype_size(dtype);
+    OW_ASSUME(worker->scratch);
     ow_arena arena = {worker->scratch, 0};
     const piece_scratch scratch = lay_out_scratch(&arena, dtype);
     float *exact = scratch.exact;
@@ -251,6 +252,7 @@ void ow_compressor_grad_run(const opw_plan *plan, const ow_call *call, const ow_
     const ow_compressor_grad *op = &job.op;
     const ow_tokens *tokens = &job.slots.tokens;
     const int64_t width = job.windowing.width, parts = job.plan->token_parts;
+    OW_ASSUME(team->shared);
     lay_out(&job, &(ow_arena){team->shared, 0});
     job.slots.tokens = ow_tokens_number(&job.windowing, job.table, true);
     if (job.plan->has_long_windows)
@@ -288,14 +290,15 @@ static void describe(const opw_plan *plan, ow_text *text) {
 static void plan_g(backward_plan *plan, const ow_compressor_grad *op, int64_t rows,
                    opw_dtype packed, const ow_cpu *cpu) {
     enum {
-        L2_BYTES_PER_TOKEN = 128, /* 32 rows of G^T in floats fit L2 */
+        L2_BYTES_PER_TOKEN = 128, /* scales the chunk with L2: 2,048 tokens from 256 KB on */
         MOST_CHUNK = 2048,        /* bounds the workspace */
         FEWEST_TASKS = 64,        /* a constant, since d_ape must not depend on the threads */
         MOST_APE_SUMS = 1 << 20,  /* of all parts together, unless one part has more */
     };
     const int64_t most =
         ow_min(ow_max(cpu->l2_bytes / L2_BYTES_PER_TOKEN, 2 * PIECE_TOKENS), MOST_CHUNK);
-    /* Even, for pairs of bf16. A chunk longer than x shows that no sums are kept between chunks. */
+    /* Even, for pairs of bf16. If x is short, its one chunk is longer, so lay_out omits
+     * weight_sums. */
     plan->chunk = ow_min(ow_round_up(rows + 1, 2), most);
     plan->column_pieces = ow_ceil_div(2 * op->C, PIECE_COLUMNS);
     const int64_t wanted = ow_ceil_div(FEWEST_TASKS, ow_max(plan->column_pieces, 1));

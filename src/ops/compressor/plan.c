@@ -36,6 +36,7 @@ static ow_compress_scratch lay_out_scratch(ow_arena *arena, const ow_compress_pl
 static void compress(const void *context, ow_worker *worker) {
     const ow_compress_job *job = context;
     const int64_t slots = job->windowing.slots;
+    OW_ASSUME(worker->scratch);
     const ow_compress_scratch scratch =
         lay_out_scratch(&(ow_arena){worker->scratch, 0}, job->plan, slots);
     /* Pooling reads whole vectors, so lanes past the last channel must hold numbers. */
@@ -81,6 +82,7 @@ void ow_compressor_run(const opw_plan *plan, const ow_call *call, const ow_team 
         return;
     job.windowing = OW_WINDOWING_OF(job.op);
     job.cache = ow_state_cache(&job.op);
+    OW_ASSUME(team->shared);
     const workspace shared = lay_out(&(ow_arena){team->shared, 0}, job.plan, &job.windowing);
     job.tokens = ow_tokens_number(&job.windowing, shared.table, false);
     job.history = shared.history;

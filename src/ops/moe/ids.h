@@ -59,8 +59,7 @@ void ow_tally_accumulate(const ow_tally *tally);
  * disabled, as in many virtual machines, each load would otherwise wait for the previous store. */
 enum { OW_ID_BATCH = 8 };
 
-/* Skipped routes count in an extra slot after the experts', which avoids an unpredictable branch.
- */
+/* Skipped routes count in a slot after the experts', which avoids an unpredictable branch. */
 static inline int64_t ow_tally_slot(int64_t id, int64_t experts) {
     return (int64_t)((uint64_t)id < (uint64_t)experts ? (uint64_t)id : (uint64_t)experts);
 }

@@ -147,9 +147,8 @@ static void locate_box(const prelu_job *job, int64_t box, int64_t *size, char **
 static void rectify_box(const prelu_job *job, int64_t box) {
     const prelu_plan *plan = job->plan;
     const int outer_axes = plan->space.rank - 2;
-    OW_ASSUME(outer_axes >= 0);
     ow_prelu_plane plane = plan->plane;
-    int64_t size[OPW_MAX_RANK], index[OPW_MAX_RANK] = {0};
+    int64_t size[OPW_MAX_RANK] = {0}, index[OPW_MAX_RANK] = {0};
     locate_box(job, box, size, plane.data);
     plane.rows = size[outer_axes];
     plane.columns = size[outer_axes + 1];
@@ -208,6 +207,7 @@ static void run_boxes(const prelu_plan *plan, const prelu_tensors *tensors, cons
     const int64_t size = ow_dtype_size(alpha->dtype), sum_bytes = space->parts * plan->part_bytes;
     for (int64_t i = 0; workspace.slopes && i < alpha->numel; i++)
         memcpy(workspace.slopes + i * size, ow_view_element(alpha, i), (size_t)size);
+    OW_ASSUME(workspace.parts || !sum_bytes);
     if (sum_bytes)
         memset(workspace.parts, 0, (size_t)sum_bytes);
 

@@ -4,8 +4,7 @@
 
 #include "ops/moe/rank.h"
 
-/* An entry is key << 32 | ~id, so the larger entry has the higher score or, in a tie, the lower id.
- */
+/* An entry is key << 32 | ~id: the larger has the higher score or, in a tie, the lower id. */
 static inline uint64_t ow_entry_for(float value, int64_t id) {
     return (uint64_t)ow_rank_key(value) << 32 | ~(uint32_t)id;
 }

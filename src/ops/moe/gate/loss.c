@@ -35,6 +35,7 @@ static void plan_losses(opw_plan *plan, const ow_view *logits) {
 static void visit_tokens(const void *context, ow_worker *worker) {
     const loss_job *job = context;
     const ow_router *router = job->router;
+    OW_ASSUME(worker->scratch);
     float *p = ow_router_take_scores(&(ow_arena){worker->scratch, 0}, router);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
         losses sum = {0};

@@ -111,6 +111,7 @@ static void gate_token(const gate_job *job, const gate_scratch *scratch, int64_t
 static void gate_tokens(const void *context, ow_worker *worker) {
     const gate_job *job = context;
     const ow_router *router = &job->plan->router;
+    OW_ASSUME(worker->scratch);
     const gate_scratch scratch = lay_out_scratch(&(ow_arena){worker->scratch, 0}, job);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;)
         for (int64_t t = ow_router_start(router, task); t < ow_router_start(router, task + 1); t++)
@@ -189,6 +190,7 @@ static void differentiate_token(const gate_grad_job *job, int64_t t, const float
 static void differentiate_tokens(const void *context, ow_worker *worker) {
     const gate_grad_job *job = context;
     const ow_router *router = job->router;
+    OW_ASSUME(worker->scratch);
     const gate_grad_scratch scratch = lay_out_grad_scratch(&(ow_arena){worker->scratch, 0}, router);
     for (int64_t task; (task = ow_next_task(worker)) >= 0;)
         for (int64_t t = ow_router_start(router, task); t < ow_router_start(router, task + 1);
