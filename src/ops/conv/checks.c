@@ -23,6 +23,7 @@ ow_conv ow_conv_of(const ow_call *call) {
         .history_grad = ow_named_tensor(call, OW_MAMBA_initial_states_grad),
         .has_silu = ow_named_attr(call, OW_MAMBA_activation).integer != OW_MAMBA_ACTIVATION_NONE,
     };
+    OW_ASSUME(op.weight);
     op.b = state ? state->shape[0] : op.x->shape[0];
     op.dim = op.weight->shape[0];
     op.S = op.x->rank == 3 ? op.x->shape[2] : 1;
