@@ -102,6 +102,8 @@ typedef struct ow_region {
 } ow_region;
 
 int64_t ow_next_task(ow_worker *worker) {
+    if (!worker->region)
+        return worker->next < worker->end ? worker->next++ : -1;
     for (; worker->lanes_left > 0; worker->lanes_left--) {
         lane *share = &worker->region->lanes[worker->lane];
         if (atomic_load_explicit(&share->next, memory_order_relaxed) < share->end) {
@@ -128,11 +130,8 @@ static void run_worker(void *context, int index) {
     ow_fp_mode_set(own_mode);
 }
 
-void ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job) {
-    if (tasks <= 0)
-        return;
-    const bool has_threads = team->parallel_for || openmp_is_usable();
-    const int workers = has_threads ? (int)ow_min(team->threads, tasks) : 1;
+static void share_tasks(const ow_team *team, int workers, int64_t tasks, ow_work *work,
+                        const void *job) {
     ow_region region; /* not cleared: most lanes go unused */
     region.team = team;
     region.work = work;
@@ -143,10 +142,17 @@ void ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *
         atomic_init(&region.lanes[i].next, ow_part_start(tasks, workers, i));
         region.lanes[i].end = ow_part_start(tasks, workers, i + 1);
     }
-    if (workers == 1)
-        run_worker(&region, 0);
-    else if (team->parallel_for)
+    if (team->parallel_for)
         team->parallel_for(team->pool, workers, run_worker, &region);
     else
         openmp_for(team->pool_size, workers, run_worker, &region);
+}
+
+void ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job) {
+    const bool has_threads = team->parallel_for || openmp_is_usable();
+    const int64_t workers = ow_min(has_threads ? team->threads : 1, tasks);
+    if (workers > 1)
+        share_tasks(team, (int)workers, tasks, work, job);
+    else if (tasks > 0)
+        work(job, &(ow_worker){.scratch = team->scratch, .end = tasks});
 }

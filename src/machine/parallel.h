@@ -20,8 +20,9 @@ typedef struct ow_team {
 typedef struct ow_worker {
     char *scratch;
     /* Private to ow_next_task. */
-    struct ow_region *region;
+    struct ow_region *region; /* NULL for a worker that is alone */
     int lane, lanes_left;
+    int64_t next, end; /* the tasks of one that is alone */
 } ow_worker;
 
 typedef void ow_work(const void *job, ow_worker *worker);
