@@ -35,7 +35,8 @@ def _call_cost() -> Table:
     )
     x = torch.randn(2, 3, 4)
     for mode, alpha in (("all", torch.rand(1)), ("channel", torch.rand(3))):
-        ours = partial(opw.prelu, x, alpha, mode=mode)  # type: ignore[call-overload, unused-ignore]
+        # No keywords on either side: `partial` would copy a dict for them at each call.
+        ours = partial(opw.prelu, x, alpha, "NCHW", mode)  # type: ignore[call-overload, unused-ignore]
         theirs = partial(functional.prelu, x, alpha)
         torch.testing.assert_close(ours(), theirs(), rtol=0, atol=0)
         result = race({"ours": ours, "torch": theirs}, seconds=2)
