@@ -194,5 +194,7 @@ void ow_gemm_run_groups(const ow_gemm_plan *plan, const ow_gemm *gemm, const int
 }
 
 void ow_gemm_run_dense(const opw_plan *op_plan, const ow_gemm *gemm, const ow_team *team) {
-    ow_gemm_run_groups((const ow_gemm_plan *)op_plan->state, gemm, (int64_t[]){0, gemm->m}, team);
+    const int64_t offsets[] = {0, gemm->m};
+    ow_gemm_run((const ow_gemm_plan *)op_plan->state, gemm, (ow_row_range){offsets, 0, 0, gemm->m},
+                team);
 }

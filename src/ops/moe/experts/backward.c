@@ -125,6 +125,7 @@ static void differentiate_row(const void *context, int64_t row, char *memory) {
     const float w = ow_element_f32(op->top_k_weights, route);
     const ow_rows buffer = ow_chunks_buffer(&job->chunks, op->I);
     const ow_span u = ow_row(&buffer, row);
+    OW_ASSUME(memory || op->I == 0);
     const row_scratch scratch = lay_out_scratch(&(ow_arena){memory, 0}, op);
     ow_widen(convert, scratch.gate_up, ow_span_of(op->gate_up, route), op->N);
     job->plan->activator->backward(&job->plan->activation, scratch.hidden, scratch.grad,
