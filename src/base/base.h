@@ -113,7 +113,7 @@ enum { OW_STREAM_LEAD = 512 };
  * less where it goes into L1. */
 enum { OW_FAR_LEAD = 8192, OW_NEAR_LEAD = 2048 };
 
-static inline void ow_prefetch_run(uintptr_t start, int64_t bytes) {
+static inline void ow_prefetch_span(uintptr_t start, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += OW_CACHE_LINE)
         ow_prefetch(start + (uintptr_t)at);
 }

@@ -77,7 +77,7 @@ static inline void ow_narrow_row(const ow_converter *convert, ow_span to, int64_
                                  const float *from, int64_t count) {
     enum { ROWS_AHEAD = 8 };
     const int64_t bytes = to.stride == ow_dtype_size(to.dtype) ? count * to.stride : 0;
-    ow_prefetch_run((uintptr_t)to.data + (uintptr_t)(ROWS_AHEAD * row_stride), bytes);
+    ow_prefetch_span((uintptr_t)to.data + (uintptr_t)(ROWS_AHEAD * row_stride), bytes);
     ow_narrow(convert, to, from, count);
 }
 

@@ -47,7 +47,7 @@ OW_INLINE void add_vectors(opw_dtype dtype, float *sums, const ow_terms *terms, 
         sum[v] = vf_load(sums + first + v * VF_LANES, OPW_FLOAT32);
     for (int t = 0; t < terms->count; t++) {
         if (terms->next)
-            ow_prefetch_run(terms->next[t] + (uintptr_t)(first * size), vectors * VF_LANES * size);
+            ow_prefetch_span(terms->next[t] + (uintptr_t)(first * size), vectors * VF_LANES * size);
         OW_UNROLL
         for (int v = 0; v < vectors; v++)
             sum[v] +=

@@ -115,8 +115,8 @@ static void unpack_rows(const void *context, ow_worker *worker) {
         rows.data += first * rows.k_stride;
         for (int64_t column = 0; column < n; column += nr) {
             const char *from = job->panels + ow_i8_column_offset(job->tier, k, column) + first * nr;
-            ow_prefetch_run((uintptr_t)from + (uintptr_t)ow_i8_panel_bytes(job->tier, k),
-                            depth * nr);
+            ow_prefetch_span((uintptr_t)from + (uintptr_t)ow_i8_panel_bytes(job->tier, k),
+                             depth * nr);
             ow_i8_unpack_panel(job->tier, from, &rows, depth, column, (int)ow_min(nr, n - column));
         }
     }

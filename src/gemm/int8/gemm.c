@@ -111,7 +111,7 @@ static void prefetch_rows(const ow_i8_task *task, int64_t column, int64_t k, int
     const ow_i8_weights *b = &task->gemm->b;
     uintptr_t row = (uintptr_t)b->data + (uintptr_t)(k * b->k_stride + column);
     for (; count > 0; count--, row += (uintptr_t)b->k_stride) {
-        ow_prefetch_run(row, task->columns);
+        ow_prefetch_span(row, task->columns);
         if (row % OW_CACHE_LINE)
             ow_prefetch(row + (uintptr_t)task->columns - 1);
     }

@@ -71,8 +71,8 @@ static ow_floats floats_for_square(ow_block square, ow_floats stage) {
 static void prefetch_next(const chunk_range *range, const ow_view *view, int64_t slot) {
     enum { LEAD = 4096, MAX_BYTES = 16384 };
     const uintptr_t square = (uintptr_t)square_of(range, view, slot).data;
-    ow_prefetch_run(square + (uintptr_t)ow_max(view->stride[2], LEAD),
-                    ow_min(view->stride[2], MAX_BYTES));
+    ow_prefetch_span(square + (uintptr_t)ow_max(view->stride[2], LEAD),
+                     ow_min(view->stride[2], MAX_BYTES));
 }
 
 static float *floats_for(const chunk_range *range, const ow_view *view, int stage) {

@@ -46,7 +46,7 @@ OW_INLINE void update_row(variant kind, const state_rows *s, char *state, int64_
     row_registers row = {.decay = vf_splat(*ow_floats_row(s->decays, p)), .y = vf_splat(0)};
     for (int j = 0; j < kind.terms; j++)
         row.weights[j] = vf_splat(ow_floats_row(s->weights, j)[p]);
-    ow_prefetch_run((uintptr_t)state + OW_FAR_LEAD, s->N * size);
+    ow_prefetch_span((uintptr_t)state + OW_FAR_LEAD, s->N * size);
     for (int64_t v = 0; v < whole; v++)
         update_vector(kind, s, &row, state, p, v, VF_LANES);
     if (s->N % VF_LANES)

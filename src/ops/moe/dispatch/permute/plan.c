@@ -126,8 +126,9 @@ static void sum_tokens_of_row(const row_job *job, int64_t row) {
 static void dot_rows_of_token(const row_job *job, int64_t t) {
     for (int64_t route = t * job->k; route < (t + 1) * job->k; route++) {
         const int64_t row = ow_view_index(job->row_of_route, route);
-        ow_prefetch_run(row_ahead(job, job->other, route + 1),
-                        ow_min(job->plan.width * ow_dtype_size(job->other->dtype), PREFETCH_BYTES));
+        ow_prefetch_span(
+            row_ahead(job, job->other, route + 1),
+            ow_min(job->plan.width * ow_dtype_size(job->other->dtype), PREFETCH_BYTES));
         const float dot = row >= 0 && job->plan.width
                               ? ow_dot(job->plan.convert, ow_span_of(job->from, t),
                                        ow_span_of(job->other, row), job->plan.width)
