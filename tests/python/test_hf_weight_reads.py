@@ -277,6 +277,20 @@ def test_the_upkeep_of_a_model_is_no_read():
     model.resize_token_embeddings(96)
 
 
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_a_module_that_quantizes_saves_or_loads_its_model_does_not_read(name, tmp_path):
+    class Owner(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = tiny(name)
+            hf.accelerate(self.model, "w8a8", quantize_head=True)
+            self.model.save_pretrained(tmp_path)
+            self.loaded = hf.load(tmp_path)
+
+    owner = Owner()
+    assert_identical(logits(owner.loaded), logits(owner.model))
+
+
 def test_a_write_by_the_model_is_refused():
     _, model = float_and_int8()
     with slow_read(), pytest.raises(RuntimeError, match=r"writes to .*`blocks.0.proj`.*skip="):

@@ -78,8 +78,9 @@ class Norm(Replacement, kind="norm"):
 
     @classmethod
     def claims(cls, module: torch.nn.Module) -> bool:
-        has_parts = hasattr(module, "weight") and hasattr(module, "variance_epsilon")
-        return has_parts and type(module).__name__.endswith("RMSNorm")
+        # The name comes first, since asking an int8 layer for its weight unpacks it.
+        is_named_so = type(module).__name__.endswith("RMSNorm")
+        return is_named_so and hasattr(module, "weight") and hasattr(module, "variance_epsilon")
 
     @classmethod
     def recognise(cls, module: Any) -> dict[str, Any]:
