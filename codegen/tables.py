@@ -57,7 +57,7 @@ def c_name(name: str, family: Family) -> str:
 
 
 def _row_of(param: Tensor | Attr | None, op: Op) -> str | None:
-    return param and f"&{op.name}_params[{op.params.index(param)}]"
+    return f"&{op.name}_params[{op.params.index(param)}]" if param else None
 
 
 def _flags(param: Tensor | Attr) -> str:

@@ -30,7 +30,7 @@ static double linear_operations(const ow_call *call) {
 }
 
 const ow_op ow_linear_op = {
-    .info.doc = "A linear layer, with the arguments of `torch.nn.functional.linear`.\n"
+    .info.doc = "A linear layer, as `torch.nn.functional.linear` with a matrix of weights and a vector of biases.\n"
                 "\n"
                 "    out[..., j] = sum_k input[..., k] * weight[j, k] + bias[j]\n"
                 "\n"

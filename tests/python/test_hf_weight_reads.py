@@ -242,6 +242,24 @@ def test_other_methods_copies_and_compiled_code_get_floats_too():
     assert_near(torch.compile(model, fullgraph=True, backend="aot_eager")(x, use), floats(x, use))
 
 
+def test_a_method_need_not_call_its_module_self():
+    class Owner(torch.nn.Module):
+        def dtype(s):
+            return s.inner.proj.weight.dtype
+
+    class Tool:
+        @staticmethod
+        def dtype(owner):
+            return owner.inner.proj.weight.dtype
+
+    owner = Owner()
+    owner.inner = Special()
+    hf.accelerate(owner.inner, "w8a8")
+    with slow_read():
+        assert owner.dtype() == torch.float32
+    assert Tool.dtype(owner) == torch.int8
+
+
 def test_a_recomputation_gets_floats():
     floats, model = float_and_int8()
     gradients = []

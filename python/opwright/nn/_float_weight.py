@@ -55,9 +55,13 @@ def _module_running_in(frame: FrameType) -> Module | None:
     is_torchs = frame.f_globals is Module.__call__.__globals__
     if is_torchs and code is not Module.__call__.__code__:
         return None
-    has_self = "self" in code.co_varnames or "self" in code.co_freevars
-    owner = frame.f_locals.get("self") if has_self else None
-    return owner if isinstance(owner, Module) else None
+    names, scope = code.co_varnames + code.co_freevars, code.co_qualname.rpartition(".")[0]
+    if "self" in names:
+        owner = frame.f_locals.get("self")
+        return owner if isinstance(owner, Module) else None
+    first = frame.f_locals.get(names[0]) if scope and code.co_argcount else None
+    is_its_method = any(base.__qualname__ == scope for base in type(first).__mro__)
+    return first if isinstance(first, Module) and is_its_method else None
 
 
 def is_model_reading(layer: Module) -> bool:

@@ -3,7 +3,7 @@ doc: Linear layers with float weights.
 ops:
   linear:
     doc: |
-      A linear layer, with the arguments of `torch.nn.functional.linear`.
+      A linear layer, as `torch.nn.functional.linear` with a matrix of weights and a vector of biases.
 
           out[..., j] = sum_k input[..., k] * weight[j, k] + bias[j]
 
