@@ -1,5 +1,5 @@
 /* Elements as doubles, for references and tests. Slow, and written from the definition of the
- * formats so as to share nothing with core/half.h. */
+ * formats so as to share nothing with base/half.h. */
 #ifndef OW_BASE_ELEMENT_H
 #define OW_BASE_ELEMENT_H
 

@@ -19,7 +19,7 @@ template <typename Body> opw_status ow_with_float_type(opw_dtype dtype, Body bod
     }
 }
 
-/* ---- Conversions. As in core/half.h, narrowing rounds to nearest even and gives one NaN. ---- */
+/* ---- Conversions. As in base/half.h, narrowing rounds to nearest even and gives one NaN. ---- */
 
 __device__ inline float ow_widen(float value) {
     return value;
