@@ -7,7 +7,7 @@
 ow_conv ow_conv_of(const ow_call *call) {
     const ow_view *state = ow_named_tensor(call, OW_MAMBA_conv_state);
     ow_conv op = {
-        .x = &call->tensor[0],
+        .x = ow_named_tensor(call, OW_MAMBA_x),
         .weight = ow_named_tensor(call, OW_MAMBA_weight),
         .bias = ow_named_tensor(call, OW_MAMBA_bias),
         .seq_idx = ow_named_tensor(call, OW_MAMBA_seq_idx),
@@ -23,7 +23,7 @@ ow_conv ow_conv_of(const ow_call *call) {
         .history_grad = ow_named_tensor(call, OW_MAMBA_initial_states_grad),
         .has_silu = ow_named_attr(call, OW_MAMBA_activation).integer != OW_MAMBA_ACTIVATION_NONE,
     };
-    OW_ASSUME(op.weight);
+    OW_ASSUME(op.x && op.weight);
     op.b = state ? state->shape[0] : op.x->shape[0];
     op.dim = op.weight->shape[0];
     op.S = op.x->rank == 3 ? op.x->shape[2] : 1;

@@ -22,7 +22,8 @@ ow_decay_call ow_decay_call_of(const ow_call *call) {
         .L = ow_named_attr(call, OW_MAMBA_chunk_size).integer,
     };
     op.addend = op.dSSdA && !op.ddA_cs ? ow_named_tensor(call, OW_MAMBA_ddt_out) : NULL;
-    op.tokens = op.addend ? op.addend : op.ddA_cs ? op.ddA_cs : &call->tensor[0];
+    op.tokens = op.addend ? op.addend : op.ddA_cs ? op.ddA_cs : op.trap ? op.trap : op.da;
+    OW_ASSUME(op.tokens);
     op.S = op.tokens->shape[2];
     op.rows = op.tokens->shape[0] * op.tokens->shape[1];
     op.L = op.dSSdA ? op.dSSdA->shape[3] : op.trap ? TRAP_TOKENS : op.L;

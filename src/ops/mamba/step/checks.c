@@ -63,7 +63,10 @@ opw_status ow_step_check(const ow_call *call) {
     enum { WINDOW = 1 << 15 };
     const ow_view *indices = ow_named_tensor(call, OW_MAMBA_state_batch_indices);
     const ow_view *state = ow_named_tensor(call, OW_MAMBA_ssm_state);
-    const int64_t rows = (state ? state : &call->tensor[0])->shape[0];
+    if (!state)
+        state = ow_named_tensor(call, OW_MAMBA_state);
+    OW_ASSUME(state);
+    const int64_t rows = state->shape[0];
     for (int64_t first = 0, next; indices && first < INT64_MAX; first = next) {
         uint64_t taken[WINDOW / 64] = {0};
         next = INT64_MAX;

@@ -6,8 +6,8 @@
 
 ow_gated_norm ow_gated_norm_of(const ow_call *call) {
     ow_gated_norm op = {
-        .x = &call->tensor[0],
-        .weight = &call->tensor[1],
+        .x = ow_named_tensor(call, OW_MAMBA_x),
+        .weight = ow_named_tensor(call, OW_MAMBA_weight),
         .bias = ow_named_tensor(call, OW_MAMBA_bias),
         .z = ow_named_tensor(call, OW_MAMBA_z),
         .out = ow_named_tensor(call, OW_MAMBA_out),
@@ -20,6 +20,7 @@ ow_gated_norm ow_gated_norm_of(const ow_call *call) {
         .eps = ow_named_attr(call, OW_MAMBA_eps).real,
         .gates_first = !ow_named_attr(call, OW_MAMBA_norm_before_gate).integer,
     };
+    OW_ASSUME(op.x && op.weight);
     op.D = op.weight->numel;
     op.rows = op.D ? op.x->numel / op.D : 0;
     op.group_size = op.group_size && op.D ? op.group_size : op.D;
