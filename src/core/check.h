@@ -1,4 +1,4 @@
-/* The first step of a call: all that can be checked without addresses or values. */
+/* The first phase of a call: all that can be checked without addresses or values. */
 #ifndef OW_CORE_CHECK_H
 #define OW_CORE_CHECK_H
 

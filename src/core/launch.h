@@ -1,4 +1,4 @@
-/* The last step of a call: checking its addresses and values, and running it. */
+/* The last phase of a call: checking its addresses and values, and running it. */
 #ifndef OW_CORE_LAUNCH_H
 #define OW_CORE_LAUNCH_H
 

@@ -46,8 +46,7 @@ struct ow_format {
     ow_block (*dequantize)(const ow_gemm_plan *plan, const ow_weights *weights, int64_t k,
                            int64_t depth, int64_t j, int64_t channels, char *buffer);
 
-    /* ---- Packed formats only. A packed matrix is a uint8 vector that starts with a header. ----
-     */
+    /* ---- Packed formats only, whose matrix is a uint8 vector that starts with a header ---- */
 
     int64_t header_bytes;
 

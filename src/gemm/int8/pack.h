@@ -12,10 +12,6 @@ typedef struct ow_i8_weights {
     int64_t k_stride, n_stride;
 } ow_i8_weights;
 
-static inline ow_i8_weights ow_i8_plain(const ow_view *b) {
-    return (ow_i8_weights){b->data, false, b->stride[0], b->stride[1]};
-}
-
 /* Bytes of one panel over `depth` k. */
 static inline int64_t ow_i8_panel_bytes(const ow_i8_tier *tier, int64_t depth) {
     return ow_round_up(depth, OW_I8_GROUP) * tier->nr;

@@ -51,8 +51,7 @@ ow_rows ow_chunks_buffer(const ow_chunks *chunks, int64_t width);
 /* Runs a product on the chunk's rows, with the buffer as its `out`. */
 void ow_chunks_multiply(const ow_chunks *chunks, const ow_gemm_plan *plan, ow_gemm gemm);
 
-/* Calls `visit` for each row of the chunk, with a worker's scratch. A visit takes about `cycles`.
- */
+/* Calls `visit` for each row of the chunk, with a worker's scratch. Each takes about `cycles`. */
 typedef void ow_row_visitor(const void *job, int64_t row, char *scratch);
 void ow_chunks_visit(const ow_chunks *chunks, int64_t cycles, ow_row_visitor *visit,
                      const void *job);
