@@ -1,8 +1,8 @@
 /* Cuts a workspace into arrays.
  *
- * An op has one function, `lay_out`, that takes its arrays from an arena. The plan calls it without
- * a base to learn the size, and the run with the workspace to get the pointers, so the two cannot
- * disagree. Under AddressSanitizer a poisoned gap follows each array. */
+ * An op has one function, `lay_out`, that takes its arrays from an arena. The plan passes its own,
+ * which has no base and only counts. The run passes one on the workspace and gets the pointers, so
+ * the two cannot disagree. Under AddressSanitizer a poisoned gap follows each array. */
 #ifndef OW_BASE_ARENA_H
 #define OW_BASE_ARENA_H
 
@@ -45,6 +45,11 @@ static inline void *ow_arena_take(ow_arena *arena, int64_t count, int64_t size) 
 }
 
 #define OW_ARENA_TAKE(arena, type, count) ((type *)ow_arena_take(arena, count, sizeof(type)))
+
+/* Raises a count to `bytes`, for arrays that use the same memory at another time. */
+static inline void ow_arena_fit(ow_arena *arena, int64_t bytes) {
+    arena->used = ow_max(arena->used, bytes);
+}
 
 /* Lifts the poison from memory that goes back to its owner. */
 static inline void ow_arena_release(char *base, int64_t bytes) {

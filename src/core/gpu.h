@@ -47,7 +47,7 @@ typedef struct ow_queue ow_queue; /* src/cuda/queue.cuh */
 
 typedef struct ow_gpu_op {
     const ow_op *op;
-    /* Sets kernel, shared_bytes, checks_values and state from plan->call and plan->gpu. */
+    /* Sets kernel, shared.used, checks_values and state from plan->call and plan->gpu. */
     opw_status (*plan)(opw_plan *plan);
     /* Queues the checks of values, then the work. Neither waits nor allocates. */
     opw_status (*run)(const opw_plan *plan, const ow_call *call, const ow_queue *queue);

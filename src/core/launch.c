@@ -28,7 +28,7 @@ static ow_fp_mode fp_mode_of(const ow_op *op) {
 
 static void run_on_cpu(const opw_plan *plan, const ow_call *call, const opw_exec *exec,
                        int threads) {
-    char *memory = plan->shared_bytes || plan->scratch_bytes ? exec->workspace : NULL;
+    char *memory = plan->shared.used || plan->scratch.used ? exec->workspace : NULL;
     if (memory)
         memory += -(uintptr_t)memory % OW_CACHE_LINE;
     const ow_team team = {
@@ -37,8 +37,8 @@ static void run_on_cpu(const opw_plan *plan, const ow_call *call, const opw_exec
         .parallel_for = exec->parallel_for,
         .pool = exec->pool,
         .shared = memory,
-        .scratch = memory ? memory + plan->shared_bytes : NULL,
-        .scratch_stride = plan->scratch_bytes,
+        .scratch = memory ? memory + plan->shared.used : NULL,
+        .scratch_stride = plan->scratch.used,
     };
     const bool is_traced = ow_trace_is_on();
     const ow_fp_mode callers_mode = ow_fp_mode_set(fp_mode_of(call->op));
@@ -47,7 +47,7 @@ static void run_on_cpu(const opw_plan *plan, const ow_call *call, const opw_exec
         call->op->run(plan, call, &team);
     if (is_traced)
         ow_trace(plan, call, ow_now() - start);
-    ow_arena_release(memory, plan->shared_bytes + plan->threads * plan->scratch_bytes);
+    ow_arena_release(memory, plan->shared.used + plan->threads * plan->scratch.used);
     ow_fp_mode_set(callers_mode);
 }
 

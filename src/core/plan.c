@@ -8,20 +8,20 @@
 void ow_plan_for_threads(opw_plan *plan, int threads) {
     plan->pool_size = plan->threads = threads;
     plan->isa = OW_ISA_PORTABLE;
-    plan->shared_bytes = plan->scratch_bytes = 0;
+    plan->shared = plan->scratch = (ow_arena){0};
     plan->describe = NULL;
     const ow_fp_mode callers_mode = ow_fp_mode_set(OW_FP_DEFAULT);
     plan->call.op->plan(plan);
     ow_fp_mode_set(callers_mode);
     if (!plan->footprint.written)
-        plan->shared_bytes = plan->scratch_bytes = 0;
-    plan->shared_bytes = ow_round_up(plan->shared_bytes, OW_CACHE_LINE);
-    plan->scratch_bytes = ow_round_up(plan->scratch_bytes, OW_CACHE_LINE);
+        plan->shared = plan->scratch = (ow_arena){0};
+    plan->shared.used = ow_round_up(plan->shared.used, OW_CACHE_LINE);
+    plan->scratch.used = ow_round_up(plan->scratch.used, OW_CACHE_LINE);
 }
 
 static opw_status choose_for_gpu(opw_plan *plan) {
     plan->pool_size = plan->threads = 0;
-    plan->shared_bytes = plan->scratch_bytes = 0;
+    plan->shared = plan->scratch = (ow_arena){0};
     plan->describe = NULL;
     plan->checks_values = false;
     plan->kernel = "nothing";
@@ -39,7 +39,7 @@ opw_status ow_plan_choose(opw_plan *plan, const ow_args *args) {
 }
 
 size_t opw_plan_workspace_size(const opw_plan *plan) {
-    const int64_t bytes = plan ? plan->shared_bytes + plan->threads * plan->scratch_bytes : 0;
+    const int64_t bytes = plan ? plan->shared.used + plan->threads * plan->scratch.used : 0;
     if (!bytes)
         return 0;
     return (size_t)bytes + (ow_call_is_cuda(&plan->call) ? OW_GPU_ALIGNMENT : OW_CACHE_LINE) - 1;

@@ -1,4 +1,4 @@
-/* The second step of a call: choosing its kernel, tiling and workspace. */
+/* The second phase of a call: choosing its kernel, tiling and workspace. */
 #ifndef OW_CORE_PLAN_H
 #define OW_CORE_PLAN_H
 
@@ -23,13 +23,17 @@ struct opw_plan {
     int threads; /* starts at pool_size; lower it for small work */
     const char *kernel;
     ow_isa isa;
-    int64_t shared_bytes, scratch_bytes;                   /* see ow_team, and ow_queue for CUDA */
+    ow_arena shared, scratch; /* these only count: see ow_team, and ow_queue for CUDA */
     void (*describe)(const opw_plan *plan, ow_text *text); /* the tiling, if there is one */
     bool checks_values;                          /* on CUDA: whether a kernel may refuse the run */
     alignas(16) char state[OW_PLAN_STATE_BYTES]; /* whatever its `run` needs */
 
     char kernel_name[64]; /* for opw_plan_kernel */
 };
+
+/* The plan's state as a `type *`. It does not compile for a type that is too large. */
+#define OW_PLAN_STATE(plan, type)                                                                  \
+    ((void)sizeof(char[sizeof(type) <= OW_PLAN_STATE_BYTES ? 1 : -1]), (type *)(plan)->state)
 
 /* Plans plan->call, which has passed ow_call_init. */
 opw_status ow_plan_choose(opw_plan *plan, const ow_args *args);

@@ -16,7 +16,7 @@ struct ow_queue {
     int device_id;
     ow_gpu gpu;
     cudaStream_t stream;
-    char *workspace; /* the plan's shared_bytes, of any content */
+    char *workspace; /* the bytes that plan->shared counted, of any content */
     ow_verdict verdict;
 };
 

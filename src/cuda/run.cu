@@ -76,14 +76,14 @@ opw_status ow_gpu_plan(opw_plan *plan) {
                            "`%s` is packed, which is for the CPU; on CUDA, give the plain weights",
                            op->params[i].info.name);
     OW_TRY(back_end_of(op).plan(plan));
-    plan->shared_bytes += plan->checks_values ? FLAG_BYTES : 0;
+    plan->shared.used += plan->checks_values ? FLAG_BYTES : 0;
     return OPW_OK;
 }
 
 opw_status ow_gpu_enqueue(const opw_plan *plan, const ow_call *call, const opw_exec *exec,
                           bool marks_refusal) {
     OW_TRY(check_alignment(call));
-    char *workspace = plan->shared_bytes ? static_cast<char *>(exec->workspace) : nullptr;
+    char *workspace = plan->shared.used ? static_cast<char *>(exec->workspace) : nullptr;
     const ow_queue queue = {
         .op = call->op->info.name,
         .device_id = call->device.device_id,

@@ -32,7 +32,7 @@ void ow_weight_grad_choose(ow_weight_grad_plan *plan, ow_weight_grad grad, opw_p
                          even_part(problem.n, 2 * mc, NC_MULTIPLE));
     ow_arena scratch = {0};
     lay_out(&scratch, plan);
-    op_plan->scratch_bytes = ow_max(op_plan->scratch_bytes, scratch.used);
+    ow_arena_fit(&op_plan->scratch, scratch.used);
 }
 
 typedef struct group_rows {
@@ -141,8 +141,6 @@ typedef struct layer_plan {
     ow_weight_grad_plan weight;
 } layer_plan;
 
-static_assert(sizeof(layer_plan) <= OW_PLAN_STATE_BYTES, "the state must fit a plan");
-
 static ow_gemm x_grad_of(const ow_layer_grad *layer) {
     return (ow_gemm){ow_weights_transposed(ow_plain_weights(layer->weight)),
                      .in = ow_rows_of(layer->out_grad), .m = layer->m};
@@ -154,7 +152,7 @@ static ow_weight_grad weight_grad_of(const ow_layer_grad *layer) {
 }
 
 void ow_layer_grad_plan(opw_plan *op_plan, const ow_layer_grad *layer) {
-    layer_plan *plan = (layer_plan *)op_plan->state;
+    layer_plan *plan = OW_PLAN_STATE(op_plan, layer_plan);
     const ow_gemm x_grad = x_grad_of(layer);
     double cycles = ow_gemm_cycles(&x_grad);
     ow_gemm_plan_grouped(&plan->x, &x_grad, op_plan);
@@ -167,7 +165,7 @@ void ow_layer_grad_plan(opw_plan *op_plan, const ow_layer_grad *layer) {
 
 void ow_layer_grad_run(const opw_plan *op_plan, const ow_layer_grad *layer, const int64_t *offsets,
                        const ow_team *team) {
-    const layer_plan *plan = (const layer_plan *)op_plan->state;
+    const layer_plan *plan = OW_PLAN_STATE(op_plan, const layer_plan);
     if (layer->x_grad) {
         ow_gemm x_grad = x_grad_of(layer);
         x_grad.out = ow_rows_of(layer->x_grad);

@@ -5,8 +5,6 @@
 
 #include "gemm/split.h"
 
-static_assert(sizeof(ow_gemm_plan) <= OW_PLAN_STATE_BYTES, "a dense product must fit a plan");
-
 /* Reading a weight from memory takes as long as multiplying it by this many rows. */
 enum { ROWS_PER_READ = 8 };
 
@@ -57,7 +55,7 @@ static void choose_for_op(ow_gemm_plan *plan, const ow_gemm *gemm, opw_plan *op_
     choose(plan, gemm, &op_plan->cpu, op_plan->threads, is_dense);
     lay_out(&scratch, plan, &(ow_gemm_task){0});
     op_plan->isa = plan->isa;
-    op_plan->scratch_bytes = ow_max(op_plan->scratch_bytes, scratch.used);
+    ow_arena_fit(&op_plan->scratch, scratch.used);
 }
 
 void ow_gemm_plan_grouped(ow_gemm_plan *plan, const ow_gemm *gemm, opw_plan *op_plan) {
@@ -69,12 +67,12 @@ void ow_gemm_plan_weights(ow_gemm_plan *plan, const ow_weights *weights, const o
 }
 
 static void describe_dense(const opw_plan *op_plan, ow_text *text) {
-    const ow_gemm_plan *plan = (const ow_gemm_plan *)op_plan->state;
+    const ow_gemm_plan *plan = OW_PLAN_STATE(op_plan, const ow_gemm_plan);
     plan->format->describe(tiling_for(plan, plan->mc), text);
 }
 
 void ow_gemm_plan_dense(opw_plan *op_plan, const ow_gemm *gemm) {
-    ow_gemm_plan *plan = (ow_gemm_plan *)op_plan->state;
+    ow_gemm_plan *plan = OW_PLAN_STATE(op_plan, ow_gemm_plan);
     choose_for_op(plan, gemm, op_plan, true);
     op_plan->kernel = tiling_for(plan, plan->mc)->kernel;
     op_plan->threads = plan->threads;
@@ -195,6 +193,6 @@ void ow_gemm_run_groups(const ow_gemm_plan *plan, const ow_gemm *gemm, const int
 
 void ow_gemm_run_dense(const opw_plan *op_plan, const ow_gemm *gemm, const ow_team *team) {
     const int64_t offsets[] = {0, gemm->m};
-    ow_gemm_run((const ow_gemm_plan *)op_plan->state, gemm, (ow_row_range){offsets, 0, 0, gemm->m},
-                team);
+    ow_gemm_run(OW_PLAN_STATE(op_plan, const ow_gemm_plan), gemm,
+                (ow_row_range){offsets, 0, 0, gemm->m}, team);
 }

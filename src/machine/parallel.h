@@ -12,8 +12,8 @@ typedef struct ow_team {
     int pool_size;                  /* that the call may use */
     opw_parallel_for *parallel_for; /* NULL: OpenMP */
     void *pool;
-    char *shared;  /* the plan's shared_bytes */
-    char *scratch; /* the plan's scratch_bytes for each thread */
+    char *shared;  /* the bytes that plan->shared counted */
+    char *scratch; /* those of plan->scratch, for each thread */
     int64_t scratch_stride;
 } ow_team;
 

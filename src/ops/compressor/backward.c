@@ -22,8 +22,6 @@ typedef struct backward_plan {
     bool has_long_windows;
 } backward_plan;
 
-static_assert(sizeof(backward_plan) <= OW_PLAN_STATE_BYTES, "it must fit a plan");
-
 typedef struct backward_job {
     ow_compressor_grad op;
     ow_windowing windowing;
@@ -240,7 +238,7 @@ static void compute_d_w(const backward_job *job, const ow_team *team) {
 
 static backward_job job_of(const opw_plan *plan, const ow_call *call) {
     const ow_compressor_grad op = ow_compressor_grad_operands(call);
-    const backward_plan *state = (const backward_plan *)plan->state;
+    const backward_plan *state = OW_PLAN_STATE(plan, const backward_plan);
     return (backward_job){op, OW_WINDOWING_OF(op), state,
                           .slots = {op.d_cmp_kv, op.softmax_score, op.kv, .convert = state->convert,
                                     .kernels = state->kernels},
@@ -280,7 +278,7 @@ void ow_compressor_grad_run(const opw_plan *plan, const ow_call *call, const ow_
 /* ---- The plan ---- */
 
 static void describe(const opw_plan *plan, ow_text *text) {
-    const backward_plan *state = (const backward_plan *)plan->state;
+    const backward_plan *state = OW_PLAN_STATE(plan, const backward_plan);
     ow_text_add(text, "d_x ");
     ow_float_describe(&state->for_x, text);
     ow_text_add(text, ", weights ");
@@ -317,7 +315,7 @@ void ow_compressor_grad_plan(opw_plan *plan) {
     const opw_dtype dtype = op.x->dtype;
     const ow_float_traits g = {ow_float_word_dtype(ow_float_tier_for(&plan->cpu, dtype)),
                                .is_dense_in_k = true};
-    backward_plan *state = (backward_plan *)plan->state;
+    backward_plan *state = OW_PLAN_STATE(plan, backward_plan);
     state->convert = OW_SIMD_SELECT(ow_convert, &plan->cpu);
     state->kernels = OW_SIMD_SELECT(ow_pooling_kernels, &plan->cpu);
     plan_g(state, &op, windowing.rows, g.dtype, &plan->cpu);
@@ -338,12 +336,10 @@ void ow_compressor_grad_plan(opw_plan *plan) {
         state->for_x.kc = ow_min(state->for_x.kc, op.C);
 
     backward_job job = job_of(plan, &plan->call);
-    ow_arena shared = {0}, scratch = {0};
-    lay_out(&job, &shared);
-    lay_out_scratch(&scratch, dtype);
-    plan->shared_bytes = shared.used;
-    plan->scratch_bytes =
-        ow_max(ow_max(state->for_x.scratch_bytes, state->for_weights.scratch_bytes), scratch.used);
+    lay_out(&job, &plan->shared);
+    lay_out_scratch(&plan->scratch, dtype);
+    ow_arena_fit(&plan->scratch, state->for_x.scratch_bytes);
+    ow_arena_fit(&plan->scratch, state->for_weights.scratch_bytes);
     plan->threads =
         (int)ow_max(ow_max(state->for_x.threads, state->for_weights.threads),
                     ow_threads_worth(plan->threads, CYCLES_PER_SLOT_VALUE * (double)op.kv->numel));

@@ -4,8 +4,6 @@
 #include "gemm/split.h"
 #include "ops/compressor/forward.h"
 
-static_assert(sizeof(ow_compress_plan) <= OW_PLAN_STATE_BYTES, "it must fit a plan");
-
 /* ---- The workspace ---- */
 
 typedef struct workspace {
@@ -77,7 +75,7 @@ static void zero_padding(const ow_compress_job *job, int64_t first, int64_t end)
 
 void ow_compressor_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     ow_compress_job job = {.op = ow_compressor_operands(call),
-                           .plan = (const ow_compress_plan *)plan->state};
+                           .plan = OW_PLAN_STATE(plan, const ow_compress_plan)};
     if (job.op.cmp_kv->numel == 0)
         return;
     job.windowing = OW_WINDOWING_OF(job.op);
@@ -172,7 +170,7 @@ static int64_t choose_chunk(const ow_compress_plan *plan, const ow_float_problem
 }
 
 static void describe(const opw_plan *plan, ow_text *text) {
-    const ow_compress_plan *state = (const ow_compress_plan *)plan->state;
+    const ow_compress_plan *state = OW_PLAN_STATE(plan, const ow_compress_plan);
     ow_text_add(text, "%lld tokens x %lld channels a task, k in pieces of %lld",
                 (long long)state->chunk, (long long)state->channels, (long long)state->tiling.kc);
 }
@@ -184,7 +182,7 @@ void ow_compressor_plan(opw_plan *plan) {
     if (op.cmp_kv->numel == 0)
         return;
 
-    ow_compress_plan *state = (ow_compress_plan *)plan->state;
+    ow_compress_plan *state = OW_PLAN_STATE(plan, ow_compress_plan);
     state->convert = OW_SIMD_SELECT(ow_convert, &plan->cpu);
     state->kernels = OW_SIMD_SELECT(ow_pooling_kernels, &plan->cpu);
     const ow_float_problem problem = projection_of(&op, &windowing);
@@ -204,11 +202,8 @@ void ow_compressor_plan(opw_plan *plan) {
     state->histories =
         op.state_cache && op.start_pos ? ow_min(windowing.batch.sequences.count, chunks - 1) : 0;
 
-    ow_arena shared = {0}, scratch = {0};
-    lay_out(&shared, state, &windowing);
-    lay_out_scratch(&scratch, state, windowing.slots);
-    plan->shared_bytes = shared.used;
-    plan->scratch_bytes = scratch.used;
+    lay_out(&plan->shared, state, &windowing);
+    lay_out_scratch(&plan->scratch, state, windowing.slots);
     plan->kernel = state->tiling.uses_dots ? "compressor_few_rows" : "compressor_blocked";
     plan->isa = state->tiling.tier->isa;
     plan->describe = describe;

@@ -40,28 +40,23 @@ static conv_tiling choose_tiling(const ow_conv *op, const ow_conv_kernels *kerne
     return tiling;
 }
 
-static int64_t lay_out(ow_conv_task *task, const conv_job *job, char *scratch) {
+static void lay_out(ow_conv_task *task, const conv_job *job, ow_arena *arena) {
     const ow_conv *op = &job->op;
     const int64_t margins = op->out_grad ? 2 * op->length : op->length;
     const int64_t rows = job->tiling.block_tokens + margins,
                   channels = ow_min(job->tiling.block_channels, op->dim);
-    ow_arena arena = {scratch, 0};
     *task = (ow_conv_task){.op = op, .block_tokens = job->tiling.block_tokens};
-    task->taps = ow_arena_floats(&arena, op->w + 1, channels);
-    task->signal = ow_arena_floats(&arena, rows, channels);
-    task->result =
-        ow_arena_floats(&arena, op->out_grad ? rows : job->tiling.block_tokens, channels);
-    task->masks = ow_arena_take(&arena, rows, sizeof *task->masks);
-    task->grads = ow_arena_floats(&arena, op->out_grad ? rows : 0, channels);
-    task->dtaps = ow_arena_floats(&arena, op->out_grad ? op->w + 1 : 0, channels);
-    return arena.used;
+    task->taps = ow_arena_floats(arena, op->w + 1, channels);
+    task->signal = ow_arena_floats(arena, rows, channels);
+    task->result = ow_arena_floats(arena, op->out_grad ? rows : job->tiling.block_tokens, channels);
+    task->masks = ow_arena_take(arena, rows, sizeof *task->masks);
+    task->grads = ow_arena_floats(arena, op->out_grad ? rows : 0, channels);
+    task->dtaps = ow_arena_floats(arena, op->out_grad ? op->w + 1 : 0, channels);
 }
 
-static int64_t lay_out_shared(conv_job *job, char *shared) {
+static void lay_out_shared(conv_job *job, ow_arena *arena) {
     const int64_t rows = job->op.out_grad ? job->tiling.parts * (job->op.w + 1) : 0;
-    ow_arena arena = {shared, 0};
-    job->sums = OW_ARENA_TAKE(&arena, double, ow_capped_product(rows, job->op.dim));
-    return arena.used;
+    job->sums = OW_ARENA_TAKE(arena, double, ow_capped_product(rows, job->op.dim));
 }
 
 static void run_tasks(const void *context, ow_worker *worker) {
@@ -69,7 +64,7 @@ static void run_tasks(const void *context, ow_worker *worker) {
     const ow_conv *op = &job->op;
     const conv_tiling *tiling = &job->tiling;
     ow_conv_task task;
-    lay_out(&task, job, worker->scratch);
+    lay_out(&task, job, &(ow_arena){worker->scratch, 0});
     for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
         const int64_t part = index / tiling->channel_blocks;
         task.channel = index % tiling->channel_blocks * tiling->block_channels;
@@ -92,18 +87,18 @@ void ow_conv_plan(opw_plan *plan) {
     const ow_conv *op = &job.op;
     const double cycles_per_element = op->out_grad ? 6 : 3;
     job.tiling = choose_tiling(op, OW_SIMD_SELECT(ow_conv_blocks, &plan->cpu));
-    *(conv_tiling *)plan->state = job.tiling;
+    *OW_PLAN_STATE(plan, conv_tiling) = job.tiling;
     plan->kernel = op->out_grad ? "conv_backward" : "conv";
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads = ow_threads_worth(plan->threads, (double)op->x->numel * cycles_per_element);
-    plan->scratch_bytes = lay_out(&(ow_conv_task){0}, &job, NULL);
-    plan->shared_bytes = lay_out_shared(&job, NULL);
+    lay_out(&(ow_conv_task){0}, &job, &plan->scratch);
+    lay_out_shared(&job, &plan->shared);
 }
 
 void ow_conv_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    conv_job job = {ow_conv_of(call), .tiling = *(const conv_tiling *)plan->state};
+    conv_job job = {ow_conv_of(call), .tiling = *OW_PLAN_STATE(plan, const conv_tiling)};
     const ow_conv *op = &job.op;
-    lay_out_shared(&job, team->shared);
+    lay_out_shared(&job, &(ow_arena){team->shared, 0});
     ow_parallel(team, job.tiling.parts * job.tiling.channel_blocks, run_tasks, &job);
     const int64_t stride = (op->w + 1) * op->dim;
     for (int64_t i = 0; op->weight_grad && i < op->w; i++) {

@@ -26,8 +26,6 @@ typedef struct prelu_plan {
     ow_prelu_space space;
 } prelu_plan;
 
-static_assert(sizeof(prelu_plan) <= OW_PLAN_STATE_BYTES, "it must fit a plan");
-
 typedef struct prelu_workspace {
     char *parts, *slopes;
 } prelu_workspace;
@@ -277,7 +275,7 @@ static void plan_call(opw_plan *plan, prelu_tensors tensors, ow_slope_axes slope
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads = ow_threads_worth(plan->threads, (double)ow_view_bytes(x) / BYTES_PER_CYCLE);
 
-    prelu_plan *state = (prelu_plan *)plan->state;
+    prelu_plan *state = OW_PLAN_STATE(plan, prelu_plan);
     *state = (prelu_plan){.rectify = OW_SIMD_SELECT(ow_prelu_planes, &plan->cpu)->rectify};
     if (tensors.alpha_grad)
         state->part_bytes = ow_round_up(alpha->numel * (int64_t)sizeof(double), OW_CACHE_LINE);
@@ -286,9 +284,7 @@ static void plan_call(opw_plan *plan, prelu_tensors tensors, ow_slope_axes slope
         ow_prelu_space_cut(&state->space, x->numel, alpha->numel, tensors.alpha_grad != NULL);
         plan_planes(state, &tensors, &plan->cpu, plan->threads);
     }
-    ow_arena arena = {0};
-    lay_out(&arena, state, alpha);
-    plan->shared_bytes = arena.used;
+    lay_out(&plan->shared, state, alpha);
 }
 
 /* ---- The two ops ---- */
@@ -307,7 +303,7 @@ void ow_prelu_plan(opw_plan *plan) {
 }
 
 void ow_prelu_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    run((const prelu_plan *)plan->state, forward_tensors(ow_prelu_operands(call)), team);
+    run(OW_PLAN_STATE(plan, const prelu_plan), forward_tensors(ow_prelu_operands(call)), team);
 }
 
 void ow_prelu_grad_plan(opw_plan *plan) {
@@ -316,5 +312,6 @@ void ow_prelu_grad_plan(opw_plan *plan) {
 }
 
 void ow_prelu_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    run((const prelu_plan *)plan->state, backward_tensors(ow_prelu_grad_operands(call)), team);
+    run(OW_PLAN_STATE(plan, const prelu_plan), backward_tensors(ow_prelu_grad_operands(call)),
+        team);
 }

@@ -140,7 +140,7 @@ struct backward {
 opw_status ow_compressor_grad_cuda_plan(opw_plan *plan) {
     const ow_compress::backward call(&plan->call, plan->gpu, nullptr);
     plan->kernel = "compressor_grad_chunks";
-    plan->shared_bytes = call.arena.bytes;
+    plan->shared.used = call.arena.bytes;
     plan->checks_values = call.may_be_refused;
     return OPW_OK;
 }

@@ -105,7 +105,7 @@ struct forward {
 opw_status ow_compressor_cuda_plan(opw_plan *plan) {
     const ow_compress::forward call(&plan->call, plan->gpu, nullptr);
     plan->kernel = "compressor_chunks";
-    plan->shared_bytes = call.arena.bytes;
+    plan->shared.used = call.arena.bytes;
     plan->checks_values = call.checks.blocks > 0;
     return OPW_OK;
 }

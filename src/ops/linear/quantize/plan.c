@@ -32,7 +32,7 @@ void ow_quantize_per_token_plan(opw_plan *plan) {
     /* A row's reduction and division cost as much as ROW_OVERHEAD more elements. */
     enum { TASK_ELEMENTS = 1 << 16, ROW_OVERHEAD = 16, ELEMENTS_PER_CYCLE = 4 };
     const ow_quantize_per_token op = ow_quantize_per_token_operands(&plan->call);
-    *(quantize_plan *)plan->state = (quantize_plan){
+    *OW_PLAN_STATE(plan, quantize_plan) = (quantize_plan){
         OW_SIMD_SELECT(ow_quantize, &plan->cpu), ow_ceil_div(TASK_ELEMENTS, op.k + ROW_OVERHEAD)};
     plan->kernel = "quantize_rows";
     plan->isa = ow_simd_isa(&plan->cpu);
@@ -41,6 +41,6 @@ void ow_quantize_per_token_plan(opw_plan *plan) {
 
 void ow_quantize_per_token_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const quantize_job job = {ow_quantize_per_token_operands(call),
-                              *(const quantize_plan *)plan->state};
+                              *OW_PLAN_STATE(plan, const quantize_plan)};
     ow_parallel(team, ow_ceil_div(job.op.scale->numel, job.plan.task_rows), quantize_tokens, &job);
 }

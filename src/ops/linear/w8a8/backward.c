@@ -10,8 +10,6 @@ typedef struct backward_plan {
     ow_gemm_plan weights;
 } backward_plan;
 
-static_assert(sizeof(backward_plan) <= OW_PLAN_STATE_BYTES, "the state must fit a plan");
-
 typedef struct backward_job {
     ow_quant_linear_grad op;
     ow_weights weights;
@@ -48,7 +46,7 @@ static void sum_rows(const void *context, ow_worker *worker) {
 }
 
 static void describe(const opw_plan *plan, ow_text *text) {
-    ow_float_describe(&((const backward_plan *)plan->state)->x_grad, text);
+    ow_float_describe(&OW_PLAN_STATE(plan, const backward_plan)->x_grad, text);
 }
 
 void ow_quant_linear_grad_plan(opw_plan *plan) {
@@ -62,7 +60,7 @@ void ow_quant_linear_grad_plan(opw_plan *plan) {
         .a = ow_float_rows_traits(op.out_grad),
         .b = {OPW_FLOAT32, .is_dense_in_k = true, .uses_buffer = true, .cycles = dequantize_cycles},
     };
-    backward_plan *state = (backward_plan *)plan->state;
+    backward_plan *state = OW_PLAN_STATE(plan, backward_plan);
     ow_gemm_plan_weights(&state->weights, &weights, &plan->cpu);
     ow_float_plan(&state->x_grad, &problem, &plan->cpu, plan->threads);
     plan->kernel = state->x_grad.kernel_name;
@@ -70,12 +68,12 @@ void ow_quant_linear_grad_plan(opw_plan *plan) {
     plan->threads = op.x_grad
                         ? state->x_grad.threads
                         : ow_threads_worth(plan->threads, (double)op.out_grad->numel * sum_cycles);
-    plan->scratch_bytes = op.x_grad ? state->x_grad.scratch_bytes : 0;
+    ow_arena_fit(&plan->scratch, op.x_grad ? state->x_grad.scratch_bytes : 0);
     plan->describe = describe;
 }
 
 void ow_quant_linear_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    const backward_plan *state = (const backward_plan *)plan->state;
+    const backward_plan *state = OW_PLAN_STATE(plan, const backward_plan);
     const ow_quant_linear_grad op = ow_quant_linear_grad_operands(call);
     const backward_job job = {op, ow_w8a8_weights(op.b, op.b_scale, op.n, op.k), &state->weights};
     const ow_float_gemm x_grad = {

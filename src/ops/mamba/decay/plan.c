@@ -30,16 +30,14 @@ struct chunk_range {
     ow_floats stages, square, exponents;
 };
 
-static int64_t lay_out(chunk_range *range, char *scratch) {
+static void lay_out(chunk_range *range, ow_arena *arena) {
     const ow_decay_call *op = &range->job->op;
     const int64_t side = op->segsum && op->segsum->numel ? op->L : 0;
     const int64_t tokens = ow_capped_product(range->job->tiling.task_slots, op->L);
-    ow_arena arena = {scratch, 0};
     range->stages =
-        ow_arena_floats(&arena, op->rows ? STAGES : 0, ow_min(tokens, ow_max(op->S, side)));
-    range->square = ow_arena_floats(&arena, side, side);
-    range->exponents = ow_arena_floats(&arena, op->dSSdA ? side : 0, side);
-    return arena.used;
+        ow_arena_floats(arena, op->rows ? STAGES : 0, ow_min(tokens, ow_max(op->S, side)));
+    range->square = ow_arena_floats(arena, side, side);
+    range->exponents = ow_arena_floats(arena, op->dSSdA ? side : 0, side);
 }
 
 /* ---- Tensors as dense floats: in place if they are that already, else staged in scratch ---- */
@@ -170,7 +168,7 @@ static void run_tasks(const void *context, ow_worker *worker) {
     const decay_job *job = context;
     const ow_decay_call *op = &job->op;
     chunk_range range = {.job = job};
-    lay_out(&range, worker->scratch);
+    lay_out(&range, &(ow_arena){worker->scratch, 0});
     for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
         range.row = task / job->tiling.row_tasks;
         range.slot = task % job->tiling.row_tasks * job->tiling.task_slots;
@@ -193,7 +191,7 @@ void ow_decay_plan(opw_plan *plan) {
     enum { TASK_ELEMENTS = 4096 };     /* of one tensor, so that the stages stay in cache */
     const double cycles_per_token = 3; /* and one for each element of a square */
     const ow_decay_call op = ow_decay_call_of(&plan->call);
-    decay_tiling *tiling = (decay_tiling *)plan->state;
+    decay_tiling *tiling = OW_PLAN_STATE(plan, decay_tiling);
     tiling->compute = op.da     ? sum_decays
                       : op.trap ? differentiate_trapezoids
                                 : differentiate_decays;
@@ -205,10 +203,10 @@ void ow_decay_plan(opw_plan *plan) {
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads = ow_threads_worth(plan->threads, cycles_per_token * (double)op.tokens->numel +
                                                         (double)(op.segsum ? op.segsum->numel : 0));
-    plan->scratch_bytes = lay_out(&(chunk_range){.job = &(decay_job){op, *tiling}}, NULL);
+    lay_out(&(chunk_range){.job = &(decay_job){op, *tiling}}, &plan->scratch);
 }
 
 void ow_decay_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    const decay_job job = {ow_decay_call_of(call), *(const decay_tiling *)plan->state};
+    const decay_job job = {ow_decay_call_of(call), *OW_PLAN_STATE(plan, const decay_tiling)};
     ow_parallel(team, job.op.rows * job.tiling.row_tasks, run_tasks, &job);
 }

@@ -108,10 +108,9 @@ struct ow_scan_task {
     int64_t section;
 };
 
-/* Both return the bytes that they take, and only count if `memory` is NULL. */
-int64_t ow_scan_lay_out_task(ow_scan_task *task, const ow_scan *scan, const ow_scan_tiling *tiling,
-                             char *memory);
-int64_t ow_scan_lay_out_shared(ow_scan_shared *shared, const ow_scan *scan,
-                               const ow_scan_tiling *tiling, char *memory);
+void ow_scan_lay_out_task(ow_scan_task *task, const ow_scan *scan, const ow_scan_tiling *tiling,
+                          ow_arena *arena);
+void ow_scan_lay_out_shared(ow_scan_shared *shared, const ow_scan *scan,
+                            const ow_scan_tiling *tiling, ow_arena *arena);
 
 #endif

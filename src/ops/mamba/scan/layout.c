@@ -47,36 +47,33 @@ static void lay_out_gradients(ow_chunk *chunk, ow_arena *arena) {
     chunk->da_terms = ow_arena_floats(arena, rows, rows);
 }
 
-int64_t ow_scan_lay_out_task(ow_scan_task *task, const ow_scan *scan, const ow_scan_tiling *tiling,
-                             char *memory) {
+void ow_scan_lay_out_task(ow_scan_task *task, const ow_scan *scan, const ow_scan_tiling *tiling,
+                          ow_arena *arena) {
     const int64_t rows = tiling->chunk * scan->R;
     const int64_t transposed_P = tiling->is_backward ? scan->P : 0; /* M and v, as well as k */
-    ow_arena arena = {memory, 0};
     ow_chunk *chunk = &task->chunk;
     *task = (ow_scan_task){.chunk = {scan, tiling->chunk, .heads = task->heads}, .tiling = tiling};
-    ow_chunk_lay_out(chunk, &arena, tiling->width, 0);
+    ow_chunk_lay_out(chunk, arena, tiling->width, 0);
     chunk->transposed =
-        ow_arena_floats(&arena, ow_max(scan->N, transposed_P), ow_max(rows, transposed_P));
-    chunk->scores = ow_arena_floats(&arena, rows, rows);
-    chunk->weighted = ow_arena_floats(&arena, rows, rows);
+        ow_arena_floats(arena, ow_max(scan->N, transposed_P), ow_max(rows, transposed_P));
+    chunk->scores = ow_arena_floats(arena, rows, rows);
+    chunk->weighted = ow_arena_floats(arena, rows, rows);
     if (tiling->is_backward)
-        lay_out_gradients(chunk, &arena);
+        lay_out_gradients(chunk, arena);
     for (ow_head *head = task->heads; head < task->heads + tiling->heads; head++) {
-        ow_parameters_lay_out(head->parameter, &arena, scan, tiling->width);
+        ow_parameters_lay_out(head->parameter, arena, scan, tiling->width);
         if (tiling->is_backward)
-            lay_out_backward_head(head, &arena, scan, tiling);
+            lay_out_backward_head(head, arena, scan, tiling);
         else
-            lay_out_forward_head(head, &arena, scan, tiling->width);
+            lay_out_forward_head(head, arena, scan, tiling->width);
     }
-    return arena.used;
 }
 
-int64_t ow_scan_lay_out_shared(ow_scan_shared *shared, const ow_scan *scan,
-                               const ow_scan_tiling *tiling, char *memory) {
-    ow_arena arena = {memory, 0};
+void ow_scan_lay_out_shared(ow_scan_shared *shared, const ow_scan *scan,
+                            const ow_scan_tiling *tiling, ow_arena *arena) {
     *shared = (ow_scan_shared){0};
     shared->sums = OW_ARENA_TAKE(
-        &arena, double,
+        arena, double,
         ow_capped_product(tiling->parts * scan->H, tiling->sections * tiling->parameter_floats));
     if (tiling->has_partials) {
         const int64_t dscores = ow_scan_is_spread(tiling) && !scan->is_mamba3 ? tiling->chunk : 0;
@@ -85,14 +82,13 @@ int64_t ow_scan_lay_out_shared(ow_scan_shared *shared, const ow_scan *scan,
         const int64_t rows =
             ow_capped_product(tiling->blocks, scan->b * scan->G * scan->S * scan->R);
         shared->partials =
-            (ow_floats){OW_ARENA_TAKE(&arena, float, ow_capped_product(rows, stride)), stride};
+            (ow_floats){OW_ARENA_TAKE(arena, float, ow_capped_product(rows, stride)), stride};
     }
     if (ow_scan_defers(scan, tiling)) {
         const int64_t tokens = scan->b * scan->H * scan->S;
-        shared->dfactor = OW_ARENA_TAKE(&arena, float, tokens);
-        shared->dgamma = OW_ARENA_TAKE(&arena, float, tokens);
-        shared->dfactor_before = OW_ARENA_TAKE(&arena, float, scan->active * scan->H);
-        shared->dtheta = ow_arena_floats(&arena, tokens, scan->pairs);
+        shared->dfactor = OW_ARENA_TAKE(arena, float, tokens);
+        shared->dgamma = OW_ARENA_TAKE(arena, float, tokens);
+        shared->dfactor_before = OW_ARENA_TAKE(arena, float, scan->active * scan->H);
+        shared->dtheta = ow_arena_floats(arena, tokens, scan->pairs);
     }
-    return arena.used;
 }

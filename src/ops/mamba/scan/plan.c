@@ -7,7 +7,7 @@
 #include "generated/mamba.h"
 
 static void describe(const opw_plan *plan, ow_text *text) {
-    const ow_scan_tiling *tiling = (const ow_scan_tiling *)plan->state;
+    const ow_scan_tiling *tiling = OW_PLAN_STATE(plan, const ow_scan_tiling);
     ow_text_add(text, "chunk %" PRId64 ", %" PRId64 " heads in %" PRId64 " slices", tiling->chunk,
                 tiling->heads, tiling->slices);
 }
@@ -16,7 +16,7 @@ static void describe(const opw_plan *plan, ow_text *text) {
 static ow_scan_tiling *begin_plan(opw_plan *plan, const ow_scan *scan, int64_t rows,
                                   double products) {
     enum { WITHIN_CHUNK = 16 }; /* added to P and N, for the work that does not involve M */
-    ow_scan_tiling *tiling = (ow_scan_tiling *)plan->state;
+    ow_scan_tiling *tiling = OW_PLAN_STATE(plan, ow_scan_tiling);
     *tiling = (ow_scan_tiling){
         .chunk = ow_max(ow_min(rows / scan->R, scan->S), 1),
         .width = scan->P,
@@ -36,7 +36,7 @@ static ow_scan_tiling *begin_plan(opw_plan *plan, const ow_scan *scan, int64_t r
 static void end_plan(opw_plan *plan, const ow_scan *scan, const ow_scan_tiling *tiling) {
     ow_scan_task task;
     plan->threads = (int)ow_max(ow_min(plan->threads, ow_scan_task_count(scan, tiling)), 1);
-    plan->scratch_bytes = ow_scan_lay_out_task(&task, scan, tiling, NULL);
+    ow_scan_lay_out_task(&task, scan, tiling, &plan->scratch);
 }
 
 /* Cuts a group into the fewest even blocks of at most `max_heads`. */
@@ -186,5 +186,5 @@ void ow_scan_grad_plan(opw_plan *plan) {
                            (ow_scan_has_grad(&scan, OW_Q) || ow_scan_has_grad(&scan, OW_K));
     tiling->row_tasks =
         ow_min(ow_ceil_div(scan.S, tiling->chunk), ROW_TASKS_PER_THREAD * plan->threads);
-    plan->shared_bytes = ow_scan_lay_out_shared(&(ow_scan_shared){0}, &scan, tiling, NULL);
+    ow_scan_lay_out_shared(&(ow_scan_shared){0}, &scan, tiling, &plan->shared);
 }

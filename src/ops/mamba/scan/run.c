@@ -11,7 +11,7 @@ typedef struct scan_job {
 } scan_job;
 
 static void begin_worker(ow_scan_task *task, const scan_job *job, const ow_worker *worker) {
-    ow_scan_lay_out_task(task, &job->scan, job->tiling, worker->scratch);
+    ow_scan_lay_out_task(task, &job->scan, job->tiling, &(ow_arena){worker->scratch, 0});
     task->shared = &job->shared;
 }
 
@@ -64,7 +64,7 @@ static void scan_blocks(const void *context, ow_worker *worker) {
 void ow_scan_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     scan_job job;
     ow_scan_of(&job.scan, call);
-    job.tiling = (const ow_scan_tiling *)plan->state;
+    job.tiling = OW_PLAN_STATE(plan, const ow_scan_tiling);
     ow_parallel(team, ow_scan_task_count(&job.scan, job.tiling), scan_blocks, &job);
 }
 
@@ -124,9 +124,9 @@ static void store_parameter_gradient(const scan_job *job, ow_role role) {
 void ow_scan_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     scan_job job;
     const ow_scan *scan = &job.scan;
-    const ow_scan_tiling *tiling = job.tiling = (const ow_scan_tiling *)plan->state;
+    const ow_scan_tiling *tiling = job.tiling = OW_PLAN_STATE(plan, const ow_scan_tiling);
     ow_scan_of(&job.scan, call);
-    ow_scan_lay_out_shared(&job.shared, scan, tiling, team->shared);
+    ow_scan_lay_out_shared(&job.shared, scan, tiling, &(ow_arena){team->shared, 0});
     ow_parallel(team, ow_scan_task_count(scan, tiling), scan_blocks, &job);
     if (tiling->has_partials)
         ow_parallel(team, scan->b * scan->G * tiling->row_tasks, sum_blocks, &job);

@@ -39,26 +39,24 @@ static ow_update update_of(const ow_call *call) {
     };
 }
 
-static int64_t lay_out(ow_update_task *task, const update_job *job, char *scratch) {
+static void lay_out(ow_update_task *task, const update_job *job, ow_arena *arena) {
     const ow_update *op = task->op = &job->op;
     const int64_t rows = ow_min(job->tiling.task_rows, op->P);
-    ow_arena arena = {scratch, 0};
-    task->x = ow_arena_floats(&arena, 1, rows);
-    task->dt = ow_arena_floats(&arena, 1, rows);
-    task->other = ow_arena_floats(&arena, 1, rows);
-    task->y = ow_arena_floats(&arena, 1, rows);
-    task->decays = ow_update_decays_vary(op) ? ow_arena_floats(&arena, rows, op->N)
-                                             : ow_arena_floats(&arena, 1, rows);
-    task->B = ow_arena_floats(&arena, 1, op->N);
-    task->C = ow_arena_floats(&arena, 1, op->N);
-    task->stage = ow_arena_floats(&arena, 1, op->N);
-    return arena.used;
+    task->x = ow_arena_floats(arena, 1, rows);
+    task->dt = ow_arena_floats(arena, 1, rows);
+    task->other = ow_arena_floats(arena, 1, rows);
+    task->y = ow_arena_floats(arena, 1, rows);
+    task->decays = ow_update_decays_vary(op) ? ow_arena_floats(arena, rows, op->N)
+                                             : ow_arena_floats(arena, 1, rows);
+    task->B = ow_arena_floats(arena, 1, op->N);
+    task->C = ow_arena_floats(arena, 1, op->N);
+    task->stage = ow_arena_floats(arena, 1, op->N);
 }
 
 static void update_rows(const void *context, ow_worker *worker) {
     const update_job *job = context;
     ow_update_task task;
-    lay_out(&task, job, worker->scratch);
+    lay_out(&task, job, &(ow_arena){worker->scratch, 0});
     for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
         task.b = index / job->tiling.head_tasks / job->op.H;
         task.head = index / job->tiling.head_tasks % job->op.H;
@@ -73,7 +71,7 @@ void ow_selective_state_update_plan(opw_plan *plan) {
     enum { TASK_ELEMENTS = 8192, MIN_ROW_ELEMENTS = 8 };
     const ow_update op = update_of(&plan->call);
     const double cycles_per_element = ow_update_decays_vary(&op) ? 2 : 0.5; /* with an exp or not */
-    update_tiling *tiling = (update_tiling *)plan->state;
+    update_tiling *tiling = OW_PLAN_STATE(plan, update_tiling);
     tiling->kernels = OW_SIMD_SELECT(ow_step, &plan->cpu);
     tiling->task_rows =
         ow_round_up(ow_ceil_div(TASK_ELEMENTS, ow_max(op.N, MIN_ROW_ELEMENTS)), OW_LINE_FLOATS);
@@ -82,11 +80,11 @@ void ow_selective_state_update_plan(opw_plan *plan) {
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads = ow_threads_worth(plan->threads,
                                      cycles_per_element * (double)op.x.view->numel * (double)op.N);
-    plan->scratch_bytes = lay_out(&(ow_update_task){0}, &(update_job){op, *tiling}, NULL);
+    lay_out(&(ow_update_task){0}, &(update_job){op, *tiling}, &plan->scratch);
 }
 
 void ow_selective_state_update_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    const update_job job = {update_of(call), *(const update_tiling *)plan->state};
+    const update_job job = {update_of(call), *OW_PLAN_STATE(plan, const update_tiling)};
     ow_parallel(team, job.op.b * job.op.H * job.tiling.head_tasks, update_rows, &job);
 }
 
@@ -98,13 +96,11 @@ typedef struct step_job {
 } step_job;
 
 /* The spare rows hold the terms of the token before. */
-static int64_t lay_out_step(ow_chunk *chunk, ow_head *head, const ow_scan *scan, char *scratch) {
-    ow_arena arena = {scratch, 0};
+static void lay_out_step(ow_chunk *chunk, ow_head *head, const ow_scan *scan, ow_arena *arena) {
     *chunk = (ow_chunk){scan, .max_tokens = 1, .heads = head};
-    ow_chunk_lay_out(chunk, &arena, scan->P, scan->R);
-    ow_parameters_lay_out(head->parameter, &arena, scan, scan->P);
-    head->turns = ow_arena_floats(&arena, 1, scan->pairs);
-    return arena.used;
+    ow_chunk_lay_out(chunk, arena, scan->P, scan->R);
+    ow_parameters_lay_out(head->parameter, arena, scan, scan->P);
+    head->turns = ow_arena_floats(arena, 1, scan->pairs);
 }
 
 static void step_heads(const void *context, ow_worker *worker) {
@@ -112,7 +108,7 @@ static void step_heads(const void *context, ow_worker *worker) {
     const ow_scan *scan = &job->scan;
     ow_chunk chunk;
     ow_head head;
-    lay_out_step(&chunk, &head, scan, worker->scratch);
+    lay_out_step(&chunk, &head, scan, &(ow_arena){worker->scratch, 0});
     for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
         head.index = index % scan->H;
         chunk.segment = ow_scan_first_segment(scan, index / scan->H);
@@ -125,18 +121,18 @@ void ow_mamba3_step_plan(opw_plan *plan) {
     const double cycles_per_element = 0.6; /* of the state, for each rank */
     ow_scan scan;
     ow_scan_of(&scan, &plan->call);
-    *(const ow_step_kernels **)plan->state = OW_SIMD_SELECT(ow_step, &plan->cpu);
+    *OW_PLAN_STATE(plan, const ow_step_kernels *) = OW_SIMD_SELECT(ow_step, &plan->cpu);
     plan->kernel = "state_update";
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads =
         ow_threads_worth(plan->threads, cycles_per_element * (double)scan.value[OW_V].view->numel *
                                             (double)(scan.R * scan.N));
-    plan->scratch_bytes = lay_out_step(&(ow_chunk){0}, &(ow_head){0}, &scan, NULL);
+    lay_out_step(&(ow_chunk){0}, &(ow_head){0}, &scan, &plan->scratch);
 }
 
 void ow_mamba3_step_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     step_job job;
     ow_scan_of(&job.scan, call);
-    job.kernels = *(const ow_step_kernels *const *)plan->state;
+    job.kernels = *OW_PLAN_STATE(plan, const ow_step_kernels *const);
     ow_parallel(team, job.scan.b * job.scan.H, step_heads, &job);
 }

@@ -16,9 +16,7 @@ void ow_prune_gate_by_capacity_plan(opw_plan *plan) {
     const ow_prune_gate_by_capacity op = ow_prune_gate_by_capacity_operands(&plan->call);
     plan->kernel = "prune";
     plan->threads = ow_tally_threads(op.gate_idx->numel, op.expert_count->numel, plan->threads);
-    ow_arena arena = {0};
-    lay_out_pruning(&arena, &op, plan->threads);
-    plan->shared_bytes = arena.used;
+    lay_out_pruning(&plan->shared, &op, plan->threads);
 }
 
 typedef struct prune_job {
@@ -103,9 +101,7 @@ void ow_number_count_plan(opw_plan *plan) {
     const ow_number_count op = ow_number_count_operands(&plan->call);
     plan->kernel = "count";
     plan->threads = ow_tally_threads(op.numbers->numel, op.upper_range, plan->threads);
-    ow_arena arena = {0};
-    ow_tally_take(&arena, op.upper_range, plan->threads);
-    plan->shared_bytes = arena.used;
+    ow_tally_take(&plan->shared, op.upper_range, plan->threads);
 }
 
 void ow_number_count_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
@@ -143,9 +139,7 @@ void ow_assign_pos_plan(opw_plan *plan) {
     const ow_assign_pos op = ow_assign_pos_operands(&plan->call);
     plan->kernel = "sort";
     plan->threads = ow_tally_threads(op.routes, op.E, plan->threads);
-    ow_arena arena = {0};
-    ow_routes_take(&arena, op.routes, op.E, plan->threads);
-    plan->shared_bytes = arena.used;
+    ow_routes_take(&plan->shared, op.routes, op.E, plan->threads);
 }
 
 void ow_assign_pos_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {

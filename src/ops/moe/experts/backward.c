@@ -17,8 +17,6 @@ typedef struct backward_plan {
     const ow_activator *activator;
 } backward_plan;
 
-static_assert(sizeof(backward_plan) <= OW_PLAN_STATE_BYTES, "the state must fit a plan");
-
 typedef struct backward_job {
     ow_moe_experts_grad op;
     const backward_plan *plan;
@@ -73,7 +71,7 @@ static ow_weight_grad down_proj_grad_of(const backward_job *job) {
 /* ---- The plan ---- */
 
 void ow_moe_experts_grad_plan(opw_plan *plan) {
-    backward_plan *state = (backward_plan *)plan->state;
+    backward_plan *state = OW_PLAN_STATE(plan, backward_plan);
     backward_job job = {ow_moe_experts_grad_operands(&plan->call), .plan = state};
     const ow_moe_experts_grad *op = &job.op;
     ow_gemm u = u_of(&job), x_grad = x_grad_of(&job);
@@ -86,11 +84,8 @@ void ow_moe_experts_grad_plan(opw_plan *plan) {
     state->activation = ow_activation_of(&plan->call, op->N);
     state->activator = OW_SIMD_SELECT(ow_moe_activate, &plan->cpu);
 
-    ow_arena shared = {0}, scratch = {0};
-    lay_out(&shared, &job);
-    lay_out_scratch(&scratch, op);
-    plan->shared_bytes = shared.used;
-    plan->scratch_bytes = scratch.used;
+    lay_out(&plan->shared, &job);
+    lay_out_scratch(&plan->scratch, op);
 
     u = u_of(&job); /* now with the layouts of their rows */
     x_grad = x_grad_of(&job);
@@ -157,7 +152,7 @@ static void sum_over_rows(const backward_job *job, const ow_team *team) {
 }
 
 void ow_moe_experts_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    const backward_plan *state = (const backward_plan *)plan->state;
+    const backward_plan *state = OW_PLAN_STATE(plan, const backward_plan);
     backward_job job = {ow_moe_experts_grad_operands(call), .plan = state};
     const ow_moe_experts_grad *op = &job.op;
     lay_out(&(ow_arena){team->shared, 0}, &job);

@@ -9,8 +9,6 @@ typedef struct forward_plan {
     const ow_activator *activator;
 } forward_plan;
 
-static_assert(sizeof(forward_plan) <= OW_PLAN_STATE_BYTES, "the state must fit a plan");
-
 typedef struct forward_job {
     const ow_view *x, *top_k_index, *top_k_weights, *out;
     const ow_view *saved; /* gate_up, if the backward pass wants it */
@@ -35,7 +33,7 @@ static float *lay_out_scratch(ow_arena *scratch, const forward_plan *plan) {
 
 static void plan_forward(opw_plan *plan, forward_job job, const char *kernel) {
     const int64_t E = job.up.weights.groups, N = job.up.weights.n, H = job.down.weights.n;
-    forward_plan *state = (forward_plan *)plan->state;
+    forward_plan *state = OW_PLAN_STATE(plan, forward_plan);
     plan->kernel = kernel;
     plan->threads =
         ow_threads_worth(plan->threads, ow_gemm_cycles(&job.up) + ow_gemm_cycles(&job.down));
@@ -43,11 +41,8 @@ static void plan_forward(opw_plan *plan, forward_job job, const char *kernel) {
     state->activation = ow_activation_of(&plan->call, N);
     state->activator = OW_SIMD_SELECT(ow_moe_activate, &plan->cpu);
 
-    ow_arena shared = {0}, scratch = {0};
-    lay_out(&shared, &job, state);
-    lay_out_scratch(&scratch, state);
-    plan->shared_bytes = shared.used;
-    plan->scratch_bytes = scratch.used;
+    lay_out(&plan->shared, &job, state);
+    lay_out_scratch(&plan->scratch, state);
     ow_gemm_plan_grouped(&state->up, &job.up, plan);
     ow_gemm_plan_grouped(&state->down, &job.down, plan);
 }
@@ -73,7 +68,7 @@ static void zero_skipped_routes(const forward_job *job) {
 }
 
 static void run_forward(const opw_plan *plan, forward_job job, const ow_team *team) {
-    const forward_plan *state = (const forward_plan *)plan->state;
+    const forward_plan *state = OW_PLAN_STATE(plan, const forward_plan);
     lay_out(&(ow_arena){team->shared, 0}, &job, state);
     ow_chunks_begin(&job.chunks, job.top_k_index, team);
     do {

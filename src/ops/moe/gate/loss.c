@@ -23,13 +23,10 @@ static void lay_out(loss_job *job, ow_arena *arena) {
 }
 
 static void plan_losses(opw_plan *plan, const ow_view *logits) {
-    ow_router *router = (ow_router *)plan->state;
+    ow_router *router = OW_PLAN_STATE(plan, ow_router);
     *router = ow_router_plan(plan, "router_loss", logits, OW_MOE_SCORING_SOFTMAX);
-    ow_arena shared = {0}, scratch = {0};
-    lay_out(&(loss_job){.router = router}, &shared);
-    ow_router_take_scores(&scratch, router);
-    plan->shared_bytes = shared.used;
-    plan->scratch_bytes = scratch.used;
+    lay_out(&(loss_job){.router = router}, &plan->shared);
+    ow_router_take_scores(&plan->scratch, router);
 }
 
 static void visit_tokens(const void *context, ow_worker *worker) {
@@ -75,7 +72,7 @@ void ow_moe_router_loss_plan(opw_plan *plan) {
 
 void ow_moe_router_loss_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const ow_moe_router_loss op = ow_moe_router_loss_operands(call);
-    loss_job job = {(const ow_router *)plan->state, .logits = op.logits};
+    loss_job job = {OW_PLAN_STATE(plan, const ow_router), .logits = op.logits};
     run_losses(&job, op.expert_count, team);
     losses mean = {0};
     for (int64_t task = 0; task < job.router->tasks; task++) {
@@ -94,7 +91,7 @@ void ow_moe_router_loss_grad_run(const opw_plan *plan, const ow_call *call, cons
     const ow_moe_router_loss_grad op = ow_moe_router_loss_grad_operands(call);
     if (!op.logits_grad || !op.logits->numel)
         return;
-    loss_job job = {(const ow_router *)plan->state, op.logits, op.logits_grad,
+    loss_job job = {OW_PLAN_STATE(plan, const ow_router), op.logits, op.logits_grad,
                     .grad = {ow_load_f32(op.balance_loss_grad->data, OPW_FLOAT32) / (double)op.T,
                              ow_load_f32(op.z_loss_grad->data, OPW_FLOAT32) / (double)op.T}};
     run_losses(&job, op.expert_count, team);

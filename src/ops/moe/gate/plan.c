@@ -120,7 +120,7 @@ static void gate_tokens(const void *context, ow_worker *worker) {
 
 void ow_moe_gate_plan(opw_plan *plan) {
     const ow_moe_gate op = ow_moe_gate_operands(&plan->call);
-    gate_plan *state = (gate_plan *)plan->state;
+    gate_plan *state = OW_PLAN_STATE(plan, gate_plan);
     state->router = ow_router_plan(plan, "gate", op.logits, op.scoring);
     /* A threshold needs more experts than a vector has lanes, and a shortlist is not kept in a
      * heap. */
@@ -128,13 +128,11 @@ void ow_moe_gate_plan(opw_plan *plan) {
     state->search = op.top_groups < op.num_groups ? AMONG_BEST_GROUPS
                     : has_shortlist               ? AMONG_SHORTLIST
                                                   : AMONG_ALL;
-    ow_arena arena = {0};
-    lay_out_scratch(&arena, &(gate_job){op, state});
-    plan->scratch_bytes = arena.used;
+    lay_out_scratch(&plan->scratch, &(gate_job){op, state});
 }
 
 void ow_moe_gate_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    const gate_job job = {ow_moe_gate_operands(call), (const gate_plan *)plan->state};
+    const gate_job job = {ow_moe_gate_operands(call), OW_PLAN_STATE(plan, const gate_plan)};
     ow_parallel(team, job.plan->router.tasks, gate_tokens, &job);
 }
 
@@ -203,15 +201,14 @@ static void differentiate_tokens(const void *context, ow_worker *worker) {
 
 void ow_moe_gate_grad_plan(opw_plan *plan) {
     const ow_moe_gate_grad op = ow_moe_gate_grad_operands(&plan->call);
-    ow_router *router = (ow_router *)plan->state;
+    ow_router *router = OW_PLAN_STATE(plan, ow_router);
     *router = ow_router_plan(plan, "gate_grad", op.logits, op.scoring);
-    ow_arena arena = {0};
-    lay_out_grad_scratch(&arena, router);
-    plan->scratch_bytes = arena.used;
+    lay_out_grad_scratch(&plan->scratch, router);
 }
 
 void ow_moe_gate_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    const gate_grad_job job = {ow_moe_gate_grad_operands(call), (const ow_router *)plan->state};
+    const gate_grad_job job = {ow_moe_gate_grad_operands(call),
+                               OW_PLAN_STATE(plan, const ow_router)};
     if (job.op.logits_grad)
         ow_parallel(team, job.router->tasks, differentiate_tokens, &job);
 }

@@ -8,9 +8,7 @@ static int64_t *lay_out(ow_arena *shared, const ow_view *offsets) {
 }
 
 static void plan_offsets(opw_plan *plan, const ow_view *offsets) {
-    ow_arena shared = {0};
-    lay_out(&shared, offsets);
-    plan->shared_bytes = shared.used;
+    lay_out(&plan->shared, offsets);
     plan->kernel = "grouped";
 }
 
@@ -29,15 +27,15 @@ void ow_grouped_matmul_plan(opw_plan *plan) {
     const ow_grouped_matmul op = ow_grouped_matmul_operands(&plan->call);
     const ow_gemm gemm = product_of(&op);
     plan->threads = ow_threads_worth(plan->threads, ow_gemm_cycles(&gemm));
-    ow_gemm_plan_grouped((ow_gemm_plan *)plan->state, &gemm, plan);
+    ow_gemm_plan_grouped(OW_PLAN_STATE(plan, ow_gemm_plan), &gemm, plan);
     plan_offsets(plan, op.offsets);
 }
 
 void ow_grouped_matmul_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const ow_grouped_matmul op = ow_grouped_matmul_operands(call);
     const ow_gemm gemm = product_of(&op);
-    ow_gemm_run_groups((const ow_gemm_plan *)plan->state, &gemm, load_offsets(op.offsets, team),
-                       team);
+    ow_gemm_run_groups(OW_PLAN_STATE(plan, const ow_gemm_plan), &gemm,
+                       load_offsets(op.offsets, team), team);
 }
 
 /* ---- grouped_matmul_grad ---- */

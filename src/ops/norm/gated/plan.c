@@ -21,30 +21,26 @@ static int64_t count_parts(const ow_gated_norm *op) {
     return ow_min(ow_min(ow_ceil_div(op->x->numel, PART_ELEMENTS), by_rows), MAX_PARTS);
 }
 
-static int64_t lay_out(ow_gated_norm_task *task, const ow_gated_norm *op, char *scratch) {
+static void lay_out(ow_gated_norm_task *task, const ow_gated_norm *op, ow_arena *arena) {
     ow_floats *const parameters[] = {&task->weight, &task->bias, &task->dweight, &task->dbias};
     ow_floats *const stages[] = {&task->x, &task->z, &task->grad, &task->sigmoid};
-    ow_arena arena = {scratch, 0};
     task->op = op;
     for (int i = 0; i < (op->out_grad ? OW_COUNT(parameters) : 2); i++)
-        *parameters[i] = ow_arena_floats(&arena, op->groups, op->group_size);
+        *parameters[i] = ow_arena_floats(arena, op->groups, op->group_size);
     for (int i = 0; i < OW_COUNT(stages); i++)
-        *stages[i] = ow_arena_floats(&arena, 1, op->group_size);
-    return arena.used;
+        *stages[i] = ow_arena_floats(arena, 1, op->group_size);
 }
 
-static int64_t lay_out_shared(norm_job *job, char *shared) {
+static void lay_out_shared(norm_job *job, ow_arena *arena) {
     const int64_t rows = job->op.out_grad ? 2 * job->tiling.parts : 0;
-    ow_arena arena = {shared, 0};
-    job->sums = OW_ARENA_TAKE(&arena, double, ow_capped_product(rows, job->op.D));
-    return arena.used;
+    job->sums = OW_ARENA_TAKE(arena, double, ow_capped_product(rows, job->op.D));
 }
 
 static void run_tasks(const void *context, ow_worker *worker) {
     const norm_job *job = context;
     const ow_gated_norm *op = &job->op;
     ow_gated_norm_task task;
-    lay_out(&task, op, worker->scratch);
+    lay_out(&task, op, &(ow_arena){worker->scratch, 0});
     for (int64_t part; (part = ow_next_task(worker)) >= 0;) {
         if (op->out_grad)
             task.sums = memset(job->sums + 2 * part * op->D, 0, 2 * (size_t)op->D * sizeof(double));
@@ -60,20 +56,20 @@ void ow_gated_norm_plan(opw_plan *plan) {
     const double cycles_per_element = op->out_grad ? 4 : 2;
     job.tiling =
         (norm_tiling){op->out_grad ? kernels->backward : kernels->forward, count_parts(op)};
-    *(norm_tiling *)plan->state = job.tiling;
+    *OW_PLAN_STATE(plan, norm_tiling) = job.tiling;
     plan->kernel = op->out_grad ? "gated_norm_backward" : "gated_norm";
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads = ow_threads_worth(plan->threads, (double)op->x->numel * cycles_per_element);
     plan->threads = (int)ow_max(ow_min(plan->threads, job.tiling.parts), 1);
-    plan->scratch_bytes = lay_out(&(ow_gated_norm_task){0}, op, NULL);
-    plan->shared_bytes = lay_out_shared(&job, NULL);
+    lay_out(&(ow_gated_norm_task){0}, op, &plan->scratch);
+    lay_out_shared(&job, &plan->shared);
 }
 
 void ow_gated_norm_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    norm_job job = {ow_gated_norm_of(call), .tiling = *(const norm_tiling *)plan->state};
+    norm_job job = {ow_gated_norm_of(call), .tiling = *OW_PLAN_STATE(plan, const norm_tiling)};
     const ow_gated_norm *op = &job.op;
     const int64_t parts = job.tiling.parts;
-    lay_out_shared(&job, team->shared);
+    lay_out_shared(&job, &(ow_arena){team->shared, 0});
     ow_parallel(team, parts, run_tasks, &job);
     ow_view_sum_parts(op->weight_grad, job.sums, parts, 2 * op->D);
     ow_view_sum_parts(op->bias_grad, parts ? job.sums + op->D : NULL, parts, 2 * op->D);

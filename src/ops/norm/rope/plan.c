@@ -80,7 +80,7 @@ static void plan_job(opw_plan *plan, rope_job job) {
     enum { PART_ELEMENTS = 1 << 14, MOST_PARTS = 256, CYCLES_PER_ELEMENT = 1 };
     const int64_t elements = job.x->numel, width = job.weight->numel;
     const int64_t rows = elements ? elements / width : 0;
-    rope_plan *state = (rope_plan *)plan->state;
+    rope_plan *state = OW_PLAN_STATE(plan, rope_plan);
     *state = (rope_plan){
         .convert = OW_SIMD_SELECT(ow_convert, &plan->cpu),
         .kernels = OW_SIMD_SELECT(ow_rope_rows, &plan->cpu),
@@ -90,19 +90,16 @@ static void plan_job(opw_plan *plan, rope_job job) {
         .parts = ow_min(ow_min(ow_ceil_div(elements, PART_ELEMENTS), MOST_PARTS), rows),
     };
     job.plan = state;
-    ow_arena shared = {0}, scratch = {0};
-    lay_out(&shared, &job);
+    lay_out(&plan->shared, &job);
     if (rows)
-        lay_out_scratch(&scratch, &job);
+        lay_out_scratch(&plan->scratch, &job);
     plan->kernel = "rmsnorm_rope_rows";
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads = ow_threads_worth(plan->threads, CYCLES_PER_ELEMENT * (double)elements);
-    plan->shared_bytes = shared.used;
-    plan->scratch_bytes = scratch.used;
 }
 
 static void run_job(const opw_plan *plan, rope_job job, const ow_team *team) {
-    job.plan = (const rope_plan *)plan->state;
+    job.plan = OW_PLAN_STATE(plan, const rope_plan);
     job.sums = lay_out(&(ow_arena){team->shared, 0}, &job);
     ow_parallel(team, job.plan->parts, compute_parts, &job);
     ow_view_sum_parts(job.weight_grad, job.sums, job.plan->parts, job.plan->width);

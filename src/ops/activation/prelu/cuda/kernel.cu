@@ -243,7 +243,7 @@ opw_status plan_job(opw_plan *plan, const job &of) {
     lay_out(arena, of, it);
     ow_plan_keep(plan, it);
     plan->kernel = "prelu_columns";
-    plan->shared_bytes = arena.bytes;
+    plan->shared.used = arena.bytes;
     return OPW_OK;
 }
 

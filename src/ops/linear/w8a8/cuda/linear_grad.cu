@@ -230,7 +230,7 @@ opw_status ow_quant_linear_grad_cuda_plan(opw_plan *plan) {
     ow_gpu_arena arena;
     const job it(&plan->call, plan->gpu, arena);
     plan->kernel = it.terms == 2 ? "two_terms" : "three_terms";
-    plan->shared_bytes = arena.bytes;
+    plan->shared.used = arena.bytes;
     return OPW_OK;
 }
 

@@ -95,7 +95,7 @@ opw_status plan_product(opw_plan *plan, const ow_quant_matmul &op) {
         return OPW_OK;
     const staged_product it(op, plan->gpu, nullptr);
     plan->kernel = KERNEL_NAMES[it.chosen];
-    plan->shared_bytes = it.arena.bytes;
+    plan->shared.used = it.arena.bytes;
     return OPW_OK;
 }
 

@@ -246,7 +246,7 @@ bool needs_survey(const ow_bwd_dadt_cumsum_fused &op) {
 opw_status ow_bwd_dadt_cumsum_fused_cuda_plan(opw_plan *plan) {
     const ow_bwd_dadt_cumsum_fused op = ow_bwd_dadt_cumsum_fused_operands(&plan->call);
     plan->kernel = needs_survey(op) ? "long_chunks" : "short_chunks";
-    plan->shared_bytes = needs_survey(op) ? tiles_of(op) * (int64_t)sizeof(flow) : 0;
+    plan->shared.used = needs_survey(op) ? tiles_of(op) * (int64_t)sizeof(flow) : 0;
     plan->checks_values = op.cu_seqlens;
     return OPW_OK;
 }

@@ -40,7 +40,7 @@ opw_status ow_prune_gate_by_capacity_cuda_plan(opw_plan *plan) {
     const ow_prune_job job = job_of(&plan->call, {});
     plan->kernel = method_for(job).name;
     plan->checks_values = job.routes > 0;
-    plan->shared_bytes = job.routes ? method_for(job).workspace_bytes(job) : 0;
+    plan->shared.used = job.routes ? method_for(job).workspace_bytes(job) : 0;
     return OPW_OK;
 }
 

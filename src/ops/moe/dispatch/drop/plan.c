@@ -110,9 +110,7 @@ void ow_moe_drop_routes_plan(opw_plan *plan) {
     const int64_t routes = op.top_k_index->numel;
     plan->kernel = "drop";
     plan->threads = ow_threads_worth(plan->threads, CYCLES_PER_ROUTE * (double)routes);
-    ow_arena arena = {0};
-    lay_out(&(drop_job){.op = op}, &arena, plan->threads);
-    plan->shared_bytes = arena.used;
+    lay_out(&(drop_job){.op = op}, &plan->shared, plan->threads);
 }
 
 void ow_moe_drop_routes_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {

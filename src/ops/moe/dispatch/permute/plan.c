@@ -30,7 +30,7 @@ static void write_rows(const void *context, ow_worker *worker) {
 }
 
 static void run_rows(const opw_plan *plan, row_job job, const ow_team *team) {
-    job.plan = *(const dispatch_plan *)plan->state;
+    job.plan = *OW_PLAN_STATE(plan, const dispatch_plan);
     if (job.to && job.to->numel)
         ow_parallel(team, ow_ceil_div(job.to->shape[0], job.plan.rows_per_task), write_rows, &job);
 }
@@ -39,8 +39,8 @@ static void plan_rows(opw_plan *plan, const char *kernel, int64_t rows, int64_t 
     /* Finding a row costs about as much as moving ROW_OVERHEAD elements. */
     enum { ROW_OVERHEAD = 64, ELEMENTS_PER_CYCLE = 4, TASK_ELEMENTS = 16384 };
     const int64_t row_cost = width + ROW_OVERHEAD;
-    *(dispatch_plan *)plan->state = (dispatch_plan){OW_SIMD_SELECT(ow_convert, &plan->cpu), width,
-                                                    ow_ceil_div(TASK_ELEMENTS, row_cost)};
+    *OW_PLAN_STATE(plan, dispatch_plan) = (dispatch_plan){
+        OW_SIMD_SELECT(ow_convert, &plan->cpu), width, ow_ceil_div(TASK_ELEMENTS, row_cost)};
     plan->kernel = kernel;
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads =
@@ -152,9 +152,7 @@ static permutation lay_out(ow_arena *arena, const ow_moe_permute *op, int thread
 void ow_moe_permute_plan(opw_plan *plan) {
     const ow_moe_permute op = ow_moe_permute_operands(&plan->call);
     plan_rows(plan, "permute", op.routes, op.H);
-    ow_arena arena = {0};
-    lay_out(&arena, &op, plan->threads);
-    plan->shared_bytes = arena.used;
+    lay_out(&plan->shared, &op, plan->threads);
 }
 
 void ow_moe_permute_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
@@ -207,10 +205,8 @@ static bool wants_rows(const ow_moe_unpermute_grad *op) {
 void ow_moe_unpermute_grad_plan(opw_plan *plan) {
     const ow_moe_unpermute_grad op = ow_moe_unpermute_grad_operands(&plan->call);
     plan_rows(plan, "unpermute_grad", op.row_of_route->numel + op.M, op.H);
-    ow_arena arena = {0};
     if (wants_rows(&op))
-        ow_routes_take(&arena, op.row_of_route->numel, op.M, plan->threads);
-    plan->shared_bytes = arena.used;
+        ow_routes_take(&plan->shared, op.row_of_route->numel, op.M, plan->threads);
 }
 
 void ow_moe_unpermute_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {

@@ -197,7 +197,7 @@ opw_status ow_rmsnorm_rope_grad_cuda_plan(opw_plan *plan) {
     ow_gpu_arena arena;
     arena.take<float>(op.weight_grad ? ow_capped_product(it.blocks, part_pitch(op.D)) : 0);
     plan->kernel = "rmsnorm_rope_teams";
-    plan->shared_bytes = arena.bytes;
+    plan->shared.used = arena.bytes;
     return OPW_OK;
 }
 
