@@ -51,7 +51,7 @@ OPW_API opw_status opw_linear_run(
     const opw_plan *plan, const opw_linear_args *args, const opw_exec *exec);
 OPW_API opw_status opw_linear_reference(const opw_linear_args *args);
 
-/* The gradients of `linear`, with i running over all leading axes. Sums are in float32.
+/* The gradients of `linear`, with i running over all leading axes. Sums are in float32 or wider.
  *
  *     input_grad[i, k] = sum_j out_grad[i, j] * weight[j, k]
  *     weight_grad[j, k] = sum_i out_grad[i, j] * input[i, k]

@@ -367,7 +367,7 @@ def linear_grad(
     *,
     output_mask=None,
 ):
-    """The gradients of `linear`, with i running over all leading axes. Sums are in float32.
+    """The gradients of `linear`, with i running over all leading axes. Sums are in float32 or wider.
 
         input_grad[i, k] = sum_j out_grad[i, j] * weight[j, k]
         weight_grad[j, k] = sum_i out_grad[i, j] * input[i, k]

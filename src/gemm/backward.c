@@ -99,9 +99,9 @@ void ow_weight_grad_run(const ow_weight_grad_plan *plan, ow_weight_grad grad,
                 &job);
 }
 
-/* ---- The bias. A task is some columns of one group. ---- */
+/* ---- The bias. A task sums some columns of one group, in doubles. ---- */
 
-enum { BIAS_COLUMNS = 512 };
+enum { BIAS_COLUMNS = 256 };
 
 typedef struct bias_job {
     const ow_converter *convert;
@@ -117,12 +117,22 @@ static void sum_rows(const void *context, ow_worker *worker) {
         const int64_t g = task / job->tasks_per_group;
         const int64_t column = task % job->tasks_per_group * BIAS_COLUMNS;
         const int64_t count = ow_min(BIAS_COLUMNS, job->n - column);
-        float sums[BIAS_COLUMNS] = {0};
-        for (int64_t r = job->offsets[g]; r < job->offsets[g + 1]; r++)
-            ow_accumulate(job->convert, sums,
-                          grad->factors ? ow_element_f32(grad->factors, grad->rows.index[r]) : 1,
-                          ow_span_from(ow_row(&grad->rows, r), column), count);
-        ow_narrow(job->convert, ow_span_from(ow_span_of(grad->out, g), column), sums, count);
+        float row[BIAS_COLUMNS];
+        double sums[BIAS_COLUMNS] = {0};
+        for (int64_t r = job->offsets[g]; r < job->offsets[g + 1]; r++) {
+            const ow_span terms = ow_span_from(ow_row(&grad->rows, r), column);
+            if (grad->factors) {
+                memset(row, 0, sizeof row);
+                ow_accumulate(job->convert, row, ow_element_f32(grad->factors, grad->rows.index[r]),
+                              terms, count);
+            } else {
+                ow_widen(job->convert, row, terms, count);
+            }
+            job->convert->add_wide(sums, row, count);
+        }
+        for (int64_t c = 0; c < count; c++)
+            row[c] = (float)sums[c];
+        ow_narrow(job->convert, ow_span_from(ow_span_of(grad->out, g), column), row, count);
     }
 }
 

@@ -88,7 +88,7 @@ static double linear_grad_operations(const ow_call *call) {
 }
 
 const ow_op ow_linear_grad_op = {
-    .info.doc = "The gradients of `linear`, with i running over all leading axes. Sums are in float32.\n"
+    .info.doc = "The gradients of `linear`, with i running over all leading axes. Sums are in float32 or wider.\n"
                 "\n"
                 "    input_grad[i, k] = sum_j out_grad[i, j] * weight[j, k]\n"
                 "    weight_grad[j, k] = sum_i out_grad[i, j] * input[i, k]\n"

@@ -68,3 +68,10 @@ def test_autocast_converts_the_input_and_the_weight():
 def test_a_weight_of_another_depth_is_refused():
     with pytest.raises(ValueError, match="`weight` must have shape"):
         opw.linear(torch.ones(2, 4), torch.ones(4, 3))
+
+
+def test_the_bias_gradient_of_many_equal_rows_does_not_drift():
+    rows = 100_000
+    grad = torch.full((rows, 2), 0.1)
+    *_, got = opw.linear_grad(torch.ones(rows, 1), torch.ones(2, 1), grad, torch.ones(2))
+    torch.testing.assert_close(got, grad.double().sum(0).float(), rtol=1e-7, atol=0)

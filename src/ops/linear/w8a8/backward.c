@@ -1,8 +1,9 @@
 /* quant_linear_grad. x_grad is a product on the float engine, which sums over the layer's channels
  * and has the weights dequantized as it packs them. */
+#include "gemm/backward.h"
 #include "gemm/float/rows.h"
-#include "gemm/gemm.h"
 #include "generated/quant.h"
+#include "ops/linear/rows.h"
 #include "ops/linear/w8a8/weights.h"
 
 typedef struct backward_plan {
@@ -11,7 +12,6 @@ typedef struct backward_plan {
 } backward_plan;
 
 typedef struct backward_job {
-    ow_quant_linear_grad op;
     ow_weights weights;
     const ow_gemm_plan *plan;
 } backward_job;
@@ -22,27 +22,6 @@ static ow_block fetch_weights(const void *source, int64_t k, int64_t depth, int6
     const backward_job *job = source;
     return job->weights.format->dequantize(job->plan, &job->weights, k, depth, channel, channels,
                                            buffer);
-}
-
-/* A task sums so many columns of out_grad, in doubles. */
-enum { BIAS_COLUMNS = 256 };
-
-static void sum_rows(const void *context, ow_worker *worker) {
-    const backward_job *job = context;
-    const ow_converter *convert = job->plan->convert;
-    const ow_view *grad = job->op.out_grad;
-    for (int64_t task; (task = ow_next_task(worker)) >= 0;) {
-        const int64_t first = task * BIAS_COLUMNS, count = ow_min(BIAS_COLUMNS, job->op.n - first);
-        float row[BIAS_COLUMNS];
-        double sum[BIAS_COLUMNS] = {0};
-        for (int64_t r = 0; r < grad->numel / job->op.n; r++) {
-            ow_widen(convert, row, ow_span_from(ow_span_of(grad, r), first), count);
-            convert->add_wide(sum, row, count);
-        }
-        for (int64_t c = 0; c < count; c++)
-            row[c] = (float)sum[c];
-        ow_narrow(convert, ow_span_from(ow_span_of(job->op.bias_grad, 0), first), row, count);
-    }
 }
 
 static void describe(const opw_plan *plan, ow_text *text) {
@@ -75,7 +54,7 @@ void ow_quant_linear_grad_plan(opw_plan *plan) {
 void ow_quant_linear_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     const backward_plan *state = OW_PLAN_STATE(plan, const backward_plan);
     const ow_quant_linear_grad op = ow_quant_linear_grad_operands(call);
-    const backward_job job = {op, ow_w8a8_weights(op.b, op.b_scale, op.n, op.k), &state->weights};
+    const backward_job job = {ow_w8a8_weights(op.b, op.b_scale, op.n, op.k), &state->weights};
     const ow_float_gemm x_grad = {
         .tiling = &state->x_grad,
         .a = ow_float_rows(op.out_grad),
@@ -85,5 +64,7 @@ void ow_quant_linear_grad_run(const opw_plan *plan, const ow_call *call, const o
     };
     ow_float_run(&x_grad, team);
     if (op.bias_grad)
-        ow_parallel(team, ow_ceil_div(op.n, BIAS_COLUMNS), sum_rows, &job);
+        ow_bias_grad_run(state->weights.convert,
+                         &(ow_bias_grad){op.bias_grad, ow_rows_of(op.out_grad), NULL},
+                         (int64_t[]){0, ow_linear_rows(op.x, op.out_grad)}, team);
 }
