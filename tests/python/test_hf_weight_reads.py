@@ -253,8 +253,7 @@ def test_a_method_need_not_call_its_module_self():
             return owner.inner.proj.weight.dtype
 
     owner = Owner()
-    owner.inner = Special()
-    hf.accelerate(owner.inner, "w8a8")
+    _, owner.inner = float_and_int8()
     with slow_read():
         assert owner.dtype() == torch.float32
     assert Tool.dtype(owner) == torch.int8
