@@ -123,7 +123,7 @@ lint: style
 	run-clang-tidy -quiet -j $(JOBS) -p build/lint > build/lint/log 2>&1 || (cat build/lint/log; false)
 	@$(VENV)/bin/python -m pip install --quiet --no-deps onednn-devel # only its headers
 	clang-tidy --quiet bench/onednn.c -- -isystem $(VENV)/include
-	clang-tidy --quiet bench/tiny_run.c -- -Iinclude
+	clang-tidy --quiet bench/beside.c bench/tiny_run.c -- -Iinclude -Isrc -Itools
 
 format: env-lint
 	@clang-format -i $(C_SOURCES)

@@ -1,24 +1,21 @@
 """python -m bench.commit REVISION [OP...]: this checkout's speed beside that of a commit.
 
-Both builds run each benchmark shape of the older one in turn, and each keeps its best time. Shapes
-that seem slower get more turns, for both alike, since a noisy machine only ever adds time.
+Both libraries run each benchmark shape of the older one, in turns in one process: from one process to
+the next, a time varies by far more than most changes make it.
 """
 
 from __future__ import annotations
 
 import argparse
-import functools
-import json
 import os
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from bench.table import Table
 
 OURS = Path("build/release")
-SLOWER = 0.97
-FEWEST_TURNS, MOST_TURNS = 2, 6
+TINY_TURNS = 5
 
 
 def _output(*command: str | Path, env: dict[str, str] | None = None) -> str:
@@ -42,23 +39,27 @@ def _problems(build: Path, ops: list[str]) -> Iterator[str]:
             yield f"{op} {line.strip()}"
 
 
-def _seconds(problem: str, build: Path) -> float:
-    report = json.loads(_output(build / "opwright-bench", "--json", *problem.split()))
-    return float(report["results"][0]["seconds"])
+def _compare_ops(theirs: Path, ops: list[str], table: Table) -> None:
+    program, library = OURS / "beside", "libopwright.so"
+    archives = OURS / "tools/problem/libopwright_problem.a", OURS / "libopwright.a"
+    flags = "-O2", "-Iinclude", "-Isrc", "-Itools", "-fopenmp", "-ldl", "-lm"
+    _output("cc", "bench/beside.c", *archives, "-o", program, *flags)
+    for problem in _problems(theirs, ops):
+        seconds, ratio = _output(program, OURS / library, theirs / library, problem).split()
+        table.add(problem, float(seconds) * 1e6, float(ratio))
+    if table.rows:
+        table.summarise("ratio")
 
 
-def _tiny_run_seconds(program: Path, build: Path) -> float:
-    return float(_output(program, env=os.environ | {"LD_LIBRARY_PATH": str(build)}))
-
-
-def _race(seconds: Callable[[Path], float], theirs: Path) -> tuple[float, float]:
-    """Our time in microseconds, and our speed as a multiple of theirs."""
-    best = dict.fromkeys((theirs, OURS), float("inf"))
-    for turn in range(1, MOST_TURNS + 1):
-        best = {build: min(least, seconds(build)) for build, least in reversed(best.items())}
-        if turn >= FEWEST_TURNS and best[theirs] / best[OURS] >= SLOWER:
-            break
-    return best[OURS] * 1e6, best[theirs] / best[OURS]
+def _compare_tiny_run(folder: Path) -> None:
+    """The program has the older headers, so this also shows that such a one still runs."""
+    program, builds = folder / "tiny_run", (OURS, folder / OURS)
+    flags = "-O2", f"-I{folder}/include", f"-L{builds[1]}", "-lopwright", "-lm"
+    _output("cc", "bench/tiny_run.c", "-o", program, *flags)
+    environments = [os.environ | {"LD_LIBRARY_PATH": str(build)} for build in builds]
+    turns = [[float(_output(program, env=env)) for env in environments] for _ in range(TINY_TURNS)]
+    ours, theirs = map(min, zip(*turns, strict=True))
+    print(f"- a tiny planned run: {ours * 1e9:.0f} ns, ratio {theirs / ours:.2f}")
 
 
 def main() -> None:
@@ -67,18 +68,9 @@ def main() -> None:
     parser.add_argument("ops", nargs="*", metavar="OP")
     options = parser.parse_args()
     folder = _check_out(options.revision)
-    theirs, program = folder / OURS, folder / "tiny_run"
-    # Built with the older headers, so this also shows that such a program still runs.
-    flags = "-O2", f"-I{folder}/include", f"-L{theirs}", "-lopwright", "-lm"
-    _output("cc", "bench/tiny_run.c", "-o", program, *flags)
-
     table = Table("", f"Beside {options.revision}", "problem", "µs", "ratio")
-    for problem in _problems(theirs, options.ops):
-        table.add(problem, *_race(functools.partial(_seconds, problem), theirs))
-    if table.rows:
-        table.summarise("ratio")
-    microseconds, ratio = _race(functools.partial(_tiny_run_seconds, program), theirs)
-    print(f"- a tiny planned run: {1000 * microseconds:.0f} ns, ratio {ratio:.2f}")
+    _compare_ops(folder / OURS, options.ops, table)
+    _compare_tiny_run(folder)
 
 
 if __name__ == "__main__":
