@@ -65,7 +65,8 @@ int main(int count, char **words) {
     const build builds[] = {plan_in(words[1], op), plan_in(words[2], op)};
 
     opw_exec exec = opw_exec_defaults();
-    exec.workspace_size = builds[builds[1].workspace_size > builds[0].workspace_size].workspace_size;
+    exec.workspace_size =
+        builds[builds[1].workspace_size > builds[0].workspace_size].workspace_size;
     exec.workspace = how.allocate(exec.workspace_size);
     double seconds[2][ROUNDS], ratios[ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {

@@ -16,7 +16,12 @@ void ow_plan_for_threads(opw_plan *plan, int threads) {
     if (!plan->footprint.written)
         plan->shared = plan->scratch = (ow_arena){0};
     plan->shared.used = ow_round_up(plan->shared.used, OW_CACHE_LINE);
-    plan->scratch.used = ow_round_up(plan->scratch.used, OW_CACHE_LINE);
+    /* A core prefetches past the end of its scratch. Without a gap it would keep taking the first
+     * lines of the next one from their owner, which cost rmsnorm_rope_grad up to a fifth. */
+    enum { SCRATCH_GAP = 2048 };
+    if (plan->scratch.used)
+        plan->scratch.used =
+            ow_round_up(plan->scratch.used, OW_CACHE_LINE) + (plan->threads > 1 ? SCRATCH_GAP : 0);
 }
 
 static opw_status choose_for_gpu(opw_plan *plan) {

@@ -21,18 +21,17 @@ static int dot_columns(const ow_float_tier *tier, int rows) {
     return rows == 1 ? OW_FLOAT_MAX_DOT_COLUMNS : tier->dot_columns;
 }
 
-/* The top tile of up to `width` of the columns first, first + spacing, ... */
-OW_INLINE ow_float_dots top_tile(const ow_float_gemv *all, int64_t first, int64_t spacing,
-                                 int width) {
-    ow_float_dots dots = {*all, .sums_spacing = spacing};
-    dots.gemv.columns = first + (width - 1) * spacing < all->columns
-                            ? width
-                            : ow_ceil_div(all->columns - first, spacing);
-    dots.gemv.b = ow_block_from(all->b, first, 0);
-    dots.gemv.b.row_stride *= spacing;
-    dots.gemv.sums += first;
-    dots.gemv.rows = 0;
-    return dots;
+/* Moves to the top tile of up to `width` of the columns first, first + sums_spacing, ... It sets
+ * single fields: a copy of the struct for each tile would cost a short row a fifth of its time. */
+OW_INLINE void move_to(ow_float_dots *dots, const ow_float_gemv *all, int64_t first, int width) {
+    const int64_t spacing = dots->sums_spacing;
+    dots->gemv.columns = first + (width - 1) * spacing < all->columns
+                             ? width
+                             : ow_ceil_div(all->columns - first, spacing);
+    dots->gemv.a = all->a;
+    dots->gemv.b.data = all->b.data + first * all->b.row_stride;
+    dots->gemv.sums = all->sums + first;
+    dots->gemv.rows = 0;
 }
 
 OW_INLINE void move_down(ow_float_gemv *gemv, int rows) {
@@ -51,10 +50,10 @@ void ow_float_gemv_dots(ow_float_slice *slice, const ow_block *b, int64_t offset
     const int width = dot_columns(tier, all.rows);
     const int64_t spacing = ow_ceil_div(columns, width);
     const int64_t bytes = all.depth * ow_dtype_size(b->dtype);
+    ow_float_dots dots = {all, .sums_spacing = spacing, .advance = OW_CACHE_LINE / split.count};
+    dots.gap = dots.gemv.b.row_stride = spacing * b->row_stride;
     for (int64_t first = 0; first < spacing; first++) {
-        ow_float_dots dots = top_tile(&all, first, spacing, width);
-        dots.gap = dots.gemv.b.row_stride;
-        dots.advance = OW_CACHE_LINE / split.count;
+        move_to(&dots, &all, first, width);
         for (int t = 0; t < split.count; t++) {
             const int64_t lead =
                 split.count == 1 ? OW_STREAM_LEAD : b->row_stride + t * bytes / split.count;
@@ -76,11 +75,12 @@ void ow_float_gemv_dots_one_stream(ow_float_slice *slice, const ow_block *b, int
     const int width = dot_columns(tier, all.rows);
     const bool columns_adjoin = b->row_stride == all.depth * ow_dtype_size(b->dtype);
     const int64_t gap = columns_adjoin ? OW_CACHE_LINE : b->row_stride;
+    ow_float_dots dots = {all, .sums_spacing = 1,
+                          .gap = all.rows == 1 ? tiling->one_stream_gap : gap,
+                          .advance = (columns_adjoin ? width : 1) * OW_CACHE_LINE};
     for (int64_t first = 0; first < columns; first += width) {
-        ow_float_dots dots = top_tile(&all, first, 1, width);
+        move_to(&dots, &all, first, width);
         dots.address = (uintptr_t)dots.gemv.b.data + (uintptr_t)width * (uintptr_t)b->row_stride;
-        dots.gap = all.rows == 1 ? tiling->one_stream_gap : gap;
-        dots.advance = (columns_adjoin ? width : 1) * OW_CACHE_LINE;
         for (int t = 0; t < split.count; t++) {
             move_down(&dots.gemv, height_of(split, t));
             (all.rows == 1 ? tier->dot_one_stream : tier->dot)(&dots);
