@@ -1,7 +1,7 @@
 """python -m bench.commit REVISION [OP...]: this checkout's speed beside that of a commit.
 
-Both libraries run each benchmark shape of the older one, in turns in one process: from one process to
-the next, a time varies by far more than most changes make it.
+Both libraries run each benchmark shape of the older one, in turns in one process: from one process
+to the next, a time varies by far more than most changes make it.
 """
 
 from __future__ import annotations
