@@ -14,7 +14,7 @@ from bench import install
 # Modules of this package, each with a `compare` that yields tables.
 COMPARISONS = (
     *("w8a8", "zen", "tiers", "scale_blocks", "prelu", "compressor", "mamba", "moe"),
-    *("small_ops", "ceilings", "accuracy", "models", "verify"),
+    *("attention", "small_ops", "ceilings", "accuracy", "models", "verify"),
 )
 
 

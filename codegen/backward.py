@@ -151,7 +151,7 @@ def _derive(
         since=origin.since,
         is_output=is_output,
         dtypes=origin.dtypes,
-        optional=is_output or (origin.optional and not origin.intermediate),
+        optional=is_output or (origin.optional and (is_gradient or not origin.is_output)),
         gradient_of=origin.name if is_gradient else None,
         packed_by=origin.packed_by,
         packed_only=origin.packed_only,

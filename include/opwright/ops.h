@@ -3,6 +3,7 @@
 #define OPWRIGHT_OPS_H
 
 #include "activation.h"
+#include "attention.h"
 #include "compressor.h"
 #include "linear.h"
 #include "mamba.h"

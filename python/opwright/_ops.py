@@ -6,6 +6,8 @@ from opwright import _host
 __all__ = [
     "prelu",
     "prelu_grad",
+    "attention",
+    "attention_grad",
     "compressor",
     "compressor_grad",
     "rmsnorm_rope",
@@ -126,6 +128,162 @@ def prelu_grad(
     )
 
 
+def attention(
+    q,
+    k,
+    v,
+    *,
+    causal=False,
+    scale=None,
+    window=None,
+    softcap=None,
+    sinks=None,
+    mask=None,
+    bias=None,
+    seqused_k=None,
+    leftpad_k=None,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    block_table=None,
+    return_lse=False,
+):
+    """Softmax attention with grouped heads, over dense, packed or paged keys.
+
+    Head h reads group h // (H / G). A sequence owns the keys leftpad_k <= j < seqused_k, and
+    the others are never read. Its n queries are its last tokens: query i is at position
+    p = seqused_k - n + i. (PyTorch's `is_causal` puts it at i.) It sees an owned key j if
+    j <= p with `causal`, j > p - window, and `mask` allows it.
+
+        x[j] = scale * q . k[j]        s[j] = softcap * tanh(x[j] / softcap) + bias[j]
+        lse = log(exp(sink) + sum over the seen j of exp(s[j]))
+        out = sum over the seen j of exp(s[j] - lse) * v[j]
+
+    A query that sees nothing gives zeros, and its lse is the sink or -infinity.
+
+    Each row of `q` is one of the N sequences, unless `cu_seqlens_q` cuts its only row into
+    them. The keys of a sequence lie in one of three ways:
+
+        k and v                 key j of sequence b
+        [N, Sk, G, .]           [b, j]
+        [1, T, G, .]            [0, cu_seqlens_k[b] + j]
+        [blocks, size, G, .]    [block_table[b, j // size], j % size], so Sk = pages * size
+
+    Any strides do, so a [B, H, S, D] tensor goes in transposed, and `v` may be a view of `k`.
+    Sums are in float32. On bfloat16, a CPU with bfloat16 dot products may round the
+    probabilities to it. An owned value that is not finite may reach queries that do not see it.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [B, Sq, H, D]. The queries.
+        k: like q, shape [Bk, Sk, G, D]. The keys. G divides H.
+        v: like q, shape [Bk, Sk, G, Dv]. The values.
+        causal: bool. Whether later keys are hidden.
+        scale: float. The factor of the dot products; 0 is 1 / sqrt(D). Python's None is 0.0.
+        window: int >= 0. How far back a query sees, itself included; 0 is no limit. Python's None
+            is 0.
+        softcap: float >= 0 and <= 1e+30. The bound of the scores; 0 is none. Python's None is
+            0.0.
+        sinks: float32, bfloat16 or float16, shape [H]. A score without a value, neither scaled
+            nor capped. Optional.
+        mask: uint8, shape as described. [B or 1, H or 1, Sq, Sk]: 0 hides a key. View booleans as
+            uint8. Not for packed sequences. Optional.
+        bias: float32, bfloat16 or float16, shape [Bb, Hb, Sq, keys]. [B or 1, H or 1, Sq, Sk]:
+            -infinity hides a key. Not for packed sequences. Optional.
+        seqused_k: int32 or int64, shape [N]. The end of each sequence's keys; by default all.
+            Optional.
+        leftpad_k: int32 or int64, shape [N]. Each sequence's first key; by default 0. Optional.
+        cu_seqlens_q: int32 or int64, shape [edges]. Where each sequence of a packed `q` starts,
+            then Sq. Optional.
+        cu_seqlens_k: int32 or int64, shape [edges]. The same for packed `k` and `v`. Optional.
+        block_table: int32 or int64, shape [N, pages]. The blocks of each sequence. Only pages
+            with an owned key are read. Optional.
+        return_lse: Return `lse` too.
+
+    Returns:
+        out: like q, shape [B, Sq, H, Dv]. The result.
+        lse: float32, shape [B, H, Sq]. The log of each softmax's divisor. Optional. Python
+            returns it with `return_lse`.
+    """
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        2, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, causal, scale, window, softcap, None, [True, return_lse]
+    )
+    return _host.asked_for(results, True, return_lse)
+
+
+def attention_grad(
+    q,
+    k,
+    v,
+    out,
+    lse,
+    out_grad,
+    sinks=None,
+    mask=None,
+    bias=None,
+    seqused_k=None,
+    leftpad_k=None,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    block_table=None,
+    lse_grad=None,
+    causal=False,
+    scale=None,
+    window=None,
+    softcap=None,
+    *,
+    output_mask=None,
+):
+    """The gradients of `attention`, from the `out` and `lse` that it gave.
+
+    With P[j] = exp(s[j] - lse) and delta = out_grad . out - lse_grad for each query:
+
+        ds[j] = P[j] * (out_grad . v[j] - delta)        dx[j] = ds[j] * (1 - tanh(x[j] / softcap)^2)
+
+    Then q_grad sums scale * dx[j] * k[j], k_grad[j] sums scale * dx[j] * q, v_grad[j] sums
+    P[j] * out_grad, bias_grad sums ds, and sinks_grad sums -exp(sink - lse) * delta. Keys that
+    are not owned get zeros. Paged keys and values have no gradient.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [B, Sq, H, D]. The queries.
+        k: like q, shape [Bk, Sk, G, D]. The keys. G divides H.
+        v: like q, shape [Bk, Sk, G, Dv]. The values.
+        out: like q, shape [B, Sq, H, Dv]. The result.
+        lse: float32, shape [B, H, Sq]. The log of each softmax's divisor.
+        out_grad: like out. The gradient of `out`.
+        sinks: float32, bfloat16 or float16, shape [H]. A score without a value, neither scaled
+            nor capped. Optional.
+        mask: uint8, shape as described. [B or 1, H or 1, Sq, Sk]: 0 hides a key. View booleans as
+            uint8. Not for packed sequences. Optional.
+        bias: float32, bfloat16 or float16, shape [Bb, Hb, Sq, keys]. [B or 1, H or 1, Sq, Sk]:
+            -infinity hides a key. Not for packed sequences. Optional.
+        seqused_k: int32 or int64, shape [N]. The end of each sequence's keys; by default all.
+            Optional.
+        leftpad_k: int32 or int64, shape [N]. Each sequence's first key; by default 0. Optional.
+        cu_seqlens_q: int32 or int64, shape [edges]. Where each sequence of a packed `q` starts,
+            then Sq. Optional.
+        cu_seqlens_k: int32 or int64, shape [edges]. The same for packed `k` and `v`. Optional.
+        block_table: int32 or int64, shape [N, pages]. The blocks of each sequence. Only pages
+            with an owned key are read. Optional.
+        lse_grad: like lse. The gradient of `lse`. Optional.
+        causal: bool. Whether later keys are hidden.
+        scale: float. The factor of the dot products; 0 is 1 / sqrt(D). Python's None is 0.0.
+        window: int >= 0. How far back a query sees, itself included; 0 is no limit. Python's None
+            is 0.
+        softcap: float >= 0 and <= 1e+30. The bound of the scores; 0 is none. Python's None is
+            0.0.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        q_grad: like q. The gradient of `q`. Optional.
+        k_grad: like k. The gradient of `k`. Optional.
+        v_grad: like v. The gradient of `v`. Optional.
+        sinks_grad: like sinks. The gradient of `sinks`. Optional.
+        bias_grad: like bias. The gradient of `bias`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        3, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, out, lse, out_grad, lse_grad, causal, scale, window, softcap, None, output_mask
+    )
+
+
 def compressor(
     x,
     wkv,
@@ -204,7 +362,7 @@ def compressor(
             backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        2, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+        4, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
     )
 
 
@@ -261,7 +419,7 @@ def compressor_grad(
         d_ape: float32, shape [cmp_ratio, C]. The gradient of `ape`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        3, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
+        5, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 
@@ -296,7 +454,7 @@ def rmsnorm_rope(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        4, x, weight, cos, sin, eps, out, None
+        6, x, weight, cos, sin, eps, out, None
     )
 
 
@@ -327,7 +485,7 @@ def rmsnorm_rope_grad(
         weight_grad: like weight. The gradient of `weight`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        5, x, weight, cos, sin, out_grad, eps, None, output_mask
+        7, x, weight, cos, sin, out_grad, eps, None, output_mask
     )
 
 
@@ -355,7 +513,7 @@ def linear(
         out: like input, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        6, input, weight, bias, out, None
+        8, input, weight, bias, out, None
     )
 
 
@@ -387,7 +545,7 @@ def linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        7, input, weight, bias, out_grad, None, output_mask
+        9, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -456,7 +614,7 @@ def mamba_chunk_scan_combined(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        8, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        10, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -518,7 +676,7 @@ def mamba_chunk_scan_combined_grad(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        9, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        11, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -602,7 +760,7 @@ def mamba3_siso_combined(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        10, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        12, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -691,7 +849,7 @@ def mamba3_siso_combined_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        11, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        13, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -781,7 +939,7 @@ def mamba3_mimo(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        12, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        14, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -884,7 +1042,7 @@ def mamba3_mimo_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        13, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        15, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -926,7 +1084,7 @@ def causal_conv1d_fn(
     """
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        14, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        16, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -967,7 +1125,7 @@ def causal_conv1d_fn_grad(
         initial_states_grad: like initial_states. The gradient of `initial_states`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        15, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        17, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -1002,7 +1160,7 @@ def causal_conv1d_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        16, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        18, x, conv_state, weight, bias, cache_seqlens, activation, out, None
     )
 
 
@@ -1048,7 +1206,7 @@ def bwd_dadt_cumsum_fused(
             `ddt_out`, if given.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        17, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        19, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -1081,7 +1239,7 @@ def dacs_segsum(
         segsum: float32, shape [b, H, slots, chunk_size, chunk_size]. The sums between tokens.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        18, da, cu_seqlens, chunk_size, None, None
+        20, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -1115,7 +1273,7 @@ def bwd_segsum_dadt(
         out: like ddt_out. The sum. May be `ddt_out` itself, as in Python by default.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        19, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        21, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -1152,7 +1310,7 @@ def bwd_dadt_fused(
         ddt_out: float32, shape like ddA_cs. The gradient of the log-decays.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        20, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        22, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -1184,7 +1342,7 @@ def bwd_dtrap_ddt(
         dtrap: like trap. The gradient of `trap`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        21, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        23, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -1233,7 +1391,7 @@ def selective_state_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        22, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        24, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -1309,7 +1467,7 @@ def mamba3_step(
             `MIMO_Out`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        23, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        25, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -1346,7 +1504,7 @@ def rmsnorm_gated(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        24, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        26, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
     )
 
 
@@ -1382,7 +1540,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        25, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        27, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
     )
 
 
@@ -1426,7 +1584,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        26, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        28, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -1459,7 +1617,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        27, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        29, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -1486,7 +1644,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        28, logits, expert_count, None, None
+        30, logits, expert_count, None, None
     )
 
 
@@ -1514,7 +1672,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        29, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        31, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -1544,7 +1702,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        30, gate_idx, expert_count, n_expert, n_worker, out, None
+        32, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -1565,7 +1723,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        31, numbers, upper_range, out, None
+        33, numbers, upper_range, out, None
     )
 
 
@@ -1592,7 +1750,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        32, expert_count, capacity, n_worker, out, None
+        34, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -1619,7 +1777,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        33, x, cum_count, eff_num_len, out, None
+        35, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -1645,7 +1803,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        34, prob, topk_value, topk_idx, out, None
+        36, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -1682,7 +1840,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        35, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        37, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -1709,7 +1867,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        36, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        38, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -1736,7 +1894,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        37, x, top_k_index, num_experts, None, None
+        39, x, top_k_index, num_experts, None, None
     )
 
 
@@ -1762,7 +1920,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        38, x, row_of_route, rows_grad, out, output_mask
+        40, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -1790,7 +1948,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        39, rows, row_of_route, top_k_weights, out, None
+        41, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -1816,7 +1974,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        40, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        42, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -1880,7 +2038,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        41, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        43, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -1940,7 +2098,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        42, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        44, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -2003,7 +2161,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        43, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        45, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -2033,7 +2191,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        44, x, weight, offsets, bias, out, None
+        46, x, weight, offsets, bias, out, None
     )
 
 
@@ -2063,7 +2221,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        45, x, weight, offsets, bias, out_grad, None, output_mask
+        47, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -2112,7 +2270,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        46, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        48, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -2149,7 +2307,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        47, x, b, b_scale, bias, block_size, out, None
+        49, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -2185,7 +2343,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        48, x, b, b_scale, bias, out_grad, None, output_mask
+        50, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -2207,7 +2365,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        49, b, out, None
+        51, b, out, None
     )
 
 
@@ -2227,7 +2385,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        50, packed, out, None
+        52, packed, out, None
     )
 
 
@@ -2251,5 +2409,5 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        51, x, None, None
+        53, x, None, None
     )

@@ -10,6 +10,8 @@ from numpy.typing import DTypeLike, NDArray
 __all__ = [
     "prelu",
     "prelu_grad",
+    "attention",
+    "attention_grad",
     "compressor",
     "compressor_grad",
     "rmsnorm_rope",
@@ -110,6 +112,96 @@ def prelu_grad(
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def attention(  # type: ignore[overload-overlap, unused-ignore]
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Array | None = None,
+    mask: _Array | None = None,
+    bias: _Array | None = None,
+    seqused_k: _Array | None = None,
+    leftpad_k: _Array | None = None,
+    cu_seqlens_q: _Array | None = None,
+    cu_seqlens_k: _Array | None = None,
+    block_table: _Array | None = None,
+    return_lse: bool = False,
+) -> NDArray[Any] | Any: ...
+@overload
+def attention(
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: _Tensor | None = None,
+    mask: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    seqused_k: _Tensor | None = None,
+    leftpad_k: _Tensor | None = None,
+    cu_seqlens_q: _Tensor | None = None,
+    cu_seqlens_k: _Tensor | None = None,
+    block_table: _Tensor | None = None,
+    return_lse: bool = False,
+) -> torch.Tensor | Any: ...
+
+@overload
+def attention_grad(  # type: ignore[overload-overlap, unused-ignore]
+    q: _Array,
+    k: _Array,
+    v: _Array,
+    out: _Array,
+    lse: _Array,
+    out_grad: _Array,
+    sinks: _Array | None = None,
+    mask: _Array | None = None,
+    bias: _Array | None = None,
+    seqused_k: _Array | None = None,
+    leftpad_k: _Array | None = None,
+    cu_seqlens_q: _Array | None = None,
+    cu_seqlens_k: _Array | None = None,
+    block_table: _Array | None = None,
+    lse_grad: _Array | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def attention_grad(
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    out: _Tensor,
+    lse: _Tensor,
+    out_grad: _Tensor,
+    sinks: _Tensor | None = None,
+    mask: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    seqused_k: _Tensor | None = None,
+    leftpad_k: _Tensor | None = None,
+    cu_seqlens_q: _Tensor | None = None,
+    cu_seqlens_k: _Tensor | None = None,
+    block_table: _Tensor | None = None,
+    lse_grad: _Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
 
 @overload
 def compressor(  # type: ignore[overload-overlap, unused-ignore]

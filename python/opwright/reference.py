@@ -6,6 +6,8 @@ from opwright import _host
 __all__ = [
     "prelu",
     "prelu_grad",
+    "attention",
+    "attention_grad",
     "compressor",
     "compressor_grad",
     "rmsnorm_rope",
@@ -88,6 +90,61 @@ def prelu_grad(
     )
 
 
+def attention(
+    q,
+    k,
+    v,
+    *,
+    causal=False,
+    scale=None,
+    window=None,
+    softcap=None,
+    sinks=None,
+    mask=None,
+    bias=None,
+    seqused_k=None,
+    leftpad_k=None,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    block_table=None,
+    return_lse=False,
+):
+    """The reference of `opwright.attention`."""
+    results = _host.reference(
+        2, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, causal, scale, window, softcap, None, [True, return_lse]
+    )
+    return _host.asked_for(results, True, return_lse)
+
+
+def attention_grad(
+    q,
+    k,
+    v,
+    out,
+    lse,
+    out_grad,
+    sinks=None,
+    mask=None,
+    bias=None,
+    seqused_k=None,
+    leftpad_k=None,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    block_table=None,
+    lse_grad=None,
+    causal=False,
+    scale=None,
+    window=None,
+    softcap=None,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.attention_grad`."""
+    return _host.reference(
+        3, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, out, lse, out_grad, lse_grad, causal, scale, window, softcap, None, output_mask
+    )
+
+
 def compressor(
     x,
     wkv,
@@ -107,7 +164,7 @@ def compressor(
 ):
     """The reference of `opwright.compressor`."""
     return _host.reference(
-        2, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+        4, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
     )
 
 
@@ -128,7 +185,7 @@ def compressor_grad(
 ):
     """The reference of `opwright.compressor_grad`."""
     return _host.reference(
-        3, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
+        5, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 
@@ -143,7 +200,7 @@ def rmsnorm_rope(
 ):
     """The reference of `opwright.rmsnorm_rope`."""
     return _host.reference(
-        4, x, weight, cos, sin, eps, out, None
+        6, x, weight, cos, sin, eps, out, None
     )
 
 
@@ -159,7 +216,7 @@ def rmsnorm_rope_grad(
 ):
     """The reference of `opwright.rmsnorm_rope_grad`."""
     return _host.reference(
-        5, x, weight, cos, sin, out_grad, eps, None, output_mask
+        7, x, weight, cos, sin, out_grad, eps, None, output_mask
     )
 
 
@@ -172,7 +229,7 @@ def linear(
 ):
     """The reference of `opwright.linear`."""
     return _host.reference(
-        6, input, weight, bias, out, None
+        8, input, weight, bias, out, None
     )
 
 
@@ -186,7 +243,7 @@ def linear_grad(
 ):
     """The reference of `opwright.linear_grad`."""
     return _host.reference(
-        7, input, weight, bias, out_grad, None, output_mask
+        9, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -212,7 +269,7 @@ def mamba_chunk_scan_combined(
     """The reference of `opwright.mamba_chunk_scan_combined`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = _host.reference(
-        8, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        10, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -238,7 +295,7 @@ def mamba_chunk_scan_combined_grad(
     """The reference of `opwright.mamba_chunk_scan_combined_grad`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return _host.reference(
-        9, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        11, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -268,7 +325,7 @@ def mamba3_siso_combined(
 ):
     """The reference of `opwright.mamba3_siso_combined`."""
     results = _host.reference(
-        10, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        12, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -303,7 +360,7 @@ def mamba3_siso_combined_grad(
 ):
     """The reference of `opwright.mamba3_siso_combined_grad`."""
     return _host.reference(
-        11, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        13, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -337,7 +394,7 @@ def mamba3_mimo(
 ):
     """The reference of `opwright.mamba3_mimo`."""
     results = _host.reference(
-        12, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        14, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -376,7 +433,7 @@ def mamba3_mimo_grad(
 ):
     """The reference of `opwright.mamba3_mimo_grad`."""
     return _host.reference(
-        13, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        15, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -393,7 +450,7 @@ def causal_conv1d_fn(
     """The reference of `opwright.causal_conv1d_fn`."""
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = _host.reference(
-        14, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        16, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -413,7 +470,7 @@ def causal_conv1d_fn_grad(
 ):
     """The reference of `opwright.causal_conv1d_fn_grad`."""
     return _host.reference(
-        15, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        17, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -429,7 +486,7 @@ def causal_conv1d_update(
 ):
     """The reference of `opwright.causal_conv1d_update`."""
     return _host.reference(
-        16, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        18, x, conv_state, weight, bias, cache_seqlens, activation, out, None
     )
 
 
@@ -447,7 +504,7 @@ def bwd_dadt_cumsum_fused(
 ):
     """The reference of `opwright.bwd_dadt_cumsum_fused`."""
     return _host.reference(
-        17, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        19, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -458,7 +515,7 @@ def dacs_segsum(
 ):
     """The reference of `opwright.dacs_segsum`."""
     return _host.reference(
-        18, da, cu_seqlens, chunk_size, None, None
+        20, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -472,7 +529,7 @@ def bwd_segsum_dadt(
 ):
     """The reference of `opwright.bwd_segsum_dadt`."""
     return _host.reference(
-        19, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        21, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -490,7 +547,7 @@ def bwd_dadt_fused(
 ):
     """The reference of `opwright.bwd_dadt_fused`."""
     return _host.reference(
-        20, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        22, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -503,7 +560,7 @@ def bwd_dtrap_ddt(
 ):
     """The reference of `opwright.bwd_dtrap_ddt`."""
     return _host.reference(
-        21, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        23, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -524,7 +581,7 @@ def selective_state_update(
 ):
     """The reference of `opwright.selective_state_update`."""
     return _host.reference(
-        22, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        24, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -556,7 +613,7 @@ def mamba3_step(
 ):
     """The reference of `opwright.mamba3_step`."""
     return _host.reference(
-        23, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        25, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -573,7 +630,7 @@ def rmsnorm_gated(
 ):
     """The reference of `opwright.rmsnorm_gated`."""
     return _host.reference(
-        24, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        26, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
     )
 
 
@@ -591,7 +648,7 @@ def rmsnorm_gated_grad(
 ):
     """The reference of `opwright.rmsnorm_gated_grad`."""
     return _host.reference(
-        25, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        27, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
     )
 
 
@@ -609,7 +666,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        26, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        28, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -627,7 +684,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        27, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        29, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -637,7 +694,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        28, logits, expert_count, None, None
+        30, logits, expert_count, None, None
     )
 
 
@@ -652,7 +709,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        29, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        31, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -666,7 +723,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        30, gate_idx, expert_count, n_expert, n_worker, out, None
+        32, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -678,7 +735,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        31, numbers, upper_range, out, None
+        33, numbers, upper_range, out, None
     )
 
 
@@ -691,7 +748,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        32, expert_count, capacity, n_worker, out, None
+        34, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -704,7 +761,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        33, x, cum_count, eff_num_len, out, None
+        35, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -717,7 +774,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        34, prob, topk_value, topk_idx, out, None
+        36, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -731,7 +788,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        35, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        37, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -746,7 +803,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        36, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        38, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -757,7 +814,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        37, x, top_k_index, num_experts, None, None
+        39, x, top_k_index, num_experts, None, None
     )
 
 
@@ -771,7 +828,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        38, x, row_of_route, rows_grad, out, output_mask
+        40, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -784,7 +841,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        39, rows, row_of_route, top_k_weights, out, None
+        41, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -798,7 +855,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        40, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        42, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -822,7 +879,7 @@ def moe_experts(
 ):
     """The reference of `opwright.moe_experts`."""
     return _host.reference(
-        41, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        43, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -847,7 +904,7 @@ def moe_experts_grad(
 ):
     """The reference of `opwright.moe_experts_grad`."""
     return _host.reference(
-        42, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        44, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -873,7 +930,7 @@ def quant_moe_experts(
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        43, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        45, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -887,7 +944,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        44, x, weight, offsets, bias, out, None
+        46, x, weight, offsets, bias, out, None
     )
 
 
@@ -902,7 +959,7 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        45, x, weight, offsets, bias, out_grad, None, output_mask
+        47, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -920,7 +977,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        46, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        48, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -935,7 +992,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        47, x, b, b_scale, bias, block_size, out, None
+        49, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -950,7 +1007,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        48, x, b, b_scale, bias, out_grad, None, output_mask
+        50, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -961,7 +1018,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        49, b, out, None
+        51, b, out, None
     )
 
 
@@ -972,7 +1029,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        50, packed, out, None
+        52, packed, out, None
     )
 
 
@@ -981,5 +1038,5 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        51, x, None, None
+        53, x, None, None
     )

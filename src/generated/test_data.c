@@ -27,6 +27,46 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "attention", .numbers = (const char *const[]){"B", "Sq", "Sk", "H", "G", "D", "Dv", NULL},
+        .finite = true, .unit = UNIT_FLOAT, .small = "2 37 45 6 3 24 20 Bk=2 causal=true sinks=auto",
+        .case_sizes = "B=2 Sq=37 Sk=45 H=6 G=3 D=24 Dv=D Bk=B causal=true",
+        .scenarios = (const char *const[]){"decode Sq=1 Sk=600", "sliding window=16 sinks=auto", NULL},
+        .cases = (const char *const[]){
+            "1 1024 1024 32 8 128 128 Bk=1 q=bfloat16",
+            "1 1024 1024 12 12 64 64 Bk=1",
+            "1 1 8192 32 8 128 128 Bk=1 q=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[13]){
+            [0] = {.sample_low = -3.0, .sample_high = 3.0}, /* q */
+            [4] = {.sample_high = 2.0}, /* mask */
+            [6] = {.sample_high = 1.0}, /* seqused_k */
+            [7] = {.sample_high = 1.0}, /* leftpad_k */
+            [10] = {.sample_below = "Bk"}, /* block_table */
+            [11] = {.tolerance = 1e-05, .roundings = 2, .least_magnitude = 0.25}, /* out */
+            [12] = {.tolerance = 1e-05, .least_magnitude = 1.0, .sample_low = 3.0, .sample_high = 5.0}, /* lse */
+        },
+    },
+    {
+        .name = "attention_grad", .numbers = (const char *const[]){"B", "Sq", "Sk", "H", "G", "D", "Dv", NULL},
+        .finite = true, .unit = UNIT_FLOAT, .small = "2 37 45 6 3 24 20 Bk=2 causal=true sinks=auto",
+        .cases = (const char *const[]){
+            "1 512 512 32 8 128 128 Bk=1 q=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[20]){
+            [0] = {.sample_low = -3.0, .sample_high = 3.0}, /* q */
+            [4] = {.sample_high = 2.0}, /* mask */
+            [6] = {.sample_high = 1.0}, /* seqused_k */
+            [7] = {.sample_high = 1.0}, /* leftpad_k */
+            [10] = {.sample_below = "Bk"}, /* block_table */
+            [12] = {.sample_low = 3.0, .sample_high = 5.0}, /* lse */
+            [15] = {.tolerance = 2e-05, .roundings = 3, .least_magnitude = 0.25}, /* q_grad */
+            [16] = {.tolerance = 2e-05, .roundings = 3, .least_magnitude = 0.25}, /* k_grad */
+            [17] = {.tolerance = 2e-05, .roundings = 3, .least_magnitude = 0.25}, /* v_grad */
+            [18] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* sinks_grad */
+            [19] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* bias_grad */
+        },
+    },
+    {
         .name = "compressor", .numbers = (const char *const[]){"C", "H", NULL}, .unit = UNIT_FLOAT,
         .small = "64 128 x=[2,50,128] coff=2", .case_sizes = "B=2 S=50 H=128 D=32 C=coff*D x=[B,S,H] ape=auto",
         .scenarios = (const char *const[]){"C4A B=1 S=2048 H=4096 D=512 coff=2 cmp_ratio=4", "C4Li B=1 S=2048 H=4096 D=128 coff=2 cmp_ratio=4", "C128A B=1 S=2048 H=4096 D=512 coff=1 cmp_ratio=128", "paged start_pos=[B] block_size=16 pages=(S+256)//block_size+1 state_cache=[B*pages+1,block_size,2*C] state_block_table=[B,pages]", "decode B=4 S=1 start_pos=[B] cache_mode=2 block_size=coff*cmp_ratio state_cache=[B+1,block_size,2*C] state_block_table=[B]", NULL},

@@ -18,7 +18,11 @@ static inline ow_sequences ow_sequences_of(const ow_view *cu_seqlens, int64_t ro
 }
 
 /* Refuses `cu_seqlens` unless it runs from 0 to the row's end and never decreases. */
-opw_status ow_sequences_check(const ow_sequences *all, const char *op);
+opw_status ow_sequences_check_named(const ow_sequences *all, const char *op, const char *name);
+
+static inline opw_status ow_sequences_check(const ow_sequences *all, const char *op) {
+    return ow_sequences_check_named(all, op, "cu_seqlens");
+}
 
 /* The first token of a sequence. Past the last, it is the total. */
 static inline int64_t ow_sequence_start(const ow_sequences *all, int64_t index) {

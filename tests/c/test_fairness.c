@@ -105,6 +105,15 @@ TEST(int8_products) {
 
 #define RING "coff=2 cache_mode=2 state_cache=[2,8,2048] state_block_table={1} start_pos={7}"
 
+TEST(attention) {
+    static const model_size sizes[] = {
+        {.line = "attention 1 2048 2048 14 2 64 64 Bk=1"},
+        {.line = "attention 1 1 8192 32 8 128 128 Bk=1"},
+        {.line = "attention_grad 1 2048 2048 32 8 128 128 Bk=1"},
+    };
+    check(sizes, OW_COUNT(sizes));
+}
+
 TEST(the_compressor) {
     static const model_size sizes[] = {
         {.line = "compressor 1024 4096 x=[1,1,4096] " RING},
@@ -183,6 +192,7 @@ TEST(prelu) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(int8_products),
+        cmocka_unit_test(attention),
         cmocka_unit_test(the_compressor),
         cmocka_unit_test(one_sequence_of_mamba),
         cmocka_unit_test(one_token_through_experts),

@@ -22,6 +22,19 @@ def linear_grad(size):
     yield x, weight, torch.randn(2, size, size + 4), bias
 
 
+def attention(size):
+    q, k, v = _grad(2, size, 4, 8), _grad(2, size + 3, 2, 8), _grad(2, size + 3, 2, 6)
+    yield _in_order("attention", {"q": q, "k": k, "v": v, "sinks": _grad(4), "causal": True})
+    yield q, k, v, None, None, _grad(1, 4, size, size + 3), torch.tensor([size, 2])
+
+
+def attention_grad(size):
+    q, k, v, sinks = _detached(next(attention(size))[:4])
+    out, lse = opw.attention(q, k, v, sinks=sinks, return_lse=True)
+    saved = {"q": q, "k": k, "v": v, "sinks": sinks, "out": out, "lse": lse}
+    yield _in_order("attention_grad", saved | {"out_grad": torch.randn_like(out)})
+
+
 def quant_matmul(size):
     a, b = codes(size, 3 * size), codes(3 * size, size + 4)
     scales = torch.rand(size), torch.rand(size + 4)

@@ -41,6 +41,7 @@ class _Rule:
         self.shape_only = [p.name for p in takes if p.shape_only]
         self.incoming = [p for p in takes if p.gradient_of]
         self.intermediates = [param.name for param in forward.op.outputs if param.intermediate]
+        self.required = [p.name for p in forward.op.outputs if p.optional and p.name in self.saved]
         self.output_names = [param.name for param in forward.op.outputs]
         carriers = {param.gradient_of for param in self.incoming}
         self.constants = [name for name in self.output_names if backward and name not in carriers]
@@ -149,11 +150,11 @@ def register(defined: TorchOp, others: list[TorchOp]) -> None:
             if param.in_place and getattr(arguments[param.name], "requires_grad", False):
                 raise ValueError(f"{op.name}: `{param.name}` is written; it cannot need a gradient")
         mask = arguments.get("output_mask")
-        if not (rule.intermediates and mask):
+        if not (rule.required and mask):
             return function.apply(*values)
-        # Only here is it certain that a gradient is needed, and with it the intermediates.
+        # Only here is it certain that a gradient is needed, and with it the saved outputs.
         pairs = list(zip(op.outputs, mask, strict=True))
-        arguments["output_mask"] = [wanted or param.intermediate for param, wanted in pairs]
+        arguments["output_mask"] = [wanted or p.name in rule.required for p, wanted in pairs]
         outputs = zip(function.apply(*arguments.values()), pairs, strict=True)
         return tuple(
             out if wanted or not param.optional else None for out, (param, wanted) in outputs

@@ -1,0 +1,215 @@
+/* A few rows, as in decoding. Memory bounds them, so each key and value is read once, in place. */
+#include "ops/attention/scores.h"
+
+enum {
+    ROWS = VF_REGISTERS / 8, /* of a micro-kernel */
+    WIDTH = 4,               /* its keys, or its vectors of channels */
+    CHUNK = 16,              /* the values that it adds at a time */
+    LEAD = 32                /* how many keys or values ahead it prefetches */
+};
+
+/* The rows [row, row + ROWS) and some keys or values. from[i + LEAD] is read later. */
+typedef struct operands {
+    ow_floats channels; /* the queries, or the sums */
+    ow_floats scores;
+    const char *const *from;
+    int64_t count, width;
+} operands;
+
+/* The dots of `rows` queries with WIDTH keys. */
+OW_INLINE void dot_tile(operands in, opw_dtype dtype, int rows) {
+    const int64_t size = ow_dtype_size(dtype);
+    vf acc[ROWS * WIDTH] = {{0}};
+    int64_t c = 0;
+    for (; c + VF_LANES <= in.width; c += VF_LANES) {
+        OW_UNROLL
+        for (int j = 0; j < WIDTH; j++) {
+            const vf key = vf_load(in.from[j] + c * size, dtype);
+            ow_prefetch((uintptr_t)in.from[j + LEAD] + (uintptr_t)(c * size));
+            OW_UNROLL
+            for (int r = 0; r < rows; r++)
+                acc[r * WIDTH + j] = vf_accumulate(
+                    acc[r * WIDTH + j], *(const vf *)(ow_floats_row(in.channels, r) + c), key);
+        }
+    }
+    if (c < in.width) {
+        OW_UNROLL
+        for (int j = 0; j < WIDTH; j++) {
+            const vf key = vf_load_part(in.from[j] + c * size, dtype, in.width - c);
+            OW_UNROLL
+            for (int r = 0; r < rows; r++)
+                acc[r * WIDTH + j] = vf_accumulate(
+                    acc[r * WIDTH + j], *(const vf *)(ow_floats_row(in.channels, r) + c), key);
+        }
+    }
+    float dots[ROWS * WIDTH];
+    OW_UNROLL
+    for (int i = 0; i < rows * WIDTH; i += VF_LANES)
+        vf_store(dots + i, OPW_FLOAT32, vf_reduce_each(acc + i));
+    OW_UNROLL
+    for (int r = 0; r < rows; r++)
+        memcpy(ow_floats_row(in.scores, r), dots + r * WIDTH, sizeof(float[WIDTH]));
+}
+
+/* Adds the weighted values to `vectors` of channels from c on. A single one may be partial. */
+OW_INLINE void axpy_tile(operands in, opw_dtype dtype, int rows, int64_t c, int vectors) {
+    const int64_t size = ow_dtype_size(dtype);
+    vf acc[ROWS][WIDTH];
+    OW_UNROLL
+    for (int i = 0; i < rows * vectors; i++)
+        acc[i / vectors][i % vectors] =
+            ((const vf *)(ow_floats_row(in.channels, i / vectors) + c))[i % vectors];
+    for (int64_t j = 0; j < in.count; j++) {
+        const char *from = in.from[j] + c * size;
+        OW_UNROLL
+        for (int v = 0; v < vectors; v++) {
+            const int64_t offset = v * VF_LANES * size;
+            const vf value = vectors > 1 ? vf_load(from + offset, dtype)
+                                         : vf_load_upto(from, dtype, in.width - c);
+            if (offset % OW_CACHE_LINE == 0)
+                ow_prefetch((uintptr_t)in.from[j + LEAD] + (uintptr_t)(c * size + offset));
+            OW_UNROLL
+            for (int r = 0; r < rows; r++)
+                acc[r][v] =
+                    vf_accumulate(acc[r][v], vf_splat(ow_floats_row(in.scores, r)[j]), value);
+        }
+    }
+    OW_UNROLL
+    for (int i = 0; i < rows * vectors; i++)
+        ((vf *)(ow_floats_row(in.channels, i / vectors) + c))[i % vectors] =
+            acc[i / vectors][i % vectors];
+}
+
+OW_INLINE void multiply_rows(operands in, bool adds, opw_dtype dtype, int rows) {
+    if (!adds) {
+        dot_tile(in, dtype, rows);
+        return;
+    }
+    int64_t c = 0;
+    for (; c + WIDTH * VF_LANES <= in.width; c += WIDTH * VF_LANES)
+        axpy_tile(in, dtype, rows, c, WIDTH);
+    for (; c < in.width; c += VF_LANES)
+        axpy_tile(in, dtype, rows, c, 1);
+}
+
+OW_INLINE void multiply_as(const operands *all, int64_t rows, bool adds, opw_dtype dtype) {
+    const int64_t step = adds ? CHUNK : WIDTH;
+    for (int64_t j = 0; j < all->count; j += step)
+        for (int64_t r = 0; r < rows; r += ROWS) {
+            const operands in = {ow_floats_from(all->channels, r),
+                                 {ow_floats_row(all->scores, r) + j, all->scores.stride},
+                                 all->from + j,
+                                 ow_min(all->count - j, step),
+                                 all->width};
+            if (rows - r >= ROWS)
+                multiply_rows(in, adds, dtype, ROWS);
+            else if (rows - r == 1 || ROWS == 2)
+                multiply_rows(in, adds, dtype, 1);
+            else if (rows - r == 2)
+                multiply_rows(in, adds, dtype, 2);
+            else
+                multiply_rows(in, adds, dtype, ROWS - 1);
+        }
+}
+
+OW_INLINE void multiply(const operands *all, int64_t rows, bool adds, opw_dtype dtype) {
+    switch (dtype) {
+    case OPW_BFLOAT16: multiply_as(all, rows, adds, OPW_BFLOAT16); break;
+    case OPW_FLOAT16: multiply_as(all, rows, adds, OPW_FLOAT16); break;
+    default: multiply_as(all, rows, adds, OPW_FLOAT32); break;
+    }
+}
+
+static __attribute__((noinline)) void dots(const operands *all, int64_t rows, opw_dtype dtype) {
+    multiply(all, rows, false, dtype);
+}
+
+static __attribute__((noinline)) void axpys(const operands *all, int64_t rows, opw_dtype dtype) {
+    multiply(all, rows, true, dtype);
+}
+
+/* The online softmax of one row: its dots become probabilities, and its sums follow the new top. */
+static void exponentiate(const ow_attention_task *task, const ow_attention_sequence *s,
+                         ow_attention_row row, ow_positions keys, ow_attention_sums sums) {
+    const ow_attention_call *op = task->op;
+    const ow_positions seen = ow_common_keys(ow_keys_between(op, s, row.query, row.query), keys);
+    const int64_t vectors = vf_count(ow_key_count(keys));
+    const scoring how = scoring_of(op);
+    vf *scores = vf_row(task->few_scores, row.index), top = vf_splat(*sums.top);
+    vf *terms = op->mask || op->bias ? vf_row(task->few_scores, OW_FEW_ROWS) : NULL;
+    if (terms)
+        load_terms(op, (float *)terms, s->batch, row, keys);
+    for (int64_t v = 0, key = keys.first; v < vectors; v++, key += VF_LANES) {
+        const vf hidden = vf_splat(-INFINITY);
+        scores[v] = score_of(how, scores[v], terms ? terms + v : NULL, NULL);
+        if (key < seen.first || key + VF_LANES > seen.end)
+            scores[v] = vf_select(vmask_below(seen.first - key), hidden,
+                                  vf_select(vmask_below(seen.end - key), scores[v], hidden));
+        top = vf_max(scores[v], top);
+    }
+    OW_UNROLL
+    for (int half = VF_LANES / 2; half > 0; half /= 2)
+        top = vf_max(top, vf_permute(top, vi_lanes() ^ half));
+    vf_fill(scores + vectors, -INFINITY, ow_round_up(vectors, VF_CHAINS) - vectors);
+    vf total = vf_splat(0);
+    for (int64_t v = 0; v < vectors; v += VF_CHAINS) {
+        vf p[VF_CHAINS];
+        OW_UNROLL
+        for (int c = 0; c < VF_CHAINS; c++)
+            p[c] = scores[v + c] - top;
+        vf_exp_each(p, VF_CHAINS);
+        OW_UNROLL
+        for (int c = 0; c < VF_CHAINS; c++)
+            total += scores[v + c] = p[c];
+    }
+    const float decay = vf_exp(*sums.top - top)[0];
+    vf_scale_row(vf_row(sums.values, 0), vf_row(sums.values, 0), decay, vf_count(op->Dv));
+    *sums.total = *sums.total * decay + vf_reduce_add(total);
+    *sums.top = top[0];
+}
+
+/* Appends the addresses of some keys or values, and repeats the last up to `count` in all. */
+static const char **list_keys(const char **list, int64_t count, const ow_attention_call *op,
+                              const ow_view *view, const ow_attention_rows *tile,
+                              ow_positions keys) {
+    const char **const after = list + count;
+    const int64_t stride = view->stride[1];
+    for (int64_t key = keys.first, end; key < keys.end; key = end) {
+        const char *row = ow_attention_key(op, view, tile->sequence, key, tile->group);
+        end = ow_attention_page_end(op, key, keys.end);
+        for (int64_t j = 0; j < end - key; j++)
+            *list++ = row + j * stride;
+    }
+    for (; list < after; list++)
+        *list = list[-1];
+    return after;
+}
+
+static void attend(ow_attention_task *task, const ow_attention_rows *tile, ow_positions keys,
+                   ow_attention_sums sums) {
+    const ow_attention_call *op = task->op;
+    OW_FOR_EACH_ROW (row, tile) {
+        char *q = ow_attention_query(op->q, tile->sequence, row.query, row.head);
+        vf_load_block(ow_floats_from(task->rows, row.index), block_at(op->q, q, 2), 1, op->D);
+        sums.top[row.index] = OW_NO_TOP;
+        sums.total[row.index] = 0;
+    }
+    vf_clear_rows(sums.values, tile->count);
+    for (int64_t key = keys.first; key < keys.end; key += OW_SEGMENT) {
+        const ow_positions segment = {key, ow_min(key + OW_SEGMENT, keys.end)};
+        const ow_positions next = {segment.end, ow_min(segment.end + LEAD, keys.end)};
+        const int64_t count = ow_key_count(segment);
+        const char *list[2 * OW_SEGMENT + LEAD]; /* in the order of reading */
+        const char **values = list_keys(list, ow_round_up(count, WIDTH), op, op->k, tile, segment);
+        list_keys(list_keys(values, count, op, op->v, tile, segment), LEAD, op, op->k, tile, next);
+        dots(&(operands){task->rows, task->few_scores, list, count, op->D}, tile->count,
+             op->k->dtype);
+        OW_FOR_EACH_ROW (row, tile)
+            exponentiate(task, tile->sequence, row, segment,
+                         ow_attention_sums_from(sums, row.index));
+        axpys(&(operands){sums.values, task->few_scores, values, count, op->Dv}, tile->count,
+              op->v->dtype);
+    }
+}
+
+const ow_attention_few OW_SIMD_NAME(ow_attention_few_kernel) = {attend};

@@ -1,0 +1,66 @@
+/* From dot products to scores. For a *.simd.c file. */
+#ifndef OW_OPS_ATTENTION_SCORES_H
+#define OW_OPS_ATTENTION_SCORES_H
+
+#include <float.h>
+
+#include "ops/attention/kernel.h"
+#include "simd/rows.h"
+
+/* Below any score but a hidden one. With -infinity, the difference of two tops could be NaN. */
+#define OW_NO_TOP (-FLT_MAX)
+
+/* A matrix that starts at `row` of a tensor [.., .., .., channels], and goes along `axis`. */
+OW_INLINE ow_block block_at(const ow_view *view, char *row, int axis) {
+    return (ow_block){row, view->dtype, view->stride[axis], view->stride[3]};
+}
+
+/* What is added to a row's scores: its bias, or -infinity where it is masked. */
+static inline void load_terms(const ow_attention_call *op, float *terms, int64_t batch,
+                              ow_attention_row row, ow_positions keys) {
+    const int64_t count = ow_key_count(keys);
+    if (op->bias) {
+        char *bias = ow_attention_pair(op->bias, batch, row.head, row.query, keys.first);
+        vf_load_block((ow_floats){terms, 0}, block_at(op->bias, bias, 2), 1, count);
+    } else {
+        vf_fill((vf *)terms, 0, vf_count(count));
+    }
+    if (!op->mask)
+        return;
+    typedef uint8_t bytes __attribute__((vector_size(VF_LANES)));
+    const char *mask = ow_attention_pair(op->mask, batch, row.head, row.query, keys.first);
+    int64_t j = 0;
+    for (; op->mask->stride[3] == 1 && j + VF_LANES <= count; j += VF_LANES) {
+        bytes allows;
+        memcpy(&allows, mask + j, sizeof allows);
+        const vf flags = vi_to_float(__builtin_convertvector(allows, vi));
+        vf *at = (vf *)(terms + j);
+        *at = vf_select(vf_greater(flags, vf_splat(0)), *at, vf_splat(-INFINITY));
+    }
+    for (; j < count; j++)
+        terms[j] = mask[j * op->mask->stride[3]] ? terms[j] : -INFINITY;
+}
+
+/* score = factor * dot, or cap * tanh(factor * dot) with a cap. */
+typedef struct scoring {
+    float factor, cap;
+} scoring;
+
+OW_INLINE scoring scoring_of(const ow_attention_call *op) {
+    const double cap = op->softcap == 0 ? 0 : fmax(op->softcap, 0x1p-60);
+    return (scoring){(float)(cap == 0 ? op->scale : op->scale / cap), (float)cap};
+}
+
+/* `term` and `slope` may be NULL. With a cap, the slope becomes 1 - tanh^2. */
+OW_INLINE vf score_of(scoring how, vf dot, const vf *term, vf *slope) {
+    vf score = dot * how.factor;
+    if (how.cap != 0) {
+        const vf bounded = vf_tanh(score);
+        score = bounded * how.cap;
+        if (slope)
+            *slope = vf_fma(-bounded, bounded, vf_splat(1));
+    }
+    return term ? vf_select(vf_greater(vf_splat(-FLT_MAX), *term), *term, score + *term) : score;
+}
+
+#endif
