@@ -25,11 +25,12 @@ def linear_grad(size):
 def attention(size):
     q, k, v = _grad(2, size, 4, 8), _grad(2, size + 3, 2, 8), _grad(2, size + 3, 2, 6)
     yield _in_order("attention", {"q": q, "k": k, "v": v, "sinks": _grad(4), "causal": True})
-    yield q, k, v, None, None, _grad(1, 4, size, size + 3), torch.tensor([size, 2])
+    terms = {"bias": _grad(1, 4, size, size + 3), "seqused_k": torch.tensor([size, 2])}
+    yield _in_order("attention", {"q": q, "k": k, "v": v} | terms)
 
 
 def attention_grad(size):
-    q, k, v, sinks = _detached(next(attention(size))[:4])
+    q, k, v, *_, sinks = _detached(next(attention(size)))
     out, lse = opw.attention(q, k, v, sinks=sinks, return_lse=True)
     saved = {"q": q, "k": k, "v": v, "sinks": sinks, "out": out, "lse": lse}
     yield _in_order("attention_grad", saved | {"out_grad": torch.randn_like(out)})

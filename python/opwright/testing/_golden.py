@@ -71,12 +71,15 @@ def run_op(
 def gradient_inputs(call: Call, backward: Op, forward: Results, *, kernels: bool) -> Results:
     """The gradient of an output is zero if it is not given."""
     values = forward | call.inputs
+    saved = {param.name for param in backward.inputs}
     for param in (param for param in backward.inputs if param.gradient_of):
         dtype, shape = call.specs[str(param.gradient_of)]
         if param.name not in values and not param.optional:
             values[param.name] = np.zeros(shape, _host.numpy_dtype(dtype))
         elif param.name in values and values[param.name].dtype.name != dtype:
             values[param.name] = cast(values[param.name], dtype if kernels else "float64")
+        if not kernels and param.name in values and param.gradient_of in saved:
+            values[param.name] = cast(values[param.name], "float64")  # like its output
     return values
 
 

@@ -16,32 +16,32 @@ typedef struct operands {
     int64_t count, width;
 } operands;
 
+/* Adds the products of up to a vector of channels from c on. */
+OW_INLINE void add_products(vf *acc, operands in, opw_dtype dtype, int rows, int64_t c,
+                            int64_t count) {
+    const int64_t offset = c * ow_dtype_size(dtype);
+    OW_UNROLL
+    for (int j = 0; j < WIDTH; j++) {
+        const vf key = vf_load_upto(in.from[j] + offset, dtype, count);
+        ow_prefetch((uintptr_t)in.from[j + LEAD] + (uintptr_t)offset);
+        OW_UNROLL
+        for (int r = 0; r < rows; r++)
+            acc[r * WIDTH + j] = vf_accumulate(
+                acc[r * WIDTH + j], *(const vf *)(ow_floats_row(in.channels, r) + c), key);
+    }
+}
+
 /* The dots of `rows` queries with WIDTH keys. */
 OW_INLINE void dot_tile(operands in, opw_dtype dtype, int rows) {
-    const int64_t size = ow_dtype_size(dtype);
-    vf acc[ROWS * WIDTH] = {{0}};
+    vf acc[ROWS * WIDTH];
+    OW_UNROLL
+    for (int i = 0; i < ROWS * WIDTH; i++)
+        acc[i] = vf_splat(0);
     int64_t c = 0;
-    for (; c + VF_LANES <= in.width; c += VF_LANES) {
-        OW_UNROLL
-        for (int j = 0; j < WIDTH; j++) {
-            const vf key = vf_load(in.from[j] + c * size, dtype);
-            ow_prefetch((uintptr_t)in.from[j + LEAD] + (uintptr_t)(c * size));
-            OW_UNROLL
-            for (int r = 0; r < rows; r++)
-                acc[r * WIDTH + j] = vf_accumulate(
-                    acc[r * WIDTH + j], *(const vf *)(ow_floats_row(in.channels, r) + c), key);
-        }
-    }
-    if (c < in.width) {
-        OW_UNROLL
-        for (int j = 0; j < WIDTH; j++) {
-            const vf key = vf_load_part(in.from[j] + c * size, dtype, in.width - c);
-            OW_UNROLL
-            for (int r = 0; r < rows; r++)
-                acc[r * WIDTH + j] = vf_accumulate(
-                    acc[r * WIDTH + j], *(const vf *)(ow_floats_row(in.channels, r) + c), key);
-        }
-    }
+    for (; c + VF_LANES <= in.width; c += VF_LANES)
+        add_products(acc, in, dtype, rows, c, VF_LANES);
+    if (c < in.width)
+        add_products(acc, in, dtype, rows, c, in.width - c);
     float dots[ROWS * WIDTH];
     OW_UNROLL
     for (int i = 0; i < rows * WIDTH; i += VF_LANES)
