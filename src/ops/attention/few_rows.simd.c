@@ -168,20 +168,21 @@ static void exponentiate(const ow_attention_task *task, const ow_attention_seque
     *sums.top = top[0];
 }
 
-/* Appends the addresses of some keys or values, and repeats the last up to `count` in all. */
+/* Appends the addresses of some keys or values, and repeats one of them up to `count` in all. */
 static const char **list_keys(const char **list, int64_t count, const ow_attention_call *op,
                               const ow_view *view, const ow_attention_rows *tile,
                               ow_positions keys) {
     const char **const after = list + count;
+    const char *row = view->data; /* without keys, it is only prefetched */
     const int64_t stride = view->stride[1];
     for (int64_t key = keys.first, end; key < keys.end; key = end) {
-        const char *row = ow_attention_key(op, view, tile->sequence, key, tile->group);
+        row = ow_attention_key(op, view, tile->sequence, key, tile->group);
         end = ow_attention_page_end(op, key, keys.end);
         for (int64_t j = 0; j < end - key; j++)
             *list++ = row + j * stride;
     }
     for (; list < after; list++)
-        *list = list[-1];
+        *list = row;
     return after;
 }
 

@@ -133,7 +133,7 @@ static void visit_group(const void *job, int64_t group, double *scratch) {
 static opw_status visit_groups(const ow_call *call) {
     const ow_attention_call op = ow_attention_call_of(call);
     const int64_t groups = op.q->numel ? op.G : 0;
-    if (!op.bias_grad)
+    if (!op.out_grad || !op.bias_grad)
         return ow_dense_each(call, groups, groups ? op.keys.row_length : 0, visit_group, &op);
     for (int64_t group = 0; group < groups; group++) /* all may add to the same sums */
         visit_group(&op, group, NULL);
