@@ -73,6 +73,7 @@ static int64_t lay_out(ow_attention_task *task, const backward_job *job, char *s
 }
 
 static void clear(ow_floats sums, int64_t rows) {
+    OW_ASSUME(sums.data); /* a run has scratch */
     memset(sums.data, 0, (size_t)(rows * sums.stride) * sizeof(float));
 }
 
