@@ -1,25 +1,12 @@
-/* Tensors of expert ids: reading, checking, counting and sorting them. A route is one choice of one
- * token, and is numbered by the flat position of its id. */
+/* Tensors of expert ids: counting and sorting them. A route is one choice of one token, and is
+ * numbered by the flat position of its id. */
 #ifndef OW_OPS_MOE_IDS_H
 #define OW_OPS_MOE_IDS_H
 
 #include "base/arena.h"
 #include "base/view.h"
 #include "machine/parallel.h"
-
-/* Ids of any dtype and strides pass through the stack in pieces of this many. */
-enum { OW_ID_PIECE = 512 };
-
-bool ow_ids_are_dense(const ow_view *ids);
-
-/* Elements [first, first + count) in row-major order. Dense, aligned int64 are returned in place;
- * others are copied to `buffer`. */
-const int64_t *ow_ids_load(const ow_view *ids, int64_t first, int64_t count, int64_t *buffer);
-void ow_ids_store(const ow_view *ids, int64_t first, int64_t count, const int64_t *values);
-
-/* Fails on the first element outside [least, most], with its position and value. */
-opw_status ow_ids_check(const ow_view *ids, int64_t least, int64_t most, const char *op,
-                        const char *name);
+#include "ops/ids.h"
 
 /* Whether an id names an expert. All others mark routes to skip. */
 static inline bool ow_is_expert(int64_t id, int64_t experts) {

@@ -1,6 +1,6 @@
 /* Whether dense ids lie within bounds. Value checks use one thread, so this one is vectorised. */
-#ifndef OW_OPS_MOE_BOUNDS_H
-#define OW_OPS_MOE_BOUNDS_H
+#ifndef OW_OPS_BOUNDS_H
+#define OW_OPS_BOUNDS_H
 
 #include "simd/dispatch.h"
 
@@ -10,6 +10,6 @@ typedef struct ow_bounds {
                         int64_t most);
 } ow_bounds;
 
-OW_SIMD_DECLARE(ow_bounds, ow_moe_bounds);
+OW_SIMD_DECLARE(ow_bounds, ow_id_bounds);
 
 #endif

@@ -1,4 +1,4 @@
-#include "ops/moe/bounds.h"
+#include "ops/bounds.h"
 
 #include "base/view.h"
 #include "simd/simd.h"
@@ -31,4 +31,4 @@ static bool surely_hold(const char *ids, opw_dtype dtype, int64_t count, int64_t
                               : hold_for(ids, OPW_INT64, count, least, most);
 }
 
-const ow_bounds OW_SIMD_NAME(ow_moe_bounds) = {surely_hold};
+const ow_bounds OW_SIMD_NAME(ow_id_bounds) = {surely_hold};
