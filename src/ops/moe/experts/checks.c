@@ -13,22 +13,22 @@
 ow_activation ow_activation_of(const ow_call *call, int64_t channels) {
     const ow_moe_gate_layout layout =
         (ow_moe_gate_layout)ow_named_attr(call, OW_MOE_gate_layout).integer;
-    return (ow_activation){(ow_moe_activation)ow_named_attr(call, OW_MOE_activation).integer,
-                           layout,
-                           (float)ow_named_attr(call, OW_MOE_alpha).real,
-                           (float)ow_named_attr(call, OW_MOE_limit).real,
-                           (float)ow_named_attr(call, OW_MOE_up_offset).real,
-                           ow_named_attr(call, OW_MOE_limit_after_activation).integer,
-                           layout == OW_MOE_GATE_LAYOUT_NONE ? channels : channels / 2};
+    const ow_gating gating = {(ow_nonlinearity)ow_named_attr(call, OW_MOE_activation).integer,
+                              (float)ow_named_attr(call, OW_MOE_alpha).real,
+                              (float)ow_named_attr(call, OW_MOE_limit).real,
+                              (float)ow_named_attr(call, OW_MOE_up_offset).real,
+                              ow_named_attr(call, OW_MOE_limit_after_activation).integer,
+                              layout != OW_MOE_GATE_LAYOUT_NONE};
+    return (ow_activation){gating, layout, gating.has_up ? channels / 2 : channels};
 }
 
 /* An attribute that would have no effect is a mistake. */
 static opw_status check_attrs(const ow_call *call, const ow_activation *activation) {
     const char *op = call->op->info.name;
-    if (activation->alpha != 1 && activation->function != OW_MOE_ACTIVATION_SILU)
+    if (activation->gating.alpha != 1 && activation->gating.function != OW_SILU)
         return ow_fail(OPW_ERROR_ARGUMENT, op, "`alpha` belongs to silu, but `activation` is %s",
                        ow_named_choice(call, OW_MOE_activation));
-    if (activation->up_offset != 0 && activation->layout == OW_MOE_GATE_LAYOUT_NONE)
+    if (activation->gating.up_offset != 0 && !activation->gating.has_up)
         return ow_fail(OPW_ERROR_ARGUMENT, op,
                        "`up_offset` needs a gate, but `gate_layout` is none");
     return OPW_OK;

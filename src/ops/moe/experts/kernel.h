@@ -2,14 +2,13 @@
 #ifndef OW_OPS_MOE_EXPERTS_KERNEL_H
 #define OW_OPS_MOE_EXPERTS_KERNEL_H
 
+#include "base/gating.h"
 #include "generated/moe.h"
 #include "simd/dispatch.h"
 
 typedef struct ow_activation {
-    ow_moe_activation function;
+    ow_gating gating;
     ow_moe_gate_layout layout;
-    float alpha, limit, up_offset;
-    bool limit_after_activation;
     int64_t width; /* of `hidden` */
 } ow_activation;
 

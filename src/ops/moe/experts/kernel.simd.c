@@ -1,71 +1,6 @@
 #include "ops/moe/experts/kernel.h"
 
-#include "simd/math.h"
-
-/* ---- The functions ---- */
-
-/* A function's value and derivative. The compiler drops the one that is not used. */
-typedef struct point {
-    vf value, slope;
-} point;
-
-/* z * sigmoid(u), where u has the derivative du. */
-OW_INLINE point times_sigmoid(vf z, vf u, vf du) {
-    const vf s = vf_sigmoid(u);
-    return (point){z * s, s + z * s * (1 - s) * du};
-}
-
-/* z * Phi(z). The tail of Phi is formula 26.2.17 of Abramowitz and Stegun, within 7.5e-8. */
-OW_INLINE point gelu(vf z) {
-    const vf density = 0.39894228f * vf_exp(-0.5f * z * z);
-    const vf t = 1 / vf_fma((vf)((vi)z & OW_F32_MAGNITUDE), vf_splat(0.2316419f), vf_splat(1));
-    vf series = vf_fma(t, vf_splat(1.330274429f), vf_splat(-1.821255978f));
-    series = vf_fma(series, t, vf_splat(1.781477937f));
-    series = vf_fma(series, t, vf_splat(-0.356563782f));
-    series = vf_fma(series, t, vf_splat(0.319381530f));
-    const vf tail = density * series * t;
-    const vf phi = vf_select(vf_greater(z, vf_splat(0)), 1 - tail, tail);
-    return (point){z * phi, phi + z * density};
-}
-
-OW_INLINE point activate(const ow_activation *activation, vf z) {
-    const float root = 1.5957691f, cubic = 0.044715f; /* 2 * sqrt(2 / pi) */
-    const vf zero = vf_splat(0), positive = vf_select(vf_greater(zero, z), zero, z);
-    switch (activation->function) {
-    case OW_MOE_ACTIVATION_SILU:
-        return times_sigmoid(z, activation->alpha * z, vf_splat(activation->alpha));
-    case OW_MOE_ACTIVATION_GELU: return gelu(z);
-    case OW_MOE_ACTIVATION_GELU_TANH:
-        return times_sigmoid(z, root * z * (1 + cubic * z * z), root * (1 + 3 * cubic * z * z));
-    case OW_MOE_ACTIVATION_RELU:
-        return (point){positive, vf_select(vf_greater(z, zero), vf_splat(1), zero)};
-    default: return (point){positive * positive, 2 * positive};
-    }
-}
-
-/* min(z, limit), where a NaN stays NaN. */
-OW_INLINE point at_most(point z, vf limit) {
-    const vmask is_over = vf_greater(z.value, limit);
-    return (point){vf_select(is_over, limit, z.value), vf_select(is_over, vf_splat(0), z.slope)};
-}
-
-OW_INLINE point gate_factor(const ow_activation *activation, vf gate) {
-    const vf limit = vf_splat(activation->limit);
-    if (activation->limit_after_activation)
-        return at_most(activate(activation, gate), limit);
-    const vmask is_over = vf_greater(gate, limit);
-    const point result = activate(activation, vf_select(is_over, limit, gate));
-    return (point){result.value, vf_select(is_over, vf_splat(0), result.slope)};
-}
-
-OW_INLINE point up_factor(const ow_activation *activation, vf up) {
-    const vf limit = vf_splat(activation->limit);
-    if (activation->layout == OW_MOE_GATE_LAYOUT_NONE)
-        return (point){vf_splat(1), vf_splat(0)};
-    const point negated = at_most((point){-up, vf_splat(1)}, limit);
-    const point result = at_most((point){-negated.value, negated.slope}, limit);
-    return (point){result.value + activation->up_offset, result.slope};
-}
+#include "simd/gating.h"
 
 /* ---- The layouts ---- */
 
@@ -112,7 +47,8 @@ OW_INLINE void forward_vector(const ow_activation *activation, float *hidden, co
                               int64_t i, int64_t count) {
     const pair in = load_pair(activation, gate_up, i, count);
     vf_store_upto(hidden + i, OPW_FLOAT32,
-                  gate_factor(activation, in.gate).value * up_factor(activation, in.up).value,
+                  vf_gate_factor(&activation->gating, in.gate).value *
+                      vf_up_factor(&activation->gating, in.up).value,
                   count);
 }
 
@@ -128,7 +64,8 @@ static void forward(const ow_activation *given, float *hidden, const float *gate
 OW_INLINE void backward_vector(const ow_activation *activation, float *hidden, float *gate_up_grad,
                                const float *gate_up, vf grad, int64_t i, int64_t count) {
     const pair in = load_pair(activation, gate_up, i, count);
-    const point gate = gate_factor(activation, in.gate), up = up_factor(activation, in.up);
+    const vf_point gate = vf_gate_factor(&activation->gating, in.gate);
+    const vf_point up = vf_up_factor(&activation->gating, in.up);
     vf_store_upto(hidden + i, OPW_FLOAT32, gate.value * up.value, count);
     store_pair(activation, gate_up_grad, i, count,
                (pair){grad * gate.slope * up.value, grad * gate.value * up.slope});

@@ -2,49 +2,19 @@
 #include <math.h>
 
 #include "ops/moe/experts/kernel.h"
+#include "reference/gating.h"
 #include "reference/int8.h"
 #include "reference/layer.h"
 
 /* ---- The activation ---- */
 
-/* Leaves the derivative in *slope. */
-static double activate(const ow_activation *activation, double z, double *slope) {
-    const double root = sqrt(2 / M_PI), inner = root * (z + 0.044715 * z * z * z);
-    const double sigmoid = 1 / (1 + exp(-activation->alpha * z)), phi = erfc(-z / M_SQRT2) / 2;
-    const double half = 1 / (1 + exp(-2 * inner)); /* (1 + tanh(inner)) / 2 */
-    switch (activation->function) {
-    case OW_MOE_ACTIVATION_SILU:
-        *slope = sigmoid + z * activation->alpha * sigmoid * (1 - sigmoid);
-        return z * sigmoid;
-    case OW_MOE_ACTIVATION_GELU: *slope = phi + z * root / 2 * exp(-z * z / 2); return z * phi;
-    case OW_MOE_ACTIVATION_GELU_TANH:
-        *slope = half + 2 * z * half * (1 - half) * root * (1 + 3 * 0.044715 * z * z);
-        return z * half;
-    case OW_MOE_ACTIVATION_RELU: *slope = z > 0; return z < 0 ? 0 : z;
-    default: *slope = z < 0 ? 0 : 2 * z; return z < 0 ? 0 : z * z;
-    }
-}
-
 /* Channel i of `hidden`. Replaces its inputs by their gradients, where its own is `grad`. */
 static double hidden_channel(const ow_activation *activation, double *gate_up, int64_t i,
                              double grad) {
-    double *gate = gate_up + (activation->layout == OW_MOE_GATE_LAYOUT_INTERLEAVED ? 2 * i : i),
-           slope;
-    const double limit = activation->limit;
-    const bool is_cut = !activation->limit_after_activation && *gate > limit;
-    double left = activate(activation, is_cut ? limit : *gate, &slope), right = 1;
-    if (is_cut || (activation->limit_after_activation && left > limit))
-        slope = 0;
-    if (activation->limit_after_activation && left > limit)
-        left = limit;
-    if (activation->layout != OW_MOE_GATE_LAYOUT_NONE) {
-        double *up =
-            gate + (activation->layout == OW_MOE_GATE_LAYOUT_INTERLEAVED ? 1 : activation->width);
-        right = (fabs(*up) > limit ? copysign(limit, *up) : *up) + activation->up_offset;
-        *up = grad * left * !(fabs(*up) > limit);
-    }
-    *gate = grad * slope * right;
-    return left * right;
+    if (activation->layout == OW_MOE_GATE_LAYOUT_INTERLEAVED)
+        return ow_gated(&activation->gating, gate_up + 2 * i, gate_up + 2 * i + 1, grad);
+    double *up = activation->gating.has_up ? gate_up + activation->width + i : NULL;
+    return ow_gated(&activation->gating, gate_up + i, up, grad);
 }
 
 /* ---- The routes of one expert ---- */
