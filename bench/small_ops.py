@@ -29,6 +29,50 @@ class Case(NamedTuple):
     trains: bool = False
 
 
+# ---- A decoder layer ----
+
+
+def _add_norm(x: Tensor, weight: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    total = residual + x
+    return functional.rms_norm(total, weight.shape, weight, 1e-6), total
+
+
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.layer_norm(x, weight.shape, weight, bias)
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up
+
+
+def _rope(x: Tensor, position_ids: Tensor, *, cos: Tensor, sin: Tensor) -> Tensor:
+    (a, b), cos, sin = x.chunk(2, -1), cos[position_ids, None], sin[position_ids, None]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def _decoder_cases(tokens: int) -> Iterator[Case]:
+    trains, H = tokens > 1, 2048
+    (x, residual), (weight, bias) = randn(2, tokens, H), randn(2, H)
+    yield Case(
+        "rmsnorm",
+        (x, weight, residual),
+        _add_norm,
+        ours=lambda x, w, r: opw.rmsnorm(x, w, residual=r, return_sum=True),
+        trains=trains,
+    )
+    yield Case("layer_norm", (x, weight, bias), _layer_norm, trains=trains)
+    yield Case("gated_activation", tuple(randn(2, tokens, 4 * H)), _swiglu, trains=trains)
+    (cos, sin), ids = randn(2, T, 64), torch.randint(T, (tokens,))
+    yield Case(
+        "rope",
+        (x.view(tokens, -1, 128), ids),
+        partial(_rope, cos=cos, sin=sin),
+        ours=lambda x, ids: opw.rope(x, cos, sin, ids),
+        trains=trains,
+    )
+    yield Case("embedding", (ids, randn(T, H)), functional.embedding, trains=trains)
+
+
 # ---- Mamba and the compressor ----
 
 
@@ -260,7 +304,8 @@ def compare() -> Iterator[Table]:
     table = Table(
         "small-ops", title, "op", "first input", "µs", "ratio", "with backward µs", "its ratio"
     )
-    for case in *_mamba_cases(), *_routing_cases(), *_quant_cases():
+    decoder = *_decoder_cases(1), *_decoder_cases(512)
+    for case in *decoder, *_mamba_cases(), *_routing_cases(), *_quant_cases():
         backward = _cells(case, trains=True) if case.trains else ("", "")
         table.add(
             f"`{case.op}`", str(list(case.inputs[0].shape)), *_cells(case, trains=False), *backward

@@ -5,9 +5,12 @@
 #include "activation.h"
 #include "attention.h"
 #include "compressor.h"
+#include "embedding.h"
 #include "linear.h"
 #include "mamba.h"
 #include "moe.h"
+#include "norm.h"
 #include "quant.h"
+#include "rope.h"
 
 #endif

@@ -6,12 +6,16 @@ from opwright import _host
 __all__ = [
     "prelu",
     "prelu_grad",
+    "gated_activation",
+    "gated_activation_grad",
     "attention",
     "attention_grad",
     "compressor",
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "embedding",
+    "embedding_grad",
     "linear",
     "linear_grad",
     "mamba_chunk_scan_combined",
@@ -52,12 +56,18 @@ __all__ = [
     "quant_moe_experts",
     "grouped_matmul",
     "grouped_matmul_grad",
+    "rmsnorm",
+    "rmsnorm_grad",
+    "layer_norm",
+    "layer_norm_grad",
     "quant_matmul",
     "quant_linear",
     "quant_linear_grad",
     "pack",
     "unpack",
     "quantize_per_token",
+    "rope",
+    "rope_grad",
 ]
 
 
@@ -125,6 +135,79 @@ def prelu_grad(
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
         1, x, alpha, out_grad, data_format, mode, None, output_mask
+    )
+
+
+def gated_activation(
+    gate,
+    up=None,
+    activation="silu",
+    *,
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    out=None,
+):
+    """The activation between the two products of a feed-forward layer.
+
+        out = act(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
+
+    By default that is SwiGLU. Without `up`, out = act(min(gate, limit)). If one product gives both
+    inputs, pass views of its halves, or of its even and odd columns. The arithmetic is float32,
+    rounded once, and is that of `moe_experts`.
+
+    Args:
+        gate: float32, bfloat16 or float16, shape [..., N]. What is activated.
+        up: like gate. The other factor. Optional.
+        activation: silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and
+            `relu2` the square of `relu`.
+        alpha: float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702.
+        limit: float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float("inf").
+        up_offset: float. gpt-oss has 1.
+        limit_after_activation: bool. Takes min(act(gate), limit) instead.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like gate. The result. May be `gate` itself.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        2, gate, up, activation, alpha, limit, up_offset, limit_after_activation, out, None
+    )
+
+
+def gated_activation_grad(
+    gate,
+    out_grad,
+    up=None,
+    activation="silu",
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    *,
+    output_mask=None,
+):
+    """The gradients of `gated_activation`. An element beyond a clamp gets 0.
+
+    Args:
+        gate: float32, bfloat16 or float16, shape [..., N]. What is activated.
+        out_grad: like gate. The gradient of `out`.
+        up: like gate. The other factor. Optional.
+        activation: silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and
+            `relu2` the square of `relu`.
+        alpha: float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702.
+        limit: float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float("inf").
+        up_offset: float. gpt-oss has 1.
+        limit_after_activation: bool. Takes min(act(gate), limit) instead.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        gate_grad: like gate. The gradient of `gate`. Optional.
+        up_grad: like up. The gradient of `up`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        3, gate, up, out_grad, activation, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -204,7 +287,7 @@ def attention(
             returns it with `return_lse`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        2, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, causal, scale, window, softcap, None, [True, return_lse]
+        4, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, causal, scale, window, softcap, None, [True, return_lse]
     )
     return _host.asked_for(results, True, return_lse)
 
@@ -280,7 +363,7 @@ def attention_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        3, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, out, lse, out_grad, lse_grad, causal, scale, window, softcap, None, output_mask
+        5, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, out, lse, out_grad, lse_grad, causal, scale, window, softcap, None, output_mask
     )
 
 
@@ -362,7 +445,7 @@ def compressor(
             backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        4, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+        6, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
     )
 
 
@@ -419,7 +502,7 @@ def compressor_grad(
         d_ape: float32, shape [cmp_ratio, C]. The gradient of `ape`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        5, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
+        7, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 
@@ -454,7 +537,7 @@ def rmsnorm_rope(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        6, x, weight, cos, sin, eps, out, None
+        8, x, weight, cos, sin, eps, out, None
     )
 
 
@@ -485,7 +568,70 @@ def rmsnorm_rope_grad(
         weight_grad: like weight. The gradient of `weight`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        7, x, weight, cos, sin, out_grad, eps, None, output_mask
+        9, x, weight, cos, sin, out_grad, eps, None, output_mask
+    )
+
+
+def embedding(
+    input,
+    weight,
+    padding_idx=None,
+    *,
+    scale=1.0,
+    out=None,
+):
+    """Looks up rows of a table, with the arguments of `torch.nn.functional.embedding`.
+
+        out[..., :] = scale * weight[input[...], :]
+
+    The product is computed in float32. Gemma rounds its scale to the dtype of `weight` first; pass
+    that value to get its bits.
+
+    Args:
+        input: int64 or int32, shape [...]. Ids in [0, V).
+        weight: float32, bfloat16 or float16, shape [V, D]. A row for each id.
+        padding_idx: int. A row that gets no gradient. A negative one counts from the end.
+            Python's None is 2147483647.
+        scale: float. Gemma's sqrt(D), or Granite's `embedding_multiplier`.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like weight, shape [..., D]. The rows.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        10, input, weight, padding_idx, scale, out, None
+    )
+
+
+def embedding_grad(
+    input,
+    weight,
+    out_grad,
+    padding_idx=None,
+    scale=1.0,
+    *,
+    out=None,
+    output_mask=None,
+):
+    """The gradient of `embedding`, as a dense table. A row sums the gradients of its tokens in
+    float32, in their order, so it has the same bits at any thread count. Other rows are zeros.
+
+    Args:
+        input: int64 or int32, shape [...]. Ids in [0, V).
+        weight: float32, bfloat16 or float16, shape [V, D]. A row for each id. Only its shape and
+            dtype are used.
+        out_grad: like weight, shape [..., D]. The gradient of `out`.
+        padding_idx: int. A row that gets no gradient. A negative one counts from the end.
+            Python's None is 2147483647.
+        scale: float. Gemma's sqrt(D), or Granite's `embedding_multiplier`.
+        out: Where to write the result, instead of a new array.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        weight_grad: like weight. The gradient of `weight`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        11, input, weight, out_grad, padding_idx, scale, out, output_mask
     )
 
 
@@ -513,7 +659,7 @@ def linear(
         out: like input, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        8, input, weight, bias, out, None
+        12, input, weight, bias, out, None
     )
 
 
@@ -545,7 +691,7 @@ def linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        9, input, weight, bias, out_grad, None, output_mask
+        13, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -614,7 +760,7 @@ def mamba_chunk_scan_combined(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        10, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        14, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -676,7 +822,7 @@ def mamba_chunk_scan_combined_grad(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        11, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        15, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -760,7 +906,7 @@ def mamba3_siso_combined(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        12, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        16, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -849,7 +995,7 @@ def mamba3_siso_combined_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        13, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        17, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -939,7 +1085,7 @@ def mamba3_mimo(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        14, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        18, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -1042,7 +1188,7 @@ def mamba3_mimo_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        15, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        19, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -1084,7 +1230,7 @@ def causal_conv1d_fn(
     """
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        16, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        20, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -1125,7 +1271,7 @@ def causal_conv1d_fn_grad(
         initial_states_grad: like initial_states. The gradient of `initial_states`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        17, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        21, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -1160,7 +1306,7 @@ def causal_conv1d_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        18, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        22, x, conv_state, weight, bias, cache_seqlens, activation, out, None
     )
 
 
@@ -1206,7 +1352,7 @@ def bwd_dadt_cumsum_fused(
             `ddt_out`, if given.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        19, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        23, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -1239,7 +1385,7 @@ def dacs_segsum(
         segsum: float32, shape [b, H, slots, chunk_size, chunk_size]. The sums between tokens.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        20, da, cu_seqlens, chunk_size, None, None
+        24, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -1273,7 +1419,7 @@ def bwd_segsum_dadt(
         out: like ddt_out. The sum. May be `ddt_out` itself, as in Python by default.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        21, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        25, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -1310,7 +1456,7 @@ def bwd_dadt_fused(
         ddt_out: float32, shape like ddA_cs. The gradient of the log-decays.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        22, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        26, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -1342,7 +1488,7 @@ def bwd_dtrap_ddt(
         dtrap: like trap. The gradient of `trap`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        23, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        27, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -1391,7 +1537,7 @@ def selective_state_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        24, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        28, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -1467,7 +1613,7 @@ def mamba3_step(
             `MIMO_Out`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        25, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        29, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -1504,7 +1650,7 @@ def rmsnorm_gated(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        26, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        30, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
     )
 
 
@@ -1540,7 +1686,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        27, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        31, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
     )
 
 
@@ -1584,7 +1730,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        28, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        32, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -1617,7 +1763,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        29, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        33, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -1644,7 +1790,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        30, logits, expert_count, None, None
+        34, logits, expert_count, None, None
     )
 
 
@@ -1672,7 +1818,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        31, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        35, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -1702,7 +1848,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        32, gate_idx, expert_count, n_expert, n_worker, out, None
+        36, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -1723,7 +1869,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        33, numbers, upper_range, out, None
+        37, numbers, upper_range, out, None
     )
 
 
@@ -1750,7 +1896,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        34, expert_count, capacity, n_worker, out, None
+        38, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -1777,7 +1923,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        35, x, cum_count, eff_num_len, out, None
+        39, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -1803,7 +1949,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        36, prob, topk_value, topk_idx, out, None
+        40, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -1840,7 +1986,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        37, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        41, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -1867,7 +2013,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        38, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        42, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -1894,7 +2040,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        39, x, top_k_index, num_experts, None, None
+        43, x, top_k_index, num_experts, None, None
     )
 
 
@@ -1920,7 +2066,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        40, x, row_of_route, rows_grad, out, output_mask
+        44, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -1948,7 +2094,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        41, rows, row_of_route, top_k_weights, out, None
+        45, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -1974,7 +2120,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        42, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        46, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -2038,7 +2184,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        43, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        47, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -2098,7 +2244,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        44, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        48, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -2161,7 +2307,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        45, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        49, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -2191,7 +2337,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        46, x, weight, offsets, bias, out, None
+        50, x, weight, offsets, bias, out, None
     )
 
 
@@ -2221,7 +2367,176 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        47, x, weight, offsets, bias, out_grad, None, output_mask
+        51, x, weight, offsets, bias, out_grad, None, output_mask
+    )
+
+
+def rmsnorm(
+    input,
+    weight=None,
+    eps=1e-06,
+    *,
+    residual=None,
+    post_residual=None,
+    input_scale=1.0,
+    weight_offset=0.0,
+    return_sum=False,
+):
+    """An RMS norm over the last axis, with the residual addition before or after it.
+
+        sum = input_scale * input + residual
+        out = sum / sqrt(mean(sum^2) + eps) * (weight + weight_offset) + post_residual
+
+    The arguments are those of `torch.nn.functional.rms_norm`, without `normalized_shape`. For a
+    norm of each head, pass a view [..., heads, D].
+
+    Both steps of `sum` are computed in float32 and rounded to the dtype of `input`, as separate
+    ops would be. `out` is computed in float32 and rounded once. A row whose squares are too
+    large or too small for float32 is normalised in float64.
+
+    Args:
+        input: float32, bfloat16 or float16, shape [..., D]. The rows.
+        weight: float32, bfloat16 or float16, shape [D]. The gain; by default 1. Optional.
+        eps: float >= 0. Added to the mean square.
+        residual: like input. Added before the norm. Optional.
+        post_residual: like input. Added after the norm, as in OLMo 2. Optional.
+        input_scale: float. Granite's `residual_multiplier`.
+        weight_offset: float. Gemma has 1. It needs `weight`.
+        return_sum: Return `sum` too.
+
+    Returns:
+        out: like input. The result. May be `input` itself.
+        sum: like input. What was normalised: the next residual. Optional. Python returns it with
+            `return_sum`. May be `residual` itself.
+    """
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        52, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+    )
+    return _host.asked_for(results, True, return_sum)
+
+
+def rmsnorm_grad(
+    input,
+    out_grad,
+    weight=None,
+    residual=None,
+    post_residual=None,
+    sum_grad=None,
+    eps=1e-06,
+    input_scale=1.0,
+    weight_offset=0.0,
+    *,
+    output_mask=None,
+):
+    """The gradients of `rmsnorm`.
+
+    Args:
+        input: float32, bfloat16 or float16, shape [..., D]. The rows.
+        out_grad: like input. The gradient of `out`.
+        weight: float32, bfloat16 or float16, shape [D]. The gain; by default 1. Optional.
+        residual: like input. Added before the norm. Optional.
+        post_residual: like input. Added after the norm, as in OLMo 2. Optional. Only its shape
+            and dtype are used.
+        sum_grad: like input. The gradient of `sum`. Optional.
+        eps: float >= 0. Added to the mean square.
+        input_scale: float. Granite's `residual_multiplier`.
+        weight_offset: float. Gemma has 1. It needs `weight`.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        input_grad: like input. The gradient of `input`. Optional.
+        weight_grad: like weight. The gradient of `weight`. Optional.
+        residual_grad: like residual. The gradient of `residual`. Optional.
+        post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        53, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+    )
+
+
+def layer_norm(
+    input,
+    weight=None,
+    bias=None,
+    eps=1e-05,
+    *,
+    residual=None,
+    post_residual=None,
+    input_scale=1.0,
+    weight_offset=0.0,
+    return_sum=False,
+):
+    """A layer norm over the last axis, with the residual addition before or after it.
+
+        sum = input_scale * input + residual
+        n = (sum - mean(sum)) / sqrt(variance(sum) + eps)
+        out = n * (weight + weight_offset) + bias + post_residual
+
+    The arguments are those of `torch.nn.functional.layer_norm`, without `normalized_shape`. It
+    rounds as `rmsnorm` does, and loses no digits to a mean that is large beside the variance.
+
+    Args:
+        input: float32, bfloat16 or float16, shape [..., D]. The rows.
+        weight: float32, bfloat16 or float16, shape [D]. The gain; by default 1. Optional.
+        bias: float32, bfloat16 or float16, shape [D]. Added after the gain. Optional.
+        eps: float >= 0. Added to the variance.
+        residual: like input. Added before the norm. Optional.
+        post_residual: like input. Added after the norm, as in OLMo 2. Optional.
+        input_scale: float. Granite's `residual_multiplier`.
+        weight_offset: float. Gemma has 1. It needs `weight`.
+        return_sum: Return `sum` too.
+
+    Returns:
+        out: like input. The result. May be `input` itself.
+        sum: like input. What was normalised: the next residual. Optional. Python returns it with
+            `return_sum`. May be `residual` itself.
+    """
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        54, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+    )
+    return _host.asked_for(results, True, return_sum)
+
+
+def layer_norm_grad(
+    input,
+    out_grad,
+    weight=None,
+    bias=None,
+    residual=None,
+    post_residual=None,
+    sum_grad=None,
+    eps=1e-05,
+    input_scale=1.0,
+    weight_offset=0.0,
+    *,
+    output_mask=None,
+):
+    """The gradients of `layer_norm`.
+
+    Args:
+        input: float32, bfloat16 or float16, shape [..., D]. The rows.
+        out_grad: like input. The gradient of `out`.
+        weight: float32, bfloat16 or float16, shape [D]. The gain; by default 1. Optional.
+        bias: float32, bfloat16 or float16, shape [D]. Added after the gain. Optional. Only its
+            shape and dtype are used.
+        residual: like input. Added before the norm. Optional.
+        post_residual: like input. Added after the norm, as in OLMo 2. Optional. Only its shape
+            and dtype are used.
+        sum_grad: like input. The gradient of `sum`. Optional.
+        eps: float >= 0. Added to the variance.
+        input_scale: float. Granite's `residual_multiplier`.
+        weight_offset: float. Gemma has 1. It needs `weight`.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        input_grad: like input. The gradient of `input`. Optional.
+        weight_grad: like weight. The gradient of `weight`. Optional.
+        bias_grad: like bias. The gradient of `bias`. Optional.
+        residual_grad: like residual. The gradient of `residual`. Optional.
+        post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        55, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2270,7 +2585,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        48, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        56, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -2307,7 +2622,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        49, x, b, b_scale, bias, block_size, out, None
+        57, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -2343,7 +2658,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        50, x, b, b_scale, bias, out_grad, None, output_mask
+        58, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -2365,7 +2680,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        51, b, out, None
+        59, b, out, None
     )
 
 
@@ -2385,7 +2700,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        52, packed, out, None
+        60, packed, out, None
     )
 
 
@@ -2409,5 +2724,72 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        53, x, None, None
+        61, x, None, None
+    )
+
+
+def rope(
+    input,
+    cos,
+    sin,
+    position_ids=None,
+    interleaved=False,
+    *,
+    out=None,
+):
+    """Rotates pairs of each head's channels by the angles of the token's position p.
+
+        (a, b) of pair i  becomes  (a*cos[p,i] - b*sin[p,i], b*cos[p,i] + a*sin[p,i])
+
+    Pair i is channels (i, pairs + i), as in transformers' `rotate_half`, or (2i, 2i + 1) if
+    `interleaved`. The channels from 2 * pairs on are copied. Scaled frequencies and YaRN's factor
+    go into the tables. The arithmetic is float32, rounded once to the dtype of `input`.
+
+    Args:
+        input: float32, bfloat16 or float16, shape [..., heads, D]. Queries, keys or both, such as
+            [B, S, heads, D].
+        cos: float32, bfloat16 or float16, shape [P, pairs]. A row for each position, with 2 *
+            pairs <= D.
+        sin: like cos. The sines of the same angles.
+        position_ids: int64 or int32, shape [...]. In [0, P). By default a token's position is its
+            index along the axis before `heads`. Optional.
+        interleaved: bool. Pairs are neighbours, as in GPT-J.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like input. The result. May be `input` itself.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        62, input, cos, sin, position_ids, interleaved, out, None
+    )
+
+
+def rope_grad(
+    cos,
+    sin,
+    out_grad,
+    position_ids=None,
+    interleaved=False,
+    *,
+    out=None,
+    output_mask=None,
+):
+    """The gradient of `rope`, which is the rotation back. The tables get none.
+
+    Args:
+        cos: float32, bfloat16 or float16, shape [P, pairs]. A row for each position, with 2 *
+            pairs <= D.
+        sin: like cos. The sines of the same angles.
+        out_grad: float32, bfloat16 or float16, shape [..., heads, D]. The gradient of `out`.
+        position_ids: int64 or int32, shape [...]. In [0, P). By default a token's position is its
+            index along the axis before `heads`. Optional.
+        interleaved: bool. Pairs are neighbours, as in GPT-J.
+        out: Where to write the result, instead of a new array.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        63, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

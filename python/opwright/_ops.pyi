@@ -10,12 +10,16 @@ from numpy.typing import DTypeLike, NDArray
 __all__ = [
     "prelu",
     "prelu_grad",
+    "gated_activation",
+    "gated_activation_grad",
     "attention",
     "attention_grad",
     "compressor",
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "embedding",
+    "embedding_grad",
     "linear",
     "linear_grad",
     "mamba_chunk_scan_combined",
@@ -56,12 +60,18 @@ __all__ = [
     "quant_moe_experts",
     "grouped_matmul",
     "grouped_matmul_grad",
+    "rmsnorm",
+    "rmsnorm_grad",
+    "layer_norm",
+    "layer_norm_grad",
     "quant_matmul",
     "quant_linear",
     "quant_linear_grad",
     "pack",
     "unpack",
     "quantize_per_token",
+    "rope",
+    "rope_grad",
 ]
 
 class _Shaped(Protocol):
@@ -109,6 +119,58 @@ def prelu_grad(
     out_grad: _Tensor,
     data_format: Literal["NCHW", "NC", "NCL", "NCDHW", "NHWC", "NLC", "NDHWC"] = "NCHW",
     mode: Literal["all", "channel", "element"] = "all",
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def gated_activation(  # type: ignore[overload-overlap, unused-ignore]
+    gate: _Array,
+    up: _Array | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu",
+    *,
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    limit_after_activation: bool = False,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def gated_activation(
+    gate: _Tensor,
+    up: _Tensor | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu",
+    *,
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    limit_after_activation: bool = False,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def gated_activation_grad(  # type: ignore[overload-overlap, unused-ignore]
+    gate: _Array,
+    out_grad: _Array,
+    up: _Array | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    limit_after_activation: bool = False,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def gated_activation_grad(
+    gate: _Tensor,
+    out_grad: _Tensor,
+    up: _Tensor | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    limit_after_activation: bool = False,
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any]: ...
@@ -352,6 +414,48 @@ def rmsnorm_rope_grad(
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def embedding(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    weight: _Array,
+    padding_idx: int | None = None,
+    *,
+    scale: float = 1.0,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def embedding(
+    input: _Tensor,
+    weight: _Tensor,
+    padding_idx: int | None = None,
+    *,
+    scale: float = 1.0,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def embedding_grad(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    weight: _Array,
+    out_grad: _Array,
+    padding_idx: int | None = None,
+    scale: float = 1.0,
+    *,
+    out: _Array | None = None,
+    output_mask: Sequence[bool] | None = None,
+) -> NDArray[Any] | Any: ...
+@overload
+def embedding_grad(
+    input: _Tensor,
+    weight: _Tensor,
+    out_grad: _Tensor,
+    padding_idx: int | None = None,
+    scale: float = 1.0,
+    *,
+    out: _Tensor | None = None,
+    output_mask: Sequence[bool] | None = None,
+) -> torch.Tensor | Any: ...
 
 @overload
 def linear(  # type: ignore[overload-overlap, unused-ignore]
@@ -1502,6 +1606,118 @@ def grouped_matmul_grad(
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
 
 @overload
+def rmsnorm(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    weight: _Array | None = None,
+    eps: float = 1e-06,
+    *,
+    residual: _Array | None = None,
+    post_residual: _Array | None = None,
+    input_scale: float = 1.0,
+    weight_offset: float = 0.0,
+    return_sum: bool = False,
+) -> NDArray[Any] | Any: ...
+@overload
+def rmsnorm(
+    input: _Tensor,
+    weight: _Tensor | None = None,
+    eps: float = 1e-06,
+    *,
+    residual: _Tensor | None = None,
+    post_residual: _Tensor | None = None,
+    input_scale: float = 1.0,
+    weight_offset: float = 0.0,
+    return_sum: bool = False,
+) -> torch.Tensor | Any: ...
+
+@overload
+def rmsnorm_grad(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    out_grad: _Array,
+    weight: _Array | None = None,
+    residual: _Array | None = None,
+    post_residual: _Array | None = None,
+    sum_grad: _Array | None = None,
+    eps: float = 1e-06,
+    input_scale: float = 1.0,
+    weight_offset: float = 0.0,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def rmsnorm_grad(
+    input: _Tensor,
+    out_grad: _Tensor,
+    weight: _Tensor | None = None,
+    residual: _Tensor | None = None,
+    post_residual: _Tensor | None = None,
+    sum_grad: _Tensor | None = None,
+    eps: float = 1e-06,
+    input_scale: float = 1.0,
+    weight_offset: float = 0.0,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def layer_norm(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    weight: _Array | None = None,
+    bias: _Array | None = None,
+    eps: float = 1e-05,
+    *,
+    residual: _Array | None = None,
+    post_residual: _Array | None = None,
+    input_scale: float = 1.0,
+    weight_offset: float = 0.0,
+    return_sum: bool = False,
+) -> NDArray[Any] | Any: ...
+@overload
+def layer_norm(
+    input: _Tensor,
+    weight: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    eps: float = 1e-05,
+    *,
+    residual: _Tensor | None = None,
+    post_residual: _Tensor | None = None,
+    input_scale: float = 1.0,
+    weight_offset: float = 0.0,
+    return_sum: bool = False,
+) -> torch.Tensor | Any: ...
+
+@overload
+def layer_norm_grad(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    out_grad: _Array,
+    weight: _Array | None = None,
+    bias: _Array | None = None,
+    residual: _Array | None = None,
+    post_residual: _Array | None = None,
+    sum_grad: _Array | None = None,
+    eps: float = 1e-05,
+    input_scale: float = 1.0,
+    weight_offset: float = 0.0,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def layer_norm_grad(
+    input: _Tensor,
+    out_grad: _Tensor,
+    weight: _Tensor | None = None,
+    bias: _Tensor | None = None,
+    residual: _Tensor | None = None,
+    post_residual: _Tensor | None = None,
+    sum_grad: _Tensor | None = None,
+    eps: float = 1e-05,
+    input_scale: float = 1.0,
+    weight_offset: float = 0.0,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
 def quant_matmul(  # type: ignore[overload-overlap, unused-ignore]
     a: _Array,
     b: _Array,
@@ -1604,3 +1820,47 @@ def quantize_per_token(  # type: ignore[overload-overlap, unused-ignore]
 def quantize_per_token(
     x: _Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+@overload
+def rope(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    cos: _Array,
+    sin: _Array,
+    position_ids: _Array | None = None,
+    interleaved: bool = False,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def rope(
+    input: _Tensor,
+    cos: _Tensor,
+    sin: _Tensor,
+    position_ids: _Tensor | None = None,
+    interleaved: bool = False,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def rope_grad(  # type: ignore[overload-overlap, unused-ignore]
+    cos: _Array,
+    sin: _Array,
+    out_grad: _Array,
+    position_ids: _Array | None = None,
+    interleaved: bool = False,
+    *,
+    out: _Array | None = None,
+    output_mask: Sequence[bool] | None = None,
+) -> NDArray[Any] | Any: ...
+@overload
+def rope_grad(
+    cos: _Tensor,
+    sin: _Tensor,
+    out_grad: _Tensor,
+    position_ids: _Tensor | None = None,
+    interleaved: bool = False,
+    *,
+    out: _Tensor | None = None,
+    output_mask: Sequence[bool] | None = None,
+) -> torch.Tensor | Any: ...

@@ -6,12 +6,16 @@ from opwright import _host
 __all__ = [
     "prelu",
     "prelu_grad",
+    "gated_activation",
+    "gated_activation_grad",
     "attention",
     "attention_grad",
     "compressor",
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "embedding",
+    "embedding_grad",
     "linear",
     "linear_grad",
     "mamba_chunk_scan_combined",
@@ -52,12 +56,18 @@ __all__ = [
     "quant_moe_experts",
     "grouped_matmul",
     "grouped_matmul_grad",
+    "rmsnorm",
+    "rmsnorm_grad",
+    "layer_norm",
+    "layer_norm_grad",
     "quant_matmul",
     "quant_linear",
     "quant_linear_grad",
     "pack",
     "unpack",
     "quantize_per_token",
+    "rope",
+    "rope_grad",
 ]
 
 
@@ -90,6 +100,41 @@ def prelu_grad(
     )
 
 
+def gated_activation(
+    gate,
+    up=None,
+    activation="silu",
+    *,
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    out=None,
+):
+    """The reference of `opwright.gated_activation`."""
+    return _host.reference(
+        2, gate, up, activation, alpha, limit, up_offset, limit_after_activation, out, None
+    )
+
+
+def gated_activation_grad(
+    gate,
+    out_grad,
+    up=None,
+    activation="silu",
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.gated_activation_grad`."""
+    return _host.reference(
+        3, gate, up, out_grad, activation, alpha, limit, up_offset, limit_after_activation, None, output_mask
+    )
+
+
 def attention(
     q,
     k,
@@ -111,7 +156,7 @@ def attention(
 ):
     """The reference of `opwright.attention`."""
     results = _host.reference(
-        2, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, causal, scale, window, softcap, None, [True, return_lse]
+        4, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, causal, scale, window, softcap, None, [True, return_lse]
     )
     return _host.asked_for(results, True, return_lse)
 
@@ -141,7 +186,7 @@ def attention_grad(
 ):
     """The reference of `opwright.attention_grad`."""
     return _host.reference(
-        3, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, out, lse, out_grad, lse_grad, causal, scale, window, softcap, None, output_mask
+        5, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, out, lse, out_grad, lse_grad, causal, scale, window, softcap, None, output_mask
     )
 
 
@@ -164,7 +209,7 @@ def compressor(
 ):
     """The reference of `opwright.compressor`."""
     return _host.reference(
-        4, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+        6, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
     )
 
 
@@ -185,7 +230,7 @@ def compressor_grad(
 ):
     """The reference of `opwright.compressor_grad`."""
     return _host.reference(
-        5, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
+        7, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 
@@ -200,7 +245,7 @@ def rmsnorm_rope(
 ):
     """The reference of `opwright.rmsnorm_rope`."""
     return _host.reference(
-        6, x, weight, cos, sin, eps, out, None
+        8, x, weight, cos, sin, eps, out, None
     )
 
 
@@ -216,7 +261,37 @@ def rmsnorm_rope_grad(
 ):
     """The reference of `opwright.rmsnorm_rope_grad`."""
     return _host.reference(
-        7, x, weight, cos, sin, out_grad, eps, None, output_mask
+        9, x, weight, cos, sin, out_grad, eps, None, output_mask
+    )
+
+
+def embedding(
+    input,
+    weight,
+    padding_idx=None,
+    *,
+    scale=1.0,
+    out=None,
+):
+    """The reference of `opwright.embedding`."""
+    return _host.reference(
+        10, input, weight, padding_idx, scale, out, None
+    )
+
+
+def embedding_grad(
+    input,
+    weight,
+    out_grad,
+    padding_idx=None,
+    scale=1.0,
+    *,
+    out=None,
+    output_mask=None,
+):
+    """The reference of `opwright.embedding_grad`."""
+    return _host.reference(
+        11, input, weight, out_grad, padding_idx, scale, out, output_mask
     )
 
 
@@ -229,7 +304,7 @@ def linear(
 ):
     """The reference of `opwright.linear`."""
     return _host.reference(
-        8, input, weight, bias, out, None
+        12, input, weight, bias, out, None
     )
 
 
@@ -243,7 +318,7 @@ def linear_grad(
 ):
     """The reference of `opwright.linear_grad`."""
     return _host.reference(
-        9, input, weight, bias, out_grad, None, output_mask
+        13, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -269,7 +344,7 @@ def mamba_chunk_scan_combined(
     """The reference of `opwright.mamba_chunk_scan_combined`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = _host.reference(
-        10, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        14, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -295,7 +370,7 @@ def mamba_chunk_scan_combined_grad(
     """The reference of `opwright.mamba_chunk_scan_combined_grad`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return _host.reference(
-        11, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        15, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -325,7 +400,7 @@ def mamba3_siso_combined(
 ):
     """The reference of `opwright.mamba3_siso_combined`."""
     results = _host.reference(
-        12, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        16, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -360,7 +435,7 @@ def mamba3_siso_combined_grad(
 ):
     """The reference of `opwright.mamba3_siso_combined_grad`."""
     return _host.reference(
-        13, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        17, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -394,7 +469,7 @@ def mamba3_mimo(
 ):
     """The reference of `opwright.mamba3_mimo`."""
     results = _host.reference(
-        14, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        18, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -433,7 +508,7 @@ def mamba3_mimo_grad(
 ):
     """The reference of `opwright.mamba3_mimo_grad`."""
     return _host.reference(
-        15, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        19, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -450,7 +525,7 @@ def causal_conv1d_fn(
     """The reference of `opwright.causal_conv1d_fn`."""
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = _host.reference(
-        16, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        20, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -470,7 +545,7 @@ def causal_conv1d_fn_grad(
 ):
     """The reference of `opwright.causal_conv1d_fn_grad`."""
     return _host.reference(
-        17, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        21, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -486,7 +561,7 @@ def causal_conv1d_update(
 ):
     """The reference of `opwright.causal_conv1d_update`."""
     return _host.reference(
-        18, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        22, x, conv_state, weight, bias, cache_seqlens, activation, out, None
     )
 
 
@@ -504,7 +579,7 @@ def bwd_dadt_cumsum_fused(
 ):
     """The reference of `opwright.bwd_dadt_cumsum_fused`."""
     return _host.reference(
-        19, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        23, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -515,7 +590,7 @@ def dacs_segsum(
 ):
     """The reference of `opwright.dacs_segsum`."""
     return _host.reference(
-        20, da, cu_seqlens, chunk_size, None, None
+        24, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -529,7 +604,7 @@ def bwd_segsum_dadt(
 ):
     """The reference of `opwright.bwd_segsum_dadt`."""
     return _host.reference(
-        21, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        25, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -547,7 +622,7 @@ def bwd_dadt_fused(
 ):
     """The reference of `opwright.bwd_dadt_fused`."""
     return _host.reference(
-        22, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        26, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -560,7 +635,7 @@ def bwd_dtrap_ddt(
 ):
     """The reference of `opwright.bwd_dtrap_ddt`."""
     return _host.reference(
-        23, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        27, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -581,7 +656,7 @@ def selective_state_update(
 ):
     """The reference of `opwright.selective_state_update`."""
     return _host.reference(
-        24, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        28, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -613,7 +688,7 @@ def mamba3_step(
 ):
     """The reference of `opwright.mamba3_step`."""
     return _host.reference(
-        25, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        29, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -630,7 +705,7 @@ def rmsnorm_gated(
 ):
     """The reference of `opwright.rmsnorm_gated`."""
     return _host.reference(
-        26, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        30, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
     )
 
 
@@ -648,7 +723,7 @@ def rmsnorm_gated_grad(
 ):
     """The reference of `opwright.rmsnorm_gated_grad`."""
     return _host.reference(
-        27, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        31, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
     )
 
 
@@ -666,7 +741,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        28, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        32, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -684,7 +759,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        29, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        33, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -694,7 +769,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        30, logits, expert_count, None, None
+        34, logits, expert_count, None, None
     )
 
 
@@ -709,7 +784,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        31, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        35, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -723,7 +798,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        32, gate_idx, expert_count, n_expert, n_worker, out, None
+        36, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -735,7 +810,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        33, numbers, upper_range, out, None
+        37, numbers, upper_range, out, None
     )
 
 
@@ -748,7 +823,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        34, expert_count, capacity, n_worker, out, None
+        38, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -761,7 +836,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        35, x, cum_count, eff_num_len, out, None
+        39, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -774,7 +849,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        36, prob, topk_value, topk_idx, out, None
+        40, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -788,7 +863,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        37, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        41, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -803,7 +878,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        38, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        42, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -814,7 +889,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        39, x, top_k_index, num_experts, None, None
+        43, x, top_k_index, num_experts, None, None
     )
 
 
@@ -828,7 +903,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        40, x, row_of_route, rows_grad, out, output_mask
+        44, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -841,7 +916,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        41, rows, row_of_route, top_k_weights, out, None
+        45, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -855,7 +930,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        42, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        46, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -879,7 +954,7 @@ def moe_experts(
 ):
     """The reference of `opwright.moe_experts`."""
     return _host.reference(
-        43, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        47, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -904,7 +979,7 @@ def moe_experts_grad(
 ):
     """The reference of `opwright.moe_experts_grad`."""
     return _host.reference(
-        44, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        48, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -930,7 +1005,7 @@ def quant_moe_experts(
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        45, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        49, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -944,7 +1019,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        46, x, weight, offsets, bias, out, None
+        50, x, weight, offsets, bias, out, None
     )
 
 
@@ -959,7 +1034,83 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        47, x, weight, offsets, bias, out_grad, None, output_mask
+        51, x, weight, offsets, bias, out_grad, None, output_mask
+    )
+
+
+def rmsnorm(
+    input,
+    weight=None,
+    eps=1e-06,
+    *,
+    residual=None,
+    post_residual=None,
+    input_scale=1.0,
+    weight_offset=0.0,
+    return_sum=False,
+):
+    """The reference of `opwright.rmsnorm`."""
+    results = _host.reference(
+        52, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+    )
+    return _host.asked_for(results, True, return_sum)
+
+
+def rmsnorm_grad(
+    input,
+    out_grad,
+    weight=None,
+    residual=None,
+    post_residual=None,
+    sum_grad=None,
+    eps=1e-06,
+    input_scale=1.0,
+    weight_offset=0.0,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.rmsnorm_grad`."""
+    return _host.reference(
+        53, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+    )
+
+
+def layer_norm(
+    input,
+    weight=None,
+    bias=None,
+    eps=1e-05,
+    *,
+    residual=None,
+    post_residual=None,
+    input_scale=1.0,
+    weight_offset=0.0,
+    return_sum=False,
+):
+    """The reference of `opwright.layer_norm`."""
+    results = _host.reference(
+        54, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+    )
+    return _host.asked_for(results, True, return_sum)
+
+
+def layer_norm_grad(
+    input,
+    out_grad,
+    weight=None,
+    bias=None,
+    residual=None,
+    post_residual=None,
+    sum_grad=None,
+    eps=1e-05,
+    input_scale=1.0,
+    weight_offset=0.0,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.layer_norm_grad`."""
+    return _host.reference(
+        55, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -977,7 +1128,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        48, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        56, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -992,7 +1143,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        49, x, b, b_scale, bias, block_size, out, None
+        57, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -1007,7 +1158,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        50, x, b, b_scale, bias, out_grad, None, output_mask
+        58, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1018,7 +1169,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        51, b, out, None
+        59, b, out, None
     )
 
 
@@ -1029,7 +1180,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        52, packed, out, None
+        60, packed, out, None
     )
 
 
@@ -1038,5 +1189,36 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        53, x, None, None
+        61, x, None, None
+    )
+
+
+def rope(
+    input,
+    cos,
+    sin,
+    position_ids=None,
+    interleaved=False,
+    *,
+    out=None,
+):
+    """The reference of `opwright.rope`."""
+    return _host.reference(
+        62, input, cos, sin, position_ids, interleaved, out, None
+    )
+
+
+def rope_grad(
+    cos,
+    sin,
+    out_grad,
+    position_ids=None,
+    interleaved=False,
+    *,
+    out=None,
+    output_mask=None,
+):
+    """The reference of `opwright.rope_grad`."""
+    return _host.reference(
+        63, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

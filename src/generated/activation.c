@@ -4,6 +4,7 @@
 #include "core/table.h"
 
 static const opw_dtype float32_float64_bfloat16_float16_list[] = {OPW_FLOAT32, OPW_FLOAT64, OPW_BFLOAT16, OPW_FLOAT16, 0};
+static const opw_dtype float32_bfloat16_float16_list[] = {OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0};
 
 /* ---- prelu ---- */
 
@@ -116,3 +117,122 @@ const ow_op ow_prelu_grad_op = {
 };
 
 OW_ENTRY_POINTS(prelu_grad)
+
+/* ---- gated_activation ---- */
+
+#define OW_ARGS opw_gated_activation_args
+static const ow_param gated_activation_params[] = {
+    {OW_PARAM(gate, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[..., N]", true, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "float32, bfloat16 or float16, shape [..., N]. What is activated."},
+    {OW_PARAM(up, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &gated_activation_params[0], .shape_like = &gated_activation_params[0],
+     .info.doc = "like gate. The other factor. Optional."},
+    {OW_PARAM(out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &gated_activation_params[0], .shape_like = &gated_activation_params[0],
+     .may_alias = &gated_activation_params[0], .info.doc = "like gate. The result. May be `gate` itself."},
+    {OW_PARAM(activation, OPW_KIND_STRING), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.choices = (const char *const[]){"silu", "gelu", "gelu_tanh", "relu", "relu2", NULL},
+     .info.default_value.string = "silu",
+     .info.doc = "silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and `relu2` the square of `relu`."},
+    {OW_PARAM(alpha, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 1.0,
+     .min = -HUGE_VAL, .max = HUGE_VAL, .info.doc = "float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702."},
+    {OW_PARAM(limit, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = HUGE_VAL, .min = 0.0,
+     .max = HUGE_VAL, .takes_none = true,
+     .info.doc = "float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float(\"inf\")."},
+    {OW_PARAM(up_offset, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 0.0,
+     .min = -HUGE_VAL, .max = HUGE_VAL, .info.doc = "float. gpt-oss has 1."},
+    {OW_PARAM(limit_after_activation, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.default_value.integer = false, .info.doc = "bool. Takes min(act(gate), limit) instead."},
+};
+#undef OW_ARGS
+
+static double gated_activation_operations(const ow_call *call) {
+    const ow_gated_activation op = ow_gated_activation_operands(call);
+    return (5.0 * (double)op.gate->numel);
+}
+
+const ow_op ow_gated_activation_op = {
+    .info.doc = "The activation between the two products of a feed-forward layer.\n"
+                "\n"
+                "    out = act(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)\n"
+                "\n"
+                "By default that is SwiGLU. Without `up`, out = act(min(gate, limit)). If one product gives both\n"
+                "inputs, pass views of its halves, or of its even and odd columns. The arithmetic is float32,\n"
+                "rounded once, and is that of `moe_experts`.",
+    .info.name = "gated_activation", .info.family = "activation", .info.backward = "gated_activation_grad",
+    .info.signature = "gated_activation(gate, up=None, activation=\"silu\", *, alpha=1.0, limit=None, up_offset=0.0, limit_after_activation=False, out=None) -> out",
+    .info.input_count = 2, .info.output_count = 1, .info.attr_count = 5, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = gated_activation_params, .args_size = sizeof(opw_gated_activation_args),
+    .data_type = &gated_activation_params[0], .symbols = (const ow_symbol[]){{"N", INT64_MAX}}, .symbol_count = 1,
+    .call_order = (const uint8_t[]){0, 1, 3, 4, 5, 6, 7}, .infer = ow_gating_infer, .plan = ow_gating_plan,
+    .run = ow_gating_run, .reference = ow_gating_reference, .operations = gated_activation_operations,
+    .names = (const ow_name[OW_ACTIVATION_NAME_COUNT]){
+        [OW_ACTIVATION_gate].param = 1, [OW_ACTIVATION_up].param = 2, [OW_ACTIVATION_out].param = 3,
+        [OW_ACTIVATION_activation].param = 4, [OW_ACTIVATION_alpha].param = 5, [OW_ACTIVATION_limit].param = 6,
+        [OW_ACTIVATION_up_offset].param = 7, [OW_ACTIVATION_limit_after_activation].param = 8,
+        [OW_ACTIVATION_N].symbol = 1},
+};
+
+OW_ENTRY_POINTS(gated_activation)
+
+/* ---- gated_activation_grad ---- */
+
+#define OW_ARGS opw_gated_activation_grad_args
+static const ow_param gated_activation_grad_params[] = {
+    {OW_PARAM(gate, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[..., N]", true, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "float32, bfloat16 or float16, shape [..., N]. What is activated."},
+    {OW_PARAM(up, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &gated_activation_grad_params[0], .shape_like = &gated_activation_grad_params[0],
+     .info.doc = "like gate. The other factor. Optional."},
+    {OW_PARAM(out_grad, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &gated_activation_grad_params[0], .shape_like = &gated_activation_grad_params[0],
+     .gradient_of = "out", .info.doc = "like gate. The gradient of `out`."},
+    {OW_PARAM(gate_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &gated_activation_grad_params[0],
+     .shape_like = &gated_activation_grad_params[0], .gradient_of = "gate",
+     .info.doc = "like gate. The gradient of `gate`. Optional."},
+    {OW_PARAM(up_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &gated_activation_grad_params[1],
+     .shape_like = &gated_activation_grad_params[1], .gradient_of = "up",
+     .info.doc = "like up. The gradient of `up`. Optional."},
+    {OW_PARAM(activation, OPW_KIND_STRING), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.choices = (const char *const[]){"silu", "gelu", "gelu_tanh", "relu", "relu2", NULL},
+     .info.default_value.string = "silu",
+     .info.doc = "silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and `relu2` the square of `relu`."},
+    {OW_PARAM(alpha, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 1.0,
+     .min = -HUGE_VAL, .max = HUGE_VAL, .info.doc = "float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702."},
+    {OW_PARAM(limit, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = HUGE_VAL, .min = 0.0,
+     .max = HUGE_VAL, .takes_none = true,
+     .info.doc = "float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float(\"inf\")."},
+    {OW_PARAM(up_offset, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 0.0,
+     .min = -HUGE_VAL, .max = HUGE_VAL, .info.doc = "float. gpt-oss has 1."},
+    {OW_PARAM(limit_after_activation, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.default_value.integer = false, .info.doc = "bool. Takes min(act(gate), limit) instead."},
+};
+#undef OW_ARGS
+
+static double gated_activation_grad_operations(const ow_call *call) {
+    const ow_gated_activation_grad op = ow_gated_activation_grad_operands(call);
+    return (12.0 * (double)op.gate->numel);
+}
+
+const ow_op ow_gated_activation_grad_op = {
+    .info.doc = "The gradients of `gated_activation`. An element beyond a clamp gets 0.",
+    .info.name = "gated_activation_grad", .info.family = "activation",
+    .info.signature = "gated_activation_grad(gate, out_grad, up=None, activation=\"silu\", alpha=1.0, limit=None, up_offset=0.0, limit_after_activation=False, *, output_mask=None) -> (gate_grad, up_grad)",
+    .info.input_count = 3, .info.output_count = 2, .info.attr_count = 5, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = gated_activation_grad_params, .args_size = sizeof(opw_gated_activation_grad_args),
+    .data_type = &gated_activation_grad_params[0], .symbols = (const ow_symbol[]){{"N", INT64_MAX}}, .symbol_count = 1,
+    .call_order = (const uint8_t[]){0, 2, 1, 5, 6, 7, 8, 9}, .infer = ow_gating_infer, .plan = ow_gating_plan,
+    .run = ow_gating_run, .reference = ow_gating_reference, .operations = gated_activation_grad_operations,
+    .names = (const ow_name[OW_ACTIVATION_NAME_COUNT]){
+        [OW_ACTIVATION_gate].param = 1, [OW_ACTIVATION_up].param = 2, [OW_ACTIVATION_out_grad].param = 3,
+        [OW_ACTIVATION_out].gradient = 3, [OW_ACTIVATION_gate_grad].param = 4, [OW_ACTIVATION_gate].gradient = 4,
+        [OW_ACTIVATION_up_grad].param = 5, [OW_ACTIVATION_up].gradient = 5, [OW_ACTIVATION_activation].param = 6,
+        [OW_ACTIVATION_alpha].param = 7, [OW_ACTIVATION_limit].param = 8, [OW_ACTIVATION_up_offset].param = 9,
+        [OW_ACTIVATION_limit_after_activation].param = 10, [OW_ACTIVATION_N].symbol = 1},
+};
+
+OW_ENTRY_POINTS(gated_activation_grad)

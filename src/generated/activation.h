@@ -10,7 +10,9 @@
 /* The names of all parameters and symbols, for ow_named_tensor and its kin. */
 enum {
     OW_ACTIVATION_x, OW_ACTIVATION_alpha, OW_ACTIVATION_out, OW_ACTIVATION_data_format, OW_ACTIVATION_mode,
-    OW_ACTIVATION_out_grad, OW_ACTIVATION_x_grad, OW_ACTIVATION_alpha_grad,
+    OW_ACTIVATION_out_grad, OW_ACTIVATION_x_grad, OW_ACTIVATION_alpha_grad, OW_ACTIVATION_gate, OW_ACTIVATION_up,
+    OW_ACTIVATION_activation, OW_ACTIVATION_limit, OW_ACTIVATION_up_offset, OW_ACTIVATION_limit_after_activation,
+    OW_ACTIVATION_gate_grad, OW_ACTIVATION_up_grad, OW_ACTIVATION_N,
     OW_ACTIVATION_NAME_COUNT
 };
 
@@ -29,6 +31,14 @@ typedef enum ow_activation_mode {
     OW_ACTIVATION_MODE_CHANNEL,
     OW_ACTIVATION_MODE_ELEMENT,
 } ow_activation_mode;
+
+typedef enum ow_activation_activation {
+    OW_ACTIVATION_ACTIVATION_SILU,
+    OW_ACTIVATION_ACTIVATION_GELU,
+    OW_ACTIVATION_ACTIVATION_GELU_TANH,
+    OW_ACTIVATION_ACTIVATION_RELU,
+    OW_ACTIVATION_ACTIVATION_RELU2,
+} ow_activation_activation;
 
 /* ---- prelu ---- */
 
@@ -71,10 +81,62 @@ static inline ow_prelu_grad ow_prelu_grad_operands(const ow_call *call) {
 
 extern const ow_op ow_prelu_grad_op;
 
+/* ---- gated_activation ---- */
+
+typedef struct ow_gated_activation {
+    const ow_view *gate;
+    const ow_view *up; /* or NULL */
+    const ow_view *out;
+    ow_activation_activation activation;
+    double alpha;
+    double limit;
+    double up_offset;
+    bool limit_after_activation;
+    int64_t N;
+} ow_gated_activation;
+
+static inline ow_gated_activation ow_gated_activation_operands(const ow_call *call) {
+    return (ow_gated_activation){
+        .gate = &call->tensor[0], .up = ow_call_tensor(call, 1), .out = &call->tensor[2],
+        .activation = (ow_activation_activation)call->attr[0].integer, .alpha = call->attr[1].real,
+        .limit = call->attr[2].real, .up_offset = call->attr[3].real,
+        .limit_after_activation = call->attr[4].integer != 0, .N = call->symbol[0]};
+}
+
+extern const ow_op ow_gated_activation_op;
+
+/* ---- gated_activation_grad ---- */
+
+typedef struct ow_gated_activation_grad {
+    const ow_view *gate;
+    const ow_view *up; /* or NULL */
+    const ow_view *out_grad;
+    const ow_view *gate_grad; /* or NULL */
+    const ow_view *up_grad; /* or NULL */
+    ow_activation_activation activation;
+    double alpha;
+    double limit;
+    double up_offset;
+    bool limit_after_activation;
+    int64_t N;
+} ow_gated_activation_grad;
+
+static inline ow_gated_activation_grad ow_gated_activation_grad_operands(const ow_call *call) {
+    return (ow_gated_activation_grad){
+        .gate = &call->tensor[0], .up = ow_call_tensor(call, 1), .out_grad = &call->tensor[2],
+        .gate_grad = ow_call_tensor(call, 3), .up_grad = ow_call_tensor(call, 4),
+        .activation = (ow_activation_activation)call->attr[0].integer, .alpha = call->attr[1].real,
+        .limit = call->attr[2].real, .up_offset = call->attr[3].real,
+        .limit_after_activation = call->attr[4].integer != 0, .N = call->symbol[0]};
+}
+
+extern const ow_op ow_gated_activation_grad_op;
+
 /* ---- What the family supplies ---- */
 
 opw_status ow_prelu_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_prelu_grad_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_gating_infer(const ow_call *call, ow_shapes *shapes);
 
 void ow_prelu_plan(opw_plan *plan);
 void ow_prelu_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
@@ -83,6 +145,10 @@ opw_status ow_prelu_reference(const ow_call *call);
 void ow_prelu_grad_plan(opw_plan *plan);
 void ow_prelu_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_prelu_grad_reference(const ow_call *call);
+
+void ow_gating_plan(opw_plan *plan);
+void ow_gating_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_gating_reference(const ow_call *call);
 
 opw_status ow_prelu_cuda_plan(opw_plan *plan);
 opw_status ow_prelu_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);

@@ -2,10 +2,13 @@
 #include "generated/activation.h"
 #include "generated/attention.h"
 #include "generated/compressor.h"
+#include "generated/embedding.h"
 #include "generated/linear.h"
 #include "generated/mamba.h"
 #include "generated/moe.h"
+#include "generated/norm.h"
 #include "generated/quant.h"
+#include "generated/rope.h"
 
 const ow_gpu_op ow_gpu_registry[] = {
     {&ow_prelu_op, ow_prelu_cuda_plan, ow_prelu_cuda_run},

@@ -2,20 +2,27 @@
 #include "generated/activation.h"
 #include "generated/attention.h"
 #include "generated/compressor.h"
+#include "generated/embedding.h"
 #include "generated/linear.h"
 #include "generated/mamba.h"
 #include "generated/moe.h"
+#include "generated/norm.h"
 #include "generated/quant.h"
+#include "generated/rope.h"
 
 const ow_op *const ow_registry[] = {
     &ow_prelu_op,
     &ow_prelu_grad_op,
+    &ow_gated_activation_op,
+    &ow_gated_activation_grad_op,
     &ow_attention_op,
     &ow_attention_grad_op,
     &ow_compressor_op,
     &ow_compressor_grad_op,
     &ow_rmsnorm_rope_op,
     &ow_rmsnorm_rope_grad_op,
+    &ow_embedding_op,
+    &ow_embedding_grad_op,
     &ow_linear_op,
     &ow_linear_grad_op,
     &ow_mamba_chunk_scan_combined_op,
@@ -56,11 +63,17 @@ const ow_op *const ow_registry[] = {
     &ow_quant_moe_experts_op,
     &ow_grouped_matmul_op,
     &ow_grouped_matmul_grad_op,
+    &ow_rmsnorm_op,
+    &ow_rmsnorm_grad_op,
+    &ow_layer_norm_op,
+    &ow_layer_norm_grad_op,
     &ow_quant_matmul_op,
     &ow_quant_linear_op,
     &ow_quant_linear_grad_op,
     &ow_pack_op,
     &ow_unpack_op,
     &ow_quantize_per_token_op,
+    &ow_rope_op,
+    &ow_rope_grad_op,
     NULL,
 };

@@ -27,6 +27,32 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "gated_activation", .numbers = (const char *const[]){"...", "N", NULL}, .rows = "...", .finite = true,
+        .unit = UNIT_NONE, .small = "3x7 70 up=auto", .case_sizes = "dims=21 N=70 up=auto",
+        .cases = (const char *const[]){
+            "1 14336 gate=bfloat16 up=auto",
+            "512 14336 gate=bfloat16 up=auto",
+            "512 14336 up=auto",
+            "2048 3072 activation=gelu_tanh",
+            NULL},
+        .tensors = (const tensor_test_data[3]){
+            [0] = {.sample_low = -4.0, .sample_high = 4.0}, /* gate */
+            [2] = {.tolerance = 2e-06, .least_magnitude = 1.0}, /* out */
+        },
+    },
+    {
+        .name = "gated_activation_grad", .numbers = (const char *const[]){"...", "N", NULL}, .finite = true,
+        .unit = UNIT_NONE, .small = "3x7 70 up=auto",
+        .cases = (const char *const[]){
+            "512 14336 gate=bfloat16 up=auto",
+            NULL},
+        .tensors = (const tensor_test_data[5]){
+            [0] = {.sample_low = -4.0, .sample_high = 4.0}, /* gate */
+            [3] = {.tolerance = 4e-06, .least_magnitude = 1.0}, /* gate_grad */
+            [4] = {.tolerance = 2e-06, .least_magnitude = 1.0}, /* up_grad */
+        },
+    },
+    {
         .name = "attention", .numbers = (const char *const[]){"B", "Sq", "Sk", "H", "G", "D", "Dv", NULL},
         .finite = true, .unit = UNIT_FLOAT, .small = "2 37 45 6 3 24 20 Bk=2 causal=true sinks=auto",
         .case_sizes = "B=2 Sq=37 Sk=45 H=6 G=3 D=24 Dv=D Bk=B causal=true",
@@ -125,6 +151,29 @@ const op_test_data all_test_data[] = {
         .tensors = (const tensor_test_data[7]){
             [5] = {.tolerance = 2e-05}, /* x_grad */
             [6] = {.tolerance = 2e-05}, /* weight_grad */
+        },
+    },
+    {
+        .name = "embedding", .numbers = (const char *const[]){"...", "V", "D", NULL}, .unit = UNIT_NONE,
+        .small = "3x7 11 70", .case_sizes = "dims=2x21 V=30 D=70",
+        .cases = (const char *const[]){
+            "1 32000 4096 weight=bfloat16",
+            "2048 32000 4096 weight=bfloat16",
+            "2048 32000 2304 weight=bfloat16 scale=48",
+            NULL},
+        .tensors = (const tensor_test_data[3]){
+            [0] = {.sample_below = "V"}, /* input */
+        },
+    },
+    {
+        .name = "embedding_grad", .numbers = (const char *const[]){"...", "V", "D", NULL}, .unit = UNIT_NONE,
+        .small = "3x7 11 70",
+        .cases = (const char *const[]){
+            "2048 32000 1024 weight=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[4]){
+            [0] = {.sample_below = "V"}, /* input */
+            [3] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* weight_grad */
         },
     },
     {
@@ -675,6 +724,56 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "rmsnorm", .numbers = (const char *const[]){"...", "D", NULL}, .rows = "...", .unit = UNIT_NONE,
+        .small = "3x7 70 weight=auto residual=auto sum=auto", .case_sizes = "dims=21 D=70 weight=auto residual=auto",
+        .cases = (const char *const[]){
+            "1 4096 input=bfloat16 weight=bfloat16 residual=auto sum=auto",
+            "1x32 128 input=bfloat16 weight=bfloat16",
+            "2048 4096 input=bfloat16 weight=bfloat16 residual=auto sum=auto",
+            "2048 4096 weight=auto",
+            NULL},
+        .tensors = (const tensor_test_data[6]){
+            [4] = {.tolerance = 2e-06, .least_magnitude = 1.0}, /* out */
+        },
+    },
+    {
+        .name = "rmsnorm_grad", .numbers = (const char *const[]){"...", "D", NULL}, .unit = UNIT_NONE,
+        .small = "3x7 70 weight=auto residual=auto sum_grad=auto",
+        .cases = (const char *const[]){
+            "2048 4096 input=bfloat16 weight=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[10]){
+            [6] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* input_grad */
+            [7] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* weight_grad */
+            [8] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* residual_grad */
+        },
+    },
+    {
+        .name = "layer_norm", .numbers = (const char *const[]){"...", "D", NULL}, .rows = "...", .unit = UNIT_NONE,
+        .small = "3x7 70 weight=auto bias=auto residual=auto sum=auto",
+        .case_sizes = "dims=21 D=70 weight=auto bias=auto residual=auto",
+        .cases = (const char *const[]){
+            "1 768 weight=auto bias=auto residual=auto sum=auto",
+            "8192 768 weight=auto bias=auto",
+            NULL},
+        .tensors = (const tensor_test_data[7]){
+            [5] = {.tolerance = 2e-06, .least_magnitude = 1.0}, /* out */
+        },
+    },
+    {
+        .name = "layer_norm_grad", .numbers = (const char *const[]){"...", "D", NULL}, .unit = UNIT_NONE,
+        .small = "3x7 70 weight=auto bias=auto residual=auto sum_grad=auto",
+        .cases = (const char *const[]){
+            "8192 768 weight=auto bias=auto",
+            NULL},
+        .tensors = (const tensor_test_data[12]){
+            [7] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* input_grad */
+            [8] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* weight_grad */
+            [9] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* bias_grad */
+            [10] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* residual_grad */
+        },
+    },
+    {
         .name = "quant_matmul", .numbers = (const char *const[]){"m", "n", "k", "layout a", "layout b", NULL},
         .rows = "m", .unit = UNIT_INT8, .case_sizes = "m=70 n=200 k=300",
         .cases = (const char *const[]){
@@ -759,6 +858,31 @@ const op_test_data all_test_data[] = {
             NULL},
         .tensors = (const tensor_test_data[3]){
             {0},
+        },
+    },
+    {
+        .name = "rope", .numbers = (const char *const[]){"...", "heads", "D", "P", "pairs", NULL}, .unit = UNIT_NONE,
+        .small = "2x7 3 70 11 19 position_ids=auto",
+        .case_sizes = "dims=2x21 heads=4 D=64 P=300 pairs=D//2 position_ids=auto",
+        .cases = (const char *const[]){
+            "1x1 40 128 8192 64 input=bfloat16 position_ids=auto",
+            "1x2048 40 128 8192 64 input=bfloat16",
+            "1x2048 40 128 8192 32 interleaved=true",
+            NULL},
+        .tensors = (const tensor_test_data[5]){
+            [3] = {.sample_below = "P"}, /* position_ids */
+            [4] = {.tolerance = 1e-06}, /* out */
+        },
+    },
+    {
+        .name = "rope_grad", .numbers = (const char *const[]){"...", "heads", "D", "P", "pairs", NULL},
+        .unit = UNIT_NONE, .small = "2x7 3 70 11 19 position_ids=auto",
+        .cases = (const char *const[]){
+            "1x2048 40 128 8192 64 out_grad=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[5]){
+            [2] = {.sample_below = "P"}, /* position_ids */
+            [4] = {.tolerance = 1e-06}, /* input_grad */
         },
     },
 };

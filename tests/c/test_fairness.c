@@ -189,6 +189,17 @@ TEST(prelu) {
     check(sizes, OW_COUNT(sizes));
 }
 
+TEST(the_small_ops_of_a_decoder) {
+    static const model_size sizes[] = {
+        {.line = "rmsnorm 2048 4096 weight=auto residual=auto"},
+        {.line = "layer_norm_grad 2048 4096 weight=auto bias=auto"},
+        {.line = "gated_activation 512 14336 up=auto"},
+        {.line = "rope 1x2048 40 128 2048 64"},
+        {.line = "embedding 2048 32000 4096"},
+    };
+    check(sizes, OW_COUNT(sizes));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(int8_products),
@@ -197,6 +208,7 @@ int main(void) {
         cmocka_unit_test(one_sequence_of_mamba),
         cmocka_unit_test(one_token_through_experts),
         cmocka_unit_test(prelu),
+        cmocka_unit_test(the_small_ops_of_a_decoder),
         cmocka_unit_test(work_that_leaves_threads_idle),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

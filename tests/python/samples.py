@@ -113,6 +113,52 @@ def _routes(size):
     return torch.randint(-1, 5, (size, 2)), (torch.rand(size, 2) + 0.1).requires_grad_()
 
 
+def rmsnorm(size):
+    yield _grad(2, size, 3 * size), _grad(3 * size), 1e-5, _grad(2, size, 3 * size)
+
+
+def rmsnorm_grad(size):
+    x, weight, _, residual = _detached(next(rmsnorm(size)))
+    yield x, torch.randn_like(x), weight, residual
+
+
+def layer_norm(size):
+    yield _grad(size, 3 * size), _grad(3 * size), _grad(3 * size)
+
+
+def layer_norm_grad(size):
+    x, weight, bias = _detached(next(layer_norm(size)))
+    yield x, torch.randn_like(x), weight, bias
+
+
+def gated_activation(size):
+    yield _grad(2, size, 3 * size), _grad(2, size, 3 * size), "gelu_tanh"
+
+
+def gated_activation_grad(size):
+    gate, up, _ = _detached(next(gated_activation(size)))
+    yield gate, torch.randn_like(gate), up
+
+
+def rope(size):
+    angles, positions = torch.randn(size + 4, 3), torch.randint(size + 4, (2, size))
+    yield _grad(2, size, 4, 8), angles.cos(), angles.sin(), positions
+
+
+def rope_grad(size):
+    x, cos, sin, positions = _detached(next(rope(size)))
+    yield cos, sin, x, positions
+
+
+def embedding(size):
+    yield torch.randint(size + 4, (2, size)), _grad(size + 4, 3 * size)
+
+
+def embedding_grad(size):
+    ids, weight = _detached(next(embedding(size)))
+    yield ids, weight, torch.randn(2, size, 3 * size)
+
+
 def _detached(values):
     return [value.detach() if torch.is_tensor(value) else value for value in values]
 

@@ -1,4 +1,4 @@
-doc: Activation functions with learned parameters.
+doc: Activation functions.
 
 ops:
   prelu:

@@ -1,0 +1,58 @@
+ops:
+  gated_activation:
+    doc: |
+      The activation between the two products of a feed-forward layer.
+
+          out = act(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
+
+      By default that is SwiGLU. Without `up`, out = act(min(gate, limit)). If one product gives both
+      inputs, pass views of its halves, or of its even and odd columns. The arithmetic is float32,
+      rounded once, and is that of `moe_experts`.
+    inputs:
+      gate: {dtype: [float32, bfloat16, float16], shape: [..., N], sample: [-4, 4], doc: What is activated.}
+      up: {dtype: like gate, shape: like gate, optional: true, doc: The other factor.}
+    attrs:
+      activation:
+        type: string
+        choices: [silu, gelu, gelu_tanh, relu, relu2]
+        default: silu
+        doc: "`gelu_tanh` is GELU's tanh form, and `relu2` the square of `relu`."
+      alpha: {type: float, default: 1, doc: "`silu` is z * sigmoid(alpha * z). gpt-oss has 1.702."}
+      limit: {type: float, min: 0, none: inf, doc: The bound of the clamps. gpt-oss has 7.}
+      up_offset: {type: float, default: 0, doc: gpt-oss has 1.}
+      limit_after_activation: {type: bool, default: false, doc: "Takes min(act(gate), limit) instead."}
+    outputs:
+      out: {dtype: like gate, shape: like gate, may_alias: gate, tolerance: &terms [2.0e-6, 0, 1], doc: The result.}
+    signature: [gate, up, activation, "*", alpha, limit, up_offset, limit_after_activation]
+    data_type: gate
+    shares: gating
+    infer: ow_gating_infer
+    cost: {operations: 5 * numel(gate)}
+    bench:
+      params: [..., N]
+      rows: ...
+      finite: true # an activation may underflow to 0 in float32, and infinity times that is NaN
+      small: 3x7 70 up=auto
+      case: dims=21 N=70 up=auto
+      cases:
+        - 1 14336 gate=bfloat16 up=auto
+        - 512 14336 gate=bfloat16 up=auto
+        - 512 14336 up=auto
+        - 2048 3072 activation=gelu_tanh
+    backward:
+      op: gated_activation_grad
+      doc: The gradients of `gated_activation`. An element beyond a clamp gets 0.
+      inputs: [gate, up, out_grad]
+      attrs: [activation, alpha, limit, up_offset, limit_after_activation]
+      outputs: [gate_grad, up_grad]
+      tolerance: {gate_grad: [4.0e-6, 0, 1], up_grad: *terms}
+      data_type: gate
+      shares: gating
+      infer: ow_gating_infer
+      cost: {operations: 12 * numel(gate)}
+      bench:
+        params: [..., N]
+        finite: true
+        small: 3x7 70 up=auto
+        cases:
+          - 512 14336 gate=bfloat16 up=auto

@@ -1,0 +1,140 @@
+/* A task is a range of the rows of the result. A row is a copy, or a scaled sum of rows that is
+ * built in the worker's scratch. */
+#include "generated/embedding.h"
+#include "ops/rowwise.h"
+
+typedef struct embedding_plan {
+    const ow_converter *convert;
+    int64_t rows, parts;
+    bool copies;
+} embedding_plan;
+
+static float *lay_out_scratch(ow_arena *arena, const embedding_plan *plan, int64_t D) {
+    return OW_ARENA_TAKE(arena, float, plan->parts && !plan->copies ? D : 0);
+}
+
+/* `result` may be NULL. */
+static void plan_rows(opw_plan *plan, const ow_view *result, int64_t D, bool copies) {
+    const double cycles_per_element = 0.5;
+    embedding_plan *state = (embedding_plan *)plan->state;
+    *state =
+        (embedding_plan){OW_SIMD_SELECT(ow_convert, &plan->cpu), result ? ow_count_rows(result) : 0,
+                         result ? ow_count_row_parts(result) : 0, copies};
+    ow_arena scratch = {0};
+    lay_out_scratch(&scratch, state, D);
+    plan->isa = ow_simd_isa(&plan->cpu);
+    plan->threads = ow_threads_worth(plan->threads, cycles_per_element * (double)(state->rows * D));
+    plan->scratch_bytes = scratch.used;
+}
+
+/* ---- embedding ---- */
+
+typedef struct lookup_job {
+    ow_embedding op;
+    const embedding_plan *plan;
+} lookup_job;
+
+void ow_embedding_plan(opw_plan *plan) {
+    const ow_embedding op = ow_embedding_operands(&plan->call);
+    const bool copies =
+        op.scale == 1 && ow_view_rows_are_dense(op.weight) && ow_view_rows_are_dense(op.out);
+    plan_rows(plan, op.out, op.D, copies);
+    plan->kernel = copies ? "embedding_copy" : "embedding_scale";
+}
+
+static void look_up(const void *context, ow_worker *worker) {
+    const lookup_job *job = context;
+    const ow_embedding *op = &job->op;
+    const embedding_plan *plan = job->plan;
+    const float scale = (float)op->scale;
+    float *row = lay_out_scratch(&(ow_arena){worker->scratch, 0}, plan, op->D);
+    for (int64_t part; (part = ow_next_task(worker)) >= 0;) {
+        const int64_t end = ow_part_start(plan->rows, plan->parts, part + 1);
+        for (int64_t t = ow_part_start(plan->rows, plan->parts, part); t < end; t++) {
+            const ow_span from = ow_span_of(op->weight, ow_view_index(op->input, t));
+            const ow_span to = ow_span_of(op->out, t);
+            if (plan->copies) {
+                memcpy(to.data, from.data, (size_t)(op->D * to.stride));
+                continue;
+            }
+            for (int64_t d = 0; d < op->D; d++)
+                row[d] = -0.0f; /* to which a zero of either sign can be added */
+            ow_accumulate(plan->convert, row, scale, from, op->D);
+            ow_narrow(plan->convert, to, row, op->D);
+        }
+    }
+}
+
+void ow_embedding_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    const lookup_job job = {ow_embedding_operands(call), (const embedding_plan *)plan->state};
+    ow_parallel(team, job.plan->parts, look_up, &job);
+}
+
+/* ---- embedding_grad ---- */
+
+/* The tokens of each id form a list in ascending order, which ends in -1. */
+typedef struct sum_job {
+    ow_embedding_grad op;
+    const embedding_plan *plan;
+    int64_t *first, *next; /* [V], and [tokens] */
+} sum_job;
+
+static void lay_out(ow_arena *arena, sum_job *job) {
+    job->first = OW_ARENA_TAKE(arena, int64_t, job->op.V);
+    job->next = OW_ARENA_TAKE(arena, int64_t, job->op.input->numel);
+}
+
+void ow_embedding_grad_plan(opw_plan *plan) {
+    sum_job job = {ow_embedding_grad_operands(&plan->call), (embedding_plan *)plan->state, NULL,
+                   NULL};
+    ow_arena shared = {0};
+    plan_rows(plan, job.op.weight_grad, job.op.D, false);
+    if (job.plan->parts)
+        lay_out(&shared, &job);
+    plan->kernel = "embedding_sums";
+    plan->shared_bytes = shared.used;
+}
+
+static void link_tokens(const sum_job *job) {
+    const ow_embedding_grad *op = &job->op;
+    const int64_t padding = op->padding_idx < 0 ? op->padding_idx + op->V : op->padding_idx;
+    memset(job->first, 0xff, (size_t)op->V * sizeof *job->first);
+    for (int64_t t = op->input->numel - 1; t >= 0; t--) {
+        const int64_t id = ow_view_index(op->input, t);
+        job->next[t] = job->first[id];
+        job->first[id] = id == padding ? -1 : t;
+    }
+}
+
+static void sum_rows(const void *context, ow_worker *worker) {
+    const sum_job *job = context;
+    const ow_embedding_grad *op = &job->op;
+    const embedding_plan *plan = job->plan;
+    float *sum = lay_out_scratch(&(ow_arena){worker->scratch, 0}, plan, op->D);
+    OW_ASSUME(sum);
+    for (int64_t part; (part = ow_next_task(worker)) >= 0;) {
+        const int64_t end = ow_part_start(plan->rows, plan->parts, part + 1);
+        for (int64_t id = ow_part_start(plan->rows, plan->parts, part); id < end; id++) {
+            const ow_span to = ow_span_of(op->weight_grad, id);
+            if (job->first[id] < 0) {
+                ow_span_zero(to, op->D);
+                continue;
+            }
+            ow_span_zero(ow_f32_span(sum), op->D);
+            for (int64_t t = job->first[id]; t >= 0; t = job->next[t])
+                ow_accumulate(plan->convert, sum, (float)op->scale, ow_span_of(op->out_grad, t),
+                              op->D);
+            ow_narrow(plan->convert, to, sum, op->D);
+        }
+    }
+}
+
+void ow_embedding_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    sum_job job = {ow_embedding_grad_operands(call), (const embedding_plan *)plan->state, NULL,
+                   NULL};
+    if (!job.plan->parts)
+        return;
+    lay_out(&(ow_arena){team->shared, 0}, &job);
+    link_tokens(&job);
+    ow_parallel(team, job.plan->parts, sum_rows, &job);
+}
