@@ -48,28 +48,26 @@ static int64_t count_tasks(backward_job *job) {
     return job->tasks[KEYS] + job->tasks[QUERIES] + job->tasks[BIAS] + job->tasks[SINKS];
 }
 
-static int64_t lay_out(ow_attention_task *task, const backward_job *job, char *scratch) {
+static void lay_out(ow_arena *arena, ow_attention_task *task, const backward_job *job) {
     const ow_attention_call *op = &job->op;
     const int64_t row_words = OW_STRIP / job->tiling.multiplier->word_depth;
-    ow_arena arena = {scratch, 0};
     *task = (ow_attention_task){op, .multiplier = job->tiling.multiplier};
-    ow_attention_lay_out(task, &arena, job->tiling.strips, OW_BACKWARD_KEYS);
-    task->grads = ow_arena_floats(&arena, OW_BACKWARD_KEYS, OW_STRIP);
-    task->paired = ow_arena_floats(&arena, OW_BACKWARD_KEYS / 2, OW_STRIP);
+    ow_attention_lay_out(task, arena, job->tiling.strips, OW_BACKWARD_KEYS);
+    task->grads = ow_arena_floats(arena, OW_BACKWARD_KEYS, OW_STRIP);
+    task->paired = ow_arena_floats(arena, OW_BACKWARD_KEYS / 2, OW_STRIP);
     if (op->softcap != 0)
-        task->slopes = ow_arena_floats(&arena, OW_BACKWARD_KEYS, OW_STRIP);
+        task->slopes = ow_arena_floats(arena, OW_BACKWARD_KEYS, OW_STRIP);
     for (int i = 0; i < job->tiling.strips; i++) {
         ow_attention_strip *strip = &task->strip[i];
-        strip->lse = OW_ARENA_TAKE(&arena, float, OW_STRIP);
-        strip->delta = OW_ARENA_TAKE(&arena, float, OW_STRIP);
-        strip->grad = ow_arena_floats(&arena, task->value_words, OW_STRIP);
-        strip->q_by_rows = ow_arena_floats(&arena, row_words, op->D);
-        strip->grad_by_rows = ow_arena_floats(&arena, row_words, op->Dv);
+        strip->lse = OW_ARENA_TAKE(arena, float, OW_STRIP);
+        strip->delta = OW_ARENA_TAKE(arena, float, OW_STRIP);
+        strip->grad = ow_arena_floats(arena, task->value_words, OW_STRIP);
+        strip->q_by_rows = ow_arena_floats(arena, row_words, op->D);
+        strip->grad_by_rows = ow_arena_floats(arena, row_words, op->Dv);
     }
-    task->k_sums = ow_arena_floats(&arena, job->spans.size, op->D);
-    task->v_sums = ow_arena_floats(&arena, job->spans.size, op->Dv);
-    task->bias_sums = ow_arena_floats(&arena, op->bias_grad ? SPAN : 0, OW_STRIP);
-    return arena.used;
+    task->k_sums = ow_arena_floats(arena, job->spans.size, op->D);
+    task->v_sums = ow_arena_floats(arena, job->spans.size, op->Dv);
+    task->bias_sums = ow_arena_floats(arena, op->bias_grad ? SPAN : 0, OW_STRIP);
 }
 
 static void clear(ow_floats sums, int64_t rows) {
@@ -158,7 +156,7 @@ static void sum_for_sink(const backward_job *job, int64_t head) {
 static void run_tasks(const void *context, ow_worker *worker) {
     const backward_job *job = context;
     ow_attention_task task;
-    lay_out(&task, job, worker->scratch);
+    lay_out(&(ow_arena){worker->scratch, 0}, &task, job);
     for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
         int kind = KEYS;
         while (kind < SINKS && index >= job->tasks[kind])
@@ -196,15 +194,15 @@ void ow_attention_grad_plan(opw_plan *plan) {
                           ow_attention_strips(op, &plan->cpu, strip_words * OW_STRIP * 4,
                                               is_split ? plan->threads : 1),
                           is_split};
-    *(backward_tiling *)plan->state = job.tiling;
+    *OW_PLAN_STATE(plan, backward_tiling) = job.tiling;
     plan->kernel = is_split ? "attention_backward_split" : "attention_backward";
     plan->isa = multiplier->isa;
     plan->threads = (int)ow_max(ow_min(plan->threads, count_tasks(&job)), 1);
-    plan->scratch_bytes = lay_out(&(ow_attention_task){0}, &job, NULL);
+    lay_out(&plan->scratch, &(ow_attention_task){0}, &job);
 }
 
 void ow_attention_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     backward_job job = {ow_attention_call_of(call),
-                        .tiling = *(const backward_tiling *)plan->state};
+                        .tiling = *OW_PLAN_STATE(plan, const backward_tiling)};
     ow_parallel(team, count_tasks(&job), run_tasks, &job);
 }

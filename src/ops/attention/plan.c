@@ -98,34 +98,30 @@ static ow_attention_sums take_sums(ow_arena *arena, int64_t rows, int64_t channe
     return sums;
 }
 
-static int64_t lay_out(ow_attention_task *task, ow_attention_sums *sums, const forward_job *job,
-                       char *scratch) {
+static void lay_out(ow_arena *arena, ow_attention_task *task, ow_attention_sums *sums,
+                    const forward_job *job) {
     const int strips = job->tiling.strips;
-    ow_arena arena = {scratch, 0};
     *task = (ow_attention_task){&job->op, .multiplier = job->tiling.multiplier};
-    ow_attention_lay_out(task, &arena, strips, OW_FORWARD_KEYS);
+    ow_attention_lay_out(task, arena, strips, OW_FORWARD_KEYS);
     for (int i = 0; i < strips; i++) {
-        task->strip[i].top = OW_ARENA_TAKE(&arena, float, OW_STRIP);
-        task->strip[i].total = OW_ARENA_TAKE(&arena, float, OW_STRIP);
+        task->strip[i].top = OW_ARENA_TAKE(arena, float, OW_STRIP);
+        task->strip[i].total = OW_ARENA_TAKE(arena, float, OW_STRIP);
     }
-    task->few_scores = ow_arena_floats(&arena, OW_FEW_ROWS + 1, OW_SEGMENT);
-    *sums = take_sums(&arena, job->tiles.size, job->op.Dv);
-    return arena.used;
+    task->few_scores = ow_arena_floats(arena, OW_FEW_ROWS + 1, OW_SEGMENT);
+    *sums = take_sums(arena, job->tiles.size, job->op.Dv);
 }
 
-static int64_t lay_out_shared(forward_job *job, char *shared) {
+static void lay_out_shared(ow_arena *arena, forward_job *job) {
     const ow_attention_call *op = &job->op;
     const int64_t parts = job->tiling.parts;
-    ow_arena arena = {shared, 0};
     job->tiles = (ow_pieces){&op->queries, op->heads,
                              job->tiling.strips ? job->tiling.strips * OW_STRIP : OW_FEW_ROWS};
     job->tile_count = op->q->numel ? ow_piece_count(&job->tiles) : 0;
     job->rows = op->q->numel / op->D;
     if (parts > 1) {
-        job->sums = take_sums(&arena, parts * job->rows, op->Dv);
-        job->done = OW_ARENA_TAKE(&arena, atomic_int, op->G * job->tile_count);
+        job->sums = take_sums(arena, parts * job->rows, op->Dv);
+        job->done = OW_ARENA_TAKE(arena, atomic_int, op->G * job->tile_count);
     }
-    return arena.used;
 }
 
 static void run_task(const forward_job *job, ow_attention_task *task, ow_attention_sums sums,
@@ -160,7 +156,7 @@ static void run_tasks(const void *context, ow_worker *worker) {
     const int64_t parts = job->tiling.parts, each = job->tile_count * parts, G = job->op.G;
     ow_attention_task task;
     ow_attention_sums sums;
-    lay_out(&task, &sums, job, worker->scratch);
+    lay_out(&(ow_arena){worker->scratch, 0}, &task, &sums, job);
     for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
         const int64_t group = job->tiling.strips ? index / each : index % G;
         const int64_t rest = job->tiling.strips ? index % each : index / G;
@@ -199,18 +195,19 @@ void ow_attention_plan(opw_plan *plan) {
         multiplier, OW_SIMD_SELECT(ow_attention_forward_kernel, &plan->cpu),
         is_dense ? OW_SIMD_SELECT(ow_attention_few_kernel, &plan->cpu)->attend : NULL,
         has_few ? 0 : ow_attention_strips(op, &plan->cpu, strip_bytes, threads_per_part), parts};
-    *(forward_tiling *)plan->state = job.tiling;
+    *OW_PLAN_STATE(plan, forward_tiling) = job.tiling;
     plan->kernel = has_few ? "attention_few_rows" : "attention_strips";
     plan->isa = has_few ? ow_simd_isa(&plan->cpu) : multiplier->isa;
-    plan->shared_bytes = lay_out_shared(&job, NULL);
-    plan->scratch_bytes = lay_out(&(ow_attention_task){0}, &(ow_attention_sums){0}, &job, NULL);
+    lay_out_shared(&plan->shared, &job);
+    lay_out(&plan->scratch, &(ow_attention_task){0}, &(ow_attention_sums){0}, &job);
     const int64_t tasks = ow_capped_product(job.tile_count * parts, op->G);
     plan->threads = (int)ow_max(ow_min(plan->threads, tasks), 1);
 }
 
 void ow_attention_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    forward_job job = {ow_attention_call_of(call), .tiling = *(const forward_tiling *)plan->state};
-    lay_out_shared(&job, team->shared);
+    forward_job job = {ow_attention_call_of(call),
+                       .tiling = *OW_PLAN_STATE(plan, const forward_tiling)};
+    lay_out_shared(&(ow_arena){team->shared, 0}, &job);
     for (int64_t i = 0; job.done && i < job.op.G * job.tile_count; i++)
         atomic_init(&job.done[i], 0);
     ow_parallel(team, job.op.G * job.tile_count * job.tiling.parts, run_tasks, &job);

@@ -16,15 +16,13 @@ static float *lay_out_scratch(ow_arena *arena, const embedding_plan *plan, int64
 /* `result` may be NULL. */
 static void plan_rows(opw_plan *plan, const ow_view *result, int64_t D, bool copies) {
     const double cycles_per_element = 0.5;
-    embedding_plan *state = (embedding_plan *)plan->state;
+    embedding_plan *state = OW_PLAN_STATE(plan, embedding_plan);
     *state =
         (embedding_plan){OW_SIMD_SELECT(ow_convert, &plan->cpu), result ? ow_count_rows(result) : 0,
                          result ? ow_count_row_parts(result) : 0, copies};
-    ow_arena scratch = {0};
-    lay_out_scratch(&scratch, state, D);
+    lay_out_scratch(&plan->scratch, state, D);
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads = ow_threads_worth(plan->threads, cycles_per_element * (double)(state->rows * D));
-    plan->scratch_bytes = scratch.used;
 }
 
 /* ---- embedding ---- */
@@ -66,7 +64,7 @@ static void look_up(const void *context, ow_worker *worker) {
 }
 
 void ow_embedding_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    const lookup_job job = {ow_embedding_operands(call), (const embedding_plan *)plan->state};
+    const lookup_job job = {ow_embedding_operands(call), OW_PLAN_STATE(plan, const embedding_plan)};
     ow_parallel(team, job.plan->parts, look_up, &job);
 }
 
@@ -85,14 +83,12 @@ static void lay_out(ow_arena *arena, sum_job *job) {
 }
 
 void ow_embedding_grad_plan(opw_plan *plan) {
-    sum_job job = {ow_embedding_grad_operands(&plan->call), (embedding_plan *)plan->state, NULL,
-                   NULL};
-    ow_arena shared = {0};
+    sum_job job = {ow_embedding_grad_operands(&plan->call), OW_PLAN_STATE(plan, embedding_plan),
+                   NULL, NULL};
     plan_rows(plan, job.op.weight_grad, job.op.D, false);
     if (job.plan->parts)
-        lay_out(&shared, &job);
+        lay_out(&plan->shared, &job);
     plan->kernel = "embedding_sums";
-    plan->shared_bytes = shared.used;
 }
 
 static void link_tokens(const sum_job *job) {
@@ -130,8 +126,8 @@ static void sum_rows(const void *context, ow_worker *worker) {
 }
 
 void ow_embedding_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    sum_job job = {ow_embedding_grad_operands(call), (const embedding_plan *)plan->state, NULL,
-                   NULL};
+    sum_job job = {ow_embedding_grad_operands(call), OW_PLAN_STATE(plan, const embedding_plan),
+                   NULL, NULL};
     if (!job.plan->parts)
         return;
     lay_out(&(ow_arena){team->shared, 0}, &job);

@@ -23,7 +23,7 @@ static ow_rotation_task lay_out(ow_arena *scratch, const rope_job *job) {
 
 void ow_rotation_plan(opw_plan *plan) {
     const double cycles_per_element = 0.5;
-    rope_plan *state = (rope_plan *)plan->state;
+    rope_plan *state = OW_PLAN_STATE(plan, rope_plan);
     const rope_job job = {ow_rotation_of(&plan->call), state};
     const ow_view *from = job.op.from, *const views[] = {from, job.op.to};
     *state = (rope_plan){
@@ -32,13 +32,11 @@ void ow_rotation_plan(opw_plan *plan) {
         .rows = ow_count_rows(from),
         .parts = job.op.to ? ow_count_row_parts(from) : 0,
     };
-    ow_arena scratch = {0};
     if (state->parts)
-        lay_out(&scratch, &job);
+        lay_out(&plan->scratch, &job);
     plan->kernel = "rope_rows";
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads = ow_threads_worth(plan->threads, cycles_per_element * (double)from->numel);
-    plan->scratch_bytes = scratch.used;
 }
 
 static void run_parts(const void *context, ow_worker *worker) {
@@ -51,7 +49,7 @@ static void run_parts(const void *context, ow_worker *worker) {
 }
 
 void ow_rotation_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    const rope_job job = {ow_rotation_of(call), (const rope_plan *)plan->state};
+    const rope_job job = {ow_rotation_of(call), OW_PLAN_STATE(plan, const rope_plan)};
     if (job.plan->parts)
         ow_parallel(team, job.plan->parts, run_parts, &job);
 }

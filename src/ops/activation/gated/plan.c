@@ -36,7 +36,7 @@ void ow_gating_plan(opw_plan *plan) {
     const ow_view *const views[] = {op.gate, op.up, op.out, op.out_grad, op.gate_grad, op.up_grad};
     const int64_t columns = op.gate->shape[op.gate->rank - 1];
     const double cycles_per_element = op.out_grad ? 2 : 1;
-    gating_plan *state = (gating_plan *)plan->state;
+    gating_plan *state = OW_PLAN_STATE(plan, gating_plan);
     *state = (gating_plan){
         .kernel = choose_kernel(plan, &op),
         .dense = ow_dense_dtype(op.gate->dtype, views, OW_COUNT(views)),
@@ -62,6 +62,6 @@ static void run_tasks(const void *context, ow_worker *worker) {
 }
 
 void ow_gating_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    const gating_job job = {ow_gating_call_of(call), (const gating_plan *)plan->state};
+    const gating_job job = {ow_gating_call_of(call), OW_PLAN_STATE(plan, const gating_plan)};
     ow_parallel(team, job.plan->parts * job.plan->pieces, run_tasks, &job);
 }

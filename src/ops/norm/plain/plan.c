@@ -43,7 +43,7 @@ static int64_t count_parts(const ow_norm *op) {
 }
 
 void ow_norm_plan(opw_plan *plan) {
-    norm_plan *state = (norm_plan *)plan->state;
+    norm_plan *state = OW_PLAN_STATE(plan, norm_plan);
     const norm_job job = {ow_norm_of(&plan->call), state, NULL};
     const ow_norm *op = &job.op;
     const ow_view *const forward[] = {op->input, op->residual, op->post_residual, op->out, op->sum};
@@ -61,17 +61,14 @@ void ow_norm_plan(opw_plan *plan) {
         .rows = ow_count_rows(op->input),
         .parts = count_parts(op),
     };
-    ow_arena shared = {0}, scratch = {0};
-    lay_out(&shared, &job);
+    lay_out(&plan->shared, &job);
     if (state->parts)
-        lay_out_scratch(&scratch, &job);
+        lay_out_scratch(&plan->scratch, &job);
     const double cycles_per_element = op->out_grad ? 2 : 0.75;
     plan->kernel = op->out_grad ? "norm_backward" : "norm";
     plan->isa = ow_simd_isa(&plan->cpu);
     plan->threads = ow_threads_worth(plan->threads, cycles_per_element * (double)op->input->numel);
     plan->threads = (int)ow_max(ow_min(plan->threads, state->parts), 1);
-    plan->shared_bytes = shared.used;
-    plan->scratch_bytes = scratch.used;
 }
 
 static void run_parts(const void *context, ow_worker *worker) {
@@ -88,7 +85,7 @@ static void run_parts(const void *context, ow_worker *worker) {
 }
 
 void ow_norm_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
-    norm_job job = {ow_norm_of(call), (const norm_plan *)plan->state, NULL};
+    norm_job job = {ow_norm_of(call), OW_PLAN_STATE(plan, const norm_plan), NULL};
     const ow_norm *op = &job.op;
     const int64_t parts = job.plan->parts;
     job.sums = lay_out(&(ow_arena){team->shared, 0}, &job);
