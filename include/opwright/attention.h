@@ -113,7 +113,11 @@ OPW_API opw_status opw_attention_reference(const opw_attention_args *args);
  *
  * Then q_grad sums scale * dx[j] * k[j], k_grad[j] sums scale * dx[j] * q, v_grad[j] sums
  * P[j] * out_grad, bias_grad sums ds, and sinks_grad sums -exp(sink - lse) * delta. Keys that
- * are not owned get zeros. Paged keys and values have no gradient. */
+ * are not owned get zeros. Paged keys and values have no gradient.
+ *
+ * With a `bias`, a query whose finite lse lies beyond +-65536 must have an `out_grad` of zero,
+ * since float32 has lost its softmax's divisor. That happens if a large finite bias hides all
+ * its keys. A `q` or `out_grad` that is not finite may reach keys that its query does not see. */
 typedef struct opw_attention_grad_args {
     size_t size;
     int64_t threads; /* 0: opw_get_num_threads() */

@@ -325,6 +325,10 @@ def attention_grad(
     P[j] * out_grad, bias_grad sums ds, and sinks_grad sums -exp(sink - lse) * delta. Keys that
     are not owned get zeros. Paged keys and values have no gradient.
 
+    With a `bias`, a query whose finite lse lies beyond +-65536 must have an `out_grad` of zero,
+    since float32 has lost its softmax's divisor. That happens if a large finite bias hides all
+    its keys. A `q` or `out_grad` that is not finite may reach keys that its query does not see.
+
     Args:
         q: float32, bfloat16 or float16, shape [B, Sq, H, D]. The queries.
         k: like q, shape [Bk, Sk, G, D]. The keys. G divides H.

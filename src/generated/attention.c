@@ -216,7 +216,11 @@ const ow_op ow_attention_grad_op = {
                 "\n"
                 "Then q_grad sums scale * dx[j] * k[j], k_grad[j] sums scale * dx[j] * q, v_grad[j] sums\n"
                 "P[j] * out_grad, bias_grad sums ds, and sinks_grad sums -exp(sink - lse) * delta. Keys that\n"
-                "are not owned get zeros. Paged keys and values have no gradient.",
+                "are not owned get zeros. Paged keys and values have no gradient.\n"
+                "\n"
+                "With a `bias`, a query whose finite lse lies beyond +-65536 must have an `out_grad` of zero,\n"
+                "since float32 has lost its softmax's divisor. That happens if a large finite bias hides all\n"
+                "its keys. A `q` or `out_grad` that is not finite may reach keys that its query does not see.",
     .info.name = "attention_grad", .info.family = "attention",
     .info.signature = "attention_grad(q, k, v, out, lse, out_grad, sinks=None, mask=None, bias=None, seqused_k=None, leftpad_k=None, cu_seqlens_q=None, cu_seqlens_k=None, block_table=None, lse_grad=None, causal=False, scale=None, window=None, softcap=None, *, output_mask=None) -> (q_grad, k_grad, v_grad, sinks_grad, bias_grad)",
     .info.input_count = 15, .info.output_count = 5, .info.attr_count = 4, .info.devices = 1 << OPW_DEVICE_CPU,

@@ -114,8 +114,8 @@ TEST(the_rows_choose_the_kernel) {
 TEST(no_workspace_grows_with_the_square_of_the_length) {
     const opw_plan forward = plan_of("attention 1 65536 65536 8 2 128 128 Bk=1");
     const opw_plan backward = plan_of("attention_grad 1 65536 65536 8 2 128 128 Bk=1");
-    assert_true(forward.shared_bytes + forward.scratch_bytes < 4 << 20);
-    assert_true(backward.shared_bytes + backward.scratch_bytes < 65536 * 1200 + (4 << 20));
+    assert_true(forward.shared.used + forward.scratch.used < 4 << 20);
+    assert_true(backward.shared.used + backward.scratch.used < 65536 * 1200 + (4 << 20));
 }
 
 int main(void) {

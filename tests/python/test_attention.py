@@ -149,3 +149,16 @@ def test_huge_scores_choose_one_value(Sq):
 def test_refusals(change, words):
     with pytest.raises(ValueError, match=words):
         opw.attention(**dict(zip("qkv", _qkv(4, 9), strict=True)) | change)
+
+
+@pytest.mark.parametrize("hidden", [-1e9, torch.finfo(torch.float32).min])
+def test_a_gradient_that_a_huge_bias_would_spoil_is_refused(hidden):
+    q, k, v = _qkv(4, 9)
+    v.requires_grad_()
+    bias, grad = torch.zeros(1, 1, 4, 9), torch.ones(B, 4, H, Dv)
+    bias[:, :, 2] = hidden
+    with pytest.raises(ValueError, match="query 2 has an `lse`"):
+        opw.attention(q, k, v, bias=bias).backward(grad)
+    grad[:, 2] = 0
+    (got,) = torch.autograd.grad(opw.attention(q, k, v, bias=bias), v, grad)
+    assert_close(got, *torch.autograd.grad(opw.attention(q, k, v), v, grad))

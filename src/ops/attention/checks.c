@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "base/element.h"
 #include "base/status.h"
 #include "generated/attention.h"
 #include "ops/attention/call.h"
@@ -123,6 +124,30 @@ static opw_status check_pages(const ow_attention_call *op, const ow_attention_se
     return OPW_OK;
 }
 
+/* The gradient takes P = exp(s - lse). A float32 lse is off by up to |lse| / 2^24, so a bias of
+ * -1e9 on a whole row leaves nothing of the softmax's divisor in it. That is harmless only if no
+ * gradient comes to the row, as with padding. */
+static opw_status check_lse(const ow_attention_call *op, const char *name) {
+    const double largest = 0x1p16;
+    const int64_t Sq = op->q->shape[1];
+    for (int64_t i = 0; i < op->lse->numel; i++) {
+        const double lse = ow_get(op->lse, i);
+        if (!isfinite(lse) || fabs(lse) <= largest)
+            continue;
+        const int64_t query = i % Sq, head = i / Sq % op->H, batch = i / Sq / op->H;
+        const int64_t row = (batch * Sq + query) * op->H + head;
+        bool has_grad = op->lse_grad && ow_get(op->lse_grad, i) != 0;
+        for (int64_t c = 0; c < op->Dv && !has_grad; c++)
+            has_grad = ow_get(op->out_grad, row * op->Dv + c) != 0;
+        if (has_grad)
+            return ow_fail(OPW_ERROR_ARGUMENT, name,
+                           "with this `bias`, query %" PRId64 " has an `lse` of %g, which is too "
+                           "large for its gradient; hide keys with `mask` or -infinity",
+                           query, lse);
+    }
+    return OPW_OK;
+}
+
 opw_status ow_attention_check(const ow_call *call) {
     const ow_attention_call op = ow_attention_call_of(call);
     const char *name = call->op->info.name;
@@ -142,5 +167,5 @@ opw_status ow_attention_check(const ow_call *call) {
         if (op.table && s.owned.first < s.owned.end)
             OW_TRY(check_pages(&op, &s, name));
     }
-    return OPW_OK;
+    return op.bias && op.out_grad ? check_lse(&op, name) : OPW_OK;
 }
