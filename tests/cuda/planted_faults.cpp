@@ -68,7 +68,7 @@ __global__ void with_a_host_pointer(int *out, bool is_faulty) {
 bool is_right_in_every_order(kernel *planted, bool is_faulty) {
     const ow_queue queue = {.op = "test"};
     int *out, got[THREADS];
-    bool is_right = cudaMalloc(reinterpret_cast<void **>(&out), BYTES) == cudaSuccess;
+    bool is_right = !cudaSetDevice(0) && !cudaMalloc(reinterpret_cast<void **>(&out), BYTES);
     for (unsigned order = 0; is_right && order < 3; order++) {
         shim_set_order(order);
         is_right = !cudaMemsetAsync(out, 0, BYTES, nullptr) &&

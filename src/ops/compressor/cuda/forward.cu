@@ -12,10 +12,6 @@ namespace {
 /* Slices of H start at multiples of 256 bytes, which keeps the operands' alignment. */
 constexpr int64_t SLICE_MULTIPLE = 128;
 
-inspection inspection_of(const ow_compressor &op, const ow_gpu &gpu, ow_gpu_arena &arena) {
-    return {OW_WINDOWING_OF(op), &op, gpu, arena};
-}
-
 /* A call, and its arrays in the workspace. */
 struct forward {
     ow_gpu_arena arena;
@@ -28,9 +24,8 @@ struct forward {
     ow_view x = {};                                /* as a matrix, if cuBLAS can address it */
     ow_view gathered_x = {}, stacked_weights = {}; /* copies of what it cannot */
 
-    forward(const ow_call *call, const ow_gpu &gpu, char *workspace)
-        : arena{workspace}, op(ow_compressor_operands(call)),
-          checks(inspection_of(op, gpu, arena)) {
+    forward(const ow_compressor &operands, const ow_gpu &gpu, char *workspace)
+        : arena{workspace}, op(operands), checks(OW_WINDOWING_OF(operands), &operands, gpu, arena) {
         if (op.cmp_kv->numel == 0)
             return;
         const opw_dtype dtype = op.x->dtype;
@@ -103,7 +98,7 @@ struct forward {
 } // namespace ow_compress
 
 opw_status ow_compressor_cuda_plan(opw_plan *plan) {
-    const ow_compress::forward call(&plan->call, plan->gpu, nullptr);
+    const ow_compress::forward call(ow_compressor_operands(&plan->call), plan->gpu, nullptr);
     plan->kernel = "compressor_chunks";
     plan->shared.used = call.arena.bytes;
     plan->checks_values = call.checks.blocks > 0;
@@ -112,5 +107,6 @@ opw_status ow_compressor_cuda_plan(opw_plan *plan) {
 
 opw_status ow_compressor_cuda_run(const opw_plan * /*plan*/, const ow_call *call,
                                   const ow_queue *queue) {
-    return ow_compress::forward(call, queue->gpu, queue->workspace).run(queue);
+    return ow_compress::forward(ow_compressor_operands(call), queue->gpu, queue->workspace)
+        .run(queue);
 }
