@@ -52,6 +52,7 @@ static void check_positive(const char *line, int exponent) {
     mirror_close(&copy);
     EXPECT_OK(ow_call_reference(&reference, &twin.args));
     const ow_view *got = op.x_grad, *want = ow_quant_linear_grad_operands(&reference).x_grad;
+    EXPECT(got && want);
     for (int64_t i = 0; i < want->numel; i++)
         if (!(fabs(ow_get(got, i) - ow_get(want, i)) <= 2e-5 * ow_get(want, i)))
             fail_test("%s: got %.9g, expected %.9g", line, ow_get(got, i), ow_get(want, i));
