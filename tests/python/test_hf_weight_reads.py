@@ -328,7 +328,10 @@ def test_a_smoothed_weight_is_refused_and_the_skip_that_is_named_helps():
 
 
 def test_deberta_with_query_states(tmp_path, monkeypatch):
-    model = small("DebertaModel", initializer_range=0.2)
+    try:
+        model = small("DebertaModel", initializer_range=0.2)
+    except ModuleNotFoundError:
+        pytest.skip("this version of transformers cannot import DeBERTa with this PyTorch")
     hidden, query = torch.randn(2, 7, 32)
     # That path takes one sequence, and transformers fails to give its projections a batch axis.
     attention = type(model.encoder.layer[0].attention.self)

@@ -106,17 +106,22 @@ class _Suspect:
     readers: set[_Method] = field(default_factory=set)  # their methods that mention the layer too
 
 
+def _is_mamba2(module: torch.nn.Module) -> bool:
+    """Such a mixer reads weights only for its fused GPU kernel, which we turn off."""
+    return Mixer.claims(module) and hasattr(module, "dt_bias")
+
+
 def _suspect(model: torch.nn.Module, name: str) -> _Suspect:
     suspect, attribute = _Suspect(), name.rpartition(".")[2]
     for place in path_to_root(name)[1:]:
         owner = model.get_submodule(place)
-        # A Mamba-2 mixer reads weights only for its fused GPU kernel, which we turn off.
-        is_mamba2 = Mixer.claims(owner) and hasattr(owner, "dt_bias")
-        methods = {} if is_mamba2 else _methods_mentioning_weight(original_of(owner))
+        methods = {} if _is_mamba2(owner) else _methods_mentioning_weight(original_of(owner))
         suspect.readers |= {(place, title) for title in methods if attribute in methods[title]}
         if methods or (suspect.places and isinstance(owner, PreTrainedModel)):
             suspect.places.add(place)
-    return suspect
+    # A run would see the mixer's own read, and take it for a real one.
+    is_in_mixer = _is_mamba2(model.get_submodule(name.rpartition(".")[0]))
+    return _Suspect() if is_in_mixer and not suspect.readers else suspect
 
 
 # ---- The run ----
