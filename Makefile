@@ -21,7 +21,7 @@ comma := ,
 
 # $(call cmake,folder,options[,target])
 define cmake
-	@cmake -S . -B build/$(1) --log-level=WARNING $(2) $(CMAKE_FLAGS) > /dev/null
+	@cmake -S . -B build/$(1) --log-level=NOTICE $(2) $(CMAKE_FLAGS) > /dev/null
 	@cmake --build build/$(1) --parallel $(JOBS) $(if $(3),--target $(3))
 endef
 
