@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "bench/median.h"
 #include "machine/os.h"
 #include "problem/instance.h"
 
@@ -45,15 +46,6 @@ static double seconds_of(const build *library, const opw_exec *exec) {
     return (ow_now() - start) / calls;
 }
 
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static double median(double *values) {
-    qsort(values, ROUNDS, sizeof *values, ascending);
-    return values[ROUNDS / 2];
-}
-
 int main(int count, char **words) {
     static problem parsed;
     static instance data;
@@ -75,6 +67,6 @@ int main(int count, char **words) {
         seconds[!first][round] = seconds_of(&builds[!first], &exec);
         ratios[round] = seconds[1][round] / seconds[0][round];
     }
-    printf("%g %g\n", median(seconds[0]), median(ratios));
+    printf("%g %g\n", median(seconds[0], ROUNDS), median(ratios, ROUNDS));
     return 0;
 }

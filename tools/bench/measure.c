@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "bench/ceiling.h"
+#include "bench/median.h"
 #include "core/launch.h"
 #include "machine/os.h"
 
@@ -103,15 +104,6 @@ static double memory_seconds(const trial *run, int threads) {
                             ? ceiling_update(threads)
                             : ceiling_copy((int64_t)run->written_bytes, threads);
     return fmax(run->read_bytes / read, (run->read_bytes + run->written_bytes) / fmax(both, read));
-}
-
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static double median(double *values, int count) {
-    qsort(values, (size_t)count, sizeof *values, ascending);
-    return (values[(count - 1) / 2] + values[count / 2]) / 2;
 }
 
 /* The op and the ceiling take turns, so that both see the same machine. */
