@@ -66,6 +66,17 @@ def may_have_tangents() -> bool:
     return bool(_DIRECT_CALLS.reason) or forward_ad._current_level >= 0
 
 
+def is_traced() -> bool:
+    """Whether a compiler, a tracer, a dispatch mode or a transform may be watching the ops."""
+    return bool(
+        torch.compiler.is_compiling()
+        or may_have_tangents()
+        or _dispatch_mode_count()
+        or _is_jit_tracing()
+        or _is_in_functorch()
+    )
+
+
 # ---- Modules ----
 
 # Our layers override these methods. If PyTorch stopped calling them, casts and state dicts would
@@ -170,6 +181,15 @@ else:
     TorchDispatchMode = object if CALIBRATION.reason else _mode
 # If these were renamed, calibration would see unknown ops and leave their operands alone.
 TO_COPY_OP, UNSAFE_VIEW_OP = "aten::_to_copy", "aten::_unsafe_view"
+
+_SHARING = Feature("the reuse of a cache's memory", "torch:UntypedStorage._cdata")
+_storage_use_count = _SHARING.needs("torch._C:_storage_Use_Count")
+
+
+def may_share_memory(tensor: torch.Tensor) -> bool:
+    """Whether its storage has an owner besides the tensor and the storage's Python object."""
+    return bool(_SHARING.reason) or _storage_use_count(tensor.untyped_storage()._cdata) > 2
+
 
 _AMX = Feature("the detection of AMX, on which PyTorch is faster for large products")
 _AMX_TESTS = {
