@@ -11,9 +11,9 @@ def _flag(tensor: Tensor) -> str:
 
 
 def _out(op: Op) -> str:
-    result = op.results[0]
     if not spelling.takes_out(op):
         return "None"
+    result = op.results[0]
     if result.keyword:
         name = result.keyword.text()
         return f'_host.either("{op.name}", "{name}", {name}, out)'

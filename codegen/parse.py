@@ -95,16 +95,18 @@ def _check_choices(family: Family) -> None:
 
 def _read_op(key: Value, entry: Value) -> Op:
     fields = entry.fields(
-        ("inputs", "outputs", *rules.REQUIRED), ("attrs", "legacy", "backward", *rules.OPTIONAL)
+        ("inputs", *rules.REQUIRED), ("outputs", "attrs", "legacy", "backward", *rules.OPTIONAL)
     )
     op = Op(name=names.op_name(key), source=key, doc=fields["doc"].text())
     for name, value in fields["attrs"].pairs() if "attrs" in fields else ():
         op.attrs.append(read_attr(op, name, value))
     for name, value in fields["inputs"].pairs():
         op.inputs.append(read_tensor(op, name, value, is_output=False))
-    for name, value in fields["outputs"].pairs():
+    for name, value in fields["outputs"].pairs() if "outputs" in fields else ():
         op.outputs.append(read_tensor(op, name, value, is_output=True))
-    if not op.results:
+    if "outputs" not in fields and not any(t.in_place and not t.optional for t in op.inputs):
+        entry.fail("the field `outputs` is missing, and no required input is `in_place`")
+    if "outputs" in fields and not op.results:
         fields["outputs"].fail("expected at least one output that is not intermediate")
     for param in [*op.inputs, *op.attrs]:
         if param.name == "out":

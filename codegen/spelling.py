@@ -157,6 +157,8 @@ def py_typed_parameters(op: Op, tensor_type: str, saved: str) -> list[str]:
 
 def py_result_type(op: Op, kind: str) -> str:
     kinds = [f"{kind} | Any" if tensor.optional else kind for tensor in op.results]
+    if not kinds:
+        return "None"
     if op.has_flags:
         return f"{kind} | Any"
     return kinds[0] if takes_out(op) else f"tuple[{', '.join(kinds)}]"
@@ -175,8 +177,9 @@ def py_docstring(op: Op) -> str:
         )
     if saves_outputs(op):
         lines.append("    return_saved: Return all outputs, with those that the backward op needs.")
-    text = "\n".join([*lines, "", "Returns:", *entries(op.outputs)])
-    return text.replace("\\", "\\\\").replace('"""', "'''")
+    if op.outputs:
+        lines += ["", "Returns:", *entries(op.outputs)]
+    return "\n".join(lines).replace("\\", "\\\\").replace('"""', "'''")
 
 
 def signature(op: Op) -> str:
@@ -185,7 +188,7 @@ def signature(op: Op) -> str:
         for position, tensor in enumerate(op.results)
     )
     results = results if takes_out(op) else f"({results})"
-    return f"{op.name}({', '.join(py_parameters(op))}) -> {results}"
+    return f"{op.name}({', '.join(py_parameters(op))}) -> {results if op.results else None}"
 
 
 # ---- Prose ----

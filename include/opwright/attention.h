@@ -195,6 +195,51 @@ OPW_API opw_status opw_attention_grad_run(
     const opw_plan *plan, const opw_attention_grad_args *args, const opw_exec *exec);
 OPW_API opw_status opw_attention_grad_reference(const opw_attention_grad_args *args);
 
+/* Writes the keys and values of new tokens into a dense or paged cache.
+ *
+ * The n new tokens are the last of their sequence: token i of sequence b goes to position
+ * j = seqused_k[b] - n + i. The same caches, `seqused_k` and `block_table` then serve `attention`.
+ *
+ *     the caches              position j of sequence b
+ *     [B, Sk, G, .]           [b, j]
+ *     [blocks, size, G, .]    [block_table[b, j // size], j % size]
+ *
+ * Any strides do, so a [B, G, Sk, D] cache goes in transposed. The rest of the caches is
+ * neither read nor written. There is no gradient. */
+typedef struct opw_kv_cache_update_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [Bk, Sk, G, D]. The keys of all tokens. Updated in
+     * place. */
+    const opw_tensor *k_cache;
+    /* like k_cache, shape [Bk, Sk, G, Dv]. Their values. Updated in place. */
+    const opw_tensor *v_cache;
+    /* like k_cache, shape [B, n, G, D]. The keys of the new tokens. */
+    const opw_tensor *k;
+    /* like k_cache, shape [B, n, G, Dv]. Their values. */
+    const opw_tensor *v;
+    /* int32 or int64, shape [B]. The length of each sequence, with its new tokens. */
+    const opw_tensor *seqused_k;
+    /* int32 or int64, shape [B, pages]. The blocks of each sequence. Only pages with a new token
+     * are read, and no two of those may be one block. Optional. */
+    const opw_tensor *block_table;
+} opw_kv_cache_update_args;
+
+static inline opw_kv_cache_update_args opw_kv_cache_update_defaults(void) {
+    opw_kv_cache_update_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    return args;
+}
+
+OPW_API opw_status opw_kv_cache_update(const opw_kv_cache_update_args *args);
+OPW_API opw_status opw_kv_cache_update_infer(
+    const opw_kv_cache_update_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_kv_cache_update_plan(const opw_kv_cache_update_args *args, opw_plan **plan);
+OPW_API opw_status opw_kv_cache_update_run(
+    const opw_plan *plan, const opw_kv_cache_update_args *args, const opw_exec *exec);
+OPW_API opw_status opw_kv_cache_update_reference(const opw_kv_cache_update_args *args);
+
 OPW_END_DECLS
 
 #endif

@@ -169,6 +169,8 @@ static int make_outputs(request *call, const opw_shape *shapes) {
 
 static PyObject *collect_results(const request *call) {
     const int count = count_results(call);
+    if (count == 0)
+        return Py_NewRef(Py_None);
     const bool is_single = count == 1;
     PyObject *tuple = is_single ? NULL : PyTuple_New(count);
     for (int i = call->op->info.input_count, position = 0;
@@ -326,10 +328,12 @@ static int hold_given(request *call) {
         if (!call->peer || (call->tensor[i].is_torch && !call->peer->is_torch))
             call->peer = &call->tensor[i];
     }
+    if (call->out == Py_None)
+        return 0;
     int result = op->info.input_count;
     while (ow_param_is(&op->params[result], OPW_PARAM_INTERMEDIATE))
         result++;
-    return call->out == Py_None ? 0 : hold(call, result, call->out, false);
+    return hold(call, result, call->out, false);
 }
 
 static PyObject *serve(request *call) {

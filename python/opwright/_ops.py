@@ -10,6 +10,7 @@ __all__ = [
     "gated_activation_grad",
     "attention",
     "attention_grad",
+    "kv_cache_update",
     "compressor",
     "compressor_grad",
     "rmsnorm_rope",
@@ -371,6 +372,42 @@ def attention_grad(
     )
 
 
+def kv_cache_update(
+    k_cache,
+    v_cache,
+    k,
+    v,
+    *,
+    seqused_k,
+    block_table=None,
+):
+    """Writes the keys and values of new tokens into a dense or paged cache.
+
+    The n new tokens are the last of their sequence: token i of sequence b goes to position
+    j = seqused_k[b] - n + i. The same caches, `seqused_k` and `block_table` then serve `attention`.
+
+        the caches              position j of sequence b
+        [B, Sk, G, .]           [b, j]
+        [blocks, size, G, .]    [block_table[b, j // size], j % size]
+
+    Any strides do, so a [B, G, Sk, D] cache goes in transposed. The rest of the caches is
+    neither read nor written. There is no gradient.
+
+    Args:
+        k_cache: float32, bfloat16 or float16, shape [Bk, Sk, G, D]. The keys of all tokens.
+            Updated in place.
+        v_cache: like k_cache, shape [Bk, Sk, G, Dv]. Their values. Updated in place.
+        k: like k_cache, shape [B, n, G, D]. The keys of the new tokens.
+        v: like k_cache, shape [B, n, G, Dv]. Their values.
+        seqused_k: int32 or int64, shape [B]. The length of each sequence, with its new tokens.
+        block_table: int32 or int64, shape [B, pages]. The blocks of each sequence. Only pages
+            with a new token are read, and no two of those may be one block. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        6, k_cache, v_cache, k, v, seqused_k, block_table, None, None
+    )
+
+
 def compressor(
     x,
     wkv,
@@ -449,7 +486,7 @@ def compressor(
             backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        6, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+        7, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
     )
 
 
@@ -506,7 +543,7 @@ def compressor_grad(
         d_ape: float32, shape [cmp_ratio, C]. The gradient of `ape`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        7, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
+        8, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 
@@ -541,7 +578,7 @@ def rmsnorm_rope(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        8, x, weight, cos, sin, eps, out, None
+        9, x, weight, cos, sin, eps, out, None
     )
 
 
@@ -572,7 +609,7 @@ def rmsnorm_rope_grad(
         weight_grad: like weight. The gradient of `weight`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        9, x, weight, cos, sin, out_grad, eps, None, output_mask
+        10, x, weight, cos, sin, out_grad, eps, None, output_mask
     )
 
 
@@ -603,7 +640,7 @@ def embedding(
         out: like weight, shape [..., D]. The rows.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        10, input, weight, padding_idx, scale, out, None
+        11, input, weight, padding_idx, scale, out, None
     )
 
 
@@ -635,7 +672,7 @@ def embedding_grad(
         weight_grad: like weight. The gradient of `weight`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        11, input, weight, out_grad, padding_idx, scale, out, output_mask
+        12, input, weight, out_grad, padding_idx, scale, out, output_mask
     )
 
 
@@ -663,7 +700,7 @@ def linear(
         out: like input, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        12, input, weight, bias, out, None
+        13, input, weight, bias, out, None
     )
 
 
@@ -695,7 +732,7 @@ def linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        13, input, weight, bias, out_grad, None, output_mask
+        14, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -764,7 +801,7 @@ def mamba_chunk_scan_combined(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        14, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        15, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -826,7 +863,7 @@ def mamba_chunk_scan_combined_grad(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        15, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        16, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -910,7 +947,7 @@ def mamba3_siso_combined(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        16, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        17, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -999,7 +1036,7 @@ def mamba3_siso_combined_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        17, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        18, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -1089,7 +1126,7 @@ def mamba3_mimo(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        18, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        19, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -1192,7 +1229,7 @@ def mamba3_mimo_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        19, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        20, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -1234,7 +1271,7 @@ def causal_conv1d_fn(
     """
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        20, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        21, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -1275,7 +1312,7 @@ def causal_conv1d_fn_grad(
         initial_states_grad: like initial_states. The gradient of `initial_states`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        21, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        22, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -1310,7 +1347,7 @@ def causal_conv1d_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        22, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        23, x, conv_state, weight, bias, cache_seqlens, activation, out, None
     )
 
 
@@ -1356,7 +1393,7 @@ def bwd_dadt_cumsum_fused(
             `ddt_out`, if given.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        23, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        24, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -1389,7 +1426,7 @@ def dacs_segsum(
         segsum: float32, shape [b, H, slots, chunk_size, chunk_size]. The sums between tokens.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        24, da, cu_seqlens, chunk_size, None, None
+        25, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -1423,7 +1460,7 @@ def bwd_segsum_dadt(
         out: like ddt_out. The sum. May be `ddt_out` itself, as in Python by default.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        25, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        26, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -1460,7 +1497,7 @@ def bwd_dadt_fused(
         ddt_out: float32, shape like ddA_cs. The gradient of the log-decays.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        26, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        27, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -1492,7 +1529,7 @@ def bwd_dtrap_ddt(
         dtrap: like trap. The gradient of `trap`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        27, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        28, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -1541,7 +1578,7 @@ def selective_state_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        28, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        29, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -1617,7 +1654,7 @@ def mamba3_step(
             `MIMO_Out`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        29, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        30, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -1654,7 +1691,7 @@ def rmsnorm_gated(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        30, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        31, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
     )
 
 
@@ -1690,7 +1727,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        31, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        32, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
     )
 
 
@@ -1734,7 +1771,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        32, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        33, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -1767,7 +1804,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        33, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        34, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -1794,7 +1831,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        34, logits, expert_count, None, None
+        35, logits, expert_count, None, None
     )
 
 
@@ -1822,7 +1859,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        35, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        36, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -1852,7 +1889,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        36, gate_idx, expert_count, n_expert, n_worker, out, None
+        37, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -1873,7 +1910,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        37, numbers, upper_range, out, None
+        38, numbers, upper_range, out, None
     )
 
 
@@ -1900,7 +1937,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        38, expert_count, capacity, n_worker, out, None
+        39, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -1927,7 +1964,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        39, x, cum_count, eff_num_len, out, None
+        40, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -1953,7 +1990,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        40, prob, topk_value, topk_idx, out, None
+        41, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -1990,7 +2027,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        41, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        42, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -2017,7 +2054,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        42, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        43, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -2044,7 +2081,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        43, x, top_k_index, num_experts, None, None
+        44, x, top_k_index, num_experts, None, None
     )
 
 
@@ -2070,7 +2107,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        44, x, row_of_route, rows_grad, out, output_mask
+        45, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -2098,7 +2135,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        45, rows, row_of_route, top_k_weights, out, None
+        46, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -2124,7 +2161,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        46, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        47, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -2188,7 +2225,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        47, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        48, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -2248,7 +2285,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        48, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        49, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -2311,7 +2348,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        49, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        50, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -2341,7 +2378,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        50, x, weight, offsets, bias, out, None
+        51, x, weight, offsets, bias, out, None
     )
 
 
@@ -2371,7 +2408,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        51, x, weight, offsets, bias, out_grad, None, output_mask
+        52, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -2414,7 +2451,7 @@ def rmsnorm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        52, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        53, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -2454,7 +2491,7 @@ def rmsnorm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        53, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        54, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2496,7 +2533,7 @@ def layer_norm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        54, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        55, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -2540,7 +2577,7 @@ def layer_norm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        55, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        56, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2589,7 +2626,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        56, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        57, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -2626,7 +2663,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        57, x, b, b_scale, bias, block_size, out, None
+        58, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -2662,7 +2699,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        58, x, b, b_scale, bias, out_grad, None, output_mask
+        59, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -2684,7 +2721,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        59, b, out, None
+        60, b, out, None
     )
 
 
@@ -2704,7 +2741,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        60, packed, out, None
+        61, packed, out, None
     )
 
 
@@ -2728,7 +2765,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        61, x, None, None
+        62, x, None, None
     )
 
 
@@ -2764,7 +2801,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        62, input, cos, sin, position_ids, interleaved, out, None
+        63, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -2795,5 +2832,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        63, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        64, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -14,6 +14,7 @@ __all__ = [
     "gated_activation_grad",
     "attention",
     "attention_grad",
+    "kv_cache_update",
     "compressor",
     "compressor_grad",
     "rmsnorm_rope",
@@ -264,6 +265,27 @@ def attention_grad(
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def kv_cache_update(  # type: ignore[overload-overlap, unused-ignore]
+    k_cache: _Array,
+    v_cache: _Array,
+    k: _Array,
+    v: _Array,
+    *,
+    seqused_k: _Array,
+    block_table: _Array | None = None,
+) -> None: ...
+@overload
+def kv_cache_update(
+    k_cache: _Tensor,
+    v_cache: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    *,
+    seqused_k: _Tensor,
+    block_table: _Tensor | None = None,
+) -> None: ...
 
 @overload
 def compressor(  # type: ignore[overload-overlap, unused-ignore]

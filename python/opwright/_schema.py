@@ -67,7 +67,7 @@ class Op:
 
     @property
     def is_gradient(self) -> bool:
-        return self.outputs[0].gradient_of is not None
+        return any(param.gradient_of for param in self.outputs)
 
 
 def _read_table() -> tuple[Op, ...]:

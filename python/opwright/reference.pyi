@@ -5,6 +5,7 @@ from opwright._ops import gated_activation as gated_activation
 from opwright._ops import gated_activation_grad as gated_activation_grad
 from opwright._ops import attention as attention
 from opwright._ops import attention_grad as attention_grad
+from opwright._ops import kv_cache_update as kv_cache_update
 from opwright._ops import compressor as compressor
 from opwright._ops import compressor_grad as compressor_grad
 from opwright._ops import rmsnorm_rope as rmsnorm_rope

@@ -250,3 +250,66 @@ const ow_op ow_attention_grad_op = {
 };
 
 OW_ENTRY_POINTS(attention_grad)
+
+/* ---- kv_cache_update ---- */
+
+#define OW_ARGS opw_kv_cache_update_args
+static const ow_param kv_cache_update_params[] = {
+    {OW_PARAM(k_cache, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_IN_PLACE, .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[Bk, Sk, G, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "float32, bfloat16 or float16, shape [Bk, Sk, G, D]. The keys of all tokens. Updated in place."},
+    {OW_PARAM(v_cache, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_IN_PLACE, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &kv_cache_update_params[0],
+     .pattern = OW_PATTERN("[Bk, Sk, G, Dv]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 4}),
+     .info.doc = "like k_cache, shape [Bk, Sk, G, Dv]. Their values. Updated in place."},
+    {OW_PARAM(k, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &kv_cache_update_params[0],
+     .pattern = OW_PATTERN("[B, n, G, D]", false, 4, {OW_AXIS_SYMBOL, 5}, {OW_AXIS_SYMBOL, 6}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "like k_cache, shape [B, n, G, D]. The keys of the new tokens."},
+    {OW_PARAM(v, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &kv_cache_update_params[0],
+     .pattern = OW_PATTERN("[B, n, G, Dv]", false, 4, {OW_AXIS_SYMBOL, 5}, {OW_AXIS_SYMBOL, 6}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 4}),
+     .info.doc = "like k_cache, shape [B, n, G, Dv]. Their values."},
+    {OW_PARAM(seqused_k, OPW_KIND_TENSOR), .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B]", false, 1, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "int32 or int64, shape [B]. The length of each sequence, with its new tokens."},
+    {OW_PARAM(block_table, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B, pages]", false, 2, {OW_AXIS_SYMBOL, 5}, {OW_AXIS_SYMBOL, 7}),
+     .info.doc = "int32 or int64, shape [B, pages]. The blocks of each sequence. Only pages with a new token are read, and no two of those may be one block. Optional."},
+};
+#undef OW_ARGS
+
+static double kv_cache_update_operations(const ow_call *call) {
+    const ow_kv_cache_update op = ow_kv_cache_update_operands(call);
+    return ((double)op.k->numel + (double)op.v->numel);
+}
+
+const ow_op ow_kv_cache_update_op = {
+    .info.doc = "Writes the keys and values of new tokens into a dense or paged cache.\n"
+                "\n"
+                "The n new tokens are the last of their sequence: token i of sequence b goes to position\n"
+                "j = seqused_k[b] - n + i. The same caches, `seqused_k` and `block_table` then serve `attention`.\n"
+                "\n"
+                "    the caches              position j of sequence b\n"
+                "    [B, Sk, G, .]           [b, j]\n"
+                "    [blocks, size, G, .]    [block_table[b, j // size], j % size]\n"
+                "\n"
+                "Any strides do, so a [B, G, Sk, D] cache goes in transposed. The rest of the caches is\n"
+                "neither read nor written. There is no gradient.",
+    .info.name = "kv_cache_update", .info.family = "attention",
+    .info.signature = "kv_cache_update(k_cache, v_cache, k, v, *, seqused_k, block_table=None) -> None",
+    .info.input_count = 6, .info.devices = 1 << OPW_DEVICE_CPU, .params = kv_cache_update_params,
+    .args_size = sizeof(opw_kv_cache_update_args), .data_type = &kv_cache_update_params[0],
+    .symbols = (const ow_symbol[]){{"Bk", INT64_MAX}, {"Sk", INT64_MAX}, {"G", INT64_MAX}, {"D", INT64_MAX}, {"Dv", INT64_MAX}, {"B", INT64_MAX}, {"n", INT64_MAX}, {"pages", INT64_MAX}},
+    .symbol_count = 8, .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 5}, .infer = ow_kv_cache_update_infer,
+    .check = ow_kv_cache_update_check, .plan = ow_kv_cache_update_plan, .run = ow_kv_cache_update_run,
+    .reference = ow_kv_cache_update_reference, .operations = kv_cache_update_operations,
+    .names = (const ow_name[OW_ATTENTION_NAME_COUNT]){
+        [OW_ATTENTION_k_cache].param = 1, [OW_ATTENTION_v_cache].param = 2, [OW_ATTENTION_k].param = 3,
+        [OW_ATTENTION_v].param = 4, [OW_ATTENTION_seqused_k].param = 5, [OW_ATTENTION_block_table].param = 6,
+        [OW_ATTENTION_Bk].symbol = 1, [OW_ATTENTION_Sk].symbol = 2, [OW_ATTENTION_G].symbol = 3,
+        [OW_ATTENTION_D].symbol = 4, [OW_ATTENTION_Dv].symbol = 5, [OW_ATTENTION_B].symbol = 6,
+        [OW_ATTENTION_n].symbol = 7, [OW_ATTENTION_pages].symbol = 8},
+};
+
+OW_ENTRY_POINTS(kv_cache_update)

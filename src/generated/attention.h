@@ -13,9 +13,10 @@ enum {
     OW_ATTENTION_seqused_k, OW_ATTENTION_leftpad_k, OW_ATTENTION_cu_seqlens_q, OW_ATTENTION_cu_seqlens_k,
     OW_ATTENTION_block_table, OW_ATTENTION_out, OW_ATTENTION_lse, OW_ATTENTION_causal, OW_ATTENTION_scale,
     OW_ATTENTION_window, OW_ATTENTION_softcap, OW_ATTENTION_out_grad, OW_ATTENTION_lse_grad, OW_ATTENTION_q_grad,
-    OW_ATTENTION_k_grad, OW_ATTENTION_v_grad, OW_ATTENTION_sinks_grad, OW_ATTENTION_bias_grad, OW_ATTENTION_B,
-    OW_ATTENTION_Sq, OW_ATTENTION_H, OW_ATTENTION_D, OW_ATTENTION_Bk, OW_ATTENTION_Sk, OW_ATTENTION_G, OW_ATTENTION_Dv,
-    OW_ATTENTION_Bb, OW_ATTENTION_Hb, OW_ATTENTION_keys, OW_ATTENTION_N, OW_ATTENTION_edges, OW_ATTENTION_pages,
+    OW_ATTENTION_k_grad, OW_ATTENTION_v_grad, OW_ATTENTION_sinks_grad, OW_ATTENTION_bias_grad, OW_ATTENTION_k_cache,
+    OW_ATTENTION_v_cache, OW_ATTENTION_B, OW_ATTENTION_Sq, OW_ATTENTION_H, OW_ATTENTION_D, OW_ATTENTION_Bk,
+    OW_ATTENTION_Sk, OW_ATTENTION_G, OW_ATTENTION_Dv, OW_ATTENTION_Bb, OW_ATTENTION_Hb, OW_ATTENTION_keys,
+    OW_ATTENTION_N, OW_ATTENTION_edges, OW_ATTENTION_pages, OW_ATTENTION_n,
     OW_ATTENTION_NAME_COUNT
 };
 
@@ -105,10 +106,34 @@ static inline ow_attention_grad ow_attention_grad_operands(const ow_call *call) 
 
 extern const ow_op ow_attention_grad_op;
 
+/* ---- kv_cache_update ---- */
+
+typedef struct ow_kv_cache_update {
+    const ow_view *k_cache;
+    const ow_view *v_cache;
+    const ow_view *k;
+    const ow_view *v;
+    const ow_view *seqused_k;
+    const ow_view *block_table; /* or NULL */
+    int64_t Bk, Sk, G, D, Dv, B, n, pages;
+} ow_kv_cache_update;
+
+static inline ow_kv_cache_update ow_kv_cache_update_operands(const ow_call *call) {
+    return (ow_kv_cache_update){
+        .k_cache = &call->tensor[0], .v_cache = &call->tensor[1], .k = &call->tensor[2], .v = &call->tensor[3],
+        .seqused_k = &call->tensor[4], .block_table = ow_call_tensor(call, 5), .Bk = call->symbol[0],
+        .Sk = call->symbol[1], .G = call->symbol[2], .D = call->symbol[3], .Dv = call->symbol[4], .B = call->symbol[5],
+        .n = call->symbol[6], .pages = call->symbol[7]};
+}
+
+extern const ow_op ow_kv_cache_update_op;
+
 /* ---- What the family supplies ---- */
 
 opw_status ow_attention_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_kv_cache_update_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_attention_check(const ow_call *call);
+opw_status ow_kv_cache_update_check(const ow_call *call);
 
 void ow_attention_plan(opw_plan *plan);
 void ow_attention_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
@@ -117,5 +142,9 @@ opw_status ow_attention_reference(const ow_call *call);
 void ow_attention_grad_plan(opw_plan *plan);
 void ow_attention_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_attention_grad_reference(const ow_call *call);
+
+void ow_kv_cache_update_plan(opw_plan *plan);
+void ow_kv_cache_update_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_kv_cache_update_reference(const ow_call *call);
 
 #endif

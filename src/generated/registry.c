@@ -17,6 +17,7 @@ const ow_op *const ow_registry[] = {
     &ow_gated_activation_grad_op,
     &ow_attention_op,
     &ow_attention_grad_op,
+    &ow_kv_cache_update_op,
     &ow_compressor_op,
     &ow_compressor_grad_op,
     &ow_rmsnorm_rope_op,

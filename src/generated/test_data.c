@@ -93,6 +93,20 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "kv_cache_update", .numbers = (const char *const[]){"B", "n", "Sk", "G", "D", "Dv", NULL},
+        .unit = UNIT_NONE, .small = "2 5 19 3 24 20 Bk=2 seqused_k={5,17} block_table=none",
+        .case_sizes = "B=2 n=5 Sk=19 G=3 D=24 Dv=D Bk=B",
+        .scenarios = (const char *const[]){"decode n=1", "paged Sk=4 pages=3 Bk=B*pages+1 block_table=auto", NULL},
+        .cases = (const char *const[]){
+            "1 1 8192 8 128 128 Bk=1 k_cache=bfloat16",
+            "1 2048 2048 8 128 128 Bk=1 k_cache=bfloat16 seqused_k={2048}",
+            NULL},
+        .tensors = (const tensor_test_data[6]){
+            [4] = {.sample_low = 1.0, .sample_high = 1.0, .sample_below = "Sk"}, /* seqused_k */
+            [5] = {.counts_up = true}, /* block_table */
+        },
+    },
+    {
         .name = "compressor", .numbers = (const char *const[]){"C", "H", NULL}, .unit = UNIT_FLOAT,
         .small = "64 128 x=[2,50,128] coff=2", .case_sizes = "B=2 S=50 H=128 D=32 C=coff*D x=[B,S,H] ape=auto",
         .scenarios = (const char *const[]){"C4A B=1 S=2048 H=4096 D=512 coff=2 cmp_ratio=4", "C4Li B=1 S=2048 H=4096 D=128 coff=2 cmp_ratio=4", "C128A B=1 S=2048 H=4096 D=512 coff=1 cmp_ratio=128", "paged start_pos=[B] block_size=16 pages=(S+256)//block_size+1 state_cache=[B*pages+1,block_size,2*C] state_block_table=[B,pages]", "decode B=4 S=1 start_pos=[B] cache_mode=2 block_size=coff*cmp_ratio state_cache=[B+1,block_size,2*C] state_block_table=[B]", NULL},

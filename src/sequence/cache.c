@@ -97,6 +97,23 @@ static opw_status check_allocated(const ow_cache *cache, int64_t b, ow_positions
     return OPW_OK;
 }
 
+typedef struct page_range {
+    int64_t first, end;
+} page_range;
+
+/* Those that must hold a block: all, or else from the first accessed one to the last. */
+static page_range checked_pages(const ow_cache *cache, ow_cache_access access) {
+    if (!cache->has_unset_pages)
+        return (page_range){0, page_count(cache)};
+    page_range pages = {INT64_MAX, 0};
+    const ow_positions both[] = {access.read, access.written};
+    for (int i = 0; i < OW_COUNT(both); i++)
+        if (both[i].first < both[i].end)
+            pages = (page_range){ow_min(pages.first, page_of(cache, both[i].first)),
+                                 ow_max(pages.end, end_page(cache, both[i]))};
+    return pages;
+}
+
 opw_status ow_cache_check(const ow_cache *cache, ow_cache_access_of *access_of, const void *context,
                           const char *op, const char *name) {
     const int64_t sequences = cache->table->shape[0], blocks = cache->blocks->shape[0];
@@ -105,7 +122,8 @@ opw_status ow_cache_check(const ow_cache *cache, ow_cache_access_of *access_of, 
         const ow_cache_access access = access_of(context, b);
         OW_TRY(check_reach(cache, b, access.written, op, name));
         OW_TRY(check_reach(cache, b, access.read, op, name));
-        for (int64_t page = 0; page < page_count(cache); page++) {
+        const page_range checked = checked_pages(cache, access);
+        for (int64_t page = checked.first; page < checked.end; page++) {
             const int64_t block = block_of(cache, b, page);
             if (block < 0 || block >= blocks)
                 return ow_fail(OPW_ERROR_ARGUMENT, op,

@@ -13,6 +13,8 @@ typedef struct ow_cache {
     bool is_ring;
     /* Whether block 0 marks a page that is not allocated: writes are skipped, and reads refused. */
     bool has_null_block;
+    /* Whether the pages that a call does not access may hold anything, such as -1. */
+    bool has_unset_pages;
 } ow_cache;
 
 static inline int64_t ow_cache_block_size(const ow_cache *cache) {

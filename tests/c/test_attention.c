@@ -106,6 +106,58 @@ TEST(queries_are_the_last_tokens_and_padding_is_not_read) {
     assert_refused(opw_attention(&args), OPW_ERROR_ARGUMENT, "`seqused_k` <= 6");
 }
 
+static void draw_update(ow_text *line, rng *source) {
+    const int count = (int)rng_int(source, 1, MOST_SEQUENCES), size = 1 + draw_size(source, 70);
+    const int pages = one_in(2, source) ? (int)rng_int(source, 1, MOST_PAGES) : 0;
+    const int capacity = pages ? pages * size : size, tokens = draw_size(source, capacity);
+    const int G = (int)rng_int(source, 1, 3), D = draw_size(source, 70), Dv = draw_size(source, 70);
+    int used[MOST_SEQUENCES];
+    for (int b = 0; b < count; b++)
+        used[b] = (int)rng_int(source, tokens, capacity);
+    ow_text_add(line, "%d %d %d %d %d %d Bk=%d block_table=none", count, tokens, size, G, D, Dv,
+                pages ? count * pages + 1 : count);
+    add_indices(line, "seqused_k", used, count, source);
+    if (pages)
+        ow_text_add(line, " block_table=int32[%d,%d]", count, pages);
+}
+
+TEST(kv_cache_update_matches_the_reference) {
+    check_against_reference("kv_cache_update", draw_update, 40);
+}
+
+TEST(an_update_writes_only_its_positions_or_nothing) {
+    float keys[6] = {0}, values[6] = {0}, k[4] = {1, 2, 3, 4}, v[4] = {5, 6, 7, 8};
+    int32_t used[2] = {3, 2}, table[2][3] = {{2, 0, -1}, {1, -1, -1}};
+    opw_kv_cache_update_args args = opw_kv_cache_update_defaults();
+    args.k_cache = TENSOR(keys, OPW_FLOAT32, 3, 2, 1, 1);
+    args.v_cache = TENSOR(values, OPW_FLOAT32, 3, 2, 1, 1);
+    args.k = TENSOR(k, OPW_FLOAT32, 2, 2, 1, 1);
+    args.v = TENSOR(v, OPW_FLOAT32, 2, 2, 1, 1);
+    args.seqused_k = TENSOR(used, OPW_INT32, 2);
+    assert_refused(opw_kv_cache_update(&args), OPW_ERROR_ARGUMENT, "a row for each sequence");
+    args.block_table = TENSOR(table, OPW_INT32, 2, 3);
+
+    static const struct {
+        int32_t used, block;
+        const char *why;
+    } faults[] = {{1, 1, "got 1 for sequence 1"},
+                  {7, 1, "capacity of 6, got 7"},
+                  {3, 1, "got -1 at page 1 of sequence 1"},
+                  {2, 3, "blocks in [0, 3), got 3"},
+                  {2, 2, "gives block 2 to sequence 1"}};
+    for (int i = 0; i < OW_COUNT(faults); i++) {
+        used[1] = faults[i].used;
+        table[1][0] = faults[i].block;
+        assert_refused(opw_kv_cache_update(&args), OPW_ERROR_ARGUMENT, faults[i].why);
+        assert_memory_equal(keys, (float[6]){0}, sizeof keys);
+    }
+    used[1] = 2;
+    table[1][0] = 1;
+    assert_ok(opw_kv_cache_update(&args));
+    assert_memory_equal(keys, ((float[]){2, 0, 3, 4, 0, 1}), sizeof keys);
+    assert_memory_equal(values, ((float[]){6, 0, 7, 8, 0, 5}), sizeof values);
+}
+
 TEST(the_rows_choose_the_kernel) {
     assert_string_equal(plan_of("attention 1 1 900 32 8 64 64 Bk=1").kernel, "attention_few_rows");
     assert_string_equal(plan_of("attention 1 9 900 32 8 64 64 Bk=1").kernel, "attention_strips");
@@ -122,6 +174,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(attention_matches_the_reference),
         cmocka_unit_test(queries_are_the_last_tokens_and_padding_is_not_read),
+        cmocka_unit_test(kv_cache_update_matches_the_reference),
+        cmocka_unit_test(an_update_writes_only_its_positions_or_nothing),
         cmocka_unit_test(the_rows_choose_the_kernel),
         cmocka_unit_test(no_workspace_grows_with_the_square_of_the_length),
     };

@@ -109,6 +109,7 @@ TEST(attention) {
     static const model_size sizes[] = {
         {.line = "attention 1 2048 2048 14 2 64 64 Bk=1"},
         {.line = "attention 1 1 8192 32 8 128 128 Bk=1"},
+        {.line = "kv_cache_update 1 2048 2048 8 128 128 Bk=1 seqused_k={2048}"},
         {.line = "attention_grad 1 2048 2048 32 8 128 128 Bk=1"},
     };
     check(sizes, OW_COUNT(sizes));

@@ -36,6 +36,13 @@ def attention_grad(size):
     yield _in_order("attention_grad", saved | {"out_grad": torch.randn_like(out)})
 
 
+def kv_cache_update(size):
+    k, v = torch.randn(2, size, 2, 3), torch.randn(2, size, 2, 6)
+    ends, table = torch.tensor([size, size + 3]), torch.tensor([[3, -1], [0, 2]])
+    yield torch.randn(2, 2, size + 3, 3).transpose(1, 2), torch.randn(2, size + 3, 2, 6), k, v, ends
+    yield torch.randn(4, size + 1, 2, 3), torch.randn(4, size + 1, 2, 6), k, v, ends, table
+
+
 def quant_matmul(size):
     a, b = codes(size, 3 * size), codes(3 * size, size + 4)
     scales = torch.rand(size), torch.rand(size + 4)

@@ -162,3 +162,29 @@ def test_a_gradient_that_a_huge_bias_would_spoil_is_refused(hidden):
     grad[:, 2] = 0
     (got,) = torch.autograd.grad(opw.attention(q, k, v, bias=bias), v, grad)
     assert_close(got, *torch.autograd.grad(opw.attention(q, k, v), v, grad))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_steps_through_a_cache_attend_to_all_tokens_so_far(dtype):
+    q, k, v = _qkv(9, 9, dtype)
+    caches = [torch.full((B, G, 12, n), math.nan, dtype=dtype).transpose(1, 2) for n in (D, Dv)]
+    for start, end in ((0, 7), (7, 8), (8, 9)):
+        new, used = slice(start, end), torch.full((B,), end)
+        assert opw.kv_cache_update(*caches, k[:, new], v[:, new], seqused_k=used) is None
+        got = opw.attention(q[:, new], *caches, causal=True, seqused_k=used)
+        assert_close(got, opw.attention(q[:, new], k[:, :end], v[:, :end], causal=True))
+    assert_identical([cache[:, :9] for cache in caches], [k, v])
+    assert all(cache[:, 9:].isnan().all() for cache in caches)
+
+
+def test_a_cache_loses_no_gradient_silently():
+    _, k, v = _qkv(3, 3)
+    caches, used = [torch.zeros_like(k), torch.zeros_like(v)], torch.full((B,), 3)
+    with pytest.raises(RuntimeError, match="no gradient for `v`"):
+        opw.kv_cache_update(*caches, k, v.requires_grad_(), seqused_k=used)
+    assert not caches[0].any()
+    loss = (torch.ones(1, requires_grad=True) * caches[0]).sum()
+    with torch.no_grad():
+        opw.kv_cache_update(*caches, k, v, seqused_k=used)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

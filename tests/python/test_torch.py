@@ -38,8 +38,8 @@ def test_opcheck(name):
         checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
         # The fourth adds all results to the first in place, so that must not be one of ids. The
         # next test makes the same comparison.
-        first, *others = (result for result in as_tuple(op(*arguments)) if result is not None)
-        if first.is_floating_point() or not any(other.requires_grad for other in others):
+        results = [result for result in as_tuple(op(*arguments)) if result is not None]
+        if not any(other.requires_grad for other in results[1:]) or results[0].is_floating_point():
             checks.append("test_aot_dispatch_dynamic")
         torch.library.opcheck(op, arguments, test_utils=checks)
 
@@ -48,7 +48,7 @@ def results_and_gradients(function, arguments):
     results = [result for result in as_tuple(function(*arguments)) if result is not None]
     leaves = [a for a in arguments if torch.is_tensor(a) and a.requires_grad]
     if not leaves:
-        return results, ()
+        return results or [a for a in arguments if torch.is_tensor(a)], ()
     first = next(result for result in results if result.is_floating_point())
     return results, torch.autograd.grad(first.square().sum(), leaves)
 
@@ -141,11 +141,12 @@ def test_an_array_counts_with_its_value_at_the_call(way):
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_no_op_updates_a_cache_again_in_the_backward_pass(name, use_reentrant):
     arguments = [a.detach() if torch.is_tensor(a) else a for a in samples.of(name)[-1]]
-    loss = checkpoint(
-        lambda weight: weight * samples.call_of(name)(*arguments).sum(),
-        torch.ones((), requires_grad=True),
-        use_reentrant=use_reentrant,
-    )
+
+    def function(weight):
+        result = samples.call_of(name)(*arguments)
+        return weight * (arguments[0] if result is None else result).sum()
+
+    loss = checkpoint(function, torch.ones((), requires_grad=True), use_reentrant=use_reentrant)
     after_the_call = [a.clone() for a in arguments if torch.is_tensor(a)]
     with pytest.raises(RuntimeError, match="cannot be recomputed"):
         loss.backward()

@@ -86,7 +86,7 @@ class _Rule:
         arguments["keep_layouts"] = True
         return dict(zip(targets, backward.call(arguments), strict=True))
 
-    def _explain(self, name: str) -> str:
+    def explain(self, name: str) -> str:
         op = self.forward.op
         if op.is_gradient:
             return f"opwright.{op.name.removesuffix('_grad')} has no second derivative"
@@ -105,7 +105,7 @@ class _Rule:
         results = self._compute(self.backward, ctx, grads, some, needed) if self.backward else {}
         for name in needed:
             if name not in results:
-                why = self._explain(name)
+                why = self.explain(name)
                 results[name] = torch.ops.opwright._no_gradient(some, *ctx.shapes[name], why)
         return tuple(results.get(name) for name in names)
 
@@ -149,6 +149,9 @@ def register(defined: TorchOp, others: list[TorchOp]) -> None:
         for param in op.inputs:
             if param.in_place and getattr(arguments[param.name], "requires_grad", False):
                 raise ValueError(f"{op.name}: `{param.name}` is written; it cannot need a gradient")
+        if not op.outputs:  # so no backward pass would come by to say that a gradient is lost
+            name = next(n for n, v in arguments.items() if getattr(v, "requires_grad", False))
+            raise RuntimeError(rule.explain(name))
         mask = arguments.get("output_mask")
         if not (rule.required and mask):
             return function.apply(*values)

@@ -151,4 +151,4 @@ def dispatch(index: int, *values: Any) -> Any:
         elif returns_all or not param.intermediate:
             is_numpy = output is not None and not any(isinstance(v, torch.Tensor) for v in values)
             results.append(output.numpy() if is_numpy else output)
-    return results[0] if len(results) == 1 else tuple(results)
+    return results[0] if len(results) == 1 else tuple(results) or None

@@ -37,7 +37,7 @@ class TorchOp:
     def call(self, arguments: dict[str, Any]) -> tuple[Any, ...]:
         given = zip(self.names, self.defaults, strict=True)
         outputs = self.overload(*[arguments.get(name, default) for name, default in given])
-        return outputs if isinstance(outputs, tuple) else (outputs,)
+        return outputs if isinstance(outputs, tuple) else (outputs,) * len(self.op.outputs)
 
 
 def refuse(op: str, name: str, tensor: torch.Tensor) -> NoReturn:
@@ -113,7 +113,7 @@ def _run_fake(defined: TorchOp, *values: Any) -> Any:
             outputs.append(torch.empty_like(model))
         else:
             outputs.append(next(iter(tensors.values())).new_empty(shape, dtype=DTYPES[dtype]))
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 
 def _run_autocast(defined: TorchOp, device: str, *values: Any) -> Any:

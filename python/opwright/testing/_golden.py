@@ -55,7 +55,12 @@ def run_op(
         for param in op.inputs
         if param.in_place and param.name in values
     }
-    given = [(values | updated).get(param.name) for param in op.inputs + op.attrs]
+    alike = {
+        param.name: np.asarray(values[param.name], np.float64)
+        for param in op.inputs
+        if param.dtype_like in updated and param.name in values and not kernels
+    }
+    given = [(values | alike | updated).get(param.name) for param in op.inputs + op.attrs]
     mask = [wanted is None or param.name in wanted for param in op.outputs]
     with as_value_errors():
         if kernels:
@@ -64,7 +69,7 @@ def run_op(
             outputs = _run_with_progress(
                 lambda state: _native.golden(op.index, *given, state, mask), progress
             )
-    named = zip(op.outputs, outputs if len(op.outputs) > 1 else [outputs], strict=True)
+    named = zip(op.outputs, [outputs] if len(op.outputs) == 1 else outputs or (), strict=True)
     return {param.name: array for param, array in named if array is not None} | updated
 
 
