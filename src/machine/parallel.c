@@ -1,14 +1,10 @@
 #include "machine/parallel.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "base/status.h"
 #include "machine/fp_mode.h"
-#include "machine/os.h"
+#include "machine/pool.h"
 
 /* ---- The thread count ---- */
 
@@ -16,60 +12,13 @@ double ow_cycles_per_thread = 12000;
 
 static atomic_int chosen_threads;
 
-#ifdef _OPENMP
-
-/* GNU OpenMP hangs in the child of a process that has used it, whoever used it. */
-static bool is_forked_child;
-
-static void note_fork(void) {
-    is_forked_child = true;
-}
-
-__attribute__((constructor)) static void watch_forks(void) {
-    is_forked_child = ow_was_forked(); /* before the library was loaded */
-    pthread_atfork(NULL, NULL, note_fork);
-}
-
-static bool openmp_is_usable(void) {
-    return !is_forked_child;
-}
-
-static int openmp_threads(void) {
-    return omp_in_parallel() ? 1 : omp_get_max_threads();
-}
-
-/* GNU OpenMP ends the threads that a smaller team leaves out, so all of the pool joins. */
-static void openmp_for(int pool_size, int count, void (*body)(void *, int), void *context) {
-#pragma omp parallel num_threads(pool_size)
-    for (int i = omp_get_thread_num(); i < count; i += omp_get_num_threads())
-        body(context, i);
-}
-
-#else
-
-static bool openmp_is_usable(void) {
-    return false;
-}
-
-static int openmp_threads(void) {
-    return 1;
-}
-
-static void openmp_for(int pool_size, int count, void (*body)(void *, int), void *context) {
-    (void)pool_size;
-    for (int i = 0; i < count; i++)
-        body(context, i);
-}
-
-#endif
-
 int ow_thread_count(int64_t requested, int host) {
     if (requested > 0)
         return (int)ow_min(requested, OW_MAX_THREADS);
-    if (!openmp_is_usable())
+    if (!ow_pool_has_threads())
         return 1;
     const int chosen = atomic_load_explicit(&chosen_threads, memory_order_relaxed);
-    return (int)ow_min(chosen ? chosen : host ? host : openmp_threads(), OW_MAX_THREADS);
+    return (int)ow_min(chosen ? chosen : host ? host : ow_pool_default_size(), OW_MAX_THREADS);
 }
 
 opw_status opw_set_num_threads(int threads) {
@@ -145,11 +94,11 @@ static void share_tasks(const ow_team *team, int workers, int64_t tasks, ow_work
     if (team->parallel_for)
         team->parallel_for(team->pool, workers, run_worker, &region);
     else
-        openmp_for(team->pool_size, workers, run_worker, &region);
+        ow_pool_for(team->pool_size, workers, run_worker, &region);
 }
 
 void ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job) {
-    const bool has_threads = team->parallel_for || openmp_is_usable();
+    const bool has_threads = team->parallel_for || ow_pool_has_threads();
     const int64_t workers = ow_min(has_threads ? team->threads : 1, tasks);
     if (workers > 1)
         share_tasks(team, (int)workers, tasks, work, job);

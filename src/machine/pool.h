@@ -1,0 +1,17 @@
+/* The threads that run a call if its caller brings none. */
+#ifndef OW_MACHINE_POOL_H
+#define OW_MACHINE_POOL_H
+
+#include "base/base.h"
+
+/* Calls body(context, i) once for each i in [0, count), on up to `pool_size` threads, of which the
+ * caller's is one and starts with i = 0. The calls must not wait for one that has not begun: they
+ * may run in turn. */
+void ow_pool_for(int pool_size, int count, void (*body)(void *, int), void *context);
+
+/* The threads of a call for which nobody has set a count. */
+int ow_pool_default_size(void);
+
+bool ow_pool_has_threads(void);
+
+#endif
