@@ -176,7 +176,7 @@ def _options(module: Any, first_bias: Tensor | None, second_bias: Tensor | None)
     return {"gate_up_bias": first_bias, "down_bias": second_bias, **module._opwright["activation"]}
 
 
-def _codes_and_scales(module: Any) -> Iterator[Tensor]:
+def codes_and_scales(module: Any) -> Iterator[Tensor]:
     for name in weight_names(module):
         yield as_out_by_in(module, plain(getattr(module, name)))
         yield getattr(module, f"{name}_scale").flatten(1)
@@ -226,7 +226,7 @@ class QuantExperts(Replacement, kind="quant_experts"):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         routes = hidden_states, top_k_index, top_k_weights
-        inputs = *routes, *_codes_and_scales(self), *_biases(self)
+        inputs = *routes, *codes_and_scales(self), *_biases(self)
         run: Any = _StraightThrough.apply if needs_grad(*inputs) else _run_int8
         return run(self, *inputs)
 

@@ -1,0 +1,148 @@
+"""A decoder as plain data: the model's own tensors, and the numbers that its code would use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from opwright.hf.programs._rotary import Rotary
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """A linear layer."""
+
+    inputs: int
+    outputs: int
+    weight: Tensor  # floats [outputs, inputs], or packed int8
+    bias: Tensor | None
+    scale: Tensor | None = None  # of each int8 channel
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    weight: Tensor
+    eps: float
+    weight_offset: float = 0.0
+    is_centred: bool = False  # a layer norm
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    qkv: tuple[Projection, ...]  # side by side, their results are q, k and v
+    output: Projection
+    heads: int
+    groups: int
+    key_width: int
+    value_width: int
+    scale: float
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None
+    qk_norms: tuple[Norm, Norm] | None  # each over a head or over all, as its width says
+    rotary: int | None  # an index into `Decoder.rotaries`
+
+
+@dataclass(frozen=True, eq=False)
+class Mixer:
+    """Mamba-2."""
+
+    conv_shape: tuple[int, int]  # of one sequence's state: channels, taps
+    ssm_shape: tuple[int, int, int]  # heads, P, N
+
+
+@dataclass(frozen=True, eq=False)
+class Mlp:
+    first: tuple[Projection, ...]  # gate and up, apart or as one; or up alone
+    down: Projection
+    activation: str
+
+
+@dataclass(frozen=True, eq=False)
+class Moe:
+    router: Projection
+    routing: Mapping[str, Any]  # the keywords of `moe_gate`
+    weights: tuple[Tensor, ...]  # both matrices; int8 ones are each followed by their scales
+    options: Mapping[str, Any]  # the keywords of `moe_experts` or `quant_moe_experts`
+
+
+Branch = Attention | Mixer | Mlp | Moe
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """x + scale * post_norm(sum of branch(norm(x)))"""
+
+    norm: Norm | None
+    branches: tuple[Branch, ...]
+    post_norm: Norm | None
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """The blocks that share one layer of the cache. `attention` and `mixer` are among them."""
+
+    blocks: tuple[Block, ...]
+    attention: Attention | None
+    mixer: Mixer | None
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    weight: Tensor
+    row_scale: float  # of rows that are looked up
+    scale: float  # of those, and of embeddings that the caller gives
+    positions: Tensor | None  # learned ones
+
+
+@dataclass(frozen=True, eq=False)
+class Decoder:
+    dtype: torch.dtype
+    width: int
+    embedding: Embedding
+    rotaries: tuple[Rotary, ...]
+    layers: tuple[Layer, ...]
+    norm: Norm
+
+    # What it was read from. After a change to any of these, it must be read again.
+    modules: tuple[Module, ...]
+    tensors: tuple[Tensor, ...]  # it holds views of some, so they must stay where they are
+    attributes: tuple[tuple[Module, str], ...]
+    config_keys: tuple[str, ...]  # some may be absent from the config
+
+    def position_inputs(self, position_ids: Tensor) -> tuple[Tensor, ...]:
+        """The dense `extra` of `step`, whose shapes follow from those of `position_ids` [B, S]."""
+        if self.embedding.positions is not None:
+            return (position_ids.contiguous(),)
+        return tuple([rotary.table(position_ids) for rotary in self.rotaries])
+
+
+# ---- What a layer keeps between steps. The tensors may be those of a `Program`. ----
+
+
+class KeyValues(NamedTuple):
+    keys: Any  # [B, capacity, groups, key_width], written in place; None without a cache
+    values: Any
+    end: Any  # int64 [B]: one past the last new token
+    start: Any  # int64 [B]: the first key that is no padding; or None
+
+
+class MixerState(NamedTuple):
+    """Both states have transformers' layout, start as zeros, and are updated in place. Without a
+    cache they are None."""
+
+    conv: Any  # [B, *conv_shape] in the decoder's dtype
+    ssm: Any  # float32 [B, *ssm_shape]
+    is_first: bool  # no token has entered them yet
+    mask: Any = None  # floats [B, S]: 0 for a new token that is padding, and else 1
+
+
+# A layer with attention beside a mixer has the pair.
+State = KeyValues | MixerState | tuple[KeyValues, MixerState] | None

@@ -1,0 +1,109 @@
+"""How the decoders of transformers differ from Llama, where their modules do not show it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+
+class BlockNames(NamedTuple):
+    """The children of a layer that make up a `Block`. Of the branches, some may be absent."""
+
+    norm: str | None
+    branches: tuple[str, ...]
+    post_norm: str | None = None
+
+
+_ATTENTION = BlockNames("input_layernorm", ("self_attn",))
+
+
+@dataclass(frozen=True)
+class Family:
+    embedding: str = "embed_tokens"
+    learned_positions: str | None = None
+    rotary: str | None = "rotary_emb"
+    layers: str = "layers"
+    final_norm: str = "norm"
+    blocks: tuple[BlockNames, ...] = _ATTENTION, BlockNames("post_attention_layernorm", ("mlp",))
+
+    # Which layers the config's `sliding_window` applies to: "typed" asks its `layer_types`.
+    windows: Literal["none", "all", "typed"] = "none"
+    qkv: tuple[str, ...] = "q_proj", "k_proj", "v_proj"
+    attention_output: str = "o_proj"
+    has_qk_norms: bool = False
+    has_softcap: bool = False
+    has_sinks: bool = False
+    has_rope_switch: bool = False  # `use_rope`
+    has_rotary_by_type: bool = False
+
+    mlp: tuple[str, ...] = "gate_proj", "up_proj", "down_proj"
+    mlp_activation: str = "act_fn"
+    router: str = "gate"
+    has_norm_topk_prob: bool = False  # without it, a token's weights always sum to 1
+
+    norm_offset: float = 0.0
+    has_multipliers: bool = False  # `embedding_multiplier` and `residual_multiplier`
+    refused: tuple[str, ...] = ()  # options of the config that must be unset
+
+
+_LLAMA = Family()
+_MISTRAL = Family(windows="all")
+_QWEN2 = Family(windows="typed")
+_GRANITE = Family(has_multipliers=True)
+_GEMMA = Family(
+    blocks=(
+        BlockNames("input_layernorm", ("self_attn",), "post_attention_layernorm"),
+        BlockNames("pre_feedforward_layernorm", ("mlp",), "post_feedforward_layernorm"),
+    ),
+    windows="typed",
+    norm_offset=1.0,
+    refused=("use_bidirectional_attention",),
+)
+_GRANITE_MOE = replace(
+    _GRANITE,
+    blocks=(_ATTENTION, BlockNames("post_attention_layernorm", ("block_sparse_moe",))),
+    router="router",
+)
+
+# By the class of the base model.
+FAMILIES = {
+    "LlamaModel": _LLAMA,
+    "MistralModel": _MISTRAL,
+    "Qwen2Model": _QWEN2,
+    "Qwen3Model": replace(_QWEN2, has_qk_norms=True),
+    "SmolLM3Model": replace(_QWEN2, has_rope_switch=True),
+    "GraniteModel": _GRANITE,
+    "Gemma2Model": replace(_GEMMA, has_softcap=True),
+    "Gemma3TextModel": replace(_GEMMA, has_qk_norms=True, has_rotary_by_type=True),
+    "Phi3Model": replace(
+        _MISTRAL,
+        qkv=("qkv_proj",),
+        mlp=("gate_up_proj", "down_proj"),
+        mlp_activation="activation_fn",
+    ),
+    "Olmo2Model": Family(
+        blocks=(
+            BlockNames(None, ("self_attn",), "post_attention_layernorm"),
+            BlockNames(None, ("mlp",), "post_feedforward_layernorm"),
+        ),
+        has_qk_norms=True,
+    ),
+    "GPT2Model": Family(
+        embedding="wte",
+        learned_positions="wpe",
+        rotary=None,
+        layers="h",
+        final_norm="ln_f",
+        blocks=(BlockNames("ln_1", ("attn",)), BlockNames("ln_2", ("mlp",))),
+        qkv=("c_attn",),
+        attention_output="c_proj",
+        mlp=("c_fc", "c_proj"),
+        mlp_activation="act",
+        refused=("add_cross_attention",),
+    ),
+    "MixtralModel": _MISTRAL,
+    "Qwen3MoeModel": replace(_MISTRAL, has_qk_norms=True, has_norm_topk_prob=True),
+    "OlmoeModel": Family(has_qk_norms=True, has_norm_topk_prob=True, refused=("clip_qkv",)),
+    "GraniteMoeModel": _GRANITE_MOE,
+    "GptOssModel": replace(_QWEN2, has_sinks=True, router="router"),
+}

@@ -1,0 +1,75 @@
+"""Tiny models of each family that has a step, and of each option that changes its arithmetic."""
+
+import copy
+
+import torch
+import transformers
+
+from hf_models import _COMMON, _LOCAL, _ROUTED
+
+WINDOW = 5
+_TYPED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_QWEN_WINDOW = _TYPED | {"use_sliding_window": True}
+_GEMMA = _TYPED | {"head_dim": 12, "query_pre_attn_scalar": 5, "attn_logit_softcapping": 1.5}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2}
+_BIASES = {"attention_bias": True, "mlp_bias": True}
+_EXPERTS = _ROUTED | {"num_experts": 4}
+
+
+def _rope(rope_type, theta=100.0, **parameters):
+    return {"rope_parameters": {"rope_type": rope_type, "rope_theta": theta, **parameters}}
+
+
+# Their frequencies change at position 10.
+_DYNAMIC = _rope("dynamic", factor=4.0) | {"max_position_embeddings": 10}
+_LONGROPE = _rope("longrope", short_factor=[1.0, 1.5], long_factor=[3.0, 5.0])
+_LONGROPE["rope_parameters"] |= {"partial_rotary_factor": 0.5}
+_LONGROPE |= {"original_max_position_embeddings": 10, "max_position_embeddings": 40}
+_SCALED = {"factor": 4.0, "original_max_position_embeddings": 16}
+_YARN = _rope("yarn", **_SCALED) | {"max_position_embeddings": 64}
+
+# A name is the model type, and after a dash what is special.
+DECODERS = {
+    "llama": {},
+    "llama-biases": _BIASES | {"head_dim": 12, "hidden_act": "gelu", "rms_norm_eps": 0.1},
+    "llama-llama3": _rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **_SCALED),
+    "llama-dynamic": _DYNAMIC | {"hidden_act": "relu2"},
+    "mistral": {"sliding_window": WINDOW, "num_key_value_heads": 1},
+    "qwen2": _QWEN_WINDOW | _YARN,
+    "qwen3": _QWEN_WINDOW | {"head_dim": 12},
+    "smollm3": _QWEN_WINDOW | {"no_rope_layers": [1, 0]},
+    "granite": _GRANITE | _BIASES,
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA  # which holds a softcap, and does not use it
+    | {
+        "rope_parameters": {
+            "sliding_attention": _rope("default")["rope_parameters"],
+            "full_attention": _rope("linear", 30.0, factor=2.0)["rope_parameters"],
+        }
+    },
+    "phi3": {"sliding_window": WINDOW},
+    "phi3-longrope": _LONGROPE,
+    "olmo2": {},
+    "gpt2": {},
+    "gpt2-scales": {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}
+    | {"reorder_and_upcast_attn": True, "activation_function": "relu", "n_inner": 40},
+    "mixtral": _LOCAL | {"sliding_window": WINDOW},
+    "qwen3_moe": _EXPERTS
+    | {"mlp_only_layers": [0], "norm_topk_prob": True}
+    | {"use_sliding_window": True, "sliding_window": WINDOW},
+    "olmoe": _EXPERTS,
+    "granitemoe": _GRANITE | _LOCAL,
+    "gpt_oss": _LOCAL | _TYPED | _YARN | {"head_dim": 8, "swiglu_limit": 1.0},
+}
+
+
+def decoder_model(name, **changes):
+    """Each product keeps the size of its input, so that every part shows in the result."""
+    torch.manual_seed(1)
+    settings = copy.deepcopy(_COMMON | DECODERS[name] | changes)
+    config = transformers.AutoConfig.for_model(name.partition("-")[0], **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * (0.18 if parameter.ndim > 1 else 0.3))
+    return model.eval()
