@@ -197,6 +197,85 @@ OPW_API opw_status opw_gated_activation_grad_run(
     const opw_plan *plan, const opw_gated_activation_grad_args *args, const opw_exec *exec);
 OPW_API opw_status opw_gated_activation_grad_reference(const opw_gated_activation_grad_args *args);
 
+/* Scales, multiplies, adds and converts, element by element.
+ *
+ *     out = scale * input * factor + addend
+ *
+ * It does what lies between a decoder's other ops, such as the sum of two branches, a mask or a
+ * copy. To broadcast `factor` or `addend`, pass a view with strides of 0. The arithmetic is
+ * float32, from left to right. */
+typedef struct opw_multiply_add_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [..., N]. The elements. */
+    const opw_tensor *input;
+    /* float32, bfloat16 or float16, shape like input. By default 1. Optional. */
+    const opw_tensor *factor;
+    /* float32, bfloat16 or float16, shape like input. Added last. Optional. */
+    const opw_tensor *addend;
+    /* like out_dtype, shape like input. The result. */
+    const opw_tensor *out;
+    /* float. A factor of all of `input`. */
+    double scale;
+    /* float32, bfloat16 or float16. The dtype of the result. */
+    OPW_FIELD opw_dtype out_dtype;
+} opw_multiply_add_args;
+
+static inline opw_multiply_add_args opw_multiply_add_defaults(void) {
+    opw_multiply_add_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    args.scale = 1.0;
+    return args;
+}
+
+OPW_API opw_status opw_multiply_add(const opw_multiply_add_args *args);
+OPW_API opw_status opw_multiply_add_infer(
+    const opw_multiply_add_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_multiply_add_plan(const opw_multiply_add_args *args, opw_plan **plan);
+OPW_API opw_status opw_multiply_add_run(
+    const opw_plan *plan, const opw_multiply_add_args *args, const opw_exec *exec);
+OPW_API opw_status opw_multiply_add_reference(const opw_multiply_add_args *args);
+
+/* The gradients of `multiply_add`. */
+typedef struct opw_multiply_add_grad_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [..., N]. The elements. */
+    const opw_tensor *input;
+    /* float32, bfloat16 or float16, shape like input. By default 1. Optional. */
+    const opw_tensor *factor;
+    /* float32, bfloat16 or float16, shape like input. Added last. Optional. Only its shape and
+     * dtype are used. */
+    const opw_tensor *addend;
+    /* float32, bfloat16 or float16, shape like input. The gradient of `out`. */
+    const opw_tensor *out_grad;
+    /* like input. The gradient of `input`. Optional. */
+    const opw_tensor *input_grad;
+    /* like factor. The gradient of `factor`. Optional. */
+    const opw_tensor *factor_grad;
+    /* like addend. The gradient of `addend`. Optional. */
+    const opw_tensor *addend_grad;
+    /* float. A factor of all of `input`. */
+    double scale;
+} opw_multiply_add_grad_args;
+
+static inline opw_multiply_add_grad_args opw_multiply_add_grad_defaults(void) {
+    opw_multiply_add_grad_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    args.scale = 1.0;
+    return args;
+}
+
+OPW_API opw_status opw_multiply_add_grad(const opw_multiply_add_grad_args *args);
+OPW_API opw_status opw_multiply_add_grad_infer(
+    const opw_multiply_add_grad_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_multiply_add_grad_plan(const opw_multiply_add_grad_args *args, opw_plan **plan);
+OPW_API opw_status opw_multiply_add_grad_run(
+    const opw_plan *plan, const opw_multiply_add_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_multiply_add_grad_reference(const opw_multiply_add_grad_args *args);
+
 OPW_END_DECLS
 
 #endif

@@ -8,6 +8,8 @@ __all__ = [
     "prelu_grad",
     "gated_activation",
     "gated_activation_grad",
+    "multiply_add",
+    "multiply_add_grad",
     "attention",
     "attention_grad",
     "kv_cache_update",
@@ -212,6 +214,69 @@ def gated_activation_grad(
     )
 
 
+def multiply_add(
+    input,
+    factor=None,
+    addend=None,
+    *,
+    scale=1.0,
+    out_dtype=_host.DefaultDType("float32"),
+    out=None,
+):
+    """Scales, multiplies, adds and converts, element by element.
+
+        out = scale * input * factor + addend
+
+    It does what lies between a decoder's other ops, such as the sum of two branches, a mask or a
+    copy. To broadcast `factor` or `addend`, pass a view with strides of 0. The arithmetic is
+    float32, from left to right.
+
+    Args:
+        input: float32, bfloat16 or float16, shape [..., N]. The elements.
+        factor: float32, bfloat16 or float16, shape like input. By default 1. Optional.
+        addend: float32, bfloat16 or float16, shape like input. Added last. Optional.
+        scale: float. A factor of all of `input`.
+        out_dtype: float32, bfloat16 or float16. The dtype of the result.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like out_dtype, shape like input. The result.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        4, input, factor, addend, scale, out_dtype, out, None
+    )
+
+
+def multiply_add_grad(
+    input,
+    out_grad,
+    factor=None,
+    addend=None,
+    scale=1.0,
+    *,
+    output_mask=None,
+):
+    """The gradients of `multiply_add`.
+
+    Args:
+        input: float32, bfloat16 or float16, shape [..., N]. The elements.
+        out_grad: float32, bfloat16 or float16, shape like input. The gradient of `out`.
+        factor: float32, bfloat16 or float16, shape like input. By default 1. Optional.
+        addend: float32, bfloat16 or float16, shape like input. Added last. Optional. Only its
+            shape and dtype are used.
+        scale: float. A factor of all of `input`.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        input_grad: like input. The gradient of `input`. Optional.
+        factor_grad: like factor. The gradient of `factor`. Optional.
+        addend_grad: like addend. The gradient of `addend`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        5, input, factor, addend, out_grad, scale, None, output_mask
+    )
+
+
 def attention(
     q,
     k,
@@ -288,7 +353,7 @@ def attention(
             returns it with `return_lse`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        4, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, causal, scale, window, softcap, None, [True, return_lse]
+        6, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, causal, scale, window, softcap, None, [True, return_lse]
     )
     return _host.asked_for(results, True, return_lse)
 
@@ -368,7 +433,7 @@ def attention_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        5, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, out, lse, out_grad, lse_grad, causal, scale, window, softcap, None, output_mask
+        7, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, out, lse, out_grad, lse_grad, causal, scale, window, softcap, None, output_mask
     )
 
 
@@ -404,7 +469,7 @@ def kv_cache_update(
             with a new token are read, and no two of those may be one block. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        6, k_cache, v_cache, k, v, seqused_k, block_table, None, None
+        8, k_cache, v_cache, k, v, seqused_k, block_table, None, None
     )
 
 
@@ -486,7 +551,7 @@ def compressor(
             backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        7, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+        9, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
     )
 
 
@@ -543,7 +608,7 @@ def compressor_grad(
         d_ape: float32, shape [cmp_ratio, C]. The gradient of `ape`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        8, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
+        10, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 
@@ -578,7 +643,7 @@ def rmsnorm_rope(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        9, x, weight, cos, sin, eps, out, None
+        11, x, weight, cos, sin, eps, out, None
     )
 
 
@@ -609,7 +674,7 @@ def rmsnorm_rope_grad(
         weight_grad: like weight. The gradient of `weight`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        10, x, weight, cos, sin, out_grad, eps, None, output_mask
+        12, x, weight, cos, sin, out_grad, eps, None, output_mask
     )
 
 
@@ -640,7 +705,7 @@ def embedding(
         out: like weight, shape [..., D]. The rows.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        11, input, weight, padding_idx, scale, out, None
+        13, input, weight, padding_idx, scale, out, None
     )
 
 
@@ -672,7 +737,7 @@ def embedding_grad(
         weight_grad: like weight. The gradient of `weight`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        12, input, weight, out_grad, padding_idx, scale, out, output_mask
+        14, input, weight, out_grad, padding_idx, scale, out, output_mask
     )
 
 
@@ -700,7 +765,7 @@ def linear(
         out: like input, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        13, input, weight, bias, out, None
+        15, input, weight, bias, out, None
     )
 
 
@@ -732,7 +797,7 @@ def linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        14, input, weight, bias, out_grad, None, output_mask
+        16, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -801,7 +866,7 @@ def mamba_chunk_scan_combined(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        15, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        17, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -863,7 +928,7 @@ def mamba_chunk_scan_combined_grad(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        16, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        18, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -947,7 +1012,7 @@ def mamba3_siso_combined(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        17, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        19, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -1036,7 +1101,7 @@ def mamba3_siso_combined_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        18, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        20, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -1126,7 +1191,7 @@ def mamba3_mimo(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        19, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        21, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -1229,7 +1294,7 @@ def mamba3_mimo_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        20, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        22, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -1271,7 +1336,7 @@ def causal_conv1d_fn(
     """
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        21, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        23, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -1312,7 +1377,7 @@ def causal_conv1d_fn_grad(
         initial_states_grad: like initial_states. The gradient of `initial_states`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        22, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        24, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -1347,7 +1412,7 @@ def causal_conv1d_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        23, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        25, x, conv_state, weight, bias, cache_seqlens, activation, out, None
     )
 
 
@@ -1393,7 +1458,7 @@ def bwd_dadt_cumsum_fused(
             `ddt_out`, if given.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        24, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        26, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -1426,7 +1491,7 @@ def dacs_segsum(
         segsum: float32, shape [b, H, slots, chunk_size, chunk_size]. The sums between tokens.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        25, da, cu_seqlens, chunk_size, None, None
+        27, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -1460,7 +1525,7 @@ def bwd_segsum_dadt(
         out: like ddt_out. The sum. May be `ddt_out` itself, as in Python by default.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        26, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        28, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -1497,7 +1562,7 @@ def bwd_dadt_fused(
         ddt_out: float32, shape like ddA_cs. The gradient of the log-decays.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        27, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        29, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -1529,7 +1594,7 @@ def bwd_dtrap_ddt(
         dtrap: like trap. The gradient of `trap`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        28, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        30, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -1578,7 +1643,7 @@ def selective_state_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        29, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        31, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -1654,7 +1719,7 @@ def mamba3_step(
             `MIMO_Out`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        30, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        32, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -1691,7 +1756,7 @@ def rmsnorm_gated(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        31, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        33, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
     )
 
 
@@ -1727,7 +1792,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        32, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        34, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
     )
 
 
@@ -1771,7 +1836,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        33, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        35, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -1804,7 +1869,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        34, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        36, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -1831,7 +1896,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        35, logits, expert_count, None, None
+        37, logits, expert_count, None, None
     )
 
 
@@ -1859,7 +1924,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        36, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        38, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -1889,7 +1954,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        37, gate_idx, expert_count, n_expert, n_worker, out, None
+        39, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -1910,7 +1975,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        38, numbers, upper_range, out, None
+        40, numbers, upper_range, out, None
     )
 
 
@@ -1937,7 +2002,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        39, expert_count, capacity, n_worker, out, None
+        41, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -1964,7 +2029,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        40, x, cum_count, eff_num_len, out, None
+        42, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -1990,7 +2055,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        41, prob, topk_value, topk_idx, out, None
+        43, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -2027,7 +2092,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        42, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        44, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -2054,7 +2119,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        43, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        45, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -2081,7 +2146,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        44, x, top_k_index, num_experts, None, None
+        46, x, top_k_index, num_experts, None, None
     )
 
 
@@ -2107,7 +2172,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        45, x, row_of_route, rows_grad, out, output_mask
+        47, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -2135,7 +2200,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        46, rows, row_of_route, top_k_weights, out, None
+        48, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -2161,7 +2226,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        47, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        49, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -2225,7 +2290,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        48, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        50, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -2285,7 +2350,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        49, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        51, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -2348,7 +2413,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        50, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        52, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -2378,7 +2443,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        51, x, weight, offsets, bias, out, None
+        53, x, weight, offsets, bias, out, None
     )
 
 
@@ -2408,7 +2473,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        52, x, weight, offsets, bias, out_grad, None, output_mask
+        54, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -2451,7 +2516,7 @@ def rmsnorm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        53, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        55, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -2491,7 +2556,7 @@ def rmsnorm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        54, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        56, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2533,7 +2598,7 @@ def layer_norm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        55, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        57, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -2577,7 +2642,7 @@ def layer_norm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        56, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        58, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2626,7 +2691,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        57, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        59, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -2663,7 +2728,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        58, x, b, b_scale, bias, block_size, out, None
+        60, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -2699,7 +2764,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        59, x, b, b_scale, bias, out_grad, None, output_mask
+        61, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -2721,7 +2786,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        60, b, out, None
+        62, b, out, None
     )
 
 
@@ -2741,7 +2806,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        61, packed, out, None
+        63, packed, out, None
     )
 
 
@@ -2765,7 +2830,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        62, x, None, None
+        64, x, None, None
     )
 
 
@@ -2801,7 +2866,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        63, input, cos, sin, position_ids, interleaved, out, None
+        65, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -2832,5 +2897,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        64, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        66, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -12,6 +12,8 @@ __all__ = [
     "prelu_grad",
     "gated_activation",
     "gated_activation_grad",
+    "multiply_add",
+    "multiply_add_grad",
     "attention",
     "attention_grad",
     "kv_cache_update",
@@ -175,6 +177,48 @@ def gated_activation_grad(
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def multiply_add(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    factor: _Array | None = None,
+    addend: _Array | None = None,
+    *,
+    scale: float = 1.0,
+    out_dtype: _DType = "float32",
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def multiply_add(
+    input: _Tensor,
+    factor: _Tensor | None = None,
+    addend: _Tensor | None = None,
+    *,
+    scale: float = 1.0,
+    out_dtype: _DType = "float32",
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def multiply_add_grad(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    out_grad: _Array,
+    factor: _Array | None = None,
+    addend: _Array | None = None,
+    scale: float = 1.0,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def multiply_add_grad(
+    input: _Tensor,
+    out_grad: _Tensor,
+    factor: _Tensor | None = None,
+    addend: _Tensor | None = None,
+    scale: float = 1.0,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
 
 @overload
 def attention(  # type: ignore[overload-overlap, unused-ignore]

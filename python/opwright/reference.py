@@ -8,6 +8,8 @@ __all__ = [
     "prelu_grad",
     "gated_activation",
     "gated_activation_grad",
+    "multiply_add",
+    "multiply_add_grad",
     "attention",
     "attention_grad",
     "kv_cache_update",
@@ -136,6 +138,36 @@ def gated_activation_grad(
     )
 
 
+def multiply_add(
+    input,
+    factor=None,
+    addend=None,
+    *,
+    scale=1.0,
+    out_dtype=_host.DefaultDType("float32"),
+    out=None,
+):
+    """The reference of `opwright.multiply_add`."""
+    return _host.reference(
+        4, input, factor, addend, scale, out_dtype, out, None
+    )
+
+
+def multiply_add_grad(
+    input,
+    out_grad,
+    factor=None,
+    addend=None,
+    scale=1.0,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.multiply_add_grad`."""
+    return _host.reference(
+        5, input, factor, addend, out_grad, scale, None, output_mask
+    )
+
+
 def attention(
     q,
     k,
@@ -157,7 +189,7 @@ def attention(
 ):
     """The reference of `opwright.attention`."""
     results = _host.reference(
-        4, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, causal, scale, window, softcap, None, [True, return_lse]
+        6, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, causal, scale, window, softcap, None, [True, return_lse]
     )
     return _host.asked_for(results, True, return_lse)
 
@@ -187,7 +219,7 @@ def attention_grad(
 ):
     """The reference of `opwright.attention_grad`."""
     return _host.reference(
-        5, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, out, lse, out_grad, lse_grad, causal, scale, window, softcap, None, output_mask
+        7, q, k, v, sinks, mask, bias, seqused_k, leftpad_k, cu_seqlens_q, cu_seqlens_k, block_table, out, lse, out_grad, lse_grad, causal, scale, window, softcap, None, output_mask
     )
 
 
@@ -202,7 +234,7 @@ def kv_cache_update(
 ):
     """The reference of `opwright.kv_cache_update`."""
     return _host.reference(
-        6, k_cache, v_cache, k, v, seqused_k, block_table, None, None
+        8, k_cache, v_cache, k, v, seqused_k, block_table, None, None
     )
 
 
@@ -225,7 +257,7 @@ def compressor(
 ):
     """The reference of `opwright.compressor`."""
     return _host.reference(
-        7, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+        9, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
     )
 
 
@@ -246,7 +278,7 @@ def compressor_grad(
 ):
     """The reference of `opwright.compressor_grad`."""
     return _host.reference(
-        8, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
+        10, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 
@@ -261,7 +293,7 @@ def rmsnorm_rope(
 ):
     """The reference of `opwright.rmsnorm_rope`."""
     return _host.reference(
-        9, x, weight, cos, sin, eps, out, None
+        11, x, weight, cos, sin, eps, out, None
     )
 
 
@@ -277,7 +309,7 @@ def rmsnorm_rope_grad(
 ):
     """The reference of `opwright.rmsnorm_rope_grad`."""
     return _host.reference(
-        10, x, weight, cos, sin, out_grad, eps, None, output_mask
+        12, x, weight, cos, sin, out_grad, eps, None, output_mask
     )
 
 
@@ -291,7 +323,7 @@ def embedding(
 ):
     """The reference of `opwright.embedding`."""
     return _host.reference(
-        11, input, weight, padding_idx, scale, out, None
+        13, input, weight, padding_idx, scale, out, None
     )
 
 
@@ -307,7 +339,7 @@ def embedding_grad(
 ):
     """The reference of `opwright.embedding_grad`."""
     return _host.reference(
-        12, input, weight, out_grad, padding_idx, scale, out, output_mask
+        14, input, weight, out_grad, padding_idx, scale, out, output_mask
     )
 
 
@@ -320,7 +352,7 @@ def linear(
 ):
     """The reference of `opwright.linear`."""
     return _host.reference(
-        13, input, weight, bias, out, None
+        15, input, weight, bias, out, None
     )
 
 
@@ -334,7 +366,7 @@ def linear_grad(
 ):
     """The reference of `opwright.linear_grad`."""
     return _host.reference(
-        14, input, weight, bias, out_grad, None, output_mask
+        16, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -360,7 +392,7 @@ def mamba_chunk_scan_combined(
     """The reference of `opwright.mamba_chunk_scan_combined`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = _host.reference(
-        15, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        17, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -386,7 +418,7 @@ def mamba_chunk_scan_combined_grad(
     """The reference of `opwright.mamba_chunk_scan_combined_grad`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return _host.reference(
-        16, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        18, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -416,7 +448,7 @@ def mamba3_siso_combined(
 ):
     """The reference of `opwright.mamba3_siso_combined`."""
     results = _host.reference(
-        17, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        19, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -451,7 +483,7 @@ def mamba3_siso_combined_grad(
 ):
     """The reference of `opwright.mamba3_siso_combined_grad`."""
     return _host.reference(
-        18, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        20, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -485,7 +517,7 @@ def mamba3_mimo(
 ):
     """The reference of `opwright.mamba3_mimo`."""
     results = _host.reference(
-        19, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        21, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -524,7 +556,7 @@ def mamba3_mimo_grad(
 ):
     """The reference of `opwright.mamba3_mimo_grad`."""
     return _host.reference(
-        20, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        22, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -541,7 +573,7 @@ def causal_conv1d_fn(
     """The reference of `opwright.causal_conv1d_fn`."""
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = _host.reference(
-        21, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        23, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -561,7 +593,7 @@ def causal_conv1d_fn_grad(
 ):
     """The reference of `opwright.causal_conv1d_fn_grad`."""
     return _host.reference(
-        22, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        24, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -577,7 +609,7 @@ def causal_conv1d_update(
 ):
     """The reference of `opwright.causal_conv1d_update`."""
     return _host.reference(
-        23, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        25, x, conv_state, weight, bias, cache_seqlens, activation, out, None
     )
 
 
@@ -595,7 +627,7 @@ def bwd_dadt_cumsum_fused(
 ):
     """The reference of `opwright.bwd_dadt_cumsum_fused`."""
     return _host.reference(
-        24, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        26, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -606,7 +638,7 @@ def dacs_segsum(
 ):
     """The reference of `opwright.dacs_segsum`."""
     return _host.reference(
-        25, da, cu_seqlens, chunk_size, None, None
+        27, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -620,7 +652,7 @@ def bwd_segsum_dadt(
 ):
     """The reference of `opwright.bwd_segsum_dadt`."""
     return _host.reference(
-        26, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        28, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -638,7 +670,7 @@ def bwd_dadt_fused(
 ):
     """The reference of `opwright.bwd_dadt_fused`."""
     return _host.reference(
-        27, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        29, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -651,7 +683,7 @@ def bwd_dtrap_ddt(
 ):
     """The reference of `opwright.bwd_dtrap_ddt`."""
     return _host.reference(
-        28, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        30, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -672,7 +704,7 @@ def selective_state_update(
 ):
     """The reference of `opwright.selective_state_update`."""
     return _host.reference(
-        29, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        31, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -704,7 +736,7 @@ def mamba3_step(
 ):
     """The reference of `opwright.mamba3_step`."""
     return _host.reference(
-        30, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        32, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -721,7 +753,7 @@ def rmsnorm_gated(
 ):
     """The reference of `opwright.rmsnorm_gated`."""
     return _host.reference(
-        31, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        33, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
     )
 
 
@@ -739,7 +771,7 @@ def rmsnorm_gated_grad(
 ):
     """The reference of `opwright.rmsnorm_gated_grad`."""
     return _host.reference(
-        32, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        34, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
     )
 
 
@@ -757,7 +789,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        33, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        35, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -775,7 +807,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        34, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        36, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -785,7 +817,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        35, logits, expert_count, None, None
+        37, logits, expert_count, None, None
     )
 
 
@@ -800,7 +832,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        36, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        38, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -814,7 +846,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        37, gate_idx, expert_count, n_expert, n_worker, out, None
+        39, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -826,7 +858,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        38, numbers, upper_range, out, None
+        40, numbers, upper_range, out, None
     )
 
 
@@ -839,7 +871,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        39, expert_count, capacity, n_worker, out, None
+        41, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -852,7 +884,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        40, x, cum_count, eff_num_len, out, None
+        42, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -865,7 +897,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        41, prob, topk_value, topk_idx, out, None
+        43, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -879,7 +911,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        42, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        44, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -894,7 +926,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        43, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        45, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -905,7 +937,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        44, x, top_k_index, num_experts, None, None
+        46, x, top_k_index, num_experts, None, None
     )
 
 
@@ -919,7 +951,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        45, x, row_of_route, rows_grad, out, output_mask
+        47, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -932,7 +964,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        46, rows, row_of_route, top_k_weights, out, None
+        48, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -946,7 +978,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        47, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        49, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -970,7 +1002,7 @@ def moe_experts(
 ):
     """The reference of `opwright.moe_experts`."""
     return _host.reference(
-        48, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        50, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -995,7 +1027,7 @@ def moe_experts_grad(
 ):
     """The reference of `opwright.moe_experts_grad`."""
     return _host.reference(
-        49, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        51, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1021,7 +1053,7 @@ def quant_moe_experts(
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        50, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        52, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -1035,7 +1067,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        51, x, weight, offsets, bias, out, None
+        53, x, weight, offsets, bias, out, None
     )
 
 
@@ -1050,7 +1082,7 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        52, x, weight, offsets, bias, out_grad, None, output_mask
+        54, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -1067,7 +1099,7 @@ def rmsnorm(
 ):
     """The reference of `opwright.rmsnorm`."""
     results = _host.reference(
-        53, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        55, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1087,7 +1119,7 @@ def rmsnorm_grad(
 ):
     """The reference of `opwright.rmsnorm_grad`."""
     return _host.reference(
-        54, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        56, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1105,7 +1137,7 @@ def layer_norm(
 ):
     """The reference of `opwright.layer_norm`."""
     results = _host.reference(
-        55, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        57, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1126,7 +1158,7 @@ def layer_norm_grad(
 ):
     """The reference of `opwright.layer_norm_grad`."""
     return _host.reference(
-        56, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        58, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1144,7 +1176,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        57, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        59, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -1159,7 +1191,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        58, x, b, b_scale, bias, block_size, out, None
+        60, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -1174,7 +1206,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        59, x, b, b_scale, bias, out_grad, None, output_mask
+        61, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1185,7 +1217,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        60, b, out, None
+        62, b, out, None
     )
 
 
@@ -1196,7 +1228,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        61, packed, out, None
+        63, packed, out, None
     )
 
 
@@ -1205,7 +1237,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        62, x, None, None
+        64, x, None, None
     )
 
 
@@ -1220,7 +1252,7 @@ def rope(
 ):
     """The reference of `opwright.rope`."""
     return _host.reference(
-        63, input, cos, sin, position_ids, interleaved, out, None
+        65, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -1236,5 +1268,5 @@ def rope_grad(
 ):
     """The reference of `opwright.rope_grad`."""
     return _host.reference(
-        64, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        66, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

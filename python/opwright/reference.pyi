@@ -3,6 +3,8 @@ from opwright._ops import prelu as prelu
 from opwright._ops import prelu_grad as prelu_grad
 from opwright._ops import gated_activation as gated_activation
 from opwright._ops import gated_activation_grad as gated_activation_grad
+from opwright._ops import multiply_add as multiply_add
+from opwright._ops import multiply_add_grad as multiply_add_grad
 from opwright._ops import attention as attention
 from opwright._ops import attention_grad as attention_grad
 from opwright._ops import kv_cache_update as kv_cache_update

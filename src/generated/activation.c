@@ -236,3 +236,112 @@ const ow_op ow_gated_activation_grad_op = {
 };
 
 OW_ENTRY_POINTS(gated_activation_grad)
+
+/* ---- multiply_add ---- */
+
+#define OW_ARGS opw_multiply_add_args
+static const ow_param multiply_add_params[] = {
+    {OW_PARAM(input, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[..., N]", true, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "float32, bfloat16 or float16, shape [..., N]. The elements."},
+    {OW_PARAM(factor, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .shape_like = &multiply_add_params[0],
+     .info.doc = "float32, bfloat16 or float16, shape like input. By default 1. Optional."},
+    {OW_PARAM(addend, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .shape_like = &multiply_add_params[0],
+     .info.doc = "float32, bfloat16 or float16, shape like input. Added last. Optional."},
+    {OW_PARAM(out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &multiply_add_params[5], .shape_like = &multiply_add_params[0],
+     .info.doc = "like out_dtype, shape like input. The result."},
+    {OW_PARAM(scale, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 1.0,
+     .min = -HUGE_VAL, .max = HUGE_VAL, .info.doc = "float. A factor of all of `input`."},
+    {OW_PARAM(out_dtype, OPW_KIND_DTYPE), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .info.default_value.dtype = OPW_FLOAT32,
+     .info.doc = "float32, bfloat16 or float16. The dtype of the result."},
+};
+#undef OW_ARGS
+
+static double multiply_add_operations(const ow_call *call) {
+    const ow_multiply_add op = ow_multiply_add_operands(call);
+    return (3.0 * (double)op.input->numel);
+}
+
+const ow_op ow_multiply_add_op = {
+    .info.doc = "Scales, multiplies, adds and converts, element by element.\n"
+                "\n"
+                "    out = scale * input * factor + addend\n"
+                "\n"
+                "It does what lies between a decoder's other ops, such as the sum of two branches, a mask or a\n"
+                "copy. To broadcast `factor` or `addend`, pass a view with strides of 0. The arithmetic is\n"
+                "float32, from left to right.",
+    .info.name = "multiply_add", .info.family = "activation", .info.backward = "multiply_add_grad",
+    .info.signature = "multiply_add(input, factor=None, addend=None, *, scale=1.0, out_dtype=\"float32\", out=None) -> out",
+    .info.input_count = 3, .info.output_count = 1, .info.attr_count = 2, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = multiply_add_params, .args_size = sizeof(opw_multiply_add_args), .data_type = &multiply_add_params[0],
+    .symbols = (const ow_symbol[]){{"N", INT64_MAX}}, .symbol_count = 1, .call_order = (const uint8_t[]){0, 1, 2, 4, 5},
+    .plan = ow_products_plan, .run = ow_products_run, .reference = ow_products_reference,
+    .operations = multiply_add_operations,
+    .names = (const ow_name[OW_ACTIVATION_NAME_COUNT]){
+        [OW_ACTIVATION_input].param = 1, [OW_ACTIVATION_factor].param = 2, [OW_ACTIVATION_addend].param = 3,
+        [OW_ACTIVATION_out].param = 4, [OW_ACTIVATION_scale].param = 5, [OW_ACTIVATION_out_dtype].param = 6,
+        [OW_ACTIVATION_N].symbol = 1},
+};
+
+OW_ENTRY_POINTS(multiply_add)
+
+/* ---- multiply_add_grad ---- */
+
+#define OW_ARGS opw_multiply_add_grad_args
+static const ow_param multiply_add_grad_params[] = {
+    {OW_PARAM(input, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[..., N]", true, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "float32, bfloat16 or float16, shape [..., N]. The elements."},
+    {OW_PARAM(factor, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .shape_like = &multiply_add_grad_params[0],
+     .info.doc = "float32, bfloat16 or float16, shape like input. By default 1. Optional."},
+    {OW_PARAM(addend, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL | OPW_PARAM_SHAPE_ONLY,
+     .info.dtypes = float32_bfloat16_float16_list, .shape_like = &multiply_add_grad_params[0],
+     .info.doc = "float32, bfloat16 or float16, shape like input. Added last. Optional. Only its shape and dtype are used."},
+    {OW_PARAM(out_grad, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .shape_like = &multiply_add_grad_params[0], .gradient_of = "out",
+     .info.doc = "float32, bfloat16 or float16, shape like input. The gradient of `out`."},
+    {OW_PARAM(input_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &multiply_add_grad_params[0],
+     .shape_like = &multiply_add_grad_params[0], .gradient_of = "input",
+     .info.doc = "like input. The gradient of `input`. Optional."},
+    {OW_PARAM(factor_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &multiply_add_grad_params[1],
+     .shape_like = &multiply_add_grad_params[1], .gradient_of = "factor",
+     .info.doc = "like factor. The gradient of `factor`. Optional."},
+    {OW_PARAM(addend_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &multiply_add_grad_params[2],
+     .shape_like = &multiply_add_grad_params[2], .gradient_of = "addend",
+     .info.doc = "like addend. The gradient of `addend`. Optional."},
+    {OW_PARAM(scale, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 1.0,
+     .min = -HUGE_VAL, .max = HUGE_VAL, .info.doc = "float. A factor of all of `input`."},
+};
+#undef OW_ARGS
+
+static double multiply_add_grad_operations(const ow_call *call) {
+    const ow_multiply_add_grad op = ow_multiply_add_grad_operands(call);
+    return (4.0 * (double)op.input->numel);
+}
+
+const ow_op ow_multiply_add_grad_op = {
+    .info.doc = "The gradients of `multiply_add`.",
+    .info.name = "multiply_add_grad", .info.family = "activation",
+    .info.signature = "multiply_add_grad(input, out_grad, factor=None, addend=None, scale=1.0, *, output_mask=None) -> (input_grad, factor_grad, addend_grad)",
+    .info.input_count = 4, .info.output_count = 3, .info.attr_count = 1, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = multiply_add_grad_params, .args_size = sizeof(opw_multiply_add_grad_args),
+    .data_type = &multiply_add_grad_params[0], .symbols = (const ow_symbol[]){{"N", INT64_MAX}}, .symbol_count = 1,
+    .call_order = (const uint8_t[]){0, 3, 1, 2, 7}, .plan = ow_products_plan, .run = ow_products_run,
+    .reference = ow_products_reference, .operations = multiply_add_grad_operations,
+    .names = (const ow_name[OW_ACTIVATION_NAME_COUNT]){
+        [OW_ACTIVATION_input].param = 1, [OW_ACTIVATION_factor].param = 2, [OW_ACTIVATION_addend].param = 3,
+        [OW_ACTIVATION_out_grad].param = 4, [OW_ACTIVATION_out].gradient = 4, [OW_ACTIVATION_input_grad].param = 5,
+        [OW_ACTIVATION_input].gradient = 5, [OW_ACTIVATION_factor_grad].param = 6, [OW_ACTIVATION_factor].gradient = 6,
+        [OW_ACTIVATION_addend_grad].param = 7, [OW_ACTIVATION_addend].gradient = 7, [OW_ACTIVATION_scale].param = 8,
+        [OW_ACTIVATION_N].symbol = 1},
+};
+
+OW_ENTRY_POINTS(multiply_add_grad)

@@ -12,7 +12,9 @@ enum {
     OW_ACTIVATION_x, OW_ACTIVATION_alpha, OW_ACTIVATION_out, OW_ACTIVATION_data_format, OW_ACTIVATION_mode,
     OW_ACTIVATION_out_grad, OW_ACTIVATION_x_grad, OW_ACTIVATION_alpha_grad, OW_ACTIVATION_gate, OW_ACTIVATION_up,
     OW_ACTIVATION_activation, OW_ACTIVATION_limit, OW_ACTIVATION_up_offset, OW_ACTIVATION_limit_after_activation,
-    OW_ACTIVATION_gate_grad, OW_ACTIVATION_up_grad, OW_ACTIVATION_N,
+    OW_ACTIVATION_gate_grad, OW_ACTIVATION_up_grad, OW_ACTIVATION_input, OW_ACTIVATION_factor, OW_ACTIVATION_addend,
+    OW_ACTIVATION_scale, OW_ACTIVATION_out_dtype, OW_ACTIVATION_input_grad, OW_ACTIVATION_factor_grad,
+    OW_ACTIVATION_addend_grad, OW_ACTIVATION_N,
     OW_ACTIVATION_NAME_COUNT
 };
 
@@ -132,6 +134,49 @@ static inline ow_gated_activation_grad ow_gated_activation_grad_operands(const o
 
 extern const ow_op ow_gated_activation_grad_op;
 
+/* ---- multiply_add ---- */
+
+typedef struct ow_multiply_add {
+    const ow_view *input;
+    const ow_view *factor; /* or NULL */
+    const ow_view *addend; /* or NULL */
+    const ow_view *out;
+    double scale;
+    opw_dtype out_dtype;
+    int64_t N;
+} ow_multiply_add;
+
+static inline ow_multiply_add ow_multiply_add_operands(const ow_call *call) {
+    return (ow_multiply_add){
+        .input = &call->tensor[0], .factor = ow_call_tensor(call, 1), .addend = ow_call_tensor(call, 2),
+        .out = &call->tensor[3], .scale = call->attr[0].real, .out_dtype = call->attr[1].dtype, .N = call->symbol[0]};
+}
+
+extern const ow_op ow_multiply_add_op;
+
+/* ---- multiply_add_grad ---- */
+
+typedef struct ow_multiply_add_grad {
+    const ow_view *input;
+    const ow_view *factor; /* or NULL */
+    const ow_view *addend; /* or NULL */
+    const ow_view *out_grad;
+    const ow_view *input_grad; /* or NULL */
+    const ow_view *factor_grad; /* or NULL */
+    const ow_view *addend_grad; /* or NULL */
+    double scale;
+    int64_t N;
+} ow_multiply_add_grad;
+
+static inline ow_multiply_add_grad ow_multiply_add_grad_operands(const ow_call *call) {
+    return (ow_multiply_add_grad){
+        .input = &call->tensor[0], .factor = ow_call_tensor(call, 1), .addend = ow_call_tensor(call, 2),
+        .out_grad = &call->tensor[3], .input_grad = ow_call_tensor(call, 4), .factor_grad = ow_call_tensor(call, 5),
+        .addend_grad = ow_call_tensor(call, 6), .scale = call->attr[0].real, .N = call->symbol[0]};
+}
+
+extern const ow_op ow_multiply_add_grad_op;
+
 /* ---- What the family supplies ---- */
 
 opw_status ow_prelu_infer(const ow_call *call, ow_shapes *shapes);
@@ -149,6 +194,10 @@ opw_status ow_prelu_grad_reference(const ow_call *call);
 void ow_gating_plan(opw_plan *plan);
 void ow_gating_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_gating_reference(const ow_call *call);
+
+void ow_products_plan(opw_plan *plan);
+void ow_products_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_products_reference(const ow_call *call);
 
 opw_status ow_prelu_cuda_plan(opw_plan *plan);
 opw_status ow_prelu_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);

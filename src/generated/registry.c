@@ -15,6 +15,8 @@ const ow_op *const ow_registry[] = {
     &ow_prelu_grad_op,
     &ow_gated_activation_op,
     &ow_gated_activation_grad_op,
+    &ow_multiply_add_op,
+    &ow_multiply_add_grad_op,
     &ow_attention_op,
     &ow_attention_grad_op,
     &ow_kv_cache_update_op,

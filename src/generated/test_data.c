@@ -53,6 +53,28 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "multiply_add", .numbers = (const char *const[]){"...", "N", NULL}, .rows = "...", .unit = UNIT_NONE,
+        .small = "3x7 300 factor=auto addend=auto scale=0.3", .case_sizes = "dims=21 N=70 factor=auto addend=auto",
+        .cases = (const char *const[]){
+            "1 4096 input=bfloat16 addend=bfloat16 out_dtype=bfloat16",
+            "512 4096 factor=auto addend=auto",
+            NULL},
+        .tensors = (const tensor_test_data[4]){
+            [3] = {.tolerance = 1e-06, .least_magnitude = 1.0}, /* out */
+        },
+    },
+    {
+        .name = "multiply_add_grad", .numbers = (const char *const[]){"...", "N", NULL}, .unit = UNIT_NONE,
+        .small = "3x7 300 factor=auto addend=auto scale=0.3",
+        .cases = (const char *const[]){
+            "512 4096 factor=auto addend=auto",
+            NULL},
+        .tensors = (const tensor_test_data[7]){
+            [4] = {.tolerance = 1e-06}, /* input_grad */
+            [5] = {.tolerance = 1e-06}, /* factor_grad */
+        },
+    },
+    {
         .name = "attention", .numbers = (const char *const[]){"B", "Sq", "Sk", "H", "G", "D", "Dv", NULL},
         .finite = true, .unit = UNIT_FLOAT, .small = "2 37 45 6 3 24 20 Bk=2 causal=true sinks=auto",
         .case_sizes = "B=2 Sq=37 Sk=45 H=6 G=3 D=24 Dv=D Bk=B causal=true",

@@ -195,6 +195,7 @@ TEST(the_small_ops_of_a_decoder) {
         {.line = "rmsnorm 2048 4096 weight=auto residual=auto"},
         {.line = "layer_norm_grad 2048 4096 weight=auto bias=auto"},
         {.line = "gated_activation 512 14336 up=auto"},
+        {.line = "multiply_add 2048 4096 addend=auto"},
         {.line = "rope 1x2048 40 128 2048 64"},
         {.line = "embedding 2048 32000 4096"},
     };

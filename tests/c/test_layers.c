@@ -58,6 +58,16 @@ TEST(gated_activation_matches_the_reference) {
     check_against_reference("gated_activation_grad", draw_gating, 100);
 }
 
+static void draw_product(ow_text *line, rng *source) {
+    draw_rows(line, source);
+    ow_text_add(line, "%s", one_in(2, source) ? " scale=-0.3" : "");
+}
+
+TEST(multiply_add_matches_the_reference) {
+    check_against_reference("multiply_add", draw_product, 60);
+    check_against_reference("multiply_add_grad", draw_product, 40);
+}
+
 static void draw_rotation(ow_text *line, rng *source) {
     const int length = draw_batch(line, one_in(6, source) ? 60 : 8, source);
     const int heads = draw_size(source, 5), D = draw_size(source, 140);
@@ -109,6 +119,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_norms_match_the_reference),
         cmocka_unit_test(gated_activation_matches_the_reference),
+        cmocka_unit_test(multiply_add_matches_the_reference),
         cmocka_unit_test(rope_matches_the_reference),
         cmocka_unit_test(embedding_matches_the_reference),
         cmocka_unit_test(a_norm_in_place),

@@ -147,6 +147,14 @@ def gated_activation_grad(size):
     yield gate, torch.randn_like(gate), up
 
 
+def multiply_add(size):
+    yield _grad(2, size), _grad(2, size), _grad(2, size)
+
+
+def multiply_add_grad(size):
+    yield tuple(torch.randn(4, 2, size))
+
+
 def rope(size):
     angles, positions = torch.randn(size + 4, 3), torch.randint(size + 4, (2, size))
     yield _grad(2, size, 4, 8), angles.cos(), angles.sin(), positions

@@ -128,6 +128,22 @@ def test_large_values_and_nan_stay_in_their_element(name, dtype):
     assert_close(opw.gated_activation(gate, up, name), want.to(dtype), equal_nan=True)
 
 
+@every_dtype
+def test_multiply_add_mixes_dtypes_and_broadcasts(dtype):
+    def ours(x, factor, addend):
+        return opw.multiply_add(x, factor.expand(x.shape), addend, scale=0.3, out_dtype=dtype)
+
+    tensors = torch.randn(70, 300).to(dtype), torch.randn(70, 1), torch.randn(70, 300).half()
+    assert_as_in_float64(ours, lambda x, factor, addend: 0.3 * x * factor + addend, *tensors)
+
+
+@every_dtype
+def test_multiply_add_alone_is_a_cast(dtype):
+    x = torch.tensor([-0.0, 1e-40, 1 / 3, 7e4, math.inf]).repeat(9)
+    assert_identical(opw.multiply_add(x, out=torch.empty(45, dtype=dtype)), x.to(dtype))
+    assert_identical(opw.multiply_add(x.to(dtype)), x.to(dtype).float())
+
+
 # ---- Rotations ----
 
 
