@@ -5,7 +5,7 @@ import copy
 import torch
 import transformers
 
-from hf_models import _COMMON, _LOCAL, _ROUTED
+from hf_models import _COMMON, _LOCAL, _ROUTED, MAMBA
 
 WINDOW = 5
 _TYPED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
@@ -57,19 +57,45 @@ DECODERS = {
     "qwen3_moe": _EXPERTS
     | {"mlp_only_layers": [0], "norm_topk_prob": True}
     | {"use_sliding_window": True, "sliding_window": WINDOW},
+    "qwen2_moe": _EXPERTS | _QWEN_WINDOW | {"shared_expert_intermediate_size": 20},
     "olmoe": _EXPERTS,
     "granitemoe": _GRANITE | _LOCAL,
+    "granitemoeshared": _GRANITE | _LOCAL | {"shared_intermediate_size": 20},
     "gpt_oss": _LOCAL | _TYPED | _YARN | {"head_dim": 8, "swiglu_limit": 1.0},
 }
+
+_LIMITS = {"time_step_limit": (0.05, 0.9)}
+_MUP = {"embedding_multiplier": 2.0, "key_multiplier": 0.6, "mlp_multipliers": [0.7, 1.3]}
+_MUP |= {"attention_in_multiplier": 0.8, "attention_out_multiplier": 1.4, "ssm_in_multiplier": 1.2}
+_MUP |= {"ssm_out_multiplier": 0.5, "ssm_multipliers": [0.6, 0.7, 0.8, 0.9, 1.1]}
+MIXERS = {
+    "mamba2": MAMBA["mamba2"] | _LIMITS | {"use_bias": True},
+    "bamba": MAMBA["bamba"] | {"mamba_conv_bias": False},
+    "falcon_h1": MAMBA["falcon_h1"] | _MUP,
+    "falcon_h1-no_norm": MAMBA["falcon_h1"] | {"mamba_rms_norm": False},
+    "granitemoehybrid": MAMBA["granitemoehybrid"] | _GRANITE,
+    "granitemoehybrid-dense": MAMBA["granitemoehybrid"]
+    | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    "nemotron_h": MAMBA["nemotron_h"],
+    "nemotron_h-latent": MAMBA["nemotron_h"]
+    | {"layers_block_type": ["attention", "moe", "mlp", "mamba"], "num_hidden_layers": 4}
+    | {"moe_latent_size": 16, "n_routed_experts": 8, "n_group": 4, "topk_group": 2}
+    | {"routed_scaling_factor": 2.5, "mlp_bias": True},
+}
+HAS_MIXER_STEPS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+NAMES = [*DECODERS, *(MIXERS if HAS_MIXER_STEPS else ())]
 
 
 def decoder_model(name, **changes):
     """Each product keeps the size of its input, so that every part shows in the result."""
     torch.manual_seed(1)
-    settings = copy.deepcopy(_COMMON | DECODERS[name] | changes)
+    settings = copy.deepcopy(_COMMON | (DECODERS | MIXERS)[name] | changes)
     config = transformers.AutoConfig.for_model(name.partition("-")[0], **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * (0.18 if parameter.ndim > 1 else 0.3))
+        for key, buffer in model.named_buffers():
+            if key.endswith("e_score_correction_bias"):
+                buffer.normal_(std=0.2)
     return model.eval()

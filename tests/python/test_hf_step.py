@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opwright.hf
-from hf_decoders import DECODERS, WINDOW, decoder_model
+from hf_decoders import NAMES, WINDOW, decoder_model
 from hf_models import tokens
 from opwright.hf.programs._decoder import KeyValues, MixerState
 from opwright.hf.programs._read import read_decoder
@@ -86,14 +86,14 @@ def token_errors(got, want):
     return (got.float() - want.float()).norm(dim=-1) / want.float().norm(dim=-1)
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_padded_batch_through_the_cache(name):
     model = decoder_model(name)
     want = theirs(model, *batch())
     assert token_errors(ours(model, *batch()), want).max() < 2e-5
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", NAMES)
 def test_embeddings_without_a_cache(name):
     model, (_, mask) = decoder_model(name), batch()
     inputs = torch.randn(*mask.shape, 32), mask, [sum(CALLS)]
@@ -101,10 +101,10 @@ def test_embeddings_without_a_cache(name):
     assert token_errors(ours(model, *inputs), want).max() < 2e-5
 
 
-@pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.parametrize("name", NAMES)
 def test_int8_layers_beside_float_ones(name):
     model = decoder_model(name)
-    opwright.hf.accelerate(model, "w8a8", skip="re:.*[.]0[.].*(k|o|c)_proj", quantize_head=False)
+    opwright.hf.accelerate(model, "w8a8", skip="re:.*[.]0[.].*(k|o|c|in)_proj", quantize_head=False)
     want = theirs(model, *batch())
     errors = token_errors(ours(model, *batch()), want)
     # The last bit of an activation may move a code, which then shows in the later tokens.

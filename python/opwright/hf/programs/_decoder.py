@@ -22,6 +22,7 @@ class Projection:
     weight: Tensor  # floats [outputs, inputs], or packed int8
     bias: Tensor | None
     scale: Tensor | None = None  # of each int8 channel
+    multiplier: float = 1.0  # of its result
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +48,35 @@ class Attention:
     sinks: Tensor | None
     qk_norms: tuple[Norm, Norm] | None  # each over a head or over all, as its width says
     rotary: int | None  # an index into `Decoder.rotaries`
+    input_multiplier: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class GatedNorm:
+    weight: Tensor
+    eps: float
+    group_size: int
+    is_before_gate: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Mixer:
     """Mamba-2."""
 
+    input: Projection  # to z, x, B, C and dt
+    output: Projection
     conv_shape: tuple[int, int]  # of one sequence's state: channels, taps
     ssm_shape: tuple[int, int, int]  # heads, P, N
+    groups: int
+    conv_weight: Tensor  # of `conv_shape`
+    conv_bias: Tensor | None
+    first_head: int  # among all those of `Decoder.log_rates`
+    D: Tensor
+    dt_bias: Tensor
+    dt_limit: tuple[float, float]
+    norm: GatedNorm | None
+    input_multiplier: float = 1.0
+    multipliers: Tensor | None = None  # of each result of `input`
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +84,7 @@ class Mlp:
     first: tuple[Projection, ...]  # gate and up, apart or as one; or up alone
     down: Projection
     activation: str
+    output_gate: Projection | None = None  # to one number, whose sigmoid scales the result
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +93,8 @@ class Moe:
     routing: Mapping[str, Any]  # the keywords of `moe_gate`
     weights: tuple[Tensor, ...]  # both matrices; int8 ones are each followed by their scales
     options: Mapping[str, Any]  # the keywords of `moe_experts` or `quant_moe_experts`
+    routes_in_float32: bool = False
+    latent: tuple[Projection, Projection] | None = None  # into the experts' width, and back
 
 
 Branch = Attention | Mixer | Mlp | Moe
@@ -105,11 +130,14 @@ class Embedding:
 @dataclass(frozen=True, eq=False)
 class Decoder:
     dtype: torch.dtype
+    residual_dtype: torch.dtype  # between the blocks, and of the result
     width: int
     embedding: Embedding
     rotaries: tuple[Rotary, ...]
+    log_rates: tuple[Tensor, ...]  # each mixer's log(-A)
     layers: tuple[Layer, ...]
     norm: Norm
+    positions_follow_cache: bool  # or else the model's default ones start from 0 in every call
 
     # What it was read from. After a change to any of these, it must be read again.
     modules: tuple[Module, ...]
@@ -118,10 +146,14 @@ class Decoder:
     config_keys: tuple[str, ...]  # some may be absent from the config
 
     def position_inputs(self, position_ids: Tensor) -> tuple[Tensor, ...]:
-        """The dense `extra` of `step`, whose shapes follow from those of `position_ids` [B, S]."""
+        """The `extra` of `step`: the positions [B, S] themselves, or a table for each rotary and
+        then the mixers' A. All are dense, and their shapes follow from B and S."""
         if self.embedding.positions is not None:
             return (position_ids.contiguous(),)
-        return tuple([rotary.table(position_ids) for rotary in self.rotaries])
+        tables = [rotary.table(position_ids) for rotary in self.rotaries]
+        if self.log_rates:  # anew in each call, since weights may change in place
+            tables.append(torch.cat(self.log_rates).detach().float().exp_().neg_())
+        return tuple(tables)
 
 
 # ---- What a layer keeps between steps. The tensors may be those of a `Program`. ----

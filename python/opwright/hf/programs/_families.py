@@ -40,9 +40,16 @@ class Family:
     mlp_activation: str = "act_fn"
     router: str = "gate"
     has_norm_topk_prob: bool = False  # without it, a token's weights always sum to 1
+    shared_expert: str | None = None
+    has_shared_expert_gate: bool = False
+    has_sigmoid_router: bool = False  # DeepSeek-V3's, with a latent width around the experts
 
     norm_offset: float = 0.0
     has_multipliers: bool = False  # `embedding_multiplier` and `residual_multiplier`
+    has_mup: bool = False  # Falcon-H1's multipliers, around most products
+    has_float32_residual: bool = False  # if a layer's `residual_in_fp32` says so
+    positions_follow_cache: bool = True
+    since: tuple[int, int] = 5, 17  # older versions of transformers have other code
     refused: tuple[str, ...] = ()  # options of the config that must be unset
 
 
@@ -63,6 +70,27 @@ _GRANITE_MOE = replace(
     _GRANITE,
     blocks=(_ATTENTION, BlockNames("post_attention_layernorm", ("block_sparse_moe",))),
     router="router",
+)
+_GRANITE_SHARED = replace(
+    _GRANITE_MOE,
+    blocks=(_ATTENTION, BlockNames("post_attention_layernorm", ("block_sparse_moe", "shared_mlp"))),
+    mlp=("input_linear", "output_linear"),
+    mlp_activation="activation",
+)
+
+_WITH_MIXERS = 5, 27
+_MIXER_OR_ATTENTION = BlockNames("input_layernorm", ("mamba", "self_attn"))
+_BAMBA = Family(
+    final_norm="final_layernorm",
+    blocks=(_MIXER_OR_ATTENTION, BlockNames("pre_ff_layernorm", ("feed_forward",))),
+    since=_WITH_MIXERS,
+)
+_MAMBA = Family(
+    embedding="embeddings",
+    rotary=None,
+    final_norm="norm_f",
+    blocks=(BlockNames("norm", ("mixer",)),),
+    since=_WITH_MIXERS,
 )
 
 # By the class of the base model.
@@ -102,8 +130,25 @@ FAMILIES = {
         refused=("add_cross_attention",),
     ),
     "MixtralModel": _MISTRAL,
+    "Qwen2MoeModel": replace(
+        _QWEN2, has_norm_topk_prob=True, shared_expert="shared_expert", has_shared_expert_gate=True
+    ),
     "Qwen3MoeModel": replace(_MISTRAL, has_qk_norms=True, has_norm_topk_prob=True),
     "OlmoeModel": Family(has_qk_norms=True, has_norm_topk_prob=True, refused=("clip_qkv",)),
     "GraniteMoeModel": _GRANITE_MOE,
+    "GraniteMoeSharedModel": _GRANITE_SHARED,
     "GptOssModel": replace(_QWEN2, has_sinks=True, router="router"),
+    "Mamba2Model": replace(_MAMBA, has_float32_residual=True),
+    "BambaModel": replace(_BAMBA, positions_follow_cache=False),
+    "FalconH1Model": replace(_BAMBA, has_mup=True),
+    "GraniteMoeHybridModel": replace(
+        _GRANITE_SHARED, blocks=(_MIXER_OR_ATTENTION, _GRANITE_SHARED.blocks[1]), since=_WITH_MIXERS
+    ),
+    "NemotronHModel": replace(
+        _MAMBA,
+        mlp=("up_proj", "down_proj"),
+        has_norm_topk_prob=True,
+        shared_expert="shared_experts",
+        has_sigmoid_router=True,
+    ),
 }

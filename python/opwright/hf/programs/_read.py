@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from opwright.hf.programs._decoder import (
     Branch,
     Decoder,
     Embedding,
+    GatedNorm,
     Layer,
     Mixer,
     Mlp,
@@ -48,6 +50,8 @@ _ACTIVATIONS: dict[type, str] = {
 _FIXED_ROPE_TYPES = "default", "linear", "yarn", "llama3", "proportional"
 _DYNAMIC_ROPE_TYPES = "dynamic", "longrope"
 
+_MAX_TAPS = 64  # of `causal_conv1d_fn`
+
 
 def family_of(model: Any) -> Family | None:
     """None unless it is one of the base models that we know."""
@@ -61,6 +65,8 @@ def read_decoder(model: Any) -> Decoder:
     """Copies no weights. An `UnrecognisedError` says what `step` could not reproduce."""
     if (family := family_of(model)) is None:
         raise UnrecognisedError(f"there is no step for {type(model).__name__}")
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < family.since:
+        raise UnrecognisedError("its step needs transformers {}.{}".format(*family.since))
     return _Reader(model, family).decoder()
 
 
@@ -69,6 +75,7 @@ class _Reader(Source):
         super().__init__(model)
         self.model, self.family = model, family
         self.rotaries: dict[str | None, Rotary] = {}
+        self.log_rates: list[torch.Tensor] = []
 
     def decoder(self) -> Decoder:
         model, family = self.model, self.family
@@ -84,23 +91,31 @@ class _Reader(Source):
             raise UnrecognisedError("its config has another number of layers")
         layers = tuple(self.layer(layer, index) for index, layer in enumerate(stack))
         norm = self.norm(self.child(model, family.final_norm))
-        if family.rotary:
-            self.kind(self.child(model, family.rotary), "RotaryEmbedding")
+        residual_dtype = self.residual_dtype(stack)
+        self.rotary_module()  # even if no layer uses it
         self.check_the_rest()
         # These run as they are, and replace their own buffers.
         dynamic = {rotary.module for rotary in self.rotaries.values() if rotary.is_dynamic}
         return Decoder(
             dtype=self.dtype,
+            residual_dtype=residual_dtype,
             width=embedding.weight.shape[1],
             embedding=embedding,
             rotaries=tuple(self.rotaries.values()),
+            log_rates=tuple(self.log_rates),
             layers=layers,
             norm=norm,
+            positions_follow_cache=family.positions_follow_cache,
             modules=tuple(module for module in model.modules() if module not in dynamic),
             tensors=tuple(self.tensors),
             attributes=tuple(self.attributes),
             config_keys=tuple(self.config_keys),
         )
+
+    def residual_dtype(self, stack: Any) -> torch.dtype:
+        layers = stack if self.family.has_float32_residual else ()
+        flags = [self.attribute(layer, "residual_in_fp32") for layer in layers]
+        return torch.float32 if any(flags) else self.dtype
 
     def layer(self, layer: Any, index: int) -> Layer:
         self.kind(layer, "DecoderLayer", "Block")
@@ -117,6 +132,8 @@ class _Reader(Source):
             for name in present or names.branches
             for branch in self.branches(self.child(layer, name), index)
         ]
+        if self.family.has_mup:
+            branches = [self.with_mup(layer, branch) for branch in branches]
         norm, post_norm = (
             self.norm(self.child(layer, name)) if name else None
             for name in (names.norm, names.post_norm)
@@ -125,9 +142,41 @@ class _Reader(Source):
         return Block(norm, tuple(branches), post_norm, float(scale))
 
     def branches(self, module: Any, index: int) -> tuple[Branch, ...]:
-        if self.kind(module, "Attention", "MLP", "MoeBlock", "MoE") == "Attention":
-            return (self.attention(module, index),)
-        return (self.moe(module) if hasattr(module, "experts") else self.mlp(module),)
+        kind = self.kind(module, "Attention", "Mixer", "MambaLayer", "MLP", "MoeBlock", "MoE")
+        if kind in ("MLP", "MoeBlock", "MoE"):
+            return self.moe(module) if hasattr(module, "experts") else (self.mlp(module),)
+        if self.attribute(module, "layer_idx") != index:
+            raise self.refusal(module, "uses the cache of another layer")
+        return (self.attention(module, index) if kind == "Attention" else self.mixer(module),)
+
+    def with_mup(self, layer: Any, branch: Branch) -> Branch:
+        """Falcon-H1's multipliers."""
+
+        def number(module: Any, name: str) -> float:
+            return float(self.attribute(module, f"{name}_multiplier"))
+
+        if isinstance(branch, Attention):
+            q, k, v = branch.qkv
+            return replace(
+                branch,
+                input_multiplier=number(layer, "attention_in"),
+                qkv=(q, replace(k, multiplier=number(layer.self_attn, "key")), v),
+                output=replace(branch.output, multiplier=number(layer, "attn_out")),
+            )
+        if isinstance(branch, Mixer):
+            return replace(
+                branch,
+                input_multiplier=number(layer.mamba, "ssm_in"),
+                multipliers=self.floats(layer.mamba, "mup_vector"),
+                output=replace(branch.output, multiplier=number(layer, "ssm_out")),
+            )
+        assert isinstance(branch, Mlp)
+        gate, up = branch.first
+        return replace(
+            branch,
+            first=(replace(gate, multiplier=number(layer.feed_forward, "gate")), up),
+            down=replace(branch.down, multiplier=number(layer.feed_forward, "down")),
+        )
 
     # ---- The parts of all branches ----
 
@@ -170,6 +219,8 @@ class _Reader(Source):
             positions, _ = self.table(module := self.child(model, family.learned_positions))
             if positions.dtype != weight.dtype:
                 raise self.refusal(module, "has another dtype than the embeddings")
+        if family.has_mup:
+            row_scale = float(self.attribute(model, "embedding_multiplier"))
         scale = self.attribute(model, "embedding_multiplier") if family.has_multipliers else 1
         return Embedding(weight, row_scale, float(scale), positions)
 
@@ -181,20 +232,25 @@ class _Reader(Source):
         scale = self.tensor(module, "embed_scale").to(weight.dtype) if is_scaled else 1
         return weight, float(scale)
 
+    def rotary_module(self) -> Any:
+        name = self.family.rotary
+        if name is None or getattr(self.model, name, None) is None:
+            return None
+        self.kind(module := self.child(self.model, name), "RotaryEmbedding")
+        return module
+
     def rotary(self, attention: Any, index: int) -> int | None:
         family = self.family
-        if not family.rotary:
+        if (module := self.rotary_module()) is None:
             return None
         if family.has_rope_switch and not self.attribute(attention, "use_rope"):
             return None
         layer_type = self.option("layer_types")[index] if family.has_rotary_by_type else None
         if layer_type not in self.rotaries:
-            self.rotaries[layer_type] = self.new_rotary(layer_type)
+            self.rotaries[layer_type] = self.new_rotary(module, layer_type)
         return list(self.rotaries).index(layer_type)
 
-    def new_rotary(self, layer_type: str | None) -> Rotary:
-        module = self.child(self.model, self.family.rotary or "")
-        self.kind(module, "RotaryEmbedding")
+    def new_rotary(self, module: Any, layer_type: str | None) -> Rotary:
         rope_types = self.attribute(module, "rope_type")
         rope_type = rope_types.get(layer_type) if layer_type else rope_types
         prefix = f"{layer_type}_" if layer_type else ""
@@ -210,8 +266,6 @@ class _Reader(Source):
 
     def attention(self, module: Any, index: int) -> Attention:
         family = self.family
-        if self.attribute(module, "layer_idx") != index:
-            raise self.refusal(module, "uses the cache of another layer")
         if not self.attribute(module, "is_causal"):
             raise self.refusal(module, "is not causal")
         qkv = tuple(self.projection(module, name) for name in family.qkv)
@@ -257,6 +311,49 @@ class _Reader(Source):
             raise UnrecognisedError(f"its config has sliding_window={window}")
         return window
 
+    # ---- Mamba-2 ----
+
+    def mixer(self, module: Any) -> Mixer:
+        if (activation := self.attribute(module, "activation")) not in ("silu", "swish"):
+            raise self.refusal(module, f"has the activation {activation!r}")
+        self.kind(self.child(module, "act"), *_ACTIVATIONS)
+        self.kind(conv := self.child(module, "conv1d"), nn.Conv1d)
+        taps = self.floats(conv, "weight").detach()[:, 0]
+        if taps.shape[1] > _MAX_TAPS:
+            raise self.refusal(conv, f"has over {_MAX_TAPS} taps")
+        heads, P, N, groups = (
+            self.attribute(module, name)
+            for name in ("num_heads", "head_dim", "ssm_state_size", "n_groups")
+        )
+        low, high = self.attribute(module, "time_step_limit")
+        first_head = sum(map(len, self.log_rates))
+        self.log_rates.append(self.tensor(module, "A_log"))
+        return Mixer(
+            input=self.projection(module, "in_proj"),
+            output=self.projection(module, "out_proj"),
+            conv_shape=(taps.shape[0], taps.shape[1]),
+            ssm_shape=(heads, P, N),
+            groups=groups,
+            conv_weight=taps,
+            conv_bias=self.optional_tensor(conv, "bias"),
+            first_head=first_head,
+            D=self.tensor(module, "D"),
+            dt_bias=self.tensor(module, "dt_bias"),
+            dt_limit=(float(low), float(high)),
+            norm=self.gated_norm(module),
+        )
+
+    def gated_norm(self, mixer: Any) -> GatedNorm | None:
+        is_falcon = self.family.has_mup
+        if is_falcon and not self.attribute(mixer, "mamba_rms_norm"):
+            return None
+        self.kind(module := self.child(mixer, "norm"), "RMSNormGated")
+        weight, eps = self.tensor(module, "weight"), self.attribute(module, "variance_epsilon")
+        if not is_falcon:
+            return GatedNorm(weight, eps, self.attribute(module, "group_size"), False)
+        group_size = len(weight) // self.attribute(module, "n_groups")
+        return GatedNorm(weight, eps, group_size, bool(self.attribute(module, "norm_before_gate")))
+
     # ---- Feed-forward layers ----
 
     def mlp(self, module: Any) -> Mlp:
@@ -264,15 +361,41 @@ class _Reader(Source):
         activation = self.kind(self.child(module, self.family.mlp_activation), *_ACTIVATIONS)
         return Mlp(tuple(first), down, _ACTIVATIONS[activation])
 
-    def moe(self, module: Any) -> Moe:
-        router = self.child(module, self.family.router)
-        self.kind(router, "TopKRouter")
-        weight, bias = self.floats(router, "weight"), self.optional_tensor(router, "bias")
-        routing = {"top_k": self.attribute(router, "top_k"), "normalize": True}
-        if self.family.has_norm_topk_prob:
-            routing["normalize"] = bool(self.attribute(router, "norm_topk_prob"))
-        logits = Projection(weight.shape[1], weight.shape[0], weight, bias)
-        return Moe(logits, routing, *self.experts(self.child(module, "experts"), logits.inputs))
+    def moe(self, module: Any) -> tuple[Branch, ...]:
+        """The routed experts, and the shared one if there is any."""
+        family, latent = self.family, None
+        router, routing = self.router(self.child(module, family.router))
+        if family.has_sigmoid_router and type(module.fc1_latent_proj) is not nn.Identity:
+            into, back = (self.projection(module, f"fc{n}_latent_proj") for n in (1, 2))
+            latent = into, back
+        width = latent[0].outputs if latent else router.inputs
+        weights, options = self.experts(self.child(module, "experts"), width)
+        routed = Moe(router, routing, weights, options, family.has_sigmoid_router, latent)
+        if family.shared_expert is None:
+            return (routed,)
+        self.kind(shared := self.child(module, family.shared_expert), "MLP")
+        has_gate = family.has_shared_expert_gate
+        gate = self.projection(module, "shared_expert_gate") if has_gate else None
+        return routed, replace(self.mlp(shared), output_gate=gate)
+
+    def router(self, module: Any) -> tuple[Projection, dict[str, Any]]:
+        family = self.family
+        self.kind(module, "TopKRouter", "TopkRouter")
+        weight = (self.tensor if family.has_sigmoid_router else self.floats)(module, "weight")
+        routing = {"top_k": self.attribute(module, "top_k"), "normalize": True}
+        if family.has_norm_topk_prob:
+            routing["normalize"] = bool(self.attribute(module, "norm_topk_prob"))
+        if family.has_sigmoid_router:
+            routing |= {
+                "scoring": "sigmoid",
+                "bias": self.tensor(module, "e_score_correction_bias"),
+                "scale": self.attribute(module, "routed_scaling_factor"),
+                "num_groups": self.attribute(module, "num_group"),
+                "top_groups": self.attribute(module, "topk_group"),
+                "group_top_k": 2,
+            }
+        bias = self.optional_tensor(module, "bias")
+        return Projection(weight.shape[1], weight.shape[0], weight, bias), routing
 
     def experts(self, module: Any, width: int) -> tuple[tuple[torch.Tensor, ...], dict[str, Any]]:
         self.kind(module, "Experts")
