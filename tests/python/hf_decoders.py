@@ -59,6 +59,7 @@ DECODERS = {
     | {"use_sliding_window": True, "sliding_window": WINDOW},
     "qwen2_moe": _EXPERTS | _QWEN_WINDOW | {"shared_expert_intermediate_size": 20},
     "olmoe": _EXPERTS,
+    "flex_olmo": _EXPERTS,
     "granitemoe": _GRANITE | _LOCAL,
     "granitemoeshared": _GRANITE | _LOCAL | {"shared_intermediate_size": 20},
     "gpt_oss": _LOCAL | _TYPED | _YARN | {"head_dim": 8, "swiglu_limit": 1.0},
@@ -81,6 +82,10 @@ MIXERS = {
     | {"layers_block_type": ["attention", "moe", "mlp", "mamba"], "num_hidden_layers": 4}
     | {"moe_latent_size": 16, "n_routed_experts": 8, "n_group": 4, "topk_group": 2}
     | {"routed_scaling_factor": 2.5, "mlp_bias": True},
+    "zamba2": MAMBA["zamba2"],
+    "zamba2-adapters": MAMBA["zamba2"]
+    | {"layers_block_type": ["hybrid", "mamba", "hybrid"], "num_mem_blocks": 2}
+    | {"use_shared_attention_adapter": True, "use_mem_rope": True},
 }
 HAS_MIXER_STEPS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 NAMES = [*DECODERS, *(MIXERS if HAS_MIXER_STEPS else ())]

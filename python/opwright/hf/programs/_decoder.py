@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from opwright.hf.programs._rotary import Rotary
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +25,7 @@ class Projection:
     bias: Tensor | None
     scale: Tensor | None = None  # of each int8 channel
     multiplier: float = 1.0  # of its result
+    adapter: tuple[Projection, Projection] | None = None  # a low-rank product that is added
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +86,7 @@ class Mixer:
 class Mlp:
     first: tuple[Projection, ...]  # gate and up, apart or as one; or up alone
     down: Projection
-    activation: str
+    activation: Activation
     output_gate: Projection | None = None  # to one number, whose sigmoid scales the result
 
 
@@ -101,13 +104,25 @@ Branch = Attention | Mixer | Mlp | Moe
 
 
 @dataclass(frozen=True, eq=False)
+class SharedTransformer:
+    """Zamba2's. It reads x beside the embeddings, and has no residual sums."""
+
+    attention_norm: Norm
+    attention: Attention
+    mlp_norm: Norm
+    mlp: Mlp
+    output: Projection
+
+
+@dataclass(frozen=True, eq=False)
 class Block:
-    """x + scale * post_norm(sum of branch(norm(x)))"""
+    """x + scale * post_norm(sum of branch(norm(x + shared(x))))"""
 
     norm: Norm | None
     branches: tuple[Branch, ...]
     post_norm: Norm | None
     scale: float
+    shared: SharedTransformer | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,11 +154,10 @@ class Decoder:
     norm: Norm
     positions_follow_cache: bool  # or else the model's default ones start from 0 in every call
 
-    # What it was read from. After a change to any of these, it must be read again.
+    # What it was read from, besides the config. After a change, it must be read again.
     modules: tuple[Module, ...]
     tensors: tuple[Tensor, ...]  # it holds views of some, so they must stay where they are
     attributes: tuple[tuple[Module, str], ...]
-    config_keys: tuple[str, ...]  # some may be absent from the config
 
     def position_inputs(self, position_ids: Tensor) -> tuple[Tensor, ...]:
         """The `extra` of `step`: the positions [B, S] themselves, or a table for each rotary and

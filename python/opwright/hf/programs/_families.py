@@ -21,7 +21,7 @@ _ATTENTION = BlockNames("input_layernorm", ("self_attn",))
 class Family:
     embedding: str = "embed_tokens"
     learned_positions: str | None = None
-    rotary: str | None = "rotary_emb"
+    is_rotary: bool = True  # if it has a `rotary_emb`
     layers: str = "layers"
     final_norm: str = "norm"
     blocks: tuple[BlockNames, ...] = _ATTENTION, BlockNames("post_attention_layernorm", ("mlp",))
@@ -42,18 +42,19 @@ class Family:
     has_norm_topk_prob: bool = False  # without it, a token's weights always sum to 1
     shared_expert: str | None = None
     has_shared_expert_gate: bool = False
-    has_sigmoid_router: bool = False  # DeepSeek-V3's, with a latent width around the experts
+    has_sigmoid_router: bool = False  # DeepSeek-V3's: in float32, with groups and a bias
+    has_latent_experts: bool = False  # narrower than the model, if it has `fc1_latent_proj`
 
     norm_offset: float = 0.0
     has_multipliers: bool = False  # `embedding_multiplier` and `residual_multiplier`
     has_mup: bool = False  # Falcon-H1's multipliers, around most products
+    has_gated_norm_options: bool = False  # a mixer's norm may be absent, or come before the gate
     has_float32_residual: bool = False  # if a layer's `residual_in_fp32` says so
     positions_follow_cache: bool = True
     since: tuple[int, int] = 5, 17  # older versions of transformers have other code
     refused: tuple[str, ...] = ()  # options of the config that must be unset
 
 
-_LLAMA = Family()
 _MISTRAL = Family(windows="all")
 _QWEN2 = Family(windows="typed")
 _GRANITE = Family(has_multipliers=True)
@@ -65,6 +66,13 @@ _GEMMA = Family(
     windows="typed",
     norm_offset=1.0,
     refused=("use_bidirectional_attention",),
+)
+_OLMO2 = Family(
+    blocks=(
+        BlockNames(None, ("self_attn",), "post_attention_layernorm"),
+        BlockNames(None, ("mlp",), "post_feedforward_layernorm"),
+    ),
+    has_qk_norms=True,
 )
 _GRANITE_MOE = replace(
     _GRANITE,
@@ -87,7 +95,7 @@ _BAMBA = Family(
 )
 _MAMBA = Family(
     embedding="embeddings",
-    rotary=None,
+    is_rotary=False,
     final_norm="norm_f",
     blocks=(BlockNames("norm", ("mixer",)),),
     since=_WITH_MIXERS,
@@ -95,7 +103,7 @@ _MAMBA = Family(
 
 # By the class of the base model.
 FAMILIES = {
-    "LlamaModel": _LLAMA,
+    "LlamaModel": Family(),
     "MistralModel": _MISTRAL,
     "Qwen2Model": _QWEN2,
     "Qwen3Model": replace(_QWEN2, has_qk_norms=True),
@@ -109,17 +117,11 @@ FAMILIES = {
         mlp=("gate_up_proj", "down_proj"),
         mlp_activation="activation_fn",
     ),
-    "Olmo2Model": Family(
-        blocks=(
-            BlockNames(None, ("self_attn",), "post_attention_layernorm"),
-            BlockNames(None, ("mlp",), "post_feedforward_layernorm"),
-        ),
-        has_qk_norms=True,
-    ),
+    "Olmo2Model": _OLMO2,
     "GPT2Model": Family(
         embedding="wte",
         learned_positions="wpe",
-        rotary=None,
+        is_rotary=False,
         layers="h",
         final_norm="ln_f",
         blocks=(BlockNames("ln_1", ("attn",)), BlockNames("ln_2", ("mlp",))),
@@ -135,12 +137,13 @@ FAMILIES = {
     ),
     "Qwen3MoeModel": replace(_MISTRAL, has_qk_norms=True, has_norm_topk_prob=True),
     "OlmoeModel": Family(has_qk_norms=True, has_norm_topk_prob=True, refused=("clip_qkv",)),
+    "FlexOlmoModel": replace(_OLMO2, has_norm_topk_prob=True),
     "GraniteMoeModel": _GRANITE_MOE,
     "GraniteMoeSharedModel": _GRANITE_SHARED,
     "GptOssModel": replace(_QWEN2, has_sinks=True, router="router"),
     "Mamba2Model": replace(_MAMBA, has_float32_residual=True),
     "BambaModel": replace(_BAMBA, positions_follow_cache=False),
-    "FalconH1Model": replace(_BAMBA, has_mup=True),
+    "FalconH1Model": replace(_BAMBA, has_mup=True, has_gated_norm_options=True),
     "GraniteMoeHybridModel": replace(
         _GRANITE_SHARED, blocks=(_MIXER_OR_ATTENTION, _GRANITE_SHARED.blocks[1]), since=_WITH_MIXERS
     ),
@@ -150,5 +153,11 @@ FAMILIES = {
         has_norm_topk_prob=True,
         shared_expert="shared_experts",
         has_sigmoid_router=True,
+        has_latent_experts=True,
+    ),
+    "Zamba2Model": replace(
+        _BAMBA,
+        blocks=(BlockNames("input_layernorm", ("mamba",)),),
+        mlp=("gate_up_proj", "down_proj"),
     ),
 }

@@ -6,56 +6,110 @@ import sys
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import Module
+from torch import Tensor, nn
+from transformers import activations
+from transformers.pytorch_utils import Conv1D
 
 from opwright._torch import private as torch_private
-from opwright.hf.layers._swap import UnrecognisedError, original_of
+from opwright.hf.layers._swap import UnrecognisedError, innermost, original_of
+from opwright.hf.programs._decoder import Activation, Norm, Projection
+from opwright.hf.programs._families import Family
+from opwright.hf.programs._rotary import Rotary
+from opwright.nn import QuantLinear
 from opwright.nn._codes import FrozenCodes
 
-_FLOATS = torch.float32, torch.bfloat16, torch.float16
-_PLAIN_TENSORS = Tensor, torch.nn.Parameter, FrozenCodes
-_BASE = Module.__module__  # whose `forward` containers inherit
+_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8
+_PLAIN_TENSORS = Tensor, nn.Parameter, FrozenCodes
+
+_ACTIVATIONS: dict[type, Activation] = {
+    nn.SiLU: "silu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+    activations.FastGELUActivation: "gelu_tanh",
+    activations.AccurateGELUActivation: "gelu_tanh",
+    nn.ReLU: "relu",
+    activations.ReLUSquaredActivation: "relu2",
+}
+
+# Libraries for long contexts patch these, and a short prompt would not show it.
+_FUNCTIONS = "apply_rotary_pos_emb", "rotate_half", "eager_attention_forward"
 
 
 class Source:
-    def __init__(self, model: Any) -> None:
-        self._config = model.config
-        self._home = sys.modules[original_of(model).__module__]
-        self._names = {module: name for name, module in model.named_modules()}
-        self._known: set[Module] = {model}
-        self.tensors: list[Tensor] = []
-        self.attributes: dict[tuple[Module, str], None] = {}
-        self.config_keys: dict[str, None] = {}
+    """One reading of a model. Each method raises an `UnrecognisedError` for what it cannot take."""
 
-    def refusal(self, module: Module, reason: str) -> UnrecognisedError:
+    def __init__(self, model: Any, family: Family) -> None:
+        self.model, self.family = model, family
+        self._file = sys.modules[original_of(model).__module__]
+        self._names = {module: name for name, module in model.named_modules()}
+        self._known: set[nn.Module] = {model}
+        self.tensors: list[Tensor] = []
+        self.attributes: dict[tuple[nn.Module, str], None] = {}
+        self.rotaries: dict[str | None, Rotary] = {}  # by the type of layer
+        self.log_rates: list[Tensor] = []
+        embedding = self.child(model, family.embedding, nn.Embedding, "ScaledWordEmbedding")
+        self.dtype = self.tensor(embedding, "weight").dtype
+
+    def refusal(self, module: nn.Module, reason: str) -> UnrecognisedError:
         name = self._names[module]
         return UnrecognisedError(f"`{name}` {reason}" if name else f"it {reason}")
 
-    def option(self, key: str, default: Any = None) -> Any:
-        self.config_keys[key] = None
-        return getattr(self._config, key, default)
+    # ---- Code ----
 
-    def attribute(self, module: Module, name: str) -> Any:
+    def kind(self, module: nn.Module, *kinds: type | str) -> Any:
+        """Which of `kinds` the module is: that very class, or a class of the model's own file whose
+        name ends so. Subclasses and patched classes are none."""
+        cls = original_of(module)
+        name = cls.__name__
+        is_in_file = cls.__module__ == self._file.__name__ and vars(self._file).get(name) is cls
+        for kind in kinds:
+            if (is_in_file and name.endswith(kind)) if isinstance(kind, str) else cls is kind:
+                authors = cls.__module__, nn.Module.__module__  # lists inherit their `forward`
+                if "forward" in vars(module) or not cls.forward.__module__.startswith(authors):
+                    raise self.refusal(module, "has a `forward` that something has replaced")
+                self._known.add(module)
+                return kind
+        raise self.refusal(module, f"is a {cls.__module__}.{name}, whose code we do not know")
+
+    def child(self, module: nn.Module, name: str, *kinds: type | str) -> Any:
+        if (child := torch_private.children_of(module).get(name)) is None:
+            raise self.refusal(module, f"has no `{name}`")
+        if kinds:
+            self.kind(child, *kinds)
+        return child
+
+    def has_child(self, module: nn.Module, name: str) -> bool:
+        return torch_private.children_of(module).get(name) is not None
+
+    def pass_over(self, module: nn.Module) -> None:
+        """For a module, with all in it, that the model does not call."""
+        self._known.update(module.modules())
+
+    def check_the_rest(self) -> None:
+        """The modules that were not read must do nothing in inference."""
+        for module in self._names:
+            if module not in self._known:
+                self.kind(module, nn.Dropout, nn.Identity, nn.ModuleList)
+        for name in filter(vars(self._file).get, _FUNCTIONS):
+            function = innermost(vars(self._file)[name])
+            if getattr(function, "__module__", None) != self._file.__name__:
+                raise UnrecognisedError(f"something has replaced its `{name}`")
+
+    # ---- Values ----
+
+    def option(self, key: str, default: Any = None) -> Any:
+        return getattr(self.model.config, key, default)
+
+    def attribute(self, module: nn.Module, name: str) -> Any:
         if not hasattr(module, name):
             raise self.refusal(module, f"has no `{name}`")
         self.attributes[module, name] = None
         return getattr(module, name)
 
-    def child(self, module: Module, name: str) -> Any:
-        if (child := torch_private.children_of(module).get(name)) is None:
-            raise self.refusal(module, f"has no `{name}`")
-        return child
-
-    def optional_tensor(self, module: Module, name: str) -> Tensor | None:
-        tables = torch_private.parameters_of(module), torch_private.buffers_of(module)
-        has_it = any(table.get(name) is not None for table in tables)
-        if not has_it and vars(module).get(name) is None:
-            return None
-        return self.tensor(module, name)
-
-    def tensor(self, module: Module, name: str) -> Tensor:
-        tables = {**torch_private.parameters_of(module), **torch_private.buffers_of(module)}
+    def tensor(self, module: nn.Module, name: str) -> Tensor:
+        tables = torch_private.parameters_of(module) | torch_private.buffers_of(module)
         tensor: Tensor | None = tables.get(name)
         if tensor is None:
             raise self.refusal(module, f"has no parameter or buffer `{name}`")
@@ -63,28 +117,44 @@ class Source:
             raise self.refusal(module, f"has a `{name}` that is no plain tensor")
         if not tensor.is_cpu:
             raise self.refusal(module, f"is on the device {tensor.device}")
-        if tensor.dtype not in (*_FLOATS, torch.int8, torch.uint8):
+        if tensor.dtype not in _DTYPES:
             raise self.refusal(module, f"is {tensor.dtype}")
         self.tensors.append(tensor)
         return tensor
 
-    def kind(self, module: Module, *kinds: type | str) -> Any:
-        """Which of `kinds` the module is: that very class, or a class of the model's own file whose
-        name ends so. Subclasses and patched classes are none."""
-        cls = original_of(module)
-        name = cls.__name__
-        is_at_home = cls.__module__ == self._home.__name__ and vars(self._home).get(name) is cls
-        for kind in kinds:
-            if (is_at_home and name.endswith(kind)) if isinstance(kind, str) else cls is kind:
-                is_patched = not cls.forward.__module__.startswith((cls.__module__, _BASE))
-                if is_patched or "forward" in vars(module):
-                    raise self.refusal(module, "has a `forward` that something has replaced")
-                self._known.add(module)
-                return kind
-        raise self.refusal(module, f"is a {cls.__module__}.{name}, whose code we do not know")
+    def optional_tensor(self, module: nn.Module, name: str) -> Tensor | None:
+        return None if getattr(module, name, None) is None else self.tensor(module, name)
 
-    def check_the_rest(self) -> None:
-        """What was not read must do nothing in inference."""
-        for module in self._names:
-            if module not in self._known:
-                self.kind(module, torch.nn.Dropout, torch.nn.Identity, torch.nn.ModuleList)
+    def floats(self, module: nn.Module, name: str) -> Tensor:
+        """A tensor that must have the dtype of the activations."""
+        tensor = self.tensor(module, name)
+        if tensor.dtype != self.dtype:
+            raise self.refusal(module, f"is {tensor.dtype}, and the embeddings are {self.dtype}")
+        return tensor
+
+    # ---- The children that all parts of a model have ----
+
+    def projection(self, owner: nn.Module, name: str) -> Projection:
+        kind = self.kind(module := self.child(owner, name), nn.Linear, Conv1D, QuantLinear)
+        bias = self.optional_tensor(module, "bias")
+        if kind is QuantLinear:
+            packed, scale = self.tensor(module, "_packed"), self.tensor(module, "weight_scale")
+            return Projection(module.in_features, module.out_features, packed, bias, scale[:, 0])
+        weight = self.floats(module, "weight")
+        weight = weight.detach().T if kind is Conv1D else weight
+        return Projection(weight.shape[1], weight.shape[0], weight, bias)
+
+    def norm(self, owner: nn.Module, name: str) -> Norm:
+        kind = self.kind(module := self.child(owner, name), "RMSNorm", nn.LayerNorm)
+        weight, offset = self.tensor(module, "weight"), self.family.norm_offset
+        if kind is nn.LayerNorm:
+            bias = self.optional_tensor(module, "bias")
+            return Norm(weight, self.attribute(module, "eps"), is_centred=True, bias=bias)
+        if weight.dtype != self.dtype:
+            row = torch.ones_like(weight, dtype=self.dtype)
+            if (dtype := original_of(module).forward(module, row).dtype) != self.dtype:
+                raise self.refusal(module, f"turns {self.dtype} into {dtype}")
+        return Norm(weight, self.attribute(module, "eps" if offset else "variance_epsilon"), offset)
+
+    def activation(self, owner: nn.Module, name: str) -> Activation:
+        return _ACTIVATIONS[self.kind(self.child(owner, name), *_ACTIVATIONS)]

@@ -23,6 +23,7 @@ from opwright.hf.programs._decoder import (
     Moe,
     Norm,
     Projection,
+    SharedTransformer,
     State,
 )
 from opwright.nn._quant_linear import block_size_for
@@ -34,11 +35,15 @@ def step(decoder: Decoder, tokens: Any, extra: Sequence[Any], states: Sequence[S
     `extra` is from `decoder.position_inputs`, and `states` has an entry for each layer.
     """
     # The hidden states are scale * x + residual. The next norm does that sum.
-    x, residual = _embed(decoder, tokens, extra)
-    x, scale = _cast(x, decoder.residual_dtype), decoder.embedding.scale
+    embeddings, residual = _embed(decoder, tokens, extra)
+    x, scale = _cast(embeddings, decoder.residual_dtype), decoder.embedding.scale
     for layer, state in zip(decoder.layers, states, strict=True):
         for block in layer.blocks:
-            x, residual = _enter(block.norm, x, scale, residual)
+            if block.shared and block.norm:
+                x, residual = _shared(block.shared, x, residual, embeddings, extra, state)
+                x = _norm(block.norm, x, residual=residual)
+            else:
+                x, residual = _enter(block.norm, x, scale, residual)
             x = _sum_of(block.branches, _cast(x, decoder.dtype), extra, state)
             x, scale = _cast(x, decoder.residual_dtype), block.scale
             if block.post_norm:
@@ -62,6 +67,23 @@ def _enter(norm: Norm | None, x: Any, scale: float, residual: Any) -> Any:
         return x if norm is None else _norm(norm, x), x
     assert norm, "only a block with a norm after it lacks one before"
     return _norm(norm, x, residual=residual, input_scale=scale, return_sum=True)
+
+
+def _shared(
+    shared: SharedTransformer,
+    x: Any,
+    residual: Any,
+    embeddings: Any,
+    extra: Sequence[Any],
+    state: State,
+) -> tuple[Any, Any]:
+    """Its result, and the hidden states."""
+    batch, length, width = x.shape
+    both = x.new_empty((batch, length, 2 * width))
+    opwright.multiply_add(x, None, residual, out=both[..., :width])
+    opwright.multiply_add(embeddings, out=both[..., width:])
+    x = _sum_of([shared.attention], _norm(shared.attention_norm, both), extra, state)
+    return _project(shared.output, _mlp(shared.mlp, _norm(shared.mlp_norm, x))), both[..., :width]
 
 
 def _sum_of(branches: Sequence[Branch], x: Any, extra: Sequence[Any], state: Any) -> Any:
@@ -102,10 +124,12 @@ def _norm(norm: Norm, x: Any, **sums: Any) -> Any:
 
 
 def _project(layer: Projection, x: Any, out: Any = None) -> Any:
-    if layer.multiplier != 1:
-        product = _product(layer, x)
-        return opwright.multiply_add(product, scale=layer.multiplier, out_dtype=x.dtype, out=out)
-    return _product(layer, x, out)
+    if layer.multiplier == 1 and layer.adapter is None:
+        return _product(layer, x, out)
+    addend = layer.adapter and _product(layer.adapter[1], _product(layer.adapter[0], x))
+    return opwright.multiply_add(
+        _product(layer, x), None, addend, scale=layer.multiplier, out_dtype=x.dtype, out=out
+    )
 
 
 def _product(layer: Projection, x: Any, out: Any = None) -> Any:
@@ -129,7 +153,7 @@ def _project_side_by_side(layers: Sequence[Projection], x: Any) -> Any:
 
 def _attention(attention: Attention, x: Any, tables: Sequence[Any], state: KeyValues | None) -> Any:
     q, k, v = _queries_keys_values(attention, _times(x, scale=attention.input_multiplier), tables)
-    keys, values, end, start = state or (None, None, None, None)
+    keys, values, end, start = state or KeyValues(None, None, None, None)
     if keys is not None:
         opwright.kv_cache_update(keys, values, k, v, seqused_k=end)
         k, v = keys, values
