@@ -11,7 +11,17 @@ from codegen.schema import BATCH, Attr, Bench, Op, Tensor
 from codegen.source import Value, one_of
 
 REQUIRED = ("doc", "data_type", "bench")
-OPTIONAL = ("limits", "devices", "flushes", "shares", "infer", "check", "cost", "signature")
+OPTIONAL = (
+    "limits",
+    "devices",
+    "flushes",
+    "shares",
+    "infer",
+    "check",
+    "checks_floats",
+    "cost",
+    "signature",
+)
 
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 
@@ -30,6 +40,8 @@ def read_shared_fields(op: Op, fields: dict[str, Value]) -> None:
         op.devices = tuple(device for device in schema.DEVICES if device in listed)
     if "flushes" in fields:
         op.flushes = fields["flushes"].choice(("results", "all"), "a kind of subnormals")
+    if "checks_floats" in fields:
+        op.checks_floats = fields["checks_floats"].boolean()
     for hook in ("infer", "check"):
         if hook in fields:
             setattr(op, hook, names.identifier(fields[hook]))

@@ -118,6 +118,7 @@ class Op:
     stem: str = ""  # of its C functions: ow_<stem>_plan, _run and _reference
     devices: tuple[str, ...] = ("cpu",)
     flushes: str | None = None
+    checks_floats: bool = False
     infer: str | None = None
     check: str | None = None
     unit: str = "none"

@@ -7,6 +7,7 @@
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
  *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
+ *   opw_<op>_record     appends the call to a program
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_ACTIVATION_H
 #define OPWRIGHT_ACTIVATION_H
@@ -57,6 +58,7 @@ OPW_API opw_status opw_prelu_infer(
 OPW_API opw_status opw_prelu_plan(const opw_prelu_args *args, opw_plan **plan);
 OPW_API opw_status opw_prelu_run(
     const opw_plan *plan, const opw_prelu_args *args, const opw_exec *exec);
+OPW_API opw_status opw_prelu_record(opw_program *program, const opw_prelu_args *args);
 OPW_API opw_status opw_prelu_reference(const opw_prelu_args *args);
 
 /* The gradients of `prelu`, both from one pass.
@@ -99,6 +101,7 @@ OPW_API opw_status opw_prelu_grad_infer(
 OPW_API opw_status opw_prelu_grad_plan(const opw_prelu_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_prelu_grad_run(
     const opw_plan *plan, const opw_prelu_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_prelu_grad_record(opw_program *program, const opw_prelu_grad_args *args);
 OPW_API opw_status opw_prelu_grad_reference(const opw_prelu_grad_args *args);
 
 /* The activation between the two products of a feed-forward layer.
@@ -148,6 +151,7 @@ OPW_API opw_status opw_gated_activation_infer(
 OPW_API opw_status opw_gated_activation_plan(const opw_gated_activation_args *args, opw_plan **plan);
 OPW_API opw_status opw_gated_activation_run(
     const opw_plan *plan, const opw_gated_activation_args *args, const opw_exec *exec);
+OPW_API opw_status opw_gated_activation_record(opw_program *program, const opw_gated_activation_args *args);
 OPW_API opw_status opw_gated_activation_reference(const opw_gated_activation_args *args);
 
 /* The gradients of `gated_activation`. An element beyond a clamp gets 0. */
@@ -195,6 +199,7 @@ OPW_API opw_status opw_gated_activation_grad_infer(
 OPW_API opw_status opw_gated_activation_grad_plan(const opw_gated_activation_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_gated_activation_grad_run(
     const opw_plan *plan, const opw_gated_activation_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_gated_activation_grad_record(opw_program *program, const opw_gated_activation_grad_args *args);
 OPW_API opw_status opw_gated_activation_grad_reference(const opw_gated_activation_grad_args *args);
 
 /* Scales, multiplies, adds and converts, element by element.
@@ -235,6 +240,7 @@ OPW_API opw_status opw_multiply_add_infer(
 OPW_API opw_status opw_multiply_add_plan(const opw_multiply_add_args *args, opw_plan **plan);
 OPW_API opw_status opw_multiply_add_run(
     const opw_plan *plan, const opw_multiply_add_args *args, const opw_exec *exec);
+OPW_API opw_status opw_multiply_add_record(opw_program *program, const opw_multiply_add_args *args);
 OPW_API opw_status opw_multiply_add_reference(const opw_multiply_add_args *args);
 
 /* The gradients of `multiply_add`. */
@@ -274,6 +280,7 @@ OPW_API opw_status opw_multiply_add_grad_infer(
 OPW_API opw_status opw_multiply_add_grad_plan(const opw_multiply_add_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_multiply_add_grad_run(
     const opw_plan *plan, const opw_multiply_add_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_multiply_add_grad_record(opw_program *program, const opw_multiply_add_grad_args *args);
 OPW_API opw_status opw_multiply_add_grad_reference(const opw_multiply_add_grad_args *args);
 
 OPW_END_DECLS

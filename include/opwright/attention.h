@@ -7,6 +7,7 @@
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
  *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
+ *   opw_<op>_record     appends the call to a program
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_ATTENTION_H
 #define OPWRIGHT_ATTENTION_H
@@ -103,6 +104,7 @@ OPW_API opw_status opw_attention_infer(
 OPW_API opw_status opw_attention_plan(const opw_attention_args *args, opw_plan **plan);
 OPW_API opw_status opw_attention_run(
     const opw_plan *plan, const opw_attention_args *args, const opw_exec *exec);
+OPW_API opw_status opw_attention_record(opw_program *program, const opw_attention_args *args);
 OPW_API opw_status opw_attention_reference(const opw_attention_args *args);
 
 /* The gradients of `attention`, from the `out` and `lse` that it gave.
@@ -193,6 +195,7 @@ OPW_API opw_status opw_attention_grad_infer(
 OPW_API opw_status opw_attention_grad_plan(const opw_attention_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_attention_grad_run(
     const opw_plan *plan, const opw_attention_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_attention_grad_record(opw_program *program, const opw_attention_grad_args *args);
 OPW_API opw_status opw_attention_grad_reference(const opw_attention_grad_args *args);
 
 /* Writes the keys and values of new tokens into a dense or paged cache.
@@ -238,6 +241,7 @@ OPW_API opw_status opw_kv_cache_update_infer(
 OPW_API opw_status opw_kv_cache_update_plan(const opw_kv_cache_update_args *args, opw_plan **plan);
 OPW_API opw_status opw_kv_cache_update_run(
     const opw_plan *plan, const opw_kv_cache_update_args *args, const opw_exec *exec);
+OPW_API opw_status opw_kv_cache_update_record(opw_program *program, const opw_kv_cache_update_args *args);
 OPW_API opw_status opw_kv_cache_update_reference(const opw_kv_cache_update_args *args);
 
 OPW_END_DECLS

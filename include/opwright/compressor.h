@@ -7,6 +7,7 @@
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
  *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
+ *   opw_<op>_record     appends the call to a program
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_COMPRESSOR_H
 #define OPWRIGHT_COMPRESSOR_H
@@ -106,6 +107,7 @@ OPW_API opw_status opw_compressor_infer(
 OPW_API opw_status opw_compressor_plan(const opw_compressor_args *args, opw_plan **plan);
 OPW_API opw_status opw_compressor_run(
     const opw_plan *plan, const opw_compressor_args *args, const opw_exec *exec);
+OPW_API opw_status opw_compressor_record(opw_program *program, const opw_compressor_args *args);
 OPW_API opw_status opw_compressor_reference(const opw_compressor_args *args);
 
 /* The gradients of `compressor`, from the P = softmax_score and K = kv that it saved.
@@ -174,6 +176,7 @@ OPW_API opw_status opw_compressor_grad_infer(
 OPW_API opw_status opw_compressor_grad_plan(const opw_compressor_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_compressor_grad_run(
     const opw_plan *plan, const opw_compressor_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_compressor_grad_record(opw_program *program, const opw_compressor_grad_args *args);
 OPW_API opw_status opw_compressor_grad_reference(const opw_compressor_grad_args *args);
 
 /* An RMS norm over the last axis, then a rotation of its last channels in adjacent pairs.
@@ -216,6 +219,7 @@ OPW_API opw_status opw_rmsnorm_rope_infer(
 OPW_API opw_status opw_rmsnorm_rope_plan(const opw_rmsnorm_rope_args *args, opw_plan **plan);
 OPW_API opw_status opw_rmsnorm_rope_run(
     const opw_plan *plan, const opw_rmsnorm_rope_args *args, const opw_exec *exec);
+OPW_API opw_status opw_rmsnorm_rope_record(opw_program *program, const opw_rmsnorm_rope_args *args);
 OPW_API opw_status opw_rmsnorm_rope_reference(const opw_rmsnorm_rope_args *args);
 
 /* The gradients of `rmsnorm_rope`. The tables get none. */
@@ -255,6 +259,7 @@ OPW_API opw_status opw_rmsnorm_rope_grad_infer(
 OPW_API opw_status opw_rmsnorm_rope_grad_plan(const opw_rmsnorm_rope_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_rmsnorm_rope_grad_run(
     const opw_plan *plan, const opw_rmsnorm_rope_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_rmsnorm_rope_grad_record(opw_program *program, const opw_rmsnorm_rope_grad_args *args);
 OPW_API opw_status opw_rmsnorm_rope_grad_reference(const opw_rmsnorm_rope_grad_args *args);
 
 OPW_END_DECLS

@@ -124,6 +124,9 @@ OPW_API size_t opw_plan_tiling(const opw_plan *plan, char *text, size_t size);
 /* Accepts NULL. */
 OPW_API void opw_plan_destroy(opw_plan *plan);
 
+/* Recorded calls; see program.h. */
+typedef struct opw_program opw_program;
+
 /* Calls body(context, i) once for each i in [0, count), in any order and on any threads, and
  * returns when all have returned. */
 typedef void opw_parallel_for(void *pool, int count, void (*body)(void *context, int index),

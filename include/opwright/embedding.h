@@ -7,6 +7,7 @@
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
  *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
+ *   opw_<op>_record     appends the call to a program
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_EMBEDDING_H
 #define OPWRIGHT_EMBEDDING_H
@@ -54,6 +55,7 @@ OPW_API opw_status opw_embedding_infer(
 OPW_API opw_status opw_embedding_plan(const opw_embedding_args *args, opw_plan **plan);
 OPW_API opw_status opw_embedding_run(
     const opw_plan *plan, const opw_embedding_args *args, const opw_exec *exec);
+OPW_API opw_status opw_embedding_record(opw_program *program, const opw_embedding_args *args);
 OPW_API opw_status opw_embedding_reference(const opw_embedding_args *args);
 
 /* The gradient of `embedding`, as a dense table. A row sums the gradients of its tokens in
@@ -92,6 +94,7 @@ OPW_API opw_status opw_embedding_grad_infer(
 OPW_API opw_status opw_embedding_grad_plan(const opw_embedding_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_embedding_grad_run(
     const opw_plan *plan, const opw_embedding_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_embedding_grad_record(opw_program *program, const opw_embedding_grad_args *args);
 OPW_API opw_status opw_embedding_grad_reference(const opw_embedding_grad_args *args);
 
 OPW_END_DECLS

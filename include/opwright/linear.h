@@ -7,6 +7,7 @@
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
  *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
+ *   opw_<op>_record     appends the call to a program
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_LINEAR_H
 #define OPWRIGHT_LINEAR_H
@@ -49,6 +50,7 @@ OPW_API opw_status opw_linear_infer(
 OPW_API opw_status opw_linear_plan(const opw_linear_args *args, opw_plan **plan);
 OPW_API opw_status opw_linear_run(
     const opw_plan *plan, const opw_linear_args *args, const opw_exec *exec);
+OPW_API opw_status opw_linear_record(opw_program *program, const opw_linear_args *args);
 OPW_API opw_status opw_linear_reference(const opw_linear_args *args);
 
 /* The gradients of `linear`, with i running over all leading axes. Sums are in float32 or wider.
@@ -89,6 +91,7 @@ OPW_API opw_status opw_linear_grad_infer(
 OPW_API opw_status opw_linear_grad_plan(const opw_linear_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_linear_grad_run(
     const opw_plan *plan, const opw_linear_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_linear_grad_record(opw_program *program, const opw_linear_grad_args *args);
 OPW_API opw_status opw_linear_grad_reference(const opw_linear_grad_args *args);
 
 OPW_END_DECLS

@@ -8,6 +8,7 @@
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
  *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
+ *   opw_<op>_record     appends the call to a program
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_MAMBA_H
 #define OPWRIGHT_MAMBA_H
@@ -96,6 +97,7 @@ OPW_API opw_status opw_mamba_chunk_scan_combined_infer(
 OPW_API opw_status opw_mamba_chunk_scan_combined_plan(const opw_mamba_chunk_scan_combined_args *args, opw_plan **plan);
 OPW_API opw_status opw_mamba_chunk_scan_combined_run(
     const opw_plan *plan, const opw_mamba_chunk_scan_combined_args *args, const opw_exec *exec);
+OPW_API opw_status opw_mamba_chunk_scan_combined_record(opw_program *program, const opw_mamba_chunk_scan_combined_args *args);
 OPW_API opw_status opw_mamba_chunk_scan_combined_reference(const opw_mamba_chunk_scan_combined_args *args);
 
 /* The gradients of `mamba_chunk_scan_combined`.
@@ -174,6 +176,7 @@ OPW_API opw_status opw_mamba_chunk_scan_combined_grad_infer(
 OPW_API opw_status opw_mamba_chunk_scan_combined_grad_plan(const opw_mamba_chunk_scan_combined_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_mamba_chunk_scan_combined_grad_run(
     const opw_plan *plan, const opw_mamba_chunk_scan_combined_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_mamba_chunk_scan_combined_grad_record(opw_program *program, const opw_mamba_chunk_scan_combined_grad_args *args);
 OPW_API opw_status opw_mamba_chunk_scan_combined_grad_reference(const opw_mamba_chunk_scan_combined_grad_args *args);
 
 /* The Mamba-3 scan with one input and one output for each token.
@@ -268,6 +271,7 @@ OPW_API opw_status opw_mamba3_siso_combined_infer(
 OPW_API opw_status opw_mamba3_siso_combined_plan(const opw_mamba3_siso_combined_args *args, opw_plan **plan);
 OPW_API opw_status opw_mamba3_siso_combined_run(
     const opw_plan *plan, const opw_mamba3_siso_combined_args *args, const opw_exec *exec);
+OPW_API opw_status opw_mamba3_siso_combined_record(opw_program *program, const opw_mamba3_siso_combined_args *args);
 OPW_API opw_status opw_mamba3_siso_combined_reference(const opw_mamba3_siso_combined_args *args);
 
 /* The gradients of `mamba3_siso_combined`. It recomputes the states, and keeps one for each chunk. */
@@ -374,6 +378,7 @@ OPW_API opw_status opw_mamba3_siso_combined_grad_infer(
 OPW_API opw_status opw_mamba3_siso_combined_grad_plan(const opw_mamba3_siso_combined_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_mamba3_siso_combined_grad_run(
     const opw_plan *plan, const opw_mamba3_siso_combined_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_mamba3_siso_combined_grad_record(opw_program *program, const opw_mamba3_siso_combined_grad_args *args);
 OPW_API opw_status opw_mamba3_siso_combined_grad_reference(const opw_mamba3_siso_combined_grad_args *args);
 
 /* The Mamba-3 scan with R inputs and outputs for each token.
@@ -475,6 +480,7 @@ OPW_API opw_status opw_mamba3_mimo_infer(
 OPW_API opw_status opw_mamba3_mimo_plan(const opw_mamba3_mimo_args *args, opw_plan **plan);
 OPW_API opw_status opw_mamba3_mimo_run(
     const opw_plan *plan, const opw_mamba3_mimo_args *args, const opw_exec *exec);
+OPW_API opw_status opw_mamba3_mimo_record(opw_program *program, const opw_mamba3_mimo_args *args);
 OPW_API opw_status opw_mamba3_mimo_reference(const opw_mamba3_mimo_args *args);
 
 /* The gradients of `mamba3_mimo`. It recomputes the states, and keeps one for each chunk. */
@@ -598,6 +604,7 @@ OPW_API opw_status opw_mamba3_mimo_grad_infer(
 OPW_API opw_status opw_mamba3_mimo_grad_plan(const opw_mamba3_mimo_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_mamba3_mimo_grad_run(
     const opw_plan *plan, const opw_mamba3_mimo_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_mamba3_mimo_grad_record(opw_program *program, const opw_mamba3_mimo_grad_args *args);
 OPW_API opw_status opw_mamba3_mimo_grad_reference(const opw_mamba3_mimo_grad_args *args);
 
 /* A causal convolution of each channel with its own w taps.
@@ -645,6 +652,7 @@ OPW_API opw_status opw_causal_conv1d_fn_infer(
 OPW_API opw_status opw_causal_conv1d_fn_plan(const opw_causal_conv1d_fn_args *args, opw_plan **plan);
 OPW_API opw_status opw_causal_conv1d_fn_run(
     const opw_plan *plan, const opw_causal_conv1d_fn_args *args, const opw_exec *exec);
+OPW_API opw_status opw_causal_conv1d_fn_record(opw_program *program, const opw_causal_conv1d_fn_args *args);
 OPW_API opw_status opw_causal_conv1d_fn_reference(const opw_causal_conv1d_fn_args *args);
 
 /* The gradients of `causal_conv1d_fn`. */
@@ -693,6 +701,7 @@ OPW_API opw_status opw_causal_conv1d_fn_grad_infer(
 OPW_API opw_status opw_causal_conv1d_fn_grad_plan(const opw_causal_conv1d_fn_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_causal_conv1d_fn_grad_run(
     const opw_plan *plan, const opw_causal_conv1d_fn_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_causal_conv1d_fn_grad_record(opw_program *program, const opw_causal_conv1d_fn_grad_args *args);
 OPW_API opw_status opw_causal_conv1d_fn_grad_reference(const opw_causal_conv1d_fn_grad_args *args);
 
 /* `causal_conv1d_fn` on new tokens, with a history that it updates in place.
@@ -734,6 +743,7 @@ OPW_API opw_status opw_causal_conv1d_update_infer(
 OPW_API opw_status opw_causal_conv1d_update_plan(const opw_causal_conv1d_update_args *args, opw_plan **plan);
 OPW_API opw_status opw_causal_conv1d_update_run(
     const opw_plan *plan, const opw_causal_conv1d_update_args *args, const opw_exec *exec);
+OPW_API opw_status opw_causal_conv1d_update_record(opw_program *program, const opw_causal_conv1d_update_args *args);
 OPW_API opw_status opw_causal_conv1d_update_reference(const opw_causal_conv1d_update_args *args);
 
 /* The gradient of log-decays a from those of exp(dA_cs) and exp(dA_cs_rev); see `dacs_segsum`.
@@ -782,6 +792,7 @@ OPW_API opw_status opw_bwd_dadt_cumsum_fused_infer(
 OPW_API opw_status opw_bwd_dadt_cumsum_fused_plan(const opw_bwd_dadt_cumsum_fused_args *args, opw_plan **plan);
 OPW_API opw_status opw_bwd_dadt_cumsum_fused_run(
     const opw_plan *plan, const opw_bwd_dadt_cumsum_fused_args *args, const opw_exec *exec);
+OPW_API opw_status opw_bwd_dadt_cumsum_fused_record(opw_program *program, const opw_bwd_dadt_cumsum_fused_args *args);
 OPW_API opw_status opw_bwd_dadt_cumsum_fused_reference(const opw_bwd_dadt_cumsum_fused_args *args);
 
 /* The sums of log-decays within each chunk.
@@ -826,6 +837,7 @@ OPW_API opw_status opw_dacs_segsum_infer(
 OPW_API opw_status opw_dacs_segsum_plan(const opw_dacs_segsum_args *args, opw_plan **plan);
 OPW_API opw_status opw_dacs_segsum_run(
     const opw_plan *plan, const opw_dacs_segsum_args *args, const opw_exec *exec);
+OPW_API opw_status opw_dacs_segsum_record(opw_program *program, const opw_dacs_segsum_args *args);
 OPW_API opw_status opw_dacs_segsum_reference(const opw_dacs_segsum_args *args);
 
 /* Adds the gradient of log-decays a from that of exp(segsum); see `dacs_segsum`.
@@ -865,6 +877,7 @@ OPW_API opw_status opw_bwd_segsum_dadt_infer(
 OPW_API opw_status opw_bwd_segsum_dadt_plan(const opw_bwd_segsum_dadt_args *args, opw_plan **plan);
 OPW_API opw_status opw_bwd_segsum_dadt_run(
     const opw_plan *plan, const opw_bwd_segsum_dadt_args *args, const opw_exec *exec);
+OPW_API opw_status opw_bwd_segsum_dadt_record(opw_program *program, const opw_bwd_segsum_dadt_args *args);
 OPW_API opw_status opw_bwd_segsum_dadt_reference(const opw_bwd_segsum_dadt_args *args);
 
 /* `bwd_dadt_cumsum_fused` and then `bwd_segsum_dadt`, in one pass. */
@@ -906,6 +919,7 @@ OPW_API opw_status opw_bwd_dadt_fused_infer(
 OPW_API opw_status opw_bwd_dadt_fused_plan(const opw_bwd_dadt_fused_args *args, opw_plan **plan);
 OPW_API opw_status opw_bwd_dadt_fused_run(
     const opw_plan *plan, const opw_bwd_dadt_fused_args *args, const opw_exec *exec);
+OPW_API opw_status opw_bwd_dadt_fused_record(opw_program *program, const opw_bwd_dadt_fused_args *args);
 OPW_API opw_status opw_bwd_dadt_fused_reference(const opw_bwd_dadt_fused_args *args);
 
 /* The gradients of Mamba-3's trapezoid weights.
@@ -947,6 +961,7 @@ OPW_API opw_status opw_bwd_dtrap_ddt_infer(
 OPW_API opw_status opw_bwd_dtrap_ddt_plan(const opw_bwd_dtrap_ddt_args *args, opw_plan **plan);
 OPW_API opw_status opw_bwd_dtrap_ddt_run(
     const opw_plan *plan, const opw_bwd_dtrap_ddt_args *args, const opw_exec *exec);
+OPW_API opw_status opw_bwd_dtrap_ddt_record(opw_program *program, const opw_bwd_dtrap_ddt_args *args);
 OPW_API opw_status opw_bwd_dtrap_ddt_reference(const opw_bwd_dtrap_ddt_args *args);
 
 /* One token of the Mamba-2 or Mamba-1 scan, on a state that it updates in place.
@@ -1003,6 +1018,7 @@ OPW_API opw_status opw_selective_state_update_infer(
 OPW_API opw_status opw_selective_state_update_plan(const opw_selective_state_update_args *args, opw_plan **plan);
 OPW_API opw_status opw_selective_state_update_run(
     const opw_plan *plan, const opw_selective_state_update_args *args, const opw_exec *exec);
+OPW_API opw_status opw_selective_state_update_record(opw_program *program, const opw_selective_state_update_args *args);
 OPW_API opw_status opw_selective_state_update_reference(const opw_selective_state_update_args *args);
 
 /* One token of `mamba3_siso_combined` or, with `MIMO_V`, of `mamba3_mimo`, on states that it
@@ -1085,6 +1101,7 @@ OPW_API opw_status opw_mamba3_step_infer(
 OPW_API opw_status opw_mamba3_step_plan(const opw_mamba3_step_args *args, opw_plan **plan);
 OPW_API opw_status opw_mamba3_step_run(
     const opw_plan *plan, const opw_mamba3_step_args *args, const opw_exec *exec);
+OPW_API opw_status opw_mamba3_step_record(opw_program *program, const opw_mamba3_step_args *args);
 OPW_API opw_status opw_mamba3_step_reference(const opw_mamba3_step_args *args);
 
 /* An RMS norm over groups of channels, with a gate before or after it.
@@ -1131,6 +1148,7 @@ OPW_API opw_status opw_rmsnorm_gated_infer(
 OPW_API opw_status opw_rmsnorm_gated_plan(const opw_rmsnorm_gated_args *args, opw_plan **plan);
 OPW_API opw_status opw_rmsnorm_gated_run(
     const opw_plan *plan, const opw_rmsnorm_gated_args *args, const opw_exec *exec);
+OPW_API opw_status opw_rmsnorm_gated_record(opw_program *program, const opw_rmsnorm_gated_args *args);
 OPW_API opw_status opw_rmsnorm_gated_reference(const opw_rmsnorm_gated_args *args);
 
 /* The gradients of `rmsnorm_gated`. */
@@ -1179,6 +1197,7 @@ OPW_API opw_status opw_rmsnorm_gated_grad_infer(
 OPW_API opw_status opw_rmsnorm_gated_grad_plan(const opw_rmsnorm_gated_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_rmsnorm_gated_grad_run(
     const opw_plan *plan, const opw_rmsnorm_gated_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_rmsnorm_gated_grad_record(opw_program *program, const opw_rmsnorm_gated_grad_args *args);
 OPW_API opw_status opw_rmsnorm_gated_grad_reference(const opw_rmsnorm_gated_grad_args *args);
 
 OPW_END_DECLS

@@ -7,6 +7,7 @@
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
  *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
+ *   opw_<op>_record     appends the call to a program
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_MOE_H
 #define OPWRIGHT_MOE_H
@@ -74,6 +75,7 @@ OPW_API opw_status opw_moe_gate_infer(
 OPW_API opw_status opw_moe_gate_plan(const opw_moe_gate_args *args, opw_plan **plan);
 OPW_API opw_status opw_moe_gate_run(
     const opw_plan *plan, const opw_moe_gate_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_gate_record(opw_program *program, const opw_moe_gate_args *args);
 OPW_API opw_status opw_moe_gate_reference(const opw_moe_gate_args *args);
 
 /* The gradient of `moe_gate`. The choice of experts counts as a constant. */
@@ -114,6 +116,7 @@ OPW_API opw_status opw_moe_gate_grad_infer(
 OPW_API opw_status opw_moe_gate_grad_plan(const opw_moe_gate_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_moe_gate_grad_run(
     const opw_plan *plan, const opw_moe_gate_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_gate_grad_record(opw_program *program, const opw_moe_gate_grad_args *args);
 OPW_API opw_status opw_moe_gate_grad_reference(const opw_moe_gate_grad_args *args);
 
 /* The two auxiliary losses of a router.
@@ -151,6 +154,7 @@ OPW_API opw_status opw_moe_router_loss_infer(
 OPW_API opw_status opw_moe_router_loss_plan(const opw_moe_router_loss_args *args, opw_plan **plan);
 OPW_API opw_status opw_moe_router_loss_run(
     const opw_plan *plan, const opw_moe_router_loss_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_router_loss_record(opw_program *program, const opw_moe_router_loss_args *args);
 OPW_API opw_status opw_moe_router_loss_reference(const opw_moe_router_loss_args *args);
 
 /* The gradient of `moe_router_loss`. */
@@ -183,6 +187,7 @@ OPW_API opw_status opw_moe_router_loss_grad_infer(
 OPW_API opw_status opw_moe_router_loss_grad_plan(const opw_moe_router_loss_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_moe_router_loss_grad_run(
     const opw_plan *plan, const opw_moe_router_loss_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_router_loss_grad_record(opw_program *program, const opw_moe_router_loss_grad_args *args);
 OPW_API opw_status opw_moe_router_loss_grad_reference(const opw_moe_router_loss_grad_args *args);
 
 /* Drops the routes that exceed their expert's quota, as Paddle's op of this name does.
@@ -219,6 +224,7 @@ OPW_API opw_status opw_prune_gate_by_capacity_infer(
 OPW_API opw_status opw_prune_gate_by_capacity_plan(const opw_prune_gate_by_capacity_args *args, opw_plan **plan);
 OPW_API opw_status opw_prune_gate_by_capacity_run(
     const opw_plan *plan, const opw_prune_gate_by_capacity_args *args, const opw_exec *exec);
+OPW_API opw_status opw_prune_gate_by_capacity_record(opw_program *program, const opw_prune_gate_by_capacity_args *args);
 OPW_API opw_status opw_prune_gate_by_capacity_reference(const opw_prune_gate_by_capacity_args *args);
 
 /* Counts how often each of the numbers in [0, upper_range) occurs. Others, such as -1, are skipped. */
@@ -246,6 +252,7 @@ OPW_API opw_status opw_number_count_infer(
 OPW_API opw_status opw_number_count_plan(const opw_number_count_args *args, opw_plan **plan);
 OPW_API opw_status opw_number_count_run(
     const opw_plan *plan, const opw_number_count_args *args, const opw_exec *exec);
+OPW_API opw_status opw_number_count_record(opw_program *program, const opw_number_count_args *args);
 OPW_API opw_status opw_number_count_reference(const opw_number_count_args *args);
 
 /* Shares the capacity of one worker's experts among the workers that send to them.
@@ -278,6 +285,7 @@ OPW_API opw_status opw_limit_by_capacity_infer(
 OPW_API opw_status opw_limit_by_capacity_plan(const opw_limit_by_capacity_args *args, opw_plan **plan);
 OPW_API opw_status opw_limit_by_capacity_run(
     const opw_plan *plan, const opw_limit_by_capacity_args *args, const opw_exec *exec);
+OPW_API opw_status opw_limit_by_capacity_record(opw_program *program, const opw_limit_by_capacity_args *args);
 OPW_API opw_status opw_limit_by_capacity_reference(const opw_limit_by_capacity_args *args);
 
 /* Lists the flat positions of `x` by expert, and in ascending order within an expert.
@@ -310,6 +318,7 @@ OPW_API opw_status opw_assign_pos_infer(
 OPW_API opw_status opw_assign_pos_plan(const opw_assign_pos_args *args, opw_plan **plan);
 OPW_API opw_status opw_assign_pos_run(
     const opw_plan *plan, const opw_assign_pos_args *args, const opw_exec *exec);
+OPW_API opw_status opw_assign_pos_record(opw_program *program, const opw_assign_pos_args *args);
 OPW_API opw_status opw_assign_pos_reference(const opw_assign_pos_args *args);
 
 /* Drops a token's second choice by chance, as GShard does.
@@ -341,6 +350,7 @@ OPW_API opw_status opw_random_routing_infer(
 OPW_API opw_status opw_random_routing_plan(const opw_random_routing_args *args, opw_plan **plan);
 OPW_API opw_status opw_random_routing_run(
     const opw_plan *plan, const opw_random_routing_args *args, const opw_exec *exec);
+OPW_API opw_status opw_random_routing_record(opw_program *program, const opw_random_routing_args *args);
 OPW_API opw_status opw_random_routing_reference(const opw_random_routing_args *args);
 
 /* Lets no expert keep more than `capacity` routes.
@@ -390,6 +400,7 @@ OPW_API opw_status opw_moe_drop_routes_infer(
 OPW_API opw_status opw_moe_drop_routes_plan(const opw_moe_drop_routes_args *args, opw_plan **plan);
 OPW_API opw_status opw_moe_drop_routes_run(
     const opw_plan *plan, const opw_moe_drop_routes_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_drop_routes_record(opw_program *program, const opw_moe_drop_routes_args *args);
 OPW_API opw_status opw_moe_drop_routes_reference(const opw_moe_drop_routes_args *args);
 
 /* The gradient of `moe_drop_routes`. Which routes stay counts as a constant. */
@@ -422,6 +433,7 @@ OPW_API opw_status opw_moe_drop_routes_grad_infer(
 OPW_API opw_status opw_moe_drop_routes_grad_plan(const opw_moe_drop_routes_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_moe_drop_routes_grad_run(
     const opw_plan *plan, const opw_moe_drop_routes_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_drop_routes_grad_record(opw_program *program, const opw_moe_drop_routes_grad_args *args);
 OPW_API opw_status opw_moe_drop_routes_grad_reference(const opw_moe_drop_routes_grad_args *args);
 
 /* Copies each token once for each of its experts, in the order of the experts.
@@ -461,6 +473,7 @@ OPW_API opw_status opw_moe_permute_infer(
 OPW_API opw_status opw_moe_permute_plan(const opw_moe_permute_args *args, opw_plan **plan);
 OPW_API opw_status opw_moe_permute_run(
     const opw_plan *plan, const opw_moe_permute_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_permute_record(opw_program *program, const opw_moe_permute_args *args);
 OPW_API opw_status opw_moe_permute_reference(const opw_moe_permute_args *args);
 
 /* The gradient of `moe_permute`. Each token sums the gradients of its rows, in float32. */
@@ -491,6 +504,7 @@ OPW_API opw_status opw_moe_permute_grad_infer(
 OPW_API opw_status opw_moe_permute_grad_plan(const opw_moe_permute_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_moe_permute_grad_run(
     const opw_plan *plan, const opw_moe_permute_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_permute_grad_record(opw_program *program, const opw_moe_permute_grad_args *args);
 OPW_API opw_status opw_moe_permute_grad_reference(const opw_moe_permute_grad_args *args);
 
 /* Sums the rows of each token, which undoes `moe_permute`.
@@ -525,6 +539,7 @@ OPW_API opw_status opw_moe_unpermute_infer(
 OPW_API opw_status opw_moe_unpermute_plan(const opw_moe_unpermute_args *args, opw_plan **plan);
 OPW_API opw_status opw_moe_unpermute_run(
     const opw_plan *plan, const opw_moe_unpermute_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_unpermute_record(opw_program *program, const opw_moe_unpermute_args *args);
 OPW_API opw_status opw_moe_unpermute_reference(const opw_moe_unpermute_args *args);
 
 /* The gradients of `moe_unpermute`. Skipped routes, and rows that no route names, get zeros. */
@@ -558,6 +573,7 @@ OPW_API opw_status opw_moe_unpermute_grad_infer(
 OPW_API opw_status opw_moe_unpermute_grad_plan(const opw_moe_unpermute_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_moe_unpermute_grad_run(
     const opw_plan *plan, const opw_moe_unpermute_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_unpermute_grad_record(opw_program *program, const opw_moe_unpermute_grad_args *args);
 OPW_API opw_status opw_moe_unpermute_grad_reference(const opw_moe_unpermute_grad_args *args);
 
 /* Runs each token through its experts and sums their weighted results.
@@ -632,6 +648,7 @@ OPW_API opw_status opw_moe_experts_infer(
 OPW_API opw_status opw_moe_experts_plan(const opw_moe_experts_args *args, opw_plan **plan);
 OPW_API opw_status opw_moe_experts_run(
     const opw_plan *plan, const opw_moe_experts_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_experts_record(opw_program *program, const opw_moe_experts_args *args);
 OPW_API opw_status opw_moe_experts_reference(const opw_moe_experts_args *args);
 
 /* The gradients of `moe_experts`, from the `gate_up` that it saved.
@@ -709,6 +726,7 @@ OPW_API opw_status opw_moe_experts_grad_infer(
 OPW_API opw_status opw_moe_experts_grad_plan(const opw_moe_experts_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_moe_experts_grad_run(
     const opw_plan *plan, const opw_moe_experts_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_experts_grad_record(opw_program *program, const opw_moe_experts_grad_args *args);
 OPW_API opw_status opw_moe_experts_grad_reference(const opw_moe_experts_grad_args *args);
 
 /* `moe_experts` with int8 weights, for inference.
@@ -782,6 +800,7 @@ OPW_API opw_status opw_quant_moe_experts_infer(
 OPW_API opw_status opw_quant_moe_experts_plan(const opw_quant_moe_experts_args *args, opw_plan **plan);
 OPW_API opw_status opw_quant_moe_experts_run(
     const opw_plan *plan, const opw_quant_moe_experts_args *args, const opw_exec *exec);
+OPW_API opw_status opw_quant_moe_experts_record(opw_program *program, const opw_quant_moe_experts_args *args);
 OPW_API opw_status opw_quant_moe_experts_reference(const opw_quant_moe_experts_args *args);
 
 /* Multiplies each run of rows by a matrix of its own.
@@ -818,6 +837,7 @@ OPW_API opw_status opw_grouped_matmul_infer(
 OPW_API opw_status opw_grouped_matmul_plan(const opw_grouped_matmul_args *args, opw_plan **plan);
 OPW_API opw_status opw_grouped_matmul_run(
     const opw_plan *plan, const opw_grouped_matmul_args *args, const opw_exec *exec);
+OPW_API opw_status opw_grouped_matmul_record(opw_program *program, const opw_grouped_matmul_args *args);
 OPW_API opw_status opw_grouped_matmul_reference(const opw_grouped_matmul_args *args);
 
 /* The gradients of `grouped_matmul`. Groups without rows, and rows outside all groups, get zeros. */
@@ -856,6 +876,7 @@ OPW_API opw_status opw_grouped_matmul_grad_infer(
 OPW_API opw_status opw_grouped_matmul_grad_plan(const opw_grouped_matmul_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_grouped_matmul_grad_run(
     const opw_plan *plan, const opw_grouped_matmul_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_grouped_matmul_grad_record(opw_program *program, const opw_grouped_matmul_grad_args *args);
 OPW_API opw_status opw_grouped_matmul_grad_reference(const opw_grouped_matmul_grad_args *args);
 
 OPW_END_DECLS

@@ -7,6 +7,7 @@
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
  *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
+ *   opw_<op>_record     appends the call to a program
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_NORM_H
 #define OPWRIGHT_NORM_H
@@ -68,6 +69,7 @@ OPW_API opw_status opw_rmsnorm_infer(
 OPW_API opw_status opw_rmsnorm_plan(const opw_rmsnorm_args *args, opw_plan **plan);
 OPW_API opw_status opw_rmsnorm_run(
     const opw_plan *plan, const opw_rmsnorm_args *args, const opw_exec *exec);
+OPW_API opw_status opw_rmsnorm_record(opw_program *program, const opw_rmsnorm_args *args);
 OPW_API opw_status opw_rmsnorm_reference(const opw_rmsnorm_args *args);
 
 /* The gradients of `rmsnorm`. */
@@ -119,6 +121,7 @@ OPW_API opw_status opw_rmsnorm_grad_infer(
 OPW_API opw_status opw_rmsnorm_grad_plan(const opw_rmsnorm_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_rmsnorm_grad_run(
     const opw_plan *plan, const opw_rmsnorm_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_rmsnorm_grad_record(opw_program *program, const opw_rmsnorm_grad_args *args);
 OPW_API opw_status opw_rmsnorm_grad_reference(const opw_rmsnorm_grad_args *args);
 
 /* A layer norm over the last axis, with the residual addition before or after it.
@@ -171,6 +174,7 @@ OPW_API opw_status opw_layer_norm_infer(
 OPW_API opw_status opw_layer_norm_plan(const opw_layer_norm_args *args, opw_plan **plan);
 OPW_API opw_status opw_layer_norm_run(
     const opw_plan *plan, const opw_layer_norm_args *args, const opw_exec *exec);
+OPW_API opw_status opw_layer_norm_record(opw_program *program, const opw_layer_norm_args *args);
 OPW_API opw_status opw_layer_norm_reference(const opw_layer_norm_args *args);
 
 /* The gradients of `layer_norm`. */
@@ -227,6 +231,7 @@ OPW_API opw_status opw_layer_norm_grad_infer(
 OPW_API opw_status opw_layer_norm_grad_plan(const opw_layer_norm_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_layer_norm_grad_run(
     const opw_plan *plan, const opw_layer_norm_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_layer_norm_grad_record(opw_program *program, const opw_layer_norm_grad_args *args);
 OPW_API opw_status opw_layer_norm_grad_reference(const opw_layer_norm_grad_args *args);
 
 OPW_END_DECLS

@@ -5,5 +5,6 @@
 #include "by_name.h"
 #include "core.h"
 #include "ops.h"
+#include "program.h"
 
 #endif

@@ -8,6 +8,7 @@
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
  *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
+ *   opw_<op>_record     appends the call to a program
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_QUANT_H
 #define OPWRIGHT_QUANT_H
@@ -71,6 +72,7 @@ OPW_API opw_status opw_quant_matmul_infer(
 OPW_API opw_status opw_quant_matmul_plan(const opw_quant_matmul_args *args, opw_plan **plan);
 OPW_API opw_status opw_quant_matmul_run(
     const opw_plan *plan, const opw_quant_matmul_args *args, const opw_exec *exec);
+OPW_API opw_status opw_quant_matmul_record(opw_program *program, const opw_quant_matmul_args *args);
 OPW_API opw_status opw_quant_matmul_reference(const opw_quant_matmul_args *args);
 
 /* A linear layer with int8 weights on float activations.
@@ -114,6 +116,7 @@ OPW_API opw_status opw_quant_linear_infer(
 OPW_API opw_status opw_quant_linear_plan(const opw_quant_linear_args *args, opw_plan **plan);
 OPW_API opw_status opw_quant_linear_run(
     const opw_plan *plan, const opw_quant_linear_args *args, const opw_exec *exec);
+OPW_API opw_status opw_quant_linear_record(opw_program *program, const opw_quant_linear_args *args);
 OPW_API opw_status opw_quant_linear_reference(const opw_quant_linear_args *args);
 
 /* The straight-through gradients of `quant_linear`, which take the rounding of `x` for exact.
@@ -157,6 +160,7 @@ OPW_API opw_status opw_quant_linear_grad_infer(
 OPW_API opw_status opw_quant_linear_grad_plan(const opw_quant_linear_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_quant_linear_grad_run(
     const opw_plan *plan, const opw_quant_linear_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_quant_linear_grad_record(opw_program *program, const opw_quant_linear_grad_args *args);
 OPW_API opw_status opw_quant_linear_grad_reference(const opw_quant_linear_grad_args *args);
 
 /* Rearranges int8 weights into the order in which this CPU's kernels read them.
@@ -185,6 +189,7 @@ OPW_API opw_status opw_pack_infer(
 OPW_API opw_status opw_pack_plan(const opw_pack_args *args, opw_plan **plan);
 OPW_API opw_status opw_pack_run(
     const opw_plan *plan, const opw_pack_args *args, const opw_exec *exec);
+OPW_API opw_status opw_pack_record(opw_program *program, const opw_pack_args *args);
 OPW_API opw_status opw_pack_reference(const opw_pack_args *args);
 
 /* Recovers the weights that `pack` was given. */
@@ -211,6 +216,7 @@ OPW_API opw_status opw_unpack_infer(
 OPW_API opw_status opw_unpack_plan(const opw_unpack_args *args, opw_plan **plan);
 OPW_API opw_status opw_unpack_run(
     const opw_plan *plan, const opw_unpack_args *args, const opw_exec *exec);
+OPW_API opw_status opw_unpack_record(opw_program *program, const opw_unpack_args *args);
 OPW_API opw_status opw_unpack_reference(const opw_unpack_args *args);
 
 /* Quantizes each row to int8 with a scale of its own.
@@ -245,6 +251,7 @@ OPW_API opw_status opw_quantize_per_token_infer(
 OPW_API opw_status opw_quantize_per_token_plan(const opw_quantize_per_token_args *args, opw_plan **plan);
 OPW_API opw_status opw_quantize_per_token_run(
     const opw_plan *plan, const opw_quantize_per_token_args *args, const opw_exec *exec);
+OPW_API opw_status opw_quantize_per_token_record(opw_program *program, const opw_quantize_per_token_args *args);
 OPW_API opw_status opw_quantize_per_token_reference(const opw_quantize_per_token_args *args);
 
 /* The length in bytes of what opw_pack makes of [k, n] weights on this CPU. */

@@ -7,6 +7,7 @@
  *   opw_<op>_infer      the first `count` outputs' shapes and dtypes, from the inputs alone
  *   opw_<op>_plan       checks and chooses once
  *   opw_<op>_run        runs a plan on tensors of the planned layout; allocates nothing
+ *   opw_<op>_record     appends the call to a program
  *   opw_<op>_reference  the slow, plain definition */
 #ifndef OPWRIGHT_ROPE_H
 #define OPWRIGHT_ROPE_H
@@ -58,6 +59,7 @@ OPW_API opw_status opw_rope_infer(
 OPW_API opw_status opw_rope_plan(const opw_rope_args *args, opw_plan **plan);
 OPW_API opw_status opw_rope_run(
     const opw_plan *plan, const opw_rope_args *args, const opw_exec *exec);
+OPW_API opw_status opw_rope_record(opw_program *program, const opw_rope_args *args);
 OPW_API opw_status opw_rope_reference(const opw_rope_args *args);
 
 /* The gradient of `rope`, which is the rotation back. The tables get none. */
@@ -94,6 +96,7 @@ OPW_API opw_status opw_rope_grad_infer(
 OPW_API opw_status opw_rope_grad_plan(const opw_rope_grad_args *args, opw_plan **plan);
 OPW_API opw_status opw_rope_grad_run(
     const opw_plan *plan, const opw_rope_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_rope_grad_record(opw_program *program, const opw_rope_grad_args *args);
 OPW_API opw_status opw_rope_grad_reference(const opw_rope_grad_args *args);
 
 OPW_END_DECLS

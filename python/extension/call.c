@@ -22,7 +22,7 @@ typedef struct request {
     uint64_t held;        /* a bit per borrowed tensor */
     uint64_t new_outputs; /* a bit per output to allocate, unless it gets no dtype */
     borrowed tensor[OW_MAX_TENSORS];
-    const borrowed *peer; /* the first torch input, else the first input: results are like it */
+    const borrowed *peer; /* the first symbol, else torch tensor, else array: results are like it */
     ow_args args;
     opw_shape outputs[OW_MAX_OUTPUTS];
     opw_plan plan;       /* on the CPU, only its call is used */
@@ -36,25 +36,11 @@ static bool holds(const request *call, int index) {
 static int hold(request *call, int index, PyObject *object, bool is_fresh) {
     call->held |= UINT64_C(1) << index;
     call->args.value[index].tensor = &call->tensor[index].tensor;
-    return borrow(&call->tensor[index], object, call->op, &call->op->params[index], is_fresh);
+    return borrow(&call->tensor[index], object, subject_of(call->op, &call->op->params[index]),
+                  is_fresh);
 }
 
 /* ---- Whether torch's dispatcher must see the call ---- */
-
-static int a_mode_is_active(bool autocasts) {
-    int is_active = autocasts ? ask(&torch.is_autocasting) : 0;
-    for (int i = 0; !is_active && i < OW_COUNT(torch.interceptors); i++)
-        is_active = ask(&torch.interceptors[i]);
-    if (is_active)
-        return is_active;
-    PyObject *level = PyDict_GetItemWithError(torch.forward_ad, names.current_level);
-    return !level || PyLong_AsLong(level) >= 0;
-}
-
-/* Through the property's descriptor, which spares the search of the tensor's class and dict. */
-static int requires_grad(PyObject *tensor) {
-    return truth_of(torch.get_property(torch.requires_grad, tensor, torch.tensor_type));
-}
 
 static int needs_dispatcher(const request *call) {
     const ow_op *op = call->op;
@@ -135,11 +121,6 @@ static int choose_new_outputs(request *call) {
     return 0;
 }
 
-static bool is_row_major(const ow_view *view) {
-    int64_t stride;
-    return ow_view_merge_axes(view, view->rank, &stride) && stride == ow_dtype_size(view->dtype);
-}
-
 static int make_output(request *call, int index, const opw_shape *shape) {
     const ow_param *param = &call->op->params[index];
     const borrowed *model = NULL;
@@ -149,7 +130,7 @@ static int make_output(request *call, int index, const opw_shape *shape) {
                                   !ow_param_is(param->shape_like, OPW_PARAM_SHAPE_ONLY);
         /* Imitating a row-major array is the quickest way to get one. */
         if (call->tensor[like].tensor.dtype == shape->dtype &&
-            (keeps_layout || is_row_major(&call->plan.call.tensor[like])))
+            (keeps_layout || ow_view_is_dense(&call->plan.call.tensor[like])))
             model = &call->tensor[like];
     }
     PyObject *array = allocate(shape, call->peer, model);
@@ -212,12 +193,8 @@ static int choose_threading(request *call) {
     call->args.host_threads = 1;
     if (call->is_tiny)
         return 0;
-    PyObject *count = PyObject_CallNoArgs(torch.get_num_threads);
-    if (!count)
-        return -1;
-    call->args.host_threads = (int)PyLong_AsLong(count);
-    Py_DECREF(count);
-    return 0;
+    call->args.host_threads = torch_thread_count();
+    return call->args.host_threads < 0 ? -1 : 0;
 }
 
 /* Binds the call to call->cached, if that was planned for the same arguments and thread count.
@@ -267,7 +244,8 @@ static int queue_on_gpu(request *call) {
     if (exec.workspace_size) {
         const opw_shape bytes = {OPW_UINT8, 1, {(int64_t)exec.workspace_size}};
         PyObject *array = allocate(&bytes, call->peer, NULL);
-        failed = array ? borrow(&workspace, array, call->op, call->op->params, true) : -1;
+        failed =
+            array ? borrow(&workspace, array, subject_of(call->op, call->op->params), true) : -1;
         Py_XDECREF(array);
     }
     if (!failed) {
@@ -304,17 +282,19 @@ static int run_kernel(request *call) {
     return call->cached ? run_on_cpu(call) : -1;
 }
 
-/* Tells autograd that tensors which it may have saved have changed. */
 static int note_writes(const request *call) {
     OW_FOR_EACH_BIT (i, call->held & ~call->new_outputs) {
         const borrowed *tensor = &call->tensor[i];
         if (tensor->is_torch &&
             ow_param_is(&call->op->params[i], OPW_PARAM_IN_PLACE | OPW_PARAM_OUTPUT) &&
-            truth_of(PyObject_CallFunctionObjArgs(torch.increment_version, tensor->object, NULL)) <
-                0)
+            note_write(tensor->object))
             return -1;
     }
     return 0;
+}
+
+static int rank_as_peer(const borrowed *tensor) {
+    return !tensor ? 0 : tensor->is_symbol ? 3 : tensor->is_torch ? 2 : 1;
 }
 
 static int hold_given(request *call) {
@@ -325,7 +305,7 @@ static int hold_given(request *call) {
             continue;
         if (hold(call, i, call->values[i], false) < 0)
             return -1;
-        if (!call->peer || (call->tensor[i].is_torch && !call->peer->is_torch))
+        if (rank_as_peer(&call->tensor[i]) > rank_as_peer(call->peer))
             call->peer = &call->tensor[i];
     }
     if (call->out == Py_None)
@@ -333,7 +313,27 @@ static int hold_given(request *call) {
     int result = op->info.input_count;
     while (ow_param_is(&op->params[result], OPW_PARAM_INTERMEDIATE))
         result++;
+    if (is_symbol(call->out))
+        call->peer = &call->tensor[result];
     return hold(call, result, call->out, false);
+}
+
+static bool has_symbols(const request *call) {
+    for (int i = 0; i < call->op->info.input_count; i++)
+        if (is_symbol(call->values[i]))
+            return true;
+    return is_symbol(call->out);
+}
+
+static int run_or_record(request *call) {
+    if (!call->peer || !call->peer->is_symbol)
+        return (call->entry >= REFERENCE ? run_reference(call) : run_kernel(call)) ||
+               note_writes(call);
+    if (call->entry == PUBLIC)
+        return check_call(call) || record_call(&call->args, call->tensor, call->peer);
+    PyErr_Format(PyExc_TypeError, "%s: a reference cannot be recorded in a program",
+                 call->op->info.name);
+    return -1;
 }
 
 static PyObject *serve(request *call) {
@@ -341,8 +341,7 @@ static PyObject *serve(request *call) {
     call->args.is_wide = call->entry == GOLDEN;
     call->args.progress = call->progress;
     if (hold_given(call) || take_attrs(&call->args, call->values + call->op->info.input_count) ||
-        choose_new_outputs(call) ||
-        (call->entry >= REFERENCE ? run_reference(call) : run_kernel(call)) || note_writes(call))
+        choose_new_outputs(call) || run_or_record(call))
         return NULL;
     return collect_results(call);
 }
@@ -366,7 +365,8 @@ static PyObject *enter(entry_point entry, ow_progress *progress, PyObject *const
     call.held = 0;
     call.cached = NULL;
 
-    const int detour = entry == PUBLIC && torch.tensor_type ? needs_dispatcher(&call) : 0;
+    const int detour =
+        entry == PUBLIC && torch.tensor_type && !has_symbols(&call) ? needs_dispatcher(&call) : 0;
     if (detour)
         return detour < 0 ? NULL : call_with(torch.dispatch, values, count);
     PyObject *results = serve(&call);

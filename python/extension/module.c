@@ -29,6 +29,12 @@ static PyObject *bind_host(PyObject *module, PyObject *source) {
     return take_hooks(source, hooks, OW_COUNT(hooks));
 }
 
+static PyObject *bind_programs(PyObject *module, PyObject *source) {
+    const hook hooks[] = {{"symbol_type", &host.symbol_type}, {"stale_error", &host.stale_error}};
+    (void)module;
+    return take_hooks(source, hooks, OW_COUNT(hooks));
+}
+
 static int take_builtin(builtin *slot, PyObject *source, const char *name) {
     PyObject *callable = PyMapping_GetItemString(source, name);
     *slot = (builtin){.callable = callable};
@@ -158,9 +164,14 @@ static PyMethodDef methods[] = {
     {"parse_dims", native_parse_dims, METH_O, NULL},
     {"tolerance_bounds", native_tolerance_bounds, METH_VARARGS, NULL},
     {"infer", FAST_CALL(native_infer), NULL},
+    {"program_create", native_program_create, METH_VARARGS, NULL},
+    {"program_tensor", native_program_tensor, METH_VARARGS, NULL},
+    {"program_finish", native_program_finish, METH_VARARGS, NULL},
+    {"program_run", native_program_run, METH_VARARGS, NULL},
     {"count_plans", native_count_plans, METH_NOARGS, NULL},
     {"describe", native_describe, METH_NOARGS, NULL},
     {"bind_host", bind_host, METH_O, NULL},
+    {"bind_programs", bind_programs, METH_O, NULL},
     {"bind_torch", bind_torch, METH_O, NULL},
     {"set_num_threads", set_num_threads, METH_O, NULL},
     {"get_num_threads", get_num_threads, METH_NOARGS, NULL},
@@ -182,6 +193,8 @@ PyMODINIT_FUNC PyInit__native(void) {
         {"resolve_neg", &names.resolve_neg},
         {"new_empty", &names.new_empty},
         {"dtype", &names.dtype},
+        {"_origin", &names.origin},
+        {"_stand_in", &names.stand_in},
         {"_current_level", &names.current_level},
     };
     for (int i = 0; i < OW_COUNT(strings); i++)

@@ -22,6 +22,7 @@
 
 typedef struct host_hooks {
     PyObject *default_dtype_type, *dtype_name, *empty, *export_dlpack;
+    PyObject *symbol_type, *stale_error;
 } host_hooks;
 
 /* A callable that every call on tensors needs. If it is a builtin, we call its C function: the
@@ -49,7 +50,7 @@ extern host_hooks host;
 extern torch_hooks torch; /* all NULL until torch is imported */
 
 typedef struct interned_names {
-    PyObject *is_neg, *resolve_neg, *new_empty, *dtype, *current_level;
+    PyObject *is_neg, *resolve_neg, *new_empty, *dtype, *current_level, *origin, *stand_in;
 } interned_names;
 
 extern interned_names names;
@@ -88,14 +89,47 @@ PyObject *tuple_of_sizes(const int64_t *sizes, int count);
 /* The stream on which torch would queue an op for this CUDA device. */
 int take_current_stream(int device_id, void **stream);
 
+/* A rotation and a multiplication by 2^64 divided by the golden ratio. */
+static inline uint64_t mix(uint64_t hash, uint64_t word) {
+    return ((hash << 23 | hash >> 41) ^ word) * UINT64_C(0x9e3779b97f4a7c15);
+}
+
+/* ---- torch.c. Each returns -1 on failure. ---- */
+
+/* Whether a dispatch mode, a tracer or a transform must see every op; or autocast, if `autocasts`.
+ */
+int a_mode_is_active(bool autocasts);
+
+/* Through the property's descriptor, which spares the search of the tensor's class and dict. */
+static inline int requires_grad(PyObject *tensor) {
+    return truth_of(torch.get_property(torch.requires_grad, tensor, torch.tensor_type));
+}
+
+int torch_thread_count(void);
+
+/* Tells autograd that a tensor which it may have saved has changed. */
+int note_write(PyObject *tensor);
+
 /* ---- tensors.c ---- */
+
+/* What a tensor is to the op that gets it. */
+typedef struct subject {
+    const char *op, *name;
+    bool is_written;
+} subject;
+
+static inline subject subject_of(const ow_op *op, const ow_param *param) {
+    return (subject){op->info.name, param->info.name,
+                     ow_param_is(param, OPW_PARAM_OUTPUT | OPW_PARAM_IN_PLACE)};
+}
 
 /* A Python object's memory, for as long as one call. */
 typedef struct borrowed {
-    PyObject *object; /* a strong reference */
-    PyObject *capsule;
+    PyObject *object;  /* a strong reference */
+    PyObject *capsule; /* DLPack's, or the program of a symbol */
     Py_buffer buffer;
-    bool has_buffer, is_torch;
+    bool has_buffer, is_torch, is_symbol;
+    int symbol_id; /* in its program. Its `tensor` is on the CPU, without data */
     opw_tensor tensor;
     int64_t shape[OPW_MAX_RANK], strides[OPW_MAX_RANK];
 } borrowed;
@@ -104,9 +138,12 @@ static inline bool is_torch_tensor(PyObject *object) {
     return torch.tensor_type && PyObject_TypeCheck(object, (PyTypeObject *)torch.tensor_type);
 }
 
+static inline bool is_symbol(PyObject *object) {
+    return (PyObject *)Py_TYPE(object) == host.symbol_type;
+}
+
 /* Release it even if this fails. `is_fresh` skips the checks that a new array cannot fail. */
-int borrow(borrowed *memory, PyObject *object, const ow_op *op, const ow_param *param,
-           bool is_fresh);
+int borrow(borrowed *memory, PyObject *object, subject argument, bool is_fresh);
 void release(borrowed *memory);
 
 /* A new array of the library and device of `peer`, in the axis order of `model` if there is one. */
@@ -141,6 +178,11 @@ cached_plan *add_plan(uint64_t key, const ow_call *call, const ow_args *args,
 /* `plan` may be NULL. */
 void release_plan(cached_plan *plan);
 
+/* ---- program.c ---- */
+
+/* Appends a checked call to the program of `symbol`. `tensors` are those of `args`. */
+int record_call(const ow_args *args, const borrowed *tensors, const borrowed *symbol);
+
 /* ---- The module's functions; _native.pyi has their signatures. ---- */
 
 PyObject *native_run(PyObject *module, PyObject *const *values, Py_ssize_t count);
@@ -154,6 +196,10 @@ PyObject *native_split_tensor(PyObject *module, PyObject *argument);
 PyObject *native_parse_dims(PyObject *module, PyObject *argument);
 PyObject *native_tolerance_bounds(PyObject *module, PyObject *arguments);
 PyObject *native_infer(PyObject *module, PyObject *const *values, Py_ssize_t count);
+PyObject *native_program_create(PyObject *module, PyObject *arguments);
+PyObject *native_program_tensor(PyObject *module, PyObject *arguments);
+PyObject *native_program_finish(PyObject *module, PyObject *arguments);
+PyObject *native_program_run(PyObject *module, PyObject *arguments);
 PyObject *native_count_plans(PyObject *module, PyObject *unused);
 PyObject *native_describe(PyObject *module, PyObject *unused);
 

@@ -20,11 +20,6 @@ static long long plans_made;
 
 /* ---- Keys ---- */
 
-/* A rotation and a multiplication by 2^64 divided by the golden ratio. */
-static uint64_t mix(uint64_t hash, uint64_t word) {
-    return ((hash << 23 | hash >> 41) ^ word) * UINT64_C(0x9e3779b97f4a7c15);
-}
-
 static uint64_t hash_of_tensor(const opw_tensor *tensor) {
     uint64_t hash = tensor->dtype;
     for (int axis = 0; tensor->shape && axis < tensor->ndim && axis < OPW_MAX_RANK; axis++) {

@@ -1,11 +1,6 @@
 /* Borrowing the memory of arrays, and making new ones. */
 #include "native.h"
 
-typedef struct subject {
-    const char *op, *name;
-    bool is_written;
-} subject;
-
 static int refuse_read_only(subject argument) {
     PyErr_Format(PyExc_ValueError, "%s: `%s` is written, but it is read-only", argument.op,
                  argument.name);
@@ -146,6 +141,29 @@ static int borrow_torch(borrowed *memory, subject argument) {
     return -1;
 }
 
+/* ---- The tensors of a program: see _symbol.py ---- */
+
+static int borrow_symbol(borrowed *memory, subject argument) {
+    PyObject *symbol = memory->object, *program;
+    PyObject *origin = PyObject_GetAttr(symbol, names.origin);
+    opw_dtype dtype;
+    unsigned long long start;
+    const bool is_read =
+        origin && PyArg_ParseTuple(origin, "OiIK", &program, &memory->symbol_id, &dtype, &start);
+    memory->capsule = is_read ? Py_NewRef(program) : NULL;
+    Py_XDECREF(origin);
+    memory->object = is_read ? PyObject_GetAttr(symbol, names.stand_in) : NULL;
+    const int failed = memory->object ? borrow_buffer(memory, argument) : -1;
+    Py_XDECREF(memory->object);
+    memory->object = symbol;
+    if (failed)
+        return -1;
+    memory->tensor.byte_offset = (uintptr_t)memory->tensor.data - start;
+    memory->tensor.data = NULL;
+    memory->tensor.dtype = dtype;
+    return 0;
+}
+
 /* ---- Any array ---- */
 
 /* Only torch is asked for a stream and for memory. */
@@ -158,14 +176,14 @@ static int refuse_foreign_gpu(const borrowed *memory, subject argument) {
     return -1;
 }
 
-int borrow(borrowed *memory, PyObject *object, const ow_op *op, const ow_param *param,
-           bool is_fresh) {
-    const subject argument = {op->info.name, param->info.name,
-                              ow_param_is(param, OPW_PARAM_OUTPUT | OPW_PARAM_IN_PLACE)};
+int borrow(borrowed *memory, PyObject *object, subject argument, bool is_fresh) {
     memory->object = Py_NewRef(object);
     memory->capsule = NULL;
     memory->has_buffer = false;
     memory->is_torch = is_torch_tensor(object);
+    memory->is_symbol = is_symbol(object);
+    if (memory->is_symbol)
+        return borrow_symbol(memory, argument);
     if (memory->is_torch)
         return !is_fresh && resolve_negation(memory, argument) < 0 ? -1
                                                                    : borrow_torch(memory, argument);
@@ -220,15 +238,17 @@ static PyObject *new_empty(const borrowed *peer, PyObject *sizes, opw_dtype dtyp
 }
 
 PyObject *allocate(const opw_shape *shape, const borrowed *peer, const borrowed *model) {
-    if (model && model->is_torch && model->tensor.dtype == shape->dtype)
+    if (model && model->is_torch && model->tensor.dtype == shape->dtype && !peer->is_symbol)
         return empty_like(model->object);
     PyObject *sizes = tuple_of_sizes(shape->dims, shape->ndim);
     if (!sizes)
         return NULL;
+    const char *dtype = opw_dtype_name(shape->dtype);
     PyObject *array = peer->is_torch ? new_empty(peer, sizes, shape->dtype)
-                                     : PyObject_CallFunction(host.empty, "OsO", sizes,
-                                                             opw_dtype_name(shape->dtype),
-                                                             model ? model->object : Py_None);
+                      : peer->is_symbol
+                          ? PyObject_CallMethod(peer->object, "new_empty", "Os", sizes, dtype)
+                          : PyObject_CallFunction(host.empty, "OsO", sizes, dtype,
+                                                  model ? model->object : Py_None);
     Py_DECREF(sizes);
     return array;
 }

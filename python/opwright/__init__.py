@@ -15,6 +15,7 @@ from opwright import _openmp  # noqa: F401 - before the extension is loaded
 from opwright import _import_hook, _native, _ops, reference
 from opwright._api import call, get_num_threads, isa, packed_size, set_num_threads, synchronize
 from opwright._ops import *  # noqa: F403
+from opwright._program import Program
 
 if TYPE_CHECKING:
     from opwright import distributed as distributed
@@ -31,6 +32,7 @@ else:
 
 __version__ = _native.version
 __all__ = [
+    "Program",
     "call",
     "get_num_threads",
     "isa",

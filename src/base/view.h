@@ -87,6 +87,12 @@ static inline bool ow_view_has_shape(const ow_view *view, int rank, const int64_
 /* Whether one stride steps through axes [0, axes) in row-major order. */
 bool ow_view_merge_axes(const ow_view *view, int axes, int64_t *stride);
 
+/* Row-major, without gaps. */
+static inline bool ow_view_is_dense(const ow_view *view) {
+    int64_t stride;
+    return ow_view_merge_axes(view, view->rank, &stride) && stride == ow_dtype_size(view->dtype);
+}
+
 /* Equal in dtype, shape and strides. */
 bool ow_view_same_layout(const ow_view *a, const ow_view *b);
 

@@ -55,9 +55,7 @@ bool ow_bind_attrs_if_same(ow_call *call, const ow_call *planned, const ow_args 
         if (!is_same_attr(args, &op->params[tensors + i], args->value[tensors + i],
                           planned->attr[i]))
             return false;
-    /* In two parts, since GCC copies over 256 bytes with `rep movs`, which is slow to start. */
-    memcpy(call, planned, offsetof(ow_call, symbol));
-    memcpy(call->symbol, planned->symbol, sizeof call->symbol);
+    ow_call_copy_attrs(call, planned);
     return args->threads >= 0;
 }
 

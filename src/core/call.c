@@ -2,9 +2,12 @@
 
 #include <inttypes.h>
 
+#include <opwright/program.h>
+
 void ow_text_add_device(ow_text *text, opw_device device) {
     switch (device.device_type) {
     case OPW_DEVICE_CPU: ow_text_add(text, "the CPU"); break;
+    case OPW_DEVICE_PROGRAM: ow_text_add(text, "a program's tensor"); break;
     case OPW_DEVICE_CUDA: ow_text_add(text, "cuda:%" PRId32, device.device_id); break;
     default: ow_text_add(text, "device type %" PRId32, device.device_type); break;
     }

@@ -19,6 +19,13 @@ struct ow_call {
     ow_progress *progress;
 };
 
+/* All but the tensors. In two parts, since GCC copies over 256 bytes with `rep movs`, which is slow
+ * to start. */
+static inline void ow_call_copy_attrs(ow_call *to, const ow_call *from) {
+    memcpy(to, from, offsetof(ow_call, symbol));
+    memcpy(to->symbol, from->symbol, sizeof to->symbol);
+}
+
 static inline bool ow_same_device(opw_device a, opw_device b) {
     return a.device_type == b.device_type && a.device_id == b.device_id;
 }

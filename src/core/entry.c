@@ -1,10 +1,11 @@
-/* The five public verbs, for typed structs and for by-name lists. */
+/* The six public verbs, for typed structs and for by-name lists. */
 #include "core/entry.h"
 
 #include <stdlib.h>
 
 #include "base/status.h"
 #include "core/launch.h"
+#include "core/program/program.h"
 
 static opw_status call(const ow_args *args) {
     opw_plan plan;
@@ -42,8 +43,7 @@ static opw_status make_plan(const ow_args *args, opw_plan **result) {
         free(plan);
         return status;
     }
-    ow_text name = ow_text_in(plan->kernel_name, sizeof plan->kernel_name);
-    ow_text_add_kernel(&name, plan);
+    ow_plan_name_kernel(plan);
     *result = plan;
     return OPW_OK;
 }
@@ -81,6 +81,12 @@ opw_status ow_entry_run(const ow_op *op, const opw_plan *plan, const void *field
     ow_args args;
     OW_TRY(ow_args_from_struct(&args, op, fields));
     return ow_plan_run(plan, &args, exec);
+}
+
+opw_status ow_entry_record(const ow_op *op, opw_program *program, const void *fields) {
+    ow_args args;
+    OW_TRY(ow_args_from_struct(&args, op, fields));
+    return ow_program_record(program, &args);
 }
 
 /* ---- By name ---- */
@@ -124,4 +130,11 @@ opw_status opw_call_run(const opw_plan *plan, const opw_arg *list, size_t count,
     ow_args args;
     OW_TRY(ow_args_from_list(&args, plan->call.op, list, count));
     return ow_plan_run(plan, &args, exec);
+}
+
+opw_status opw_call_record(opw_program *program, const char *op, const opw_arg *list,
+                           size_t count) {
+    ow_args args;
+    OW_TRY(args_by_name(&args, op, list, count));
+    return ow_program_record(program, &args);
 }

@@ -10,5 +10,6 @@ opw_status ow_entry_infer(const ow_op *op, const void *fields, opw_shape *shapes
 opw_status ow_entry_plan(const ow_op *op, const void *fields, opw_plan **plan);
 opw_status ow_entry_run(const ow_op *op, const opw_plan *plan, const void *fields,
                         const opw_exec *exec);
+opw_status ow_entry_record(const ow_op *op, opw_program *program, const void *fields);
 
 #endif

@@ -26,8 +26,8 @@ static ow_fp_mode fp_mode_of(const ow_op *op) {
                                                : OW_FP_DEFAULT;
 }
 
-static void run_on_cpu(const opw_plan *plan, const ow_call *call, const opw_exec *exec,
-                       int threads) {
+void ow_plan_launch_on_cpu(const opw_plan *plan, const ow_call *call, const opw_exec *exec,
+                           int threads) {
     char *memory = plan->shared.used || plan->scratch.used ? exec->workspace : NULL;
     if (memory)
         memory += -(uintptr_t)memory % OW_CACHE_LINE;
@@ -47,7 +47,7 @@ static void run_on_cpu(const opw_plan *plan, const ow_call *call, const opw_exec
         call->op->run(plan, call, &team);
     if (is_traced)
         ow_trace(plan, call, ow_now() - start);
-    ow_arena_release(memory, plan->shared.used + plan->threads * plan->scratch.used);
+    ow_arena_release(memory, ow_plan_bytes(plan));
     ow_fp_mode_set(callers_mode);
 }
 
@@ -96,7 +96,7 @@ opw_status ow_plan_execute_on_cpu(const opw_plan *plan, const ow_call *call) {
         if (exec.workspace_size > FRESH_BYTES)
             ow_advise_huge_pages(exec.workspace, (int64_t)exec.workspace_size);
     }
-    run_on_cpu(plan, call, &exec, plan->pool_size);
+    ow_plan_launch_on_cpu(plan, call, &exec, plan->pool_size);
     free(exec.workspace);
     return OPW_OK;
 }
@@ -125,8 +125,7 @@ opw_status ow_call_reference(ow_call *call, const ow_args *args) {
 
 /* ---- A planned call ---- */
 
-static opw_status take_exec(opw_exec *exec, const opw_exec *given, const ow_call *planned) {
-    const char *op = planned->op->info.name;
+opw_status ow_take_exec(opw_exec *exec, const opw_exec *given, int device_type, const char *op) {
     *exec = opw_exec_defaults();
     if (!given)
         return OPW_OK;
@@ -138,7 +137,7 @@ static opw_status take_exec(opw_exec *exec, const opw_exec *given, const ow_call
     if (exec->threads < 0)
         return ow_fail(OPW_ERROR_ARGUMENT, op, "`exec.threads` must be at least 0, got %" PRId64,
                        exec->threads);
-    if (exec->stream && !ow_call_is_cuda(planned))
+    if (exec->stream && device_type != OPW_DEVICE_CUDA)
         return ow_fail(OPW_ERROR_DEVICE, op, "`exec.stream` must be NULL on the CPU");
     if (!exec->workspace)
         exec->workspace_size = 0;
@@ -165,7 +164,7 @@ opw_status ow_plan_run(const opw_plan *plan, const ow_args *args, const opw_exec
     opw_exec exec;
     opw_plan again;
     ow_call *call = &again.call;
-    OW_TRY(take_exec(&exec, given, &plan->call));
+    OW_TRY(ow_take_exec(&exec, given, plan->call.device.device_type, op));
     OW_TRY(ow_bind(call, plan, args));
     OW_TRY(check_data(&plan->footprint, call));
     if (ow_call_is_cuda(call)) {
@@ -185,6 +184,6 @@ opw_status ow_plan_run(const opw_plan *plan, const ow_args *args, const opw_exec
             plan = &again;
     }
     OW_TRY(check_workspace(plan, call, &exec));
-    run_on_cpu(plan, call, &exec, threads);
+    ow_plan_launch_on_cpu(plan, call, &exec, threads);
     return OPW_OK;
 }

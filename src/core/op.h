@@ -76,8 +76,10 @@ typedef struct ow_op {
 
     /* Optional: shape rules that patterns cannot express. */
     opw_status (*infer)(const ow_call *call, ow_shapes *shapes);
-    /* Optional: checks the values in tensors, before anything is written. */
+    /* Optional: checks the values in inputs, before anything is written. It reads those of integer
+     * dtypes, and floats only with `checks_floats`. */
     opw_status (*check)(const ow_call *call);
+    bool checks_floats;
     /* Chooses kernel, tiling and workspace from plan->call, whose data must not be read. */
     void (*plan)(opw_plan *plan);
     ow_flushing flushes;

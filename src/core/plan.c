@@ -44,7 +44,7 @@ opw_status ow_plan_choose(opw_plan *plan, const ow_args *args) {
 }
 
 size_t opw_plan_workspace_size(const opw_plan *plan) {
-    const int64_t bytes = plan ? plan->shared.used + plan->threads * plan->scratch.used : 0;
+    const int64_t bytes = plan ? ow_plan_bytes(plan) : 0;
     if (!bytes)
         return 0;
     return (size_t)bytes + (ow_call_is_cuda(&plan->call) ? OW_GPU_ALIGNMENT : OW_CACHE_LINE) - 1;
@@ -53,6 +53,11 @@ size_t opw_plan_workspace_size(const opw_plan *plan) {
 void ow_text_add_kernel(ow_text *text, const opw_plan *plan) {
     ow_text_add(text, "%s_%s", plan->kernel,
                 ow_call_is_cuda(&plan->call) ? "cuda" : ow_isa_name(plan->isa));
+}
+
+void ow_plan_name_kernel(opw_plan *plan) {
+    ow_text name = ow_text_in(plan->kernel_name, sizeof plan->kernel_name);
+    ow_text_add_kernel(&name, plan);
 }
 
 void ow_text_add_tiling(ow_text *text, const opw_plan *plan) {

@@ -41,6 +41,14 @@ opw_status ow_plan_choose(opw_plan *plan, const ow_args *args);
 /* Plans again for another pool of threads. The fields that are given to the op must be set. */
 void ow_plan_for_threads(opw_plan *plan, int threads);
 
+/* The workspace that a run uses, from an aligned start. */
+static inline int64_t ow_plan_bytes(const opw_plan *plan) {
+    return plan->shared.used + plan->threads * plan->scratch.used;
+}
+
+/* For a plan that a user may ask for opw_plan_kernel. */
+void ow_plan_name_kernel(opw_plan *plan);
+
 void ow_text_add_kernel(ow_text *text, const opw_plan *plan);
 void ow_text_add_tiling(ow_text *text, const opw_plan *plan);
 

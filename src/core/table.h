@@ -16,7 +16,7 @@
         }                                                                                          \
     }
 
-/* The five public functions of an op. */
+/* The six public functions of an op. */
 #define OW_ENTRY_POINTS(op)                                                                        \
     opw_status opw_##op(const opw_##op##_args *args) {                                             \
         return ow_entry_call(&ow_##op##_op, args);                                                 \
@@ -30,6 +30,9 @@
     opw_status opw_##op##_run(const opw_plan *plan, const opw_##op##_args *args,                   \
                               const opw_exec *exec) {                                              \
         return ow_entry_run(&ow_##op##_op, plan, args, exec);                                      \
+    }                                                                                              \
+    opw_status opw_##op##_record(opw_program *program, const opw_##op##_args *args) {              \
+        return ow_entry_record(&ow_##op##_op, program, args);                                      \
     }                                                                                              \
     opw_status opw_##op##_reference(const opw_##op##_args *args) {                                 \
         return ow_entry_reference(&ow_##op##_op, args);                                            \

@@ -229,7 +229,7 @@ const ow_op ow_attention_grad_op = {
     .symbols = (const ow_symbol[]){{"B", INT64_MAX}, {"Sq", INT64_MAX}, {"H", INT64_MAX}, {"D", 65536}, {"Bk", INT64_MAX}, {"Sk", INT64_MAX}, {"G", INT64_MAX}, {"Dv", 65536}, {"Bb", INT64_MAX}, {"Hb", INT64_MAX}, {"keys", INT64_MAX}, {"N", INT64_MAX}, {"edges", INT64_MAX}, {"pages", INT64_MAX}},
     .symbol_count = 14,
     .call_order = (const uint8_t[]){0, 1, 2, 11, 12, 13, 3, 4, 5, 6, 7, 8, 9, 10, 14, 20, 21, 22, 23},
-    .infer = ow_attention_infer, .check = ow_attention_check, .plan = ow_attention_grad_plan,
+    .infer = ow_attention_infer, .check = ow_attention_check, .checks_floats = true, .plan = ow_attention_grad_plan,
     .run = ow_attention_grad_run, .reference = ow_attention_grad_reference, .operations = attention_grad_operations,
     .names = (const ow_name[OW_ATTENTION_NAME_COUNT]){
         [OW_ATTENTION_q].param = 1, [OW_ATTENTION_k].param = 2, [OW_ATTENTION_v].param = 3,

@@ -5,11 +5,6 @@
 #include "base/status.h"
 #include "ops/bounds.h"
 
-bool ow_ids_are_dense(const ow_view *ids) {
-    int64_t stride;
-    return ow_view_merge_axes(ids, ids->rank, &stride) && stride == ow_dtype_size(ids->dtype);
-}
-
 const int64_t *ow_ids_load(const ow_view *ids, int64_t first, int64_t count, int64_t *buffer) {
     int64_t stride;
     if (!ow_view_merge_axes(ids, ids->rank, &stride)) {
@@ -47,7 +42,7 @@ opw_status ow_ids_check(const ow_view *ids, int64_t least, int64_t most, const c
                         const char *name) {
     ow_cpu cpu;
     OW_TRY(ow_cpu_get(&cpu, op));
-    if (ow_ids_are_dense(ids) && OW_SIMD_SELECT(ow_id_bounds, &cpu)
+    if (ow_view_is_dense(ids) && OW_SIMD_SELECT(ow_id_bounds, &cpu)
                                      ->surely_hold(ids->data, ids->dtype, ids->numel, least, most))
         return OPW_OK;
     int64_t buffer[OW_ID_PIECE];

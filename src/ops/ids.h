@@ -7,8 +7,6 @@
 /* Ids of any dtype and strides pass through the stack in pieces of this many. */
 enum { OW_ID_PIECE = 512 };
 
-bool ow_ids_are_dense(const ow_view *ids);
-
 /* Elements [first, first + count) in row-major order. Dense, aligned int64 are returned in place;
  * others are copied to `buffer`. */
 const int64_t *ow_ids_load(const ow_view *ids, int64_t first, int64_t count, int64_t *buffer);

@@ -102,6 +102,7 @@ ops:
       data_type: q
       infer: ow_attention_infer
       check: ow_attention_check
+      checks_floats: true
       cost: {unit: float, operations: B * Sq * H * Sk * (6 * D + 4 * Dv)}
       bench:
         params: [B, Sq, Sk, H, G, D, Dv]

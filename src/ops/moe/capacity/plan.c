@@ -52,7 +52,7 @@ OW_INLINE void prune_ids(char *kept, const char *ids, opw_dtype dtype, int64_t c
 static void prune_part(const prune_job *job, int64_t part, int64_t *excess) {
     const ow_view *ids = job->op.gate_idx, *out = job->op.out_gate_idx;
     const int64_t experts = job->tally.experts, end = ow_tally_start(&job->tally, part + 1);
-    const bool is_dense = ow_ids_are_dense(ids) && ow_ids_are_dense(out);
+    const bool is_dense = ow_view_is_dense(ids) && ow_view_is_dense(out);
     int64_t buffer[OW_ID_PIECE];
     for (int64_t first = ow_tally_start(&job->tally, part); first < end; first += OW_ID_PIECE) {
         const int64_t count = ow_min(OW_ID_PIECE, end - first),
