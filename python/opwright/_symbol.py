@@ -80,6 +80,13 @@ class Symbol:
             )
         return self._view(view)
 
+    def expand(self, *shape: Any) -> Symbol:
+        """Repeats axes of size 1, as torch's does. The view cannot be written."""
+        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        own = (1,) * (len(sizes) - self.ndim) + self.shape
+        sizes = [kept if size == -1 else size for size, kept in zip(sizes, own, strict=True)]
+        return self._view(np.broadcast_to(self._stand_in, sizes))
+
     def swapaxes(self, first: int, second: int) -> Symbol:
         return self._view(self._stand_in.swapaxes(first, second))
 

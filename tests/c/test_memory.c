@@ -63,7 +63,8 @@ static opw_status plan_and_destroy(const char *name, const opw_arg *list, size_t
 
 /* Returns how many allocations the call makes. */
 static int fail_each_allocation(const ow_op *op,
-                                opw_status (*verb)(const char *, const opw_arg *, size_t)) {
+                                opw_status (*verb)(const char *, const opw_arg *, size_t),
+                                const char *words) {
     sample it;
     sample_open(&it, op);
     const uint64_t before = sample_digest(&it);
@@ -78,7 +79,7 @@ static int fail_each_allocation(const ow_op *op,
             sample_close(&it);
             return turn;
         }
-        assert_refused(status, OPW_ERROR_OUT_OF_MEMORY, it.name);
+        assert_refused(status, OPW_ERROR_OUT_OF_MEMORY, words);
         if (sample_digest(&it) != before)
             fail_msg("%s wrote before allocation %d failed", it.name, turn);
     }
@@ -87,9 +88,9 @@ static int fail_each_allocation(const ow_op *op,
 TEST(each_allocation_may_fail_without_a_write_or_a_leak) {
     int workspaces = 0, by_references = 0;
     FOR_EACH_OP (op) {
-        assert_int_equal(fail_each_allocation(op, plan_and_destroy), 1);
-        workspaces += fail_each_allocation(op, opw_call);
-        by_references += fail_each_allocation(op, opw_call_reference);
+        assert_int_equal(fail_each_allocation(op, plan_and_destroy, op->info.name), 1);
+        workspaces += fail_each_allocation(op, opw_call, op->info.name);
+        by_references += fail_each_allocation(op, opw_call_reference, op->info.name);
     }
     assert_true(workspaces > 0 && by_references > 0);
 }
@@ -109,10 +110,51 @@ TEST(a_run_allocates_nothing) {
         }
 }
 
+/* Two calls, so that the program's arrays grow. */
+static opw_status record_and_finish(opw_program **program, const char *name, const opw_arg *list,
+                                    size_t count) {
+    opw_tensor spare;
+    opw_status status = opw_program_create(3, program);
+    for (int i = 0; i < 2 && status == OPW_OK; i++)
+        if ((status = opw_program_tensor(*program, OPW_INT8, 0, NULL, &spare)) == OPW_OK)
+            status = opw_call_record(*program, name, list, count);
+    return status == OPW_OK ? opw_program_finish(*program, &spare, 1) : status;
+}
+
+static opw_status record_and_destroy(const char *name, const opw_arg *list, size_t count) {
+    opw_program *program;
+    const opw_status status = record_and_finish(&program, name, list, count);
+    opw_program_destroy(program);
+    return status;
+}
+
+TEST(a_program_survives_each_failed_allocation_and_runs_without_any) {
+    const ow_op *op = ow_op_find("attention");
+    assert_true(fail_each_allocation(op, record_and_destroy, "no memory") > 5);
+
+    sample it;
+    opw_program *program;
+    sample_open(&it, op);
+    sample_set_threads(&it, 3);
+    assert_ok(record_and_finish(&program, it.name, it.list, it.count));
+    opw_exec exec = opw_exec_defaults();
+    exec.workspace_size = opw_program_workspace_size(program);
+    exec.workspace = malloc(exec.workspace_size);
+    const opw_tensor spare = opw_dense_tensor(&(char){0}, OPW_INT8, 0, NULL);
+    assert_ok(opw_program_run(program, &spare, 1, &exec)); /* which may start the threads */
+    requests = 0;
+    assert_ok(opw_program_run(program, &spare, 1, &exec));
+    assert_int_equal(requests, 0);
+    free(exec.workspace);
+    opw_program_destroy(program);
+    sample_close(&it);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_allocation_may_fail_without_a_write_or_a_leak),
         cmocka_unit_test(a_run_allocates_nothing),
+        cmocka_unit_test(a_program_survives_each_failed_allocation_and_runs_without_any),
     };
     ow_cycles_per_thread = 1;
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -161,7 +161,15 @@ def test_the_binaries_export_and_need_little():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/hugging-face.md", "docs/mamba.md", "docs/moe.md"]
+    "page",
+    [
+        "README.md",
+        "docs/python.md",
+        "docs/hugging-face.md",
+        "docs/mamba.md",
+        "docs/moe.md",
+        "docs/programs.md",
+    ],
 )
 def test_the_examples_in_the_docs_run(page, download):
     if page in ("README.md", "docs/hugging-face.md"):
