@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from hf_models import (
@@ -338,10 +339,13 @@ def test_compressors_leave_prompts_to_amx_and_decode_after_it(monkeypatch):
 
 
 def test_a_model_with_nothing_for_us_stays_exactly_as_it_is():
-    model = tiny("llama")
-    want = logits(model)
+    model = torch.nn.Sequential(torch.nn.Linear(300, 500), NewGELUActivation()).requires_grad_(
+        False
+    )
+    x = torch.randn(2, 300)
+    want = model(x)
     assert str(hf.accelerate(model)) == "Replaced nothing."
-    assert_identical(logits(model), want)
+    assert_identical(model(x), want)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

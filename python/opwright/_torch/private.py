@@ -62,6 +62,10 @@ def is_in_functorch(if_unknown: bool) -> bool:
     return if_unknown if _DIRECT_CALLS.reason else bool(_is_in_functorch())
 
 
+def is_in_forward_ad() -> bool:
+    return not _DIRECT_CALLS.reason and forward_ad._current_level >= 0
+
+
 def may_have_tangents() -> bool:
     return bool(_DIRECT_CALLS.reason) or forward_ad._current_level >= 0
 
@@ -94,7 +98,7 @@ for _table in ("_parameters", "_buffers", "_modules", "_load_state_dict_pre_hook
 
 
 def parameters_of(module: Module) -> dict[str, Any]:
-    """The module's own table, not a copy. So are the next four."""
+    """The module's own table, not a copy. So are the next five."""
     return module._parameters
 
 
@@ -108,6 +112,10 @@ def children_of(module: Module) -> dict[str, Any]:
 
 def forward_pre_hooks_of(module: Module) -> dict[int, Any]:
     return module._forward_pre_hooks
+
+
+def forward_hooks_of(module: Module) -> dict[int, Any]:
+    return module._forward_hooks
 
 
 def load_hooks_of(module: Module) -> dict[int, Any]:

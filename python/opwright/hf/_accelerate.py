@@ -14,6 +14,7 @@ from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
 from opwright.hf._summary import Summary
 from opwright.hf.checkpoint import _format
+from opwright.hf.layers._attention import Attention
 from opwright.hf.layers._compressor import Compressor
 from opwright.hf.layers._experts import Experts
 from opwright.hf.layers._linear import Linear
@@ -25,7 +26,7 @@ from opwright.hf.quantize._calibration import Sample
 from opwright.hf.quantize._state_dicts import guard_loading
 from opwright.nn import QuantLinear
 
-_LAYERS = Mixer, GatedNorm, Experts, Compressor, PReLU
+_LAYERS = Attention, Mixer, GatedNorm, Experts, Compressor, PReLU
 # Replaced only in a model that has one of `_LAYERS` or an int8 layer. Any other stays as it is.
 _EXTRAS = Norm, Gelu, Linear
 

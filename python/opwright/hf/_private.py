@@ -16,6 +16,31 @@ from opwright._features import Feature
 # opwright.nn wraps `save_pretrained` when this module is imported, so the module must exist too.
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 
+# ---- Attention ----
+
+ATTENTION = Feature("its attention", "transformers:PreTrainedConfig._attn_implementation")
+sdpa_attention_forward = ATTENTION.needs(
+    "transformers.integrations.sdpa_attention:sdpa_attention_forward"
+)
+_CAPTURING = "transformers.utils.output_capturing"
+_collector = ATTENTION.needs(f"{_CAPTURING}:_active_collector")
+
+
+def attention_implementation_of(config: Any) -> Any:
+    return getattr(config, "_attn_implementation", None)
+
+
+def are_capturing_hooks(hooks: dict[int, Any]) -> bool:
+    """Whether all are those by which a model collects the outputs that it is asked for."""
+    return all(getattr(hook, "__module__", None) == _CAPTURING for hook in hooks.values())
+
+
+def may_collect_attentions() -> bool:
+    """Only a running model that collects its outputs by hooks says which ones it wants."""
+    wanted = _collector.get()
+    return wanted is None or any("attention" in name for name in wanted)
+
+
 # ---- Experts ----
 
 INITIALIZED_FLAG = "_is_hf_initialized"  # if renamed, it is an unknown flag of the experts

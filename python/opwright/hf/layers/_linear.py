@@ -15,6 +15,7 @@ import opwright
 from opwright import _native
 from opwright._torch import private as torch_private
 from opwright.hf.layers._amx import amx_is_faster
+from opwright.hf.layers._derivatives import is_transformed
 from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
@@ -84,6 +85,7 @@ class Linear(Replacement, kind="linear"):
             torch.is_grad_enabled()
             or torch.is_autocast_enabled("cpu")
             or torch.compiler.is_compiling()
+            or is_transformed()
         )
         suits = rows <= _MAX_ROWS.get(weight.dtype, 0) and input.dtype == weight.dtype
         if (

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import opwright
 from opwright._torch import private as torch_private
+from opwright.hf.layers._derivatives import is_transformed, twice_differentiable
 from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
@@ -33,6 +34,12 @@ def _arguments(module: Any) -> list[str]:
     return list(inspect.signature(innermost(type(module).forward)).parameters)[1:]
 
 
+def _with_weight(module: Any, weight: Tensor) -> Any:
+    twin = copy.copy(module)
+    vars(twin).update(torch_private.as_attributes(parameters={"weight": weight}))
+    return twin
+
+
 def _recognise_norm(module: Any, is_gated: bool) -> dict[str, Any]:
     """Compares each form of RMS norm with a copy of the module that has random weights. One input
     row is so small that eps matters."""
@@ -41,8 +48,7 @@ def _recognise_norm(module: Any, is_gated: bool) -> dict[str, Any]:
     arguments = ["hidden_states", "gate"] if is_gated else ["hidden_states"]
     if list(weights) == ["weight"] and eps and _arguments(module) == arguments:
         width = len(module.weight)
-        twin = copy.copy(module)
-        vars(twin).update(torch_private.as_attributes(parameters={"weight": fixed_randn(width)}))
+        twin = _with_weight(module, fixed_randn(width))
         x = fixed_randn(2, 2, width) * torch.tensor([[1], [1e-3]], device="cpu")
         gate = fixed_randn(3, 2, width)[1:] if is_gated else None
         groups = getattr(module, "group_size", 0), width // getattr(module, "n_groups", 1), 0
@@ -88,9 +94,14 @@ class Norm(Replacement, kind="norm"):
 
     def forward(self, hidden_states: Tensor) -> Any:
         # If input and weight differ in dtype, models disagree on the dtype of the result.
-        if can_run(hidden_states) and hidden_states.dtype == self.weight.dtype:
-            return _normalise(self, self._opwright, hidden_states, None)
-        return self._original.forward(self, hidden_states)
+        weight = self.weight
+        if not can_run(hidden_states) or hidden_states.dtype != weight.dtype or is_transformed():
+            return self._original.forward(self, hidden_states)
+        result = _normalise(self, self._opwright, hidden_states, None)
+        return twice_differentiable(result, self._run_theirs, hidden_states, weight)
+
+    def _run_theirs(self, hidden_states: Tensor, weight: Tensor) -> Any:
+        return self._original.forward(_with_weight(self, weight), hidden_states)
 
 
 class Gelu(Replacement, kind="gelu"):
