@@ -409,14 +409,13 @@ def test_an_eager_function_that_does_more_is_left_alone(change, monkeypatch):
     assert not any(isinstance(module, Attention) for module in model.modules())
 
 
-def test_adapters_train(calls):
-    peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-    results = []
-    for model in pair("llama", "sdpa"):
-        torch.manual_seed(0)
-        results.append(gradients(peft.get_peft_model(model, config), attention_mask=padding()))
-    assert_close(*results)
+def test_only_the_queries_may_train(calls):
+    """As with an adapter on their projection."""
+    models = pair("llama", "eager")
+    for model in models:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("q_proj" in name)
+    assert_close(*(gradients(model, attention_mask=padding()) for model in models))
     assert len(calls) == 2
 
 

@@ -84,6 +84,7 @@ def test_the_indexer_of_deepseek_v32_is_rescaled_too(smooth):
     sizes = {"q_lora_rank": 16, "kv_lora_rank": 16, "num_key_value_heads": 4, "v_head_dim": 8}
     sizes |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "index_head_dim": 16}
     model = with_outliers(small("DeepseekV32ForCausalLM", **sizes, index_n_heads=4, index_topk=16))
+    hf.accelerate(model)
     want = logits(model, tokens(1, 128))
     assert "model.layers.0.self_attn.indexer.wq_b.weight" in smooth(model, tokens(1, 128))
     assert_identical(logits(model, tokens(1, 128)), want)
@@ -295,6 +296,7 @@ def test_padding_is_not_counted(smooth):
 def test_a_models_own_inputs_are_taken(architecture, smooth):
     settings = {"num_mel_bins": 8, "max_source_positions": 15, "decoder_start_token_id": 1}
     original = with_outliers(small(architecture, **settings, begin_suppress_tokens=None)).bfloat16()
+    hf.accelerate(original)
     features = torch.randn(2, 8, 30)
     inputs = {"input_features": features.bfloat16(), "decoder_input_ids": tokens()}
     for calibration in (features, [{"input_features": features.numpy()}], inputs):

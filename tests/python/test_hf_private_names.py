@@ -27,7 +27,7 @@ LOADING = "transformers.core_model_loading"
 
 # What fails without each name. The features are those of hf_missing_names.py.
 DISABLED = {
-    "torch._C:_AutoDispatchBelowAutograd": {"autograd", "autocast", "cache", "moe"},
+    "torch._C:_AutoDispatchBelowAutograd": {"autograd", "autocast", "cache", "moe", "calibration"},
     "torch._C:_ExcludeDispatchKeyGuard": {"autocast"},
     "torch._C:_current_graph_task_id": {"cache", "moe", "mixers"},
     "torch._C:_is_fwd_grad_enabled": {"moe"},
@@ -81,7 +81,11 @@ def test_nothing_is_missing_in_the_installed_versions():
 
 def test_experts_without_their_gate_function_are_left_alone(monkeypatch):
     model = tiny("mixtral", experts_implementation="eager")
-    experts, want = model.model.layers[0].mlp.experts, logits(model)
+    experts = model.model.layers[0].mlp.experts
+    hf.accelerate(model)
+    for layer in model.model.layers:
+        hf.restore(layer.mlp.experts)
+    want = logits(model)
     monkeypatch.delattr(type(experts), "_apply_gate")
     assert (
         "lacks transformers.models.mixtral"
