@@ -275,11 +275,11 @@ def _scan(mixer: Mixer, x: Any, dt: Any, A: Any, B: Any, C: Any, z: Any, state: 
 
 
 def _mlp(mlp: Mlp, x: Any) -> Any:
-    parts, width = [_project(layer, x) for layer in mlp.first], mlp.down.inputs
-    if mlp.first[0].outputs != width:
-        parts = [parts[0][..., :width], parts[0][..., width:]]
-    hidden = opwright.gated_activation(*parts, activation=mlp.activation, out=parts[0])
-    out = _project(mlp.down, hidden)
+    gate, width = _project(mlp.first[0], x), mlp.down.inputs
+    up = _project(mlp.first[1], x) if len(mlp.first) == 2 else None
+    if gate.shape[-1] != width:
+        gate, up = gate[..., :width], gate[..., width:]
+    out = _project(mlp.down, opwright.gated_activation(gate, up, mlp.activation, out=gate))
     if mlp.output_gate is None:
         return out
     # The weight of a lone expert is the sigmoid of its logit.
