@@ -72,7 +72,8 @@ _MUP |= {"ssm_out_multiplier": 0.5, "ssm_multipliers": [0.6, 0.7, 0.8, 0.9, 1.1]
 MIXERS = {
     "mamba2": MAMBA["mamba2"] | _LIMITS | {"use_bias": True},
     "bamba": MAMBA["bamba"] | {"mamba_conv_bias": False},
-    "falcon_h1": MAMBA["falcon_h1"] | _MUP,
+    "falcon_h1": MAMBA["falcon_h1"] | _MUP | {"mamba_norm_before_gate": True},
+    "falcon_h1-gate_first": MAMBA["falcon_h1"] | {"mamba_norm_before_gate": False},
     "falcon_h1-no_norm": MAMBA["falcon_h1"] | {"mamba_rms_norm": False},
     "granitemoehybrid": MAMBA["granitemoehybrid"] | _GRANITE,
     "granitemoehybrid-dense": MAMBA["granitemoehybrid"]

@@ -87,6 +87,14 @@ def ours(model, inputs, mask, calls=CALLS, run=step):
     return torch.cat(results, 1)[mask.bool()]
 
 
+def replayed(decoder, tokens, extra, states):
+    """`step` as a program that borrows the states."""
+    program = opwright.Program()
+    symbols = [program.input(tensor.shape, tensor.dtype) for tensor in (tokens, *extra)]
+    program.finish(step(decoder, symbols[0], symbols[1:], states))
+    return program.run(tokens, *extra)
+
+
 def batch(padding=PADDING):
     ids = tokens(len(padding), sum(CALLS))
     return ids, (torch.arange(sum(CALLS)) >= torch.tensor(padding)[:, None]).long()
@@ -100,16 +108,18 @@ def token_errors(got, want):
 @each_of(*NAMES)
 def test_a_padded_batch_through_the_cache(name):
     model = shared_model(name)
-    want = theirs(model, *batch())
-    assert token_errors(ours(model, *batch()), want).max() < 2e-5
+    want, got = theirs(model, *batch()), ours(model, *batch())
+    assert token_errors(got, want).max() < 2e-5
+    assert torch.equal(ours(model, *batch(), run=replayed), got)
 
 
 @each_of(*NAMES)
 def test_embeddings_without_a_cache(name):
     model, (_, mask) = shared_model(name), batch()
     inputs = torch.randn(*mask.shape, 32), mask, [sum(CALLS)]
-    want = theirs(model, *inputs)
-    assert token_errors(ours(model, *inputs), want).max() < 2e-5
+    want, got = theirs(model, *inputs), ours(model, *inputs)
+    assert token_errors(got, want).max() < 2e-5
+    assert torch.equal(ours(model, *inputs, run=replayed), got)
 
 
 @each_of("llama", "gpt2", "phi3", "qwen2_moe", "gpt_oss", "falcon_h1", "nemotron_h-latent")
@@ -118,7 +128,9 @@ def test_int8_layers_beside_float_ones(name):
     skip = r"re:.*\.0\..*(k|o|c)_proj"
     summary = opwright.hf.accelerate(model, "w8a8", skip=skip, quantize_head=False)
     assert "linear, W8A8" in summary.replaced.values()
-    errors = token_errors(ours(model, *batch()), theirs(model, *batch()))
+    got = ours(model, *batch())
+    assert torch.equal(ours(model, *batch(), run=replayed), got)
+    errors = token_errors(got, theirs(model, *batch()))
     # The last bit of an activation may move a code, which then shows in the later tokens.
     assert errors.min() < 2e-6
     assert errors.max() < 0.05
@@ -130,6 +142,7 @@ def test_16_bits_are_as_accurate_as_the_models_own(name, dtype):
     model = decoder_model(name).to(dtype)
     got, own = ours(model, *batch()), theirs(model, *batch())
     assert got.dtype == own.dtype
+    assert torch.equal(ours(model, *batch(), run=replayed), got)
     exact = theirs(model.float(), *batch())
     errors = [token_errors(result.float(), exact).median() for result in (got, own)]
     assert errors[0] < 1.5 * errors[1]
