@@ -134,6 +134,7 @@ generate: env-generate
 	$(PY) -m codegen
 
 compare: all package env-compare
+	@tools/require.sh c++
 	CACHE=$(CACHE) $(PY) -m bench $(ARGS)
 
 compare-commit: all # the speed of each op beside that of the commit in ARGS

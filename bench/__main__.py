@@ -9,12 +9,12 @@ import json
 import time
 from pathlib import Path
 
-from bench import install
+from bench import install, selection
 
 # Modules of this package, each with a `compare` that yields tables.
 COMPARISONS = (
     *("w8a8", "zen", "tiers", "scale_blocks", "prelu", "compressor", "mamba", "moe"),
-    *("attention", "small_ops", "ceilings", "accuracy", "models", "verify"),
+    *("attention", "small_ops", "ceilings", "accuracy", "models", "families", "verify"),
 )
 
 
@@ -25,6 +25,7 @@ class Options:
     machine: str | None
     json: Path
     keep_docs: bool
+    part: selection.Selection
 
 
 def _run(options: Options) -> None:
@@ -41,11 +42,13 @@ def _run(options: Options) -> None:
     cpu = options.machine or _native.machine()[0]
     machine = f"{cpu}, `{opw.isa()}`, {torch.get_num_threads()} cores"
     print(f"Opwright {opw.__version__} on {machine}")
+    options.json.parent.mkdir(parents=True, exist_ok=True)
     tables, start = {}, time.monotonic()
     for index, name in enumerate(options.names, 1):
         minutes = (time.monotonic() - start) / 60
         print(f"\n## {name} ({index} of {len(options.names)}, after {minutes:.0f} minutes)")
-        for table in importlib.import_module(f"bench.{name}").compare():
+        compare = importlib.import_module(f"bench.{name}").compare
+        for table in compare(options.part) if name == "models" else compare():
             tables[table.key] = {"title": table.title, "rows": table.rows}
             results = json.dumps({"machine": machine, "tables": tables}, indent=1)
             _output.write_text(options.json, results)
@@ -65,7 +68,14 @@ def main() -> None:
     add("--machine", metavar="TEXT", help="what the captions call this CPU")
     add("--json", type=Path, default=Path("build/compare.json"), metavar="FILE")
     add("--keep-docs", action="store_true", help="leave the tables and the chart of docs/ alone")
-    options = Options(**vars(parser.parse_args()))
+    selection.add_options(parser)
+    given = vars(parser.parse_args())
+    part = selection.Selection(given.pop("models"), given.pop("rows"), given.pop("rounds"))
+    options = Options(**given, part=part)
+    if part != selection.Selection():
+        if options.names != ["models"]:
+            parser.error("--model, --rows and --rounds must follow the one name `models`")
+        options.keep_docs = True
     if unknown := set(options.names) - set(COMPARISONS):
         parser.error(f"no comparison is called {unknown.pop()}; expected {', '.join(COMPARISONS)}")
     options.names = options.names or list(COMPARISONS)

@@ -37,6 +37,14 @@ def share(result: dict[str, Any]) -> str:
     return f"{result['share_of_ceiling']:.0%} of {result['bound']}"
 
 
+def bandwidth() -> float:
+    """The bytes a second that memory gives right now, from a product that only waits for it."""
+    result = measure("quant_matmul 1 4096 4096 0 1 b=packed")[0]
+    if result["bound"] != "memory":
+        raise RuntimeError(f"{result['problem']} is not bound by memory on this CPU")
+    return float(result["gbps"] * 1e9 / result["share_of_ceiling"])
+
+
 def _every_op() -> Table:
     table = Table("ceilings", "The problems of `make bench`", "problem", "ms", "ceiling")
     for result in measure():

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import ctypes
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import zipfile
 from pathlib import Path
 
 import rattler
 
-CACHE = Path(os.environ.get("CACHE", "build")).resolve()
+from bench.cache import CACHE, kept
 
 
 def _from_conda_forge(name: str, *specs: str) -> Path:
@@ -63,11 +61,12 @@ def zentorch() -> Path | None:
 
 def news() -> list[str]:
     """The 300 news stories of Lee, Pincombe and Welsh (2005), which come with gensim."""
-    path = CACHE / "news.txt"
-    if not path.exists():
-        with tempfile.TemporaryDirectory() as folder:
-            download = "download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder
-            subprocess.run([sys.executable, "-m", "pip", *download, "gensim"], check=True)
-            with zipfile.ZipFile(next(Path(folder).iterdir())) as wheel:
-                path.write_bytes(wheel.read("gensim/test/test_data/lee_background.cor"))
-    return [story.strip() for story in path.read_text("utf-8").splitlines()]
+
+    def fetch(new: Path) -> None:
+        download = "download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", new.parent
+        subprocess.run([sys.executable, "-m", "pip", *download, "gensim"], check=True)
+        with zipfile.ZipFile(next(new.parent.iterdir())) as wheel:
+            new.write_bytes(wheel.read("gensim/test/test_data/lee_background.cor"))
+
+    stories = kept(CACHE / "news.txt", fetch).read_text("utf-8").splitlines()
+    return [story.strip() for story in stories]

@@ -1,242 +1,323 @@
-"""Whole Hugging Face models, with and without `accelerate`."""
+"""Whole models through `generate`, beside llama.cpp on the same weights."""
 
 from __future__ import annotations
 
-import copy
-import gc
-import inspect
+import contextlib
+import ctypes
+import functools
 import multiprocessing
-import re
-import warnings
+import os
+import statistics
+import subprocess
+import sys
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 import transformers
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
-from bench.table import Table
-from bench.timing import race
+from bench import accuracy, ceilings, generating, texts
+from bench.cache import CACHE, kept
+from bench.llama_cpp import install
+from bench.llama_cpp.peer import Context, Peer, started
+from bench.selection import MODELS, Selection
+from bench.table import Cell, Table
+from bench.timing import Race, SelfTimed, take_turns
 from opwright import hf
 
-DENSE = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-MAMBA = "Mamba-2 130M, random weights"
-PROMPT = 256
+PEER_FORM = "Q8_0"
+SHORT, LONG, PROMPT, BATCH = 32, 2000, 512, 8
+ROUNDS, PROMPT_ROUNDS = 7, 3
+OURS = "Opwright"
 
-# Real layer sizes, with seeded random weights.
-MAMBA2_130M: dict[str, Any] = {"hidden_size": 768, "num_hidden_layers": 24, "num_heads": 24}
-MAMBA2_130M |= {"n_groups": 1, "vocab_size": 50288, "tie_word_embeddings": True}
-DEEPSEEK_V4: dict[str, Any] = {"num_hidden_layers": 2, "n_routed_experts": 8, "vocab_size": 4096}
-DEEPSEEK_V4 |= {"mlp_layer_types": ["moe"] * 2, "num_experts_per_tok": 2}
-DEEPSEEK_V4 |= {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"]}
-
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
+Rows = Iterator[tuple[Cell, ...]]
 
 
-def _pretrained(name: str, dtype: torch.dtype = torch.float32) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+class _Subject:
+    """One pretrained model, in each form that is compared. Forms are made when first needed."""
+
+    def __init__(self, key: str, rounds: int | None = None) -> None:
+        self.key, self.name, self.rounds = key, MODELS[key], rounds
+        self.label = self.name.rpartition("/")[2]
+        wanted, unwanted = ["*.json", "*.safetensors", "merges.txt"], ["*/*"]
+        self.checkpoint = Path(
+            huggingface_hub.snapshot_download(
+                self.name, allow_patterns=wanted, ignore_patterns=unwanted
+            )
+        )
+
+    def accelerated(self, quantize: str | None) -> Any:
+        auto = transformers.AutoModelForCausalLM
+        model = auto.from_pretrained(self.checkpoint, dtype=torch.bfloat16)
+        hf.accelerate(model, quantize)
+        return model
+
+    @functools.cached_property
+    def int8(self) -> Any:
+        return self.accelerated("w8a8")
+
+    @functools.cached_property
+    def _news(self) -> Tensor:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.checkpoint)
+        return torch.tensor(tokenizer(texts.news()).input_ids)
+
+    def text(self, sequences: int, count: int) -> Tensor:
+        return self._news[: sequences * count].view(sequences, count)
+
+    def peer(
+        self, form: str, flash_attention: bool, sequences: int, capacity: int
+    ) -> contextlib.AbstractContextManager[Peer]:
+        weights = install.weights(self.checkpoint, form)
+        return started(weights, torch.get_num_threads(), flash_attention, sequences, capacity)
+
+    @contextlib.contextmanager
+    def peers(self, form: str, sequences: int, capacity: int) -> Iterator[dict[str, Peer]]:
+        """With and without flash attention. Which is faster depends on the work."""
+        with (
+            self.peer(form, False, sequences, capacity) as plain,
+            self.peer(form, True, sequences, capacity) as flash,
+        ):
+            yield {form: plain, f"{form}, flash": flash}
+
+    @contextlib.contextmanager
+    def peer_step_timers(self, form: str, ids: Tensor, steps: int) -> Iterator[SelfTimed]:
+        tokens, timers = ids.numpy(), dict[str, Callable[[], float]]()
+        with self.peers(form, len(ids), ids.shape[1] + steps) as peers:
+            for name, call in peers.items():
+                call(Context.fill, tokens[:, :-1])
+                timers[name] = partial(call, Context.step_seconds, tokens, steps)
+            yield timers
 
 
-def _seeded(kind: str, sizes: dict[str, Any]) -> Any:
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **sizes)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+# ---- Speed ----
 
 
-# ---- W8A8 ----
+def _steps(model: Any) -> int:
+    """The tokens of a turn. They read about 6 GB, so that turns are short on any model."""
+    return min(max(round(6e9 / generating.token_bytes(model, 0)), 4), 32)
 
 
-def _ours(name: str) -> Any:
-    model = _pretrained(name)
-    hf.accelerate(model, "w8a8")
-    return model
+def _around(ours: Callable[[], float], peers: SelfTimed) -> SelfTimed:
+    """Our turn is next to that of each peer."""
+    before, after = peers.items()
+    return dict([before, (OURS, ours), after])
 
 
-def _dynamic_int8(name: str) -> Any:
-    """Of all layers but the head, with a scale per channel. It does not know GPT-2's Conv1D."""
-    model = _pretrained(name)
-    for place, layer in list(model.named_modules()):
-        if isinstance(layer, Conv1D):
-            linear = torch.nn.Linear(layer.nx, layer.nf, device="meta")
-            linear.weight, linear.bias = torch.nn.Parameter(layer.weight.T), layer.bias
-            model.set_submodule(place, linear)
-    scheme = {torch.nn.Linear: torch.ao.quantization.per_channel_dynamic_qconfig}
-    with warnings.catch_warnings(action="ignore"):
-        torch.ao.quantization.quantize_dynamic(model.base_model, scheme, inplace=True)
-    return model
+def _cells(
+    race: Race, name: str, tokens: int, other: str, other_tokens: int, target: float | None
+) -> tuple[Cell, ...]:
+    """The columns from "tokens/s" to "target", given the tokens that each one's seconds are for."""
+    ratio = race.speedup(name, other) * tokens / other_tokens
+    verdict = "" if target is None else f"{target}{'' if ratio >= target else ', missed'}"
+    return tokens / race.seconds(name), other, other_tokens / race.seconds(other), ratio, verdict
 
 
-FORMS: dict[str, Callable[[str], Any]] = {
-    "float32": _pretrained,
-    "bfloat16": partial(_pretrained, dtype=torch.bfloat16),
-    "PyTorch int8": _dynamic_int8,
-    "Opwright": _ours,
+def _one_sequence(
+    subject: _Subject, model: Any, form: str, context: int, target: float
+) -> tuple[Cell, ...]:
+    ids, steps = subject.text(1, context), _steps(model)
+    ours = generating.step_timer(model, ids, steps)
+    with subject.peer_step_timers(form, ids, steps) as peers:
+        before = ceilings.bandwidth()
+        race = take_turns(_around(ours, peers), subject.rounds or ROUNDS)
+        bandwidth = (before + ceilings.bandwidth()) / 2
+    size = generating.token_bytes(model, context + steps // 2)
+    share = f"{size / race.seconds(OURS) / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
+    return *_cells(race, OURS, 1, race.fastest(peers), 1, target), size / 1e6, share
+
+
+def _decoding(subject: _Subject) -> Rows:
+    target = 1.0 if subject.key == "1.7B" else 1.1
+    yield "decoding", *_one_sequence(subject, subject.int8, PEER_FORM, SHORT, target)
+
+
+def _long(subject: _Subject) -> Rows:
+    yield f"after {LONG:,}", *_one_sequence(subject, subject.int8, PEER_FORM, LONG, 1.2)
+
+
+def _bf16(subject: _Subject) -> Rows:
+    yield "decoding in bf16", *_one_sequence(subject, subject.accelerated(None), "bf16", SHORT, 1.0)
+
+
+def _prompt(subject: _Subject) -> Rows:
+    ids = subject.text(1, PROMPT)
+    ours = partial(generating.prompt_seconds, subject.int8, ids)
+    ours()  # records the program
+    with subject.peers(PEER_FORM, 1, PROMPT) as peers:
+        timers: SelfTimed = {}
+        for name, call in peers.items():
+            call(Context.prompt_seconds, ids[:, :SHORT].numpy())  # maps the weights
+            timers[name] = partial(call, Context.prompt_seconds, ids.numpy())
+        race = take_turns(_around(ours, timers), subject.rounds or PROMPT_ROUNDS)
+    yield f"prompt of {PROMPT}", *_cells(race, OURS, PROMPT, race.fastest(timers), PROMPT, 2.5)
+
+
+def _batch(subject: _Subject) -> Rows:
+    ids, steps = subject.text(BATCH, SHORT), max(_steps(subject.int8) // 2, 3)
+    one, many = (generating.step_timer(subject.int8, rows, steps) for rows in (ids[:1], ids))
+    with (
+        subject.peer_step_timers(PEER_FORM, ids, steps) as peers,
+        subject.peer_step_timers(PEER_FORM, ids[:1], steps) as singles,
+    ):
+        singles = {f"one sequence, {name}": timer for name, timer in singles.items()}
+        timers = {"one sequence": one} | _around(many, peers) | singles
+        race = take_turns(timers, subject.rounds or ROUNDS)
+    work, best = f"{BATCH} sequences", race.fastest(peers)
+    yield work, *_cells(race, OURS, BATCH, "one sequence", 1, 5.0)
+    yield work, *_cells(race, OURS, BATCH, best, BATCH, None)
+    yield f"{work} in llama.cpp", *_cells(race, best, BATCH, race.fastest(singles), 1, None)
+
+
+@contextlib.contextmanager
+def _busy_cores() -> Iterator[None]:
+    """A spinning process for each core. They end with this one, even if it is killed."""
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
+    with contextlib.ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            stack.callback(stack.enter_context(subprocess.Popen([sys.executable, "-c", spin])).kill)
+        yield
+
+
+def _busy(subject: _Subject) -> Rows:
+    timer = generating.step_timer(subject.int8, subject.text(1, SHORT), _steps(subject.int8) // 2)
+    usual = torch.get_num_threads()
+
+    def on(threads: int) -> float:
+        torch.set_num_threads(threads)
+        seconds = timer()
+        torch.set_num_threads(usual)
+        return seconds
+
+    timers: SelfTimed = {OURS: partial(on, 2), "one thread": partial(on, 1)}
+    take_turns(timers, 1)  # records the programs for these counts
+    with _busy_cores():
+        race = take_turns(timers, subject.rounds or ROUNDS)
+    yield "two threads, busy cores", *_cells(race, OURS, 1, "one thread", 1, 0.7)
+
+
+SPEEDS: dict[str, Callable[[_Subject], Rows]] = {
+    "decoding": _decoding,
+    "long": _long,
+    "prompt": _prompt,
+    "batch": _batch,
+    "busy": _busy,
+    "bf16": _bf16,
 }
 
 
-@torch.no_grad()
-def _prefill(model: Any, ids: torch.Tensor) -> Any:
-    return model(ids, logits_to_keep=1, use_cache=True)
+# ---- Accuracy ----
 
 
-def _decoding(model: Any, ids: torch.Tensor) -> Callable[[], object]:
-    """A call is one greedy token, after a prompt of 32."""
-
-    def steps() -> Iterator[None]:
-        out = _prefill(model, ids[:, :32])
-        cache = next(value for value in out.values() if isinstance(value, transformers.Cache))
-        takes = inspect.signature(model.forward).parameters
-        name = next(name for name in ("cache", "cache_params", "past_key_values") if name in takes)
-        while True:
-            with torch.no_grad():
-                out = model(out.logits.argmax(-1), use_cache=True, **{name: cache})
-            yield
-
-    return steps().__next__
+def _kept_tensor(path: Path, make: Callable[[], Tensor]) -> Tensor:
+    tensor: Tensor = torch.load(kept(path, lambda new: torch.save(make(), new)))
+    return tensor
 
 
-def _speeds(models: dict[str, Any], ids: torch.Tensor) -> dict[str, tuple[float, ...]]:
-    """Tokens a second and the ratio to the first model, of prefill and of decoding."""
-    prefill = race(
-        {key: partial(_prefill, model, ids) for key, model in models.items()}, 0, fewest_rounds=3
-    )
-    decoding = race({key: _decoding(model, ids) for key, model in models.items()})
-    first = next(iter(models))
-    return {
-        key: (
-            ids.shape[1] / prefill.seconds(key),
-            prefill.speedup(key, first),
-            1 / decoding.seconds(key),
-            decoding.speedup(key, first),
-        )
-        for key in models
-    }
+def _accuracy(subject: _Subject) -> Rows:
+    """Only our own predictions are made anew in each run."""
+    windows = subject.text(accuracy.WINDOWS, accuracy.WINDOW)
+    text = f"{zlib.crc32(windows.numpy().tobytes()):08x}"
+
+    def of_transformers() -> Tensor:
+        return accuracy.float_predictions(subject.name, torch.bfloat16, {"": windows})[""]
+
+    def of_peer(form: str) -> Tensor:
+        def predict() -> Tensor:
+            with subject.peer(form, True, 1, accuracy.WINDOW) as call:
+                rows = windows[:, None, :-1].numpy()
+                logits = [call(Context.logits, row, accuracy.WINDOW // 2)[0] for row in rows]
+            return torch.cat([torch.from_numpy(part) for part in logits]).log_softmax(-1)
+
+        path = install.weights(subject.checkpoint, form).with_suffix(f".{text}.pt")
+        return _kept_tensor(path, predict)
+
+    def row(form: str, size: int, got: Tensor, want: Tensor, origin: str) -> tuple[Cell, ...]:
+        divergence, _, same_top_token = accuracy.distances(want, got, windows)
+        return subject.label, form, size / 1e6, origin, divergence, same_top_token
+
+    def size_of(form: str) -> int:
+        return install.weights(subject.checkpoint, form).stat().st_size
+
+    folder = CACHE / f"transformers-{transformers.__version__}"
+    floats = _kept_tensor(folder / f"{subject.checkpoint.name}.{text}.pt", of_transformers)
+    ours, peer_floats = accuracy.predictions(subject.int8, windows), of_peer("bf16")
+    yield row(OURS, generating.weight_bytes(subject.int8), ours, floats, "transformers")
+    yield row(PEER_FORM, size_of(PEER_FORM), of_peer(PEER_FORM), peer_floats, "llama.cpp")
+    yield row("llama.cpp's bf16", size_of("bf16"), peer_floats, floats, "transformers")
 
 
-def _megabytes(name: str, form: str) -> tuple[float, float]:
-    """In a fresh process: the peak up to generating, and what stays, beyond the imports."""
-
-    def resident(field: str) -> float:
-        return (
-            int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-        )
-
-    transformers.AutoModelForCausalLM._model_mapping[
-        type(transformers.AutoConfig.from_pretrained(name))
-    ]
-    before = resident("VmRSS")
-    model = FORMS[form](name)
-    model.generate(torch.arange(8)[None], max_new_tokens=2)
-    return resident("VmHWM") - before, resident("VmRSS") - before
+# ---- Memory ----
 
 
-def _quantized() -> Table:
-    columns = "prefill tokens/s", "prefill ratio", "decoding tokens/s", "decoding ratio"
-    table = Table(
-        "models-int8",
-        f"A prompt of {PROMPT}, with ratios to float32",
-        "model",
-        "form",
-        *columns,
-        "peak MB",
-        "then MB",
-    )
-    fresh = multiprocessing.get_context("forkserver")
-    fresh.set_forkserver_preload([__name__])
-    gc.collect()  # pages of a checkpoint cannot be handed back while another process maps them
-    for name in DENSE:
-        megabytes = {}
-        for form in FORMS:
-            with ProcessPoolExecutor(1, fresh) as process:
-                megabytes[form] = process.submit(_megabytes, name, form).result()
-        speeds = _speeds(
-            {form: make(name) for form, make in FORMS.items()}, torch.arange(PROMPT)[None]
-        )
-        for form in FORMS:
-            table.add(name, form, *speeds[form], *megabytes[form])
+def _resident_bytes() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _growth(key: str, threads: int) -> list[tuple[Cell, ...]]:
+    """Needs a fresh process, where no freed memory can take up the growth unseen."""
+    torch.set_num_threads(threads)
+    subject = _Subject(key)
+    model, ids = subject.int8, subject.text(1, SHORT)
+    generating.generate(model, ids, 4)  # records the programs
+    ctypes.CDLL(None).malloc_trim(0)
+    sizes = generating.at_each_token(_resident_bytes, model, ids, 1 + LONG)
+    rows: list[tuple[Cell, ...]] = []
+    for count in range(LONG // 4, LONG + 1, LONG // 4):
+        figures = sizes[count], sizes[count] - sizes[0], generating.cache_bytes(model.config, count)
+        rows.append((subject.label, str(count), *(size / 1e6 for size in figures)))
+    return rows
+
+
+def _memory(key: str) -> Table:
+    columns = "model", "new tokens", "resident MB", "growth MB", "the cache's growth MB"
+    table = Table("models-memory", "Memory during one call of `generate`", *columns)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        for row in process.submit(_growth, key, torch.get_num_threads()).result():
+            table.add(*row)
     return table
 
 
-# ---- Float models ----
+# ---- The tables ----
 
 
-def _twins(model: Any) -> dict[str, Any]:
-    """The model, and an accelerated one on the same weights."""
-    ours = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-    hf.accelerate(ours)
-    return {"transformers": model, "Opwright": ours}
-
-
-def _losses(model: Any, ids: torch.Tensor) -> torch.Tensor:
-    """Of 20 steps. The weights are put back."""
-    saved, losses = copy.deepcopy(model.state_dict()), []
-    optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-3)
-    for row in ids:
-        loss = model(row[None], labels=row[None], use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach())
-    model.eval().load_state_dict(saved)
-    return torch.stack(losses)
-
-
-FLOAT_MODELS: dict[str, Callable[[], Any]] = {
-    MAMBA: partial(_seeded, "mamba2", MAMBA2_130M),
-    MOE: partial(_pretrained, MOE),
-    "DeepSeek-V4, 2 layers of 8 experts, random weights": partial(
-        _seeded, "deepseek_v4", DEEPSEEK_V4
-    ),
-}
-
-
-def _float_models() -> Table:
-    columns = "prefill tokens/s", "prefill ratio", "decoding tokens/s", "decoding ratio"
-    table = Table(
-        "models-float",
-        "float32 beside transformers",
-        "model",
-        "prompt",
-        *columns,
-        "logits differ by",
-        "same 16 tokens",
+def _speed_table() -> Table:
+    return Table(
+        "models-speed",
+        f"Through `generate`, beside llama.cpp from llama-cpp-python {install.VERSION}",
+        *("model", "work", "tokens/s", "beside", "its tokens/s", "ratio", "target"),
+        *("MB a token", "ceiling"),
     )
-    for name, prompt in [(MAMBA, 4 * PROMPT), *((name, PROMPT) for name in FLOAT_MODELS)]:
-        models, ids = _twins(FLOAT_MODELS[name]()), torch.randint(4096, (1, prompt))
-        want, got = (_prefill(model, ids).logits for model in models.values())
-        texts = [
-            m.generate(ids[:, :8], max_new_tokens=16, do_sample=False) for m in models.values()
-        ]
-        checks = f"{(got - want).abs().max():.0e}", "yes" if torch.equal(*texts) else "no"
-        table.add(name, str(prompt), *_speeds(models, ids)["Opwright"], *checks)
-    return table
 
 
-def _training() -> Table:
-    table = Table(
-        "models-training",
-        "20 steps of clipped SGD on 16 new tokens each, float32",
-        "model",
-        "first loss",
-        "last",
-        "losses differ by",
-    )
-    # transformers would pad each step to a chunk of 256, for the same result.
-    short = partial(_seeded, "mamba2", MAMBA2_130M | {"chunk_size": 16})
-    for name, make in (FLOAT_MODELS | {MAMBA: short}).items():
-        ids = torch.randint(4096, (20, 16))
-        want, got = (_losses(model, ids) for model in _twins(make()).values())
-        table.add(name, want[0].item(), want[-1].item(), f"{(got - want).abs().max():.0e}")
-    return table
-
-
-def compare() -> Iterator[Table]:
-    yield _quantized()
-    yield _float_models()
-    yield _training()
+def compare(selection: Selection) -> Iterator[Table]:
+    works = [work for name, work in SPEEDS.items() if name in selection.rows]
+    speeds = _speed_table() if works else None
+    distances: list[tuple[Cell, ...]] = []
+    for key in selection.models:
+        subject = _Subject(key, selection.rounds)
+        if speeds:
+            for row in (row for work in works for row in work(subject)):
+                speeds.add(subject.label, *row, *[""] * (len(speeds.columns) - 1 - len(row)))
+        if "accuracy" in selection.rows:
+            distances += _accuracy(subject)
+    if speeds:
+        prompts = [float(row["ratio"]) for row in speeds.rows if "prompt" in str(row["work"])]
+        if len(prompts) == len(MODELS):
+            speeds.note(
+                f"prompts: geometric mean {statistics.geometric_mean(prompts):.2f}, target 3.5"
+            )
+        yield speeds
+    if distances:
+        columns = "model", "form", "MB", "from the bf16 of", "KL", "same top token"
+        table = Table("models-accuracy", "Size, and distance from bfloat16 on news", *columns)
+        for row in distances:
+            table.add(*row)
+        yield table
+    if "memory" in selection.rows:
+        yield _memory(selection.models[0])

@@ -46,6 +46,9 @@ class Table:
         if run.returncode:
             raise RuntimeError(f"{module} failed")
 
+    def note(self, text: str) -> None:
+        self._write("", f"- {text}")
+
     def summarise(self, *columns: str) -> None:
         self._write("")
         for column in columns:

@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from bench import install
+from bench.cache import CACHE
 from opwright import _output
 
 _ANSWERER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -47,7 +48,7 @@ def code() -> str:
 
 def _answers() -> list[str]:
     """Sampled once, and kept."""
-    path = install.CACHE / "chat.json"
+    path = CACHE / "chat.json"
     if not path.exists():
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(_ANSWERER, padding_side="left")
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(_ANSWERER, dtype="float32")

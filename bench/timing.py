@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 Contenders = dict[str, Callable[[], object]]
+SelfTimed = dict[str, Callable[[], float]]  # each returns its seconds
 
 _WARM_UP_SECONDS = 0.004  # also lets the threads of the last contender stop spinning
 _ROUND_SECONDS = 0.01
 _LONG_SECONDS = 0.2  # a call that needs no warming up
 _MOST_ROUNDS = 101
+_PAUSE_SECONDS = 0.03  # until the threads of another process have stopped spinning
 
 
 @dataclass(frozen=True)
@@ -56,4 +58,14 @@ def race(contenders: Contenders, seconds: float = 3, fewest_rounds: int = 9) -> 
                 continue
             batch = max(1, int(_ROUND_SECONDS / 10 / estimate))
             rounds[name].append(_mean_time(contenders[name], _ROUND_SECONDS, batch))
+    return Race(rounds)
+
+
+def take_turns(contenders: SelfTimed, count: int) -> Race:
+    """Forwards and backwards by turns, so that a steady drift favours nobody."""
+    rounds: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(count):
+        for name in reversed(contenders) if turn % 2 else contenders:
+            time.sleep(_PAUSE_SECONDS)
+            rounds[name].append(contenders[name]())
     return Race(rounds)

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Makes sure that the system packages for these jobs are there: build, test, python, lint, clang,
+# Makes sure that the system packages for these jobs are there: build, test, c++, python, lint, clang,
 # cross, ccache and speech.
 # As root on Debian or Ubuntu it installs what is missing; elsewhere it says what to install.
 set -eu
@@ -36,6 +36,9 @@ for job in "$@"; do
         need libdlpack-dev has_header dlpack/dlpack.h
         need g++ has "${CXX:-c++}"
         need pkg-config has pkg-config
+        ;;
+    c++)
+        need g++ has "${CXX:-c++}"
         ;;
     python)
         need "python3-venv python3-dev" has_python

@@ -4,8 +4,10 @@ import os
 import re
 
 import pytest
+import transformers
 
-from bench import publish
+from bench import generating, publish
+from bench.cache import kept
 from bench.table import Table
 from support import ROOT
 
@@ -49,3 +51,35 @@ def test_every_table_has_a_place_in_the_docs():
     places = re.findall(r"<!-- table (\S+) -->", (ROOT / publish.PAGE).read_text())
     assert len(keys) > 20
     assert keys <= set(places)
+
+
+def test_what_is_kept_appears_whole_and_is_made_once(tmp_path):
+    def interrupted(new):
+        new.write_text("half")
+        raise KeyboardInterrupt
+
+    def make(new):
+        assert not os.listdir(new.parent)
+        new.write_text("whole")
+
+    path = tmp_path / "cache" / "weights"
+    with pytest.raises(KeyboardInterrupt):
+        kept(path, interrupted)
+    assert not path.exists()
+    (of_killed_run := path.with_name(".weights.part")).mkdir()
+    (of_killed_run / "weights").write_text("half")
+    assert kept(path, make).read_text() == "whole"
+    assert kept(path, interrupted).read_text() == "whole"
+
+
+def test_a_token_reads_its_experts_and_the_head_but_no_embeddings():
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "vocab_size": 100, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"num_local_experts": 8, "num_experts_per_tok": 2, "tie_word_embeddings": True}
+    config = transformers.GraniteMoeConfig(**sizes)
+    model = transformers.GraniteMoeForCausalLM(config).bfloat16()
+    attention, router, expert, norms, head = 2 * 16 * (16 + 8), 8 * 16, 3 * 8 * 16, 3 * 16, 100 * 16
+    cache, rotary = 10 * 2 * 8, sum(buffer.nbytes for buffer in model.buffers())
+    rest = attention + router + norms + head
+    assert generating.token_bytes(model, 10) == 2 * (rest + 2 * expert + cache) + rotary
+    assert generating.weight_bytes(model) == 2 * (rest + 8 * expert) + rotary
