@@ -180,7 +180,7 @@ static int check_call(request *call) {
                : raise_on(ow_call_take_outputs(&call->plan.call, &call->args, &shapes));
 }
 
-/* A tiny call takes about a microsecond, on one thread. Asking torch for its thread count, or
+/* A tiny call takes about a microsecond, on one thread. Asking for the thread count, or
  * releasing the GIL, would be a fair share of that. */
 static int choose_threading(request *call) {
     enum { TINY_ELEMENTS = 2048 };
@@ -188,12 +188,7 @@ static int choose_threading(request *call) {
     OW_FOR_EACH_BIT (i, call->held)
         elements += call->plan.call.tensor[i].numel;
     call->is_tiny = elements < TINY_ELEMENTS;
-    if (!call->peer->is_torch)
-        return 0;
-    call->args.host_threads = 1;
-    if (call->is_tiny)
-        return 0;
-    call->args.host_threads = torch_thread_count();
+    call->args.host_threads = call->is_tiny ? 1 : call->peer->is_torch ? torch_thread_count() : 0;
     return call->args.host_threads < 0 ? -1 : 0;
 }
 

@@ -53,6 +53,7 @@ static PyObject *bind_torch(PyObject *module, PyObject *source) {
         {"dispatch", &torch.dispatch},
         {"refuse", &torch.refuse},
         {"get_num_threads", &torch.get_num_threads},
+        {"default_threads", &torch.default_threads},
         {"increment_version", &torch.increment_version},
         {"current_stream", &torch.current_stream},
         {"forward_ad", &torch.forward_ad},

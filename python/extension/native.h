@@ -35,7 +35,7 @@ typedef struct builtin {
 
 typedef struct torch_hooks {
     PyObject *tensor_type, *parameter_type, *dtypes, *dispatch, *refuse;
-    PyObject *get_num_threads, *increment_version;
+    PyObject *get_num_threads, *default_threads, *increment_version;
     PyObject *current_stream; /* of a CUDA device, as an integer */
     PyObject *forward_ad;     /* the module's dict, for its current level */
     builtin is_grad_enabled, is_autocasting, is_in_backward, empty_like;

@@ -1,6 +1,8 @@
 /* What calls and programs ask of torch, and tell it. */
 #include "native.h"
 
+#include "machine/pool.h"
+
 int a_mode_is_active(bool autocasts) {
     int is_active = autocasts ? ask(&torch.is_autocasting) : 0;
     for (int i = 0; !is_active && i < OW_COUNT(torch.interceptors); i++)
@@ -11,11 +13,13 @@ int a_mode_is_active(bool autocasts) {
     return !level || PyLong_AsLong(level) >= 0;
 }
 
+/* torch's default ignores CPU quotas. A count that the user has given it is left alone. */
 int torch_thread_count(void) {
     PyObject *count = PyObject_CallNoArgs(torch.get_num_threads);
     const int threads = count ? (int)PyLong_AsLong(count) : -1;
     Py_XDECREF(count);
-    return threads;
+    return threads > 1 && threads == PyLong_AsLong(torch.default_threads) ? ow_pool_fit(threads)
+                                                                          : threads;
 }
 
 int note_write(PyObject *tensor) {

@@ -10,13 +10,14 @@ from opwright import _native, _ops, _schema
 def set_num_threads(n: int) -> None:
     """Sets the thread count of all calls in this process. 0 unsets it.
 
-    While it is unset, calls on torch tensors use torch's count, and others OpenMP's.
+    While it is unset, calls on torch tensors use torch's count, and others OpenMP's. Their
+    defaults are lowered to the affinity mask and the CPU quota, unless OMP_NUM_THREADS is set.
     """
     _native.set_num_threads(n)
 
 
 def get_num_threads() -> int:
-    """The count given to `set_num_threads`, or else OpenMP's."""
+    """The count given to `set_num_threads`, or else the default for NumPy arrays."""
     return _native.get_num_threads()
 
 

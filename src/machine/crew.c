@@ -3,6 +3,8 @@
 #include <sched.h>
 #include <stdatomic.h>
 
+#include "machine/spin.h"
+
 /* An offer is the number of workers in its high half and the next one to take in its low half, so
  * that one addition both takes a worker and tells whether there was one. */
 #define OFFER(count, next) ((uint64_t)(count) << 32 | (uint64_t)(next))
@@ -29,14 +31,6 @@ struct ow_crew {
     void (*lead)(void *context, ow_crew *crew);
     void *context;
 };
-
-static void ow_spin_pause(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb");
-#endif
-}
 
 /* One turn of a waiting loop. After `patience` turns it lets any other thread have the core. */
 static void wait_a_turn(int *turns, int patience) {

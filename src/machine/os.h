@@ -17,4 +17,11 @@ int64_t ow_data_cache_bytes(int level);
 /* Whether this process came from a fork and has run no exec since. False where that is unknown. */
 bool ow_was_forked(void);
 
+/* The CPUs in the calling thread's affinity mask. */
+int ow_allowed_cpus(void);
+
+/* The CPUs, rounded up, whose time the cgroups of this process may use; INT_MAX without a quota.
+ * `root` goes before every path, and is "" except in tests. */
+int ow_cpu_quota(const char *root);
+
 #endif

@@ -15,8 +15,6 @@ static atomic_int chosen_threads;
 int ow_thread_count(int64_t requested, int host) {
     if (requested > 0)
         return (int)ow_min(requested, OW_MAX_THREADS);
-    if (!ow_pool_has_threads())
-        return 1;
     const int chosen = atomic_load_explicit(&chosen_threads, memory_order_relaxed);
     return (int)ow_min(chosen ? chosen : host ? host : ow_pool_default_size(), OW_MAX_THREADS);
 }
@@ -98,8 +96,7 @@ static void share_tasks(const ow_team *team, int workers, int64_t tasks, ow_work
 }
 
 void ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job) {
-    const bool has_threads = team->parallel_for || ow_pool_has_threads();
-    const int64_t workers = ow_min(has_threads ? team->threads : 1, tasks);
+    const int64_t workers = ow_min(team->threads, tasks);
     if (workers > 1)
         share_tasks(team, (int)workers, tasks, work, job);
     else if (tasks > 0)

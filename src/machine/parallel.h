@@ -10,7 +10,7 @@ enum { OW_MAX_THREADS = 256 };
 typedef struct ow_team {
     int threads;                    /* that the work can use */
     int pool_size;                  /* that the call may use */
-    opw_parallel_for *parallel_for; /* NULL: OpenMP */
+    opw_parallel_for *parallel_for; /* NULL: ow_pool_for */
     void *pool;
     char *shared;  /* the bytes that plan->shared counted */
     char *scratch; /* those of plan->scratch, for each thread */

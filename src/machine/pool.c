@@ -1,71 +1,123 @@
 #include "machine/pool.h"
 
+#include <limits.h>
 #include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
 #ifdef _OPENMP
 #include <omp.h>
 #endif
 
 #include "machine/os.h"
+#include "machine/pthreads.h"
 
-#ifdef _OPENMP
+/* ---- What the process was given ---- */
 
-/* GNU OpenMP hangs in the child of a process that has used it, whoever used it. */
+typedef struct allowance {
+    int asked; /* by OMP_NUM_THREADS, or 0 */
+    int quota; /* in CPUs, or INT_MAX */
+} allowance;
+
+/* It is read at its first use, and again in a child. A quota of 0 means that it is not read yet. */
+static _Atomic allowance known;
+
 static bool is_forked_child;
+
+/* The variable is a list, with a count for each level of nesting. */
+static int asked_threads(void) {
+    const char *text = getenv("OMP_NUM_THREADS");
+    return text ? (int)ow_max(ow_min(strtol(text, NULL, 10), INT_MAX), 0) : 0;
+}
+
+static allowance get_allowance(void) {
+    allowance it = known;
+    if (!it.quota)
+        known = it = (allowance){asked_threads(), ow_cpu_quota("")};
+    return it;
+}
 
 static void note_fork(void) {
     is_forked_child = true;
+    known = (allowance){0, 0};
 }
 
+static int asked_at_load;
+
 __attribute__((constructor)) static void watch_forks(void) {
+    asked_at_load = asked_threads();
     is_forked_child = ow_was_forked(); /* before the library was loaded */
     pthread_atfork(NULL, NULL, note_fork);
 }
 
-static bool openmp_is_usable(void) {
-    return !is_forked_child;
+/* ---- OpenMP ---- */
+
+#ifdef _OPENMP
+
+/* Then the calling thread's mask has one place, while its team has them all. */
+static bool openmp_binds_threads(void) {
+    return !is_forked_child && omp_get_proc_bind() != omp_proc_bind_false;
 }
 
-static int openmp_threads(void) {
-    return omp_in_parallel() ? 1 : omp_get_max_threads();
+/* OpenMP has read the variable once, so it misses what a child has put there. */
+static int openmp_threads(int asked) {
+    if (omp_in_parallel())
+        return 1;
+    return is_forked_child && asked && asked != asked_at_load ? asked : omp_get_max_threads();
 }
 
-/* GNU OpenMP ends the threads that a smaller team leaves out, so all of the pool joins. */
-static void openmp_for(int pool_size, int count, void (*body)(void *, int), void *context) {
+/* GNU OpenMP hangs in the child of a process that has used it, whoever used it. It also ends the
+ * threads that a smaller team leaves out: if we kept to a quota that its other users ignore, it
+ * would end and start most of them all the time. */
+static bool openmp_can_serve(int pool_size) {
+    if (is_forked_child)
+        return false;
+    const int usual = omp_get_max_threads();
+    return pool_size >= usual || usual <= get_allowance().quota || openmp_binds_threads();
+}
+
+/* All of the pool joins, so that no thread is ended. */
+static bool openmp_for(int pool_size, int count, void (*body)(void *, int), void *context) {
+    if (!openmp_can_serve(pool_size))
+        return false;
 #pragma omp parallel num_threads(pool_size)
     for (int i = omp_get_thread_num(); i < count; i += omp_get_num_threads())
         body(context, i);
+    return true;
 }
 
 #else
 
-static bool openmp_is_usable(void) {
+static bool openmp_binds_threads(void) {
     return false;
 }
 
-static int openmp_threads(void) {
-    return 1;
+static int openmp_threads(int asked) {
+    return asked ? asked : INT_MAX;
 }
 
-static void openmp_for(int pool_size, int count, void (*body)(void *, int), void *context) {
-    (void)pool_size;
-    for (int i = 0; i < count; i++)
-        body(context, i);
+static bool openmp_for(int pool_size, int count, void (*body)(void *, int), void *context) {
+    (void)pool_size, (void)count, (void)body, (void)context;
+    return false;
 }
 
 #endif
 
+/* ---- The pool ---- */
+
 void ow_pool_for(int pool_size, int count, void (*body)(void *, int), void *context) {
-    if (openmp_is_usable())
-        openmp_for(pool_size, count, body, context);
-    else
-        for (int i = 0; i < count; i++)
-            body(context, i);
+    if (!openmp_for(pool_size, count, body, context))
+        ow_pthreads_for(pool_size, count, body, context);
+}
+
+int ow_pool_fit(int threads) {
+    const allowance given = get_allowance();
+    if (given.asked)
+        return threads;
+    threads = (int)ow_min(threads, given.quota);
+    return threads == 1 || openmp_binds_threads() ? threads
+                                                  : (int)ow_min(threads, ow_allowed_cpus());
 }
 
 int ow_pool_default_size(void) {
-    return openmp_threads();
-}
-
-bool ow_pool_has_threads(void) {
-    return openmp_is_usable();
+    return ow_pool_fit(openmp_threads(get_allowance().asked));
 }

@@ -1,4 +1,5 @@
-/* The threads that run a call if its caller brings none. */
+/* The threads that run a call if its caller brings none: OpenMP's where they can serve, so that a
+ * process with PyTorch has one pool, and otherwise our own. */
 #ifndef OW_MACHINE_POOL_H
 #define OW_MACHINE_POOL_H
 
@@ -12,6 +13,8 @@ void ow_pool_for(int pool_size, int count, void (*body)(void *, int), void *cont
 /* The threads of a call for which nobody has set a count. */
 int ow_pool_default_size(void);
 
-bool ow_pool_has_threads(void);
+/* Lowers a count that a library chose by itself to the calling thread's affinity mask and the
+ * process's CPU quota. With OMP_NUM_THREADS the choice was the user's, and it stays. */
+int ow_pool_fit(int threads);
 
 #endif

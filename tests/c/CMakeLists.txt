@@ -17,4 +17,13 @@ foreach(source IN LISTS tests)
 endforeach()
 target_compile_definitions(test_api PRIVATE $<$<BOOL:${OPWRIGHT_CUDA}>:OW_HAVE_CUDA>)
 target_link_options(test_fairness PRIVATE LINKER:--wrap=ow_parallel)
+target_link_options(test_default_threads PRIVATE LINKER:--wrap=ow_cpu_quota)
+target_link_options(test_pthreads PRIVATE LINKER:--wrap=pthread_create)
+target_link_libraries(test_pthreads PRIVATE ${CMAKE_DL_LIBS})
+add_library(plugin MODULE ${objects}) # as a user makes one of the static library
+target_link_libraries(plugin PRIVATE ${system_libraries})
+target_compile_definitions(test_pthreads PRIVATE OW_PLUGIN="$<TARGET_FILE:plugin>")
+add_dependencies(test_pthreads plugin)
+set_tests_properties(test_pthreads test_concurrency PROPERTIES # their children start threads
+  ENVIRONMENT TSAN_OPTIONS=die_after_fork=0)
 target_link_options(test_memory PRIVATE LINKER:--wrap=malloc,--wrap=calloc,--wrap=aligned_alloc,--wrap=realloc,--wrap=free,--wrap=qsort)

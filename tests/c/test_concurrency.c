@@ -90,7 +90,7 @@ TEST(a_child_that_is_forked_after_threaded_work_does_not_hang) {
         alarm(600);
         FOR_EACH_OP (op)
             all -= digest_of_a_call(op, 3);
-        _exit(all == 0 && opw_get_num_threads() == 1 ? 0 : 1);
+        _exit(all != 0);
     }
     int status;
     assert_int_equal(waitpid(child, &status, 0), child);

@@ -21,9 +21,8 @@ TEST(each_task_runs_once) {
         }
 }
 
-#ifdef _OPENMP
 TEST(the_count_is_the_calls_then_the_set_one_then_the_hosts) {
-    const int openmp = opw_get_num_threads();
+    const int by_default = opw_get_num_threads();
     assert_int_equal(ow_thread_count(0, 5), 5);
     assert_ok(opw_set_num_threads(3));
     assert_int_equal(opw_get_num_threads(), 3);
@@ -31,9 +30,8 @@ TEST(the_count_is_the_calls_then_the_set_one_then_the_hosts) {
     assert_int_equal(ow_thread_count(7, 5), 7);
     assert_refused(opw_set_num_threads(-1), OPW_ERROR_ARGUMENT, "got -1");
     assert_ok(opw_set_num_threads(0));
-    assert_int_equal(opw_get_num_threads(), openmp);
+    assert_int_equal(opw_get_num_threads(), by_default);
 }
-#endif
 
 static void own_pool(void *pool, int count, void (*body)(void *, int), void *context) {
     *(int *)pool = count;
@@ -81,9 +79,7 @@ TEST(a_callers_pool_gets_the_work_that_is_worth_it) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_task_runs_once),
-#ifdef _OPENMP
         cmocka_unit_test(the_count_is_the_calls_then_the_set_one_then_the_hosts),
-#endif
         cmocka_unit_test(a_callers_pool_gets_the_work_that_is_worth_it),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -173,7 +173,7 @@ def test_a_plan_follows_the_thread_count_even_into_a_forked_child():
     """
     trace = run_python(script, env={"OPWRIGHT_VERBOSE": "1"}).stderr
     counts = [word for word in trace.split() if word.startswith("threads=")]
-    assert counts == [f"threads={count}" for count in (3, 2, 2, 4, 1, 4)]
+    assert counts == [f"threads={count}" for count in (3, 2, 2, 4, 4, 4)]
 
 
 def test_the_least_recently_used_plan_goes():

@@ -311,6 +311,25 @@ def test_a_child_that_imports_after_the_fork_does_not_hang():
     """)
 
 
+def test_a_forked_worker_gets_its_threads_and_defaults_keep_to_its_cpus(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    script = """
+        import os, signal, torch, opwright
+        x, alpha = torch.ones(1 << 20).exp(), torch.ones(1)
+        if os.fork() == 0:
+            signal.alarm(60)
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+            opwright.prelu(x, alpha)
+            opwright.prelu(x.numpy(), alpha.numpy())
+            before = len(os.listdir("/proc/self/task"))
+            opwright.set_num_threads(3)
+            opwright.prelu(x, alpha)
+            os._exit((before, len(os.listdir("/proc/self/task"))) != (1, 3))
+        assert os.wait()[1] == 0
+    """
+    run_python(script)
+
+
 def test_a_torch_without_the_exchange_api_works():
     run_python("""
         import torch

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 
 import torch
 
 from opwright import _host, _native, _schema
+
+
+def _default_threads() -> int:
+    """torch does not tell whether its count was set. It would not choose more than the CPUs."""
+    count = torch.get_num_threads()
+    return count if count <= (os.cpu_count() or 0) else 0
 
 
 def _install() -> None:
@@ -30,6 +37,7 @@ def _install() -> None:
             "refuse": library.refuse,
             "is_grad_enabled": torch.is_grad_enabled,
             "get_num_threads": torch.get_num_threads,
+            "default_threads": _default_threads(),
             "increment_version": torch.autograd.graph.increment_version,
             "current_stream": private.current_raw_stream,
             "is_in_backward": recomputation.is_in_backward,
