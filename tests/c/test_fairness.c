@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 
 #include "harness/testing.h"
+#include "machine/crew.h"
+#include "ops/attention/kernel.h"
 #include "problem/instance.h"
 
 /* The busiest thread may have this multiple of an even share. */
@@ -24,11 +26,16 @@ typedef struct survey {
 
 static survey seen;
 
+/* The tasks and threads of the op that a program is at. */
+static int64_t replayed_tasks, replayed_threads;
+
 /* NOLINTBEGIN(bugprone-reserved-identifier): the linker's names */
 void __real_ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job);
 void __wrap_ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job);
 void __wrap_ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job) {
-    if (!seen.size.line) /* packing the weights */
+    replayed_tasks = tasks;
+    replayed_threads = team->threads;
+    if (!seen.size.line) /* packing the weights, or in a program */
         return;
     if (seen.size.minor_steps >> seen.steps++ & 1) {
         ow_team alone = *team;
@@ -202,6 +209,170 @@ TEST(the_small_ops_of_a_decoder) {
     check(sizes, OW_COUNT(sizes));
 }
 
+/* ---- A whole step of decoding ----
+ *
+ * Memory bounds it, so an op's time is the bytes that its busiest thread moves. That counts the
+ * small ops too, which stay on one thread. */
+
+typedef struct decoder {
+    const char *name;
+    int64_t layers, width, inner, heads, groups, vocabulary;
+} decoder;
+
+static struct {
+    int64_t context;
+    double bytes, busiest_bytes;
+} step;
+
+/* Of a cache or a table, only some rows are used. */
+static double bytes_moved(const ow_call *call) {
+    const char *op = call->op->info.name;
+    double bytes = 0;
+    OW_FOR_EACH_BIT (i, call->present) {
+        const ow_view *view = &call->tensor[i];
+        const double whole = (double)ow_view_bytes(view);
+        if (strcmp(op, "attention") == 0 && (i == 1 || i == 2))
+            bytes += whole / (double)view->shape[1] * (double)step.context;
+        else if (strcmp(op, "kv_cache_update") == 0 && i < 2)
+            bytes += whole / (double)view->shape[1];
+        else if (strcmp(op, "embedding") == 0 && i == 1)
+            bytes += whole / (double)view->shape[0];
+        else
+            bytes += whole;
+    }
+    return bytes;
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier) */
+void __real_ow_plan_launch_on_cpu(const opw_plan *, const ow_call *, const opw_exec *, int);
+void __wrap_ow_plan_launch_on_cpu(const opw_plan *, const ow_call *, const opw_exec *, int);
+void __wrap_ow_plan_launch_on_cpu(const opw_plan *plan, const ow_call *call, const opw_exec *exec,
+                                  int threads) {
+    replayed_tasks = replayed_threads = 1;
+    __real_ow_plan_launch_on_cpu(plan, call, exec, threads);
+    int64_t tasks = replayed_tasks;
+    if (strcmp(call->op->info.name, "attention") == 0) /* parts past the context are empty */
+        tasks = ow_min(tasks, call->tensor[1].shape[2] * ow_ceil_div(step.context, OW_SEGMENT));
+    const double bytes = bytes_moved(call);
+    step.bytes += bytes;
+    step.busiest_bytes += bytes * (double)ow_ceil_div(tasks, replayed_threads) / (double)tasks;
+}
+
+void __wrap_ow_crew_run(const ow_team *team, void (*lead)(void *, ow_crew *), void *context);
+void __wrap_ow_crew_run(const ow_team *team, void (*lead)(void *, ow_crew *), void *context) {
+    assert_int_equal(team->threads, team->pool_size);
+    lead(context, NULL);
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+typedef struct recorder {
+    opw_program *program;
+    bool is_int8;
+    char *unused; /* of some pages of zeros */
+} recorder;
+
+static char *take(recorder *it, int64_t bytes) {
+    it->unused += ow_round_up(bytes, OW_CACHE_LINE);
+    return it->unused - ow_round_up(bytes, OW_CACHE_LINE);
+}
+
+#define RECORD(it, op, ...)                                                                        \
+    assert_ok(opw_call_record((it)->program, op, (opw_arg[]){__VA_ARGS__},                         \
+                              OW_COUNT(((opw_arg[]){__VA_ARGS__}))))
+#define BF16(name, data, ...) opw_tensor_arg(name, TENSOR(data, OPW_BFLOAT16, __VA_ARGS__))
+
+/* The layers share their weights, which changes no plan. */
+static void record_linear(recorder *it, char *x, int64_t k, int64_t n, char *out) {
+    char *weights = take(it, 2 * n * k);
+    if (!it->is_int8) {
+        RECORD(it, "linear", BF16("input", x, k), BF16("weight", weights, n, k),
+               BF16("out", out, n));
+        return;
+    }
+    int64_t size;
+    assert_ok(opw_packed_size(k, n, &size));
+    opw_pack_args pack = opw_pack_defaults();
+    pack.b = with_strides(TENSOR(x, OPW_INT8, k, n), DIMS(0, 0));
+    pack.packed = TENSOR(weights, OPW_UINT8, size);
+    assert_ok(opw_pack(&pack));
+    RECORD(it, "quant_linear", BF16("x", x, k), opw_tensor_arg("b", pack.packed),
+           BF16("b_scale", take(it, 2 * n), n), opw_int_arg("block_size", 64), BF16("out", out, n));
+}
+
+static void record_step(recorder *it, const decoder *model) {
+    const int64_t W = model->width, I = model->inner, H = model->heads, G = model->groups;
+    const int64_t D = W / H, V = model->vocabulary, capacity = step.context + 256;
+    char *x = take(it, 2 * W), *h = take(it, 2 * W), *gain = take(it, 2 * W);
+    char *q = take(it, 2 * (W + 2 * G * D)), *k = q + 2 * W, *v = k + 2 * G * D;
+    char *gate = take(it, 4 * I), *up = gate + 2 * I, *logits = take(it, 2 * V);
+    char *keys = take(it, 2 * capacity * G * D), *values = take(it, 2 * capacity * G * D);
+    const opw_arg length = opw_tensor_arg("seqused_k", TENSOR(&step.context, OPW_INT64, 1));
+    const opw_arg norm[] = {BF16("input", x, W), BF16("residual", h, W), BF16("weight", gain, W),
+                            BF16("out", x, W), BF16("sum", h, W)};
+    RECORD(it, "embedding", opw_tensor_arg("input", TENSOR(gain, OPW_INT64, 1)),
+           BF16("weight", take(it, 2 * V * W), V, W), BF16("out", x, 1, W));
+    char *first_weights = it->unused;
+    for (int64_t layer = 0; layer < model->layers; layer++) {
+        it->unused = first_weights;
+        assert_ok(opw_call_record(it->program, "rmsnorm", norm, OW_COUNT(norm)));
+        record_linear(it, x, W, W + 2 * G * D, q);
+        RECORD(it, "rope", BF16("input", q, 1, H + G, D), BF16("cos", gain, 1, D / 2),
+               BF16("sin", gain, 1, D / 2), BF16("out", q, 1, H + G, D));
+        RECORD(it, "kv_cache_update", BF16("k_cache", keys, 1, capacity, G, D),
+               BF16("v_cache", values, 1, capacity, G, D), BF16("k", k, 1, 1, G, D),
+               BF16("v", v, 1, 1, G, D), length);
+        RECORD(it, "attention", BF16("q", q, 1, 1, H, D), BF16("k", keys, 1, capacity, G, D),
+               BF16("v", values, 1, capacity, G, D), length, BF16("out", gate, 1, 1, H, D));
+        record_linear(it, gate, W, W, x);
+        assert_ok(opw_call_record(it->program, "rmsnorm", norm, OW_COUNT(norm)));
+        record_linear(it, x, W, 2 * I, gate);
+        RECORD(it, "gated_activation", BF16("gate", gate, I), BF16("up", up, I),
+               BF16("out", gate, I));
+        record_linear(it, gate, I, W, x);
+    }
+    assert_ok(opw_call_record(it->program, "rmsnorm", norm, OW_COUNT(norm)));
+    record_linear(it, x, W, V, logits);
+    assert_ok(opw_program_finish(it->program, NULL, 0));
+}
+
+static bool step_is_fair_on(const decoder *model, bool is_int8, int64_t context, int threads,
+                            char *zeros) {
+    recorder it = {NULL, is_int8, zeros};
+    step.context = context;
+    assert_ok(opw_program_create(threads, &it.program));
+    record_step(&it, model);
+    opw_exec exec = opw_exec_defaults();
+    exec.workspace_size = opw_program_workspace_size(it.program);
+    exec.workspace = it.unused;
+    step.bytes = step.busiest_bytes = 0;
+    assert_ok(opw_program_run(it.program, NULL, 0, &exec));
+    opw_program_destroy(it.program);
+    const double speedup = step.bytes / step.busiest_bytes;
+    if (FAIR * speedup >= threads)
+        return true;
+    print_error("%s in %s after %d tokens: %d threads do the work of %.1f\n", model->name,
+                is_int8 ? "int8" : "bfloat16", (int)context, threads, speedup);
+    return false;
+}
+
+TEST(a_step_of_a_whole_model) {
+    static const decoder models[] = {{"Llama-3-8B", 32, 4096, 14336, 32, 8, 128256},
+                                     {"Llama-3.2-1B", 16, 2048, 8192, 32, 8, 128256}};
+    const size_t bytes = (size_t)3 << 30;
+    char *zeros = allocate(bytes);
+    int unfair = 0;
+    assert_non_null(zeros);
+    for (const ow_tier *tier = NULL; next_tier(&tier);)
+        for (ow_uarch uarch = 0; uarch < OW_UARCH_COUNT; uarch++) {
+            ow_cpu_pretend(&(ow_cpu){tier->isa, 32 << 10, 1 << 20, uarch});
+            for (int i = 0; tier->isa != OW_ISA_PORTABLE && i < 16; i++)
+                unfair += !step_is_fair_on(&models[i & 1], i & 2, i & 4 ? 8000 : 100,
+                                           i & 8 ? 64 : 16, zeros);
+        }
+    release(zeros, bytes);
+    assert_int_equal(unfair, 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(int8_products),
@@ -212,6 +383,7 @@ int main(void) {
         cmocka_unit_test(prelu),
         cmocka_unit_test(the_small_ops_of_a_decoder),
         cmocka_unit_test(work_that_leaves_threads_idle),
+        cmocka_unit_test(a_step_of_a_whole_model),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
