@@ -138,7 +138,7 @@ typedef struct opw_exec {
     void *workspace; /* on the tensors' device, for one run at a time; any content will do */
     size_t workspace_size;
     int64_t threads;                /* 0: as planned. More are used if the workspace has room */
-    opw_parallel_for *parallel_for; /* NULL: OpenMP */
+    opw_parallel_for *parallel_for; /* NULL: the library's threads */
     void *pool;                     /* handed to parallel_for */
     void *stream;                   /* a cudaStream_t; NULL on the CPU */
 } opw_exec;
@@ -150,7 +150,7 @@ static inline opw_exec opw_exec_defaults(void) {
 
 /* ---- The machine ---- */
 
-/* The thread count of calls that give none. 0 unsets it, which leaves the choice to OpenMP. */
+/* The thread count of calls that give none. 0 unsets it, which restores the default. */
 OPW_API opw_status opw_set_num_threads(int threads);
 
 /* The thread count that a call from this thread would get if it gave none. */

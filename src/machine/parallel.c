@@ -28,6 +28,7 @@ opw_status opw_set_num_threads(int threads) {
 }
 
 int opw_get_num_threads(void) {
+    ow_pool_forget_mask();
     return ow_thread_count(0, 0);
 }
 

@@ -36,7 +36,27 @@ static allowance get_allowance(void) {
     return it;
 }
 
+/* The mask can change at any time, but asking for it takes as long as a small op. */
+static _Thread_local struct {
+    int cpus;
+    double expiry;
+} mask;
+
+static int cpus_in_mask(void) {
+    const double now = ow_now(), lifetime = 0.01;
+    if (now >= mask.expiry) {
+        mask.cpus = ow_allowed_cpus();
+        mask.expiry = now + lifetime;
+    }
+    return mask.cpus;
+}
+
+void ow_pool_forget_mask(void) {
+    mask.expiry = 0;
+}
+
 static void note_fork(void) {
+    ow_pool_forget_mask();
     is_forked_child = true;
     known = (allowance){0, 0};
 }
@@ -114,8 +134,7 @@ int ow_pool_fit(int threads) {
     if (given.asked)
         return threads;
     threads = (int)ow_min(threads, given.quota);
-    return threads == 1 || openmp_binds_threads() ? threads
-                                                  : (int)ow_min(threads, ow_allowed_cpus());
+    return threads == 1 || openmp_binds_threads() ? threads : (int)ow_min(threads, cpus_in_mask());
 }
 
 int ow_pool_default_size(void) {

@@ -17,4 +17,7 @@ int ow_pool_default_size(void);
  * process's CPU quota. With OMP_NUM_THREADS the choice was the user's, and it stays. */
 int ow_pool_fit(int threads);
 
+/* Makes the calling thread look at its mask again now, and not within 10 ms. */
+void ow_pool_forget_mask(void);
+
 #endif

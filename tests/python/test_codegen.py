@@ -54,6 +54,12 @@ MISTAKES = [
     ("default: 1,", "default: 0,", 10, "outside"),
     ("default: 1,", "default: 1, none: 1,", 10, "takes the place of `default`"),
     ("default: 1,", "default: 1, pair: both,", 10, "needs two attributes"),
+    (
+        "    outputs:\n      out: {dtype: like x, shape: [t, count], doc: Scores.}\n",
+        "",
+        4,
+        "no required input is `in_place`",
+    ),
     ("default: 1,", "pair: both,", 10, "needs a default"),
     ("doc: Scores.", "when: mode, doc: Scores.", 13, "duplicate `mode`"),
     ("doc: Scores.", "updates: x, doc: Scores.", 13, "an input of the same dtype and shape"),
