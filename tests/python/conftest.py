@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -8,6 +9,18 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=150, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # imports and tracing make many objects and little garbage
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector():
+    """Or each full collection would walk all that torch, transformers and pytest have loaded."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or triton reports leaks at the exit
 
 
 @pytest.fixture(autouse=True)

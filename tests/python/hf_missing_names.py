@@ -5,6 +5,7 @@ use, and tries every feature. A feature must give the right result or raise `Mis
 """
 
 import functools
+import gc
 import inspect
 import json
 import multiprocessing
@@ -220,6 +221,7 @@ if __name__ == "__main__":
     for kind in ("llama", "mamba2", "mixtral"):
         expected(kind)
     tiny("gpt2")
+    gc.freeze()  # or each child's collector would walk, and so copy, the whole heap
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         outcomes = pool.map(outcome_without, sys.argv[1:], chunksize=1)
     print(json.dumps(dict(zip(sys.argv[1:], outcomes, strict=True))))

@@ -63,9 +63,12 @@ DISABLED = {
 
 
 @pytest.fixture(scope="module")
-def outcomes():
+def outcomes(request):
+    """For the names whose tests were selected."""
+    tests = (test for test in request.session.items if "outcomes" in test.fixturenames)
+    names = [test.callspec.params["name"] for test in tests]
     script = Path(__file__).with_name("hf_missing_names.py")
-    return json.loads(run(sys.executable, script, *DISABLED).stdout.splitlines()[-1])
+    return json.loads(run(sys.executable, script, *names).stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize("name", DISABLED)
