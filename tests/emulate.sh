@@ -6,6 +6,7 @@ case $(uname -m) in
 aarch64) arm=$1 x86=$2 ;;
 *) x86=$1 arm=$2 ;;
 esac
+export OPWRIGHT_TEST_EMULATED=1
 
 # the best tier there, cases, build, command, tests
 on() {
@@ -15,11 +16,14 @@ on() {
 }
 
 kernels="registry quant mamba moe compressor activation float_engine vector_math half api"
+# A CPU that has AVX2 and no later tier runs these tests as Haswell would, so one is enough.
+haswell=$kernels
+if grep -qw avx2 /proc/cpuinfo && ! grep -qwE 'avx_vnni|avx512f' /proc/cpuinfo; then haswell=half; fi
 {
     on neon_i8mm 6 "$arm" "qemu-aarch64 -cpu max" "promises $kernels"
     on neon 2 "$arm" "qemu-aarch64 -cpu cortex-a53" "registry quant"
     on portable 3 "$x86" "qemu-x86_64 -cpu Nehalem" "$kernels"
-    on avx2 3 "$x86" "OPWRIGHT_TEST_QEMU_F16C=1 qemu-x86_64 -cpu Haswell" "$kernels"
+    on avx2 3 "$x86" "OPWRIGHT_TEST_QEMU_F16C=1 qemu-x86_64 -cpu Haswell" "$haswell"
     # qemu has no AVX-VNNI, so the tests carry out that one instruction when it traps.
     [ "$x86" != "$1" ] || on avx2_vnni 30 "$x86" OPWRIGHT_TEST_TRAP_VNNI=1 quant
 } | xargs -P "${JOBS:-1}" -I {} sh -c \

@@ -135,6 +135,8 @@ TEST(offsets_pass_two_to_the_32) {
 TEST(tensors_pass_two_to_the_31_elements) {
     enum { ROWS = (1 << 19) + 1, K = 4096 };
     static float x[K] = {[K - 1] = -254}, scale[ROWS];
+    if (getenv("OPWRIGHT_TEST_EMULATED"))
+        skip(); /* it would take minutes, and all tiers share the code that counts rows */
     int8_t *q = malloc((size_t)ROWS * K);
     assert_non_null(q);
     ow_advise_huge_pages(q, (int64_t)ROWS * K);

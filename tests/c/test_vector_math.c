@@ -35,6 +35,8 @@ static void check_bound(math_function function, double (*exact)(double), float l
             x[i] = near_low + (near_high - near_low) * (float)i / COUNT;
     }
     for (const ow_tier *tier = NULL; next_tier(&tier);) {
+        if (!has_own_kernels(tier, OPW_FLOAT32))
+            continue;
         apply(tier, function, y, x, COUNT);
         for (int i = 0; i < COUNT; i++) {
             const double want = exact(x[i]);

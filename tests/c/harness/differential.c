@@ -76,6 +76,13 @@ static void check_on_this_tier(const problem *drawn, uint64_t seed, flavour valu
             test_free(first[i]);
 }
 
+static bool repeats_the_tier_below(const ow_tier *tier, const problem *drawn) {
+    for (int i = 0; i < ow_tensor_count(drawn->args.op); i++)
+        if (drawn->tensor[i].is_present && has_own_kernels(tier, drawn->tensor[i].dtype))
+            return false;
+    return true;
+}
+
 void check_against_reference(const char *name, draw_sizes *draw, int cases) {
     signal(SIGSEGV, report_fault);
     const double usual_cycles = ow_cycles_per_thread;
@@ -89,7 +96,8 @@ void check_against_reference(const char *name, draw_sizes *draw, int cases) {
                                      .uarch = number / 4 % OW_UARCH_COUNT});
             problem drawn;
             assert_ok(draw_problem(&drawn, it.op, draw, number, it.source));
-            check_on_this_tier(&drawn, it.data_seed, it.values, it.replay);
+            if (!repeats_the_tier_below(tier, &drawn))
+                check_on_this_tier(&drawn, it.data_seed, it.values, it.replay);
         }
     }
     ow_cycles_per_thread = usual_cycles;

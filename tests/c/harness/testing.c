@@ -33,6 +33,18 @@ bool next_tier(const ow_tier **tier) {
     return false;
 }
 
+bool has_own_kernels(const ow_tier *tier, opw_dtype dtype) {
+    const bool is_int8 = dtype == OPW_INT8 || dtype == OPW_UINT8; /* packed weights are bytes */
+    switch (tier->isa) {
+    case OW_ISA_AVX2_VNNI:
+    case OW_ISA_AVX512_VNNI:
+    case OW_ISA_NEON_DOTPROD:
+    case OW_ISA_NEON_I8MM: return is_int8;
+    case OW_ISA_AVX512_BF16: return dtype == OPW_BFLOAT16;
+    default: return true;
+    }
+}
+
 opw_plan plan_of(const char *line) {
     problem parsed;
     opw_tensor tensors[OW_MAX_TENSORS];

@@ -41,6 +41,9 @@ void expect_status(opw_status got, opw_status want, const char *words, const cha
  *     for (const ow_tier *tier = NULL; next_tier(&tier);) */
 bool next_tier(const ow_tier **tier);
 
+/* False if the tier only adds a multiply-add of another dtype, and so repeats the tier below it. */
+bool has_own_kernels(const ow_tier *tier, opw_dtype dtype);
+
 /* The plan for a problem line, made without data. */
 opw_plan plan_of(const char *line);
 
