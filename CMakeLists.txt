@@ -12,6 +12,7 @@ option(OPWRIGHT_TESTS "Build the C tests (needs cmocka and dlpack)" OFF)
 option(OPWRIGHT_CUDA_TESTS "Build the CUDA tests: for a GPU with OPWRIGHT_CUDA, else for the host shim" OFF)
 option(OPWRIGHT_FUZZ "Build the fuzzers (needs clang)" OFF)
 option(OPWRIGHT_PYTHON "Build the Python extension, and install nothing else" OFF)
+option(OPWRIGHT_HOST_TIERS "Leave out the ISA tiers that this CPU cannot run" OFF)
 option(OPWRIGHT_WERROR "Treat warnings as errors" OFF)
 set(OPWRIGHT_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 
