@@ -10,8 +10,13 @@
 static_assert(sizeof(void *) == 8, "Opwright needs a 64-bit target");
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Opwright needs a little-endian target");
 
-/* For bodies that constant arguments specialise. */
+/* For bodies that constant arguments specialise. In a build for checking, copies only cost time. */
+#if defined(__OPTIMIZE__) && !defined(OW_SANITIZED)
 #define OW_INLINE static inline __attribute__((always_inline))
+#else
+#define OW_INLINE static inline
+#endif
+
 #define OW_PRINTF(format_at, values_at) __attribute__((format(printf, format_at, values_at)))
 
 /* For helpers that CUDA kernels call too. */
@@ -34,11 +39,6 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "Opwright needs a littl
 #endif
 
 #define OW_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
-
-/* Gives `i` the position of each set bit of a uint64_t, from the lowest. */
-#define OW_FOR_EACH_BIT(i, mask)                                                                   \
-    for (uint64_t i##_left = (mask); i##_left; i##_left &= i##_left - 1)                           \
-        for (int i = __builtin_ctzll(i##_left), i##_once = 1; i##_once; i##_once = 0)
 
 /* What the checks have already made sure of. The compiler and the analyser may rely on it. */
 #define OW_ASSUME(condition) ((condition) ? (void)0 : __builtin_unreachable())
@@ -117,5 +117,10 @@ static inline void ow_prefetch_span(uintptr_t start, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += OW_CACHE_LINE)
         ow_prefetch(start + (uintptr_t)at);
 }
+
+/* Gives `i` the position of each set bit of a uint64_t, from the lowest. */
+#define OW_FOR_EACH_BIT(i, mask)                                                                   \
+    for (uint64_t i##_left = (mask); i##_left; i##_left &= i##_left - 1)                           \
+        for (int i = __builtin_ctzll(i##_left), i##_once = 1; i##_once; i##_once = 0)
 
 #endif
