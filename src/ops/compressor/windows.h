@@ -68,7 +68,9 @@ enum ow_cache_mode { OW_PAGED = 1, OW_RING = 2, OW_RING_OF_LATEST = 3 };
 /* Its `blocks` are NULL if the call has no cache. */
 static inline ow_cache ow_state_cache(const ow_compressor *op) {
     const bool is_paged = op->cache_mode == OW_PAGED;
-    const ow_cache cache = {op->state_cache, op->state_block_table, .is_ring = !is_paged,
+    const ow_cache cache = {.blocks = op->state_cache,
+                            .table = op->state_block_table,
+                            .is_ring = !is_paged,
                             .has_null_block = is_paged};
     return cache;
 }
