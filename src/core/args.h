@@ -11,6 +11,7 @@ typedef struct ow_args {
     const ow_op *op;
     int64_t threads;
     int host_threads; /* see ow_thread_count */
+    bool has_crew;    /* see ow_cpu */
     bool is_symbolic; /* inference alone: a size that needs data may stay unknown */
     bool is_wide;     /* a reference alone: float outputs are float64, and float inputs may be */
     ow_progress *progress;

@@ -10,6 +10,7 @@ void ow_plan_for_threads(opw_plan *plan, int threads) {
     plan->isa = OW_ISA_PORTABLE;
     plan->shared = plan->scratch = (ow_arena){0};
     plan->describe = NULL;
+    plan->streamed = NULL;
     const ow_fp_mode callers_mode = ow_fp_mode_set(OW_FP_DEFAULT);
     plan->call.op->plan(plan);
     ow_fp_mode_set(callers_mode);
@@ -39,6 +40,7 @@ opw_status ow_plan_choose(opw_plan *plan, const ow_args *args) {
     if (ow_call_is_cuda(&plan->call))
         return choose_for_gpu(plan);
     OW_TRY(ow_cpu_get(&plan->cpu, args->op->info.name));
+    plan->cpu.has_crew = args->has_crew;
     ow_plan_for_threads(plan, ow_thread_count(args->threads, args->host_threads));
     return OPW_OK;
 }

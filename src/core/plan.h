@@ -25,7 +25,8 @@ struct opw_plan {
     ow_isa isa;
     ow_arena shared, scratch; /* these only count: see ow_team, and ow_queue for CUDA */
     void (*describe)(const opw_plan *plan, ow_text *text); /* the tiling, if there is one */
-    bool checks_values;                          /* on CUDA: whether a kernel may refuse the run */
+    const ow_view *streamed; /* in `call`: weights that the workers read in order, a share each */
+    bool checks_values;      /* on CUDA: whether a kernel may refuse the run */
     alignas(16) char state[OW_PLAN_STATE_BYTES]; /* whatever its `run` needs */
 
     char kernel_name[64]; /* for opw_plan_kernel */

@@ -43,7 +43,7 @@ static void choose(ow_gemm_plan *plan, const ow_gemm *gemm, const ow_cpu *cpu, i
         .convert = OW_SIMD_SELECT(ow_convert, cpu),
         .is_dense = is_dense,
         .pool_size = pool_size,
-        .threads = ow_threads_worth(pool_size, ow_gemm_cycles(gemm)),
+        .threads = ow_readers_worth(cpu, pool_size, ow_gemm_cycles(gemm)),
         .mc = ow_gemm_mc(gemm->m, cpu),
     };
     plan->format->plan(plan, gemm, cpu);

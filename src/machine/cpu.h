@@ -53,6 +53,7 @@ typedef struct ow_cpu {
     unsigned features;
     int64_t l1_bytes, l2_bytes; /* the data caches of one core */
     ow_uarch uarch;
+    bool has_crew; /* the other threads are already waiting for work, as in a program */
 } ow_cpu;
 
 static inline bool ow_cpu_has(const ow_cpu *cpu, ow_isa isa) {

@@ -14,4 +14,14 @@ void ow_crew_run(const ow_team *team, void (*lead)(void *context, ow_crew *crew)
 /* The leader's parallel_for, whose pool is the crew. */
 opw_parallel_for ow_crew_for;
 
+/* Memory of which worker i < `workers` will read `share` bytes, from start + i * share on. */
+typedef struct ow_shares {
+    uintptr_t start;
+    int64_t share;
+    int workers;
+} ow_shares;
+
+/* From now on, a thread that has finished its worker prefetches its share while it waits. */
+void ow_crew_expect(ow_crew *crew, ow_shares next);
+
 #endif

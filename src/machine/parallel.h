@@ -2,7 +2,7 @@
 #ifndef OW_MACHINE_PARALLEL_H
 #define OW_MACHINE_PARALLEL_H
 
-#include "base/base.h"
+#include "machine/cpu.h"
 
 enum { OW_MAX_THREADS = 256 };
 
@@ -46,6 +46,13 @@ extern double ow_cycles_per_thread;
 static inline int ow_threads_worth(int threads, double cycles) {
     const double worth = cycles / ow_cycles_per_thread;
     return worth >= threads ? threads : worth >= 1 ? (int)worth : 1;
+}
+
+/* The same for work that reads weights or a cache from memory, and so moves little between cores.
+ * A crew need not be woken, and repays much less of that. */
+static inline int ow_readers_worth(const ow_cpu *cpu, int threads, double cycles) {
+    enum { CREW_GAIN = 4 };
+    return ow_threads_worth(threads, cpu->has_crew ? CREW_GAIN * cycles : cycles);
 }
 
 #endif

@@ -217,6 +217,22 @@ OW_INLINE vf vf_reduce_each(vf rows[VF_LANES]) {
     return rows[0];
 }
 
+/* In each four lanes, the sums of a's two pairs of neighbours, and then of b's. No value leaves its
+ * 128 bits, so the shuffles are the cheapest. */
+OW_INLINE vf vf_add_pairs(vf a, vf b) {
+    const vi lane = vi_lanes(), even = (lane & ~3) + (lane & 1) * 2 + (lane >> 1 & 1) * VF_LANES;
+    return vf_permute_two(a, b, even) + vf_permute_two(a, b, even + 1);
+}
+
+/* Lane i < 4 is the sum of the lanes of rows[i]. */
+OW_INLINE vf vf_reduce_four(const vf rows[4]) {
+    vf sums = vf_add_pairs(vf_add_pairs(rows[0], rows[1]), vf_add_pairs(rows[2], rows[3]));
+    OW_UNROLL
+    for (int half = VF_LANES / 2; half >= 4; half /= 2)
+        sums += vf_permute(sums, vi_lanes() ^ half);
+    return sums;
+}
+
 enum { VD_LANES = VF_LANES / 2 };
 
 OW_INLINE vd vd_splat(double value) {

@@ -89,7 +89,7 @@ static void check(const model_size *sizes, int count) {
     int unfair = 0;
     for (const ow_tier *tier = NULL; next_tier(&tier);)
         for (ow_uarch uarch = 0; uarch < OW_UARCH_COUNT; uarch++) {
-            ow_cpu_pretend(&(ow_cpu){tier->isa, 32 << 10, 1 << 20, uarch});
+            ow_cpu_pretend(&(ow_cpu){tier->isa, 32 << 10, 1 << 20, .uarch = uarch});
             for (int i = 0; tier->isa != OW_ISA_PORTABLE && i < count; i++)
                 unfair += !is_fair_on(sizes[i], 16) + !is_fair_on(sizes[i], 64);
         }
@@ -364,7 +364,7 @@ TEST(a_step_of_a_whole_model) {
     assert_non_null(zeros);
     for (const ow_tier *tier = NULL; next_tier(&tier);)
         for (ow_uarch uarch = 0; uarch < OW_UARCH_COUNT; uarch++) {
-            ow_cpu_pretend(&(ow_cpu){tier->isa, 32 << 10, 1 << 20, uarch});
+            ow_cpu_pretend(&(ow_cpu){tier->isa, 32 << 10, 1 << 20, .uarch = uarch});
             for (int i = 0; tier->isa != OW_ISA_PORTABLE && i < 16; i++)
                 unfair += !step_is_fair_on(&models[i & 1], i & 2, i & 4 ? 8000 : 100,
                                            i & 8 ? 64 : 16, zeros);

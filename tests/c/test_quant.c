@@ -298,7 +298,7 @@ TEST(shape_and_layout_choose_the_kernel) {
     const ow_tier *tier = NULL;
     next_tier(&tier);
     while (next_tier(&tier)) {
-        ow_cpu cpu = {tier->isa, 32 << 10, 1 << 20, OW_UARCH_ICELAKE};
+        ow_cpu cpu = {tier->isa, 32 << 10, 1 << 20, .uarch = OW_UARCH_ICELAKE};
         ow_cpu_pretend(&cpu);
         assert_string_equal(plan_of("quant_matmul 1 512 512 0 1").kernel,
                             "int8_few_rows_column_major");

@@ -110,6 +110,20 @@ static void sort_fixed(ow_fixed *fixed, int count) {
             i && fixed[i - 1].reach > fixed[i].high ? fixed[i - 1].reach : fixed[i].high;
 }
 
+/* ---- What waiting threads prefetch ---- */
+
+static void link_weights(const opw_program *program) {
+    ow_shares next = {0};
+    for (int i = program->step_count - 1; i >= 0; i--) {
+        ow_step *step = program->steps[i];
+        const opw_plan *plan = &step->plan;
+        step->next_weights = next;
+        if (plan->streamed && !(step->placed >> (plan->streamed - plan->call.tensor) & 1))
+            next = (ow_shares){(uintptr_t)plan->streamed->data,
+                               ow_view_bytes(plan->streamed) / plan->threads, plan->threads};
+    }
+}
+
 opw_status opw_program_finish(opw_program *program, const opw_tensor *slots, size_t count) {
     OW_TRY(ow_program_expect(program, false, SUBJECT));
     if (count && !slots)
@@ -129,6 +143,7 @@ opw_status opw_program_finish(opw_program *program, const opw_tensor *slots, siz
         for (int i = 0; i < program->step_count; i++)
             place_operands(program, &live, i);
         sort_fixed(program->fixed, program->fixed_count);
+        link_weights(program);
         program->is_finished = true;
     }
     free((void *)live.item);

@@ -5,6 +5,7 @@
 #include <opwright/program.h>
 
 #include "core/plan.h"
+#include "machine/crew.h"
 
 /* A tensor from opw_program_tensor. Calls take views of it. */
 typedef struct ow_buffer {
@@ -28,6 +29,7 @@ enum { OW_IN_WORKSPACE = -1 };
 typedef struct ow_step {
     uint64_t placed; /* a bit for each operand that is not fixed */
     enum { OW_CHECK_NEVER, OW_CHECK_AT_ENTRY, OW_CHECK_IN_TURN } check;
+    ow_shares next_weights; /* of the next step that streams any */
     ow_place place[OW_MAX_TENSORS];
     opw_plan plan;
 } ow_step;

@@ -166,6 +166,7 @@ static opw_status plan_step(const opw_program *program, ow_step *step, const ow_
     OW_TRY(stand_in(program, step, &args, copies));
     OW_TRY(ow_call_init(&plan->call, &args));
     args.threads = args.threads ? ow_min(args.threads, program->threads) : program->threads;
+    args.has_crew = true;
     OW_TRY(ow_plan_choose(plan, &args));
     ow_plan_name_kernel(plan);
     step->placed &= plan->footprint.used; /* the others keep stand-ins that nothing follows */

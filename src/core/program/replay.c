@@ -123,6 +123,26 @@ static opw_status check_memory(const replay *run) {
 
 /* ---- Steps ---- */
 
+/* A model's weights push the steps out of all caches between two runs. So the part of a step that
+ * tells its operands is fetched two steps ahead, and their views one step ahead. */
+static void prefetch_after(const opw_program *program, int index) {
+    if (index + 2 >= program->step_count)
+        return;
+    const ow_step *far = program->steps[index + 2];
+    const ow_call *near = &program->steps[index + 1]->plan.call;
+    ow_prefetch_span((uintptr_t)far, 2 * OW_CACHE_LINE);
+    ow_prefetch_span((uintptr_t)&far->plan.call, offsetof(ow_call, tensor));
+    OW_FOR_EACH_BIT (i, near->present)
+        ow_prefetch_span((uintptr_t)&near->tensor[i], sizeof(ow_view) + OW_CACHE_LINE - 1);
+}
+
+static void prefetch_choices(const opw_plan *plan) {
+    enum { USUAL_STATE_BYTES = 384 };
+    ow_prefetch((uintptr_t)&plan->footprint);
+    ow_prefetch_span((uintptr_t)&plan->cpu,
+                     offsetof(opw_plan, state) - offsetof(opw_plan, cpu) + USUAL_STATE_BYTES);
+}
+
 static void bind(ow_call *call, const replay *run, const ow_step *step) {
     const ow_call *planned = &step->plan.call;
     ow_call_copy_attrs(call, planned);
@@ -142,6 +162,19 @@ static opw_status check_values(const replay *run, const ow_step *step) {
     return call.op->check(&call);
 }
 
+static opw_status check_at_entry(const replay *run) {
+    const opw_program *program = run->program;
+    /* The headers of packed weights lie on a page each. Fetched together, their misses overlap. */
+    for (int i = 0; i < program->fixed_count; i++)
+        ow_prefetch(program->fixed[i].low);
+    for (int i = 0; i < program->step_count; i++) {
+        prefetch_after(program, i);
+        if (program->steps[i]->check == OW_CHECK_AT_ENTRY)
+            OW_TRY(check_values(run, program->steps[i]));
+    }
+    return OPW_OK;
+}
+
 static void lead(void *context, ow_crew *crew) {
     replay *run = context;
     const opw_program *program = run->program;
@@ -154,6 +187,10 @@ static void lead(void *context, ow_crew *crew) {
         const ow_step *step = program->steps[i];
         ow_call call;
         bind(&call, run, step);
+        prefetch_after(program, i);
+        if (i + 1 < program->step_count)
+            prefetch_choices(&program->steps[i + 1]->plan);
+        ow_crew_expect(crew, step->next_weights);
         if (step->check == OW_CHECK_IN_TURN && call.op->check(&call) != OPW_OK) {
             run->refused = step;
             return;
@@ -185,9 +222,7 @@ opw_status opw_program_run(const opw_program *program, const opw_tensor *slots, 
         .threads = exec.threads ? (int)ow_min(exec.threads, program->threads) : program->threads,
     };
     OW_TRY(check_memory(&run));
-    for (int i = 0; i < program->step_count; i++)
-        if (program->steps[i]->check == OW_CHECK_AT_ENTRY)
-            OW_TRY(check_values(&run, program->steps[i]));
+    OW_TRY(check_at_entry(&run));
 
     const ow_team team = {
         .threads = (int)ow_min(run.threads, program->most_threads),

@@ -4,33 +4,40 @@
 
 /* ---- The epilogue ---- */
 
-/* A tile, with the scales and biases of its panel as floats. */
+/* A tile, with room for the scales and biases of its panel as floats. */
 typedef struct panel_tile {
     ow_i8_tile tile;
     _Alignas(OW_CACHE_LINE) float scale[OW_I8_MAX_NR];
     float bias[OW_I8_MAX_NR];
 } panel_tile;
 
-static void widen_channels(float *to, const ow_i8_tiling *tiling, const ow_view *channels,
-                           int64_t column, int columns) {
-    const int given = channels ? columns : 0;
-    if (channels)
-        tiling->convert->widen(to, channels->data + column * channels->stride[0],
-                               channels->stride[0], channels->dtype, columns);
-    for (int c = given; c < tiling->tier->nr; c++)
-        to[c] = -0.0f; /* adding it changes nothing, not even the sign of a zero */
+/* nr floats for the tile's columns: the channels' own, or else a copy in `buffer`. */
+static const float *channels_of(float *buffer, const ow_i8_tiling *tiling, const ow_view *channels,
+                                int64_t column, int columns) {
+    /* Adding it changes nothing, not even the sign of a zero. */
+#define EIGHT(...)                                                                                 \
+    __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__,     \
+        __VA_ARGS__
+    static const float absent[OW_I8_MAX_NR] = {EIGHT(EIGHT(-0.0f))};
+    if (!channels)
+        return absent;
+    const char *from = channels->data + column * channels->stride[0];
+    if (columns == tiling->tier->nr && channels->dtype == OPW_FLOAT32 &&
+        channels->stride[0] == sizeof(float) && (uintptr_t)from % sizeof(float) == 0)
+        return (const float *)from;
+    memcpy(buffer, absent, sizeof absent);
+    tiling->convert->widen(buffer, from, channels->stride[0], channels->dtype, columns);
+    return buffer;
 }
 
 static ow_i8_tile *begin_panel(panel_tile *storage, const ow_i8_task *task, int64_t column,
                                int64_t k, int64_t depth) {
     const ow_i8_gemm *gemm = task->gemm;
     ow_i8_tile *tile = &storage->tile;
-    *tile = ow_i8_top_tile(task, column, k, depth);
-    tile->scale = storage->scale;
-    tile->bias = storage->bias;
+    ow_i8_top_tile(tile, task, column, k, depth);
     if (tile->is_last) {
-        widen_channels(storage->scale, gemm->tiling, gemm->scale, column, tile->columns);
-        widen_channels(storage->bias, gemm->tiling, gemm->bias, column, tile->columns);
+        tile->scale = channels_of(storage->scale, gemm->tiling, gemm->scale, column, tile->columns);
+        tile->bias = channels_of(storage->bias, gemm->tiling, gemm->bias, column, tile->columns);
     }
     return tile;
 }
@@ -131,7 +138,8 @@ static void gemv_panels(const ow_i8_task *task) {
     const int64_t panels = ow_ceil_div(task->columns, nr);
     const int64_t spacing = ow_ceil_div(panels, OW_I8_GEMV_PANELS);
     int32_t sums[OW_I8_GEMV_PANELS * OW_I8_MAX_NR];
-    ow_i8_tile tile = ow_i8_top_tile(task, task->column, 0, tiling->problem.k);
+    ow_i8_tile tile;
+    ow_i8_top_tile(&tile, task, task->column, 0, tiling->problem.k);
     tile.partial = sums;
     tile.b_stride = spacing * ow_i8_panel_bytes(tiling->tier, tile.depth);
     for (int64_t first = 0; first < spacing; first++) {
@@ -153,7 +161,8 @@ static int64_t gemv_split_k(const ow_i8_task *task, int64_t column) {
     if (!tiling->micro.gemv_split_k || task->rows > tier->mr ||
         column + tier->nr > task->column + task->columns)
         return 0;
-    ow_i8_tile tile = ow_i8_top_tile(task, column, 0, tiling->problem.k & -OW_I8_ROW_PADDING);
+    ow_i8_tile tile;
+    ow_i8_top_tile(&tile, task, column, 0, tiling->problem.k & -OW_I8_ROW_PADDING);
     tile.rows = (int)task->rows;
     tile.b = packed_panel(task->gemm, column);
     tile.b_stride = ow_i8_panel_bytes(tier, tiling->problem.k);

@@ -31,7 +31,8 @@ static void dot_panel(const ow_i8_task *task, int64_t column, int64_t end) {
     }
 
     for (int64_t c = column; c < end; c += OW_I8_DOT_COLUMNS) {
-        ow_i8_tile tile = ow_i8_top_tile(task, column, 0, depth);
+        ow_i8_tile tile;
+        ow_i8_top_tile(&tile, task, column, 0, depth);
         tile.columns = (int)ow_min(OW_I8_DOT_COLUMNS, end - c);
         tile.partial += c - column;
         tile.b = gemm->b.data + c * stride;
@@ -69,7 +70,8 @@ void ow_i8_gemv_dot_streams(const ow_i8_task *task) {
         return;
     }
     int32_t sums[OW_I8_MAX_MR * OW_I8_MAX_NR], *partial = task->scratch.partial;
-    ow_i8_tile tile = ow_i8_top_tile(task, task->column, 0, tiling->problem.k);
+    ow_i8_tile tile;
+    ow_i8_top_tile(&tile, task, task->column, 0, tiling->problem.k);
     tile.rows = (int)task->rows;
     tile.partial = sums;
     tile.b_stride = spacing * b->n_stride;
@@ -93,7 +95,8 @@ static void axpy_range(const ow_i8_task *task, int64_t first, int64_t end, int32
     const ow_i8_weights *b = &task->gemm->b;
     const ow_i8_tiling *tiling = task->gemm->tiling;
     for (int64_t k = first; k < end; k += tiling->kc) {
-        ow_i8_tile tile = ow_i8_top_tile(task, task->column, k, ow_min(tiling->kc, end - k));
+        ow_i8_tile tile;
+        ow_i8_top_tile(&tile, task, task->column, k, ow_min(tiling->kc, end - k));
         tile.rows = (int)task->rows;
         tile.columns = (int)task->columns;
         tile.b = b->data + k * b->k_stride + task->column;
@@ -108,7 +111,8 @@ static void axpy_scale_blocks(const ow_i8_task *task) {
     const ow_i8_tiling *tiling = task->gemm->tiling;
     const int64_t k_end = tiling->problem.k, scale_block = tiling->problem.scale_block;
     for (int64_t k = 0; k < k_end; k += scale_block) {
-        ow_i8_tile tile = ow_i8_top_tile(task, task->column, k, ow_min(scale_block, k_end - k));
+        ow_i8_tile tile;
+        ow_i8_top_tile(&tile, task, task->column, k, ow_min(scale_block, k_end - k));
         tile.rows = (int)task->rows;
         tile.columns = (int)task->columns;
         axpy_range(task, k, k + tile.depth, task->scratch.block_sums);

@@ -63,29 +63,34 @@ static inline bool ow_i8_prefetches_quarters(const ow_i8_tiling *tiling, int til
     return tiles <= tiling->max_quartering_tiles && (tiles > 1 || !tiling->micro.gemv_split_k);
 }
 
-/* The top tile of the panel that starts at `column`, over k in [k, k + depth). */
-static inline ow_i8_tile ow_i8_top_tile(const ow_i8_task *task, int64_t column, int64_t k,
-                                        int64_t depth) {
+/* The top tile of the panel that starts at `column`, over k in [k, k + depth). It sets
+ * field by field, since gcc would clear a whole struct with `rep stos` and then copy it,
+ * which costs a narrow GEMV 5%. */
+static inline void ow_i8_top_tile(ow_i8_tile *tile, const ow_i8_task *task, int64_t column,
+                                  int64_t k, int64_t depth) {
     const ow_i8_gemm *gemm = task->gemm;
     const ow_i8_tiling *tiling = gemm->tiling;
     const int64_t scale_block = tiling->problem.scale_block, a_offset = k * tiling->tier->a_size;
-    const int64_t block = scale_block ? k / scale_block : 0;
-    return (ow_i8_tile){
-        .columns = (int)ow_min(tiling->tier->nr, task->column + task->columns - column),
-        .k = k,
-        .depth = depth,
-        .a = task->scratch.a + a_offset,
-        .a_stride = tiling->a_stride,
-        .scale_block = scale_block,
-        .scales_offset =
-            tiling->scales_offset + block * (int64_t)sizeof(ow_i8_block_scale) - a_offset,
-        .partial = task->scratch.partial + (column - task->column) * task->rows,
-        .is_first = k == 0,
-        .is_last = k + depth == tiling->problem.k,
-        .row = task->scratch.rows,
-        .out_offset = column * gemm->out_stride,
-        .out_dtype = gemm->out_dtype,
-    };
+    const int64_t block = scale_block ? k >> __builtin_ctzll((uint64_t)scale_block) : 0;
+    tile->rows = 0;
+    tile->columns = (int)ow_min(tiling->tier->nr, task->column + task->columns - column);
+    tile->k = k;
+    tile->depth = depth;
+    tile->a = task->scratch.a + a_offset;
+    tile->a_stride = tiling->a_stride;
+    tile->scale_block = scale_block;
+    tile->scales_offset =
+        tiling->scales_offset + block * (int64_t)sizeof(ow_i8_block_scale) - a_offset;
+    tile->b = NULL;
+    tile->b_stride = 0;
+    tile->prefetch = (ow_i8_prefetch){0};
+    tile->partial = task->scratch.partial + (column - task->column) * task->rows;
+    tile->is_first = k == 0;
+    tile->is_last = k + depth == tiling->problem.k;
+    tile->row = task->scratch.rows;
+    tile->scale = tile->bias = NULL;
+    tile->out_offset = column * gemm->out_stride;
+    tile->out_dtype = gemm->out_dtype;
 }
 
 static inline void ow_i8_move_down(ow_i8_tile *tile, int nr) {

@@ -117,17 +117,20 @@ static int64_t part_of_a_panel(int64_t n, int width, int threads) {
     return width;
 }
 
-/* A task that is read as streams needs a panel for each, as long as every thread still gets a few
- * tasks. Any other is one panel wide. */
+/* A task that is read as streams needs a panel for each. It is an even part of a thread's share,
+ * and large, since a stream takes some kilobytes to get up to speed. Any other is one panel wide.
+ */
 static int64_t gemv_nc(const ow_i8_tiling *tiling, regime chosen) {
-    enum { MAX_NC = 256, TASKS_PER_THREAD = 4 };
+    enum { TASK_BYTES = 384 << 10, MAX_NC = 1024 };
     const ow_i8_problem *problem = &tiling->problem;
-    const int64_t multiple = OW_I8_GEMV_PANELS * tiling->tier->nr;
-    const int64_t fair = problem->n / TASKS_PER_THREAD / tiling->threads / multiple * multiple;
+    const int64_t nr = tiling->tier->nr, least = OW_I8_GEMV_PANELS * nr;
+    const int64_t share = ow_ceil_div(problem->n, tiling->threads);
     const bool has_streams = problem->b_layout == OW_I8_PACKED
                                  ? tiling->micro.gemv_panels && problem->m == 1
                                  : chosen == FEW_ROWS && problem->m <= tiling->micro.dot_rows;
-    return has_streams && fair > 0 ? ow_min(fair, MAX_NC) : tiling->tier->nr;
+    if (!has_streams || share < least)
+        return nr;
+    return even_part(share, ow_min(ow_max(TASK_BYTES / problem->k, least), MAX_NC), nr);
 }
 
 /* A row-major B is packed in slices of a fixed size. With few tiles of rows, memory is the bound,
@@ -262,7 +265,7 @@ static bool begin_plan(ow_i8_tiling *tiling, const ow_i8_problem *problem, const
     const regime chosen = choose_kernel(tiling, ow_tuning_of(cpu));
     if (problem->m == 0 || problem->n == 0)
         return false;
-    tiling->threads = ow_threads_worth(threads, total_cycles(problem, tiling->tier));
+    tiling->threads = ow_readers_worth(cpu, threads, total_cycles(problem, tiling->tier));
     size_rows(tiling);
     choose_nc_and_kc(tiling, chosen, cpu);
     return true;

@@ -18,11 +18,20 @@ void ow_i8_load_block(const ow_i8_gemm *gemm, char *scratch, int64_t first, int6
     ow_arena_release(scratch, tiling->scratch_bytes);
 }
 
+/* The epilogue would otherwise wait for memory at each panel. */
+static void prefetch_channels(const ow_view *channels, int64_t column, int64_t columns) {
+    if (channels && ow_view_rows_are_dense(channels))
+        ow_prefetch_span((uintptr_t)(channels->data + column * channels->stride[0]),
+                         columns * channels->stride[0] + OW_CACHE_LINE - 1);
+}
+
 void ow_i8_block(const ow_i8_gemm *gemm, char *scratch, int64_t rows, int64_t column,
                  int64_t columns) {
     const ow_i8_tiling *tiling = gemm->tiling;
     const ow_i8_task task = {gemm, ow_i8_lay_out(&(ow_arena){scratch, 0}, tiling), rows, column,
                              columns};
+    prefetch_channels(gemm->scale, column, columns);
+    prefetch_channels(gemm->bias, column, columns);
     tiling->kernel->multiply(&task);
     ow_arena_release(scratch, tiling->scratch_bytes);
 }

@@ -1,11 +1,12 @@
 /* A few rows, as in decoding. Memory bounds them, so each key and value is read once, in place. */
+#include "gemm/split.h"
 #include "ops/attention/scores.h"
 
 enum {
-    ROWS = VF_REGISTERS / 8, /* of a micro-kernel */
-    WIDTH = 4,               /* its keys, or its vectors of channels */
-    CHUNK = 16,              /* the values that it adds at a time */
-    LEAD = 32                /* how many keys or values ahead it prefetches */
+    ROWS = VF_REGISTERS > 16 ? 4 : 3, /* of a micro-kernel */
+    WIDTH = 4,                        /* its keys, or its vectors of channels */
+    CHUNK = 16,                       /* the values that it adds at a time */
+    LEAD = 32                         /* how many keys or values ahead it prefetches */
 };
 
 /* The rows [row, row + ROWS) and some keys or values. from[i + LEAD] is read later. */
@@ -23,12 +24,17 @@ OW_INLINE void add_products(vf *acc, operands in, opw_dtype dtype, int rows, int
     OW_UNROLL
     for (int j = 0; j < WIDTH; j++) {
         const vf key = vf_load_upto(in.from[j] + offset, dtype, count);
-        ow_prefetch((uintptr_t)in.from[j + LEAD] + (uintptr_t)offset);
         OW_UNROLL
         for (int r = 0; r < rows; r++)
             acc[r * WIDTH + j] = vf_accumulate(
                 acc[r * WIDTH + j], *(const vf *)(ow_floats_row(in.channels, r) + c), key);
     }
+}
+
+OW_INLINE void prefetch_keys(operands in, int64_t offset) {
+    OW_UNROLL
+    for (int j = 0; j < WIDTH; j++)
+        ow_prefetch((uintptr_t)in.from[j + LEAD] + (uintptr_t)offset);
 }
 
 /* The dots of `rows` queries with WIDTH keys. */
@@ -37,18 +43,23 @@ OW_INLINE void dot_tile(operands in, opw_dtype dtype, int rows) {
     OW_UNROLL
     for (int i = 0; i < ROWS * WIDTH; i++)
         acc[i] = vf_splat(0);
+    const int64_t size = ow_dtype_size(dtype), per_line = OW_CACHE_LINE / size;
     int64_t c = 0;
-    for (; c + VF_LANES <= in.width; c += VF_LANES)
-        add_products(acc, in, dtype, rows, c, VF_LANES);
-    if (c < in.width)
+    for (; c + per_line <= in.width; c += per_line) {
+        prefetch_keys(in, c * size);
+        OW_UNROLL
+        for (int i = 0; i < per_line; i += VF_LANES)
+            add_products(acc, in, dtype, rows, c + i, VF_LANES);
+    }
+    for (; c < in.width; c += VF_LANES) {
+        prefetch_keys(in, c * size);
         add_products(acc, in, dtype, rows, c, in.width - c);
-    float dots[ROWS * WIDTH];
+    }
     OW_UNROLL
-    for (int i = 0; i < rows * WIDTH; i += VF_LANES)
-        vf_store(dots + i, OPW_FLOAT32, vf_reduce_each(acc + i));
-    OW_UNROLL
-    for (int r = 0; r < rows; r++)
-        memcpy(ow_floats_row(in.scores, r), dots + r * WIDTH, sizeof(float[WIDTH]));
+    for (int r = 0; r < rows; r++) {
+        const vf dots = vf_reduce_four(acc + r * WIDTH);
+        memcpy(ow_floats_row(in.scores, r), &dots, sizeof(float[WIDTH]));
+    }
 }
 
 /* Adds the weighted values to `vectors` of channels from c on. A single one may be partial. */
@@ -92,23 +103,35 @@ OW_INLINE void multiply_rows(operands in, bool adds, opw_dtype dtype, int rows) 
         axpy_tile(in, dtype, rows, c, 1);
 }
 
-OW_INLINE void multiply_as(const operands *all, int64_t rows, bool adds, opw_dtype dtype) {
+OW_INLINE void multiply_keys(operands all, bool adds, opw_dtype dtype, int rows) {
     const int64_t step = adds ? CHUNK : WIDTH;
+    for (int64_t j = 0; j < all.count; j += step)
+        multiply_rows((operands){all.channels,
+                                 {all.scores.data + j, all.scores.stride},
+                                 all.from + j,
+                                 ow_min(all.count - j, step),
+                                 all.width},
+                      adds, dtype, rows);
+}
+
+/* With several tiles of rows, each takes a CHUNK of keys at a time, which the others then find in
+ * L1. */
+OW_INLINE void multiply_as(const operands *all, int64_t rows, bool adds, opw_dtype dtype) {
+    const row_split split = split_rows(rows, ROWS);
+    const int64_t step = split.count > 1 ? CHUNK : all->count;
     for (int64_t j = 0; j < all->count; j += step)
-        for (int64_t r = 0; r < rows; r += ROWS) {
+        for (int t = 0, r = 0; t < split.count; r += height_of(split, t++)) {
             const operands in = {ow_floats_from(all->channels, r),
                                  {ow_floats_row(all->scores, r) + j, all->scores.stride},
                                  all->from + j,
                                  ow_min(all->count - j, step),
                                  all->width};
-            if (rows - r >= ROWS)
-                multiply_rows(in, adds, dtype, ROWS);
-            else if (rows - r == 1 || ROWS == 2)
-                multiply_rows(in, adds, dtype, 1);
-            else if (rows - r == 2)
-                multiply_rows(in, adds, dtype, 2);
-            else
-                multiply_rows(in, adds, dtype, ROWS - 1);
+            switch (height_of(split, t)) {
+            case 1: multiply_keys(in, adds, dtype, 1); break;
+            case 2: multiply_keys(in, adds, dtype, 2); break;
+            case 3: multiply_keys(in, adds, dtype, 3); break;
+            default: multiply_keys(in, adds, dtype, ROWS); break;
+            }
         }
 }
 

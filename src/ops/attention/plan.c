@@ -186,7 +186,7 @@ void ow_attention_plan(opw_plan *plan) {
     /* A key takes as long to read as to multiply by about this many rows. */
     const double reading = 8 / (double)ow_max(rows, 1);
     const double macs = ow_attention_pairs(op) * (double)(op->D + op->Dv) * (1 + reading);
-    plan->threads = ow_threads_worth(plan->threads, macs / multiplier->macs_per_cycle);
+    plan->threads = ow_readers_worth(&plan->cpu, plan->threads, macs / multiplier->macs_per_cycle);
 
     const int64_t strip_bytes = (op->D / multiplier->word_depth + 2 * op->Dv) * OW_STRIP * 4;
     const int64_t parts = count_parts(op);

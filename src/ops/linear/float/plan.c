@@ -12,6 +12,8 @@ static ow_gemm product_of(const ow_call *call) {
 
 void ow_linear_plan(opw_plan *plan) {
     const ow_gemm gemm = product_of(&plan->call);
+    const ow_view *weight = ow_linear_operands(&plan->call).weight;
+    plan->streamed = ow_view_is_dense(weight) ? weight : NULL;
     ow_gemm_plan_dense(plan, &gemm);
 }
 

@@ -46,6 +46,8 @@ static ow_gemm linear_of(const ow_call *call) {
 
 void ow_quant_linear_plan(opw_plan *plan) {
     const ow_gemm gemm = linear_of(&plan->call);
+    const ow_view *b = ow_quant_linear_operands(&plan->call).b;
+    plan->streamed = ow_is_packed(b) ? b : NULL;
     ow_gemm_plan_dense(plan, &gemm);
 }
 

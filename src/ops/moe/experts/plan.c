@@ -35,8 +35,8 @@ static void plan_forward(opw_plan *plan, forward_job job, const char *kernel) {
     const int64_t E = job.up.weights.groups, N = job.up.weights.n, H = job.down.weights.n;
     forward_plan *state = OW_PLAN_STATE(plan, forward_plan);
     plan->kernel = kernel;
-    plan->threads =
-        ow_threads_worth(plan->threads, ow_gemm_cycles(&job.up) + ow_gemm_cycles(&job.down));
+    plan->threads = ow_readers_worth(&plan->cpu, plan->threads,
+                                     ow_gemm_cycles(&job.up) + ow_gemm_cycles(&job.down));
     state->chunks = ow_chunks_choose(plan, job.top_k_index, E, H, ow_max(N, H));
     state->activation = ow_activation_of(&plan->call, N);
     state->activator = OW_SIMD_SELECT(ow_moe_activate, &plan->cpu);
