@@ -79,7 +79,7 @@ test-races:
 	@tools/require.sh build test clang
 	$(call cmake,races,$(CHECKED) $(CLANG) -DOPWRIGHT_TESTS=ON -DOPWRIGHT_SANITIZE=thread)
 	cd build/races && $$(setarch -R true 2> /dev/null && echo setarch -R) \
-		$(CTEST) -R 'concurrency|threads|example'
+		$(CTEST) -R 'concurrency|threads|program|example'
 
 fuzz:
 	@tools/require.sh build clang

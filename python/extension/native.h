@@ -178,6 +178,14 @@ cached_plan *add_plan(uint64_t key, const ow_call *call, const ow_args *args,
 /* `plan` may be NULL. */
 void release_plan(cached_plan *plan);
 
+/* ---- fingerprint.c ---- */
+
+/* A hash of the address, dtype, shape and strides. */
+uint64_t fingerprint_of_layout(const opw_tensor *tensor);
+
+/* That of a torch tensor, or 0 if it has no such memory. It raises nothing. */
+uint64_t fingerprint_of_tensor(PyObject *tensor);
+
 /* ---- program.c ---- */
 
 /* Appends a checked call to the program of `symbol`. `tensors` are those of `args`. */
@@ -200,6 +208,7 @@ PyObject *native_program_create(PyObject *module, PyObject *arguments);
 PyObject *native_program_tensor(PyObject *module, PyObject *arguments);
 PyObject *native_program_finish(PyObject *module, PyObject *arguments);
 PyObject *native_program_run(PyObject *module, PyObject *arguments);
+PyObject *native_fingerprint(PyObject *module, PyObject *objects);
 PyObject *native_count_plans(PyObject *module, PyObject *unused);
 PyObject *native_describe(PyObject *module, PyObject *unused);
 

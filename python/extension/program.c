@@ -101,14 +101,6 @@ static opw_tensor tensor_of_symbol(const borrowed *symbol) {
     return tensor;
 }
 
-static uint64_t fingerprint_of(const opw_tensor *tensor) {
-    uint64_t hash = mix(mix(0, tensor->dtype), (uintptr_t)tensor->data + tensor->byte_offset);
-    for (int axis = 0; axis < tensor->ndim; axis++)
-        hash = mix(mix(hash, (uint64_t)tensor->shape[axis]),
-                   tensor->strides ? (uint64_t)tensor->strides[axis] : 0);
-    return hash;
-}
-
 /* Borrows an array again, for the life of the program. */
 static const borrowed *pin(holder *held, PyObject *array, subject argument) {
     if (!(held->pin_count & (held->pin_count - 1))) { /* full at each power of two */
@@ -123,7 +115,7 @@ static const borrowed *pin(holder *held, PyObject *array, subject argument) {
     const bool failed = borrow(memory, array, argument, true) < 0;
     held->pins[held->pin_count++] =
         (pinned){memory->is_torch ? memory->object : NULL,
-                 failed ? 0 : fingerprint_of(&memory->tensor), memory, argument};
+                 failed ? 0 : fingerprint_of_layout(&memory->tensor), memory, argument};
     return failed ? NULL : memory;
 }
 
@@ -223,13 +215,8 @@ PyObject *native_program_finish(PyObject *module, PyObject *arguments) {
 /* ---- Running ---- */
 
 static int check_unmoved(const pinned *fixed) {
-    borrowed now;
-    const bool is_same = borrow(&now, fixed->tensor, fixed->argument, true) == 0 &&
-                         fingerprint_of(&now.tensor) == fixed->fingerprint;
-    release(&now);
-    if (is_same)
+    if (fingerprint_of_tensor(fixed->tensor) == fixed->fingerprint)
         return 0;
-    PyErr_Clear();
     PyErr_Format(host.stale_error,
                  "Program: the memory or layout of %s's `%s` has changed since it was recorded",
                  fixed->argument.op, fixed->argument.name);
@@ -247,11 +234,14 @@ static int refuse_gradient(PyObject *tensor) {
 
 /* torch must neither have moved a fixed tensor, nor need to see the calls. */
 static int check_torch(const holder *held, const slot_list *slots) {
+    enum { LEAD = 8 };
     const int grad_is_enabled = ask(&torch.is_grad_enabled);
     bool has_tensors = false;
     if (grad_is_enabled < 0)
         return -1;
     for (const pinned *fixed = held->pins; fixed < held->pins + held->pin_count; fixed++) {
+        if (held->pins + held->pin_count - fixed > LEAD)
+            ow_prefetch((uintptr_t)fixed[LEAD].tensor);
         if (fixed->tensor &&
             (check_unmoved(fixed) || (grad_is_enabled && refuse_gradient(fixed->tensor))))
             return -1;

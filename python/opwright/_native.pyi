@@ -45,6 +45,9 @@ def program_finish(handle: object, slots: tuple[object, ...], inputs: int, /) ->
     """Gives the size of the workspace."""
 
 def program_run(handle: object, slots: tuple[object, ...], workspace: object, /) -> None: ...
+def fingerprint(objects: tuple[object, ...], /) -> int:
+    """A hash of each one's class, the identities in a dict, and the memory of a torch tensor."""
+
 def count_plans() -> tuple[int, int]:
     """How many plans for the CPU this process has made, and how many of them are cached."""
 

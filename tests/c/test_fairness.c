@@ -33,6 +33,10 @@ static int64_t replayed_tasks, replayed_threads;
 void __real_ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job);
 void __wrap_ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job);
 void __wrap_ow_parallel(const ow_team *team, int64_t tasks, ow_work *work, const void *job) {
+    if (!team->pool_size) { /* the crew of one that replays a program below */
+        __real_ow_parallel(team, tasks, work, job);
+        return;
+    }
     replayed_tasks = tasks;
     replayed_threads = team->threads;
     if (!seen.size.line) /* packing the weights, or in a program */
@@ -258,10 +262,11 @@ void __wrap_ow_plan_launch_on_cpu(const opw_plan *plan, const ow_call *call, con
     step.busiest_bytes += bytes * (double)ow_ceil_div(tasks, replayed_threads) / (double)tasks;
 }
 
+void __real_ow_crew_run(const ow_team *team, void (*lead)(void *, ow_crew *), void *context);
 void __wrap_ow_crew_run(const ow_team *team, void (*lead)(void *, ow_crew *), void *context);
 void __wrap_ow_crew_run(const ow_team *team, void (*lead)(void *, ow_crew *), void *context) {
     assert_int_equal(team->threads, team->pool_size);
-    lead(context, NULL);
+    __real_ow_crew_run(&(ow_team){.threads = 1}, lead, context);
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 

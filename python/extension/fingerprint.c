@@ -1,0 +1,50 @@
+/* Telling cheaply that nothing has changed. A decoder asks at every token, when its weights have
+ * pushed all these objects out of the caches, so each one is prefetched. */
+#include "native.h"
+
+uint64_t fingerprint_of_layout(const opw_tensor *tensor) {
+    uint64_t hash = mix(mix(0, tensor->dtype), (uintptr_t)tensor->data + tensor->byte_offset);
+    for (int axis = 0; axis < tensor->ndim; axis++)
+        hash = mix(mix(hash, (uint64_t)tensor->shape[axis]),
+                   tensor->strides ? (uint64_t)tensor->strides[axis] : 0);
+    return hash;
+}
+
+uint64_t fingerprint_of_tensor(PyObject *tensor) {
+    borrowed memory;
+    const bool is_dense = borrow(&memory, tensor, (subject){"", "", false}, true) == 0;
+    const uint64_t hash = is_dense ? fingerprint_of_layout(&memory.tensor) : 0;
+    release(&memory);
+    if (!is_dense)
+        PyErr_Clear();
+    return hash;
+}
+
+static uint64_t fingerprint_of_dict(PyObject *dict) {
+    const Py_ssize_t size = PyDict_Size(dict);
+    uint64_t hash = (uint64_t)size;
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0; size && PyDict_Next(dict, &at, &key, &value);)
+        hash = mix(mix(hash, (uintptr_t)key), (uintptr_t)value);
+    return hash;
+}
+
+PyObject *native_fingerprint(PyObject *module, PyObject *objects) {
+    enum { LEAD = 12 };
+    (void)module;
+    const Py_ssize_t count = PyTuple_Size(objects);
+    if (count < 0)
+        return NULL;
+    uint64_t hash = 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *object = PyTuple_GetItem(objects, i);
+        ow_prefetch_span((uintptr_t)PyTuple_GetItem(objects, ow_min(i + LEAD, count - 1)),
+                         2 * OW_CACHE_LINE);
+        hash = mix(hash, (uintptr_t)Py_TYPE(object));
+        if (PyDict_Check(object))
+            hash = mix(hash, fingerprint_of_dict(object));
+        else if (is_torch_tensor(object))
+            hash = mix(hash, fingerprint_of_tensor(object));
+    }
+    return PyLong_FromUnsignedLongLong(hash);
+}
