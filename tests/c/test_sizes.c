@@ -44,7 +44,7 @@ static int for_each_size(const ow_op *op, bool (*check)(sample *it, int64_t size
 }
 
 static bool works_when_empty(sample *it, int64_t size) {
-    opw_tensor tensors[OW_MAX_TENSORS];
+    static opw_tensor tensors[OW_MAX_TENSORS]; /* `it` keeps pointers to them */
     if (!resize(it, size, 0))
         return false;
     for (int i = 0; i < ow_tensor_count(it->op); i++) {
