@@ -52,7 +52,7 @@ class _Table(Mapping[str, Function]):
         return self._replace(self.theirs[name])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.theirs)
+        yield from self.theirs
 
     def __len__(self) -> int:
         return len(self.theirs)

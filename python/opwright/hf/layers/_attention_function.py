@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import opwright
+from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
 from opwright.hf.layers import _masks
 from opwright.hf.layers._amx import amx_is_faster
@@ -52,7 +53,9 @@ def _sinks_in(keywords: Keywords) -> Any:
 
 def _is_traced() -> bool:
     """Whether the call is being recorded, so that it must not depend on a tensor's values."""
-    return torch.compiler.is_compiling() or get_proxy_mode() is not None
+    if torch.compiler.is_compiling():
+        return True
+    return torch_private.is_traced() and get_proxy_mode() is not None  # the second is slow
 
 
 def _is_dense(tensor: Any) -> bool:
@@ -63,15 +66,19 @@ def _is_dense(tensor: Any) -> bool:
 
 
 def _are_operands(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    for tensor in (query, key, value):
-        if not (_is_dense(tensor) and can_run(tensor) and tensor.ndim == 4 and tensor.numel()):
-            return False
-    batch, heads, _, width = query.shape
+    if not (
+        _is_dense(query) and _is_dense(key) and _is_dense(value) and can_run(query, key, value)
+    ):
+        return False
+    q, k, v = query.shape, key.shape, value.shape
     return (
         (query.dtype == key.dtype == value.dtype or torch.is_autocast_enabled("cpu"))
-        and (key.shape[0], key.shape[3]) == (batch, width)
-        and key.shape[:3] == value.shape[:3]
-        and heads % key.shape[1] == 0
+        and len(q) == len(k) == len(v) == 4
+        and query.numel() > 0
+        and value.numel() > 0
+        and (k[0], k[3]) == (q[0], q[3])
+        and (k[0], k[1], k[2]) == (v[0], v[1], v[2])
+        and q[1] % k[1] == 0
     )
 
 
@@ -79,7 +86,8 @@ def _fits_scores(terms: Any, query: Tensor, key: Tensor) -> bool:
     """For a mask or a bias."""
     if not _is_dense(terms) or terms.ndim != 4 or terms.shape[3] != key.shape[2]:
         return False
-    return all(terms.shape[i] == query.shape[i] or terms.shape[i] == 1 for i in range(3))
+    sizes = zip(terms.shape[:3], query.shape, strict=False)
+    return all(size == full or size == 1 for size, full in sizes)
 
 
 def _is_factor(number: Any) -> bool:
@@ -126,7 +134,7 @@ class AttentionFunction:
         if args or not self._takes(module, *operands, keywords):
             return self.theirs(module, *operands, *args, **keywords)
         if keywords.get("is_causal") is None:
-            keywords["is_causal"] = getattr(module, "is_causal", True)
+            keywords["is_causal"] = bool(getattr(module, "is_causal", True))
         out = self._attend(*operands, keywords)
         if out is None:
             return self.theirs(module, *operands, **keywords)
@@ -144,7 +152,8 @@ class AttentionFunction:
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, keywords: Keywords
     ) -> bool:
         """As far as that shows without a look at any tensor's values."""
-        if torch.jit.is_tracing() or is_transformed() or not _are_operands(query, key, value):
+        is_jit_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        if is_jit_tracing or is_transformed() or not _are_operands(query, key, value):
             return False
         if keywords.get("dropout") or keywords.get("output_attentions"):
             return False
@@ -172,8 +181,10 @@ class AttentionFunction:
         """None if the model's function must do it after all."""
         batch, _, queries, _ = query.shape
         bias, sinks, blind = keywords.get("position_bias"), _sinks_in(keywords), 0
-        if bias is not None and (_is_traced() or not _is_moderate(bias)):
-            return None
+        if bias is not None:
+            bias = bias.contiguous()  # T5's has its heads last, which is slow to read
+            if _is_traced() or not _is_moderate(bias):
+                return None
 
         arguments: Keywords = {}
         if mask is None:
@@ -238,7 +249,7 @@ class AttentionFunction:
             "softcap": 2.5,
         }
         mentioned = {*inspect.signature(self.theirs).parameters, *["s_aux"] * self.reads_sinks}
-        choices = [({}, {name: samples[name]}) for name in _TERMS if name in mentioned]
+        choices: list[Any] = [({}, {name: samples[name]}) for name in _TERMS if name in mentioned]
         masks = None, fixed_randn(2, 1, 3, 5)
         cases = set()
         for groups, mask, *terms in itertools.product((2, 4), masks, *choices):

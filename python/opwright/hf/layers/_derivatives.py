@@ -31,7 +31,7 @@ class _TwiceDifferentiable(torch.autograd.Function):
         if not torch.is_grad_enabled():
             return None, grad, *(None for _ in needed)
         # Views, since one input may be another, or be computed from it.
-        inputs = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+        inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
         # PyTorch's fused attention has no second derivative either.
         with torch.autocast("cpu", *ctx.autocast), sdpa_kernel(SDPBackend.MATH):
             result = ctx.theirs(*inputs)
@@ -44,4 +44,4 @@ def twice_differentiable(result: Tensor, theirs: Callable[..., Tensor], *inputs:
     """`result`, whose backward pass goes through `theirs(*inputs)` if it must create a graph."""
     if not result.requires_grad or torch.compiler.is_compiling():
         return result
-    return _TwiceDifferentiable.apply(theirs, result, *inputs)  # type: ignore[no-untyped-call]
+    return _TwiceDifferentiable.apply(theirs, result, *inputs)

@@ -57,7 +57,7 @@ def last_rows(terms: Tensor, queries: int) -> Tensor:
     return terms[:, :, -queries:].expand(-1, -1, queries, -1)
 
 
-def _count_blind(is_blind: NDArray[np.bool_]) -> int:
+def _count_blind(is_blind: Any) -> int:
     """For [B, H, Sq]. A single row stands for any number of queries."""
     rows = np.flatnonzero(is_blind.any((0, 1)))
     if not len(rows):
@@ -103,12 +103,15 @@ def _read_floats(terms: NDArray[Any], lowest: float, needs_grad: bool) -> Readin
 
 def _bits_of(mask: Tensor) -> NDArray[Any]:
     """A dense array, in which an axis that the mask only repeats has one entry."""
-    mask = mask.detach()
+    if mask.requires_grad:
+        mask = mask.detach()
     array = (mask.view(torch.uint16) if mask.dtype == torch.bfloat16 else mask).numpy()
-    return np.ascontiguousarray(array[tuple(slice(None if s else 1) for s in array.strides[:3])])
+    if 0 in array.strides:
+        array = array[tuple(slice(None if stride else 1) for stride in array.strides[:3])]
+    return np.ascontiguousarray(array)
 
 
-_READINGS: Any = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_READINGS: Any = WeakTensorKeyDictionary()
 
 
 def read(mask: Tensor) -> Reading:
