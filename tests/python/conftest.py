@@ -31,6 +31,12 @@ def _seed():
 
 
 @pytest.fixture
+def module_path(monkeypatch):
+    """For tests of replaced modules, which a program would stand in for."""
+    monkeypatch.setattr("opwright.hf.programs._model.BaseModel.path", lambda _: "a test says so")
+
+
+@pytest.fixture
 def golden():
     folder = os.environ.get("OPWRIGHT_GOLDEN")
     if not folder:

@@ -29,6 +29,8 @@ from opwright import hf
 from opwright.hf.layers import _amx, _linear
 from support import assert_identical
 
+pytestmark = pytest.mark.usefixtures("module_path")
+
 every_model = pytest.mark.parametrize("kind", [*MAMBA, *MOE, *COMPRESSOR])
 
 _OLD_COMPRESSORS = {

@@ -25,6 +25,8 @@ from opwright.hf.layers._attention import Attention
 from opwright.hf.layers._attention_function import AttentionFunction
 from support import assert_identical
 
+pytestmark = pytest.mark.usefixtures("module_path")
+
 LOWEST = torch.finfo(torch.float32).min
 SDPA, EAGER = sdpa_attention_forward, modeling_llama.eager_attention_forward
 

@@ -82,7 +82,7 @@ def test_nothing_is_missing_in_the_installed_versions():
     assert not [value.reason for value in values if isinstance(value, Feature) and value.reason]
 
 
-def test_experts_without_their_gate_function_are_left_alone(monkeypatch):
+def test_experts_without_their_gate_function_are_left_alone(monkeypatch, module_path):
     model = tiny("mixtral", experts_implementation="eager")
     experts = model.model.layers[0].mlp.experts
     hf.accelerate(model)

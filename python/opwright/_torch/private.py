@@ -199,6 +199,29 @@ def may_share_memory(tensor: torch.Tensor) -> bool:
     return bool(_SHARING.reason) or _storage_use_count(tensor.untyped_storage()._cdata) > 2
 
 
+PROGRAMS = Feature(
+    "programs in models",
+    "torch._C:DisableTorchFunctionSubclass",
+    "torch.nn.modules.module:_global_forward_hooks",
+    "torch.nn.modules.module:_global_forward_pre_hooks",
+)
+_function_modes = PROGRAMS.needs("torch.overrides:_get_current_function_mode_stack")
+_DefaultDevice = PROGRAMS.needs("torch.utils._device:DeviceContext")
+_has_function_modes = PROGRAMS.needs("torch._C:_is_torch_function_mode_enabled")
+CHILDREN_AND_HOOKS = "_modules", *_HOOK_TABLES
+TENSOR_TABLES = "_parameters", "_buffers"
+
+
+def has_global_forward_hooks() -> bool:
+    home = torch.nn.modules.module
+    return bool(home._global_forward_hooks or home._global_forward_pre_hooks)
+
+
+def has_function_modes() -> bool:
+    """Apart from the one that sets a default device."""
+    return _has_function_modes() and any(type(m) is not _DefaultDevice for m in _function_modes())
+
+
 _AMX = Feature("the detection of AMX, on which PyTorch is faster for large products")
 _AMX_TESTS = {
     torch.bfloat16: _AMX.needs("torch.cpu:_is_amx_tile_supported"),

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from opwright._features import MissingNameError
 from opwright._torch import private as torch_private
@@ -21,6 +22,7 @@ from opwright.hf.layers._linear import Linear
 from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._pointwise import GatedNorm, Gelu, Norm, PReLU
 from opwright.hf.layers._swap import Replacement, UnrecognisedError, check_can_run, swap, unswap
+from opwright.hf.programs._model import BaseModel
 from opwright.hf.quantize import _calibration, _choose, _convert, _head_accuracy, _roles, _smooth
 from opwright.hf.quantize._calibration import Sample
 from opwright.hf.quantize._state_dicts import guard_loading
@@ -82,40 +84,30 @@ def accelerate(
     skip = skip if skip is None or isinstance(skip, str) else list(skip)  # it is read twice
     batches = [] if calibration is None else _calibration.batches_of(model, calibration, tokenizer)
     summary = Summary(bytes_before=_bytes_of(model) if quantize else None)
-    found = _recognise(model, _LAYERS, summary)
-    chosen = _choose.choose(model, skip, quantize_head, found, summary) if quantize else []
-    smoothed: set[str] = set()
-    rescaled: set[str] = set()
-    if batches:
-        # PyTorch's own bfloat16 products would take minutes on many CPUs.
-        with _temporarily_swapped(model, found | _recognise(model, [Linear], Summary())):
-            smoothed, rescaled, summary.calibration = _smooth.smooth(
-                model,
-                chosen,
-                _choose.modules_not_to_rescale(model, skip),
-                batches,
-                smoothing,
-                progress,
-            )
-    _swap_all(model, found)
-    try:
-        # A head's accuracy is tested last, when the model is fast and its float weights are freed.
+    with _on_module_path(model):
+        found = _recognise(model, _LAYERS, summary)
+        chosen = _choose.choose(model, skip, quantize_head, found, summary) if quantize else []
+        smoothed: set[str] = set()
+        rescaled: set[str] = set()
+        if batches:
+            # PyTorch's own bfloat16 products would take minutes on many CPUs.
+            with _temporarily_swapped(model, found | _recognise(model, [Linear], Summary())):
+                smoothed, rescaled, summary.calibration = _smooth.smooth(
+                    model,
+                    chosen,
+                    _choose.modules_not_to_rescale(model, skip),
+                    batches,
+                    smoothing,
+                    progress,
+                )
+        _swap_all(model, found)
         heads = _roles.heads_of(model) if quantize and quantize_head is None else []
-        heads_to_test = [name for name in heads if name in chosen]
-        others = [name for name in chosen if name not in heads_to_test]
-        _convert.convert(model, others, rescaled, progress)
-        for name in heads_to_test:
-            with _temporarily_swapped(model, _recognise(model, [Linear], Summary())):
-                reason = _head_accuracy.why_float(model, name)
-            if reason:
-                summary.left[name] = f"not quantized: {reason}"
-            else:
-                _convert.convert(model, [name], rescaled, progress=False)
-    finally:  # an interrupted model must not save int8 weights as if they were floats
-        _format.describe_in_config(model)
+        _quantize(model, chosen, heads, rescaled, progress, summary)
+    refused = _swap_base_models(model)
     if any(isinstance(module, (Replacement, QuantLinear)) for module in model.modules()):
         _swap_all(model, _recognise(model, _EXTRAS, summary))
     guard_loading(model)
+    summary.path = _path_of(model, refused)
 
     for name, module in model.named_modules():
         if isinstance(module, (Replacement, QuantLinear)):
@@ -180,6 +172,67 @@ def _recognise(
 def _swap_all(model: torch.nn.Module, found: _choose.Found) -> None:
     for name, (mixin, settings) in found.items():
         swap(model.get_submodule(name), mixin, settings)
+
+
+def _quantize(
+    model: torch.nn.Module,
+    chosen: list[str],
+    heads: list[str],
+    rescaled: set[str],
+    progress: bool,
+    summary: Summary,
+) -> None:
+    """The accuracy of `heads` is tested last, when the model is fast and its floats are freed."""
+    try:
+        _convert.convert(model, [name for name in chosen if name not in heads], rescaled, progress)
+        for name in filter(chosen.__contains__, heads):
+            with _temporarily_swapped(model, _recognise(model, [Linear], Summary())):
+                reason = _head_accuracy.why_float(model, name)
+            if reason:
+                summary.left[name] = f"not quantized: {reason}"
+            else:
+                _convert.convert(model, [name], rescaled, progress=False)
+    finally:  # an interrupted model must not save int8 weights as if they were floats
+        _format.describe_in_config(model)
+
+
+def _swap_base_models(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
+    """Gives the reasons for those that stay as they are."""
+    refused = {}
+    for module in filter(BaseModel.claims, model.modules()):
+        try:
+            swap(module, BaseModel, BaseModel.recognise(module))
+        except (UnrecognisedError, MissingNameError) as reason:
+            refused[module] = str(reason)
+    return refused
+
+
+def _path_of(model: torch.nn.Module, refused: dict[torch.nn.Module, str]) -> str | None:
+    paths = {}
+    for name, module in model.named_modules():
+        if isinstance(module, BaseModel) or module in refused:
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                path = module.path() if isinstance(module, BaseModel) else refused[module]
+            paths[name] = f"modules, since {path}" if isinstance(path, str) else "programs"
+    if len(set(paths.values())) > 1:
+        return "; ".join(f"`{name}`: {path}" for name, path in paths.items())
+    if paths:
+        return paths.popitem()[1]
+    other = next((part for part in model.modules() if isinstance(part, PreTrainedModel)), None)
+    if other is None:
+        return None
+    return f"modules, since there is no program for {type(other.base_model).__name__}"
+
+
+@contextmanager
+def _on_module_path(model: torch.nn.Module) -> Iterator[None]:
+    """The quantizer watches modules, and a base model's reading would keep their floats alive."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, BaseModel):
+                stack.callback(swap, module, BaseModel, {})
+                unswap(module)
+        yield
 
 
 @contextmanager

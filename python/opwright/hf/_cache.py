@@ -202,7 +202,7 @@ def _without_spare_room(tensor: Any) -> Any:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-_GROWING = {
+_GROWING: dict[type, type] = {
     original: type(
         original.__name__, (GrowingLayer, original), {"original": original, "__module__": __name__}
     )
@@ -221,6 +221,7 @@ def grow_in_place(cache: Any) -> None:
         return
     if _GROWING.keys().isdisjoint(map(type, cache.layers)):
         return
+    layer: Any
     for layer in cache.layers:
         if growing := _GROWING.get(type(layer)):
             layer._shown = layer.keys, layer.values

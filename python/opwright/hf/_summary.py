@@ -15,6 +15,8 @@ class Summary:
         bytes_before: The size of the parameters and buffers before quantizing, or else None.
         bytes_after: Their size after it.
         calibration: What calibration saw and did, or None if there was none.
+        path: How a transformers model runs in inference: "programs", or "modules, since" and the
+            reason. None for any other model, and after `restore`.
     """
 
     replaced: dict[str, str] = field(default_factory=dict)
@@ -23,11 +25,14 @@ class Summary:
     bytes_before: int | None = None
     bytes_after: int | None = None
     calibration: str | None = None
+    path: str | None = None
 
     def __repr__(self) -> str:
         lines = _table("Replaced", self.replaced) if self.replaced else ["Replaced nothing."]
         if self.left:
             lines += _table("Left alone", self.left)
+        if self.path:
+            lines.append(f"Path: {self.path}")
         if self.calibration:
             lines.append(f"Calibration: {self.calibration}")
         if self.bytes_before is not None and self.bytes_after is not None:

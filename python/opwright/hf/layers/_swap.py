@@ -93,7 +93,7 @@ def swap(module: Any, mixin: type[Replacement], settings: dict[str, Any], **memb
 
 def unswap(module: Any) -> None:
     module.__class__ = module._original  # first, since only the subclass needs the settings
-    del module._opwright
+    vars(module).pop("_opwright", None)
 
 
 def can_run(*tensors: torch.Tensor) -> bool:

@@ -159,6 +159,10 @@ class Decoder:
     tensors: tuple[Tensor, ...]  # it holds views of some, so they must stay where they are
     attributes: tuple[tuple[Module, str], ...]
 
+    @property
+    def is_int8(self) -> bool:
+        return not all(tensor.is_floating_point() for tensor in self.tensors)
+
     def position_inputs(self, position_ids: Tensor) -> tuple[Tensor, ...]:
         """The `extra` of `step`: the positions [B, S] themselves, or a table for each rotary and
         then the mixers' A. All are dense, and their shapes follow from B and S."""

@@ -19,7 +19,7 @@ from opwright.nn import QuantLinear
 from opwright.nn._codes import FrozenCodes
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8
-_PLAIN_TENSORS = Tensor, nn.Parameter, FrozenCodes
+PLAIN_TENSORS = Tensor, nn.Parameter, FrozenCodes
 
 _ACTIVATIONS: dict[type, Activation] = {
     nn.SiLU: "silu",
@@ -113,7 +113,7 @@ class Source:
         tensor: Tensor | None = tables.get(name)
         if tensor is None:
             raise self.refusal(module, f"has no parameter or buffer `{name}`")
-        if type(tensor) not in _PLAIN_TENSORS or tensor.layout != torch.strided:
+        if type(tensor) not in PLAIN_TENSORS or tensor.layout != torch.strided:
             raise self.refusal(module, f"has a `{name}` that is no plain tensor")
         if not tensor.is_cpu:
             raise self.refusal(module, f"is on the device {tensor.device}")

@@ -1,0 +1,102 @@
+"""Whether `step` computes what a model's own `forward` does, tried on that model.
+
+Both run a padded prompt and a decoding step. The caches are compared as well as the results: they
+show each layer by itself, before rounding errors have grown, and must serve either path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from opwright.hf.layers._swap import UnrecognisedError, original_of
+from opwright.hf.programs._call import Call
+from opwright.hf.programs._decoder import Decoder
+from opwright.hf.programs._runner import Runner
+
+_PROMPT, _PADDING = 6, (0, 2)
+
+# Of `_error`. SmolLM2-135M, which rounding hurts more than most, has 3e-6, 0.005, 0.03 and 0.1: in
+# an int8 layer, the slightest difference can round an activation to another code. A block that is
+# left out, or one layer without rope, gives 0.5.
+_BOUNDS = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
+_INT8_BOUND = 0.3
+
+
+def check_agreement(model: Any, decoder: Decoder, cache_name: str) -> type:
+    """Gives the class of the model's output, or an `UnrecognisedError`."""
+    error, place, output_class = disagreement(model, decoder, cache_name)
+    if not error <= (_INT8_BOUND if decoder.is_int8 else _BOUNDS[decoder.dtype]):
+        raise UnrecognisedError(f"our step differs from its `forward` by {error:.2g} in {place}")
+    return output_class
+
+
+def disagreement(model: Any, decoder: Decoder, cache_name: str) -> tuple[float, str, type]:
+    """The largest error, its place, and the class of the model's output."""
+    source, runner = torch.Generator().manual_seed(0), Runner(decoder)
+    shape, padding = (len(_PADDING), _PROMPT + 1), np.array(_PADDING)
+    ids = torch.randint(len(decoder.embedding.weight), shape, generator=source, device="cpu")
+    mask = torch.from_numpy(np.arange(_PROMPT + 1) >= padding[:, None])
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    our_cache, their_cache = (DynamicCache(config=model.config) for _ in range(2))
+    ours, theirs = [], []
+    for part in (slice(_PROMPT), slice(_PROMPT, _PROMPT + 1)):
+        tokens = ids[:, part].contiguous()
+        arguments = {"attention_mask": mask[:, : part.stop].long(), cache_name: their_cache}
+        arguments |= {"position_ids": positions[:, part], "use_cache": True, "return_dict": True}
+        forward = original_of(model).forward
+        output = _attempt("its `forward`", forward, model, input_ids=tokens, **arguments)
+        if list(output) != ["last_hidden_state", cache_name]:
+            raise UnrecognisedError(f"its `forward` returns {', '.join(output)}")
+        call = Call(tokens, our_cache, positions[:, part], padding, part.stop)
+        if (hidden := _attempt("our step", runner.run, call)) is None:
+            raise UnrecognisedError("its cache has layers that we do not know")
+        ours.append(hidden)
+        theirs.append(output.last_hidden_state)
+    pairs = [
+        *_cached(decoder, our_cache, their_cache),
+        ("the last hidden states", torch.cat(ours, 1), torch.cat(theirs, 1)),
+    ]
+    error, place = max((_error(got, want, mask), place) for place, got, want in pairs)
+    return error, place, type(output)
+
+
+def _attempt(subject: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    try:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            return function(*args, **kwargs)
+    except Exception as error:  # unknown code may fail in any way
+        raise UnrecognisedError(f"{subject} fails on a short prompt: {error!r}") from None
+
+
+def _cached(decoder: Decoder, ours: Any, theirs: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Pairs of [B, the last tokens, channels]."""
+    for index, layer in enumerate(decoder.layers):
+        got, want = ours.layers[index], theirs.layers[index]
+        for name in ("keys", "values") if layer.attention else ():
+            pair = (getattr(cache, name).transpose(1, 2).flatten(2) for cache in (got, want))
+            yield f"the {name} of layer {index}", next(pair), next(pair)
+        for name in ("conv_states", "recurrent_states") if layer.mixer else ():
+            pair = (getattr(cache, name)[0].flatten(1)[:, None] for cache in (got, want))
+            yield f"the {name} of layer {index}", next(pair), next(pair)
+
+
+def _error(got: Tensor, want: Tensor, mask: Tensor) -> float:
+    """The median relative error of the tokens in either prompt or in the step, whichever is worst.
+
+    The median excuses a token whose router met a near tie. Channels with massive activations are
+    scaled down to the typical size, or they would hide all others.
+    """
+    if got.shape != want.shape or not (got.isfinite().all() and want.isfinite().all()):
+        return float("inf")
+    is_real, got, want = mask[:, -want.shape[1] :], got.double(), want.double()
+    sizes = want[is_real].square().mean(0).sqrt()
+    scale = 1 / sizes.clamp(min=max(float(sizes.median()), 1e-30))
+    errors = ((got - want) * scale).norm(dim=2) / (want * scale).norm(dim=2).clamp(min=1e-30)
+    prompts = [row[:-1][real[:-1]] for row, real in zip(errors, is_real, strict=True)]
+    return max(float(group.median()) for group in (*prompts, errors[:, -1]) if len(group))

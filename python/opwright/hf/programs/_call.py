@@ -1,0 +1,126 @@
+"""The arguments of a base model's `forward`, as far as `step` can honour them."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import DynamicCache
+
+from opwright.hf import _private as transformers_private
+from opwright.hf.layers._amx import amx_is_faster
+from opwright.hf.layers._swap import UnrecognisedError
+from opwright.hf.programs._decoder import Decoder
+
+# What a call or a config may ask for besides the last hidden states.
+INNER_OUTPUTS = "output_hidden_states", "output_attentions", "output_router_logits"
+
+_CACHE_NAMES = "cache", "past_key_values", "cache_params"
+_HONOURED = {"input_ids", "inputs_embeds", "attention_mask", "position_ids"}
+_HONOURED |= {"use_cache", "return_dict"}
+_MASK_DTYPES = torch.int64, torch.bool, torch.int32, torch.uint8, torch.float32, torch.float64
+
+
+class Call(NamedTuple):
+    tokens: Tensor  # int64 ids [B, S], or embeddings [B, S, width]; dense
+    cache: Any
+    position_ids: Tensor | None = None  # int64 [B, S]; by default they continue the cache
+    padding: NDArray[np.int64] | None = None  # [B]: how many of a row's first tokens are padding
+    length: int | None = None  # with the cached tokens, if a mask has told it
+
+
+class Signature:
+    """Reads the calls of one model."""
+
+    def __init__(self, forward: Any, config: Any, decoder: Decoder) -> None:
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self.cache_name = next((name for name in _CACHE_NAMES if name in self._positional), "")
+        if not self.cache_name:
+            raise UnrecognisedError("its `forward` takes no cache that we know")
+        self._honoured = {*_HONOURED, self.cache_name}
+        self._optional = {*self._positional, *INNER_OUTPUTS}
+        self._config, self._width, self._dtype = config, decoder.width, decoder.dtype
+        self._use_cache = getattr(config, "use_cache", None)
+        self._return_dict = getattr(config, "return_dict", True)
+        self._needs_positions = bool(decoder.rotaries) and not decoder.positions_follow_cache
+        # A padding token sees no key. Eager code then averages all values, unless it has sinks.
+        is_eager = transformers_private.attention_implementation_of(config) == "eager"
+        attentions = [layer.attention for layer in decoder.layers if layer.attention]
+        self._pads_differently = is_eager and any(a.sinks is None for a in attentions)
+        self._is_int8 = decoder.is_int8
+
+    def wants_tuple(self, kwargs: dict[str, Any]) -> bool:
+        return kwargs.get("return_dict", self._return_dict) is False
+
+    def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+        """None leaves the call to the modules, and so do all its mistakes."""
+        given = dict(zip(self._positional, args, strict=False), **kwargs) if args else kwargs
+        if len(given) != len(args) + len(kwargs):
+            return None
+        for name in given.keys() - self._honoured:
+            is_off = given[name] is None or (given[name] is False and name in INNER_OUTPUTS)
+            if not is_off or name not in self._optional:
+                return None
+        tokens = self._tokens(given.get("input_ids"), given.get("inputs_embeds"))
+        if tokens is None:
+            return None
+        rows, count = tokens.shape[:2]
+        if not self._is_int8 and amx_is_faster(self._dtype, rows * count):
+            return None
+
+        mask, padding, length = given.get("attention_mask"), None, None
+        if mask is not None:
+            if not _is_plain(mask, 2) or mask.dtype not in _MASK_DTYPES or mask.requires_grad:
+                return None
+            length = mask.shape[1]
+            if len(mask) != rows or length < count:
+                return None
+            if not (mask.numpy() == 1).all():
+                padding = _left_padding(mask.numpy())
+                if padding is None or (self._pads_differently and padding.max() > length - count):
+                    return None
+
+        positions = given.get("position_ids")
+        if positions is not None:
+            if not _is_plain(positions, 2) or positions.dtype != torch.int64:
+                return None
+            if positions.shape == (1, count) and rows > 1:
+                positions = positions.expand(rows, count)
+            is_packed = mask is None and count > 1 and bool((positions.diff() != 1).any())
+            if is_packed or positions.shape != (rows, count):
+                return None
+
+        cache, use_cache = given.get(self.cache_name), given.get("use_cache")
+        use_cache = self._use_cache if use_cache is None else use_cache
+        if cache is None:
+            cache = DynamicCache(config=self._config) if use_cache else None
+        elif not use_cache or (positions is None and self._needs_positions):
+            return None  # models differ in what they do then
+        return Call(tokens, cache, positions, padding, length)
+
+    def _tokens(self, ids: Any, embeddings: Any) -> Tensor | None:
+        if embeddings is None:
+            tokens, suits = ids, _is_plain(ids, 2) and ids.dtype in (torch.int64, torch.int32)
+        else:
+            tokens, suits = embeddings, ids is None and _is_plain(embeddings, 3)
+            suits = suits and (tokens.shape[2], tokens.dtype) == (self._width, self._dtype)
+            suits = suits and not (tokens.requires_grad and torch.is_grad_enabled())
+        if not suits or not tokens.numel():
+            return None
+        return (tokens.long() if embeddings is None else tokens.detach()).contiguous()  # type: ignore[no-any-return]
+
+
+def _is_plain(tensor: Any, ndim: int) -> bool:
+    is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.is_cpu and tensor.ndim == ndim
+
+
+def _left_padding(mask: NDArray[Any]) -> NDArray[np.int64] | None:
+    """None unless each row is zeros and then at least one 1."""
+    padding: NDArray[np.int64] = mask.argmax(1)
+    return padding if (mask == (np.arange(mask.shape[1]) >= padding[:, None])).all() else None

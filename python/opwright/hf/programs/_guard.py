@@ -1,0 +1,103 @@
+"""Whether a model is still as it was when it was read."""
+
+from __future__ import annotations
+
+import sys
+from itertools import repeat
+from operator import attrgetter, contains, is_, itemgetter
+from typing import Any
+
+from torch import Tensor
+
+from opwright._torch import private as torch_private
+from opwright.hf.layers._swap import original_of
+from opwright.hf.programs._decoder import Decoder
+from opwright.hf.programs._source import PLAIN_TENSORS
+
+_structure_of = itemgetter("training", *torch_private.CHILDREN_AND_HOOKS)
+_forward_of = attrgetter("forward")
+
+
+def _snapshot(value: Any) -> Any:
+    """A copy of containers, which shares all else."""
+    if isinstance(value, dict):
+        return {key: _snapshot(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_snapshot, value))
+    return value
+
+
+def _scalars_of(modules: list[Any]) -> list[tuple[Any, str]]:
+    scalar = int | float | str | None
+    return [(m, name) for m in modules for name, v in vars(m).items() if isinstance(v, scalar)]
+
+
+class Guard:
+    """Watches what the decoder was read from, or the whole model if it could not be read.
+
+    `holds` runs at every token, so each of its tests is one loop in C over a prepared list. The
+    model owns the guard and is not among what that refers to, so that `del model` frees it at once.
+
+    Attributes:
+        design: Equal for two states of a model that differ only in the values of their tensors.
+    """
+
+    def __init__(self, model: Any, decoder: Decoder | None) -> None:
+        modules = decoder.modules if decoder else model.modules()
+        modules = [module for module in modules if "training" in vars(module)]  # not TorchScript
+        attributes = decoder.attributes if decoder else _scalars_of(modules)
+        self._modules = [module for module in modules if module is not model]
+        self._states = list(map(vars, self._modules))
+        self._classes = list(dict.fromkeys(map(original_of, modules)))
+        self._config = model.config
+        self._own_names = ["training", *(name for owner, name in attributes if owner is model)]
+        self._owners = [vars(owner) for owner, _ in attributes if owner is not model]
+        self._names = [name for owner, name in attributes if owner is not model]
+        self._seen = _snapshot(self._observe(model))
+
+        # Tensors cannot be compared by `==`. The functions of the model's file join them here.
+        home = vars(sys.modules[original_of(model).__module__])
+        functions = {name: f for name, f in home.items() if callable(f)}
+        entries: list[tuple[dict[str, Any], str]] = [(home, name) for name in functions]
+        for state in self._states:
+            for name in filter(state.get, torch_private.TENSOR_TABLES):
+                entries += [(state, name), *zip(repeat(state[name]), state[name])]
+        self._tables, self._keys = zip(*entries, strict=True)
+        self._values = list(map(dict.get, self._tables, self._keys))
+
+        # `parameter.data = ...` keeps the object. An alias shows whether it kept the memory.
+        self.tensors = [value for value in self._values if isinstance(value, Tensor)]
+        self._movable = [t for t in self.tensors if type(t) in PLAIN_TENSORS and t.is_cpu]
+        with torch_private.without_torch_function():
+            self._aliases = [tensor.data for tensor in self._movable]
+        shapes = [(alias.shape, alias.dtype) for alias in self._aliases]
+        self.design = self._seen[0], shapes, functions
+
+    def _observe(self, model: Any) -> tuple[list[Any], list[Any]]:
+        """What is compared by `==`: the model's design, and its state otherwise."""
+        config = model.config
+        design = [
+            list(map(type, self._modules)),
+            list(map(_forward_of, self._classes)),
+            list(map(vars(model).get, self._own_names)),
+            list(map(dict.get, self._owners, self._names)),
+            vars(config),
+        ]
+        state = [
+            config is self._config,
+            torch_private.children_of(model),
+            list(map(_structure_of, self._states)),
+            list(map(contains, self._states, repeat("forward"))),
+        ]
+        return design, state
+
+    def holds(self, model: Any) -> bool:
+        try:
+            with torch_private.without_torch_function():
+                return (
+                    self._observe(model) == self._seen
+                    and all(map(is_, map(dict.get, self._tables, self._keys), self._values))
+                    and all(map(Tensor.is_set_to, self._movable, self._aliases))
+                )
+        except (RuntimeError, ValueError):  # an array where a number was, or another device
+            return False
