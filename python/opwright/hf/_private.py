@@ -6,6 +6,9 @@ when it is used, or leaves a layer alone and says so in the summary.
 
 from __future__ import annotations
 
+import builtins
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -39,6 +42,59 @@ def may_collect_attentions() -> bool:
     """Only a running model that collects its outputs by hooks says which ones it wants."""
     wanted = _collector.get()
     return wanted is None or any("attention" in name for name in wanted)
+
+
+# ---- The loop of `generate` ----
+
+_MIXIN = "transformers.generation.utils:GenerationMixin"
+_PREPARING = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+_LOOP = Feature("its loop of `generate`", f"{_MIXIN}._prefill")
+_LOOP_CODE = {name: _LOOP.needs(f"{_MIXIN}.{name}") for name in ("_sample", *_PREPARING)}
+_LOOP.needs_in_code(f"{_MIXIN}._sample", "_pad_token_tensor")
+_LOOP.needs_in_code(f"{_MIXIN}._sample", "StopCheck")
+
+# What those three methods mention in 5.27, besides the names of PyTorch and Python. A new option or
+# duty would show as a new name.
+_LOOP_NAMES = """
+    ALL_CACHE_NAMES Cache DeferredStopCheck GenerateDecoderOnlyOutput
+    GenerateEncoderDecoderOutput MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL StopCheck
+    __call__ _has_unfinished_sequences _pad_token_tensor _prefill _undo_generation_steps
+    _update_model_kwargs_for_generation _valid_auto_compile_criteria attentions
+    compile_config config create_masks_for_generate cross_attentions decoder_attentions
+    decoder_hidden_states do_sample end finish forward get_compiled_call get_seq_length
+    hidden_states is_assistant is_compileable is_encoder_decoder is_linear is_remote_code
+    is_supported logger logits max_length move_to_device output_attentions
+    output_hidden_states output_logits output_scores parameters
+    prepare_inputs_for_generation return_dict_in_generate signature warning_once
+"""
+
+
+@functools.cache
+def _is_loop_known() -> bool:
+    known = {*_LOOP_NAMES.split(), *dir(torch), *dir(torch.Tensor), *dir(builtins), *dir(dict)}
+    codes = (inspect.unwrap(method).__code__ for method in _LOOP_CODE.values())
+    return not _LOOP.reason and all(known.issuperset(code.co_names) for code in codes)
+
+
+def has_known_loop(model_class: Any) -> bool:
+    return _is_loop_known() and model_class._sample is _LOOP_CODE["_sample"]
+
+
+def prepares_as_usual(model: Any) -> bool:
+    methods = (getattr(getattr(model, name), "__func__", None) for name in _PREPARING)
+    return all(method is _LOOP_CODE[name] for name, method in zip(_PREPARING, methods, strict=True))
+
+
+def prefill(model: Any, input_ids: torch.Tensor, config: Any, arguments: dict[str, Any]) -> Any:
+    return model._prefill(input_ids, config, arguments, is_first_iteration=not config.is_assistant)
+
+
+def next_arguments(model: Any, output: Any, arguments: dict[str, Any]) -> Any:
+    return model._update_model_kwargs_for_generation(output, arguments, is_encoder_decoder=False)
+
+
+def pad_token_of(config: Any) -> Any:
+    return config._pad_token_tensor.numpy()
 
 
 # ---- Experts ----

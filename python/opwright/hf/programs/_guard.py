@@ -5,16 +5,18 @@ from __future__ import annotations
 import sys
 from itertools import repeat
 from operator import attrgetter, contains, is_, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from opwright._native import fingerprint
 from opwright._torch import private as torch_private
 from opwright.hf.layers._swap import original_of
 from opwright.hf.programs._decoder import Decoder
 from opwright.hf.programs._source import PLAIN_TENSORS
 
 _structure_of = itemgetter("training", *torch_private.CHILDREN_AND_HOOKS)
+_TABLES = *torch_private.CHILDREN_AND_HOOKS, *torch_private.TENSOR_TABLES
 _forward_of = attrgetter("forward")
 
 
@@ -32,11 +34,19 @@ def _scalars_of(modules: list[Any]) -> list[tuple[Any, str]]:
     return [(m, name) for m in modules for name, v in vars(m).items() if isinstance(v, scalar)]
 
 
+class _Glance(NamedTuple):
+    watched: tuple[Any, ...]
+    fingerprint: int
+    children: Any
+    copies: list[dict[Any, Any]]
+
+
 class Guard:
     """Watches what the decoder was read from, or the whole model if it could not be read.
 
-    `holds` runs at every token, so each of its tests is one loop in C over a prepared list. The
-    model owns the guard and is not among what that refers to, so that `del model` frees it at once.
+    `holds` runs at every token. It first glances at all the modules' tables in one call, and looks
+    at what matters only if anything has changed there. The model owns the guard and is not among
+    what that refers to, so that `del model` frees it at once.
 
     Attributes:
         design: Equal for two states of a model that differ only in the values of their tensors.
@@ -73,6 +83,11 @@ class Guard:
         shapes = [(alias.shape, alias.dtype) for alias in self._aliases]
         self.design = self._seen[0], shapes, functions
 
+        values = map(dict.get, self._owners, self._names)
+        self._mutable_attributes = [v for v in values if isinstance(v, list | tuple | dict)]
+        self._rest_seen = _snapshot(self._observe_the_rest(model))
+        self._last_glance: _Glance | None = None
+
     def _observe(self, model: Any) -> tuple[list[Any], list[Any]]:
         """What is compared by `==`: the model's design, and its state otherwise."""
         config = model.config
@@ -91,13 +106,46 @@ class Guard:
         ]
         return design, state
 
+    def _observe_the_rest(self, model: Any) -> list[Any]:
+        """What can change while `_watched` keeps its fingerprint."""
+        return [
+            list(map(_forward_of, self._classes)),
+            list(map(vars(model).get, self._own_names)),
+            self._mutable_attributes,
+            vars(model.config),
+            model.config is self._config,
+        ]
+
+    def _holds_in_detail(self, model: Any) -> bool:
+        with torch_private.without_torch_function():
+            return (
+                self._observe(model) == self._seen
+                and all(map(is_, map(dict.get, self._tables, self._keys), self._values))
+                and all(map(Tensor.is_set_to, self._movable, self._aliases))
+            )
+
+    def _glance(self, model: Any) -> _Glance:
+        """The copies keep each object alive, so that no other can take its address."""
+        states = [*self._states, *self._owners, *self._tables]
+        states += [state.get(name) for state in self._states for name in _TABLES]
+        states.append(torch_private.children_of(model))
+        tables = {id(table): table for table in states if isinstance(table, dict)}.values()
+        watched = *self._modules, *tables, *self._movable
+        copies = list(map(dict, tables))
+        return _Glance(watched, fingerprint(watched), torch_private.children_of(model), copies)
+
     def holds(self, model: Any) -> bool:
         try:
-            with torch_private.without_torch_function():
-                return (
-                    self._observe(model) == self._seen
-                    and all(map(is_, map(dict.get, self._tables, self._keys), self._values))
-                    and all(map(Tensor.is_set_to, self._movable, self._aliases))
-                )
+            last = self._last_glance
+            if (
+                last is not None
+                and fingerprint(last.watched) == last.fingerprint
+                and torch_private.children_of(model) is last.children
+                and self._observe_the_rest(model) == self._rest_seen
+            ):
+                return True
+            glance = self._glance(model)  # first, in case another thread is changing the model
+            self._last_glance = glance if self._holds_in_detail(model) else None
+            return self._last_glance is not None
         except (RuntimeError, ValueError):  # an array where a number was, or another device
             return False

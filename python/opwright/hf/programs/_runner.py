@@ -88,7 +88,8 @@ class Runner:
 
         shapes = self._shapes if rows * count <= _FEW_TOKENS else self._large_shapes
         sizes = [tensor.shape for tensor in (tokens, *extra)]
-        shape = shapes(opwright.get_num_threads(), past.form(), *sizes)
+        threads = opwright.get_num_threads(), torch.get_num_threads()
+        shape = shapes(threads, past.form(), *sizes)
         if shape.program is None and (
             count == 1 or (shape.is_known and rows * count <= _MAX_TOKENS)
         ):
