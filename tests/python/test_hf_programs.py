@@ -117,7 +117,10 @@ def contents(cache):
 @pytest.mark.parametrize("name", NAMES)
 def test_each_family_generates_from_a_padded_batch(name, paths):
     assert_same(partial(generate, max_new_tokens=10), shared_twins(name))
-    assert paths == [name not in EAGER or name == "gpt_oss"] + [True] * 9
+    want = [name not in EAGER or name == "gpt_oss"] + [True] * 9
+    # Where its frequencies change, an older Phi-3 drops the cache that its mask still covers.
+    want[4] = name != "phi3-longrope" or CACHE == "cache"
+    assert paths == want
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", HYBRID])

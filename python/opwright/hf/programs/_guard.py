@@ -57,7 +57,7 @@ class Guard:
         modules = [module for module in modules if "training" in vars(module)]  # not TorchScript
         attributes = decoder.attributes if decoder else _scalars_of(modules)
         self._modules = [module for module in modules if module is not model]
-        self._states = list(map(vars, self._modules))
+        self._states: list[Any] = list(map(vars, self._modules))
         self._classes = list(dict.fromkeys(map(original_of, modules)))
         self._config = model.config
         self._own_names = ["training", *(name for owner, name in attributes if owner is model)]

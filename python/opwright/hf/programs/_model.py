@@ -47,7 +47,7 @@ class BaseModel(Replacement, kind="base_model"):
     Neither is copied or pickled.
     """
 
-    label = "whole steps, as programs"
+    label = "programs, for the calls that they serve"
     config: Any
 
     @functools.cached_property

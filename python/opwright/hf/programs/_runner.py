@@ -97,11 +97,9 @@ class Runner:
             program.finish(step_on([program.input(t.shape, t.dtype) for t in inputs]))
             shape.program = program
         shape.is_known = True
-        hidden: Tensor
-        if shape.program is None:
-            hidden = step_on(inputs)
-        else:
-            hidden = shape.program.run(*inputs, out=past.new_witness())
+        hidden: Tensor = (
+            shape.program.run(*inputs, out=past.new_witness()) if shape.program else step_on(inputs)
+        )
         past.advance(count)
         return hidden
 
