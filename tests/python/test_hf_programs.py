@@ -119,7 +119,8 @@ def test_each_family_generates_from_a_padded_batch(name, paths):
     assert_same(partial(generate, max_new_tokens=10), shared_twins(name))
     want = [name not in EAGER or name == "gpt_oss"] + [True] * 9
     # Where its frequencies change, an older Phi-3 drops the cache that its mask still covers.
-    want[4] = name != "phi3-longrope" or CACHE == "cache"
+    if name == "phi3-longrope" and CACHE != "cache":
+        want[4:] = [False] * 6
     assert paths == want
 
 
