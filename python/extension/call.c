@@ -320,10 +320,16 @@ static bool has_symbols(const request *call) {
     return is_symbol(call->out);
 }
 
+static int run_at_once(request *call) {
+    if (call->entry >= REFERENCE ? run_reference(call) : run_kernel(call))
+        return -1;
+    note_unrecorded_call(&call->plan.call, call->held & ~call->new_outputs);
+    return note_writes(call);
+}
+
 static int run_or_record(request *call) {
     if (!call->peer || !call->peer->is_symbol)
-        return (call->entry >= REFERENCE ? run_reference(call) : run_kernel(call)) ||
-               note_writes(call);
+        return run_at_once(call);
     if (call->entry == PUBLIC)
         return check_call(call) || record_call(&call->args, call->tensor, call->peer);
     PyErr_Format(PyExc_TypeError, "%s: a reference cannot be recorded in a program",

@@ -188,8 +188,12 @@ uint64_t fingerprint_of_tensor(PyObject *tensor);
 
 /* ---- program.c ---- */
 
-/* Appends a checked call to the program of `symbol`. `tensors` are those of `args`. */
-int record_call(const ow_args *args, const borrowed *tensors, const borrowed *symbol);
+/* Appends a checked call to the program of `symbol`. `tensors` are those of `given`. */
+int record_call(const ow_args *given, const borrowed *tensors, const borrowed *symbol);
+
+/* Tells the unfinished programs of a call that has run. `given` has a bit per tensor that the call
+ * did not allocate. */
+void note_unrecorded_call(const ow_call *call, uint64_t given);
 
 /* ---- The module's functions; _native.pyi has their signatures. ---- */
 

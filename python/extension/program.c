@@ -20,7 +20,23 @@ typedef struct holder {
     bool follows_host; /* in its thread count */
     pinned *pins;
     size_t pin_count;
+
+    /* While it is recorded. */
+    struct holder *next_open;
+    unsigned long recorder;     /* the thread of its last call */
+    subject left_out, recorded; /* the first clash of a call that ran at once with one of its own */
 } holder;
+
+/* The programs that are not finished. The GIL guards the list. */
+static holder *open_programs;
+
+static void close_recording(const holder *held) {
+    holder **link = &open_programs;
+    while (*link && *link != held)
+        link = &(*link)->next_open;
+    if (*link)
+        *link = held->next_open;
+}
 
 static holder *holder_of(PyObject *capsule) {
     return PyCapsule_GetPointer(capsule, CAPSULE_NAME);
@@ -36,6 +52,7 @@ static void unpin_from(holder *held, size_t first) {
 
 static void destroy(PyObject *capsule) {
     holder *held = holder_of(capsule);
+    close_recording(held);
     opw_program_destroy(held->program);
     unpin_from(held, 0);
     PyMem_Free(held->pins);
@@ -63,10 +80,16 @@ PyObject *native_program_create(PyObject *module, PyObject *arguments) {
         return PyErr_NoMemory();
     held->follows_host = follows_host;
     PyObject *capsule = PyCapsule_New(held, CAPSULE_NAME, destroy);
-    if (!capsule)
+    if (!capsule) {
         PyMem_Free(held);
-    else if (raise_on(opw_program_create(threads, &held->program)))
-        Py_CLEAR(capsule);
+        return NULL;
+    }
+    if (raise_on(opw_program_create(threads, &held->program))) {
+        Py_DECREF(capsule);
+        return NULL;
+    }
+    held->next_open = open_programs;
+    open_programs = held;
     return capsule;
 }
 
@@ -126,6 +149,7 @@ int record_call(const ow_args *given, const borrowed *tensors, const borrowed *s
     ow_args args = *given;
     opw_tensor symbols[OW_MAX_TENSORS];
     bool failed = false;
+    held->recorder = PyThread_get_thread_ident();
     for (int i = 0; !failed && i < ow_tensor_count(op); i++) {
         if (!args.value[i].tensor)
             continue;
@@ -141,6 +165,45 @@ int record_call(const ow_args *given, const borrowed *tensors, const borrowed *s
     if (!failed && !raise_on(ow_program_record(held->program, &args)))
         return 0;
     unpin_from(held, pins_before);
+    return -1;
+}
+
+/* ---- Calls that run at once during a recording ----
+ *
+ * No run repeats such a call. If it reads what a recorded call writes, or writes what one uses, a
+ * run would differ from the single calls. It is `finish` that refuses this, so that a recording
+ * which was given up disturbs no later call. */
+
+static void look_for_clash(holder *held, const ow_call *call, uint64_t given) {
+    OW_FOR_EACH_BIT (i, given) {
+        const subject argument = subject_of(call->op, &call->op->params[i]);
+        const ow_fixed *fixed =
+            ow_call_uses_data(call, i)
+                ? ow_program_find_clash(held->program, &call->tensor[i], argument.is_written)
+                : NULL;
+        if (fixed) {
+            const ow_op *op = fixed->step->plan.call.op;
+            held->left_out = argument;
+            held->recorded = subject_of(op, &op->params[fixed->operand]);
+            return;
+        }
+    }
+}
+
+void note_unrecorded_call(const ow_call *call, uint64_t given) {
+    for (holder *held = open_programs; held; held = held->next_open)
+        if (!held->left_out.op && held->recorder == PyThread_get_thread_ident())
+            look_for_clash(held, call, given);
+}
+
+static int refuse_clash(const holder *held) {
+    if (!held->left_out.op)
+        return 0;
+    PyErr_Format(PyExc_ValueError,
+                 "finish: a call of %s got only arrays, so it ran at once and no run would repeat "
+                 "it; but its `%s` overlaps `%s` of a recorded %s, and one of them is written. "
+                 "Make that array an `input`",
+                 held->left_out.op, held->left_out.name, held->recorded.name, held->recorded.op);
     return -1;
 }
 
@@ -201,7 +264,7 @@ PyObject *native_program_finish(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "OO!n", &capsule, &PyTuple_Type, &symbols, &inputs))
         return NULL;
     const holder *held = holder_of(capsule);
-    if (!held)
+    if (!held || refuse_clash(held))
         return NULL;
     slot_list slots;
     const bool failed =
@@ -209,7 +272,10 @@ PyObject *native_program_finish(PyObject *module, PyObject *arguments) {
         check_results(held->program, &slots, inputs) ||
         raise_on(opw_program_finish(held->program, slots.tensors, (size_t)slots.count));
     release_slots(&slots);
-    return failed ? NULL : PyLong_FromSize_t(opw_program_workspace_size(held->program));
+    if (failed)
+        return NULL;
+    close_recording(held);
+    return PyLong_FromSize_t(opw_program_workspace_size(held->program));
 }
 
 /* ---- Running ---- */

@@ -57,6 +57,10 @@ def place(op: str, name: str, target: Any, results: Any, position: int) -> Any:
     if target is None:
         return results
     result = results[position]
+    placed = *results[:position], target, *results[position + 1 :]
+    if hasattr(result, "_record_copy"):
+        result._record_copy(op, name, target)
+        return placed
     is_array = isinstance(result, np.ndarray)
     if isinstance(target, np.ndarray) != is_array or getattr(target, "dtype", None) != result.dtype:
         kind = "array" if is_array else "tensor"
@@ -66,7 +70,7 @@ def place(op: str, name: str, target: Any, results: Any, position: int) -> Any:
             f"{op}: `{name}` must have shape {list(result.shape)}, got {list(target.shape)}"
         )
     target[...] = unless_recomputed(result, op, name)
-    return (*results[:position], target, *results[position + 1 :])
+    return placed
 
 
 def asked_for(results: Any, *flags: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from opwright import _host, _native
+from opwright import _host, _native, _ops
 
 _SIZES = {"int8": 1, "uint8": 1, "float16": 2, "bfloat16": 2, "int32": 4, "float32": 4}
 _SIZES |= {"int64": 8, "float64": 8}
@@ -52,6 +52,13 @@ class Symbol:
         return new_symbol(
             self._origin[0], shape, self._dtype if dtype is None else dtype, self._is_torch
         )
+
+    def _record_copy(self, op: str, name: str, target: Any) -> None:
+        """For an op's argument that is written after the call, such as `final_states_out`."""
+        try:
+            _ops.multiply_add(self, out_dtype=self._dtype, out=target)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{op}: `{name}` cannot take a copy of {self}") from error
 
     def __repr__(self) -> str:
         return f"<{self._dtype}{list(self.shape)} of a program>"

@@ -245,3 +245,58 @@ def test_reading_a_temporary_that_nothing_wrote_is_refused():
     result = opwright.rmsnorm(program.empty((2, 2), "float32"))
     with pytest.raises(ValueError, match="call 0, rmsnorm, reads `input`"):
         program.finish(result)
+
+
+def reads_what_is_recorded(x, array):
+    opwright.gated_activation(x, out=array)
+    return opwright.multiply_add(x, opwright.rmsnorm(array[1:]).expand(2, 4))
+
+
+def writes_what_is_recorded(x, array):
+    y = opwright.linear(x, array)
+    opwright.gated_activation(randn(2, 4), out=array)
+    return y, opwright.linear(x, array)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (reads_what_is_recorded, "rmsnorm got only arrays.*`input` overlaps `out` of a recorded"),
+        (writes_what_is_recorded, "`out` overlaps `weight` of a recorded linear"),
+    ],
+)
+def test_a_call_that_runs_would_miss_is_refused(function, words):
+    with pytest.raises(ValueError, match=words):
+        recorded(lambda x: function(x, randn(2, 4)), randn(2, 4))
+
+
+def test_other_calls_may_run_during_a_recording():
+    both, weight, x = randn(2, 8), randn(4, 4), randn(2, 4)
+
+    def function(x):
+        opwright.linear(x, weight, out=both[:, :4])
+        return opwright.multiply_add(x, opwright.linear(both[:, 4:], weight), both[:, :4])
+
+    given_up = opwright.Program()
+    function(given_up.input(x.shape, x.dtype))
+    assert torch.equal(recorded(function, x).run(x), function(x))
+
+
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_a_result_goes_to_its_own_keyword(is_fixed):
+    x, weight = randn(1, 4, 8), randn(4, 3)
+    ours, eager = randn(1, 4, 2), randn(1, 4, 2)
+
+    def function(x, state=ours):
+        return opwright.causal_conv1d_fn(x, weight, initial_states=state, final_states_out=state)
+
+    inputs = (x,) if is_fixed else (x, ours)
+    program = recorded(function, *inputs)
+    for _ in range(2):
+        assert torch.equal(program.run(*inputs), function(x, eager))
+        assert torch.equal(ours, eager)
+    for wrong in ours.half(), randn(1, 4, 3):
+        with pytest.raises((TypeError, ValueError), match="`final_states_out` cannot take"):
+            recorded(
+                lambda x, it=wrong: opwright.causal_conv1d_fn(x, weight, final_states_out=it), x
+            )

@@ -176,16 +176,20 @@ static opw_status plan_step(const opw_program *program, ow_step *step, const ow_
 
 /* ---- Appending it ---- */
 
+const ow_fixed *ow_program_find_clash(const opw_program *program, const ow_view *view,
+                                      bool is_written) {
+    for (int i = 0; i < (is_written ? program->fixed_count : program->written_count); i++) {
+        const ow_fixed *fixed = &program->fixed[is_written ? i : program->written[i]];
+        if (ow_views_overlap(&fixed->step->plan.call.tensor[fixed->operand], view))
+            return fixed;
+    }
+    return NULL;
+}
+
 static bool is_made_earlier(const opw_program *program, const ow_step *step, int operand) {
     if (step->placed >> operand & 1)
         return program->buffers[step->place[operand].in].is_written;
-    for (int i = 0; i < program->written_count; i++) {
-        const ow_fixed *written = &program->fixed[program->written[i]];
-        if (ow_views_overlap(&written->step->plan.call.tensor[written->operand],
-                             &step->plan.call.tensor[operand]))
-            return true;
-    }
-    return false;
+    return ow_program_find_clash(program, &step->plan.call.tensor[operand], false) != NULL;
 }
 
 /* A value check can be made at entry unless it reads what an earlier step writes. */
