@@ -327,11 +327,24 @@ static int run_at_once(request *call) {
     return note_writes(call);
 }
 
+/* Borrowing copies a lazily negated view, and a program would keep the values of that copy. */
+static int refuse_copies(const request *call) {
+    OW_FOR_EACH_BIT (i, call->held)
+        if (i < call->op->info.input_count && call->tensor[i].object != call->values[i]) {
+            PyErr_Format(PyExc_ValueError,
+                         "%s: `%s` is a lazily negated view, which a program cannot borrow",
+                         call->op->info.name, call->op->params[i].info.name);
+            return -1;
+        }
+    return 0;
+}
+
 static int run_or_record(request *call) {
     if (!call->peer || !call->peer->is_symbol)
         return run_at_once(call);
     if (call->entry == PUBLIC)
-        return check_call(call) || record_call(&call->args, call->tensor, call->peer);
+        return refuse_copies(call) || check_call(call) ||
+               record_call(&call->args, call->tensor, call->peer);
     PyErr_Format(PyExc_TypeError, "%s: a reference cannot be recorded in a program",
                  call->op->info.name);
     return -1;

@@ -1,5 +1,4 @@
-/* The native half of opwright.Program: a capsule with the program and the arrays that it borrows.
- */
+/* The native half of opwright.Program: a capsule with the program and its borrowed arrays. */
 #include "native.h"
 
 #include "core/program/program.h"

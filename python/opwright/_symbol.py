@@ -71,7 +71,8 @@ class Symbol:
     def __getitem__(self, index: Any) -> Symbol:
         items = index if type(index) is tuple else (index,)
         for item in items:
-            if not (item is None or item is ... or type(item) in (int, slice)):
+            is_int = type(item) is int or isinstance(item, np.integer)
+            if not (is_int or item is None or item is ... or type(item) is slice):
                 raise TypeError(
                     f"a program's tensor takes ints, slices, ... and None as indices, got {item!r}"
                 )
@@ -90,6 +91,8 @@ class Symbol:
     def expand(self, *shape: Any) -> Symbol:
         """Repeats axes of size 1, as torch's does. The view cannot be written."""
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        if len(sizes) < self.ndim:
+            raise ValueError(f"cannot expand {self} to fewer axes, {list(sizes)}")
         own = (1,) * (len(sizes) - self.ndim) + self.shape
         sizes = [kept if size == -1 else size for size, kept in zip(sizes, own, strict=True)]
         return self._view(np.broadcast_to(self._stand_in, sizes))

@@ -78,7 +78,12 @@ def test_numpy_arrays_give_arrays_and_are_borrowed():
 
 def test_views_of_symbols_are_those_of_arrays():
     def views(x):
-        picked = x[1, ::-2], x[None, :, 2, 1:].mT, x.swapaxes(0, 1)[-1], x.reshape(4, -1).T[:, 1:3]
+        picked = (
+            x[np.int64(1), ::-2],
+            x[None, :, 2, 1:].mT,
+            x.swapaxes(0, 1)[-1],
+            x.reshape(4, -1).T[:, 1:3],
+        )
         return tuple(opwright.rmsnorm(view) for view in picked)
 
     x = randn(2, 4, 6).numpy()
@@ -212,6 +217,12 @@ def test_a_program_keeps_its_weights_alive_and_no_longer():
         (lambda p, x: np.sin(x), TypeError, "has no values"),
         (lambda p, x: bool(x == 0), TypeError, "has no values"),
         (lambda p, x: x[[0, 1]], TypeError, "takes ints, slices"),
+        (lambda p, x: x.expand(4), ValueError, "to fewer axes"),
+        (
+            lambda p, x: opwright.linear(x, randn(2, 4, dtype=torch.cfloat).conj().imag),
+            ValueError,
+            "`weight` is a lazily negated view",
+        ),
         (lambda p, x: x.T.reshape(-1), ValueError, "without a copy"),
         (lambda p, x: opwright.linear(x, randn(3, 5)), ValueError, "linear: `weight`"),
         (lambda p, x: opwright.gated_activation(x[1:], out=x[:-1]), ValueError, "overlaps `gate`"),

@@ -63,8 +63,7 @@ opw_status ow_program_record(opw_program *program, const ow_args *args);
 /* Refuses NULL, and a program that is in the other phase. */
 opw_status ow_program_expect(const opw_program *program, bool is_finished, const char *subject);
 
-/* While recording: a fixed operand that shares memory with `view` while either is written, or NULL.
- */
+/* Before finishing: a fixed operand that overlaps `view` while either is written, or NULL. */
 const ow_fixed *ow_program_find_clash(const opw_program *program, const ow_view *view,
                                       bool is_written);
 
