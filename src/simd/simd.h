@@ -182,6 +182,19 @@ OW_INLINE vi vi_load(const void *from) {
     return value;
 }
 
+/* VF_LANES bytes, each widened. gcc's own conversion would go through scalars on x86. */
+OW_INLINE vi vi_load_uint8(const void *from) {
+#if defined(__AVX512F__)
+    return (vi)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+#elif defined(__AVX2__)
+    return (vi)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+#else
+    uint8_t bytes __attribute__((vector_size(VF_LANES)));
+    memcpy(&bytes, from, sizeof bytes);
+    return __builtin_convertvector(bytes, vi);
+#endif
+}
+
 OW_INLINE void vi_store(void *to, vi value) {
     memcpy(to, &value, sizeof value);
 }

@@ -271,6 +271,17 @@ def test_generation_with_each_cache(kind, name, calls):
     assert len(calls) >= 4 * 4 * 2
 
 
+@pytest.mark.skipif(not hasattr(transformers, "DoryConfig"), reason="it has no Dory")
+def test_a_model_that_demands_plain_cache_layers_keeps_them():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "vocab_size": 200}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.DoryConfig(recurrent_kv_cache_mode="last_loop", **sizes, **heads)
+    theirs = transformers.DoryForCausalLM(config).eval()
+    ours = copy.deepcopy(theirs)
+    assert "attention" in hf.accelerate(ours).replaced.values()
+    assert_close(generated(ours).logits, generated(theirs).logits)
+
+
 def test_a_vision_tower(calls):
     ours, theirs = (model.model.vision_tower for model in pair("llava", "sdpa"))
     image = torch.randn(2, 3, 8, 8)

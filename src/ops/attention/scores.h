@@ -21,19 +21,20 @@ static inline void load_terms(const ow_attention_call *op, float *terms, int64_t
     const int64_t count = ow_key_count(keys);
     if (op->bias) {
         char *bias = ow_attention_pair(op->bias, batch, row.head, row.query, keys.first);
+        /* The next keys' too: a strip has more rows than the hardware follows streams. */
+        const int64_t stride = op->bias->stride[3];
+        if (stride == ow_dtype_size(op->bias->dtype))
+            ow_prefetch_span((uintptr_t)bias + (uintptr_t)(count * stride), count * stride);
         vf_load_block((ow_floats){terms, 0}, block_at(op->bias, bias, 2), 1, count);
     } else {
         vf_fill((vf *)terms, 0, vf_count(count));
     }
     if (!op->mask)
         return;
-    typedef uint8_t bytes __attribute__((vector_size(VF_LANES)));
     const char *mask = ow_attention_pair(op->mask, batch, row.head, row.query, keys.first);
     int64_t j = 0;
     for (; op->mask->stride[3] == 1 && j + VF_LANES <= count; j += VF_LANES) {
-        bytes allows;
-        memcpy(&allows, mask + j, sizeof allows);
-        const vf flags = vi_to_float(__builtin_convertvector(allows, vi));
+        const vf flags = vi_to_float(vi_load_uint8(mask + j));
         vf *at = (vf *)(terms + j);
         *at = vf_select(vf_greater(flags, vf_splat(0)), *at, vf_splat(-INFINITY));
     }

@@ -7,6 +7,7 @@ nothing changes in its config or for other models.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -119,6 +120,7 @@ def _is_asked_for_weights(module: torch.nn.Module) -> bool:
 
 class Attention(Replacement, kind="attention"):
     label = "attention"
+    _takes_any_cache_layer: bool
 
     @classmethod
     def claims(cls, module: torch.nn.Module) -> bool:
@@ -136,10 +138,12 @@ class Attention(Replacement, kind="attention"):
     @classmethod
     def members_for(cls, original: Any) -> dict[str, Any]:
         _refresh_copy(original)  # for an unpickled module, which is not recognised again
-        return {}
+        # A model that names the class of a cache's layers may demand that very one, as Dory does.
+        home = getattr(sys.modules.get(original.__module__), "__dict__", {})
+        return {"_takes_any_cache_layer": "DynamicLayer" not in home}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() and self._takes_any_cache_layer:
             for given in (*args, *kwargs.values()):
                 if isinstance(given, Cache):
                     grow_in_place(getattr(given, "self_attention_cache", given))
