@@ -107,8 +107,8 @@ static inline int requires_grad(PyObject *tensor) {
 
 int torch_thread_count(void);
 
-/* Tells autograd that a tensor which it may have saved has changed. */
-int note_write(PyObject *tensor);
+/* Tells autograd that a tensor which it may have saved has changed, or each of a list. */
+int note_write(PyObject *tensors);
 
 /* ---- tensors.c ---- */
 

@@ -325,15 +325,19 @@ static int check_torch(const holder *held, const slot_list *slots) {
     return is_watched ? -1 : 0;
 }
 
+/* In one call, since a decoder writes two tensors a layer. */
 static int note_writes(const holder *held, const slot_list *slots) {
-    for (const pinned *fixed = held->pins; fixed < held->pins + held->pin_count; fixed++)
-        if (fixed->tensor && fixed->argument.is_written && note_write(fixed->tensor))
-            return -1;
-    for (Py_ssize_t i = 0; i < slots->count; i++)
-        if (slots->memory[i].is_torch && writes_slot(held->program, i) &&
-            note_write(slots->memory[i].object))
-            return -1;
-    return 0;
+    PyObject *written = PyList_New(0);
+    bool failed = !written;
+    for (const pinned *fixed = held->pins; !failed && fixed < held->pins + held->pin_count; fixed++)
+        failed =
+            fixed->tensor && fixed->argument.is_written && PyList_Append(written, fixed->tensor);
+    for (Py_ssize_t i = 0; !failed && i < slots->count; i++)
+        failed = slots->memory[i].is_torch && writes_slot(held->program, i) &&
+                 PyList_Append(written, slots->memory[i].object);
+    failed = failed || (PyList_Size(written) && note_write(written));
+    Py_XDECREF(written);
+    return failed ? -1 : 0;
 }
 
 static int run(const holder *held, const slot_list *slots, const Py_buffer *workspace) {

@@ -22,7 +22,7 @@ int torch_thread_count(void) {
                                                                           : threads;
 }
 
-int note_write(PyObject *tensor) {
-    return truth_of(PyObject_CallFunctionObjArgs(torch.increment_version, tensor, NULL)) < 0 ? -1
-                                                                                             : 0;
+int note_write(PyObject *tensors) {
+    return truth_of(PyObject_CallFunctionObjArgs(torch.increment_version, tensors, NULL)) < 0 ? -1
+                                                                                              : 0;
 }
