@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,7 +56,7 @@ class Symbol:
     def _record_copy(self, op: str, name: str, target: Any) -> None:
         """For an op's argument that is written after the call, such as `final_states_out`."""
         try:
-            _ops.multiply_add(self, out_dtype=self._dtype, out=target)
+            _ops.multiply_add(cast(Any, self), out_dtype=self._dtype, out=target)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{op}: `{name}` cannot take a copy of {self}") from error
 
