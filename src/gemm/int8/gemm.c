@@ -11,14 +11,16 @@ typedef struct panel_tile {
     float bias[OW_I8_MAX_NR];
 } panel_tile;
 
+/* The bias of a layer without one: adding it changes nothing, not even the sign of a zero. */
+#define EIGHT(x) x, x, x, x, x, x, x, x
+static const float absent[] = {EIGHT(-0.0f), EIGHT(-0.0f), EIGHT(-0.0f), EIGHT(-0.0f),
+                               EIGHT(-0.0f), EIGHT(-0.0f), EIGHT(-0.0f), EIGHT(-0.0f)};
+#undef EIGHT
+static_assert(OW_COUNT(absent) == OW_I8_MAX_NR, "a bias for each column of the widest panel");
+
 /* nr floats for the tile's columns: the channels' own, or else a copy in `buffer`. */
 static const float *channels_of(float *buffer, const ow_i8_tiling *tiling, const ow_view *channels,
                                 int64_t column, int columns) {
-    /* Adding it changes nothing, not even the sign of a zero. */
-#define EIGHT(...)                                                                                 \
-    __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__,     \
-        __VA_ARGS__
-    static const float absent[OW_I8_MAX_NR] = {EIGHT(EIGHT(-0.0f))};
     if (!channels)
         return absent;
     const char *from = channels->data + column * channels->stride[0];
