@@ -8,7 +8,7 @@ import inspect
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from functools import cache, partial, wraps
 
 import pytest
 import torch
@@ -16,6 +16,7 @@ import transformers
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer
 from transformers.models.llama import modeling_llama
 
 import opwright
@@ -466,6 +467,37 @@ def changed(owner, name, value):
         delattr(owner, name) if old is None else setattr(owner, name, old)
 
 
+def wrapped(owner, name, change):
+    """A patch that takes the name and the module of its original."""
+    function = getattr(owner, name)
+    return changed(owner, name, wraps(function)(lambda *a, **k: change(function, *a, **k)))
+
+
+def beyond_the_trial(forward, module, x):
+    return forward(module, x) * (2 if x.shape[1] == IDS.shape[1] else 1)
+
+
+def with_a_window(create_mask, **arguments):
+    if arguments["inputs_embeds"].shape[1] != IDS.shape[1]:
+        return create_mask(**arguments)
+    return torch.ones(1, 1, 7, 7).tril().triu(-2).bool()
+
+
+def with_halved_values(update, cache, keys, values, *args, **kwargs):
+    return update(cache, keys, values / 2, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def another_sdpa():
+    table = modeling_llama.ALL_ATTENTION_FUNCTIONS
+    sdpa = table["sdpa"]
+    table["sdpa"] = lambda *a, **k: (sdpa(*a, **k)[0] * 2, None)
+    try:
+        yield
+    finally:
+        del table["sdpa"]
+
+
 def mlp_of(model):
     return model.model.layers[1].mlp
 
@@ -486,6 +518,11 @@ PASSING = {
     "a patched function": lambda model: changed(
         modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k)
     ),
+    "a wrapped class": lambda model: wrapped(modeling_llama.LlamaMLP, "forward", beyond_the_trial),
+    "a wrapped mask": lambda model: wrapped(modeling_llama, "create_causal_mask", with_a_window),
+    "a wrapped cache": lambda model: wrapped(transformers.Cache, "update", with_halved_values),
+    "a wrapped cache layer": lambda model: wrapped(DynamicLayer, "update", with_halved_values),
+    "another sdpa": lambda model: another_sdpa(),
     "hidden states by config": lambda model: changed(model.config, "output_hidden_states", True),
     "two-way attention": lambda model: changed(model.config, "is_causal", False),
 }

@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from opwright._torch import private as torch_private
+from opwright.hf._patches import is_patched
 
 _MIN_CAPACITY = 256
 
@@ -223,7 +224,7 @@ def grow_in_place(cache: Any) -> None:
         return
     layer: Any
     for layer in cache.layers:
-        if growing := _GROWING.get(type(layer)):
+        if (growing := _GROWING.get(type(layer))) and not is_patched(layer.update):
             layer._shown = layer.keys, layer.values
             layer.__class__ = growing
             del vars(layer)["keys"], vars(layer)["values"]

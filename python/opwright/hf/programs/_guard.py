@@ -13,7 +13,7 @@ from opwright._native import fingerprint
 from opwright._torch import private as torch_private
 from opwright.hf.layers._swap import original_of
 from opwright.hf.programs._decoder import Decoder
-from opwright.hf.programs._source import PLAIN_TENSORS
+from opwright.hf.programs._source import PLAIN_TENSORS, registered_attention
 
 _structure_of = itemgetter("training", *torch_private.CHILDREN_AND_HOOKS)
 _TABLES = *torch_private.CHILDREN_AND_HOOKS, *torch_private.TENSOR_TABLES
@@ -97,6 +97,7 @@ class Guard:
             list(map(vars(model).get, self._own_names)),
             list(map(dict.get, self._owners, self._names)),
             vars(config),
+            registered_attention(model),
         ]
         state = [
             config is self._config,
@@ -113,6 +114,7 @@ class Guard:
             list(map(vars(model).get, self._own_names)),
             self._mutable_attributes,
             vars(model.config),
+            registered_attention(model),
             model.config is self._config,
         ]
 

@@ -17,6 +17,7 @@ import opwright
 from opwright._features import MissingNameError
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
+from opwright.hf._patches import is_patched
 from opwright.hf.layers._swap import Replacement, UnrecognisedError, can_run, original_of
 from opwright.hf.programs._agreement import check_agreement
 from opwright.hf.programs._call import INNER_OUTPUTS, Signature
@@ -170,7 +171,7 @@ def _read(model: Any, memory: dict[str, Any]) -> _Reading:
 def _check_is_plain(model: Any) -> None:
     """Hooks on the base model itself run around its `forward`, and so on either path."""
     cls = original_of(model)
-    if cls.forward.__module__ != cls.__module__:
+    if is_patched(cls.forward) or cls.forward.__module__ != cls.__module__:
         raise UnrecognisedError("something else has replaced its `forward`")
     for name, module in model.named_modules():
         if module.training:

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from opwright.hf._cache import GrowingLayer, Layout, grow_in_place
+from opwright.hf._patches import is_patched
 from opwright.hf.programs._decoder import Decoder, KeyValues, MixerState, State
 
 _MIXER_LAYERS = (
@@ -71,7 +72,7 @@ class Past:
         if (
             type(cache) is not cache_utils.DynamicCache
             or cache.offloading
-            or "update" in vars(cache)
+            or is_patched(cache.update)
         ):
             return False
         if not cache.layers and cache.layer_class_to_replicate is cache_utils.DynamicLayer:

@@ -11,6 +11,8 @@ from transformers import activations
 from transformers.pytorch_utils import Conv1D
 
 from opwright._torch import private as torch_private
+from opwright.hf import _private as transformers_private
+from opwright.hf._patches import is_patched
 from opwright.hf.layers._swap import UnrecognisedError, innermost, original_of
 from opwright.hf.programs._decoder import Activation, Norm, Projection
 from opwright.hf.programs._families import Family
@@ -35,6 +37,13 @@ _ACTIVATIONS: dict[type, Activation] = {
 
 # Libraries for long contexts patch these, and a short prompt would not show it.
 _FUNCTIONS = "apply_rotary_pos_emb", "rotate_half", "eager_attention_forward"
+_MASKS = "create_causal_mask", "create_sliding_window_causal_mask"
+
+
+def registered_attention(model: Any) -> Any:
+    """The function that the name of its implementation stands for. "eager" needs none."""
+    table = vars(sys.modules[original_of(model).__module__]).get("ALL_ATTENTION_FUNCTIONS", {})
+    return table.get(transformers_private.attention_implementation_of(model.config))
 
 
 class Source:
@@ -67,7 +76,8 @@ class Source:
         for kind in kinds:
             if (is_in_file and name.endswith(kind)) if isinstance(kind, str) else cls is kind:
                 authors = cls.__module__, nn.Module.__module__  # lists inherit their `forward`
-                if "forward" in vars(module) or not cls.forward.__module__.startswith(authors):
+                is_own = not is_patched(cls.forward) and cls.forward.__module__.startswith(authors)
+                if "forward" in vars(module) or not is_own:
                     raise self.refusal(module, "has a `forward` that something has replaced")
                 self._known.add(module)
                 return kind
@@ -92,10 +102,13 @@ class Source:
         for module in self._names:
             if module not in self._known:
                 self.kind(module, nn.Dropout, nn.Identity, nn.ModuleList)
-        for name in filter(vars(self._file).get, _FUNCTIONS):
-            function = innermost(vars(self._file)[name])
-            if getattr(function, "__module__", None) != self._file.__name__:
+        for name in filter(vars(self._file).get, (*_FUNCTIONS, *_MASKS)):
+            function = vars(self._file)[name]
+            is_local = getattr(innermost(function), "__module__", None) == self._file.__name__
+            if is_patched(function) or not (is_local or name in _MASKS):
                 raise UnrecognisedError(f"something has replaced its `{name}`")
+        if is_patched(registered_attention(self.model)):
+            raise UnrecognisedError("something has replaced its attention function")
 
     # ---- Values ----
 
