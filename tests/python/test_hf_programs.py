@@ -180,6 +180,15 @@ def test_generating_from_embeddings(name, paths):
     assert set(paths) == {True}
 
 
+@pytest.mark.skipif(not transformers.Gemma2Model._supports_sdpa, reason="it is always eager")
+def test_sdpa_has_no_softcap(paths):
+    theirs = decoder_model("gemma2")
+    theirs.set_attn_implementation("sdpa")
+    hf.accelerate(ours := copy.deepcopy(theirs))
+    assert_same(logits, (ours, theirs))
+    assert paths == [True]
+
+
 def test_a_static_cache_takes_the_modules(paths):
     options = {"cache_implementation": "static", "max_new_tokens": 3}
     assert_same(partial(generate, **options), shared_twins())

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from opwright.hf import _private as transformers_private
 from opwright.hf.layers import _experts
 from opwright.hf.layers._swap import Replacement, UnrecognisedError
 from opwright.hf.programs._decoder import Attention, Branch, GatedNorm, Mixer, Mlp, Moe, Projection
@@ -43,7 +44,10 @@ def read_attention(source: Source, module: Any, index: int) -> Attention:
     if not source.attribute(module, "is_causal"):
         raise source.refusal(module, "is not causal")
     scale = source.attribute(module, "scaling")
-    softcap = source.attribute(module, "attn_logit_softcapping") if family.has_softcap else None
+    softcap = None  # sdpa ignores it, in the versions of transformers that allow the pair
+    is_eager = transformers_private.attention_implementation_of(source.model.config) == "eager"
+    if family.has_softcap and is_eager:
+        softcap = source.attribute(module, "attn_logit_softcapping")
     if not scale or (softcap is not None and softcap <= 0):  # the op takes 0 for its default
         raise source.refusal(module, f"has the scale {scale} and the softcap {softcap}")
     qkv = tuple(source.projection(module, name) for name in family.qkv)
