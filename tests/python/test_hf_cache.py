@@ -194,6 +194,12 @@ def test_a_sliding_layer_stays_small():
         assert layer.buffers[0].shape[2] == 16
 
 
+def test_a_large_batch_of_short_rows_gets_little_spare_room():
+    layer = upgraded(plain())
+    keys, _ = layer.update(*states(3, rows=512))
+    assert keys.untyped_storage().nbytes() <= 2 * keys.nbytes
+
+
 def test_assigning_frees_the_buffers():
     layer = filled()
     buffer = weakref.ref(layer.buffers[0].untyped_storage())

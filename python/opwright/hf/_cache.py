@@ -17,7 +17,8 @@ from transformers import cache_utils
 from opwright._torch import private as torch_private
 from opwright.hf._patches import is_patched
 
-_MIN_CAPACITY = 256
+# A short sequence starts with this much room. The rows of a large batch share the second number.
+_MIN_CAPACITY, _MIN_CAPACITY_OF_A_BATCH = 256, 1024
 
 
 class Layout(NamedTuple):
@@ -30,10 +31,11 @@ class Layout(NamedTuple):
     dtype: torch.dtype
 
 
-def capacity_for(length: int) -> int:
+def _capacity_for(length: int, rows: int) -> int:
     """Powers of two, since each capacity needs its own program. The eighth to spare keeps a
     sliding layer from moving at every token."""
-    return max(_MIN_CAPACITY, 1 << (length + length // 8).bit_length())
+    least = min(_MIN_CAPACITY, _MIN_CAPACITY_OF_A_BATCH // max(rows, 1))
+    return max(least, 1 << (length + length // 8).bit_length())
 
 
 def _layout_of(keys: Any, values: Any) -> Layout | None:
@@ -165,7 +167,7 @@ class GrowingLayer(cache_utils.DynamicLayer):
         """Copies keys and values to the start of new buffers, with room for `count` more."""
         rows, groups, *widths, dtype = layout
         length = tensors[0].shape[2] if tensors else 0
-        capacity = capacity_for(length + count)
+        capacity = _capacity_for(length + count, rows)
         with torch.inference_mode(False):  # or they could be written in that mode alone
             buffers = tuple(
                 torch.empty(rows, groups, capacity, width, dtype=dtype, device="cpu")
