@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationMixin
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput  # type: ignore[attr-defined]
 
 import opwright
 from opwright._torch import private as torch_private
@@ -103,7 +103,7 @@ def _generate(
         if all_logits is not None:
             all_logits += (logits,)
         tokens = chosen(scores, config.do_sample)
-        if pads:
+        if pad is not None:
             tokens = np.where(is_done, pad, tokens)
         input_ids = torch.from_numpy(np.concatenate((input_ids.numpy(), tokens[:, None]), 1))
         is_done |= are_done(criteria, input_ids, all_scores)
@@ -125,7 +125,7 @@ def _generate(
 def _last_as_float32(logits: Tensor) -> Tensor:
     """A copy. PyTorch would wake its threads for it, and wait for them on a busy machine."""
     if type(logits) is Tensor and can_run(logits):
-        return opwright.multiply_add(logits[:, -1], out_dtype="float32")  # type: ignore[no-any-return]
+        return opwright.multiply_add(logits[:, -1], out_dtype="float32")
     return logits[:, -1].to(torch.float32, copy=True)
 
 
