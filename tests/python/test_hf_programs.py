@@ -507,6 +507,16 @@ def another_sdpa():
         del table["sdpa"]
 
 
+@contextlib.contextmanager
+def another_mask():
+    table = transformers.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    table["sdpa"] = lambda q_length, kv_length, **_: torch.eye(q_length, kv_length)[None, None] > 0
+    try:
+        yield
+    finally:
+        del table["sdpa"]
+
+
 def mlp_of(model):
     return model.model.layers[1].mlp
 
@@ -532,6 +542,7 @@ PASSING = {
     "a wrapped cache": lambda model: wrapped(transformers.Cache, "update", with_halved_values),
     "a wrapped cache layer": lambda model: wrapped(DynamicLayer, "update", with_halved_values),
     "another sdpa": lambda model: another_sdpa(),
+    "another mask": lambda model: another_mask(),
     "hidden states by config": lambda model: changed(model.config, "output_hidden_states", True),
     "two-way attention": lambda model: changed(model.config, "is_causal", False),
 }

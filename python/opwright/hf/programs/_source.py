@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import activations
+from transformers import activations, masking_utils
 from transformers.pytorch_utils import Conv1D
 
 from opwright._torch import private as torch_private
@@ -40,10 +40,12 @@ _FUNCTIONS = "apply_rotary_pos_emb", "rotate_half", "eager_attention_forward"
 _MASKS = "create_causal_mask", "create_sliding_window_causal_mask"
 
 
-def registered_attention(model: Any) -> Any:
-    """The function that the name of its implementation stands for. "eager" needs none."""
+def registered_attention(model: Any) -> tuple[Any, Any]:
+    """The functions for attention and its mask that the name of its implementation stands for.
+    "eager" has only the second."""
     table = vars(sys.modules[original_of(model).__module__]).get("ALL_ATTENTION_FUNCTIONS", {})
-    return table.get(transformers_private.attention_implementation_of(model.config))
+    name = transformers_private.attention_implementation_of(model.config)
+    return table.get(name), masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(name)
 
 
 class Source:
@@ -107,8 +109,8 @@ class Source:
             is_local = getattr(innermost(function), "__module__", None) == self._file.__name__
             if is_patched(function) or not (is_local or name in _MASKS):
                 raise UnrecognisedError(f"something has replaced its `{name}`")
-        if is_patched(registered_attention(self.model)):
-            raise UnrecognisedError("something has replaced its attention function")
+        if any(map(is_patched, registered_attention(self.model))):
+            raise UnrecognisedError("something has replaced its attention or mask function")
 
     # ---- Values ----
 
