@@ -13,7 +13,7 @@ from hf_decoders import NAMES, decoder_model
 from hf_models import tokens
 from opwright import hf
 from opwright.hf import _private
-from opwright.hf.programs import _generating
+from opwright.hf.programs import _choosing, _generating
 
 pytestmark = pytest.mark.skipif(
     transformers.__version__.startswith("5.17."), reason="its loop is left alone"
@@ -129,6 +129,15 @@ def test_rows_end_one_by_one(monkeypatch, least):
     ends = [int(free[0, 8]), int(free[1, 12]), 10**6]
     ended = assert_as_its_own_loop(monkeypatch, accelerated(), eos_token_id=ends, **least)
     assert not torch.equal(ended["sequences"][:, :11], free[:, :11])
+
+
+def test_top_p_keeps_the_same_of_equal_scores():
+    warpers = transformers.TopKLogitsWarper(50), transformers.TopPLogitsWarper(0.7)
+    source = torch.Generator().manual_seed(0)
+    for _ in range(8):
+        scores = (16 + torch.randn(2, 5000, generator=source)).bfloat16().float()
+        theirs = transformers.LogitsProcessorList(warpers)(IDS, scores)
+        assert torch.equal(_choosing.processed(warpers, IDS, scores), theirs)
 
 
 def test_embeddings_as_the_prompt(monkeypatch):

@@ -41,8 +41,15 @@ def _top_p(warper: Any, input_ids: Any, scores: Tensor) -> Any:
     is_worth_it = 0 < len(left) < scores.shape[1] // 2
     if not is_worth_it or warper.filter_value != -np.inf:
         return warper(input_ids, scores)
+    before = scores.numpy()[:, left]
+    after = warper(input_ids, torch.from_numpy(before)).numpy()
+    best_dropped = np.where(after == -np.inf, before, -np.inf).max(1, keepdims=True)
+    if (np.isfinite(after) & (after == best_dropped)).any():
+        # The cut parts equal scores, as it often does in 16 bits. PyTorch's sort is not stable, so
+        # which of them stay depends on the whole row.
+        return warper(input_ids, scores)
     result = scores.numpy().copy()
-    result[:, left] = warper(input_ids, torch.from_numpy(result[:, left])).numpy()
+    result[:, left] = after
     return torch.from_numpy(result)
 
 
