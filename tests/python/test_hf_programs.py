@@ -671,6 +671,17 @@ def test_old_weights_are_freed(change):
     assert storage() is None
 
 
+@pytest.mark.parametrize("name", ["gpt2", HYBRID])
+def test_parameters_can_be_swapped_after_generating(name):
+    def swapped(model):
+        generate(model)
+        for parameter in model.parameters():
+            torch.utils.swap_tensors(parameter, torch.nn.Parameter(parameter * 0.9))
+        return generate(model)
+
+    assert_same(swapped, twins(name))
+
+
 def test_a_deleted_model_is_freed_at_once():
     ours, _ = twins()
     generate(ours, max_new_tokens=2)

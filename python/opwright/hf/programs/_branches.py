@@ -145,8 +145,9 @@ def _mixer(source: Source, module: Any) -> Mixer:
         conv_weight=taps,
         conv_bias=source.optional_tensor(conv, "bias"),
         first_head=first_head,
-        D=source.tensor(module, "D"),
-        dt_bias=source.tensor(module, "dt_bias"),
+        # Programs keep views of these, and `swap_tensors` refuses a parameter that has one.
+        D=source.tensor(module, "D").detach(),
+        dt_bias=source.tensor(module, "dt_bias").detach(),
         dt_limit=(float(low), float(high)),
         norm=_gated_norm(source, module),
     )
