@@ -140,6 +140,12 @@ def test_top_p_keeps_the_same_of_equal_scores():
         assert torch.equal(_choosing.processed(warpers, IDS, scores), theirs)
 
 
+def test_the_callers_tensors_can_still_be_resized():
+    given = {"input_ids": IDS.clone(), "attention_mask": MASK.clone()}
+    accelerated().generate(**given, max_new_tokens=2)
+    assert all(tensor.untyped_storage().resizable() for tensor in given.values())
+
+
 def test_embeddings_as_the_prompt(monkeypatch):
     embeddings = accelerated().get_input_embeddings()(IDS).detach()
     assert_as_its_own_loop(monkeypatch, accelerated(), input_ids=None, inputs_embeds=embeddings)

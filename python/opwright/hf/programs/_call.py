@@ -80,8 +80,9 @@ class Signature:
             length = mask.shape[1]
             if len(mask) != rows or length < count:
                 return None
-            if not (mask.numpy() == 1).all():
-                padding = _left_padding(mask.numpy())
+            flags = mask.clone().numpy()  # `numpy` forbids resizing a tensor, for good
+            if not (flags == 1).all():
+                padding = _left_padding(flags)
                 if padding is None or (self._pads_differently and padding.max() > length - count):
                     return None
 

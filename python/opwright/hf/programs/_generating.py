@@ -94,6 +94,7 @@ def _generate(
     is_usual = is_usual and transformers_private.prepares_as_usual(model)
     steps = (_usual_steps if is_usual else _own_steps)(model, arguments)
     next(steps)
+    input_ids = input_ids.clone()  # `numpy` would forbid resizing the caller's
     while True:
         logits = _last_as_float32(output.logits)
         del output  # a prompt's may be large
@@ -146,7 +147,7 @@ def _own_steps(model: Any, arguments: dict[str, Any]) -> Generator[Any, Tensor, 
 def _usual_steps(model: Any, arguments: dict[str, Any]) -> Generator[Any, Tensor, None]:
     inputs = {name: arguments[name] for name in arguments.keys() & _CONSTANT}
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
-    positions = None if positions is None else positions[..., -1:].numpy()
+    positions = None if positions is None else positions[..., -1:].clone().numpy()
     input_ids = yield None
     while True:
         inputs["input_ids"] = torch.from_numpy(input_ids.numpy()[:, -1:].copy())
