@@ -2,6 +2,8 @@
 #include "native.h"
 
 static int refuse(const ow_op *op, const ow_param *param, const char *expected, PyObject *value) {
+    if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+        return -1; /* Ctrl-C in the Python code that converts the value */
     PyObject *type = PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_OverflowError)
                          ? PyExc_ValueError
                          : PyExc_TypeError;

@@ -17,6 +17,15 @@ def test_no_macro_returns_a_constant_without_a_reference():
         assert not re.findall(r"(?<!#undef )Py_RETURN_\w+", path.read_text()), path.name
 
 
+def test_ctrl_c_is_not_taken_for_a_bad_attribute():
+    class Interrupted:
+        def __float__(self):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        opwright.rmsnorm(torch.ones(4), eps=Interrupted())
+
+
 def test_a_call_keeps_the_references_to_none():
     before = sys.getrefcount(None)
     for _ in range(1000):
