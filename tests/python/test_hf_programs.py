@@ -308,6 +308,21 @@ def test_an_interrupted_token_leaves_a_sound_cache(has_run, name, monkeypatch):
     assert_close(logits(ours, **{CACHE: cache}), want)
 
 
+@pytest.mark.parametrize("name", [HYBRID])
+def test_an_interrupt_while_the_mixers_tokens_are_counted_keeps_their_number(name, monkeypatch):
+    def interrupted(tensor):
+        raise KeyboardInterrupt
+
+    ours = shared_twins(name)[0]
+    cache = ours(IDS)[CACHE]
+    before = contents(cache)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "__int__", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            ours(IDS[:, :1], **{CACHE: cache})
+    assert_close(contents(cache), before)
+
+
 @pytest.mark.parametrize("name", ["gpt2", HYBRID])
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_bad_token_raises_as_in_transformers_and_changes_nothing(count, name):

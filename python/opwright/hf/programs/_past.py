@@ -119,9 +119,9 @@ class Past:
                     self._backups.append((state, state.clone()))
                 if self._is_first:
                     state.zero_()
-        self._counters = [c for c in map(_counter_of, self._mixing) if c is not None]
-        if self._counters:
-            self._counted = self._counted_before = int(self._counters[0])
+        if counters := [c for c in map(_counter_of, self._mixing) if c is not None]:
+            self._counted = self._counted_before = int(counters[0])
+            self._counters = counters  # last, or Ctrl-C could make `undo` set them to 0
         return True
 
     def reserve(self, count: int) -> bool:
