@@ -248,9 +248,11 @@ static int check_results(const opw_program *program, const slot_list *slots, Py_
         ow_buffer *buffer;
         if (raise_on(ow_program_find(program, &slots->tensors[i], "finish", "results", &buffer)))
             return -1;
-        if (!buffer->whole.numel || (buffer->is_written && !buffer->is_read_first))
+        if (buffer->bytes_written == ow_view_bytes(&buffer->whole) && !buffer->is_read_first)
             continue;
-        PyErr_Format(PyExc_ValueError, "finish: no op makes result %zd", i - inputs);
+        PyErr_Format(PyExc_ValueError, "finish: no op makes %sresult %zd",
+                     buffer->is_written && !buffer->is_read_first ? "the rest of " : "",
+                     i - inputs);
         return -1;
     }
     return 0;

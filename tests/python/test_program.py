@@ -251,6 +251,17 @@ def test_a_mistake_is_named_and_leaves_the_program_usable(mistake, error, words)
         opwright.rmsnorm(x)
 
 
+def test_a_result_that_is_only_partly_written_is_refused():
+    program = opwright.Program()
+    x, result = program.input((2, 4), "float32"), program.empty((2, 8), "float32")
+    opwright.gated_activation(x, out=result[:, :4])
+    with pytest.raises(ValueError, match="no op makes the rest of result 0"):
+        program.finish(result)
+    opwright.gated_activation(x, out=result[:, 4:])
+    program.finish(result)
+    assert np.array_equal(program.run(np.zeros((2, 4), np.float32)), np.zeros((2, 8)))
+
+
 def test_reading_a_temporary_that_nothing_wrote_is_refused():
     program = opwright.Program()
     result = opwright.rmsnorm(program.empty((2, 2), "float32"))

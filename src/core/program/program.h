@@ -13,8 +13,9 @@ typedef struct ow_buffer {
     int first_step, last_step; /* that use it; -1 if none does */
     int first_operand;         /* in the first step, for a message */
     bool is_read_first, is_written;
-    int slot;       /* -1 for a temporary */
-    int64_t offset; /* of a temporary, in the workspace */
+    int64_t bytes_written; /* by all steps together, up to its size */
+    int slot;              /* -1 for a temporary */
+    int64_t offset;        /* of a temporary, in the workspace */
 } ow_buffer;
 
 /* Where an operand's first element lies: `offset` bytes into a buffer. Finishing replaces the

@@ -213,6 +213,10 @@ static void use_buffer(opw_program *program, const ow_step *step, int operand, b
     }
     buffer->last_step = program->step_count;
     buffer->is_written |= is_written;
+    if (is_written)
+        buffer->bytes_written =
+            ow_min(buffer->bytes_written + ow_view_bytes(&step->plan.call.tensor[operand]),
+                   ow_view_bytes(&buffer->whole));
 }
 
 static void use_fixed(opw_program *program, const ow_step *step, int operand, bool is_written) {
