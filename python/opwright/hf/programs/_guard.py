@@ -63,7 +63,11 @@ class Guard:
         self._own_names = ["training", *(name for owner, name in attributes if owner is model)]
         self._owners = [vars(owner) for owner, _ in attributes if owner is not model]
         self._names = [name for owner, name in attributes if owner is not model]
-        self._seen = _snapshot(self._observe(model))
+        values = map(dict.get, self._owners, self._names)
+        self._mutable_attributes = [v for v in values if isinstance(v, list | tuple | dict)]
+        self._settings = _snapshot(self._observe_settings(model))
+        self._kinds = _snapshot(self._observe_kinds())
+        self._structure = _snapshot(self._observe_structure(model))
 
         # Tensors cannot be compared by `==`. The functions of the model's file join them here.
         home = vars(sys.modules[original_of(model).__module__])
@@ -81,47 +85,36 @@ class Guard:
         with torch_private.without_torch_function():
             self._aliases = [tensor.data for tensor in self._movable]
         shapes = [(alias.shape, alias.dtype) for alias in self._aliases]
-        self.design = self._seen[0], shapes, functions
-
-        values = map(dict.get, self._owners, self._names)
-        self._mutable_attributes = [v for v in values if isinstance(v, list | tuple | dict)]
-        self._rest_seen = _snapshot(self._observe_the_rest(model))
+        self.design = self._settings, self._kinds, shapes, functions
         self._last_glance: _Glance | None = None
 
-    def _observe(self, model: Any) -> tuple[list[Any], list[Any]]:
-        """What is compared by `==`: the model's design, and its state otherwise."""
-        config = model.config
-        design = [
-            list(map(type, self._modules)),
-            list(map(_forward_of, self._classes)),
-            list(map(vars(model).get, self._own_names)),
-            list(map(dict.get, self._owners, self._names)),
-            vars(config),
-            registered_attention(model),
-        ]
-        state = [
-            config is self._config,
-            torch_private.children_of(model),
-            list(map(_structure_of, self._states)),
-            list(map(contains, self._states, repeat("forward"))),
-        ]
-        return design, state
-
-    def _observe_the_rest(self, model: Any) -> list[Any]:
-        """What can change while `_watched` keeps its fingerprint."""
+    def _observe_settings(self, model: Any) -> list[Any]:
+        """What can change unseen by a glance."""
         return [
             list(map(_forward_of, self._classes)),
             list(map(vars(model).get, self._own_names)),
             self._mutable_attributes,
             vars(model.config),
-            registered_attention(model),
             model.config is self._config,
+            registered_attention(model),
         ]
 
-    def _holds_in_detail(self, model: Any) -> bool:
+    def _observe_kinds(self) -> list[Any]:
+        return [*map(type, self._modules), *map(dict.get, self._owners, self._names)]
+
+    def _observe_structure(self, model: Any) -> list[Any]:
+        has_own_forward = map(contains, self._states, repeat("forward"))
+        return [
+            torch_private.children_of(model),
+            *map(_structure_of, self._states),
+            *has_own_forward,
+        ]
+
+    def _modules_are_unchanged(self, model: Any) -> bool:
         with torch_private.without_torch_function():
             return (
-                self._observe(model) == self._seen
+                self._observe_kinds() == self._kinds
+                and self._observe_structure(model) == self._structure
                 and all(map(is_, map(dict.get, self._tables, self._keys), self._values))
                 and all(map(Tensor.is_set_to, self._movable, self._aliases))
             )
@@ -138,16 +131,17 @@ class Guard:
 
     def holds(self, model: Any) -> bool:
         try:
+            if self._observe_settings(model) != self._settings:
+                return False
             last = self._last_glance
             if (
                 last is not None
                 and fingerprint(last.watched) == last.fingerprint
                 and torch_private.children_of(model) is last.children
-                and self._observe_the_rest(model) == self._rest_seen
             ):
                 return True
             glance = self._glance(model)  # first, in case another thread is changing the model
-            self._last_glance = glance if self._holds_in_detail(model) else None
+            self._last_glance = glance if self._modules_are_unchanged(model) else None
             return self._last_glance is not None
         except (RuntimeError, ValueError):  # an array where a number was, or another device
             return False
