@@ -12,7 +12,7 @@ static void init_options(ow_args *args, const ow_op *op) {
     args->op = op;
     args->threads = 0;
     args->host_threads = 0;
-    args->is_symbolic = args->is_wide = args->marks_refusal = false;
+    args->is_symbolic = args->is_wide = args->marks_refusal = args->has_crew = false;
     args->progress = NULL;
 }
 

@@ -51,8 +51,8 @@ static inline int ow_threads_worth(int threads, double cycles) {
 /* The same for work that reads weights or a cache from memory, and so moves little between cores.
  * A crew need not be woken, and repays much less of that. */
 static inline int ow_readers_worth(const ow_cpu *cpu, int threads, double cycles) {
-    enum { CREW_GAIN = 4 };
-    return ow_threads_worth(threads, cpu->has_crew ? CREW_GAIN * cycles : cycles);
+    const double gain = cpu->has_crew ? 4 : 1;
+    return ow_threads_worth(threads, gain * cycles);
 }
 
 #endif
