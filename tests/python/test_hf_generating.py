@@ -28,7 +28,9 @@ def accelerated(name="llama"):
     model = decoder_model(name)
     if name != "mamba2":
         model.set_attn_implementation("sdpa")
-    assert hf.accelerate(model).replaced[""] == "the loop of `generate`"
+    kind = type(model)
+    assert "" not in hf.accelerate(model).left
+    assert type(model) is kind
     return model
 
 
@@ -162,6 +164,10 @@ def test_other_calls_keep_transformers_loop(monkeypatch, option):
     assert_as_its_own_loop(monkeypatch, accelerated(), is_ours=False, **options)
 
 
+def test_a_model_without_programs_keeps_transformers_loop(monkeypatch):
+    assert_as_its_own_loop(monkeypatch, decoder_model("llama"), is_ours=False)
+
+
 def test_a_hook_that_a_processor_adds_takes_effect_at_the_next_token():
     def steered(model):
         def steer(input_ids, scores):
@@ -179,13 +185,9 @@ def test_a_hook_that_a_processor_adds_takes_effect_at_the_next_token():
 
 
 def test_a_loop_that_we_do_not_know_is_left_alone(monkeypatch):
-    calls, own = [], GenerationMixin._sample
-    model = accelerated()
-    monkeypatch.setattr(GenerationMixin, "_sample", lambda *a, **k: calls.append(1) or own(*a, **k))
-    run(model)
-    assert calls
+    monkeypatch.setattr(GenerationMixin, "_sample", _private.OWN_LOOP)
     assert "the loop" in hf.accelerate(decoder_model("llama")).left[""]
 
     monkeypatch.undo()
     monkeypatch.setattr(_private, "_LOOP_NAMES", _private._LOOP_NAMES.replace("do_sample", ""))
-    assert not _private._is_loop_known.__wrapped__()
+    assert not _private.is_loop_known()

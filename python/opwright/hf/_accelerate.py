@@ -22,7 +22,7 @@ from opwright.hf.layers._linear import Linear
 from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._pointwise import GatedNorm, Gelu, Norm, PReLU
 from opwright.hf.layers._swap import Replacement, UnrecognisedError, check_can_run, swap, unswap
-from opwright.hf.programs._generating import Generating
+from opwright.hf.programs import _generating
 from opwright.hf.programs._model import BaseModel
 from opwright.hf.quantize import _calibration, _choose, _convert, _head_accuracy, _roles, _smooth
 from opwright.hf.quantize._calibration import Sample
@@ -105,7 +105,6 @@ def accelerate(
         heads = _roles.heads_of(model) if quantize and quantize_head is None else []
         _quantize(model, chosen, heads, rescaled, progress, summary)
     refused = _swap_base_models(model)
-    _swap_loops(model, summary)
     if any(isinstance(module, (Replacement, QuantLinear)) for module in model.modules()):
         _swap_all(model, _recognise(model, _EXTRAS, summary))
     guard_loading(model)
@@ -118,6 +117,8 @@ def accelerate(
                 summary.left[name] += "; it runs on our float kernel"
             else:
                 summary.replaced[name] = label + ", smoothed" * (name in smoothed)
+        elif _generating.has_programs(module) and not _generating.is_installed():
+            summary.left[name] = "we do not know the loop of its `generate`"
     summary.bytes_after = _bytes_of(model) if quantize else None
     return summary
 
@@ -209,15 +210,6 @@ def _swap_base_models(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
     return refused
 
 
-def _swap_loops(model: torch.nn.Module, summary: Summary) -> None:
-    for name, module in model.named_modules():
-        if Generating.claims(module) and not isinstance(module, Replacement):
-            try:
-                swap(module, Generating, Generating.recognise(module))
-            except UnrecognisedError as reason:
-                summary.left[name] = str(reason)
-
-
 def _path_of(model: torch.nn.Module, refused: dict[torch.nn.Module, str]) -> str | None:
     paths = {}
     for name, module in model.named_modules():
@@ -240,8 +232,8 @@ def _on_module_path(model: torch.nn.Module) -> Iterator[None]:
     """The quantizer watches modules, and a base model's reading would keep their floats alive."""
     with ExitStack() as stack:
         for module in model.modules():
-            if isinstance(module, BaseModel | Generating):
-                stack.callback(swap, module, Replacement.kinds[module.kind], {})
+            if isinstance(module, BaseModel):
+                stack.callback(swap, module, BaseModel, {})
                 unswap(module)
         yield
 

@@ -7,14 +7,15 @@ when it is used, or leaves a layer alone and says so in the summary.
 from __future__ import annotations
 
 import builtins
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 
 from opwright._features import Feature
+from opwright.hf._patches import is_patched
 
 # opwright.nn wraps `save_pretrained` when this module is imported, so the module must exist too.
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
@@ -69,15 +70,23 @@ _LOOP_NAMES = """
 """
 
 
-@functools.cache
-def _is_loop_known() -> bool:
+OWN_LOOP = _LOOP_CODE["_sample"]
+
+
+def is_loop_known() -> bool:
+    if _LOOP.reason or any(map(is_patched, _LOOP_CODE.values())):
+        return False
     known = {*_LOOP_NAMES.split(), *dir(torch), *dir(torch.Tensor), *dir(builtins), *dir(dict)}
     codes = (inspect.unwrap(method).__code__ for method in _LOOP_CODE.values())
-    return not _LOOP.reason and all(known.issuperset(code.co_names) for code in codes)
+    return all(known.issuperset(code.co_names) for code in codes)
 
 
-def has_known_loop(model_class: Any) -> bool:
-    return _is_loop_known() and model_class._sample is _LOOP_CODE["_sample"]
+def current_loop() -> Any:
+    return getattr(GenerationMixin, "_sample", None)
+
+
+def replace_loop(function: Any) -> None:
+    GenerationMixin._sample = function  # type: ignore[method-assign]
 
 
 def prepares_as_usual(model: Any) -> bool:

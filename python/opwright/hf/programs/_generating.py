@@ -1,11 +1,13 @@
 """The loop of `generate` for greedy search and sampling.
 
 transformers' own takes half as long as a small model's step. This one calls the same model, the
-same processors and the same streamer, with little in between.
+same processors and the same streamer, with little in between. Models without programs go on to
+transformers' loop.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Generator
 from typing import Any
@@ -19,7 +21,7 @@ from transformers.generation import GenerateDecoderOnlyOutput  # type: ignore[at
 import opwright
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
-from opwright.hf.layers._swap import Replacement, UnrecognisedError, can_run
+from opwright.hf.layers._swap import can_run
 from opwright.hf.programs._choosing import are_done, chosen, processed
 from opwright.hf.programs._model import BaseModel
 
@@ -28,41 +30,41 @@ _CHANGING = {"attention_mask", "position_ids", "inputs_embeds", "cache"}
 _CONSTANT = {"use_cache", "logits_to_keep"}
 
 
-class Generating(Replacement, kind="generating"):
-    label = "the loop of `generate`"
+def has_programs(model: torch.nn.Module) -> bool:
+    is_ours = (isinstance(child, BaseModel) for child in model.children())
+    return isinstance(model, GenerationMixin) and any(is_ours)
 
-    @classmethod
-    def claims(cls, module: torch.nn.Module) -> bool:
-        has_programs = any(isinstance(child, BaseModel) for child in module.children())
-        return has_programs and isinstance(module, GenerationMixin)
 
-    @classmethod
-    def recognise(cls, module: Any) -> dict[str, Any]:
-        if not transformers_private.has_known_loop(type(module)):
-            raise UnrecognisedError("we do not know the loop of its `generate`")
-        return {}
+def is_installed() -> bool:
+    return transformers_private.current_loop() is _sample
 
-    def _sample(
-        self,
-        input_ids: Tensor,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        synced_gpus: bool = False,
-        streamer: Any = None,
-        **arguments: Any,
-    ) -> Any:
-        """`generate` looks this method up by its name."""
-        given = input_ids, logits_processor, stopping_criteria, generation_config
-        if synced_gpus or not _suits(self, *given[:2], generation_config, arguments):
-            return self._original._sample(self, *given, synced_gpus, streamer, **arguments)
-        return _generate(self, *given, streamer, arguments)
+
+@functools.wraps(transformers_private.OWN_LOOP)
+def _sample(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **arguments: Any,
+) -> Any:
+    given = model, input_ids, logits_processor, stopping_criteria, generation_config
+    if synced_gpus or not _suits(model, input_ids, logits_processor, generation_config, arguments):
+        return transformers_private.OWN_LOOP(*given, synced_gpus, streamer, **arguments)
+    return _generate(*given, streamer, arguments)
+
+
+# `generate` looks its loop up on the model's class, which users compare and so must stay as it is.
+if transformers_private.is_loop_known():
+    transformers_private.replace_loop(_sample)
 
 
 def _suits(model: Any, input_ids: Tensor, processors: Any, config: Any, arguments: Any) -> bool:
     return (
-        not torch_private.is_traced()
-        and transformers_private.has_known_loop(model._original)
+        has_programs(model)
+        and not torch_private.is_traced()
         and (type(input_ids), input_ids.dtype, input_ids.is_cpu) == (Tensor, torch.int64, True)
         and type(arguments.get("cache")) is DynamicCache
         and arguments["use_cache"]
