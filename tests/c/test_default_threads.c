@@ -101,7 +101,10 @@ TEST(version_1_is_read_where_its_subtree_is_mounted) {
 static int in_a_child(int (*count)(void), const char *omp_num_threads) {
     const pid_t child = fork();
     if (child == 0) {
-        setenv("OMP_NUM_THREADS", omp_num_threads, 1);
+        if (omp_num_threads)
+            setenv("OMP_NUM_THREADS", omp_num_threads, 1);
+        else
+            unsetenv("OMP_NUM_THREADS");
         _exit(count());
     }
     int status;
@@ -127,11 +130,11 @@ static int count_once_set(void) {
 }
 
 TEST(the_default_keeps_to_the_mask_and_the_quota_but_a_wish_wins) {
-    assert_int_equal(in_a_child(fit_many, ""), ow_min(ow_allowed_cpus(), 200));
-    assert_int_equal(in_a_child(count_on_one_cpu, ""), 1);
+    assert_int_equal(in_a_child(fit_many, NULL), ow_min(ow_allowed_cpus(), 200));
+    assert_int_equal(in_a_child(count_on_one_cpu, NULL), 1);
     join_version_2("0::/\n");
     put("/sys/fs/cgroup/cpu.max", "100000 100000\n");
-    assert_int_equal(in_a_child(opw_get_num_threads, ""), 1);
+    assert_int_equal(in_a_child(opw_get_num_threads, NULL), 1);
     assert_int_equal(in_a_child(fit_many, "-3"), 1);
     assert_int_equal(in_a_child(count_on_one_cpu, "77,2"), 77);
     assert_int_equal(in_a_child(count_once_set, "77"), 5);
