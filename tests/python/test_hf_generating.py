@@ -29,7 +29,7 @@ def accelerated(name="llama"):
     if name != "mamba2":
         model.set_attn_implementation("sdpa")
     kind = type(model)
-    assert "" not in hf.accelerate(model).left
+    assert hf.accelerate(model).loop == "ours"
     assert type(model) is kind
     return model
 
@@ -186,7 +186,7 @@ def test_a_hook_that_a_processor_adds_takes_effect_at_the_next_token():
 
 def test_a_loop_that_we_do_not_know_is_left_alone(monkeypatch):
     monkeypatch.setattr(GenerationMixin, "_sample", _private.OWN_LOOP)
-    assert "the loop" in hf.accelerate(decoder_model("llama")).left[""]
+    assert "since we do not know" in str(hf.accelerate(decoder_model("llama")))
 
     monkeypatch.undo()
     monkeypatch.setattr(_private, "_LOOP_NAMES", _private._LOOP_NAMES.replace("do_sample", ""))

@@ -109,6 +109,9 @@ def accelerate(
         _swap_all(model, _recognise(model, _EXTRAS, summary))
     guard_loading(model)
     summary.path = _path_of(model, refused)
+    if any(map(_generating.has_programs, model.modules())):
+        is_ours = _generating.is_installed()
+        summary.loop = "ours" if is_ours else "transformers', since we do not know its code"
 
     for name, module in model.named_modules():
         if isinstance(module, (Replacement, QuantLinear)):
@@ -117,8 +120,6 @@ def accelerate(
                 summary.left[name] += "; it runs on our float kernel"
             else:
                 summary.replaced[name] = label + ", smoothed" * (name in smoothed)
-        elif _generating.has_programs(module) and not _generating.is_installed():
-            summary.left[name] = "we do not know the loop of its `generate`"
     summary.bytes_after = _bytes_of(model) if quantize else None
     return summary
 

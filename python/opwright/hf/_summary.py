@@ -17,6 +17,7 @@ class Summary:
         calibration: What calibration saw and did, or None if there was none.
         path: How a transformers model runs in inference: "programs", or "modules, since" and the
             reason. None for any other model, and after `restore`.
+        loop: Whose loop `generate` runs around the programs, or None without them.
     """
 
     replaced: dict[str, str] = field(default_factory=dict)
@@ -26,6 +27,7 @@ class Summary:
     bytes_after: int | None = None
     calibration: str | None = None
     path: str | None = None
+    loop: str | None = None
 
     def __repr__(self) -> str:
         lines = _table("Replaced", self.replaced) if self.replaced else ["Replaced nothing."]
@@ -33,6 +35,8 @@ class Summary:
             lines += _table("Left alone", self.left)
         if self.path:
             lines.append(f"Path: {self.path}")
+        if self.loop:
+            lines.append(f"The loop of generate: {self.loop}")
         if self.calibration:
             lines.append(f"Calibration: {self.calibration}")
         if self.bytes_before is not None and self.bytes_after is not None:
