@@ -879,6 +879,45 @@ OPW_API opw_status opw_grouped_matmul_grad_run(
 OPW_API opw_status opw_grouped_matmul_grad_record(opw_program *program, const opw_grouped_matmul_grad_args *args);
 OPW_API opw_status opw_grouped_matmul_grad_reference(const opw_grouped_matmul_grad_args *args);
 
+/* Chooses two experts for each token as Phi-3.5-MoE does in inference, with SparseMixer.
+ *
+ * Twice, the expert with the largest logit m is taken out: NaN before any number, and the lower
+ * id on a tie. Its weight is its share of a softmax over the experts that were left, without
+ * those whose logit z is far below m:
+ *
+ *     (m - z) / max(|z|, m) > 2 * jitter_eps
+ *
+ * In training the choice is random, so this op has no gradient. */
+typedef struct opw_moe_sparsemixer_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [T, E]. A row per token, with E >= 2. */
+    const opw_tensor *logits;
+    /* int64, shape [T, 2]. The experts, best first. */
+    const opw_tensor *top_k_index;
+    /* float32, shape [T, 2]. Their weights. */
+    const opw_tensor *top_k_weights;
+    /* float >= 0. The model's `router_jitter_noise`. */
+    double jitter_eps;
+} opw_moe_sparsemixer_args;
+
+static inline opw_moe_sparsemixer_args opw_moe_sparsemixer_defaults(void) {
+    opw_moe_sparsemixer_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    args.jitter_eps = 0.01;
+    return args;
+}
+
+OPW_API opw_status opw_moe_sparsemixer(const opw_moe_sparsemixer_args *args);
+OPW_API opw_status opw_moe_sparsemixer_infer(
+    const opw_moe_sparsemixer_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_moe_sparsemixer_plan(const opw_moe_sparsemixer_args *args, opw_plan **plan);
+OPW_API opw_status opw_moe_sparsemixer_run(
+    const opw_plan *plan, const opw_moe_sparsemixer_args *args, const opw_exec *exec);
+OPW_API opw_status opw_moe_sparsemixer_record(opw_program *program, const opw_moe_sparsemixer_args *args);
+OPW_API opw_status opw_moe_sparsemixer_reference(const opw_moe_sparsemixer_args *args);
+
 OPW_END_DECLS
 
 #endif

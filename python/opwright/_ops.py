@@ -59,6 +59,7 @@ __all__ = [
     "quant_moe_experts",
     "grouped_matmul",
     "grouped_matmul_grad",
+    "moe_sparsemixer",
     "rmsnorm",
     "rmsnorm_grad",
     "layer_norm",
@@ -2477,6 +2478,33 @@ def grouped_matmul_grad(
     )
 
 
+def moe_sparsemixer(
+    logits,
+    jitter_eps=0.01,
+):
+    """Chooses two experts for each token as Phi-3.5-MoE does in inference, with SparseMixer.
+
+    Twice, the expert with the largest logit m is taken out: NaN before any number, and the lower
+    id on a tie. Its weight is its share of a softmax over the experts that were left, without
+    those whose logit z is far below m:
+
+        (m - z) / max(|z|, m) > 2 * jitter_eps
+
+    In training the choice is random, so this op has no gradient.
+
+    Args:
+        logits: float32, bfloat16 or float16, shape [T, E]. A row per token, with E >= 2.
+        jitter_eps: float >= 0. The model's `router_jitter_noise`.
+
+    Returns:
+        top_k_index: int64, shape [T, 2]. The experts, best first.
+        top_k_weights: float32, shape [T, 2]. Their weights.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        55, logits, jitter_eps, None, None
+    )
+
+
 def rmsnorm(
     input,
     weight=None,
@@ -2516,7 +2544,7 @@ def rmsnorm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        55, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        56, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -2556,7 +2584,7 @@ def rmsnorm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        56, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        57, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2598,7 +2626,7 @@ def layer_norm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        57, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        58, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -2642,7 +2670,7 @@ def layer_norm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        58, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        59, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2691,7 +2719,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        59, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        60, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -2728,7 +2756,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        60, x, b, b_scale, bias, block_size, out, None
+        61, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -2764,7 +2792,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        61, x, b, b_scale, bias, out_grad, None, output_mask
+        62, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -2786,7 +2814,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        62, b, out, None
+        63, b, out, None
     )
 
 
@@ -2806,7 +2834,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        63, packed, out, None
+        64, packed, out, None
     )
 
 
@@ -2830,7 +2858,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        64, x, None, None
+        65, x, None, None
     )
 
 
@@ -2866,7 +2894,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        65, input, cos, sin, position_ids, interleaved, out, None
+        66, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -2897,5 +2925,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        66, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        67, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -63,6 +63,7 @@ __all__ = [
     "quant_moe_experts",
     "grouped_matmul",
     "grouped_matmul_grad",
+    "moe_sparsemixer",
     "rmsnorm",
     "rmsnorm_grad",
     "layer_norm",
@@ -1670,6 +1671,17 @@ def grouped_matmul_grad(
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def moe_sparsemixer(  # type: ignore[overload-overlap, unused-ignore]
+    logits: _Array,
+    jitter_eps: float = 0.01,
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+@overload
+def moe_sparsemixer(
+    logits: _Tensor,
+    jitter_eps: float = 0.01,
+) -> tuple[torch.Tensor, torch.Tensor]: ...
 
 @overload
 def rmsnorm(  # type: ignore[overload-overlap, unused-ignore]

@@ -59,6 +59,7 @@ __all__ = [
     "quant_moe_experts",
     "grouped_matmul",
     "grouped_matmul_grad",
+    "moe_sparsemixer",
     "rmsnorm",
     "rmsnorm_grad",
     "layer_norm",
@@ -1086,6 +1087,16 @@ def grouped_matmul_grad(
     )
 
 
+def moe_sparsemixer(
+    logits,
+    jitter_eps=0.01,
+):
+    """The reference of `opwright.moe_sparsemixer`."""
+    return _host.reference(
+        55, logits, jitter_eps, None, None
+    )
+
+
 def rmsnorm(
     input,
     weight=None,
@@ -1099,7 +1110,7 @@ def rmsnorm(
 ):
     """The reference of `opwright.rmsnorm`."""
     results = _host.reference(
-        55, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        56, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1119,7 +1130,7 @@ def rmsnorm_grad(
 ):
     """The reference of `opwright.rmsnorm_grad`."""
     return _host.reference(
-        56, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        57, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1137,7 +1148,7 @@ def layer_norm(
 ):
     """The reference of `opwright.layer_norm`."""
     results = _host.reference(
-        57, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        58, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1158,7 +1169,7 @@ def layer_norm_grad(
 ):
     """The reference of `opwright.layer_norm_grad`."""
     return _host.reference(
-        58, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        59, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1176,7 +1187,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        59, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        60, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -1191,7 +1202,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        60, x, b, b_scale, bias, block_size, out, None
+        61, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -1206,7 +1217,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        61, x, b, b_scale, bias, out_grad, None, output_mask
+        62, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1217,7 +1228,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        62, b, out, None
+        63, b, out, None
     )
 
 
@@ -1228,7 +1239,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        63, packed, out, None
+        64, packed, out, None
     )
 
 
@@ -1237,7 +1248,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        64, x, None, None
+        65, x, None, None
     )
 
 
@@ -1252,7 +1263,7 @@ def rope(
 ):
     """The reference of `opwright.rope`."""
     return _host.reference(
-        65, input, cos, sin, position_ids, interleaved, out, None
+        66, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -1268,5 +1279,5 @@ def rope_grad(
 ):
     """The reference of `opwright.rope_grad`."""
     return _host.reference(
-        66, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        67, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

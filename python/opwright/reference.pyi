@@ -54,6 +54,7 @@ from opwright._ops import moe_experts_grad as moe_experts_grad
 from opwright._ops import quant_moe_experts as quant_moe_experts
 from opwright._ops import grouped_matmul as grouped_matmul
 from opwright._ops import grouped_matmul_grad as grouped_matmul_grad
+from opwright._ops import moe_sparsemixer as moe_sparsemixer
 from opwright._ops import rmsnorm as rmsnorm
 from opwright._ops import rmsnorm_grad as rmsnorm_grad
 from opwright._ops import layer_norm as layer_norm

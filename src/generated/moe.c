@@ -1152,3 +1152,50 @@ const ow_op ow_grouped_matmul_grad_op = {
 };
 
 OW_ENTRY_POINTS(grouped_matmul_grad)
+
+/* ---- moe_sparsemixer ---- */
+
+#define OW_ARGS opw_moe_sparsemixer_args
+static const ow_param moe_sparsemixer_params[] = {
+    {OW_PARAM(logits, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[T, E]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, bfloat16 or float16, shape [T, E]. A row per token, with E >= 2."},
+    {OW_PARAM(top_k_index, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = int64_list,
+     .pattern = OW_PATTERN("[T, 2]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_CONSTANT, 2}),
+     .info.doc = "int64, shape [T, 2]. The experts, best first."},
+    {OW_PARAM(top_k_weights, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[T, 2]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_CONSTANT, 2}),
+     .info.doc = "float32, shape [T, 2]. Their weights."},
+    {OW_PARAM(jitter_eps, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 0.01,
+     .min = 0.0, .max = HUGE_VAL, .info.doc = "float >= 0. The model's `router_jitter_noise`."},
+};
+#undef OW_ARGS
+
+static double moe_sparsemixer_operations(const ow_call *call) {
+    const ow_moe_sparsemixer op = ow_moe_sparsemixer_operands(call);
+    return ((10.0 * (double)op.T) * (double)op.E);
+}
+
+const ow_op ow_moe_sparsemixer_op = {
+    .info.doc = "Chooses two experts for each token as Phi-3.5-MoE does in inference, with SparseMixer.\n"
+                "\n"
+                "Twice, the expert with the largest logit m is taken out: NaN before any number, and the lower\n"
+                "id on a tie. Its weight is its share of a softmax over the experts that were left, without\n"
+                "those whose logit z is far below m:\n"
+                "\n"
+                "    (m - z) / max(|z|, m) > 2 * jitter_eps\n"
+                "\n"
+                "In training the choice is random, so this op has no gradient.",
+    .info.name = "moe_sparsemixer", .info.family = "moe",
+    .info.signature = "moe_sparsemixer(logits, jitter_eps=0.01) -> (top_k_index, top_k_weights)", .info.input_count = 1,
+    .info.output_count = 2, .info.attr_count = 1, .info.devices = 1 << OPW_DEVICE_CPU, .params = moe_sparsemixer_params,
+    .args_size = sizeof(opw_moe_sparsemixer_args), .data_type = &moe_sparsemixer_params[0],
+    .symbols = (const ow_symbol[]){{"T", INT64_MAX}, {"E", INT64_MAX}}, .symbol_count = 2,
+    .call_order = (const uint8_t[]){0, 3}, .infer = ow_moe_sparsemixer_infer, .plan = ow_moe_sparsemixer_plan,
+    .run = ow_moe_sparsemixer_run, .reference = ow_moe_sparsemixer_reference, .operations = moe_sparsemixer_operations,
+    .names = (const ow_name[OW_MOE_NAME_COUNT]){
+        [OW_MOE_logits].param = 1, [OW_MOE_top_k_index].param = 2, [OW_MOE_top_k_weights].param = 3,
+        [OW_MOE_jitter_eps].param = 4, [OW_MOE_T].symbol = 1, [OW_MOE_E].symbol = 2},
+};
+
+OW_ENTRY_POINTS(moe_sparsemixer)

@@ -20,8 +20,8 @@ enum {
     OW_MOE_down_bias, OW_MOE_gate_up, OW_MOE_activation, OW_MOE_gate_layout, OW_MOE_alpha, OW_MOE_limit,
     OW_MOE_up_offset, OW_MOE_limit_after_activation, OW_MOE_gate_up_proj_grad, OW_MOE_down_proj_grad,
     OW_MOE_gate_up_bias_grad, OW_MOE_down_bias_grad, OW_MOE_gate_up_scale, OW_MOE_down_scale, OW_MOE_block_size,
-    OW_MOE_weight, OW_MOE_weight_grad, OW_MOE_bias_grad, OW_MOE_T, OW_MOE_E, OW_MOE_routes, OW_MOE_k, OW_MOE_H,
-    OW_MOE_edges, OW_MOE_M, OW_MOE_N, OW_MOE_I, OW_MOE_K,
+    OW_MOE_weight, OW_MOE_weight_grad, OW_MOE_bias_grad, OW_MOE_jitter_eps, OW_MOE_T, OW_MOE_E, OW_MOE_routes, OW_MOE_k,
+    OW_MOE_H, OW_MOE_edges, OW_MOE_M, OW_MOE_N, OW_MOE_I, OW_MOE_K,
     OW_MOE_NAME_COUNT
 };
 
@@ -513,6 +513,24 @@ static inline ow_grouped_matmul_grad ow_grouped_matmul_grad_operands(const ow_ca
 
 extern const ow_op ow_grouped_matmul_grad_op;
 
+/* ---- moe_sparsemixer ---- */
+
+typedef struct ow_moe_sparsemixer {
+    const ow_view *logits;
+    const ow_view *top_k_index;
+    const ow_view *top_k_weights;
+    double jitter_eps;
+    int64_t T, E;
+} ow_moe_sparsemixer;
+
+static inline ow_moe_sparsemixer ow_moe_sparsemixer_operands(const ow_call *call) {
+    return (ow_moe_sparsemixer){
+        .logits = &call->tensor[0], .top_k_index = &call->tensor[1], .top_k_weights = &call->tensor[2],
+        .jitter_eps = call->attr[0].real, .T = call->symbol[0], .E = call->symbol[1]};
+}
+
+extern const ow_op ow_moe_sparsemixer_op;
+
 /* ---- What the family supplies ---- */
 
 opw_status ow_moe_gate_infer(const ow_call *call, ow_shapes *shapes);
@@ -526,6 +544,7 @@ opw_status ow_moe_experts_grad_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_quant_moe_experts_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_grouped_matmul_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_grouped_matmul_grad_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_moe_sparsemixer_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_moe_gate_grad_check(const ow_call *call);
 opw_status ow_moe_router_loss_check(const ow_call *call);
 opw_status ow_moe_router_loss_grad_check(const ow_call *call);
@@ -621,6 +640,10 @@ opw_status ow_grouped_matmul_reference(const ow_call *call);
 void ow_grouped_matmul_grad_plan(opw_plan *plan);
 void ow_grouped_matmul_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_grouped_matmul_grad_reference(const ow_call *call);
+
+void ow_moe_sparsemixer_plan(opw_plan *plan);
+void ow_moe_sparsemixer_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_moe_sparsemixer_reference(const ow_call *call);
 
 opw_status ow_prune_gate_by_capacity_cuda_plan(opw_plan *plan);
 opw_status ow_prune_gate_by_capacity_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);

@@ -66,6 +66,7 @@ const ow_op *const ow_registry[] = {
     &ow_quant_moe_experts_op,
     &ow_grouped_matmul_op,
     &ow_grouped_matmul_grad_op,
+    &ow_moe_sparsemixer_op,
     &ow_rmsnorm_op,
     &ow_rmsnorm_grad_op,
     &ow_layer_norm_op,

@@ -760,6 +760,18 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "moe_sparsemixer", .numbers = (const char *const[]){"T", "E", NULL}, .rows = "T", .unit = UNIT_NONE,
+        .small = "40 24 jitter_eps=0.2", .case_sizes = "T=40 E=24 jitter_eps=0.2",
+        .cases = (const char *const[]){
+            "4096 16",
+            NULL},
+        .tensors = (const tensor_test_data[3]){
+            [0] = {.sample_low = -3.0, .sample_high = 3.0}, /* logits */
+            [1] = {.sample_below = "E"}, /* top_k_index */
+            [2] = {.tolerance = 2e-06}, /* top_k_weights */
+        },
+    },
+    {
         .name = "rmsnorm", .numbers = (const char *const[]){"...", "D", NULL}, .rows = "...", .unit = UNIT_NONE,
         .small = "3x7 70 weight=auto residual=auto sum=auto", .case_sizes = "dims=21 D=70 weight=auto residual=auto",
         .cases = (const char *const[]){

@@ -25,6 +25,14 @@ _DYNAMIC = _rope("dynamic", factor=4.0) | {"max_position_embeddings": 10}
 _LONGROPE = _rope("longrope", short_factor=[1.0, 1.5], long_factor=[3.0, 5.0])
 _LONGROPE["rope_parameters"] |= {"partial_rotary_factor": 0.5}
 _LONGROPE |= {"original_max_position_embeddings": 10, "max_position_embeddings": 40}
+_MSCALES = {"max_position_embeddings": 40} | _rope(
+    "longrope",
+    short_factor=[1.0] * 4,
+    long_factor=[3.0] * 4,
+    short_mscale=1.1,
+    long_mscale=1.4,
+    original_max_position_embeddings=10,
+)
 _SCALED = {"factor": 4.0, "original_max_position_embeddings": 16}
 _YARN = _rope("yarn", **_SCALED) | {"max_position_embeddings": 64}
 
@@ -54,6 +62,9 @@ DECODERS = {
     "gpt2-scales": {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}
     | {"reorder_and_upcast_attn": True, "activation_function": "relu", "n_inner": 40},
     "mixtral": _LOCAL | {"sliding_window": WINDOW},
+    "phimoe": _LOCAL
+    | {"sliding_window": WINDOW, "router_jitter_noise": 0.3, "attention_bias": True},
+    "phimoe-longrope": _LOCAL | _MSCALES,
     "qwen3_moe": _EXPERTS
     | {"mlp_only_layers": [0], "norm_topk_prob": True}
     | {"use_sliding_window": True, "sliding_window": WINDOW},
@@ -89,7 +100,7 @@ MIXERS = {
     | {"use_shared_attention_adapter": True, "use_mem_rope": True},
 }
 HAS_MIXER_STEPS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
-NAMES = [*DECODERS, *(MIXERS if HAS_MIXER_STEPS else ())]
+NAMES = [*DECODERS, *MIXERS] if HAS_MIXER_STEPS else [n for n in DECODERS if "phimoe" not in n]
 
 
 def decoder_model(name, **changes):

@@ -186,6 +186,10 @@ def moe_gate_grad(size):
     yield torch.randn(size, 6), torch.randint(6, (size, 2)), torch.randn(size, 2), 2
 
 
+def moe_sparsemixer(size):
+    yield torch.randn(size, 6), 0.3
+
+
 def moe_router_loss(size):
     yield _grad(size, 6), torch.arange(6)
 

@@ -110,7 +110,7 @@ def _rotary(source: Source, module: Any, layer_type: str | None) -> Rotary:
     rope_type, prefix = source.attribute(module, "rope_type"), ""
     if layer_type:
         rope_type, prefix = rope_type.get(layer_type), f"{layer_type}_"
-    if rope_type in _DYNAMIC_ROPE_TYPES:
+    if rope_type in _DYNAMIC_ROPE_TYPES or (source.family.has_mscales and rope_type != "default"):
         return Rotary(module, layer_type, getattr(module, f"{prefix}inv_freq"), is_dynamic=True)
     if rope_type not in _FIXED_ROPE_TYPES:
         raise source.refusal(module, f"has the rope type {rope_type!r}")
@@ -196,6 +196,8 @@ def _moe(source: Source, module: Any) -> tuple[Branch, ...]:
 def _router(source: Source, module: Any) -> tuple[Projection, dict[str, Any]]:
     family = source.family
     routing = {"top_k": source.attribute(module, "top_k"), "normalize": True}
+    if family.has_sparsemixer:
+        routing = {"jitter_eps": source.attribute(module, "router_jitter_noise")}
     if family.has_norm_topk_prob:
         routing["normalize"] = bool(source.attribute(module, "norm_topk_prob"))
     if family.has_sigmoid_router:

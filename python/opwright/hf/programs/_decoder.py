@@ -93,7 +93,7 @@ class Mlp:
 @dataclass(frozen=True, eq=False)
 class Moe:
     router: Projection
-    routing: Mapping[str, Any]  # the keywords of `moe_gate`
+    routing: Mapping[str, Any]  # the keywords of `moe_gate`, or that of `moe_sparsemixer`
     weights: tuple[Tensor, ...]  # both matrices; int8 ones are each followed by their scales
     options: Mapping[str, Any]  # the keywords of `moe_experts` or `quant_moe_experts`
     routes_in_float32: bool = False

@@ -35,6 +35,7 @@ class Family:
     has_sinks: bool = False
     has_rope_switch: bool = False  # `use_rope`
     has_rotary_by_type: bool = False
+    has_mscales: bool = False  # any rope but the default is scaled by the largest position
 
     mlp: tuple[str, ...] = "gate_proj", "up_proj", "down_proj"
     mlp_activation: str = "act_fn"
@@ -43,6 +44,7 @@ class Family:
     shared_expert: str | None = None
     has_shared_expert_gate: bool = False
     has_sigmoid_router: bool = False  # DeepSeek-V3's: in float32, with groups and a bias
+    has_sparsemixer: bool = False  # PhiMoE's router
     has_latent_experts: bool = False  # narrower than the model, if it has `fc1_latent_proj`
 
     norm_offset: float = 0.0
@@ -132,6 +134,9 @@ FAMILIES = {
         refused=("add_cross_attention",),
     ),
     "MixtralModel": _MISTRAL,
+    "PhimoeModel": replace(
+        _MISTRAL, router="router", has_sparsemixer=True, has_mscales=True, since=(5, 27)
+    ),
     "Qwen2MoeModel": replace(
         _QWEN2, has_norm_topk_prob=True, shared_expert="shared_expert", has_shared_expert_gate=True
     ),

@@ -291,7 +291,8 @@ def _mlp(mlp: Mlp, x: Any) -> Any:
 def _moe(moe: Moe, x: Any) -> Any:
     batch, length, width = x.shape
     rows = x.reshape(batch * length, width)
-    routes = opwright.moe_gate(_logits(moe, rows), **moe.routing)
+    gate: Any = opwright.moe_sparsemixer if "jitter_eps" in moe.routing else opwright.moe_gate
+    routes = gate(_logits(moe, rows), **moe.routing)
     experts: Any = opwright.moe_experts if len(moe.weights) == 2 else opwright.quant_moe_experts
     rows = _project(moe.latent[0], rows) if moe.latent else rows
     rows = experts(rows, *routes, *moe.weights, **moe.options)
