@@ -30,9 +30,8 @@ void ow_advise_huge_pages(void *data, int64_t bytes) {
 #endif
 }
 
-/* Empty if the file cannot be read. */
-static const char *file_start(char *line, int size, const char *path) {
-    FILE *file = fopen(path, "r");
+/* Closes the file. Empty if that is NULL. */
+static const char *start_of(char *line, int size, FILE *file) {
     line[file ? fread(line, 1, (size_t)size - 1, file) : 0] = '\0';
     if (file)
         fclose(file);
@@ -42,7 +41,7 @@ static const char *file_start(char *line, int size, const char *path) {
 static const char *cache_property(char line[32], int index, const char *name) {
     char path[64];
     snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu0/cache/index%d/%s", index, name);
-    return file_start(line, 32, path);
+    return start_of(line, 32, fopen(path, "r"));
 }
 
 int64_t ow_data_cache_bytes(int level) {
@@ -58,7 +57,7 @@ int64_t ow_data_cache_bytes(int level) {
 bool ow_was_forked(void) {
     enum { FORKED_WITHOUT_EXEC = 0x40 };
     char line[256];
-    const char *field = strrchr(file_start(line, sizeof line, "/proc/self/stat"), ')');
+    const char *field = strrchr(start_of(line, sizeof line, fopen("/proc/self/stat", "r")), ')');
     for (int number = 2; field && number < 9; number++)
         field = strchr(field + 1, ' ');
     return field && strtoul(field, NULL, 10) & FORKED_WITHOUT_EXEC;
@@ -89,13 +88,8 @@ static FILE *open_in(const char *folder, const char *name) {
 
 /* A number in a file of up to two, or 0. */
 static int64_t number_in(const char *folder, const char *name, int position) {
-    char line[64] = "", *next = line;
-    FILE *file = open_in(folder, name);
-    if (!file)
-        return 0;
-    line[fread(line, 1, sizeof line - 1, file)] = '\0';
-    fclose(file);
-    const int64_t first = strtoll(line, &next, 10);
+    char line[64], *next;
+    const int64_t first = strtoll(start_of(line, sizeof line, open_in(folder, name)), &next, 10);
     return position ? strtoll(next, NULL, 10) : first;
 }
 
