@@ -216,7 +216,8 @@ typedef struct slot_list {
 } slot_list;
 
 static bool writes_slot(const opw_program *program, Py_ssize_t slot) {
-    return slot < program->slot_count && program->buffers[program->slots[slot]].is_written;
+    return slot < program->slot_count &&
+           ow_buffer_is_written(&program->buffers[program->slots[slot]]);
 }
 
 static int take_slots(slot_list *slots, PyObject *tuple, const opw_program *program) {
@@ -251,7 +252,7 @@ static int check_results(const opw_program *program, const slot_list *slots, Py_
         if (buffer->bytes_written == ow_view_bytes(&buffer->whole) && !buffer->is_read_first)
             continue;
         PyErr_Format(PyExc_ValueError, "finish: no op makes %sresult %zd",
-                     buffer->is_written && !buffer->is_read_first ? "the rest of " : "",
+                     ow_buffer_is_written(buffer) && !buffer->is_read_first ? "the rest of " : "",
                      i - inputs);
         return -1;
     }

@@ -12,11 +12,15 @@ typedef struct ow_buffer {
     ow_view whole;             /* `data` is a stand-in, which only tells buffers apart */
     int first_step, last_step; /* that use it; -1 if none does */
     int first_operand;         /* in the first step, for a message */
-    bool is_read_first, is_written;
+    bool is_read_first;
     int64_t bytes_written; /* by all steps together, up to its size */
     int slot;              /* -1 for a temporary */
     int64_t offset;        /* of a temporary, in the workspace */
 } ow_buffer;
+
+static inline bool ow_buffer_is_written(const ow_buffer *buffer) {
+    return buffer->bytes_written > 0;
+}
 
 /* Where an operand's first element lies: `offset` bytes into a buffer. Finishing replaces the
  * buffer by its slot, or by OW_IN_WORKSPACE. */

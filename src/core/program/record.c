@@ -188,7 +188,7 @@ const ow_fixed *ow_program_find_clash(const opw_program *program, const ow_view 
 
 static bool is_made_earlier(const opw_program *program, const ow_step *step, int operand) {
     if (step->placed >> operand & 1)
-        return program->buffers[step->place[operand].in].is_written;
+        return ow_buffer_is_written(&program->buffers[step->place[operand].in]);
     return ow_program_find_clash(program, &step->plan.call.tensor[operand], false) != NULL;
 }
 
@@ -212,7 +212,6 @@ static void use_buffer(opw_program *program, const ow_step *step, int operand, b
         buffer->is_read_first = operand < step->plan.call.op->info.input_count;
     }
     buffer->last_step = program->step_count;
-    buffer->is_written |= is_written;
     if (is_written)
         buffer->bytes_written =
             ow_min(buffer->bytes_written + ow_view_bytes(&step->plan.call.tensor[operand]),

@@ -29,7 +29,8 @@ static region region_of(const replay *run, int slot) {
         return (region){run->workspace, program->temporary_bytes + program->step_bytes, true};
     const ow_buffer *buffer = &program->buffers[program->slots[slot]];
     return (region){ow_first_element(&run->slots[slot]),
-                    buffer->first_step < 0 ? 0 : ow_view_bytes(&buffer->whole), buffer->is_written};
+                    buffer->first_step < 0 ? 0 : ow_view_bytes(&buffer->whole),
+                    ow_buffer_is_written(buffer)};
 }
 
 static ow_text begin_refusal(int slot) {
