@@ -11,7 +11,7 @@ import transformers
 from opwright import _output
 from opwright.hf import _private as transformers_private
 from opwright.hf._accelerate import accelerate
-from opwright.hf.checkpoint import _folder, _format
+from opwright.hf.checkpoint import _folder, _format, _schemes
 from opwright.hf.checkpoint._files import CONFIG, Files, read_json
 from opwright.hf.checkpoint._float_source import FloatSource, stored_tensors
 from opwright.hf.checkpoint._pretrained import blaming, read_config
@@ -36,7 +36,7 @@ def export(
     transformers_private.SAVING.check()
     files = Files(name, {})
     text = read_text(calibration) if calibration else None
-    if _format.found_in(read_json(files.need(CONFIG))):
+    if _schemes.found_in(read_json(files.need(CONFIG))):
         raise ValueError(f"{name} is quantized already")
     if files.find(_folder.ADAPTER_CONFIG):
         raise ValueError(f"{name} holds an adapter; merge it into the model first")

@@ -16,7 +16,7 @@ import torch
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
 from opwright.hf._accelerate import accelerate
-from opwright.hf.checkpoint import _format, _llama4
+from opwright.hf.checkpoint import _llama4, _schemes
 from opwright.hf.checkpoint._files import CONFIG, Files, Stored, read_json
 from opwright.hf.checkpoint._pretrained import (
     blaming,
@@ -70,13 +70,13 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     source = os.fspath(path_or_name)
     files = Files(source, {name: options[name] for name in _DOWNLOADING if name in options})
     path = files.need(CONFIG)
-    description = _format.found_in(read_json(path))
+    description = _schemes.found_in(read_json(path))
     if not description and files.has_safetensors():
         for stored in files.tensors().values():
             if stored.dtype == "I8":  # from_pretrained, which `check` advises, would misread it
                 raise stored.fault(f"is int8, but {CONFIG} has no quantization_config")
     with blaming(path):
-        _format.check(description)
+        _schemes.check(description)
     config, original = read_config(files)
     # from_pretrained applies these only to a config that it reads itself.
     for name in (options.keys() & vars(config).keys()) - {"dtype"}:
