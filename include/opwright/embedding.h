@@ -97,6 +97,46 @@ OPW_API opw_status opw_embedding_grad_run(
 OPW_API opw_status opw_embedding_grad_record(opw_program *program, const opw_embedding_grad_args *args);
 OPW_API opw_status opw_embedding_grad_reference(const opw_embedding_grad_args *args);
 
+/* Looks up rows of the low-bit matrix of `pack_groups`, which so serves a tied head too.
+ *
+ *     out[..., :] = scale * w[ids[...], :]
+ *
+ * Each product that forms w is rounded to float32, and w to `out_dtype`. From there it is
+ * `embedding`. With all ids in order, it dequantizes the matrix. */
+typedef struct opw_group_embedding_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* int64 or int32, shape [...]. Ids in [0, V). */
+    const opw_tensor *ids;
+    /* uint8, shape [V, width]. The result of `pack_groups`. */
+    const opw_tensor *packed;
+    /* like out_dtype, shape [..., embedding_dim]. The rows. */
+    const opw_tensor *out;
+    /* int >= 0 and <= 2147483647. The k of the matrix. */
+    int64_t embedding_dim;
+    /* float32, bfloat16 or float16. The dtype of the result. */
+    OPW_FIELD opw_dtype out_dtype;
+    /* float. As for `embedding`. */
+    double scale;
+} opw_group_embedding_args;
+
+static inline opw_group_embedding_args opw_group_embedding_defaults(void) {
+    opw_group_embedding_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    args.scale = 1.0;
+    return args;
+}
+
+OPW_API opw_status opw_group_embedding(const opw_group_embedding_args *args);
+OPW_API opw_status opw_group_embedding_infer(
+    const opw_group_embedding_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_group_embedding_plan(const opw_group_embedding_args *args, opw_plan **plan);
+OPW_API opw_status opw_group_embedding_run(
+    const opw_plan *plan, const opw_group_embedding_args *args, const opw_exec *exec);
+OPW_API opw_status opw_group_embedding_record(opw_program *program, const opw_group_embedding_args *args);
+OPW_API opw_status opw_group_embedding_reference(const opw_group_embedding_args *args);
+
 OPW_END_DECLS
 
 #endif

@@ -6,6 +6,7 @@
 #include "attention.h"
 #include "compressor.h"
 #include "embedding.h"
+#include "groups.h"
 #include "linear.h"
 #include "mamba.h"
 #include "moe.h"

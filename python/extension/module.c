@@ -170,6 +170,7 @@ static PyMethodDef methods[] = {
     {"program_finish", native_program_finish, METH_VARARGS, NULL},
     {"program_run", native_program_run, METH_VARARGS, NULL},
     {"fingerprint", native_fingerprint, METH_O, NULL},
+    {"groups_layout", native_groups_layout, METH_O, NULL},
     {"count_plans", native_count_plans, METH_NOARGS, NULL},
     {"describe", native_describe, METH_NOARGS, NULL},
     {"bind_host", bind_host, METH_O, NULL},

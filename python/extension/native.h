@@ -213,6 +213,7 @@ PyObject *native_program_tensor(PyObject *module, PyObject *arguments);
 PyObject *native_program_finish(PyObject *module, PyObject *arguments);
 PyObject *native_program_run(PyObject *module, PyObject *arguments);
 PyObject *native_fingerprint(PyObject *module, PyObject *objects);
+PyObject *native_groups_layout(PyObject *module, PyObject *packed);
 PyObject *native_count_plans(PyObject *module, PyObject *unused);
 PyObject *native_describe(PyObject *module, PyObject *unused);
 

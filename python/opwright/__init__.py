@@ -13,7 +13,15 @@ from opwright import _openmp  # noqa: F401 - before the extension is loaded
 
 # isort: split
 from opwright import _import_hook, _native, _ops, reference
-from opwright._api import call, get_num_threads, isa, packed_size, set_num_threads, synchronize
+from opwright._api import (
+    call,
+    get_num_threads,
+    isa,
+    packed_size,
+    set_num_threads,
+    synchronize,
+    unpack_groups,
+)
 from opwright._ops import *  # noqa: F403
 from opwright._program import Program
 
@@ -40,6 +48,7 @@ __all__ = [
     "reference",
     "set_num_threads",
     "synchronize",
+    "unpack_groups",
 ]
 __all__ += _ops.__all__
 

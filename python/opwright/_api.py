@@ -46,6 +46,22 @@ def packed_size(k: int, n: int) -> int:
     return size
 
 
+def unpack_groups(packed: Any) -> dict[str, Any]:
+    """The arguments of `pack_groups` that give these bytes, with None for the absent ones.
+
+    It reads the header, so `packed` must have data. A matrix without rows has no header, and comes
+    back without columns too.
+    """
+    kind, group_size, in_features, scale_dtype, has_optional = _native.groups_layout(packed)
+    layout: dict[str, Any] = {"kind": kind, "group_size": group_size, "in_features": in_features}
+    tensors = _ops.unpack_group_tensors(
+        packed, **layout, scale_dtype=scale_dtype, output_mask=(True, True, *has_optional)
+    )
+    names = "codes", "scale", "zero", "table", "channel_scale", "order"
+    scale_kind = "e4m3" if scale_dtype == "uint8" else "float"
+    return {**dict(zip(names, tensors, strict=True)), **layout, "scale_kind": scale_kind}
+
+
 def call(op: str, /, **arguments: Any) -> Any:
     """Calls an op by name. The op and its arguments may go by their legacy names.
 

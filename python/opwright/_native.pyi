@@ -48,6 +48,9 @@ def program_run(handle: object, slots: tuple[object, ...], workspace: object, /)
 def fingerprint(objects: tuple[object, ...], /) -> int:
     """A hash of each one's class, the identities in a dict, and the memory of a torch tensor."""
 
+def groups_layout(packed: object, /) -> tuple[str, int, int, str, tuple[bool, bool, bool, bool]]:
+    """The kind, group size, k and scale dtype, and which of the optional tensors are there."""
+
 def count_plans() -> tuple[int, int]:
     """How many plans for the CPU this process has made, and how many of them are cached."""
 

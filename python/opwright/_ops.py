@@ -19,6 +19,11 @@ __all__ = [
     "rmsnorm_rope_grad",
     "embedding",
     "embedding_grad",
+    "group_embedding",
+    "pack_groups",
+    "unpack_group_tensors",
+    "group_linear",
+    "group_linear_grad",
     "linear",
     "linear_grad",
     "mamba_chunk_scan_combined",
@@ -742,6 +747,204 @@ def embedding_grad(
     )
 
 
+def group_embedding(
+    ids,
+    packed,
+    *,
+    embedding_dim,
+    out_dtype=_host.DefaultDType("float32"),
+    scale=1.0,
+    out=None,
+):
+    """Looks up rows of the low-bit matrix of `pack_groups`, which so serves a tied head too.
+
+        out[..., :] = scale * w[ids[...], :]
+
+    Each product that forms w is rounded to float32, and w to `out_dtype`. From there it is
+    `embedding`. With all ids in order, it dequantizes the matrix.
+
+    Args:
+        ids: int64 or int32, shape [...]. Ids in [0, V).
+        packed: uint8, shape [V, width]. The result of `pack_groups`.
+        embedding_dim: int >= 0 and <= 2147483647. The k of the matrix.
+        out_dtype: float32, bfloat16 or float16. The dtype of the result.
+        scale: float. As for `embedding`.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like out_dtype, shape [..., embedding_dim]. The rows.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        15, ids, packed, embedding_dim, out_dtype, scale, out, None
+    )
+
+
+def pack_groups(
+    codes,
+    scale,
+    *,
+    kind,
+    group_size,
+    zero=None,
+    table=None,
+    channel_scale=None,
+    order=None,
+    in_features=None,
+    scale_kind="float",
+    out=None,
+):
+    """Arranges low-bit weights in the order in which the kernels read them.
+
+    They stand for a matrix [n, k], in which G consecutive columns of `codes` share a scale:
+
+        w[j, order[c]] = (value(codes[j, c]) - zero[j, c / G]) * scale[j, c / G] * channel_scale[j]
+
+    Nothing is rounded again, and `unpack_groups` gives the arguments back. The bytes are the same
+    on every CPU and may be copied to any address, but another release may refuse them. The result
+    has n rows only so that its shape tells n: it cannot be sliced or concatenated.
+
+    Args:
+        codes: uint8, shape [n, code_bytes]. A byte for each weight; for `u4`, one for two, with
+            the first in the low nibble.
+        scale: float32, bfloat16, float16 or uint8, shape [n, groups]. One for each of the ceil(k
+            / G) groups, of either sign and finite. It keeps its dtype.
+        kind: u4, u8 or e4m3. Codes are unsigned integers of 4 or 8 bits, or FP8 numbers other
+            than NaN.
+        group_size: int >= 0 and <= 2147483647. G: a multiple of 16, or k. The last group may be
+            short.
+        zero: uint8, shape like scale. The code that stands for 0; by default 8 for `u4` and 128
+            for `u8`. A table and `e4m3` have none. Optional.
+        table: int8, shape [16]. The value of each `u4` code. Twice FP4 is 0, 1, 2, 3, 4, 6, 8,
+            12, then their negatives. Optional.
+        channel_scale: float32, shape [n]. A finite factor for each row, such as FP4's 1/2 or
+            NVFP4's global scale. Optional.
+        order: int32 or int64, shape as described. [k]: the input that each column of `codes`
+            multiplies. For GPTQ, a stable argsort of `g_idx`. Optional.
+        in_features: int >= -1 and <= 2147483647. k. It is needed only if it is odd with `u4`, and
+            neither `order` nor `group_size` tells it. Python's None is -1.
+        scale_kind: float or e4m3. With `e4m3`, `scale` is uint8 and holds FP8 numbers, as NVFP4's
+            does.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        packed: uint8, shape [n, width]. A header and the weights. It must be contiguous.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        16, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
+    )
+
+
+def unpack_group_tensors(
+    packed,
+    *,
+    kind,
+    group_size,
+    in_features,
+    scale_dtype=_host.DefaultDType("float32"),
+    output_mask=None,
+):
+    """Recovers the tensors that `pack_groups` was given.
+
+    The attributes must be those of the matrix, which `opw_groups_layout_of` tells in C. In Python,
+    `unpack_groups` does both steps. A tensor that the matrix lacks gets the values that have no
+    effect: the default zero or else 0, a table and an order that count up, and ones.
+
+    Args:
+        packed: uint8, shape [n, width]. The result of `pack_groups`.
+        kind: u4, u8 or e4m3. Codes are unsigned integers of 4 or 8 bits, or FP8 numbers other
+            than NaN.
+        group_size: int >= 0 and <= 2147483647. G: a multiple of 16, or k. The last group may be
+            short.
+        in_features: int >= 0 and <= 2147483647. k.
+        scale_dtype: float32, bfloat16, float16 or uint8. uint8 stands for E4M3.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        codes: uint8, shape [n, code_bytes]. With an odd k, the last nibble of `u4` is 0.
+        scale: like scale_dtype, shape [n, groups]. One for each group.
+        zero: uint8, shape [n, groups]. One for each group. Optional.
+        table: int8, shape [16]. The value of each `u4` code. Optional.
+        channel_scale: float32, shape [n]. One for each row. Optional.
+        order: int32, shape [in_features]. The input of each column of `codes`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        17, packed, kind, group_size, in_features, scale_dtype, None, output_mask
+    )
+
+
+def group_linear(
+    x,
+    packed,
+    bias=None,
+    activations="int8",
+    *,
+    out=None,
+):
+    """A linear layer with the low-bit weights of `pack_groups` on float activations.
+
+        out[i, j] = sum_c x[i, c] * w[j, c] + bias[j]
+
+    By default it multiplies integers. Each row of `x`, in the order of the codes, is cut into
+    blocks of B: the largest of 128, 64, 32 and 16 that divides the group size, or 128 if that is
+    k. `quantize_per_token` gives each block its codes q and its scale a. Then, in float32,
+
+        total = fma(float32(sum over the block of q * (value - zero)) * scale, a, total)
+        out = total * channel_scale + bias
+
+    from 0 and in the order of the blocks. The sum is exact, every other step is rounded, and the
+    result once more to the dtype of `x`. So the bits do not depend on the ISA, the thread count or
+    the other rows. NaN or infinity makes its own row NaN.
+
+    With `activations="float"`, and always for `e4m3`, `x` is not quantized, and sums are in float32.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [..., k]. Activations.
+        packed: uint8, shape [n, width]. The result of `pack_groups`.
+        bias: float32, bfloat16 or float16, shape [n]. Added last. Optional.
+        activations: int8 or float. `float` is slower, but does not round `x`.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like x, shape [..., n]. The layer's output.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        18, x, packed, bias, activations, out, None
+    )
+
+
+def group_linear_grad(
+    x,
+    packed,
+    out_grad,
+    bias=None,
+    *,
+    output_mask=None,
+):
+    """The straight-through gradients of `group_linear`, which take the rounding of `x` for exact.
+
+        x_grad[i, c] = sum_j out_grad[i, j] * w[j, c]
+        bias_grad[j] = sum_i out_grad[i, j]
+
+    Products and sums are in float32 or wider. The weights get no gradient.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [..., k]. Activations. Only its shape and dtype are
+            used.
+        packed: uint8, shape [n, width]. The result of `pack_groups`.
+        out_grad: like x, shape [..., n]. The gradient of `out`.
+        bias: float32, bfloat16 or float16, shape [n]. Added last. Optional. Only its shape and
+            dtype are used.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+        bias_grad: like bias. The gradient of `bias`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        19, x, packed, bias, out_grad, None, output_mask
+    )
+
+
 def linear(
     input,
     weight,
@@ -766,7 +969,7 @@ def linear(
         out: like input, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        15, input, weight, bias, out, None
+        20, input, weight, bias, out, None
     )
 
 
@@ -798,7 +1001,7 @@ def linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        16, input, weight, bias, out_grad, None, output_mask
+        21, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -867,7 +1070,7 @@ def mamba_chunk_scan_combined(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        17, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        22, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -929,7 +1132,7 @@ def mamba_chunk_scan_combined_grad(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        18, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        23, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -1013,7 +1216,7 @@ def mamba3_siso_combined(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        19, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        24, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -1102,7 +1305,7 @@ def mamba3_siso_combined_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        20, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        25, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -1192,7 +1395,7 @@ def mamba3_mimo(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        21, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        26, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -1295,7 +1498,7 @@ def mamba3_mimo_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        22, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        27, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -1337,7 +1540,7 @@ def causal_conv1d_fn(
     """
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        23, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        28, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -1378,7 +1581,7 @@ def causal_conv1d_fn_grad(
         initial_states_grad: like initial_states. The gradient of `initial_states`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        24, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        29, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -1413,7 +1616,7 @@ def causal_conv1d_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        25, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        30, x, conv_state, weight, bias, cache_seqlens, activation, out, None
     )
 
 
@@ -1459,7 +1662,7 @@ def bwd_dadt_cumsum_fused(
             `ddt_out`, if given.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        26, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        31, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -1492,7 +1695,7 @@ def dacs_segsum(
         segsum: float32, shape [b, H, slots, chunk_size, chunk_size]. The sums between tokens.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        27, da, cu_seqlens, chunk_size, None, None
+        32, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -1526,7 +1729,7 @@ def bwd_segsum_dadt(
         out: like ddt_out. The sum. May be `ddt_out` itself, as in Python by default.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        28, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        33, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -1563,7 +1766,7 @@ def bwd_dadt_fused(
         ddt_out: float32, shape like ddA_cs. The gradient of the log-decays.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        29, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        34, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -1595,7 +1798,7 @@ def bwd_dtrap_ddt(
         dtrap: like trap. The gradient of `trap`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        30, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        35, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -1644,7 +1847,7 @@ def selective_state_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        31, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        36, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -1720,7 +1923,7 @@ def mamba3_step(
             `MIMO_Out`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        32, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        37, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -1757,7 +1960,7 @@ def rmsnorm_gated(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        33, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        38, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
     )
 
 
@@ -1793,7 +1996,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        34, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        39, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
     )
 
 
@@ -1837,7 +2040,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        35, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        40, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -1870,7 +2073,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        36, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        41, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -1897,7 +2100,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        37, logits, expert_count, None, None
+        42, logits, expert_count, None, None
     )
 
 
@@ -1925,7 +2128,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        38, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        43, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -1955,7 +2158,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        39, gate_idx, expert_count, n_expert, n_worker, out, None
+        44, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -1976,7 +2179,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        40, numbers, upper_range, out, None
+        45, numbers, upper_range, out, None
     )
 
 
@@ -2003,7 +2206,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        41, expert_count, capacity, n_worker, out, None
+        46, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -2030,7 +2233,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        42, x, cum_count, eff_num_len, out, None
+        47, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -2056,7 +2259,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        43, prob, topk_value, topk_idx, out, None
+        48, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -2093,7 +2296,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        44, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        49, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -2120,7 +2323,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        45, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        50, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -2147,7 +2350,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        46, x, top_k_index, num_experts, None, None
+        51, x, top_k_index, num_experts, None, None
     )
 
 
@@ -2173,7 +2376,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        47, x, row_of_route, rows_grad, out, output_mask
+        52, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -2201,7 +2404,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        48, rows, row_of_route, top_k_weights, out, None
+        53, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -2227,7 +2430,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        49, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        54, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -2291,7 +2494,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        50, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        55, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -2351,7 +2554,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        51, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        56, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -2414,7 +2617,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        52, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        57, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -2444,7 +2647,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        53, x, weight, offsets, bias, out, None
+        58, x, weight, offsets, bias, out, None
     )
 
 
@@ -2474,7 +2677,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        54, x, weight, offsets, bias, out_grad, None, output_mask
+        59, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -2501,7 +2704,7 @@ def moe_sparsemixer(
         top_k_weights: float32, shape [T, 2]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        55, logits, jitter_eps, None, None
+        60, logits, jitter_eps, None, None
     )
 
 
@@ -2544,7 +2747,7 @@ def rmsnorm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        56, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        61, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -2584,7 +2787,7 @@ def rmsnorm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        57, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        62, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2626,7 +2829,7 @@ def layer_norm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        58, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        63, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -2670,7 +2873,7 @@ def layer_norm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        59, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        64, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2719,7 +2922,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        60, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        65, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -2756,7 +2959,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        61, x, b, b_scale, bias, block_size, out, None
+        66, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -2792,7 +2995,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        62, x, b, b_scale, bias, out_grad, None, output_mask
+        67, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -2814,7 +3017,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        63, b, out, None
+        68, b, out, None
     )
 
 
@@ -2834,7 +3037,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        64, packed, out, None
+        69, packed, out, None
     )
 
 
@@ -2858,7 +3061,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        65, x, None, None
+        70, x, None, None
     )
 
 
@@ -2894,7 +3097,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        66, input, cos, sin, position_ids, interleaved, out, None
+        71, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -2925,5 +3128,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        67, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        72, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

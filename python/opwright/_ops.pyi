@@ -23,6 +23,11 @@ __all__ = [
     "rmsnorm_rope_grad",
     "embedding",
     "embedding_grad",
+    "group_embedding",
+    "pack_groups",
+    "unpack_group_tensors",
+    "group_linear",
+    "group_linear_grad",
     "linear",
     "linear_grad",
     "mamba_chunk_scan_combined",
@@ -523,6 +528,117 @@ def embedding_grad(
     out: _Tensor | None = None,
     output_mask: Sequence[bool] | None = None,
 ) -> torch.Tensor | Any: ...
+
+@overload
+def group_embedding(  # type: ignore[overload-overlap, unused-ignore]
+    ids: _Array,
+    packed: _Array,
+    *,
+    embedding_dim: int,
+    out_dtype: _DType = "float32",
+    scale: float = 1.0,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def group_embedding(
+    ids: _Tensor,
+    packed: _Tensor,
+    *,
+    embedding_dim: int,
+    out_dtype: _DType = "float32",
+    scale: float = 1.0,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def pack_groups(  # type: ignore[overload-overlap, unused-ignore]
+    codes: _Array,
+    scale: _Array,
+    *,
+    kind: Literal["u4", "u8", "e4m3"],
+    group_size: int,
+    zero: _Array | None = None,
+    table: _Array | None = None,
+    channel_scale: _Array | None = None,
+    order: _Array | None = None,
+    in_features: int | None = None,
+    scale_kind: Literal["float", "e4m3"] = "float",
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def pack_groups(
+    codes: _Tensor,
+    scale: _Tensor,
+    *,
+    kind: Literal["u4", "u8", "e4m3"],
+    group_size: int,
+    zero: _Tensor | None = None,
+    table: _Tensor | None = None,
+    channel_scale: _Tensor | None = None,
+    order: _Tensor | None = None,
+    in_features: int | None = None,
+    scale_kind: Literal["float", "e4m3"] = "float",
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def unpack_group_tensors(  # type: ignore[overload-overlap, unused-ignore]
+    packed: _Array,
+    *,
+    kind: Literal["u4", "u8", "e4m3"],
+    group_size: int,
+    in_features: int,
+    scale_dtype: _DType = "float32",
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def unpack_group_tensors(
+    packed: _Tensor,
+    *,
+    kind: Literal["u4", "u8", "e4m3"],
+    group_size: int,
+    in_features: int,
+    scale_dtype: _DType = "float32",
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def group_linear(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    packed: _Array,
+    bias: _Array | None = None,
+    activations: Literal["int8", "float"] = "int8",
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def group_linear(
+    x: _Tensor,
+    packed: _Tensor,
+    bias: _Tensor | None = None,
+    activations: Literal["int8", "float"] = "int8",
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def group_linear_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    packed: _Array,
+    out_grad: _Array,
+    bias: _Array | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def group_linear_grad(
+    x: _Tensor,
+    packed: _Tensor,
+    out_grad: _Tensor,
+    bias: _Tensor | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any]: ...
 
 @overload
 def linear(  # type: ignore[overload-overlap, unused-ignore]

@@ -19,6 +19,11 @@ __all__ = [
     "rmsnorm_rope_grad",
     "embedding",
     "embedding_grad",
+    "group_embedding",
+    "pack_groups",
+    "unpack_group_tensors",
+    "group_linear",
+    "group_linear_grad",
     "linear",
     "linear_grad",
     "mamba_chunk_scan_combined",
@@ -344,6 +349,84 @@ def embedding_grad(
     )
 
 
+def group_embedding(
+    ids,
+    packed,
+    *,
+    embedding_dim,
+    out_dtype=_host.DefaultDType("float32"),
+    scale=1.0,
+    out=None,
+):
+    """The reference of `opwright.group_embedding`."""
+    return _host.reference(
+        15, ids, packed, embedding_dim, out_dtype, scale, out, None
+    )
+
+
+def pack_groups(
+    codes,
+    scale,
+    *,
+    kind,
+    group_size,
+    zero=None,
+    table=None,
+    channel_scale=None,
+    order=None,
+    in_features=None,
+    scale_kind="float",
+    out=None,
+):
+    """The reference of `opwright.pack_groups`."""
+    return _host.reference(
+        16, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
+    )
+
+
+def unpack_group_tensors(
+    packed,
+    *,
+    kind,
+    group_size,
+    in_features,
+    scale_dtype=_host.DefaultDType("float32"),
+    output_mask=None,
+):
+    """The reference of `opwright.unpack_group_tensors`."""
+    return _host.reference(
+        17, packed, kind, group_size, in_features, scale_dtype, None, output_mask
+    )
+
+
+def group_linear(
+    x,
+    packed,
+    bias=None,
+    activations="int8",
+    *,
+    out=None,
+):
+    """The reference of `opwright.group_linear`."""
+    return _host.reference(
+        18, x, packed, bias, activations, out, None
+    )
+
+
+def group_linear_grad(
+    x,
+    packed,
+    out_grad,
+    bias=None,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.group_linear_grad`."""
+    return _host.reference(
+        19, x, packed, bias, out_grad, None, output_mask
+    )
+
+
 def linear(
     input,
     weight,
@@ -353,7 +436,7 @@ def linear(
 ):
     """The reference of `opwright.linear`."""
     return _host.reference(
-        15, input, weight, bias, out, None
+        20, input, weight, bias, out, None
     )
 
 
@@ -367,7 +450,7 @@ def linear_grad(
 ):
     """The reference of `opwright.linear_grad`."""
     return _host.reference(
-        16, input, weight, bias, out_grad, None, output_mask
+        21, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -393,7 +476,7 @@ def mamba_chunk_scan_combined(
     """The reference of `opwright.mamba_chunk_scan_combined`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = _host.reference(
-        17, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        22, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -419,7 +502,7 @@ def mamba_chunk_scan_combined_grad(
     """The reference of `opwright.mamba_chunk_scan_combined_grad`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return _host.reference(
-        18, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        23, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -449,7 +532,7 @@ def mamba3_siso_combined(
 ):
     """The reference of `opwright.mamba3_siso_combined`."""
     results = _host.reference(
-        19, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        24, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -484,7 +567,7 @@ def mamba3_siso_combined_grad(
 ):
     """The reference of `opwright.mamba3_siso_combined_grad`."""
     return _host.reference(
-        20, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        25, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -518,7 +601,7 @@ def mamba3_mimo(
 ):
     """The reference of `opwright.mamba3_mimo`."""
     results = _host.reference(
-        21, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        26, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -557,7 +640,7 @@ def mamba3_mimo_grad(
 ):
     """The reference of `opwright.mamba3_mimo_grad`."""
     return _host.reference(
-        22, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        27, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -574,7 +657,7 @@ def causal_conv1d_fn(
     """The reference of `opwright.causal_conv1d_fn`."""
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = _host.reference(
-        23, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        28, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -594,7 +677,7 @@ def causal_conv1d_fn_grad(
 ):
     """The reference of `opwright.causal_conv1d_fn_grad`."""
     return _host.reference(
-        24, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        29, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -610,7 +693,7 @@ def causal_conv1d_update(
 ):
     """The reference of `opwright.causal_conv1d_update`."""
     return _host.reference(
-        25, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        30, x, conv_state, weight, bias, cache_seqlens, activation, out, None
     )
 
 
@@ -628,7 +711,7 @@ def bwd_dadt_cumsum_fused(
 ):
     """The reference of `opwright.bwd_dadt_cumsum_fused`."""
     return _host.reference(
-        26, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        31, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -639,7 +722,7 @@ def dacs_segsum(
 ):
     """The reference of `opwright.dacs_segsum`."""
     return _host.reference(
-        27, da, cu_seqlens, chunk_size, None, None
+        32, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -653,7 +736,7 @@ def bwd_segsum_dadt(
 ):
     """The reference of `opwright.bwd_segsum_dadt`."""
     return _host.reference(
-        28, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        33, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -671,7 +754,7 @@ def bwd_dadt_fused(
 ):
     """The reference of `opwright.bwd_dadt_fused`."""
     return _host.reference(
-        29, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        34, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -684,7 +767,7 @@ def bwd_dtrap_ddt(
 ):
     """The reference of `opwright.bwd_dtrap_ddt`."""
     return _host.reference(
-        30, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        35, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -705,7 +788,7 @@ def selective_state_update(
 ):
     """The reference of `opwright.selective_state_update`."""
     return _host.reference(
-        31, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        36, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -737,7 +820,7 @@ def mamba3_step(
 ):
     """The reference of `opwright.mamba3_step`."""
     return _host.reference(
-        32, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        37, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -754,7 +837,7 @@ def rmsnorm_gated(
 ):
     """The reference of `opwright.rmsnorm_gated`."""
     return _host.reference(
-        33, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        38, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
     )
 
 
@@ -772,7 +855,7 @@ def rmsnorm_gated_grad(
 ):
     """The reference of `opwright.rmsnorm_gated_grad`."""
     return _host.reference(
-        34, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        39, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
     )
 
 
@@ -790,7 +873,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        35, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        40, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -808,7 +891,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        36, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        41, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -818,7 +901,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        37, logits, expert_count, None, None
+        42, logits, expert_count, None, None
     )
 
 
@@ -833,7 +916,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        38, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        43, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -847,7 +930,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        39, gate_idx, expert_count, n_expert, n_worker, out, None
+        44, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -859,7 +942,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        40, numbers, upper_range, out, None
+        45, numbers, upper_range, out, None
     )
 
 
@@ -872,7 +955,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        41, expert_count, capacity, n_worker, out, None
+        46, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -885,7 +968,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        42, x, cum_count, eff_num_len, out, None
+        47, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -898,7 +981,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        43, prob, topk_value, topk_idx, out, None
+        48, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -912,7 +995,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        44, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        49, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -927,7 +1010,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        45, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        50, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -938,7 +1021,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        46, x, top_k_index, num_experts, None, None
+        51, x, top_k_index, num_experts, None, None
     )
 
 
@@ -952,7 +1035,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        47, x, row_of_route, rows_grad, out, output_mask
+        52, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -965,7 +1048,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        48, rows, row_of_route, top_k_weights, out, None
+        53, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -979,7 +1062,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        49, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        54, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -1003,7 +1086,7 @@ def moe_experts(
 ):
     """The reference of `opwright.moe_experts`."""
     return _host.reference(
-        50, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        55, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -1028,7 +1111,7 @@ def moe_experts_grad(
 ):
     """The reference of `opwright.moe_experts_grad`."""
     return _host.reference(
-        51, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        56, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1054,7 +1137,7 @@ def quant_moe_experts(
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        52, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        57, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -1068,7 +1151,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        53, x, weight, offsets, bias, out, None
+        58, x, weight, offsets, bias, out, None
     )
 
 
@@ -1083,7 +1166,7 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        54, x, weight, offsets, bias, out_grad, None, output_mask
+        59, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -1093,7 +1176,7 @@ def moe_sparsemixer(
 ):
     """The reference of `opwright.moe_sparsemixer`."""
     return _host.reference(
-        55, logits, jitter_eps, None, None
+        60, logits, jitter_eps, None, None
     )
 
 
@@ -1110,7 +1193,7 @@ def rmsnorm(
 ):
     """The reference of `opwright.rmsnorm`."""
     results = _host.reference(
-        56, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        61, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1130,7 +1213,7 @@ def rmsnorm_grad(
 ):
     """The reference of `opwright.rmsnorm_grad`."""
     return _host.reference(
-        57, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        62, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1148,7 +1231,7 @@ def layer_norm(
 ):
     """The reference of `opwright.layer_norm`."""
     results = _host.reference(
-        58, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        63, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1169,7 +1252,7 @@ def layer_norm_grad(
 ):
     """The reference of `opwright.layer_norm_grad`."""
     return _host.reference(
-        59, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        64, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1187,7 +1270,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        60, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        65, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -1202,7 +1285,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        61, x, b, b_scale, bias, block_size, out, None
+        66, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -1217,7 +1300,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        62, x, b, b_scale, bias, out_grad, None, output_mask
+        67, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1228,7 +1311,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        63, b, out, None
+        68, b, out, None
     )
 
 
@@ -1239,7 +1322,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        64, packed, out, None
+        69, packed, out, None
     )
 
 
@@ -1248,7 +1331,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        65, x, None, None
+        70, x, None, None
     )
 
 
@@ -1263,7 +1346,7 @@ def rope(
 ):
     """The reference of `opwright.rope`."""
     return _host.reference(
-        66, input, cos, sin, position_ids, interleaved, out, None
+        71, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -1279,5 +1362,5 @@ def rope_grad(
 ):
     """The reference of `opwright.rope_grad`."""
     return _host.reference(
-        67, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        72, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -14,6 +14,11 @@ from opwright._ops import rmsnorm_rope as rmsnorm_rope
 from opwright._ops import rmsnorm_rope_grad as rmsnorm_rope_grad
 from opwright._ops import embedding as embedding
 from opwright._ops import embedding_grad as embedding_grad
+from opwright._ops import group_embedding as group_embedding
+from opwright._ops import pack_groups as pack_groups
+from opwright._ops import unpack_group_tensors as unpack_group_tensors
+from opwright._ops import group_linear as group_linear
+from opwright._ops import group_linear_grad as group_linear_grad
 from opwright._ops import linear as linear
 from opwright._ops import linear_grad as linear_grad
 from opwright._ops import mamba_chunk_scan_combined as mamba_chunk_scan_combined

@@ -3,6 +3,7 @@
 #include "generated/attention.h"
 #include "generated/compressor.h"
 #include "generated/embedding.h"
+#include "generated/groups.h"
 #include "generated/linear.h"
 #include "generated/mamba.h"
 #include "generated/moe.h"

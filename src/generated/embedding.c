@@ -5,6 +5,7 @@
 
 static const opw_dtype int64_int32_list[] = {OPW_INT64, OPW_INT32, 0};
 static const opw_dtype float32_bfloat16_float16_list[] = {OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0};
+static const opw_dtype uint8_list[] = {OPW_UINT8, 0};
 
 /* ---- embedding ---- */
 
@@ -103,3 +104,54 @@ const ow_op ow_embedding_grad_op = {
 };
 
 OW_ENTRY_POINTS(embedding_grad)
+
+/* ---- group_embedding ---- */
+
+#define OW_ARGS opw_group_embedding_args
+static const ow_param group_embedding_params[] = {
+    {OW_PARAM(ids, OPW_KIND_TENSOR), .info.dtypes = int64_int32_list, .pattern = OW_PATTERN("[...]", true, 0, {0}),
+     .info.doc = "int64 or int32, shape [...]. Ids in [0, V)."},
+    {OW_PARAM(packed, OPW_KIND_TENSOR), .info.dtypes = uint8_list,
+     .pattern = OW_PATTERN("[V, width]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "uint8, shape [V, width]. The result of `pack_groups`."},
+    {OW_PARAM(out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &group_embedding_params[4],
+     .pattern = OW_PATTERN("[..., embedding_dim]", true, 1, {OW_AXIS_ATTR, 0}),
+     .info.doc = "like out_dtype, shape [..., embedding_dim]. The rows."},
+    {OW_PARAM(embedding_dim, OPW_KIND_INT), .min = 0.0, .max = 2147483647.0,
+     .info.doc = "int >= 0 and <= 2147483647. The k of the matrix."},
+    {OW_PARAM(out_dtype, OPW_KIND_DTYPE), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .info.default_value.dtype = OPW_FLOAT32,
+     .info.doc = "float32, bfloat16 or float16. The dtype of the result."},
+    {OW_PARAM(scale, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 1.0,
+     .min = -HUGE_VAL, .max = HUGE_VAL, .info.doc = "float. As for `embedding`."},
+};
+#undef OW_ARGS
+
+static double group_embedding_operations(const ow_call *call) {
+    const ow_group_embedding op = ow_group_embedding_operands(call);
+    return ((double)op.ids->numel * (double)op.embedding_dim);
+}
+
+const ow_op ow_group_embedding_op = {
+    .info.doc = "Looks up rows of the low-bit matrix of `pack_groups`, which so serves a tied head too.\n"
+                "\n"
+                "    out[..., :] = scale * w[ids[...], :]\n"
+                "\n"
+                "Each product that forms w is rounded to float32, and w to `out_dtype`. From there it is\n"
+                "`embedding`. With all ids in order, it dequantizes the matrix.",
+    .info.name = "group_embedding", .info.family = "embedding",
+    .info.signature = "group_embedding(ids, packed, *, embedding_dim, out_dtype=\"float32\", scale=1.0, out=None) -> out",
+    .info.input_count = 2, .info.output_count = 1, .info.attr_count = 3, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = group_embedding_params, .args_size = sizeof(opw_group_embedding_args),
+    .data_type = &group_embedding_params[4], .symbols = (const ow_symbol[]){{"V", INT64_MAX}, {"width", INT64_MAX}},
+    .symbol_count = 2, .call_order = (const uint8_t[]){0, 1, 3, 4, 5}, .check = ow_group_embedding_check,
+    .plan = ow_group_embedding_plan, .run = ow_group_embedding_run, .reference = ow_group_embedding_reference,
+    .operations = group_embedding_operations,
+    .names = (const ow_name[OW_EMBEDDING_NAME_COUNT]){
+        [OW_EMBEDDING_ids].param = 1, [OW_EMBEDDING_packed].param = 2, [OW_EMBEDDING_out].param = 3,
+        [OW_EMBEDDING_embedding_dim].param = 4, [OW_EMBEDDING_out_dtype].param = 5, [OW_EMBEDDING_scale].param = 6,
+        [OW_EMBEDDING_V].symbol = 1, [OW_EMBEDDING_width].symbol = 2},
+};
+
+OW_ENTRY_POINTS(group_embedding)

@@ -10,7 +10,8 @@
 /* The names of all parameters and symbols, for ow_named_tensor and its kin. */
 enum {
     OW_EMBEDDING_input, OW_EMBEDDING_weight, OW_EMBEDDING_out, OW_EMBEDDING_padding_idx, OW_EMBEDDING_scale,
-    OW_EMBEDDING_out_grad, OW_EMBEDDING_weight_grad, OW_EMBEDDING_V, OW_EMBEDDING_D,
+    OW_EMBEDDING_out_grad, OW_EMBEDDING_weight_grad, OW_EMBEDDING_ids, OW_EMBEDDING_packed, OW_EMBEDDING_embedding_dim,
+    OW_EMBEDDING_out_dtype, OW_EMBEDDING_V, OW_EMBEDDING_D, OW_EMBEDDING_width,
     OW_EMBEDDING_NAME_COUNT
 };
 
@@ -54,10 +55,32 @@ static inline ow_embedding_grad ow_embedding_grad_operands(const ow_call *call) 
 
 extern const ow_op ow_embedding_grad_op;
 
+/* ---- group_embedding ---- */
+
+typedef struct ow_group_embedding {
+    const ow_view *ids;
+    const ow_view *packed;
+    const ow_view *out;
+    int64_t embedding_dim;
+    opw_dtype out_dtype;
+    double scale;
+    int64_t V, width;
+} ow_group_embedding;
+
+static inline ow_group_embedding ow_group_embedding_operands(const ow_call *call) {
+    return (ow_group_embedding){
+        .ids = &call->tensor[0], .packed = &call->tensor[1], .out = &call->tensor[2],
+        .embedding_dim = call->attr[0].integer, .out_dtype = call->attr[1].dtype, .scale = call->attr[2].real,
+        .V = call->symbol[0], .width = call->symbol[1]};
+}
+
+extern const ow_op ow_group_embedding_op;
+
 /* ---- What the family supplies ---- */
 
 opw_status ow_embedding_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_embedding_check(const ow_call *call);
+opw_status ow_group_embedding_check(const ow_call *call);
 
 void ow_embedding_plan(opw_plan *plan);
 void ow_embedding_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
@@ -66,5 +89,9 @@ opw_status ow_embedding_reference(const ow_call *call);
 void ow_embedding_grad_plan(opw_plan *plan);
 void ow_embedding_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_embedding_grad_reference(const ow_call *call);
+
+void ow_group_embedding_plan(opw_plan *plan);
+void ow_group_embedding_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_group_embedding_reference(const ow_call *call);
 
 #endif

@@ -3,6 +3,7 @@
 #include "generated/attention.h"
 #include "generated/compressor.h"
 #include "generated/embedding.h"
+#include "generated/groups.h"
 #include "generated/linear.h"
 #include "generated/mamba.h"
 #include "generated/moe.h"
@@ -26,6 +27,11 @@ const ow_op *const ow_registry[] = {
     &ow_rmsnorm_rope_grad_op,
     &ow_embedding_op,
     &ow_embedding_grad_op,
+    &ow_group_embedding_op,
+    &ow_pack_groups_op,
+    &ow_unpack_group_tensors_op,
+    &ow_group_linear_op,
+    &ow_group_linear_grad_op,
     &ow_linear_op,
     &ow_linear_grad_op,
     &ow_mamba_chunk_scan_combined_op,

@@ -213,6 +213,72 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "group_embedding", .numbers = (const char *const[]){"...", "V", "embedding_dim", NULL}, .rows = "...",
+        .unit = UNIT_NONE, .small = "3x7 21 70", .case_sizes = "dims=2x21 V=30 embedding_dim=70",
+        .cases = (const char *const[]){
+            "1 32000 4096 out_dtype=bfloat16 kind=u4 group_size=32 zero=auto",
+            "2048 32000 4096 out_dtype=bfloat16 kind=u8 group_size=128",
+            NULL},
+        .tensors = (const tensor_test_data[3]){
+            [0] = {.sample_below = "V"}, /* ids */
+        },
+    },
+    {
+        .name = "pack_groups", .numbers = (const char *const[]){"n", "code_bytes", "groups", NULL}, .unit = UNIT_NONE,
+        .small = "37 40 3 kind=u4 group_size=32", .case_sizes = "n=200 code_bytes=160 groups=10 kind=u4 group_size=32",
+        .cases = (const char *const[]){
+            "4096 2048 128 kind=u4 group_size=32 scale=bfloat16 zero=auto",
+            "4096 4096 32 kind=e4m3 group_size=128",
+            NULL},
+        .tensors = (const tensor_test_data[7]){
+            [1] = {.sample_low = -0.02, .sample_high = 0.02}, /* scale */
+            [4] = {.sample_low = 0.5, .sample_high = 2.0}, /* channel_scale */
+        },
+    },
+    {
+        .name = "unpack_group_tensors", .numbers = (const char *const[]){"n", "in_features", NULL}, .unit = UNIT_NONE,
+        .small = "37 80 kind=u4 group_size=32", .case_sizes = "n=200 in_features=320 kind=u4 group_size=32",
+        .cases = (const char *const[]){
+            "4096 4096 kind=u4 group_size=32 scale_dtype=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[7]){
+            {0},
+        },
+    },
+    {
+        .name = "group_linear", .numbers = (const char *const[]){"...", "n", "k", NULL}, .rows = "...",
+        .unit = UNIT_INT8, .case_sizes = "dims=70 n=200 k=300",
+        .cases = (const char *const[]){
+            "1 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto",
+            "1 4096 4096 x=bfloat16 kind=u4 group_size=128 scale=bfloat16",
+            "1 4096 4096 x=bfloat16 kind=u4 group_size=16 scale_kind=e4m3 table=fp4 channel_scale=auto",
+            "1 4096 4096 x=bfloat16 kind=u8 group_size=128 scale=bfloat16",
+            "1 4096 4096 x=bfloat16 kind=e4m3 group_size=128",
+            "4 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto",
+            "32 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto",
+            "512 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto",
+            "512 4096 4096 x=bfloat16 kind=u4 group_size=128 scale=bfloat16",
+            "512 4096 4096 x=bfloat16 kind=u4 group_size=128 scale=float16 zero=auto order=auto",
+            "512 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 table=fp4 channel_scale=auto",
+            "512 4096 4096 x=bfloat16 kind=u8 group_size=128 scale=bfloat16",
+            "512 4096 4096 x=bfloat16 kind=e4m3 group_size=128",
+            NULL},
+        .tensors = (const tensor_test_data[4]){
+            [3] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* out */
+        },
+    },
+    {
+        .name = "group_linear_grad", .numbers = (const char *const[]){"...", "n", "k", NULL}, .rows = "...",
+        .unit = UNIT_FLOAT32,
+        .cases = (const char *const[]){
+            "512 4096 4096 kind=u4 group_size=32 scale=bfloat16 zero=auto",
+            NULL},
+        .tensors = (const tensor_test_data[6]){
+            [4] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* x_grad */
+            [5] = {.tolerance = 1e-12}, /* bias_grad */
+        },
+    },
+    {
         .name = "linear", .numbers = (const char *const[]){"...", "n", "k", NULL}, .rows = "...", .finite = true,
         .unit = UNIT_FLOAT, .case_sizes = "dims=70 n=200 k=300",
         .cases = (const char *const[]){

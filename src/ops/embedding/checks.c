@@ -1,7 +1,8 @@
-/* The checks of both ops. */
+/* The checks of the three ops. */
 #include <inttypes.h>
 
 #include "base/status.h"
+#include "gemm/lowbit/header.h"
 #include "generated/embedding.h"
 #include "ops/ids.h"
 
@@ -27,4 +28,11 @@ opw_status ow_embedding_infer(const ow_call *call, ow_shapes *shapes) {
 opw_status ow_embedding_check(const ow_call *call) {
     return ow_ids_check(ow_named_tensor(call, OW_EMBEDDING_input), 0, count_rows(call) - 1,
                         call->op->info.name, "input");
+}
+
+opw_status ow_group_embedding_check(const ow_call *call) {
+    const ow_group_embedding op = ow_group_embedding_operands(call);
+    const char *name = call->op->info.name;
+    OW_TRY(ow_lowbit_check(op.packed, op.embedding_dim, "`embedding_dim`", name, "packed"));
+    return ow_ids_check(op.ids, 0, op.V - 1, name, "ids");
 }

@@ -50,3 +50,33 @@ ops:
         small: 3x7 11 70
         cases:
           - 2048 32000 1024 weight=bfloat16
+
+  group_embedding:
+    doc: |
+      Looks up rows of the low-bit matrix of `pack_groups`, which so serves a tied head too.
+
+          out[..., :] = scale * w[ids[...], :]
+
+      Each product that forms w is rounded to float32, and w to `out_dtype`. From there it is
+      `embedding`. With all ids in order, it dequantizes the matrix.
+    inputs:
+      ids: {dtype: [int64, int32], shape: [...], sample: [0, V], doc: "Ids in [0, V)."}
+      packed: {dtype: uint8, shape: [V, width], doc: The result of `pack_groups`.}
+    attrs:
+      embedding_dim: {type: int, min: 0, max: 2147483647, doc: The k of the matrix.}
+      out_dtype: {type: dtype, choices: [float32, bfloat16, float16], default: float32, doc: The dtype of the result.}
+      scale: {type: float, default: 1, doc: As for `embedding`.}
+    outputs:
+      out: {dtype: like out_dtype, shape: [..., embedding_dim], doc: The rows.}
+    signature: [ids, packed, "*", embedding_dim, out_dtype, scale]
+    data_type: out_dtype
+    check: ow_group_embedding_check
+    cost: {operations: numel(ids) * embedding_dim}
+    bench:
+      params: [..., V, embedding_dim]
+      rows: ...
+      small: 3x7 21 70
+      case: dims=2x21 V=30 embedding_dim=70
+      cases:
+        - 1 32000 4096 out_dtype=bfloat16 kind=u4 group_size=32 zero=auto
+        - 2048 32000 4096 out_dtype=bfloat16 kind=u8 group_size=128

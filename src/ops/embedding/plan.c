@@ -1,5 +1,6 @@
 /* A task is a range of the rows of the result. A row is a copy, or a scaled sum of rows that is
  * built in the worker's scratch. */
+#include "gemm/lowbit/pack.h"
 #include "generated/embedding.h"
 #include "ops/rowwise.h"
 
@@ -133,4 +134,47 @@ void ow_embedding_grad_run(const opw_plan *plan, const ow_call *call, const ow_t
     lay_out(&(ow_arena){team->shared, 0}, &job);
     link_tokens(&job);
     ow_parallel(team, job.plan->parts, sum_rows, &job);
+}
+
+/* ---- group_embedding ---- */
+
+typedef struct group_lookup_job {
+    ow_group_embedding op;
+    const embedding_plan *plan;
+} group_lookup_job;
+
+void ow_group_embedding_plan(opw_plan *plan) {
+    const ow_group_embedding op = ow_group_embedding_operands(&plan->call);
+    plan_rows(plan, op.out, op.embedding_dim, false);
+    plan->kernel = "embedding_dequantize";
+}
+
+static void look_up_groups(const void *context, ow_worker *worker) {
+    const group_lookup_job *job = context;
+    const ow_group_embedding *op = &job->op;
+    const embedding_plan *plan = job->plan;
+    const ow_lowbit_matrix matrix = ow_lowbit_matrix_at(op->packed->data);
+    const int64_t D = op->embedding_dim;
+    const float scale = (float)op->scale;
+    float *row = lay_out_scratch(&(ow_arena){worker->scratch, 0}, plan, D);
+    for (int64_t part; (part = ow_next_task(worker)) >= 0;) {
+        const int64_t end = ow_part_start(plan->rows, plan->parts, part + 1);
+        for (int64_t t = ow_part_start(plan->rows, plan->parts, part); t < end; t++) {
+            const ow_span to = ow_span_of(op->out, t);
+            ow_lowbit_read_row(row, &matrix, op->packed->data, ow_view_index(op->ids, t));
+            ow_narrow(plan->convert, to, row, D);
+            if (scale == 1)
+                continue;
+            ow_widen(plan->convert, row, to, D);
+            for (int64_t d = 0; d < D; d++)
+                row[d] *= scale;
+            ow_narrow(plan->convert, to, row, D);
+        }
+    }
+}
+
+void ow_group_embedding_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    const group_lookup_job job = {ow_group_embedding_operands(call),
+                                  OW_PLAN_STATE(plan, const embedding_plan)};
+    ow_parallel(team, job.plan->parts, look_up_groups, &job);
 }

@@ -1,6 +1,7 @@
 #include "base/element.h"
 #include "generated/embedding.h"
 #include "reference/dense.h"
+#include "reference/groups.h"
 
 opw_status ow_embedding_reference(const ow_call *call) {
     const ow_embedding op = ow_embedding_operands(call);
@@ -23,4 +24,19 @@ static opw_status add_gradients(const ow_call *call) {
 
 opw_status ow_embedding_grad_reference(const ow_call *call) {
     return ow_dense_accumulate(call, add_gradients);
+}
+
+static void look_up_groups(const void *job, int64_t t, double *scratch) {
+    const ow_group_embedding *op = job;
+    const ow_reference_groups matrix = ow_reference_groups_of(op->packed, 0);
+    const int64_t D = op->embedding_dim;
+    ow_reference_dequantize(scratch, &matrix, ow_view_index(op->ids, t), true, scratch + D);
+    for (int64_t d = 0; d < D; d++)
+        ow_set(op->out, t * D + d,
+               ow_round_to(OPW_FLOAT32, (float)op->scale * ow_round_to(op->out_dtype, scratch[d])));
+}
+
+opw_status ow_group_embedding_reference(const ow_call *call) {
+    const ow_group_embedding op = ow_group_embedding_operands(call);
+    return ow_dense_each(call, op.ids->numel, 3 * op.embedding_dim, look_up_groups, &op);
 }

@@ -1,0 +1,77 @@
+family: groups
+
+ops:
+  group_linear:
+    doc: |
+      A linear layer with the low-bit weights of `pack_groups` on float activations.
+
+          out[i, j] = sum_c x[i, c] * w[j, c] + bias[j]
+
+      By default it multiplies integers. Each row of `x`, in the order of the codes, is cut into
+      blocks of B: the largest of 128, 64, 32 and 16 that divides the group size, or 128 if that is
+      k. `quantize_per_token` gives each block its codes q and its scale a. Then, in float32,
+
+          total = fma(float32(sum over the block of q * (value - zero)) * scale, a, total)
+          out = total * channel_scale + bias
+
+      from 0 and in the order of the blocks. The sum is exact, every other step is rounded, and the
+      result once more to the dtype of `x`. So the bits do not depend on the ISA, the thread count or
+      the other rows. NaN or infinity makes its own row NaN.
+
+      With `activations="float"`, and always for `e4m3`, `x` is not quantized, and sums are in float32.
+    inputs:
+      x: {dtype: &floats [float32, bfloat16, float16], shape: [..., k], autocasts: true, doc: Activations.}
+      packed: {dtype: uint8, shape: [n, width], doc: The result of `pack_groups`.}
+      bias: {dtype: *floats, shape: [n], optional: true, doc: Added last.}
+    attrs:
+      activations:
+        type: string
+        choices: [int8, float]
+        default: int8
+        doc: "`float` is slower, but does not round `x`."
+    outputs:
+      out: {dtype: like x, shape: [..., n], tolerance: &sums [2.0e-5, 0, 1.0e-2], doc: The layer's output.}
+    data_type: x
+    limits: {k: 2147483647}
+    check: ow_group_linear_check
+    cost: {unit: int8, operations: 2 * numel(x) * n}
+    bench:
+      params: [..., n, k]
+      rows: ...
+      case: dims=70 n=200 k=300
+      cases:
+        - 1 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto
+        - 1 4096 4096 x=bfloat16 kind=u4 group_size=128 scale=bfloat16
+        - 1 4096 4096 x=bfloat16 kind=u4 group_size=16 scale_kind=e4m3 table=fp4 channel_scale=auto
+        - 1 4096 4096 x=bfloat16 kind=u8 group_size=128 scale=bfloat16
+        - 1 4096 4096 x=bfloat16 kind=e4m3 group_size=128
+        - 4 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto
+        - 32 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto
+        - 512 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto
+        - 512 4096 4096 x=bfloat16 kind=u4 group_size=128 scale=bfloat16
+        - 512 4096 4096 x=bfloat16 kind=u4 group_size=128 scale=float16 zero=auto order=auto
+        - 512 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 table=fp4 channel_scale=auto
+        - 512 4096 4096 x=bfloat16 kind=u8 group_size=128 scale=bfloat16
+        - 512 4096 4096 x=bfloat16 kind=e4m3 group_size=128
+    backward:
+      op: group_linear_grad
+      doc: |
+        The straight-through gradients of `group_linear`, which take the rounding of `x` for exact.
+
+            x_grad[i, c] = sum_j out_grad[i, j] * w[j, c]
+            bias_grad[j] = sum_i out_grad[i, j]
+
+        Products and sums are in float32 or wider. The weights get no gradient.
+      inputs: [x, packed, bias, out_grad]
+      shape_only: [x, bias]
+      outputs: [x_grad, bias_grad]
+      tolerance: {x_grad: *sums, bias_grad: 1.0e-12}
+      data_type: x
+      limits: {k: 2147483647}
+      check: ow_group_linear_grad_check
+      cost: {unit: float32, operations: 2 * numel(x) * n}
+      bench:
+        params: [..., n, k]
+        rows: ...
+        cases:
+          - 512 4096 4096 kind=u4 group_size=32 scale=bfloat16 zero=auto
