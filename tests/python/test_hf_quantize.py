@@ -173,7 +173,7 @@ def test_a_wish_for_the_head_that_cannot_be_met_is_refused():
     model = tiny("llama")
     for _ in range(2):
         hf.accelerate(model, "w8a8", quantize_head=True)
-    with pytest.raises(ValueError, match="int8 already"):
+    with pytest.raises(ValueError, match="quantized already"):
         hf.accelerate(model, "w8a8", quantize_head=False)
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -92,7 +92,8 @@ MODULES = Feature(
     "torch.nn:Module._save_to_state_dict",
 )
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks"
-for _table in ("_parameters", "_buffers", "_modules", "_load_state_dict_pre_hooks", *_HOOK_TABLES):
+_STATE_TABLES = "_parameters", "_buffers", "_non_persistent_buffers_set"
+for _table in (*_STATE_TABLES, "_modules", "_load_state_dict_pre_hooks", *_HOOK_TABLES):
     if not hasattr(Module(), _table):
         MODULES.disable(f"torch.nn:Module.{_table}")
 
@@ -120,6 +121,10 @@ def forward_hooks_of(module: Module) -> dict[int, Any]:
 
 def load_hooks_of(module: Module) -> dict[int, Any]:
     return module._load_state_dict_pre_hooks
+
+
+def omit_from_state_dict(module: Module, buffers: Iterable[str]) -> None:
+    module._non_persistent_buffers_set.update(buffers)
 
 
 def as_attributes(**tables: dict[Any, Any]) -> dict[str, Any]:

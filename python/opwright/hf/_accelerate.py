@@ -27,7 +27,7 @@ from opwright.hf.programs._model import BaseModel
 from opwright.hf.quantize import _calibration, _choose, _convert, _head_accuracy, _roles, _smooth
 from opwright.hf.quantize._calibration import Sample
 from opwright.hf.quantize._state_dicts import guard_loading
-from opwright.nn import QuantLinear
+from opwright.nn._quantized import Quantized
 
 _LAYERS = Attention, Mixer, GatedNorm, Experts, Compressor, PReLU
 # Replaced only in a model that has one of `_LAYERS` or an int8 layer. Any other stays as it is.
@@ -105,7 +105,7 @@ def accelerate(
         heads = _roles.heads_of(model) if quantize and quantize_head is None else []
         _quantize(model, chosen, heads, rescaled, progress, summary)
     refused = _swap_base_models(model)
-    if any(isinstance(module, (Replacement, QuantLinear)) for module in model.modules()):
+    if any(isinstance(module, (Replacement, Quantized)) for module in model.modules()):
         _swap_all(model, _recognise(model, _EXTRAS, summary))
     guard_loading(model)
     summary.path = _path_of(model, refused)
@@ -114,8 +114,8 @@ def accelerate(
         summary.loop = "ours" if is_ours else "transformers', since we do not know its code"
 
     for name, module in model.named_modules():
-        if isinstance(module, (Replacement, QuantLinear)):
-            label = module.describe() if isinstance(module, Replacement) else "linear, W8A8"
+        if isinstance(module, (Replacement, Quantized)):
+            label = module.describe()
             if name in summary.left:
                 summary.left[name] += "; it runs on our float kernel"
             else:

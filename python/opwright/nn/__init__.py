@@ -7,6 +7,8 @@ except ImportError as error:
 
 from opwright.nn import _transformers
 from opwright.nn._compressor import Compressor, CompressorState
+from opwright.nn._group_layers import GroupEmbedding, GroupLinear
+from opwright.nn._groups import Groups
 from opwright.nn._mamba import Mamba2, Mamba3, MambaState
 from opwright.nn._moe import MoE
 from opwright.nn._moe_statistics import MoEOutput
@@ -16,6 +18,9 @@ from opwright.nn._quant_linear import QuantLinear
 __all__ = [
     "Compressor",
     "CompressorState",
+    "GroupEmbedding",
+    "GroupLinear",
+    "Groups",
     "Mamba2",
     "Mamba3",
     "MambaState",

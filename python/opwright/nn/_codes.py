@@ -1,4 +1,4 @@
-"""The tensors through which int8 weights are seen from outside their layers.
+"""The tensors through which quantized weights are seen from outside their layers.
 
 A plain tensor would take any write, though floats are cut to whole numbers and a write to a copy is
 lost. Views of these tensors are guarded too. What is computed or unpickled from them is plain.
@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch.overrides import get_default_nowrap_functions
 
-import opwright
 from opwright._torch import private
 from opwright._torch.private import tree_leaves, tree_map, version_of
+
+_Sync = Callable[[torch.Tensor], object]
 
 # ---- How a tensor of codes stands to its layer ----
 
@@ -61,18 +62,22 @@ class _UnusableCopy(_ReadOnlyCopy):
 
 
 class _LiveCopy(_Copy):
-    """Keeps `codes` [n, k] and `packed` alike, as if they shared their memory."""
+    """Keeps `codes` and `packed` alike, as if they shared their memory."""
 
-    def __init__(self, codes: torch.Tensor, packed: torch.Tensor) -> None:
+    def __init__(
+        self, codes: torch.Tensor, packed: torch.Tensor, read: _Sync, write: _Sync
+    ) -> None:
         self.codes, self.packed, self.version = _with_version(codes), packed, version_of(packed)
+        self.read, self.write = read, write
 
     def before_use(self) -> None:
         if self.version != version_of(self.packed):
-            opwright.unpack(self.packed, out=self.codes.T)
+            self.read(self.codes)
             self.version = version_of(self.packed)
 
     def after_write(self) -> None:
-        self.packed.copy_(opwright.pack(self.codes.T))
+        self.version = -1  # if the values are refused, the next use reads the old ones again
+        self.write(self.codes)
         self.version = version_of(self.packed)
 
 
@@ -163,9 +168,9 @@ def _check_write(targets: Any, sources: Any) -> None:
     """With `out=`, PyTorch itself refuses floats."""
     for target in _codes_in(targets):
         target._link.before_write()
-        if any(map(_is_float, tree_leaves(sources))):
+        if not target.is_floating_point() and any(map(_is_float, tree_leaves(sources))):
             raise RuntimeError(
-                "int8 weights cannot take floats, which would be cut to whole numbers; "
+                "quantized weights cannot take floats, which would be cut to whole numbers; "
                 "change the float weights first, then quantize"
             )
 
@@ -197,9 +202,19 @@ def unusable(copy: torch.Tensor, refusal: str) -> Codes:
     return _UnusableCopy(refusal).attach(copy)
 
 
-def linked(codes: torch.Tensor, packed: torch.Tensor) -> Codes:
-    """`codes`, which are those of `packed`, such that a write to either reaches the other."""
-    return _LiveCopy(codes, packed).attach(codes)
+def linked(codes: torch.Tensor, packed: torch.Tensor, read: _Sync, write: _Sync) -> Codes:
+    """`codes`, which were unpacked from `packed`, such that a write to either reaches the other.
+
+    `read` fills its argument from `packed`, and `write` does the reverse.
+    """
+    return _LiveCopy(codes, packed, read, write).attach(codes)
+
+
+def unlinked(tensor: torch.Tensor) -> torch.Tensor:
+    """Its present values, in a plain tensor."""
+    if isinstance(tensor, Codes):
+        tensor._link.before_use()
+    return plain(tensor)
 
 
 def in_place(codes: torch.Tensor) -> Codes:

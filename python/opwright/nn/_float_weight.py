@@ -1,4 +1,4 @@
-"""What a model's code sees as the `weight` of a layer that `opwright.hf` has made int8.
+"""What a model's code sees as the `weight` of a layer that `opwright.hf` has quantized.
 
 That code was written for floats. It could not tell codes from them, and neither could the codes
 defend themselves: `h.to(layer.weight.dtype)` never touches them. So while a module's method runs,
@@ -23,21 +23,22 @@ from opwright.nn._codes import read_only, unusable
 
 @dataclass(frozen=True)
 class FloatOrigin:
-    """The float layer that a `QuantLinear` has replaced."""
+    """The float layer that a quantized one has replaced."""
 
     name: str
     dtype: torch.dtype
     is_transposed: bool  # as in GPT-2's Conv1D
     is_rescaled: bool  # by smoothing, which suits only the uses that calibration saw
 
-    def weight(self, codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        floats = (codes * scale).to(self.dtype)
+    def shown(self, floats: torch.Tensor) -> torch.Tensor:
+        """The dequantized matrix [outputs, inputs], as the model may see it."""
+        floats = floats.to(self.dtype)
         floats = floats.T.contiguous() if self.is_transposed else floats
         is_compiling = torch.compiler.is_compiling()
         if is_compiling and not self.is_rescaled:
             return floats
         in_all_blocks = re.sub(r"(?<=\.)\d+(?=\.)", "*", self.name)
-        subject = f"the weight of `{self.name}`, which is int8"
+        subject = f"the weight of `{self.name}`, which is quantized"
         remedy = f"quantize the float model with skip=[{in_all_blocks!r}]"
         if self.is_rescaled:
             refusal = f"the model reads {subject} and was rescaled by calibration; {remedy}"

@@ -1,8 +1,6 @@
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 import torch
@@ -11,8 +9,9 @@ import opwright
 from opwright._torch import private
 from opwright.nn._casts import keeping_dtypes
 from opwright.nn._codes import in_place, linked, read_only
-from opwright.nn._float_weight import FloatOrigin, is_model_reading
-from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_shape
+from opwright.nn._float_weight import is_model_reading
+from opwright.nn._loading import State, faults_of_codes, faults_of_shape
+from opwright.nn._quantized import Quantized, starts_alike, without_float64
 
 _READ_ONLY = (
     "QuantLinear.weight is a read-only copy of packed int8 codes. Assign codes to it, use "
@@ -26,7 +25,7 @@ def block_size_for(in_features: int) -> int:
     return 64 if in_features < 2048 else 128
 
 
-class QuantLinear(CheckedLoad, torch.nn.Module):
+class QuantLinear(Quantized, torch.nn.Module):
     """A linear layer with int8 weights, whose input is quantized as it arrives, with a scale for
     each `block_size` elements of a token.
 
@@ -41,7 +40,6 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
 
     weight_scale: torch.Tensor
     _packed: torch.Tensor
-    _origin: FloatOrigin | None = None  # set by opwright.hf
 
     def __init__(
         self,
@@ -86,7 +84,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
         """
         codes = self._unpack()
         if self._origin is not None and is_model_reading(self):
-            return self._origin.weight(codes, self.weight_scale)
+            return self._origin.shown(codes * self.weight_scale)
         return codes if torch.compiler.is_compiling() else read_only(codes, _READ_ONLY)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -122,6 +120,9 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
         weights = self._packed.T if _is_plain(self._packed) else self._packed
         return opwright.quant_linear(input, weights, scale, self.bias, self.block_size)
 
+    def describe(self) -> str:
+        return "linear, W8A8"
+
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}"
@@ -129,10 +130,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`half()`, `to(dtype)` and `type()` convert the bias alone."""
         before = self._packed
-        if self._origin is not None:
-            dtype = fn(before.new_empty(0, dtype=self._origin.dtype)).dtype
-            self._origin = dataclasses.replace(self._origin, dtype=dtype)
-        super()._apply(keeping_dtypes(fn, self._packed, self.weight_scale), recurse)  # type: ignore[no-untyped-call]
+        super()._apply(keeping_dtypes(fn, self._packed, self.weight_scale), recurse)
         if self._packed.is_cuda != _is_plain(before):
             codes, device = _unpack(before, self._shape()), self._packed.device
             self._packed = _pack(
@@ -141,7 +139,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
         elif (
             self._packed is not before
             and self._packed.is_cpu
-            and not _starts_alike(before, self._packed)
+            and not starts_alike(before, self._packed)
         ):
             zeros = torch.zeros(self._shape(), dtype=torch.int8, device="cpu")
             self._packed = _pack(zeros)  # `to_empty` left bytes that are no packed weights
@@ -153,7 +151,7 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
         is_plain = _is_plain(self._packed)
         codes = self._packed.detach() if is_plain else self._unpack()
         if type(codes) is torch.Tensor and not codes.is_meta:  # nor fake
-            codes = in_place(codes) if is_plain else linked(codes, self._packed)
+            codes = in_place(codes) if is_plain else _linked(codes, self._packed)
         destination[prefix + "weight"] = codes
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -188,38 +186,19 @@ class QuantLinear(CheckedLoad, torch.nn.Module):
         if codes is not None:
             self._packed = _pack(codes)
 
-    def _reduce_sharing(self) -> tuple[Any, ...]:
-        """For another process, which shares every tensor with this layer, as a shallow copy does.
-
-        Unpacked codes would not follow the scales when either side loads a state dict, and would
-        be freed before a spawned process has mapped them.
-        """
-        return object.__new__, (type(self),), super().__getstate__()  # type: ignore[no-untyped-call]
-
-    def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        twin.__setstate__(super().__getstate__())  # type: ignore[no-untyped-call]
-        return twin
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        ForkingPickler.register(cls, cls._reduce_sharing)  # it looks up the exact class
-
-
-ForkingPickler.register(QuantLinear, QuantLinear._reduce_sharing)
-
 
 def _is_plain(packed: torch.Tensor) -> bool:
     """As on a GPU. The device cannot tell, since offloading code moves buffers by itself."""
     return packed.dtype == torch.int8
 
 
-def _starts_alike(old: torch.Tensor, new: torch.Tensor) -> bool:
-    return not old.is_meta and torch.equal(old[:64].cpu(), new[:64])
-
-
-def without_float64(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().float() if tensor.dtype == torch.float64 else tensor.detach()
+def _linked(codes: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
+    return linked(
+        codes,
+        packed,
+        read=lambda codes: opwright.unpack(packed, out=codes.T),
+        write=lambda codes: packed.copy_(opwright.pack(codes.T)),
+    )
 
 
 @torch.inference_mode(False)  # in that mode it would have no version for `linked` to watch

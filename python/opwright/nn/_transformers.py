@@ -1,4 +1,4 @@
-"""Has transformers' `save_pretrained` describe the int8 layers that it writes.
+"""Has transformers' `save_pretrained` describe the quantized layers that it writes.
 
 A layer does not know the models that hold it, and any of them may be the one that is saved. It may
 also have been put there by hand or come from a pickle, in a program that never imports
@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 from opwright._import_hook import when_imported
-from opwright.nn._quant_linear import QuantLinear
+from opwright.nn._quantized import Quantized
 
 _MODELING = "transformers.modeling_utils"
 
@@ -28,8 +28,8 @@ def _wrap_save_pretrained() -> None:
     @functools.wraps(original)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         # opwright.hf needs a recent transformers, and a float model must be saved with any.
-        has_int8 = any(isinstance(module, QuantLinear) for module in self.modules())
-        if not has_int8 and "opwright.hf" not in sys.modules:
+        is_ours = any(isinstance(module, Quantized) for module in self.modules())
+        if not is_ours and "opwright.hf" not in sys.modules:
             return original(self, *args, **kwargs)
         from opwright.hf.checkpoint._save import save
 

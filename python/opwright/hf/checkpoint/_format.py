@@ -14,6 +14,7 @@ from opwright.hf.layers import _experts
 from opwright.hf.layers._linear import LINEAR
 from opwright.hf.layers._swap import names_in, original_of
 from opwright.nn import QuantLinear
+from opwright.nn._quantized import Quantized
 
 KEYS = "quantization_config", "compression_config"  # early writers used the second
 _FORMAT = "int-quantized"
@@ -31,14 +32,14 @@ _UNREADABLE_KEY = "open_with_opwright_hf_load"
 
 
 def is_quantized(module: torch.nn.Module) -> bool:
-    return isinstance(module, (QuantLinear, _experts.QuantExperts))
+    return isinstance(module, (Quantized, _experts.QuantExperts))
 
 
 def int8_weights(model: torch.nn.Module) -> list[str]:
     """Their names in the state dict. Each has a `<name>_scale` beside it."""
     names = []
     for name, module in model.named_modules(remove_duplicate=False):
-        if is_quantized(module):
+        if isinstance(module, (QuantLinear, _experts.QuantExperts)):
             own = ["weight"] if isinstance(module, QuantLinear) else _experts.weight_names(module)
             names += [f"{name}.{weight}" for weight in own]
     return names

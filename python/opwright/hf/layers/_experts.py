@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
@@ -26,6 +26,8 @@ from opwright.hf.layers._swap import (
 )
 from opwright.nn._casts import keeping_dtypes
 from opwright.nn._codes import FrozenCodes, frozen, plain
+from opwright.nn._group_weights import HoldsGroups, Matrices, buffer_for
+from opwright.nn._groups import Groups
 from opwright.nn._loading import State, faults_of_codes, faults_of_shape
 from opwright.nn._quant_linear import block_size_for
 
@@ -298,3 +300,50 @@ def quantize(module: Any) -> None:
         parameters[name], buffers[f"{name}_scale"] = held
     tables = torch_private.as_attributes(parameters=parameters, buffers=buffers)
     swap(module, QuantExperts, module._opwright, **tables)
+
+
+# ---- Low-bit experts ----
+
+
+class GroupExperts(HoldsGroups, Replacement, kind="group_experts"):
+    """In place of each weight it has a stack of packed matrices [E, outputs, .]."""
+
+    activations = "int8"
+
+    def describe(self) -> str:
+        formats = dict.fromkeys(form.describe() for form in self._forms.values())
+        return f"experts, {' and '.join(formats)}"
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        routes = hidden_states, top_k_index, top_k_weights
+        stacks = (getattr(self, buffer_for(name)) for name in weight_names(self))
+        options = _options(self, *_biases(self)) | {"activations": self.activations}
+        with _without_autocast():
+            return opwright.group_moe_experts(*routes, *stacks, **options)
+
+    def _reduce_sharing(self) -> tuple[Any, ...]:
+        return self._reduce_to(super()._reduce_sharing()[-1])
+
+
+def set_groups(module: Any, gate_up: Iterable[Groups], down: Iterable[Groups]) -> None:
+    """The module is float until both stacks are ready, and then low-bit at once. Its float weights
+    may be on the meta device. An `UnrecognisedError` says why its code cannot run so.
+
+    Args:
+        gate_up: For each expert [outputs, inputs], with the rows in the module's own gate layout.
+    """
+    torch_private.check_int8()
+    settings = module._opwright if isinstance(module, Experts) else Experts.recognise(module)
+    if not settings["activation"]:
+        raise UnrecognisedError("low-bit experts cannot run its activation")
+    parameters = torch_private.parameters_of(module).copy()
+    buffers, forms = torch_private.buffers_of(module).copy(), {}
+    for name, parts in zip(weight_names(module), (gate_up, down), strict=True):
+        shape = as_out_by_in(module, parameters.pop(name)).shape
+        stack = Matrices.stacking(parts, shape[0])
+        if stack.shape != shape:
+            raise ValueError(f"`{name}` must be {list(shape)}, got {list(stack.shape)}")
+        buffers[buffer_for(name)], forms[name] = stack
+    torch_private.omit_from_state_dict(module, map(buffer_for, forms))
+    tables = torch_private.as_attributes(parameters=parameters, buffers=buffers)
+    swap(module, GroupExperts, settings, _forms=forms, **tables)

@@ -57,7 +57,10 @@ class Replacement(CheckedLoad):
         return self.label
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _rebuild, (self.kind, self._original), self.__getstate__()  # type: ignore[no-untyped-call]
+        return self._reduce_to(self.__getstate__())  # type: ignore[no-untyped-call]
+
+    def _reduce_to(self, state: Any) -> tuple[Any, ...]:
+        return _rebuild, (self.kind, self._original), state
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from opwright.hf.layers._swap import Replacement, UnrecognisedError, check_can_r
 from opwright.hf.quantize import _probe, _roles
 from opwright.hf.quantize._convert import matrices_of
 from opwright.hf.quantize._roles import path_to_root
-from opwright.nn import QuantLinear
+from opwright.nn._quantized import Quantized
 
 # For each recognised module, by name: its replacement and the settings of that.
 Found = dict[str, tuple[type[Replacement], dict[str, Any]]]
@@ -122,13 +122,13 @@ def _decide_heads(
     model: torch.nn.Module, heads: list[str], requested: bool | None, reasons: dict[str, str | None]
 ) -> None:
     """Applies `quantize_head` to the reasons, which so far treat a head as any other layer."""
-    int8 = [name for name in heads if isinstance(model.get_submodule(name), QuantLinear)]
+    int8 = [name for name in heads if isinstance(model.get_submodule(name), Quantized)]
     floats = [name for name in heads if name in reasons]
     refusal = f"accelerate: `quantize_head` is {requested}, but"
     if requested and not floats and not int8:
         raise ValueError(f"{refusal} the model has no linear layer as its language-model head")
     if requested is False and int8:
-        raise ValueError(f"{refusal} `{int8[0]}` is int8 already")
+        raise ValueError(f"{refusal} `{int8[0]}` is quantized already")
     for name in floats:
         if requested and reasons[name]:
             raise ValueError(f"{refusal} `{name}` stays float: {reasons[name]}")

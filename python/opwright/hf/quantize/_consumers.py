@@ -29,7 +29,7 @@ from opwright.hf.layers._swap import results_match
 from opwright.hf.quantize._calibration import Batch
 from opwright.hf.quantize._convert import matrices_of
 from opwright.hf.quantize._roles import path_to_root
-from opwright.nn import QuantLinear
+from opwright.nn._quantized import Quantized
 
 # The positions of the input and of the weights, and the weights' axis that meets the channels.
 _PRODUCTS = {
@@ -264,7 +264,7 @@ def _check_weights(model: torch.nn.Module, links: list[Link], trace: _Trace) -> 
     named = {name: p for name, p in model.named_parameters(remove_duplicate=False) if p.numel()}
     holders = Counter(p.data_ptr() for p in named.values())
     unused = [name for name, p in named.items() if p.data_ptr() not in trace.users]
-    int8 = {name: layer for name, layer in model.named_modules() if isinstance(layer, QuantLinear)}
+    int8 = {name: layer for name, layer in model.named_modules() if isinstance(layer, Quantized)}
     unused += [name for name, layer in int8.items() if layer not in trace.modules_run]
     beside_unused = {owner for name in unused for owner in path_to_root(name)}
     for link in links:

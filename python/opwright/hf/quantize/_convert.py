@@ -1,7 +1,8 @@
-"""Replacing float layers by int8 ones."""
+"""Replacing float layers by quantized ones."""
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 from opwright.hf import _private as transformers_private
 from opwright.hf.layers import _experts
+from opwright.hf.layers._swap import fixed_randn, results_match
 from opwright.hf.quantize import _int8_head, _memory
 from opwright.hf.quantize._roles import path_to_root
-from opwright.nn import QuantLinear
+from opwright.nn import GroupEmbedding, GroupLinear, QuantLinear
 from opwright.nn._float_weight import FloatOrigin
 
 
@@ -34,21 +36,53 @@ def untie(model: torch.nn.Module, name: str) -> None:
                 setattr(owner, table, {a: b for a, b in ties.items() if key not in (a, b)})
 
 
+def scale_of_rows(embedding: Any) -> float | None:
+    """What an embedding multiplies its rows by. None if it does more than that, so that a
+    `GroupEmbedding` cannot replace it. Its table may be on the meta device."""
+    if not isinstance(embedding, torch.nn.Embedding) or embedding.max_norm is not None:
+        return None
+    if "forward" in vars(embedding) or len(list(embedding.parameters())) != 1:
+        return None
+    if type(embedding).forward is torch.nn.Embedding.forward:
+        return 1.0
+    scale = getattr(embedding, "embed_scale", None)
+    if torch.is_tensor(scale) and scale.is_meta:
+        scale = getattr(embedding, "scalar_embed_scale", None)
+    if scale is None or not type(embedding).__name__.endswith("ScaledWordEmbedding"):
+        return None
+    table, ids = fixed_randn(3, 4), torch.arange(3, device="cpu")
+    twin = copy.copy(embedding)
+    vars(twin).update(weight=table, embed_scale=torch.as_tensor(scale), padding_idx=None)
+    return float(scale) if results_match(lambda: table * scale, lambda: twin.forward(ids)) else None
+
+
 def replace_layer(
     model: torch.nn.Module,
     name: str,
-    layer: QuantLinear,
+    layer: QuantLinear | GroupLinear | GroupEmbedding,
     dtype: torch.dtype,
     is_rescaled: bool = False,
 ) -> None:
     """Under every name that the old layer has. `dtype` is that of its float weight."""
     old: Any = model.get_submodule(name)
+    if isinstance(layer, GroupEmbedding):
+        if (scale := scale_of_rows(old)) is None:
+            raise ValueError(f"`{name}` is a {type(old).__name__}, whose code we do not know")
+        # A model rounds a scale that it keeps in a tensor.
+        is_rounded = torch.is_tensor(getattr(old, "embed_scale", None))
+        layer.embed_scale = (
+            float(torch.tensor(scale, dtype=dtype, device="cpu")) if is_rounded else scale
+        )
+    layer.train(old.training)
     layer._origin = FloatOrigin(name, dtype, isinstance(old, Conv1D), is_rescaled)
     for place, module in list(model.named_modules(remove_duplicate=False)):
         if module is old:
             model.set_submodule(place, layer)
             untie(model, place)
-    _int8_head.guard_if_head(model, name, old.weight)
+    if isinstance(layer, GroupEmbedding):
+        _int8_head.refuse_resizing(model, {layer})
+    else:
+        _int8_head.guard_if_head(model, name, old.weight)
 
 
 def _convert_one(model: torch.nn.Module, name: str, is_rescaled: bool) -> None:

@@ -1,8 +1,10 @@
-"""An int8 head in a model whose code expects a float one, often tied to the embeddings.
+"""A quantized head in a model whose code expects a float one, often tied to the embeddings.
 
-The head is int8 by default, so whatever a program does to a float head must still work, or raise:
+The head is quantized by default, so whatever a program does to a float head must still work, or
+raise:
 - Floats that are loaded into it are quantized.
-- If it was tied, it follows changes to the embeddings' values, until a training step freezes it.
+- If it was tied to embeddings that stay float, it follows changes to their values, until a training
+  step freezes it.
 - Resizing, replacing tied embeddings, and training the head with PEFT are refused.
 """
 
@@ -19,15 +21,16 @@ from opwright._torch import private as torch_private
 from opwright._torch.private import version_of
 from opwright.hf import _private as transformers_private
 from opwright.hf.quantize import _roles
-from opwright.nn import QuantLinear
+from opwright.nn import GroupEmbedding, GroupLinear, Groups
+from opwright.nn._group_state import entries_of
 from opwright.nn._loading import State
-from opwright.nn._quant_linear import without_float64
+from opwright.nn._quantized import Quantized, without_float64
 
 _REMEDY = "do that before `accelerate`, or give that quantize_head=False"
 
 
 def guard_if_head(model: torch.nn.Module, place: str, float_weight: Tensor) -> None:
-    """Sets up the behaviour above, if the new int8 layer at `place` is a language-model head."""
+    """Sets up the behaviour above, if the new layer at `place` is a language-model head."""
     head = model.get_submodule(place)
     owners = [
         owner
@@ -45,8 +48,16 @@ def guard_if_head(model: torch.nn.Module, place: str, float_weight: Tensor) -> N
     ]
     if tied:
         _tie(head, tied[0])
-    for part in owners[-1].modules():
-        if isinstance(part, PreTrainedModel) and {head, *tied}.intersection(part.modules()):
+    if (lender := getattr(head, "_lender", None)) is not None:
+        vars(lender)["_has_int8_head"] = True
+    refuse_resizing(owners[-1], {head, *tied})
+
+
+def refuse_resizing(model: torch.nn.Module, layers: set[torch.nn.Module]) -> None:
+    """In each part of the model that holds one of `layers`."""
+    transformers_private.INT8_HEAD.check()
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and layers.intersection(part.modules()):
             transformers_private.replace_resizing(part, _keep_vocabulary)
 
 
@@ -54,26 +65,32 @@ def _keep_vocabulary(
     embeddings: Any, tokens: int | None = None, multiple: int | None = None, *_: Any, **__: Any
 ) -> Any:
     """Replaces the first step of `resize_token_embeddings`, which would install the new embeddings
-    and only then fail on the int8 head."""
-    size = len(embeddings.weight)
+    and only then fail on the quantized head."""
+    is_low_bit = isinstance(embeddings, GroupEmbedding)
+    size = embeddings.num_embeddings if is_low_bit else len(embeddings.weight)
     wanted = size if tokens is None else tokens
     if wanted + -wanted % (multiple or 1) != size:
-        raise ValueError(f"resize_token_embeddings: the int8 head cannot be resized; {_REMEDY}")
+        subject = "low-bit embeddings" if is_low_bit else "quantized head"
+        raise ValueError(f"resize_token_embeddings: the {subject} cannot be resized; {_REMEDY}")
     return embeddings
 
 
-def _entries_for(weight: Tensor, prefix: str) -> State:
+def _entries_for(head: Any, weight: Tensor, prefix: str) -> State:
+    if isinstance(head, GroupLinear):
+        groups = Groups.quantize(without_float64(weight), head._form.bits, head._form.group_size)
+        return {f"{prefix}weight_{field}": t for field, t in entries_of(groups).items()}
     codes, scale = opwright.quantize_per_token(without_float64(weight))
     return {f"{prefix}weight": codes, f"{prefix}weight_scale": scale[..., None]}
 
 
 def quantize_floats(layer: torch.nn.Module, state: State, prefix: str) -> None:
-    """If the layer is an int8 head and `state` has a float weight for it, quantizes that entry."""
+    """If the layer is a quantized head and `state` has a float weight for it, quantizes that."""
     weight = state.get(f"{prefix}weight")
     if "_is_int8_head" not in vars(layer) or f"{prefix}weight_scale" in state:
         return
     if isinstance(weight, Tensor) and weight.is_floating_point() and weight.ndim == 2:
-        state.update(_entries_for(weight, prefix))
+        del state[f"{prefix}weight"]
+        state.update(_entries_for(layer, weight, prefix))
 
 
 # ---- Following tied embeddings ----
@@ -104,24 +121,29 @@ class _Version:
         self.count = version_of(self.tensor) - writes
 
 
+def _scales_of(head: Any) -> Tensor:
+    scales: Tensor = head._packed if isinstance(head, GroupLinear) else head.weight_scale
+    return scales
+
+
 class _Tie:
     """Quantizes the embeddings again when they have changed, unless the head has changed too, as it
     does when a state dict gives both."""
 
-    def __init__(self, head: QuantLinear, embeddings: torch.nn.Embedding) -> None:
+    def __init__(self, head: Any, embeddings: torch.nn.Embedding) -> None:
         self.embeddings, self.is_cut = embeddings, False
-        self.source, self.scale = _Version(embeddings.weight), _Version(head.weight_scale)
+        self.source, self.scale = _Version(embeddings.weight), _Version(_scales_of(head))
 
-    def follow(self, head: QuantLinear, *_: Any) -> None:
+    def follow(self, head: Any, *_: Any) -> None:
         weight = self.embeddings.weight
         if self.is_cut or not weight.is_cpu:
             return
-        if self.scale.is_of(head.weight_scale) and not self.source.is_of(weight):
+        if self.scale.is_of(_scales_of(head)) and not self.source.is_of(weight):
             with torch.inference_mode(False):
-                head.load_state_dict(_entries_for(weight, ""), strict=False)
-        self.source, self.scale = _Version(weight), _Version(head.weight_scale)
+                head.load_state_dict(_entries_for(head, weight, ""), strict=False)
+        self.source, self.scale = _Version(weight), _Version(_scales_of(head))
 
-    def before_forward(self, head: QuantLinear, _: Any) -> None:
+    def before_forward(self, head: Any, _: Any) -> None:
         if torch.compiler.is_compiling():
             return
         self.follow(head)
@@ -142,7 +164,7 @@ def _check_replacement(parent: torch.nn.Module, name: str, new: torch.nn.Module 
             f"`{name}` cannot be replaced or adapted, since the head that was tied to it is int8 "
             f"and would not follow; {_REMEDY}"
         )
-    if isinstance(old, QuantLinear) and "modules_to_save" in torch_private.children_of(new):
+    if isinstance(old, Quantized) and "modules_to_save" in torch_private.children_of(new):
         raise ValueError(
             f"`{name}` is int8, so it cannot be in PEFT's modules_to_save; add the adapter before "
             "`accelerate`, or keep the layer float with `skip` or quantize_head=False"

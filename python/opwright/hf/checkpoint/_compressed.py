@@ -1,0 +1,150 @@
+"""One low-bit matrix, as compressed-tensors stores it. Nothing is quantized again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opwright.nn import Groups
+
+PACKED = "pack-quantized"
+_UNPACKED, _FP8 = "int-quantized", "float-quantized"
+_MXFP4, _NVFP4 = "mxfp4-pack-quantized", "nvfp4-pack-quantized"
+_TWICE_E2M1 = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
+
+
+def _format_of(groups: Groups, is_tied: bool) -> str:
+    if groups.kind == "e4m3":
+        return _FP8
+    if groups.table is not None:
+        return _NVFP4 if groups.scale_kind == "e4m3" else _MXFP4
+    return _UNPACKED if is_tied and groups.bits == 8 and groups.order is None else PACKED
+
+
+def can_be_tied(groups: Groups) -> bool:
+    """transformers ties the tensor `weight`, which only the formats with a byte a code have."""
+    return _format_of(groups, is_tied=True) in (_UNPACKED, _FP8)
+
+
+def scheme_of(groups: Groups, is_tied: bool = False) -> dict[str, Any]:
+    """An entry of `config_groups`, but for its targets. `groups` may be on the meta device.
+
+    It names no activations: how they are quantized is the runtime's choice.
+
+    Args:
+        is_tied: Whether a head and an embedding share the matrix.
+    """
+    stored_as, size = _format_of(groups, is_tied), groups.group_size
+    weights: dict[str, Any] = {
+        "num_bits": groups.bits,
+        "type": "int" if stored_as in (PACKED, _UNPACKED) else "float",
+        "symmetric": groups.zero is None,
+        "dynamic": False,
+    }
+    if stored_as == _NVFP4:
+        weights |= {"strategy": "tensor_group", "group_size": size}
+        weights["scale_dtype"] = "torch.float8_e4m3fn"
+    elif stored_as == _MXFP4:
+        weights |= {"strategy": "group", "group_size": size, "scale_dtype": "torch.uint8"}
+    elif size == groups.in_features and groups.order is None:
+        weights["strategy"] = "channel"
+    elif stored_as == _FP8:  # only blocks may be partial
+        weights |= {"strategy": "block", "block_structure": [1, size]}
+    else:
+        weights |= {"strategy": "group", "group_size": size}
+    if groups.order is not None:
+        weights["actorder"] = "group"
+    activations = dict.fromkeys(("input_activations", "output_activations"))
+    return {"weights": weights, **activations, "format": stored_as}
+
+
+def tensors_of(groups: Groups, is_tied: bool = False) -> dict[str, Tensor]:
+    """By their names in a linear layer. A ValueError says what the format cannot express."""
+    stored_as = _format_of(groups, is_tied)
+    if groups.order is not None and stored_as != PACKED:
+        raise ValueError(f"{stored_as} has no order of columns")
+    if stored_as in (_MXFP4, _NVFP4):
+        return _fp4_tensors(groups, stored_as)
+    if groups.channel_scale is not None or groups.scale_kind != "float":
+        raise ValueError(f"{stored_as} has neither E4M3 scales nor a second scale per channel")
+    tensors = {"weight_scale": groups.scale}
+    if stored_as == _FP8:
+        return tensors | {"weight": groups.codes.view(torch.float8_e4m3fn)}
+    if stored_as == PACKED:
+        return tensors | _packed_tensors(groups)
+    offset = {"weight": groups.codes, "weight_zero_point": groups.zero}
+    return tensors | {k: (t ^ 0x80).view(torch.int8) for k, t in offset.items() if t is not None}
+
+
+# ---- Integers in words ----
+
+
+def _bytes_of(fields: Tensor, bits: int) -> Tensor:
+    """Packs along the last axis, from the low bits up."""
+    if bits == 8:
+        return fields
+    fields = functional.pad(fields, (0, fields.shape[1] % 2))
+    return fields[:, ::2] | fields[:, 1::2] << 4
+
+
+def _words_of(row_bytes: Tensor) -> Tensor:
+    padded = functional.pad(row_bytes, (0, -row_bytes.shape[1] % 4))
+    return padded.flatten().view(torch.int32).view(len(padded), -1)
+
+
+def _packed_tensors(groups: Groups) -> dict[str, Tensor]:
+    codes, shape = groups.codes, [groups.out_features, groups.in_features]
+    tensors = {"weight_shape": torch.tensor(shape, device="cpu")}
+    if groups.order is not None:
+        column_of_input = groups.order.argsort()
+        fields = codes if groups.bits == 8 else torch.stack([codes & 15, codes >> 4], 2).flatten(1)
+        codes = _bytes_of(fields[:, column_of_input], groups.bits)
+        tensors["weight_g_idx"] = (column_of_input // groups.group_size).int()
+    if groups.zero is not None:
+        zeros = _words_of(_bytes_of(groups.zero.T, groups.bits))
+        tensors["weight_zero_point"] = zeros.T.contiguous()
+    return tensors | {"weight_packed": _words_of(codes)}
+
+
+# ---- FP4 ----
+
+
+def _fp4_tensors(groups: Groups, stored_as: str) -> dict[str, Tensor]:
+    size, table = 16 if stored_as == _NVFP4 else 32, groups.table
+    assert table is not None
+    is_e2m1 = table.is_meta or table.tolist() == _TWICE_E2M1
+    if not is_e2m1 or groups.group_size != size or groups.in_features % size:
+        raise ValueError(f"{stored_as} has E2M1 values in whole groups of {size}")
+    factors = groups.channel_scale
+    if factors is None:
+        factors = groups.scale.new_ones(groups.out_features, dtype=torch.float32)
+    factors = 2 * factors  # of the E2M1 values
+    if stored_as == _MXFP4:
+        scale = _e8m0(groups.scale.float() * factors[:, None])
+        return {"weight_packed": groups.codes, "weight_scale": scale}
+    return {
+        "weight_packed": groups.codes,
+        "weight_scale": groups.scale.view(torch.float8_e4m3fn),
+        "weight_global_scale": _divisor_for(factors),
+    }
+
+
+def _e8m0(scale: Tensor) -> Tensor:
+    exponents = scale.to(torch.float8_e8m0fnu)
+    if not scale.is_meta and not exponents.float().equal(scale):
+        raise ValueError(f"{_MXFP4} has scales that are powers of two")
+    return exponents.view(torch.uint8)
+
+
+def _divisor_for(factors: Tensor) -> Tensor:
+    """float32 [1], whose reciprocal rounds to the factor if that of any number does."""
+    if factors.is_meta:
+        return factors.new_empty(1)
+    if not (factors == factors[0]).all():
+        raise ValueError(f"{_NVFP4} has one global scale a matrix, but its rows have several")
+    nearest = 1 / factors[:1]
+    trials = torch.cat([nearest, nearest.nextafter(nearest * 2), nearest.nextafter(nearest / 2)])
+    return trials[(1 / trials - factors[0]).abs().argmin()][None]
