@@ -254,6 +254,61 @@ OPW_API opw_status opw_quantize_per_token_run(
 OPW_API opw_status opw_quantize_per_token_record(opw_program *program, const opw_quantize_per_token_args *args);
 OPW_API opw_status opw_quantize_per_token_reference(const opw_quantize_per_token_args *args);
 
+/* Quantizes weights to 4 or 8 bits, with a scale and an integer zero for each group of inputs.
+ *
+ * The results are what `pack_groups` takes: w is about (code - zero) * scale. A group gets the
+ * scale and the zero that leave the least sum of importance * error^2, among trials whose step
+ * is the group's range over a little less or more than the codes that there are. Each trial
+ * fits its scale by least squares, and is judged with that scale rounded as it is stored.
+ * Every code is then the nearest to its weight.
+ *
+ * 0 is always exact, and no dequantized weight overflows the dtype. A scale is at least 2^-24
+ * in float16 and 2^-126 otherwise. A group that holds NaN or infinity has the scale NaN. The
+ * results have the same bits on every CPU. */
+typedef struct opw_quantize_groups_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [n, k]. A row for each output. */
+    const opw_tensor *weight;
+    /* float32, shape [k]. What an error costs for each input, such as the mean square of the
+     * activations. It must be finite and not negative. An input counts at least 2^-16 of the
+     * most in its group. Optional. */
+    const opw_tensor *importance;
+    /* uint8, shape [n, code_bytes]. With 4 bits, two to a byte from the low bits up. An odd k
+     * ends with 0. */
+    const opw_tensor *codes;
+    /* like weight, shape [n, groups]. The step between two codes. */
+    const opw_tensor *scale;
+    /* uint8, shape [n, groups]. The code of 0. */
+    const opw_tensor *zero;
+    /* int >= 4 and <= 8. 4 or 8. */
+    int64_t bits;
+    /* int >= 1. A multiple of 16, or k. The last group may be short. */
+    int64_t group_size;
+    /* bool. Every zero is 8 or 128, and need not be stored. With 4 bits a scale may then be
+     * negative, so that the largest weight can take the code -8. */
+    OPW_FIELD bool symmetric;
+} opw_quantize_groups_args;
+
+static inline opw_quantize_groups_args opw_quantize_groups_defaults(void) {
+    opw_quantize_groups_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    args.bits = 4;
+    args.group_size = 32;
+    args.symmetric = false;
+    return args;
+}
+
+OPW_API opw_status opw_quantize_groups(const opw_quantize_groups_args *args);
+OPW_API opw_status opw_quantize_groups_infer(
+    const opw_quantize_groups_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_quantize_groups_plan(const opw_quantize_groups_args *args, opw_plan **plan);
+OPW_API opw_status opw_quantize_groups_run(
+    const opw_plan *plan, const opw_quantize_groups_args *args, const opw_exec *exec);
+OPW_API opw_status opw_quantize_groups_record(opw_program *program, const opw_quantize_groups_args *args);
+OPW_API opw_status opw_quantize_groups_reference(const opw_quantize_groups_args *args);
+
 /* The length in bytes of what opw_pack makes of [k, n] weights on this CPU. */
 OPW_API opw_status opw_packed_size(int64_t k, int64_t n, int64_t *size);
 

@@ -75,6 +75,7 @@ __all__ = [
     "pack",
     "unpack",
     "quantize_per_token",
+    "quantize_groups",
     "rope",
     "rope_grad",
 ]
@@ -3065,6 +3066,47 @@ def quantize_per_token(
     )
 
 
+def quantize_groups(
+    weight,
+    *,
+    bits=4,
+    group_size=32,
+    importance=None,
+    symmetric=False,
+):
+    """Quantizes weights to 4 or 8 bits, with a scale and an integer zero for each group of inputs.
+
+    The results are what `pack_groups` takes: w is about (code - zero) * scale. A group gets the
+    scale and the zero that leave the least sum of importance * error^2, among trials whose step
+    is the group's range over a little less or more than the codes that there are. Each trial
+    fits its scale by least squares, and is judged with that scale rounded as it is stored.
+    Every code is then the nearest to its weight.
+
+    0 is always exact, and no dequantized weight overflows the dtype. A scale is at least 2^-24
+    in float16 and 2^-126 otherwise. A group that holds NaN or infinity has the scale NaN. The
+    results have the same bits on every CPU.
+
+    Args:
+        weight: float32, bfloat16 or float16, shape [n, k]. A row for each output.
+        bits: int >= 4 and <= 8. 4 or 8.
+        group_size: int >= 1. A multiple of 16, or k. The last group may be short.
+        importance: float32, shape [k]. What an error costs for each input, such as the mean
+            square of the activations. It must be finite and not negative. An input counts at
+            least 2^-16 of the most in its group. Optional.
+        symmetric: bool. Every zero is 8 or 128, and need not be stored. With 4 bits a scale may
+            then be negative, so that the largest weight can take the code -8.
+
+    Returns:
+        codes: uint8, shape [n, code_bytes]. With 4 bits, two to a byte from the low bits up. An
+            odd k ends with 0.
+        scale: like weight, shape [n, groups]. The step between two codes.
+        zero: uint8, shape [n, groups]. The code of 0.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        71, weight, importance, bits, group_size, symmetric, None, None
+    )
+
+
 def rope(
     input,
     cos,
@@ -3097,7 +3139,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        71, input, cos, sin, position_ids, interleaved, out, None
+        72, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -3128,5 +3170,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        72, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        73, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -79,6 +79,7 @@ __all__ = [
     "pack",
     "unpack",
     "quantize_per_token",
+    "quantize_groups",
     "rope",
     "rope_grad",
 ]
@@ -2014,6 +2015,25 @@ def quantize_per_token(  # type: ignore[overload-overlap, unused-ignore]
 def quantize_per_token(
     x: _Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+@overload
+def quantize_groups(  # type: ignore[overload-overlap, unused-ignore]
+    weight: _Array,
+    *,
+    bits: int = 4,
+    group_size: int = 32,
+    importance: _Array | None = None,
+    symmetric: bool = False,
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]: ...
+@overload
+def quantize_groups(
+    weight: _Tensor,
+    *,
+    bits: int = 4,
+    group_size: int = 32,
+    importance: _Tensor | None = None,
+    symmetric: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]: ...
 
 @overload
 def rope(  # type: ignore[overload-overlap, unused-ignore]

@@ -75,6 +75,7 @@ __all__ = [
     "pack",
     "unpack",
     "quantize_per_token",
+    "quantize_groups",
     "rope",
     "rope_grad",
 ]
@@ -1335,6 +1336,20 @@ def quantize_per_token(
     )
 
 
+def quantize_groups(
+    weight,
+    *,
+    bits=4,
+    group_size=32,
+    importance=None,
+    symmetric=False,
+):
+    """The reference of `opwright.quantize_groups`."""
+    return _host.reference(
+        71, weight, importance, bits, group_size, symmetric, None, None
+    )
+
+
 def rope(
     input,
     cos,
@@ -1346,7 +1361,7 @@ def rope(
 ):
     """The reference of `opwright.rope`."""
     return _host.reference(
-        71, input, cos, sin, position_ids, interleaved, out, None
+        72, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -1362,5 +1377,5 @@ def rope_grad(
 ):
     """The reference of `opwright.rope_grad`."""
     return _host.reference(
-        72, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        73, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -70,5 +70,6 @@ from opwright._ops import quant_linear_grad as quant_linear_grad
 from opwright._ops import pack as pack
 from opwright._ops import unpack as unpack
 from opwright._ops import quantize_per_token as quantize_per_token
+from opwright._ops import quantize_groups as quantize_groups
 from opwright._ops import rope as rope
 from opwright._ops import rope_grad as rope_grad

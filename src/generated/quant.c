@@ -294,3 +294,67 @@ const ow_op ow_quantize_per_token_op = {
 };
 
 OW_ENTRY_POINTS(quantize_per_token)
+
+/* ---- quantize_groups ---- */
+
+#define OW_ARGS opw_quantize_groups_args
+static const ow_param quantize_groups_params[] = {
+    {OW_PARAM(weight, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[n, k]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, bfloat16 or float16, shape [n, k]. A row for each output."},
+    {OW_PARAM(importance, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[k]", false, 1, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, shape [k]. What an error costs for each input, such as the mean square of the activations. It must be finite and not negative. An input counts at least 2^-16 of the most in its group. Optional."},
+    {OW_PARAM(codes, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = uint8_list,
+     .pattern = OW_PATTERN("[n, code_bytes]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "uint8, shape [n, code_bytes]. With 4 bits, two to a byte from the low bits up. An odd k ends with 0."},
+    {OW_PARAM(scale, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &quantize_groups_params[0],
+     .pattern = OW_PATTERN("[n, groups]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "like weight, shape [n, groups]. The step between two codes."},
+    {OW_PARAM(zero, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = uint8_list,
+     .pattern = OW_PATTERN("[n, groups]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "uint8, shape [n, groups]. The code of 0."},
+    {OW_PARAM(bits, OPW_KIND_INT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = 4, .min = 4.0,
+     .max = 8.0, .info.doc = "int >= 4 and <= 8. 4 or 8."},
+    {OW_PARAM(group_size, OPW_KIND_INT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = 32, .min = 1.0,
+     .max = HUGE_VAL, .info.doc = "int >= 1. A multiple of 16, or k. The last group may be short."},
+    {OW_PARAM(symmetric, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = false,
+     .info.doc = "bool. Every zero is 8 or 128, and need not be stored. With 4 bits a scale may then be negative, so that the largest weight can take the code -8."},
+};
+#undef OW_ARGS
+
+static double quantize_groups_operations(const ow_call *call) {
+    const ow_quantize_groups op = ow_quantize_groups_operands(call);
+    return ((500.0 * (double)op.n) * (double)op.k);
+}
+
+const ow_op ow_quantize_groups_op = {
+    .info.doc = "Quantizes weights to 4 or 8 bits, with a scale and an integer zero for each group of inputs.\n"
+                "\n"
+                "The results are what `pack_groups` takes: w is about (code - zero) * scale. A group gets the\n"
+                "scale and the zero that leave the least sum of importance * error^2, among trials whose step\n"
+                "is the group's range over a little less or more than the codes that there are. Each trial\n"
+                "fits its scale by least squares, and is judged with that scale rounded as it is stored.\n"
+                "Every code is then the nearest to its weight.\n"
+                "\n"
+                "0 is always exact, and no dequantized weight overflows the dtype. A scale is at least 2^-24\n"
+                "in float16 and 2^-126 otherwise. A group that holds NaN or infinity has the scale NaN. The\n"
+                "results have the same bits on every CPU.",
+    .info.name = "quantize_groups", .info.family = "quant",
+    .info.signature = "quantize_groups(weight, *, bits=4, group_size=32, importance=None, symmetric=False) -> (codes, scale, zero)",
+    .info.input_count = 2, .info.output_count = 3, .info.attr_count = 3, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = quantize_groups_params, .args_size = sizeof(opw_quantize_groups_args),
+    .data_type = &quantize_groups_params[0],
+    .symbols = (const ow_symbol[]){{"n", INT64_MAX}, {"k", INT64_MAX}, {"code_bytes", INT64_MAX}, {"groups", INT64_MAX}},
+    .symbol_count = 4, .call_order = (const uint8_t[]){0, 5, 6, 1, 7}, .infer = ow_quantize_groups_infer,
+    .check = ow_quantize_groups_check, .checks_floats = true, .plan = ow_quantize_groups_plan,
+    .run = ow_quantize_groups_run, .reference = ow_quantize_groups_reference, .operations = quantize_groups_operations,
+    .names = (const ow_name[OW_QUANT_NAME_COUNT]){
+        [OW_QUANT_weight].param = 1, [OW_QUANT_importance].param = 2, [OW_QUANT_codes].param = 3,
+        [OW_QUANT_scale].param = 4, [OW_QUANT_zero].param = 5, [OW_QUANT_bits].param = 6,
+        [OW_QUANT_group_size].param = 7, [OW_QUANT_symmetric].param = 8, [OW_QUANT_n].symbol = 1,
+        [OW_QUANT_k].symbol = 2, [OW_QUANT_code_bytes].symbol = 3, [OW_QUANT_groups].symbol = 4},
+};
+
+OW_ENTRY_POINTS(quantize_groups)

@@ -11,7 +11,9 @@
 enum {
     OW_QUANT_a, OW_QUANT_b, OW_QUANT_a_scale, OW_QUANT_b_scale, OW_QUANT_bias, OW_QUANT_a_block_scale, OW_QUANT_out,
     OW_QUANT_out_dtype, OW_QUANT_block_size, OW_QUANT_x, OW_QUANT_out_grad, OW_QUANT_x_grad, OW_QUANT_bias_grad,
-    OW_QUANT_packed, OW_QUANT_q, OW_QUANT_scale, OW_QUANT_m, OW_QUANT_k, OW_QUANT_n, OW_QUANT_packed_size,
+    OW_QUANT_packed, OW_QUANT_q, OW_QUANT_scale, OW_QUANT_weight, OW_QUANT_importance, OW_QUANT_codes, OW_QUANT_zero,
+    OW_QUANT_bits, OW_QUANT_group_size, OW_QUANT_symmetric, OW_QUANT_m, OW_QUANT_k, OW_QUANT_n, OW_QUANT_packed_size,
+    OW_QUANT_code_bytes, OW_QUANT_groups,
     OW_QUANT_NAME_COUNT
 };
 
@@ -129,16 +131,42 @@ static inline ow_quantize_per_token ow_quantize_per_token_operands(const ow_call
 
 extern const ow_op ow_quantize_per_token_op;
 
+/* ---- quantize_groups ---- */
+
+typedef struct ow_quantize_groups {
+    const ow_view *weight;
+    const ow_view *importance; /* or NULL */
+    const ow_view *codes;
+    const ow_view *scale;
+    const ow_view *zero;
+    int64_t bits;
+    int64_t group_size;
+    bool symmetric;
+    int64_t n, k, code_bytes, groups;
+} ow_quantize_groups;
+
+static inline ow_quantize_groups ow_quantize_groups_operands(const ow_call *call) {
+    return (ow_quantize_groups){
+        .weight = &call->tensor[0], .importance = ow_call_tensor(call, 1), .codes = &call->tensor[2],
+        .scale = &call->tensor[3], .zero = &call->tensor[4], .bits = call->attr[0].integer,
+        .group_size = call->attr[1].integer, .symmetric = call->attr[2].integer != 0, .n = call->symbol[0],
+        .k = call->symbol[1], .code_bytes = call->symbol[2], .groups = call->symbol[3]};
+}
+
+extern const ow_op ow_quantize_groups_op;
+
 /* ---- What the family supplies ---- */
 
 opw_status ow_quant_matmul_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_quant_linear_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_pack_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_unpack_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_quantize_groups_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_quant_matmul_check(const ow_call *call);
 opw_status ow_quant_linear_check(const ow_call *call);
 opw_status ow_quant_linear_grad_check(const ow_call *call);
 opw_status ow_pack_check(const ow_call *call);
+opw_status ow_quantize_groups_check(const ow_call *call);
 
 void ow_quant_matmul_plan(opw_plan *plan);
 void ow_quant_matmul_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
@@ -163,6 +191,10 @@ opw_status ow_unpack_reference(const ow_call *call);
 void ow_quantize_per_token_plan(opw_plan *plan);
 void ow_quantize_per_token_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_quantize_per_token_reference(const ow_call *call);
+
+void ow_quantize_groups_plan(opw_plan *plan);
+void ow_quantize_groups_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_quantize_groups_reference(const ow_call *call);
 
 opw_status ow_quant_matmul_cuda_plan(opw_plan *plan);
 opw_status ow_quant_matmul_cuda_run(const opw_plan *plan, const ow_call *call, const ow_queue *queue);

@@ -83,6 +83,7 @@ const ow_op *const ow_registry[] = {
     &ow_pack_op,
     &ow_unpack_op,
     &ow_quantize_per_token_op,
+    &ow_quantize_groups_op,
     &ow_rope_op,
     &ow_rope_grad_op,
     NULL,

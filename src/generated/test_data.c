@@ -975,6 +975,18 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "quantize_groups", .numbers = (const char *const[]){"n", "k", NULL}, .rows = "n", .finite = true,
+        .unit = UNIT_FLOAT32, .small = "37 83",
+        .cases = (const char *const[]){
+            "2048 2048 weight=bfloat16",
+            "2048 2048 weight=bfloat16 group_size=128 importance=auto",
+            "2048 2048 weight=bfloat16 bits=8 group_size=2048 symmetric=true",
+            NULL},
+        .tensors = (const tensor_test_data[5]){
+            [1] = {.sample_high = 1.0}, /* importance */
+        },
+    },
+    {
         .name = "rope", .numbers = (const char *const[]){"...", "heads", "D", "P", "pairs", NULL}, .unit = UNIT_NONE,
         .small = "2x7 3 70 11 19 position_ids=auto",
         .case_sizes = "dims=2x21 heads=4 D=64 P=300 pairs=D//2 position_ids=auto",

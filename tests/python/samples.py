@@ -55,6 +55,11 @@ def quantize_per_token(size):
     yield (torch.randn(2, size, 8),)
 
 
+def quantize_groups(size):
+    yield torch.randn(size, 8 * size + 1), 4, 32, torch.rand(8 * size + 1)
+    yield torch.randn(size, 40, dtype=torch.bfloat16), 8, 16, None, True
+
+
 def quant_linear(size):
     b, scale = codes(size + 4, 3 * size).T, torch.rand(size + 4) / 100
     yield _grad(2, size, 3 * size), b, scale, _grad(size + 4)
