@@ -67,6 +67,8 @@ struct ow_format {
 extern const ow_format ow_format_float;       /* f32, bf16 or f16, at any strides */
 extern const ow_format ow_format_int8;        /* at any strides, with a scale per channel */
 extern const ow_format ow_format_packed_int8; /* the same in the int8 engine's panels */
+extern const ow_format ow_format_lowbit;      /* see lowbit/matrix.h */
+extern const ow_format ow_format_lowbit_transposed;
 
 /* A float or int8 tensor [groups, n, k] or [n, k]. */
 static inline ow_weights ow_plain_weights(const ow_view *view) {
@@ -90,6 +92,24 @@ static inline ow_weights ow_packed_weights(const ow_format *format, const ow_vie
     const int64_t groups = view->rank == 2 ? view->shape[0] : 1;
     return (ow_weights){
         format, view->data, OPW_UINT8, groups, n, k, .group_stride = view->stride[0]};
+}
+
+/* A uint8 tensor [groups, n, .] or [n, .] of low-bit matrices, whose headers an op's `check`
+ * compares with n and k. */
+static inline ow_weights ow_lowbit_weights(const ow_view *view, int64_t k) {
+    ow_weights weights = ow_plain_weights(view);
+    weights.format = &ow_format_lowbit;
+    weights.k = k;
+    return weights;
+}
+
+/* Their transposes, for the gradient of the input. */
+static inline ow_weights ow_lowbit_weights_transposed(const ow_view *view, int64_t k) {
+    ow_weights weights = ow_plain_weights(view);
+    weights.format = &ow_format_lowbit_transposed;
+    weights.k = weights.n;
+    weights.n = k;
+    return weights;
 }
 
 /* For plain weights. */

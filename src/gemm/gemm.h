@@ -10,7 +10,7 @@
  *
  * Tasks are numbered in that order, so a worker keeps its loaded rows for many of them, and the
  * weights of its next task follow those of the present one. Workers share nothing and never wait.
- * The loops over k and over tiles are the engines' (int8/, float/). */
+ * The loops over k and over tiles are the engines' (int8/, lowbit/, float/). */
 #ifndef OW_GEMM_GEMM_H
 #define OW_GEMM_GEMM_H
 
@@ -18,6 +18,7 @@
 #include "gemm/float/float.h"
 #include "gemm/format.h"
 #include "gemm/int8/int8.h"
+#include "gemm/lowbit/lowbit.h"
 #include "gemm/quantize.h"
 #include "gemm/rows.h"
 
@@ -33,6 +34,7 @@ struct ow_gemm {
     int64_t scale_block;           /* the elements of a row that share a scale, or 0 for all */
     const ow_view *in_scale;       /* [m], if `in` is int8 already */
     const ow_view *in_block_scale; /* [m, scale blocks], if it has those too */
+    bool has_float_activations;    /* low-bit weights are widened, and the rows stay floats */
 };
 
 /* The rows [first, end). None of them lies in a group before `group`. */
@@ -66,6 +68,7 @@ struct ow_gemm_tiling {
     union {
         ow_i8_tiling int8;
         ow_float_tiling floats;
+        ow_lowbit_tiling lowbit;
     };
 };
 

@@ -195,6 +195,33 @@ OW_INLINE vi vi_load_uint8(const void *from) {
 #endif
 }
 
+/* 16 bytes in each 16 of a vector. */
+OW_INLINE vi vi_load_repeated(const void *from) {
+#if defined(__AVX512F__)
+    return (vi)_mm512_broadcast_i32x4(_mm_loadu_si128(from));
+#elif defined(__AVX2__)
+    return (vi)_mm256_broadcastsi128_si256(_mm_loadu_si128(from));
+#else
+    return vi_load(from);
+#endif
+}
+
+/* Each byte of `indices`, below 16, becomes that byte of a table from vi_load_repeated. */
+OW_INLINE vi vi_look_up(vi table, vi indices) {
+#if defined(__AVX512F__)
+    return (vi)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+#elif defined(__AVX2__)
+    return (vi)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+#elif defined(OW_TIER_NEON)
+    return (vi)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+#else
+    u8x16 bytes = (u8x16)indices;
+    for (int i = 0; i < 16; i++)
+        bytes[i] = ((u8x16)table)[bytes[i]];
+    return (vi)bytes;
+#endif
+}
+
 OW_INLINE void vi_store(void *to, vi value) {
     memcpy(to, &value, sizeof value);
 }

@@ -97,6 +97,29 @@ static inline ow_lowbit_matrix ow_lowbit_matrix_at(const char *packed) {
     return ow_lowbit_matrix_of(&header);
 }
 
+/* A place along k in a panel. */
+typedef struct ow_lowbit_cursor {
+    const char *prefix, *codes;
+    int64_t left; /* the k that remain of the scale group */
+} ow_lowbit_cursor;
+
+/* For k a multiple of 16. */
+static inline ow_lowbit_cursor ow_lowbit_cursor_at(const ow_lowbit_matrix *matrix,
+                                                   const char *panel, int64_t k) {
+    const int64_t group = k ? k / matrix->group_depth : 0, within = k - group * matrix->group_depth;
+    const char *prefix = panel + group * matrix->group_bytes;
+    return (ow_lowbit_cursor){prefix, prefix + matrix->prefix_bytes + within * matrix->bytes_per_k,
+                              matrix->group_depth - within};
+}
+
+/* Before the codes of `depth` more k are read, which must lie in one scale group. */
+OW_INLINE void ow_lowbit_cursor_enter(ow_lowbit_cursor *at, int64_t prefix_bytes,
+                                      int64_t group_depth, int64_t depth) {
+    if (at->left == 0)
+        *at = (ow_lowbit_cursor){at->codes, at->codes + prefix_bytes, group_depth};
+    at->left -= depth;
+}
+
 /* The input that goes with the codes' column c. Calls check the header alone, so the bound keeps a
  * damaged order from leading outside a row. */
 static inline int64_t ow_lowbit_input_of(const ow_lowbit_matrix *matrix, const char *packed,

@@ -1,0 +1,37 @@
+/* What the low-bit tiers of x86 share, on 256-bit or 512-bit vectors. A zero is an int16 in both
+ * halves of its lane, where it meets the two sums of a run. See body.h. */
+#ifndef OW_GEMM_LOWBIT_TILES_X86_H
+#define OW_GEMM_LOWBIT_TILES_X86_H
+
+#include "gemm/lowbit/tiles/decode.h"
+
+enum { MR = 6 };
+
+typedef uint16_t halves __attribute__((vector_size(sizeof(vi))));
+
+OW_INLINE vi splat_zero(int zero) {
+    return vi_splat(zero * 0x10001);
+}
+
+/* An index with bit 7 set gives 0. On AVX2, the 8 bytes after the zeros are other zeros or codes.
+ */
+OW_INLINE vi load_zeros(const char *bytes) {
+    return vi_look_up(vi_load_repeated(bytes), (vi)((vu)vi_lanes() * 0x10001 | 0x80008000));
+}
+
+OW_INLINE vi load_sums(const ow_lowbit_run *run) {
+    int32_t both;
+    memcpy(&both, run->sums, sizeof both);
+    return vi_splat(both);
+}
+
+/* In each lane, the sum of the products of its two int16. */
+OW_INLINE vi pair_products(vi a, vi b) {
+#ifdef __AVX512F__
+    return (vi)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#else
+    return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#endif
+}
+
+#endif
