@@ -31,7 +31,7 @@ _INT8_BOUND = 0.3
 def check_agreement(model: Any, decoder: Decoder, cache_name: str) -> type:
     """Gives the class of the model's output, or an `UnrecognisedError`."""
     error, place, output_class = disagreement(model, decoder, cache_name)
-    if not error <= (_INT8_BOUND if decoder.is_int8 else _BOUNDS[decoder.dtype]):
+    if not error <= (_INT8_BOUND if decoder.is_quantized else _BOUNDS[decoder.dtype]):
         raise UnrecognisedError(f"our step differs from its `forward` by {error:.2g} in {place}")
     return output_class
 

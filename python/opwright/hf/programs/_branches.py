@@ -227,6 +227,9 @@ def _experts_of(source: Source, module: Any, width: int) -> tuple[tuple[Tensor, 
     names = _experts.weight_names(module)
     first_bias, second_bias = (source.optional_tensor(module, f"{name}_bias") for name in names)
     options = {"gate_up_bias": first_bias, "down_bias": second_bias, **settings["activation"]}
+    if isinstance(module, _experts.GroupExperts):
+        options["activations"] = source.attribute(module, "activations")
+        return tuple(source.packed(module, name) for name in names), options
     if not isinstance(module, _experts.QuantExperts):
         matrices = (source.floats(module, name).detach() for name in names)
         return tuple(_experts.as_out_by_in(module, matrix) for matrix in matrices), options

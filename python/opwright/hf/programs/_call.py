@@ -52,7 +52,7 @@ class Signature:
         is_eager = transformers_private.attention_implementation_of(config) == "eager"
         attentions = [layer.attention for layer in decoder.layers if layer.attention]
         self._pads_differently = is_eager and any(a.sinks is None for a in attentions)
-        self._is_int8 = decoder.is_int8
+        self._is_quantized = decoder.is_quantized
 
     def wants_tuple(self, kwargs: dict[str, Any]) -> bool:
         return kwargs.get("return_dict", self._return_dict) is False
@@ -70,7 +70,7 @@ class Signature:
         if tokens is None:
             return None
         rows, count = tokens.shape[:2]
-        if not self._is_int8 and amx_is_faster(self._dtype, rows * count):
+        if not self._is_quantized and amx_is_faster(self._dtype, rows * count):
             return None
 
         mask, padding, length = given.get("attention_mask"), None, None

@@ -21,9 +21,10 @@ class Projection:
 
     inputs: int
     outputs: int
-    weight: Tensor  # floats [outputs, inputs], or packed int8
+    weight: Tensor  # floats [outputs, inputs], or packed int8 or low-bit codes
     bias: Tensor | None
     scale: Tensor | None = None  # of each int8 channel
+    activations: Any = None  # that of `group_linear`, for low-bit codes
     multiplier: float = 1.0  # of its result
     adapter: tuple[Projection, Projection] | None = None  # a low-rank product that is added
 
@@ -95,7 +96,7 @@ class Moe:
     router: Projection
     routing: Mapping[str, Any]  # the keywords of `moe_gate`, or that of `moe_sparsemixer`
     weights: tuple[Tensor, ...]  # both matrices; int8 ones are each followed by their scales
-    options: Mapping[str, Any]  # the keywords of `moe_experts` or `quant_moe_experts`
+    options: Mapping[str, Any]  # the keywords of the op for such `weights`
     routes_in_float32: bool = False
     latent: tuple[Projection, Projection] | None = None  # into the experts' width, and back
 
@@ -136,7 +137,7 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Embedding:
-    weight: Tensor
+    weight: Tensor  # floats, or packed low-bit codes; so are `positions`
     row_scale: float  # of rows that are looked up
     scale: float  # of those, and of embeddings that the caller gives
     positions: Tensor | None  # learned ones
@@ -160,7 +161,7 @@ class Decoder:
     attributes: tuple[tuple[Module, str], ...]
 
     @property
-    def is_int8(self) -> bool:
+    def is_quantized(self) -> bool:
         return not all(tensor.is_floating_point() for tensor in self.tensors)
 
     def position_inputs(self, position_ids: Tensor) -> tuple[Tensor, ...]:

@@ -24,7 +24,8 @@ from opwright.hf.programs._decoder import (
     SharedTransformer,
 )
 from opwright.hf.programs._families import FAMILIES, BlockNames, Family
-from opwright.hf.programs._source import Source
+from opwright.hf.programs._source import EMBEDDINGS, Source
+from opwright.nn import GroupEmbedding
 
 
 def family_of(model: Any) -> Family | None:
@@ -57,7 +58,7 @@ def read_decoder(model: Any) -> Decoder:
     return Decoder(
         dtype=source.dtype,
         residual_dtype=torch.float32 if is_residual_wide else source.dtype,
-        width=embedding.weight.shape[1],
+        width=_width(source),
         embedding=embedding,
         rotaries=tuple(source.rotaries.values()),
         log_rates=tuple(source.log_rates),
@@ -94,10 +95,18 @@ def _embedding(source: Source) -> Embedding:
     return Embedding(weight, row_scale, scale, positions)
 
 
+def _width(source: Source) -> int:
+    module = source.child(source.model, source.family.embedding)
+    width: int = module.embedding_dim if isinstance(module, GroupEmbedding) else module.weight.shape[1]
+    return width
+
+
 def _table(source: Source, name: str) -> tuple[Tensor, float]:
     """The rows, and their scale."""
     module = source.child(source.model, name)
-    is_scaled = source.kind(module, nn.Embedding, "ScaledWordEmbedding") is not nn.Embedding
+    if (kind := source.kind(module, *EMBEDDINGS)) is GroupEmbedding:
+        return source.packed(module, "weight"), float(source.attribute(module, "embed_scale"))
+    is_scaled = kind is not nn.Embedding
     if source.attribute(module, "max_norm") is not None:
         raise source.refusal(module, "has a `max_norm`")
     scale = source.tensor(module, "embed_scale").to(source.dtype) if is_scaled else 1

@@ -17,9 +17,12 @@ from opwright.hf.layers._swap import UnrecognisedError, innermost, original_of
 from opwright.hf.programs._decoder import Activation, Norm, Projection
 from opwright.hf.programs._families import Family
 from opwright.hf.programs._rotary import Rotary
-from opwright.nn import QuantLinear
+from opwright.nn import GroupEmbedding, GroupLinear, QuantLinear
 from opwright.nn._codes import FrozenCodes
+from opwright.nn._group_weights import buffer_for
 
+EMBEDDINGS = nn.Embedding, "ScaledWordEmbedding", GroupEmbedding
+_LINEAR = nn.Linear, Conv1D, QuantLinear, GroupLinear
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8
 PLAIN_TENSORS = Tensor, nn.Parameter, FrozenCodes
 
@@ -60,8 +63,9 @@ class Source:
         self.attributes: dict[tuple[nn.Module, str], None] = {}
         self.rotaries: dict[str | None, Rotary] = {}  # by the type of layer
         self.log_rates: list[Tensor] = []
-        embedding = self.child(model, family.embedding, nn.Embedding, "ScaledWordEmbedding")
-        self.dtype = self.tensor(embedding, "weight").dtype
+        embedding = self.child(model, family.embedding, *EMBEDDINGS)
+        is_low_bit = isinstance(embedding, GroupEmbedding)
+        self.dtype = self.tensor(embedding, "_no_rows" if is_low_bit else "weight").dtype
 
     def refusal(self, module: nn.Module, reason: str) -> UnrecognisedError:
         name = self._names[module]
@@ -147,14 +151,21 @@ class Source:
             raise self.refusal(module, f"is {tensor.dtype}, and the embeddings are {self.dtype}")
         return tensor
 
+    def packed(self, module: nn.Module, name: str) -> Tensor:
+        """A low-bit matrix, or a stack of them."""
+        return self.tensor(module, buffer_for(name))
+
     # ---- The children that all parts of a model have ----
 
     def projection(self, owner: nn.Module, name: str) -> Projection:
-        kind = self.kind(module := self.child(owner, name), nn.Linear, Conv1D, QuantLinear)
+        kind = self.kind(module := self.child(owner, name), *_LINEAR)
         bias = self.optional_tensor(module, "bias")
         if kind is QuantLinear:
             packed, scale = self.tensor(module, "_packed"), self.tensor(module, "weight_scale")
             return Projection(module.in_features, module.out_features, packed, bias, scale[:, 0])
+        if kind is GroupLinear:
+            sizes, packed = (module.in_features, module.out_features), self.packed(module, "weight")
+            return Projection(*sizes, packed, bias, activations=self.attribute(module, "activations"))
         weight = self.floats(module, "weight")
         weight = weight.detach().T if kind is Conv1D else weight
         return Projection(weight.shape[1], weight.shape[0], weight, bias)

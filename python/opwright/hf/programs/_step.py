@@ -55,10 +55,18 @@ def _embed(decoder: Decoder, tokens: Any, extra: Sequence[Any]) -> tuple[Any, An
     """Those of the tokens, and of their positions if the model has any."""
     embedding = decoder.embedding
     if tokens.ndim == 2:
-        tokens = opwright.embedding(tokens, embedding.weight, scale=embedding.row_scale)
+        tokens = _look_up(decoder, embedding.weight, tokens, embedding.row_scale)
     if embedding.positions is None:
         return tokens, None
-    return tokens, opwright.embedding(extra[0], embedding.positions)
+    return tokens, _look_up(decoder, embedding.positions, extra[0])
+
+
+def _look_up(decoder: Decoder, table: Any, ids: Any, scale: float = 1.0) -> Any:
+    if table.is_floating_point():
+        return opwright.embedding(ids, table, scale=scale)
+    dtype: Any = decoder.dtype
+    rows = opwright.group_embedding(ids, table, embedding_dim=decoder.width, out_dtype=dtype)
+    return _times(rows, scale=scale)
 
 
 def _enter(norm: Norm | None, x: Any, scale: float, residual: Any) -> Any:
@@ -133,6 +141,8 @@ def _project(layer: Projection, x: Any, out: Any = None) -> Any:
 
 
 def _product(layer: Projection, x: Any, out: Any = None) -> Any:
+    if layer.activations is not None:
+        return opwright.group_linear(x, layer.weight, layer.bias, layer.activations, out=out)
     if layer.scale is None:
         return opwright.linear(x, layer.weight, layer.bias, out=out)
     block_size = block_size_for(layer.inputs)
@@ -293,11 +303,16 @@ def _moe(moe: Moe, x: Any) -> Any:
     rows = x.reshape(batch * length, width)
     gate: Any = opwright.moe_sparsemixer if "jitter_eps" in moe.routing else opwright.moe_gate
     routes = gate(_logits(moe, rows), **moe.routing)
-    experts: Any = opwright.moe_experts if len(moe.weights) == 2 else opwright.quant_moe_experts
     rows = _project(moe.latent[0], rows) if moe.latent else rows
-    rows = experts(rows, *routes, *moe.weights, **moe.options)
+    rows = _experts_op(moe.weights[0].dtype)(rows, *routes, *moe.weights, **moe.options)
     rows = _project(moe.latent[1], rows) if moe.latent else rows
     return rows.reshape(batch, length, width)
+
+
+def _experts_op(weights: torch.dtype) -> Any:
+    if weights == torch.uint8:
+        return opwright.group_moe_experts
+    return opwright.quant_moe_experts if weights == torch.int8 else opwright.moe_experts
 
 
 def _logits(moe: Moe, rows: Any) -> Any:
