@@ -141,6 +141,12 @@ QUANTIZING = Feature(
 TIED_WEIGHT_TABLES = "_tied_weights_keys", "all_tied_weights_keys"
 
 
+def class_ties_of(model: Any) -> dict[str, str]:
+    """The source of each tied weight, before anything was untied. Some names are patterns."""
+    ties = getattr(type(model), "_tied_weights_keys", None)
+    return ties if isinstance(ties, dict) else {}
+
+
 def float32_modules_of(module: Any) -> Any:
     return getattr(module, "_keep_in_fp32_modules_strict", None) or ()
 

@@ -64,7 +64,9 @@ class Groups:
 
     @torch.inference_mode(False)  # in that mode the result would have no version to watch
     def pack(self) -> Tensor:
-        packed: Tensor = opwright.pack_groups(**vars(self))
+        # The function refuses meta tensors. For the operator, they have a shape like any other.
+        pack = torch.ops.opwright.pack_groups if self.codes.is_meta else opwright.pack_groups
+        packed: Tensor = pack(**vars(self))
         return packed
 
     @classmethod
@@ -126,4 +128,6 @@ def look_up(ids: Tensor, packed: Tensor, in_features: int, dtype: torch.dtype) -
 
 
 def dequantize(packed: Tensor, in_features: int, dtype: torch.dtype) -> Tensor:
+    if packed.is_meta:
+        return packed.new_empty(len(packed), in_features, dtype=dtype)
     return look_up(torch.arange(len(packed), device=packed.device), packed, in_features, dtype)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from opwright.nn import Groups
 
 PACKED = "pack-quantized"
-_UNPACKED, _FP8 = "int-quantized", "float-quantized"
+UNPACKED, _FP8 = "int-quantized", "float-quantized"
 _MXFP4, _NVFP4 = "mxfp4-pack-quantized", "nvfp4-pack-quantized"
 _TWICE_E2M1 = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
 
@@ -21,12 +21,12 @@ def _format_of(groups: Groups, is_tied: bool) -> str:
         return _FP8
     if groups.table is not None:
         return _NVFP4 if groups.scale_kind == "e4m3" else _MXFP4
-    return _UNPACKED if is_tied and groups.bits == 8 and groups.order is None else PACKED
+    return UNPACKED if is_tied and groups.bits == 8 and groups.order is None else PACKED
 
 
 def can_be_tied(groups: Groups) -> bool:
     """transformers ties the tensor `weight`, which only the formats with a byte a code have."""
-    return _format_of(groups, is_tied=True) in (_UNPACKED, _FP8)
+    return _format_of(groups, is_tied=True) in (UNPACKED, _FP8)
 
 
 def scheme_of(groups: Groups, is_tied: bool = False) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def scheme_of(groups: Groups, is_tied: bool = False) -> dict[str, Any]:
     stored_as, size = _format_of(groups, is_tied), groups.group_size
     weights: dict[str, Any] = {
         "num_bits": groups.bits,
-        "type": "int" if stored_as in (PACKED, _UNPACKED) else "float",
+        "type": "int" if stored_as in (PACKED, UNPACKED) else "float",
         "symmetric": groups.zero is None,
         "dynamic": False,
     }

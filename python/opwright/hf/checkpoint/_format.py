@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from opwright.hf.checkpoint import _low_bit, _low_bit_config
 from opwright.hf.layers import _experts
 from opwright.hf.layers._linear import LINEAR
 from opwright.hf.layers._swap import names_in, original_of
-from opwright.nn import QuantLinear
+from opwright.nn import GroupLinear, QuantLinear
 from opwright.nn._quantized import Quantized
 
 KEYS = "quantization_config", "compression_config"  # early writers used the second
@@ -85,25 +86,28 @@ def _ignore(model: Any, weight_names: Iterable[str]) -> list[str]:
         names += [*(prefix + name for name in names), "lm_head"]
     else:
         names += [name.removeprefix(prefix) for name in names]
-    int8 = {key.rpartition(".")[0] for key in int8_weights(model)}
-    int8_experts = set(map(experts_holding, int8))
+    modules = model.named_modules(remove_duplicate=False)
+    quantized = {name for name, module in modules if is_quantized(module)}
+    quantized_experts = set(map(experts_holding, quantized))
     entries = []
     for name in names:
-        if (experts := experts_holding(name)) and experts not in int8_experts:
+        if (experts := experts_holding(name)) and experts not in quantized_experts:
             entries.append(entry_for_all_in(experts))
-        elif name not in int8:
+        elif name not in quantized:
             entries.append(name)
     return list(dict.fromkeys(entries))
 
 
 def _unsupported_by_transformers(model: torch.nn.Module) -> str | None:
-    """The int8 layers that transformers would misread. It supports int8 only in `nn.Linear`."""
+    """Layers that transformers would misread. It supports no codes in `Conv1D`."""
     for module in model.modules():
         if isinstance(module, _experts.QuantExperts):
             return "int8 experts"
         makes_conv1d = "Conv1D" in names_in(original_of(module).__init__)
-        if makes_conv1d and any(map(is_quantized, module.children())):
-            return "int8 Conv1D layers"
+        if makes_conv1d and any(
+            isinstance(c, QuantLinear | GroupLinear) for c in module.children()
+        ):
+            return "quantized Conv1D layers"
     return None
 
 
@@ -122,38 +126,46 @@ def is_ours(description: Any) -> bool:
     """Whether `describe` may have written this `quantization_config`."""
     groups = description.get("config_groups") if isinstance(description, dict) else None
     scheme = groups.get("group_0") if isinstance(groups, dict) else None
-    return isinstance(scheme, dict) and _SCHEME.items() <= scheme.items()
+    if not isinstance(scheme, dict):
+        return False
+    return _SCHEME.items() <= scheme.items() or scheme.get("input_activations", ...) is None
 
 
-def describe(
-    model: Any, config: Any, stored_floats: Iterable[str] = (), unreadable: str | None = None
-) -> None:
-    """Writes into `config` which of the model's layers are int8.
+def describe(model: Any, config: Any, stored_floats: Iterable[str] | None = None) -> None:
+    """Writes into `config` which of the model's layers are quantized, and how.
 
     Args:
-        stored_floats: The names under which the `float_weights` are stored. vLLM matches `ignore`
-            against those, and transformers against the names in the model.
-        unreadable: A stored tensor that transformers would misread.
+        stored_floats: When saving, the names under which the `float_weights` are stored. vLLM
+            matches stored names, and transformers those in the model.
     """
-    scheme = copy.deepcopy(_SCHEME)
-    if unreadable := _unsupported_by_transformers(model) or unreadable:
-        scheme[_UNREADABLE_KEY] = f"transformers cannot read {unreadable}"
+    low_bit = _low_bit.weights_of(model)
+    groups = [copy.deepcopy(_SCHEME)] if int8_weights(model) else []
+    groups += _low_bit_config.config_groups(model, low_bit.values(), stored_floats is not None)
     remove_from(config)
     config.quantization_config = {
         "quant_method": "compressed-tensors",
-        "format": _FORMAT,
+        "format": _low_bit_config.format_of(groups),
         "quantization_status": "compressed",
-        "config_groups": {"group_0": scheme},
-        "ignore": _ignore(model, [*float_weights(model), *stored_floats]),
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": _ignore(model, [*float_weights(model), *(stored_floats or ())]),
         "kv_cache_scheme": None,
     }
+    mark_unreadable(config, _unsupported_by_transformers(model))
     # The flag governs all of a model's ties, and some encoder-decoders also take it to mean that
     # they scale their output. Where it stays, transformers sees that the two tensors differ.
     is_head_int8 = isinstance(model.get_output_embeddings(), QuantLinear)
-    if is_head_int8 and not model.all_tied_weights_keys and not config.is_encoder_decoder:
+    is_only_tie = is_head_int8 and not model.all_tied_weights_keys and not config.is_encoder_decoder
+    if is_only_tie or _low_bit.drops_ties(model, low_bit):
         for part in (config, config.get_text_config(decoder=True)):
             if getattr(part, "tie_word_embeddings", False):
                 part.tie_word_embeddings = False
+
+
+def mark_unreadable(config: Any, what: str | None) -> None:
+    """Makes `from_pretrained` raise, where it would misread `what`."""
+    if what:
+        scheme = config.quantization_config["config_groups"]["group_0"]
+        scheme.setdefault(_UNREADABLE_KEY, f"transformers cannot read {what}")
 
 
 def _unshare_config(model: Any) -> Any:
@@ -172,5 +184,5 @@ def describe_in_config(model: torch.nn.Module) -> None:
     if not isinstance(model, PreTrainedModel):
         for child in model.children():
             describe_in_config(child)
-    elif int8_weights(model):
+    elif any(map(is_quantized, model.modules())):
         describe(model, _unshare_config(model))

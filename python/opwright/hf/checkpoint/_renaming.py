@@ -80,6 +80,12 @@ def scales_as_stored(model: Any, scales: dict[str, Tensor]) -> dict[str, Tensor]
     return {f"{key}_scale": s[:, None] if s.ndim == 1 else s for key, s in stored.items()}
 
 
+def converted_on_loading(model: Any, keys: Iterable[str]) -> list[str]:
+    """Those of these stored weights that a rule would stack, join, split or transpose."""
+    rules = _rules_of(model)
+    return [key for key in keys if rename_source_key(key, *rules)[1]]
+
+
 def misread_by_transformers(model: Any, codes: Iterable[str], floats: Iterable[str]) -> str | None:
     """A tensor that its own loader would not bring to its layer, given these stored weights.
 

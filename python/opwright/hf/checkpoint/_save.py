@@ -1,4 +1,4 @@
-"""`save_pretrained` of a model that may hold int8 layers.
+"""`save_pretrained` of a model that may hold quantized layers.
 
 What is written follows from the layers that the model has at that moment, whether it is the model
 that was quantized, a part of it, or a larger one. `opwright.nn` routes the method here.
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from opwright import _output
 from opwright.hf import _private as transformers_private
-from opwright.hf.checkpoint import _format, _llama4
+from opwright.hf.checkpoint import _format, _llama4, _low_bit, _low_bit_config
 from opwright.hf.checkpoint._files import CONFIG
 from opwright.hf.checkpoint._renaming import as_stored, misread_by_transformers, scales_as_stored
 from opwright.hf.layers._swap import with_globals
@@ -25,15 +25,18 @@ from opwright.nn import QuantLinear
 
 # An old single file would be read in place of new shards.
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+# Those of other quantizers, which would describe the old weights.
+_SETTINGS_FILES = "quantize_config.json", "quant_config.json", "hf_quant_config.json"
 
 
 def save(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`original` is transformers' method."""
     # With an adapter loaded, transformers writes the adapter alone.
-    if not _format.int8_weights(model) or transformers_private.has_adapter_loaded(model):
+    is_float = not any(map(_format.is_quantized, model.modules()))
+    if is_float or transformers_private.has_adapter_loaded(model):
         return original(_as_float(model), *args, **kwargs)
     options = inspect.signature(original).bind(model, *args, **kwargs).arguments
-    return _save_int8(original, options.pop("self"), **options.pop("kwargs", {}), **options)
+    return _save_quantized(original, options.pop("self"), **options.pop("kwargs", {}), **options)
 
 
 def _with_own_config(model: Any) -> Any:
@@ -46,14 +49,18 @@ def _with_own_config(model: Any) -> Any:
 def _as_float(model: Any) -> Any:
     """A float model may share its config with a quantized one, as a base model does with a head."""
     is_marked = _format.is_ours(getattr(model.config, "quantization_config", None))
-    if not is_marked or any(tensor.dtype == torch.int8 for tensor in model.parameters()):
+    if not is_marked or any(_is_codes(tensor) for tensor in model.parameters()):
         return model
     view = _with_own_config(model)
     _format.remove_from(view.config)
     return view
 
 
-def _save_int8(
+def _is_codes(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.int32 or tensor.element_size() == 1
+
+
+def _save_quantized(
     original: Any,
     model: Any,
     save_directory: Any,
@@ -63,38 +70,62 @@ def _save_int8(
     transformers_private.SAVING.check()
     folder = Path(save_directory)
     if getattr(model, "hf_quantizer", None):
-        raise ValueError("save_pretrained: the model mixes our int8 layers with another scheme")
+        raise ValueError(
+            "save_pretrained: the model mixes our quantized layers with another scheme"
+        )
     if options.get("distributed_checkpoint"):
-        raise ValueError("save_pretrained: int8 layers do not take `distributed_checkpoint`")
+        raise ValueError("save_pretrained: quantized layers do not take `distributed_checkpoint`")
     if options.get("variant") and ((folder / CONFIG).exists() or _weight_files(folder)):
         raise ValueError(
             f"save_pretrained: the variants in {folder} would share one {CONFIG}; "
-            "give the int8 model a folder of its own"
+            "give the quantized model a folder of its own"
         )
     if (state := options.get("state_dict")) is not None:
         _check_codes(model, state)
     view = _with_own_config(model)
-    # Some models do not store a head, taking it to be tied.
-    transformers_private.always_save(view, _format.int8_weights(model))
-    codes, floats = _stored_names(view)
-    if not save_original_format or not set(codes).isdisjoint(floats):
-        # One stored tensor cannot join int8 layers and float ones.
-        transformers_private.save_without_renaming(view)
-        codes, floats = _stored_names(view)
-    _format.describe(view, view.config, floats, misread_by_transformers(view, codes, floats))
+    low_bit = _describe(view, save_original_format)
+    entries = {}
+    if low_bit:
+        options["state_dict"] = state = dict(model.state_dict() if state is None else state)
+        entries = _low_bit.take_entries(low_bit, state)
+
+    def convert(view: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        return _stored_tensors(view, state) | _low_bit.stored_tensors(view, low_bit, entries)
+
     if options.get("push_to_hub"):
         options.setdefault("repo_id", folder.name)  # not the name of the scratch folder
 
-    write = with_globals(original, {transformers_private.SAVE_CONVERSION: _stored_tensors})
+    write = with_globals(original, {transformers_private.SAVE_CONVERSION: convert})
     if not model.should_save_on_this_rank(options.get("is_main_process", True)):
         write(view, folder, **options)  # it writes nothing, but the ranks may wait for each other
         return
 
-    with _output.new_folder(folder, [], lambda: _weight_files(folder)) as new:
+    with _output.new_folder(folder, [], lambda: _outdated_files(folder)) as new:
         write(view, new, **options)
     # Scripts often save the config again by itself, which must not undo its description.
     _format.describe_in_config(model)
+    model.config.quantization_config = view.config.quantization_config
     model.config.architectures = view.config.architectures
+
+
+def _describe(view: Any, save_original_format: bool) -> dict[str, _low_bit.Weight]:
+    """Chooses the names in the checkpoint, and writes its config. Gives the low-bit weights."""
+    # Some models do not store a head, taking it to be tied.
+    low_bit = _low_bit.weights_of(view)
+    parted = [head for head, source in _low_bit.declared_ties(view).items() if source in low_bit]
+    transformers_private.always_save(view, [*_format.int8_weights(view), *parted])
+    if not save_original_format or _low_bit_config.prefers_own_names(view, low_bit.values()):
+        transformers_private.save_without_renaming(view)
+    codes, floats = _stored_names(view)
+    if not set(codes).isdisjoint(
+        floats
+    ):  # one stored tensor cannot join int8 layers and float ones
+        transformers_private.save_without_renaming(view)
+        codes, floats = _stored_names(view)
+    _format.describe(view, view.config, floats)
+    _format.mark_unreadable(view.config, _low_bit_config.unreadable(view, low_bit.values()))
+    _format.mark_unreadable(view.config, misread_by_transformers(view, codes, floats))
+    return low_bit
 
 
 def _check_codes(model: Any, state: dict[str, Tensor]) -> None:
@@ -107,6 +138,10 @@ def _check_codes(model: Any, state: dict[str, Tensor]) -> None:
 
 def _weight_files(folder: Path) -> set[str]:
     return {path.name for path in folder.glob("model*") if _WEIGHT_FILE.fullmatch(path.name)}
+
+
+def _outdated_files(folder: Path) -> set[str]:
+    return _weight_files(folder) | {name for name in _SETTINGS_FILES if (folder / name).exists()}
 
 
 def _stored_names(model: Any) -> tuple[list[str], list[str]]:

@@ -97,7 +97,9 @@ def _embedding(source: Source) -> Embedding:
 
 def _width(source: Source) -> int:
     module = source.child(source.model, source.family.embedding)
-    width: int = module.embedding_dim if isinstance(module, GroupEmbedding) else module.weight.shape[1]
+    width: int = (
+        module.embedding_dim if isinstance(module, GroupEmbedding) else module.weight.shape[1]
+    )
     return width
 
 

@@ -165,7 +165,9 @@ class Source:
             return Projection(module.in_features, module.out_features, packed, bias, scale[:, 0])
         if kind is GroupLinear:
             sizes, packed = (module.in_features, module.out_features), self.packed(module, "weight")
-            return Projection(*sizes, packed, bias, activations=self.attribute(module, "activations"))
+            return Projection(
+                *sizes, packed, bias, activations=self.attribute(module, "activations")
+            )
         weight = self.floats(module, "weight")
         weight = weight.detach().T if kind is Conv1D else weight
         return Projection(weight.shape[1], weight.shape[0], weight, bias)

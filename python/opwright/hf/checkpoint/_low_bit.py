@@ -1,0 +1,187 @@
+"""The low-bit weights of a model, and the tensors that a checkpoint holds for them.
+
+transformers' rules may rename a weight, or split a stack into a layer for each expert. They cannot
+work on codes, but a column of row numbers goes through them as the weight would.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from opwright.hf import _private as transformers_private
+from opwright.hf.checkpoint import _compressed
+from opwright.hf.checkpoint._renaming import as_stored
+from opwright.hf.layers import _experts
+from opwright.nn import Groups
+from opwright.nn._codes import unlinked
+from opwright.nn._group_state import FIELDS, Entries, entries_in, faults_of_groups, groups_of
+from opwright.nn._group_weights import HoldsGroups
+
+_PER_WEIGHT = 1 << 40  # a row's number is that of its weight times this, plus its index there
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """
+    Attributes:
+        key: The name that it has in the float model.
+        shape: [outputs, inputs], after the experts of a stack.
+        source: The key of the embedding whose matrix it shares, or else its own.
+        is_tied: Whether the config ties it to another, and its codes have a form that allows that.
+        is_omitted: Whether its codes are those of that other, and so are not stored again.
+    """
+
+    key: str
+    module: Any
+    shape: tuple[int, ...]
+    form: Groups
+    source: str
+    is_tied: bool = False
+    is_omitted: bool = False
+
+    @property
+    def is_experts(self) -> bool:
+        return len(self.shape) == 3
+
+    def scheme(self) -> dict[str, Any]:
+        return _compressed.scheme_of(self.form, self.is_tied)
+
+    def in_float_layout(self, tensor: Tensor) -> Tensor:
+        return _experts.as_out_by_in(self.module, tensor) if self.is_experts else tensor
+
+    def placeholder(self) -> Tensor:
+        return self.in_float_layout(torch.empty(self.shape, device="meta"))
+
+
+def declared_ties(model: Any) -> dict[str, str]:
+    """What transformers would tie in a new model with this config: the source of each weight."""
+    ties = {}
+    for name, part in model.named_modules(remove_duplicate=False):
+        if isinstance(part, PreTrainedModel) and getattr(part.config, "tie_word_embeddings", False):
+            prefix, own = f"{name}." if name else "", transformers_private.class_ties_of(part)
+            ties |= {prefix + target: prefix + source for target, source in own.items()}
+    return ties
+
+
+def weights_of(model: Any) -> dict[str, Weight]:
+    """By their keys. It reads no values."""
+    places = [
+        (n, m) for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, HoldsGroups)
+    ]
+    names = {module: name for name, module in reversed(places)}
+    weights = {}
+    for name, module in places:
+        for own, matrices in module._matrices().items():
+            key = f"{name}.{own}"
+            source = f"{names[module._lender]}.{own}" if module._lender in names else key
+            weights[key] = Weight(key, module, matrices.shape, matrices.form, source)
+    for target, source in ({} if drops_ties(model, weights) else declared_ties(model)).items():
+        for key in weights.keys() & {target, source}:
+            if _compressed.can_be_tied(weights[key].form):
+                is_omitted = key == target and weights[key].source == source
+                weights[key] = replace(weights[key], is_tied=True, is_omitted=is_omitted)
+    return weights
+
+
+def drops_ties(model: Any, weights: dict[str, Weight]) -> bool:
+    """Whether the checkpoint's `tie_word_embeddings` must be false, and can be.
+
+    The flag governs all of a model's ties, and some encoder-decoders also take it to mean that they
+    scale their output.
+    """
+
+    def holds(target: str, source: str) -> bool:
+        weight = weights.get(target)
+        return bool(weight and weight.source == source and _compressed.can_be_tied(weight.form))
+
+    ties = declared_ties(model).items()
+    if all(holds(*tie) for tie in ties if weights.keys() & tie):
+        return False
+    has_others = any(not weights.keys() & tie for tie in model.all_tied_weights_keys.items())
+    return not has_others and not model.config.is_encoder_decoder
+
+
+def stored_keys(model: Any, weights: list[Weight]) -> dict[str, Tensor]:
+    """The float tensors that would be stored for them, on the meta device."""
+    return as_stored(model, {weight.key: weight.placeholder() for weight in weights})
+
+
+# ---- From a state dict to stored tensors ----
+
+
+def take_entries(weights: dict[str, Weight], state: dict[str, Tensor]) -> dict[str, Entries]:
+    """Moves the entries of these weights out of `state`, which may be that of a part of the model.
+
+    A head that shares a matrix goes with its embedding.
+    """
+    taken = {}
+    for key, weight in weights.items():
+        if weight.source == key:
+            for fault in faults_of_groups(state, key, weight.shape):
+                raise ValueError(f"save_pretrained: `state_dict` does not fit: {fault}")
+            if entries := entries_in(state, key):
+                taken[key] = {field: unlinked(tensor) for field, tensor in entries.items()}
+        for field in FIELDS:
+            state.pop(f"{key}_{field}", None)
+    return {key: taken[weight.source] for key, weight in weights.items() if weight.source in taken}
+
+
+def stored_tensors(
+    model: Any, weights: dict[str, Weight], entries: dict[str, Entries]
+) -> dict[str, Tensor]:
+    """It uses up `entries`, so that the codes are not held twice."""
+    stored = {}
+    for weight, places in _places(model, [weights[key] for key in entries]).items():
+        own = entries.pop(weight.key)
+        for key, rows in places.items():
+            try:
+                tensors = _tensors_for(weight, own, rows)
+            except ValueError as error:
+                raise ValueError(f"save_pretrained: `{key}` cannot be stored: {error}") from None
+            if weight.source != weight.key:  # safetensors refuses tensors that share memory
+                omitted = "weight" if weight.is_omitted else None
+                tensors = {role: t.clone() for role, t in tensors.items() if role != omitted}
+            stored |= {key + role.removeprefix("weight"): t for role, t in tensors.items()}
+    return stored
+
+
+def _places(model: Any, weights: list[Weight]) -> dict[Weight, dict[str, Tensor]]:
+    """For each weight, the rows that each stored matrix [n] or stack [E, n] takes from it."""
+    columns = {}
+    for number, weight in enumerate(weights):
+        rows = torch.arange(torch.Size(weight.shape[:-1]).numel(), device="cpu")
+        column = rows.view(*weight.shape[:-1], 1) + number * _PER_WEIGHT
+        columns[weight.key] = weight.in_float_layout(column)
+    places: dict[Weight, dict[str, Tensor]] = {weight: {} for weight in weights}
+    shapes = stored_keys(model, weights)
+    for key, column in as_stored(model, columns).items():
+        number, *others = (column // _PER_WEIGHT).unique().tolist()
+        weight, shape = weights[number], shapes[key].shape
+        if others or len(shape) not in (2, 3) or column.numel() * weight.shape[-1] != shape.numel():
+            raise ValueError(
+                f"save_pretrained: `{key}` is not whole rows of one low-bit weight; "
+                "pass save_original_format=False"
+            )
+        places[weight][key] = (column % _PER_WEIGHT).reshape(*shape[:-2], -1)
+    return places
+
+
+def _tensors_for(weight: Weight, entries: Entries, rows: Tensor) -> dict[str, Tensor]:
+    if rows.ndim == 2:
+        parts = [_tensors_for(weight, entries, one) for one in rows]
+        return {role: torch.stack([part[role] for part in parts]) for role in parts[0]}
+    n = weight.shape[-2]
+    expert, *others = (rows // n).unique().tolist()
+    if others:
+        raise ValueError("it has rows of several experts; pass save_original_format=False")
+    groups = groups_of(entries, expert if weight.is_experts else ()).rows(rows % n)
+    if groups.codes.is_meta:
+        raise ValueError("it is on the meta device")
+    if _compressed.scheme_of(groups, weight.is_tied) != weight.scheme():
+        raise ValueError("`state_dict` has it in another format than its layer")
+    return _compressed.tensors_of(groups, weight.is_tied)
