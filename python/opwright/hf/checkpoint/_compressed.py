@@ -16,28 +16,29 @@ _MXFP4, _NVFP4 = "mxfp4-pack-quantized", "nvfp4-pack-quantized"
 _TWICE_E2M1 = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
 
 
-def _format_of(groups: Groups, is_tied: bool) -> str:
+def _format_of(groups: Groups, needs_weight: bool) -> str:
     if groups.kind == "e4m3":
         return _FP8
     if groups.table is not None:
         return _NVFP4 if groups.scale_kind == "e4m3" else _MXFP4
-    return UNPACKED if is_tied and groups.bits == 8 and groups.order is None else PACKED
+    return UNPACKED if needs_weight and groups.order is None else PACKED
 
 
-def can_be_tied(groups: Groups) -> bool:
-    """transformers ties the tensor `weight`, which only the formats with a byte a code have."""
-    return _format_of(groups, is_tied=True) in (UNPACKED, _FP8)
+def can_keep_weight(groups: Groups) -> bool:
+    """Whether it has a form with a tensor `weight`, which takes a byte for each code."""
+    return _format_of(groups, needs_weight=True) in (UNPACKED, _FP8)
 
 
-def scheme_of(groups: Groups, is_tied: bool = False) -> dict[str, Any]:
+def scheme_of(groups: Groups, needs_weight: bool = False) -> dict[str, Any]:
     """An entry of `config_groups`, but for its targets. `groups` may be on the meta device.
 
     It names no activations: how they are quantized is the runtime's choice.
 
     Args:
-        is_tied: Whether a head and an embedding share the matrix.
+        needs_weight: Whether a tensor must be named `weight`, if any form allows that. transformers
+            needs it in an embedding, and in a layer that it ties.
     """
-    stored_as, size = _format_of(groups, is_tied), groups.group_size
+    stored_as, size = _format_of(groups, needs_weight), groups.group_size
     weights: dict[str, Any] = {
         "num_bits": groups.bits,
         "type": "int" if stored_as in (PACKED, UNPACKED) else "float",
@@ -61,9 +62,9 @@ def scheme_of(groups: Groups, is_tied: bool = False) -> dict[str, Any]:
     return {"weights": weights, **activations, "format": stored_as}
 
 
-def tensors_of(groups: Groups, is_tied: bool = False) -> dict[str, Tensor]:
+def tensors_of(groups: Groups, needs_weight: bool = False) -> dict[str, Tensor]:
     """By their names in a linear layer. A ValueError says what the format cannot express."""
-    stored_as = _format_of(groups, is_tied)
+    stored_as = _format_of(groups, needs_weight)
     if groups.order is not None and stored_as != PACKED:
         raise ValueError(f"{stored_as} has no order of columns")
     if stored_as in (_MXFP4, _NVFP4):
@@ -75,11 +76,20 @@ def tensors_of(groups: Groups, is_tied: bool = False) -> dict[str, Tensor]:
         return tensors | {"weight": groups.codes.view(torch.float8_e4m3fn)}
     if stored_as == PACKED:
         return tensors | _packed_tensors(groups)
-    offset = {"weight": groups.codes, "weight_zero_point": groups.zero}
-    return tensors | {k: (t ^ 0x80).view(torch.int8) for k, t in offset.items() if t is not None}
+    fields = {"weight": _fields_of(groups), "weight_zero_point": groups.zero}
+    middle = 1 << groups.bits - 1
+    return tensors | {k: (t - middle).view(torch.int8) for k, t in fields.items() if t is not None}
 
 
 # ---- Integers in words ----
+
+
+def _fields_of(groups: Groups) -> Tensor:
+    """A byte for each code."""
+    if groups.bits == 8:
+        return groups.codes
+    nibbles = torch.stack([groups.codes & 15, groups.codes >> 4], 2)
+    return nibbles.flatten(1)[:, : groups.in_features]
 
 
 def _bytes_of(fields: Tensor, bits: int) -> Tensor:
@@ -100,8 +110,7 @@ def _packed_tensors(groups: Groups) -> dict[str, Tensor]:
     tensors = {"weight_shape": torch.tensor(shape, device="cpu")}
     if groups.order is not None:
         column_of_input = groups.order.argsort()
-        fields = codes if groups.bits == 8 else torch.stack([codes & 15, codes >> 4], 2).flatten(1)
-        codes = _bytes_of(fields[:, column_of_input], groups.bits)
+        codes = _bytes_of(_fields_of(groups)[:, column_of_input], groups.bits)
         tensors["weight_g_idx"] = (column_of_input // groups.group_size).int()
     if groups.zero is not None:
         zeros = _words_of(_bytes_of(groups.zero.T, groups.bits))

@@ -17,7 +17,7 @@ from opwright.hf import _private as transformers_private
 from opwright.hf.checkpoint import _compressed
 from opwright.hf.checkpoint._renaming import as_stored
 from opwright.hf.layers import _experts
-from opwright.nn import Groups
+from opwright.nn import GroupEmbedding, Groups
 from opwright.nn._codes import unlinked
 from opwright.nn._group_state import FIELDS, Entries, entries_in, faults_of_groups, groups_of
 from opwright.nn._group_weights import HoldsGroups
@@ -32,8 +32,8 @@ class Weight:
         key: The name that it has in the float model.
         shape: [outputs, inputs], after the experts of a stack.
         source: The key of the embedding whose matrix it shares, or else its own.
-        is_tied: Whether the config ties it to another, and its codes have a form that allows that.
-        is_omitted: Whether its codes are those of that other, and so are not stored again.
+        needs_weight: Whether it is an embedding, or the config ties it to another.
+        is_omitted: Whether its codes are those of that other, and need not be stored again.
     """
 
     key: str
@@ -41,7 +41,7 @@ class Weight:
     shape: tuple[int, ...]
     form: Groups
     source: str
-    is_tied: bool = False
+    needs_weight: bool = False
     is_omitted: bool = False
 
     @property
@@ -49,7 +49,7 @@ class Weight:
         return len(self.shape) == 3
 
     def scheme(self) -> dict[str, Any]:
-        return _compressed.scheme_of(self.form, self.is_tied)
+        return _compressed.scheme_of(self.form, self.needs_weight)
 
     def in_float_layout(self, tensor: Tensor) -> Tensor:
         return _experts.as_out_by_in(self.module, tensor) if self.is_experts else tensor
@@ -79,13 +79,23 @@ def weights_of(model: Any) -> dict[str, Weight]:
         for own, matrices in module._matrices().items():
             key = f"{name}.{own}"
             source = f"{names[module._lender]}.{own}" if module._lender in names else key
-            weights[key] = Weight(key, module, matrices.shape, matrices.form, source)
+            weights[key] = Weight(
+                key,
+                module,
+                matrices.shape,
+                matrices.form,
+                source,
+                isinstance(module, GroupEmbedding),
+            )
     for target, source in ({} if drops_ties(model, weights) else declared_ties(model)).items():
         for key in weights.keys() & {target, source}:
-            if _compressed.can_be_tied(weights[key].form):
-                is_omitted = key == target and weights[key].source == source
-                weights[key] = replace(weights[key], is_tied=True, is_omitted=is_omitted)
+            is_omitted = key == target and _is_stored_once(weights[key], source)
+            weights[key] = replace(weights[key], needs_weight=True, is_omitted=is_omitted)
     return weights
+
+
+def _is_stored_once(weight: Weight | None, source: str) -> bool:
+    return bool(weight and weight.source == source and _compressed.can_keep_weight(weight.form))
 
 
 def drops_ties(model: Any, weights: dict[str, Weight]) -> bool:
@@ -94,13 +104,8 @@ def drops_ties(model: Any, weights: dict[str, Weight]) -> bool:
     The flag governs all of a model's ties, and some encoder-decoders also take it to mean that they
     scale their output.
     """
-
-    def holds(target: str, source: str) -> bool:
-        weight = weights.get(target)
-        return bool(weight and weight.source == source and _compressed.can_be_tied(weight.form))
-
     ties = declared_ties(model).items()
-    if all(holds(*tie) for tie in ties if weights.keys() & tie):
+    if all(_is_stored_once(weights.get(a), b) for a, b in ties if weights.keys() & {a, b}):
         return False
     has_others = any(not weights.keys() & tie for tie in model.all_tied_weights_keys.items())
     return not has_others and not model.config.is_encoder_decoder
@@ -182,6 +187,6 @@ def _tensors_for(weight: Weight, entries: Entries, rows: Tensor) -> dict[str, Te
     groups = groups_of(entries, expert if weight.is_experts else ()).rows(rows % n)
     if groups.codes.is_meta:
         raise ValueError("it is on the meta device")
-    if _compressed.scheme_of(groups, weight.is_tied) != weight.scheme():
+    if _compressed.scheme_of(groups, weight.needs_weight) != weight.scheme():
         raise ValueError("`state_dict` has it in another format than its layer")
-    return _compressed.tensors_of(groups, weight.is_tied)
+    return _compressed.tensors_of(groups, weight.needs_weight)

@@ -2,6 +2,7 @@
 
 For it to open a model, a quantizer must keep to this:
 - The group size divides the number of inputs.
+- Embeddings and tied heads have 8 bits, or else take as much disk space as if they had.
 - If `reads_experts`, experts have no zeros, and all have the same bits and group size.
 """
 
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from opwright.hf.checkpoint import _compressed
-from opwright.hf.checkpoint._low_bit import Weight, declared_ties, stored_keys
+from opwright.hf.checkpoint._low_bit import Weight, stored_keys
 from opwright.hf.checkpoint._renaming import (
     as_stored,
     converted_on_loading,
@@ -75,14 +76,14 @@ def _pattern_for(layers: list[str], base_model: str) -> str:
 
 
 def format_of(groups: list[dict[str, Any]]) -> str:
-    """For the config as a whole. Tied 8-bit codes differ from packed ones only in their dtype."""
-    formats = {group["format"] for group in groups if not _is_tied_int8(group)}
+    """For the config as a whole. Embeddings and tied heads, which cannot be packed, do not count."""
+    formats = {group["format"] for group in groups if not _cannot_be_packed(group)}
     if len(formats) > 1:
         return "mixed-precision"
     return formats.pop() if formats else groups[0]["format"]
 
 
-def _is_tied_int8(group: dict[str, Any]) -> bool:
+def _cannot_be_packed(group: dict[str, Any]) -> bool:
     return group["format"] == _compressed.UNPACKED and not group["input_activations"]
 
 
@@ -123,12 +124,11 @@ def unreadable(model: Any, weights: Iterable[Weight]) -> str | None:
     """Low-bit weights of this model that it would misread, or fail on without saying why."""
     layers: list[Weight] = []
     experts: list[Weight] = []
-    tied = {key for tie in declared_ties(model).items() for key in tie}
     for weight in weights:
         (experts if weight.is_experts else layers).append(weight)
         form, size = weight.form, weight.scheme()["weights"].get("group_size", 1)
-        if weight.key in tied and not weight.is_tied:
-            return "packed weights that its config ties"
+        if weight.needs_weight and not _compressed.can_keep_weight(form):
+            return "packed embeddings or tied weights"
         if form.order is not None:
             return "reordered columns"
         if form.in_features % size:
