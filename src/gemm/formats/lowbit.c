@@ -43,9 +43,9 @@ static void describe(const ow_gemm_tiling *tiling, ow_text *text) {
 
 static void load_rows(const ow_gemm_task *task) {
     const ow_lowbit_product product = product_of(task);
-    for (int64_t r = 0; task->gemm->weights.k && r < task->block.rows; r++)
-        ow_lowbit_load_row(&product, task->a + r * product.a_stride,
-                           ow_row(&task->gemm->in, task->block.first + r), task->engine_scratch);
+    if (task->gemm->weights.k)
+        ow_lowbit_load_rows(&product, task->a, &task->gemm->in, task->block.first, task->block.rows,
+                            task->engine_scratch);
 }
 
 static void multiply(const ow_gemm_task *task) {

@@ -17,7 +17,7 @@
 #include "gemm/float/float.h"
 #include "gemm/lowbit/tile.h"
 #include "gemm/quantize.h"
-#include "simd/convert.h"
+#include "gemm/rows.h"
 
 typedef struct ow_lowbit_tiling {
     const ow_lowbit_tier *tier;
@@ -36,9 +36,8 @@ typedef struct ow_lowbit_product {
     const char *packed;
     ow_lowbit_matrix matrix;
     bool is_float, is_narrow;
-
-    /* A loaded row of A is its elements, then on the integer path an ow_lowbit_run for each run. */
-    int64_t a_size, run, runs_offset, a_stride;
+    int64_t a_size, run; /* the bytes per k of a loaded row, and the k of its runs */
+    int64_t row_bytes;   /* its share of a tile's stream; with floats, the stride of the rows */
 } ow_lowbit_product;
 
 /* For blocks of at most mc rows. Those of up to OW_LOWBIT_FEW_ROWS get a GEMV. */
@@ -50,7 +49,8 @@ int64_t ow_lowbit_max_row_bytes(int64_t k);
 ow_lowbit_product ow_lowbit_product_of(const ow_lowbit_tiling *tiling, const char *packed,
                                        bool has_float_activations);
 
-void ow_lowbit_load_row(const ow_lowbit_product *product, char *a, ow_span x, char *scratch);
+void ow_lowbit_load_rows(const ow_lowbit_product *product, char *a, const ow_rows *in,
+                         int64_t first, int64_t count, char *scratch);
 
 /* Multiplies loaded rows by at most nc columns, from the start of a panel on. The totals, before
  * the channel scales, lie in `scratch`. */
@@ -72,6 +72,20 @@ static inline const char *ow_lowbit_channel_scales(const ow_lowbit_product *prod
 }
 
 /* ---- A worker's scratch. Loading rows, and each path of a product, use it in turn. ---- */
+
+typedef struct ow_lowbit_row_scratch {
+    char *gathered;
+    int8_t *codes;
+    ow_i8_block_scale *blocks;
+} ow_lowbit_row_scratch;
+
+static inline ow_lowbit_row_scratch ow_lowbit_lay_out_row(ow_arena *arena, int64_t depth) {
+    ow_lowbit_row_scratch row;
+    row.gathered = ow_arena_take(arena, depth, sizeof(float));
+    row.codes = OW_ARENA_TAKE(arena, int8_t, depth);
+    row.blocks = OW_ARENA_TAKE(arena, ow_i8_block_scale, depth / OW_LOWBIT_MIN_BLOCK);
+    return row;
+}
 
 typedef struct ow_lowbit_scratch {
     ow_floats totals;

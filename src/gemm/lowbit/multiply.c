@@ -17,18 +17,16 @@ static const char *panel_of(const ow_lowbit_product *product, int64_t column) {
     return product->packed + matrix->panels_at + column / COLUMNS * matrix->panel_bytes;
 }
 
-/* The top tile of the task's panel p, from k on. */
+/* All rows times the task's panel p, from k on. */
 static ow_lowbit_tile top_tile(const task *t, int64_t p, int64_t k, int64_t depth) {
     const ow_lowbit_product *product = t->product;
     const ow_lowbit_matrix *matrix = &product->matrix;
-    const int64_t runs_before = k >> __builtin_ctzll((uint64_t)product->run);
     return (ow_lowbit_tile){
         .rows = (int)t->rows,
         .panels = 1,
         .depth = depth,
-        .a = t->a + k * product->a_size,
-        .runs = t->a + product->runs_offset + runs_before * (int64_t)sizeof(ow_lowbit_run),
-        .a_stride = product->a_stride,
+        .a = t->a,
+        .a_stride = product->row_bytes,
         .matrix = matrix,
         .b = ow_lowbit_cursor_at(matrix, t->b + p * matrix->panel_bytes, k),
         .b_stride = matrix->panel_bytes,
@@ -46,20 +44,14 @@ static ow_lowbit_tile top_tile(const task *t, int64_t p, int64_t k, int64_t dept
 static void gemv(const task *t, ow_lowbit_micro_kernel *kernel, int streams) {
     const ow_lowbit_matrix *matrix = &t->product->matrix;
     const int64_t spacing = t->panels / streams;
-    const int64_t lines = matrix->depth * matrix->bytes_per_k / OW_LOWBIT_LINE;
     const int64_t lines_per_prefetch = t->product->tiling->prefetches_each_line ? 1 : 4;
-    ow_lowbit_prefetch prefetch = {.mask = (uintptr_t)(-lines_per_prefetch * OW_CACHE_LINE),
-                                   .gap = spacing * matrix->panel_bytes,
-                                   .advance = matrix->panel_bytes / lines};
     for (int64_t i = 0; i < t->panels - spacing * (streams - 1); i++) {
         const int64_t p = i < spacing ? i : i + spacing * (streams - 1);
         ow_lowbit_tile tile = top_tile(t, p, 0, matrix->depth);
         tile.panels = i < spacing ? streams : 1;
-        tile.b_stride = prefetch.gap;
+        tile.b_stride = spacing * matrix->panel_bytes;
         tile.totals_gap = spacing * COLUMNS;
-        prefetch.address =
-            (uintptr_t)tile.b.prefix + (tile.panels > 1 ? OW_STREAM_LEAD : OW_FAR_LEAD);
-        tile.prefetch = prefetch;
+        tile.prefetch.mask = (uintptr_t)(-lines_per_prefetch * OW_CACHE_LINE);
         kernel(&tile);
     }
 }
@@ -101,31 +93,43 @@ static uintptr_t next_slice(const task *t, int64_t next_p, int64_t k, int64_t ne
     return (uintptr_t)t->b + (uintptr_t)(next_p * matrix->panel_bytes + within);
 }
 
+/* One slice of some panels, from the top of the block down. */
+static void multiply_tiles(const task *t, ow_lowbit_tile *tile, row_split split, int64_t k) {
+    const ow_lowbit_product *product = t->product;
+    const ow_lowbit_tier *tier = product->tiling->tier;
+    const int64_t runs_before = k >> __builtin_ctzll((uint64_t)product->run);
+    const int64_t bytes_before = k * product->a_size + runs_before * (int64_t)sizeof(ow_lowbit_run);
+    const char *a = t->a;
+    for (int i = 0; i < split.count; i++) {
+        tile->rows = height_of(split, i);
+        tile->a = a + tile->rows * bytes_before;
+        (product->is_narrow ? tier->gemm_narrow : tier->gemm_wide)(tile);
+        a += tile->rows * product->row_bytes;
+        tile->totals += tile->rows * tile->totals_stride;
+        tile->prefetch.address +=
+            (uintptr_t)(tile->prefetch.advance * tile->depth / OW_LOWBIT_MIN_BLOCK);
+    }
+}
+
 static void gemm(const task *t) {
     const ow_lowbit_product *product = t->product;
     const ow_lowbit_matrix *matrix = &product->matrix, bytes = expanded_matrix(matrix);
     const ow_lowbit_tier *tier = product->tiling->tier;
     const row_split split = split_rows(t->rows, tier->mr);
-    const int64_t k_per_issue = product->is_narrow ? 8 : 4;
     const int64_t advance =
-        ow_ceil_div(matrix->panel_bytes, split.count * matrix->depth / k_per_issue);
+        ow_ceil_div(matrix->panel_bytes, split.count * matrix->depth / OW_LOWBIT_MIN_BLOCK);
     for (int64_t k = 0; k < matrix->depth; k += product->tiling->kc) {
         const int64_t depth = ow_min(product->tiling->kc, matrix->depth - k);
         for (int64_t p = 0; p < t->panels;) {
             ow_lowbit_tile tile = top_tile(t, p, k, depth);
             tile.panels = t->panels - p >= tier->panels ? tier->panels : 1;
-            tile.prefetch = (ow_lowbit_prefetch){next_slice(t, p + tile.panels, k, k + depth),
-                                                 UINTPTR_MAX, matrix->panel_bytes, advance};
+            tile.prefetch =
+                (ow_lowbit_prefetch){.address = next_slice(t, p + tile.panels, k, k + depth),
+                                     .gap = matrix->panel_bytes,
+                                     .advance = advance};
             if (matrix->header.kind == OW_LOWBIT_U4)
                 expand(t, &tile, &bytes);
-            for (int i = 0; i < split.count; i++) {
-                tile.rows = height_of(split, i);
-                (product->is_narrow ? tier->expanded : tier->bytes)(&tile);
-                tile.a += tile.rows * tile.a_stride;
-                tile.runs += tile.rows * tile.a_stride;
-                tile.totals += tile.rows * tile.totals_stride;
-                tile.prefetch.address += (uintptr_t)(advance * depth / k_per_issue);
-            }
+            multiply_tiles(t, &tile, split, k);
             p += tile.panels;
         }
     }
@@ -163,7 +167,7 @@ static ow_floats float_gemm(const ow_lowbit_product *product, const char *a, ow_
                             char *scratch) {
     const ow_float_gemm floats = {
         .tiling = &product->tiling->floats,
-        .a.matrix = {(char *)a, OPW_FLOAT32, product->a_stride, OW_WORD},
+        .a.matrix = {(char *)a, OPW_FLOAT32, product->row_bytes, OW_WORD},
         .b = {.fetch = fetch_weights, .source = product},
     };
     return (ow_floats){ow_float_block(&floats, block, product->matrix.header.k, scratch),
@@ -191,10 +195,8 @@ ow_floats ow_lowbit_multiply(const ow_lowbit_product *product, const char *a, in
     else if (product->is_float)
         gemv(&t, tiling->widener->few_rows,
              rows == 1 ? OW_LOWBIT_STREAMS : tiling->widener->panels);
-    else if (tiling->is_gemv && product->is_narrow)
-        gemv(&t, tier->nibbles, streams);
-    else if (tiling->is_gemv && product->matrix.header.kind == OW_LOWBIT_U8)
-        gemv(&t, tier->bytes, streams);
+    else if (tiling->is_gemv && (product->is_narrow || product->matrix.header.kind == OW_LOWBIT_U8))
+        gemv(&t, tier->gemv, streams);
     else
         gemm(&t);
     ow_arena_release(scratch, tiling->scratch_bytes);

@@ -58,10 +58,11 @@ void ow_lowbit_plan(ow_lowbit_tiling *tiling, int64_t mc, int64_t n, int64_t k, 
         ow_float_plan_blocks(&tiling->floats, &(ow_float_problem){mc, n, k, a, b}, cpu, mc,
                              tiling->nc);
     }
-    ow_arena arena = {0};
-    ow_lowbit_lay_out(&arena, tiling);
+    ow_arena loading = {0}, multiplying = {0};
+    ow_lowbit_lay_out_row(&loading, ow_round_up(k, OW_LOWBIT_MIN_BLOCK));
+    ow_lowbit_lay_out(&multiplying, tiling);
     tiling->scratch_bytes =
-        ow_max(ow_max(arena.used, tiling->floats.scratch_bytes), ow_lowbit_max_row_bytes(k));
+        ow_max(ow_max(loading.used, multiplying.used), tiling->floats.scratch_bytes);
 }
 
 int64_t ow_lowbit_max_row_bytes(int64_t k) {
@@ -83,8 +84,7 @@ ow_lowbit_product ow_lowbit_product_of(const ow_lowbit_tiling *tiling, const cha
     const bool narrow = is_narrow(&matrix.header, tier);
     const int64_t a_size = is_float ? (int64_t)sizeof(float) : narrow ? 1 : tier->wide_size;
     const int64_t run = narrow ? ow_min(matrix.scale_block, tier->narrow_run) : matrix.scale_block;
-    const int64_t runs = is_float ? 0 : ow_ceil_div(matrix.depth, run);
-    const int64_t runs_offset = matrix.depth * a_size;
+    const int64_t runs_bytes = ow_ceil_div(matrix.depth, run) * (int64_t)sizeof(ow_lowbit_run);
     return (ow_lowbit_product){
         .tiling = tiling,
         .packed = packed,
@@ -93,7 +93,7 @@ ow_lowbit_product ow_lowbit_product_of(const ow_lowbit_tiling *tiling, const cha
         .is_narrow = narrow,
         .a_size = a_size,
         .run = run,
-        .runs_offset = runs_offset,
-        .a_stride = ow_skewed_stride(runs_offset + runs * (int64_t)sizeof(ow_lowbit_run)),
+        .row_bytes =
+            is_float ? ow_lowbit_max_row_bytes(matrix.depth) : matrix.depth * a_size + runs_bytes,
     };
 }

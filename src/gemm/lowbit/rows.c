@@ -1,50 +1,18 @@
-/* Bringing a row of A into the form that the micro-kernels read. */
+/* Bringing rows of A into the form that the micro-kernels read. */
 #include "gemm/lowbit/lowbit.h"
+#include "gemm/split.h"
 #include "simd/shuffle.h"
 
 typedef int16_t i16x8 __attribute__((vector_size(16)));
 typedef uint16_t u16x8 __attribute__((vector_size(16)));
 
-/* Of 16 codes, as int16. */
-static i16x8 even_codes(const char *q) {
-    return (i16x8)((u16x8)u8x16_load(q) << 8) >> 8;
-}
-
-static i16x8 odd_codes(const char *q) {
-    return (i16x8)u8x16_load(q) >> 8;
-}
-
-/* The quantizer has left a scale for each scale block in the table of runs. It is read from its
- * end, since a block may have several runs. */
-static void describe_runs(const ow_lowbit_product *product, char *a) {
-    static_assert(sizeof(ow_lowbit_run) == sizeof(ow_i8_block_scale), "they share their table");
-    const int64_t depth = product->matrix.depth, run = product->run;
-    const int shift = __builtin_ctzll((uint64_t)(product->matrix.scale_block / run));
-    char *table = a + product->runs_offset;
-    for (int64_t i = ow_ceil_div(depth, run) - 1; i >= 0; i--) {
-        i16x8 sums = {0};
-        for (int64_t k = i * run; k < ow_min((i + 1) * run, depth); k += (int64_t)sizeof sums)
-            sums -= even_codes(a + k) + odd_codes(a + k);
-        sums += (i16x8)OW_SHUFFLE(u32x4, sums, sums, 2, 3, 0, 1);
-        sums += (i16x8)OW_SHUFFLE(u32x4, sums, sums, 1, 0, 3, 2);
-        ow_lowbit_run entry = {.sums = {sums[0], sums[1]}};
-        memcpy(&entry.scale, table + (i >> shift) * (int64_t)sizeof entry, sizeof entry.scale);
-        memcpy(table + i * (int64_t)sizeof entry, &entry, sizeof entry);
-    }
-}
-
-/* Every four codes become the int16 0, 2, 1, 3. It works in place, so from the end. */
-static void widen_codes(char *a, int64_t depth) {
-    for (int64_t k = depth - 16; k >= 0; k -= 16) {
-        u8x16 zipped[2];
-        u8x16_zip(zipped, (u8x16)even_codes(a + k), (u8x16)odd_codes(a + k), 4);
-        memcpy(a + 2 * k, zipped, sizeof zipped);
-    }
-}
+enum { STEP = OW_LOWBIT_MIN_BLOCK };
 
 static ow_span gathered(const ow_lowbit_product *product, ow_span x, char *to) {
     const ow_lowbit_matrix matrix = product->matrix;
     const int64_t size = ow_dtype_size(x.dtype);
+    if (!matrix.header.has_order)
+        return x;
     for (int64_t c = 0; c < matrix.header.k; c++) {
         const char *from = x.data + ow_lowbit_input_of(&matrix, product->packed, c) * x.stride;
         if (size == 2)
@@ -55,20 +23,63 @@ static ow_span gathered(const ow_lowbit_product *product, ow_span x, char *to) {
     return (ow_span){to, x.dtype, size};
 }
 
-void ow_lowbit_load_row(const ow_lowbit_product *product, char *a, ow_span x, char *scratch) {
+/* Weaves a quantized row into the stream of its tile, as row r of `rows`. */
+OW_INLINE void weave(char *tile, int r, int rows, const ow_lowbit_product *product,
+                     const ow_lowbit_row_scratch *row, int64_t a_size) {
+    const int64_t depth = product->matrix.depth, run = product->run;
+    const int block_shift = __builtin_ctzll((uint64_t)product->matrix.scale_block);
+    const int8_t *codes = row->codes;
+    for (int64_t k = 0; k < depth;) {
+        ow_lowbit_run *entry = (ow_lowbit_run *)tile + r;
+        entry->scale = row->blocks[k >> block_shift].scale;
+        tile += rows * sizeof *entry;
+        i16x8 sums = {0};
+        for (const int64_t end = ow_min(k + run, depth); k < end; k += STEP) {
+            const u8x16 bytes = u8x16_load(codes + k);
+            const i16x8 even = (i16x8)((u16x8)bytes << 8) >> 8, odd = (i16x8)bytes >> 8;
+            u8x16 stored[2] = {bytes};
+            if (a_size == 2)
+                u8x16_zip(stored, (u8x16)even, (u8x16)odd, 4);
+            memcpy(tile + r * STEP * a_size, stored, (size_t)(STEP * a_size));
+            tile += rows * STEP * a_size;
+            sums -= even + odd;
+        }
+        sums += (i16x8)OW_SHUFFLE(u32x4, sums, sums, 2, 3, 0, 1);
+        sums += (i16x8)OW_SHUFFLE(u32x4, sums, sums, 1, 0, 3, 2);
+        memcpy(entry->sums, &sums, sizeof entry->sums);
+    }
+}
+
+static void load_row(char *tile, int r, int rows, const ow_lowbit_product *product, ow_span x,
+                     const ow_lowbit_row_scratch *row) {
     const ow_lowbit_matrix *matrix = &product->matrix;
     const int64_t k = matrix->header.k;
-    if (matrix->header.has_order)
-        x = gathered(product, x, scratch);
+    x = gathered(product, x, row->gathered);
     if (product->is_float) {
-        ow_widen(product->tiling->convert, (float *)a, x, k);
-        memset((float *)a + k, 0, (size_t)(matrix->depth - k) * sizeof(float));
+        float *floats = (float *)(tile + r * product->row_bytes);
+        ow_widen(product->tiling->convert, floats, x, k);
+        memset(floats + k, 0, (size_t)(matrix->depth - k) * sizeof(float));
         return;
     }
-    product->tiling->quantizer->blocks((int8_t *)a, (ow_i8_block_scale *)(a + product->runs_offset),
-                                       x.data, x.stride, x.dtype, k, matrix->scale_block);
-    memset(a + k, 0, (size_t)(matrix->depth - k));
-    describe_runs(product, a);
+    product->tiling->quantizer->blocks(row->codes, row->blocks, x.data, x.stride, x.dtype, k,
+                                       matrix->scale_block);
+    memset(row->codes + k, 0, (size_t)(matrix->depth - k));
     if (product->a_size == 2)
-        widen_codes(a, matrix->depth);
+        weave(tile, r, rows, product, row, 2);
+    else
+        weave(tile, r, rows, product, row, 1);
+}
+
+void ow_lowbit_load_rows(const ow_lowbit_product *product, char *a, const ow_rows *in,
+                         int64_t first, int64_t count, char *scratch) {
+    const ow_lowbit_row_scratch row =
+        ow_lowbit_lay_out_row(&(ow_arena){scratch, 0}, product->matrix.depth);
+    const row_split split = split_rows(count, product->tiling->tier->mr);
+    for (int i = 0; i < split.count; i++) {
+        const int rows = height_of(split, i);
+        for (int r = 0; r < rows; r++)
+            load_row(a, r, rows, product, ow_row(in, first++), &row);
+        a += rows * product->row_bytes;
+    }
+    ow_arena_release(scratch, product->tiling->scratch_bytes);
 }

@@ -22,16 +22,18 @@ enum {
     OW_LOWBIT_STREAMS = 4   /* the panels that a GEMV of one row reads side by side */
 };
 
-/* What a row of A holds for each run. Where sums are int32, a run is a whole scale block. */
+/* The rows of a tile are one stream. For each run it has one of these for each row, and then for
+ * each 16 k the codes of each row. Where sums are int32, a run is a whole scale block. */
 typedef struct ow_lowbit_run {
     float scale;
     int16_t sums[2]; /* -sum(q) over the first two of every four k, and over the other two */
 } ow_lowbit_run;
 
-/* For each line that it reads of panel p, a micro-kernel prefetches (address + p * gap) & mask, and
- * then adds `advance` to the address. */
+/* A GEMV prefetches its own streams. A single one goes through `mask`, which can thin that out. For
+ * every 16 k, a blocked kernel prefetches two lines at address + p * gap for each of its panels,
+ * and then adds `advance` to the address. */
 typedef struct ow_lowbit_prefetch {
-    uintptr_t address, mask;
+    uintptr_t mask, address;
     int64_t gap, advance;
 } ow_lowbit_prefetch;
 
@@ -39,8 +41,8 @@ typedef struct ow_lowbit_prefetch {
 typedef struct ow_lowbit_tile {
     int rows, panels;
     int64_t depth;
-    const char *a, *runs; /* of the top row */
-    int64_t a_stride;
+    const char *a;
+    int64_t a_stride; /* of rows of floats */
     const ow_lowbit_matrix *matrix;
     ow_lowbit_cursor b; /* in the first panel */
     int64_t b_stride;   /* from panel to panel */
@@ -50,7 +52,7 @@ typedef struct ow_lowbit_tile {
     bool accumulates;                  /* else the totals start at 0 */
 } ow_lowbit_tile;
 
-/* `panels` is 1, or the tier's, or OW_LOWBIT_STREAMS for a single row. */
+/* `panels` is 1 or the tier's. In a GEMV of one row, it is 1 or OW_LOWBIT_STREAMS. */
 typedef void ow_lowbit_micro_kernel(const ow_lowbit_tile *tile);
 
 typedef struct ow_lowbit_tier {
@@ -65,9 +67,9 @@ typedef struct ow_lowbit_tier {
     void (*expand)(char *to, const ow_lowbit_matrix *matrix, ow_lowbit_cursor from, int64_t depth,
                    int offset);
 
-    ow_lowbit_micro_kernel *nibbles;  /* few rows times narrow u4, in place */
-    ow_lowbit_micro_kernel *expanded; /* mr rows times what `expand` made of those */
-    ow_lowbit_micro_kernel *bytes;    /* mr rows times any u8 */
+    ow_lowbit_micro_kernel *gemv;        /* few rows times narrow u4 or any u8, in place */
+    ow_lowbit_micro_kernel *gemm_narrow; /* mr rows times what `expand` made of narrow weights */
+    ow_lowbit_micro_kernel *gemm_wide;   /* mr rows times any u8 */
 } ow_lowbit_tier;
 
 extern const ow_lowbit_tier ow_lowbit_portable, ow_lowbit_avx2, ow_lowbit_avx2_vnni,

@@ -17,6 +17,8 @@ typedef enum source { NIBBLES, TABLE, EXPANDED, BYTES } source;
 /* The constants of one build of the micro-kernel. */
 typedef struct shape {
     source from;
+    bool is_gemv;
+    bool has_runs; /* a scale block may have several */
     int rows, vectors;
 } shape;
 
@@ -66,8 +68,8 @@ OW_INLINE void pin(vi *acc, shape s) {
 #endif
 }
 
-OW_INLINE ow_lowbit_run run_of_row(const ow_lowbit_tile *tile, int r) {
-    return *(const ow_lowbit_run *)(tile->runs + r * tile->a_stride);
+OW_INLINE int64_t step_bytes(shape s) {
+    return OW_LOWBIT_MIN_BLOCK * (s.from == BYTES ? WIDE_SIZE : 1);
 }
 
 /* `zeros` are those of the first panel, or NULL for the default. */
@@ -75,163 +77,238 @@ OW_INLINE void begin_runs(vi *acc, shape s, const ow_lowbit_tile *tile, const ch
     const vi common = splat_zero(s.from == NIBBLES ? 8 : s.from == BYTES ? 128 : OFFSET);
     OW_UNROLL
     for (int i = 0; i < s.rows * s.vectors; i++)
-        acc[i] = begin_run(
-            zeros ? load_zeros(vector_at(zeros, tile->b_stride, i % s.vectors, 1)) : common,
-            (const ow_lowbit_run *)(tile->runs + i / s.vectors * tile->a_stride), s.from != BYTES);
+        acc[i] = begin_run(zeros ? load_zeros(vector_at(zeros, tile->b_stride, i % s.vectors, 1))
+                                 : common,
+                           (const ow_lowbit_run *)tile->a + i / s.vectors, s.from != BYTES);
 }
 
-/* A rank-4 update. A single row is the operand that stays in a register; else the weights are. */
-OW_INLINE void add_four(vi *acc, shape s, const ow_lowbit_tile *tile, const char *a, const char *b,
-                        int half, vi table) {
-    const bool is_narrow = s.from != BYTES;
-    const int together = s.rows == 1 ? 1 : s.vectors, parts = is_narrow ? 1 : WIDE_SIZE;
+/* A line has the weights of one or two *words* of A, which are 4 bytes of a row each. */
+OW_INLINE int words_per_line(shape s) {
+    return s.from <= TABLE ? 2 : s.from == BYTES ? WIDE_SIZE : 1;
+}
+
+OW_INLINE vi weights_for_word(shape s, vi bytes, int word, vi table) {
+    bytes = s.from <= TABLE ? nibbles_of(bytes, word) : bytes;
+    bytes = s.from == TABLE ? vi_look_up(table, bytes) : bytes;
+    return weights_of(bytes, word, s.from != BYTES);
+}
+
+/* The weights of a word stay in registers, and the rows pass by. */
+OW_INLINE void add_line(vi *acc, shape s, const int32_t *words, const char *line, int64_t b_stride,
+                        vi table) {
     OW_UNROLL
-    for (int part = 0; part < parts; part++) {
+    for (int word = 0; word < words_per_line(s); word++) {
+        vi weights[MAX_VECTORS];
         OW_UNROLL
-        for (int first = 0; first < s.vectors; first += together) {
-            vi weights[MAX_VECTORS];
+        for (int v = 0; v < s.vectors; v++)
+            weights[v] = weights_for_word(s, vi_load(vector_at(line, b_stride, v, 4)), word, table);
+        OW_UNROLL
+        for (int r = 0; r < s.rows; r++) {
+            const vi q = vi_splat(words[r * step_bytes(s) / 4 + word]);
             OW_UNROLL
-            for (int v = first; v < first + together; v++) {
-                vi bytes = vi_load(vector_at(b, tile->b_stride, v, 4));
-                bytes = s.from <= TABLE ? nibbles_of(bytes, half) : bytes;
-                bytes = s.from == TABLE ? vi_look_up(table, bytes) : bytes;
-                weights[v] = weights_of(bytes, part, is_narrow);
-            }
-            OW_UNROLL
-            for (int r = 0; r < s.rows; r++) {
-                const vi q = vi_splat(((const int32_t *)(a + r * tile->a_stride))[part]);
-                OW_UNROLL
-                for (int v = first; v < first + together; v++)
-                    acc[r * s.vectors + v] =
-                        multiply_add(acc[r * s.vectors + v], weights[v], q, is_narrow);
-            }
+            for (int v = 0, i = r * s.vectors; v < s.vectors; v++, i++)
+                acc[i] = multiply_add(acc[i], weights[v], q, s.from != BYTES);
         }
+        __asm__ volatile(
+            "" ::
+                : "memory"); /* or gcc keeps the line for the next word, on the stack */
     }
 }
 
-/* Moves the tile `depth` k on. */
-OW_INLINE void add_run(vi *acc, shape s, ow_lowbit_tile *tile, int64_t depth, vi table) {
-    const int64_t a_size = s.from == BYTES ? WIDE_SIZE : 1;
-    const int fours_per_line = s.from <= TABLE ? 2 : 1;
-    const char *end = tile->a + depth * a_size;
-    do {
-        OW_UNROLL
-        for (int i = 0; i < 2; i++) {
-            if (i == 0 || s.from == BYTES)
-                prefetch_lines(&tile->prefetch, s.vectors / PANEL_VECTORS);
-            add_four(acc, s, tile, tile->a + 4 * i * a_size,
-                     ow_stride_on(tile->b.codes, i / fours_per_line * OW_LOWBIT_LINE), i, table);
-        }
-        tile->a = ow_stride_on(tile->a, 8 * a_size);
-        tile->b.codes = ow_stride_on(tile->b.codes, 2 / fours_per_line * OW_LOWBIT_LINE);
-    } while (tile->a < end);
-    pin(acc, s);
-}
-
-OW_INLINE void add_block(vf *totals, const vi *acc, shape s, const ow_lowbit_tile *tile,
-                         int scale_type) {
-    totals = (vf *)ow_stride_on((char *)totals, 0); /* hidden, so that they stay in L1 */
+/* A single row stays in registers instead. */
+OW_INLINE void add_line_to_row(vi *acc, shape s, const int32_t *words, const char *line,
+                               int64_t b_stride, vi table) {
+    const vi q[] = {vi_splat(words[0]), vi_splat(words[words_per_line(s) - 1])};
     OW_UNROLL
     for (int v = 0; v < s.vectors; v++) {
-        const vf scales = load_scales(tile->b.prefix, tile->b_stride, v, scale_type);
+        if (v && v % PANEL_VECTORS == 0)
+            line = ow_stride_on(line, b_stride);
+        if (s.is_gemv && s.vectors > PANEL_VECTORS && v % PANEL_VECTORS == 0)
+            ow_prefetch((uintptr_t)line + OW_STREAM_LEAD);
+        const vi bytes = vi_load(line + v % PANEL_VECTORS * sizeof(vi));
         OW_UNROLL
-        for (int r = 0, i = v; r < s.rows; r++, i += s.vectors)
-            totals[i] = vf_fused(vi_to_float(acc[i]) * scales, vf_splat(run_of_row(tile, r).scale),
-                                 totals[i]);
+        for (int word = 0; word < words_per_line(s); word++)
+            acc[v] = multiply_add(acc[v], weights_for_word(s, bytes, word, table), q[word],
+                                  s.from != BYTES);
     }
 }
 
-OW_INLINE void multiply_block(vf *totals, shape s, ow_lowbit_tile *tile,
-                              const ow_lowbit_matrix *matrix, int64_t depth, vi table) {
+OW_INLINE void prefetch_next_slice(ow_lowbit_prefetch *prefetch, int panels) {
+    OW_UNROLL
+    for (int i = 0; i < 2 * panels; i++)
+        ow_prefetch(prefetch->address + (uintptr_t)(i / 2 * prefetch->gap + i % 2 * OW_CACHE_LINE));
+    prefetch->address += (uintptr_t)prefetch->advance;
+}
+
+/* Sums one run of `depth` k, and moves the tile past it. Returns its entries. */
+OW_INLINE const ow_lowbit_run *sum_run(vi *acc, shape s, ow_lowbit_tile *tile, const char *zeros,
+                                       int64_t depth, vi table) {
+    const int lines = s.from <= TABLE ? 2 : 4; /* of 16 k */
+    const ow_lowbit_run *runs = (const ow_lowbit_run *)tile->a;
+    if (zeros)
+        begin_runs(acc, s, tile, zeros);
+    else
+        begin_runs(acc, s, tile, NULL);
+    tile->a = (const char *)(runs + s.rows);
+    do {
+        if (!s.is_gemv)
+            prefetch_next_slice(&tile->prefetch, s.vectors / PANEL_VECTORS);
+        OW_UNROLL
+        for (int i = 0; i < lines; i++) {
+            const int32_t *words = (const int32_t *)tile->a + i * words_per_line(s);
+            const char *line = tile->b.codes + i * OW_LOWBIT_LINE;
+            if (s.is_gemv && (s.rows > 1 || s.vectors == PANEL_VECTORS))
+                prefetch_streams(tile, line, s.vectors / PANEL_VECTORS);
+            if (s.rows == 1)
+                add_line_to_row(acc, s, words, line, tile->b_stride, table);
+            else
+                add_line(acc, s, words, line, tile->b_stride, table);
+            pin(acc, s);
+        }
+        tile->a = ow_stride_on(tile->a, s.rows * step_bytes(s));
+        tile->b.codes = ow_stride_on(tile->b.codes, lines * OW_LOWBIT_LINE);
+    } while ((depth -= OW_LOWBIT_MIN_BLOCK) > 0);
+    return runs;
+}
+
+OW_INLINE void add_block(vf *totals, const vi *acc, const vi *earlier_runs, shape s,
+                         const ow_lowbit_tile *tile, const ow_lowbit_run *runs, int scale_type) {
+    const int together = s.rows == 1 ? 1 : s.vectors;
+    totals = (vf *)ow_stride_on((char *)totals, 0); /* hidden, or gcc loads them early and spills */
+    OW_UNROLL
+    for (int first = 0; first < s.vectors; first += together) {
+        vf scales[MAX_VECTORS];
+        OW_UNROLL
+        for (int v = first; v < first + together; v++)
+            scales[v] = load_scales(tile->b.prefix, tile->b_stride, v, scale_type);
+        OW_UNROLL
+        for (int r = 0; r < s.rows; r++) {
+            const vf a_scale = vf_splat(runs[r].scale);
+            OW_UNROLL
+            for (int v = first, i = r * s.vectors + v; v < first + together; v++, i++) {
+                const vi sum = end_run(acc[i], s.from != BYTES);
+                totals[i] =
+                    vf_fused(vi_to_float(s.has_runs ? sum + earlier_runs[i] : sum) * scales[v],
+                             a_scale, totals[i]);
+            }
+        }
+    }
+}
+
+/* The accumulators fill the registers, so `totals` and `earlier_runs` stay in L1. */
+OW_INLINE void multiply_block(vf *totals, vi *earlier_runs, shape s, ow_lowbit_tile *tile,
+                              int64_t depth, vi table) {
+    const ow_lowbit_matrix *matrix = tile->matrix;
     const bool has_zeros = (s.from == NIBBLES || s.from == BYTES) && matrix->header.has_zero;
-    const int64_t run = s.from == BYTES ? OW_LOWBIT_MAX_BLOCK : NARROW_RUN;
-    vi acc[MAX_ACCUMULATORS], memory[MAX_ACCUMULATORS];
-    vi *earlier_runs = (vi *)ow_stride_on((char *)memory, 0);
-    for (int64_t k = 0;; k += run, tile->runs += sizeof(ow_lowbit_run)) {
-        if (has_zeros)
-            begin_runs(acc, s, tile, tile->b.prefix + matrix->scale_bytes);
-        else
-            begin_runs(acc, s, tile, NULL);
-        add_run(acc, s, tile, ow_min(run, depth - k), table);
+    const char *zeros = has_zeros ? tile->b.prefix + matrix->scale_bytes : NULL;
+    vi acc[MAX_ACCUMULATORS];
+    if (s.has_runs) {
         OW_UNROLL
         for (int i = 0; i < s.rows * s.vectors; i++)
-            acc[i] = end_run(acc[i], s.from != BYTES);
-        if (k) {
-            OW_UNROLL
-            for (int i = 0; i < s.rows * s.vectors; i++)
-                acc[i] += earlier_runs[i];
-        }
-        if (run == OW_LOWBIT_MAX_BLOCK || k + run >= depth)
+            earlier_runs[i] = vi_splat(0);
+    }
+    const ow_lowbit_run *runs;
+    for (;; depth -= NARROW_RUN) {
+        runs = sum_run(acc, s, tile, zeros, s.has_runs ? ow_min(NARROW_RUN, depth) : depth, table);
+        earlier_runs = (vi *)ow_stride_on((char *)earlier_runs, 0);
+        if (!s.has_runs || depth <= NARROW_RUN)
             break;
         OW_UNROLL
         for (int i = 0; i < s.rows * s.vectors; i++)
-            earlier_runs[i] = acc[i];
+            earlier_runs[i] += end_run(acc[i], true);
     }
-    switch (s.from == EXPANDED ? OW_LOWBIT_SCALE_F32 : matrix->header.scale_type) {
-    case OW_LOWBIT_SCALE_F32: add_block(totals, acc, s, tile, OW_LOWBIT_SCALE_F32); break;
-    case OW_LOWBIT_SCALE_BF16: add_block(totals, acc, s, tile, OW_LOWBIT_SCALE_BF16); break;
-    case OW_LOWBIT_SCALE_F16: add_block(totals, acc, s, tile, OW_LOWBIT_SCALE_F16); break;
-    default: add_block(totals, acc, s, tile, OW_LOWBIT_SCALE_E4M3); break;
-    }
-    tile->runs += sizeof(ow_lowbit_run);
+    const int type = s.from == EXPANDED ? OW_LOWBIT_SCALE_F32 : matrix->header.scale_type;
+    if (type == OW_LOWBIT_SCALE_BF16)
+        add_block(totals, acc, earlier_runs, s, tile, runs, OW_LOWBIT_SCALE_BF16);
+    else if (type == OW_LOWBIT_SCALE_F16)
+        add_block(totals, acc, earlier_runs, s, tile, runs, OW_LOWBIT_SCALE_F16);
+    else if (type == OW_LOWBIT_SCALE_F32)
+        add_block(totals, acc, earlier_runs, s, tile, runs, OW_LOWBIT_SCALE_F32);
+    else
+        add_block(totals, acc, earlier_runs, s, tile, runs, OW_LOWBIT_SCALE_E4M3);
 }
 
 OW_INLINE void multiply_tile(const ow_lowbit_tile *given, shape s) {
     ow_lowbit_tile tile = *given;
     const ow_lowbit_matrix *matrix = tile.matrix;
+    const int64_t block = matrix->scale_block;
     const vi table = table_of(matrix, OFFSET);
     vf totals[MAX_ACCUMULATORS];
+    vi earlier_runs[MAX_ACCUMULATORS];
     load_totals(totals, given, s.rows, s.vectors);
-    for (int64_t left = tile.depth; left > 0; left -= matrix->scale_block) {
-        const int64_t depth = ow_min(matrix->scale_block, left);
-        ow_lowbit_cursor_enter(&tile.b, matrix->prefix_bytes, matrix->group_depth, depth);
-        multiply_block(totals, s, &tile, matrix, depth, table);
-    }
+    if (s.from == EXPANDED)
+        tile.b.codes = tile.b.prefix;
+    do {
+        if (s.from == EXPANDED)
+            tile.b = (ow_lowbit_cursor){tile.b.codes, tile.b.codes + OW_LOWBIT_LINE, 0};
+        else
+            ow_lowbit_cursor_enter(&tile.b, matrix->prefix_bytes, matrix->group_depth, block);
+        if (s.is_gemv)
+            prefetch_streams(&tile, tile.b.codes - OW_CACHE_LINE, s.vectors / PANEL_VECTORS);
+        multiply_block(totals, earlier_runs, s, &tile, ow_min(block, tile.depth), table);
+    } while ((tile.depth -= block) > 0);
     store_totals(totals, given, s.rows, s.vectors);
 }
 
-OW_INLINE void multiply_with_rows(const ow_lowbit_tile *tile, source from, int rows) {
-    const int panels = rows == 1 && from != EXPANDED ? OW_LOWBIT_STREAMS : TILE_PANELS;
-    if (panels > 1 && tile->panels > 1)
-        multiply_tile(tile, (shape){from, rows, panels * PANEL_VECTORS});
-    else
-        multiply_tile(tile, (shape){from, rows, PANEL_VECTORS});
+/* ---- From the tile's fields to constants ---- */
+
+OW_INLINE void multiply_with_rows(const ow_lowbit_tile *tile, shape s, int rows) {
+    const int panels = s.is_gemv && rows == 1 ? OW_LOWBIT_STREAMS : TILE_PANELS;
+    s.rows = rows;
+    if (panels > 1 && tile->panels > 1) {
+        s.vectors = panels * PANEL_VECTORS;
+        multiply_tile(tile, s);
+    } else {
+        s.vectors = PANEL_VECTORS;
+        multiply_tile(tile, s);
+    }
 }
 
-OW_INLINE void multiply(const ow_lowbit_tile *tile, source from, int max_rows) {
+OW_INLINE void multiply_with_runs(const ow_lowbit_tile *tile, shape s) {
+    const int max_rows = s.is_gemv ? OW_LOWBIT_FEW_ROWS : MR;
     if (tile->rows == 1)
-        multiply_with_rows(tile, from, 1);
+        multiply_with_rows(tile, s, 1);
     else if (tile->rows == 2)
-        multiply_with_rows(tile, from, 2);
+        multiply_with_rows(tile, s, 2);
     else if (tile->rows == 3)
-        multiply_with_rows(tile, from, 3);
+        multiply_with_rows(tile, s, 3);
     else if (tile->rows == 4 || max_rows == 4)
-        multiply_with_rows(tile, from, 4);
+        multiply_with_rows(tile, s, 4);
     else if (tile->rows == 5 || max_rows == 5)
-        multiply_with_rows(tile, from, 5);
+        multiply_with_rows(tile, s, 5);
     else
-        multiply_with_rows(tile, from, max_rows);
+        multiply_with_rows(tile, s, max_rows);
 }
 
-static void nibbles(const ow_lowbit_tile *tile) {
-    if (tile->matrix->header.has_table)
-        multiply(tile, TABLE, OW_LOWBIT_FEW_ROWS);
+OW_INLINE void multiply(const ow_lowbit_tile *tile, source from, bool is_gemv) {
+    const bool has_short_runs = from != BYTES && (int)NARROW_RUN < (int)OW_LOWBIT_MAX_BLOCK;
+    if (has_short_runs && tile->matrix->scale_block > NARROW_RUN)
+        multiply_with_runs(tile, (shape){from, is_gemv, .has_runs = true});
     else
-        multiply(tile, NIBBLES, OW_LOWBIT_FEW_ROWS);
+        multiply_with_runs(tile, (shape){from, is_gemv, .has_runs = false});
 }
 
-static void expanded(const ow_lowbit_tile *tile) {
-    multiply(tile, EXPANDED, MR);
+static void gemv(const ow_lowbit_tile *tile) {
+    if (tile->matrix->header.kind == OW_LOWBIT_U8)
+        multiply(tile, BYTES, true);
+    else if (tile->matrix->header.has_table)
+        multiply(tile, TABLE, true);
+    else
+        multiply(tile, NIBBLES, true);
 }
 
-static void bytes(const ow_lowbit_tile *tile) {
-    multiply(tile, BYTES, MR);
+static void gemm_narrow(const ow_lowbit_tile *tile) {
+    multiply(tile, EXPANDED, false);
+}
+
+static void gemm_wide(const ow_lowbit_tile *tile) {
+    multiply(tile, BYTES, false);
 }
 
 /* The fields of an ow_lowbit_tier that follow from the above. */
 #define OW_LOWBIT_BODY                                                                             \
     .mr = MR, .panels = TILE_PANELS, .offset = OFFSET, .narrow_run = NARROW_RUN,                   \
-    .wide_size = WIDE_SIZE, .expand = expand, .nibbles = nibbles, .expanded = expanded,            \
-    .bytes = bytes
+    .wide_size = WIDE_SIZE, .expand = expand, .gemv = gemv, .gemm_narrow = gemm_narrow,            \
+    .gemm_wide = gemm_wide
 
 #endif

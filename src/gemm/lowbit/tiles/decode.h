@@ -64,12 +64,16 @@ OW_INLINE vf load_scales(const char *prefix, int64_t b_stride, int v, int scale_
     return 256 * load_e4m3(vector_at(prefix, b_stride, v, 0), v % PANEL_VECTORS);
 }
 
-OW_INLINE void prefetch_lines(ow_lowbit_prefetch *prefetch, int panels) {
-    const uintptr_t address = prefetch->address & prefetch->mask;
+/* For a GEMV that is about to read `at` in its first panel. */
+OW_INLINE void prefetch_streams(const ow_lowbit_tile *tile, const char *at, int panels) {
+    if (panels == 1) {
+        const uintptr_t ahead = (uintptr_t)at + OW_FAR_LEAD;
+        ow_prefetch(TILE_PANELS > 1 ? ahead & tile->prefetch.mask : ahead);
+        return;
+    }
     OW_UNROLL
     for (int p = 0; p < panels; p++)
-        ow_prefetch(address + (uintptr_t)(p * prefetch->gap));
-    prefetch->address += (uintptr_t)prefetch->advance;
+        ow_prefetch((uintptr_t)(at + p * tile->b_stride) + OW_STREAM_LEAD);
 }
 
 /* A micro-kernel works on a dense copy of its totals, [rows][vectors]. */

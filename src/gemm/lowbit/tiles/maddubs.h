@@ -16,17 +16,25 @@ OW_INLINE vi weights_of(vi bytes, int part, bool is_narrow) {
     return is_narrow ? bytes : (vi)(part ? (halves)bytes >> 8 : (halves)bytes & 0xff);
 }
 
-/* As assembly, because gcc otherwise hoists the products and spills the accumulators. */
+/* As assembly, and with one fixed register for the product. Otherwise gcc hoists the products, and
+ * moves or spills the accumulators to make room. */
+#ifdef __AVX512F__
+#define PRODUCT "%%zmm15"
+#else
+#define PRODUCT "%%ymm15"
+#endif
+
 OW_INLINE vi multiply_add(vi acc, vi weights, vi a, bool is_narrow) {
-    vi product;
     if (is_narrow)
-        __asm__("vpmaddubsw %2, %3, %1\n\tvpaddw %1, %0, %0"
-                : "+v"(acc), "=&v"(product)
-                : "v"(a), "v"(weights));
+        __asm__ volatile("vpmaddubsw %1, %2, " PRODUCT "\n\tvpaddw " PRODUCT ", %0, %0"
+                         : "+v"(acc)
+                         : "v"(a), "v"(weights)
+                         : "xmm15");
     else
-        __asm__("vpmaddwd %2, %3, %1\n\tvpaddd %1, %0, %0"
-                : "+v"(acc), "=&v"(product)
-                : "v"(a), "v"(weights));
+        __asm__ volatile("vpmaddwd %1, %2, " PRODUCT "\n\tvpaddd " PRODUCT ", %0, %0"
+                         : "+v"(acc)
+                         : "v"(a), "v"(weights)
+                         : "xmm15");
     return acc;
 }
 

@@ -57,7 +57,7 @@ OW_INLINE void multiply_tile(const ow_lowbit_tile *given, source from, int rows,
         for (int v = 0; v < vectors; v++)
             zeros[v] = load_zeros(from, matrix, tile.b.prefix, tile.b_stride, v);
         for (int64_t k = 0; k < depth; k += line_depth(from), tile.b.codes += OW_LOWBIT_LINE) {
-            prefetch_lines(&tile.prefetch, vectors / PANEL_VECTORS);
+            prefetch_streams(&tile, tile.b.codes, vectors / PANEL_VECTORS);
             OW_UNROLL
             for (int i = 0; i < line_depth(from); i++, tile.a += sizeof(float)) {
                 OW_UNROLL

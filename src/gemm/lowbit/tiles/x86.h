@@ -5,12 +5,15 @@
 
 #include "gemm/lowbit/tiles/decode.h"
 
-enum { MR = 6 };
+enum { MR = VF_REGISTERS == 32 ? 6 : 5 };
 
 typedef uint16_t halves __attribute__((vector_size(sizeof(vi))));
 
+/* Hidden, or gcc multiplies by it with a shift and a subtraction. */
 OW_INLINE vi splat_zero(int zero) {
-    return vi_splat(zero * 0x10001);
+    vi zeros = vi_splat(zero * 0x10001);
+    __asm__ volatile("" : "+v"(zeros));
+    return zeros;
 }
 
 /* An index with bit 7 set gives 0. On AVX2, the 8 bytes after the zeros are other zeros or codes.
