@@ -82,19 +82,39 @@ def _ops(options: argparse.Namespace) -> None:
             print(f"{label}: {value}")
 
 
+_DTYPE_NAMES = {
+    "auto": (),
+    "bfloat16": ("bf16",),
+    "float16": ("fp16", "f16", "half"),
+    "float32": ("fp32", "f32", "float"),
+}
+
+
+def _dtype_named(word: str) -> str:
+    for name, others in _DTYPE_NAMES.items():
+        if word.lower().removeprefix("torch.") in (name, *others):
+            return name
+    raise ValueError(f"--dtype must be one of {', '.join(_DTYPE_NAMES)}, got {word!r}")
+
+
 def _quantize(options: argparse.Namespace) -> None:
     if options.smoothing is not None and not options.calibration:
         raise ValueError("--smoothing needs --calibration")
+    dtype = _dtype_named(options.dtype)
     from opwright.hf.checkpoint._export import export
 
+    given = {"smoothing": options.smoothing}
     lines = export(
         options.model,
         options.out_dir,
         skip=options.skip,
         quantize_head=options.quantize_head,
         calibration=options.calibration,
-        smoothing=0.5 if options.smoothing is None else options.smoothing,
+        dtype=dtype,
+        revision=options.revision,
+        trust_remote_code=options.trust_remote_code,
         force=options.force,
+        **{name: value for name, value in given.items() if value is not None},
     )
     for line in [*lines, f"Wrote {options.out_dir}; open it with opwright.hf.load."]:
         print(printable(line, 2000))
@@ -123,6 +143,18 @@ def _add_quantize(parser: argparse.ArgumentParser) -> None:
         help="UTF-8 text in which SmoothQuant finds outliers",
     )
     add("--smoothing", type=float, metavar="A", help="its strength, from 0 to 1 (0.5)")
+    add(
+        "--dtype",
+        default="auto",
+        help="of all that stays float: bfloat16 (bf16), float16 (fp16), float32 (fp32), or auto "
+        "for what is stored (auto)",
+    )
+    add("--revision", metavar="REV", help="a branch, tag or commit of a model on the hub")
+    add(
+        "--trust-remote-code",
+        action="store_true",
+        help="run the Python code that comes with the model, if it has any",
+    )
     add("--force", action="store_true", help="replace the model in OUT_DIR, and keep other files")
     parser.set_defaults(run=_quantize)
 

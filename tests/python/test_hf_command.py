@@ -17,7 +17,7 @@ from hf_models import edit_json, edit_tensors, logits, relative_error, tiny, tok
 from hf_quantizing import small
 from opwright import hf
 from opwright._cli import main
-from opwright.hf.checkpoint import _export
+from opwright.hf.checkpoint import _shards
 from support import assert_identical
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -204,7 +204,7 @@ def test_tensors_that_the_model_does_not_load_are_carried(form, tmp_path, target
         torch.save(tensors_in(source), source / "pytorch_model.bin")
         (source / "model.safetensors").unlink()
     if form == "shards":
-        monkeypatch.setattr(_export, "_SHARD_SIZE", "20KB")
+        monkeypatch.setattr(_shards, "_SHARD_BYTES", 20_000)
     done = cli("quantize", source, target)
     assert r"\x1b[2Jids" in done.out
     assert "\x1b[2J" not in done.out + done.err

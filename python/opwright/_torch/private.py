@@ -195,6 +195,32 @@ else:
 # If these were renamed, calibration would see unknown ops and leave their operands alone.
 TO_COPY_OP, UNSAFE_VIEW_OP = "aten::_to_copy", "aten::_unsafe_view"
 
+DEFERRING = Feature("`opwright quantize`")
+make_wrapper_subclass = DEFERRING.needs("torch:Tensor._make_wrapper_subclass")
+
+
+def written_by(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The operands to which an op of the dispatcher writes."""
+    formal = op._schema.arguments
+    given = dict(zip((argument.name for argument in formal), args, strict=False)) | kwargs
+    return [given.get(a.name) for a in formal if a.alias_info and a.alias_info.is_write]
+
+
+def place_in_checkpoint(tensor: torch.Tensor) -> int:
+    """For a tensor that `torch.load` has put on the meta device, its first byte in the file."""
+    start: int | None = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+    if start is None:
+        raise ValueError(f"PyTorch {torch.__version__} does not tell where its tensors lie")
+    return start + int(tensor.storage_offset()) * tensor.element_size()
+
+
+def own_state_of(module: Module, prefix: str) -> dict[str, Any]:
+    """Its entries of a state dict, without those of its children."""
+    state: dict[str, Any] = {}
+    module._save_to_state_dict(state, prefix, False)  # type: ignore[no-untyped-call]
+    return state
+
+
 _SHARING = Feature("the reuse of a cache's memory", "torch:UntypedStorage._cdata")
 _storage_use_count = _SHARING.needs("torch._C:_storage_Use_Count")
 

@@ -192,6 +192,31 @@ COMMAND = Feature("`opwright quantize`")
 load_state_dict = COMMAND.needs("transformers.modeling_utils:load_state_dict")
 _DTYPES = COMMAND.needs("transformers.modeling_utils:str_to_torch_dtype")
 SAFETENSORS_DTYPES = {} if COMMAND.reason else {dtype: name for name, dtype in _DTYPES.items()}
+# The step of `from_pretrained` that reads the files, unless it is given a state dict.
+COMMAND.needs(f"{_MODEL}._load_pretrained_model")
+
+
+def loading_from(model_class: Any, state_in: Callable[[list[str]], dict[str, Any]]) -> Any:
+    """A subclass whose `from_pretrained` gets the tensors of its files from `state_in`."""
+
+    def load(model: Any, _: Any, files: list[str], *args: Any, **kwargs: Any) -> Any:
+        return model_class._load_pretrained_model(model, state_in(files), files, *args, **kwargs)
+
+    members = {"_load_pretrained_model": staticmethod(load), "__module__": model_class.__module__}
+    return type(model_class.__name__, (model_class,), members)
+
+
+_REMOTE_CODE = Feature("models with code of their own")
+_remote_class = _REMOTE_CODE.needs(
+    "transformers.dynamic_module_utils:get_class_from_dynamic_module"
+)
+
+
+def remote_class(reference: str, source: str, **options: Any) -> Any:
+    """Runs the file that `reference` names."""
+    _REMOTE_CODE.check()
+    return _remote_class(reference, source, **options)
+
 
 SAVING = Feature(
     "the saving of int8 models",

@@ -1,47 +1,71 @@
-"""`opwright quantize`."""
+"""`opwright quantize`: `from_pretrained`, `accelerate` and `save_pretrained`, in little memory.
+
+The model's matrices are deferred tensors: first those of the source, and then the quantized ones
+in scratch files. It is saved a piece at a time, and the pieces are joined into shards.
+"""
 
 from __future__ import annotations
 
+import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from opwright import _output
+from opwright._torch import private as torch_private
+from opwright.hf import _deferred
 from opwright.hf import _private as transformers_private
 from opwright.hf._accelerate import accelerate
-from opwright.hf.checkpoint import _folder, _format, _schemes
-from opwright.hf.checkpoint._files import CONFIG, Files, read_json
-from opwright.hf.checkpoint._float_source import FloatSource, stored_tensors
+from opwright.hf._progress import shown
+from opwright.hf.checkpoint import _folder, _format, _schemes, _shards
+from opwright.hf.checkpoint._files import CONFIG, WEIGHTS, Files, Stored, read_json, write_json
+from opwright.hf.checkpoint._float_files import stored_tensors, tensors_in
+from opwright.hf.checkpoint._float_source import FloatSource
+from opwright.hf.checkpoint._pieces import pieces_of
 from opwright.hf.checkpoint._pretrained import blaming, read_config
+from opwright.hf.checkpoint._spill import Spill
+from opwright.hf.quantize import _memory
 from opwright.hf.quantize._calibration import read_text
 
-_SHARD_SIZE = "5GB"
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"
+_ONE_FILE = 1 << 62  # as the size of a shard
 
 
 def export(
     name: str,
     out_dir: Path,
     *,
-    skip: list[str] | None,
-    quantize_head: bool | None,
-    calibration: Path | None,
-    smoothing: float,
-    force: bool,
+    quantize: str = "w8a8",
+    calibration: Path | None = None,
+    dtype: str = "auto",
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    force: bool = False,
+    **options: Any,
 ) -> list[str]:
-    """Writes the model of this name or folder as a W8A8 checkpoint. Returns lines to print."""
+    """Writes the model of this name or folder as a quantized checkpoint. Returns lines to print.
+
+    `options` are further ones of `accelerate`.
+    """
+    torch_private.check_int8()
+    torch_private.DEFERRING.check()
     transformers_private.COMMAND.check()
     transformers_private.SAVING.check()
-    files = Files(name, {})
+    if revision and os.path.isdir(name):
+        raise ValueError(f"--revision is for a model on the hub, and {name} is a folder")
+    files = Files(name, {"revision": revision} if revision else {})
     text = read_text(calibration) if calibration else None
     if _schemes.found_in(read_json(files.need(CONFIG))):
         raise ValueError(f"{name} is quantized already")
     if files.find(_folder.ADAPTER_CONFIG):
         raise ValueError(f"{name} holds an adapter; merge it into the model first")
-    config, model_class = read_config(files)
-    tokenizer = _read_tokenizer(files) if calibration else None
+    with _naming_the_option(name):
+        config, model_class = read_config(files, trust_remote_code)
+        tokenizer = _read_tokenizer(files, trust_remote_code) if calibration else None
     tensors = stored_tensors(files, config)
     weight_files = {stored.file for stored in tensors.values()}
     folder = _folder.source_folder(files)
@@ -55,23 +79,33 @@ def export(
             raise ValueError(f"{out_dir} is not empty; --force replaces the checkpoint in it")
         return _folder.old_model(out_dir, folder, carried)
 
+    def spill_layer() -> None:
+        with _output.writing(out_dir):
+            spill.take(source.model)
+
     with _output.new_folder(out_dir, [*inputs, *filter(None, [calibration])], outdated) as new:
-        source = FloatSource(files, config, model_class, tensors)
-        summary = accelerate(
-            source.model,
-            "w8a8",
-            skip=skip,
-            quantize_head=quantize_head,
-            calibration=text,
-            tokenizer=tokenizer,
-            smoothing=smoothing,
-            progress=True,
-        )
+        with _output.writing(out_dir):
+            (scratch := new / ".pieces").mkdir()
+        with _without_their_bars():
+            # Calibration knows a weight by its address, and rescales it in place.
+            source = FloatSource(
+                files, config, model_class, tensors, dtype=dtype, in_memory=bool(calibration)
+            )
+        spill, pieces = Spill(scratch), pieces_of(source.model)
+        with _memory.spilling(spill_layer), _deferred.reading():
+            options |= {"calibration": text, "tokenizer": tokenizer, "progress": True}
+            summary = accelerate(source.model, quantize, **options)
+        summary.path = summary.loop = None  # these are of a model in memory
         if not any(map(_format.is_quantized, source.model.modules())):
             reasons = sorted(set(summary.left.values()))
             raise ValueError("; ".join([f"{name} has no layer to quantize", *reasons]))
         with _output.writing(out_dir), blaming(out_dir):
-            _save(source, new, has_generation_config=_folder.GENERATION_CONFIG in carried)
+            if _folder.GENERATION_CONFIG in carried:
+                # The source's file follows. transformers refuses to save some that it loads.
+                source.model.generation_config = transformers.GenerationConfig()
+            _save(source, pieces, spill, scratch, new)
+            _complete_config(new / CONFIG, source, read_json(files.need(CONFIG)))
+            shutil.rmtree(scratch)
             _folder.carry(folder, carried, new)
     notes = {
         "Tensors copied, though the model does not load them": [s.key for s in source.unused],
@@ -101,19 +135,69 @@ def _check_apart(folder: Path, inputs: list[Path], out_dir: Path) -> None:
                 raise ValueError(f"the input {path} lies in {out_dir}, or is a link into it")
 
 
-def _read_tokenizer(files: Files) -> Any:
+@contextmanager
+def _naming_the_option(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "trust_remote_code=True" not in str(error):
+            raise
+        raise ValueError(
+            f"{name} needs Python code of its own; read it, then give --trust-remote-code"
+        ) from None
+
+
+@contextmanager
+def _without_their_bars() -> Iterator[None]:
+    """transformers would show the loading of nothing, and the saving of each piece."""
+    hook = transformers.logging.set_tqdm_hook(
+        lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
+    )
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(hook)
+
+
+def _read_tokenizer(files: Files, trust_remote_code: bool) -> Any:
     if not any(map(files.find, _TOKENIZER_FILES)):
         raise ValueError(f"{files.source} has no tokenizer, which --calibration needs")
     with blaming(f"{files.source}: its tokenizer"):
-        return transformers.AutoTokenizer.from_pretrained(files.source, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(
+            files.source, trust_remote_code=trust_remote_code, **files.options
+        )
 
 
-def _save(source: FloatSource, folder: Path, has_generation_config: bool) -> None:
-    if has_generation_config:
-        # The source's file follows. transformers refuses to save some that it loads.
-        source.model.generation_config = transformers.GenerationConfig()
-    source.restore_precision()
-    source.model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
-    source.complete(folder)
-    for path in folder.glob("*.safetensors"):
-        shutil.copymode(folder / CONFIG, path)  # safetensors makes its files private
+def _save(
+    source: FloatSource, pieces: list[list[str]], spill: Spill, scratch: Path, folder: Path
+) -> None:
+    tensors: list[Stored] = []
+    for number, names in enumerate(shown(pieces, "Saving", "piece")):
+        place = scratch / str(number)
+        _save_piece(source, names, spill, place)
+        _memory.trim_heap()
+        tensors += tensors_in(place / WEIGHTS) if (place / WEIGHTS).exists() else []
+    for name in CONFIG, _folder.GENERATION_CONFIG:  # which are the same for each piece
+        if (place / name).exists():
+            (place / name).rename(folder / name)
+    spent = {stored.file for stored in tensors}
+    _shards.join([*tensors, *source.unused], spent, folder, source.model.num_parameters())
+
+
+def _save_piece(source: FloatSource, names: list[str], spill: Spill, folder: Path) -> None:
+    modules = {name: source.model.get_submodule(name) for name in names}
+    with spill.last_use(modules.values()), _without_their_bars():
+        state: dict[str, Any] = {}
+        for name, module in modules.items():
+            state |= torch_private.own_state_of(module, f"{name}." if name else "")
+        state = source.to_save(state)
+        source.model.save_pretrained(folder, state_dict=state, max_shard_size=_ONE_FILE)
+
+
+def _complete_config(path: Path, source: FloatSource, original: dict[str, Any]) -> None:
+    config = read_json(path)
+    ignore = config["quantization_config"]["ignore"]
+    ignore[:] = dict.fromkeys([*ignore, *source.ignore_entries()])
+    if "auto_map" in original:  # saving takes code from another repository to be in this one
+        config["auto_map"] = original["auto_map"]
+    write_json(path, config)

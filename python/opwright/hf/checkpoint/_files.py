@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from opwright._printable import printable
 from opwright.hf._private import cached_file_or_none
 
 CONFIG = "config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_MAX_HEADER = 10**8  # bytes, as in safetensors
+_DTYPE = re.compile(r"BOOL|(B?F|[IUC])\d\d?(_\w+)?")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -25,6 +28,16 @@ class Stored:
     key: str
     dtype: str
     shape: tuple[int, ...]
+    start: int = field(default=0, kw_only=True)  # of its bytes in the file
+
+    @property
+    def bits(self) -> int:
+        """Of an element. The name of each dtype but BOOL says so, as F8_E4M3 does."""
+        return int(next(iter(re.findall(r"\d+", self.dtype)), 8))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.bits // 8
 
     def read(self) -> Any:
         with safe_open(self.file, "pt") as file:
@@ -51,7 +64,9 @@ class Files:
     def need(self, name: str) -> Path:
         if path := self.find(name):
             return path
-        raise FileNotFoundError(f"{self.source}: {name} is missing")
+        revision = self.options.get("revision")
+        where = f" at the revision {revision}" if revision else ""
+        raise FileNotFoundError(f"{self.source}: {name} is missing{where}")
 
     def has_safetensors(self) -> bool:
         return bool(self.find(WEIGHTS) or self.find(INDEX))
@@ -59,13 +74,13 @@ class Files:
     def tensors(self) -> dict[str, Stored]:
         index = None if self.find(WEIGHTS) else self.find(INDEX)
         if not index:
-            return _header(self.need(WEIGHTS))
+            return read_header(self.need(WEIGHTS))
         places = read_json(index).get("weight_map")
         if not isinstance(places, dict) or not all(map(_is_file_name, places.values())):
             raise ValueError(f"{index}: `weight_map` must give each tensor the name of a file")
         tensors: dict[str, Stored] = {}
         for name in sorted(set(places.values())):
-            for key, stored in _header(self.need(name)).items():
+            for key, stored in read_header(self.need(name)).items():
                 if places.get(key) != name:
                     raise stored.fault(f"is not where {INDEX} puts it")
                 tensors[key] = stored
@@ -90,13 +105,34 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _header(path: Path) -> dict[str, Stored]:
-    try:
-        with safe_open(path, "pt") as file:
-            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-            return {
-                key: Stored(path, key, s.get_dtype(), tuple(s.get_shape()))
-                for key, s in slices.items()
-            }
-    except SafetensorError as error:
-        raise ValueError(f"{path}: truncated or damaged ({printable(str(error))})") from None
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    """Of a safetensors file. That package would map the whole file to read it."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            if length > _MAX_HEADER:
+                raise ValueError("its header is too long")
+            return _tensors_in(path, json.loads(file.read(length)), 8 + length)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{path}: truncated or damaged ({printable(str(error))})") from None
+
+
+def _tensors_in(path: Path, header: dict[str, Any], data_start: int) -> dict[str, Stored]:
+    """Their bytes must fill the rest of the file."""
+    header.pop("__metadata__", None)
+    tensors, end = {}, 0
+    for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        stored = Stored(path, key, entry["dtype"], tuple(entry["shape"]), start=data_start + end)
+        has_shape = all(type(size) is int and 0 <= size < 1 << 63 for size in stored.shape)
+        if not has_shape or not _DTYPE.fullmatch(stored.dtype):
+            raise ValueError(f"`{key}` has a bad dtype or shape")
+        if entry["data_offsets"] != [end, end := end + stored.nbytes]:
+            raise ValueError(f"`{key}` has bad offsets")
+        tensors[key] = stored
+    if (size := path.stat().st_size) != data_start + end:
+        raise ValueError(f"it has {size:,} bytes, but its header describes {data_start + end:,}")
+    return dict(sorted(tensors.items()))

@@ -6,54 +6,29 @@ readers of the checkpoint use more, such as vLLM the `mtp.*` layers that predict
 
 from __future__ import annotations
 
-import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from torch import Tensor
 
-from opwright.hf._private import SAFETENSORS_DTYPES, load_state_dict
+from opwright.hf._deferred import Deferred, deferring_all_ops
+from opwright.hf._private import SAFETENSORS_DTYPES, loading_from
 from opwright.hf.checkpoint import _format
-from opwright.hf.checkpoint._files import CONFIG, INDEX, WEIGHTS, Files, Stored, read_json
-from opwright.hf.checkpoint._pretrained import blaming, check_report, drop_absent_pooler, read_model
+from opwright.hf.checkpoint._files import CONFIG, Files, Stored
+from opwright.hf.checkpoint._float_files import Readable, tensors_in
+from opwright.hf.checkpoint._pretrained import check_report, drop_absent_pooler, read_model
 from opwright.hf.checkpoint._renaming import Renaming
+from opwright.hf.checkpoint._spill import slots_of
 
-_PICKLE, _PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 # Inference reads neither the vector that stands for masked audio frames, nor batch norm's counter.
 _ONLY_FOR_TRAINING = "masked_spec_embed", "num_batches_tracked"
 _OF_A_QUANTIZER = re.compile(r"(weight|input|proj)_(scale(_inv)?|zero_point|g_idx|packed)$")
 
 
-@dataclass(frozen=True)
-class _Loaded(Stored):
-    """A pickle has no header from which to read one tensor later."""
-
-    tensor: torch.Tensor
-
-    def read(self) -> torch.Tensor:
-        return self.tensor.clone(memory_format=torch.contiguous_format)
-
-
-def stored_tensors(files: Files, config: Any) -> dict[str, Stored]:
-    """From the files that `from_pretrained` chooses."""
-    name = getattr(config, "transformers_weights", None)
-    if not name and files.has_safetensors():
-        return files.tensors()
-    name = name or next(filter(files.find, (_PICKLE, _PICKLE_INDEX)), WEIGHTS)
-    tensors: dict[str, Stored] = {}
-    with blaming(first := files.need(name)):
-        shards = set(read_json(first)["weight_map"].values()) if name.endswith(".json") else {name}
-        for path in map(files.need, sorted(shards)):
-            for key, t in load_state_dict(path).items():
-                tensors[key] = _Loaded(path, key, SAFETENSORS_DTYPES[t.dtype], tuple(t.shape), t)
-    return tensors
-
-
 class FloatSource:
-    """A model read from a float checkpoint.
+    """A model read from a float checkpoint. Unless it is `in_memory`, its matrices are deferred.
 
     Attributes:
         unused: The stored tensors for which the model has no place.
@@ -61,13 +36,25 @@ class FloatSource:
     """
 
     def __init__(
-        self, files: Files, config: Any, model_class: Any, tensors: dict[str, Stored]
+        self,
+        files: Files,
+        config: Any,
+        model_class: Any,
+        tensors: dict[str, Readable],
+        *,
+        dtype: str,
+        in_memory: bool,
     ) -> None:
-        with torch.random.fork_rng([]):  # the same source gives the same checkpoint
-            torch.manual_seed(0)
-            self.model, report = read_model(model_class, files, {"config": config})
+        self._is_cast = dtype != "auto"
+        chosen = dtype if self._is_cast else config.dtype or _dtype_of(tensors)
+        options = files.options | {"config": config, "dtype": chosen}
+        loader = model_class if in_memory else _deferring(model_class, tensors)
+        with torch.random.fork_rng([]), deferring_all_ops():
+            torch.manual_seed(0)  # the same source gives the same checkpoint
+            self.model, report = read_model(loader, files, options)
+        self.model.__class__ = model_class
+        _read_all_but_matrices(self.model)
         drop_absent_pooler(self.model, report)
-        self._dtype = self.model.dtype
         state, parts = self.model.state_dict(), Renaming(self.model, tensors).parts
         self._parts = {name: stored for name, stored in parts.items() if name in state}
         self.unused = [stored for name in parts if name not in state for stored in parts[name]]
@@ -90,29 +77,74 @@ class FloatSource:
             if _OF_A_QUANTIZER.search(stored.key):
                 raise stored.fault(f"belongs to a quantized layer, {cause}")
 
-    def restore_precision(self) -> None:
-        """Gives back their stored values to the tensors that loading has rounded and that have not
-        changed since, such as a float32 `A_log` in a bfloat16 model. The model no longer runs."""
-        state = self.model.state_dict(keep_vars=True)
-        for name, (stored, *others) in self._parts.items():
-            tensor = state.get(name)
-            if tensor is None or others or not tensor.is_floating_point():
-                continue
-            if SAFETENSORS_DTYPES[tensor.dtype] not in (stored.dtype, "F32"):
-                exact = stored.read()
-                if exact.to(tensor.dtype).equal(tensor) and not tensor.to(exact.dtype).equal(exact):
-                    tensor.data = exact
+    def to_save(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Entries of the model's state dict, in the precision in which they are to be stored."""
+        if self._is_cast:
+            for name, tensor in state.items():
+                self._check_range(name, tensor)
+            return state
+        # Tied entries must stay one tensor.
+        exact = {_place_of(t): e for n, t in state.items() if (e := self._exact(n, t)) is not None}
+        return {name: exact.get(_place_of(tensor), tensor) for name, tensor in state.items()}
 
-    def complete(self, folder: Path) -> None:
-        """Adds the unused tensors to the checkpoint that the model has been saved as."""
-        config = read_json(folder / CONFIG)
-        config["dtype"] = str(self._dtype).removeprefix("torch.")
-        ignore = config["quantization_config"]["ignore"]
+    def _exact(self, name: str, tensor: Tensor) -> Tensor | None:
+        """The stored values of a tensor that loading has rounded and that has not changed since,
+        such as a float32 `A_log` in a bfloat16 model."""
+        parts = self._parts.get(name, [])
+        if len(parts) != 1 or not tensor.is_floating_point():
+            return None
+        if SAFETENSORS_DTYPES[tensor.dtype] in (parts[0].dtype, "F32"):
+            return None
+        exact: Tensor = parts[0].read()
+        is_rounded = exact.to(tensor.dtype).equal(tensor) and not tensor.to(exact.dtype).equal(
+            exact
+        )
+        return exact if is_rounded else None
+
+    def _check_range(self, name: str, tensor: Tensor) -> None:
+        if tensor.dtype == torch.float16 and tensor.isinf().any():
+            for stored in self._parts.get(name, []):
+                if ((exact := stored.read()).isfinite() & exact.half().isinf()).any():
+                    raise stored.fault("has values too large for float16; use --dtype bfloat16")
+
+    def ignore_entries(self) -> list[str]:
+        """What tells a loader that the unused matrices are float."""
         entries = (_ignore_entry(stored.key) for stored in self.unused if len(stored.shape) > 1)
-        ignore[:] = dict.fromkeys([*ignore, *filter(None, entries)])
-        _write_json(folder / CONFIG, config)
-        if self.unused:
-            _add_tensors(folder, self.unused)
+        return list(filter(None, entries))
+
+
+def _dtype_of(tensors: dict[str, Readable]) -> torch.dtype:
+    """What transformers takes if the config names none, but for that it would map a whole file."""
+    dtypes = (stored.layout.dtype for stored in tensors.values())
+    return next((d for d in dtypes if d.is_floating_point and d.itemsize > 1), torch.float32)
+
+
+def _deferring(model_class: Any, tensors: dict[str, Readable]) -> Any:
+    """transformers renames, casts, stacks and ties the deferred tensors as it would real ones."""
+
+    def state_in(paths: list[str]) -> dict[str, Tensor]:
+        known = {stored.file.name for stored in tensors.values()}
+        others = (
+            t for path in map(Path, paths) if path.name not in known for t in tensors_in(path)
+        )
+        return {stored.key: stored.deferred() for stored in (*tensors.values(), *others)}
+
+    return loading_from(model_class, state_in)
+
+
+def _read_all_but_matrices(model: torch.nn.Module) -> None:
+    """Vectors and buffers are small, and more code uses them in ways that need their memory."""
+    values: dict[Tensor, Tensor] = {}
+    for table, name, tensor in slots_of(model.modules()):
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if isinstance(tensor, Deferred) and not (is_parameter and tensor.ndim > 1):
+            value = tensor.read()
+            value = torch.nn.Parameter(value, tensor.requires_grad) if is_parameter else value
+            table[name] = values.setdefault(tensor, value)
+
+
+def _place_of(tensor: Tensor) -> tuple[int, torch.Size]:
+    return tensor.data_ptr(), tensor.shape
 
 
 def _is_float(stored: Stored) -> bool:
@@ -125,22 +157,3 @@ def _ignore_entry(key: str) -> str | None:
     if experts := _format.experts_holding(layer):
         return _format.entry_for_all_in(experts)
     return layer if last == "weight" else None
-
-
-def _add_tensors(folder: Path, tensors: list[Stored]) -> None:
-    """To the last file of weights."""
-    for key in Files(str(folder), {}).tensors().keys() & {stored.key for stored in tensors}:
-        raise ValueError(f"`{key}` is unused in the source, but the name of another when saved")
-    last, longer = max(folder.glob("*.safetensors")), folder / "longer"
-    added = {stored.key: stored.read() for stored in tensors}
-    save_file(load_file(last) | added, longer, {"format": "pt"})
-    longer.replace(last)
-    if (folder / INDEX).exists():
-        index = read_json(folder / INDEX)
-        index["weight_map"] |= dict.fromkeys(added, last.name)
-        index["metadata"]["total_size"] += sum(tensor.nbytes for tensor in added.values())
-        _write_json(folder / INDEX, index)
-
-
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n")

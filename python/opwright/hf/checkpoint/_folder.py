@@ -106,7 +106,7 @@ def source_folder(files: Files) -> Path:
     """Of a model on the hub, its folder in the cache, with every file that is to be carried."""
     if os.path.isdir(files.source):
         return Path(files.source)
-    return Path(snapshot_download(files.source, ignore_patterns=_NOT_CARRIED))
+    return Path(snapshot_download(files.source, ignore_patterns=_NOT_CARRIED, **files.options))
 
 
 def sort_source(folder: Path, weight_files: set[Path]) -> tuple[list[str], list[str]]:

@@ -77,7 +77,7 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
                 raise stored.fault(f"is int8, but {CONFIG} has no quantization_config")
     with blaming(path):
         _schemes.check(description)
-    config, original = read_config(files)
+    config, original = read_config(files, bool(options.get("trust_remote_code")))
     # from_pretrained applies these only to a config that it reads itself.
     for name in (options.keys() & vars(config).keys()) - {"dtype"}:
         setattr(config, name, options.pop(name))

@@ -17,6 +17,7 @@ import torch
 import transformers
 
 from opwright._printable import printable
+from opwright.hf import _private as transformers_private
 from opwright.hf.checkpoint import _format
 from opwright.hf.checkpoint._files import CONFIG, Files, Stored, read_json
 
@@ -70,7 +71,22 @@ def _check_size(model_class: Any, config: Any, tensors: dict[str, Stored]) -> No
         raise ValueError(f"it describes {needed:,} weights, but only {stored:,} are stored")
 
 
-def read_config(files: Files) -> tuple[Any, Any]:
+def _model_class(name: str, auto_map: Any, files: Files, trust_remote_code: bool) -> Any:
+    """Code that comes with the model takes precedence if it is trusted, as in transformers."""
+    references = auto_map.values() if isinstance(auto_map, dict) else ()
+    remote = next((r for r in references if str(r).endswith(f".{name}")), None)
+    if remote and trust_remote_code:
+        found = transformers_private.remote_class(remote, files.source, **files.options)
+    else:
+        found = getattr(transformers, name, None)
+    if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+        return found
+    if remote and not trust_remote_code:
+        raise ValueError(f"{name} is code of the model's own, which needs trust_remote_code=True")
+    raise ValueError(f"transformers has no architecture {name}")
+
+
+def read_config(files: Files, trust_remote_code: bool = False) -> tuple[Any, Any]:
     """The config, without its `quantization_config`, and the model's class."""
     path = files.need(CONFIG)
     contents = read_json(path)
@@ -80,11 +96,9 @@ def read_config(files: Files) -> tuple[Any, Any]:
         _check_counts(contents)
         if not isinstance(names, list) or not names:
             raise ValueError("`architectures` must list the model's class")
-        found = getattr(transformers, names[0], None)
-        if not isinstance(found, type) or not issubclass(found, transformers.PreTrainedModel):
-            raise ValueError(f"transformers has no architecture {names[0]}")
+        found = _model_class(names[0], contents.get("auto_map"), files, trust_remote_code)
         config = transformers.AutoConfig.from_pretrained(
-            files.source, trust_remote_code=False, **files.options
+            files.source, trust_remote_code=trust_remote_code, **files.options
         )
         _format.remove_from(config)
         if tensors is not None:

@@ -6,7 +6,7 @@ Its rules know only the weights. So a column of scales goes through them under i
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,7 +29,7 @@ def _rules_of(model: Any) -> tuple[list[Any], list[Any]]:
 class Renaming:
     """Maps a checkpoint's tensors to a model's."""
 
-    def __init__(self, model: Any, tensors: dict[str, Stored]) -> None:
+    def __init__(self, model: Any, tensors: Mapping[str, Stored]) -> None:
         renamings, converters = _rules_of(model)
         self._model, state = model, model.state_dict()
         self._rules = {pattern: rule for rule in converters for pattern in rule.source_patterns}

@@ -16,6 +16,7 @@ import torch
 
 from opwright._features import MissingNameError
 from opwright._torch import private as torch_private
+from opwright.hf._deferred import Deferred
 from opwright.nn._loading import CheckedLoad
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16
@@ -108,7 +109,7 @@ def check_can_run(module: torch.nn.Module) -> None:
     if "forward" in vars(module):
         raise UnrecognisedError("something else has replaced its `forward`")
     for tensor in module.parameters():
-        if type(tensor) is not torch.nn.Parameter:
+        if type(tensor) not in (torch.nn.Parameter, Deferred):
             raise UnrecognisedError(f"it has a parameter of type {type(tensor).__name__}")
         if not tensor.is_cpu:
             raise UnrecognisedError(f"it is on the device {tensor.device}")

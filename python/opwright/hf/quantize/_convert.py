@@ -6,10 +6,10 @@ import copy
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 from transformers.pytorch_utils import Conv1D
 
 from opwright.hf import _private as transformers_private
+from opwright.hf._progress import shown
 from opwright.hf.layers import _experts
 from opwright.hf.layers._swap import fixed_randn, results_match
 from opwright.hf.quantize import _int8_head, _memory
@@ -103,6 +103,6 @@ def _convert_one(model: torch.nn.Module, name: str, is_rescaled: bool) -> None:
 @torch.inference_mode(False)  # or the new weights could be neither loaded nor trained around
 def convert(model: torch.nn.Module, names: list[str], rescaled: set[str], progress: bool) -> None:
     """One at a time, so that each float weight is freed before the next is read."""
-    for name in tqdm(names, "Quantizing", unit="layer", disable=not (progress and names)):
+    for name in shown(names, "Quantizing", "layer", progress):
         _convert_one(model, name, name in rescaled)
-        _memory.trim_heap()
+        _memory.after_layer()

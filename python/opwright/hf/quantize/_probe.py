@@ -27,6 +27,7 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 
 from opwright._features import MissingNameError
 from opwright._torch.private import without_forward_hooks, without_global_forward_hooks
+from opwright.hf._deferred import Deferred
 from opwright.hf.layers._linear import LINEAR, is_plain
 from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._swap import UnrecognisedError, innermost, names_in, original_of, swap
@@ -131,7 +132,10 @@ def _copy_with_dummies(model: torch.nn.Module, log: _Log, dtype: torch.dtype) ->
     """Nothing that it does reaches the model: it shares the other parameters read-only, and has
     its own buffers, no forward hooks and no `forward` that was set on an instance."""
     refusal = "the probe must not change a parameter"
-    memo: dict[int, Any] = {id(p): read_only(p.detach(), refusal) for p in model.parameters()}
+    memo: dict[int, Any] = {
+        id(p): copy.deepcopy(p) if isinstance(p, Deferred) else read_only(p.detach(), refusal)
+        for p in model.parameters()
+    }
     for name, layer in model.named_modules():
         if isinstance(layer, QuantLinear) or (isinstance(layer, LINEAR) and is_plain(layer)):
             memo[id(layer)] = _Dummy(layer, name, log, dtype, memo.get(id(layer.bias)))

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from opwright._torch.private import tree_leaves
+from opwright.hf._progress import shown
 from opwright.hf.quantize import _calibration
 from opwright.hf.quantize._consumers import Link, find_links
 from opwright.hf.quantize._convert import matrices_of
@@ -117,7 +117,7 @@ def smooth(
     with _calibration.evaluating(model):
         for batch in batches:
             _calibration.add_decoder_inputs(model, batch)
-        links = find_links(model, tqdm(batches, "Calibrating", disable=not progress))
+        links = find_links(model, shown(batches, "Calibrating", "batch", progress))
         fixed = {p.data_ptr() for module in kept for p in module.parameters(recurse=False)}
         for link in links:
             if fixed & {link.producer_weights[0].data_ptr(), *link.consumer_weights}:
