@@ -155,6 +155,7 @@ def _derive(
         gradient_of=origin.name if is_gradient else None,
         packed_by=origin.packed_by,
         packed_only=origin.packed_only,
+        groups_of=origin.groups_of,
         sample=(0, 0) if is_gradient else origin.sample,
         counts_up=origin.counts_up and not is_gradient,
         sample_below=None if is_gradient else origin.sample_below,

@@ -19,7 +19,7 @@ _ATTR_FIELDS = {
     "dtype": ("choices",),
 }
 _INPUT_FLAGS = ("optional", "in_place", "packed_only", "autocasts")
-_OUTPUT_FLAGS = ("optional", "intermediate", "keeps_layout")
+_OUTPUT_FLAGS = ("optional", "intermediate", "keeps_layout", "exact_on_integers")
 
 
 def find(value: Value, candidates: Iterable[_P], what: str) -> _P:
@@ -178,7 +178,7 @@ def read_tolerance(tensor: Tensor, value: Value) -> None:
 
 def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
     flags = _OUTPUT_FLAGS if is_output else _INPUT_FLAGS
-    others = ("may_alias", "updates", "when", "keyword") if is_output else ("packed_by",)
+    others = ("may_alias", "updates", "when", "keyword") if is_output else ("packed_by", "groups_of")
     common = ("shape", "since", "tolerance", "sample")
     fields = entry.fields(("dtype", "doc"), (*common, *flags, *others))
     doc = fields["doc"].text()
@@ -191,7 +191,7 @@ def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
     tensor.when, tensor.keyword = fields.get("when"), fields.get("keyword")
     tensor.optional |= tensor.intermediate or "when" in fields
     tensor.updates = "updates" in fields
-    tensor.packed_by = fields.get("packed_by")
+    tensor.packed_by, tensor.groups_of = fields.get("packed_by"), fields.get("groups_of")
     if alias := fields.get("updates") or fields.get("may_alias"):
         read_alias(op, tensor, alias)
     if "tolerance" in fields:
@@ -200,6 +200,8 @@ def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
         _read_sample(tensor, fields["sample"])
     if tensor.packed_only and not tensor.packed_by:
         fields["packed_only"].fail("`packed_only` needs `packed_by`")
+    if tensor.groups_of and (tensor.dtypes != ("uint8",) or len(tensor.pattern or ()) not in (2, 3)):
+        tensor.groups_of.fail("`groups_of` needs uint8 of shape [n, width] or [E, n, width]")
     if tensor.keeps_layout and not tensor.shape_like:
         fields["keeps_layout"].fail('`keeps_layout` needs a shape "like" an input')
     _read_since(tensor, fields)

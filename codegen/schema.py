@@ -67,6 +67,8 @@ class Tensor(Param):
     counts_up: bool = False
     sample: tuple[float, float] = (0, 0)
     sample_below: Value | None = None
+    groups_of: Value | None = None
+    exact_on_integers: bool = False
     when: Value | None = None
     keyword: Value | None = None
     updates: bool = False  # Python writes it into `may_alias` unless `out` is given

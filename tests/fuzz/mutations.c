@@ -168,6 +168,8 @@ void choose_problem(problem *chosen, choices *from) {
         CHOOSE_FROM(from, MUTATIONS)(chosen, spec, from);
     }
     if (choose(from, 4) != 3)
+        (void)problem_fit_groups(chosen); /* it fails where a mutation has made the call invalid */
+    if (choose(from, 4) != 3)
         fit_outputs(chosen, NULL, from);
 }
 

@@ -8,6 +8,7 @@
 #include "base/overlap.h"
 #include "base/status.h"
 #include "machine/os.h"
+#include "problem/groups.h"
 
 /* ---- The default recipe ---- */
 
@@ -136,9 +137,11 @@ static opw_status make_tensor(instance *self, int index, bool is_packed) {
     OW_TRY(buffer_create(filled, spec, how, op->info.name, param->info.name));
     rng source = {how->seed * OW_MAX_TENSORS + (uint64_t)index};
     source.state = rng_bits(&source);
+    self->args.value[index].tensor = &self->tensor[index].tensor;
+    if (tensor_test_data_of(param)->groups_of)
+        return groups_fill(filled, param, how, &source);
     how->fill(filled->tensor.data, (int64_t)filled->bytes / ow_dtype_size(spec->dtype), spec->dtype,
               param, &source);
-    self->args.value[index].tensor = &self->tensor[index].tensor;
     opw_status status = write_values(filled, param, op->info.name, &source);
     if (status == OPW_OK && is_packed)
         status = pack_into(&self->tensor[index], &plain, param, how);

@@ -6,6 +6,7 @@
 
 #include "base/status.h"
 #include "core/shapes.h"
+#include "problem/groups.h"
 #include "problem/words.h"
 
 /* The state of parsing one line. Ranks and sizes are -1 until given. */
@@ -107,7 +108,7 @@ static opw_status parse_attr(line_parser *line, const ow_param *param, const cha
                            param->info.doc);
 }
 
-/* none | auto | packed | [DTYPE][[SHAPE]][:[STRIDES]][{VALUES}] */
+/* none | auto | packed | LAYOUT | [DTYPE][[SHAPE]][:[STRIDES]][{VALUES}] */
 static opw_status parse_tensor(line_parser *line, const ow_param *param, const char *text) {
     const int index = ow_param_index(line->op, param);
     tensor_spec *spec = &line->result->tensor[index];
@@ -127,6 +128,11 @@ static opw_status parse_tensor(line_parser *line, const ow_param *param, const c
         spec->is_packed = true;
         return OPW_OK;
     }
+    if (tensor_test_data_of(param)->groups_of && length && strcmp(word, "uint8") != 0)
+        return groups_parse(&spec->groups, text)
+                   ? OPW_OK
+                   : fail(line, "expected a layout such as %s=u4-g128-zero, got \"%.64s\". Its parts are %s",
+                          param->info.name, text, groups_grammar);
     const char *rest = parts.rest;
     int *stride_count = &line->stride_count[index];
     if (rest != parts.shape)
@@ -235,6 +241,8 @@ static opw_status shape_from_pattern(const line_parser *line, const ow_param *pa
         int64_t size = pattern->axes[i].value;
         if (pattern->axes[i].kind == OW_AXIS_ATTR)
             size = line->result->args.value[ow_tensor_count(op) + size].integer;
+        else if (tensor_test_data_of(param)->groups_of && i == pattern->rank - 1)
+            size = 0; /* until problem_fit_groups */
         else if (pattern->axes[i].kind == OW_AXIS_SYMBOL && line->symbol[size] < 0)
             return fail(line, "%s is missing", op->symbols[size].name);
         else if (pattern->axes[i].kind == OW_AXIS_SYMBOL)
@@ -285,13 +293,30 @@ static opw_status complete_from_declaration(const line_parser *line, int index) 
     return choose_strides(line, index);
 }
 
-/* The value of a symbol or of an integer attribute. */
-static int64_t size_named(const ow_call *call, const char *name) {
+int64_t size_named(const ow_call *call, const char *name) {
     const ow_op *op = call->op;
     for (int i = 0; i < op->symbol_count; i++)
         if (strcmp(name, op->symbols[i].name) == 0)
             return call->symbol[i];
     return call->attr[ow_param_index(op, ow_param_find(op, name)) - ow_tensor_count(op)].integer;
+}
+
+opw_status problem_fit_groups(problem *source) {
+    const ow_op *op = source->args.op;
+    for (int i = 0; i < op->info.input_count; i++) {
+        if (!tensor_test_data_of(&op->params[i])->groups_of)
+            continue;
+        opw_tensor tensors[OW_MAX_TENSORS];
+        ow_args args = problem_describe(source, tensors);
+        for (int output = op->info.input_count; output < ow_tensor_count(op); output++)
+            if (!source->tensor[output].dtype)
+                args.value[output].tensor = NULL;
+        ow_call call;
+        ow_shapes shapes;
+        OW_TRY(ow_call_take_inputs(&call, &args, &shapes));
+        OW_TRY(groups_fit(&source->tensor[i], &call, i));
+    }
+    return OPW_OK;
 }
 
 /* Has the library infer the outputs and check everything, with packed inputs in plain form. */
@@ -340,6 +365,7 @@ static opw_status complete(line_parser *line) {
     for (int i = 0; i < (needs_data ? ow_tensor_count(op) : op->info.input_count); i++)
         if (specs[i].is_present)
             OW_TRY(complete_from_declaration(line, i));
+    OW_TRY(problem_fit_groups(line->result));
     return needs_data ? OPW_OK : complete_by_inference(line);
 }
 
@@ -369,6 +395,7 @@ opw_status problem_parse(problem *result, const char *text) {
                               : !ow_param_is(param, OPW_PARAM_OPTIONAL),
             .is_packed = param->packed_only,
             .rank = -1,
+            .groups = GROUPS_DEFAULT,
         };
     }
     OW_TRY(parse_settings(&line, text));

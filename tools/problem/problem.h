@@ -11,6 +11,16 @@
 #include "core/trace.h"
 #include "problem/test_data.h"
 
+/* The layout of a low-bit matrix; see groups.h. */
+typedef struct groups_spec {
+    int kind; /* an ow_lowbit_kind */
+    opw_dtype scale_dtype;
+    int64_t k, group_size;
+    bool is_one_group, has_zero, has_table, is_fp4, has_channel_scale, has_order;
+} groups_spec;
+
+#define GROUPS_DEFAULT ((groups_spec){.scale_dtype = OPW_FLOAT32, .group_size = 32})
+
 typedef struct tensor_spec {
     bool is_present;
     bool is_packed; /* the rest then describes the plain tensor that it is made from */
@@ -20,6 +30,7 @@ typedef struct tensor_spec {
     int value_count; /* 0: random */
     int64_t values[OW_TRACED_VALUES];
     int64_t below; /* the value of the parameter's `sample_below` */
+    groups_spec groups; /* if it has `groups_of` */
 } tensor_spec;
 
 typedef struct problem {
@@ -46,6 +57,12 @@ enum { OW_MAX_ARGS = OW_MAX_TENSORS + OW_MAX_ATTRS + 1 };
 
 /* For the by-name API: argument i is parameter i, and the last is `threads`. Returns the count. */
 size_t args_as_list(opw_arg *list, const ow_args *args);
+
+/* Gives the low-bit inputs the widths that fit the other sizes. */
+opw_status problem_fit_groups(problem *source);
+
+/* The value of a symbol or of an attribute that is no float. */
+int64_t size_named(const ow_call *call, const char *name);
 
 /* The pattern that a tensor has, itself or by being like another; or NULL. */
 const ow_pattern *pattern_of(const ow_param *param);

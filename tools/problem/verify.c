@@ -7,6 +7,7 @@
 #include "base/element.h"
 #include "base/status.h"
 #include "core/launch.h"
+#include "problem/groups.h"
 #include "problem/tolerance.h"
 
 /* ---- Comparing ---- */
@@ -24,8 +25,9 @@ static bool agrees(double got, double want, opw_dtype dtype, bool is_exact, doub
 static void compare(verdict *result, const ow_param *param, const ow_view *got, const ow_view *want,
                     int64_t row) {
     const tensor_test_data *declared = tensor_test_data_of(param);
+    const bool is_exact = !declared->tolerance || (declared->exact_on_integers && result->is_integer);
     double largest = declared->least_magnitude;
-    for (int64_t i = 0; declared->tolerance && i < want->numel; i++)
+    for (int64_t i = 0; !is_exact && i < want->numel; i++)
         if (isfinite(ow_get(want, i)))
             largest = fmax(largest, fabs(ow_get(want, i)));
     const double bound =
@@ -39,7 +41,7 @@ static void compare(verdict *result, const ow_param *param, const ow_view *got, 
         if (declared->roundings && isinf(expected) && isnan(actual))
             continue;
         if (ow_dtype_is_float(want->dtype) &&
-            agrees(actual, expected, want->dtype, !declared->tolerance, bound))
+            agrees(actual, expected, want->dtype, is_exact, bound))
             continue;
         if (result->mismatches++)
             continue;
@@ -176,7 +178,7 @@ static opw_status verify_against(verdict *result, const instance *ran, const ins
 }
 
 opw_status verify(verdict *result, const instance *ran, double budget) {
-    *result = (verdict){0};
+    *result = (verdict){.is_integer = groups_multiply_integers(ran->source)};
     instance reference;
     opw_status status = instance_create(&reference, ran->source, &ran->made_with, true);
     if (status == OPW_OK)

@@ -5,6 +5,7 @@
 #include "problem/instance.h"
 
 typedef struct verdict {
+    bool is_integer; /* outputs with `exact_on_integers` had to be exact */
     int64_t mismatches;
     int64_t rows_checked, rows; /* equal if everything was checked */
     char first[256];            /* the first mismatch, in words */

@@ -18,7 +18,7 @@ ow_lowbit_header ow_lowbit_header_for(ow_lowbit_kind kind, int64_t n, int64_t k,
 /* uint8 stands for E4M3. */
 opw_dtype ow_lowbit_scale_dtype(const ow_lowbit_header *header);
 
-const char *ow_lowbit_kind_name(const ow_lowbit_header *header);
+const char *ow_lowbit_kind_name(ow_lowbit_kind kind);
 
 static inline bool ow_lowbit_is_group_size(int64_t group_size, int64_t k) {
     return group_size == k || (group_size > 0 && group_size % OW_LOWBIT_MIN_BLOCK == 0);
@@ -39,5 +39,8 @@ opw_status ow_lowbit_read_header(ow_lowbit_header *header, const ow_view *packed
  * such as "`x`". */
 opw_status ow_lowbit_check(const ow_view *packed, int64_t k, const char *source, const char *op,
                            const char *name);
+
+/* " name=u4-g32-bfloat16-zero" for a problem line: the layout of an input's first matrix. */
+void ow_lowbit_add_layout(ow_text *text, const ow_call *call, const ow_view *packed);
 
 #endif

@@ -61,7 +61,7 @@ ops:
       `embedding`. With all ids in order, it dequantizes the matrix.
     inputs:
       ids: {dtype: [int64, int32], shape: [...], sample: [0, V], doc: "Ids in [0, V)."}
-      packed: {dtype: uint8, shape: [V, width], doc: The result of `pack_groups`.}
+      packed: {dtype: uint8, shape: [V, width], groups_of: embedding_dim, doc: The result of `pack_groups`.}
     attrs:
       embedding_dim: {type: int, min: 0, max: 2147483647, doc: The k of the matrix.}
       out_dtype: {type: dtype, choices: [float32, bfloat16, float16], default: float32, doc: The dtype of the result.}
@@ -78,5 +78,5 @@ ops:
       small: 3x7 21 70
       case: dims=2x21 V=30 embedding_dim=70
       cases:
-        - 1 32000 4096 out_dtype=bfloat16 kind=u4 group_size=32 zero=auto
-        - 2048 32000 4096 out_dtype=bfloat16 kind=u8 group_size=128
+        - 1 32000 4096 out_dtype=bfloat16 packed=u4-g32-bfloat16-zero
+        - 2048 32000 4096 out_dtype=bfloat16 packed=u8-g128-bfloat16

@@ -116,8 +116,9 @@ static void draw_strides(tensor_spec *spec, bool is_written, rng *source) {
 }
 
 /* Packed bytes are the one thing that must be dense. */
-static bool is_packed_output(const ow_param *param) {
-    return ow_param_is(param, OPW_PARAM_OUTPUT) && param->info.dtypes[0] == OPW_UINT8;
+static bool is_packed(const ow_param *param) {
+    return tensor_test_data_of(param)->groups_of ||
+           (ow_param_is(param, OPW_PARAM_OUTPUT) && strcmp(param->info.name, "packed") == 0);
 }
 
 /* qemu lets flush-to-zero act on vcvtps2ph, as no CPU does. Only the Mamba ops set that mode. */
@@ -147,7 +148,7 @@ opw_status draw_problem(problem *drawn, const ow_op *op, draw_sizes *draw, int n
     spare_the_emulator(drawn);
     const bool keeps_dense = rng_bits(&source) % 4 == 0;
     for (int i = 0; !keeps_dense && i < ow_tensor_count(op); i++)
-        if (drawn->tensor[i].is_present && !is_packed_output(&op->params[i]))
+        if (drawn->tensor[i].is_present && !is_packed(&op->params[i]))
             draw_strides(&drawn->tensor[i],
                          ow_param_is(&op->params[i], OPW_PARAM_OUTPUT | OPW_PARAM_IN_PLACE),
                          &source);

@@ -21,7 +21,7 @@ ops:
       With `activations="float"`, and always for `e4m3`, `x` is not quantized, and sums are in float32.
     inputs:
       x: {dtype: &floats [float32, bfloat16, float16], shape: [..., k], autocasts: true, doc: Activations.}
-      packed: {dtype: uint8, shape: [n, width], doc: The result of `pack_groups`.}
+      packed: {dtype: uint8, shape: [n, width], groups_of: k, doc: The result of `pack_groups`.}
       bias: {dtype: *floats, shape: [n], optional: true, doc: Added last.}
     attrs:
       activations:
@@ -30,9 +30,9 @@ ops:
         default: int8
         doc: "`float` is slower, but does not round `x`."
     outputs:
-      out: {dtype: like x, shape: [..., n], tolerance: &sums [2.0e-5, 0, 1.0e-2], doc: The layer's output.}
+      out: {dtype: like x, shape: [..., n], tolerance: &sums [2.0e-5, 0, 1.0e-2], exact_on_integers: true, doc: The layer's output.}
     data_type: x
-    limits: {k: 2147483647}
+    limits: {n: 2147483647, k: 2147483647}
     check: ow_group_linear_check
     cost: {unit: int8, operations: 2 * numel(x) * n}
     bench:
@@ -40,19 +40,19 @@ ops:
       rows: ...
       case: dims=70 n=200 k=300
       cases:
-        - 1 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto
-        - 1 4096 4096 x=bfloat16 kind=u4 group_size=128 scale=bfloat16
-        - 1 4096 4096 x=bfloat16 kind=u4 group_size=16 scale_kind=e4m3 table=fp4 channel_scale=auto
-        - 1 4096 4096 x=bfloat16 kind=u8 group_size=128 scale=bfloat16
-        - 1 4096 4096 x=bfloat16 kind=e4m3 group_size=128
-        - 4 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto
-        - 32 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto
-        - 512 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto
-        - 512 4096 4096 x=bfloat16 kind=u4 group_size=128 scale=bfloat16
-        - 512 4096 4096 x=bfloat16 kind=u4 group_size=128 scale=float16 zero=auto order=auto
-        - 512 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 table=fp4 channel_scale=auto
-        - 512 4096 4096 x=bfloat16 kind=u8 group_size=128 scale=bfloat16
-        - 512 4096 4096 x=bfloat16 kind=e4m3 group_size=128
+        - 1 4096 4096 x=bfloat16 packed=u4-g32-bfloat16-zero
+        - 1 4096 4096 x=bfloat16 packed=u4-g128-bfloat16
+        - 1 4096 4096 x=bfloat16 packed=u4-g16-e4m3_scale-fp4-channel_scale
+        - 1 4096 4096 x=bfloat16 packed=u8-g128-bfloat16
+        - 1 4096 4096 x=bfloat16 packed=e4m3-g128-float32
+        - 4 4096 4096 x=bfloat16 packed=u4-g32-bfloat16-zero
+        - 32 4096 4096 x=bfloat16 packed=u4-g32-bfloat16-zero
+        - 512 4096 4096 x=bfloat16 packed=u4-g32-bfloat16-zero
+        - 512 4096 4096 x=bfloat16 packed=u4-g128-bfloat16
+        - 512 4096 4096 x=bfloat16 packed=u4-g128-float16-zero-order
+        - 512 4096 4096 x=bfloat16 packed=u4-g32-bfloat16-fp4-channel_scale
+        - 512 4096 4096 x=bfloat16 packed=u8-g128-bfloat16
+        - 512 4096 4096 x=bfloat16 packed=e4m3-g128-float32
     backward:
       op: group_linear_grad
       doc: |
@@ -67,11 +67,10 @@ ops:
       outputs: [x_grad, bias_grad]
       tolerance: {x_grad: *sums, bias_grad: 1.0e-12}
       data_type: x
-      limits: {k: 2147483647}
       check: ow_group_linear_grad_check
       cost: {unit: float32, operations: 2 * numel(x) * n}
       bench:
         params: [..., n, k]
         rows: ...
         cases:
-          - 512 4096 4096 kind=u4 group_size=32 scale=bfloat16 zero=auto
+          - 512 4096 4096 packed=u4-g32-bfloat16-zero

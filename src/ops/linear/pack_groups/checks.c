@@ -185,7 +185,7 @@ opw_status ow_unpack_group_tensors_check(const ow_call *call) {
     return ow_fail(OPW_ERROR_ARGUMENT, call->op->info.name,
                    "the attributes must be those of `packed`: kind=%s group_size=%" PRId64
                    " in_features=%" PRId64 " scale_dtype=%s",
-                   ow_lowbit_kind_name(&header), header.group_size, header.k,
+                   ow_lowbit_kind_name(header.kind), header.group_size, header.k,
                    opw_dtype_name(ow_lowbit_scale_dtype(&header)));
 }
 
@@ -211,7 +211,7 @@ opw_status opw_groups_layout_of(const opw_tensor *packed, opw_groups_layout *lay
         .out_features = header.n,
         .in_features = header.k,
         .group_size = header.group_size,
-        .kind = ow_lowbit_kind_name(&header),
+        .kind = ow_lowbit_kind_name(header.kind),
         .scale_dtype = ow_lowbit_scale_dtype(&header),
         .has_zero = header.has_zero,
         .has_table = header.has_table,

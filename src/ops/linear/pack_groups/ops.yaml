@@ -39,6 +39,7 @@ ops:
       zero:
         dtype: uint8
         shape: like scale
+        sample: [0, 15]
         optional: true
         doc: The code that stands for 0; by default 8 for `u4` and 128 for `u8`. A table and `e4m3` have none.
       table:
@@ -87,11 +88,12 @@ ops:
     checks_floats: true
     bench:
       params: [n, code_bytes, groups]
-      small: 37 40 3 kind=u4 group_size=32
+      small: 37 40 3 kind=u4 group_size=32 scale=float32
+      finite: true
       case: n=200 code_bytes=160 groups=10 kind=u4 group_size=32
       cases:
         - 4096 2048 128 kind=u4 group_size=32 scale=bfloat16 zero=auto
-        - 4096 4096 32 kind=e4m3 group_size=128
+        - 4096 4096 32 kind=u8 group_size=128
 
   unpack_group_tensors:
     doc: |
@@ -101,7 +103,7 @@ ops:
       `unpack_groups` does both steps. A tensor that the matrix lacks gets the values that have no
       effect: the default zero or else 0, a table and an order that count up, and ones.
     inputs:
-      packed: {dtype: uint8, shape: [n, width], doc: The result of `pack_groups`.}
+      packed: {dtype: uint8, shape: [n, width], groups_of: in_features, doc: The result of `pack_groups`.}
     attrs:
       kind: *kind
       group_size: *group_size
@@ -124,7 +126,7 @@ ops:
     check: ow_unpack_group_tensors_check
     bench:
       params: [n, in_features]
-      small: 37 80 kind=u4 group_size=32
+      small: 37 80 kind=u4 group_size=32 scale_dtype=float32
       case: n=200 in_features=320 kind=u4 group_size=32
       cases:
-        - 4096 4096 kind=u4 group_size=32 scale_dtype=bfloat16
+        - 4096 4096 kind=u4 group_size=32 scale_dtype=bfloat16 packed=u4-g32-bfloat16-zero
