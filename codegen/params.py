@@ -178,7 +178,9 @@ def read_tolerance(tensor: Tensor, value: Value) -> None:
 
 def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
     flags = _OUTPUT_FLAGS if is_output else _INPUT_FLAGS
-    others = ("may_alias", "updates", "when", "keyword") if is_output else ("packed_by", "groups_of")
+    others = (
+        ("may_alias", "updates", "when", "keyword") if is_output else ("packed_by", "groups_of")
+    )
     common = ("shape", "since", "tolerance", "sample")
     fields = entry.fields(("dtype", "doc"), (*common, *flags, *others))
     doc = fields["doc"].text()
@@ -200,7 +202,9 @@ def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
         _read_sample(tensor, fields["sample"])
     if tensor.packed_only and not tensor.packed_by:
         fields["packed_only"].fail("`packed_only` needs `packed_by`")
-    if tensor.groups_of and (tensor.dtypes != ("uint8",) or len(tensor.pattern or ()) not in (2, 3)):
+    if tensor.groups_of and (
+        tensor.dtypes != ("uint8",) or len(tensor.pattern or ()) not in (2, 3)
+    ):
         tensor.groups_of.fail("`groups_of` needs uint8 of shape [n, width] or [E, n, width]")
     if tensor.keeps_layout and not tensor.shape_like:
         fields["keeps_layout"].fail('`keeps_layout` needs a shape "like" an input')

@@ -803,6 +803,152 @@ OPW_API opw_status opw_quant_moe_experts_run(
 OPW_API opw_status opw_quant_moe_experts_record(opw_program *program, const opw_quant_moe_experts_args *args);
 OPW_API opw_status opw_quant_moe_experts_reference(const opw_quant_moe_experts_args *args);
 
+/* `moe_experts` with the low-bit weights of `pack_groups`.
+ *
+ * Both products are those of `group_linear`, and their results stay in float32. On integers, a
+ * token has the same bits alone and in any batch.
+ *
+ * Each weight is a stack of one packed matrix for each expert. They may differ in anything that
+ * leaves their shape the same, such as their order or table. */
+typedef struct opw_group_moe_experts_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [T, H]. A row per token. */
+    const opw_tensor *x;
+    /* int64 or int32, shape [T, k]. The experts of each token. */
+    const opw_tensor *top_k_index;
+    /* float32, bfloat16 or float16, shape [T, k]. Their weights. */
+    const opw_tensor *top_k_weights;
+    /* uint8, shape [E, N, gate_up_width]. Packed matrices [N, H]. N is 2I, or I without a gate. */
+    const opw_tensor *gate_up_proj;
+    /* uint8, shape [E, H, down_width]. Packed matrices [H, I]. */
+    const opw_tensor *down_proj;
+    /* float32, bfloat16 or float16, shape [E, N]. In the order of `gate_up_proj`. Optional. */
+    const opw_tensor *gate_up_bias;
+    /* float32, bfloat16 or float16, shape [E, H]. Added before the route's weight applies.
+     * Optional. */
+    const opw_tensor *down_bias;
+    /* like x. A row per token. The last bit of an activation can move a code of `hidden` by one. */
+    const opw_tensor *out;
+    /* float32, shape [T, k, N]. The first product of each route with its bias; zeros for a
+     * skipped one. Optional; only the backward op needs it. */
+    const opw_tensor *gate_up;
+    /* silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and `relu2` the
+     * square of `relu`. */
+    const char *activation;
+    /* concatenated, interleaved or none. The gate is the first half of the N channels, or the
+     * even ones, or absent. */
+    const char *gate_layout;
+    /* float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702. */
+    double alpha;
+    /* float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float("inf"). */
+    double limit;
+    /* float. gpt-oss has 1. */
+    double up_offset;
+    /* bool. Takes min(act(gate), limit) instead. */
+    OPW_FIELD bool limit_after_activation;
+    /* int8 or float. As for `group_linear`. */
+    const char *activations;
+} opw_group_moe_experts_args;
+
+static inline opw_group_moe_experts_args opw_group_moe_experts_defaults(void) {
+    opw_group_moe_experts_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    args.activation = "silu";
+    args.gate_layout = "concatenated";
+    args.alpha = 1.0;
+    args.limit = HUGE_VAL;
+    args.up_offset = 0.0;
+    args.limit_after_activation = false;
+    args.activations = "int8";
+    return args;
+}
+
+OPW_API opw_status opw_group_moe_experts(const opw_group_moe_experts_args *args);
+OPW_API opw_status opw_group_moe_experts_infer(
+    const opw_group_moe_experts_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_group_moe_experts_plan(const opw_group_moe_experts_args *args, opw_plan **plan);
+OPW_API opw_status opw_group_moe_experts_run(
+    const opw_plan *plan, const opw_group_moe_experts_args *args, const opw_exec *exec);
+OPW_API opw_status opw_group_moe_experts_record(opw_program *program, const opw_group_moe_experts_args *args);
+OPW_API opw_status opw_group_moe_experts_reference(const opw_group_moe_experts_args *args);
+
+/* The straight-through gradients of `group_moe_experts`, from the `gate_up` that it saved.
+ *
+ * They take the rounding of activations for exact, and are computed in float32. The weights get
+ * no gradient. Skipped routes and experts without routes get zeros. */
+typedef struct opw_group_moe_experts_grad_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [T, H]. A row per token. Only its shape and dtype are
+     * used. */
+    const opw_tensor *x;
+    /* int64 or int32, shape [T, k]. The experts of each token. */
+    const opw_tensor *top_k_index;
+    /* float32, bfloat16 or float16, shape [T, k]. Their weights. */
+    const opw_tensor *top_k_weights;
+    /* uint8, shape [E, N, gate_up_width]. Packed matrices [N, H]. N is 2I, or I without a gate. */
+    const opw_tensor *gate_up_proj;
+    /* uint8, shape [E, H, down_width]. Packed matrices [H, I]. */
+    const opw_tensor *down_proj;
+    /* float32, bfloat16 or float16, shape [E, N]. In the order of `gate_up_proj`. Optional. Only
+     * its shape and dtype are used. */
+    const opw_tensor *gate_up_bias;
+    /* float32, bfloat16 or float16, shape [E, H]. Added before the route's weight applies.
+     * Optional. */
+    const opw_tensor *down_bias;
+    /* float32, shape [T, k, N]. The first product of each route with its bias; zeros for a
+     * skipped one. */
+    const opw_tensor *gate_up;
+    /* like x. The gradient of `out`. */
+    const opw_tensor *out_grad;
+    /* like x. The gradient of `x`. Optional. */
+    const opw_tensor *x_grad;
+    /* like top_k_weights. The gradient of `top_k_weights`. Optional. */
+    const opw_tensor *top_k_weights_grad;
+    /* like gate_up_bias. The gradient of `gate_up_bias`. Optional. */
+    const opw_tensor *gate_up_bias_grad;
+    /* like down_bias. The gradient of `down_bias`. Optional. */
+    const opw_tensor *down_bias_grad;
+    /* silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and `relu2` the
+     * square of `relu`. */
+    const char *activation;
+    /* concatenated, interleaved or none. The gate is the first half of the N channels, or the
+     * even ones, or absent. */
+    const char *gate_layout;
+    /* float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702. */
+    double alpha;
+    /* float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float("inf"). */
+    double limit;
+    /* float. gpt-oss has 1. */
+    double up_offset;
+    /* bool. Takes min(act(gate), limit) instead. */
+    OPW_FIELD bool limit_after_activation;
+} opw_group_moe_experts_grad_args;
+
+static inline opw_group_moe_experts_grad_args opw_group_moe_experts_grad_defaults(void) {
+    opw_group_moe_experts_grad_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    args.activation = "silu";
+    args.gate_layout = "concatenated";
+    args.alpha = 1.0;
+    args.limit = HUGE_VAL;
+    args.up_offset = 0.0;
+    args.limit_after_activation = false;
+    return args;
+}
+
+OPW_API opw_status opw_group_moe_experts_grad(const opw_group_moe_experts_grad_args *args);
+OPW_API opw_status opw_group_moe_experts_grad_infer(
+    const opw_group_moe_experts_grad_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_group_moe_experts_grad_plan(const opw_group_moe_experts_grad_args *args, opw_plan **plan);
+OPW_API opw_status opw_group_moe_experts_grad_run(
+    const opw_plan *plan, const opw_group_moe_experts_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_group_moe_experts_grad_record(opw_program *program, const opw_group_moe_experts_grad_args *args);
+OPW_API opw_status opw_group_moe_experts_grad_reference(const opw_group_moe_experts_grad_args *args);
+
 /* Multiplies each run of rows by a matrix of its own.
  *
  *     out[r] = weight[e] . x[r] + bias[e]        for offsets[e] <= r < offsets[e + 1]

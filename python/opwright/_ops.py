@@ -62,6 +62,8 @@ __all__ = [
     "moe_experts",
     "moe_experts_grad",
     "quant_moe_experts",
+    "group_moe_experts",
+    "group_moe_experts_grad",
     "grouped_matmul",
     "grouped_matmul_grad",
     "moe_sparsemixer",
@@ -2622,6 +2624,127 @@ def quant_moe_experts(
     )
 
 
+def group_moe_experts(
+    x,
+    top_k_index,
+    top_k_weights,
+    gate_up_proj,
+    down_proj,
+    *,
+    gate_up_bias=None,
+    down_bias=None,
+    activation="silu",
+    gate_layout="concatenated",
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    activations="int8",
+    out=None,
+    return_saved=False,
+):
+    """`moe_experts` with the low-bit weights of `pack_groups`.
+
+    Both products are those of `group_linear`, and their results stay in float32. On integers, a
+    token has the same bits alone and in any batch.
+
+    Each weight is a stack of one packed matrix for each expert. They may differ in anything that
+    leaves their shape the same, such as their order or table.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [T, H]. A row per token.
+        top_k_index: int64 or int32, shape [T, k]. The experts of each token.
+        top_k_weights: float32, bfloat16 or float16, shape [T, k]. Their weights.
+        gate_up_proj: uint8, shape [E, N, gate_up_width]. Packed matrices [N, H]. N is 2I, or I
+            without a gate.
+        down_proj: uint8, shape [E, H, down_width]. Packed matrices [H, I].
+        gate_up_bias: float32, bfloat16 or float16, shape [E, N]. In the order of `gate_up_proj`.
+            Optional.
+        down_bias: float32, bfloat16 or float16, shape [E, H]. Added before the route's weight
+            applies. Optional.
+        activation: silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and
+            `relu2` the square of `relu`.
+        gate_layout: concatenated, interleaved or none. The gate is the first half of the N
+            channels, or the even ones, or absent.
+        alpha: float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702.
+        limit: float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float("inf").
+        up_offset: float. gpt-oss has 1.
+        limit_after_activation: bool. Takes min(act(gate), limit) instead.
+        activations: int8 or float. As for `group_linear`.
+        out: Where to write the result, instead of a new array.
+        return_saved: Return all outputs, with those that the backward op needs.
+
+    Returns:
+        out: like x. A row per token. The last bit of an activation can move a code of `hidden` by
+            one.
+        gate_up: float32, shape [T, k, N]. The first product of each route with its bias; zeros
+            for a skipped one. Optional; only the backward op needs it.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        58, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+    )
+
+
+def group_moe_experts_grad(
+    x,
+    top_k_index,
+    top_k_weights,
+    gate_up_proj,
+    down_proj,
+    gate_up,
+    out_grad,
+    *,
+    gate_up_bias=None,
+    down_bias=None,
+    activation="silu",
+    gate_layout="concatenated",
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    output_mask=None,
+):
+    """The straight-through gradients of `group_moe_experts`, from the `gate_up` that it saved.
+
+    They take the rounding of activations for exact, and are computed in float32. The weights get
+    no gradient. Skipped routes and experts without routes get zeros.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [T, H]. A row per token. Only its shape and dtype
+            are used.
+        top_k_index: int64 or int32, shape [T, k]. The experts of each token.
+        top_k_weights: float32, bfloat16 or float16, shape [T, k]. Their weights.
+        gate_up_proj: uint8, shape [E, N, gate_up_width]. Packed matrices [N, H]. N is 2I, or I
+            without a gate.
+        down_proj: uint8, shape [E, H, down_width]. Packed matrices [H, I].
+        gate_up: float32, shape [T, k, N]. The first product of each route with its bias; zeros
+            for a skipped one.
+        out_grad: like x. The gradient of `out`.
+        gate_up_bias: float32, bfloat16 or float16, shape [E, N]. In the order of `gate_up_proj`.
+            Optional. Only its shape and dtype are used.
+        down_bias: float32, bfloat16 or float16, shape [E, H]. Added before the route's weight
+            applies. Optional.
+        activation: silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and
+            `relu2` the square of `relu`.
+        gate_layout: concatenated, interleaved or none. The gate is the first half of the N
+            channels, or the even ones, or absent.
+        alpha: float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702.
+        limit: float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float("inf").
+        up_offset: float. gpt-oss has 1.
+        limit_after_activation: bool. Takes min(act(gate), limit) instead.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+        top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
+        gate_up_bias_grad: like gate_up_bias. The gradient of `gate_up_bias`. Optional.
+        down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        59, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+    )
+
+
 def grouped_matmul(
     x,
     weight,
@@ -2648,7 +2771,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        58, x, weight, offsets, bias, out, None
+        60, x, weight, offsets, bias, out, None
     )
 
 
@@ -2678,7 +2801,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        59, x, weight, offsets, bias, out_grad, None, output_mask
+        61, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -2705,7 +2828,7 @@ def moe_sparsemixer(
         top_k_weights: float32, shape [T, 2]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        60, logits, jitter_eps, None, None
+        62, logits, jitter_eps, None, None
     )
 
 
@@ -2748,7 +2871,7 @@ def rmsnorm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        61, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        63, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -2788,7 +2911,7 @@ def rmsnorm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        62, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        64, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2830,7 +2953,7 @@ def layer_norm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        63, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        65, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -2874,7 +2997,7 @@ def layer_norm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        64, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        66, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2923,7 +3046,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        65, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        67, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -2960,7 +3083,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        66, x, b, b_scale, bias, block_size, out, None
+        68, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -2996,7 +3119,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        67, x, b, b_scale, bias, out_grad, None, output_mask
+        69, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -3018,7 +3141,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        68, b, out, None
+        70, b, out, None
     )
 
 
@@ -3038,7 +3161,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        69, packed, out, None
+        71, packed, out, None
     )
 
 
@@ -3062,7 +3185,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        70, x, None, None
+        72, x, None, None
     )
 
 
@@ -3103,7 +3226,7 @@ def quantize_groups(
         zero: uint8, shape [n, groups]. The code of 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        71, weight, importance, bits, group_size, symmetric, None, None
+        73, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -3139,7 +3262,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        72, input, cos, sin, position_ids, interleaved, out, None
+        74, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -3170,5 +3293,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        73, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        75, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -62,6 +62,8 @@ __all__ = [
     "moe_experts",
     "moe_experts_grad",
     "quant_moe_experts",
+    "group_moe_experts",
+    "group_moe_experts_grad",
     "grouped_matmul",
     "grouped_matmul_grad",
     "moe_sparsemixer",
@@ -1142,6 +1144,56 @@ def quant_moe_experts(
     )
 
 
+def group_moe_experts(
+    x,
+    top_k_index,
+    top_k_weights,
+    gate_up_proj,
+    down_proj,
+    *,
+    gate_up_bias=None,
+    down_bias=None,
+    activation="silu",
+    gate_layout="concatenated",
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    activations="int8",
+    out=None,
+    return_saved=False,
+):
+    """The reference of `opwright.group_moe_experts`."""
+    return _host.reference(
+        58, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+    )
+
+
+def group_moe_experts_grad(
+    x,
+    top_k_index,
+    top_k_weights,
+    gate_up_proj,
+    down_proj,
+    gate_up,
+    out_grad,
+    *,
+    gate_up_bias=None,
+    down_bias=None,
+    activation="silu",
+    gate_layout="concatenated",
+    alpha=1.0,
+    limit=None,
+    up_offset=0.0,
+    limit_after_activation=False,
+    output_mask=None,
+):
+    """The reference of `opwright.group_moe_experts_grad`."""
+    return _host.reference(
+        59, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+    )
+
+
 def grouped_matmul(
     x,
     weight,
@@ -1152,7 +1204,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        58, x, weight, offsets, bias, out, None
+        60, x, weight, offsets, bias, out, None
     )
 
 
@@ -1167,7 +1219,7 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        59, x, weight, offsets, bias, out_grad, None, output_mask
+        61, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -1177,7 +1229,7 @@ def moe_sparsemixer(
 ):
     """The reference of `opwright.moe_sparsemixer`."""
     return _host.reference(
-        60, logits, jitter_eps, None, None
+        62, logits, jitter_eps, None, None
     )
 
 
@@ -1194,7 +1246,7 @@ def rmsnorm(
 ):
     """The reference of `opwright.rmsnorm`."""
     results = _host.reference(
-        61, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        63, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1214,7 +1266,7 @@ def rmsnorm_grad(
 ):
     """The reference of `opwright.rmsnorm_grad`."""
     return _host.reference(
-        62, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        64, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1232,7 +1284,7 @@ def layer_norm(
 ):
     """The reference of `opwright.layer_norm`."""
     results = _host.reference(
-        63, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        65, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1253,7 +1305,7 @@ def layer_norm_grad(
 ):
     """The reference of `opwright.layer_norm_grad`."""
     return _host.reference(
-        64, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        66, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1271,7 +1323,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        65, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        67, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -1286,7 +1338,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        66, x, b, b_scale, bias, block_size, out, None
+        68, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -1301,7 +1353,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        67, x, b, b_scale, bias, out_grad, None, output_mask
+        69, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1312,7 +1364,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        68, b, out, None
+        70, b, out, None
     )
 
 
@@ -1323,7 +1375,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        69, packed, out, None
+        71, packed, out, None
     )
 
 
@@ -1332,7 +1384,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        70, x, None, None
+        72, x, None, None
     )
 
 
@@ -1346,7 +1398,7 @@ def quantize_groups(
 ):
     """The reference of `opwright.quantize_groups`."""
     return _host.reference(
-        71, weight, importance, bits, group_size, symmetric, None, None
+        73, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -1361,7 +1413,7 @@ def rope(
 ):
     """The reference of `opwright.rope`."""
     return _host.reference(
-        72, input, cos, sin, position_ids, interleaved, out, None
+        74, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -1377,5 +1429,5 @@ def rope_grad(
 ):
     """The reference of `opwright.rope_grad`."""
     return _host.reference(
-        73, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        75, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -57,6 +57,8 @@ from opwright._ops import moe_unpermute_grad as moe_unpermute_grad
 from opwright._ops import moe_experts as moe_experts
 from opwright._ops import moe_experts_grad as moe_experts_grad
 from opwright._ops import quant_moe_experts as quant_moe_experts
+from opwright._ops import group_moe_experts as group_moe_experts
+from opwright._ops import group_moe_experts_grad as group_moe_experts_grad
 from opwright._ops import grouped_matmul as grouped_matmul
 from opwright._ops import grouped_matmul_grad as grouped_matmul_grad
 from opwright._ops import moe_sparsemixer as moe_sparsemixer

@@ -186,7 +186,7 @@ const ow_op ow_group_linear_op = {
     .info.signature = "group_linear(x, packed, bias=None, activations=\"int8\", *, out=None) -> out",
     .info.input_count = 3, .info.output_count = 1, .info.attr_count = 1, .info.devices = 1 << OPW_DEVICE_CPU,
     .params = group_linear_params, .args_size = sizeof(opw_group_linear_args), .data_type = &group_linear_params[0],
-    .symbols = (const ow_symbol[]){{"k", 2147483647}, {"n", INT64_MAX}, {"width", INT64_MAX}}, .symbol_count = 3,
+    .symbols = (const ow_symbol[]){{"k", 2147483647}, {"n", 2147483647}, {"width", INT64_MAX}}, .symbol_count = 3,
     .call_order = (const uint8_t[]){0, 1, 2, 4}, .check = ow_group_linear_check, .plan = ow_group_linear_plan,
     .run = ow_group_linear_run, .reference = ow_group_linear_reference, .operations = group_linear_operations,
     .names = (const ow_name[OW_GROUPS_NAME_COUNT]){
@@ -241,7 +241,7 @@ const ow_op ow_group_linear_grad_op = {
     .info.input_count = 4, .info.output_count = 2, .info.devices = 1 << OPW_DEVICE_CPU,
     .params = group_linear_grad_params, .args_size = sizeof(opw_group_linear_grad_args),
     .data_type = &group_linear_grad_params[0],
-    .symbols = (const ow_symbol[]){{"k", 2147483647}, {"n", INT64_MAX}, {"width", INT64_MAX}}, .symbol_count = 3,
+    .symbols = (const ow_symbol[]){{"k", 2147483647}, {"n", 2147483647}, {"width", INT64_MAX}}, .symbol_count = 3,
     .call_order = (const uint8_t[]){0, 1, 3, 2}, .check = ow_group_linear_grad_check, .plan = ow_group_linear_grad_plan,
     .run = ow_group_linear_grad_run, .reference = ow_group_linear_grad_reference,
     .operations = group_linear_grad_operations,

@@ -9,6 +9,7 @@ static const opw_dtype float32_list[] = {OPW_FLOAT32, 0};
 static const opw_dtype int64_int32_list[] = {OPW_INT64, OPW_INT32, 0};
 static const opw_dtype float32_float64_bfloat16_float16_list[] = {OPW_FLOAT32, OPW_FLOAT64, OPW_BFLOAT16, OPW_FLOAT16, 0};
 static const opw_dtype int8_uint8_list[] = {OPW_INT8, OPW_UINT8, 0};
+static const opw_dtype uint8_list[] = {OPW_UINT8, 0};
 
 /* ---- moe_gate ---- */
 
@@ -1037,6 +1038,202 @@ const ow_op ow_quant_moe_experts_op = {
 };
 
 OW_ENTRY_POINTS(quant_moe_experts)
+
+/* ---- group_moe_experts ---- */
+
+#define OW_ARGS opw_group_moe_experts_args
+static const ow_param group_moe_experts_params[] = {
+    {OW_PARAM(x, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[T, H]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}), .autocasts = true,
+     .info.doc = "float32, bfloat16 or float16, shape [T, H]. A row per token."},
+    {OW_PARAM(top_k_index, OPW_KIND_TENSOR), .info.dtypes = int64_int32_list,
+     .pattern = OW_PATTERN("[T, k]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "int64 or int32, shape [T, k]. The experts of each token."},
+    {OW_PARAM(top_k_weights, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[T, k]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [T, k]. Their weights."},
+    {OW_PARAM(gate_up_proj, OPW_KIND_TENSOR), .info.dtypes = uint8_list,
+     .pattern = OW_PATTERN("[E, N, gate_up_width]", false, 3, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 4}, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "uint8, shape [E, N, gate_up_width]. Packed matrices [N, H]. N is 2I, or I without a gate."},
+    {OW_PARAM(down_proj, OPW_KIND_TENSOR), .info.dtypes = uint8_list,
+     .pattern = OW_PATTERN("[E, H, down_width]", false, 3, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 6}),
+     .info.doc = "uint8, shape [E, H, down_width]. Packed matrices [H, I]."},
+    {OW_PARAM(gate_up_bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[E, N]", false, 2, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 4}),
+     .info.doc = "float32, bfloat16 or float16, shape [E, N]. In the order of `gate_up_proj`. Optional."},
+    {OW_PARAM(down_bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[E, H]", false, 2, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, bfloat16 or float16, shape [E, H]. Added before the route's weight applies. Optional."},
+    {OW_PARAM(out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &group_moe_experts_params[0], .shape_like = &group_moe_experts_params[0],
+     .info.doc = "like x. A row per token. The last bit of an activation can move a code of `hidden` by one."},
+    {OW_PARAM(gate_up, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL | OPW_PARAM_INTERMEDIATE,
+     .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[T, k, N]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 4}),
+     .info.doc = "float32, shape [T, k, N]. The first product of each route with its bias; zeros for a skipped one. Optional; only the backward op needs it."},
+    {OW_PARAM(activation, OPW_KIND_STRING), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.choices = (const char *const[]){"silu", "gelu", "gelu_tanh", "relu", "relu2", NULL},
+     .info.default_value.string = "silu",
+     .info.doc = "silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and `relu2` the square of `relu`."},
+    {OW_PARAM(gate_layout, OPW_KIND_STRING), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.choices = (const char *const[]){"concatenated", "interleaved", "none", NULL},
+     .info.default_value.string = "concatenated",
+     .info.doc = "concatenated, interleaved or none. The gate is the first half of the N channels, or the even ones, or absent."},
+    {OW_PARAM(alpha, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 1.0,
+     .min = -HUGE_VAL, .max = HUGE_VAL, .info.doc = "float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702."},
+    {OW_PARAM(limit, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = HUGE_VAL, .min = 0.0,
+     .max = HUGE_VAL, .takes_none = true,
+     .info.doc = "float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float(\"inf\")."},
+    {OW_PARAM(up_offset, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 0.0,
+     .min = -HUGE_VAL, .max = HUGE_VAL, .info.doc = "float. gpt-oss has 1."},
+    {OW_PARAM(limit_after_activation, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.default_value.integer = false, .info.doc = "bool. Takes min(act(gate), limit) instead."},
+    {OW_PARAM(activations, OPW_KIND_STRING), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.choices = (const char *const[]){"int8", "float", NULL}, .info.default_value.string = "int8",
+     .info.doc = "int8 or float. As for `group_linear`."},
+};
+#undef OW_ARGS
+
+static double group_moe_experts_operations(const ow_call *call) {
+    const ow_group_moe_experts op = ow_group_moe_experts_operands(call);
+    return ((((3.0 * (double)op.T) * (double)op.k) * (double)op.H) * (double)op.N);
+}
+
+const ow_op ow_group_moe_experts_op = {
+    .info.doc = "`moe_experts` with the low-bit weights of `pack_groups`.\n"
+                "\n"
+                "Both products are those of `group_linear`, and their results stay in float32. On integers, a\n"
+                "token has the same bits alone and in any batch.\n"
+                "\n"
+                "Each weight is a stack of one packed matrix for each expert. They may differ in anything that\n"
+                "leaves their shape the same, such as their order or table.",
+    .info.name = "group_moe_experts", .info.family = "moe", .info.backward = "group_moe_experts_grad",
+    .info.signature = "group_moe_experts(x, top_k_index, top_k_weights, gate_up_proj, down_proj, *, gate_up_bias=None, down_bias=None, activation=\"silu\", gate_layout=\"concatenated\", alpha=1.0, limit=None, up_offset=0.0, limit_after_activation=False, activations=\"int8\", out=None, return_saved=False) -> out",
+    .info.input_count = 7, .info.output_count = 2, .info.attr_count = 7, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = group_moe_experts_params, .args_size = sizeof(opw_group_moe_experts_args),
+    .data_type = &group_moe_experts_params[0],
+    .symbols = (const ow_symbol[]){{"T", INT64_MAX}, {"H", 16777216}, {"k", INT64_MAX}, {"E", 16777216}, {"N", 16777216}, {"gate_up_width", INT64_MAX}, {"down_width", INT64_MAX}},
+    .symbol_count = 7, .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 5, 6, 9, 10, 11, 12, 13, 14, 15},
+    .infer = ow_group_moe_experts_infer, .check = ow_group_moe_experts_check, .plan = ow_group_moe_experts_plan,
+    .run = ow_group_moe_experts_run, .reference = ow_group_moe_experts_reference,
+    .operations = group_moe_experts_operations,
+    .names = (const ow_name[OW_MOE_NAME_COUNT]){
+        [OW_MOE_x].param = 1, [OW_MOE_top_k_index].param = 2, [OW_MOE_top_k_weights].param = 3,
+        [OW_MOE_gate_up_proj].param = 4, [OW_MOE_down_proj].param = 5, [OW_MOE_gate_up_bias].param = 6,
+        [OW_MOE_down_bias].param = 7, [OW_MOE_out].param = 8, [OW_MOE_gate_up].param = 9,
+        [OW_MOE_activation].param = 10, [OW_MOE_gate_layout].param = 11, [OW_MOE_alpha].param = 12,
+        [OW_MOE_limit].param = 13, [OW_MOE_up_offset].param = 14, [OW_MOE_limit_after_activation].param = 15,
+        [OW_MOE_activations].param = 16, [OW_MOE_T].symbol = 1, [OW_MOE_H].symbol = 2, [OW_MOE_k].symbol = 3,
+        [OW_MOE_E].symbol = 4, [OW_MOE_N].symbol = 5, [OW_MOE_gate_up_width].symbol = 6, [OW_MOE_down_width].symbol = 7},
+};
+
+OW_ENTRY_POINTS(group_moe_experts)
+
+/* ---- group_moe_experts_grad ---- */
+
+#define OW_ARGS opw_group_moe_experts_grad_args
+static const ow_param group_moe_experts_grad_params[] = {
+    {OW_PARAM(x, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_SHAPE_ONLY, .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[T, H]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, bfloat16 or float16, shape [T, H]. A row per token. Only its shape and dtype are used."},
+    {OW_PARAM(top_k_index, OPW_KIND_TENSOR), .info.dtypes = int64_int32_list,
+     .pattern = OW_PATTERN("[T, k]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "int64 or int32, shape [T, k]. The experts of each token."},
+    {OW_PARAM(top_k_weights, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[T, k]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [T, k]. Their weights."},
+    {OW_PARAM(gate_up_proj, OPW_KIND_TENSOR), .info.dtypes = uint8_list,
+     .pattern = OW_PATTERN("[E, N, gate_up_width]", false, 3, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 4}, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "uint8, shape [E, N, gate_up_width]. Packed matrices [N, H]. N is 2I, or I without a gate."},
+    {OW_PARAM(down_proj, OPW_KIND_TENSOR), .info.dtypes = uint8_list,
+     .pattern = OW_PATTERN("[E, H, down_width]", false, 3, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 6}),
+     .info.doc = "uint8, shape [E, H, down_width]. Packed matrices [H, I]."},
+    {OW_PARAM(gate_up_bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL | OPW_PARAM_SHAPE_ONLY,
+     .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[E, N]", false, 2, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 4}),
+     .info.doc = "float32, bfloat16 or float16, shape [E, N]. In the order of `gate_up_proj`. Optional. Only its shape and dtype are used."},
+    {OW_PARAM(down_bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[E, H]", false, 2, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, bfloat16 or float16, shape [E, H]. Added before the route's weight applies. Optional."},
+    {OW_PARAM(gate_up, OPW_KIND_TENSOR), .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[T, k, N]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 4}),
+     .info.doc = "float32, shape [T, k, N]. The first product of each route with its bias; zeros for a skipped one."},
+    {OW_PARAM(out_grad, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &group_moe_experts_grad_params[0], .shape_like = &group_moe_experts_grad_params[0],
+     .gradient_of = "out", .info.doc = "like x. The gradient of `out`."},
+    {OW_PARAM(x_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &group_moe_experts_grad_params[0],
+     .shape_like = &group_moe_experts_grad_params[0], .gradient_of = "x",
+     .info.doc = "like x. The gradient of `x`. Optional."},
+    {OW_PARAM(top_k_weights_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &group_moe_experts_grad_params[2],
+     .shape_like = &group_moe_experts_grad_params[2], .gradient_of = "top_k_weights",
+     .info.doc = "like top_k_weights. The gradient of `top_k_weights`. Optional."},
+    {OW_PARAM(gate_up_bias_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &group_moe_experts_grad_params[5],
+     .shape_like = &group_moe_experts_grad_params[5], .gradient_of = "gate_up_bias",
+     .info.doc = "like gate_up_bias. The gradient of `gate_up_bias`. Optional."},
+    {OW_PARAM(down_bias_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &group_moe_experts_grad_params[6],
+     .shape_like = &group_moe_experts_grad_params[6], .gradient_of = "down_bias",
+     .info.doc = "like down_bias. The gradient of `down_bias`. Optional."},
+    {OW_PARAM(activation, OPW_KIND_STRING), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.choices = (const char *const[]){"silu", "gelu", "gelu_tanh", "relu", "relu2", NULL},
+     .info.default_value.string = "silu",
+     .info.doc = "silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and `relu2` the square of `relu`."},
+    {OW_PARAM(gate_layout, OPW_KIND_STRING), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.choices = (const char *const[]){"concatenated", "interleaved", "none", NULL},
+     .info.default_value.string = "concatenated",
+     .info.doc = "concatenated, interleaved or none. The gate is the first half of the N channels, or the even ones, or absent."},
+    {OW_PARAM(alpha, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 1.0,
+     .min = -HUGE_VAL, .max = HUGE_VAL, .info.doc = "float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702."},
+    {OW_PARAM(limit, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = HUGE_VAL, .min = 0.0,
+     .max = HUGE_VAL, .takes_none = true,
+     .info.doc = "float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float(\"inf\")."},
+    {OW_PARAM(up_offset, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 0.0,
+     .min = -HUGE_VAL, .max = HUGE_VAL, .info.doc = "float. gpt-oss has 1."},
+    {OW_PARAM(limit_after_activation, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.default_value.integer = false, .info.doc = "bool. Takes min(act(gate), limit) instead."},
+};
+#undef OW_ARGS
+
+static double group_moe_experts_grad_operations(const ow_call *call) {
+    const ow_group_moe_experts_grad op = ow_group_moe_experts_grad_operands(call);
+    return ((((3.0 * (double)op.T) * (double)op.k) * (double)op.H) * (double)op.N);
+}
+
+const ow_op ow_group_moe_experts_grad_op = {
+    .info.doc = "The straight-through gradients of `group_moe_experts`, from the `gate_up` that it saved.\n"
+                "\n"
+                "They take the rounding of activations for exact, and are computed in float32. The weights get\n"
+                "no gradient. Skipped routes and experts without routes get zeros.",
+    .info.name = "group_moe_experts_grad", .info.family = "moe",
+    .info.signature = "group_moe_experts_grad(x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up, out_grad, *, gate_up_bias=None, down_bias=None, activation=\"silu\", gate_layout=\"concatenated\", alpha=1.0, limit=None, up_offset=0.0, limit_after_activation=False, output_mask=None) -> (x_grad, top_k_weights_grad, gate_up_bias_grad, down_bias_grad)",
+    .info.input_count = 9, .info.output_count = 4, .info.attr_count = 6, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = group_moe_experts_grad_params, .args_size = sizeof(opw_group_moe_experts_grad_args),
+    .data_type = &group_moe_experts_grad_params[0],
+    .symbols = (const ow_symbol[]){{"T", INT64_MAX}, {"H", 16777216}, {"k", INT64_MAX}, {"E", 16777216}, {"N", 16777216}, {"gate_up_width", INT64_MAX}, {"down_width", INT64_MAX}},
+    .symbol_count = 7, .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 7, 8, 5, 6, 13, 14, 15, 16, 17, 18},
+    .infer = ow_group_moe_experts_infer, .check = ow_group_moe_experts_check, .plan = ow_group_moe_experts_grad_plan,
+    .run = ow_group_moe_experts_grad_run, .reference = ow_group_moe_experts_grad_reference,
+    .operations = group_moe_experts_grad_operations,
+    .names = (const ow_name[OW_MOE_NAME_COUNT]){
+        [OW_MOE_x].param = 1, [OW_MOE_top_k_index].param = 2, [OW_MOE_top_k_weights].param = 3,
+        [OW_MOE_gate_up_proj].param = 4, [OW_MOE_down_proj].param = 5, [OW_MOE_gate_up_bias].param = 6,
+        [OW_MOE_down_bias].param = 7, [OW_MOE_gate_up].param = 8, [OW_MOE_out_grad].param = 9,
+        [OW_MOE_out].gradient = 9, [OW_MOE_x_grad].param = 10, [OW_MOE_x].gradient = 10,
+        [OW_MOE_top_k_weights_grad].param = 11, [OW_MOE_top_k_weights].gradient = 11,
+        [OW_MOE_gate_up_bias_grad].param = 12, [OW_MOE_gate_up_bias].gradient = 12, [OW_MOE_down_bias_grad].param = 13,
+        [OW_MOE_down_bias].gradient = 13, [OW_MOE_activation].param = 14, [OW_MOE_gate_layout].param = 15,
+        [OW_MOE_alpha].param = 16, [OW_MOE_limit].param = 17, [OW_MOE_up_offset].param = 18,
+        [OW_MOE_limit_after_activation].param = 19, [OW_MOE_T].symbol = 1, [OW_MOE_H].symbol = 2, [OW_MOE_k].symbol = 3,
+        [OW_MOE_E].symbol = 4, [OW_MOE_N].symbol = 5, [OW_MOE_gate_up_width].symbol = 6, [OW_MOE_down_width].symbol = 7},
+};
+
+OW_ENTRY_POINTS(group_moe_experts_grad)
 
 /* ---- grouped_matmul ---- */
 

@@ -20,8 +20,9 @@ enum {
     OW_MOE_down_bias, OW_MOE_gate_up, OW_MOE_activation, OW_MOE_gate_layout, OW_MOE_alpha, OW_MOE_limit,
     OW_MOE_up_offset, OW_MOE_limit_after_activation, OW_MOE_gate_up_proj_grad, OW_MOE_down_proj_grad,
     OW_MOE_gate_up_bias_grad, OW_MOE_down_bias_grad, OW_MOE_gate_up_scale, OW_MOE_down_scale, OW_MOE_block_size,
-    OW_MOE_weight, OW_MOE_weight_grad, OW_MOE_bias_grad, OW_MOE_jitter_eps, OW_MOE_T, OW_MOE_E, OW_MOE_routes, OW_MOE_k,
-    OW_MOE_H, OW_MOE_edges, OW_MOE_M, OW_MOE_N, OW_MOE_I, OW_MOE_K,
+    OW_MOE_activations, OW_MOE_weight, OW_MOE_weight_grad, OW_MOE_bias_grad, OW_MOE_jitter_eps, OW_MOE_T, OW_MOE_E,
+    OW_MOE_routes, OW_MOE_k, OW_MOE_H, OW_MOE_edges, OW_MOE_M, OW_MOE_N, OW_MOE_I, OW_MOE_gate_up_width,
+    OW_MOE_down_width, OW_MOE_K,
     OW_MOE_NAME_COUNT
 };
 
@@ -49,6 +50,11 @@ typedef enum ow_moe_gate_layout {
     OW_MOE_GATE_LAYOUT_INTERLEAVED,
     OW_MOE_GATE_LAYOUT_NONE,
 } ow_moe_gate_layout;
+
+typedef enum ow_moe_activations {
+    OW_MOE_ACTIVATIONS_INT8,
+    OW_MOE_ACTIVATIONS_FLOAT,
+} ow_moe_activations;
 
 /* ---- moe_gate ---- */
 
@@ -469,6 +475,85 @@ static inline ow_quant_moe_experts ow_quant_moe_experts_operands(const ow_call *
 
 extern const ow_op ow_quant_moe_experts_op;
 
+/* ---- group_moe_experts ---- */
+
+typedef struct ow_group_moe_experts {
+    const ow_view *x;
+    const ow_view *top_k_index;
+    const ow_view *top_k_weights;
+    const ow_view *gate_up_proj;
+    const ow_view *down_proj;
+    const ow_view *gate_up_bias; /* or NULL */
+    const ow_view *down_bias; /* or NULL */
+    const ow_view *out;
+    const ow_view *gate_up; /* or NULL */
+    ow_moe_activation activation;
+    ow_moe_gate_layout gate_layout;
+    double alpha;
+    double limit;
+    double up_offset;
+    bool limit_after_activation;
+    ow_moe_activations activations;
+    int64_t T, H, k, E, N, gate_up_width, down_width;
+} ow_group_moe_experts;
+
+static inline ow_group_moe_experts ow_group_moe_experts_operands(const ow_call *call) {
+    return (ow_group_moe_experts){
+        .x = &call->tensor[0], .top_k_index = &call->tensor[1], .top_k_weights = &call->tensor[2],
+        .gate_up_proj = &call->tensor[3], .down_proj = &call->tensor[4], .gate_up_bias = ow_call_tensor(call, 5),
+        .down_bias = ow_call_tensor(call, 6), .out = &call->tensor[7], .gate_up = ow_call_tensor(call, 8),
+        .activation = (ow_moe_activation)call->attr[0].integer,
+        .gate_layout = (ow_moe_gate_layout)call->attr[1].integer, .alpha = call->attr[2].real,
+        .limit = call->attr[3].real, .up_offset = call->attr[4].real,
+        .limit_after_activation = call->attr[5].integer != 0, .activations = (ow_moe_activations)call->attr[6].integer,
+        .T = call->symbol[0], .H = call->symbol[1], .k = call->symbol[2], .E = call->symbol[3], .N = call->symbol[4],
+        .gate_up_width = call->symbol[5], .down_width = call->symbol[6]};
+}
+
+extern const ow_op ow_group_moe_experts_op;
+
+/* ---- group_moe_experts_grad ---- */
+
+typedef struct ow_group_moe_experts_grad {
+    const ow_view *x;
+    const ow_view *top_k_index;
+    const ow_view *top_k_weights;
+    const ow_view *gate_up_proj;
+    const ow_view *down_proj;
+    const ow_view *gate_up_bias; /* or NULL */
+    const ow_view *down_bias; /* or NULL */
+    const ow_view *gate_up;
+    const ow_view *out_grad;
+    const ow_view *x_grad; /* or NULL */
+    const ow_view *top_k_weights_grad; /* or NULL */
+    const ow_view *gate_up_bias_grad; /* or NULL */
+    const ow_view *down_bias_grad; /* or NULL */
+    ow_moe_activation activation;
+    ow_moe_gate_layout gate_layout;
+    double alpha;
+    double limit;
+    double up_offset;
+    bool limit_after_activation;
+    int64_t T, H, k, E, N, gate_up_width, down_width;
+} ow_group_moe_experts_grad;
+
+static inline ow_group_moe_experts_grad ow_group_moe_experts_grad_operands(const ow_call *call) {
+    return (ow_group_moe_experts_grad){
+        .x = &call->tensor[0], .top_k_index = &call->tensor[1], .top_k_weights = &call->tensor[2],
+        .gate_up_proj = &call->tensor[3], .down_proj = &call->tensor[4], .gate_up_bias = ow_call_tensor(call, 5),
+        .down_bias = ow_call_tensor(call, 6), .gate_up = &call->tensor[7], .out_grad = &call->tensor[8],
+        .x_grad = ow_call_tensor(call, 9), .top_k_weights_grad = ow_call_tensor(call, 10),
+        .gate_up_bias_grad = ow_call_tensor(call, 11), .down_bias_grad = ow_call_tensor(call, 12),
+        .activation = (ow_moe_activation)call->attr[0].integer,
+        .gate_layout = (ow_moe_gate_layout)call->attr[1].integer, .alpha = call->attr[2].real,
+        .limit = call->attr[3].real, .up_offset = call->attr[4].real,
+        .limit_after_activation = call->attr[5].integer != 0, .T = call->symbol[0], .H = call->symbol[1],
+        .k = call->symbol[2], .E = call->symbol[3], .N = call->symbol[4], .gate_up_width = call->symbol[5],
+        .down_width = call->symbol[6]};
+}
+
+extern const ow_op ow_group_moe_experts_grad_op;
+
 /* ---- grouped_matmul ---- */
 
 typedef struct ow_grouped_matmul {
@@ -542,6 +627,7 @@ opw_status ow_moe_permute_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_moe_experts_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_moe_experts_grad_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_quant_moe_experts_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_group_moe_experts_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_grouped_matmul_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_grouped_matmul_grad_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_moe_sparsemixer_infer(const ow_call *call, ow_shapes *shapes);
@@ -558,6 +644,7 @@ opw_status ow_moe_unpermute_grad_check(const ow_call *call);
 opw_status ow_moe_experts_check(const ow_call *call);
 opw_status ow_moe_experts_grad_check(const ow_call *call);
 opw_status ow_quant_moe_experts_check(const ow_call *call);
+opw_status ow_group_moe_experts_check(const ow_call *call);
 opw_status ow_grouped_matmul_check(const ow_call *call);
 opw_status ow_grouped_matmul_grad_check(const ow_call *call);
 
@@ -632,6 +719,14 @@ opw_status ow_moe_experts_grad_reference(const ow_call *call);
 void ow_quant_moe_experts_plan(opw_plan *plan);
 void ow_quant_moe_experts_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_quant_moe_experts_reference(const ow_call *call);
+
+void ow_group_moe_experts_plan(opw_plan *plan);
+void ow_group_moe_experts_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_group_moe_experts_reference(const ow_call *call);
+
+void ow_group_moe_experts_grad_plan(opw_plan *plan);
+void ow_group_moe_experts_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_group_moe_experts_grad_reference(const ow_call *call);
 
 void ow_grouped_matmul_plan(opw_plan *plan);
 void ow_grouped_matmul_run(const opw_plan *plan, const ow_call *call, const ow_team *team);

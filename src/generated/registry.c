@@ -70,6 +70,8 @@ const ow_op *const ow_registry[] = {
     &ow_moe_experts_op,
     &ow_moe_experts_grad_op,
     &ow_quant_moe_experts_op,
+    &ow_group_moe_experts_op,
+    &ow_group_moe_experts_grad_op,
     &ow_grouped_matmul_op,
     &ow_grouped_matmul_grad_op,
     &ow_moe_sparsemixer_op,

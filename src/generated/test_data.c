@@ -216,64 +216,70 @@ const op_test_data all_test_data[] = {
         .name = "group_embedding", .numbers = (const char *const[]){"...", "V", "embedding_dim", NULL}, .rows = "...",
         .unit = UNIT_NONE, .small = "3x7 21 70", .case_sizes = "dims=2x21 V=30 embedding_dim=70",
         .cases = (const char *const[]){
-            "1 32000 4096 out_dtype=bfloat16 kind=u4 group_size=32 zero=auto",
-            "2048 32000 4096 out_dtype=bfloat16 kind=u8 group_size=128",
+            "1 32000 4096 out_dtype=bfloat16 packed=u4-g32-bfloat16-zero",
+            "2048 32000 4096 out_dtype=bfloat16 packed=u8-g128-bfloat16",
             NULL},
         .tensors = (const tensor_test_data[3]){
             [0] = {.sample_below = "V"}, /* ids */
+            [1] = {.groups_of = "embedding_dim"}, /* packed */
         },
     },
     {
-        .name = "pack_groups", .numbers = (const char *const[]){"n", "code_bytes", "groups", NULL}, .unit = UNIT_NONE,
-        .small = "37 40 3 kind=u4 group_size=32", .case_sizes = "n=200 code_bytes=160 groups=10 kind=u4 group_size=32",
+        .name = "pack_groups", .numbers = (const char *const[]){"n", "code_bytes", "groups", NULL}, .finite = true,
+        .unit = UNIT_NONE, .small = "37 40 3 kind=u4 group_size=32 scale=float32",
+        .case_sizes = "n=200 code_bytes=160 groups=10 kind=u4 group_size=32",
         .cases = (const char *const[]){
             "4096 2048 128 kind=u4 group_size=32 scale=bfloat16 zero=auto",
-            "4096 4096 32 kind=e4m3 group_size=128",
+            "4096 4096 32 kind=u8 group_size=128",
             NULL},
         .tensors = (const tensor_test_data[7]){
             [1] = {.sample_low = -0.02, .sample_high = 0.02}, /* scale */
+            [2] = {.sample_high = 15.0}, /* zero */
             [4] = {.sample_low = 0.5, .sample_high = 2.0}, /* channel_scale */
         },
     },
     {
         .name = "unpack_group_tensors", .numbers = (const char *const[]){"n", "in_features", NULL}, .unit = UNIT_NONE,
-        .small = "37 80 kind=u4 group_size=32", .case_sizes = "n=200 in_features=320 kind=u4 group_size=32",
+        .small = "37 80 kind=u4 group_size=32 scale_dtype=float32",
+        .case_sizes = "n=200 in_features=320 kind=u4 group_size=32",
         .cases = (const char *const[]){
-            "4096 4096 kind=u4 group_size=32 scale_dtype=bfloat16",
+            "4096 4096 kind=u4 group_size=32 scale_dtype=bfloat16 packed=u4-g32-bfloat16-zero",
             NULL},
         .tensors = (const tensor_test_data[7]){
-            {0},
+            [0] = {.groups_of = "in_features"}, /* packed */
         },
     },
     {
         .name = "group_linear", .numbers = (const char *const[]){"...", "n", "k", NULL}, .rows = "...",
         .unit = UNIT_INT8, .case_sizes = "dims=70 n=200 k=300",
         .cases = (const char *const[]){
-            "1 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto",
-            "1 4096 4096 x=bfloat16 kind=u4 group_size=128 scale=bfloat16",
-            "1 4096 4096 x=bfloat16 kind=u4 group_size=16 scale_kind=e4m3 table=fp4 channel_scale=auto",
-            "1 4096 4096 x=bfloat16 kind=u8 group_size=128 scale=bfloat16",
-            "1 4096 4096 x=bfloat16 kind=e4m3 group_size=128",
-            "4 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto",
-            "32 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto",
-            "512 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 zero=auto",
-            "512 4096 4096 x=bfloat16 kind=u4 group_size=128 scale=bfloat16",
-            "512 4096 4096 x=bfloat16 kind=u4 group_size=128 scale=float16 zero=auto order=auto",
-            "512 4096 4096 x=bfloat16 kind=u4 group_size=32 scale=bfloat16 table=fp4 channel_scale=auto",
-            "512 4096 4096 x=bfloat16 kind=u8 group_size=128 scale=bfloat16",
-            "512 4096 4096 x=bfloat16 kind=e4m3 group_size=128",
+            "1 4096 4096 x=bfloat16 packed=u4-g32-bfloat16-zero",
+            "1 4096 4096 x=bfloat16 packed=u4-g128-bfloat16",
+            "1 4096 4096 x=bfloat16 packed=u4-g16-e4m3_scale-fp4-channel_scale",
+            "1 4096 4096 x=bfloat16 packed=u8-g128-bfloat16",
+            "1 4096 4096 x=bfloat16 packed=e4m3-g128-float32",
+            "4 4096 4096 x=bfloat16 packed=u4-g32-bfloat16-zero",
+            "32 4096 4096 x=bfloat16 packed=u4-g32-bfloat16-zero",
+            "512 4096 4096 x=bfloat16 packed=u4-g32-bfloat16-zero",
+            "512 4096 4096 x=bfloat16 packed=u4-g128-bfloat16",
+            "512 4096 4096 x=bfloat16 packed=u4-g128-float16-zero-order",
+            "512 4096 4096 x=bfloat16 packed=u4-g32-bfloat16-fp4-channel_scale",
+            "512 4096 4096 x=bfloat16 packed=u8-g128-bfloat16",
+            "512 4096 4096 x=bfloat16 packed=e4m3-g128-float32",
             NULL},
         .tensors = (const tensor_test_data[4]){
-            [3] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* out */
+            [1] = {.groups_of = "k"}, /* packed */
+            [3] = {.tolerance = 2e-05, .least_magnitude = 0.01, .exact_on_integers = true}, /* out */
         },
     },
     {
         .name = "group_linear_grad", .numbers = (const char *const[]){"...", "n", "k", NULL}, .rows = "...",
         .unit = UNIT_FLOAT32,
         .cases = (const char *const[]){
-            "512 4096 4096 kind=u4 group_size=32 scale=bfloat16 zero=auto",
+            "512 4096 4096 packed=u4-g32-bfloat16-zero",
             NULL},
         .tensors = (const tensor_test_data[6]){
+            [1] = {.groups_of = "k"}, /* packed */
             [4] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* x_grad */
             [5] = {.tolerance = 1e-12}, /* bias_grad */
         },
@@ -801,6 +807,39 @@ const op_test_data all_test_data[] = {
             [4] = {.sample_low = 0.001, .sample_high = 0.002}, /* gate_up_scale */
             [6] = {.sample_low = 0.001, .sample_high = 0.002}, /* down_scale */
             [9] = {.tolerance = 0.01}, /* out */
+        },
+    },
+    {
+        .name = "group_moe_experts", .numbers = (const char *const[]){NULL}, .rows = "T", .unit = UNIT_INT8,
+        .small = "T=40 k=2 E=5 N=96 H=80", .case_sizes = "T=40 k=2 E=5 H=96 I=48 N=2*I",
+        .cases = (const char *const[]){
+            "x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} E=4 N=1024 gate_up_proj=u4-g32-bfloat16-zero down_proj=u4-g32-bfloat16-zero",
+            "x=bfloat16[128,1024] top_k_index=[128,2] E=4 N=1024 gate_up_proj=u4-g32-bfloat16-zero down_proj=u4-g32-bfloat16-zero",
+            NULL},
+        .tensors = (const tensor_test_data[9]){
+            [1] = {.sample_below = "E"}, /* top_k_index */
+            [2] = {.sample_low = 0.05, .sample_high = 1.0}, /* top_k_weights */
+            [3] = {.groups_of = "H"}, /* gate_up_proj */
+            [4] = {.groups_of = "I"}, /* down_proj */
+            [7] = {.tolerance = 0.01}, /* out */
+            [8] = {.tolerance = 2e-05, .least_magnitude = 0.01, .exact_on_integers = true}, /* gate_up */
+        },
+    },
+    {
+        .name = "group_moe_experts_grad", .numbers = (const char *const[]){NULL}, .unit = UNIT_FLOAT32,
+        .small = "T=40 k=2 E=5 N=96 H=80",
+        .cases = (const char *const[]){
+            "x=bfloat16[128,1024] top_k_index=[128,2] E=4 N=1024 gate_up_proj=u4-g32-bfloat16-zero down_proj=u4-g32-bfloat16-zero",
+            NULL},
+        .tensors = (const tensor_test_data[13]){
+            [1] = {.sample_below = "E"}, /* top_k_index */
+            [2] = {.sample_low = 0.05, .sample_high = 1.0}, /* top_k_weights */
+            [3] = {.groups_of = "H"}, /* gate_up_proj */
+            [4] = {.groups_of = "I"}, /* down_proj */
+            [9] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* x_grad */
+            [10] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* top_k_weights_grad */
+            [11] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* gate_up_bias_grad */
+            [12] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* down_bias_grad */
         },
     },
     {

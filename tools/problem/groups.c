@@ -18,12 +18,9 @@ static bool parse_part(groups_spec *groups, const char *part) {
     const struct {
         const char *name;
         bool *flag;
-    } flags[] = {{"zero", &groups->has_zero},
-                 {"table", &groups->has_table},
-                 {"fp4", &groups->is_fp4},
-                 {"channel_scale", &groups->has_channel_scale},
-                 {"order", &groups->has_order},
-                 {"gk", &groups->is_one_group}};
+    } flags[] = {{"zero", &groups->has_zero},   {"table", &groups->has_table},
+                 {"fp4", &groups->is_fp4},      {"channel_scale", &groups->has_channel_scale},
+                 {"order", &groups->has_order}, {"gk", &groups->is_one_group}};
     for (int i = 0; i < OW_COUNT(flags); i++)
         if (strcmp(part, flags[i].name) == 0)
             return *flags[i].flag = true;
@@ -129,7 +126,7 @@ static void draw_bytes(uint8_t *bytes, int64_t count, uint8_t mask, const ow_par
 
 /* Weights stay within about 0.2. E4M3 scales cannot be as small as large values would need. */
 static void draw_scales(const packing *it, const groups_spec *groups, rng *source) {
-    const double values = groups->kind == OW_LOWBIT_E4M3                        ? 448
+    const double values = groups->kind == OW_LOWBIT_E4M3                      ? 448
                           : groups->kind == OW_LOWBIT_U8 || groups->has_table ? 128
                                                                               : 8;
     char *scale = it->part[SCALE].data;
@@ -171,7 +168,8 @@ opw_status groups_fill(const buffer *packed, const ow_param *param, const recipe
     if (packed->bytes == 0)
         return OPW_OK;
     if (first_axis != 0 && first_axis != 1)
-        return ow_fail(OPW_ERROR_ARGUMENT, "pack_groups", "`%s` holds no matrices", param->info.name);
+        return ow_fail(OPW_ERROR_ARGUMENT, "pack_groups", "`%s` holds no matrices",
+                       param->info.name);
     packing it;
     opw_tensor matrix = packed->tensor;
     matrix.ndim = 2;

@@ -131,7 +131,9 @@ static opw_status parse_tensor(line_parser *line, const ow_param *param, const c
     if (tensor_test_data_of(param)->groups_of && length && strcmp(word, "uint8") != 0)
         return groups_parse(&spec->groups, text)
                    ? OPW_OK
-                   : fail(line, "expected a layout such as %s=u4-g128-zero, got \"%.64s\". Its parts are %s",
+                   : fail(line,
+                          "expected a layout such as %s=u4-g128-zero, got \"%.64s\". Its parts are "
+                          "%s",
                           param->info.name, text, groups_grammar);
     const char *rest = parts.rest;
     int *stride_count = &line->stride_count[index];

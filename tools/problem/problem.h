@@ -29,7 +29,7 @@ typedef struct tensor_spec {
     int64_t shape[OPW_MAX_RANK], strides[OPW_MAX_RANK];
     int value_count; /* 0: random */
     int64_t values[OW_TRACED_VALUES];
-    int64_t below; /* the value of the parameter's `sample_below` */
+    int64_t below;      /* the value of the parameter's `sample_below` */
     groups_spec groups; /* if it has `groups_of` */
 } tensor_spec;
 

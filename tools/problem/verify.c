@@ -25,7 +25,8 @@ static bool agrees(double got, double want, opw_dtype dtype, bool is_exact, doub
 static void compare(verdict *result, const ow_param *param, const ow_view *got, const ow_view *want,
                     int64_t row) {
     const tensor_test_data *declared = tensor_test_data_of(param);
-    const bool is_exact = !declared->tolerance || (declared->exact_on_integers && result->is_integer);
+    const bool is_exact =
+        !declared->tolerance || (declared->exact_on_integers && result->is_integer);
     double largest = declared->least_magnitude;
     for (int64_t i = 0; !is_exact && i < want->numel; i++)
         if (isfinite(ow_get(want, i)))

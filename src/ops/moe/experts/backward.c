@@ -1,4 +1,5 @@
-/* moe_experts_grad. For the row of a route with weight w, of a token with the gradient g:
+/* moe_experts_grad and group_moe_experts_grad. For the row of a route with weight w, of a token
+ * with the gradient g:
  *
  *     u = down_proj^T . g        w_grad = u . hidden + g . down_bias
  *     G = the gradient of gate_up, from w * u        x_grad += gate_up_proj^T . G
@@ -24,14 +25,19 @@ typedef struct backward_job {
     ow_rows x, g, gate_up_grad, weighted_hidden; /* a row for each route */
 } backward_job;
 
+static bool is_packed(const ow_view *weights) {
+    return weights->dtype == OPW_UINT8;
+}
+
 static void lay_out(ow_arena *shared, backward_job *job) {
     const ow_moe_experts_grad *op = &job->op;
     const int64_t routes = op->top_k_index->numel;
+    const opw_dtype dtype = is_packed(op->down_proj) ? OPW_FLOAT32 : op->x->dtype;
     job->chunks = ow_chunks_take(shared, &job->plan->chunks);
     job->x = ow_rows_gathered(op->x, job->chunks.routes.route, ow_max(op->k, 1));
     job->g = ow_rows_gathered(op->out_grad, job->chunks.routes.route, ow_max(op->k, 1));
-    job->gate_up_grad = ow_rows_take(shared, routes, op->x->dtype, op->N);
-    job->weighted_hidden = ow_rows_take(shared, routes, op->x->dtype, op->I);
+    job->gate_up_grad = ow_rows_take(shared, routes, dtype, op->N);
+    job->weighted_hidden = ow_rows_take(shared, op->down_proj_grad ? routes : 0, dtype, op->I);
 }
 
 typedef struct row_scratch {
@@ -48,14 +54,19 @@ static row_scratch lay_out_scratch(ow_arena *arena, const ow_moe_experts_grad *o
 
 /* ---- The four products ---- */
 
+static ow_weights transposed(const ow_view *weights, int64_t k) {
+    return is_packed(weights) ? ow_lowbit_weights_transposed(weights, k)
+                              : ow_weights_transposed(ow_plain_weights(weights));
+}
+
 static ow_gemm u_of(const backward_job *job) {
-    return (ow_gemm){ow_weights_transposed(ow_plain_weights(job->op.down_proj)), .in = job->g,
+    return (ow_gemm){transposed(job->op.down_proj, job->op.I), .in = job->g,
                      .m = job->op.top_k_index->numel};
 }
 
 static ow_gemm x_grad_of(const backward_job *job) {
-    return (ow_gemm){ow_weights_transposed(ow_plain_weights(job->op.gate_up_proj)),
-                     .in = job->gate_up_grad, .m = job->op.top_k_index->numel};
+    return (ow_gemm){transposed(job->op.gate_up_proj, job->op.H), .in = job->gate_up_grad,
+                     .m = job->op.top_k_index->numel};
 }
 
 static ow_weight_grad gate_up_proj_grad_of(const backward_job *job) {
@@ -70,15 +81,15 @@ static ow_weight_grad down_proj_grad_of(const backward_job *job) {
 
 /* ---- The plan ---- */
 
-void ow_moe_experts_grad_plan(opw_plan *plan) {
+static void plan_backward(opw_plan *plan, ow_moe_experts_grad operands, const char *kernel) {
     backward_plan *state = OW_PLAN_STATE(plan, backward_plan);
-    backward_job job = {ow_moe_experts_grad_operands(&plan->call), .plan = state};
+    backward_job job = {operands, .plan = state};
     const ow_moe_experts_grad *op = &job.op;
     ow_gemm u = u_of(&job), x_grad = x_grad_of(&job);
     double cycles = ow_gemm_cycles(&u) + ow_gemm_cycles(&x_grad);
     if (op->gate_up_proj_grad || op->down_proj_grad)
         cycles += ow_weight_grad_store_cycles(op->gate_up_proj->numel);
-    plan->kernel = "experts_grad";
+    plan->kernel = kernel;
     plan->threads = ow_threads_worth(plan->threads, cycles);
     state->chunks = ow_chunks_choose(plan, op->top_k_index, op->E, op->H, ow_max(op->I, op->H));
     state->activation = ow_activation_of(&plan->call, op->N);
@@ -126,9 +137,11 @@ static void differentiate_row(const void *context, int64_t row, char *memory) {
     job->plan->activator->backward(&job->plan->activation, scratch.hidden, scratch.grad,
                                    scratch.gate_up, w, (const float *)u.data);
     ow_narrow(convert, ow_row(&job->gate_up_grad, row), scratch.grad, op->N);
-    for (int64_t i = 0; i < op->I; i++)
-        scratch.grad[i] = w * scratch.hidden[i];
-    ow_narrow(convert, ow_row(&job->weighted_hidden, row), scratch.grad, op->I);
+    if (op->down_proj_grad) {
+        for (int64_t i = 0; i < op->I; i++)
+            scratch.grad[i] = w * scratch.hidden[i];
+        ow_narrow(convert, ow_row(&job->weighted_hidden, row), scratch.grad, op->I);
+    }
     if (op->top_k_weights_grad)
         store_w_grad(job, row, u, scratch.hidden);
 }
@@ -151,9 +164,9 @@ static void sum_over_rows(const backward_job *job, const ow_team *team) {
                          team);
 }
 
-void ow_moe_experts_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+static void run_backward(const opw_plan *plan, ow_moe_experts_grad operands, const ow_team *team) {
     const backward_plan *state = OW_PLAN_STATE(plan, const backward_plan);
-    backward_job job = {ow_moe_experts_grad_operands(call), .plan = state};
+    backward_job job = {operands, .plan = state};
     const ow_moe_experts_grad *op = &job.op;
     lay_out(&(ow_arena){team->shared, 0}, &job);
     ow_chunks_begin(&job.chunks, op->top_k_index, team);
@@ -168,4 +181,22 @@ void ow_moe_experts_grad_run(const opw_plan *plan, const ow_call *call, const ow
         }
     } while (ow_chunks_next(&job.chunks));
     sum_over_rows(&job, team);
+}
+
+/* ---- The ops ---- */
+
+void ow_moe_experts_grad_plan(opw_plan *plan) {
+    plan_backward(plan, ow_moe_experts_grad_operands(&plan->call), "experts_grad");
+}
+
+void ow_moe_experts_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    run_backward(plan, ow_moe_experts_grad_operands(call), team);
+}
+
+void ow_group_moe_experts_grad_plan(opw_plan *plan) {
+    plan_backward(plan, ow_group_experts_grad_of(&plan->call), "lowbit_experts_grad");
+}
+
+void ow_group_moe_experts_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    run_backward(plan, ow_group_experts_grad_of(call), team);
 }

@@ -1,14 +1,15 @@
-/* The attributes, shape rules and value checks of the three ops on whole experts. */
+/* The attributes, shape rules and value checks of the ops on whole experts. */
 #include <inttypes.h>
 #include <math.h>
 
 #include "base/status.h"
 #include "gemm/format.h"
+#include "gemm/lowbit/header.h"
 #include "gemm/quantize.h"
 #include "ops/moe/experts/kernel.h"
 #include "ops/moe/ids.h"
 
-/* ---- Attributes. All three ops declare the same ones. ---- */
+/* ---- Attributes. All ops declare the same ones. ---- */
 
 ow_activation ow_activation_of(const ow_call *call, int64_t channels) {
     const ow_moe_gate_layout layout =
@@ -135,4 +136,36 @@ opw_status ow_quant_moe_experts_check(const ow_call *call) {
     OW_TRY(check_packed(op.gate_up_proj, "gate_up_proj", op.N, op.H));
     OW_TRY(check_packed(op.down_proj, "down_proj", op.H, ow_activation_of(call, op.N).width));
     return check_routes(call, op.top_k_index, op.E);
+}
+
+/* ---- Low-bit groups, forward and backward ---- */
+
+static const ow_view *required(const ow_call *call, int name) {
+    const ow_view *view = ow_named_tensor(call, name);
+    OW_ASSUME(view);
+    return view;
+}
+
+opw_status ow_group_moe_experts_infer(const ow_call *call, ow_shapes *shapes) {
+    const int64_t N = required(call, OW_MOE_gate_up_proj)->shape[1];
+    const ow_activation activation = ow_activation_of(call, N);
+    (void)shapes;
+    if (activation.layout != OW_MOE_GATE_LAYOUT_NONE && N % 2)
+        return ow_fail(
+            OPW_ERROR_ARGUMENT, call->op->info.name,
+            "`gate_up_proj` must have 2I channels unless `gate_layout` is none, got %" PRId64, N);
+    return check_attrs(call, &activation);
+}
+
+opw_status ow_group_moe_experts_check(const ow_call *call) {
+    const char *op = call->op->info.name;
+    const ow_view *up = required(call, OW_MOE_gate_up_proj),
+                  *down = required(call, OW_MOE_down_proj);
+    const ow_activation activation = ow_activation_of(call, up->shape[1]);
+    OW_TRY(ow_lowbit_check(up, down->shape[1], "`x`", op, "gate_up_proj"));
+    OW_TRY(ow_lowbit_check(down, activation.width,
+                           activation.gating.has_up ? "`gate_up_proj`, with a gate,"
+                                                    : "`gate_up_proj`, without a gate,",
+                           op, "down_proj"));
+    return check_routes(call, required(call, OW_MOE_top_k_index), up->shape[0]);
 }

@@ -1,4 +1,4 @@
-/* The loop that moe_experts, its gradient and its int8 form share:
+/* The loop that all ops on whole experts and their gradients share:
  *
  *     sort the routes by expert; each becomes a row
  *     for each chunk of rows

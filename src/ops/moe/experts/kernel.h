@@ -24,4 +24,29 @@ typedef struct ow_activator {
 
 OW_SIMD_DECLARE(ow_activator, ow_moe_activate);
 
+/* A call of group_moe_experts_grad, as one that wants no gradients of the weights. */
+static inline ow_moe_experts_grad ow_group_experts_grad_of(const ow_call *call) {
+    const ow_group_moe_experts_grad op = ow_group_moe_experts_grad_operands(call);
+    return (ow_moe_experts_grad){
+        .x = op.x,
+        .top_k_index = op.top_k_index,
+        .top_k_weights = op.top_k_weights,
+        .gate_up_proj = op.gate_up_proj,
+        .down_proj = op.down_proj,
+        .down_bias = op.down_bias,
+        .gate_up = op.gate_up,
+        .out_grad = op.out_grad,
+        .x_grad = op.x_grad,
+        .top_k_weights_grad = op.top_k_weights_grad,
+        .gate_up_bias_grad = op.gate_up_bias_grad,
+        .down_bias_grad = op.down_bias_grad,
+        .T = op.T,
+        .k = op.k,
+        .E = op.E,
+        .N = op.N,
+        .H = op.H,
+        .I = ow_activation_of(call, op.N).width,
+    };
+}
+
 #endif

@@ -141,3 +141,86 @@ ops:
       case: T=40 k=2 E=5 H=96 I=48 N=2*I gate_up_proj=[E,N,H] down_proj=[E,H,I]
       cases:
         - x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} E=4 N=1024 gate_up_proj=int8[4,1024,1024] down_proj=int8[4,1024,512]
+
+  group_moe_experts:
+    doc: |
+      `moe_experts` with the low-bit weights of `pack_groups`.
+
+      Both products are those of `group_linear`, and their results stay in float32. On integers, a
+      token has the same bits alone and in any batch.
+
+      Each weight is a stack of one packed matrix for each expert. They may differ in anything that
+      leaves their shape the same, such as their order or table.
+    inputs:
+      x: {dtype: *floats, shape: [T, H], autocasts: true, doc: A row per token.}
+      top_k_index: *expert_routes
+      top_k_weights: *route_weights
+      gate_up_proj:
+        dtype: uint8
+        shape: [E, N, gate_up_width]
+        groups_of: H
+        doc: Packed matrices [N, H]. N is 2I, or I without a gate.
+      down_proj: {dtype: uint8, shape: [E, H, down_width], groups_of: I, doc: "Packed matrices [H, I]."}
+      gate_up_bias: *gate_up_bias
+      down_bias: *down_bias
+    attrs:
+      activation: *activation
+      gate_layout: *gate_layout
+      alpha: *alpha
+      limit: *limit
+      up_offset: *up_offset
+      limit_after_activation: *limit_after_activation
+      activations: {type: string, choices: [int8, float], default: int8, doc: As for `group_linear`.}
+    outputs:
+      out:
+        dtype: like x
+        shape: like x
+        tolerance: 1.0e-2
+        doc: A row per token. The last bit of an activation can move a code of `hidden` by one.
+      gate_up:
+        dtype: float32
+        shape: [T, k, N]
+        intermediate: true
+        tolerance: [2.0e-5, 0, 1.0e-2]
+        exact_on_integers: true
+        doc: The first product of each route with its bias; zeros for a skipped one.
+    signature: [x, top_k_index, top_k_weights, gate_up_proj, down_proj, "*", gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations]
+    data_type: x
+    limits: {E: 16777216, N: 16777216, H: 16777216}
+    infer: ow_group_moe_experts_infer
+    check: ow_group_moe_experts_check
+    cost: {unit: int8, operations: 3 * T * k * H * N}
+    bench:
+      params: []
+      rows: T
+      small: T=40 k=2 E=5 N=96 H=80
+      case: T=40 k=2 E=5 H=96 I=48 N=2*I
+      cases:
+        - x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} E=4 N=1024 gate_up_proj=u4-g32-bfloat16-zero down_proj=u4-g32-bfloat16-zero
+        - x=bfloat16[128,1024] top_k_index=[128,2] E=4 N=1024 gate_up_proj=u4-g32-bfloat16-zero down_proj=u4-g32-bfloat16-zero
+    backward:
+      op: group_moe_experts_grad
+      doc: |
+        The straight-through gradients of `group_moe_experts`, from the `gate_up` that it saved.
+
+        They take the rounding of activations for exact, and are computed in float32. The weights get
+        no gradient. Skipped routes and experts without routes get zeros.
+      inputs: [x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad]
+      shape_only: [x, gate_up_bias]
+      attrs: [activation, gate_layout, alpha, limit, up_offset, limit_after_activation]
+      outputs: [x_grad, top_k_weights_grad, gate_up_bias_grad, down_bias_grad]
+      tolerance:
+        x_grad: &group_sums [2.0e-5, 0, 1.0e-2]
+        top_k_weights_grad: *group_sums
+        gate_up_bias_grad: *group_sums
+        down_bias_grad: *group_sums
+      signature: [x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up, out_grad, "*", gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation]
+      data_type: x
+      infer: ow_group_moe_experts_infer
+      check: ow_group_moe_experts_check
+      cost: {unit: float32, operations: 3 * T * k * H * N}
+      bench:
+        params: []
+        small: T=40 k=2 E=5 N=96 H=80
+        cases:
+          - x=bfloat16[128,1024] top_k_index=[128,2] E=4 N=1024 gate_up_proj=u4-g32-bfloat16-zero down_proj=u4-g32-bfloat16-zero

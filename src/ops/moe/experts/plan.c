@@ -1,4 +1,4 @@
-/* moe_experts and quant_moe_experts, which differ only in the format of their weights. */
+/* The three forward ops, which differ only in the format of their weights. */
 #include "ops/moe/experts/chunks.h"
 #include "ops/moe/experts/kernel.h"
 
@@ -139,4 +139,32 @@ void ow_quant_moe_experts_plan(opw_plan *plan) {
 
 void ow_quant_moe_experts_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
     run_forward(plan, int8_job(call), team);
+}
+
+/* ---- group_moe_experts ---- */
+
+static forward_job groups_job(const ow_call *call) {
+    const ow_group_moe_experts op = ow_group_moe_experts_operands(call);
+    const int64_t routes = op.top_k_index->numel, width = ow_activation_of(call, op.N).width;
+    const bool is_float = op.activations == OW_MOE_ACTIVATIONS_FLOAT;
+    return (forward_job){
+        .x = op.x,
+        .top_k_index = op.top_k_index,
+        .top_k_weights = op.top_k_weights,
+        .out = op.out,
+        .saved = op.gate_up,
+        .up = {ow_lowbit_weights(op.gate_up_proj, op.H), op.gate_up_bias, .m = routes,
+               .has_float_activations = is_float},
+        .down = {ow_lowbit_weights(op.down_proj, width), op.down_bias, .m = routes,
+                 .has_float_activations = is_float},
+        .hidden_dtype = OPW_FLOAT32,
+    };
+}
+
+void ow_group_moe_experts_plan(opw_plan *plan) {
+    plan_forward(plan, groups_job(&plan->call), "lowbit_experts");
+}
+
+void ow_group_moe_experts_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    run_forward(plan, groups_job(call), team);
 }

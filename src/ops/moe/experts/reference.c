@@ -1,8 +1,9 @@
-/* The three ops, one expert at a time. */
+/* The ops, one expert at a time. */
 #include <math.h>
 
 #include "ops/moe/experts/kernel.h"
 #include "reference/gating.h"
+#include "reference/groups.h"
 #include "reference/int8.h"
 #include "reference/layer.h"
 
@@ -79,6 +80,12 @@ static void scatter(const expert_routes *routes, const double *factors) {
                 (factors ? factors[r] : 1) * routes->x[r * routes->H + h];
 }
 
+static void save_gate_up(const ow_view *saved, const expert_routes *routes) {
+    for (int64_t r = 0; r < routes->rows; r++)
+        ow_dense_write(routes->dense, saved, (int64_t)routes->route[r] * routes->N, routes->N,
+                       routes->gate_up + r * routes->N);
+}
+
 static void activate_row(const void *job, int64_t r, double *scratch) {
     const expert_routes *routes = job;
     (void)scratch;
@@ -100,9 +107,7 @@ opw_status ow_moe_experts_reference(const ow_call *call) {
     for (int64_t e = 0; !dense.lacks_memory && e < op.E; e++) {
         find_routes(&routes, e);
         ow_layer_apply(routes.gate_up, &up, e, gather(routes.x, &routes, op.x, op.k), routes.rows);
-        for (int64_t r = 0; r < routes.rows; r++)
-            ow_dense_write(&dense, op.gate_up, (int64_t)routes.route[r] * op.N, op.N,
-                           routes.gate_up + r * op.N);
+        save_gate_up(op.gate_up, &routes);
         ow_dense_for(&dense, routes.rows, 0, activate_row, &routes);
         ow_layer_apply(routes.x, &down, e, routes.hidden, routes.rows);
         scatter(&routes, routes.w);
@@ -137,31 +142,47 @@ static void activate_row_back(const void *job, int64_t r, double *scratch) {
         ow_set(op->top_k_weights_grad, (int64_t)routes->route[r], w_grad);
 }
 
-opw_status ow_moe_experts_grad_reference(const ow_call *call) {
-    const ow_moe_experts_grad op = ow_moe_experts_grad_operands(call);
-    ow_dense dense = ow_dense_open(call, OW_DENSE_PRODUCTS);
+/* For float or packed weights. */
+static void input_grad(double *in_grad, const ow_layer *layer, int64_t e, const double *out_grad,
+                       int64_t rows) {
+    const ow_group_layer packed = {layer->dense, layer->weights, .n = layer->n, .k = layer->k};
+    if (layer->weights->dtype == OPW_UINT8)
+        ow_group_layer_input_grad(in_grad, &packed, e, out_grad, rows, layer->weight);
+    else
+        ow_layer_input_grad(in_grad, layer, e, out_grad, rows);
+}
+
+static opw_status differentiate(const ow_call *call, ow_moe_experts_grad op, opw_dtype rounding) {
+    ow_dense dense = ow_dense_open(call, ow_group_layer_scratch(ow_max(op.H, op.I)));
     const ow_layer up = ow_layer_take(&dense, op.gate_up_proj, NULL, op.N, op.H);
     const ow_layer down = ow_layer_take(&dense, op.down_proj, NULL, op.H, op.I);
     expert_routes routes = take_routes(&dense, op.x, op.top_k_index, op.top_k_weights, op.E, op.N);
     double *g = ow_dense_take(&dense, routes.most, op.H);
+    routes.rounding = rounding;
     ow_dense_write(&dense, op.top_k_weights_grad, 0, op.top_k_weights->numel, NULL);
     for (int64_t e = 0; !dense.lacks_memory && e < op.E; e++) {
         find_routes(&routes, e);
-        ow_layer_input_grad(routes.hidden, &down, e, gather(g, &routes, op.out_grad, op.k),
-                            routes.rows);
+        input_grad(routes.hidden, &down, e, gather(g, &routes, op.out_grad, op.k), routes.rows);
         gather(routes.gate_up, &routes, op.gate_up, 1);
         ow_dense_read(&dense, down.bias, op.down_bias, e * op.H, op.H);
         ow_dense_for(&dense, routes.rows, 0, activate_row_back,
                      &(expert_grad){&op, &routes, g, down.bias});
         ow_layer_store_grads(op.down_proj_grad, op.down_bias_grad, &down, e, g, routes.hidden,
                              routes.w, routes.rows);
+        if (op.gate_up_proj_grad) /* else `x` may have no data */
+            gather(routes.x, &routes, op.x, op.k);
         ow_layer_store_grads(op.gate_up_proj_grad, op.gate_up_bias_grad, &up, e, routes.gate_up,
-                             gather(routes.x, &routes, op.x, op.k), NULL, routes.rows);
-        ow_layer_input_grad(routes.x, &up, e, routes.gate_up, routes.rows);
+                             routes.x, NULL, routes.rows);
+        input_grad(routes.x, &up, e, routes.gate_up, routes.rows);
         scatter(&routes, NULL);
     }
     ow_dense_write(&dense, op.x_grad, 0, op.x->numel, routes.sums);
     return ow_dense_close(&dense);
+}
+
+opw_status ow_moe_experts_grad_reference(const ow_call *call) {
+    const ow_moe_experts_grad op = ow_moe_experts_grad_operands(call);
+    return differentiate(call, op, op.x->dtype);
 }
 
 /* ---- quant_moe_experts ---- */
@@ -216,4 +237,34 @@ opw_status ow_quant_moe_experts_reference(const ow_call *call) {
     }
     ow_dense_write(&dense, op.out, 0, op.out->numel, routes.sums);
     return ow_dense_close(&dense);
+}
+
+/* ---- group_moe_experts ---- */
+
+opw_status ow_group_moe_experts_reference(const ow_call *call) {
+    const ow_group_moe_experts op = ow_group_moe_experts_operands(call);
+    const bool is_float = op.activations == OW_MOE_ACTIVATIONS_FLOAT;
+    ow_dense dense = ow_dense_open(call, ow_group_layer_scratch(ow_max(op.H, op.N)));
+    expert_routes routes = take_routes(&dense, op.x, op.top_k_index, op.top_k_weights, op.E, op.N);
+    const ow_group_layer up =
+        ow_group_layer_take(&dense, op.gate_up_proj, op.gate_up_bias, routes.most, op.H);
+    const ow_group_layer down = ow_group_layer_take(&dense, op.down_proj, op.down_bias, routes.most,
+                                                    routes.activation.width);
+    routes.rounding = OPW_FLOAT32;
+    ow_dense_write(&dense, op.gate_up, 0, op.gate_up ? op.gate_up->numel : 0, NULL);
+    for (int64_t e = 0; !dense.lacks_memory && e < op.E; e++) {
+        find_routes(&routes, e);
+        ow_group_layer_apply(routes.gate_up, &up, e, gather(routes.x, &routes, op.x, op.k),
+                             routes.rows, is_float);
+        save_gate_up(op.gate_up, &routes);
+        ow_dense_for(&dense, routes.rows, 0, activate_row, &routes);
+        ow_group_layer_apply(routes.x, &down, e, routes.hidden, routes.rows, is_float);
+        scatter(&routes, routes.w);
+    }
+    ow_dense_write(&dense, op.out, 0, op.out->numel, routes.sums);
+    return ow_dense_close(&dense);
+}
+
+opw_status ow_group_moe_experts_grad_reference(const ow_call *call) {
+    return differentiate(call, ow_group_experts_grad_of(call), OPW_FLOAT32);
 }
