@@ -1,5 +1,6 @@
 #include <sys/mman.h>
 
+#include "draws/ops.h"
 #include "gemm/gemm.h"
 #include "harness/differential.h"
 #include "harness/testing.h"
@@ -122,6 +123,17 @@ static void draw_int8_experts(ow_text *line, rng *source) {
     ow_text_add(line, " block_size=%d", 64 * (int)rng_int(source, 0, 2));
 }
 
+static void draw_group_experts_grad(ow_text *line, rng *source) {
+    draw_any_experts(line, source);
+    add_layout(line, "gate_up_proj", source);
+    add_layout(line, "down_proj", source);
+}
+
+static void draw_group_experts(ow_text *line, rng *source) {
+    draw_group_experts_grad(line, source);
+    ow_text_add(line, " activations=%s", PICK(source, "int8", "int8", "float"));
+}
+
 static void draw_positions(ow_text *line, rng *source) {
     enum { EXPERTS = 5 };
     const int count = draw_size(source, 64);
@@ -165,6 +177,8 @@ TEST(experts_match_the_reference) {
     check_against_reference("moe_experts", draw_experts, 150);
     check_against_reference("moe_experts_grad", draw_experts, 120);
     check_against_reference("quant_moe_experts", draw_int8_experts, 90);
+    check_against_reference("group_moe_experts", draw_group_experts, 90);
+    check_against_reference("group_moe_experts_grad", draw_group_experts_grad, 45);
 }
 
 /* ---- Threads and memory ---- */

@@ -81,6 +81,39 @@ def unpack(size):
     yield (opw.pack(codes(size, 20 * size)),)
 
 
+def _groups(n, k):
+    """`codes`, `scale`, `kind` and `group_size`."""
+    return codes(n, k // 2).view(torch.uint8), torch.randn(n, -(-k // 32)) / 50, "u4", 32
+
+
+def _packed(n, k):
+    *tensors, kind, group_size = _groups(n, k)
+    return opw.pack_groups(*tensors, kind=kind, group_size=group_size)
+
+
+def pack_groups(size):
+    yield _groups(size + 1, 20 * size)
+    arguments = *_groups(size, 20 * size), None, codes(16), torch.rand(size)
+    yield *arguments, torch.randperm(20 * size)
+
+
+def unpack_group_tensors(size):
+    yield _packed(size, 40), "u4", 32, 40
+
+
+def group_linear(size):
+    yield _grad(2, size, 6 * size), _packed(size + 4, 6 * size), _grad(size + 4)
+    yield _grad(size, 40, dtype=torch.bfloat16), _packed(size + 1, 40), None, "float"
+
+
+def group_linear_grad(size):
+    yield torch.zeros(size, 6 * size), _packed(3, 6 * size), torch.randn(size, 3), torch.zeros(3)
+
+
+def group_embedding(size):
+    yield torch.randint(size, (2, size)), _packed(size, 40), 40
+
+
 def prelu(size):
     yield _grad(size, 3), _grad(1)
     yield _grad(2, size + 1, 4, size).permute(0, 3, 1, 2), _grad(size), "NCHW", "channel"
@@ -250,6 +283,16 @@ def quant_moe_experts(size):
     packed = torch.stack([opw.pack(codes(3, 8)) for _ in range(4)])
     routes = _detached(_routes(size))
     yield torch.randn(size, 8), *routes, codes(4, 6, 8), torch.rand(4, 6), packed, torch.rand(4, 8)
+
+
+def group_moe_experts(size):
+    stacks = (torch.stack([_packed(*shape) for _ in range(4)]) for shape in [(12, 8), (8, 6)])
+    yield _grad(size, 8), *_routes(size), *stacks, _grad(4, 12)
+
+
+def group_moe_experts_grad(size):
+    arguments = _detached(next(group_moe_experts(size)))[:5]
+    yield *arguments, torch.randn(size, 2, 12), torch.randn(size, 8)
 
 
 def prune_gate_by_capacity(size):

@@ -10,4 +10,7 @@ draw_sizes draw_compressor, draw_compressor_grad, draw_rope;
 draw_sizes draw_cumsum, draw_segsum, draw_squares, draw_trap;
 draw_sizes draw_prune;
 
+/* Appends " name=LAYOUT" for any low-bit matrix. */
+void add_layout(ow_text *line, const char *name, rng *source);
+
 #endif

@@ -205,6 +205,11 @@ RULES = {
         adjust_tolerance=_mark_skipped_routes,
     ),
     "quant_moe_experts": Rules(default_sizes=_ungated_size, draw_indices=_draw_routes),
+    "group_moe_experts": Rules(
+        default_sizes=_ungated_size,
+        draw_indices=_draw_routes,
+        adjust_tolerance=_mark_skipped_routes,
+    ),
     "prune_gate_by_capacity": Rules(
         draw_indices=_draw_quotas, match_choice=_match_survivors, choice_results=("out_gate_idx",)
     ),

@@ -1,5 +1,4 @@
 #include <inttypes.h>
-#include <stdlib.h>
 
 #include "base/half.h"
 #include "base/status.h"
@@ -132,21 +131,26 @@ static opw_status check_bits(const ow_call *call, const ow_view *view, bit_rule 
     return OPW_OK;
 }
 
+/* A check allocates nothing, so each pass marks one window of the inputs. */
 static opw_status check_permutation(const ow_view *order) {
+    enum { WINDOW = 65536 };
     const int64_t k = order->numel;
     OW_TRY(ow_ids_check(order, 0, k - 1, PACK, "order"));
-    bool *is_taken = calloc((size_t)k + 1, sizeof *is_taken);
-    if (!is_taken)
-        return ow_fail(OPW_ERROR_OUT_OF_MEMORY, PACK, "no memory to check `order`");
-    int64_t c = 0;
-    for (; c < k && !is_taken[ow_view_index(order, c)]; c++)
-        is_taken[ow_view_index(order, c)] = true;
-    free(is_taken);
-    if (c < k)
-        return ow_fail(OPW_ERROR_ARGUMENT, PACK,
-                       "`order` must be a permutation, but has %" PRId64
-                       " again at position %" PRId64 "; pass the argsort of a `g_idx`, not itself",
-                       ow_view_index(order, c), c);
+    for (int64_t first = 0; first < k; first += WINDOW) {
+        uint64_t taken[WINDOW / 64] = {0};
+        for (int64_t c = 0; c < k; c++) {
+            const int64_t at = ow_view_index(order, c) - first;
+            if (at < 0 || at >= WINDOW)
+                continue;
+            if (taken[at / 64] >> at % 64 & 1)
+                return ow_fail(OPW_ERROR_ARGUMENT, PACK,
+                               "`order` must be a permutation, but has %" PRId64
+                               " again at position %" PRId64
+                               "; pass the argsort of a `g_idx`, not itself",
+                               first + at, c);
+            taken[at / 64] |= UINT64_C(1) << at % 64;
+        }
+    }
     return OPW_OK;
 }
 
