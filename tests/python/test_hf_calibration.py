@@ -41,7 +41,7 @@ def smooth(monkeypatch):
         run.report = hf.accelerate(model, "w8a8", calibration=calibration, **options).calibration
         return {name for name, t in model.state_dict().items() if not torch.equal(t, before[name])}
 
-    monkeypatch.setattr("opwright.hf.quantize._convert.convert", lambda *_, **__: None)
+    monkeypatch.setattr("opwright.hf.quantize._convert.to_int8", lambda *_, **__: None)
     return run
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,21 +18,33 @@ from opwright.hf._summary import Summary
 from opwright.hf.checkpoint import _format
 from opwright.hf.layers._attention import Attention
 from opwright.hf.layers._compressor import Compressor
-from opwright.hf.layers._experts import Experts
+from opwright.hf.layers._experts import Experts, QuantExperts
 from opwright.hf.layers._linear import Linear
 from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._pointwise import GatedNorm, Gelu, Norm, PReLU
 from opwright.hf.layers._swap import Replacement, UnrecognisedError, check_can_run, swap, unswap
 from opwright.hf.programs import _generating
 from opwright.hf.programs._model import BaseModel
-from opwright.hf.quantize import _calibration, _choose, _convert, _head_accuracy, _roles, _smooth
-from opwright.hf.quantize._calibration import Sample
+from opwright.hf.quantize import (
+    _calibration,
+    _choose,
+    _convert,
+    _head_accuracy,
+    _importance,
+    _recipe,
+    _roles,
+    _smooth,
+    _w4a8,
+)
+from opwright.hf.quantize._calibration import Batch, Sample
 from opwright.hf.quantize._state_dicts import guard_loading
+from opwright.nn import QuantLinear
 from opwright.nn._quantized import Quantized
 
 _LAYERS = Attention, Mixer, GatedNorm, Experts, Compressor, PReLU
-# Replaced only in a model that has one of `_LAYERS` or an int8 layer. Any other stays as it is.
+# Replaced only in a model that has one of `_LAYERS` or a quantized layer. Any other stays as it is.
 _EXTRAS = Norm, Gelu, Linear
+_DEFAULT_SMOOTHING = 0.5
 
 
 def accelerate(
@@ -42,40 +55,33 @@ def accelerate(
     quantize_head: bool | None = None,
     calibration: Sample | Iterable[Sample] | None = None,
     tokenizer: Any = None,
-    smoothing: float = 0.5,
+    smoothing: float = _DEFAULT_SMOOTHING,
     progress: bool = False,
+    group_size: int | None = None,
 ) -> Summary:
     """Switches one model to Opwright's kernels, in place. A refused call changes nothing.
 
     Args:
-        quantize: "w8a8" also turns linear layers and experts into int8, for good.
+        quantize: "w8a8" also turns linear layers and experts into int8, for good. "w4a8" turns
+            most of them into 4 bits; the head, the token embeddings and the layers whose errors
+            cost most get 8.
         skip: Modules that stay float, with all that they hold: by name or its last parts
             ("down_proj"), class name, glob, or "re:" and a regular expression. It only adds to
             what stays float anyway.
-        quantize_head: Whether the language-model head becomes int8. By default it does where
-            that keeps the model's accuracy.
-        calibration: What SmoothQuant looks for outliers on: text, the `Path` of a UTF-8 file,
-            token ids [rows, tokens], the model's own input as a tensor or a dict of tensors, or
-            several of these.
+        quantize_head: Whether the language-model head gets 8 bits. By default a decoder's does,
+            in W8A8 only if that keeps the model's accuracy. False also keeps the embeddings float.
+        calibration: Inputs on which W8A8 looks for outliers to smooth, and W4A8 measures which
+            weights matter: text, the `Path` of a UTF-8 file, token ids [rows, tokens], the model's
+            own input as a tensor or a dict of tensors, or several of these.
         tokenizer: For that text. By default, the one that was saved with the model.
-        smoothing: How much of an outlier moves into the weights, from 0 to 1.
+        smoothing: For W8A8, how much of an outlier moves into the weights, from 0 to 1.
         progress: Whether to show progress bars.
+        group_size: For W4A8, how many 4-bit weights share a scale: a multiple of 16, by default 64.
+            A layer whose inputs it does not divide gets smaller groups.
     """
     _check_is_model("accelerate", model)
     torch_private.MODULES.check()
-    if quantize not in (None, "w8a8"):
-        raise ValueError(f'accelerate: `quantize` must be None or "w8a8", got {quantize!r}')
-    if quantize is None and any(o is not None for o in (skip, quantize_head, calibration)):
-        raise ValueError(
-            'accelerate: `skip`, `quantize_head` and `calibration` need quantize="w8a8"'
-        )
-    if not isinstance(quantize_head, bool | None):
-        raise TypeError(
-            f"accelerate: `quantize_head` must be True, False or None, got {quantize_head!r}"
-        )
-    if not 0 <= smoothing <= 1:
-        raise ValueError(f"accelerate: `smoothing` must be from 0 to 1, got {smoothing}")
-
+    _check_options(quantize, skip, quantize_head, calibration, smoothing, group_size)
     if quantize:
         torch_private.check_int8()
         transformers_private.QUANTIZING.check()
@@ -85,25 +91,16 @@ def accelerate(
     skip = skip if skip is None or isinstance(skip, str) else list(skip)  # it is read twice
     batches = [] if calibration is None else _calibration.batches_of(model, calibration, tokenizer)
     summary = Summary(bytes_before=_bytes_of(model) if quantize else None)
+    smoothed: set[str] = set()
     with _on_module_path(model):
         found = _recognise(model, _LAYERS, summary)
-        chosen = _choose.choose(model, skip, quantize_head, found, summary) if quantize else []
-        smoothed: set[str] = set()
-        rescaled: set[str] = set()
-        if batches:
-            # PyTorch's own bfloat16 products would take minutes on many CPUs.
-            with _temporarily_swapped(model, found | _recognise(model, [Linear], Summary())):
-                smoothed, rescaled, summary.calibration = _smooth.smooth(
-                    model,
-                    chosen,
-                    _choose.modules_not_to_rescale(model, skip),
-                    batches,
-                    smoothing,
-                    progress,
-                )
-        _swap_all(model, found)
-        heads = _roles.heads_of(model) if quantize and quantize_head is None else []
-        _quantize(model, chosen, heads, rescaled, progress, summary)
+        job = _Job(model, found, skip, quantize_head, batches, progress, summary)
+        if quantize == "w8a8":
+            smoothed = job.to_w8a8(smoothing)
+        elif quantize == "w4a8":
+            job.to_w4a8(group_size or _recipe.DEFAULT_GROUP_SIZE)
+        else:
+            _swap_all(model, found)
     refused = _swap_base_models(model)
     if any(isinstance(module, (Replacement, Quantized)) for module in model.modules()):
         _swap_all(model, _recognise(model, _EXTRAS, summary))
@@ -151,6 +148,36 @@ def _check_is_model(function: str, model: object) -> None:
         )
 
 
+def _check_options(
+    quantize: object,
+    skip: object,
+    quantize_head: object,
+    calibration: object,
+    smoothing: float,
+    group_size: object,
+) -> None:
+    if quantize not in (None, "w8a8", "w4a8"):
+        raise ValueError(
+            f'accelerate: `quantize` must be None or "w8a8" or "w4a8", got {quantize!r}'
+        )
+    if quantize is None and any(o is not None for o in (skip, quantize_head, calibration)):
+        raise ValueError(
+            'accelerate: `skip`, `quantize_head` and `calibration` need quantize="w8a8" or "w4a8"'
+        )
+    if not isinstance(quantize_head, bool | None):
+        raise TypeError(
+            f"accelerate: `quantize_head` must be True, False or None, got {quantize_head!r}"
+        )
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"accelerate: `smoothing` must be from 0 to 1, got {smoothing}")
+    if quantize == "w4a8" and smoothing != _DEFAULT_SMOOTHING:
+        raise ValueError('accelerate: `smoothing` needs quantize="w8a8"; W4A8 does not smooth')
+    if group_size is not None:
+        if quantize != "w4a8":
+            raise ValueError('accelerate: `group_size` needs quantize="w4a8"')
+        _recipe.check_group_size(group_size)
+
+
 def _bytes_of(model: torch.nn.Module) -> int:
     """A tensor that several modules share counts once."""
     tensors = (*model.parameters(), *model.buffers())
@@ -178,26 +205,74 @@ def _swap_all(model: torch.nn.Module, found: _choose.Found) -> None:
         swap(model.get_submodule(name), mixin, settings)
 
 
-def _quantize(
-    model: torch.nn.Module,
-    chosen: list[str],
-    heads: list[str],
-    rescaled: set[str],
-    progress: bool,
-    summary: Summary,
-) -> None:
-    """The accuracy of `heads` is tested last, when the model is fast and its floats are freed."""
-    try:
-        _convert.convert(model, [name for name in chosen if name not in heads], rescaled, progress)
-        for name in filter(chosen.__contains__, heads):
-            with _temporarily_swapped(model, _recognise(model, [Linear], Summary())):
-                reason = _head_accuracy.why_float(model, name)
-            if reason:
-                summary.left[name] = f"not quantized: {reason}"
-            else:
-                _convert.convert(model, [name], rescaled, progress=False)
-    finally:  # an interrupted model must not save int8 weights as if they were floats
-        _format.describe_in_config(model)
+@dataclass
+class _Job:
+    """One call that quantizes. All that can be refused comes before the first change."""
+
+    model: torch.nn.Module
+    found: _choose.Found
+    skip: str | list[str] | None
+    quantize_head: bool | None
+    batches: list[Batch]
+    progress: bool
+    summary: Summary
+
+    def to_w8a8(self, smoothing: float) -> set[str]:
+        """Gives the layers that it has smoothed."""
+        model, summary, chosen = self.model, self.summary, self._choose()
+        smoothed: set[str] = set()
+        rescaled: set[str] = set()
+        if self.batches:
+            with self._calibrating():
+                kept = _choose.modules_not_to_rescale(model, self.skip)
+                smoothed, rescaled, summary.calibration = _smooth.smooth(
+                    model, chosen, kept, self.batches, smoothing, self.progress
+                )
+        # A head's accuracy is tested last, when the model is fast and its floats are freed.
+        heads = _roles.heads_of(model) if self.quantize_head is None else []
+        with self._converting():
+            _convert.to_int8(model, [n for n in chosen if n not in heads], rescaled, self.progress)
+            for name in filter(chosen.__contains__, heads):
+                with _temporarily_swapped(model, _recognise(model, [Linear], Summary())):
+                    reason = _head_accuracy.why_float(model, name)
+                if reason:
+                    summary.left[name] = f"not quantized: {reason}"
+                else:
+                    _convert.to_int8(model, [name], rescaled, progress=False)
+        return smoothed
+
+    def to_w4a8(self, group_size: int) -> None:
+        model, summary, chosen = self.model, self.summary, self._choose()
+        has_int8 = any(isinstance(module, QuantLinear | QuantExperts) for module in model.modules())
+        if has_int8 and set(chosen) <= set(_roles.heads_of(model)):
+            raise ValueError("accelerate: the model is W8A8 already; W4A8 needs its float weights")
+        if self.quantize_head is None:
+            chosen = _choose.without_other_heads(model, chosen, summary)
+        tables = _choose.choose_embeddings(model, chosen, self.skip, self.quantize_head, summary)
+        measured: _importance.Importance = {}
+        if self.batches:
+            with self._calibrating():
+                measured, summary.calibration = _importance.measure(
+                    model, chosen, self.batches, self.progress
+                )
+        with self._converting():
+            _w4a8.quantize(model, chosen, tables, group_size, measured, self.progress)
+
+    def _choose(self) -> list[str]:
+        return _choose.choose(self.model, self.skip, self.quantize_head, self.found, self.summary)
+
+    def _calibrating(self) -> AbstractContextManager[None]:
+        """PyTorch's own bfloat16 products would take minutes on many CPUs."""
+        linear = _recognise(self.model, [Linear], Summary())
+        return _temporarily_swapped(self.model, self.found | linear)
+
+    @contextmanager
+    def _converting(self) -> Iterator[None]:
+        _swap_all(self.model, self.found)
+        try:
+            yield
+        finally:  # an interrupted model must not save quantized weights as if they were floats
+            _format.describe_in_config(self.model)
 
 
 def _swap_base_models(model: torch.nn.Module) -> dict[torch.nn.Module, str]:

@@ -77,11 +77,20 @@ class Groups:
 
     @classmethod
     def quantize(
-        cls, weight: Tensor, bits: int = 4, group_size: int = 32, importance: Tensor | None = None
+        cls,
+        weight: Tensor,
+        bits: int = 4,
+        group_size: int = 32,
+        importance: Tensor | None = None,
+        symmetric: bool = False,
     ) -> Self:
+        """By `opwright.quantize_groups`. A weight that is not finite is refused."""
         codes, scale, zero = opwright.quantize_groups(
-            weight, bits=bits, group_size=group_size, importance=importance
+            weight, bits=bits, group_size=group_size, importance=importance, symmetric=symmetric
         )
+        if not scale.is_meta and scale.isnan().any():
+            raise ValueError("weights that hold NaN or infinity cannot be quantized")
+        zero = None if symmetric else zero
         return cls(codes, scale, f"u{bits}", group_size, weight.shape[1], zero)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:

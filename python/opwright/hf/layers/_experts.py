@@ -110,13 +110,20 @@ def _fused_activation(module: Any) -> dict[str, Any] | None:
     )
 
 
+def first_half(module: Any, rows: Tensor, offsets: Tensor) -> Tensor:
+    """The inputs of the second matrix, from rows that are sorted by expert."""
+    first = as_out_by_in(module, getattr(module, weight_names(module)[0]))
+    projected = opwright.grouped_matmul(rows, first, offsets, _biases(module)[0])
+    hidden: Tensor = _activate(module, projected)
+    return hidden.to(rows.dtype)
+
+
 def _run_unfused(module: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     """Two grouped GEMMs, with the module's own activation between them."""
-    first, second = (as_out_by_in(module, getattr(module, name)) for name in weight_names(module))
-    first_bias, second_bias = _biases(module)
-    rows, offsets, _, row_of_route = opwright.moe_permute(x, index, len(first))
-    rows = _activate(module, opwright.grouped_matmul(rows, first, offsets, first_bias))
-    rows = opwright.grouped_matmul(rows.to(x.dtype), second, offsets, second_bias)
+    second = as_out_by_in(module, module.down_proj)
+    rows, offsets, _, row_of_route = opwright.moe_permute(x, index, len(second))
+    rows = first_half(module, rows, offsets)
+    rows = opwright.grouped_matmul(rows, second, offsets, _biases(module)[1])
     if getattr(module, "has_post_expert_norm", False):
         experts = torch.bucketize(torch.arange(len(rows)), offsets[1:-1], right=True)
         rows = transformers_private.apply_post_expert_norm(module, rows, experts)

@@ -1,1 +1,1 @@
-"""Choosing the layers that become int8, smoothing them and converting them. Private."""
+"""Choosing the layers to quantize, calibrating them and converting them. Private."""

@@ -1,4 +1,4 @@
-"""Which layers become int8, and why the others stay float."""
+"""Which layers are quantized, and why the others stay float."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from opwright.hf.layers._compressor import Compressor
 from opwright.hf.layers._linear import LINEAR, is_plain
 from opwright.hf.layers._swap import Replacement, UnrecognisedError, check_can_run
 from opwright.hf.quantize import _probe, _roles
-from opwright.hf.quantize._convert import matrices_of
+from opwright.hf.quantize._convert import matrices_of, scale_of_rows
 from opwright.hf.quantize._roles import path_to_root
 from opwright.nn._quantized import Quantized
 
@@ -169,3 +169,71 @@ def choose(
     _decide_heads(model, heads, quantize_head, reasons)
     summary.left |= {name: f"not quantized: {why}" for name, why in reasons.items() if why}
     return [name for name, why in reasons.items() if not why]
+
+
+# ---- What W4A8 decides otherwise ----
+
+
+def without_other_heads(model: torch.nn.Module, chosen: list[str], summary: Summary) -> list[str]:
+    """By default, only the head of a decoder is quantized."""
+    heads = filter(chosen.__contains__, _roles.heads_of(model))
+    others = [name for name in heads if not _roles.is_decoder(_roles.owner_of(model, name))]
+    reason = "not quantized: only a decoder's head is quantized by default"
+    summary.left |= dict.fromkeys(others, reason)
+    return [name for name in chosen if name not in others]
+
+
+def _why_not_embedding(model: torch.nn.Module, name: str) -> str | None:
+    layer: Any = model.get_submodule(name)
+    try:
+        check_can_run(layer)
+    except UnrecognisedError as reason:
+        return str(reason)
+    if _is_adapted(model, name):
+        return "it has an adapter; merge that first"
+    if torch_private.has_forward_hooks(layer) or "weight" not in torch_private.parameters_of(layer):
+        return "it has hooks or a parametrization"
+    if not layer.weight.is_floating_point():
+        return "something else has quantized it"
+    if scale_of_rows(layer) is None:
+        return "it does more than look up rows"
+    if "_has_int8_head" in vars(layer):
+        return "a quantized head follows its values"
+    if _roles.is_kept_in_float32(model, name):
+        return "the model keeps it in float32"
+    if _probe.is_mentioned_with_weight(model, name):
+        return "the model may read its weight directly"
+    return transformers_private.INT8_HEAD.reason or _why_not_matrices(name, layer)
+
+
+def choose_embeddings(
+    model: torch.nn.Module,
+    chosen: list[str],
+    skip: str | Iterable[str] | None,
+    quantize_head: bool | None,
+    summary: Summary,
+) -> dict[str, list[str]]:
+    """The token embeddings to quantize, each with the heads in `chosen` that are tied to it."""
+    heads = set(_roles.heads_of(model)).intersection(chosen)
+    skipped, embeddings = _skipped(model, () if skip is None else skip), {}
+    for name in _roles.embeddings_of(model):
+        layer = model.get_submodule(name)
+        tied = [
+            other
+            for other, module in model.named_modules()
+            if module is not layer and any(p is layer.weight for p in module.parameters(False))
+        ]
+        reason: str | None
+        if layer in skipped:
+            reason = "it is on the skip list"
+        elif quantize_head is False:
+            reason = "`quantize_head` is False"
+        elif not heads.issuperset(tied):
+            reason = "its weight is tied to another"
+        else:
+            reason = _why_not_embedding(model, name)
+        if reason:
+            summary.left[name] = f"not quantized: {reason}"
+        else:
+            embeddings[name] = tied
+    return embeddings

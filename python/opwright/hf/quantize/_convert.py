@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -85,24 +86,35 @@ def replace_layer(
         _int8_head.guard_if_head(model, name, old.weight)
 
 
-def _convert_one(model: torch.nn.Module, name: str, is_rescaled: bool) -> None:
+def _to_int8(model: torch.nn.Module, name: str, is_rescaled: bool) -> None:
     layer: Any = model.get_submodule(name)
-    weights = matrices_of(layer)
     if isinstance(layer, _experts.Experts):
         _experts.quantize(layer)
     else:
+        [weight] = matrices_of(layer)
         linear = torch.nn.Linear(1, 1, bias=False, device="meta").train(layer.training)
-        linear.weight = torch.nn.Parameter(weights[0], requires_grad=False)
+        linear.weight = torch.nn.Parameter(weight, requires_grad=False)
         quantized = QuantLinear.from_float(linear)
         quantized.bias = layer.bias
-        replace_layer(model, name, quantized, weights[0].dtype, is_rescaled)
+        replace_layer(model, name, quantized, weight.dtype, is_rescaled)
+
+
+def _convert_one(model: torch.nn.Module, name: str, replace: Callable[[str], None]) -> None:
+    weights = matrices_of(model.get_submodule(name))
+    replace(name)
     for weight in weights:
         _memory.page_out(weight)
 
 
 @torch.inference_mode(False)  # or the new weights could be neither loaded nor trained around
-def convert(model: torch.nn.Module, names: list[str], rescaled: set[str], progress: bool) -> None:
+def convert_each(
+    model: torch.nn.Module, names: list[str], replace: Callable[[str], None], progress: bool
+) -> None:
     """One at a time, so that each float weight is freed before the next is read."""
     for name in shown(names, "Quantizing", "layer", progress):
-        _convert_one(model, name, name in rescaled)
+        _convert_one(model, name, replace)
         _memory.after_layer()
+
+
+def to_int8(model: torch.nn.Module, names: list[str], rescaled: set[str], progress: bool) -> None:
+    convert_each(model, names, lambda name: _to_int8(model, name, name in rescaled), progress)

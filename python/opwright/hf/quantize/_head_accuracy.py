@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from opwright._torch.private import without_forward_hooks
 from opwright.hf.quantize import _roles
@@ -31,9 +30,8 @@ _FLOAT32_ROWS = 4096  # how many rows of the head's weight are converted at a ti
 def why_float(model: torch.nn.Module, name: str) -> str | None:
     """Why the head called `name` should stay float, or None. The model is left as it is."""
     head: Any = model.get_submodule(name)
-    owners = map(model.get_submodule, _roles.path_to_root(name)[1:])
-    owner: Any = next(owner for owner in owners if isinstance(owner, PreTrainedModel))
-    if not owner.can_generate() or owner.config.is_encoder_decoder:
+    owner = _roles.owner_of(model, name)
+    if not _roles.is_decoder(owner):
         return "only a decoder's head is int8 by default"
     try:
         with evaluating(owner), without_forward_hooks(owner), torch.autocast("cpu", enabled=False):

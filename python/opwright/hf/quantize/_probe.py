@@ -125,6 +125,11 @@ def _suspect(model: torch.nn.Module, name: str) -> _Suspect:
     return _Suspect() if is_in_mixer and not suspect.readers else suspect
 
 
+def is_mentioned_with_weight(model: torch.nn.Module, name: str) -> bool:
+    """Whether a method around this module mentions both it and `weight`."""
+    return bool(_suspect(model, name).readers)
+
+
 # ---- The run ----
 
 

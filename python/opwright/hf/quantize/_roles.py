@@ -7,6 +7,7 @@ they stay float. The names here are those of transformers' models.
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -41,6 +42,27 @@ def heads_of(model: torch.nn.Module) -> list[str]:
     parts = (part for part in model.modules() if isinstance(part, PreTrainedModel))
     heads = {head for part in parts for head in own_heads(part)}
     return [name for name, module in model.named_modules() if module in heads]
+
+
+def owner_of(model: torch.nn.Module, name: str) -> Any:
+    """The innermost transformers model that holds a head."""
+    owners = map(model.get_submodule, path_to_root(name)[1:])
+    return next(owner for owner in owners if isinstance(owner, PreTrainedModel))
+
+
+def is_decoder(part: Any) -> bool:
+    return bool(part.can_generate() and not part.config.is_encoder_decoder)
+
+
+def embeddings_of(model: torch.nn.Module) -> list[str]:
+    """The names of the token embeddings of all transformers models in this module."""
+    tables = set()
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            with suppress(NotImplementedError, AttributeError):  # it has none
+                tables.add(id(part.get_input_embeddings()))
+    named = model.named_modules()
+    return [name for name, m in named if id(m) in tables and isinstance(m, torch.nn.Embedding)]
 
 
 class _Location:

@@ -1,0 +1,120 @@
+"""The bits and the group size that W4A8 gives each layer.
+
+They follow from the model's names and shapes alone. So they are the same on every machine, with or
+without calibration, and whichever other layers are skipped or already quantized.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from typing import Any, NamedTuple
+
+import torch
+
+from opwright.hf.layers import _experts
+from opwright.hf.layers._linear import LINEAR
+from opwright.hf.quantize import _roles
+from opwright.hf.quantize._convert import matrices_of
+from opwright.nn import GroupLinear, QuantLinear
+
+DEFAULT_GROUP_SIZE = 64
+
+_GROUP_UNIT = 16  # of which the kernels take multiples
+_HEAD_GROUP_SIZE = 64
+# Of the weights that a token passes through: the most for one narrow role, and for all together.
+_NARROW_SHARE, _ALL_NARROW_SHARE = 0.04, 0.1
+_MIN_BLOCKS = 16  # with fewer, the last one is too much of the model
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_ATTENTION = re.compile("attn|attention", re.IGNORECASE)
+
+
+class Scheme(NamedTuple):
+    bits: int
+    group_size: int | None  # None for one group a row
+    symmetric: bool
+
+
+_INT8 = Scheme(8, None, symmetric=True)  # the fastest form of 8 bits
+
+
+def check_group_size(group_size: object) -> None:
+    if isinstance(group_size, bool) or not isinstance(group_size, int):
+        raise TypeError(f"accelerate: `group_size` must be an integer, got {group_size!r}")
+    if group_size <= 0 or group_size % _GROUP_UNIT:
+        raise ValueError(
+            f"accelerate: `group_size` must be a positive multiple of {_GROUP_UNIT}, such as 32, "
+            f"64 or 128, got {group_size}"
+        )
+
+
+def _fitted(scheme: Scheme, module: torch.nn.Module) -> Scheme:
+    """transformers reads no short last group, so the size must divide the number of inputs."""
+    assert scheme.group_size
+    inputs = [matrix.shape[-1] for matrix in matrices_of(module)]
+    if max(inputs) <= scheme.group_size:
+        return scheme._replace(group_size=None)
+    size = math.gcd(scheme.group_size, *inputs)
+    return _INT8 if size % _GROUP_UNIT else scheme._replace(group_size=size)
+
+
+def _weights_per_token(module: Any) -> float:
+    if isinstance(module, QuantLinear | GroupLinear):
+        return int(module.in_features * module.out_features)
+    if isinstance(module, LINEAR):
+        return 0 if torch.nn.parameter.is_lazy(module.weight) else module.weight.numel()
+    if isinstance(module, _experts.GroupExperts):
+        shapes: list[Any] = [stack.shape for stack in module._matrices().values()]
+    elif isinstance(module, _experts.Experts | _experts.QuantExperts):
+        shapes = [getattr(module, name).shape for name in _experts.weight_names(module)]
+    else:
+        return 0
+    chosen = getattr(getattr(module, "config", None), "num_experts_per_tok", None)
+    return sum((chosen if isinstance(chosen, int) else e) * n * k for e, n, k in shapes)
+
+
+def _role(name: str) -> str:
+    """The same for a layer of each block."""
+    return _INDEX.sub("*", name)
+
+
+def _narrow_roles(model: torch.nn.Module, heads: list[str]) -> set[str]:
+    """Such as the keys and values of grouped attention. As much passes through them as through a
+    wide layer, so their errors cost as much, and 8 bits cost little."""
+    sizes: Counter[str] = Counter()
+    for name, module in model.named_modules():
+        sizes[_role(name)] += 0 if name in heads else int(_weights_per_token(module))
+    total, taken, narrow = sizes.total(), 0, set()
+    for role, size in reversed(sizes.most_common()):
+        taken += size
+        if size <= _NARROW_SHARE * total and taken <= _ALL_NARROW_SHARE * total:
+            narrow.add(role)
+    return narrow
+
+
+def _is_in_last_mlp(model: torch.nn.Module, name: str) -> bool:
+    """It has the largest activations, and nothing but the head follows to correct its errors."""
+    index = _INDEX.search(name)
+    if not index or _ATTENTION.search(name, index.end()):
+        return False
+    blocks = len(list(model.get_submodule(name[: index.start()].removesuffix(".")).children()))
+    return blocks >= _MIN_BLOCKS and int(index[0]) == blocks - 1
+
+
+def schemes_for(model: torch.nn.Module, names: list[str], group_size: int) -> dict[str, Scheme]:
+    """`names` are those of linear layers, experts and embeddings."""
+    heads = _roles.heads_of(model)
+    narrow = _narrow_roles(model, heads)
+
+    def scheme_for(name: str) -> Scheme:
+        module = model.get_submodule(name)
+        if name in heads or isinstance(module, torch.nn.Embedding):
+            return _fitted(Scheme(8, _HEAD_GROUP_SIZE, symmetric=True), module)
+        if isinstance(module, _experts.Experts):  # transformers reads them only so, and all alike
+            return _fitted(Scheme(4, group_size, symmetric=True), module)
+        if _role(name) in narrow or _is_in_last_mlp(model, name):
+            return _INT8
+        return _fitted(Scheme(4, group_size, symmetric=False), module)
+
+    return {name: scheme_for(name) for name in names}
