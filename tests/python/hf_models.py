@@ -102,8 +102,15 @@ ENCODER_DECODERS = {
 }
 SPEECH = {"whisper": _TWO_STACKS | {"num_mel_bins": 8, "max_source_positions": 6}}
 
+LATENT = {
+    "deepseek_v3": _ROUTED
+    | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+    | {"q_lora_rank": 32, "kv_lora_rank": 32, "num_key_value_heads": 4}
+    | {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+}
+
 _CLASSES = [
-    (transformers.AutoModelForCausalLM, DENSE | DECODERS | MAMBA | MOE | COMPRESSOR),
+    (transformers.AutoModelForCausalLM, DENSE | DECODERS | MAMBA | MOE | COMPRESSOR | LATENT),
     (transformers.AutoModelForImageTextToText, MULTIMODAL),
     (transformers.AutoModelForMaskedLM, ENCODERS),
     (transformers.AutoModelForSeq2SeqLM, ENCODER_DECODERS),

@@ -98,6 +98,34 @@ def test_a_config_with_every_empty_field_opens(key, tmp_path):
     assert_identical(logits(hf.load(tmp_path)), logits(model))
 
 
+@pytest.mark.parametrize(
+    ("changes", "stored", "words"),
+    [
+        ({"dynamic": False}, ["input_scale"], "static int8 activations"),
+        ({"symmetric": False}, ["input_scale", "input_zero_point"], "asymmetric int8 activations"),
+        (None, ["k_scale", "v_scale"], "a quantized key-value cache"),
+    ],
+)
+def test_the_scheme_of_activations_is_ignored_and_we_say_so(changes, stored, words, tmp_path):
+    def change(config):
+        if changes:
+            group = config["quantization_config"]["config_groups"]["group_0"]
+            group["input_activations"] |= changes
+        else:
+            config["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
+
+    model, layer = save(tmp_path), DOWN if changes else "model.layers.0.self_attn"
+    added = {
+        f"{layer}.{name}": torch.ones(1).to(torch.int8 if "zero" in name else torch.float32)
+        for name in stored
+    }
+    edit_json(tmp_path / "config.json", change)
+    edit_tensors(tmp_path / "model.safetensors", methodcaller("update", added))
+    with pytest.warns(UserWarning, match=f"asks for {words}, which Opwright ignores") as caught:
+        assert_identical(logits(hf.load(tmp_path)), logits(model))
+    assert len(caught) == 1
+
+
 def test_options_reach_the_config(tmp_path):
     save(tmp_path)
     model = hf.load(tmp_path, use_cache=False, dtype="bfloat16", attn_implementation="eager")
@@ -135,14 +163,11 @@ def test_experts_are_stored_as_a_linear_layer_each(tmp_path):
         ("", {"transform_config": {"config_groups": {}}}, "transform_config"),
         ("", {"config_groups": {"W4A16": ["Linear"]}}, "W4A16"),
         ("", {"config_groups": [1]}, "malformed"),
-        ("group", {"input_activations": None}, "W8A16, weights only"),
         ("group", {"format": "pack-quantized"}, "pack-quantized"),
         ("group", {"output_activations": {"num_bits": 8}}, "output_activations"),
-        ("weights", {"num_bits": 4, "strategy": "group"}, "W4A8, weights per group"),
+        ("weights", {"num_bits": 3}, "W3A8"),
         ("weights", {"type": "float"}, "FP8"),
-        ("weights", {"symmetric": False}, "asymmetric weights"),
-        ("input_activations", {"dynamic": False, "strategy": "tensor"}, "static activations"),
-        ("input_activations", {"symmetric": False}, "asymmetric activations"),
+        ("weights", {"dynamic": True}, "dynamic weights"),
     ],
 )
 def test_other_schemes_are_refused_by_name(part, changes, words, tmp_path):

@@ -19,7 +19,8 @@ from opwright.nn import QuantLinear
 from support import assert_identical, run_python
 
 # Their int8 experts or Conv1D layers are beyond transformers.
-ONLY_OURS = {*MOE, "gpt2", "granitemoehybrid", "nemotron_h", "deepseek_v4", "qwen3_vl_moe"}
+ONLY_OURS = {*MOE, "gpt2", "granitemoehybrid", "nemotron_h", "qwen3_vl_moe"}
+ONLY_OURS |= {"deepseek_v3", "deepseek_v4"}
 
 
 def quantized(kind, **options):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import builtins
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -171,6 +172,18 @@ WeightRenaming = CHECKPOINTS.needs(f"{_LOADING}:WeightRenaming")
 dot_natural_key = CHECKPOINTS.needs(f"{_LOADING}:dot_natural_key")
 rename_source_key = CHECKPOINTS.needs(f"{_LOADING}:rename_source_key")
 
+
+def ties_of(model: Any) -> dict[str, str]:
+    """For each tied weight, the one that it is tied to."""
+    return dict(getattr(model, TIED_WEIGHT_TABLES[1], None) or {})
+
+
+def is_never_loaded(model: Any, key: str) -> bool:
+    """Whether the model's class knows this stored tensor, and has no use for it."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, key) for pattern in patterns)
+
+
 _READING = Feature("the reading of checkpoints")
 _cached_file = _READING.needs("transformers.utils.hub:cached_file")
 _READING.needs_in_code(
@@ -237,6 +250,11 @@ def has_adapter_loaded(model: Any) -> bool:
 
 def always_save(model: Any, keys: list[str]) -> None:
     model._keys_to_ignore_on_save = set(model._keys_to_ignore_on_save or ()).difference(keys)
+
+
+def save_with_rules(model: Any, rules: list[Any]) -> None:
+    """Saving undoes these rules of conversion."""
+    model._weight_conversions = rules
 
 
 def save_without_renaming(model: Any) -> None:

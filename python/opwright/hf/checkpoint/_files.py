@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 
 from opwright._printable import printable
@@ -20,6 +21,17 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _MAX_HEADER = 10**8  # bytes, as in safetensors
 _DTYPE = re.compile(r"BOOL|(B?F|[IUC])\d\d?(_\w+)?")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+# `Stored.copy` gives the others, such as FP8, as bytes.
+_TORCH_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,16 @@ class Stored:
     def read(self) -> Any:
         with safe_open(self.file, "pt") as file:
             return file.get_tensor(self.key)
+
+    def copy(self, index: int | None = None) -> torch.Tensor:
+        """The tensor, or one item along its first axis, in memory of its own. Nothing is mapped."""
+        shape = self.shape if index is None else self.shape[1:]
+        data = torch.empty(math.prod(shape) * self.bits // 8, dtype=torch.uint8, device="cpu")
+        with self.file.open("rb") as file:
+            file.seek(self.start + (index or 0) * len(data))
+            if file.readinto(data.numpy().data) != len(data):
+                raise self.fault("is cut short")
+        return data.view(_TORCH_DTYPES.get(self.dtype, torch.uint8)).view(shape)
 
     def fault(self, words: str) -> ValueError:
         return ValueError(f"{self.file}: `{printable(self.key)}` {printable(words, 1000)}")

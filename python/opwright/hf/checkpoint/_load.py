@@ -1,62 +1,46 @@
-"""Opening a compressed-tensors checkpoint.
+"""Opening a quantized checkpoint.
 
-transformers does the reading, so that its renaming and stacking of tensors apply. The model that it
-fills has int8 placeholders for the weights that are stored as int8.
+transformers builds the model and reads its float tensors. The quantized weights are hidden from
+it meanwhile, and read afterwards by the reader of their format.
 """
 
 from __future__ import annotations
 
 import os
+import re
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from opwright._printable import printable
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
 from opwright.hf._accelerate import accelerate
-from opwright.hf.checkpoint import _llama4, _schemes
-from opwright.hf.checkpoint._files import CONFIG, Files, Stored, read_json
+from opwright.hf.checkpoint import _llama4
+from opwright.hf.checkpoint._contents import OF_A_QUANTIZER, Contents, is_zero
+from opwright.hf.checkpoint._files import CONFIG, Files, Stored
+from opwright.hf.checkpoint._installing import install
 from opwright.hf.checkpoint._pretrained import (
-    blaming,
     check_report,
     drop_absent_pooler,
-    mismatch,
     read_config,
     read_model,
 )
 from opwright.hf.checkpoint._renaming import Renaming
-from opwright.hf.layers import _experts
-from opwright.hf.layers._linear import LINEAR
-from opwright.hf.layers._swap import UnrecognisedError, swap
-from opwright.hf.quantize import _choose, _convert, _memory, _probe
-from opwright.nn import QuantLinear
+from opwright.hf.checkpoint._weights import Weight, is_matrix, weights_of
+from opwright.hf.checkpoint.formats._matrix import FLOATS, Matrix
+from opwright.hf.quantize import _convert, _memory
 
 _DOWNLOADING = "revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder"
 _NOT_TAKEN = {"config", "quantization_config", "output_loading_info", "variant"}
-_FLOATS = "F32", "BF16", "F16"
-_OF_OTHER_SCHEMES = (
-    "weight_zero_point",
-    "weight_g_idx",
-    "weight_packed",
-    "input_scale",
-    "input_zero_point",
-)
-
-
-@dataclass
-class _Weight:
-    """An int8 weight of the model."""
-
-    owner: str
-    name: str
-    scale: torch.Tensor
-    first_part: Stored
 
 
 def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
-    """Opens a W8A8 checkpoint in the compressed-tensors format, as an accelerated model.
+    """Opens a quantized checkpoint as an accelerated model, with its weights as they are stored.
+
+    It reads compressed-tensors, GPTQ, AWQ, FP8, MXFP4 and NVFP4.
 
     Args:
         path_or_name: A folder, or the name of a model on the hub.
@@ -69,95 +53,150 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     transformers_private.CHECKPOINTS.check()
     source = os.fspath(path_or_name)
     files = Files(source, {name: options[name] for name in _DOWNLOADING if name in options})
-    path = files.need(CONFIG)
-    description = _schemes.found_in(read_json(path))
-    if not description and files.has_safetensors():
-        for stored in files.tensors().values():
-            if stored.dtype == "I8":  # from_pretrained, which `check` advises, would misread it
-                raise stored.fault(f"is int8, but {CONFIG} has no quantization_config")
-    with blaming(path):
-        _schemes.check(description)
-    config, original = read_config(files, bool(options.get("trust_remote_code")))
+    contents = Contents(files)
+    model, plan = _read_floats(files, contents, options)
+    with torch.inference_mode(False), torch.no_grad():
+        notes = install(model, plan.weights)
+    _llama4.restack_floats(model, plan.stacked)
+    _memory.trim_heap()
+    accelerate(model)
+    for words in _warnings(contents, notes):
+        warnings.warn(f"{source}: {printable(words, 1000)}", stacklevel=2)
+    return model
+
+
+def _read_floats(files: Files, contents: Contents, options: dict[str, Any]) -> tuple[Any, _Plan]:
+    """The model, with its quantized weights on the meta device."""
+    config, original = read_config(files, bool(options.get("trust_remote_code")), contents.tensors)
     # from_pretrained applies these only to a config that it reads itself.
     for name in (options.keys() & vars(config).keys()) - {"dtype"}:
         setattr(config, name, options.pop(name))
-    tensors = _without_trivial_zero_points(files.tensors())
-    _check_tensors(tensors, path)
-    weights: list[_Weight] = []
-    origins: dict[str, list[Stored]] = {}
-    stacked: dict[str, Any] = {}
+    if contents.weights_file:
+        config.transformers_weights = contents.weights_file
+    plans = []
 
     def build(model: Any, *args: Any, **kwargs: Any) -> None:
         original.__init__(model, *args, **kwargs)
-        stacked.update(_llama4.split_modules(model, tensors))
-        renaming = Renaming(model, tensors)
-        _check_floats(model, renaming)
-        origins.update(renaming.parts)
-        weights.extend(_install_placeholders(model, renaming, tensors))
+        plans.append(_Plan(model, contents, options.get("key_mapping")))
 
     members = {"__init__": build, "__module__": original.__module__}
     loader = type(original.__name__, (original,), members)
     model, report = read_model(loader, files, options | {"config": config})
-    model.__class__ = original
+    model.__class__, plan = original, plans.pop()
+    if contents.weights_file:
+        vars(model.config).pop("transformers_weights", None)
     drop_absent_pooler(model, report)
-    files_read = {stored.file for stored in tensors.values()}
-    check_report(report, files_read.pop() if len(files_read) == 1 else path.parent, origins)
-    _convert_weights(model, weights)
-    _llama4.restack_floats(model, stacked)
-    _memory.trim_heap()
-    accelerate(model)
-    return model
+    report["unexpected_keys"] = plan.unused.intersection(report["unexpected_keys"])
+    report["unexpected_keys"] |= plan.extra_layers
+    place = files.need(CONFIG).parent if len(contents.files) > 1 else min(contents.files)
+    check_report(report, place, plan.renaming.parts)
+    plan.reveal(model)
+    return model, plan
 
 
-# ---- Before reading ----
+class _Plan:
+    """Where the stored tensors go in a model that is still empty. Hides its quantized weights.
 
+    Attributes:
+        unused: The float tensors for which it has no place, by the names that transformers reports.
+        extra_layers: The matrices of layers that it does not have, such as those for more tokens.
+    """
 
-def _without_trivial_zero_points(tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """Some writers store zeros for a symmetric scheme."""
-    return {
-        key: stored
-        for key, stored in tensors.items()
-        if not key.endswith("_zero_point") or stored.read().any()
-    }
+    def __init__(self, model: Any, contents: Contents, key_mapping: Any) -> None:
+        self._contents = contents
+        self.stacked = _llama4.split_modules(model, contents.tensors)
+        self.renaming = Renaming(model, contents.tensors, key_mapping)
+        parameters = model.named_parameters(remove_duplicate=False)
+        self._floats = {name for name, parameter in parameters if parameter.is_floating_point()}
+        self.weights = weights_of(model, self.renaming, contents.matrices)
+        self._twins = dict(_names_when_tied(self.weights))
+        self.unused: set[str] = set()
+        self.extra_layers: set[str] = set()
+        for name, parts in self.renaming.parts.items():
+            for stored in parts:
+                if name in self.renaming.unused:
+                    self._sort_unused(model, name, stored)
+                elif stored.key not in contents.matrices:
+                    self._check_floats(model, name, stored)
+        for weight in self.weights:
+            module = model.get_submodule(weight.owner)
+            parameter = getattr(module, weight.name)
+            setattr(parameter, transformers_private.INITIALIZED_FLAG, True)
+            setattr(module, weight.name, None)
+            vars(module)[weight.name] = parameter  # for the model's own initialization to find
+            _convert.untie(model, weight.owner)
 
+    def reveal(self, model: Any) -> None:
+        for weight in self.weights:
+            module = model.get_submodule(weight.owner)
+            if weight.name in vars(module):
+                setattr(module, weight.name, vars(module).pop(weight.name))
+        transformers_private.save_with_rules(model, self.renaming.used_rules)
 
-def _check_tensors(tensors: dict[str, Stored], config_path: object) -> None:
-    for key, stored in tensors.items():
-        if key.endswith(_OF_OTHER_SCHEMES):
-            raise stored.fault("belongs to another scheme than config.json names")
-        weight = tensors.get(key.removesuffix("_scale"))
-        if key.endswith("weight_scale") and (not weight or weight.dtype != "I8"):
-            raise stored.fault(
-                "has no int8 weight" + (f"; that is {weight.dtype}" if weight else "")
+    def _sort_unused(self, model: Any, name: str, stored: Stored) -> None:
+        contents = self._contents
+        layer, _, role = stored.key.rpartition(".")
+        is_in_matrix = f"{layer}.weight" in contents.matrices
+        is_scale = role == "scale" and f"{layer}.weight" in contents.tensors
+        if stored.key in contents.spare or transformers_private.is_never_loaded(model, name):
+            return
+        if twin := self._twins.get(name):
+            if twin.dtype != stored.dtype or not twin.copy().equal(stored.copy()):
+                raise stored.fault(f"differs from `{twin.key}`, to whose codes its own are tied")
+        elif _is_in_extra_layer(model, name):
+            self.extra_layers.add(name)
+        elif matrix := contents.matrices.get(stored.key):
+            raise matrix.codes.fault(
+                f"is quantized, but {type(model).__name__} has no such linear layer"
             )
-        if stored.dtype != "I8":
-            continue
-        scale = tensors.get(f"{key}_scale")
-        if not scale:
-            raise stored.fault(f"is int8, but `{key}_scale` is missing")
-        by_channel = [(*stored.shape[:-1], 1), (*stored.shape[:-2], 1, *stored.shape[-1:])]
-        shapes = [(), (1,), stored.shape[:-1], *by_channel]
-        if scale.dtype not in _FLOATS or scale.shape not in shapes:
-            want, got = list(by_channel[0]), list(scale.shape)
-            raise scale.fault(f"must be floats of shape {want} or [1], got {scale.dtype} {got}")
-    if not any(stored.dtype == "I8" for stored in tensors.values()):
-        raise ValueError(f"{config_path}: it names a scheme, but no stored tensor is int8")
+        elif is_in_matrix and role == "bias":
+            if not is_zero(stored):  # AutoGPTQ gives zeros to each layer without a bias
+                raise stored.fault(f"is not zero, but by {CONFIG} the layer has no bias")
+        elif is_in_matrix or is_scale or OF_A_QUANTIZER.search(stored.key) or stored.dtype == "I8":
+            raise self._leftover(stored)
+        else:
+            self.unused.add(name)
+
+    def _leftover(self, stored: Stored) -> ValueError:
+        contents, key = self._contents, re.sub(r"_scale(_inv)?$", "", stored.key)
+        if key == stored.key or key in contents.matrices or not key.endswith(("weight", "proj")):
+            return stored.fault(f"belongs to another scheme than {CONFIG} names")
+        is_int8 = all(scheme.is_w8a8 for scheme in contents.format.schemes)
+        weight = contents.tensors.get(key)
+        return stored.fault(
+            f"has no {'int8' if is_int8 else 'quantized'} weight"
+            + (f"; that is {weight.dtype}" if weight else "")
+        )
+
+    def _check_floats(self, model: Any, name: str, stored: Stored) -> None:
+        """Refuses codes without a scale, which transformers would load as weights."""
+        if name not in self._floats:
+            return
+        if stored.dtype not in (*FLOATS, "F64"):
+            raise stored.fault(
+                f"is {stored.dtype}, but must be floats, or codes of a scheme that {CONFIG} names"
+            )
+        has_scale = f"{stored.key}_scale" in self._contents.tensors  # and is refused for that
+        if not has_scale and is_matrix(model, name) and _holds_codes(stored):
+            raise stored.fault(f"holds int8 codes as {stored.dtype}, without their scale")
 
 
-def _check_floats(model: Any, renaming: Renaming) -> None:
-    """Refuses int8 codes that are stored in another dtype without a scale, which transformers
-    would load as weights."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for name, parts in renaming.parts.items():
-        if name not in parameters or not parameters[name].is_floating_point():
-            continue
-        owner, _, last = name.rpartition(".")
-        is_matrix = _shape_of(model.get_submodule(owner), last) is not None
-        for stored in parts:
-            if stored.dtype not in (*_FLOATS, "F64", "I8"):
-                raise stored.fault(f"is {stored.dtype}, but must be floats, or int8 with a scale")
-            if is_matrix and stored.dtype != "I8" and _holds_codes(stored):
-                raise stored.fault(f"holds int8 codes as {stored.dtype}, without their scale")
+def _names_when_tied(weights: list[Weight]) -> Iterator[tuple[str, Stored]]:
+    """Writers leave out the codes of a tied layer, but store its scales and zeros again."""
+    for weight in weights:
+        if weight.is_tied and isinstance(matrix := weight.parts[0], Matrix):
+            for stored in matrix.tensors:
+                yield weight.key + stored.key.removeprefix(matrix.key), stored
+
+
+def _is_in_extra_layer(model: Any, name: str) -> bool:
+    """Whether it lies past the end of a list of layers, or in those that predict more tokens."""
+    module = model
+    for step in name.split("."):
+        if not hasattr(module, step):
+            return step.isdigit() if isinstance(module, torch.nn.ModuleList) else "mtp" in step
+        module = getattr(module, step)
+    return False
 
 
 def _holds_codes(stored: Stored) -> bool:
@@ -167,109 +206,21 @@ def _holds_codes(stored: Stored) -> bool:
     return is_whole and bool((values.abs() > 1).any())
 
 
-def _install_placeholders(
-    model: Any, renaming: Renaming, tensors: dict[str, Stored]
-) -> Iterator[_Weight]:
-    def scales_of(stored: Stored) -> torch.Tensor:
-        scale: torch.Tensor = tensors[f"{stored.key}_scale"].read().to(torch.float32, copy=True)
-        if not scale.isfinite().all():
-            raise stored.fault("has a scale that is NaN or infinite")
-        if scale.ndim != len(stored.shape):
-            scale = scale[..., None].expand(*stored.shape[:-1], 1)
-        if not scale.all() and ((scale == 0) & (stored.read() != 0)).any():
-            raise stored.fault("has a scale of zero for codes that are not zero")
-        return scale
-
-    def codes_of(stored: Stored) -> torch.Tensor:
-        return torch.empty(stored.shape, dtype=torch.int8, device="meta")
-
-    def scale_placeholder(key: str) -> torch.Tensor:
-        is_transposed = getattr(modules[key.rpartition(".")[0]], "is_transposed", False)
-        place: torch.Tensor = model.get_parameter(key).narrow(-2 if is_transposed else -1, 0, 1)
-        return place
-
-    modules = dict(model.named_modules())
-    for first, parts in renaming.parts.items():
-        if all(stored.dtype != "I8" for stored in parts):
-            continue
-        if floats := [stored for stored in parts if stored.dtype != "I8"]:
-            raise floats[0].fault("is not int8, though other parts of its layer are")
-        placeholders = renaming.convert(first, codes_of, model.get_parameter)
-        for key, scale in renaming.convert(first, scales_of, scale_placeholder).items():
-            owner, _, name = key.rpartition(".")
-            shape = _shape_of(modules.get(owner), name)
-            if shape is None:
-                raise parts[0].fault(
-                    f"is int8, but {type(model).__name__} has no such linear layer"
-                )
-            if placeholders[key].shape != shape:
-                raise mismatch(parts[0], key, placeholders[key].shape, shape)
-            setattr(
-                modules[owner], name, torch.nn.Parameter(placeholders[key], requires_grad=False)
-            )
-            _convert.untie(model, owner)
-            yield _Weight(owner, name, scale, parts[0])
-
-
-def _shape_of(module: Any, name: str) -> Any:
-    if isinstance(module, LINEAR) and name == "weight":
-        return _convert.matrices_of(module)[0].shape
-    is_experts = _experts.Experts.claims(module) and hasattr(module, "has_gate")
-    if is_experts and name in _experts.weight_names(module):
-        return getattr(module, name).shape
-    return None
-
-
-# ---- After reading ----
-
-
-def _convert_weights(model: Any, weights: list[_Weight]) -> None:
-    linear = {}
-    for weight in weights:
-        if weight.name != "weight":
-            _convert_experts(model, weight)
-        elif weight.scale.shape != (len(model.get_submodule(weight.owner).weight), 1):
-            raise weight.first_part.fault("has a scale per input")
-        elif _choose.why_float(model, weight.owner):
-            _dequantize_linear(model, weight)
-        else:
-            linear[weight.owner] = weight
-    floats = _probe.layers_read_directly(model, linear)  # only now can the rest of the model run
-    for name, weight in linear.items():
-        (_dequantize_linear if name in floats else _convert_linear)(model, weight)
-
-
-def _dequantize_linear(model: Any, weight: _Weight) -> None:
-    layer = model.get_submodule(weight.owner)
-    floats = (layer.weight.to(torch.int8) * weight.scale.contiguous()).to(model.dtype)
-    is_transposed = not isinstance(layer, torch.nn.Linear)
-    layer.weight = torch.nn.Parameter(floats.T.contiguous() if is_transposed else floats)
-
-
-def _convert_linear(model: Any, weight: _Weight) -> None:
-    old = model.get_submodule(weight.owner)
-    codes, scale = old.weight.to(torch.int8), weight.scale.contiguous()
-    layer = QuantLinear(codes.shape[1], len(codes), bias=False, device="meta").eval()
-    layer.load_state_dict({"weight": codes, "weight_scale": scale}, assign=True)
-    layer.bias = old.bias
-    _convert.replace_layer(model, weight.owner, layer, model.dtype)
-    _memory.page_out(codes)
-
-
-def _convert_experts(model: Any, weight: _Weight) -> None:
-    module = model.get_submodule(weight.owner)
-    codes, scale = (
-        _experts.as_out_by_in(module, t) for t in (getattr(module, weight.name), weight.scale)
-    )
-    try:
-        if not isinstance(module, _experts.QuantExperts):
-            swap(module, _experts.QuantExperts, _experts.Experts.recognise(module))
-        if not module._opwright["activation"]:
-            raise UnrecognisedError("int8 experts cannot run its activation")
-        if any(matrix.dtype != torch.int8 for matrix in _convert.matrices_of(module)):
-            raise UnrecognisedError("only one of its matrices is int8")
-        if scale.shape[-1] != 1:
-            raise UnrecognisedError("it has a scale per input")
-    except UnrecognisedError as reason:
-        raise weight.first_part.fault(f"is of experts that we cannot run: {reason}") from None
-    _experts.set_codes(module, weight.name, codes.contiguous(), scale[..., 0].contiguous())
+def _warnings(contents: Contents, notes: dict[str, str]) -> list[str]:
+    names: dict[str, list[str]] = {}
+    for name, note in notes.items():
+        names.setdefault(f": {note}", []).append(name)
+    for matrix in contents.matrices.values():
+        for doubt in matrix.doubts:
+            names.setdefault(f": {doubt}", []).append(matrix.key.removesuffix(".weight"))
+    lines = [
+        f"`{first}`" + f" and {len(others)} more" * bool(others) + words
+        for words, (first, *others) in names.items()
+    ]
+    if ignored := " and ".join(dict.fromkeys(contents.format.ignored)):
+        lines.append(
+            f"its config asks for {ignored}, which Opwright ignores. The weights are exact, and "
+            "activations are float or int8 with dynamic scales, so results differ a little from "
+            "other runtimes'"
+        )
+    return lines

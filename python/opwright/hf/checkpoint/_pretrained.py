@@ -86,12 +86,18 @@ def _model_class(name: str, auto_map: Any, files: Files, trust_remote_code: bool
     raise ValueError(f"transformers has no architecture {name}")
 
 
-def read_config(files: Files, trust_remote_code: bool = False) -> tuple[Any, Any]:
-    """The config, without its `quantization_config`, and the model's class."""
+def read_config(
+    files: Files, trust_remote_code: bool = False, tensors: dict[str, Stored] | None = None
+) -> tuple[Any, Any]:
+    """The config, without its `quantization_config`, and the model's class.
+
+    Args:
+        tensors: The weights that are stored, if the files' headers do not show their shapes.
+    """
     path = files.need(CONFIG)
     contents = read_json(path)
     names = contents.get("architectures")
-    tensors = files.tensors() if files.has_safetensors() else None
+    tensors = tensors or (files.tensors() if files.has_safetensors() else None)
     with blaming(path):
         _check_counts(contents)
         if not isinstance(names, list) or not names:

@@ -17,10 +17,10 @@ from opwright.hf._private import rename_source_key
 from opwright.hf.checkpoint._files import Stored
 
 
-def _rules_of(model: Any) -> tuple[list[Any], list[Any]]:
+def _rules_of(model: Any, key_mapping: Any = None) -> tuple[list[Any], list[Any]]:
     """The rules that only rename a tensor, and those that also stack, split or transpose it."""
     transformers_private.CHECKPOINTS.check()
-    rules = transformers_private.conversion_rules_of(model)
+    rules = transformers_private.conversion_rules_of(model, key_mapping)
     renamings = [rule for rule in rules if isinstance(rule, transformers_private.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, transformers_private.WeightConverter)]
     return renamings, converters
@@ -29,8 +29,8 @@ def _rules_of(model: Any) -> tuple[list[Any], list[Any]]:
 class Renaming:
     """Maps a checkpoint's tensors to a model's."""
 
-    def __init__(self, model: Any, tensors: Mapping[str, Stored]) -> None:
-        renamings, converters = _rules_of(model)
+    def __init__(self, model: Any, tensors: Mapping[str, Stored], key_mapping: Any = None) -> None:
+        renamings, converters = _rules_of(model, key_mapping)
         self._model, state = model, model.state_dict()
         self._rules = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         self._patterns: dict[str, Any] = {}
@@ -43,6 +43,8 @@ class Renaming:
                 (key, None) if name not in state and key in state else (name, pattern)
             )
             self.parts.setdefault(name, []).append(tensors[key])
+        self.unused = self.parts.keys() - state.keys()
+        self.used_rules = [rule for rule in (*renamings, *converters) if rule.was_used()]
 
     def convert(
         self, name: str, tensor_for: Callable[[Stored], Tensor], place_of: Callable[[str], Tensor]

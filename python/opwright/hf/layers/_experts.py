@@ -48,7 +48,7 @@ def _biases(module: Any) -> list[Tensor | None]:
     ]
 
 
-def _activate(module: Any, projected: Tensor) -> Any:
+def activate(module: Any, projected: Tensor) -> Any:
     if module.has_gate:
         return transformers_private.apply_gate(module, projected)
     return module.act_fn(projected)
@@ -99,7 +99,7 @@ def _fused_activation(module: Any) -> dict[str, Any] | None:
     def scaled(function: Callable[[], Tensor]) -> Tensor:
         return function() / x.abs().amax(1, keepdim=True).clamp(min=1)
 
-    theirs = cache(partial(scaled, partial(_activate, module, x)))
+    theirs = cache(partial(scaled, partial(activate, module, x)))
     return next(
         (
             s
@@ -114,7 +114,7 @@ def first_half(module: Any, rows: Tensor, offsets: Tensor) -> Tensor:
     """The inputs of the second matrix, from rows that are sorted by expert."""
     first = as_out_by_in(module, getattr(module, weight_names(module)[0]))
     projected = opwright.grouped_matmul(rows, first, offsets, _biases(module)[0])
-    hidden: Tensor = _activate(module, projected)
+    hidden: Tensor = activate(module, projected)
     return hidden.to(rows.dtype)
 
 

@@ -1,0 +1,145 @@
+"""Sorts a checkpoint's tensors into quantized matrices and the rest, before there is a model."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from opwright.hf.checkpoint import _schemes
+from opwright.hf.checkpoint._files import CONFIG, Files, Stored, read_header, read_json
+from opwright.hf.checkpoint._pretrained import blaming
+from opwright.hf.checkpoint.formats._matrix import Matrix, Scheme
+
+# Where the tools of each method write their settings, with or without an entry in config.json.
+_SIDE_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+_CODES = {"I8": "int8", "F8_E4M3": "FP8"}
+_OF_THE_CACHE = re.compile(r"\.(k|v|kv)_scale$")
+_OF_ACTIVATIONS = re.compile(
+    r"[._](input|activation)_(global_)?(scale|zero_point)$"
+    r"|\.(q|k|v|kv|prob)_(global_)?(scale|zero_point)$|\.qscale_act$"
+)
+OF_A_QUANTIZER = re.compile(
+    r"\.(qweight|qzeros|g_idx|scales|pre_quant_scale)$"
+    r"|(weight|input|proj)_((global_)?scale(s|_inv|_2)?|zero_point|g_idx|packed|blocks|shape)$"
+)
+
+
+class Contents:
+    """
+    Attributes:
+        config_file: The one that names the schemes.
+        weights_file: Its name, if transformers would not find it.
+        matrices: By the name of their weight.
+        tensors: Those of the float checkpoint: each matrix stands there as one weight.
+        spare: Those that we have no need of, such as the scales of activations.
+    """
+
+    def __init__(self, files: Files) -> None:
+        self.config_file, description = _description(files)
+        if not description and files.has_safetensors():
+            _check_is_float(files.tensors())
+        with blaming(self.config_file):
+            self.format = _schemes.format_of(description)
+        self.weights_file = _weights_file(files, description)
+        stored = (
+            read_header(files.need(self.weights_file)) if self.weights_file else files.tensors()
+        )
+        self.files = {tensor.file for tensor in stored.values()}
+        self.matrices = _matrices_in(stored, self.format.schemes)
+        self._check_agrees(stored)
+        claimed = {tensor.key for matrix in self.matrices.values() for tensor in matrix.tensors}
+        self.tensors = {key: tensor for key, tensor in stored.items() if key not in claimed}
+        self.spare = set(filter(self._is_spare, self.tensors))
+        for key, matrix in self.matrices.items():
+            if key in self.tensors:
+                raise stored[key].fault(f"is stored beside `{matrix.codes.key}`, which replaces it")
+            self.tensors[key] = Stored(matrix.codes.file, key, matrix.codes.dtype, matrix.shape)
+
+    def _check_agrees(self, stored: dict[str, Stored]) -> None:
+        if not self.matrices:
+            names = "; ".join(dict.fromkeys(scheme.name for scheme in self.format.schemes))
+            with blaming(self.config_file):
+                raise ValueError(f"it names a scheme, but no stored tensor has its form ({names})")
+        if self.format.must_store_cache_scales and not any(map(_OF_THE_CACHE.search, stored)):
+            raise ValueError(
+                f"{self.config_file}: it has a static kv_cache_scheme, but no `k_scale` is stored"
+            )
+
+    def _is_spare(self, key: str) -> bool:
+        """Some writers also store zeros for a symmetric scheme."""
+        if self.format.may_store_activations and _OF_ACTIVATIONS.search(key):
+            return True
+        return key.endswith("_zero_point") and is_zero(self.tensors[key])
+
+
+def is_zero(stored: Stored) -> bool:
+    return not stored.copy().any()
+
+
+def _description(files: Files) -> tuple[Path, Any]:
+    """The `quantization_config`, completed by what other files and keys add to it."""
+    path = files.need(CONFIG)
+    config = read_json(path)
+    description = _schemes.found_in(config) or {}
+    if not isinstance(description, dict):
+        return path, description
+    given = {key: value for key, value in description.items() if value is not None}
+    if "expert_dtype" in config and given:  # DeepSeek-V4's own files have it there
+        given.setdefault("expert_dtype", config["expert_dtype"])
+    for name, method in _SIDE_FILES.items():
+        if str(given.get("quant_method", method)).lower() == method and (side := files.find(name)):
+            settings = read_json(side)
+            with blaming(side):
+                versions = set(map(_schemes.gptq_version, (given, settings))) - {""}
+                if method == "gptq" and len(versions) > 1:
+                    raise ValueError(f"its `checkpoint_format` is not that of {CONFIG}")
+            return path if given else side, {"quant_method": method} | settings | given
+    return path, given
+
+
+def _weights_file(files: Files, description: dict[str, Any]) -> str | None:
+    """AutoGPTQ calls it such as `gptq_model-4bit-128g.safetensors`."""
+    stem = description.get("model_file_base_name")
+    is_plain = isinstance(stem, str) and re.fullmatch(r"\w[\w.-]*", stem)
+    return f"{stem}.safetensors" if is_plain and not files.has_safetensors() else None
+
+
+def _check_is_float(tensors: dict[str, Stored]) -> None:
+    """Else we would advise from_pretrained, which would misread the codes."""
+    for key, stored in tensors.items():
+        if stored.dtype in _CODES or key.endswith((".qweight", "_packed", "proj_blocks")):
+            kind = _CODES.get(stored.dtype, "quantized")
+            raise stored.fault(f"is {kind}, but {CONFIG} has no quantization_config")
+
+
+def _matrices_in(tensors: dict[str, Stored], schemes: list[Scheme]) -> dict[str, Matrix]:
+    matrices = {}
+    for stored in tensors.values():
+        keys = {scheme: key for scheme in schemes if (key := scheme.reader.key_if_codes(stored))}
+        if keys:
+            matrix = _first_that_fits(stored, keys, tensors)
+            if matrices.setdefault(matrix.key, matrix) is not matrix:
+                raise stored.fault(f"is a second form of `{matrix.key}`")
+    return matrices
+
+
+def _first_that_fits(codes: Stored, keys: dict[Scheme, str], tensors: dict[str, Stored]) -> Matrix:
+    """Targets may be classes, or names in another version of the model, so the tensors decide."""
+
+    def unlikeliness(scheme: Scheme) -> tuple[bool, bool]:
+        layer = keys[scheme].removesuffix(".weight")
+        is_target = any(target.match(layer) for target in scheme.targets)
+        return codes.dtype not in scheme.reader.codes_dtypes, not is_target
+
+    faults = []
+    for scheme in sorted(keys, key=unlikeliness):
+        try:
+            return scheme.reader(scheme, keys[scheme], tensors)
+        except ValueError as fault:
+            faults.append(fault)
+    raise faults[0]

@@ -1,0 +1,1 @@
+"""The forms in which checkpoints store a quantized matrix. A reader turns each into `Groups`."""
