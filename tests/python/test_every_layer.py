@@ -24,6 +24,7 @@ WIDTH = 16
 MAMBA = {"d_model": WIDTH, "d_state": 8, "headdim": 8}
 SAMPLES = {
     "compressor": functools.partial(nn.Compressor, WIDTH, 8, 2, 2, rope_dim=4),
+    "group_linear": functools.partial(nn.GroupLinear, WIDTH, 24, group_size=16),
     "mamba2": functools.partial(nn.Mamba2, **MAMBA),
     "mamba3": functools.partial(nn.Mamba3, **MAMBA, is_outproj_norm=True),
     "mamba3_mimo": functools.partial(nn.Mamba3, **MAMBA, is_mimo=True, mimo_rank=2),
@@ -41,19 +42,22 @@ both_checkpoints = pytest.mark.parametrize("use_reentrant", [False, True])
 def test_every_layer_has_a_sample():
     classes = {getattr(nn, name) for name in nn.__all__}
     layers = {cls for cls in classes if issubclass(cls, torch.nn.Module)}
-    assert {sample.func for sample in SAMPLES.values()} == layers
+    # The embedding takes ids, so it is in test_group_layers.py.
+    assert {sample.func for sample in SAMPLES.values()} == layers - {nn.GroupEmbedding}
+
+
+def changed(value):
+    if value.is_floating_point():
+        return value + torch.rand_like(value) / 10
+    if value.dtype == torch.int64:  # a format
+        return value
+    return torch.randint_like(value, *((-9, 10) if value.dtype == torch.int8 else (0, 256)))
 
 
 def make(name):
     """No two calls give the same values, and none is a default."""
     layer = SAMPLES[name]()
-    state = {
-        key: value + torch.rand_like(value) / 10
-        if value.is_floating_point()
-        else torch.randint_like(value, -9, 10)
-        for key, value in layer.state_dict().items()
-    }
-    layer.load_state_dict(state)
+    layer.load_state_dict({key: changed(value) for key, value in layer.state_dict().items()})
     return layer
 
 
@@ -223,7 +227,7 @@ def test_a_layer_on_the_meta_device_loads(name, way):
     assert_same_layer(empty, layer)
 
 
-@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "quant_linear"])
+@pytest.mark.parametrize("name", [name for name in SAMPLES if not name.endswith("_linear")])
 def test_reset_parameters_leaves_nothing_uninitialized(name):
     layer = SAMPLES[name](device="meta").to_empty(device="cpu")
     for value in layer.state_dict().values():
@@ -287,7 +291,7 @@ def test_a_copy_of_a_state_goes_its_own_way(name, copied):
     torch.testing.assert_close(torch.cat([first, layer(x[:, 3:], twin)], 1), layer(x))
 
 
-@every_layer
+@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "group_linear"])
 def test_weights_that_are_written_in_place_count(name):
     layer, other = make(name), make(name)
     layer(tokens())

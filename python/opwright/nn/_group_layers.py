@@ -29,7 +29,8 @@ def _zeros(n: int, k: int, bits: int, group_size: int, device: torch.device | st
         raise ValueError(f"`bits` must be 4 or 8, got {bits}")
     if group_size < 1:
         raise ValueError(f"`group_size` must be positive, got {group_size}")
-    if (device := torch.empty(0, device=device).device).type not in ("cpu", "meta"):
+    device = torch.get_default_device() if device is None else torch.device(device)
+    if device.type not in ("cpu", "meta"):
         raise ValueError(f"low-bit weights run on the CPU only, got the device {device}")
     codes = torch.empty(n, -(-k * bits // 8), dtype=torch.uint8, device="meta")
     scale = codes.new_empty(n, -(-k // group_size), dtype=torch.float32)

@@ -1,8 +1,9 @@
 """`Groups` in state dicts and pickles. This is a storage format: what it has written must load.
 
 A matrix `weight` has an entry `weight_<field>` for each of its tensors, in which E4M3 bytes are
-`float8_e4m3fn`, and `weight_format`: int64 [bits, in_features, group_size]. In a stack of matrices,
-all but the last have one more axis in front.
+`float8_e4m3fn`. A last entry, `weight_format`, is int64 [bits, in_features, group_size, flags],
+where the flags tell which of the `_OPTIONAL` tensors there are. In a stack of matrices, the other
+entries have one more axis in front.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from opwright.nn._groups import TENSORS, Groups
 from opwright.nn._loading import State, faults_of_shape
 
 FIELDS = *TENSORS, "format"
+_OPTIONAL = {"zero": 1, "table": 2, "channel_scale": 4, "order": 8}
 _E4M3 = torch.float8_e4m3fn
 _DTYPES = {
     "codes": (torch.uint8, _E4M3),
@@ -37,13 +39,14 @@ def entries_of(groups: Groups) -> Entries:
     for field, kind in ("codes", groups.kind), ("scale", groups.scale_kind):
         if kind == "e4m3":
             entries[field] = entries[field].view(_E4M3)
-    sizes = [groups.bits, groups.in_features, groups.group_size]
+    flags = sum(flag for field, flag in _OPTIONAL.items() if field in entries)
+    sizes = [groups.bits, groups.in_features, groups.group_size, flags]
     return entries | {"format": torch.tensor(sizes, device="cpu")}
 
 
 def groups_of(entries: Entries, index: int | tuple[()] = ()) -> Groups:
     """`index` picks one of a stack."""
-    bits, in_features, group_size = entries["format"].tolist()
+    bits, in_features, group_size, _ = entries["format"].tolist()
     tensors: dict[str, Any] = {f: entries[f].detach()[index] for f in TENSORS if f in entries}
     groups = Groups(kind=f"u{bits}", group_size=group_size, in_features=in_features, **tensors)
     if groups.codes.dtype == _E4M3:
@@ -78,13 +81,17 @@ def _faults_of_dtypes(entries: Entries, key: str) -> Iterator[str]:
 
 def _faults_of_sizes(state: State, key: str, shape: Sequence[int]) -> Iterator[str]:
     (*rows, k), sizes = shape, state[f"{key}_format"]
-    if sizes.is_meta or sizes.shape != (3,):
-        yield f"{key}_format must hold three numbers: bits, in_features and group_size"
+    if sizes.is_meta or sizes.shape != (4,):
+        yield f"{key}_format must hold four numbers: bits, in_features, group_size and flags"
         return
-    bits, in_features, group_size = sizes.tolist()
-    if bits not in (4, 8) or in_features != k or group_size < 1:
-        yield f"{key}_format is {sizes.tolist()}, but must be [4 or 8, {k}, a group size]"
+    bits, in_features, group_size, flags = sizes.tolist()
+    if bits not in (4, 8) or in_features != k or group_size < 1 or flags not in range(16):
+        yield f"{key}_format is {sizes.tolist()}, but must be [4 or 8, {k}, a group size, flags]"
         return
+    for field, flag in _OPTIONAL.items():
+        if (f"{key}_{field}" in state) != bool(flags & flag):
+            problem = "Missing" if flags & flag else "Unexpected"
+            yield f'{problem} key "{key}_{field}", by the flags in "{key}_format"'
     by_group = *rows, -(-k // group_size)
     shapes = {
         "codes": (*rows, -(-k * bits // 8)),

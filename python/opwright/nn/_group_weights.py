@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -184,13 +185,20 @@ class HoldsGroups(Quantized):
             for field in entries:
                 del state[f"{prefix}{name}_{field}"]
         for name, (old, new) in loaded.items():
-            if not assign and (old.packed.is_meta or _design_of(old.form) == _design_of(new.form)):
-                if not old.packed.is_meta:  # which ignores what is copied into it
-                    old.packed.copy_(new.packed)
-            else:
+            if old.packed.is_meta and not assign:
+                continue  # as a parameter there ignores what is copied into it
+            if assign or _design_of(old.form) != _design_of(new.form):
                 self._hold(name, new)
+            else:
+                old.packed.copy_(new.packed)
 
-    # ---- Pickles ----
+    # ---- Copies and pickles ----
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """It stays in this process, so nothing need be unpacked."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(torch.nn.Module.__getstate__(self), memo))  # type: ignore[no-untyped-call]
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]

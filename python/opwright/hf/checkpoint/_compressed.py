@@ -29,7 +29,7 @@ def can_keep_weight(groups: Groups) -> bool:
     return _format_of(groups, needs_weight=True) in (UNPACKED, _FP8)
 
 
-def scheme_of(groups: Groups, needs_weight: bool = False) -> dict[str, Any]:
+def scheme_of(groups: Groups, needs_weight: bool = False, as_group: bool = False) -> dict[str, Any]:
     """An entry of `config_groups`, but for its targets. `groups` may be on the meta device.
 
     It names no activations: how they are quantized is the runtime's choice.
@@ -37,6 +37,7 @@ def scheme_of(groups: Groups, needs_weight: bool = False) -> dict[str, Any]:
     Args:
         needs_weight: Whether a tensor must be named `weight`, if any form allows that. transformers
             needs it in an embedding, and in a layer that it ties.
+        as_group: Whether a row with one scale counts as a group, and not as a channel.
     """
     stored_as, size = _format_of(groups, needs_weight), groups.group_size
     weights: dict[str, Any] = {
@@ -50,7 +51,7 @@ def scheme_of(groups: Groups, needs_weight: bool = False) -> dict[str, Any]:
         weights["scale_dtype"] = "torch.float8_e4m3fn"
     elif stored_as == _MXFP4:
         weights |= {"strategy": "group", "group_size": size, "scale_dtype": "torch.uint8"}
-    elif size == groups.in_features and groups.order is None:
+    elif size >= groups.in_features and groups.order is None and not as_group:
         weights["strategy"] = "channel"
     elif stored_as == _FP8:  # only blocks may be partial
         weights |= {"strategy": "block", "block_structure": [1, size]}

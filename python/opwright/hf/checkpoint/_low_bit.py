@@ -34,6 +34,8 @@ class Weight:
         source: The key of the embedding whose matrix it shares, or else its own.
         needs_weight: Whether it is an embedding, or the config ties it to another.
         is_omitted: Whether its codes are those of that other, and need not be stored again.
+        as_group: Whether other experts have longer rows in groups of its size. One scheme must
+            describe them all.
     """
 
     key: str
@@ -43,13 +45,14 @@ class Weight:
     source: str
     needs_weight: bool = False
     is_omitted: bool = False
+    as_group: bool = False
 
     @property
     def is_experts(self) -> bool:
         return len(self.shape) == 3
 
     def scheme(self) -> dict[str, Any]:
-        return _compressed.scheme_of(self.form, self.needs_weight)
+        return _compressed.scheme_of(self.form, self.needs_weight, self.as_group)
 
     def in_float_layout(self, tensor: Tensor) -> Tensor:
         return _experts.as_out_by_in(self.module, tensor) if self.is_experts else tensor
@@ -87,6 +90,9 @@ def weights_of(model: Any) -> dict[str, Weight]:
                 source,
                 isinstance(module, GroupEmbedding),
             )
+    experts = [weight for weight in weights.values() if weight.is_experts]
+    sizes = {w.form.group_size for w in experts if w.form.group_size < w.form.in_features}
+    weights |= {w.key: replace(w, as_group=True) for w in experts if w.form.group_size in sizes}
     for target, source in ({} if drops_ties(model, weights) else declared_ties(model)).items():
         for key in weights.keys() & {target, source}:
             is_omitted = key == target and _is_stored_once(weights[key], source)
@@ -187,6 +193,6 @@ def _tensors_for(weight: Weight, entries: Entries, rows: Tensor) -> dict[str, Te
     groups = groups_of(entries, expert if weight.is_experts else ()).rows(rows % n)
     if groups.codes.is_meta:
         raise ValueError("it is on the meta device")
-    if _compressed.scheme_of(groups, weight.needs_weight) != weight.scheme():
+    if replace(weight, form=groups).scheme() != weight.scheme():
         raise ValueError("`state_dict` has it in another format than its layer")
     return _compressed.tensors_of(groups, weight.needs_weight)

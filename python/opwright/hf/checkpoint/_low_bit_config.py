@@ -76,7 +76,7 @@ def _pattern_for(layers: list[str], base_model: str) -> str:
 
 
 def format_of(groups: list[dict[str, Any]]) -> str:
-    """For the config as a whole. Embeddings and tied heads, which cannot be packed, do not count."""
+    """Of the whole config. Embeddings and tied heads, which cannot be packed, do not count."""
     formats = {group["format"] for group in groups if not _cannot_be_packed(group)}
     if len(formats) > 1:
         return "mixed-precision"

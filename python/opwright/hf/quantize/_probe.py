@@ -32,8 +32,9 @@ from opwright.hf.layers._linear import LINEAR, is_plain
 from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._swap import UnrecognisedError, innermost, names_in, original_of, swap
 from opwright.hf.quantize._roles import path_to_root
-from opwright.nn import QuantLinear
+from opwright.nn import GroupLinear, QuantLinear
 from opwright.nn._codes import read_only
+from opwright.nn._group_weights import HoldsGroups
 
 _SETUP_METHOD = re.compile("init|reset|resize|tie|load|prune")
 _TOKENS = 4
@@ -142,8 +143,11 @@ def _copy_with_dummies(model: torch.nn.Module, log: _Log, dtype: torch.dtype) ->
         for p in model.parameters()
     }
     for name, layer in model.named_modules():
-        if isinstance(layer, QuantLinear) or (isinstance(layer, LINEAR) and is_plain(layer)):
+        is_quantized = isinstance(layer, QuantLinear | GroupLinear)
+        if is_quantized or (isinstance(layer, LINEAR) and is_plain(layer)):
             memo[id(layer)] = _Dummy(layer, name, log, dtype, memo.get(id(layer.bias)))
+        elif isinstance(layer, HoldsGroups):  # which no `forward` writes to
+            memo |= {id(packed): packed for packed in layer.buffers(recurse=False)}
     with without_forward_hooks(model):
         twin = copy.deepcopy(model, memo)
     for module in twin.modules():

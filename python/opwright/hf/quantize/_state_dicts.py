@@ -10,10 +10,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from opwright._torch.private import children_of, load_hooks_of
 from opwright.hf.layers._linear import LINEAR
 from opwright.hf.quantize._int8_head import quantize_floats
+from opwright.nn._codes import unlinked
+from opwright.nn._group_state import entries_in, faults_of_groups, groups_of
 from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_floats
 
 
@@ -45,13 +48,19 @@ def _faults_within(module: torch.nn.Module, state: State, prefix: str) -> Iterat
 def _dequantize_for_float_layer(layer: torch.nn.Module, state: State, prefix: str) -> None:
     """If the layer is float and `state` has codes and scales for it, dequantizes those entries."""
     key = f"{prefix}weight"
-    if not isinstance(layer, LINEAR) or f"{key}_scale" not in state:
+    if not isinstance(layer, (*LINEAR, torch.nn.Embedding)) or f"{key}_scale" not in state:
         return
-    is_transposed = not isinstance(layer, torch.nn.Linear)
+    is_transposed = isinstance(layer, Conv1D)
     shape = layer.weight.shape[::-1] if is_transposed else layer.weight.shape
     if not any(faults_of_codes(state, key, shape, (shape[0], 1))):
-        floats = (state[key] * state.pop(f"{key}_scale").float()).to(layer.weight.dtype)
-        state[key] = floats.T if is_transposed else floats
+        floats = state[key] * state.pop(f"{key}_scale").float()
+    elif not any(faults_of_groups(state, key, shape)):
+        entries = {field: unlinked(state.pop(f"{key}_{field}")) for field in entries_in(state, key)}
+        floats = groups_of(entries).dequantize()
+    else:
+        return
+    floats = floats.to(layer.weight.dtype)
+    state[key] = floats.T if is_transposed else floats
 
 
 def _check_state_dict(module: torch.nn.Module, state: State, prefix: str, *_: Any) -> None:
