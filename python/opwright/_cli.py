@@ -97,16 +97,33 @@ def _dtype_named(word: str) -> str:
     raise ValueError(f"--dtype must be one of {', '.join(_DTYPE_NAMES)}, got {word!r}")
 
 
+def _scheme_of(options: argparse.Namespace) -> str:
+    """Mistakes show at once, and not after a download."""
+    scheme: str = options.quantize.lower()
+    if scheme not in ("w8a8", "w4a8"):
+        raise ValueError(f"--quantize must be w8a8 or w4a8, got {options.quantize!r}")
+    if (size := options.group_size) is not None:
+        if scheme != "w4a8":
+            raise ValueError("--group-size needs --quantize w4a8")
+        if size <= 0 or size % 16:
+            raise ValueError(f"--group-size must be a positive multiple of 16, got {size}")
+    if options.smoothing is not None:
+        if scheme != "w8a8":
+            raise ValueError("--smoothing is for w8a8; w4a8 does not smooth")
+        if not options.calibration:
+            raise ValueError("--smoothing needs --calibration")
+    return scheme
+
+
 def _quantize(options: argparse.Namespace) -> None:
-    if options.smoothing is not None and not options.calibration:
-        raise ValueError("--smoothing needs --calibration")
-    dtype = _dtype_named(options.dtype)
+    scheme, dtype = _scheme_of(options), _dtype_named(options.dtype)
     from opwright.hf.checkpoint._export import export
 
-    given = {"smoothing": options.smoothing}
+    given = {"smoothing": options.smoothing, "group_size": options.group_size}
     lines = export(
         options.model,
         options.out_dir,
+        quantize=scheme,
         skip=options.skip,
         quantize_head=options.quantize_head,
         calibration=options.calibration,
@@ -120,29 +137,56 @@ def _quantize(options: argparse.Namespace) -> None:
         print(printable(line, 2000))
 
 
+_ABOUT_QUANTIZE = """\
+Quantizes a Hugging Face model, and writes it in the format of compressed-tensors.
+It reads a layer at a time, so the model may be larger than memory."""
+_QUANTIZE_EXAMPLES = """\
+examples:
+  opwright quantize HuggingFaceTB/SmolLM2-1.7B-Instruct smollm2-w8a8
+  opwright quantize ./my-model my-model-w4a8 --quantize w4a8 --calibration text.txt
+
+Open the result in Python with opwright.hf.load(OUT_DIR)."""
+
+
 def _add_quantize(parser: argparse.ArgumentParser) -> None:
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.description, parser.epilog = _ABOUT_QUANTIZE, _QUANTIZE_EXAMPLES
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, or the name of a model on the Hugging Face hub")
     add("out_dir", metavar="OUT_DIR", type=Path, help="a new or empty folder")
+    add(
+        "--quantize",
+        default="w8a8",
+        metavar="SCHEME",
+        help="w8a8 for 8-bit weights, or w4a8 for 4-bit ones, which are smaller and generate "
+        "faster, but are less accurate (w8a8)",
+    )
+    add(
+        "--group-size",
+        type=int,
+        metavar="G",
+        help="in w4a8, how many weights share a scale: a multiple of 16; smaller is more accurate",
+    )
     add(
         "--skip",
         nargs="*",
         action="extend",
         metavar="NAME",
-        help="further modules that stay float",
+        help="further modules that stay float: by name or its end (down_proj), class or glob",
     )
     add(
         "--quantize-head",
         action=argparse.BooleanOptionalAction,
-        help="make the language-model head int8 (where that keeps the model's accuracy)",
+        help="give the language-model head 8 bits (a decoder's, in w8a8 if that keeps its accuracy)",
     )
     add(
         "--calibration",
         type=Path,
         metavar="FILE",
-        help="UTF-8 text in which SmoothQuant finds outliers",
+        help="UTF-8 text, a few thousand tokens, that makes the result more accurate; "
+        "w8a8 then needs the whole model in memory",
     )
-    add("--smoothing", type=float, metavar="A", help="its strength, from 0 to 1 (0.5)")
+    add("--smoothing", type=float, metavar="A", help="in w8a8, its strength, from 0 to 1 (0.5)")
     add(
         "--dtype",
         default="auto",
@@ -251,7 +295,7 @@ def make_parser() -> argparse.ArgumentParser:
     ops = commands.add_parser("ops", help="list the ops, or describe one")
     ops.add_argument("name", nargs="?", metavar="NAME", help="a current or legacy name")
     ops.set_defaults(run=_ops)
-    _add_quantize(commands.add_parser("quantize", help="write a model as a W8A8 checkpoint"))
+    _add_quantize(commands.add_parser("quantize", help="write a model with 8- or 4-bit weights"))
     _add_case(commands.add_parser("case", help="write seeded inputs with their golden results"))
     _add_run(commands.add_parser("run", help="compute the results for the inputs in a dump"))
     _add_verify(commands.add_parser("verify", help="judge the results and gradients in dumps"))

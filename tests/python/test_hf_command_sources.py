@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -20,7 +21,7 @@ from opwright.hf.checkpoint import _pieces, _shards
 from opwright.hf.quantize import _memory
 from support import assert_identical
 
-SCHEMES = ["w8a8"]
+SCHEMES = ["w8a8", "w4a8"]
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +35,7 @@ def tensors_in(folder):
 
 def assert_as_the_library(source, model_class, *options, scheme="w8a8", dtype="auto", **keywords):
     got, want = source.with_name("got"), source.with_name("want")
-    cli("quantize", source, got, *options)
+    cli("quantize", source, got, "--quantize", scheme.upper(), *options)
     model = model_class.from_pretrained(source, dtype=dtype)
     hf.accelerate(model, scheme, **keywords)
     model.save_pretrained(want)
@@ -72,6 +73,21 @@ def test_the_checkpoint_is_that_of_accelerate_and_save(
     assert logits(hf.load(got)).isfinite().all()
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_calibration_gives_what_it_does_in_the_library(scheme, tmp_path):
+    (model := tiny("mixtral")).save_pretrained(source := tmp_path / "float")
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate("abcd")}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(source)
+    (text := tmp_path / "text").write_text("abacabad" * 10)
+    options = "--calibration", text
+    assert_as_the_library(source, type(model), *options, scheme=scheme, calibration=text)
+
+
+def test_the_group_size_is_that_of_accelerate(tmp_path):
+    (model := tiny("qwen2")).save_pretrained(source := tmp_path / "float")
+    assert_as_the_library(source, type(model), "--group-size", 16, scheme="w4a8", group_size=16)
+
+
 def test_a_pickle_may_hold_views_and_ties(tmp_path):
     (model := tiny("llama")).save_pretrained(source := tmp_path / "float")
     (source / "model.safetensors").unlink()
@@ -98,11 +114,13 @@ def test_memory_follows_a_layer_and_not_the_model(scheme, tmp_path):
         return tmp_path / str(layers)
 
     small, large = source_with(1), source_with(24)
-    cli("quantize", small, tmp_path / "warm")  # imports, threads and workspaces
+    cli(
+        "quantize", small, tmp_path / "warm", "--quantize", scheme
+    )  # imports, threads and workspaces
     _memory.trim_heap()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident("VmRSS")
-    cli("quantize", large, tmp_path / "out")
+    cli("quantize", large, tmp_path / "out", "--quantize", scheme)
     written = (tmp_path / "out/model.safetensors").stat().st_size
     assert resident("VmHWM") - before < 0.7 * written
 
@@ -168,6 +186,10 @@ def test_bad_options_are_refused_in_one_line(tmp_path):
     tiny("llama").save_pretrained(source := tmp_path / "float")
     words = "quantize", source, tmp_path / "out"
     assert "bfloat16, float16, float32, got 'int8'" in refused(*words, "--dtype", "int8")
+    assert "w8a8 or w4a8, got 'w4a16'" in refused(*words, "--quantize", "w4a16")
+    assert "needs --quantize w4a8" in refused(*words, "--group-size", 32)
+    assert "multiple of 16, got 0" in refused(*words, "--quantize", "w4a8", "--group-size", 0)
+    assert "does not smooth" in refused(*words, "--quantize", "w4a8", "--smoothing", 0.5)
     assert "is a folder" in refused(*words, "--revision", "main")
     edit_tensors(source / "model.safetensors", lambda t: t["model.norm.weight"].fill_(1e6))
     last = cli(*words, "--dtype", "fp16", expect=2).err.splitlines()[-1]

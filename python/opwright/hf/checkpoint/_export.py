@@ -87,9 +87,10 @@ def export(
         with _output.writing(out_dir):
             (scratch := new / ".pieces").mkdir()
         with _without_their_bars():
-            # Calibration knows a weight by its address, and rescales it in place.
+            # Smoothing knows a weight by its address, and rescales it in place.
+            smooths = quantize == "w8a8" and calibration is not None
             source = FloatSource(
-                files, config, model_class, tensors, dtype=dtype, in_memory=bool(calibration)
+                files, config, model_class, tensors, dtype=dtype, in_memory=smooths
             )
         spill, pieces = Spill(scratch), pieces_of(source.model)
         with _memory.spilling(spill_layer), _deferred.reading():
