@@ -177,7 +177,7 @@ def _add_quantize(parser: argparse.ArgumentParser) -> None:
     add(
         "--quantize-head",
         action=argparse.BooleanOptionalAction,
-        help="give the language-model head 8 bits (a decoder's, in w8a8 if that keeps its accuracy)",
+        help="give the language-model head 8 bits (a decoder's; in w8a8, if it stays accurate)",
     )
     add(
         "--calibration",

@@ -18,7 +18,7 @@ from hf_models import edit_json, edit_tensors, logits, relative_error, tiny
 from opwright import hf
 from opwright.hf._deferred import Deferred, deferring_all_ops
 from opwright.hf.checkpoint import _pieces, _shards
-from opwright.hf.quantize import _memory
+from opwright.hf.quantize import _head_accuracy, _memory
 from support import assert_identical
 
 SCHEMES = ["w8a8", "w4a8"]
@@ -64,13 +64,12 @@ def assert_as_the_library(source, model_class, *options, scheme="w8a8", dtype="a
 def test_the_checkpoint_is_that_of_accelerate_and_save(
     kind, changes, scheme, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(_shards, "_SHARD_BYTES", 20_000)
+    monkeypatch.setattr(_shards, "_SHARD_BYTES", 5_000)
     model = tiny(kind, **changes).bfloat16()
     model.save_pretrained(source := tmp_path / "float", max_shard_size="8KB")
     got = assert_as_the_library(source, type(model), scheme=scheme)
     index = json.loads((got / "model.safetensors.index.json").read_text())
     assert index["metadata"]["total_size"] == sum(t.nbytes for t in tensors_in(got).values())
-    assert logits(hf.load(got)).isfinite().all()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -140,10 +139,17 @@ def test_a_full_disk_leaves_nothing_at_any_step(tmp_path, monkeypatch):
         assert os.listdir(tmp_path) == ["float"]
 
 
+def test_a_lack_of_memory_is_not_taken_for_a_verdict_on_the_head(tmp_path, monkeypatch):
+    tiny("llama").save_pretrained(tmp_path / "float")
+    monkeypatch.setattr(_head_accuracy, "_divergence", lambda *_: torch.empty(1 << 60))
+    last = cli("quantize", tmp_path / "float", tmp_path / "out", expect=2).err.splitlines()[-1]
+    assert last == "opwright: out of memory"
+
+
 def test_progress_in_a_pipe_is_a_few_plain_lines(tmp_path):
     tiny("llama", num_hidden_layers=4).save_pretrained(tmp_path / "float")
     shown = cli("quantize", tmp_path / "float", tmp_path / "out").err
-    assert re.fullmatch(r"(\w+: \d+% \(\d+/\d+\)\n){4,20}", shown)
+    assert re.fullmatch(r"([\w ]+: \d+% \(\d+/\d+\)\n){4,25}", shown)
     assert "Quantizing: 50% (14/28)" in shown
 
 

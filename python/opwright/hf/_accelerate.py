@@ -234,7 +234,7 @@ class _Job:
             _convert.to_int8(model, [n for n in chosen if n not in heads], rescaled, self.progress)
             for name in filter(chosen.__contains__, heads):
                 with _temporarily_swapped(model, _recognise(model, [Linear], Summary())):
-                    reason = _head_accuracy.why_float(model, name)
+                    reason = _head_accuracy.why_float(model, name, self.progress)
                 if reason:
                     summary.left[name] = f"not quantized: {reason}"
                 else:
@@ -259,7 +259,9 @@ class _Job:
             _w4a8.quantize(model, chosen, tables, group_size, measured, self.progress)
 
     def _choose(self) -> list[str]:
-        return _choose.choose(self.model, self.skip, self.quantize_head, self.found, self.summary)
+        return _choose.choose(
+            self.model, self.skip, self.quantize_head, self.found, self.summary, self.progress
+        )
 
     def _calibrating(self) -> AbstractContextManager[None]:
         """PyTorch's own bfloat16 products would take minutes on many CPUs."""

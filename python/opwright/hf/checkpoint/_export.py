@@ -93,7 +93,7 @@ def export(
                 files, config, model_class, tensors, dtype=dtype, in_memory=smooths
             )
         spill, pieces = Spill(scratch), pieces_of(source.model)
-        with _memory.spilling(spill_layer), _deferred.reading():
+        with _memory.spilling(spill_layer), _deferred.reading(), _blaming_model(name):
             options |= {"calibration": text, "tokenizer": tokenizer, "progress": True}
             summary = accelerate(source.model, quantize, **options)
         summary.path = summary.loop = None  # these are of a model in memory
@@ -146,6 +146,20 @@ def _naming_the_option(name: str) -> Iterator[None]:
         raise ValueError(
             f"{name} needs Python code of its own; read it, then give --trust-remote-code"
         ) from None
+
+
+@contextmanager
+def _blaming_model(name: str) -> Iterator[None]:
+    """Our refusals name their cause already, but the model's code may fail in any way."""
+    try:
+        yield
+    except ValueError:
+        raise
+    except Exception as error:
+        if _memory.is_exhausted(error):
+            raise MemoryError from None
+        with blaming(name):
+            raise
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import torch
 
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
+from opwright.hf._progress import shown
 from opwright.hf._summary import Summary
 from opwright.hf.layers import _experts
 from opwright.hf.layers._compressor import Compressor
@@ -142,6 +143,7 @@ def choose(
     quantize_head: bool | None,
     found: Found,
     summary: Summary,
+    progress: bool,
 ) -> list[str]:
     """The names of the layers to quantize, including heads whose accuracy is yet to be tested. It
     changes nothing but the summary."""
@@ -150,16 +152,16 @@ def choose(
     shared = {key for key, count in owners.items() if count > 1}
     reasons: dict[str, str | None] = {}
     reason: str | None
-    for name, module in model.named_modules():
-        mixin, settings = found.get(name, (None, {}))
-        if not isinstance(module, LINEAR) and mixin is not _experts.Experts:
-            continue
+    experts = {name for name, (mixin, _) in found.items() if mixin is _experts.Experts}
+    layers = [(n, m) for n, m in model.named_modules() if isinstance(m, LINEAR) or n in experts]
+    for name, module in shown(layers, "Checking", "layer", progress):
         if module in skipped:
             reason = "it is on the skip list"
         elif _is_adapted(model, name):
             reason = "it has an adapter; merge that first"
-        elif mixin is _experts.Experts:
-            reason = None if settings["activation"] else "int8 experts cannot run its activation"
+        elif name in experts:
+            is_known = found[name][1]["activation"]
+            reason = None if is_known else "int8 experts cannot run its activation"
         else:
             reason = _why_not_linear(model, name, name in heads, shared)
         reasons[name] = reason or _why_not_matrices(name, module)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from opwright._torch.private import without_forward_hooks
-from opwright.hf.quantize import _roles
+from opwright.hf._progress import shown
+from opwright.hf.quantize import _memory, _roles
 from opwright.hf.quantize._calibration import evaluating
 from opwright.nn import QuantLinear
 
@@ -27,7 +28,7 @@ _ROWS, _LENGTH, _WARM_UP = 4, 12, 2
 _FLOAT32_ROWS = 4096  # how many rows of the head's weight are converted at a time
 
 
-def why_float(model: torch.nn.Module, name: str) -> str | None:
+def why_float(model: torch.nn.Module, name: str, progress: bool = False) -> str | None:
     """Why the head called `name` should stay float, or None. The model is left as it is."""
     head: Any = model.get_submodule(name)
     owner = _roles.owner_of(model, name)
@@ -35,8 +36,10 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
         return "only a decoder's head is int8 by default"
     try:
         with evaluating(owner), without_forward_hooks(owner), torch.autocast("cpu", enabled=False):
-            divergence = _divergence(owner, head, _sample_tokens(owner))
-    except Exception:  # unknown code may fail in any way
+            divergence = _divergence(owner, head, _sample_tokens(owner, progress))
+    except Exception as error:  # unknown code may fail in any way
+        if _memory.is_exhausted(error):
+            raise
         return "its accuracy in int8 cannot be tried on tokens alone"
     weights = sum(tensor.numel() for tensor in (*owner.parameters(), *owner.buffers()))
     is_large = head.weight.numel() >= _LARGE_SHARE * weights
@@ -45,14 +48,14 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
     return f"in int8 it would add {divergence:.2g} to the KL divergence"
 
 
-def _sample_tokens(model: Any) -> Tensor:
+def _sample_tokens(model: Any, progress: bool) -> Tensor:
     """Text that the model samples with a fixed seed. torch's global generator is unused."""
     source = torch.Generator().manual_seed(0)
     vocabulary = model.get_input_embeddings().num_embeddings
     ids = torch.randint(vocabulary, (_ROWS, 1), generator=source, device="cpu")
     takes = inspect.signature(model.forward).parameters
     only_last = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
-    while ids.shape[1] < _LENGTH:
+    for _ in shown(range(1, _LENGTH), "Trying the head", "token", progress):
         logits = model(input_ids=ids, use_cache=False, return_dict=True, **only_last).logits
         following = logits[:, -1, :vocabulary].float().softmax(-1).multinomial(1, generator=source)
         ids = torch.cat([ids, following], 1)

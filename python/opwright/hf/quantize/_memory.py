@@ -31,6 +31,11 @@ def trim_heap() -> None:
         _LIBC.malloc_trim(0)
 
 
+def is_exhausted(error: Exception) -> bool:
+    """PyTorch reports a lack of memory as a RuntimeError."""
+    return isinstance(error, MemoryError) or "allocate memory" in str(error)
+
+
 def after_layer() -> None:
     """The quantizer calls this each time that it has replaced a layer."""
     if spill := _SPILL.get():
