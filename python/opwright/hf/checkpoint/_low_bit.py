@@ -162,7 +162,8 @@ def stored_tensors(
 
 
 def _places(model: Any, weights: list[Weight]) -> dict[Weight, dict[str, Tensor]]:
-    """For each weight, the rows that each stored matrix [n] or stack [E, n] takes from it."""
+    """For each weight, the rows that each stored tensor takes from it: [n] for a matrix, and for a
+    stack [E, n, 1] or, if its floats are stored transposed, [E, 1, n]."""
     columns = {}
     for number, weight in enumerate(weights):
         rows = torch.arange(torch.Size(weight.shape[:-1]).numel(), device="cpu")
@@ -178,14 +179,18 @@ def _places(model: Any, weights: list[Weight]) -> dict[Weight, dict[str, Tensor]
                 f"save_pretrained: `{key}` is not whole rows of one low-bit weight; "
                 "pass save_original_format=False"
             )
-        places[weight][key] = (column % _PER_WEIGHT).reshape(*shape[:-2], -1)
+        places[weight][key] = (column if len(shape) == 3 else column.flatten()) % _PER_WEIGHT
     return places
 
 
 def _tensors_for(weight: Weight, entries: Entries, rows: Tensor) -> dict[str, Tensor]:
-    if rows.ndim == 2:
-        parts = [_tensors_for(weight, entries, one) for one in rows]
-        return {role: torch.stack([part[role] for part in parts]) for role in parts[0]}
+    if rows.ndim == 3:
+        parts = [_tensors_for(weight, entries, one.flatten()) for one in rows]
+        stacks = {role: torch.stack([part[role] for part in parts]) for role in parts[0]}
+        # Whole bytes with a scale per channel keep the layout of the floats, as in W8A8.
+        is_like_floats = "weight" in stacks and weight.scheme()["weights"]["strategy"] == "channel"
+        is_transposed = is_like_floats and rows.shape[-1] != 1
+        return {role: stack.mT if is_transposed else stack for role, stack in stacks.items()}
     n = weight.shape[-2]
     expert, *others = (rows // n).unique().tolist()
     if others:

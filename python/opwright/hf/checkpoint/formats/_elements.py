@@ -64,6 +64,16 @@ class Fp8(_Elements):
     scale_roles = "weight_scale", "weight_scale_inv", "scale", "qscale_weight"
     scale_dtypes = *FLOATS, *E8M0
 
+    def _has_row_blocks(self) -> bool:
+        """As we save them, with the outputs first whatever the layout of the float weight."""
+        return self.scheme.block[0] == 1 and self.scheme.block[1] != WHOLE
+
+    def flipped(self) -> Self | None:
+        return Matrix.flipped(self) if self._has_row_blocks() else super().flipped()
+
+    def upright(self, values: Tensor) -> Tensor:
+        return values if self._has_row_blocks() else super().upright(values)
+
     def read(self, expert: int | None = None) -> Groups:
         codes = self.upright(self.e4m3_bytes(self.codes, expert))
         return Groups(codes, self.row_scales(expert), "e4m3", self.group_size, self.shape[-1])
