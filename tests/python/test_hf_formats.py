@@ -9,6 +9,7 @@ from operator import methodcaller
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hf_formats
@@ -185,6 +186,30 @@ def test_stacks_of_fp8_open_in_either_layout(kind, write):
     assert count(check(hf.load(folder), folder), GroupExperts) == 2
 
 
+def test_a_layer_for_each_expert_opens_where_floats_are_stacks(write, tmp_path):
+    def unstack(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            owner, _, own = name.rpartition(".")
+            parts = ["down"] if own == "down_proj" else ["gate", "up"]
+            for index, matrix in enumerate(tensors.pop(name)):
+                for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                    tensors[f"{owner}.{index}.{part}_proj.weight"] = rows.clone()
+
+    floats = write("qwen3_vl_moe", {"lm_head": awq()}).with_name("floats")
+    edit_tensors(floats / "model.safetensors", unstack)
+    write_checkpoint(floats, tmp_path / "each", {rf"layers\.0\..*{EXPERTS}": awq()})
+    model, exact = hf.load(tmp_path / "each"), load_file(floats / "model.safetensors")
+    name = "model.language_model.layers.{}.mlp.experts"
+    first, second = (model.get_submodule(name.format(layer)) for layer in (0, 1))
+    assert (type(second.down_proj), count(model, GroupExperts)) == (torch.nn.Parameter, 1)
+    low_bit = [groups.dequantize() for groups in first._matrices()["gate_up_proj"].each()]
+    for layer, stack in enumerate((low_bit, second.gate_up_proj.detach())):
+        parts = [exact[f"{name.format(layer)}.2.{part}_proj.weight"] for part in ("gate", "up")]
+        assert stack[2].equal(torch.cat(parts))
+    model.save_pretrained(tmp_path / "again")
+    assert_identical(logits(hf.load(tmp_path / "again")), logits(model))
+
+
 def test_deepseek_v3_opens_without_its_layer_for_more_tokens(write):
     def add_layer(tensors):
         last = {name: value for name, value in tensors.items() if "layers.1." in name}
@@ -311,6 +336,21 @@ def test_an_embedding_and_a_head_that_differ_stay_apart(layers, write):
     model = hf.load(folder)
     model.tie_weights()
     assert count(check(model, folder), GroupEmbedding | GroupLinear) == len(layers.split("|"))
+
+
+def test_a_tied_head_may_repeat_the_scales_but_not_change_them(write):
+    def add_scale(factor):
+        def add(tensors):
+            tensors["lm_head.weight_scale"] = tensors["model.embed_tokens.weight_scale"] * factor
+
+        edit_tensors(folder / "model.safetensors", add)
+
+    folder = write("llama", {"embed_tokens": by_the_package("W8A8")})
+    add_scale(1)
+    assert isinstance(check(hf.load(folder), folder).lm_head, GroupLinear)
+    add_scale(2)
+    with pytest.raises(ValueError, match=r"`lm_head\.weight_scale` differs from"):
+        hf.load(folder)
 
 
 # ---- Files as people have them ----

@@ -167,6 +167,9 @@ _LOADING = "transformers.core_model_loading"
 conversion_rules_of = CHECKPOINTS.needs(
     "transformers.conversion_mapping:get_model_conversion_mapping"
 )
+conversion_rules_of_type = CHECKPOINTS.needs(
+    "transformers.conversion_mapping:get_checkpoint_conversion_mapping"
+)
 WeightConverter = CHECKPOINTS.needs(f"{_LOADING}:WeightConverter")
 WeightRenaming = CHECKPOINTS.needs(f"{_LOADING}:WeightRenaming")
 dot_natural_key = CHECKPOINTS.needs(f"{_LOADING}:dot_natural_key")

@@ -1,1 +1,1 @@
-"""Reading and writing int8 checkpoints in the format of compressed-tensors. Private."""
+"""Reading and writing quantized checkpoints. Private."""

@@ -77,7 +77,8 @@ class _Installer:
             is_conv1d = isinstance(module, LINEAR) and not isinstance(module, torch.nn.Linear)
             _write_floats(floats.T if is_conv1d else floats, weight)
         setattr(module, weight.name, torch.nn.Parameter(floats))
-        self.notes[weight.owner] = f"made float, since {reason}"
+        if not weight.is_float:
+            self.notes[weight.owner] = f"made float, since {reason}"
 
     def layer(self, weight: Weight) -> None:
         """A linear layer, or an embedding."""
@@ -111,10 +112,11 @@ class _Installer:
             return
         except (UnrecognisedError, _NoSingleFormError) as error:
             reason = str(error)
-        with suppress(UnrecognisedError):
-            self.model.set_submodule(owner, self._separate(module, weights).eval())
-            self.notes[owner] = f"run one by one, which is slower, since {reason}"
-            return
+        if not all(weight.is_float for weight in weights):
+            with suppress(UnrecognisedError):
+                self.model.set_submodule(owner, self._separate(module, weights).eval())
+                self.notes[owner] = f"run one by one, which is slower, since {reason}"
+                return
         for weight in weights:
             self.dequantize(weight, reason)
 

@@ -29,7 +29,7 @@ from opwright.hf.checkpoint._pretrained import (
     read_model,
 )
 from opwright.hf.checkpoint._renaming import Renaming
-from opwright.hf.checkpoint._weights import Weight, is_matrix, weights_of
+from opwright.hf.checkpoint._weights import Weight, has_plain_experts, is_matrix, weights_of
 from opwright.hf.checkpoint.formats._matrix import FLOATS, Matrix
 from opwright.hf.quantize import _convert, _memory
 
@@ -105,7 +105,7 @@ class _Plan:
     def __init__(self, model: Any, contents: Contents, key_mapping: Any) -> None:
         self._contents = contents
         self.stacked = _llama4.split_modules(model, contents.tensors)
-        self.renaming = Renaming(model, contents.tensors, key_mapping)
+        self.renaming = Renaming(model, contents.tensors, key_mapping, has_plain_experts(model))
         parameters = model.named_parameters(remove_duplicate=False)
         self._floats = {name for name, parameter in parameters if parameter.is_floating_point()}
         self.weights = weights_of(model, self.renaming, contents.matrices)

@@ -26,11 +26,36 @@ def _rules_of(model: Any, key_mapping: Any = None) -> tuple[list[Any], list[Any]
     return renamings, converters
 
 
-class Renaming:
-    """Maps a checkpoint's tensors to a model's."""
+def _rules_for_stacking(converters: list[Any]) -> list[Any]:
+    """Quantizers store a linear layer for each expert even where float checkpoints have stacks, as
+    Qwen3-VL's do. They name them as in Qwen2-MoE, whose rules serve if the model has none."""
+    if any("experts.*" in pattern for rule in converters for pattern in rule.source_patterns):
+        return []
+    return list(transformers_private.conversion_rules_of_type("qwen2_moe"))
 
-    def __init__(self, model: Any, tensors: Mapping[str, Stored], key_mapping: Any = None) -> None:
+
+class Renaming:
+    """Maps a checkpoint's tensors to a model's.
+
+    Args:
+        key_mapping: That of `from_pretrained`.
+        may_stack: Whether the model's experts are laid out as `_rules_for_stacking` assume.
+
+    Attributes:
+        unused: The names in `parts` that the model does not have.
+        unknown_to_transformers: Those that only `_rules_for_stacking` can form.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tensors: Mapping[str, Stored],
+        key_mapping: Any = None,
+        may_stack: bool = False,
+    ) -> None:
         renamings, converters = _rules_of(model, key_mapping)
+        added = _rules_for_stacking(converters) if may_stack else []
+        converters += added
         self._model, state = model, model.state_dict()
         self._rules = {pattern: rule for rule in converters for pattern in rule.source_patterns}
         self._patterns: dict[str, Any] = {}
@@ -44,6 +69,11 @@ class Renaming:
             )
             self.parts.setdefault(name, []).append(tensors[key])
         self.unused = self.parts.keys() - state.keys()
+        self.unknown_to_transformers = {
+            name
+            for name, (first, *_) in self.parts.items()
+            if self._rules.get(self._patterns[first.key]) in added
+        }
         self.used_rules = [rule for rule in (*renamings, *converters) if rule.was_used()]
 
     def convert(

@@ -23,13 +23,16 @@ from opwright.hf.layers import _experts
 from opwright.hf.layers._linear import LINEAR
 from opwright.hf.quantize._convert import matrices_of
 
-_PER_PART = 1 << 40  # a row's number is that of its part times this, plus its index in the part
+# A stored row's number has the index of its part, of its expert in a stack, and its own.
+_PER_PART, _PER_EXPERT = 1 << 44, 1 << 28
 
 
 class Floats:
     """A float part of a weight or of experts whose other parts are quantized."""
 
     def __init__(self, stored: Stored) -> None:
+        if len(stored.shape) not in (2, 3):
+            raise stored.fault(f"must be a matrix or a stack of them, got {list(stored.shape)}")
         self.key, self.codes, self.shape, self.is_flipped = stored.key, stored, stored.shape, False
 
     def flipped(self) -> Floats:
@@ -61,6 +64,10 @@ class Weight:
         return f"{self.owner}.{self.name}".removeprefix(".")
 
     @property
+    def is_float(self) -> bool:
+        return all(isinstance(part, Floats) for part in self.parts)
+
+    @property
     def is_w8a8(self) -> bool:
         return all(isinstance(part, Matrix) and part.scheme.is_w8a8 for part in self.parts)
 
@@ -69,21 +76,29 @@ class Weight:
 
     def sources(self) -> tuple[list[Source], Tensor | None]:
         """Of one matrix: what to read, and which rows of that to take, unless it is all in turn."""
+        matrices, matrix_of_row = (self.rows // _PER_EXPERT).unique(return_inverse=True)
         sources: list[Source] = []
-        picks, count = torch.empty_like(self.rows), 0
-        numbers, indices = self.rows // _PER_PART, self.rows % _PER_PART
-        for number in dict.fromkeys(numbers.unique_consecutive().tolist()):
-            part, is_of_part = self.parts[number], numbers == number
-            n = part.shape[-2]
-            for expert in (indices[is_of_part] // n).unique().tolist():
-                sources.append((part, expert if len(part.shape) == 3 else None))
-                picks = (indices % n + count).where(is_of_part & (indices // n == expert), picks)
-                count += n
-        return sources, None if picks.equal(torch.arange(count, device="cpu")) else picks
+        starts = [0]
+        for matrix in matrices.tolist():
+            number, expert = divmod(matrix, _PER_PART // _PER_EXPERT)
+            part = self.parts[number]
+            sources.append((part, expert if len(part.shape) == 3 else None))
+            starts.append(starts[-1] + part.shape[-2])
+        picks = self.rows.new_tensor(starts)[matrix_of_row] + self.rows % _PER_EXPERT
+        return sources, None if picks.equal(torch.arange(starts[-1], device="cpu")) else picks
 
 
 def is_experts(module: Any) -> bool:
     return _experts.Experts.claims(module) and hasattr(module, "has_gate")
+
+
+def has_plain_experts(model: Any) -> bool:
+    """Whether it has experts, and each is the rows of its gate and then those of up, and down."""
+    modules = list(filter(is_experts, model.modules()))
+    return bool(modules) and all(
+        m.has_gate and getattr(m, "is_concatenated", True) and not (m.has_bias or m.is_transposed)
+        for m in modules
+    )
 
 
 def is_matrix(model: Any, key: str) -> bool:
@@ -107,12 +122,10 @@ def _layout_of(model: Any, key: str) -> tuple[Shape, bool] | None:
 
 
 def weights_of(model: Any, renaming: Renaming, matrices: dict[str, Matrix]) -> list[Weight]:
-    """Both weights of an experts module are among them if either is quantized."""
-    names = [
-        name
-        for name, parts in renaming.parts.items()
-        if name not in renaming.unused and any(part.key in matrices for part in parts)
-    ]
+    """Those that transformers cannot read. If one weight of experts is such, so is the other."""
+    quantized = {n for n, parts in renaming.parts.items() if any(p.key in matrices for p in parts)}
+    ours = (quantized | renaming.unknown_to_transformers) - renaming.unused
+    names = [name for name in renaming.parts if name in ours]
     for owner in dict.fromkeys(name.rpartition(".")[0] for name in names):
         if is_experts(module := model.get_submodule(owner)):
             both = (f"{owner}.{name}" for name in _experts.weight_names(module))
@@ -138,8 +151,10 @@ def _traced(model: Any, renaming: Renaming, name: str, parts: Sequence[Part]) ->
 
     def rows_of(stored: Stored) -> Tensor:
         number = numbers[stored.key]
-        shape = torch.Size(parts[number].shape[:-1])
-        rows = torch.arange(shape.numel(), device="cpu").view(*shape, 1) + number * _PER_PART
+        *stack, n, _ = parts[number].shape
+        rows = torch.arange(n, device="cpu")[:, None] + number * _PER_PART
+        if stack:
+            rows = rows + torch.arange(stack[0], device="cpu")[:, None, None] * _PER_EXPERT
         return rows.mT if parts[number].is_flipped else rows
 
     def place_of(key: str) -> Tensor:

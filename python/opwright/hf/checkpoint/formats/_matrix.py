@@ -211,13 +211,14 @@ class Matrix:
         """
         if not g_idx:
             return None
-        group_of_column = self.values(g_idx, expert)
+        group_of_column = self.values(g_idx, expert).long()
         runs = torch.arange(self.shape[-1], device="cpu") // self.group_size
-        groups, order = group_of_column.long().sort(stable=True)
+        if not self.scheme.is_reordered and group_of_column.equal(runs):
+            return None
+        groups, order = group_of_column.sort(stable=True)
         if groups[0] < 0 or groups[-1] > runs[-1]:
             wrong = groups[0] if groups[0] < 0 else groups[-1]
             raise g_idx.fault(f"is out of range: it has {wrong}, for {runs[-1] + 1} groups")
         if not groups.equal(runs):
             raise g_idx.fault(f"has unequal groups, but {CONFIG} gives each {self.group_size}")
-        is_needed = self.scheme.is_reordered or not groups.equal(group_of_column.long())
-        return order.int() if is_needed else None
+        return order.int()
