@@ -8,12 +8,13 @@ import importlib
 import json
 import time
 from pathlib import Path
+from typing import Any
 
 from bench import install, selection
 
 # Modules of this package, each with a `compare` that yields tables.
 COMPARISONS = (
-    *("w8a8", "zen", "tiers", "scale_blocks", "prelu", "compressor", "mamba", "moe"),
+    *("w8a8", "zen", "tiers", "scale_blocks", "low_bit", "prelu", "compressor", "mamba", "moe"),
     *("attention", "small_ops", "ceilings", "accuracy", "models", "families", "verify"),
 )
 
@@ -25,7 +26,7 @@ class Options:
     machine: str | None
     json: Path
     keep_docs: bool
-    part: selection.Selection
+    parts: dict[str, Any]  # of the comparisons that can be narrowed
 
 
 def _run(options: Options) -> None:
@@ -34,7 +35,7 @@ def _run(options: Options) -> None:
     import torch
 
     import opwright as opw
-    from bench import publish
+    from bench import chart, publish
     from opwright import _native, _output
 
     torch.manual_seed(0)
@@ -48,7 +49,7 @@ def _run(options: Options) -> None:
         minutes = (time.monotonic() - start) / 60
         print(f"\n## {name} ({index} of {len(options.names)}, after {minutes:.0f} minutes)")
         compare = importlib.import_module(f"bench.{name}").compare
-        for table in compare(options.part) if name == "models" else compare():
+        for table in compare(options.parts[name]) if name in options.parts else compare():
             tables[table.key] = {"title": table.title, "rows": table.rows}
             results = json.dumps({"machine": machine, "tables": tables}, indent=1)
             _output.write_text(options.json, results)
@@ -56,8 +57,9 @@ def _run(options: Options) -> None:
                 publish.write(table, machine)
     print(f"\nWrote {options.json}")
     if not options.keep_docs:
-        publish.draw()
-        print(f"Wrote {publish.PAGE} and {publish.CHART}")
+        print(f"Wrote {publish.PAGE}")
+        if "models" in options.names:
+            chart.main()
 
 
 def main() -> None:
@@ -70,11 +72,11 @@ def main() -> None:
     add("--keep-docs", action="store_true", help="leave the tables and the chart of docs/ alone")
     selection.add_options(parser)
     given = vars(parser.parse_args())
-    part = selection.Selection(given.pop("models"), given.pop("rows"), given.pop("rounds"))
-    options = Options(**given, part=part)
-    if part != selection.Selection():
-        if options.names != ["models"]:
-            parser.error("--model, --rows and --rounds must follow the one name `models`")
+    parts = selection.take_parts(given)
+    options = Options(**given, parts=selection.WHOLE | parts)
+    for name in parts:
+        if options.names != [name]:
+            parser.error(f"the options for a part of `{name}` must follow that name alone")
         options.keep_docs = True
     if unknown := set(options.names) - set(COMPARISONS):
         parser.error(f"no comparison is called {unknown.pop()}; expected {', '.join(COMPARISONS)}")

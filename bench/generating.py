@@ -85,11 +85,12 @@ def cache_bytes(config: Any, tokens: int) -> int:
 
 def token_bytes(model: Any, context: int) -> float:
     """What one token must read: the cache, and all weights but embeddings and idle experts."""
-    config, total = model.config, 0.0
+    config, total, embedding = model.config, 0.0, model.get_input_embeddings()
+    is_the_heads = getattr(model.get_output_embeddings(), "_lender", None) is embedding
     for place, module in model.named_modules():
         size = sum(tensor.nbytes for tensor in _own_tensors(module))
         if "experts" in place.split("."):
             total += size * config.num_experts_per_tok / config.num_local_experts
-        elif module is not model.get_input_embeddings():
+        elif module is not embedding or is_the_heads:
             total += size
     return total + cache_bytes(config, context)

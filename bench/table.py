@@ -52,9 +52,13 @@ class Table:
     def summarise(self, *columns: str) -> None:
         self._write("")
         for column in columns:
-            ratios = [float(row[column]) for row in self.rows]
+            ratios = [float(row[column]) for row in self.rows if row[column] != ""]
             mean = statistics.geometric_mean(ratios)
             self._write(f"- {column}: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
+
+
+def verdict(target: float, is_met: bool) -> str:
+    return f"{target}{'' if is_met else ', missed'}"
 
 
 def send(*cells: Cell) -> None:

@@ -40,6 +40,11 @@ def news() -> str:
     return "\n\n".join(install.news()[:100])
 
 
+def other_news() -> str:
+    """To calibrate on: stories far from those that are measured."""
+    return "\n\n".join(install.news()[200:])
+
+
 def code() -> str:
     """A module of Python's standard library, from its first class on."""
     source = inspect.getsource(argparse)

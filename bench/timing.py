@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 Contenders = dict[str, Callable[[], object]]
@@ -61,11 +61,27 @@ def race(contenders: Contenders, seconds: float = 3, fewest_rounds: int = 9) -> 
     return Race(rounds)
 
 
-def take_turns(contenders: SelfTimed, count: int) -> Race:
-    """Forwards and backwards by turns, so that a steady drift favours nobody."""
+def trial(forms: Mapping[str, Callable[[], object]]) -> str:
+    """The fastest of one contender's forms, where racing them all would take too long."""
+    if len(forms) == 1:
+        return next(iter(forms))
+    rounds = race(dict(forms), seconds=0.2, fewest_rounds=1).rounds
+    return min(rounds, key=lambda name: min(rounds[name]))
+
+
+def take_turns(
+    contenders: SelfTimed, count: int, leaving: Callable[[Race], Iterable[str]] = lambda _: ()
+) -> Race:
+    """Forwards and backwards by turns, so that a steady drift favours nobody.
+
+    `leaving` names those that drop out after the first round.
+    """
     rounds: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(count):
-        for name in reversed(contenders) if turn % 2 else contenders:
+        for name in reversed(rounds) if turn % 2 else rounds:
             time.sleep(_PAUSE_SECONDS)
             rounds[name].append(contenders[name]())
+        if turn == 0:
+            for name in list(leaving(Race(rounds))):
+                del rounds[name]
     return Race(rounds)

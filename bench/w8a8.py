@@ -58,9 +58,8 @@ def _add_packed(table: Table, p: Problem, threads: int) -> None:
         p.out.zero_()
         call()
         p.check("oneDNN", p.out)
-    runtime, layers, first = onnx_runtime.contender(p)
-    runtime()
-    p.check("ONNX Runtime", first)
+    runtime, layers = onnx_runtime.of_int8(p)
+    p.check("ONNX Runtime", runtime())
     result = race({"ours": ours, "runtime": runtime, **of_onednn, **of_torch}, seconds=1.5)
     line = f"quant_matmul {p.label} 0 1 b=packed out_dtype=bfloat16"
     table.add(

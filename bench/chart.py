@@ -1,0 +1,110 @@
+"""python -m bench.chart: draws the README's chart from the tables of docs/performance.md."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from bench import publish
+from opwright import _output
+
+CHART = Path("docs/speed.svg")
+
+_OURS, _PEER, _PLAIN, _INK, _FAINT = "#0b62c4", "#e9a23b", "#a6adb5", "#1f2328", "#59636e"
+_FORMS = {
+    "w4a8": ("Opwright w4a8", _OURS),
+    "Q4_K_M": ("llama.cpp Q4_K_M", _PEER),
+    "Q4_0": ("llama.cpp Q4_0", _PEER),
+    "w8a8": ("Opwright w8a8", _OURS),
+    "Q8_0": ("llama.cpp Q8_0", _PEER),
+    "transformers": ("transformers", _PLAIN),
+}
+_PLACES = 0, 1, 2, 3.3, 4.3, 5.6  # of their bars: 4 bits, 8 bits, floats
+_PANELS = {  # by the tables' columns
+    "decoding": ("Decoding", "tokens/s, more is better"),
+    "prompt of 512": ("Prompt of 512", "tokens/s, more is better"),
+    "MB": ("Size", "MB, less is better"),
+    "KL": ("KL from bfloat16", "less is better"),
+}
+
+Figures = dict[str, dict[str, dict[str, str]]]  # by model, form and column
+
+
+def figures_of(page: str) -> Figures:
+    figures: Figures = {}
+    for row in publish.rows(page, "models-forms") + publish.rows(page, "models-accuracy"):
+        figures.setdefault(row["model"], {}).setdefault(row["form"], {}).update(row)
+    for model, forms in figures.items():
+        if missing := [form for form in _FORMS if "decoding" not in forms.get(form, ())]:
+            raise LookupError(f"{publish.PAGE} has no speed of {missing[0]} on {model}")
+        forms["transformers"] |= {"MB": forms["llama.cpp's bf16"]["MB"], "KL": "0"}
+    return figures
+
+
+def _panel(axes: Axes, values: list[float]) -> None:
+    colours = [colour for _, colour in _FORMS.values()]
+    bars = axes.barh(_PLACES, values, 0.8, color=colours)
+    texts = [
+        f"{value:.0f}" if value >= 100 else f"{value:.{3 if value >= 1 else 2}g}"
+        for value in values
+    ]
+    for label, colour in zip(axes.bar_label(bars, texts, padding=3), colours, strict=True):
+        label.set_fontweight("bold" if colour == _OURS else "normal")
+    axes.set(xlim=(0, 1.45 * max(values)), ylim=(_PLACES[-1] + 0.6, -0.6), xticks=[], yticks=[])
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.spines["left"].set_color(_PLAIN)
+
+
+def _figure(figures: Figures, machine: str) -> Figure:
+    """Laid out in inches, with no help from font metrics, since the reader's fonts differ."""
+    width, names, head, block, gap, foot = 8.4, 1.55, 0.8, 1.15, 0.32, 0.35
+    height = head + len(figures) * (block + gap) - gap + foot
+    figure = Figure((width, height), facecolor="white")  # so that it reads on a dark page too
+    step = (width - names) / len(_PANELS)
+
+    def write(x: float, y: float, text: str, **style: Any) -> None:
+        figure.text(x / width, 1 - y / height, text, **style)
+
+    for column, (title, unit) in enumerate(_PANELS.values()):
+        write(names + column * step, 0.27, title, size=10.5, weight="bold")
+        write(names + column * step, 0.44, unit, size=8.5, color=_FAINT)
+    for row, (model, forms) in enumerate(reversed(figures.items())):  # the largest first
+        top = head + row * (block + gap)
+        write(0.15, top - 0.07, model.rpartition("-")[0], size=10, weight="bold")
+        for column, name in enumerate(_PANELS):
+            left, bottom = (names + column * step) / width, 1 - (top + block) / height
+            axes = figure.add_axes((left, bottom, step / width, block / height))
+            _panel(axes, [float(forms[form][name]) for form in _FORMS])
+            if column == 0:
+                axes.set_yticks(_PLACES, [label for label, _ in _FORMS.values()])
+                axes.tick_params(left=False, labelcolor=_INK)
+    note = (
+        f"{machine.replace('`', '')}. No calibration. transformers runs in its faster float dtype."
+    )
+    write(0.15, height - 0.12, note, size=8.5, color=_FAINT)
+    return figure
+
+
+def draw(page: str, path: Path) -> None:
+    style: Any = {
+        "svg.fonttype": "none",
+        "svg.hashsalt": "opwright",
+        "font.size": 9,
+        "text.color": _INK,
+    }
+    with mpl.rc_context(style), _output.new_file(path) as new:
+        figure = _figure(figures_of(page), publish.machine(page, "models-forms"))
+        figure.savefig(new, format="svg", metadata={"Date": None, "Creator": None})
+
+
+def main() -> None:
+    draw(publish.PAGE.read_text("utf-8"), CHART)
+    print(f"Wrote {CHART}")
+
+
+if __name__ == "__main__":
+    main()
