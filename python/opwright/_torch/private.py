@@ -217,7 +217,7 @@ def place_in_checkpoint(tensor: torch.Tensor) -> int:
 def own_state_of(module: Module, prefix: str) -> dict[str, Any]:
     """Its entries of a state dict, without those of its children."""
     state: dict[str, Any] = {}
-    module._save_to_state_dict(state, prefix, False)  # type: ignore[no-untyped-call]
+    module._save_to_state_dict(state, prefix, False)
     return state
 
 
