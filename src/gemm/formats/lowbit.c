@@ -20,11 +20,13 @@ static ow_lowbit_product product_of(const ow_gemm_task *task) {
 /* ---- The matrix ---- */
 
 static void plan_lowbit(ow_gemm_plan *plan, const ow_gemm *gemm, const ow_cpu *cpu) {
+    enum { MIN_GEMV_BYTES = 128 << 10 }; /* of a task, whose streams start unprefetched */
     const int64_t n = gemm->weights.n, k = gemm->weights.k;
     const ow_lowbit_tiling *gemv = &plan->tiling[0].lowbit;
     ow_lowbit_plan(&plan->tiling[0].lowbit, ow_min(plan->mc, OW_LOWBIT_FEW_ROWS), n, k, cpu);
     adopt_tiling(plan, &plan->tiling[0],
                  gemv->has_many_streams ? "lowbit_few_rows" : "lowbit_few_rows_one_stream");
+    plan->tiling[0].min_nc = MIN_GEMV_BYTES / ow_max(gemm->weights.n_stride, 1);
     if (plan->mc > OW_LOWBIT_FEW_ROWS) {
         ow_lowbit_plan(&plan->tiling[1].lowbit, plan->mc, n, k, cpu);
         adopt_tiling(plan, &plan->tiling[1], "lowbit_blocked");
