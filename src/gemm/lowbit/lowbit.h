@@ -89,7 +89,7 @@ static inline ow_lowbit_row_scratch ow_lowbit_lay_out_row(ow_arena *arena, int64
 
 typedef struct ow_lowbit_scratch {
     ow_floats totals;
-    char *expanded; /* a tile's panels, `expanded_stride` apart */
+    char *expanded; /* a tile's panels, with `expanded_stride` bytes for each */
     int64_t expanded_stride;
 } ow_lowbit_scratch;
 

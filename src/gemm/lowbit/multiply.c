@@ -70,19 +70,21 @@ static ow_lowbit_matrix expanded_matrix(const ow_lowbit_matrix *matrix) {
 
 static void expand(const task *t, ow_lowbit_tile *tile, const ow_lowbit_matrix *bytes) {
     const ow_lowbit_tier *tier = t->product->tiling->tier;
+    const bool is_narrow = t->product->is_narrow;
+    const int64_t panel_stride = is_narrow ? OW_LOWBIT_LINE : t->scratch.expanded_stride;
+    const int64_t line_stride = OW_LOWBIT_LINE * (is_narrow ? tile->panels : 1);
     for (int p = 0; p < tile->panels; p++) {
         const ow_lowbit_cursor from = {tile->b.prefix + p * tile->b_stride,
                                        tile->b.codes + p * tile->b_stride, tile->b.left};
-        tier->expand(t->scratch.expanded + p * t->scratch.expanded_stride, tile->matrix, from,
-                     tile->depth, t->product->is_narrow ? tier->offset : 128);
+        tier->expand(t->scratch.expanded + p * panel_stride, line_stride, tile->matrix, from,
+                     tile->depth, is_narrow ? tier->offset : 128);
     }
     tile->matrix = bytes;
     tile->b = ow_lowbit_cursor_at(bytes, t->scratch.expanded, 0);
-    tile->b_stride = t->scratch.expanded_stride;
+    tile->b_stride = panel_stride;
 }
 
-/* The tiles of a slice share the prefetching of the one that follows it: of the next panels, of the
- * next k, or of the next task. */
+/* Where the next slice starts: that of the next panels, of the next k, or of the next task. */
 static uintptr_t next_slice(const task *t, int64_t next_p, int64_t k, int64_t next_k) {
     const ow_lowbit_matrix *matrix = &t->product->matrix;
     if (next_p == t->panels) {
@@ -93,21 +95,26 @@ static uintptr_t next_slice(const task *t, int64_t next_p, int64_t k, int64_t ne
     return (uintptr_t)t->b + (uintptr_t)(next_p * matrix->panel_bytes + within);
 }
 
-/* One slice of some panels, from the top of the block down. */
+/* One slice of some panels, from the top of the block down. The first tiles share the prefetching
+ * of the next slice: so many that memory keeps up, and the others are spared the instructions. */
 static void multiply_tiles(const task *t, ow_lowbit_tile *tile, row_split split, int64_t k) {
+    enum { PREFETCHING_TILES = 8 };
     const ow_lowbit_product *product = t->product;
     const ow_lowbit_tier *tier = product->tiling->tier;
     const int64_t runs_before = k >> __builtin_ctzll((uint64_t)product->run);
     const int64_t bytes_before = k * product->a_size + runs_before * (int64_t)sizeof(ow_lowbit_run);
+    const int prefetching = (int)ow_min(split.count, PREFETCHING_TILES);
+    const int64_t advance = ow_ceil_div(product->matrix.panel_bytes,
+                                        prefetching * product->matrix.depth / OW_LOWBIT_MIN_BLOCK);
     const char *a = t->a;
     for (int i = 0; i < split.count; i++) {
+        tile->prefetch.advance = i < prefetching ? advance : 0;
         tile->rows = height_of(split, i);
         tile->a = a + tile->rows * bytes_before;
         (product->is_narrow ? tier->gemm_narrow : tier->gemm_wide)(tile);
         a += tile->rows * product->row_bytes;
         tile->totals += tile->rows * tile->totals_stride;
-        tile->prefetch.address +=
-            (uintptr_t)(tile->prefetch.advance * tile->depth / OW_LOWBIT_MIN_BLOCK);
+        tile->prefetch.address += (uintptr_t)(advance * tile->depth / OW_LOWBIT_MIN_BLOCK);
     }
 }
 
@@ -116,17 +123,13 @@ static void gemm(const task *t) {
     const ow_lowbit_matrix *matrix = &product->matrix, bytes = expanded_matrix(matrix);
     const ow_lowbit_tier *tier = product->tiling->tier;
     const row_split split = split_rows(t->rows, tier->mr);
-    const int64_t advance =
-        ow_ceil_div(matrix->panel_bytes, split.count * matrix->depth / OW_LOWBIT_MIN_BLOCK);
     for (int64_t k = 0; k < matrix->depth; k += product->tiling->kc) {
         const int64_t depth = ow_min(product->tiling->kc, matrix->depth - k);
         for (int64_t p = 0; p < t->panels;) {
             ow_lowbit_tile tile = top_tile(t, p, k, depth);
             tile.panels = t->panels - p >= tier->panels ? tier->panels : 1;
-            tile.prefetch =
-                (ow_lowbit_prefetch){.address = next_slice(t, p + tile.panels, k, k + depth),
-                                     .gap = matrix->panel_bytes,
-                                     .advance = advance};
+            tile.prefetch.address = next_slice(t, p + tile.panels, k, k + depth);
+            tile.prefetch.gap = matrix->panel_bytes;
             if (matrix->header.kind == OW_LOWBIT_U4)
                 expand(t, &tile, &bytes);
             multiply_tiles(t, &tile, split, k);

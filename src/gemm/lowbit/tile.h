@@ -29,9 +29,9 @@ typedef struct ow_lowbit_run {
     int16_t sums[2]; /* -sum(q) over the first two of every four k, and over the other two */
 } ow_lowbit_run;
 
-/* A GEMV prefetches its own streams. A single one goes through `mask`, which can thin that out. For
- * every 16 k, a blocked kernel prefetches two lines at address + p * gap for each of its panels,
- * and then adds `advance` to the address. */
+/* A GEMV prefetches its own streams. A single one goes through `mask`, which can thin that out.
+ * Unless `advance` is 0, a blocked kernel prefetches two lines at address + p * gap for each of its
+ * panels and every 16 k, and then adds `advance` to the address. */
 typedef struct ow_lowbit_prefetch {
     uintptr_t mask, address;
     int64_t gap, advance;
@@ -63,12 +63,12 @@ typedef struct ow_lowbit_tier {
     int wide_size;  /* bytes of A per k with other weights. 2: int16, in the order 0, 2, 1, 3 */
 
     /* Turns `depth` k of a u4 panel into a u8 one, with float32 scales for each scale block and
-     * `offset` for every zero. */
-    void (*expand)(char *to, const ow_lowbit_matrix *matrix, ow_lowbit_cursor from, int64_t depth,
-                   int offset);
+     * `offset` for every zero. Its lines, those of scales too, lie `line_stride` apart. */
+    void (*expand)(char *to, int64_t line_stride, const ow_lowbit_matrix *matrix,
+                   ow_lowbit_cursor from, int64_t depth, int offset);
 
     ow_lowbit_micro_kernel *gemv;        /* few rows times narrow u4 or any u8, in place */
-    ow_lowbit_micro_kernel *gemm_narrow; /* mr rows times what `expand` made of narrow weights */
+    ow_lowbit_micro_kernel *gemm_narrow; /* mr rows times expanded panels, whose lines alternate */
     ow_lowbit_micro_kernel *gemm_wide;   /* mr rows times any u8 */
 } ow_lowbit_tier;
 

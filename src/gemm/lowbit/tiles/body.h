@@ -26,8 +26,8 @@ enum { MAX_ACCUMULATORS = MR * TILE_PANELS * PANEL_VECTORS + MAX_VECTORS };
 
 /* ---- Expanding ---- */
 
-static void expand(char *to, const ow_lowbit_matrix *given, ow_lowbit_cursor from, int64_t depth,
-                   int offset) {
+static void expand(char *to, int64_t line_stride, const ow_lowbit_matrix *given,
+                   ow_lowbit_cursor from, int64_t depth, int offset) {
     const ow_lowbit_matrix matrix = *given; /* a copy, which the stores below cannot alias */
     const vi table = table_of(&matrix, offset);
     for (; depth > 0; depth -= matrix.scale_block) {
@@ -35,22 +35,25 @@ static void expand(char *to, const ow_lowbit_matrix *given, ow_lowbit_cursor fro
         vu shifts[PANEL_VECTORS]; /* offset - zero, in each byte */
         ow_lowbit_cursor_enter(&from, matrix.prefix_bytes, matrix.group_depth, length);
         OW_UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++, to += sizeof(vf)) {
+        for (int v = 0; v < PANEL_VECTORS; v++) {
             const char *zeros = from.prefix + matrix.scale_bytes + v * VF_LANES;
-            shifts[v] =
-                (vu)(offset - (matrix.header.has_zero ? vi_load_uint8(zeros) : vi_splat(8)));
-            shifts[v] *= 0x01010101;
-            vf_store(to, OPW_FLOAT32, load_scales(from.prefix, 0, v, matrix.header.scale_type));
+            const vi zero = matrix.header.has_zero ? vi_load_uint8(zeros) : vi_splat(8);
+            shifts[v] = (vu)(offset - zero) * 0x01010101;
+            vf_store(to + v * sizeof(vf), OPW_FLOAT32,
+                     load_scales(from.prefix, 0, v, matrix.header.scale_type));
         }
-        for (int64_t k = 0; k < length; k += 8, from.codes += OW_LOWBIT_LINE) {
+        to += line_stride;
+        for (int64_t k = 0; k < length; k += 8) {
             OW_UNROLL
-            for (int i = 0; i < 2 * PANEL_VECTORS; i++, to += sizeof(vi)) {
-                const int v = i % PANEL_VECTORS;
-                const vi codes =
-                    nibbles_of(vi_load(from.codes + v * sizeof(vi)), i / PANEL_VECTORS);
-                vi_store(to, matrix.header.has_table ? vi_look_up(table, codes)
-                                                     : (vi)((vu)codes + shifts[v]));
+            for (int i = 0; i < 2 * PANEL_VECTORS; i++) {
+                const int v = i / 2, half = i % 2;
+                const vi codes = nibbles_of(vi_load(from.codes + v * sizeof(vi)), half);
+                vi_store(to + half * line_stride + v * sizeof(vi),
+                         matrix.header.has_table ? vi_look_up(table, codes)
+                                                 : (vi)((vu)codes + shifts[v]));
             }
+            from.codes += OW_LOWBIT_LINE;
+            to += 2 * line_stride;
         }
     }
 }
@@ -70,6 +73,10 @@ OW_INLINE void pin(vi *acc, shape s) {
 
 OW_INLINE int64_t step_bytes(shape s) {
     return OW_LOWBIT_MIN_BLOCK * (s.from == BYTES ? WIDE_SIZE : 1);
+}
+
+OW_INLINE int64_t line_stride(shape s) {
+    return OW_LOWBIT_LINE * (s.from == EXPANDED ? s.vectors / PANEL_VECTORS : 1);
 }
 
 /* `zeros` are those of the first panel, or NULL for the default. */
@@ -151,12 +158,12 @@ OW_INLINE const ow_lowbit_run *sum_run(vi *acc, shape s, ow_lowbit_tile *tile, c
         begin_runs(acc, s, tile, NULL);
     tile->a = (const char *)(runs + s.rows);
     do {
-        if (!s.is_gemv)
+        if (!s.is_gemv && tile->prefetch.advance)
             prefetch_next_slice(&tile->prefetch, s.vectors / PANEL_VECTORS);
         OW_UNROLL
         for (int i = 0; i < lines; i++) {
             const int32_t *words = (const int32_t *)tile->a + i * words_per_line(s);
-            const char *line = tile->b.codes + i * OW_LOWBIT_LINE;
+            const char *line = tile->b.codes + i * line_stride(s);
             if (s.is_gemv && (s.rows > 1 || s.vectors == PANEL_VECTORS))
                 prefetch_streams(tile, line, s.vectors / PANEL_VECTORS);
             if (s.rows == 1)
@@ -166,7 +173,7 @@ OW_INLINE const ow_lowbit_run *sum_run(vi *acc, shape s, ow_lowbit_tile *tile, c
             pin(acc, s);
         }
         tile->a = ow_stride_on(tile->a, s.rows * step_bytes(s));
-        tile->b.codes = ow_stride_on(tile->b.codes, lines * OW_LOWBIT_LINE);
+        tile->b.codes = ow_stride_on(tile->b.codes, lines * line_stride(s));
     } while ((depth -= OW_LOWBIT_MIN_BLOCK) > 0);
     return runs;
 }
@@ -236,11 +243,13 @@ OW_INLINE void multiply_tile(const ow_lowbit_tile *given, shape s) {
     vf totals[MAX_ACCUMULATORS];
     vi earlier_runs[MAX_ACCUMULATORS];
     load_totals(totals, given, s.rows, s.vectors);
-    if (s.from == EXPANDED)
+    if (s.from == EXPANDED) {
         tile.b.codes = tile.b.prefix;
+        tile.b_stride = OW_LOWBIT_LINE;
+    }
     do {
         if (s.from == EXPANDED)
-            tile.b = (ow_lowbit_cursor){tile.b.codes, tile.b.codes + OW_LOWBIT_LINE, 0};
+            tile.b = (ow_lowbit_cursor){tile.b.codes, tile.b.codes + line_stride(s), 0};
         else
             ow_lowbit_cursor_enter(&tile.b, matrix->prefix_bytes, matrix->group_depth, block);
         if (s.is_gemv)
