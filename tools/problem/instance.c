@@ -138,8 +138,13 @@ static opw_status make_tensor(instance *self, int index, bool is_packed) {
     rng source = {how->seed * OW_MAX_TENSORS + (uint64_t)index};
     source.state = rng_bits(&source);
     self->args.value[index].tensor = &self->tensor[index].tensor;
-    if (tensor_test_data_of(param)->groups_of)
-        return groups_fill(filled, param, how, &source);
+    if (tensor_test_data_of(param)->groups_of) {
+        /* A recipe's constant codes try the range of integers. In a float sum, equal terms only
+         * make all roundings lean the same way. */
+        const recipe uniform = recipe_default(how->seed);
+        return groups_fill(filled, param, groups_multiply_integers(self->source) ? how : &uniform,
+                           &source);
+    }
     how->fill(filled->tensor.data, (int64_t)filled->bytes / ow_dtype_size(spec->dtype), spec->dtype,
               param, &source);
     opw_status status = write_values(filled, param, op->info.name, &source);
