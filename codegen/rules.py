@@ -19,6 +19,7 @@ OPTIONAL = (
     "infer",
     "check",
     "checks_floats",
+    "describe",
     "cost",
     "signature",
 )
@@ -42,7 +43,7 @@ def read_shared_fields(op: Op, fields: dict[str, Value]) -> None:
         op.flushes = fields["flushes"].choice(("results", "all"), "a kind of subnormals")
     if "checks_floats" in fields:
         op.checks_floats = fields["checks_floats"].boolean()
-    for hook in ("infer", "check"):
+    for hook in ("infer", "check", "describe"):
         if hook in fields:
             setattr(op, hook, names.identifier(fields[hook]))
     if "limits" in fields:

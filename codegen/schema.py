@@ -123,6 +123,7 @@ class Op:
     checks_floats: bool = False
     infer: str | None = None
     check: str | None = None
+    describe: str | None = None
     unit: str = "none"
     operations: str | None = None  # a C expression
     bench: Bench | None = None

@@ -153,6 +153,7 @@ def c_op_fields(op: Op, family: Family) -> str:
         call_order=f"(const uint8_t[]){{{call_order}}}",
         infer=op.infer,
         check=op.check,
+        describe=op.describe,
         checks_floats=op.checks_floats and "true",
         plan=f"ow_{op.stem}_plan",
         flushes=op.flushes and f"OW_FLUSHES_{op.flushes.upper()}",

@@ -66,4 +66,6 @@ void ow_text_add_call(ow_text *text, const ow_call *call) {
             !ow_call_is_cuda(call))
             add_indices(text, &call->tensor[i]);
     }
+    if (op->describe)
+        op->describe(call, text);
 }

@@ -5,7 +5,7 @@
 
 #include <opwright/by_name.h>
 
-#include "base/base.h"
+#include "base/text.h"
 
 /* The generator holds declarations to these. */
 enum { OW_MAX_TENSORS = 48, OW_MAX_ATTRS = 16, OW_MAX_SYMBOLS = 16 };
@@ -80,6 +80,8 @@ typedef struct ow_op {
      * dtypes, and floats only with `checks_floats`. */
     opw_status (*check)(const ow_call *call);
     bool checks_floats;
+    /* Optional: adds the words of a problem line that lie in the data of checked inputs. */
+    void (*describe)(const ow_call *call, ow_text *text);
     /* Chooses kernel, tiling and workspace from plan->call, whose data must not be read. */
     void (*plan)(opw_plan *plan);
     ow_flushing flushes;

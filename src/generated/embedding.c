@@ -146,8 +146,8 @@ const ow_op ow_group_embedding_op = {
     .params = group_embedding_params, .args_size = sizeof(opw_group_embedding_args),
     .data_type = &group_embedding_params[4], .symbols = (const ow_symbol[]){{"V", INT64_MAX}, {"width", INT64_MAX}},
     .symbol_count = 2, .call_order = (const uint8_t[]){0, 1, 3, 4, 5}, .check = ow_group_embedding_check,
-    .plan = ow_group_embedding_plan, .run = ow_group_embedding_run, .reference = ow_group_embedding_reference,
-    .operations = group_embedding_operations,
+    .describe = ow_group_embedding_describe, .plan = ow_group_embedding_plan, .run = ow_group_embedding_run,
+    .reference = ow_group_embedding_reference, .operations = group_embedding_operations,
     .names = (const ow_name[OW_EMBEDDING_NAME_COUNT]){
         [OW_EMBEDDING_ids].param = 1, [OW_EMBEDDING_packed].param = 2, [OW_EMBEDDING_out].param = 3,
         [OW_EMBEDDING_embedding_dim].param = 4, [OW_EMBEDDING_out_dtype].param = 5, [OW_EMBEDDING_scale].param = 6,

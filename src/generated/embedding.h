@@ -81,6 +81,7 @@ extern const ow_op ow_group_embedding_op;
 opw_status ow_embedding_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_embedding_check(const ow_call *call);
 opw_status ow_group_embedding_check(const ow_call *call);
+void ow_group_embedding_describe(const ow_call *call, ow_text *text);
 
 void ow_embedding_plan(opw_plan *plan);
 void ow_embedding_run(const opw_plan *plan, const ow_call *call, const ow_team *team);

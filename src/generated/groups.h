@@ -138,6 +138,8 @@ opw_status ow_pack_groups_check(const ow_call *call);
 opw_status ow_unpack_group_tensors_check(const ow_call *call);
 opw_status ow_group_linear_check(const ow_call *call);
 opw_status ow_group_linear_grad_check(const ow_call *call);
+void ow_unpack_group_tensors_describe(const ow_call *call, ow_text *text);
+void ow_group_linear_describe(const ow_call *call, ow_text *text);
 
 void ow_pack_groups_plan(opw_plan *plan);
 void ow_pack_groups_run(const opw_plan *plan, const ow_call *call, const ow_team *team);

@@ -1116,8 +1116,8 @@ const ow_op ow_group_moe_experts_op = {
     .data_type = &group_moe_experts_params[0],
     .symbols = (const ow_symbol[]){{"T", INT64_MAX}, {"H", 16777216}, {"k", INT64_MAX}, {"E", 16777216}, {"N", 16777216}, {"gate_up_width", INT64_MAX}, {"down_width", INT64_MAX}},
     .symbol_count = 7, .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 5, 6, 9, 10, 11, 12, 13, 14, 15},
-    .infer = ow_group_moe_experts_infer, .check = ow_group_moe_experts_check, .plan = ow_group_moe_experts_plan,
-    .run = ow_group_moe_experts_run, .reference = ow_group_moe_experts_reference,
+    .infer = ow_group_moe_experts_infer, .check = ow_group_moe_experts_check, .describe = ow_group_moe_experts_describe,
+    .plan = ow_group_moe_experts_plan, .run = ow_group_moe_experts_run, .reference = ow_group_moe_experts_reference,
     .operations = group_moe_experts_operations,
     .names = (const ow_name[OW_MOE_NAME_COUNT]){
         [OW_MOE_x].param = 1, [OW_MOE_top_k_index].param = 2, [OW_MOE_top_k_weights].param = 3,
@@ -1217,9 +1217,9 @@ const ow_op ow_group_moe_experts_grad_op = {
     .data_type = &group_moe_experts_grad_params[0],
     .symbols = (const ow_symbol[]){{"T", INT64_MAX}, {"H", 16777216}, {"k", INT64_MAX}, {"E", 16777216}, {"N", 16777216}, {"gate_up_width", INT64_MAX}, {"down_width", INT64_MAX}},
     .symbol_count = 7, .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 7, 8, 5, 6, 13, 14, 15, 16, 17, 18},
-    .infer = ow_group_moe_experts_infer, .check = ow_group_moe_experts_check, .plan = ow_group_moe_experts_grad_plan,
-    .run = ow_group_moe_experts_grad_run, .reference = ow_group_moe_experts_grad_reference,
-    .operations = group_moe_experts_grad_operations,
+    .infer = ow_group_moe_experts_infer, .check = ow_group_moe_experts_check, .describe = ow_group_moe_experts_describe,
+    .plan = ow_group_moe_experts_grad_plan, .run = ow_group_moe_experts_grad_run,
+    .reference = ow_group_moe_experts_grad_reference, .operations = group_moe_experts_grad_operations,
     .names = (const ow_name[OW_MOE_NAME_COUNT]){
         [OW_MOE_x].param = 1, [OW_MOE_top_k_index].param = 2, [OW_MOE_top_k_weights].param = 3,
         [OW_MOE_gate_up_proj].param = 4, [OW_MOE_down_proj].param = 5, [OW_MOE_gate_up_bias].param = 6,

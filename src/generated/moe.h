@@ -647,6 +647,7 @@ opw_status ow_quant_moe_experts_check(const ow_call *call);
 opw_status ow_group_moe_experts_check(const ow_call *call);
 opw_status ow_grouped_matmul_check(const ow_call *call);
 opw_status ow_grouped_matmul_grad_check(const ow_call *call);
+void ow_group_moe_experts_describe(const ow_call *call, ow_text *text);
 
 void ow_moe_gate_plan(opw_plan *plan);
 void ow_moe_gate_run(const opw_plan *plan, const ow_call *call, const ow_team *team);

@@ -54,6 +54,21 @@ def test_verbose_lines_replay():
     assert (one["call"], one["threads"]) == (calls[1], 1)
 
 
+def test_a_verbose_line_keeps_the_layout_of_low_bit_weights():
+    log = run_python(
+        """
+        import numpy as np, opwright as opw
+        codes, scale = np.ones((5, 40), np.uint8), np.ones((5, 3), np.float16)
+        packed = opw.pack_groups(codes, scale, kind="e4m3", group_size=16, order=np.arange(40))
+        opw.group_linear(np.ones((2, 40), np.float32), packed)
+        """,
+        env={"OPWRIGHT_VERBOSE": "1"},
+    ).stderr.splitlines()[-1]
+    (result,) = results("--replay", log)
+    assert result["call"].endswith(" packed=e4m3-g16-float16-order")
+    assert result["call"] in log
+
+
 def test_batch_files_as_people_save_them(tmp_path):
     batch = tmp_path / "batch.txt"
     batch.write_bytes(

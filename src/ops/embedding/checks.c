@@ -36,3 +36,7 @@ opw_status ow_group_embedding_check(const ow_call *call) {
     OW_TRY(ow_lowbit_check(op.packed, op.embedding_dim, "`embedding_dim`", name, "packed"));
     return ow_ids_check(op.ids, 0, op.V - 1, name, "ids");
 }
+
+void ow_group_embedding_describe(const ow_call *call, ow_text *text) {
+    ow_lowbit_add_layout(text, call, ow_group_embedding_operands(call).packed);
+}

@@ -71,6 +71,7 @@ ops:
     signature: [ids, packed, "*", embedding_dim, out_dtype, scale]
     data_type: out_dtype
     check: ow_group_embedding_check
+    describe: ow_group_embedding_describe
     cost: {operations: numel(ids) * embedding_dim}
     bench:
       params: [..., V, embedding_dim]

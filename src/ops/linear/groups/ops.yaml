@@ -34,6 +34,7 @@ ops:
     data_type: x
     limits: {n: 2147483647, k: 2147483647}
     check: ow_group_linear_check
+    describe: ow_group_linear_describe
     cost: {unit: int8, operations: 2 * numel(x) * n}
     bench:
       params: [..., n, k]
@@ -68,6 +69,7 @@ ops:
       tolerance: {x_grad: *sums, bias_grad: 1.0e-12}
       data_type: x
       check: ow_group_linear_grad_check
+      describe: ow_group_linear_describe
       cost: {unit: float32, operations: 2 * numel(x) * n}
       bench:
         params: [..., n, k]

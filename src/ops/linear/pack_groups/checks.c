@@ -193,6 +193,10 @@ opw_status ow_unpack_group_tensors_check(const ow_call *call) {
                    opw_dtype_name(ow_lowbit_scale_dtype(&header)));
 }
 
+void ow_unpack_group_tensors_describe(const ow_call *call, ow_text *text) {
+    ow_lowbit_add_layout(text, call, ow_unpack_group_tensors_operands(call).packed);
+}
+
 opw_status opw_groups_layout_of(const opw_tensor *packed, opw_groups_layout *layout) {
     static const char op[] = "unpack_groups";
     if (!packed || !layout)

@@ -124,6 +124,7 @@ ops:
     data_type: packed
     infer: ow_unpack_group_tensors_infer
     check: ow_unpack_group_tensors_check
+    describe: ow_unpack_group_tensors_describe
     bench:
       params: [n, in_features]
       small: 37 80 kind=u4 group_size=32 scale_dtype=float32

@@ -169,3 +169,8 @@ opw_status ow_group_moe_experts_check(const ow_call *call) {
                            op, "down_proj"));
     return check_routes(call, required(call, OW_MOE_top_k_index), up->shape[0]);
 }
+
+void ow_group_moe_experts_describe(const ow_call *call, ow_text *text) {
+    ow_lowbit_add_layout(text, call, required(call, OW_MOE_gate_up_proj));
+    ow_lowbit_add_layout(text, call, required(call, OW_MOE_down_proj));
+}

@@ -189,6 +189,7 @@ ops:
     limits: {E: 16777216, N: 16777216, H: 16777216}
     infer: ow_group_moe_experts_infer
     check: ow_group_moe_experts_check
+    describe: ow_group_moe_experts_describe
     cost: {unit: int8, operations: 3 * T * k * H * N}
     bench:
       params: []
@@ -218,6 +219,7 @@ ops:
       data_type: x
       infer: ow_group_moe_experts_infer
       check: ow_group_moe_experts_check
+      describe: ow_group_moe_experts_describe
       cost: {unit: float32, operations: 3 * T * k * H * N}
       bench:
         params: []
