@@ -27,7 +27,14 @@ LOADING = "transformers.core_model_loading"
 
 # What fails without each name. The features are those of hf_missing_names.py.
 DISABLED = {
-    "torch._C:_AutoDispatchBelowAutograd": {"autograd", "autocast", "cache", "moe", "calibration"},
+    "torch._C:_AutoDispatchBelowAutograd": {
+        "autograd",
+        "autocast",
+        "cache",
+        "moe",
+        "calibration",
+        "command",
+    },
     "torch._C:_ExcludeDispatchKeyGuard": {"autocast"},
     "torch._C:_current_graph_task_id": {"cache", "moe", "mixers"},
     "torch._C:_is_fwd_grad_enabled": {"moe"},
