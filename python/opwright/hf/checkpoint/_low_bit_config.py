@@ -24,6 +24,8 @@ from opwright.hf.checkpoint._renaming import (
 )
 from opwright.hf.layers import _experts
 
+_NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
+
 # ---- Groups of layers ----
 
 
@@ -60,19 +62,20 @@ def _pattern_for(layers: list[str], base_model: str) -> str:
     `AutoModel` opens a task model's checkpoint and the reverse, so the base model's prefix is
     optional.
     """
-    numbers: dict[tuple[str, str], dict[str, None]] = {}
-    for layer in layers:
-        layer = layer.removeprefix(f"{base_model}.")
-        before, number, after = [*re.split(r"(?<![^.])(\d+)(?![^.])", layer, maxsplit=1), "", ""][
-            :3
-        ]
-        numbers.setdefault((before, after), {})[number] = None
-    families = [
-        re.escape(before) + f"({'|'.join(own)})" * ("" not in own) + re.escape(after)
-        for (before, after), own in numbers.items()
-    ]
+    numbers: dict[tuple[str, str], list[str]] = {}  # by what is before and after the first number
+    for layer in dict.fromkeys(layer.removeprefix(f"{base_model}.") for layer in layers):
+        before, number, after = [*_NUMBER.split(layer, maxsplit=1), "", ""][:3]
+        numbers.setdefault((before, after), []).append(number)
+    endings: dict[str, list[str]] = {}
+    for (before, after), own in numbers.items():
+        endings.setdefault(re.escape(before) + _one_of(own), []).append(re.escape(after))
+    families = [start + _one_of(own) for start, own in endings.items()]
     prefix = f"({re.escape(base_model)}\\.)?" if base_model else ""
-    return f"{prefix}({'|'.join(families)})$".replace(r"\*", r"\d+")
+    return f"{prefix}{_one_of(families)}$".replace(r"\*", r"\d+")
+
+
+def _one_of(patterns: list[str]) -> str:
+    return f"({'|'.join(patterns)})" if patterns[1:] else patterns[0]
 
 
 def format_of(groups: list[dict[str, Any]]) -> str:
