@@ -275,8 +275,8 @@ OW_INLINE void read_row(float *w, const ow_lowbit_matrix *matrix, const char *pa
     const char *at = packed + matrix->panels_at + j / COLUMNS * matrix->panel_bytes;
     for (int64_t c = 0; c < k;) {
         const float scale = scale_of(header, at, column);
-        const float zero =
-            header->has_zero ? (uint8_t)at[matrix->scale_bytes + column] : default_zero(header);
+        const float zero = (float)(header->has_zero ? (uint8_t)at[matrix->scale_bytes + column]
+                                                    : default_zero(header));
         const int64_t end = ow_min(c + matrix->group_depth, k);
         for (at += matrix->prefix_bytes; c < end; c += OW_LOWBIT_MIN_BLOCK) {
             float values[OW_LOWBIT_MIN_BLOCK];

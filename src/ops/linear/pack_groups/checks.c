@@ -100,6 +100,7 @@ static bool breaks(bit_rule rule, const char *element, int64_t size) {
 /* For dense rows. Each rule shows in an element's top byte, so this loop, which compilers
  * vectorise, clears all rows but those with huge values. */
 static bool surely_keeps(bit_rule rule, const char *row, int64_t count, int64_t size) {
+    OW_ASSUME(size > 0);
     const int shift = 8 * (int)(size - 1);
     const uint8_t mask = (uint8_t)(rule.mask >> shift);
     uint8_t most = 0;
