@@ -19,6 +19,8 @@ from opwright.nn import GroupEmbedding, GroupLinear
 from support import assert_identical
 
 SIZES = {"intermediate_size": 64, "num_hidden_layers": 1}
+IS_OLD = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
+renames = pytest.mark.skipif(IS_OLD, reason="it casts no scales that it renames, and then raises")
 
 
 def saved(folder, kind, sizes=SIZES, **formats):
@@ -125,7 +127,16 @@ def test_the_packed_words_are_those_of_the_format():
 # ---- Families and ties ----
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "gpt_neox", "llava", "bert", "nomic_bert", "bart"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "qwen2",
+        "bert",
+        "nomic_bert",
+        "bart",
+        *(pytest.param(k, marks=renames) for k in ("gpt_neox", "llava")),
+    ],
+)
 def test_families_with_other_names_and_ties(kind, tmp_path):
     model, exact = saved(tmp_path, kind, {})
     assert_we_open(tmp_path, model)
@@ -175,6 +186,7 @@ def test_int8_and_float_layers_beside_low_bit_ones(tmp_path):
     assert_they_open(tmp_path, model, 0.05)  # each rounds the activations in its own way
 
 
+@renames
 def test_a_base_model_is_saved_and_opened_apart(tmp_path):
     model, exact = saved(tmp_path / "whole", "llama")
     model.model.save_pretrained(tmp_path / "base")
@@ -184,6 +196,7 @@ def test_a_base_model_is_saved_and_opened_apart(tmp_path):
         torch.testing.assert_close(theirs(tokens())[0], exact.model(tokens())[0])
 
 
+@pytest.mark.skipif(IS_OLD, reason="it dequantizes each layer by its own scheme")
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 def test_dequantizing_with_one_scheme_for_all_raises(tmp_path):
     model, _ = saved(tmp_path, "qwen2", SIZES | {"hidden_size": 64})

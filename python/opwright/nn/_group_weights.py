@@ -197,7 +197,7 @@ class HoldsGroups(Quantized):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """It stays in this process, so nothing need be unpacked."""
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(torch.nn.Module.__getstate__(self), memo))  # type: ignore[no-untyped-call]
+        twin.__setstate__(copy.deepcopy(torch.nn.Module.__getstate__(self), memo))
         return twin
 
     def __getstate__(self) -> dict[str, Any]:

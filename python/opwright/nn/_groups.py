@@ -90,8 +90,8 @@ class Groups:
         )
         if not scale.is_meta and scale.isnan().any():
             raise ValueError("weights that hold NaN or infinity cannot be quantized")
-        zero = None if symmetric else zero
-        return cls(codes, scale, f"u{bits}", group_size, weight.shape[1], zero)
+        zeros = None if symmetric else zero
+        return cls(codes, scale, f"u{bits}", group_size, weight.shape[1], zeros)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return dequantize(self.pack(), self.in_features, dtype)

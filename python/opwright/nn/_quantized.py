@@ -35,7 +35,7 @@ class Quantized(CheckedLoad):
         Unpacked codes would not follow when either side loads a state dict, and would be freed
         before a spawned process has mapped them.
         """
-        return object.__new__, (type(self),), Module.__getstate__(self)  # type: ignore[no-untyped-call]
+        return object.__new__, (type(self),), Module.__getstate__(self)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))

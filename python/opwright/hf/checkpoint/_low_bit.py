@@ -63,7 +63,7 @@ class Weight:
 
 def declared_ties(model: Any) -> dict[str, str]:
     """What transformers would tie in a new model with this config: the source of each weight."""
-    ties = {}
+    ties: dict[str, str] = {}
     for name, part in model.named_modules(remove_duplicate=False):
         if isinstance(part, PreTrainedModel) and getattr(part.config, "tie_word_embeddings", False):
             prefix, own = f"{name}." if name else "", transformers_private.class_ties_of(part)
@@ -146,7 +146,7 @@ def stored_tensors(
     model: Any, weights: dict[str, Weight], entries: dict[str, Entries]
 ) -> dict[str, Tensor]:
     """It uses up `entries`, so that the codes are not held twice."""
-    stored = {}
+    stored: dict[str, Tensor] = {}
     for weight, places in _places(model, [weights[key] for key in entries]).items():
         own = entries.pop(weight.key)
         for key, rows in places.items():

@@ -83,7 +83,7 @@ def format_of(groups: list[dict[str, Any]]) -> str:
     formats = {group["format"] for group in groups if not _cannot_be_packed(group)}
     if len(formats) > 1:
         return "mixed-precision"
-    return formats.pop() if formats else groups[0]["format"]
+    return str(formats.pop() if formats else groups[0]["format"])
 
 
 def _cannot_be_packed(group: dict[str, Any]) -> bool:

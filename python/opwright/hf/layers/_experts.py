@@ -324,7 +324,8 @@ class GroupExperts(HoldsGroups, Replacement, kind="group_experts"):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         routes = hidden_states, top_k_index, top_k_weights
         stacks = (getattr(self, buffer_for(name)) for name in weight_names(self))
-        options = _options(self, *_biases(self)) | {"activations": self.activations}
+        options = _options(self, *_biases(self))
+        options["activations"] = self.activations
         with _without_autocast():
             return opwright.group_moe_experts(*routes, *stacks, **options)
 
