@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ _FP4 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12  # twice E2M1's v
 
 @dataclass(frozen=True)
 class Format:
-    kind: str
+    kind: Literal["u4", "u8", "e4m3"]
     group_size: int
     has_zero: bool = False
     is_fp4: bool = False

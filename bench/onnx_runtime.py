@@ -90,7 +90,7 @@ def of_low_bit(w: Weights, accuracy_level: int, *, cold: bool) -> Layers:
     if w.zero is not None:
         tensors["zero"] = two_a_byte(w.zero) if bits == 4 else w.zero
     sizes = {"N": n, "K": k, "bits": bits, "block_size": size, "accuracy_level": accuracy_level}
-    count, constants, nodes = copy_count(w.packed, cold=cold), {}, []
+    count, constants, nodes = copy_count(w.packed, cold=cold), dict[str, Any](), []
     for i in range(count):
         own = {f"{name}{i}": np.roll(t.numpy(), i) for name, t in tensors.items()}  # as above
         constants |= own
