@@ -76,8 +76,9 @@ def accelerate(
         tokenizer: For that text. By default, the one that was saved with the model.
         smoothing: For W8A8, how much of an outlier moves into the weights, from 0 to 1.
         progress: Whether to show progress bars.
-        group_size: For W4A8, how many 4-bit weights share a scale: a multiple of 16, by default 64.
-            A layer whose inputs it does not divide gets smaller groups.
+        group_size: For W4A8, how many 4-bit weights share a scale: a multiple of 16. By default
+            32 in attention and 64 elsewhere. A layer whose inputs it does not divide gets smaller
+            groups.
     """
     _check_is_model("accelerate", model)
     torch_private.MODULES.check()
@@ -98,7 +99,7 @@ def accelerate(
         if quantize == "w8a8":
             smoothed = job.to_w8a8(smoothing)
         elif quantize == "w4a8":
-            job.to_w4a8(group_size or _recipe.DEFAULT_GROUP_SIZE)
+            job.to_w4a8(group_size)
         else:
             _swap_all(model, found)
     refused = _swap_base_models(model)
@@ -241,7 +242,7 @@ class _Job:
                     _convert.to_int8(model, [name], rescaled, progress=False)
         return smoothed
 
-    def to_w4a8(self, group_size: int) -> None:
+    def to_w4a8(self, group_size: int | None) -> None:
         model, summary, chosen = self.model, self.summary, self._choose()
         has_int8 = any(isinstance(module, QuantLinear | QuantExperts) for module in model.modules())
         if has_int8 and set(chosen) <= set(_roles.heads_of(model)):
@@ -309,10 +310,9 @@ def _path_of(model: torch.nn.Module, refused: dict[torch.nn.Module, str]) -> str
 def _on_module_path(model: torch.nn.Module) -> Iterator[None]:
     """The quantizer watches modules, and a base model's reading would keep their floats alive."""
     with ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, BaseModel):
-                stack.callback(swap, module, BaseModel, {})
-                unswap(module)
+        for base in [module for module in model.modules() if isinstance(module, BaseModel)]:
+            stack.callback(swap, base, BaseModel, {})
+            unswap(base)
         yield
 
 

@@ -9,20 +9,23 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
+from opwright._features import MissingNameError
+from opwright.hf.checkpoint._low_bit_config import reads_experts
 from opwright.hf.layers import _experts
 from opwright.hf.layers._linear import LINEAR
 from opwright.hf.quantize import _roles
 from opwright.hf.quantize._convert import matrices_of
 from opwright.nn import GroupLinear, QuantLinear
 
-DEFAULT_GROUP_SIZE = 64
-
 _GROUP_UNIT = 16  # of which the kernels take multiples
-_HEAD_GROUP_SIZE = 64
+# The inputs of attention have outliers, so small groups gain most there for their bytes.
+_GROUP_SIZE, _ATTENTION_GROUP_SIZE, _HEAD_GROUP_SIZE = 64, 32, 64
 # Of the weights that a token passes through: the most for one narrow role, and for all together.
 _NARROW_SHARE, _ALL_NARROW_SHARE = 0.04, 0.1
 _MIN_BLOCKS = 16  # with fewer, the last one is too much of the model
@@ -102,19 +105,33 @@ def _is_in_last_mlp(model: torch.nn.Module, name: str) -> bool:
     return blocks >= _MIN_BLOCKS and int(index[0]) == blocks - 1
 
 
-def schemes_for(model: torch.nn.Module, names: list[str], group_size: int) -> dict[str, Scheme]:
-    """`names` are those of linear layers, experts and embeddings."""
+def _must_be_alike(model: torch.nn.Module, name: str) -> bool:
+    """Whether transformers can read these experts at all. It then takes one symmetric scheme for
+    the experts of all blocks."""
+    for place in reversed(_roles.path_to_root(name)[1:]):
+        if isinstance(owner := model.get_submodule(place), PreTrainedModel):
+            with suppress(MissingNameError):  # then no checkpoint can be written either
+                return reads_experts(owner, name.removeprefix(place).removeprefix("."))
+    return False
+
+
+def schemes_for(
+    model: torch.nn.Module, names: list[str], group_size: int | None
+) -> dict[str, Scheme]:
+    """`names` are those of linear layers, experts and embeddings. A `group_size` holds for all
+    that get 4 bits."""
     heads = _roles.heads_of(model)
     narrow = _narrow_roles(model, heads)
 
     def scheme_for(name: str) -> Scheme:
         module = model.get_submodule(name)
+        size = group_size or (_ATTENTION_GROUP_SIZE if _ATTENTION.search(name) else _GROUP_SIZE)
         if name in heads or isinstance(module, torch.nn.Embedding):
             return _fitted(Scheme(8, _HEAD_GROUP_SIZE, symmetric=True), module)
-        if isinstance(module, _experts.Experts):  # transformers reads them only so, and all alike
-            return _fitted(Scheme(4, group_size, symmetric=True), module)
+        if isinstance(module, _experts.Experts) and _must_be_alike(model, name):
+            return _fitted(Scheme(4, size, symmetric=True), module)
         if _role(name) in narrow or _is_in_last_mlp(model, name):
             return _INT8
-        return _fitted(Scheme(4, group_size, symmetric=False), module)
+        return _fitted(Scheme(4, size, symmetric=False), module)
 
     return {name: scheme_for(name) for name in names}

@@ -12,12 +12,11 @@ from torch import Tensor
 from opwright.hf.layers import _experts
 from opwright.hf.quantize import _convert, _importance, _recipe, _roles
 from opwright.nn import GroupEmbedding, GroupLinear, Groups
-from opwright.nn._quantized import without_float64
 
 
 def _groups_of(weight: Tensor, scheme: _recipe.Scheme, importance: Tensor | None) -> Groups:
     size = scheme.group_size or weight.shape[1]
-    return Groups.quantize(without_float64(weight), scheme.bits, size, importance, scheme.symmetric)
+    return Groups.quantize(weight, scheme.bits, size, importance, scheme.symmetric)
 
 
 @dataclass
@@ -67,7 +66,7 @@ def quantize(
     model: torch.nn.Module,
     layers: list[str],
     embeddings: dict[str, list[str]],
-    group_size: int,
+    group_size: int | None,
     measured: _importance.Importance,
     progress: bool,
 ) -> None:
