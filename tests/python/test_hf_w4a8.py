@@ -83,7 +83,8 @@ def test_the_head_narrow_layers_and_the_last_mlp_get_8_bits():
 
 def test_only_the_experts_that_a_token_takes_make_other_layers_narrow():
     model = tiny("mixtral", num_local_experts=32, num_key_value_heads=4, intermediate_size=32)
-    assert with_8_bits(hf.accelerate(model, "w4a8")) == {"lm_head", "model.embed_tokens"}
+    values = {f"model.layers.{i}.self_attn.v_proj" for i in range(2)}
+    assert with_8_bits(hf.accelerate(model, "w4a8")) == {"lm_head", "model.embed_tokens", *values}
 
 
 @pytest.mark.parametrize(("kind", "are_alike"), [("mixtral", True), ("granitemoe", False)])

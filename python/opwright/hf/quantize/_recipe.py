@@ -31,6 +31,7 @@ _NARROW_SHARE, _ALL_NARROW_SHARE = 0.04, 0.1
 _MIN_BLOCKS = 16  # with fewer, the last one is too much of the model
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _ATTENTION = re.compile("attn|attention", re.IGNORECASE)
+_VALUES = {"v", "wv", "value"}  # a word in the name of attention's value projection
 
 
 class Scheme(NamedTuple):
@@ -105,6 +106,11 @@ def _is_in_last_mlp(model: torch.nn.Module, name: str) -> bool:
     return blocks >= _MIN_BLOCKS and int(index[0]) == blocks - 1
 
 
+def _makes_values(name: str) -> bool:
+    """Of all layers of a block, this one loses most for each weight, even where it is wide."""
+    return not _VALUES.isdisjoint(name.rpartition(".")[2].split("_"))
+
+
 def _must_be_alike(model: torch.nn.Module, name: str) -> bool:
     """Whether transformers can read these experts at all. It then takes one symmetric scheme for
     the experts of all blocks."""
@@ -130,7 +136,7 @@ def schemes_for(
             return _fitted(Scheme(8, _HEAD_GROUP_SIZE, symmetric=True), module)
         if isinstance(module, _experts.Experts) and _must_be_alike(model, name):
             return _fitted(Scheme(4, size, symmetric=True), module)
-        if _role(name) in narrow or _is_in_last_mlp(model, name):
+        if _role(name) in narrow or _makes_values(name) or _is_in_last_mlp(model, name):
             return _INT8
         return _fitted(Scheme(4, size, symmetric=False), module)
 
