@@ -117,6 +117,11 @@ def test_a_new_layer_is_zero():
     assert not GroupEmbedding(N, 50, group_size=16)(IDS).any()
 
 
+class Doubling(torch.nn.Embedding):
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
 @pytest.mark.parametrize(
     ("make", "error", "words"),
     [
@@ -131,6 +136,7 @@ def test_a_new_layer_is_zero():
             ValueError,
             "max_norm",
         ),
+        (lambda: GroupEmbedding.from_float(Doubling(N, K)), TypeError, "`forward` of its own"),
         (lambda: tied()[0](IDS + 1), (ValueError, IndexError), "ids"),
     ],
 )

@@ -214,6 +214,11 @@ class GroupEmbedding(GroupLayer):
         """Quantizes a layer's table. `embedding` is unchanged."""
         if embedding.max_norm is not None:
             raise ValueError("from_float: `max_norm` changes the table, which would be frozen")
+        if type(embedding).forward is not torch.nn.Embedding.forward:
+            raise TypeError(
+                f"from_float: {type(embedding).__name__} has a `forward` of its own, which would be "
+                "lost; use from_groups, and set `embed_scale` if it only scales its rows"
+            )
         groups = _quantized(embedding.weight, bits, group_size)
         layer = cls.from_groups(groups, embedding.weight.dtype, embedding.padding_idx)
         return layer.train(embedding.training)
