@@ -266,6 +266,16 @@ def test_gptq_overrides_apply_by_name(write):
     assert isinstance(model.model.layers[0].self_attn.v_proj, torch.nn.Linear)
 
 
+def test_a_layer_without_its_zeros_does_not_pass_for_one_of_another_scheme(write):
+    with_zeros = by_the_package("W4A16_ASYM", group_size=32)
+    with_zeros.config["config_groups"]["group_0"]["targets"] = ["re:.*down_proj"]
+    folder = write("llama", {"down": with_zeros, LAYERS: by_the_package("W4A16", group_size=32)})
+    check(hf.load(folder), folder)
+    edit_tensors(folder / "model.safetensors", methodcaller("pop", f"{DOWN}.weight_zero_point"))
+    with pytest.raises(ValueError, match="weight_zero_point` is missing"):
+        hf.load(folder)
+
+
 def test_each_layer_of_experts_has_its_own_scheme(write):
     w8a8, nvfp4 = by_the_package("W8A8"), by_the_package("NVFP4A16")
     folder = write("mixtral", {rf"\.0\..*{EXPERTS}": w8a8, r"\.w2": w8a8, EXPERTS: nvfp4})

@@ -129,15 +129,19 @@ def _matrices_in(tensors: dict[str, Stored], schemes: list[Scheme]) -> dict[str,
 
 
 def _first_that_fits(codes: Stored, keys: dict[Scheme, str], tensors: dict[str, Stored]) -> Matrix:
-    """Targets may be classes, or names in another version of the model, so the tensors decide."""
+    """Targets may be classes, or names in another version of the model, so the tensors decide.
+
+    But a scheme that names the layer does not give way to one that does not: a layer that had lost
+    its zeros would pass for a symmetric one.
+    """
 
     def unlikeliness(scheme: Scheme) -> tuple[bool, bool]:
         layer = keys[scheme].removesuffix(".weight")
         is_target = any(target.match(layer) for target in scheme.targets)
         return codes.dtype not in scheme.reader.codes_dtypes, not is_target
 
-    faults = []
-    for scheme in sorted(keys, key=unlikeliness):
+    faults, least = [], min(map(unlikeliness, keys))
+    for scheme in (scheme for scheme in keys if unlikeliness(scheme) == least):
         try:
             return scheme.reader(scheme, keys[scheme], tensors)
         except ValueError as fault:
