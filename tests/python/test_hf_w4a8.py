@@ -156,6 +156,16 @@ def test_the_head_and_the_embeddings(is_tied, options, want):
     assert model.generate(tokens(), max_new_tokens=2).shape == (2, 23)
 
 
+def test_a_head_that_follows_float_embeddings_keeps_its_format():
+    model = tiny("llama", **WIDE)
+    hf.accelerate(model, "w4a8", skip="embed_tokens")
+    keys = model.state_dict().keys()
+    with torch.no_grad():
+        model.model.embed_tokens.weight.neg_()
+    assert model.state_dict().keys() == keys
+    assert relative_error(model.lm_head.weight, model.model.embed_tokens.weight) < 0.01
+
+
 def test_embeddings_with_a_hook_stay_float():
     model = tiny("llama")
     model.enable_input_require_grads()
@@ -170,9 +180,11 @@ def test_an_encoders_embeddings_get_8_bits_and_other_heads_only_on_request():
     assert "lm_head" in with_8_bits(hf.accelerate(tiny("bart"), "w4a8", quantize_head=True))
 
 
-def test_the_last_norm_tells_which_channels_of_the_head_matter():
-    model = tiny("llama", **WIDE)
-    model.model.norm.weight.data[::64] = 100
+@pytest.mark.parametrize(("kind", "offset"), [("llama", 0), ("gemma", 1)])
+def test_the_last_norm_tells_which_channels_of_the_head_matter(kind, offset):
+    model = tiny(kind, **WIDE)
+    model.model.norm.weight.data[:] = 0.01 - offset
+    model.model.norm.weight.data[::64] = 1 - offset
     want = model.lm_head.weight.detach().clone()
     hf.accelerate(model, "w4a8")
     errors = (model.lm_head.weight - want).square().mean(0)

@@ -6,7 +6,8 @@ sum which `quantize_groups` makes least.
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import copy
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,10 @@ import torch
 from torch import Tensor
 
 import opwright
+from opwright._torch import private as torch_private
 from opwright.hf._progress import shown
 from opwright.hf.layers import _experts
+from opwright.hf.layers._swap import fixed_randn
 from opwright.hf.quantize import _calibration, _roles
 from opwright.hf.quantize._convert import matrices_of
 
@@ -87,11 +90,22 @@ def measure(
 
 
 def guess_for_head(model: torch.nn.Module, name: str) -> Tensor | None:
-    """The squared weight of the last norm. That alone makes some heads accurate in 8 bits: a few of
+    """The squared gain of the last norm. That alone makes some heads accurate in 8 bits: a few of
     GPT-2's channels are a hundred times the others."""
     inputs = matrices_of(model.get_submodule(name))[0].shape[1:]
     for norm in reversed(list(_roles.owner_of(model, name).modules())):
         weight = getattr(norm, "weight", None) if "norm" in type(norm).__name__.lower() else None
         if isinstance(weight, Tensor) and weight.shape == inputs:
-            return weight.detach().float().square().nan_to_num(0)
+            return (weight.detach().float() + int(_adds_one(norm))).square().nan_to_num(0)
     return None
+
+
+def _adds_one(norm: Any) -> bool:
+    """Whether it multiplies by 1 + weight, as Gemma's does. Others give zero for zero weights."""
+    own = torch_private.parameters_of(norm).items()
+    zeros = {name: t if t is None else torch.zeros(t.shape, device="cpu") for name, t in own}
+    with suppress(Exception):  # unknown code may fail in any way
+        twin = copy.copy(norm)
+        vars(twin).update(torch_private.as_attributes(parameters=zeros))
+        return bool(type(norm).forward(twin, fixed_randn(1, 1, len(norm.weight))).any())
+    return False

@@ -77,7 +77,8 @@ def _keep_vocabulary(
 
 def _entries_for(head: Any, weight: Tensor, prefix: str) -> State:
     if isinstance(head, GroupLinear):
-        groups = Groups.quantize(without_float64(weight), head._form.bits, head._form.group_size)
+        form, floats = head._form, without_float64(weight)
+        groups = Groups.quantize(floats, form.bits, form.group_size, symmetric=form.zero is None)
         return {f"{prefix}weight_{field}": t for field, t in entries_of(groups).items()}
     codes, scale = opwright.quantize_per_token(without_float64(weight))
     return {f"{prefix}weight": codes, f"{prefix}weight_scale": scale[..., None]}
