@@ -11,7 +11,7 @@ import hf_formats
 import opwright
 from hf_formats import awq, compressed, fp8, gptq, packed_with_order
 from opwright.hf.checkpoint._contents import _matrices_in
-from opwright.hf.checkpoint._files import read_header
+from opwright.hf.checkpoint._files import DTYPES, read_header
 from opwright.hf.checkpoint._schemes import format_of
 from support import assert_identical
 
@@ -46,6 +46,41 @@ def test_every_golden_layer_is_reproduced(golden, tmp_path):
             torch.testing.assert_close(
                 got, want, rtol=rtol, atol=0, msg=f"{path.name}: {{}}".format
             )
+
+
+# ---- Files ----
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
+def test_every_dtype_is_read_as_safetensors_wrote_it(shape, tmp_path):
+    dtypes = [dtype for name, dtype in DTYPES.items() if not name.endswith("FNUZ")]
+    tensors = {str(dtype): (1 + 9 * torch.rand(shape)).to(dtype) for dtype in dtypes}
+    save_file(tensors, tmp_path / "all")
+    for key, stored in read_header(tmp_path / "all").items():
+        assert stored.read().dtype == tensors[key].dtype
+        assert stored.read().tolist() == tensors[key].tolist()
+        assert stored.is_zero() == (0 in shape)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"dtype": "I7"},
+        {"dtype": ["U8"]},
+        {"shape": [-2, -2]},
+        {"shape": [4.0]},
+        {"shape": [0, 1 << 62, 1 << 62], "data_offsets": [0, 0]},
+        {"shape": None},
+        {"data_offsets": [1, 5]},
+        {"shape": [3], "data_offsets": [0, 3]},
+    ],
+)
+def test_a_damaged_header_is_named(changes, tmp_path):
+    entry = {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]} | changes
+    header, data = json.dumps({"a": entry}).encode(), bytes(4 * any(entry["data_offsets"]))
+    (tmp_path / "bad").write_bytes(len(header).to_bytes(8, "little") + header + data)
+    with pytest.raises(ValueError, match="bad: truncated or damaged"):
+        read_header(tmp_path / "bad")
 
 
 # ---- Known words ----

@@ -64,7 +64,7 @@ DISABLED = {
         "load",
         "command",
     },
-    "transformers.modeling_utils:str_to_torch_dtype": {"command"},
+    "transformers.modeling_utils:load_state_dict": {"command"},
     "transformers.quantizers.base:SequentialLlama4TextExperts": set(),
 }
 

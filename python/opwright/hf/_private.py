@@ -206,8 +206,6 @@ SequentialLlama4TextExperts = _LLAMA4.needs(
 
 COMMAND = Feature("`opwright quantize`")
 load_state_dict = COMMAND.needs("transformers.modeling_utils:load_state_dict")
-_DTYPES = COMMAND.needs("transformers.modeling_utils:str_to_torch_dtype")
-SAFETENSORS_DTYPES = {} if COMMAND.reason else {dtype: name for name, dtype in _DTYPES.items()}
 # The step of `from_pretrained` that reads the files, unless it is given a state dict.
 COMMAND.needs(f"{_MODEL}._load_pretrained_model")
 

@@ -216,8 +216,8 @@ class GroupEmbedding(GroupLayer):
             raise ValueError("from_float: `max_norm` changes the table, which would be frozen")
         if type(embedding).forward is not torch.nn.Embedding.forward:
             raise TypeError(
-                f"from_float: {type(embedding).__name__} has a `forward` of its own, which would be "
-                "lost; use from_groups, and set `embed_scale` if it only scales its rows"
+                f"from_float: {type(embedding).__name__} has a `forward` of its own, which would "
+                "be lost; use from_groups, and set `embed_scale` if it only scales its rows"
             )
         groups = _quantized(embedding.weight, bits, group_size)
         layer = cls.from_groups(groups, embedding.weight.dtype, embedding.padding_idx)

@@ -74,11 +74,7 @@ class Contents:
         """Some writers also store zeros for a symmetric scheme."""
         if self.format.may_store_activations and _OF_ACTIVATIONS.search(key):
             return True
-        return key.endswith("_zero_point") and is_zero(self.tensors[key])
-
-
-def is_zero(stored: Stored) -> bool:
-    return not stored.copy().any()
+        return key.endswith("_zero_point") and self.tensors[key].is_zero()
 
 
 def _description(files: Files) -> tuple[Path, Any]:

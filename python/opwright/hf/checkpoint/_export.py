@@ -23,7 +23,7 @@ from opwright.hf._accelerate import accelerate
 from opwright.hf._progress import shown
 from opwright.hf.checkpoint import _folder, _format, _schemes, _shards
 from opwright.hf.checkpoint._files import CONFIG, WEIGHTS, Files, Stored, read_json, write_json
-from opwright.hf.checkpoint._float_files import stored_tensors, tensors_in
+from opwright.hf.checkpoint._float_files import float_tensors, tensors_in
 from opwright.hf.checkpoint._float_source import FloatSource
 from opwright.hf.checkpoint._pieces import pieces_of
 from opwright.hf.checkpoint._pretrained import blaming, read_config
@@ -66,7 +66,7 @@ def export(
     with _naming_the_option(name):
         config, model_class = read_config(files, trust_remote_code)
         tokenizer = _read_tokenizer(files, trust_remote_code) if calibration else None
-    tensors = stored_tensors(files, config)
+    tensors = float_tensors(files, config)
     weight_files = {stored.file for stored in tensors.values()}
     folder = _folder.source_folder(files)
     carried, left_out = _folder.sort_source(folder, weight_files)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from opwright._printable import printable
 from opwright.hf._private import cached_file_or_none
@@ -19,54 +18,68 @@ from opwright.hf._private import cached_file_or_none
 CONFIG = "config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _MAX_HEADER = 10**8  # bytes, as in safetensors
-_DTYPE = re.compile(r"BOOL|(B?F|[IUC])\d\d?(_\w+)?")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-# `Stored.copy` gives the others, such as FP8, as bytes.
-_TORCH_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
+DTYPES = {
+    "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
+    "C64": torch.complex64,
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor in a file. Nothing is mapped, since that takes address space for the whole file."""
+
     file: Path
     key: str
-    dtype: str
+    dtype: str  # as safetensors names it
     shape: tuple[int, ...]
     start: int = field(default=0, kw_only=True)  # of its bytes in the file
 
     @property
-    def bits(self) -> int:
-        """Of an element. The name of each dtype but BOOL says so, as F8_E4M3 does."""
-        return int(next(iter(re.findall(r"\d+", self.dtype)), 8))
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = DTYPES[self.dtype]
+        return dtype
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.bits // 8
+        return math.prod(self.shape) * self.torch_dtype.itemsize
 
-    def read(self) -> Any:
-        with safe_open(self.file, "pt") as file:
-            return file.get_tensor(self.key)
-
-    def copy(self, index: int | None = None) -> torch.Tensor:
-        """The tensor, or one item along its first axis, in memory of its own. Nothing is mapped."""
+    def read(self, index: int | None = None) -> torch.Tensor:
+        """The tensor, or one item along its first axis, in memory of its own."""
         shape = self.shape if index is None else self.shape[1:]
-        data = torch.empty(math.prod(shape) * self.bits // 8, dtype=torch.uint8, device="cpu")
-        with self.file.open("rb") as file:
-            file.seek(self.start + (index or 0) * len(data))
-            if file.readinto(data.numpy().data) != len(data):
-                raise self.fault("is cut short")
-        return data.view(_TORCH_DTYPES.get(self.dtype, torch.uint8)).view(shape)
+        count = math.prod(shape)
+        return self._elements((index or 0) * count, count).view(shape)
+
+    def _elements(self, first: int, count: int) -> torch.Tensor:
+        values = torch.empty(count, dtype=self.torch_dtype, device="cpu")
+        try:
+            with self.file.open("rb") as file:
+                file.seek(self.start + first * values.itemsize)
+                size = file.readinto(bytes_of(values).numpy().data)
+        except OSError as error:
+            raise self.fault(f"cannot be read: {error.strerror}") from None
+        if size != values.nbytes:
+            raise self.fault("is cut short")
+        return values
+
+    def is_zero(self) -> bool:
+        return not self.read().bool().any()
 
     def fault(self, words: str) -> ValueError:
         return ValueError(f"{self.file}: `{printable(self.key)}` {printable(words, 1000)}")
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1).view(torch.uint8)
 
 
 class Files:
@@ -132,7 +145,7 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 
 
 def read_header(path: Path) -> dict[str, Stored]:
-    """Of a safetensors file. That package would map the whole file to read it."""
+    """Of a safetensors file. That package maps the whole file to read it, with either backend."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         try:
@@ -149,9 +162,11 @@ def _tensors_in(path: Path, header: dict[str, Any], data_start: int) -> dict[str
     tensors, end = {}, 0
     for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         stored = Stored(path, key, entry["dtype"], tuple(entry["shape"]), start=data_start + end)
-        has_shape = all(type(size) is int and 0 <= size < 1 << 63 for size in stored.shape)
-        if not has_shape or not _DTYPE.fullmatch(stored.dtype):
-            raise ValueError(f"`{key}` has a bad dtype or shape")
+        has_shape = all(type(size) is int and size >= 0 for size in stored.shape)
+        if not has_shape or math.prod(filter(None, stored.shape)) >> 60:
+            raise ValueError(f"`{key}` has a bad shape")
+        if stored.dtype not in DTYPES:
+            raise ValueError(f"`{key}` is {stored.dtype}, which Opwright does not read")
         if entry["data_offsets"] != [end, end := end + stored.nbytes]:
             raise ValueError(f"`{key}` has bad offsets")
         tensors[key] = stored

@@ -6,7 +6,6 @@ readers of the checkpoint use more, such as vLLM the `mtp.*` layers that predict
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,17 @@ import torch
 from torch import Tensor
 
 from opwright.hf._deferred import Deferred, deferring_all_ops
-from opwright.hf._private import SAFETENSORS_DTYPES, loading_from
+from opwright.hf._private import loading_from
 from opwright.hf.checkpoint import _format
+from opwright.hf.checkpoint._contents import OF_A_QUANTIZER
 from opwright.hf.checkpoint._files import CONFIG, Files, Stored
-from opwright.hf.checkpoint._float_files import Readable, tensors_in
+from opwright.hf.checkpoint._float_files import tensors_in
 from opwright.hf.checkpoint._pretrained import check_report, drop_absent_pooler, read_model
 from opwright.hf.checkpoint._renaming import Renaming
 from opwright.hf.checkpoint._spill import slots_of
 
 # Inference reads neither the vector that stands for masked audio frames, nor batch norm's counter.
 _ONLY_FOR_TRAINING = "masked_spec_embed", "num_batches_tracked"
-_OF_A_QUANTIZER = re.compile(r"(weight|input|proj)_(scale(_inv)?|zero_point|g_idx|packed)$")
 
 
 class FloatSource:
@@ -40,7 +39,7 @@ class FloatSource:
         files: Files,
         config: Any,
         model_class: Any,
-        tensors: dict[str, Readable],
+        tensors: dict[str, Stored],
         *,
         dtype: str,
         in_memory: bool,
@@ -74,7 +73,7 @@ class FloatSource:
         for stored in self.unused:
             if stored.dtype == "I8" or (stored.key.endswith("weight") and not _is_float(stored)):
                 raise stored.fault(f"holds integers ({stored.dtype}), {cause}")
-            if _OF_A_QUANTIZER.search(stored.key):
+            if OF_A_QUANTIZER.search(stored.key):
                 raise stored.fault(f"belongs to a quantized layer, {cause}")
 
     def to_save(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -93,9 +92,9 @@ class FloatSource:
         parts = self._parts.get(name, [])
         if len(parts) != 1 or not tensor.is_floating_point():
             return None
-        if SAFETENSORS_DTYPES[tensor.dtype] in (parts[0].dtype, "F32"):
+        if tensor.dtype in (parts[0].torch_dtype, torch.float32):
             return None
-        exact: Tensor = parts[0].read()
+        exact = parts[0].read()
         is_rounded = exact.to(tensor.dtype).equal(tensor) and not tensor.to(exact.dtype).equal(
             exact
         )
@@ -113,13 +112,18 @@ class FloatSource:
         return list(filter(None, entries))
 
 
-def _dtype_of(tensors: dict[str, Readable]) -> torch.dtype:
+def _dtype_of(tensors: dict[str, Stored]) -> torch.dtype:
     """What transformers takes if the config names none, but for that it would map a whole file."""
-    dtypes = (stored.layout.dtype for stored in tensors.values())
+    dtypes = (stored.torch_dtype for stored in tensors.values())
     return next((d for d in dtypes if d.is_floating_point and d.itemsize > 1), torch.float32)
 
 
-def _deferring(model_class: Any, tensors: dict[str, Readable]) -> Any:
+def _deferred(stored: Stored) -> Deferred:
+    like = torch.empty(stored.shape, dtype=stored.torch_dtype, device="meta")
+    return Deferred.of(like, stored.read)
+
+
+def _deferring(model_class: Any, tensors: dict[str, Stored]) -> Any:
     """transformers renames, casts, stacks and ties the deferred tensors as it would real ones."""
 
     def state_in(paths: list[str]) -> dict[str, Tensor]:
@@ -127,7 +131,7 @@ def _deferring(model_class: Any, tensors: dict[str, Readable]) -> Any:
         others = (
             t for path in map(Path, paths) if path.name not in known for t in tensors_in(path)
         )
-        return {stored.key: stored.deferred() for stored in (*tensors.values(), *others)}
+        return {stored.key: _deferred(stored) for stored in (*tensors.values(), *others)}
 
     return loading_from(model_class, state_in)
 
@@ -148,7 +152,7 @@ def _place_of(tensor: Tensor) -> tuple[int, torch.Size]:
 
 
 def _is_float(stored: Stored) -> bool:
-    return stored.dtype.startswith(("F", "BF"))
+    return stored.torch_dtype.is_floating_point
 
 
 def _ignore_entry(key: str) -> str | None:

@@ -19,8 +19,8 @@ from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
 from opwright.hf._accelerate import accelerate
 from opwright.hf.checkpoint import _llama4
-from opwright.hf.checkpoint._contents import OF_A_QUANTIZER, Contents, is_zero
-from opwright.hf.checkpoint._files import CONFIG, Files, Stored
+from opwright.hf.checkpoint._contents import OF_A_QUANTIZER, Contents
+from opwright.hf.checkpoint._files import CONFIG, Files, Stored, bytes_of
 from opwright.hf.checkpoint._installing import install
 from opwright.hf.checkpoint._pretrained import (
     check_report,
@@ -141,7 +141,8 @@ class _Plan:
         if stored.key in contents.spare or transformers_private.is_never_loaded(model, name):
             return
         if twin := self._twins.get(name):
-            if twin.dtype != stored.dtype or not twin.copy().equal(stored.copy()):
+            is_same = bytes_of(twin.read()).equal(bytes_of(stored.read()))
+            if twin.dtype != stored.dtype or not is_same:
                 raise stored.fault(f"differs from `{twin.key}`, to whose codes its own are tied")
         elif _is_in_extra_layer(model, name):
             self.extra_layers.add(name)
@@ -150,7 +151,7 @@ class _Plan:
                 f"is quantized, but {type(model).__name__} has no such linear layer"
             )
         elif is_in_matrix and role == "bias":
-            if not is_zero(stored):  # AutoGPTQ gives zeros to each layer without a bias
+            if not stored.is_zero():  # AutoGPTQ gives zeros to each layer without a bias
                 raise stored.fault(f"is not zero, but by {CONFIG} the layer has no bias")
         elif is_in_matrix or is_scale or OF_A_QUANTIZER.search(stored.key) or stored.dtype == "I8":
             raise self._leftover(stored)
@@ -201,9 +202,14 @@ def _is_in_extra_layer(model: Any, name: str) -> bool:
 
 def _holds_codes(stored: Stored) -> bool:
     """Whether all values are integers, and not just -1, 0 and 1."""
-    values = stored.read().flatten()
-    is_whole = all(piece.equal(piece.round()) for piece in values.split(1 << 16))
-    return is_whole and bool((values.abs() > 1).any())
+    if len(stored.shape) < 2 or not stored.nbytes:
+        return False
+    first = stored.read(0)  # which nearly always settles it
+    if not first.equal(first.round()):
+        return False
+    pieces = stored.read().flatten().split(1 << 16)
+    is_whole = all(piece.equal(piece.round()) for piece in pieces)
+    return is_whole and any(bool((piece.abs() > 1).any()) for piece in pieces)
 
 
 def _warnings(contents: Contents, notes: dict[str, str]) -> list[str]:

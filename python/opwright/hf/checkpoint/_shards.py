@@ -11,10 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from opwright.hf._progress import shown
-from opwright.hf.checkpoint._files import INDEX, WEIGHTS, Stored, write_json
+from opwright.hf.checkpoint._files import INDEX, WEIGHTS, Stored, bytes_of, write_json
 
 _SHARD_BYTES = 5 * 10**9
 
@@ -34,7 +32,7 @@ def join(tensors: list[Stored], spent: set[Path], folder: Path, parameters: int)
         path, start = places[stored.key]
         with path.open("r+b") as file:
             file.seek(start)
-            file.write(stored.read().reshape(-1).view(torch.uint8).numpy().data)
+            file.write(bytes_of(stored.read()).numpy().data)
         if stored.file in spent and stored is last_of[stored.file]:
             stored.file.unlink()
     if shards[1:]:
@@ -59,7 +57,7 @@ def _start_file(path: Path, tensors: list[Stored]) -> dict[str, tuple[Path, int]
     """Writes the header. Returns where each tensor belongs: the widest first, which aligns all."""
     entries: dict[str, Any] = {}
     end = 0
-    for stored in sorted(tensors, key=lambda stored: (-stored.bits, stored.key)):
+    for stored in sorted(tensors, key=lambda stored: (-stored.torch_dtype.itemsize, stored.key)):
         start, end = end, end + stored.nbytes
         entry = {"dtype": stored.dtype, "shape": stored.shape, "data_offsets": (start, end)}
         entries[stored.key] = entry

@@ -41,7 +41,7 @@ class Floats:
         return other
 
     def read(self, expert: int | None = None) -> Tensor:
-        values = self.codes.copy(expert)
+        values = self.codes.read(expert)
         return values.T if self.is_flipped else values
 
 

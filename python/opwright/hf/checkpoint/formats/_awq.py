@@ -27,11 +27,11 @@ class Awq(Matrix):
 
     def read(self, expert: int | None = None) -> Groups:
         n, k = self.shape
-        words = self.codes.copy()
+        words = self.codes.read()
         words = torch.nn.functional.pad(words, (0, 0, 0, -k % 8)) if k % 8 else words
         along_k = _fields.transpose_squares(words, 4).view(-1, n).T.contiguous()
         codes = _by_output(along_k.view(8, n // 8, -1).transpose(0, 1))
-        zero = _fields.unpacked(self.zero.copy(), n, 4).T.contiguous().view(n // 8, 8, -1)
+        zero = _fields.unpacked(self.zero.read(), n, 4).T.contiguous().view(n // 8, 8, -1)
         scale = self.scales(self.scale, None).T.contiguous()
         codes = _fields.as_bytes(codes, k, 4)
         return Groups(codes, scale, "u4", self.group_size, k, _by_output(zero))

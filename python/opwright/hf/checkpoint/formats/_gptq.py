@@ -27,10 +27,10 @@ class GptqV2(Matrix):
 
     def read(self, expert: int | None = None) -> Groups:
         bits, (n, k) = self.scheme.bits, self.shape
-        words = self.codes.copy()
+        words = self.codes.read()
         if (order := self.order(self.g_idx, None)) is not None:
             words = _fields.reordered(words, order, bits)
-        zero = self.zeros_of(_fields.unpacked(self.zero.copy(), n, bits))
+        zero = self.zeros_of(_fields.unpacked(self.zero.read(), n, bits))
         if self.scheme.is_symmetric and (zero != 1 << bits - 1).any():
             raise self.zero.fault(
                 f"has zeros off the middle, but {CONFIG} says `sym`; that or its "

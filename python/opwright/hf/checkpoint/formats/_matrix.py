@@ -143,7 +143,7 @@ class Matrix:
         """compressed-tensors'. Some writers store one of zeros for a symmetric scheme."""
         if not self.scheme.is_symmetric:
             return self.need("weight_zero_point")
-        if (stored := self.find("weight_zero_point")) and stored.copy().any():
+        if (stored := self.find("weight_zero_point")) and not stored.is_zero():
             raise stored.fault(f"belongs to another scheme, since {CONFIG} says `symmetric`")
         return None
 
@@ -178,7 +178,9 @@ class Matrix:
 
     @staticmethod
     def values(stored: Stored, expert: int | None) -> Tensor:
-        return stored.copy(None if stored.shape in ((), (1,)) else expert)
+        """FP8 comes as bytes."""
+        values = stored.read(None if stored.shape in ((), (1,)) else expert)
+        return values.view(torch.uint8) if stored.dtype.startswith("F8") else values
 
     def scales(self, stored: Stored, expert: int | None) -> Tensor:
         """In their own dtype; E8M0 as bfloat16, which holds it exactly."""

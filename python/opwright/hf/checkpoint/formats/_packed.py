@@ -19,7 +19,7 @@ class Packed(Matrix):
     def check(self) -> Shape:
         scheme, stack = self.scheme, self.expect_axes(2, 3)[:-2]
         sizes = self.expect(self.need("weight_shape"), _INTEGERS, (len(stack) + 2,), (*stack, 2))
-        n, k = sizes.copy().flatten()[-2:].tolist()
+        n, k = sizes.read().flatten()[-2:].tolist()
         shape = *stack, n, k
         self.expect(self.codes, ["I32"], (*stack, n, _fields.words_for(k, scheme.bits)))
         self.scale = self.need("weight_scale")
@@ -33,7 +33,7 @@ class Packed(Matrix):
         self.g_idx = self.need("weight_g_idx") if scheme.is_reordered else self.find("weight_g_idx")
         if self.g_idx:
             self.expect(self.g_idx, _INTEGERS[::-1], (*stack, k))
-            if (self.g_idx.copy() == -1).all():  # its initial value
+            if (self.g_idx.read() == -1).all():  # its initial value
                 self.g_idx = None
         return shape
 
