@@ -159,20 +159,20 @@ def without_global_forward_hooks() -> Iterator[None]:
 
 # ---- Int8 weights, which are a tensor subclass that watches writes ----
 
-_INT8 = Feature("int8 layers", "torch:Tensor._version")
-without_torch_function = _INT8.needs("torch._C:DisableTorchFunctionSubclass")
-is_alias_of = _INT8.needs("torch._C:_is_alias_of")
-tree_leaves = _INT8.needs("torch.utils._pytree:tree_leaves")
-tree_map = _INT8.needs("torch.utils._pytree:tree_map")
+_QUANTIZED = Feature("quantized layers", "torch:Tensor._version")
+without_torch_function = _QUANTIZED.needs("torch._C:DisableTorchFunctionSubclass")
+is_alias_of = _QUANTIZED.needs("torch._C:_is_alias_of")
+tree_leaves = _QUANTIZED.needs("torch.utils._pytree:tree_leaves")
+tree_map = _QUANTIZED.needs("torch.utils._pytree:tree_map")
 
 # The public decorator does the same, but imports the compiler at once, which takes seconds.
 _LAZY_DISABLE = Feature("the lazy import of the compiler")
 _disable_lazily = _LAZY_DISABLE.needs("torch._compile:_disable_dynamo")
 
 
-def check_int8() -> None:
+def check_quantized_layers() -> None:
     MODULES.check()
-    _INT8.check()
+    _QUANTIZED.check()
 
 
 def not_compiled(function: Callable[..., Any]) -> Any:

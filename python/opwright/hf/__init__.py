@@ -9,7 +9,7 @@ from opwright.hf._accelerate import accelerate, restore
 from opwright.hf._summary import Summary
 from opwright.hf.checkpoint._load import load
 from opwright.hf.layers._swap import _rebuild as _rebuild
-from opwright.hf.quantize._int8_head import _keep_vocabulary, _Tie, _Version
+from opwright.hf.quantize._quantized_head import _keep_vocabulary, _Tie, _Version
 from opwright.hf.quantize._state_dicts import _check_state_dict as _check_state_dict
 
 __all__ = ["Summary", "accelerate", "load", "restore"]

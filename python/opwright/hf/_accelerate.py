@@ -84,7 +84,7 @@ def accelerate(
     torch_private.MODULES.check()
     _check_options(quantize, skip, quantize_head, calibration, smoothing, group_size)
     if quantize:
-        torch_private.check_int8()
+        torch_private.check_quantized_layers()
         transformers_private.QUANTIZING.check()
     if calibration is not None:
         torch_private.CALIBRATION.check()

@@ -137,7 +137,7 @@ def apply_post_expert_norm(experts: Any, rows: torch.Tensor, expert_of_row: torc
 # ---- Quantizing ----
 
 QUANTIZING = Feature(
-    "int8 models", f"{_MODEL}._keep_in_fp32_modules_strict", f"{_MODEL}._tied_weights_keys"
+    "quantized models", f"{_MODEL}._keep_in_fp32_modules_strict", f"{_MODEL}._tied_weights_keys"
 )
 TIED_WEIGHT_TABLES = "_tied_weights_keys", "all_tied_weights_keys"
 
@@ -152,7 +152,7 @@ def float32_modules_of(module: Any) -> Any:
     return getattr(module, "_keep_in_fp32_modules_strict", None) or ()
 
 
-INT8_HEAD = Feature("int8 heads", f"{_MODEL}._get_resized_embeddings")
+QUANTIZED_HEAD = Feature("quantized heads", f"{_MODEL}._get_resized_embeddings")
 
 
 def replace_resizing(model: Any, function: Callable[..., Any]) -> None:
@@ -233,7 +233,7 @@ def remote_class(reference: str, source: str, **options: Any) -> Any:
 
 
 SAVING = Feature(
-    "the saving of int8 models",
+    "the saving of quantized models",
     f"{_MODEL}._hf_peft_config_loaded",
     f"{_MODEL}._keys_to_ignore_on_save",
 )

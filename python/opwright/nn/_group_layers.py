@@ -50,7 +50,7 @@ class GroupLayer(HoldsGroups, torch.nn.Module):
     _packed_weight: Tensor
 
     def __init__(self, groups: Groups) -> None:
-        private.check_int8()
+        private.check_quantized_layers()
         super().__init__()
         self._forms = {}
         self._hold("weight", Matrices.of(groups))

@@ -208,7 +208,7 @@ class HoldsGroups(Quantized):
         return {**state, **private.as_attributes(buffers=buffers), "_forms": {}, "groups": entries}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        private.check_int8()
+        private.check_quantized_layers()
         state = dict(state)
         own = state.pop("groups", {})
         super().__setstate__(state)  # type: ignore[no-untyped-call]

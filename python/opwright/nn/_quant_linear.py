@@ -49,7 +49,7 @@ class QuantLinear(Quantized, torch.nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        private.check_int8()
+        private.check_quantized_layers()
         super().__init__()
         self.in_features = in_features
         self.out_features = out_features
@@ -179,7 +179,7 @@ class QuantLinear(Quantized, torch.nn.Module):
         return {**state, **private.as_attributes(buffers=buffers), "weight": self._unpack()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        private.check_int8()
+        private.check_quantized_layers()
         state = dict(state)
         codes = state.pop("weight", None)
         super().__setstate__(state)  # type: ignore[no-untyped-call]

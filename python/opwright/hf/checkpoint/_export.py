@@ -51,7 +51,7 @@ def export(
 
     `options` are further ones of `accelerate`.
     """
-    torch_private.check_int8()
+    torch_private.check_quantized_layers()
     torch_private.DEFERRING.check()
     transformers_private.COMMAND.check()
     transformers_private.SAVING.check()

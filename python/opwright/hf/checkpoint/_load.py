@@ -48,7 +48,7 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     """
     for name in sorted(options.keys() & _NOT_TAKEN):
         raise TypeError(f"load: it does not take `{name}`")
-    torch_private.check_int8()
+    torch_private.check_quantized_layers()
     transformers_private.QUANTIZING.check()
     transformers_private.CHECKPOINTS.check()
     source = os.fspath(path_or_name)

@@ -253,7 +253,7 @@ class QuantExperts(Replacement, kind="quant_experts"):
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        torch_private.check_int8()
+        torch_private.check_quantized_layers()
         self._original.__setstate__(self, state)
         self._freeze()
 
@@ -340,7 +340,7 @@ def set_groups(module: Any, gate_up: Iterable[Groups], down: Iterable[Groups]) -
     Args:
         gate_up: For each expert [outputs, inputs], with the rows in the module's own gate layout.
     """
-    torch_private.check_int8()
+    torch_private.check_quantized_layers()
     settings = module._opwright if isinstance(module, Experts) else Experts.recognise(module)
     if not settings["activation"]:
         raise UnrecognisedError("low-bit experts cannot run its activation")

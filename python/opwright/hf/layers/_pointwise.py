@@ -84,7 +84,7 @@ class Norm(Replacement, kind="norm"):
 
     @classmethod
     def claims(cls, module: torch.nn.Module) -> bool:
-        # The name comes first, since asking an int8 layer for its weight unpacks it.
+        # The name comes first, since asking a quantized layer for its weight unpacks it.
         is_named_so = type(module).__name__.endswith("RMSNorm")
         return is_named_so and hasattr(module, "weight") and hasattr(module, "variance_epsilon")
 

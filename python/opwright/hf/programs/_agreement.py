@@ -22,16 +22,16 @@ from opwright.hf.programs._runner import Runner
 _PROMPT, _PADDING = 6, (0, 2)
 
 # Of `_error`. SmolLM2-135M, which rounding hurts more than most, has 3e-6, 0.005, 0.03 and 0.1: in
-# an int8 layer, the slightest difference can round an activation to another code. A block that is
-# left out, or one layer without rope, gives 0.5.
+# a quantized layer, the slightest difference can round an activation to another code. A block that
+# is left out, or one layer without rope, gives 0.5.
 _BOUNDS = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
-_INT8_BOUND = 0.3
+_QUANTIZED_BOUND = 0.3
 
 
 def check_agreement(model: Any, decoder: Decoder, cache_name: str) -> type:
     """Gives the class of the model's output, or an `UnrecognisedError`."""
     error, place, output_class = disagreement(model, decoder, cache_name)
-    if not error <= (_INT8_BOUND if decoder.is_quantized else _BOUNDS[decoder.dtype]):
+    if not error <= (_QUANTIZED_BOUND if decoder.is_quantized else _BOUNDS[decoder.dtype]):
         raise UnrecognisedError(f"our step differs from its `forward` by {error:.2g} in {place}")
     return output_class
 

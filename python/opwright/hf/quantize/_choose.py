@@ -101,8 +101,8 @@ def _why_not_linear(
         return "it has hooks or a parametrization"
     if not layer.weight.is_floating_point() or hasattr(layer, "weight_scale"):
         return "something else has quantized it"
-    if is_head and transformers_private.INT8_HEAD.reason:
-        return transformers_private.INT8_HEAD.reason
+    if is_head and transformers_private.QUANTIZED_HEAD.reason:
+        return transformers_private.QUANTIZED_HEAD.reason
     if not is_head and (role := _roles.role_of(model, name, len(matrices_of(layer)[0]))):
         return f"it is {role}"
     if _roles.is_kept_in_float32(model, name):
@@ -199,13 +199,13 @@ def _why_not_embedding(model: torch.nn.Module, name: str) -> str | None:
         return "something else has quantized it"
     if scale_of_rows(layer) is None:
         return "it does more than look up rows"
-    if "_has_int8_head" in vars(layer):
+    if "_has_quantized_head" in vars(layer):
         return "a quantized head follows its values"
     if _roles.is_kept_in_float32(model, name):
         return "the model keeps it in float32"
     if _probe.is_mentioned_with_weight(model, name):
         return "the model may read its weight directly"
-    return transformers_private.INT8_HEAD.reason or _why_not_matrices(name, layer)
+    return transformers_private.QUANTIZED_HEAD.reason or _why_not_matrices(name, layer)
 
 
 def choose_embeddings(

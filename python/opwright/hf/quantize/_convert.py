@@ -13,7 +13,7 @@ from opwright.hf import _private as transformers_private
 from opwright.hf._progress import shown
 from opwright.hf.layers import _experts
 from opwright.hf.layers._swap import fixed_randn, results_match
-from opwright.hf.quantize import _int8_head, _memory
+from opwright.hf.quantize import _memory, _quantized_head
 from opwright.hf.quantize._roles import path_to_root
 from opwright.nn import GroupEmbedding, GroupLinear, QuantLinear
 from opwright.nn._float_weight import FloatOrigin
@@ -81,9 +81,9 @@ def replace_layer(
             model.set_submodule(place, layer)
             untie(model, place)
     if isinstance(layer, GroupEmbedding):
-        _int8_head.refuse_resizing(model, {layer})
+        _quantized_head.refuse_resizing(model, {layer})
     else:
-        _int8_head.guard_if_head(model, name, old.weight)
+        _quantized_head.guard_if_head(model, name, old.weight)
 
 
 def _to_int8(model: torch.nn.Module, name: str, is_rescaled: bool) -> None:

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from opwright._torch.private import children_of, load_hooks_of
 from opwright.hf.layers._linear import LINEAR
-from opwright.hf.quantize._int8_head import quantize_floats
+from opwright.hf.quantize._quantized_head import quantize_floats
 from opwright.nn._codes import unlinked
 from opwright.nn._group_state import entries_in, faults_of_groups, groups_of
 from opwright.nn._loading import CheckedLoad, State, faults_of_codes, faults_of_floats

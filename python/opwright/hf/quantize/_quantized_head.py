@@ -39,8 +39,8 @@ def guard_if_head(model: torch.nn.Module, place: str, float_weight: Tensor) -> N
     ]
     if not owners:
         return
-    transformers_private.INT8_HEAD.check()
-    vars(head)["_is_int8_head"] = True
+    transformers_private.QUANTIZED_HEAD.check()
+    vars(head)["_is_quantized_head"] = True
     tied = [
         module
         for module in owners[-1].modules()
@@ -49,13 +49,13 @@ def guard_if_head(model: torch.nn.Module, place: str, float_weight: Tensor) -> N
     if tied:
         _tie(head, tied[0])
     if (lender := getattr(head, "_lender", None)) is not None:
-        vars(lender)["_has_int8_head"] = True
+        vars(lender)["_has_quantized_head"] = True
     refuse_resizing(owners[-1], {head, *tied})
 
 
 def refuse_resizing(model: torch.nn.Module, layers: set[torch.nn.Module]) -> None:
     """In each part of the model that holds one of `layers`."""
-    transformers_private.INT8_HEAD.check()
+    transformers_private.QUANTIZED_HEAD.check()
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and layers.intersection(part.modules()):
             transformers_private.replace_resizing(part, _keep_vocabulary)
@@ -87,7 +87,7 @@ def _entries_for(head: Any, weight: Tensor, prefix: str) -> State:
 def quantize_floats(layer: torch.nn.Module, state: State, prefix: str) -> None:
     """If the layer is a quantized head and `state` has a float weight for it, quantizes that."""
     weight = state.get(f"{prefix}weight")
-    if "_is_int8_head" not in vars(layer) or f"{prefix}weight_scale" in state:
+    if "_is_quantized_head" not in vars(layer) or f"{prefix}weight_scale" in state:
         return
     if isinstance(weight, Tensor) and weight.is_floating_point() and weight.ndim == 2:
         del state[f"{prefix}weight"]
@@ -101,7 +101,7 @@ def _tie(head: Any, embeddings: torch.nn.Embedding) -> None:
     tie = _Tie(head, embeddings)
     head.register_forward_pre_hook(tie.before_forward)
     head.register_state_dict_pre_hook(tie.follow)
-    vars(embeddings)["_has_int8_head"] = True
+    vars(embeddings)["_has_quantized_head"] = True
 
 
 class _Version:
@@ -160,15 +160,15 @@ def _check_replacement(parent: torch.nn.Module, name: str, new: torch.nn.Module 
     old = torch_private.children_of(parent).get(name)
     if old is None or new is None or new is old:
         return
-    if "_has_int8_head" in vars(old):
+    if "_has_quantized_head" in vars(old):
         raise ValueError(
-            f"`{name}` cannot be replaced or adapted, since the head that was tied to it is int8 "
-            f"and would not follow; {_REMEDY}"
+            f"`{name}` cannot be replaced or adapted, since the head that was tied to it is "
+            f"quantized and would not follow; {_REMEDY}"
         )
     if isinstance(old, Quantized) and "modules_to_save" in torch_private.children_of(new):
         raise ValueError(
-            f"`{name}` is int8, so it cannot be in PEFT's modules_to_save; add the adapter before "
-            "`accelerate`, or keep the layer float with `skip` or quantize_head=False"
+            f"`{name}` is quantized, so it cannot be in PEFT's modules_to_save; add the adapter "
+            "before `accelerate`, or keep the layer float with `skip` or quantize_head=False"
         )
 
 
