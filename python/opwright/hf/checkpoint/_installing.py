@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.hf.checkpoint._weights import Floats, Weight, is_experts
+from opwright.hf.checkpoint import _row_numbers
+from opwright.hf.checkpoint._weights import Floats, StoredWeight, is_experts
 from opwright.hf.layers import _experts
 from opwright.hf.layers._linear import LINEAR
 from opwright.hf.layers._separate_experts import SeparateExperts
@@ -23,9 +24,9 @@ class _NoSingleFormError(Exception):
     """Says why some parts cannot be one packed matrix."""
 
 
-def install(model: Any, weights: list[Weight]) -> dict[str, str]:
+def install(model: Any, weights: list[StoredWeight]) -> dict[str, str]:
     """The weights are on the meta device so far. Returns what the user must know, by layer."""
-    by_module: dict[Any, dict[str, Weight]] = {}
+    by_module: dict[Any, dict[str, StoredWeight]] = {}
     for weight in weights:
         by_module.setdefault(model.get_submodule(weight.owner), {}).setdefault(weight.name, weight)
     installer, linear = _Installer(model), {}
@@ -50,7 +51,7 @@ def install(model: Any, weights: list[Weight]) -> dict[str, str]:
     return installer.notes
 
 
-def _why_float(model: Any, weight: Weight) -> str | None:
+def _why_float(model: Any, weight: StoredWeight) -> str | None:
     module = model.get_submodule(weight.owner)
     if isinstance(module, LINEAR) and weight.name == "weight":
         return _choose.why_float(model, weight.owner)
@@ -63,9 +64,9 @@ class _Installer:
     def __init__(self, model: Any) -> None:
         self.model, self.dtype = model, model.dtype
         self.notes: dict[str, str] = {}
-        self._embeddings: list[tuple[Weight, GroupEmbedding]] = []
+        self._embeddings: list[tuple[StoredWeight, GroupEmbedding]] = []
 
-    def dequantize(self, weight: Weight, reason: str) -> None:
+    def dequantize(self, weight: StoredWeight, reason: str) -> None:
         module = self.model.get_submodule(weight.owner)
         floats = torch.empty_like(getattr(module, weight.name), device="cpu")
         if is_experts(module):
@@ -80,7 +81,7 @@ class _Installer:
         if not weight.is_float:
             self.notes[weight.owner] = f"made float, since {reason}"
 
-    def layer(self, weight: Weight) -> None:
+    def layer(self, weight: StoredWeight) -> None:
         """A linear layer, or an embedding."""
         old = self.model.get_submodule(weight.owner)
         try:
@@ -95,7 +96,7 @@ class _Installer:
         else:
             _convert.replace_layer(self.model, weight.owner, new, self.dtype)
 
-    def _tied_head(self, weight: Weight) -> GroupLinear | None:
+    def _tied_head(self, weight: StoredWeight) -> GroupLinear | None:
         """A writer may store the matrix twice, for loaders that cannot tie quantized layers."""
         for source, embedding in self._embeddings:
             if source.parts is weight.parts:
@@ -105,7 +106,7 @@ class _Installer:
                 return GroupLinear.sharing(embedding)
         return None
 
-    def experts(self, module: Any, weights: list[Weight]) -> None:
+    def experts(self, module: Any, weights: list[StoredWeight]) -> None:
         owner = weights[0].owner
         try:
             _fuse(module, weights)
@@ -120,23 +121,23 @@ class _Installer:
         for weight in weights:
             self.dequantize(weight, reason)
 
-    def _separate(self, module: Any, weights: list[Weight]) -> SeparateExperts:
+    def _separate(self, module: Any, weights: list[StoredWeight]) -> SeparateExperts:
         """Each layer gets the name under which it is stored, so that it is saved there again."""
 
-        def layers_of(expert: tuple[Weight, ...]) -> Iterator[tuple[str, torch.nn.Module]]:
+        def layers_of(expert: tuple[StoredWeight, ...]) -> Iterator[tuple[str, torch.nn.Module]]:
             for weight in expert:
                 sources, picks = weight.sources()
                 if picks is not None or any(index is not None for _, index in sources):
                     raise UnrecognisedError("they are stored as stacks")
                 for part, _ in sources:
-                    rows = torch.arange(part.shape[0], device="cpu")
+                    rows = _row_numbers.column_for(0, part.shape)[:, 0]
                     alone = replace(weight, parts=[part], rows=rows)
                     yield part.key.split(".")[-2], self._any_linear(alone)
 
         experts = zip(*(weight.experts() for weight in weights), strict=True)
         return SeparateExperts.replacing(module, (dict(layers_of(expert)) for expert in experts))
 
-    def _any_linear(self, weight: Weight) -> torch.nn.Module:
+    def _any_linear(self, weight: StoredWeight) -> torch.nn.Module:
         (part,) = weight.parts
         if not isinstance(part, Floats):
             return _linear(weight)
@@ -148,7 +149,7 @@ class _Installer:
 # ---- One matrix ----
 
 
-def _groups(weight: Weight) -> Groups:
+def _groups(weight: StoredWeight) -> Groups:
     sources, picks = weight.sources()
     parts = [part.read(expert) for part, expert in sources]
     quantized = [part for part in parts if isinstance(part, Groups)]
@@ -166,7 +167,7 @@ def _int8(groups: Groups) -> tuple[Tensor, Tensor]:
     return groups.codes.bitwise_xor_(128).view(torch.int8), groups.scale.float()
 
 
-def _linear(weight: Weight) -> torch.nn.Module:
+def _linear(weight: StoredWeight) -> torch.nn.Module:
     if not weight.is_w8a8:
         return GroupLinear.from_groups(_groups(weight))
     codes, scale = _int8(_groups(weight))
@@ -175,7 +176,7 @@ def _linear(weight: Weight) -> torch.nn.Module:
     return layer
 
 
-def _write_floats(out: Tensor, weight: Weight) -> None:
+def _write_floats(out: Tensor, weight: StoredWeight) -> None:
     sources, picks = weight.sources()
     parts = (part.read(expert) for part, expert in sources)
     floats = [p.dequantize(out.dtype) if isinstance(p, Groups) else p.to(out.dtype) for p in parts]
@@ -186,7 +187,7 @@ def _write_floats(out: Tensor, weight: Weight) -> None:
 # ---- Experts ----
 
 
-def _fuse(module: Any, weights: list[Weight]) -> None:
+def _fuse(module: Any, weights: list[StoredWeight]) -> None:
     """Gives the module its matrices for one kernel, or leaves it as it is."""
     settings = _experts.Experts.recognise(module)
     if not settings["activation"]:
@@ -200,7 +201,7 @@ def _fuse(module: Any, weights: list[Weight]) -> None:
         _experts.set_codes(module, weight.name, *stack)
 
 
-def _of_one_form(stack: Weight) -> Iterator[Groups]:
+def _of_one_form(stack: StoredWeight) -> Iterator[Groups]:
     forms = set()
     for groups in map(_groups, stack.experts()):
         dtypes = ((name, tensor.dtype) for name, tensor in groups.tensors().items())
@@ -210,7 +211,7 @@ def _of_one_form(stack: Weight) -> Iterator[Groups]:
         yield groups
 
 
-def _int8_stack(weight: Weight) -> tuple[Tensor, Tensor]:
+def _int8_stack(weight: StoredWeight) -> tuple[Tensor, Tensor]:
     rows = weight.rows
     codes = rows.new_empty(*rows.shape, weight.parts[0].shape[-1], dtype=torch.int8)
     scale = rows.new_empty(*rows.shape, 1, dtype=torch.float32)

@@ -29,7 +29,7 @@ from opwright.hf.checkpoint._pretrained import (
     read_model,
 )
 from opwright.hf.checkpoint._renaming import Renaming
-from opwright.hf.checkpoint._weights import Weight, has_plain_experts, is_matrix, weights_of
+from opwright.hf.checkpoint._weights import StoredWeight, has_plain_experts, is_matrix, weights_of
 from opwright.hf.checkpoint.formats._matrix import FLOATS, Matrix
 from opwright.hf.quantize import _convert, _memory
 
@@ -182,7 +182,7 @@ class _Plan:
             raise stored.fault(f"holds int8 codes as {stored.dtype}, without their scale")
 
 
-def _names_when_tied(weights: list[Weight]) -> Iterator[tuple[str, Stored]]:
+def _names_when_tied(weights: list[StoredWeight]) -> Iterator[tuple[str, Stored]]:
     """Writers leave out the codes of a tied layer, but store its scales and zeros again."""
     for weight in weights:
         if weight.is_tied and isinstance(matrix := weight.parts[0], Matrix):

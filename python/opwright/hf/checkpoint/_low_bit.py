@@ -1,8 +1,4 @@
-"""The low-bit weights of a model, and the tensors that a checkpoint holds for them.
-
-transformers' rules may rename a weight, or split a stack into a layer for each expert. They cannot
-work on codes, but a column of row numbers goes through them as the weight would.
-"""
+"""For saving: the low-bit weights of a model, and the tensors that a checkpoint holds for them."""
 
 from __future__ import annotations
 
@@ -14,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from opwright.hf import _private as transformers_private
-from opwright.hf.checkpoint import _compressed
+from opwright.hf.checkpoint import _compressed, _row_numbers
 from opwright.hf.checkpoint._renaming import as_stored
 from opwright.hf.layers import _experts
 from opwright.nn import GroupEmbedding, Groups
@@ -22,15 +18,15 @@ from opwright.nn._codes import unlinked
 from opwright.nn._group_state import FIELDS, Entries, entries_in, faults_of_groups, groups_of
 from opwright.nn._group_weights import HoldsGroups
 
-_PER_WEIGHT = 1 << 40  # a row's number is that of its weight times this, plus its index there
-
 
 @dataclass(frozen=True, eq=False)
-class Weight:
-    """
+class HeldWeight:
+    """One matrix or stack of a low-bit module.
+
     Attributes:
         key: The name that it has in the float model.
         shape: [outputs, inputs], after the experts of a stack.
+        form: That of each matrix, on the meta device.
         source: The key of the embedding whose matrix it shares, or else its own.
         needs_weight: Whether it is an embedding, or the config ties it to another.
         is_omitted: Whether its codes are those of that other, and need not be stored again.
@@ -71,7 +67,7 @@ def declared_ties(model: Any) -> dict[str, str]:
     return ties
 
 
-def weights_of(model: Any) -> dict[str, Weight]:
+def weights_of(model: Any) -> dict[str, HeldWeight]:
     """By their keys. It reads no values."""
     places = [
         (n, m) for n, m in model.named_modules(remove_duplicate=False) if isinstance(m, HoldsGroups)
@@ -82,7 +78,7 @@ def weights_of(model: Any) -> dict[str, Weight]:
         for own, matrices in module._matrices().items():
             key = f"{name}.{own}"
             source = f"{names[module._lender]}.{own}" if module._lender in names else key
-            weights[key] = Weight(
+            weights[key] = HeldWeight(
                 key,
                 module,
                 matrices.shape,
@@ -100,11 +96,11 @@ def weights_of(model: Any) -> dict[str, Weight]:
     return weights
 
 
-def _is_stored_once(weight: Weight | None, source: str) -> bool:
+def _is_stored_once(weight: HeldWeight | None, source: str) -> bool:
     return bool(weight and weight.source == source and _compressed.can_keep_weight(weight.form))
 
 
-def drops_ties(model: Any, weights: dict[str, Weight]) -> bool:
+def drops_ties(model: Any, weights: dict[str, HeldWeight]) -> bool:
     """Whether the checkpoint's `tie_word_embeddings` must be false, and can be.
 
     The flag governs all of a model's ties, and some encoder-decoders also take it to mean that they
@@ -117,7 +113,7 @@ def drops_ties(model: Any, weights: dict[str, Weight]) -> bool:
     return not has_others and not model.config.is_encoder_decoder
 
 
-def stored_keys(model: Any, weights: list[Weight]) -> dict[str, Tensor]:
+def stored_keys(model: Any, weights: list[HeldWeight]) -> dict[str, Tensor]:
     """The float tensors that would be stored for them, on the meta device."""
     return as_stored(model, {weight.key: weight.placeholder() for weight in weights})
 
@@ -125,7 +121,7 @@ def stored_keys(model: Any, weights: list[Weight]) -> dict[str, Tensor]:
 # ---- From a state dict to stored tensors ----
 
 
-def take_entries(weights: dict[str, Weight], state: dict[str, Tensor]) -> dict[str, Entries]:
+def take_entries(weights: dict[str, HeldWeight], state: dict[str, Tensor]) -> dict[str, Entries]:
     """Moves the entries of these weights out of `state`, which may be that of a part of the model.
 
     A head that shares a matrix goes with its embedding.
@@ -143,7 +139,7 @@ def take_entries(weights: dict[str, Weight], state: dict[str, Tensor]) -> dict[s
 
 
 def stored_tensors(
-    model: Any, weights: dict[str, Weight], entries: dict[str, Entries]
+    model: Any, weights: dict[str, HeldWeight], entries: dict[str, Entries]
 ) -> dict[str, Tensor]:
     """It uses up `entries`, so that the codes are not held twice."""
     stored: dict[str, Tensor] = {}
@@ -161,29 +157,28 @@ def stored_tensors(
     return stored
 
 
-def _places(model: Any, weights: list[Weight]) -> dict[Weight, dict[str, Tensor]]:
-    """For each weight, the rows that each stored tensor takes from it: [n] for a matrix, and for a
-    stack [E, n, 1] or, if its floats are stored transposed, [E, 1, n]."""
-    columns = {}
-    for number, weight in enumerate(weights):
-        rows = torch.arange(torch.Size(weight.shape[:-1]).numel(), device="cpu")
-        column = rows.view(*weight.shape[:-1], 1) + number * _PER_WEIGHT
-        columns[weight.key] = weight.in_float_layout(column)
-    places: dict[Weight, dict[str, Tensor]] = {weight: {} for weight in weights}
+def _places(model: Any, weights: list[HeldWeight]) -> dict[HeldWeight, dict[str, Tensor]]:
+    """For each weight, the numbers of the rows in each of its stored tensors: [n] for a matrix, and
+    for a stack [E, n, 1] or, if its floats are stored transposed, [E, 1, n]."""
+    columns = {
+        weight.key: weight.in_float_layout(_row_numbers.column_for(number, weight.shape))
+        for number, weight in enumerate(weights)
+    }
+    places: dict[HeldWeight, dict[str, Tensor]] = {weight: {} for weight in weights}
     shapes = stored_keys(model, weights)
     for key, column in as_stored(model, columns).items():
-        number, *others = (column // _PER_WEIGHT).unique().tolist()
+        number, *others = {number for number, _ in _row_numbers.matrices_in(column)[0]}
         weight, shape = weights[number], shapes[key].shape
         if others or len(shape) not in (2, 3) or column.numel() * weight.shape[-1] != shape.numel():
             raise ValueError(
                 f"save_pretrained: `{key}` is not whole rows of one low-bit weight; "
                 "pass save_original_format=False"
             )
-        places[weight][key] = (column if len(shape) == 3 else column.flatten()) % _PER_WEIGHT
+        places[weight][key] = column if len(shape) == 3 else column.flatten()
     return places
 
 
-def _tensors_for(weight: Weight, entries: Entries, rows: Tensor) -> dict[str, Tensor]:
+def _tensors_for(weight: HeldWeight, entries: Entries, rows: Tensor) -> dict[str, Tensor]:
     if rows.ndim == 3:
         parts = [_tensors_for(weight, entries, one.flatten()) for one in rows]
         stacks = {role: torch.stack([part[role] for part in parts]) for role in parts[0]}
@@ -191,11 +186,12 @@ def _tensors_for(weight: Weight, entries: Entries, rows: Tensor) -> dict[str, Te
         is_like_floats = "weight" in stacks and weight.scheme()["weights"]["strategy"] == "channel"
         is_transposed = is_like_floats and rows.shape[-1] != 1
         return {role: stack.mT if is_transposed else stack for role, stack in stacks.items()}
-    n = weight.shape[-2]
-    expert, *others = (rows // n).unique().tolist()
+    (_, expert), *others = _row_numbers.matrices_in(rows)[0]
     if others:
         raise ValueError("it has rows of several experts; pass save_original_format=False")
-    groups = groups_of(entries, expert if weight.is_experts else ()).rows(rows % n)
+    groups = groups_of(entries, expert if weight.is_experts else ()).rows(
+        _row_numbers.rows_in(rows)
+    )
     if groups.codes.is_meta:
         raise ValueError("it is on the meta device")
     if replace(weight, form=groups).scheme() != weight.scheme():

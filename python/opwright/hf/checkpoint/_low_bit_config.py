@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from opwright.hf.checkpoint import _compressed
-from opwright.hf.checkpoint._low_bit import Weight, stored_keys
+from opwright.hf.checkpoint._low_bit import HeldWeight, stored_keys
 from opwright.hf.checkpoint._renaming import (
     as_stored,
     converted_on_loading,
@@ -29,7 +29,9 @@ _NUMBER = re.compile(r"(?<![^.])(\d+)(?![^.])")
 # ---- Groups of layers ----
 
 
-def config_groups(model: Any, weights: Iterable[Weight], is_saving: bool) -> list[dict[str, Any]]:
+def config_groups(
+    model: Any, weights: Iterable[HeldWeight], is_saving: bool
+) -> list[dict[str, Any]]:
     """Those of experts come first, since transformers takes the first for all experts. The widest
     codes follow: with `dequantize=True` it takes the next group for all other layers, and would
     fail on narrower codes, but misread wider ones.
@@ -37,7 +39,7 @@ def config_groups(model: Any, weights: Iterable[Weight], is_saving: bool) -> lis
     Args:
         is_saving: Whether the targets include the stored names, which vLLM matches.
     """
-    alike: dict[tuple[bool, int, str], list[Weight]] = {}
+    alike: dict[tuple[bool, int, str], list[HeldWeight]] = {}
     for weight in weights:
         order = not weight.is_experts, -weight.form.bits, json.dumps(weight.scheme())
         alike.setdefault(order, []).append(weight)
@@ -115,7 +117,7 @@ def _misread_layer(model: Any, keys: Iterable[str]) -> str | None:
     return next(iter(converted_on_loading(model, keys)), misread_by_transformers(model, keys, ()))
 
 
-def prefers_own_names(model: Any, weights: Iterable[Weight]) -> bool:
+def prefers_own_names(model: Any, weights: Iterable[HeldWeight]) -> bool:
     """Whether transformers can read the layers under their names in the model, but not under
     those of its float checkpoints."""
     layers = [weight for weight in weights if not weight.is_experts]
@@ -123,10 +125,10 @@ def prefers_own_names(model: Any, weights: Iterable[Weight]) -> bool:
     return is_misread and not converted_on_loading(model, [weight.key for weight in layers])
 
 
-def unreadable(model: Any, weights: Iterable[Weight]) -> str | None:
+def unreadable(model: Any, weights: Iterable[HeldWeight]) -> str | None:
     """Low-bit weights of this model that it would misread, or fail on without saying why."""
-    layers: list[Weight] = []
-    experts: list[Weight] = []
+    layers: list[HeldWeight] = []
+    experts: list[HeldWeight] = []
     for weight in weights:
         (experts if weight.is_experts else layers).append(weight)
         form, size = weight.form, weight.scheme()["weights"].get("group_size", 1)

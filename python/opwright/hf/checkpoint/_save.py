@@ -108,7 +108,7 @@ def _save_quantized(
     model.config.architectures = view.config.architectures
 
 
-def _describe(view: Any, save_original_format: bool) -> dict[str, _low_bit.Weight]:
+def _describe(view: Any, save_original_format: bool) -> dict[str, _low_bit.HeldWeight]:
     """Chooses the names in the checkpoint, and writes its config. Gives the low-bit weights."""
     # Some models do not store a head, taking it to be tied.
     low_bit = _low_bit.weights_of(view)

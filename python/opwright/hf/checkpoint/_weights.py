@@ -1,8 +1,4 @@
-"""Which stored rows make up each quantized weight of a model.
-
-transformers' rules may stack, join, split, interleave or transpose stored weights. They cannot
-work on packed codes, but a column of row numbers goes through them as the weight would.
-"""
+"""For loading: which stored rows make up each quantized weight of a model."""
 
 from __future__ import annotations
 
@@ -15,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opwright.hf import _private as transformers_private
+from opwright.hf.checkpoint import _row_numbers
 from opwright.hf.checkpoint._files import Stored
 from opwright.hf.checkpoint._pretrained import mismatch
 from opwright.hf.checkpoint._renaming import Renaming
@@ -22,9 +19,6 @@ from opwright.hf.checkpoint.formats._matrix import Matrix, Shape
 from opwright.hf.layers import _experts
 from opwright.hf.layers._linear import LINEAR
 from opwright.hf.quantize._convert import matrices_of
-
-# A stored row's number has the index of its part, of its expert in a stack, and its own.
-_PER_PART, _PER_EXPERT = 1 << 44, 1 << 28
 
 
 class Floats:
@@ -50,14 +44,14 @@ Source = tuple[Part, int | None]  # with the expert, if the part is a stack
 
 
 @dataclass(frozen=True)
-class Weight:
-    """`rows` has the number of a stored row for each output, and for each expert of a stack."""
+class StoredWeight:
+    """`rows` is [outputs] or [experts, outputs]: for each, the number of a row of the `parts`."""
 
     owner: str
     name: str
     parts: Sequence[Part]
     rows: Tensor
-    is_tied: bool = False  # to the weight whose parts these are
+    is_tied: bool = False  # whether it is not stored, and has the parts of the weight that is
 
     @property
     def key(self) -> str:
@@ -71,20 +65,19 @@ class Weight:
     def is_w8a8(self) -> bool:
         return all(isinstance(part, Matrix) and part.scheme.is_w8a8 for part in self.parts)
 
-    def experts(self) -> Iterator[Weight]:
+    def experts(self) -> Iterator[StoredWeight]:
         return (replace(self, rows=rows) for rows in self.rows)
 
     def sources(self) -> tuple[list[Source], Tensor | None]:
         """Of one matrix: what to read, and which rows of that to take, unless it is all in turn."""
-        matrices, matrix_of_row = (self.rows // _PER_EXPERT).unique(return_inverse=True)
+        matrices, matrix_of_row = _row_numbers.matrices_in(self.rows)
         sources: list[Source] = []
         starts = [0]
-        for matrix in matrices.tolist():
-            number, expert = divmod(matrix, _PER_PART // _PER_EXPERT)
+        for number, expert in matrices:
             part = self.parts[number]
             sources.append((part, expert if len(part.shape) == 3 else None))
             starts.append(starts[-1] + part.shape[-2])
-        picks = self.rows.new_tensor(starts)[matrix_of_row] + self.rows % _PER_EXPERT
+        picks = self.rows.new_tensor(starts)[matrix_of_row] + _row_numbers.rows_in(self.rows)
         return sources, None if picks.equal(torch.arange(starts[-1], device="cpu")) else picks
 
 
@@ -121,7 +114,7 @@ def _layout_of(model: Any, key: str) -> tuple[Shape, bool] | None:
     return (parameter.shape, False) if parameter.ndim == 2 else None
 
 
-def weights_of(model: Any, renaming: Renaming, matrices: dict[str, Matrix]) -> list[Weight]:
+def weights_of(model: Any, renaming: Renaming, matrices: dict[str, Matrix]) -> list[StoredWeight]:
     """Those that transformers cannot read. If one weight of experts is such, so is the other."""
     quantized = {n for n, parts in renaming.parts.items() if any(p.key in matrices for p in parts)}
     ours = (quantized | renaming.unknown_to_transformers) - renaming.unused
@@ -135,7 +128,7 @@ def weights_of(model: Any, renaming: Renaming, matrices: dict[str, Matrix]) -> l
         parts = [matrices.get(part.key) or Floats(part) for part in renaming.parts[name]]
         try:
             weights += _traced(model, renaming, name, parts)
-        except ValueError as fault:
+        except ValueError as fault:  # a header does not tell which axis has the inputs
             flipped = [other for part in parts if (other := part.flipped())]
             if len(flipped) < len(parts):
                 raise
@@ -146,15 +139,13 @@ def weights_of(model: Any, renaming: Renaming, matrices: dict[str, Matrix]) -> l
     return weights + _tied_to(model, weights, renaming)
 
 
-def _traced(model: Any, renaming: Renaming, name: str, parts: Sequence[Part]) -> list[Weight]:
+def _traced(model: Any, renaming: Renaming, name: str, parts: Sequence[Part]) -> list[StoredWeight]:
+    """The weights that the rule for `name` makes of these parts."""
     numbers = {part.key: number for number, part in enumerate(parts)}
 
     def rows_of(stored: Stored) -> Tensor:
         number = numbers[stored.key]
-        *stack, n, _ = parts[number].shape
-        rows = torch.arange(n, device="cpu")[:, None] + number * _PER_PART
-        if stack:
-            rows = rows + torch.arange(stack[0], device="cpu")[:, None, None] * _PER_EXPERT
+        rows = _row_numbers.column_for(number, parts[number].shape)
         return rows.mT if parts[number].is_flipped else rows
 
     def place_of(key: str) -> Tensor:
@@ -165,7 +156,7 @@ def _traced(model: Any, renaming: Renaming, name: str, parts: Sequence[Part]) ->
         place = torch.empty(*layout[0][:-1], 1, dtype=torch.int64, device="meta")
         return place.mT if layout[1] else place
 
-    place_of(name)
+    place_of(name)  # for its check
     weights = []
     for key, rows in renaming.convert(name, rows_of, place_of).items():
         place_of(key)
@@ -177,11 +168,11 @@ def _traced(model: Any, renaming: Renaming, name: str, parts: Sequence[Part]) ->
             if (got := (*rows.shape[:-1], part.shape[-1])) != shape:
                 raise mismatch(part.codes, key, got, shape)
         owner, _, last = key.rpartition(".")
-        weights.append(Weight(owner, last, parts, rows[..., 0]))
+        weights.append(StoredWeight(owner, last, parts, rows[..., 0]))
     return weights
 
 
-def _tied_to(model: Any, weights: list[Weight], renaming: Renaming) -> list[Weight]:
+def _tied_to(model: Any, weights: list[StoredWeight], renaming: Renaming) -> list[StoredWeight]:
     """The weights that are not stored, since they are tied to one of these."""
     by_key = {weight.key: weight for weight in weights}
     groups: dict[str, list[str]] = {}
