@@ -24,7 +24,7 @@ class Matrices(NamedTuple):
     """One packed matrix [n, .], or a stack of them [E, n, .]."""
 
     packed: Tensor
-    form: Groups  # of each matrix, on the meta device
+    form: Groups  # the shapes and dtypes of each matrix, as tensors on the meta device
 
     @classmethod
     def of(cls, groups: Groups) -> Matrices:
@@ -119,8 +119,8 @@ class HoldsGroups(Quantized):
     when the buffer is replaced, and through copies and pickles.
     """
 
-    _forms: dict[str, Groups]
-    _lender: HoldsGroups | None = None  # not a child, which would be listed twice
+    _forms: dict[str, Groups]  # the `form` of each, by its name
+    _lender: HoldsGroups | None = None  # whose it shares; a child would be listed twice
 
     @property
     def _holder(self) -> HoldsGroups:

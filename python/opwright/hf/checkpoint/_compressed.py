@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from opwright.hf.checkpoint.formats import _fields
+from opwright.hf.checkpoint.formats._fp4 import MXFP4_GROUP, NVFP4_GROUP, TWICE_E2M1
 from opwright.nn import Groups
 
 PACKED = "pack-quantized"
 UNPACKED, _FP8 = "int-quantized", "float-quantized"
 _MXFP4, _NVFP4 = "mxfp4-pack-quantized", "nvfp4-pack-quantized"
-_TWICE_E2M1 = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
 
 
 def _format_of(groups: Groups, needs_weight: bool) -> str:
@@ -77,7 +77,7 @@ def tensors_of(groups: Groups, needs_weight: bool = False) -> dict[str, Tensor]:
         return tensors | {"weight": groups.codes.view(torch.float8_e4m3fn)}
     if stored_as == PACKED:
         return tensors | _packed_tensors(groups)
-    fields = {"weight": _fields_of(groups), "weight_zero_point": groups.zero}
+    fields = {"weight": _codes_of(groups), "weight_zero_point": groups.zero}
     middle = 1 << groups.bits - 1
     return tensors | {k: (t - middle).view(torch.int8) for k, t in fields.items() if t is not None}
 
@@ -85,25 +85,9 @@ def tensors_of(groups: Groups, needs_weight: bool = False) -> dict[str, Tensor]:
 # ---- Integers in words ----
 
 
-def _fields_of(groups: Groups) -> Tensor:
-    """A byte for each code."""
-    if groups.bits == 8:
-        return groups.codes
-    nibbles = torch.stack([groups.codes & 15, groups.codes >> 4], 2)
-    return nibbles.flatten(1)[:, : groups.in_features]
-
-
-def _bytes_of(fields: Tensor, bits: int) -> Tensor:
-    """Packs along the last axis, from the low bits up."""
-    if bits == 8:
-        return fields
-    fields = functional.pad(fields, (0, fields.shape[1] % 2))
-    return fields[:, ::2] | fields[:, 1::2] << 4
-
-
-def _words_of(row_bytes: Tensor) -> Tensor:
-    padded = functional.pad(row_bytes, (0, -row_bytes.shape[1] % 4))
-    return padded.flatten().view(torch.int32).view(len(padded), -1)
+def _codes_of(groups: Groups) -> Tensor:
+    """A byte for each."""
+    return _fields.unpacked(groups.codes, groups.in_features, groups.bits)
 
 
 def _packed_tensors(groups: Groups) -> dict[str, Tensor]:
@@ -111,21 +95,21 @@ def _packed_tensors(groups: Groups) -> dict[str, Tensor]:
     tensors = {"weight_shape": torch.tensor(shape, device="cpu")}
     if groups.order is not None:
         column_of_input = groups.order.argsort()
-        codes = _bytes_of(_fields_of(groups)[:, column_of_input], groups.bits)
+        codes = _fields.packed(_codes_of(groups)[:, column_of_input], groups.bits)
         tensors["weight_g_idx"] = (column_of_input // groups.group_size).int()
     if groups.zero is not None:
-        zeros = _words_of(_bytes_of(groups.zero.T, groups.bits))
+        zeros = _fields.as_words(_fields.packed(groups.zero.T, groups.bits))
         tensors["weight_zero_point"] = zeros.T.contiguous()
-    return tensors | {"weight_packed": _words_of(codes)}
+    return tensors | {"weight_packed": _fields.as_words(codes)}
 
 
 # ---- FP4 ----
 
 
 def _fp4_tensors(groups: Groups, stored_as: str) -> dict[str, Tensor]:
-    size, table = 16 if stored_as == _NVFP4 else 32, groups.table
+    size, table = NVFP4_GROUP if stored_as == _NVFP4 else MXFP4_GROUP, groups.table
     assert table is not None
-    is_e2m1 = table.is_meta or table.tolist() == _TWICE_E2M1
+    is_e2m1 = table.is_meta or table.tolist() == TWICE_E2M1
     if not is_e2m1 or groups.group_size != size or groups.in_features % size:
         raise ValueError(f"{stored_as} has E2M1 values in whole groups of {size}")
     factors = groups.channel_scale

@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from opwright.hf.checkpoint import _schemes
-from opwright.hf.checkpoint._files import CONFIG, Files, Stored, read_header, read_json
+from opwright.hf.checkpoint._files import (
+    CONFIG,
+    SETTINGS_FILES,
+    Files,
+    Stored,
+    read_header,
+    read_json,
+)
 from opwright.hf.checkpoint._pretrained import blaming
 from opwright.hf.checkpoint.formats._matrix import Matrix, Scheme
 
-# Where the tools of each method write their settings, with or without an entry in config.json.
-_SIDE_FILES = {
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-    "hf_quant_config.json": "modelopt",
-}
 _CODES = {"I8": "int8", "F8_E4M3": "FP8"}
 _OF_THE_CACHE = re.compile(r"\.(k|v|kv)_scale$")
 _OF_ACTIVATIONS = re.compile(
@@ -30,10 +31,12 @@ OF_A_QUANTIZER = re.compile(
 
 
 class Contents:
-    """
+    """What the config and the headers of a checkpoint say.
+
     Attributes:
         config_file: The one that names the schemes.
-        weights_file: Its name, if transformers would not find it.
+        files: Those that hold tensors.
+        weights_file: The name of the one such file, if transformers would not find it.
         matrices: By the name of their weight.
         tensors: Those of the float checkpoint: each matrix stands there as one weight.
         spare: Those that we have no need of, such as the scales of activations.
@@ -87,7 +90,7 @@ def _description(files: Files) -> tuple[Path, Any]:
     given = {key: value for key, value in description.items() if value is not None}
     if "expert_dtype" in config and given:  # DeepSeek-V4's own files have it there
         given.setdefault("expert_dtype", config["expert_dtype"])
-    for name, method in _SIDE_FILES.items():
+    for name, method in SETTINGS_FILES.items():
         if str(given.get("quant_method", method)).lower() == method and (side := files.find(name)):
             settings = read_json(side)
             with blaming(side):

@@ -17,6 +17,12 @@ from opwright.hf._private import cached_file_or_none
 
 CONFIG = "config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+# Where the tools of each method write their settings, with or without an entry in config.json.
+SETTINGS_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 _MAX_HEADER = 10**8  # bytes, as in safetensors
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 DTYPES = {

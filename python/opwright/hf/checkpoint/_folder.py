@@ -16,7 +16,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from opwright import _switch
-from opwright.hf.checkpoint._files import CONFIG, Files, read_json
+from opwright.hf.checkpoint._files import CONFIG, SETTINGS_FILES, Files, read_json
 
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -51,7 +51,7 @@ _WEIGHTS_READ += ["tf_model.h5", "flax_model.msgpack", "consolidated.safetensors
 # first kind of name, but any project may have the second.
 _READ = [
     *_WEIGHTS_READ,
-    *(GENERATION_CONFIG, "quantize_config.json", "quant_config.json", "hf_quant_config.json"),
+    *(GENERATION_CONFIG, *SETTINGS_FILES),
     *(ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "tokenizer.model.v*", "tekken.json", "tiktoken.model", "bpe.codes"),

@@ -95,7 +95,10 @@ def _read_floats(files: Files, contents: Contents, options: dict[str, Any]) -> t
 
 
 class _Plan:
-    """Where the stored tensors go in a model that is still empty. Hides its quantized weights.
+    """Where the stored tensors go in a model that is still empty.
+
+    Making one hides the quantized weights from transformers until `reveal`: meanwhile they are
+    plain attributes, and no parameters.
 
     Attributes:
         unused: The float tensors for which it has no place, by the names that transformers reports.
@@ -134,6 +137,7 @@ class _Plan:
         transformers_private.save_with_rules(model, self.renaming.used_rules)
 
     def _sort_unused(self, model: Any, name: str, stored: Stored) -> None:
+        """Drops, reports or refuses a tensor that has no place. `name` is the renamed key."""
         contents = self._contents
         layer, _, role = stored.key.rpartition(".")
         is_in_matrix = f"{layer}.weight" in contents.matrices

@@ -1,6 +1,7 @@
-"""Applies transformers' renaming, stacking and splitting of stored weights to their scales too.
+"""transformers' rules that rename, stack and split weights between a checkpoint and a model.
 
-Its rules know only the weights. So a column of scales goes through them under its weight's name.
+They know only the weights. So a column of scales or of row numbers goes through them under its
+weight's name.
 """
 
 from __future__ import annotations

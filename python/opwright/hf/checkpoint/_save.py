@@ -18,15 +18,13 @@ from torch import Tensor
 from opwright import _output
 from opwright.hf import _private as transformers_private
 from opwright.hf.checkpoint import _format, _llama4, _low_bit, _low_bit_config
-from opwright.hf.checkpoint._files import CONFIG
+from opwright.hf.checkpoint._files import CONFIG, SETTINGS_FILES
 from opwright.hf.checkpoint._renaming import as_stored, misread_by_transformers, scales_as_stored
 from opwright.hf.layers._swap import with_globals
 from opwright.nn import QuantLinear
 
 # An old single file would be read in place of new shards.
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-# Those of other quantizers, which would describe the old weights.
-_SETTINGS_FILES = "quantize_config.json", "quant_config.json", "hf_quant_config.json"
 
 
 def save(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -117,9 +115,7 @@ def _describe(view: Any, save_original_format: bool) -> dict[str, _low_bit.HeldW
     if not save_original_format or _low_bit_config.prefers_own_names(view, low_bit.values()):
         transformers_private.save_without_renaming(view)
     codes, floats = _stored_names(view)
-    if not set(codes).isdisjoint(
-        floats
-    ):  # one stored tensor cannot join int8 layers and float ones
+    if set(codes) & set(floats):  # one stored tensor cannot join int8 layers and float ones
         transformers_private.save_without_renaming(view)
         codes, floats = _stored_names(view)
     _format.describe(view, view.config, floats)
@@ -141,7 +137,8 @@ def _weight_files(folder: Path) -> set[str]:
 
 
 def _outdated_files(folder: Path) -> set[str]:
-    return _weight_files(folder) | {name for name in _SETTINGS_FILES if (folder / name).exists()}
+    """Another quantizer's settings would describe the old weights."""
+    return _weight_files(folder) | {name for name in SETTINGS_FILES if (folder / name).exists()}
 
 
 def _stored_names(model: Any) -> tuple[list[str], list[str]]:

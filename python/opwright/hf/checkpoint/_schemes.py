@@ -20,8 +20,8 @@ from opwright.hf.checkpoint.formats._packed import Packed
 
 Config = dict[str, Any]
 
-_MXFP4_BLOCK, _NVFP4_BLOCK = (1, 32), (1, 16)
-KV_CACHE = "a quantized key-value cache"
+_MXFP4_BLOCK, _NVFP4_BLOCK = (1, _fp4.MXFP4_GROUP), (1, _fp4.NVFP4_GROUP)
+_KV_CACHE = "a quantized key-value cache"
 
 
 @dataclass
@@ -212,7 +212,7 @@ def _compressed_tensors(config: Config) -> Format:
     if not result.schemes:
         raise ValueError("its quantization_config has no config_groups with weights")
     if cache := config.get("kv_cache_scheme"):
-        result.ignored.append(KV_CACHE)
+        result.ignored.append(_KV_CACHE)
         result.must_store_cache_scales = not cache.get("dynamic")
         result.may_store_activations = True
     status = _word(config, "quantization_status", default="compressed")
@@ -308,7 +308,7 @@ def _modelopt(config: Config) -> Format:
             result.schemes.append(Scheme(f"NVFP4 {_per(block)}", _fp4.ModelOptFp4, 4, block))
         result.ignored += [] if "a16" in algorithm else [f"{algorithm.upper()} activations"]
     if _value(config, "kv_cache_quant_algo", "kv_cache_scheme"):
-        result.ignored.append(KV_CACHE)
+        result.ignored.append(_KV_CACHE)
     return result
 
 

@@ -65,7 +65,8 @@ class Fp8(_Elements):
     scale_dtypes = *FLOATS, *E8M0
 
     def _has_row_blocks(self) -> bool:
-        """As we save them, with the outputs first whatever the layout of the float weight."""
+        """Whether a block is a part of one row. We save those with the outputs first,
+        whatever the layout of the float weight."""
         return self.scheme.block[0] == 1 and self.scheme.block[1] != WHOLE
 
     def flipped(self) -> Self | None:
@@ -103,7 +104,7 @@ class Int8(_Elements):
             zero = self.for_each_row(self.upright(unsigned(self, self.zero, expert)), self.block[0])
         if (order := self.order(self.g_idx, expert)) is not None:
             codes = codes[:, order]
-        codes = codes if bits == 8 else _fields.paired(codes)
+        codes = _fields.packed(codes, bits)
         return Groups(codes, scale, f"u{bits}", self.group_size, self.shape[-1], zero, order=order)
 
 

@@ -1,7 +1,7 @@
 """Codes of 4 or 8 bits, which fill int32 words from the low bits up.
 
-Everything here works on whole words: moving single nibbles would take several times as long as
-reading the file.
+Transposing and reordering work on whole words: moving single nibbles would take several times as
+long as reading the file.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ def words_for(count: int, bits: int) -> int:
 
 
 def as_bytes(words: Tensor, count: int, bits: int) -> Tensor:
-    """The bytes that hold the first `count` fields of each row."""
+    """The bytes that hold the first `count` fields of each row, which may be bytes already."""
     data = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
     return data[:, : -(-count * bits // 8)]
 
@@ -29,10 +29,18 @@ def unpacked(words: Tensor, count: int, bits: int) -> Tensor:
     return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(1)[:, :count]
 
 
-def paired(nibbles: Tensor) -> Tensor:
-    """Two to a byte."""
-    nibbles = torch.nn.functional.pad(nibbles, (0, nibbles.shape[1] % 2))
+def packed(fields: Tensor, bits: int) -> Tensor:
+    """The bytes of each row, from a byte for each field."""
+    if bits == 8:
+        return fields
+    nibbles = torch.nn.functional.pad(fields, (0, fields.shape[1] % 2))
     return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+
+
+def as_words(data: Tensor) -> Tensor:
+    """Of the bytes of each row. Zeros fill its last word."""
+    padded = torch.nn.functional.pad(data, (0, -data.shape[1] % 4))
+    return padded.flatten().view(torch.int32).view(len(padded), -1)
 
 
 def transpose_squares(words: Tensor, bits: int) -> Tensor:

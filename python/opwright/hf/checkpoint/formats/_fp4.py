@@ -8,7 +8,9 @@ from torch import Tensor
 from opwright.hf.checkpoint.formats._matrix import E8M0, FLOATS, Matrix, Shape, grid_of
 from opwright.nn import Groups
 
-_DOUBLED = 0, 1, 2, 3, 4, 6, 8, 12  # twice the values of the codes 0 to 7. Bit 3 negates.
+# Twice the value of each code, which makes it an integer. A channel scale halves it again.
+TWICE_E2M1 = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
+MXFP4_GROUP, NVFP4_GROUP = 32, 16
 
 
 class _Fp4(Matrix):
@@ -27,14 +29,13 @@ class _Fp4(Matrix):
 
     def groups(self, expert: int | None, scale: Tensor, factor: float, scale_kind: str) -> Groups:
         n, k = self.shape[-2:]
-        table = [*_DOUBLED, *(-value for value in _DOUBLED)]
         return Groups(
             self.values(self.codes, expert).view(torch.uint8).view(n, -1),
             scale,
             "u4",
             self.group_size,
             k,
-            table=torch.tensor(table, dtype=torch.int8, device="cpu"),
+            table=torch.tensor(TWICE_E2M1, dtype=torch.int8, device="cpu"),
             channel_scale=torch.full((n,), factor / 2, dtype=torch.float32, device="cpu"),
             scale_kind=scale_kind,
         )
@@ -58,7 +59,7 @@ class GptOssFp4(Mxfp4):
     def logical_shape(self) -> Shape:
         *outer, groups, _ = self.expect_axes(4)
         self.expect(self.codes, ["U8"], (*outer, groups, 16))
-        return *outer, 32 * groups
+        return *outer, MXFP4_GROUP * groups
 
 
 class DeepSeekFp4(Mxfp4):
