@@ -24,7 +24,7 @@ typedef struct ow_weights {
     opw_dtype dtype;
     int64_t groups, n, k;
     int64_t group_stride;
-    int64_t n_stride, k_stride; /* 0 in a packed format */
+    int64_t n_stride, k_stride; /* packed int8: 0. Low-bit: the bytes per channel, and 1 */
     const ow_view *scale;       /* [groups, n] or [n], if the format has a scale per channel */
 } ow_weights;
 
@@ -41,12 +41,14 @@ struct ow_format {
     /* Multiplies the loaded rows by the task's columns over all of k, and stores the results. */
     void (*multiply)(const ow_gemm_task *task);
 
-    /* Quantized formats only: weights[j : j + channels, k : k + depth] of the first group as f32,
-     * transposed, for the gradient of the input. `buffer` is as for an ow_float_fetch. */
+    /* int8 formats only: weights[j : j + channels, k : k + depth] of the first group as f32,
+     * transposed, for the gradient of the input. `buffer` is as for an ow_float_fetch. Low-bit
+     * weights have a transposed format instead, which serves experts too. */
     ow_block (*dequantize)(const ow_gemm_plan *plan, const ow_weights *weights, int64_t k,
                            int64_t depth, int64_t j, int64_t channels, char *buffer);
 
-    /* ---- Packed formats only, whose matrix is a uint8 vector that starts with a header ---- */
+    /* ---- Packed int8 only, whose matrix is a uint8 vector that starts with a header. Low-bit
+     * matrices are made of several tensors, by lowbit/pack.h and lowbit/header.h. ---- */
 
     int64_t header_bytes;
 

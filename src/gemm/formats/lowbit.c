@@ -89,10 +89,11 @@ static void plan_transposed(ow_gemm_plan *plan, const ow_gemm *gemm, const ow_cp
     const ow_float_traits a = {OPW_FLOAT32, .is_dense_in_k = true, .is_words = true};
     const ow_float_traits b = {OPW_FLOAT32, .is_dense_in_k = true, .uses_buffer = true};
     ow_lowbit_tiling *tiling = &plan->tiling[0].lowbit;
-    ow_lowbit_plan(tiling, 1, 0, 0, cpu);
+    ow_lowbit_plan(tiling, 1, 0, 0, cpu); /* for its widener */
     tiling->is_gemv = false;
     tiling->mc = plan->mc;
     tiling->nc = even_part(n, NC, WIDEST_FETCH);
+    /* So many rows rule out a GEMV, which would need rows that are padded with zeros. */
     ow_float_plan_blocks(&tiling->floats, &(ow_float_problem){INT32_MAX, n, k, a, b}, cpu,
                          tiling->mc, tiling->nc);
     tiling->kc = tiling->floats.kc;

@@ -95,7 +95,8 @@ typedef struct ow_lowbit_scratch {
 
 static inline ow_lowbit_scratch ow_lowbit_lay_out(ow_arena *arena, const ow_lowbit_tiling *tiling) {
     /* 16 bytes per k, and a line of scales for every 16 k at most. */
-    const int64_t stride = ow_skewed_stride(tiling->kc * (OW_LOWBIT_COLUMNS + sizeof(float)));
+    enum { BYTES_PER_K = OW_LOWBIT_COLUMNS + OW_LOWBIT_LINE / OW_LOWBIT_MIN_BLOCK };
+    const int64_t stride = ow_skewed_stride(tiling->kc * BYTES_PER_K);
     const ow_floats totals = ow_arena_floats(arena, tiling->mc, tiling->nc);
     return (ow_lowbit_scratch){totals, ow_arena_take(arena, tiling->tier->panels, stride), stride};
 }

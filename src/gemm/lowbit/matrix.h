@@ -6,7 +6,7 @@
  *
  *     the header
  *     channel_scale     float32 for each column of each panel, if there is one
- *     order             int32 [k], padded to a cache line, if there is one
+ *     order             int32 [k], padded to 16 k, if there is one
  *     for each panel of 16 channels, the *columns* of the product
  *         for each scale group
  *             16 scales, then 16 zeros if there are any

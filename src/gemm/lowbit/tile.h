@@ -7,9 +7,10 @@
  *
  * Every kernel takes the blocks in ascending order, so all give the same bits.
  *
- * Weights are *narrow* if no |value - zero| exceeds 15. Without VNNI, x86 multiplies those as bytes
- * and adds the products in int16. That may wrap on the way, but a *run* of 32 k ends exact: each
- * half of a lane has 16 terms of at most 15 * 127. Other weights cost it twice the instructions. */
+ * u4 weights are *narrow* if no |value - zero| exceeds the tier's `offset`, which is 128 with VNNI
+ * and otherwise 15. Without VNNI, x86 multiplies those as bytes and adds the products in int16.
+ * That may wrap on the way, but a *run* of 32 k ends exact: each half of a lane has 16 terms of at
+ * most 15 * 127. Other weights are *wide*, and cost it twice the instructions. */
 #ifndef OW_GEMM_LOWBIT_TILE_H
 #define OW_GEMM_LOWBIT_TILE_H
 

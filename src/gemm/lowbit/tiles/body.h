@@ -116,9 +116,8 @@ OW_INLINE void add_line(vi *acc, shape s, const int32_t *words, const char *line
             for (int v = 0, i = r * s.vectors; v < s.vectors; v++, i++)
                 acc[i] = multiply_add(acc[i], weights[v], q, s.from != BYTES);
         }
-        __asm__ volatile(
-            "" ::
-                : "memory"); /* or gcc keeps the line for the next word, on the stack */
+        /* Otherwise gcc keeps the line for the next word, on the stack. */
+        __asm__ volatile("" ::: "memory");
     }
 }
 

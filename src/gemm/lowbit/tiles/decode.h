@@ -17,8 +17,7 @@ enum {
     TILE_PANELS = PANEL_VECTORS == 1 ? 4 : 1 /* so a row of a tile has 2 or 4 vectors */
 };
 
-/* Vector v of a tile's row lies in the panel v / PANEL_VECTORS, whose elements have `size` bytes.
- */
+/* Vector v of a tile's row lies in the panel v / PANEL_VECTORS. A column has `size` bytes there. */
 OW_INLINE const char *vector_at(const char *first, int64_t b_stride, int v, int64_t size) {
     return first + v / PANEL_VECTORS * b_stride + v % PANEL_VECTORS * VF_LANES * size;
 }

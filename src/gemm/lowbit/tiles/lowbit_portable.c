@@ -1,5 +1,4 @@
-/* Low-bit micro-kernels for any CPU, on products of int16. No activation is -128, so two fit one.
- */
+/* Low-bit micro-kernels for any CPU. No activation is -128, so two products fit an int16. */
 #include "simd/simd.h"
 
 enum { MR = 4 };

@@ -1,4 +1,4 @@
-/* Low-bit products on vpdpbusd, for which all weights are narrow enough. */
+/* Low-bit products on vpdpbusd, which takes narrow and wide weights alike. */
 #ifndef OW_GEMM_LOWBIT_TILES_VNNI_H
 #define OW_GEMM_LOWBIT_TILES_VNNI_H
 

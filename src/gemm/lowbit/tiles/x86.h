@@ -16,8 +16,7 @@ OW_INLINE vi splat_zero(int zero) {
     return zeros;
 }
 
-/* An index with bit 7 set gives 0. On AVX2, the 8 bytes after the zeros are other zeros or codes.
- */
+/* An index with bit 7 set gives 0. On AVX2 it reads 8 bytes too many: other zeros, or codes. */
 OW_INLINE vi load_zeros(const char *bytes) {
     return vi_look_up(vi_load_repeated(bytes), (vi)((vu)vi_lanes() * 0x10001 | 0x80008000));
 }
