@@ -184,6 +184,7 @@ ow_floats ow_lowbit_multiply(const ow_lowbit_product *product, const char *a, in
     if (product->is_float && !tiling->is_gemv)
         return float_gemm(product, a, (ow_float_range){0, rows, column, columns}, scratch);
 
+    OW_ASSUME(scratch);
     const task t = {product,
                     a,
                     rows,

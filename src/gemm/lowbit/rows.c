@@ -72,6 +72,7 @@ static void load_row(char *tile, int r, int rows, const ow_lowbit_product *produ
 
 void ow_lowbit_load_rows(const ow_lowbit_product *product, char *a, const ow_rows *in,
                          int64_t first, int64_t count, char *scratch) {
+    OW_ASSUME(scratch);
     const ow_lowbit_row_scratch row =
         ow_lowbit_lay_out_row(&(ow_arena){scratch, 0}, product->matrix.depth);
     const row_split split = split_rows(count, product->tiling->tier->mr);
