@@ -142,7 +142,6 @@ static void draw_scales(const packing *it, const groups_spec *groups, rng *sourc
 
 static void draw_parts(const packing *it, const groups_spec *groups, const ow_param *param,
                        const recipe *how, rng *source) {
-    static const int8_t fp4[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
     uint8_t *codes = it->part[CODES].data;
     int32_t *order = it->part[ORDER].data;
     draw_bytes(codes, count_of(it, CODES), 0xff, param, how, source);
@@ -152,7 +151,7 @@ static void draw_parts(const packing *it, const groups_spec *groups, const ow_pa
                param, how, source);
     how->fill(it->part[TABLE].data, count_of(it, TABLE), OPW_INT8, param, source);
     if (groups->is_fp4)
-        memcpy(it->part[TABLE].data, fp4, sizeof fp4);
+        memcpy(it->part[TABLE].data, ow_lowbit_fp4, sizeof ow_lowbit_fp4);
     draw_scales(it, groups, source);
     for (int64_t c = 0; c < count_of(it, ORDER); c++) {
         const int64_t other = rng_int(source, 0, c);

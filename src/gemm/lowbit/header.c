@@ -172,17 +172,19 @@ opw_status ow_lowbit_check(const ow_view *packed, int64_t k, const char *source,
 
 /* ---- Problem lines ---- */
 
+const int8_t ow_lowbit_fp4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
 void ow_lowbit_add_layout(ow_text *text, const ow_call *call, const ow_view *packed) {
-    static const int8_t fp4[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
     if (!packed->numel || !ow_view_has_data(packed))
         return;
     const ow_lowbit_header header = ow_lowbit_matrix_at(packed->data).header;
     const opw_dtype scale_dtype = ow_lowbit_scale_dtype(&header);
+    const bool is_fp4 = memcmp(header.table, ow_lowbit_fp4, sizeof header.table) == 0;
     ow_text_add(text, " %s=%s-g%" PRId64 "-%s", ow_call_name_of(call, packed),
                 ow_lowbit_kind_name(header.kind), header.group_size,
                 scale_dtype == OPW_UINT8 ? "e4m3_scale" : opw_dtype_name(scale_dtype));
     if (header.has_table)
-        ow_text_add(text, memcmp(header.table, fp4, sizeof fp4) == 0 ? "-fp4" : "-table");
+        ow_text_add(text, is_fp4 ? "-fp4" : "-table");
     ow_text_add(text, "%s%s%s", header.has_zero ? "-zero" : "",
                 header.has_channel_scale ? "-channel_scale" : "", header.has_order ? "-order" : "");
 }

@@ -40,6 +40,9 @@ opw_status ow_lowbit_read_header(ow_lowbit_header *header, const ow_view *packed
 opw_status ow_lowbit_check(const ow_view *packed, int64_t k, const char *source, const char *op,
                            const char *name);
 
+/* The table that a problem line calls fp4: twice the values of E2M1. */
+extern const int8_t ow_lowbit_fp4[16];
+
 /* " name=u4-g32-bfloat16-zero" for a problem line: the layout of an input's first matrix. */
 void ow_lowbit_add_layout(ow_text *text, const ow_call *call, const ow_view *packed);
 

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "base/status.h"
+#include "gemm/lowbit/header.h"
 #include "generated/quant.h"
 #include "simd/convert.h"
 
@@ -11,7 +12,7 @@ opw_status ow_quantize_groups_infer(const ow_call *call, ow_shapes *shapes) {
     if (op.bits != 4 && op.bits != 8)
         return ow_fail(OPW_ERROR_ARGUMENT, "quantize_groups", "`bits` must be 4 or 8, got %" PRId64,
                        op.bits);
-    if (op.group_size % 16 && op.group_size != k.size)
+    if (!ow_lowbit_is_group_size(op.group_size, k.size))
         return ow_fail(OPW_ERROR_ARGUMENT, "quantize_groups",
                        "`group_size` must be a multiple of 16, or k = %" PRId64 ", got %" PRId64,
                        k.size, op.group_size);
