@@ -105,8 +105,9 @@ static gemm_job job_for(const ow_gemm_plan *plan, const ow_gemm *gemm, ow_row_ra
 /* A task is a small part of a thread's share, so that one busy group spreads over all threads. */
 static int64_t task_columns(const gemm_job *job, ow_row_block block) {
     /* A tile narrower than a panel is bound by latency. So a task that should have WIDEN_FROM
-     * columns or more takes whole panels of the widest tier, at some cost in balance. */
-    enum { WIDEST_PANEL = 64, WIDEN_FROM = 24 };
+     * columns or more takes whole panels of the widest tier, at some cost in balance. Not so if a
+     * thread's whole share is well below one, since that would leave many threads without work. */
+    enum { WIDEST_PANEL = 64, WIDEN_FROM = 24, LEAST_WIDENED_SHARE = 48 };
     const ow_gemm_plan *plan = job->plan;
     const ow_gemm_tiling *tiling = tiling_for(plan, block.rows);
     if (plan->row_blocks)
@@ -114,7 +115,8 @@ static int64_t task_columns(const gemm_job *job, ow_row_block block) {
     const int64_t share = job->thread_cost / cost_per_column(block);
     const int64_t columns =
         ow_max(ow_max(share / job->tasks_per_thread, ow_min(share, tiling->min_nc)), 1);
-    const int64_t multiple = columns >= WIDEN_FROM ? ow_max(plan->nr, WIDEST_PANEL) : plan->nr;
+    const bool widens = columns >= WIDEN_FROM && share >= LEAST_WIDENED_SHARE;
+    const int64_t multiple = widens ? ow_max(plan->nr, WIDEST_PANEL) : plan->nr;
     return ow_min(even_part(job->gemm->weights.n, columns, multiple), tiling->nc);
 }
 

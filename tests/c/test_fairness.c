@@ -114,6 +114,21 @@ TEST(int8_products) {
     }
 }
 
+/* The tools draw and pack these weights, so the layers are few. */
+TEST(low_bit_products) {
+    static const model_size sizes[] = {
+        {.line = "group_linear 1 4096 4096 packed=u4-g128-bfloat16"},
+        {.line = "group_linear 4 3584 3584 packed=u4-g128-bfloat16"},
+        {.line = "group_linear 1 1536 8960 packed=u4-g128-bfloat16"},
+        {.line = "group_linear 16 5120 1024 packed=u4-g128-bfloat16"},
+        {.line = "group_linear 100 3584 1024 packed=u8-g128-bfloat16"},
+        {.line = "group_linear 2048 1536 1024 packed=u4-g128-bfloat16"},
+        {.line = "group_linear_grad 512 512 2048 packed=u4-g128-bfloat16"},
+        {.line = "quantize_groups 2048 2048"},
+    };
+    check(sizes, OW_COUNT(sizes));
+}
+
 #define RING "coff=2 cache_mode=2 state_cache=[2,8,2048] state_block_table={1} start_pos={7}"
 
 TEST(attention) {
@@ -171,6 +186,8 @@ enum { AROUND_THE_PRODUCTS = 0x2b }; /* count, sort, product, activate, product,
 TEST(one_token_through_experts) {
     static const model_size sizes[] = {
         {"quant_" ONE_TOKEN "E=8 N=2048 gate_up_proj=int8[8,2048,2048] down_proj=int8[8,2048,1024]",
+         AROUND_THE_PRODUCTS, .routes = true},
+        {"group_" ONE_TOKEN "E=8 N=1024 gate_up_proj=u4-g128 down_proj=u4-g128",
          AROUND_THE_PRODUCTS, .routes = true},
         {ONE_TOKEN "I=1024 gate_up_proj=[8,2048,2048]", AROUND_THE_PRODUCTS, .routes = true},
         {ONE_TOKEN "I=1024 gate_up_proj=[8,2048,2048]:[4194304,1,2048] down_proj=:[2097152,1,2048]",
@@ -381,6 +398,7 @@ TEST(a_step_of_a_whole_model) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(int8_products),
+        cmocka_unit_test(low_bit_products),
         cmocka_unit_test(attention),
         cmocka_unit_test(the_compressor),
         cmocka_unit_test(one_sequence_of_mamba),
