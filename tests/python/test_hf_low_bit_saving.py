@@ -8,7 +8,7 @@ import re
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from group_formats import FORMATS
 from hf_low_bit import make_low_bit
@@ -161,6 +161,28 @@ def test_a_tied_matrix_is_stored_once(name, tmp_path):
     assert config["quantization_config"]["format"] == formats
     assert_we_open(tmp_path, model)
     assert_they_open(tmp_path, exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_an_embedding_gives_its_rows_in_transformers_before_any_call(dtype, is_tied, tmp_path):
+    model = tiny("llama", **SIZES, tie_word_embeddings=is_tied).to(dtype)
+    model.model.embed_tokens.weight.data[0] = 0
+    hf.accelerate(model, "w4a8")
+    model.save_pretrained(tmp_path)
+    table = model.model.embed_tokens
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_identical(theirs.get_input_embeddings()(tokens()).detach(), table(tokens()))
+    assert_identical(hf.load(tmp_path).model.embed_tokens.groups().codes, table.groups().codes)
+
+
+def test_an_embedding_whose_values_fit_no_codes_is_refused(tmp_path):
+    saved(tmp_path, "llama", ends="int4")
+    stored = load_file(tmp_path / "model.safetensors")
+    stored["model.embed_tokens.weight"][5, 3] += stored["model.embed_tokens.weight_scale"][5, 0] / 3
+    save_file(stored, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight` is not made of multiples"):
+        hf.load(tmp_path)
 
 
 @pytest.mark.parametrize("part", ["lm_head", "embed_tokens"])

@@ -12,7 +12,7 @@ from opwright.hf.checkpoint.formats._fp4 import MXFP4_GROUP, NVFP4_GROUP, TWICE_
 from opwright.nn import Groups
 
 PACKED = "pack-quantized"
-UNPACKED, _FP8 = "int-quantized", "float-quantized"
+DENSE, _FP8 = "dense", "float-quantized"
 _MXFP4, _NVFP4 = "mxfp4-pack-quantized", "nvfp4-pack-quantized"
 
 
@@ -21,12 +21,12 @@ def _format_of(groups: Groups, needs_weight: bool) -> str:
         return _FP8
     if groups.table is not None:
         return _NVFP4 if groups.scale_kind == "e4m3" else _MXFP4
-    return UNPACKED if needs_weight and groups.order is None else PACKED
+    return DENSE if needs_weight and groups.order is None else PACKED
 
 
 def can_keep_weight(groups: Groups) -> bool:
-    """Whether it has a form with a tensor `weight`, which takes a byte for each code."""
-    return _format_of(groups, needs_weight=True) in (UNPACKED, _FP8)
+    """Whether it has a form with a tensor `weight`."""
+    return _format_of(groups, needs_weight=True) in (DENSE, _FP8)
 
 
 def scheme_of(groups: Groups, needs_weight: bool = False, as_group: bool = False) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def scheme_of(groups: Groups, needs_weight: bool = False, as_group: bool = False
     stored_as, size = _format_of(groups, needs_weight), groups.group_size
     weights: dict[str, Any] = {
         "num_bits": groups.bits,
-        "type": "int" if stored_as in (PACKED, UNPACKED) else "float",
+        "type": "int" if stored_as in (PACKED, DENSE) else "float",
         "symmetric": groups.zero is None,
         "dynamic": False,
     }
@@ -63,9 +63,13 @@ def scheme_of(groups: Groups, needs_weight: bool = False, as_group: bool = False
     return {"weights": weights, **activations, "format": stored_as}
 
 
-def tensors_of(groups: Groups, needs_weight: bool = False) -> dict[str, Tensor]:
-    """By their names in a linear layer. A ValueError says what the format cannot express."""
-    stored_as = _format_of(groups, needs_weight)
+def tensors_of(groups: Groups, weight_dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+    """By their names in a linear layer. A ValueError says what the format cannot express.
+
+    Args:
+        weight_dtype: That of the float weight, if the layer `needs_weight`.
+    """
+    stored_as = _format_of(groups, needs_weight=weight_dtype is not None)
     if groups.order is not None and stored_as != PACKED:
         raise ValueError(f"{stored_as} has no order of columns")
     if stored_as in (_MXFP4, _NVFP4):
@@ -77,9 +81,15 @@ def tensors_of(groups: Groups, needs_weight: bool = False) -> dict[str, Tensor]:
         return tensors | {"weight": groups.codes.view(torch.float8_e4m3fn)}
     if stored_as == PACKED:
         return tensors | _packed_tensors(groups)
-    fields = {"weight": _codes_of(groups), "weight_zero_point": groups.zero}
-    middle = 1 << groups.bits - 1
-    return tensors | {k: (t - middle).view(torch.int8) for k, t in fields.items() if t is not None}
+    # transformers unpacks codes only when the whole model first runs. Until then an embedding would
+    # give codes for rows, so it is stored as its values, from which the codes follow again.
+    if groups.zero is not None:
+        tensors["weight_zero_point"] = (groups.zero - (1 << groups.bits - 1)).view(torch.int8)
+    is_short = weight_dtype == groups.scale.dtype
+    values = groups.dequantize(groups.scale.dtype if is_short else torch.float32)
+    if not all(bound.isfinite() for bound in values.aminmax()):
+        raise ValueError(f"its values are beyond the range of {values.dtype}")
+    return tensors | {"weight": values}
 
 
 # ---- Integers in words ----

@@ -119,7 +119,12 @@ def _check_is_float(tensors: dict[str, Stored]) -> None:
 def _matrices_in(tensors: dict[str, Stored], schemes: list[Scheme]) -> dict[str, Matrix]:
     matrices = {}
     for stored in tensors.values():
-        keys = {scheme: key for scheme in schemes if (key := scheme.reader.key_if_codes(stored))}
+        keys = {
+            scheme: key
+            for scheme in schemes
+            if (key := scheme.reader.key_if_codes(stored))
+            and (not scheme.reader.looks_like_floats or scheme.names(key))
+        }
         if keys:
             matrix = _first_that_fits(stored, keys, tensors)
             if matrices.setdefault(matrix.key, matrix) is not matrix:
@@ -135,9 +140,7 @@ def _first_that_fits(codes: Stored, keys: dict[Scheme, str], tensors: dict[str, 
     """
 
     def unlikeliness(scheme: Scheme) -> tuple[bool, bool]:
-        layer = keys[scheme].removesuffix(".weight")
-        is_target = any(target.match(layer) for target in scheme.targets)
-        return codes.dtype not in scheme.reader.codes_dtypes, not is_target
+        return codes.dtype not in scheme.reader.codes_dtypes, not scheme.names(keys[scheme])
 
     faults, least = [], min(map(unlikeliness, keys))
     for scheme in (scheme for scheme in keys if unlikeliness(scheme) == least):

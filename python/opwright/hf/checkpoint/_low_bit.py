@@ -196,4 +196,5 @@ def _tensors_for(weight: HeldWeight, entries: Entries, rows: Tensor) -> dict[str
         raise ValueError("it is on the meta device")
     if replace(weight, form=groups).scheme() != weight.scheme():
         raise ValueError("`state_dict` has it in another format than its layer")
-    return _compressed.tensors_of(groups, weight.needs_weight)
+    dtype = weight.module._float_dtype() if weight.needs_weight else None
+    return _compressed.tensors_of(groups, dtype)

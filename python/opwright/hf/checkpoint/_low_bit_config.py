@@ -2,7 +2,6 @@
 
 For it to open a model, a quantizer must keep to this:
 - The group size divides the number of inputs.
-- Embeddings and tied heads have 8 bits, or else take as much disk space as if they had.
 - If `reads_experts`, experts have no zeros, and all have the same bits and group size.
 """
 
@@ -82,14 +81,10 @@ def _one_of(patterns: list[str]) -> str:
 
 def format_of(groups: list[dict[str, Any]]) -> str:
     """Of the whole config. Embeddings and tied heads, which cannot be packed, do not count."""
-    formats = {group["format"] for group in groups if not _cannot_be_packed(group)}
+    formats = {group["format"] for group in groups} - {_compressed.DENSE}
     if len(formats) > 1:
         return "mixed-precision"
-    return str(formats.pop() if formats else groups[0]["format"])
-
-
-def _cannot_be_packed(group: dict[str, Any]) -> bool:
-    return group["format"] == _compressed.UNPACKED and not group["input_activations"]
+    return str(formats.pop() if formats else _compressed.PACKED)
 
 
 # ---- What transformers can read ----

@@ -13,7 +13,7 @@ from typing import Any
 from opwright.hf.checkpoint._format import KEYS
 from opwright.hf.checkpoint.formats import _fp4
 from opwright.hf.checkpoint.formats._awq import Awq
-from opwright.hf.checkpoint.formats._elements import Fp8, Int8
+from opwright.hf.checkpoint.formats._elements import Dense, Fp8, Int8
 from opwright.hf.checkpoint.formats._gptq import GptqV1, GptqV2
 from opwright.hf.checkpoint.formats._matrix import WHOLE, Matrix, Scheme
 from opwright.hf.checkpoint.formats._packed import Packed
@@ -111,6 +111,8 @@ _COMPRESSED_READERS: dict[tuple[str, int, str], type[Matrix]] = {
     ("int", 8, "int-quantized"): Int8,
     ("int", 4, "naive-quantized"): Int8,
     ("int", 8, "naive-quantized"): Int8,
+    ("int", 4, "dense"): Dense,
+    ("int", 8, "dense"): Dense,
     ("float", 8, "float-quantized"): Fp8,
     ("float", 8, "naive-quantized"): Fp8,
     ("float", 8, "mxfp8-quantized"): Fp8,
@@ -152,7 +154,8 @@ def _compressed_schemes(group: Config, stored_as: str) -> Iterator[Scheme]:
     readers = [
         reader
         for (*weight_type, form), reader in _COMPRESSED_READERS.items()
-        if weight_type == [kind, bits] and stored_as in (form, "mixed-precision", "")
+        if weight_type == [kind, bits]
+        and (stored_as == form or (stored_as in ("mixed-precision", "") and reader is not Dense))
     ]
     features = {
         f"format {stored_as!r}": not readers,

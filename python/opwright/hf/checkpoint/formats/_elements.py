@@ -1,4 +1,4 @@
-"""A byte for each weight, int8 or FP8, in the shape of the float weight."""
+"""An element for each weight, in the shape of the float weight: int8, FP8 or the value itself."""
 
 from __future__ import annotations
 
@@ -95,17 +95,46 @@ class Int8(_Elements):
         return shape
 
     def read(self, expert: int | None = None) -> Groups:
-        bits, scale = self.scheme.bits, self.row_scales(expert)
-        codes = self.upright(unsigned(self, self.codes, expert))
-        if self.scheme.is_w8a8 and not scale.all() and (codes[scale[:, 0] == 0] != 128).any():
-            raise self.codes.fault("has a scale of zero for codes that are not zero")
-        zero = None
+        bits, scale, zero = self.scheme.bits, self.row_scales(expert), None
         if self.zero:
             zero = self.for_each_row(self.upright(unsigned(self, self.zero, expert)), self.block[0])
+        codes = self.unsigned_codes(expert, scale, zero)
         if (order := self.order(self.g_idx, expert)) is not None:
             codes = codes[:, order]
         codes = _fields.packed(codes, bits)
         return Groups(codes, scale, f"u{bits}", self.group_size, self.shape[-1], zero, order=order)
+
+    def unsigned_codes(self, expert: int | None, scale: Tensor, zero: Tensor | None) -> Tensor:
+        codes = self.upright(unsigned(self, self.codes, expert))
+        if self.scheme.is_w8a8 and not scale.all() and (codes[scale[:, 0] == 0] != 128).any():
+            raise self.codes.fault("has a scale of zero for codes that are not zero")
+        return codes
+
+
+class Dense(Int8):
+    """compressed-tensors' `dense`: (code - zero) * scale, rounded to a float. Even bfloat16 is then
+    off by under half a step, since |code - zero| < 256. So rounding gives the codes back."""
+
+    codes_dtypes = FLOATS
+    looks_like_floats = True
+    _CHUNK = 1 << 22  # weights at a time, which bounds the float32 temporaries
+
+    def unsigned_codes(self, expert: int | None, scale: Tensor, zero: Tensor | None) -> Tensor:
+        values, levels = self.upright(self.values(self.codes, expert)), 1 << self.scheme.bits
+        codes = torch.empty(values.shape, dtype=torch.uint8, device="cpu")
+        n, k = values.shape
+        group_of_column = torch.arange(k, device="cpu") // self.group_size
+        count = max(self._CHUNK // k, 1)
+        for rows in (slice(first, first + count) for first in range(0, n, count)):
+            steps = scale[rows].float()[:, group_of_column]
+            offset = levels // 2 if zero is None else zero[rows].float()[:, group_of_column]
+            chunk = (
+                (values[rows] / steps).nan_to_num_(0).round_().add_(offset).clamp_(0, levels - 1)
+            )
+            codes[rows] = chunk
+            if not chunk.sub_(offset).mul_(steps).to(values.dtype).equal(values[rows]):
+                raise self.codes.fault(f"is not made of multiples of `{self.scale.key}`")
+        return codes
 
 
 def unsigned(matrix: Matrix, stored: Stored, expert: int | None) -> Tensor:

@@ -33,7 +33,7 @@ class Scheme:
         block: The rows and columns that share a scale.
         is_symmetric: None if the config does not say.
         is_reordered: Whether the config says that scale groups are not runs of columns.
-        targets: Patterns for the start of a layer's name. They only choose among schemes that fit.
+        targets: Patterns for the start of a layer's name. They mostly just choose among schemes that fit.
     """
 
     name: str
@@ -51,6 +51,10 @@ class Scheme:
                 f"its scheme is {self.name} in groups of {self.block[1]}, and Opwright runs "
                 f"multiples of {GROUP_MULTIPLE}"
             )
+
+    def names(self, key: str) -> bool:
+        """Whether the layer of this weight is among its targets."""
+        return any(target.match(key.removesuffix(".weight")) for target in self.targets)
 
 
 def grid_of(shape: Shape, block: tuple[int, int]) -> Shape:
@@ -75,6 +79,7 @@ class Matrix:
 
     codes_role: ClassVar[str] = "weight"
     codes_dtypes: ClassVar[tuple[str, ...]]
+    looks_like_floats: ClassVar[bool] = False  # so only its scheme's targets have this form
 
     def __init__(self, scheme: Scheme, key: str, stored: Mapping[str, Stored]) -> None:
         self.scheme, self.key, self._stored = scheme, key, stored
