@@ -33,9 +33,13 @@ void ow_text_add_dims(ow_text *text, int rank, const int64_t *dims) {
 void ow_text_add_dtype(ow_text *text, opw_dtype dtype) {
     static const char *const codes[] = {"int",    "uint",    "float", "handle",
                                         "bfloat", "complex", "bool"};
+    static const char *const float8s[] = {"e3m4",     "e4m3", "e4m3b11fnuz", "e4m3fn",
+                                          "e4m3fnuz", "e5m2", "e5m2fnuz",    "e8m0fnu"};
     const unsigned code = dtype & 0xff, bits = dtype >> 8 & 0xff, lanes = dtype >> 16;
     if (code < OW_COUNT(codes) && lanes == 1)
         ow_text_add(text, "%s%u", codes[code], bits);
+    else if (code < OW_COUNT(codes) + OW_COUNT(float8s) && bits == 8 && lanes == 1)
+        ow_text_add(text, "float8_%s", float8s[code - OW_COUNT(codes)]);
     else
         ow_text_add(text, "DLPack type {code %u, bits %u, lanes %u}", code, bits, lanes);
 }

@@ -135,6 +135,12 @@ def test_a_row_that_is_not_finite_spoils_only_itself(rows, activations):
     assert torch.equal(got[3:], want[3:])
 
 
+def test_a_float8_tensor_is_refused_by_its_name():
+    codes = torch.zeros(1, 16, dtype=torch.float8_e4m3fn)
+    with pytest.raises((TypeError, ValueError), match="must be uint8, got float8_e4m3fn"):
+        opw.pack_groups(codes, torch.ones(1, 1), kind="e4m3", group_size=16)
+
+
 def test_a_scaled_embedding_has_the_bits_of_a_float_one():
     given, ids = draw(20, 70), torch.randint(20, (2, 9))
     got = opw.group_embedding(

@@ -176,6 +176,39 @@ def test_an_embedding_gives_its_rows_in_transformers_before_any_call(dtype, is_t
     assert_identical(hf.load(tmp_path).model.embed_tokens.groups().codes, table.groups().codes)
 
 
+@pytest.mark.parametrize("scheme", ["w4a8", "w8a8"])
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("again", [None, "w4a8"])
+def test_accelerating_what_transformers_has_opened_points_to_load(scheme, has_run, again, tmp_path):
+    model = tiny("llama", **SIZES)
+    hf.accelerate(model, scheme)
+    model.save_pretrained(tmp_path)
+    theirs, twin = (type(model).from_pretrained(tmp_path) for _ in range(2))
+    if has_run:
+        logits(theirs)
+    with pytest.warns(UserWarning, match=r"opwright\.hf\.load opens"):
+        hf.accelerate(theirs, again, **({"quantize_head": False} if again else {}))
+    assert relative_error(logits(theirs), logits(twin)) < 0.02  # their int8 activations may flip
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"quantize": "w8a8"}, {"group_size": 16}, {"skip": "mlp"}, {"calibration": tokens()}],
+)
+def test_options_that_come_too_late_are_reported(options):
+    model = tiny("llama", **SIZES)
+    hf.accelerate(model, "w4a8")
+    with pytest.warns(UserWarning, match="9 layers are low-bit already"):
+        hf.accelerate(model, **{"quantize": "w4a8"} | options)
+
+
+def test_a_pointer_of_git_lfs_is_named(tmp_path):
+    saved(tmp_path, "llama")
+    (tmp_path / "model.safetensors").write_text("version 1\noid sha256:00\nsize 9\n")
+    with pytest.raises(ValueError, match="Git LFS pointer"):
+        hf.load(tmp_path)
+
+
 def test_an_embedding_whose_values_fit_no_codes_is_refused(tmp_path):
     saved(tmp_path, "llama", ends="int4")
     stored = load_file(tmp_path / "model.safetensors")

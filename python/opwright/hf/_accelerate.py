@@ -39,6 +39,7 @@ from opwright.hf.quantize import (
 from opwright.hf.quantize._calibration import Batch, Sample
 from opwright.hf.quantize._state_dicts import guard_loading
 from opwright.nn import QuantLinear
+from opwright.nn._group_weights import HoldsGroups
 from opwright.nn._quantized import Quantized
 
 _LAYERS = Attention, Mixer, GatedNorm, Experts, Compressor, PReLU
@@ -89,6 +90,8 @@ def accelerate(
     if calibration is not None:
         torch_private.CALIBRATION.check()
 
+    has_options = any(option is not None for option in (skip, calibration, group_size))
+    _warn_of_quantized_layers(model, asks_for_change=quantize == "w8a8" or has_options)
     skip = skip if skip is None or isinstance(skip, str) else list(skip)  # it is read twice
     batches = [] if calibration is None else _calibration.batches_of(model, calibration, tokenizer)
     summary = Summary(bytes_before=_bytes_of(model) if quantize else None)
@@ -177,6 +180,22 @@ def _check_options(
         if quantize != "w4a8":
             raise ValueError('accelerate: `group_size` needs quantize="w4a8"')
         _recipe.check_group_size(group_size)
+
+
+def _warn_of_quantized_layers(model: torch.nn.Module, asks_for_change: bool) -> None:
+    if getattr(model, "hf_quantizer", None) is not None:
+        warnings.warn(
+            "accelerate: the layers that from_pretrained has opened as quantized keep their own "
+            "code; opwright.hf.load opens a checkpoint on Opwright's kernels",
+            stacklevel=3,
+        )
+    count = sum(isinstance(module, HoldsGroups) for module in model.modules())
+    if count and asks_for_change:
+        warnings.warn(
+            f"accelerate: {count} layers are low-bit already and stay as they are, so this call's "
+            "scheme and options hold only for the float ones",
+            stacklevel=3,
+        )
 
 
 def _bytes_of(model: torch.nn.Module) -> int:

@@ -153,7 +153,10 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 def read_header(path: Path) -> dict[str, Stored]:
     """Of a safetensors file. That package maps the whole file to read it, with either backend."""
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
+        start = file.read(8)
+        if start == b"version ":
+            raise ValueError(f"{path}: a Git LFS pointer, not the weights; run `git lfs pull`")
+        length = int.from_bytes(start, "little")
         try:
             if length > _MAX_HEADER:
                 raise ValueError("its header is too long")

@@ -70,7 +70,8 @@ class Linear(Replacement, kind="linear"):
 
     @classmethod
     def claims(cls, module: Any) -> bool:
-        is_large = isinstance(module, LINEAR) and module.weight.numel() >= _MIN_WEIGHTS
+        weight = getattr(module, "weight", None) if isinstance(module, LINEAR) else None
+        is_large = weight is not None and weight.numel() >= _MIN_WEIGHTS
         return is_large and is_plain(module)
 
     @classmethod

@@ -75,7 +75,9 @@ class Guard:
         entries: list[tuple[dict[str, Any], str]] = [(home, name) for name in functions]
         for state in self._states:
             for name in filter(state.get, torch_private.TENSOR_TABLES):
-                entries += [(state, name), *zip(repeat(state[name]), state[name])]
+                entries.append((state, name))
+                if isinstance(state[name], dict):  # offloading puts its own mapping there
+                    entries += zip(repeat(state[name]), state[name])
         self._tables, self._keys = zip(*entries, strict=True)
         self._values = list(map(dict.get, self._tables, self._keys))
 

@@ -66,7 +66,7 @@ def _fitted(scheme: Scheme, module: torch.nn.Module) -> Scheme:
 def _weights_per_token(module: Any) -> float:
     if isinstance(module, QuantLinear | GroupLinear):
         return int(module.in_features * module.out_features)
-    if isinstance(module, LINEAR):
+    if isinstance(module, LINEAR) and hasattr(module, "weight"):  # other quantizers delete it
         return 0 if torch.nn.parameter.is_lazy(module.weight) else module.weight.numel()
     if isinstance(module, _experts.GroupExperts):
         shapes: list[Any] = [stack.shape for stack in module._matrices().values()]

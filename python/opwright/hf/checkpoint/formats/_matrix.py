@@ -33,7 +33,7 @@ class Scheme:
         block: The rows and columns that share a scale.
         is_symmetric: None if the config does not say.
         is_reordered: Whether the config says that scale groups are not runs of columns.
-        targets: Patterns for the start of a layer's name. They mostly just choose among schemes that fit.
+        targets: Patterns for the start of a layer's name. They choose among the schemes that fit.
     """
 
     name: str
