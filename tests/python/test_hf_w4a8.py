@@ -166,6 +166,13 @@ def test_a_head_that_follows_float_embeddings_keeps_its_format():
     assert relative_error(model.lm_head.weight, model.model.embed_tokens.weight) < 0.01
 
 
+def test_a_cast_rounds_the_scale_of_embeddings_as_in_the_float_model():
+    model, floats = (tiny("gemma", hidden_size=96) for _ in range(2))
+    hf.accelerate(model, "w4a8")
+    got, want = (m.bfloat16().model.embed_tokens.embed_scale for m in (model, floats))
+    assert got == float(want) != 96**0.5
+
+
 def test_embeddings_with_a_hook_stay_float():
     model = tiny("llama")
     model.enable_input_require_grads()

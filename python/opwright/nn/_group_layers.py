@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
 import torch
@@ -180,6 +181,7 @@ class GroupEmbedding(GroupLayer):
     """
 
     embed_scale = 1.0
+    _is_scale_a_tensor = False  # in the float layer, where a cast would round it
 
     def __init__(
         self,
@@ -225,6 +227,16 @@ class GroupEmbedding(GroupLayer):
 
     def _float_dtype(self) -> torch.dtype:
         return self._no_rows.dtype
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._cast_scale()
+        return self
+
+    def _cast_scale(self) -> None:
+        if self._is_scale_a_tensor:
+            scale = torch.tensor(self.embed_scale, dtype=self._no_rows.dtype, device="cpu")
+            self.embed_scale = float(scale)
 
     def forward(self, input: Tensor) -> Tensor:
         rows = look_up(input, self._packed, self.embedding_dim, self._no_rows.dtype)

@@ -69,11 +69,9 @@ def replace_layer(
     if isinstance(layer, GroupEmbedding):
         if (scale := scale_of_rows(old)) is None:
             raise ValueError(f"`{name}` is a {type(old).__name__}, whose code we do not know")
-        # A model rounds a scale that it keeps in a tensor.
-        is_rounded = torch.is_tensor(getattr(old, "embed_scale", None))
-        layer.embed_scale = (
-            float(torch.tensor(scale, dtype=dtype, device="cpu")) if is_rounded else scale
-        )
+        layer.embed_scale = scale
+        layer._is_scale_a_tensor = torch.is_tensor(getattr(old, "embed_scale", None))
+        layer._cast_scale()
     layer.train(old.training)
     layer._origin = FloatOrigin(name, dtype, isinstance(old, Conv1D), is_rescaled)
     for place, module in list(model.named_modules(remove_duplicate=False)):
