@@ -16,6 +16,7 @@ import hf_formats
 from hf_formats import LAYERS, awq, by_the_package, fp8, gptq, write_checkpoint
 from hf_models import edit_json, edit_tensors, logits, relative_error, tiny
 from opwright import hf
+from opwright.hf.checkpoint._pretrained import read_model
 from opwright.hf.layers._experts import GroupExperts, QuantExperts
 from opwright.hf.layers._separate_experts import SeparateExperts
 from opwright.nn import GroupEmbedding, GroupLinear, QuantLinear
@@ -389,6 +390,30 @@ def test_the_settings_may_be_in_a_file_of_their_own(writer, name, settings, writ
     if stem := settings.get("model_file_base_name"):
         (folder / "model.safetensors").rename(folder / f"{stem}.safetensors")
     check(hf.load(folder), folder)
+
+
+def test_codes_and_floats_both_come_from_the_file_that_the_config_names(write):
+    def change(tensors):
+        tensors[f"{DOWN}.scales"] *= 2
+
+    folder = write("llama", {LAYERS: gptq()})
+    shutil.copy(folder / "model.safetensors", folder / "new.safetensors")
+    edit_tensors(folder / "model.safetensors", change)
+    edit_json(
+        folder / "config.json", methodcaller("update", transformers_weights="new.safetensors")
+    )
+    check(hf.load(folder), folder)
+
+
+def test_an_adapter_of_a_quantized_layer_is_refused(write, monkeypatch):
+    def read_with_adapter(*arguments):
+        model, report = read_model(*arguments)
+        model.set_submodule(DOWN, torch.nn.ModuleDict({"base_layer": model.get_submodule(DOWN)}))
+        return model, report
+
+    monkeypatch.setattr("opwright.hf.checkpoint._load.read_model", read_with_adapter)
+    with pytest.raises(ValueError, match=f"low: it holds an adapter for `{DOWN}`"):
+        hf.load(write("llama", {LAYERS: gptq()}))
 
 
 def test_the_version_of_gptq_may_be_in_that_file_alone(write):

@@ -12,7 +12,7 @@ from opwright.hf.checkpoint._files import (
     SETTINGS_FILES,
     Files,
     Stored,
-    read_header,
+    is_file_name,
     read_json,
 )
 from opwright.hf.checkpoint._pretrained import blaming
@@ -36,7 +36,7 @@ class Contents:
     Attributes:
         config_file: The one that names the schemes.
         files: Those that hold tensors.
-        weights_file: The name of the one such file, if transformers would not find it.
+        weights_file: The name of the one such file or of their index, if it is not the usual one.
         matrices: By the name of their weight.
         tensors: Those of the float checkpoint: each matrix stands there as one weight.
         spare: Those that we have no need of, such as the scales of activations.
@@ -49,9 +49,7 @@ class Contents:
         with blaming(self.config_file):
             self.format = _schemes.format_of(description)
         self.weights_file = _weights_file(files, description)
-        stored = (
-            read_header(files.need(self.weights_file)) if self.weights_file else files.tensors()
-        )
+        stored = files.tensors(self.weights_file)
         self.files = {tensor.file for tensor in stored.values()}
         self.matrices = _matrices_in(stored, self.format.schemes)
         self._check_agrees(stored)
@@ -102,7 +100,12 @@ def _description(files: Files) -> tuple[Path, Any]:
 
 
 def _weights_file(files: Files, description: dict[str, Any]) -> str | None:
-    """AutoGPTQ calls it such as `gptq_model-4bit-128g.safetensors`."""
+    """The config may name it. AutoGPTQ calls it such as `gptq_model-4bit-128g.safetensors`."""
+    path = files.need(CONFIG)
+    if name := read_json(path).get("transformers_weights"):
+        if not is_file_name(name):
+            raise ValueError(f"{path}: `transformers_weights` must be the name of a file")
+        return str(name)
     stem = description.get("model_file_base_name")
     is_plain = isinstance(stem, str) and re.fullmatch(r"\w[\w.-]*", stem)
     return f"{stem}.safetensors" if is_plain and not files.has_safetensors() else None

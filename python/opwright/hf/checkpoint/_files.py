@@ -112,26 +112,28 @@ class Files:
     def has_safetensors(self) -> bool:
         return bool(self.find(WEIGHTS) or self.find(INDEX))
 
-    def tensors(self) -> dict[str, Stored]:
-        index = None if self.find(WEIGHTS) else self.find(INDEX)
-        if not index:
-            return read_header(self.need(WEIGHTS))
+    def tensors(self, name: str | None = None) -> dict[str, Stored]:
+        """`name` is that of a safetensors file or of an index, if it is not the usual one."""
+        name = name or next(filter(self.find, (WEIGHTS, INDEX)), WEIGHTS)
+        if not name.endswith(".json"):
+            return read_header(self.need(name))
+        index = self.need(name)
         places = read_json(index).get("weight_map")
-        if not isinstance(places, dict) or not all(map(_is_file_name, places.values())):
+        if not isinstance(places, dict) or not all(map(is_file_name, places.values())):
             raise ValueError(f"{index}: `weight_map` must give each tensor the name of a file")
         tensors: dict[str, Stored] = {}
-        for name in sorted(set(places.values())):
-            for key, stored in read_header(self.need(name)).items():
-                if places.get(key) != name:
-                    raise stored.fault(f"is not where {INDEX} puts it")
+        for file in sorted(set(places.values())):
+            for key, stored in read_header(self.need(file)).items():
+                if places.get(key) != file:
+                    raise stored.fault(f"is not where {name} puts it")
                 tensors[key] = stored
         for key in places.keys() - tensors.keys():
             shard = self.need(places[key])
-            raise ValueError(f"{shard}: `{printable(key)}` is missing, though {INDEX} lists it")
+            raise ValueError(f"{shard}: `{printable(key)}` is missing, though {name} lists it")
         return tensors
 
 
-def _is_file_name(name: object) -> bool:
+def is_file_name(name: object) -> bool:
     is_text = isinstance(name, str) and name.isprintable()
     return is_text and name == Path(str(name)).name and name not in ("", "..")
 

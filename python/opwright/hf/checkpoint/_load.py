@@ -132,6 +132,11 @@ class _Plan:
     def reveal(self, model: Any) -> None:
         for weight in self.weights:
             module = model.get_submodule(weight.owner)
+            if hasattr(module, "base_layer"):  # from_pretrained has found PEFT's files too
+                raise ValueError(
+                    f"{self._contents.config_file.parent}: it holds an adapter for "
+                    f"`{weight.owner}`, which is quantized; merge that into the float model"
+                )
             if weight.name in vars(module):
                 setattr(module, weight.name, vars(module).pop(weight.name))
         transformers_private.save_with_rules(model, self.renaming.used_rules)
