@@ -193,7 +193,8 @@ def test_the_last_norm_tells_which_channels_of_the_head_matter(kind, offset):
     model.model.norm.weight.data[:] = 0.01 - offset
     model.model.norm.weight.data[::64] = 1 - offset
     want = model.lm_head.weight.detach().clone()
-    hf.accelerate(model, "w4a8")
+    assert formats(hf.accelerate(model, "w4a8"))["lm_head"] == "int8 in groups of 16"
+    assert formats(hf.accelerate(tiny("llama", **WIDE), "w4a8"))["lm_head"].endswith("of 64")
     errors = (model.lm_head.weight - want).square().mean(0)
     assert (errors[::64] < errors.median() / 2).all()
 

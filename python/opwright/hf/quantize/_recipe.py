@@ -1,7 +1,7 @@
 """The bits and the group size that W4A8 gives each layer.
 
-They follow from the model's names and shapes alone. So they are the same on every machine, with or
-without calibration, and whichever other layers are skipped or already quantized.
+They follow from the model's names and shapes, and the weight of its last norm. So they are the same
+on every machine, with or without calibration, and whichever layers are skipped or quantized.
 """
 
 from __future__ import annotations
@@ -19,13 +19,14 @@ from opwright._features import MissingNameError
 from opwright.hf.checkpoint._low_bit_config import reads_experts
 from opwright.hf.layers import _experts
 from opwright.hf.layers._linear import LINEAR
-from opwright.hf.quantize import _roles
+from opwright.hf.quantize import _importance, _roles
 from opwright.hf.quantize._convert import matrices_of
 from opwright.nn import GroupLinear, QuantLinear
 
 _GROUP_UNIT = 16  # of which the kernels take multiples
 # The inputs of attention have outliers, so small groups gain most there for their bytes.
 _GROUP_SIZE, _ATTENTION_GROUP_SIZE, _HEAD_GROUP_SIZE = 64, 32, 64
+_OUTLIER = 8  # times the median weight of a norm
 # Of the weights that a token passes through: the most for one narrow role, and for all together.
 _NARROW_SHARE, _ALL_NARROW_SHARE = 0.04, 0.1
 _MIN_BLOCKS = 16  # with fewer, the last one is too much of the model
@@ -111,6 +112,12 @@ def _makes_values(name: str) -> bool:
     return not _VALUES.isdisjoint(name.rpartition(".")[2].split("_"))
 
 
+def _has_outliers(model: torch.nn.Module, head: str) -> bool:
+    """In its input. A group's activations share a scale too, so an outlier coarsens them all."""
+    squares = _importance.guess_for_head(model, head)
+    return squares is not None and bool(squares.max() > _OUTLIER**2 * squares.median())
+
+
 def _must_be_alike(model: torch.nn.Module, name: str) -> bool:
     """Whether transformers can read these experts at all. It then takes one symmetric scheme for
     the experts of all blocks."""
@@ -132,6 +139,8 @@ def schemes_for(
     def scheme_for(name: str) -> Scheme:
         module = model.get_submodule(name)
         size = group_size or (_ATTENTION_GROUP_SIZE if _ATTENTION.search(name) else _GROUP_SIZE)
+        if name in heads and _has_outliers(model, name):
+            return _fitted(Scheme(8, _GROUP_UNIT, symmetric=True), module)
         if name in heads or isinstance(module, torch.nn.Embedding):
             return _fitted(Scheme(8, _HEAD_GROUP_SIZE, symmetric=True), module)
         if isinstance(module, _experts.Experts) and _must_be_alike(model, name):
