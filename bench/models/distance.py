@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -37,6 +38,12 @@ class _Distance(NamedTuple):
 def _kept_tensor(path: Path, make: Callable[[], Tensor]) -> Tensor:
     tensor: Tensor = torch.load(kept(path, lambda new: torch.save(make(), new)))
     return tensor
+
+
+def _saved_bytes(model: Any) -> int:
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        model.save_pretrained(folder)
+        return sum(file.stat().st_size for file in Path(folder).iterdir())
 
 
 class Distances:
@@ -106,7 +113,8 @@ class Distances:
             return
         ours, peer = self._forms["w4a8"], self._forms["Q4_K_M"]
         figures: list[tuple[str, Cell, Cell, float]] = [
-            ("MB", ours.megabytes, peer.megabytes, 1.12),
+            ("MB in memory", ours.megabytes, peer.megabytes, 1.12),
+            ("MB saved", _saved_bytes(self._subject.ours("w4a8")) / 1e6, peer.megabytes, 1.12),
             ("KL", ours.divergence, peer.divergence, 1.1),
         ]
         if calibrated := self._forms.get(CALIBRATED):

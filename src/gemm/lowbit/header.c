@@ -4,7 +4,8 @@
 
 #include "base/status.h"
 
-/* The last byte counts the changes to the layout. */
+/* The last byte counts the changes to the layout. Dumps hold packed matrices, so a new layout needs
+ * a migration for those. */
 static const char MAGIC[8] = {'o', 'p', 'w', 'g', 'r', 'p', 's', 1};
 
 /* By ow_lowbit_scale_type. */
