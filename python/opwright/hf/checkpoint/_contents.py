@@ -120,7 +120,7 @@ def _check_is_float(tensors: dict[str, Stored]) -> None:
 
 
 def _matrices_in(tensors: dict[str, Stored], schemes: list[Scheme]) -> dict[str, Matrix]:
-    matrices = {}
+    matrices: dict[str, Matrix] = {}
     for stored in tensors.values():
         keys = {
             scheme: key

@@ -141,7 +141,8 @@ class _Installer:
         (part,) = weight.parts
         if not isinstance(part, Floats):
             return _linear(weight)
-        layer = torch.nn.Linear(*part.shape[::-1], bias=False, device="meta")
+        outputs, inputs = part.shape
+        layer = torch.nn.Linear(inputs, outputs, bias=False, device="meta")
         layer.weight = torch.nn.Parameter(part.read().to(self.dtype))
         return layer
 

@@ -12,7 +12,7 @@ from opwright.nn import Groups
 
 def _by_output(rows: Tensor) -> Tensor:
     """From [words, 8 fields, ...] to [outputs, ...]. The fields are outputs 0 2 4 6 1 3 5 7."""
-    return rows.unflatten(1, (2, 4)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 1, (2, 4)).transpose(1, 2).flatten(0, 2)
 
 
 class Awq(Matrix):

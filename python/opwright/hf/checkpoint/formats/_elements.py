@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -83,7 +83,7 @@ class Fp8(_Elements):
 class Int8(_Elements):
     """compressed-tensors' `int-quantized`: signed codes and zeros, a byte each even at 4 bits."""
 
-    codes_dtypes = ("I8",)
+    codes_dtypes: ClassVar[tuple[str, ...]] = ("I8",)
 
     def check(self) -> Shape:
         shape = super().check()

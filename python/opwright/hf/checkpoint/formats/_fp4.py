@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -44,7 +46,8 @@ class _Fp4(Matrix):
 class Mxfp4(_Fp4):
     """compressed-tensors': a power of two for each 32."""
 
-    codes_role, codes_dtypes = "weight_packed", ("U8",)
+    codes_role = "weight_packed"
+    codes_dtypes: ClassVar[tuple[str, ...]] = ("U8",)
     scale_dtypes: tuple[str, ...] = E8M0
 
     def read(self, expert: int | None = None) -> Groups:
