@@ -88,10 +88,10 @@ fuzz:
 
 test-emulated: # the C tests on CPUs that this machine is not
 	@tools/require.sh build test cross
-	$(call cmake,release,-DOPWRIGHT_TESTS=ON)
+	$(call cmake,emulated,-DOPWRIGHT_TESTS=ON)
 	$(call cmake,$(FOREIGN),-DOPWRIGHT_TESTS=ON -DCMAKE_TOOLCHAIN_FILE=cmake/Cross.cmake \
 		-DOPWRIGHT_ARCH=$(FOREIGN))
-	JOBS=$(JOBS) tests/emulate.sh build/release build/$(FOREIGN)
+	JOBS=$(JOBS) tests/emulate.sh build/emulated build/$(FOREIGN)
 
 test-wheel: env-test # an sdist, the wheel built from it, and that wheel with NumPy alone
 	@tools/require.sh build

@@ -12,7 +12,7 @@ import torch
 
 import opwright
 from group_formats import FORMATS
-from opwright.nn import GroupEmbedding, GroupLinear, Groups
+from opwright.nn import GroupEmbedding, GroupLinear, Groups, QuantLinear
 from support import assert_identical
 
 N, K = 24, 64
@@ -177,6 +177,16 @@ def test_another_device_is_refused_before_anything_moves():
     with pytest.raises(RuntimeError, match="on the CPU only; it cannot be moved to cuda"):
         model._apply(lambda tensor: gpu)
     assert_identical(model(IDS), want)
+
+
+@pytest.mark.parametrize("cls", [GroupLinear, QuantLinear])
+def test_to_empty_is_not_fooled_by_an_old_header(cls, monkeypatch):
+    layer, other = (cls.from_float(torch.nn.Linear(64, 8, bias=False)) for _ in range(2))
+    used = {torch.uint8: other._packed}
+    monkeypatch.setattr(
+        torch, "empty_like", lambda t, **_: used.get(t.dtype, t) if t.numel() else t
+    )
+    assert not layer.to_empty(device="cpu").weight.any()
 
 
 @every_format

@@ -17,7 +17,7 @@ from opwright.nn._codes import linked, unlinked
 from opwright.nn._group_state import Entries, entries_in, entries_of, faults_of_groups, groups_of
 from opwright.nn._groups import Groups
 from opwright.nn._loading import State, faults_of_shape
-from opwright.nn._quantized import Quantized, starts_alike
+from opwright.nn._quantized import Quantized, has_same_bytes
 
 
 class Matrices(NamedTuple):
@@ -150,7 +150,7 @@ class HoldsGroups(Quantized):
         super()._apply(keeping_dtypes(fn, *(old.packed for old in before.values())), recurse)
         for name, new in self._matrices().items():
             old = before[name].packed
-            if new.packed is not old and new.packed.is_cpu and not starts_alike(old, new.packed):
+            if new.packed is not old and new.packed.is_cpu and not has_same_bytes(old, new.packed):
                 self._hold(name, new.zeroed())
         return self
 

@@ -11,7 +11,7 @@ from opwright.nn._casts import keeping_dtypes
 from opwright.nn._codes import in_place, linked, read_only
 from opwright.nn._float_weight import is_model_reading
 from opwright.nn._loading import State, faults_of_codes, faults_of_shape
-from opwright.nn._quantized import Quantized, starts_alike, without_float64
+from opwright.nn._quantized import Quantized, has_same_bytes, without_float64
 
 _READ_ONLY = (
     "QuantLinear.weight is a read-only copy of packed int8 codes. Assign codes to it, use "
@@ -139,7 +139,7 @@ class QuantLinear(Quantized, torch.nn.Module):
         elif (
             self._packed is not before
             and self._packed.is_cpu
-            and not starts_alike(before, self._packed)
+            and not has_same_bytes(before, self._packed)
         ):
             zeros = torch.zeros(self._shape(), dtype=torch.int8, device="cpu")
             self._packed = _pack(zeros)  # `to_empty` left bytes that are no packed weights

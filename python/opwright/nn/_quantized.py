@@ -47,9 +47,10 @@ class Quantized(CheckedLoad):
         ForkingPickler.register(cls, cls._reduce_sharing)  # it looks up the exact class
 
 
-def starts_alike(old: torch.Tensor, new: torch.Tensor) -> bool:
-    """Whether `new` has the header of the packed `old`, which it lacks after `to_empty`."""
-    return not old.is_meta and torch.equal(old.flatten()[:64].cpu(), new.flatten()[:64])
+def has_same_bytes(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Whether `new` is a copy of the packed `old`. After `to_empty` it is not, though memory that
+    was used before may even start with the same header."""
+    return not old.is_meta and torch.equal(old.cpu(), new)
 
 
 def without_float64(tensor: torch.Tensor) -> torch.Tensor:
