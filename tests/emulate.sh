@@ -25,6 +25,6 @@ if grep -qw avx2 /proc/cpuinfo && ! grep -qwE 'avx_vnni|avx512f' /proc/cpuinfo; 
     on portable 3 "$x86" "qemu-x86_64 -cpu Nehalem" "$kernels"
     on avx2 3 "$x86" "OPWRIGHT_TEST_QEMU_F16C=1 qemu-x86_64 -cpu Haswell" "$haswell"
     # qemu has no AVX-VNNI, so the tests carry out that one instruction when it traps.
-    [ "$x86" != "$1" ] || on avx2_vnni 30 "$x86" OPWRIGHT_TEST_TRAP_VNNI=1 quant
+    [ "$x86" != "$1" ] || on avx2_vnni 30 "$x86" OPWRIGHT_TEST_TRAP_VNNI=1 "quant groups"
 } | xargs -P "${JOBS:-1}" -I {} sh -c \
     'log=$({} 2>&1) && echo "passed: {}" || { echo "$log"; echo "FAILED: {}"; exit 1; }'

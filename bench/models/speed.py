@@ -56,6 +56,8 @@ def _steps(model: Any) -> int:
 
 def _around(scheme: str, ours: _Timer, peers: SelfTimed) -> SelfTimed:
     """Our turn is in the middle of the peers'."""
+    if scheme in peers:
+        raise ValueError(f"a peer has our name, {scheme!r}, and would be compared with itself")
     turns = list(peers.items())
     turns.insert(len(turns) // 2, (scheme, ours))
     return dict(turns)
@@ -170,7 +172,7 @@ class Speeds:
 
     def _bf16(self) -> Rows:
         model, _ = self._subject.accelerated(None)
-        return self._one_sequence("decoding in bf16", {"bf16": model}, SHORT, lambda _: 1.0)
+        return self._one_sequence("decoding in bf16", {"float": model}, SHORT, lambda _: 1.0)
 
     def _prompt(self) -> Rows:
         ids, timers = self._subject.text(1, PROMPT), dict[str, _Timer]()

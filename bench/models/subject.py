@@ -22,7 +22,8 @@ from bench.llama_cpp.peer import Peer, started
 from bench.selection import MODELS, OfModels
 from opwright import hf
 
-PEER_FORMS = {"w8a8": ("Q8_0",), "w4a8": ("Q4_0", "Q4_K_M"), "bf16": ("bf16",)}  # by our scheme
+# By our scheme.
+PEER_FORMS = {"w8a8": ("Q8_0",), "w4a8": ("Q4_0", "Q4_K_M"), "float": ("bf16",)}
 
 # Rows of the others are no multiples of 256, so their Q4_K_M is mostly 5 and 8 bits.
 HAVE_4_BIT_TARGETS = "granite", "1.7B"
