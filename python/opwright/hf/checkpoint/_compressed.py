@@ -63,11 +63,14 @@ def scheme_of(groups: Groups, needs_weight: bool = False, as_group: bool = False
     return {"weights": weights, **activations, "format": stored_as}
 
 
-def tensors_of(groups: Groups, weight_dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+def tensors_of(
+    groups: Groups, weight_dtype: torch.dtype | None = None, omits_weight: bool = False
+) -> dict[str, Tensor]:
     """By their names in a linear layer. A ValueError says what the format cannot express.
 
     Args:
         weight_dtype: That of the float weight, if the layer `needs_weight`.
+        omits_weight: Whether that tensor is left out, since a tied layer stores it.
     """
     stored_as = _format_of(groups, needs_weight=weight_dtype is not None)
     if groups.order is not None and stored_as != PACKED:
@@ -78,13 +81,17 @@ def tensors_of(groups: Groups, weight_dtype: torch.dtype | None = None) -> dict[
         raise ValueError(f"{stored_as} has neither E4M3 scales nor a second scale per channel")
     tensors = {"weight_scale": groups.scale}
     if stored_as == _FP8:
-        return tensors | {"weight": groups.codes.view(torch.float8_e4m3fn)}
+        return tensors | (
+            {} if omits_weight else {"weight": groups.codes.view(torch.float8_e4m3fn)}
+        )
     if stored_as == PACKED:
         return tensors | _packed_tensors(groups)
     # transformers unpacks codes only when the whole model first runs. Until then an embedding would
     # give codes for rows, so it is stored as its values, from which the codes follow again.
     if groups.zero is not None:
         tensors["weight_zero_point"] = (groups.zero - (1 << groups.bits - 1)).view(torch.int8)
+    if omits_weight:
+        return tensors
     is_short = weight_dtype == groups.scale.dtype
     values = groups.dequantize(groups.scale.dtype if is_short else torch.float32)
     if not all(bound.isfinite() for bound in values.aminmax()):
@@ -95,17 +102,13 @@ def tensors_of(groups: Groups, weight_dtype: torch.dtype | None = None) -> dict[
 # ---- Integers in words ----
 
 
-def _codes_of(groups: Groups) -> Tensor:
-    """A byte for each."""
-    return _fields.unpacked(groups.codes, groups.in_features, groups.bits)
-
-
 def _packed_tensors(groups: Groups) -> dict[str, Tensor]:
     codes, shape = groups.codes, [groups.out_features, groups.in_features]
     tensors = {"weight_shape": torch.tensor(shape, device="cpu")}
     if groups.order is not None:
         column_of_input = groups.order.argsort()
-        codes = _fields.packed(_codes_of(groups)[:, column_of_input], groups.bits)
+        fields = _fields.unpacked(codes, groups.in_features, groups.bits)
+        codes = _fields.packed(fields[:, column_of_input], groups.bits)
         tensors["weight_g_idx"] = (column_of_input // groups.group_size).int()
     if groups.zero is not None:
         zeros = _fields.as_words(_fields.packed(groups.zero.T, groups.bits))

@@ -151,8 +151,7 @@ def stored_tensors(
             except ValueError as error:
                 raise ValueError(f"save_pretrained: `{key}` cannot be stored: {error}") from None
             if weight.source != weight.key:  # safetensors refuses tensors that share memory
-                omitted = "weight" if weight.is_omitted else None
-                tensors = {role: t.clone() for role, t in tensors.items() if role != omitted}
+                tensors = {role: tensor.clone() for role, tensor in tensors.items()}
             stored |= {key + role.removeprefix("weight"): t for role, t in tensors.items()}
     return stored
 
@@ -197,4 +196,4 @@ def _tensors_for(weight: HeldWeight, entries: Entries, rows: Tensor) -> dict[str
     if replace(weight, form=groups).scheme() != weight.scheme():
         raise ValueError("`state_dict` has it in another format than its layer")
     dtype = weight.module._float_dtype() if weight.needs_weight else None
-    return _compressed.tensors_of(groups, dtype)
+    return _compressed.tensors_of(groups, dtype, weight.is_omitted)
