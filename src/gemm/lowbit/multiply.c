@@ -60,12 +60,9 @@ static void gemv(const task *t, ow_lowbit_micro_kernel *kernel, int streams) {
 
 /* What `expand` makes of a slice. */
 static ow_lowbit_matrix expanded_matrix(const ow_lowbit_matrix *matrix) {
-    ow_lowbit_matrix bytes =
-        ow_lowbit_matrix_of(&(ow_lowbit_header){.group_size = matrix->scale_block,
-                                                .kind = OW_LOWBIT_U8,
-                                                .scale_type = OW_LOWBIT_SCALE_F32});
-    bytes.scale_block = matrix->scale_block;
-    return bytes;
+    return ow_lowbit_matrix_of(&(ow_lowbit_header){.group_size = matrix->scale_block,
+                                                   .kind = OW_LOWBIT_U8,
+                                                   .scale_type = OW_LOWBIT_SCALE_F32});
 }
 
 static void expand(const task *t, ow_lowbit_tile *tile, const ow_lowbit_matrix *bytes) {

@@ -21,13 +21,11 @@ from opwright.nn import Groups
 
 
 class _Elements(Matrix):
-    """`block` is the scheme's, along the axes of `shape`."""
-
     scale_roles: tuple[str, ...] = ("weight_scale",)
     scale_dtypes: tuple[str, ...] = FLOATS
 
     def check(self) -> Shape:
-        shape, self.block = self.expect_axes(2, 3), self.scheme.block
+        shape = self.expect_axes(2, 3)
         self.scale = self.need(*self.scale_roles)
         shapes = self.scale_shapes(shape, self.block)
         if self.block[1] == WHOLE and self.scale.shape not in shapes:
@@ -45,10 +43,6 @@ class _Elements(Matrix):
             other.shape = *self.shape[:-2], self.shape[-1], self.shape[-2]
             other.block = self.block if self.block[1] == WHOLE else self.block[::-1]
         return other
-
-    @property
-    def group_size(self) -> int:
-        return min(self.block[1] or self.shape[-1], self.shape[-1])
 
     def upright(self, values: Tensor) -> Tensor:
         return values.T.contiguous() if self.is_flipped and values.ndim == 2 else values

@@ -72,6 +72,7 @@ class Matrix:
     Attributes:
         key: The name that the weight has in a float checkpoint.
         shape: [outputs, inputs], after the experts of a stack.
+        block: The scheme's, along the axes of `shape`.
         is_flipped: Whether the weight has its inputs first in a float checkpoint.
         tensors: Those that belong to it.
         doubts: What reading has found that may be an error of the writer.
@@ -85,7 +86,7 @@ class Matrix:
         self.scheme, self.key, self._stored = scheme, key, stored
         self.tensors: list[Stored] = []
         self.doubts: set[str] = set()
-        self.is_flipped = False
+        self.block, self.is_flipped = scheme.block, False
         self.codes = stored[self._name_of(self.codes_role)]
         self.tensors.append(self.codes)
         if self.codes.dtype not in self.codes_dtypes:
@@ -121,7 +122,7 @@ class Matrix:
 
     @property
     def group_size(self) -> int:
-        return min(self.scheme.block[1] or self.shape[-1], self.shape[-1])
+        return min(self.block[1] or self.shape[-1], self.shape[-1])
 
     # ---- Headers ----
 
