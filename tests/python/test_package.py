@@ -168,6 +168,7 @@ def test_the_binaries_export_and_need_little():
         "docs/hugging-face.md",
         "docs/mamba.md",
         "docs/moe.md",
+        "docs/deepseek-v4.md",
         "docs/programs.md",
     ],
 )
