@@ -2,34 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import opwright
-from opwright.hf.layers._swap import (
-    Replacement,
-    UnrecognisedError,
-    can_run,
-    fixed_randn,
-    innermost,
-    names_in,
-    needs_grad,
-    results_match,
-    with_globals,
-)
-
-Function = Callable[..., Any]
-
-_ACTIVATIONS: tuple[Any, ...] = None, "silu", "swish"
-
-# Newer versions of transformers call the functions of `_FUNCTIONS` through these.
-_WRAPPERS = "causal_conv1d_forward", "mamba2_scan_forward"
+from opwright.hf.layers._mixers import CONVOLUTIONS, BaseMixer, Function, Substitute, forward_with
+from opwright.hf.layers._swap import fixed_randn, needs_grad
 
 
 def _scan(
@@ -87,48 +68,6 @@ def _state_update(
     return opwright.selective_state_update(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus)
 
 
-def _convolve(
-    theirs: Function,
-    hidden_states: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: Any = None,
-    dilation: int = 1,
-    **kwargs: Any,
-) -> Any:
-    if dilation != 1:
-        return theirs(hidden_states, weight, bias, activation, dilation=dilation, **kwargs)
-    seq_idx = kwargs.get("seq_idx")
-    if seq_idx is not None and (history := hidden_states.shape[2] - seq_idx.shape[1]) > 0:
-        seq_idx = torch.nn.functional.pad(seq_idx, (history, 0))
-    if activation in _ACTIVATIONS:
-        return opwright.causal_conv1d_fn(
-            hidden_states, weight, bias, seq_idx, activation=activation
-        )
-    return theirs.__globals__["ACT2FN"][activation](
-        opwright.causal_conv1d_fn(hidden_states, weight, bias, seq_idx)
-    )
-
-
-def _convolve_update(
-    theirs: Function,
-    hidden_states: Tensor,
-    conv_state: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activation: Any = None,
-    **kwargs: Any,
-) -> Any:
-    tensors = hidden_states, conv_state, weight, bias
-    if activation not in _ACTIVATIONS or needs_grad(*tensors):
-        return theirs(*tensors, activation)
-    return opwright.causal_conv1d_update(*tensors, activation)
-
-
-def _no_fused_layer(*args: Any, **kwargs: Any) -> None:
-    """Returning None makes the mixer run its unfused steps, even if a GPU package is installed."""
-
-
 def _sample_scan(scan: Function) -> Any:
     x, B, C = fixed_randn(2, 9, 4, 3), fixed_randn(2, 9, 2, 5), fixed_randn(2, 9, 2, 10)[..., ::2]
     dt, A, D, bias = (
@@ -151,72 +90,25 @@ def _sample_state_update(update: Function) -> Any:
     ), state
 
 
-def _sample_convolve(convolve: Function) -> Any:
-    return convolve(fixed_randn(2, 3, 9), fixed_randn(3, 4), fixed_randn(3), "silu")
-
-
-def _sample_convolve_update(update: Function) -> Any:
-    state = fixed_randn(2, 3, 4)
-    return update(fixed_randn(2, 3, 1), state, fixed_randn(3, 4), fixed_randn(3), "silu"), state
-
-
-_FUNCTIONS: dict[str, tuple[Function, Callable[[Function], Any]]] = {
-    "mamba2_chunk_scan": (_scan, _sample_scan),
-    "mamba2_selective_state_update": (_state_update, _sample_state_update),
-    "causal_conv1d_fn": (_convolve, _sample_convolve),
-    "causal_conv1d_update": (_convolve_update, _sample_convolve_update),
+_SUBSTITUTES = CONVOLUTIONS | {
+    "mamba2_chunk_scan": Substitute(_scan, _sample_scan),
+    "mamba2_selective_state_update": Substitute(_state_update, _sample_state_update),
 }
 
 
-def _checked_replacement(name: str, namespace: dict[str, Any]) -> Function:
-    function, sample = _FUNCTIONS[name]
-    theirs = innermost(namespace[name])
-    ours = functools.partial(function, theirs)
-    takes_all = (
-        inspect.signature(theirs).parameters.keys() <= inspect.signature(ours).parameters.keys()
-    )
-    if not takes_all or not results_match(lambda: sample(ours), lambda: sample(theirs)):
-        raise UnrecognisedError(f"its `{name}` is not the one that we know")
-    return ours
-
-
-def _forward_on_our_functions(original: Any) -> Any:
-    namespace = getattr(innermost(original.forward), "__globals__", {})
-    used = names_in(original.forward)
-    wrappers = {
-        name: innermost(namespace[name]) for name in _WRAPPERS if name in used & namespace.keys()
-    }
-    used = used.union(*map(names_in, wrappers.values()))
-    if not _FUNCTIONS.keys() <= used & namespace.keys():
-        raise UnrecognisedError("its `forward` does not call the Mamba-2 functions that we know")
-    changes = {name: _checked_replacement(name, namespace) for name in _FUNCTIONS}
-    changes["mamba2_split_conv1d_scan_combined"] = _no_fused_layer
-    changes |= {name: with_globals(wrapper, changes) for name, wrapper in wrappers.items()}
-    return with_globals(original.forward, changes)
-
-
-class Mixer(Replacement, kind="mamba2"):
+class Mixer(BaseMixer, kind="mamba2"):
     label = "Mamba-2 scan, state update and convolution"
-    conv1d: torch.nn.Conv1d
-    _our_forward: Function
 
     @classmethod
     def claims(cls, module: torch.nn.Module) -> bool:
         return all(hasattr(module, name) for name in ("A_log", "conv1d", "in_proj", "out_proj"))
 
     @classmethod
-    def recognise(cls, module: Any) -> dict[str, Any]:
-        _forward_on_our_functions(type(module))
-        if module.conv1d.weight.shape[-1] > 64:
-            raise UnrecognisedError("its convolution has over 64 taps")
-        return {}
-
-    @classmethod
-    def members_for(cls, original: Any) -> dict[str, Any]:
-        return {"_our_forward": _forward_on_our_functions(original)}
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        is_packed_otherwise = kwargs.get("cu_seqlens") is not None and kwargs.get("seq_idx") is None
-        if can_run(self.conv1d.weight) and not is_packed_otherwise:
-            return self._our_forward(*args, **kwargs)
-        return self._original.forward(self, *args, **kwargs)
+    def forward_for(cls, original: Any) -> Any:
+        return forward_with(
+            original,
+            _SUBSTITUTES,
+            "Mamba-2",
+            wrappers=["mamba2_scan_forward"],
+            fused_layers=["mamba2_split_conv1d_scan_combined"],
+        )
