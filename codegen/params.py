@@ -15,7 +15,7 @@ _ATTR_FIELDS = {
     "int": ("min", "max"),
     "float": ("min", "max"),
     "bool": (),
-    "string": ("choices",),
+    "string": ("choices", "enum"),
     "dtype": ("choices",),
 }
 _INPUT_FLAGS = ("optional", "in_place", "packed_only", "autocasts")
@@ -56,9 +56,9 @@ def _read_default(attr: Attr, value: Value) -> int | float | bool | str:
 
 def read_attr(op: Op, key: Value, entry: Value) -> Attr:
     common = ("default", "none", "pair", "since")
-    kind = entry.fields(("type", "doc"), (*common, "min", "max", "choices"))["type"]
+    kind = entry.fields(("type", "doc"), (*common, "min", "max", "choices", "enum"))["type"]
     extra = _ATTR_FIELDS[kind.choice(_ATTR_FIELDS, "an attribute type")]
-    required = ("type", "doc", *(extra if "choices" in extra else ()))
+    required = ("type", "doc", *(["choices"] if "choices" in extra else []))
     fields = entry.fields(required, (*common, *extra))
     attr = Attr(name=new_name(op, key), source=key, doc=fields["doc"].text(), type=kind.text())
     if attr.type == "dtype":
@@ -67,6 +67,9 @@ def read_attr(op: Op, key: Value, entry: Value) -> Attr:
         attr.choices = tuple(item.text() for item in fields["choices"].unique_items())
         if not attr.choices:
             fields["choices"].fail("expected at least one choice")
+        attr.enum = fields.get("enum", key).text()
+        if not attr.enum.isidentifier():
+            fields["enum"].fail("`enum` must be a name in C")
     for bound in ("min", "max"):
         if bound in fields:
             setattr(attr, bound, fields[bound].real())

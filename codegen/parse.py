@@ -83,7 +83,7 @@ def _read_family(name: str, files: list[Value], errors: list[SchemaError]) -> Fa
 
 def _check_choices(family: Family) -> None:
     for attr in (attr for op in family.ops for attr in op.attrs if attr.type == "string"):
-        first = family.enums[attr.name]
+        first = family.enums[attr.enum]
         if attr.choices != first.choices:
             attr.source.fail(
                 f"`{attr.name}` has other choices at {first.source.where}; they share one C enum"

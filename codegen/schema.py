@@ -34,6 +34,7 @@ class Attr(Param):
     type: str
     default: int | float | bool | str | None = None
     choices: tuple[str, ...] = ()
+    enum: str = ""  # names the C type of a string
     min: float = -math.inf
     max: float = math.inf
     takes_none: bool = False  # Python spells the default None
@@ -188,10 +189,10 @@ class Family:
 
     @property
     def enums(self) -> dict[str, Attr]:
-        """The first string attribute of each name."""
+        """The first string attribute of each C enum."""
         firsts: dict[str, Attr] = {}
         for attr in (attr for op in self.ops for attr in op.attrs if attr.type == "string"):
-            firsts.setdefault(attr.name, attr)
+            firsts.setdefault(attr.enum, attr)
         return firsts
 
     @property

@@ -173,7 +173,7 @@ def c_operands(op: Op, family: Family) -> str:
 
     def attr(index: int, param: Attr) -> str:
         if param.type == "string":
-            return f"(ow_{family.name}_{param.name})call->attr[{index}].integer"
+            return f"(ow_{family.name}_{param.enum})call->attr[{index}].integer"
         return f"call->attr[{index}].{c_member(param)}" + " != 0" * (param.type == "bool")
 
     values = {

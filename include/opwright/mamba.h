@@ -1107,7 +1107,7 @@ OPW_API opw_status opw_mamba3_step_reference(const opw_mamba3_step_args *args);
 /* An RMS norm over groups of channels, with a gate before or after it.
  *
  *     n(u) = u / sqrt(mean(u^2) + eps) * weight + bias
- *     out = n(x) * silu(z) with norm_before_gate, else n(x * silu(z))
+ *     out = n(x) * act(z) with norm_before_gate, else n(x * act(z))
  *
  * The mean runs over each block of `group_size` channels. The arithmetic is float32, or
  * float64 for a block whose squares are too large or too small for that. */
@@ -1130,6 +1130,8 @@ typedef struct opw_rmsnorm_gated_args {
     int64_t group_size;
     /* bool. Which comes first. */
     OPW_FIELD bool norm_before_gate;
+    /* silu or sigmoid. The function `act`. */
+    const char *activation;
 } opw_rmsnorm_gated_args;
 
 static inline opw_rmsnorm_gated_args opw_rmsnorm_gated_defaults(void) {
@@ -1139,6 +1141,7 @@ static inline opw_rmsnorm_gated_args opw_rmsnorm_gated_defaults(void) {
     args.eps = 1e-06;
     args.group_size = 0;
     args.norm_before_gate = true;
+    args.activation = "silu";
     return args;
 }
 
@@ -1179,6 +1182,8 @@ typedef struct opw_rmsnorm_gated_grad_args {
     int64_t group_size;
     /* bool. Which comes first. */
     OPW_FIELD bool norm_before_gate;
+    /* silu or sigmoid. The function `act`. */
+    const char *activation;
 } opw_rmsnorm_gated_grad_args;
 
 static inline opw_rmsnorm_gated_grad_args opw_rmsnorm_gated_grad_defaults(void) {
@@ -1188,6 +1193,7 @@ static inline opw_rmsnorm_gated_grad_args opw_rmsnorm_gated_grad_defaults(void) 
     args.eps = 1e-06;
     args.group_size = 0;
     args.norm_before_gate = true;
+    args.activation = "silu";
     return args;
 }
 

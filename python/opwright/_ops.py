@@ -1938,13 +1938,14 @@ def rmsnorm_gated(
     eps=1e-06,
     group_size=None,
     norm_before_gate=True,
+    activation="silu",
     *,
     out=None,
 ):
     """An RMS norm over groups of channels, with a gate before or after it.
 
         n(u) = u / sqrt(mean(u^2) + eps) * weight + bias
-        out = n(x) * silu(z) with norm_before_gate, else n(x * silu(z))
+        out = n(x) * act(z) with norm_before_gate, else n(x * act(z))
 
     The mean runs over each block of `group_size` channels. The arithmetic is float32, or
     float64 for a block whose squares are too large or too small for that.
@@ -1957,13 +1958,14 @@ def rmsnorm_gated(
         eps: float >= 0. Added to the mean square.
         group_size: int >= 0. A divisor of D; 0 is all of D. Python's None is 0.
         norm_before_gate: bool. Which comes first.
+        activation: silu or sigmoid. The function `act`.
         out: Where to write the result, instead of a new array.
 
     Returns:
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        38, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        38, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -1976,6 +1978,7 @@ def rmsnorm_gated_grad(
     eps=1e-06,
     group_size=None,
     norm_before_gate=True,
+    activation="silu",
     *,
     output_mask=None,
 ):
@@ -1990,6 +1993,7 @@ def rmsnorm_gated_grad(
         eps: float >= 0. Added to the mean square.
         group_size: int >= 0. A divisor of D; 0 is all of D. Python's None is 0.
         norm_before_gate: bool. Which comes first.
+        activation: silu or sigmoid. The function `act`.
         output_mask: A bool per result; one that is false is skipped and is None.
 
     Returns:
@@ -1999,7 +2003,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        39, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        39, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 

@@ -1268,6 +1268,7 @@ def rmsnorm_gated(  # type: ignore[overload-overlap, unused-ignore]
     eps: float = 1e-06,
     group_size: int | None = None,
     norm_before_gate: bool = True,
+    activation: Literal["silu", "sigmoid"] = "silu",
     *,
     out: _Array | None = None,
 ) -> NDArray[Any]: ...
@@ -1280,6 +1281,7 @@ def rmsnorm_gated(
     eps: float = 1e-06,
     group_size: int | None = None,
     norm_before_gate: bool = True,
+    activation: Literal["silu", "sigmoid"] = "silu",
     *,
     out: _Tensor | None = None,
 ) -> torch.Tensor: ...
@@ -1294,6 +1296,7 @@ def rmsnorm_gated_grad(  # type: ignore[overload-overlap, unused-ignore]
     eps: float = 1e-06,
     group_size: int | None = None,
     norm_before_gate: bool = True,
+    activation: Literal["silu", "sigmoid"] = "silu",
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
@@ -1307,6 +1310,7 @@ def rmsnorm_gated_grad(
     eps: float = 1e-06,
     group_size: int | None = None,
     norm_before_gate: bool = True,
+    activation: Literal["silu", "sigmoid"] = "silu",
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...

@@ -835,12 +835,13 @@ def rmsnorm_gated(
     eps=1e-06,
     group_size=None,
     norm_before_gate=True,
+    activation="silu",
     *,
     out=None,
 ):
     """The reference of `opwright.rmsnorm_gated`."""
     return _host.reference(
-        38, x, weight, bias, z, eps, group_size, norm_before_gate, out, None
+        38, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -853,12 +854,13 @@ def rmsnorm_gated_grad(
     eps=1e-06,
     group_size=None,
     norm_before_gate=True,
+    activation="silu",
     *,
     output_mask=None,
 ):
     """The reference of `opwright.rmsnorm_gated_grad`."""
     return _host.reference(
-        39, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, None, output_mask
+        39, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 

@@ -1612,6 +1612,9 @@ static const ow_param rmsnorm_gated_params[] = {
      .max = HUGE_VAL, .takes_none = true, .info.doc = "int >= 0. A divisor of D; 0 is all of D. Python's None is 0."},
     {OW_PARAM(norm_before_gate, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = true,
      .info.doc = "bool. Which comes first."},
+    {OW_PARAM(activation, OPW_KIND_STRING), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.choices = (const char *const[]){"silu", "sigmoid", NULL}, .info.default_value.string = "silu",
+     .info.doc = "silu or sigmoid. The function `act`."},
 };
 #undef OW_ARGS
 
@@ -1624,21 +1627,21 @@ const ow_op ow_rmsnorm_gated_op = {
     .info.doc = "An RMS norm over groups of channels, with a gate before or after it.\n"
                 "\n"
                 "    n(u) = u / sqrt(mean(u^2) + eps) * weight + bias\n"
-                "    out = n(x) * silu(z) with norm_before_gate, else n(x * silu(z))\n"
+                "    out = n(x) * act(z) with norm_before_gate, else n(x * act(z))\n"
                 "\n"
                 "The mean runs over each block of `group_size` channels. The arithmetic is float32, or\n"
                 "float64 for a block whose squares are too large or too small for that.",
     .info.name = "rmsnorm_gated", .info.family = "mamba", .info.backward = "rmsnorm_gated_grad",
-    .info.signature = "rmsnorm_gated(x, weight, bias=None, z=None, eps=1e-06, group_size=None, norm_before_gate=True, *, out=None) -> out",
-    .info.input_count = 4, .info.output_count = 1, .info.attr_count = 3, .info.devices = 1 << OPW_DEVICE_CPU,
+    .info.signature = "rmsnorm_gated(x, weight, bias=None, z=None, eps=1e-06, group_size=None, norm_before_gate=True, activation=\"silu\", *, out=None) -> out",
+    .info.input_count = 4, .info.output_count = 1, .info.attr_count = 4, .info.devices = 1 << OPW_DEVICE_CPU,
     .params = rmsnorm_gated_params, .args_size = sizeof(opw_rmsnorm_gated_args), .data_type = &rmsnorm_gated_params[0],
     .symbols = (const ow_symbol[]){{"D", INT64_MAX}}, .symbol_count = 1,
-    .call_order = (const uint8_t[]){0, 1, 2, 3, 5, 6, 7}, .infer = ow_gated_norm_infer, .plan = ow_gated_norm_plan,
+    .call_order = (const uint8_t[]){0, 1, 2, 3, 5, 6, 7, 8}, .infer = ow_gated_norm_infer, .plan = ow_gated_norm_plan,
     .run = ow_gated_norm_run, .reference = ow_gated_norm_reference, .operations = rmsnorm_gated_operations,
     .names = (const ow_name[OW_MAMBA_NAME_COUNT]){
         [OW_MAMBA_x].param = 1, [OW_MAMBA_weight].param = 2, [OW_MAMBA_bias].param = 3, [OW_MAMBA_z].param = 4,
         [OW_MAMBA_out].param = 5, [OW_MAMBA_eps].param = 6, [OW_MAMBA_group_size].param = 7,
-        [OW_MAMBA_norm_before_gate].param = 8, [OW_MAMBA_D].symbol = 1},
+        [OW_MAMBA_norm_before_gate].param = 8, [OW_MAMBA_activation].param = 9, [OW_MAMBA_D].symbol = 1},
 };
 
 OW_ENTRY_POINTS(rmsnorm_gated)
@@ -1684,6 +1687,9 @@ static const ow_param rmsnorm_gated_grad_params[] = {
      .max = HUGE_VAL, .takes_none = true, .info.doc = "int >= 0. A divisor of D; 0 is all of D. Python's None is 0."},
     {OW_PARAM(norm_before_gate, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = true,
      .info.doc = "bool. Which comes first."},
+    {OW_PARAM(activation, OPW_KIND_STRING), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.choices = (const char *const[]){"silu", "sigmoid", NULL}, .info.default_value.string = "silu",
+     .info.doc = "silu or sigmoid. The function `act`."},
 };
 #undef OW_ARGS
 
@@ -1695,19 +1701,20 @@ static double rmsnorm_gated_grad_operations(const ow_call *call) {
 const ow_op ow_rmsnorm_gated_grad_op = {
     .info.doc = "The gradients of `rmsnorm_gated`.",
     .info.name = "rmsnorm_gated_grad", .info.family = "mamba",
-    .info.signature = "rmsnorm_gated_grad(x, weight, out_grad, bias=None, z=None, eps=1e-06, group_size=None, norm_before_gate=True, *, output_mask=None) -> (x_grad, weight_grad, bias_grad, z_grad)",
-    .info.input_count = 5, .info.output_count = 4, .info.attr_count = 3, .info.devices = 1 << OPW_DEVICE_CPU,
+    .info.signature = "rmsnorm_gated_grad(x, weight, out_grad, bias=None, z=None, eps=1e-06, group_size=None, norm_before_gate=True, activation=\"silu\", *, output_mask=None) -> (x_grad, weight_grad, bias_grad, z_grad)",
+    .info.input_count = 5, .info.output_count = 4, .info.attr_count = 4, .info.devices = 1 << OPW_DEVICE_CPU,
     .params = rmsnorm_gated_grad_params, .args_size = sizeof(opw_rmsnorm_gated_grad_args),
     .data_type = &rmsnorm_gated_grad_params[0], .symbols = (const ow_symbol[]){{"D", INT64_MAX}}, .symbol_count = 1,
-    .call_order = (const uint8_t[]){0, 1, 4, 2, 3, 9, 10, 11}, .infer = ow_gated_norm_infer, .plan = ow_gated_norm_plan,
-    .run = ow_gated_norm_run, .reference = ow_gated_norm_reference, .operations = rmsnorm_gated_grad_operations,
+    .call_order = (const uint8_t[]){0, 1, 4, 2, 3, 9, 10, 11, 12}, .infer = ow_gated_norm_infer,
+    .plan = ow_gated_norm_plan, .run = ow_gated_norm_run, .reference = ow_gated_norm_reference,
+    .operations = rmsnorm_gated_grad_operations,
     .names = (const ow_name[OW_MAMBA_NAME_COUNT]){
         [OW_MAMBA_x].param = 1, [OW_MAMBA_weight].param = 2, [OW_MAMBA_bias].param = 3, [OW_MAMBA_z].param = 4,
         [OW_MAMBA_out_grad].param = 5, [OW_MAMBA_out].gradient = 5, [OW_MAMBA_x_grad].param = 6,
         [OW_MAMBA_x].gradient = 6, [OW_MAMBA_weight_grad].param = 7, [OW_MAMBA_weight].gradient = 7,
         [OW_MAMBA_bias_grad].param = 8, [OW_MAMBA_bias].gradient = 8, [OW_MAMBA_z_grad].param = 9,
         [OW_MAMBA_z].gradient = 9, [OW_MAMBA_eps].param = 10, [OW_MAMBA_group_size].param = 11,
-        [OW_MAMBA_norm_before_gate].param = 12, [OW_MAMBA_D].symbol = 1},
+        [OW_MAMBA_norm_before_gate].param = 12, [OW_MAMBA_activation].param = 13, [OW_MAMBA_D].symbol = 1},
 };
 
 OW_ENTRY_POINTS(rmsnorm_gated_grad)

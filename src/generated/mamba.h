@@ -40,6 +40,11 @@ typedef enum ow_mamba_activation {
     OW_MAMBA_ACTIVATION_SWISH,
 } ow_mamba_activation;
 
+typedef enum ow_mamba_gate {
+    OW_MAMBA_GATE_SILU,
+    OW_MAMBA_GATE_SIGMOID,
+} ow_mamba_gate;
+
 /* ---- mamba_chunk_scan_combined ---- */
 
 typedef struct ow_mamba_chunk_scan_combined {
@@ -660,6 +665,7 @@ typedef struct ow_rmsnorm_gated {
     double eps;
     int64_t group_size;
     bool norm_before_gate;
+    ow_mamba_gate activation;
     int64_t D;
 } ow_rmsnorm_gated;
 
@@ -667,7 +673,8 @@ static inline ow_rmsnorm_gated ow_rmsnorm_gated_operands(const ow_call *call) {
     return (ow_rmsnorm_gated){
         .x = &call->tensor[0], .weight = &call->tensor[1], .bias = ow_call_tensor(call, 2),
         .z = ow_call_tensor(call, 3), .out = &call->tensor[4], .eps = call->attr[0].real,
-        .group_size = call->attr[1].integer, .norm_before_gate = call->attr[2].integer != 0, .D = call->symbol[0]};
+        .group_size = call->attr[1].integer, .norm_before_gate = call->attr[2].integer != 0,
+        .activation = (ow_mamba_gate)call->attr[3].integer, .D = call->symbol[0]};
 }
 
 extern const ow_op ow_rmsnorm_gated_op;
@@ -687,6 +694,7 @@ typedef struct ow_rmsnorm_gated_grad {
     double eps;
     int64_t group_size;
     bool norm_before_gate;
+    ow_mamba_gate activation;
     int64_t D;
 } ow_rmsnorm_gated_grad;
 
@@ -696,7 +704,7 @@ static inline ow_rmsnorm_gated_grad ow_rmsnorm_gated_grad_operands(const ow_call
         .z = ow_call_tensor(call, 3), .out_grad = &call->tensor[4], .x_grad = ow_call_tensor(call, 5),
         .weight_grad = ow_call_tensor(call, 6), .bias_grad = ow_call_tensor(call, 7), .z_grad = ow_call_tensor(call, 8),
         .eps = call->attr[0].real, .group_size = call->attr[1].integer, .norm_before_gate = call->attr[2].integer != 0,
-        .D = call->symbol[0]};
+        .activation = (ow_mamba_gate)call->attr[3].integer, .D = call->symbol[0]};
 }
 
 extern const ow_op ow_rmsnorm_gated_grad_op;

@@ -570,6 +570,7 @@ const op_test_data all_test_data[] = {
         .small = "3x7 70 z=auto group_size=35", .case_sizes = "dims=21 D=70 z=auto",
         .cases = (const char *const[]){
             "2048 1536 z=auto norm_before_gate=false",
+            "512x32 128 z=auto activation=sigmoid",
             NULL},
         .tensors = (const tensor_test_data[5]){
             [4] = {.tolerance = 2e-06, .least_magnitude = 0.1}, /* out */

@@ -222,6 +222,7 @@ static void draw_norm(ow_text *line, rng *source) {
     ow_text_add(line, "%dx%d %d group_size=%d eps=0.01", outer, rows, groups * group,
                 one_in(3, source) ? 0 : group);
     maybe(line, "norm_before_gate=false", source);
+    maybe(line, "activation=sigmoid", source);
 }
 
 TEST(the_convolutions_match_the_reference) {

@@ -136,6 +136,9 @@ def test_a_family_may_lie_in_several_folders(tmp_path, capsys):
     declare(tmp_path, second.replace("all, one", "all, two"), "apart")
     assert main(root) == 1
     assert "`mode` has other choices at src/ops/demo/inner/ops.yaml:11" in capsys.readouterr().err
+    declare(tmp_path, second.replace("all, one]", "all, two], enum: order"), "apart")
+    assert main(root) == 0
+    assert "ow_demo_order mode;" in (tmp_path / "src/generated/demo.h").read_text()
     declare(tmp_path, second, "apart")
     assert main(root) == 0
     header = (tmp_path / "include/opwright/demo.h").read_text()

@@ -36,12 +36,13 @@ magnitudes = pytest.mark.parametrize(
 
 @magnitudes
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("gate", ["none", "first", "last"])
+@pytest.mark.parametrize("gate", ["none", "first", "last", "sigmoid"])
 def test_the_gated_norm_at_any_magnitude(gate, dtype, size, eps):
     x, z, grad = torch.randn(3, 5, 140).to(dtype)
     given = x * size, torch.randn(140)
     options = {"bias": torch.randn(140), "z": None if gate == "none" else z, "eps": eps}
-    options |= {"group_size": 70, "norm_before_gate": gate == "last"}
+    options |= {"group_size": 70, "norm_before_gate": gate != "first"}
+    options |= {"activation": "sigmoid" if gate == "sigmoid" else "silu"}
     assert_as_the_reference("rmsnorm_gated", *given, **options)
     assert_as_the_reference("rmsnorm_gated_grad", *given, out_grad=grad, **options)
     want = opw.rmsnorm_gated(*given, **options)

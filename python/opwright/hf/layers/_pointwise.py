@@ -27,7 +27,8 @@ from opwright.hf.layers._swap import (
 
 def _normalise(module: Any, settings: dict[str, Any], x: Tensor, gate: Tensor | None) -> Tensor:
     eps, group = getattr(module, settings["eps"]), settings["group_size"]
-    return opwright.rmsnorm_gated(x, module.weight, None, gate, eps, group, settings["gate_last"])
+    gating = settings["gate_last"], settings.get("activation", "silu")
+    return opwright.rmsnorm_gated(x, module.weight, None, gate, eps, group, *gating)
 
 
 def _arguments(module: Any) -> list[str]:
@@ -52,8 +53,8 @@ def _recognise_norm(module: Any, is_gated: bool) -> dict[str, Any]:
         x = fixed_randn(2, 2, width) * torch.tensor([[1], [1e-3]], device="cpu")
         gate = fixed_randn(3, 2, width)[1:] if is_gated else None
         groups = getattr(module, "group_size", 0), width // getattr(module, "n_groups", 1), 0
-        for group, gate_last in itertools.product(groups, (False, True)):
-            settings = {"eps": eps, "group_size": group, "gate_last": gate_last}
+        for act, group, gate_last in itertools.product(("silu", "sigmoid"), groups, (False, True)):
+            settings = {"eps": eps, "group_size": group, "gate_last": gate_last, "activation": act}
             theirs = partial(twin.forward, *(x, gate)[: 1 + is_gated])
             if results_match(partial(_normalise, twin, settings, x, gate), theirs):
                 return settings

@@ -10,7 +10,7 @@ typedef struct ow_gated_norm {
     const ow_view *out_grad, *x_grad, *weight_grad, *bias_grad, *z_grad;
     int64_t rows, D, group_size, groups;
     double eps;
-    bool gates_first;
+    bool gates_first, is_sigmoid; /* otherwise the activation is silu */
 } ow_gated_norm;
 
 ow_gated_norm ow_gated_norm_of(const ow_call *call);

@@ -19,6 +19,7 @@ ow_gated_norm ow_gated_norm_of(const ow_call *call) {
         .group_size = ow_named_attr(call, OW_MAMBA_group_size).integer,
         .eps = ow_named_attr(call, OW_MAMBA_eps).real,
         .gates_first = !ow_named_attr(call, OW_MAMBA_norm_before_gate).integer,
+        .is_sigmoid = ow_named_attr(call, OW_MAMBA_activation).integer == OW_MAMBA_GATE_SIGMOID,
     };
     OW_ASSUME(op.x && op.weight);
     op.D = op.weight->numel;

@@ -20,7 +20,7 @@ static void store(ow_span span, int64_t i, double value) {
         ow_store_f32(span.data + i * span.stride, span.dtype, (float)value);
 }
 
-/* silu(z) stands on one side of the norm, and 1 on the other. */
+/* act(z) stands on one side of the norm, and 1 on the other. */
 typedef struct gate {
     double before, after, slope;
 } gate;
@@ -29,8 +29,9 @@ static gate gate_at(const ow_gated_norm *op, ow_span gates, int64_t i) {
     if (!op->z)
         return (gate){1, 1, 0};
     const double z = load(gates, i), sigmoid = 1 / (1 + exp(-z));
-    const double slope = sigmoid * (1 + z * (1 - sigmoid));
-    return op->gates_first ? (gate){z * sigmoid, 1, slope} : (gate){1, z * sigmoid, slope};
+    const double value = op->is_sigmoid ? sigmoid : z * sigmoid;
+    const double slope = sigmoid * (op->is_sigmoid ? 1 - sigmoid : 1 + z * (1 - sigmoid));
+    return op->gates_first ? (gate){value, 1, slope} : (gate){1, value, slope};
 }
 
 void ow_gated_norm_float64(const ow_gated_norm_task *task, int64_t row, int64_t group) {

@@ -1,4 +1,4 @@
-/* rmsnorm_gated and its gradient. With u = x, or x * silu(z) if the gate comes first:
+/* rmsnorm_gated and its gradient. With u = x, or x * act(z) if the gate comes first:
  *
  *     for each range of rows                  a task
  *         for each row, and group of channels

@@ -39,6 +39,7 @@ typedef enum gating { UNGATED, GATE_FIRST, GATE_LAST } gating;
 typedef struct group_operands {
     int64_t size;
     float eps;
+    bool is_sigmoid;
     ow_span x, z, grad;
     ow_span out, z_grad; /* `out` is the gradient of x in the backward pass */
     const vf *weight, *bias;
@@ -50,6 +51,7 @@ static group_operands group_at(const ow_gated_norm_task *task, int64_t row, int6
     return (group_operands){
         .size = op->group_size,
         .eps = (float)op->eps,
+        .is_sigmoid = op->is_sigmoid,
         .x = load_input(op, op->x, row, group, task->x),
         .z = load_input(op, op->z, row, group, task->z),
         .grad = load_input(op, op->out_grad, row, group, task->grad),
@@ -71,6 +73,15 @@ OW_INLINE vf load(ow_span span, int64_t v, int64_t count) {
     return vf_load_upto(vector_at(span, v), span.dtype, count);
 }
 
+/* act(z) and its derivative, from s = sigmoid(z). */
+OW_INLINE vf activate(const group_operands *g, vf z, vf s) {
+    return g->is_sigmoid ? s : z * s;
+}
+
+OW_INLINE vf slope_of(const group_operands *g, vf z, vf s) {
+    return g->is_sigmoid ? s * (1 - s) : vf_silu_slope(z, s);
+}
+
 /* ---- The first sweep: sigmoids and sums ---- */
 
 typedef struct sums {
@@ -90,7 +101,8 @@ OW_INLINE void add_vectors(sums *to, const group_operands *g, gating gate_order,
         vf_logistic_chains(sigmoid, z, false, chains);
     OW_UNROLL
     for (int i = 0; i < chains; i++) {
-        const vf gate = gate_order ? z[i] * (g->sigmoid[v + i] = sigmoid[i]) : vf_splat(1);
+        const vf gate =
+            gate_order ? activate(g, z[i], g->sigmoid[v + i] = sigmoid[i]) : vf_splat(1);
         const vf x = load(g->x, v + i, count), u = gate_order == GATE_FIRST ? x * gate : x;
         to->squares = vf_fma(u, u, to->squares);
         if (is_backward) {
@@ -125,7 +137,7 @@ OW_INLINE sums sums_of(const group_operands *g, gating gate_order, bool is_backw
 OW_INLINE void forward_group(const group_operands *g, gating gate_order, float factor) {
     for (int64_t v = 0, left = g->size; left > 0; v++, left -= VF_LANES) {
         const vf x = load(g->x, v, left);
-        const vf gate = gate_order ? load(g->z, v, left) * g->sigmoid[v] : vf_splat(1);
+        const vf gate = gate_order ? activate(g, load(g->z, v, left), g->sigmoid[v]) : vf_splat(1);
         const vf n =
             vf_fma((gate_order == GATE_FIRST ? x * gate : x) * factor, g->weight[v], g->bias[v]);
         vf_store_upto(vector_at(g->out, v), g->out.dtype, gate_order == GATE_LAST ? n * gate : n,
@@ -139,7 +151,7 @@ OW_INLINE void backward_group(const group_operands *g, gating gate_order, float 
     for (int64_t v = 0, left = g->size; left > 0; v++, left -= VF_LANES) {
         const vf x = load(g->x, v, left), grad = load(g->grad, v, left);
         const vf z = gate_order ? load(g->z, v, left) : x,
-                 gate = gate_order ? z * g->sigmoid[v] : vf_splat(1);
+                 gate = gate_order ? activate(g, z, g->sigmoid[v]) : vf_splat(1);
         const vf n = (gate_order == GATE_FIRST ? x * gate : x) * factor;
         const vf dresult = gate_order == GATE_LAST ? grad * gate : grad;
         const vf du = factor * vf_fma(dresult, g->weight[v], n * -projection);
@@ -149,7 +161,7 @@ OW_INLINE void backward_group(const group_operands *g, gating gate_order, float 
             const vf dgate =
                 gate_order == GATE_FIRST ? du * x : grad * vf_fma(n, g->weight[v], g->bias[v]);
             vf_store_upto(vector_at(g->z_grad, v), g->z_grad.dtype,
-                          dgate * vf_silu_slope(z, g->sigmoid[v]), left);
+                          dgate * slope_of(g, z, g->sigmoid[v]), left);
         }
         vf_store_upto(vector_at(g->out, v), g->out.dtype, gate_order == GATE_FIRST ? du * gate : du,
                       left);

@@ -6,7 +6,7 @@ ops:
       An RMS norm over groups of channels, with a gate before or after it.
 
           n(u) = u / sqrt(mean(u^2) + eps) * weight + bias
-          out = n(x) * silu(z) with norm_before_gate, else n(x * silu(z))
+          out = n(x) * act(z) with norm_before_gate, else n(x * act(z))
 
       The mean runs over each block of `group_size` channels. The arithmetic is float32, or
       float64 for a block whose squares are too large or too small for that.
@@ -19,6 +19,7 @@ ops:
       eps: {type: float, default: 1.0e-6, min: 0, doc: Added to the mean square.}
       group_size: {type: int, none: 0, min: 0, doc: A divisor of D; 0 is all of D.}
       norm_before_gate: {type: bool, default: true, doc: Which comes first.}
+      activation: {type: string, choices: [silu, sigmoid], enum: gate, default: silu, since: 2, doc: The function `act`.}
     outputs:
       out: {dtype: like x, shape: like x, may_alias: x, tolerance: [2.0e-6, 0, 0.1], doc: The result.}
     data_type: x
@@ -32,11 +33,12 @@ ops:
       case: dims=21 D=70 z=auto
       cases:
         - 2048 1536 z=auto norm_before_gate=false
+        - 512x32 128 z=auto activation=sigmoid
     backward:
       op: rmsnorm_gated_grad
       doc: The gradients of `rmsnorm_gated`.
       inputs: [x, weight, bias, z, out_grad]
-      attrs: [eps, group_size, norm_before_gate]
+      attrs: [eps, group_size, norm_before_gate, activation]
       outputs: [x_grad, weight_grad, bias_grad, z_grad]
       tolerance: {x_grad: &cancels [2.0e-5, 0, 1], weight_grad: *cancels, bias_grad: *cancels, z_grad: *cancels}
       data_type: x

@@ -4,7 +4,15 @@
 #include "reference/scalar.h"
 
 static double gate(const ow_gated_norm *op, int64_t i, bool before_norm) {
-    return op->z && op->gates_first == before_norm ? ow_silu(ow_get(op->z, i)) : 1;
+    if (!op->z || op->gates_first != before_norm)
+        return 1;
+    const double z = ow_get(op->z, i);
+    return op->is_sigmoid ? 1 / (1 + exp(-z)) : ow_silu(z);
+}
+
+static double gate_slope(const ow_gated_norm *op, int64_t i) {
+    const double z = ow_get_or_zero(op->z, i);
+    return op->is_sigmoid ? 1 / (2 + 2 * cosh(z)) : ow_silu_slope(z);
 }
 
 static void normalise_group(const void *job, int64_t group, double *scratch) {
@@ -30,9 +38,7 @@ static void normalise_group(const void *job, int64_t group, double *scratch) {
         ow_add(op->weight_grad, i % op->D, dresult * normed);
         ow_add(op->bias_grad, i % op->D, dresult);
         ow_add(op->x_grad, i, du * gate(op, i, true));
-        ow_add(op->z_grad, i,
-               (op->gates_first ? du * x : grad * result) *
-                   ow_silu_slope(ow_get_or_zero(op->z, i)));
+        ow_add(op->z_grad, i, (op->gates_first ? du * x : grad * result) * gate_slope(op, i));
     }
 }
 
