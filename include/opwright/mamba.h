@@ -714,8 +714,8 @@ typedef struct opw_causal_conv1d_update_args {
     int64_t threads; /* 0: opw_get_num_threads() */
     /* float32, bfloat16 or float16, shape as described. [b, dim] or [b, dim, S]. */
     const opw_tensor *x;
-    /* float32, bfloat16 or float16, shape [b, dim, length]. The history, of at least w - 1
-     * tokens. Updated in place. */
+    /* float32, bfloat16 or float16, shape [n, dim, length]. The history, of at least w - 1
+     * tokens. Without `conv_state_indices`, n is b. Updated in place. */
     const opw_tensor *conv_state;
     /* float32, bfloat16 or float16, shape [dim, w]. The taps, oldest first. */
     const opw_tensor *weight;
@@ -727,6 +727,9 @@ typedef struct opw_causal_conv1d_update_args {
     const opw_tensor *out;
     /* none, silu or swish. "swish" is "silu". Python's None is "none". */
     const char *activation;
+    /* int32 or int64, shape [b]. Each sequence's row of `conv_state`, no row twice. A negative
+     * one gives zero output and no update. Optional. */
+    const opw_tensor *conv_state_indices;
 } opw_causal_conv1d_update_args;
 
 static inline opw_causal_conv1d_update_args opw_causal_conv1d_update_defaults(void) {
@@ -745,6 +748,38 @@ OPW_API opw_status opw_causal_conv1d_update_run(
     const opw_plan *plan, const opw_causal_conv1d_update_args *args, const opw_exec *exec);
 OPW_API opw_status opw_causal_conv1d_update_record(opw_program *program, const opw_causal_conv1d_update_args *args);
 OPW_API opw_status opw_causal_conv1d_update_reference(const opw_causal_conv1d_update_args *args);
+
+/* The last `state_len` tokens of each packed sequence, as the history of `causal_conv1d_update`.
+ *
+ * A shorter sequence is preceded by zeros. */
+typedef struct opw_causal_conv1d_varlen_states_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [T, dim]. The tokens of all n sequences. */
+    const opw_tensor *x;
+    /* int32 or int64, shape [edges]. Where each sequence starts, then T. */
+    const opw_tensor *cu_seqlens;
+    /* like x, shape [n, dim, state_len]. The histories, newest token last. */
+    const opw_tensor *states;
+    /* int >= 0. Tokens in a history. */
+    int64_t state_len;
+} opw_causal_conv1d_varlen_states_args;
+
+static inline opw_causal_conv1d_varlen_states_args opw_causal_conv1d_varlen_states_defaults(void) {
+    opw_causal_conv1d_varlen_states_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    return args;
+}
+
+OPW_API opw_status opw_causal_conv1d_varlen_states(const opw_causal_conv1d_varlen_states_args *args);
+OPW_API opw_status opw_causal_conv1d_varlen_states_infer(
+    const opw_causal_conv1d_varlen_states_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_causal_conv1d_varlen_states_plan(const opw_causal_conv1d_varlen_states_args *args, opw_plan **plan);
+OPW_API opw_status opw_causal_conv1d_varlen_states_run(
+    const opw_plan *plan, const opw_causal_conv1d_varlen_states_args *args, const opw_exec *exec);
+OPW_API opw_status opw_causal_conv1d_varlen_states_record(opw_program *program, const opw_causal_conv1d_varlen_states_args *args);
+OPW_API opw_status opw_causal_conv1d_varlen_states_reference(const opw_causal_conv1d_varlen_states_args *args);
 
 /* The gradient of log-decays a from those of exp(dA_cs) and exp(dA_cs_rev); see `dacs_segsum`.
  *

@@ -35,6 +35,7 @@ __all__ = [
     "causal_conv1d_fn",
     "causal_conv1d_fn_grad",
     "causal_conv1d_update",
+    "causal_conv1d_varlen_states",
     "bwd_dadt_cumsum_fused",
     "dacs_segsum",
     "bwd_segsum_dadt",
@@ -1595,6 +1596,7 @@ def causal_conv1d_update(
     bias=None,
     activation=None,
     cache_seqlens=None,
+    conv_state_indices=None,
     *,
     out=None,
 ):
@@ -1606,20 +1608,47 @@ def causal_conv1d_update(
 
     Args:
         x: float32, bfloat16 or float16, shape as described. [b, dim] or [b, dim, S].
-        conv_state: float32, bfloat16 or float16, shape [b, dim, length]. The history, of at least
-            w - 1 tokens. Updated in place.
+        conv_state: float32, bfloat16 or float16, shape [n, dim, length]. The history, of at least
+            w - 1 tokens. Without `conv_state_indices`, n is b. Updated in place.
         weight: float32, bfloat16 or float16, shape [dim, w]. The taps, oldest first.
         bias: float32, bfloat16 or float16, shape [dim]. Added before the activation. Optional.
         activation: none, silu or swish. "swish" is "silu". Python's None is "none".
         cache_seqlens: int32 or int64, shape [b]. The tokens that each ring has taken so far.
             Optional.
+        conv_state_indices: int32 or int64, shape [b]. Each sequence's row of `conv_state`, no row
+            twice. A negative one gives zero output and no update. Optional.
         out: Where to write the result, instead of a new array.
 
     Returns:
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        30, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        30, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
+    )
+
+
+def causal_conv1d_varlen_states(
+    x,
+    cu_seqlens,
+    state_len,
+    *,
+    out=None,
+):
+    """The last `state_len` tokens of each packed sequence, as the history of `causal_conv1d_update`.
+
+    A shorter sequence is preceded by zeros.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [T, dim]. The tokens of all n sequences.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then T.
+        state_len: int >= 0. Tokens in a history.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        states: like x, shape [n, dim, state_len]. The histories, newest token last.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        31, x, cu_seqlens, state_len, out, None
     )
 
 
@@ -1665,7 +1694,7 @@ def bwd_dadt_cumsum_fused(
             `ddt_out`, if given.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        31, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        32, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -1698,7 +1727,7 @@ def dacs_segsum(
         segsum: float32, shape [b, H, slots, chunk_size, chunk_size]. The sums between tokens.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        32, da, cu_seqlens, chunk_size, None, None
+        33, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -1732,7 +1761,7 @@ def bwd_segsum_dadt(
         out: like ddt_out. The sum. May be `ddt_out` itself, as in Python by default.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        33, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        34, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -1769,7 +1798,7 @@ def bwd_dadt_fused(
         ddt_out: float32, shape like ddA_cs. The gradient of the log-decays.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        34, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        35, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -1801,7 +1830,7 @@ def bwd_dtrap_ddt(
         dtrap: like trap. The gradient of `trap`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        35, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        36, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -1850,7 +1879,7 @@ def selective_state_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        36, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        37, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -1926,7 +1955,7 @@ def mamba3_step(
             `MIMO_Out`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        37, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        38, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -1965,7 +1994,7 @@ def rmsnorm_gated(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        38, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
+        39, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -2003,7 +2032,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        39, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
+        40, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 
@@ -2047,7 +2076,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        40, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        41, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -2080,7 +2109,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        41, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        42, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -2107,7 +2136,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        42, logits, expert_count, None, None
+        43, logits, expert_count, None, None
     )
 
 
@@ -2135,7 +2164,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        43, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        44, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -2165,7 +2194,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        44, gate_idx, expert_count, n_expert, n_worker, out, None
+        45, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -2186,7 +2215,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        45, numbers, upper_range, out, None
+        46, numbers, upper_range, out, None
     )
 
 
@@ -2213,7 +2242,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        46, expert_count, capacity, n_worker, out, None
+        47, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -2240,7 +2269,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        47, x, cum_count, eff_num_len, out, None
+        48, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -2266,7 +2295,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        48, prob, topk_value, topk_idx, out, None
+        49, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -2303,7 +2332,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        49, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        50, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -2330,7 +2359,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        50, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        51, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -2357,7 +2386,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        51, x, top_k_index, num_experts, None, None
+        52, x, top_k_index, num_experts, None, None
     )
 
 
@@ -2383,7 +2412,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        52, x, row_of_route, rows_grad, out, output_mask
+        53, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -2411,7 +2440,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        53, rows, row_of_route, top_k_weights, out, None
+        54, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -2437,7 +2466,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        54, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        55, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -2501,7 +2530,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        55, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        56, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -2561,7 +2590,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        56, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        57, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -2624,7 +2653,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        57, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        58, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -2685,7 +2714,7 @@ def group_moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        58, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        59, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -2745,7 +2774,7 @@ def group_moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        59, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        60, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -2775,7 +2804,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        60, x, weight, offsets, bias, out, None
+        61, x, weight, offsets, bias, out, None
     )
 
 
@@ -2805,7 +2834,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        61, x, weight, offsets, bias, out_grad, None, output_mask
+        62, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -2832,7 +2861,7 @@ def moe_sparsemixer(
         top_k_weights: float32, shape [T, 2]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        62, logits, jitter_eps, None, None
+        63, logits, jitter_eps, None, None
     )
 
 
@@ -2875,7 +2904,7 @@ def rmsnorm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        63, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        64, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -2915,7 +2944,7 @@ def rmsnorm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        64, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        65, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2957,7 +2986,7 @@ def layer_norm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        65, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        66, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -3001,7 +3030,7 @@ def layer_norm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        66, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        67, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -3050,7 +3079,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        67, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        68, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -3087,7 +3116,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        68, x, b, b_scale, bias, block_size, out, None
+        69, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -3123,7 +3152,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        69, x, b, b_scale, bias, out_grad, None, output_mask
+        70, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -3145,7 +3174,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        70, b, out, None
+        71, b, out, None
     )
 
 
@@ -3165,7 +3194,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        71, packed, out, None
+        72, packed, out, None
     )
 
 
@@ -3189,7 +3218,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        72, x, None, None
+        73, x, None, None
     )
 
 
@@ -3230,7 +3259,7 @@ def quantize_groups(
         zero: uint8, shape [n, groups]. The code of 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        73, weight, importance, bits, group_size, symmetric, None, None
+        74, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -3266,7 +3295,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        74, input, cos, sin, position_ids, interleaved, out, None
+        75, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -3297,5 +3326,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        75, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        76, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -39,6 +39,7 @@ __all__ = [
     "causal_conv1d_fn",
     "causal_conv1d_fn_grad",
     "causal_conv1d_update",
+    "causal_conv1d_varlen_states",
     "bwd_dadt_cumsum_fused",
     "dacs_segsum",
     "bwd_segsum_dadt",
@@ -1053,6 +1054,7 @@ def causal_conv1d_update(  # type: ignore[overload-overlap, unused-ignore]
     bias: _Array | None = None,
     activation: Literal["none", "silu", "swish"] | None = None,
     cache_seqlens: _Array | None = None,
+    conv_state_indices: _Array | None = None,
     *,
     out: _Array | None = None,
 ) -> NDArray[Any]: ...
@@ -1064,6 +1066,24 @@ def causal_conv1d_update(
     bias: _Tensor | None = None,
     activation: Literal["none", "silu", "swish"] | None = None,
     cache_seqlens: _Tensor | None = None,
+    conv_state_indices: _Tensor | None = None,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def causal_conv1d_varlen_states(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    cu_seqlens: _Array,
+    state_len: int,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def causal_conv1d_varlen_states(
+    x: _Tensor,
+    cu_seqlens: _Tensor,
+    state_len: int,
     *,
     out: _Tensor | None = None,
 ) -> torch.Tensor: ...

@@ -35,6 +35,7 @@ __all__ = [
     "causal_conv1d_fn",
     "causal_conv1d_fn_grad",
     "causal_conv1d_update",
+    "causal_conv1d_varlen_states",
     "bwd_dadt_cumsum_fused",
     "dacs_segsum",
     "bwd_segsum_dadt",
@@ -691,12 +692,26 @@ def causal_conv1d_update(
     bias=None,
     activation=None,
     cache_seqlens=None,
+    conv_state_indices=None,
     *,
     out=None,
 ):
     """The reference of `opwright.causal_conv1d_update`."""
     return _host.reference(
-        30, x, conv_state, weight, bias, cache_seqlens, activation, out, None
+        30, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
+    )
+
+
+def causal_conv1d_varlen_states(
+    x,
+    cu_seqlens,
+    state_len,
+    *,
+    out=None,
+):
+    """The reference of `opwright.causal_conv1d_varlen_states`."""
+    return _host.reference(
+        31, x, cu_seqlens, state_len, out, None
     )
 
 
@@ -714,7 +729,7 @@ def bwd_dadt_cumsum_fused(
 ):
     """The reference of `opwright.bwd_dadt_cumsum_fused`."""
     return _host.reference(
-        31, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        32, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -725,7 +740,7 @@ def dacs_segsum(
 ):
     """The reference of `opwright.dacs_segsum`."""
     return _host.reference(
-        32, da, cu_seqlens, chunk_size, None, None
+        33, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -739,7 +754,7 @@ def bwd_segsum_dadt(
 ):
     """The reference of `opwright.bwd_segsum_dadt`."""
     return _host.reference(
-        33, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        34, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -757,7 +772,7 @@ def bwd_dadt_fused(
 ):
     """The reference of `opwright.bwd_dadt_fused`."""
     return _host.reference(
-        34, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        35, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -770,7 +785,7 @@ def bwd_dtrap_ddt(
 ):
     """The reference of `opwright.bwd_dtrap_ddt`."""
     return _host.reference(
-        35, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        36, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -791,7 +806,7 @@ def selective_state_update(
 ):
     """The reference of `opwright.selective_state_update`."""
     return _host.reference(
-        36, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        37, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -823,7 +838,7 @@ def mamba3_step(
 ):
     """The reference of `opwright.mamba3_step`."""
     return _host.reference(
-        37, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        38, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -841,7 +856,7 @@ def rmsnorm_gated(
 ):
     """The reference of `opwright.rmsnorm_gated`."""
     return _host.reference(
-        38, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
+        39, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -860,7 +875,7 @@ def rmsnorm_gated_grad(
 ):
     """The reference of `opwright.rmsnorm_gated_grad`."""
     return _host.reference(
-        39, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
+        40, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 
@@ -878,7 +893,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        40, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        41, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -896,7 +911,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        41, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        42, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -906,7 +921,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        42, logits, expert_count, None, None
+        43, logits, expert_count, None, None
     )
 
 
@@ -921,7 +936,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        43, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        44, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -935,7 +950,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        44, gate_idx, expert_count, n_expert, n_worker, out, None
+        45, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -947,7 +962,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        45, numbers, upper_range, out, None
+        46, numbers, upper_range, out, None
     )
 
 
@@ -960,7 +975,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        46, expert_count, capacity, n_worker, out, None
+        47, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -973,7 +988,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        47, x, cum_count, eff_num_len, out, None
+        48, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -986,7 +1001,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        48, prob, topk_value, topk_idx, out, None
+        49, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -1000,7 +1015,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        49, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        50, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -1015,7 +1030,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        50, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        51, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -1026,7 +1041,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        51, x, top_k_index, num_experts, None, None
+        52, x, top_k_index, num_experts, None, None
     )
 
 
@@ -1040,7 +1055,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        52, x, row_of_route, rows_grad, out, output_mask
+        53, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -1053,7 +1068,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        53, rows, row_of_route, top_k_weights, out, None
+        54, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -1067,7 +1082,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        54, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        55, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -1091,7 +1106,7 @@ def moe_experts(
 ):
     """The reference of `opwright.moe_experts`."""
     return _host.reference(
-        55, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        56, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -1116,7 +1131,7 @@ def moe_experts_grad(
 ):
     """The reference of `opwright.moe_experts_grad`."""
     return _host.reference(
-        56, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        57, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1142,7 +1157,7 @@ def quant_moe_experts(
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        57, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        58, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -1167,7 +1182,7 @@ def group_moe_experts(
 ):
     """The reference of `opwright.group_moe_experts`."""
     return _host.reference(
-        58, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        59, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -1192,7 +1207,7 @@ def group_moe_experts_grad(
 ):
     """The reference of `opwright.group_moe_experts_grad`."""
     return _host.reference(
-        59, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        60, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1206,7 +1221,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        60, x, weight, offsets, bias, out, None
+        61, x, weight, offsets, bias, out, None
     )
 
 
@@ -1221,7 +1236,7 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        61, x, weight, offsets, bias, out_grad, None, output_mask
+        62, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -1231,7 +1246,7 @@ def moe_sparsemixer(
 ):
     """The reference of `opwright.moe_sparsemixer`."""
     return _host.reference(
-        62, logits, jitter_eps, None, None
+        63, logits, jitter_eps, None, None
     )
 
 
@@ -1248,7 +1263,7 @@ def rmsnorm(
 ):
     """The reference of `opwright.rmsnorm`."""
     results = _host.reference(
-        63, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        64, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1268,7 +1283,7 @@ def rmsnorm_grad(
 ):
     """The reference of `opwright.rmsnorm_grad`."""
     return _host.reference(
-        64, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        65, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1286,7 +1301,7 @@ def layer_norm(
 ):
     """The reference of `opwright.layer_norm`."""
     results = _host.reference(
-        65, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        66, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1307,7 +1322,7 @@ def layer_norm_grad(
 ):
     """The reference of `opwright.layer_norm_grad`."""
     return _host.reference(
-        66, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        67, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1325,7 +1340,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        67, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        68, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -1340,7 +1355,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        68, x, b, b_scale, bias, block_size, out, None
+        69, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -1355,7 +1370,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        69, x, b, b_scale, bias, out_grad, None, output_mask
+        70, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1366,7 +1381,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        70, b, out, None
+        71, b, out, None
     )
 
 
@@ -1377,7 +1392,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        71, packed, out, None
+        72, packed, out, None
     )
 
 
@@ -1386,7 +1401,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        72, x, None, None
+        73, x, None, None
     )
 
 
@@ -1400,7 +1415,7 @@ def quantize_groups(
 ):
     """The reference of `opwright.quantize_groups`."""
     return _host.reference(
-        73, weight, importance, bits, group_size, symmetric, None, None
+        74, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -1415,7 +1430,7 @@ def rope(
 ):
     """The reference of `opwright.rope`."""
     return _host.reference(
-        74, input, cos, sin, position_ids, interleaved, out, None
+        75, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -1431,5 +1446,5 @@ def rope_grad(
 ):
     """The reference of `opwright.rope_grad`."""
     return _host.reference(
-        75, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        76, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

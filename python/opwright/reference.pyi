@@ -30,6 +30,7 @@ from opwright._ops import mamba3_mimo_grad as mamba3_mimo_grad
 from opwright._ops import causal_conv1d_fn as causal_conv1d_fn
 from opwright._ops import causal_conv1d_fn_grad as causal_conv1d_fn_grad
 from opwright._ops import causal_conv1d_update as causal_conv1d_update
+from opwright._ops import causal_conv1d_varlen_states as causal_conv1d_varlen_states
 from opwright._ops import bwd_dadt_cumsum_fused as bwd_dadt_cumsum_fused
 from opwright._ops import dacs_segsum as dacs_segsum
 from opwright._ops import bwd_segsum_dadt as bwd_segsum_dadt

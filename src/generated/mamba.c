@@ -1076,8 +1076,8 @@ static const ow_param causal_conv1d_update_params[] = {
      .info.doc = "float32, bfloat16 or float16, shape as described. [b, dim] or [b, dim, S]."},
     {OW_PARAM(conv_state, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_IN_PLACE,
      .info.dtypes = float32_bfloat16_float16_list,
-     .pattern = OW_PATTERN("[b, dim, length]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}),
-     .info.doc = "float32, bfloat16 or float16, shape [b, dim, length]. The history, of at least w - 1 tokens. Updated in place."},
+     .pattern = OW_PATTERN("[n, dim, length]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [n, dim, length]. The history, of at least w - 1 tokens. Without `conv_state_indices`, n is b. Updated in place."},
     {OW_PARAM(weight, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
      .pattern = OW_PATTERN("[dim, w]", false, 2, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 3}),
      .info.doc = "float32, bfloat16 or float16, shape [dim, w]. The taps, oldest first."},
@@ -1085,8 +1085,11 @@ static const ow_param causal_conv1d_update_params[] = {
      .pattern = OW_PATTERN("[dim]", false, 1, {OW_AXIS_SYMBOL, 1}),
      .info.doc = "float32, bfloat16 or float16, shape [dim]. Added before the activation. Optional."},
     {OW_PARAM(cache_seqlens, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
-     .pattern = OW_PATTERN("[b]", false, 1, {OW_AXIS_SYMBOL, 0}),
+     .pattern = OW_PATTERN("[b]", false, 1, {OW_AXIS_SYMBOL, 4}),
      .info.doc = "int32 or int64, shape [b]. The tokens that each ring has taken so far. Optional."},
+    {OW_PARAM(conv_state_indices, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[b]", false, 1, {OW_AXIS_SYMBOL, 4}),
+     .info.doc = "int32 or int64, shape [b]. Each sequence's row of `conv_state`, no row twice. A negative one gives zero output and no update. Optional."},
     {OW_PARAM(out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
      .dtype_like = &causal_conv1d_update_params[0], .shape_like = &causal_conv1d_update_params[0], .keeps_layout = true,
      .info.doc = "like x. The result."},
@@ -1108,21 +1111,67 @@ const ow_op ow_causal_conv1d_update_op = {
                 "a ring instead: token t goes to column (cache_seqlens + t) mod length, and the caller advances\n"
                 "the count.",
     .info.name = "causal_conv1d_update", .info.family = "mamba",
-    .info.signature = "causal_conv1d_update(x, conv_state, weight, bias=None, activation=None, cache_seqlens=None, *, out=None) -> out",
-    .info.input_count = 5, .info.output_count = 1, .info.attr_count = 1, .info.devices = 1 << OPW_DEVICE_CPU,
+    .info.signature = "causal_conv1d_update(x, conv_state, weight, bias=None, activation=None, cache_seqlens=None, conv_state_indices=None, *, out=None) -> out",
+    .info.input_count = 6, .info.output_count = 1, .info.attr_count = 1, .info.devices = 1 << OPW_DEVICE_CPU,
     .params = causal_conv1d_update_params, .args_size = sizeof(opw_causal_conv1d_update_args),
     .data_type = &causal_conv1d_update_params[0],
-    .symbols = (const ow_symbol[]){{"b", INT64_MAX}, {"dim", INT64_MAX}, {"length", INT64_MAX}, {"w", 64}},
-    .symbol_count = 4, .call_order = (const uint8_t[]){0, 1, 2, 3, 6, 4}, .infer = ow_conv_update_infer,
+    .symbols = (const ow_symbol[]){{"n", INT64_MAX}, {"dim", INT64_MAX}, {"length", INT64_MAX}, {"w", 64}, {"b", INT64_MAX}},
+    .symbol_count = 5, .call_order = (const uint8_t[]){0, 1, 2, 3, 7, 4, 5}, .infer = ow_conv_update_infer,
     .check = ow_conv_update_check, .plan = ow_conv_plan, .run = ow_conv_run, .reference = ow_conv_reference,
     .operations = causal_conv1d_update_operations,
     .names = (const ow_name[OW_MAMBA_NAME_COUNT]){
         [OW_MAMBA_x].param = 1, [OW_MAMBA_conv_state].param = 2, [OW_MAMBA_weight].param = 3, [OW_MAMBA_bias].param = 4,
-        [OW_MAMBA_cache_seqlens].param = 5, [OW_MAMBA_out].param = 6, [OW_MAMBA_activation].param = 7,
-        [OW_MAMBA_b].symbol = 1, [OW_MAMBA_dim].symbol = 2, [OW_MAMBA_length].symbol = 3, [OW_MAMBA_w].symbol = 4},
+        [OW_MAMBA_cache_seqlens].param = 5, [OW_MAMBA_conv_state_indices].param = 6, [OW_MAMBA_out].param = 7,
+        [OW_MAMBA_activation].param = 8, [OW_MAMBA_n].symbol = 1, [OW_MAMBA_dim].symbol = 2,
+        [OW_MAMBA_length].symbol = 3, [OW_MAMBA_w].symbol = 4, [OW_MAMBA_b].symbol = 5},
 };
 
 OW_ENTRY_POINTS(causal_conv1d_update)
+
+/* ---- causal_conv1d_varlen_states ---- */
+
+#define OW_ARGS opw_causal_conv1d_varlen_states_args
+static const ow_param causal_conv1d_varlen_states_params[] = {
+    {OW_PARAM(x, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[T, dim]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, bfloat16 or float16, shape [T, dim]. The tokens of all n sequences."},
+    {OW_PARAM(cu_seqlens, OPW_KIND_TENSOR), .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "int32 or int64, shape [edges]. Where each sequence starts, then T."},
+    {OW_PARAM(states, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &causal_conv1d_varlen_states_params[0],
+     .pattern = OW_PATTERN("[n, dim, state_len]", false, 3, {OW_AXIS_SYMBOL, 3}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_ATTR, 0}),
+     .info.doc = "like x, shape [n, dim, state_len]. The histories, newest token last."},
+    {OW_PARAM(state_len, OPW_KIND_INT), .min = 0.0, .max = HUGE_VAL, .info.doc = "int >= 0. Tokens in a history."},
+};
+#undef OW_ARGS
+
+static double causal_conv1d_varlen_states_operations(const ow_call *call) {
+    const ow_causal_conv1d_varlen_states op = ow_causal_conv1d_varlen_states_operands(call);
+    return (((double)op.n * (double)op.dim) * (double)op.state_len);
+}
+
+const ow_op ow_causal_conv1d_varlen_states_op = {
+    .info.doc = "The last `state_len` tokens of each packed sequence, as the history of `causal_conv1d_update`.\n"
+                "\n"
+                "A shorter sequence is preceded by zeros.",
+    .info.name = "causal_conv1d_varlen_states", .info.family = "mamba",
+    .info.signature = "causal_conv1d_varlen_states(x, cu_seqlens, state_len, *, out=None) -> states",
+    .info.input_count = 2, .info.output_count = 1, .info.attr_count = 1, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = causal_conv1d_varlen_states_params, .args_size = sizeof(opw_causal_conv1d_varlen_states_args),
+    .data_type = &causal_conv1d_varlen_states_params[0],
+    .symbols = (const ow_symbol[]){{"T", INT64_MAX}, {"dim", INT64_MAX}, {"edges", INT64_MAX}, {"n", INT64_MAX}},
+    .symbol_count = 4, .call_order = (const uint8_t[]){0, 1, 3}, .infer = ow_conv_states_infer,
+    .check = ow_conv_states_check, .plan = ow_causal_conv1d_varlen_states_plan,
+    .run = ow_causal_conv1d_varlen_states_run, .reference = ow_causal_conv1d_varlen_states_reference,
+    .operations = causal_conv1d_varlen_states_operations,
+    .names = (const ow_name[OW_MAMBA_NAME_COUNT]){
+        [OW_MAMBA_x].param = 1, [OW_MAMBA_cu_seqlens].param = 2, [OW_MAMBA_states].param = 3,
+        [OW_MAMBA_state_len].param = 4, [OW_MAMBA_T].symbol = 1, [OW_MAMBA_dim].symbol = 2, [OW_MAMBA_edges].symbol = 3,
+        [OW_MAMBA_n].symbol = 4},
+};
+
+OW_ENTRY_POINTS(causal_conv1d_varlen_states)
 
 /* ---- bwd_dadt_cumsum_fused ---- */
 

@@ -25,12 +25,13 @@ enum {
     OW_MAMBA_v_state_grad, OW_MAMBA_outproj_norm_weight_grad, OW_MAMBA_MIMO_V, OW_MAMBA_MIMO_Z, OW_MAMBA_MIMO_Out,
     OW_MAMBA_rotary_dim_divisor, OW_MAMBA_MIMO_V_grad, OW_MAMBA_MIMO_Z_grad, OW_MAMBA_MIMO_Out_grad, OW_MAMBA_weight,
     OW_MAMBA_bias, OW_MAMBA_activation, OW_MAMBA_weight_grad, OW_MAMBA_bias_grad, OW_MAMBA_conv_state,
-    OW_MAMBA_cache_seqlens, OW_MAMBA_ddA_cs, OW_MAMBA_ddA_cs_rev, OW_MAMBA_dA_cs, OW_MAMBA_dA_cs_rev, OW_MAMBA_ddt_out,
-    OW_MAMBA_out_dtype, OW_MAMBA_da, OW_MAMBA_segsum, OW_MAMBA_dSSdA, OW_MAMBA_trap, OW_MAMBA_dfactor,
-    OW_MAMBA_dgamma_diag, OW_MAMBA_ddt, OW_MAMBA_dtrap, OW_MAMBA_state, OW_MAMBA_state_batch_indices, OW_MAMBA_eps,
-    OW_MAMBA_group_size, OW_MAMBA_norm_before_gate, OW_MAMBA_b, OW_MAMBA_S, OW_MAMBA_H, OW_MAMBA_P, OW_MAMBA_G,
-    OW_MAMBA_N, OW_MAMBA_edges, OW_MAMBA_n, OW_MAMBA_Na, OW_MAMBA_R, OW_MAMBA_dim, OW_MAMBA_w, OW_MAMBA_past,
-    OW_MAMBA_length, OW_MAMBA_slots, OW_MAMBA_L,
+    OW_MAMBA_cache_seqlens, OW_MAMBA_conv_state_indices, OW_MAMBA_states, OW_MAMBA_state_len, OW_MAMBA_ddA_cs,
+    OW_MAMBA_ddA_cs_rev, OW_MAMBA_dA_cs, OW_MAMBA_dA_cs_rev, OW_MAMBA_ddt_out, OW_MAMBA_out_dtype, OW_MAMBA_da,
+    OW_MAMBA_segsum, OW_MAMBA_dSSdA, OW_MAMBA_trap, OW_MAMBA_dfactor, OW_MAMBA_dgamma_diag, OW_MAMBA_ddt,
+    OW_MAMBA_dtrap, OW_MAMBA_state, OW_MAMBA_state_batch_indices, OW_MAMBA_eps, OW_MAMBA_group_size,
+    OW_MAMBA_norm_before_gate, OW_MAMBA_b, OW_MAMBA_S, OW_MAMBA_H, OW_MAMBA_P, OW_MAMBA_G, OW_MAMBA_N, OW_MAMBA_edges,
+    OW_MAMBA_n, OW_MAMBA_Na, OW_MAMBA_R, OW_MAMBA_dim, OW_MAMBA_w, OW_MAMBA_past, OW_MAMBA_length, OW_MAMBA_T,
+    OW_MAMBA_slots, OW_MAMBA_L,
     OW_MAMBA_NAME_COUNT
 };
 
@@ -452,20 +453,41 @@ typedef struct ow_causal_conv1d_update {
     const ow_view *weight;
     const ow_view *bias; /* or NULL */
     const ow_view *cache_seqlens; /* or NULL */
+    const ow_view *conv_state_indices; /* or NULL */
     const ow_view *out;
     ow_mamba_activation activation;
-    int64_t b, dim, length, w;
+    int64_t n, dim, length, w, b;
 } ow_causal_conv1d_update;
 
 static inline ow_causal_conv1d_update ow_causal_conv1d_update_operands(const ow_call *call) {
     return (ow_causal_conv1d_update){
         .x = &call->tensor[0], .conv_state = &call->tensor[1], .weight = &call->tensor[2],
-        .bias = ow_call_tensor(call, 3), .cache_seqlens = ow_call_tensor(call, 4), .out = &call->tensor[5],
-        .activation = (ow_mamba_activation)call->attr[0].integer, .b = call->symbol[0], .dim = call->symbol[1],
-        .length = call->symbol[2], .w = call->symbol[3]};
+        .bias = ow_call_tensor(call, 3), .cache_seqlens = ow_call_tensor(call, 4),
+        .conv_state_indices = ow_call_tensor(call, 5), .out = &call->tensor[6],
+        .activation = (ow_mamba_activation)call->attr[0].integer, .n = call->symbol[0], .dim = call->symbol[1],
+        .length = call->symbol[2], .w = call->symbol[3], .b = call->symbol[4]};
 }
 
 extern const ow_op ow_causal_conv1d_update_op;
+
+/* ---- causal_conv1d_varlen_states ---- */
+
+typedef struct ow_causal_conv1d_varlen_states {
+    const ow_view *x;
+    const ow_view *cu_seqlens;
+    const ow_view *states;
+    int64_t state_len;
+    int64_t T, dim, edges, n;
+} ow_causal_conv1d_varlen_states;
+
+static inline ow_causal_conv1d_varlen_states ow_causal_conv1d_varlen_states_operands(const ow_call *call) {
+    return (ow_causal_conv1d_varlen_states){
+        .x = &call->tensor[0], .cu_seqlens = &call->tensor[1], .states = &call->tensor[2],
+        .state_len = call->attr[0].integer, .T = call->symbol[0], .dim = call->symbol[1], .edges = call->symbol[2],
+        .n = call->symbol[3]};
+}
+
+extern const ow_op ow_causal_conv1d_varlen_states_op;
 
 /* ---- bwd_dadt_cumsum_fused ---- */
 
@@ -714,12 +736,14 @@ extern const ow_op ow_rmsnorm_gated_grad_op;
 opw_status ow_scan_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_conv_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_conv_update_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_conv_states_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_decay_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_selective_state_update_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_mamba3_step_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_gated_norm_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_scan_check(const ow_call *call);
 opw_status ow_conv_update_check(const ow_call *call);
+opw_status ow_conv_states_check(const ow_call *call);
 opw_status ow_decay_check(const ow_call *call);
 opw_status ow_step_check(const ow_call *call);
 
@@ -734,6 +758,10 @@ opw_status ow_scan_grad_reference(const ow_call *call);
 void ow_conv_plan(opw_plan *plan);
 void ow_conv_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_conv_reference(const ow_call *call);
+
+void ow_causal_conv1d_varlen_states_plan(opw_plan *plan);
+void ow_causal_conv1d_varlen_states_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_causal_conv1d_varlen_states_reference(const ow_call *call);
 
 void ow_decay_plan(opw_plan *plan);
 void ow_decay_run(const opw_plan *plan, const ow_call *call, const ow_team *team);

@@ -43,6 +43,7 @@ const ow_op *const ow_registry[] = {
     &ow_causal_conv1d_fn_op,
     &ow_causal_conv1d_fn_grad_op,
     &ow_causal_conv1d_update_op,
+    &ow_causal_conv1d_varlen_states_op,
     &ow_bwd_dadt_cumsum_fused_op,
     &ow_dacs_segsum_op,
     &ow_bwd_segsum_dadt_op,

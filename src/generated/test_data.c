@@ -468,15 +468,27 @@ const op_test_data all_test_data[] = {
         },
     },
     {
-        .name = "causal_conv1d_update", .numbers = (const char *const[]){"b", "dim", "length", "w", NULL},
-        .unit = UNIT_FLOAT32, .small = "2 40 4 4 x=[2,40] bias=auto activation=silu",
-        .case_sizes = "b=2 dim=40 w=4 length=w x=[b,dim] bias=auto activation=silu",
+        .name = "causal_conv1d_update", .numbers = (const char *const[]){"n", "dim", "length", "w", NULL},
+        .unit = UNIT_FLOAT32, .small = "2 40 4 4 b=2 conv_state_indices=none x=[2,40] bias=auto activation=silu",
+        .case_sizes = "b=2 n=b dim=40 w=4 length=w x=[b,dim] bias=auto activation=silu",
+        .scenarios = (const char *const[]){"pooled b=5 n=4 conv_state_indices=auto", NULL},
         .cases = (const char *const[]){
             "16 4352 4 4 x=[16,4352] bias=auto activation=silu",
             NULL},
-        .tensors = (const tensor_test_data[6]){
+        .tensors = (const tensor_test_data[7]){
             [4] = {.sample_high = 99.0}, /* cache_seqlens */
-            [5] = {.tolerance = 2e-06, .least_magnitude = 0.1}, /* out */
+            [6] = {.tolerance = 2e-06, .least_magnitude = 0.1}, /* out */
+        },
+    },
+    {
+        .name = "causal_conv1d_varlen_states", .numbers = (const char *const[]){"T", "dim", "state_len", NULL},
+        .unit = UNIT_NONE, .small = "20 40 4 cu_seqlens=[5]{0,2,2,13,20}",
+        .case_sizes = "T=20 dim=40 edges=5 state_len=4",
+        .cases = (const char *const[]){
+            "64 4352 4 cu_seqlens=[9]{0,8,16,24,32,40,48,56,64}",
+            NULL},
+        .tensors = (const tensor_test_data[3]){
+            {0},
         },
     },
     {

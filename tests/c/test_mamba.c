@@ -182,38 +182,7 @@ TEST(the_steps_match_the_reference) {
     check_against_reference("mamba3_step", draw_step, 150);
 }
 
-/* ---- The convolution and the norm ---- */
-
-static int draw_taps(rng *source) {
-    return one_in(2, source)   ? 4
-           : one_in(8, source) ? (int)rng_int(source, 60, 64)
-                               : (int)rng_int(source, 1, 6);
-}
-
-static void draw_conv_grad(ow_text *line, rng *source) {
-    const bool is_long = one_in(3, source);
-    const int w = draw_taps(source), b = draw_size(source, 3);
-    const int dim = draw_size(source, is_long ? 40 : 300),
-              S = draw_size(source, is_long ? 600 : 40);
-    ow_text_add(line, "%d %d %d %d past=%d", b, dim, S, w, w - 1);
-    maybe(line, "activation=silu", source);
-    maybe(line, "seq_idx=none", source);
-}
-
-static void draw_conv(ow_text *line, rng *source) {
-    draw_conv_grad(line, source);
-    maybe(line, "final_states=auto", source);
-}
-
-static void draw_conv_update(ow_text *line, rng *source) {
-    const int w = draw_taps(source), b = draw_size(source, 3), dim = draw_size(source, 1100 / w);
-    ow_text_add(line, "%d %d %d %d", b, dim, one_in(2, source) ? w : w - 1 + draw_size(source, 20),
-                w);
-    ow_text_add(line, one_in(2, source) ? " x=[%d,%d]" : " x=[%d,%d,%d]", b, dim,
-                draw_size(source, one_in(8, source) ? 300 : 20));
-    maybe(line, "activation=swish", source);
-    maybe(line, "cache_seqlens=none", source);
-}
+/* ---- The norm ---- */
 
 static void draw_norm(ow_text *line, rng *source) {
     const int groups = (int)rng_int(source, 1, 4),
@@ -223,12 +192,6 @@ static void draw_norm(ow_text *line, rng *source) {
                 one_in(3, source) ? 0 : group);
     maybe(line, "norm_before_gate=false", source);
     maybe(line, "activation=sigmoid", source);
-}
-
-TEST(the_convolutions_match_the_reference) {
-    check_against_reference("causal_conv1d_fn", draw_conv, 120);
-    check_against_reference("causal_conv1d_fn_grad", draw_conv_grad, 120);
-    check_against_reference("causal_conv1d_update", draw_conv_update, 120);
 }
 
 TEST(the_norm_matches_the_reference) {
@@ -276,7 +239,6 @@ int main(void) {
         cmocka_unit_test(mamba3_siso_matches_the_reference),
         cmocka_unit_test(mamba3_mimo_matches_the_reference),
         cmocka_unit_test(the_steps_match_the_reference),
-        cmocka_unit_test(the_convolutions_match_the_reference),
         cmocka_unit_test(the_norm_matches_the_reference),
         cmocka_unit_test(the_decay_ops_match_the_reference),
         cmocka_unit_test(the_forward_workspace_does_not_grow_with_the_sequence),

@@ -61,7 +61,15 @@ def _forward(op, size):
         "selective_state_update": [update(tokens(mamba2(size, 1), 0), torch.randn(size, 4, 6, 8))],
         "mamba3_step": [tokens(mamba3(size, 1, R), 0) | mamba3_states(size, R) for R in (None, 3)],
         "causal_conv1d_fn": [{"x": torch.randn(2, size + 1, size).mT, "activation": "silu"} | taps],
-        "causal_conv1d_update": [_normal(x=(2, size), conv_state=(2, size, 4)) | taps],
+        "causal_conv1d_update": [
+            _normal(x=(2, size), conv_state=(2, size, 4)) | taps,
+            _normal(x=(2, size), conv_state=(3, size, 4))
+            | taps
+            | {"conv_state_indices": indices(2, -1)},
+        ],
+        "causal_conv1d_varlen_states": [
+            _normal(x=(size, 3)) | {"cu_seqlens": edges, "state_len": 4}
+        ],
         "rmsnorm_gated": [_normal(x=(size, 12), weight=12, z=(size, 12)) | {"group_size": 4}],
         "bwd_dadt_cumsum_fused": [cumsum],
         "dacs_segsum": [

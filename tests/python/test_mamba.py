@@ -369,6 +369,42 @@ def test_conv_updates_follow_one_call(is_ring, length):
         done += piece.shape[2]
 
 
+@pytest.mark.parametrize("is_ring", [False, True])
+@pytest.mark.parametrize("S", [1, 6])
+def test_conv_state_indices_pick_rows_of_a_pool(is_ring, S):
+    x, weight, bias = torch.randn(3, 21, S), torch.randn(21, 4), torch.randn(21)
+    pool, counts = torch.randn(5, 21, 4), indices(7, 1, 2) if is_ring else None
+    picked, want_pool = pool[[4, 0, 1]], pool.clone()
+    want = opw.causal_conv1d_update(x, picked, weight, bias, "silu", counts)
+    want[1], want_pool[[4, 1]] = 0, picked[[0, 2]]
+    got = opw.causal_conv1d_update(x, pool, weight, bias, "silu", counts, indices(4, -1, 1))
+    assert_identical((got, pool), (want, want_pool))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"conv_state_indices": indices(0, 3)}, r"`conv_state_indices`\[1\] must be below 3"),
+        ({"conv_state_indices": indices(1, 1)}, "names row 1 twice"),
+        ({"conv_state_indices": indices(0, 1, 2)}, "`x` must have shape"),
+        ({}, "`x` must have shape"),
+    ],
+)
+def test_bad_conv_state_indices_are_refused(arguments, message):
+    pool = torch.zeros(3, 5, 4)
+    with pytest.raises(ValueError, match=message):
+        opw.causal_conv1d_update(torch.ones(2, 5), pool, torch.ones(5, 4), **arguments)
+    assert not pool.any()
+
+
+def test_varlen_states_are_each_sequences_last_tokens():
+    x = torch.arange(1.0, 7)[:, None]
+    states = opw.causal_conv1d_varlen_states(x, indices(0, 2, 2, 6), state_len=3)
+    assert states.tolist() == [[[0, 1, 2]], [[0, 0, 0]], [[4, 5, 6]]]
+    with pytest.raises(ValueError, match="`cu_seqlens` must not decrease"):
+        opw.causal_conv1d_varlen_states(x, indices(0, 7, 6), 3)
+
+
 def test_conv_final_states_may_replace_the_initial_ones():
     x, state = torch.tensor([[[4.0]]]), torch.tensor([[[1.0, 2, 3]]])
     out, final = opw.causal_conv1d_fn(x, torch.ones(1, 4), None, None, state, True, state)

@@ -4,11 +4,13 @@
 
 #include "core/call.h"
 #include "sequence/packed.h"
+#include "sequence/state_rows.h"
 
 /* Tensors that the call lacks are NULL. `history` is `initial_states` and `final` is
- * `final_states`; in an update both are `conv_state`, and `counts` is `cache_seqlens`. */
+ * `final_states`; in an update both are `conv_state`, and `counts` is `cache_seqlens` and
+ * `state_rows` is `conv_state_indices`. */
 typedef struct ow_conv {
-    const ow_view *x, *weight, *bias, *seq_idx, *history, *counts, *out, *final;
+    const ow_view *x, *weight, *bias, *seq_idx, *history, *counts, *state_rows, *out, *final;
     const ow_view *out_grad, *final_grad, *x_grad, *weight_grad, *bias_grad, *history_grad;
     int64_t b, dim, S, w;
     int64_t length; /* tokens of history */

@@ -17,7 +17,7 @@
 typedef struct ow_conv_task {
     const ow_conv *op;
     int64_t block_tokens;
-    int64_t b, channel, channels;
+    int64_t b, state_row, channel, channels;
     ow_floats taps;   /* w rows, then the bias */
     ow_floats signal; /* starts `length` tokens before the block */
     ow_floats result; /* out, or the gradient of the signal */

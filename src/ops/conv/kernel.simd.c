@@ -14,8 +14,9 @@ static int64_t oldest_column(const ow_conv *op, int64_t b) {
 
 /* The task's channels of a tensor [b, dim] or [b, dim, tokens], from a token on. */
 static ow_block tokens_of(const ow_conv_task *task, const ow_view *view, int64_t t) {
-    const ow_block all = {view->data + task->b * view->stride[0], view->dtype,
-                          view->rank == 3 ? view->stride[2] : 0, view->stride[1]};
+    const bool is_state = view == task->op->history || view == task->op->final;
+    const ow_block all = {view->data + (is_state ? task->state_row : task->b) * view->stride[0],
+                          view->dtype, view->rank == 3 ? view->stride[2] : 0, view->stride[1]};
     return ow_block_from(all, t, task->channel);
 }
 
@@ -155,9 +156,19 @@ static void store_history(const ow_conv_task *task, ow_floats rows) {
                    task->channels);
 }
 
+static void store_zeros(const ow_conv_task *task, int64_t first, int64_t end) {
+    vf_clear_rows(task->result, 1);
+    for (int64_t t = first; t < end; t++)
+        vf_store_block(tokens_of(task, task->op->out, t), task->result, 1, task->channels);
+}
+
 static void forward(const ow_conv_task *task, int64_t first, int64_t end) {
     const ow_conv *op = task->op;
     const int64_t vectors = vf_count(task->channels);
+    if (task->state_row < 0) {
+        store_zeros(task, first, end);
+        return;
+    }
     load_taps(task);
     load_signal(task, first, first);
     for (int64_t tokens; first < end; first += tokens) {

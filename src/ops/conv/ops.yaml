@@ -73,15 +73,21 @@ ops:
       the count.
     inputs:
       x: {dtype: *floats, doc: "[b, dim] or [b, dim, S]."}
-      conv_state: {dtype: *floats, shape: [b, dim, length], in_place: true, doc: "The history, of at least w - 1 tokens."}
+      conv_state: {dtype: *floats, shape: [n, dim, length], in_place: true, doc: "The history, of at least w - 1 tokens. Without `conv_state_indices`, n is b."}
       weight: *taps
       bias: *conv_bias
       cache_seqlens: {dtype: *indices, shape: [b], optional: true, sample: [0, 99], doc: The tokens that each ring has taken so far.}
+      conv_state_indices:
+        dtype: *indices
+        shape: [b]
+        optional: true
+        since: 2
+        doc: Each sequence's row of `conv_state`, no row twice. A negative one gives zero output and no update.
     attrs:
       activation: *activation
     outputs:
       out: {dtype: like x, shape: like x, keeps_layout: true, tolerance: [2.0e-6, 0, 0.1], doc: The result.}
-    signature: [x, conv_state, weight, bias, activation, cache_seqlens]
+    signature: [x, conv_state, weight, bias, activation, cache_seqlens, conv_state_indices]
     data_type: x
     shares: conv
     limits: {w: 64}
@@ -89,8 +95,33 @@ ops:
     check: ow_conv_update_check
     cost: {unit: float32, operations: 2 * numel(x) * w}
     bench:
-      params: [b, dim, length, w]
-      small: 2 40 4 4 x=[2,40] bias=auto activation=silu
-      case: b=2 dim=40 w=4 length=w x=[b,dim] bias=auto activation=silu
+      params: [n, dim, length, w]
+      small: 2 40 4 4 b=2 conv_state_indices=none x=[2,40] bias=auto activation=silu
+      case: b=2 n=b dim=40 w=4 length=w x=[b,dim] bias=auto activation=silu
+      scenarios:
+        pooled: b=5 n=4 conv_state_indices=auto
       cases:
         - 16 4352 4 4 x=[16,4352] bias=auto activation=silu
+
+  causal_conv1d_varlen_states:
+    doc: |
+      The last `state_len` tokens of each packed sequence, as the history of `causal_conv1d_update`.
+
+      A shorter sequence is preceded by zeros.
+    inputs:
+      x: {dtype: *floats, shape: [T, dim], doc: The tokens of all n sequences.}
+      cu_seqlens: {dtype: *indices, shape: [edges], doc: "Where each sequence starts, then T."}
+    attrs:
+      state_len: {type: int, min: 0, doc: Tokens in a history.}
+    outputs:
+      states: {dtype: like x, shape: [n, dim, state_len], doc: "The histories, newest token last."}
+    data_type: x
+    infer: ow_conv_states_infer
+    check: ow_conv_states_check
+    cost: {operations: n * dim * state_len}
+    bench:
+      params: [T, dim, state_len]
+      small: 20 40 4 cu_seqlens=[5]{0,2,2,13,20}
+      case: T=20 dim=40 edges=5 state_len=4
+      cases:
+        - 64 4352 4 cu_seqlens=[9]{0,8,16,24,32,40,48,56,64}

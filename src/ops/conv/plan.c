@@ -77,6 +77,7 @@ static void run_tasks(const void *context, ow_worker *worker) {
              chunk < ow_part_start(tiling->chunks, tiling->parts, part + 1); chunk++) {
             const int64_t first = chunk % tiling->row_chunks * tiling->chunk_tokens;
             task.b = chunk / tiling->row_chunks;
+            task.state_row = ow_state_row(op->state_rows, task.b);
             tiling->kernel(&task, first, ow_min(first + tiling->chunk_tokens, op->S));
         }
     }

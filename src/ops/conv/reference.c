@@ -10,8 +10,12 @@ static int64_t ring_column(const ow_conv *op, int64_t b, int64_t t) {
     return (taken + op->length + t) % op->length;
 }
 
+static int64_t history_line(const ow_conv *op, int64_t line) {
+    return ow_state_row(op->state_rows, line / op->dim) * op->dim + line % op->dim;
+}
+
 static int64_t history_index(const ow_conv *op, int64_t line, int64_t t) {
-    return line * op->length + ring_column(op, line / op->dim, t);
+    return history_line(op, line) * op->length + ring_column(op, line / op->dim, t);
 }
 
 static double signal(const ow_conv *op, int64_t line, int64_t t) {
@@ -49,6 +53,8 @@ static void convolve_channel(const void *job, int64_t d, double *scratch) {
     const ow_conv *op = job;
     (void)scratch;
     for (int64_t b = 0, line = d; b < op->active; b++, line += op->dim) {
+        if (ow_state_row(op->state_rows, b) < 0)
+            continue;
         for (int64_t t = 0; t < op->S; t++)
             if (ow_sequence_id(op->seq_idx, b, t) >= 0)
                 convolve_token(op, line, t);
@@ -57,7 +63,8 @@ static void convolve_channel(const void *job, int64_t d, double *scratch) {
                 ow_sequence_id(op->seq_idx, b, t) == ow_sequence_id(op->seq_idx, b, op->S - 1);
             const int64_t column = op->counts ? ring_column(op, b, t) : j;
             if (op->final && stays)
-                ow_set(op->final, line * op->length + column, signal(op, line, t));
+                ow_set(op->final, history_line(op, line) * op->length + column,
+                       signal(op, line, t));
             if (op->final_grad && stays)
                 add_signal_grad(op, line, t, ow_get(op->final_grad, line * op->length + j));
         }
@@ -71,4 +78,15 @@ static opw_status convolve(const ow_call *call) {
 
 opw_status ow_conv_reference(const ow_call *call) {
     return ow_dense_accumulate(call, convolve);
+}
+
+opw_status ow_causal_conv1d_varlen_states_reference(const ow_call *call) {
+    const ow_causal_conv1d_varlen_states op = ow_causal_conv1d_varlen_states_operands(call);
+    for (int64_t i = 0; i < op.states->numel; i++) {
+        const int64_t j = i % op.state_len, line = i / op.state_len, n = line / op.dim,
+                      t = ow_view_index(op.cu_seqlens, n + 1) - op.state_len + j;
+        const bool exists = t >= ow_view_index(op.cu_seqlens, n);
+        ow_set(op.states, i, exists ? ow_get(op.x, t * op.dim + line % op.dim) : 0);
+    }
+    return OPW_OK;
 }

@@ -13,11 +13,19 @@ from opwright.testing._tolerance import Expectations, error_bound, mark_padding
 
 def _draw_state_indices(args: Arguments, random: Generator) -> Results:
     """No row of the state twice. Tokens beyond the number of rows get -1."""
-    if (indices := args.get("state_batch_indices")) is None:
+    name = "conv_state_indices" if "conv_state" in args else "state_batch_indices"
+    if (indices := args.get(name)) is None:
         return {}
-    rows = len(args["ssm_state" if "ssm_state" in args else "state"])
+    rows = next(len(args[it]) for it in ("conv_state", "ssm_state", "state") if it in args)
     drawn = random.permutation(max(indices.size, rows))[: indices.size]
-    return {"state_batch_indices": np.where(drawn < rows, drawn, -1)}
+    return {name: np.where(drawn < rows, drawn, -1)}
+
+
+def _draw_edges(args: Arguments, random: Generator) -> Results:
+    tokens = len(args["x"])
+    edges = np.sort(random.integers(0, tokens + 1, args["cu_seqlens"].size))
+    edges[:1], edges[-1:] = 0, tokens
+    return {"cu_seqlens": edges}
 
 
 def _wrap_angles(expected: Expectations) -> None:
@@ -39,8 +47,8 @@ def _adjust_scan(args: Arguments, expected: Expectations) -> None:
 
 def _adjust_step(args: Arguments, expected: Expectations) -> None:
     """The output of a token without a state is padding."""
-    if "state_batch_indices" in args:
-        mark_padding(expected, args["state_batch_indices"] < 0, "out")
+    for name in args.keys() & {"state_batch_indices", "conv_state_indices"}:
+        mark_padding(expected, args[name] < 0, "out")
     _wrap_angles(expected)
 
 
@@ -58,6 +66,7 @@ _SCAN = Rules(adjust_tolerance=_adjust_scan)
 _STEP = Rules(draw_indices=_draw_state_indices, adjust_tolerance=_adjust_step)
 RULES = {
     **dict.fromkeys(("mamba_chunk_scan_combined", "mamba3_siso_combined", "mamba3_mimo"), _SCAN),
-    **dict.fromkeys(("selective_state_update", "mamba3_step"), _STEP),
+    **dict.fromkeys(("selective_state_update", "mamba3_step", "causal_conv1d_update"), _STEP),
+    "causal_conv1d_varlen_states": Rules(draw_indices=_draw_edges),
     "dacs_segsum": Rules(adjust_tolerance=_mark_unused_slots),
 }

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "generated/mamba.h"
+#include "sequence/state_rows.h"
 
 static opw_status check_state_rows(const ow_call *call, const ow_view *state,
                                    const ow_view *indices, int64_t b) {
@@ -57,33 +58,11 @@ opw_status ow_mamba3_step_infer(const ow_call *call, ow_shapes *shapes) {
     return ow_scan_infer_out(call, shapes, &scan);
 }
 
-/* No row of the state may be named twice. A check cannot allocate, so it marks the rows in a bitmap
- * on the stack, with a pass over the indices for each window of rows that they touch. */
 opw_status ow_step_check(const ow_call *call) {
-    enum { WINDOW = 1 << 15 };
-    const ow_view *indices = ow_named_tensor(call, OW_MAMBA_state_batch_indices);
     const ow_view *state = ow_named_tensor(call, OW_MAMBA_ssm_state);
     if (!state)
         state = ow_named_tensor(call, OW_MAMBA_state);
     OW_ASSUME(state);
-    const int64_t rows = state->shape[0];
-    for (int64_t first = 0, next; indices && first < INT64_MAX; first = next) {
-        uint64_t taken[WINDOW / 64] = {0};
-        next = INT64_MAX;
-        for (int64_t i = 0; i < indices->numel; i++) {
-            const int64_t row = ow_view_index(indices, i), bit = ow_max(row, -1) - first;
-            if (row >= rows)
-                return ow_refuse(call,
-                                 "`state_batch_indices`[%" PRId64 "] must be below %" PRId64
-                                 ", got %" PRId64,
-                                 i, rows, row);
-            if (bit >= WINDOW)
-                next = ow_min(next, row);
-            else if (bit >= 0 && taken[bit / 64] >> bit % 64 & 1)
-                return ow_refuse(call, "`state_batch_indices` names row %" PRId64 " twice", row);
-            else if (bit >= 0)
-                taken[bit / 64] |= UINT64_C(1) << bit % 64;
-        }
-    }
-    return OPW_OK;
+    return ow_state_rows_check(ow_named_tensor(call, OW_MAMBA_state_batch_indices), state->shape[0],
+                               call->op->info.name, "state_batch_indices");
 }
