@@ -52,4 +52,5 @@ def py_body(op: Op, runner: str, index: int) -> list[str]:
     lines += [f"results = {runner}(", f"    {values}", ")"]
     lines += ["if return_saved:", "    return results"] * spelling.saves_outputs(op)
     lines += [f"results = _host.place({place}, results, {at})" for at, place in places.items()]
-    return [*lines, f"return _host.asked_for(results, {', '.join(map(_flag, op.results))})"]
+    kept = ("True" if tensor.else_none else _flag(tensor) for tensor in op.results)
+    return [*lines, f"return _host.asked_for(results, {', '.join(kept)})"]

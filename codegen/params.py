@@ -19,7 +19,7 @@ _ATTR_FIELDS = {
     "dtype": ("choices",),
 }
 _INPUT_FLAGS = ("optional", "in_place", "packed_only", "autocasts")
-_OUTPUT_FLAGS = ("optional", "intermediate", "keeps_layout", "exact_on_integers")
+_OUTPUT_FLAGS = ("optional", "intermediate", "keeps_layout", "exact_on_integers", "else_none")
 
 
 def find(value: Value, candidates: Iterable[_P], what: str) -> _P:
@@ -203,6 +203,8 @@ def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
         read_tolerance(tensor, fields["tolerance"])
     if "sample" in fields:
         _read_sample(tensor, fields["sample"])
+    if tensor.else_none and not tensor.when:
+        fields["else_none"].fail("`else_none` needs `when`")
     if tensor.packed_only and not tensor.packed_by:
         fields["packed_only"].fail("`packed_only` needs `packed_by`")
     if tensor.groups_of and (

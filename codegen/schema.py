@@ -55,6 +55,7 @@ class Tensor(Param):
     optional: bool = False
     in_place: bool = False
     intermediate: bool = False
+    else_none: bool = False
     shape_only: bool = False
     may_alias: Tensor | None = None
     keeps_layout: bool = False

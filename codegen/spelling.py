@@ -184,7 +184,9 @@ def py_docstring(op: Op) -> str:
 
 def signature(op: Op) -> str:
     results = "".join(
-        ("[{}]" if tensor.when else "{}").format(", " * bool(position) + tensor.name)
+        ("{} or None" if tensor.else_none else "[{}]" if tensor.when else "{}").format(
+            ", " * bool(position) + tensor.name
+        )
         for position, tensor in enumerate(op.results)
     )
     results = results if takes_out(op) else f"({results})"
@@ -229,6 +231,7 @@ def notes(param: Tensor | Attr) -> str:
         remarks = (
             (param.optional and not param.intermediate, "Optional."),
             (param.when, f"Python returns it with `{param.when and param.when.text()}`."),
+            (param.else_none, "Else None takes its place."),
             (param.intermediate, "Optional; only the backward op needs it."),
             (param.in_place, "Updated in place."),
             (param.shape_only, "Only its shape and dtype are used."),

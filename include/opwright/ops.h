@@ -5,6 +5,7 @@
 #include "activation.h"
 #include "attention.h"
 #include "compressor.h"
+#include "delta.h"
 #include "embedding.h"
 #include "groups.h"
 #include "linear.h"

@@ -17,6 +17,13 @@ __all__ = [
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "chunk_gated_delta_rule",
+    "chunk_gated_delta_rule_grad",
+    "chunk_kda",
+    "chunk_kda_grad",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+    "delta_rule_update",
     "embedding",
     "embedding_grad",
     "group_embedding",
@@ -688,6 +695,447 @@ def rmsnorm_rope_grad(
     )
 
 
+def chunk_gated_delta_rule(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    state_v_first=False,
+    cu_seqlens=None,
+    cu_seqlens_cpu=None,
+    *,
+    use_gate_in_kernel=False,
+    A_log=None,
+    dt_bias=None,
+    chunk_size=64,
+):
+    """The gated delta rule.
+
+    Each sequence and value head keeps a state S of [K, V], and reads the q and k of key head
+    head // (HV / H):
+
+        S~ = exp(g[t]) * S[t-1]          u = beta[t] * (v[t] - k[t] . S~)
+        S[t] = S~ + outer(k[t], u)       o[t] = scale * q[t] . S[t]
+
+    It is stable while beta * |k|^2 <= 2. There are n = b sequences, or those of `cu_seqlens`. The
+    arithmetic is float32, with subnormals taken as zero. A NaN or an infinity reaches no earlier
+    token's result.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [b, T, H, K]. The queries. H divides HV.
+        k: float32, bfloat16 or float16, shape like q. The keys.
+        v: float32, bfloat16 or float16, shape [b, T, HV, V]. The values.
+        g: float32, bfloat16 or float16, shape [b, T, HV]. The logarithms of the decays, at most
+            0.
+        beta: float32, bfloat16 or float16, shape [b, T, HV]. How strongly each token writes.
+        scale: float. The factor of the queries; 0 is 1 / sqrt(K). Python's None is 0.0.
+        initial_state: float32, bfloat16 or float16, shape as described. S[-1], as [n, HV, K, V];
+            by default zero. Optional.
+        output_final_state: Return `final_state` too.
+        use_qk_l2norm_in_kernel: bool. Whether each q and k becomes x / sqrt(sum(x^2) + 1e-6).
+        use_beta_sigmoid_in_kernel: bool. Whether beta becomes sigmoid(beta).
+        allow_neg_eigval: bool. Whether that sigmoid is doubled.
+        state_v_first: bool. Whether states are [n, HV, V, K].
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then T, for b = 1.
+            Each has its own state. Optional.
+        cu_seqlens_cpu: int32 or int64, shape [edges]. Has no effect. Optional.
+        use_gate_in_kernel: bool. Whether g becomes -exp(A_log) * softplus(g + dt_bias).
+        A_log: float32, bfloat16 or float16, shape [HV]. Only for `use_gate_in_kernel`. Optional.
+        dt_bias: float32, bfloat16 or float16, shape [HV]. Only for `use_gate_in_kernel`; by
+            default zero. Optional.
+        chunk_size: int >= 1. Has no effect; the library chooses its own.
+
+    Returns:
+        o: like v. The result.
+        final_state: float32, shape as described. The last S, as [n, HV, K, V]. Optional. Python
+            returns it with `output_final_state`. Else None takes its place.
+    """
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        13, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, chunk_size, None, [True, output_final_state]
+    )
+    return _host.asked_for(results, True, True)
+
+
+def chunk_gated_delta_rule_grad(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    o_grad,
+    *,
+    initial_state=None,
+    cu_seqlens=None,
+    A_log=None,
+    dt_bias=None,
+    final_state_grad=None,
+    scale=None,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    state_v_first=False,
+    output_mask=None,
+):
+    """The gradients of `chunk_gated_delta_rule`. It recomputes the states of one head at a time.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [b, T, H, K]. The queries. H divides HV.
+        k: float32, bfloat16 or float16, shape like q. The keys.
+        v: float32, bfloat16 or float16, shape [b, T, HV, V]. The values.
+        g: float32, bfloat16 or float16, shape [b, T, HV]. The logarithms of the decays, at most
+            0.
+        beta: float32, bfloat16 or float16, shape [b, T, HV]. How strongly each token writes.
+        o_grad: like v. The gradient of `o`.
+        initial_state: float32, bfloat16 or float16, shape as described. S[-1], as [n, HV, K, V];
+            by default zero. Optional.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then T, for b = 1.
+            Each has its own state. Optional.
+        A_log: float32, bfloat16 or float16, shape [HV]. Only for `use_gate_in_kernel`. Optional.
+        dt_bias: float32, bfloat16 or float16, shape [HV]. Only for `use_gate_in_kernel`; by
+            default zero. Optional.
+        final_state_grad: float32, shape as described. The gradient of `final_state`. Optional.
+        scale: float. The factor of the queries; 0 is 1 / sqrt(K). Python's None is 0.0.
+        use_qk_l2norm_in_kernel: bool. Whether each q and k becomes x / sqrt(sum(x^2) + 1e-6).
+        use_gate_in_kernel: bool. Whether g becomes -exp(A_log) * softplus(g + dt_bias).
+        use_beta_sigmoid_in_kernel: bool. Whether beta becomes sigmoid(beta).
+        allow_neg_eigval: bool. Whether that sigmoid is doubled.
+        state_v_first: bool. Whether states are [n, HV, V, K].
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        q_grad: like q. The gradient of `q`. Optional.
+        k_grad: like k. The gradient of `k`. Optional.
+        v_grad: like v. The gradient of `v`. Optional.
+        g_grad: like g. The gradient of `g`. Optional.
+        beta_grad: like beta. The gradient of `beta`. Optional.
+        initial_state_grad: like initial_state. The gradient of `initial_state`. Optional.
+        A_log_grad: like A_log. The gradient of `A_log`. Optional.
+        dt_bias_grad: like dt_bias. The gradient of `dt_bias`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        14, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, output_mask
+    )
+
+
+def chunk_kda(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    safe_gate=False,
+    lower_bound=None,
+    disable_recompute=False,
+    *,
+    state_v_first=False,
+    cu_seqlens=None,
+    cu_seqlens_cpu=None,
+    A_log=None,
+    dt_bias=None,
+    chunk_size=64,
+):
+    """Kimi delta attention: `chunk_gated_delta_rule` with a decay for each row of the state.
+
+        S~[c] = exp(g[t,c]) * S[t-1,c]
+
+    Args:
+        q: float32, bfloat16 or float16, shape [b, T, H, K]. The queries. H divides HV.
+        k: float32, bfloat16 or float16, shape like q. The keys.
+        v: float32, bfloat16 or float16, shape [b, T, HV, V]. The values.
+        g: float32, bfloat16 or float16, shape [b, T, HV, K]. The logarithms of the decays, at
+            most 0.
+        beta: float32, bfloat16 or float16, shape [b, T, HV]. How strongly each token writes.
+        scale: float. The factor of the queries; 0 is 1 / sqrt(K). Python's None is 0.0.
+        initial_state: float32, bfloat16 or float16, shape as described. S[-1], as [n, HV, K, V];
+            by default zero. Optional.
+        output_final_state: Return `final_state` too.
+        use_qk_l2norm_in_kernel: bool. Whether each q and k becomes x / sqrt(sum(x^2) + 1e-6).
+        use_gate_in_kernel: bool. Whether g becomes -exp(A_log) * softplus(g + dt_bias).
+        use_beta_sigmoid_in_kernel: bool. Whether beta becomes sigmoid(beta).
+        allow_neg_eigval: bool. Whether that sigmoid is doubled.
+        safe_gate: bool. Has no effect.
+        lower_bound: float <= 0. Unless 0, `use_gate_in_kernel` makes g lower_bound *
+            sigmoid(exp(A_log) * (g + dt_bias)). Python's None is 0.0.
+        disable_recompute: bool. Has no effect.
+        state_v_first: bool. Whether states are [n, HV, V, K].
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then T, for b = 1.
+            Each has its own state. Optional.
+        cu_seqlens_cpu: int32 or int64, shape [edges]. Has no effect. Optional.
+        A_log: float32, bfloat16 or float16, shape [HV]. Only for `use_gate_in_kernel`. Optional.
+        dt_bias: float32, bfloat16 or float16, shape as described. [HV * K] or [HV, K]. Only for
+            `use_gate_in_kernel`; by default zero. Optional.
+        chunk_size: int >= 1. Has no effect; the library chooses its own.
+
+    Returns:
+        o: like v. The result.
+        final_state: float32, shape as described. The last S, as [n, HV, K, V]. Optional. Python
+            returns it with `output_final_state`. Else None takes its place.
+    """
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        15, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, safe_gate, disable_recompute, chunk_size, None, [True, output_final_state]
+    )
+    return _host.asked_for(results, True, True)
+
+
+def chunk_kda_grad(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    o_grad,
+    *,
+    initial_state=None,
+    cu_seqlens=None,
+    A_log=None,
+    dt_bias=None,
+    final_state_grad=None,
+    scale=None,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    lower_bound=None,
+    state_v_first=False,
+    output_mask=None,
+):
+    """The gradients of `chunk_kda`. It recomputes the states of one head at a time.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [b, T, H, K]. The queries. H divides HV.
+        k: float32, bfloat16 or float16, shape like q. The keys.
+        v: float32, bfloat16 or float16, shape [b, T, HV, V]. The values.
+        g: float32, bfloat16 or float16, shape [b, T, HV, K]. The logarithms of the decays, at
+            most 0.
+        beta: float32, bfloat16 or float16, shape [b, T, HV]. How strongly each token writes.
+        o_grad: like v. The gradient of `o`.
+        initial_state: float32, bfloat16 or float16, shape as described. S[-1], as [n, HV, K, V];
+            by default zero. Optional.
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then T, for b = 1.
+            Each has its own state. Optional.
+        A_log: float32, bfloat16 or float16, shape [HV]. Only for `use_gate_in_kernel`. Optional.
+        dt_bias: float32, bfloat16 or float16, shape as described. [HV * K] or [HV, K]. Only for
+            `use_gate_in_kernel`; by default zero. Optional.
+        final_state_grad: float32, shape as described. The gradient of `final_state`. Optional.
+        scale: float. The factor of the queries; 0 is 1 / sqrt(K). Python's None is 0.0.
+        use_qk_l2norm_in_kernel: bool. Whether each q and k becomes x / sqrt(sum(x^2) + 1e-6).
+        use_gate_in_kernel: bool. Whether g becomes -exp(A_log) * softplus(g + dt_bias).
+        use_beta_sigmoid_in_kernel: bool. Whether beta becomes sigmoid(beta).
+        allow_neg_eigval: bool. Whether that sigmoid is doubled.
+        lower_bound: float <= 0. Unless 0, `use_gate_in_kernel` makes g lower_bound *
+            sigmoid(exp(A_log) * (g + dt_bias)). Python's None is 0.0.
+        state_v_first: bool. Whether states are [n, HV, V, K].
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        q_grad: like q. The gradient of `q`. Optional.
+        k_grad: like k. The gradient of `k`. Optional.
+        v_grad: like v. The gradient of `v`. Optional.
+        g_grad: like g. The gradient of `g`. Optional.
+        beta_grad: like beta. The gradient of `beta`. Optional.
+        initial_state_grad: like initial_state. The gradient of `initial_state`. Optional.
+        A_log_grad: like A_log. The gradient of `A_log`. Optional.
+        dt_bias_grad: like dt_bias. The gradient of `dt_bias`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        16, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, output_mask
+    )
+
+
+def fused_recurrent_gated_delta_rule(
+    q,
+    k,
+    v,
+    g=None,
+    gk=None,
+    gv=None,
+    beta=None,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    A_log=None,
+    dt_bias=None,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    state_v_first=False,
+    cu_seqlens=None,
+):
+    """`chunk_gated_delta_rule` for inference, with any of three decays.
+
+        S~[c,d] = exp(g[t] + gk[t,c] + gv[t,d]) * S[t-1,c,d]
+
+    It is as fast as that op at any length, unless `gv` is given.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [b, T, H, K]. The queries. H divides HV.
+        k: float32, bfloat16 or float16, shape like q. The keys.
+        v: float32, bfloat16 or float16, shape [b, T, HV, V]. The values.
+        g: float32, bfloat16 or float16, shape [b, T, HV]. The logarithms of the decays, at most
+            0. Optional.
+        gk: float32, bfloat16 or float16, shape [b, T, HV, K]. The same for each row of the state.
+            Optional.
+        gv: float32, bfloat16 or float16, shape like v. The same for each column. Optional.
+        beta: float32, bfloat16 or float16, shape as described. [b, T, HV] or like `v`; by default
+            ones. Optional.
+        scale: float. The factor of the queries; 0 is 1 / sqrt(K). Python's None is 0.0.
+        initial_state: float32, bfloat16 or float16, shape as described. S[-1], as [n, HV, K, V];
+            by default zero. Optional.
+        output_final_state: Return `final_state` too.
+        use_qk_l2norm_in_kernel: bool. Whether each q and k becomes x / sqrt(sum(x^2) + 1e-6).
+        use_gate_in_kernel: bool. Whether g becomes -exp(A_log) * softplus(g + dt_bias).
+        A_log: float32, bfloat16 or float16, shape [HV]. Only for `use_gate_in_kernel`. Optional.
+        dt_bias: float32, bfloat16 or float16, shape [HV]. Only for `use_gate_in_kernel`; by
+            default zero. Optional.
+        use_beta_sigmoid_in_kernel: bool. Whether beta becomes sigmoid(beta).
+        allow_neg_eigval: bool. Whether that sigmoid is doubled.
+        state_v_first: bool. Whether states are [n, HV, V, K].
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then T, for b = 1.
+            Each has its own state. Optional.
+
+    Returns:
+        o: like v. The result.
+        final_state: float32, shape as described. The last S, as [n, HV, K, V]. Optional. Python
+            returns it with `output_final_state`. Else None takes its place.
+    """
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        17, q, k, v, g, gk, gv, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, [True, output_final_state]
+    )
+    return _host.asked_for(results, True, True)
+
+
+def fused_recurrent_kda(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    A_log=None,
+    dt_bias=None,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    lower_bound=None,
+    state_v_first=False,
+    cu_seqlens=None,
+):
+    """`chunk_kda` for inference, and as fast at any length.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [b, T, H, K]. The queries. H divides HV.
+        k: float32, bfloat16 or float16, shape like q. The keys.
+        v: float32, bfloat16 or float16, shape [b, T, HV, V]. The values.
+        g: float32, bfloat16 or float16, shape [b, T, HV, K]. The logarithms of the decays, at
+            most 0.
+        beta: float32, bfloat16 or float16, shape [b, T, HV]. How strongly each token writes.
+        A_log: float32, bfloat16 or float16, shape [HV]. Only for `use_gate_in_kernel`. Optional.
+        dt_bias: float32, bfloat16 or float16, shape as described. [HV * K] or [HV, K]. Only for
+            `use_gate_in_kernel`; by default zero. Optional.
+        scale: float. The factor of the queries; 0 is 1 / sqrt(K). Python's None is 0.0.
+        initial_state: float32, bfloat16 or float16, shape as described. S[-1], as [n, HV, K, V];
+            by default zero. Optional.
+        output_final_state: Return `final_state` too.
+        use_qk_l2norm_in_kernel: bool. Whether each q and k becomes x / sqrt(sum(x^2) + 1e-6).
+        use_gate_in_kernel: bool. Whether g becomes -exp(A_log) * softplus(g + dt_bias).
+        use_beta_sigmoid_in_kernel: bool. Whether beta becomes sigmoid(beta).
+        allow_neg_eigval: bool. Whether that sigmoid is doubled.
+        lower_bound: float <= 0. Unless 0, `use_gate_in_kernel` makes g lower_bound *
+            sigmoid(exp(A_log) * (g + dt_bias)). Python's None is 0.0.
+        state_v_first: bool. Whether states are [n, HV, V, K].
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then T, for b = 1.
+            Each has its own state. Optional.
+
+    Returns:
+        o: like v. The result.
+        final_state: float32, shape as described. The last S, as [n, HV, K, V]. Optional. Python
+            returns it with `output_final_state`. Else None takes its place.
+    """
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        18, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, [True, output_final_state]
+    )
+    return _host.asked_for(results, True, True)
+
+
+def delta_rule_update(
+    state,
+    q,
+    k,
+    v,
+    g,
+    beta,
+    *,
+    scale=None,
+    A_log=None,
+    dt_bias=None,
+    lower_bound=None,
+    use_gate_in_kernel=False,
+    use_qk_l2norm_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    state_v_first=False,
+    cu_seqlens=None,
+    state_batch_indices=None,
+    out=None,
+):
+    """`chunk_gated_delta_rule` or `chunk_kda`, by the shape of `g`, on states that it updates in place.
+
+    It takes any number of tokens. With T = 1 it is the decoding step, which reads and writes each
+    state once.
+
+    Args:
+        state: float32, bfloat16 or float16, shape as described. [rows, HV, K, V], with a row for
+            each sequence unless there are indices. Updated in place.
+        q: float32, bfloat16 or float16, shape [b, T, H, K]. The queries. H divides HV.
+        k: float32, bfloat16 or float16, shape like q. The keys.
+        v: float32, bfloat16 or float16, shape [b, T, HV, V]. The values.
+        g: float32, bfloat16 or float16, shape as described. [b, T, HV] or [b, T, HV, K]: the
+            logarithms of the decays, at most 0.
+        beta: float32, bfloat16 or float16, shape [b, T, HV]. How strongly each token writes.
+        scale: float. The factor of the queries; 0 is 1 / sqrt(K). Python's None is 0.0.
+        A_log: float32, bfloat16 or float16, shape [HV]. Only for `use_gate_in_kernel`. Optional.
+        dt_bias: float32, bfloat16 or float16, shape as described. [HV], or [HV * K] or [HV, K] if
+            `g` has K. Only for `use_gate_in_kernel`; by default zero. Optional.
+        lower_bound: float <= 0. Unless 0, `use_gate_in_kernel` makes g lower_bound *
+            sigmoid(exp(A_log) * (g + dt_bias)). Python's None is 0.0.
+        use_gate_in_kernel: bool. Whether g becomes -exp(A_log) * softplus(g + dt_bias).
+        use_qk_l2norm_in_kernel: bool. Whether each q and k becomes x / sqrt(sum(x^2) + 1e-6).
+        use_beta_sigmoid_in_kernel: bool. Whether beta becomes sigmoid(beta).
+        allow_neg_eigval: bool. Whether that sigmoid is doubled.
+        state_v_first: bool. Whether states are [n, HV, V, K].
+        cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then T, for b = 1.
+            Each has its own state. Optional.
+        state_batch_indices: int32 or int64, shape [n]. Each sequence's row of the states, no row
+            twice. A negative one gives zero output and no update. Optional.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        o: like v. The result.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        19, state, q, k, v, g, beta, cu_seqlens, state_batch_indices, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, out, None
+    )
+
+
 def embedding(
     input,
     weight,
@@ -715,7 +1163,7 @@ def embedding(
         out: like weight, shape [..., D]. The rows.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        13, input, weight, padding_idx, scale, out, None
+        20, input, weight, padding_idx, scale, out, None
     )
 
 
@@ -747,7 +1195,7 @@ def embedding_grad(
         weight_grad: like weight. The gradient of `weight`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        14, input, weight, out_grad, padding_idx, scale, out, output_mask
+        21, input, weight, out_grad, padding_idx, scale, out, output_mask
     )
 
 
@@ -779,7 +1227,7 @@ def group_embedding(
         out: like out_dtype, shape [..., embedding_dim]. The rows.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        15, ids, packed, embedding_dim, out_dtype, scale, out, None
+        22, ids, packed, embedding_dim, out_dtype, scale, out, None
     )
 
 
@@ -834,7 +1282,7 @@ def pack_groups(
         packed: uint8, shape [n, width]. A header and the weights. It must be contiguous.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        16, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
+        23, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
     )
 
 
@@ -872,7 +1320,7 @@ def unpack_group_tensors(
         order: int32, shape [in_features]. The input of each column of `codes`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        17, packed, kind, group_size, in_features, scale_dtype, None, output_mask
+        24, packed, kind, group_size, in_features, scale_dtype, None, output_mask
     )
 
 
@@ -912,7 +1360,7 @@ def group_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        18, x, packed, bias, activations, out, None
+        25, x, packed, bias, activations, out, None
     )
 
 
@@ -945,7 +1393,7 @@ def group_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        19, x, packed, bias, out_grad, None, output_mask
+        26, x, packed, bias, out_grad, None, output_mask
     )
 
 
@@ -973,7 +1421,7 @@ def linear(
         out: like input, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        20, input, weight, bias, out, None
+        27, input, weight, bias, out, None
     )
 
 
@@ -1005,7 +1453,7 @@ def linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        21, input, weight, bias, out_grad, None, output_mask
+        28, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -1074,7 +1522,7 @@ def mamba_chunk_scan_combined(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        22, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        29, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -1136,7 +1584,7 @@ def mamba_chunk_scan_combined_grad(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        23, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        30, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -1220,7 +1668,7 @@ def mamba3_siso_combined(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        24, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        31, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -1309,7 +1757,7 @@ def mamba3_siso_combined_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        25, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        32, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -1399,7 +1847,7 @@ def mamba3_mimo(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        26, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        33, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -1502,7 +1950,7 @@ def mamba3_mimo_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        27, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        34, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -1544,7 +1992,7 @@ def causal_conv1d_fn(
     """
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        28, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        35, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -1585,7 +2033,7 @@ def causal_conv1d_fn_grad(
         initial_states_grad: like initial_states. The gradient of `initial_states`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        29, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        36, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -1623,7 +2071,7 @@ def causal_conv1d_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        30, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
+        37, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
     )
 
 
@@ -1648,7 +2096,7 @@ def causal_conv1d_varlen_states(
         states: like x, shape [n, dim, state_len]. The histories, newest token last.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        31, x, cu_seqlens, state_len, out, None
+        38, x, cu_seqlens, state_len, out, None
     )
 
 
@@ -1694,7 +2142,7 @@ def bwd_dadt_cumsum_fused(
             `ddt_out`, if given.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        32, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        39, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -1727,7 +2175,7 @@ def dacs_segsum(
         segsum: float32, shape [b, H, slots, chunk_size, chunk_size]. The sums between tokens.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        33, da, cu_seqlens, chunk_size, None, None
+        40, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -1761,7 +2209,7 @@ def bwd_segsum_dadt(
         out: like ddt_out. The sum. May be `ddt_out` itself, as in Python by default.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        34, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        41, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -1798,7 +2246,7 @@ def bwd_dadt_fused(
         ddt_out: float32, shape like ddA_cs. The gradient of the log-decays.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        35, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        42, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -1830,7 +2278,7 @@ def bwd_dtrap_ddt(
         dtrap: like trap. The gradient of `trap`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        36, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        43, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -1879,7 +2327,7 @@ def selective_state_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        37, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        44, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -1955,7 +2403,7 @@ def mamba3_step(
             `MIMO_Out`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        38, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        45, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -1994,7 +2442,7 @@ def rmsnorm_gated(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        39, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
+        46, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -2032,7 +2480,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        40, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
+        47, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 
@@ -2076,7 +2524,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        41, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        48, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -2109,7 +2557,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        42, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        49, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -2136,7 +2584,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        43, logits, expert_count, None, None
+        50, logits, expert_count, None, None
     )
 
 
@@ -2164,7 +2612,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        44, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        51, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -2194,7 +2642,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        45, gate_idx, expert_count, n_expert, n_worker, out, None
+        52, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -2215,7 +2663,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        46, numbers, upper_range, out, None
+        53, numbers, upper_range, out, None
     )
 
 
@@ -2242,7 +2690,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        47, expert_count, capacity, n_worker, out, None
+        54, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -2269,7 +2717,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        48, x, cum_count, eff_num_len, out, None
+        55, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -2295,7 +2743,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        49, prob, topk_value, topk_idx, out, None
+        56, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -2332,7 +2780,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        50, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        57, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -2359,7 +2807,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        51, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        58, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -2386,7 +2834,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        52, x, top_k_index, num_experts, None, None
+        59, x, top_k_index, num_experts, None, None
     )
 
 
@@ -2412,7 +2860,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        53, x, row_of_route, rows_grad, out, output_mask
+        60, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -2440,7 +2888,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        54, rows, row_of_route, top_k_weights, out, None
+        61, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -2466,7 +2914,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        55, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        62, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -2530,7 +2978,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        56, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        63, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -2590,7 +3038,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        57, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        64, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -2653,7 +3101,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        58, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        65, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -2714,7 +3162,7 @@ def group_moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        59, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        66, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -2774,7 +3222,7 @@ def group_moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        60, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        67, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -2804,7 +3252,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        61, x, weight, offsets, bias, out, None
+        68, x, weight, offsets, bias, out, None
     )
 
 
@@ -2834,7 +3282,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        62, x, weight, offsets, bias, out_grad, None, output_mask
+        69, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -2861,7 +3309,7 @@ def moe_sparsemixer(
         top_k_weights: float32, shape [T, 2]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        63, logits, jitter_eps, None, None
+        70, logits, jitter_eps, None, None
     )
 
 
@@ -2904,7 +3352,7 @@ def rmsnorm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        64, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        71, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -2944,7 +3392,7 @@ def rmsnorm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        65, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        72, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -2986,7 +3434,7 @@ def layer_norm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        66, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        73, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -3030,7 +3478,7 @@ def layer_norm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        67, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        74, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -3079,7 +3527,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        68, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        75, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -3116,7 +3564,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        69, x, b, b_scale, bias, block_size, out, None
+        76, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -3152,7 +3600,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        70, x, b, b_scale, bias, out_grad, None, output_mask
+        77, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -3174,7 +3622,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        71, b, out, None
+        78, b, out, None
     )
 
 
@@ -3194,7 +3642,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        72, packed, out, None
+        79, packed, out, None
     )
 
 
@@ -3218,7 +3666,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        73, x, None, None
+        80, x, None, None
     )
 
 
@@ -3259,7 +3707,7 @@ def quantize_groups(
         zero: uint8, shape [n, groups]. The code of 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        74, weight, importance, bits, group_size, symmetric, None, None
+        81, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -3295,7 +3743,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        75, input, cos, sin, position_ids, interleaved, out, None
+        82, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -3326,5 +3774,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        76, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        83, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

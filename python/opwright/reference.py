@@ -17,6 +17,13 @@ __all__ = [
     "compressor_grad",
     "rmsnorm_rope",
     "rmsnorm_rope_grad",
+    "chunk_gated_delta_rule",
+    "chunk_gated_delta_rule_grad",
+    "chunk_kda",
+    "chunk_kda_grad",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+    "delta_rule_update",
     "embedding",
     "embedding_grad",
     "group_embedding",
@@ -323,6 +330,200 @@ def rmsnorm_rope_grad(
     )
 
 
+def chunk_gated_delta_rule(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    state_v_first=False,
+    cu_seqlens=None,
+    cu_seqlens_cpu=None,
+    *,
+    use_gate_in_kernel=False,
+    A_log=None,
+    dt_bias=None,
+    chunk_size=64,
+):
+    """The reference of `opwright.chunk_gated_delta_rule`."""
+    results = _host.reference(
+        13, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, chunk_size, None, [True, output_final_state]
+    )
+    return _host.asked_for(results, True, True)
+
+
+def chunk_gated_delta_rule_grad(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    o_grad,
+    *,
+    initial_state=None,
+    cu_seqlens=None,
+    A_log=None,
+    dt_bias=None,
+    final_state_grad=None,
+    scale=None,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    state_v_first=False,
+    output_mask=None,
+):
+    """The reference of `opwright.chunk_gated_delta_rule_grad`."""
+    return _host.reference(
+        14, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, output_mask
+    )
+
+
+def chunk_kda(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    safe_gate=False,
+    lower_bound=None,
+    disable_recompute=False,
+    *,
+    state_v_first=False,
+    cu_seqlens=None,
+    cu_seqlens_cpu=None,
+    A_log=None,
+    dt_bias=None,
+    chunk_size=64,
+):
+    """The reference of `opwright.chunk_kda`."""
+    results = _host.reference(
+        15, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, safe_gate, disable_recompute, chunk_size, None, [True, output_final_state]
+    )
+    return _host.asked_for(results, True, True)
+
+
+def chunk_kda_grad(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    o_grad,
+    *,
+    initial_state=None,
+    cu_seqlens=None,
+    A_log=None,
+    dt_bias=None,
+    final_state_grad=None,
+    scale=None,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    lower_bound=None,
+    state_v_first=False,
+    output_mask=None,
+):
+    """The reference of `opwright.chunk_kda_grad`."""
+    return _host.reference(
+        16, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, output_mask
+    )
+
+
+def fused_recurrent_gated_delta_rule(
+    q,
+    k,
+    v,
+    g=None,
+    gk=None,
+    gv=None,
+    beta=None,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    A_log=None,
+    dt_bias=None,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    state_v_first=False,
+    cu_seqlens=None,
+):
+    """The reference of `opwright.fused_recurrent_gated_delta_rule`."""
+    results = _host.reference(
+        17, q, k, v, g, gk, gv, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, [True, output_final_state]
+    )
+    return _host.asked_for(results, True, True)
+
+
+def fused_recurrent_kda(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    A_log=None,
+    dt_bias=None,
+    scale=None,
+    initial_state=None,
+    output_final_state=False,
+    use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    lower_bound=None,
+    state_v_first=False,
+    cu_seqlens=None,
+):
+    """The reference of `opwright.fused_recurrent_kda`."""
+    results = _host.reference(
+        18, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, [True, output_final_state]
+    )
+    return _host.asked_for(results, True, True)
+
+
+def delta_rule_update(
+    state,
+    q,
+    k,
+    v,
+    g,
+    beta,
+    *,
+    scale=None,
+    A_log=None,
+    dt_bias=None,
+    lower_bound=None,
+    use_gate_in_kernel=False,
+    use_qk_l2norm_in_kernel=False,
+    use_beta_sigmoid_in_kernel=False,
+    allow_neg_eigval=False,
+    state_v_first=False,
+    cu_seqlens=None,
+    state_batch_indices=None,
+    out=None,
+):
+    """The reference of `opwright.delta_rule_update`."""
+    return _host.reference(
+        19, state, q, k, v, g, beta, cu_seqlens, state_batch_indices, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, out, None
+    )
+
+
 def embedding(
     input,
     weight,
@@ -333,7 +534,7 @@ def embedding(
 ):
     """The reference of `opwright.embedding`."""
     return _host.reference(
-        13, input, weight, padding_idx, scale, out, None
+        20, input, weight, padding_idx, scale, out, None
     )
 
 
@@ -349,7 +550,7 @@ def embedding_grad(
 ):
     """The reference of `opwright.embedding_grad`."""
     return _host.reference(
-        14, input, weight, out_grad, padding_idx, scale, out, output_mask
+        21, input, weight, out_grad, padding_idx, scale, out, output_mask
     )
 
 
@@ -364,7 +565,7 @@ def group_embedding(
 ):
     """The reference of `opwright.group_embedding`."""
     return _host.reference(
-        15, ids, packed, embedding_dim, out_dtype, scale, out, None
+        22, ids, packed, embedding_dim, out_dtype, scale, out, None
     )
 
 
@@ -384,7 +585,7 @@ def pack_groups(
 ):
     """The reference of `opwright.pack_groups`."""
     return _host.reference(
-        16, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
+        23, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
     )
 
 
@@ -399,7 +600,7 @@ def unpack_group_tensors(
 ):
     """The reference of `opwright.unpack_group_tensors`."""
     return _host.reference(
-        17, packed, kind, group_size, in_features, scale_dtype, None, output_mask
+        24, packed, kind, group_size, in_features, scale_dtype, None, output_mask
     )
 
 
@@ -413,7 +614,7 @@ def group_linear(
 ):
     """The reference of `opwright.group_linear`."""
     return _host.reference(
-        18, x, packed, bias, activations, out, None
+        25, x, packed, bias, activations, out, None
     )
 
 
@@ -427,7 +628,7 @@ def group_linear_grad(
 ):
     """The reference of `opwright.group_linear_grad`."""
     return _host.reference(
-        19, x, packed, bias, out_grad, None, output_mask
+        26, x, packed, bias, out_grad, None, output_mask
     )
 
 
@@ -440,7 +641,7 @@ def linear(
 ):
     """The reference of `opwright.linear`."""
     return _host.reference(
-        20, input, weight, bias, out, None
+        27, input, weight, bias, out, None
     )
 
 
@@ -454,7 +655,7 @@ def linear_grad(
 ):
     """The reference of `opwright.linear_grad`."""
     return _host.reference(
-        21, input, weight, bias, out_grad, None, output_mask
+        28, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -480,7 +681,7 @@ def mamba_chunk_scan_combined(
     """The reference of `opwright.mamba_chunk_scan_combined`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = _host.reference(
-        22, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        29, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -506,7 +707,7 @@ def mamba_chunk_scan_combined_grad(
     """The reference of `opwright.mamba_chunk_scan_combined_grad`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return _host.reference(
-        23, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        30, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -536,7 +737,7 @@ def mamba3_siso_combined(
 ):
     """The reference of `opwright.mamba3_siso_combined`."""
     results = _host.reference(
-        24, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        31, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -571,7 +772,7 @@ def mamba3_siso_combined_grad(
 ):
     """The reference of `opwright.mamba3_siso_combined_grad`."""
     return _host.reference(
-        25, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        32, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -605,7 +806,7 @@ def mamba3_mimo(
 ):
     """The reference of `opwright.mamba3_mimo`."""
     results = _host.reference(
-        26, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        33, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -644,7 +845,7 @@ def mamba3_mimo_grad(
 ):
     """The reference of `opwright.mamba3_mimo_grad`."""
     return _host.reference(
-        27, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        34, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -661,7 +862,7 @@ def causal_conv1d_fn(
     """The reference of `opwright.causal_conv1d_fn`."""
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = _host.reference(
-        28, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        35, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -681,7 +882,7 @@ def causal_conv1d_fn_grad(
 ):
     """The reference of `opwright.causal_conv1d_fn_grad`."""
     return _host.reference(
-        29, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        36, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -698,7 +899,7 @@ def causal_conv1d_update(
 ):
     """The reference of `opwright.causal_conv1d_update`."""
     return _host.reference(
-        30, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
+        37, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
     )
 
 
@@ -711,7 +912,7 @@ def causal_conv1d_varlen_states(
 ):
     """The reference of `opwright.causal_conv1d_varlen_states`."""
     return _host.reference(
-        31, x, cu_seqlens, state_len, out, None
+        38, x, cu_seqlens, state_len, out, None
     )
 
 
@@ -729,7 +930,7 @@ def bwd_dadt_cumsum_fused(
 ):
     """The reference of `opwright.bwd_dadt_cumsum_fused`."""
     return _host.reference(
-        32, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        39, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -740,7 +941,7 @@ def dacs_segsum(
 ):
     """The reference of `opwright.dacs_segsum`."""
     return _host.reference(
-        33, da, cu_seqlens, chunk_size, None, None
+        40, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -754,7 +955,7 @@ def bwd_segsum_dadt(
 ):
     """The reference of `opwright.bwd_segsum_dadt`."""
     return _host.reference(
-        34, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        41, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -772,7 +973,7 @@ def bwd_dadt_fused(
 ):
     """The reference of `opwright.bwd_dadt_fused`."""
     return _host.reference(
-        35, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        42, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -785,7 +986,7 @@ def bwd_dtrap_ddt(
 ):
     """The reference of `opwright.bwd_dtrap_ddt`."""
     return _host.reference(
-        36, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        43, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -806,7 +1007,7 @@ def selective_state_update(
 ):
     """The reference of `opwright.selective_state_update`."""
     return _host.reference(
-        37, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        44, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -838,7 +1039,7 @@ def mamba3_step(
 ):
     """The reference of `opwright.mamba3_step`."""
     return _host.reference(
-        38, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        45, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -856,7 +1057,7 @@ def rmsnorm_gated(
 ):
     """The reference of `opwright.rmsnorm_gated`."""
     return _host.reference(
-        39, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
+        46, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -875,7 +1076,7 @@ def rmsnorm_gated_grad(
 ):
     """The reference of `opwright.rmsnorm_gated_grad`."""
     return _host.reference(
-        40, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
+        47, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 
@@ -893,7 +1094,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        41, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        48, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -911,7 +1112,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        42, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        49, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -921,7 +1122,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        43, logits, expert_count, None, None
+        50, logits, expert_count, None, None
     )
 
 
@@ -936,7 +1137,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        44, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        51, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -950,7 +1151,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        45, gate_idx, expert_count, n_expert, n_worker, out, None
+        52, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -962,7 +1163,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        46, numbers, upper_range, out, None
+        53, numbers, upper_range, out, None
     )
 
 
@@ -975,7 +1176,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        47, expert_count, capacity, n_worker, out, None
+        54, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -988,7 +1189,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        48, x, cum_count, eff_num_len, out, None
+        55, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -1001,7 +1202,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        49, prob, topk_value, topk_idx, out, None
+        56, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -1015,7 +1216,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        50, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        57, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -1030,7 +1231,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        51, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        58, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -1041,7 +1242,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        52, x, top_k_index, num_experts, None, None
+        59, x, top_k_index, num_experts, None, None
     )
 
 
@@ -1055,7 +1256,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        53, x, row_of_route, rows_grad, out, output_mask
+        60, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -1068,7 +1269,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        54, rows, row_of_route, top_k_weights, out, None
+        61, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -1082,7 +1283,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        55, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        62, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -1106,7 +1307,7 @@ def moe_experts(
 ):
     """The reference of `opwright.moe_experts`."""
     return _host.reference(
-        56, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        63, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -1131,7 +1332,7 @@ def moe_experts_grad(
 ):
     """The reference of `opwright.moe_experts_grad`."""
     return _host.reference(
-        57, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        64, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1157,7 +1358,7 @@ def quant_moe_experts(
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        58, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        65, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -1182,7 +1383,7 @@ def group_moe_experts(
 ):
     """The reference of `opwright.group_moe_experts`."""
     return _host.reference(
-        59, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        66, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -1207,7 +1408,7 @@ def group_moe_experts_grad(
 ):
     """The reference of `opwright.group_moe_experts_grad`."""
     return _host.reference(
-        60, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        67, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1221,7 +1422,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        61, x, weight, offsets, bias, out, None
+        68, x, weight, offsets, bias, out, None
     )
 
 
@@ -1236,7 +1437,7 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        62, x, weight, offsets, bias, out_grad, None, output_mask
+        69, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -1246,7 +1447,7 @@ def moe_sparsemixer(
 ):
     """The reference of `opwright.moe_sparsemixer`."""
     return _host.reference(
-        63, logits, jitter_eps, None, None
+        70, logits, jitter_eps, None, None
     )
 
 
@@ -1263,7 +1464,7 @@ def rmsnorm(
 ):
     """The reference of `opwright.rmsnorm`."""
     results = _host.reference(
-        64, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        71, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1283,7 +1484,7 @@ def rmsnorm_grad(
 ):
     """The reference of `opwright.rmsnorm_grad`."""
     return _host.reference(
-        65, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        72, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1301,7 +1502,7 @@ def layer_norm(
 ):
     """The reference of `opwright.layer_norm`."""
     results = _host.reference(
-        66, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        73, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1322,7 +1523,7 @@ def layer_norm_grad(
 ):
     """The reference of `opwright.layer_norm_grad`."""
     return _host.reference(
-        67, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        74, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1340,7 +1541,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        68, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        75, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -1355,7 +1556,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        69, x, b, b_scale, bias, block_size, out, None
+        76, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -1370,7 +1571,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        70, x, b, b_scale, bias, out_grad, None, output_mask
+        77, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1381,7 +1582,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        71, b, out, None
+        78, b, out, None
     )
 
 
@@ -1392,7 +1593,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        72, packed, out, None
+        79, packed, out, None
     )
 
 
@@ -1401,7 +1602,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        73, x, None, None
+        80, x, None, None
     )
 
 
@@ -1415,7 +1616,7 @@ def quantize_groups(
 ):
     """The reference of `opwright.quantize_groups`."""
     return _host.reference(
-        74, weight, importance, bits, group_size, symmetric, None, None
+        81, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -1430,7 +1631,7 @@ def rope(
 ):
     """The reference of `opwright.rope`."""
     return _host.reference(
-        75, input, cos, sin, position_ids, interleaved, out, None
+        82, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -1446,5 +1647,5 @@ def rope_grad(
 ):
     """The reference of `opwright.rope_grad`."""
     return _host.reference(
-        76, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        83, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -12,6 +12,13 @@ from opwright._ops import compressor as compressor
 from opwright._ops import compressor_grad as compressor_grad
 from opwright._ops import rmsnorm_rope as rmsnorm_rope
 from opwright._ops import rmsnorm_rope_grad as rmsnorm_rope_grad
+from opwright._ops import chunk_gated_delta_rule as chunk_gated_delta_rule
+from opwright._ops import chunk_gated_delta_rule_grad as chunk_gated_delta_rule_grad
+from opwright._ops import chunk_kda as chunk_kda
+from opwright._ops import chunk_kda_grad as chunk_kda_grad
+from opwright._ops import fused_recurrent_gated_delta_rule as fused_recurrent_gated_delta_rule
+from opwright._ops import fused_recurrent_kda as fused_recurrent_kda
+from opwright._ops import delta_rule_update as delta_rule_update
 from opwright._ops import embedding as embedding
 from opwright._ops import embedding_grad as embedding_grad
 from opwright._ops import group_embedding as group_embedding

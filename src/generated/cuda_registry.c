@@ -2,6 +2,7 @@
 #include "generated/activation.h"
 #include "generated/attention.h"
 #include "generated/compressor.h"
+#include "generated/delta.h"
 #include "generated/embedding.h"
 #include "generated/groups.h"
 #include "generated/linear.h"

@@ -2,6 +2,7 @@
 #include "generated/activation.h"
 #include "generated/attention.h"
 #include "generated/compressor.h"
+#include "generated/delta.h"
 #include "generated/embedding.h"
 #include "generated/groups.h"
 #include "generated/linear.h"
@@ -25,6 +26,13 @@ const ow_op *const ow_registry[] = {
     &ow_compressor_grad_op,
     &ow_rmsnorm_rope_op,
     &ow_rmsnorm_rope_grad_op,
+    &ow_chunk_gated_delta_rule_op,
+    &ow_chunk_gated_delta_rule_grad_op,
+    &ow_chunk_kda_op,
+    &ow_chunk_kda_grad_op,
+    &ow_fused_recurrent_gated_delta_rule_op,
+    &ow_fused_recurrent_kda_op,
+    &ow_delta_rule_update_op,
     &ow_embedding_op,
     &ow_embedding_grad_op,
     &ow_group_embedding_op,

@@ -190,6 +190,138 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "chunk_gated_delta_rule", .numbers = (const char *const[]){"b", "T", "H", "HV", "K", "V", NULL},
+        .finite = true, .unit = UNIT_FLOAT32, .small = "1 37 2 4 20 24 use_qk_l2norm_in_kernel=true final_state=auto",
+        .case_sizes = "b=2 T=150 H=2 HV=4 K=20 V=24 use_qk_l2norm_in_kernel=true",
+        .scenarios = (const char *const[]){"stateful initial_state=[b,HV,K,V] output_final_state=true", "fused use_gate_in_kernel=true use_beta_sigmoid_in_kernel=true A_log=auto dt_bias=auto", NULL},
+        .cases = (const char *const[]){
+            "1 2048 16 32 128 128 use_qk_l2norm_in_kernel=true",
+            NULL},
+        .tensors = (const tensor_test_data[12]){
+            [1] = {.sample_low = -0.15, .sample_high = 0.15}, /* k */
+            [3] = {.sample_low = -0.2}, /* g */
+            [4] = {.sample_high = 1.0}, /* beta */
+            [8] = {.sample_low = -4.0, .sample_high = 1.0}, /* A_log */
+            [10] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* o */
+            [11] = {.tolerance = 2e-05}, /* final_state */
+        },
+    },
+    {
+        .name = "chunk_gated_delta_rule_grad", .numbers = (const char *const[]){"b", "T", "H", "HV", "K", "V", NULL},
+        .finite = true, .unit = UNIT_FLOAT32,
+        .small = "1 37 2 4 20 24 use_qk_l2norm_in_kernel=true initial_state=[1,4,20,24]",
+        .cases = (const char *const[]){
+            "1 1024 16 32 128 128 use_qk_l2norm_in_kernel=true",
+            NULL},
+        .tensors = (const tensor_test_data[19]){
+            [1] = {.sample_low = -0.15, .sample_high = 0.15}, /* k */
+            [3] = {.sample_low = -0.2}, /* g */
+            [4] = {.sample_high = 1.0}, /* beta */
+            [7] = {.sample_low = -4.0, .sample_high = 1.0}, /* A_log */
+            [11] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* q_grad */
+            [12] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* k_grad */
+            [13] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* v_grad */
+            [14] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* g_grad */
+            [15] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* beta_grad */
+            [16] = {.tolerance = 2e-05}, /* initial_state_grad */
+            [17] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* A_log_grad */
+            [18] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* dt_bias_grad */
+        },
+    },
+    {
+        .name = "chunk_kda", .numbers = (const char *const[]){"b", "T", "H", "HV", "K", "V", NULL}, .finite = true,
+        .unit = UNIT_FLOAT32, .small = "1 37 2 4 20 24 use_qk_l2norm_in_kernel=true final_state=auto",
+        .case_sizes = "b=2 T=150 H=2 HV=4 K=20 V=24 use_qk_l2norm_in_kernel=true",
+        .scenarios = (const char *const[]){"stateful initial_state=[b,HV,K,V] output_final_state=true", "fused use_gate_in_kernel=true use_beta_sigmoid_in_kernel=true A_log=auto dt_bias=[HV*K]", "bounded use_gate_in_kernel=true lower_bound=-5 A_log=auto dt_bias=[HV*K]", NULL},
+        .cases = (const char *const[]){
+            "1 2048 32 32 128 128 use_qk_l2norm_in_kernel=true",
+            NULL},
+        .tensors = (const tensor_test_data[12]){
+            [1] = {.sample_low = -0.15, .sample_high = 0.15}, /* k */
+            [3] = {.sample_low = -0.2}, /* g */
+            [4] = {.sample_high = 1.0}, /* beta */
+            [8] = {.sample_low = -4.0, .sample_high = 1.0}, /* A_log */
+            [10] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* o */
+            [11] = {.tolerance = 2e-05}, /* final_state */
+        },
+    },
+    {
+        .name = "chunk_kda_grad", .numbers = (const char *const[]){"b", "T", "H", "HV", "K", "V", NULL}, .finite = true,
+        .unit = UNIT_FLOAT32, .small = "1 37 2 4 20 24 use_qk_l2norm_in_kernel=true initial_state=[1,4,20,24]",
+        .cases = (const char *const[]){
+            "1 1024 32 32 128 128 use_qk_l2norm_in_kernel=true",
+            NULL},
+        .tensors = (const tensor_test_data[19]){
+            [1] = {.sample_low = -0.15, .sample_high = 0.15}, /* k */
+            [3] = {.sample_low = -0.2}, /* g */
+            [4] = {.sample_high = 1.0}, /* beta */
+            [7] = {.sample_low = -4.0, .sample_high = 1.0}, /* A_log */
+            [11] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* q_grad */
+            [12] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* k_grad */
+            [13] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* v_grad */
+            [14] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* g_grad */
+            [15] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* beta_grad */
+            [16] = {.tolerance = 2e-05}, /* initial_state_grad */
+            [17] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* A_log_grad */
+            [18] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* dt_bias_grad */
+        },
+    },
+    {
+        .name = "fused_recurrent_gated_delta_rule",
+        .numbers = (const char *const[]){"b", "T", "H", "HV", "K", "V", NULL}, .finite = true, .unit = UNIT_FLOAT32,
+        .small = "1 37 2 4 20 24 beta=[1,37,4] use_qk_l2norm_in_kernel=true final_state=auto",
+        .case_sizes = "b=2 T=40 H=2 HV=4 K=20 V=24 g=auto beta=[b,T,HV] use_qk_l2norm_in_kernel=true",
+        .scenarios = (const char *const[]){"stateful initial_state=[b,HV,K,V] output_final_state=true", "fused use_gate_in_kernel=true use_beta_sigmoid_in_kernel=true A_log=auto dt_bias=auto", NULL},
+        .cases = (const char *const[]){
+            "16 1 16 32 128 128 g=auto beta=[16,1,32] initial_state=[16,32,128,128] final_state=auto use_qk_l2norm_in_kernel=true",
+            NULL},
+        .tensors = (const tensor_test_data[13]){
+            [1] = {.sample_low = -0.15, .sample_high = 0.15}, /* k */
+            [3] = {.sample_low = -0.2}, /* g */
+            [4] = {.sample_low = -0.2}, /* gk */
+            [5] = {.sample_low = -0.2}, /* gv */
+            [6] = {.sample_high = 1.0}, /* beta */
+            [9] = {.sample_low = -4.0, .sample_high = 1.0}, /* A_log */
+            [11] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* o */
+            [12] = {.tolerance = 2e-05}, /* final_state */
+        },
+    },
+    {
+        .name = "fused_recurrent_kda", .numbers = (const char *const[]){"b", "T", "H", "HV", "K", "V", NULL},
+        .finite = true, .unit = UNIT_FLOAT32, .small = "1 37 2 4 20 24 use_qk_l2norm_in_kernel=true final_state=auto",
+        .case_sizes = "b=2 T=150 H=2 HV=4 K=20 V=24 use_qk_l2norm_in_kernel=true",
+        .scenarios = (const char *const[]){"stateful initial_state=[b,HV,K,V] output_final_state=true", "fused use_gate_in_kernel=true use_beta_sigmoid_in_kernel=true A_log=auto dt_bias=[HV*K]", "bounded use_gate_in_kernel=true lower_bound=-5 A_log=auto dt_bias=[HV*K]", NULL},
+        .cases = (const char *const[]){
+            "16 1 32 32 128 128 initial_state=[16,32,128,128] final_state=auto use_qk_l2norm_in_kernel=true",
+            NULL},
+        .tensors = (const tensor_test_data[11]){
+            [1] = {.sample_low = -0.15, .sample_high = 0.15}, /* k */
+            [3] = {.sample_low = -0.2}, /* g */
+            [4] = {.sample_high = 1.0}, /* beta */
+            [7] = {.sample_low = -4.0, .sample_high = 1.0}, /* A_log */
+            [9] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* o */
+            [10] = {.tolerance = 2e-05}, /* final_state */
+        },
+    },
+    {
+        .name = "delta_rule_update", .numbers = (const char *const[]){"b", "T", "H", "HV", "K", "V", NULL},
+        .finite = true, .unit = UNIT_FLOAT32,
+        .small = "2 1 2 4 32 16 n=2 state=[2,4,32,16] g=[2,1,4] use_qk_l2norm_in_kernel=true",
+        .case_sizes = "b=2 T=1 H=2 HV=4 K=32 V=48 n=b state=[n,HV,K,V] g=[b,T,HV] use_qk_l2norm_in_kernel=true",
+        .scenarios = (const char *const[]){"kda g=[b,T,HV,K]", NULL},
+        .cases = (const char *const[]){
+            "32 1 16 32 128 128 state=[32,32,128,128] g=[32,1,32] use_qk_l2norm_in_kernel=true",
+            NULL},
+        .tensors = (const tensor_test_data[11]){
+            [0] = {.tolerance = 2e-05}, /* state */
+            [2] = {.sample_low = -0.15, .sample_high = 0.15}, /* k */
+            [4] = {.sample_low = -0.2}, /* g */
+            [5] = {.sample_high = 1.0}, /* beta */
+            [8] = {.sample_low = -4.0, .sample_high = 1.0}, /* A_log */
+            [10] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* o */
+        },
+    },
+    {
         .name = "embedding", .numbers = (const char *const[]){"...", "V", "D", NULL}, .unit = UNIT_NONE,
         .small = "3x7 11 70", .case_sizes = "dims=2x21 V=30 D=70",
         .cases = (const char *const[]){

@@ -6,6 +6,10 @@
 
 #include "base/element.h"
 
+static inline double ow_sigmoid(double x) {
+    return 1 / (1 + exp(-x));
+}
+
 static inline double ow_silu(double x) {
     return x / (1 + exp(-x));
 }

@@ -179,6 +179,19 @@ TEST(one_sequence_of_mamba) {
     check(sizes, OW_COUNT(sizes));
 }
 
+/* Backward, a value head is not divided. */
+TEST(one_sequence_of_the_delta_rule) {
+    static const model_size sizes[] = {
+        {.line = "chunk_gated_delta_rule 1 2048 16 32 128 128"},
+        {.line = "chunk_gated_delta_rule 1 2048 16 16 128 128"},
+        {.line = "chunk_gated_delta_rule 1 2048 30 30 96 192"},
+        {.line = "chunk_gated_delta_rule_grad 1 2048 16 32 128 128", .fewest_threads = 32},
+        {.line = "chunk_kda_grad 1 2048 64 64 128 128"},
+        {.line = "delta_rule_update 4 1 16 32 128 128 state=[4,32,128,128] g=[4,1,32]"},
+    };
+    check(sizes, OW_COUNT(sizes));
+}
+
 enum { AROUND_THE_PRODUCTS = 0x2b }; /* count, sort, product, activate, product, combine */
 
 #define ONE_TOKEN "moe_experts x=bfloat16[1,2048] top_k_index=[1,8]{0,1,2,3,4,5,6,7} "
@@ -402,6 +415,7 @@ int main(void) {
         cmocka_unit_test(attention),
         cmocka_unit_test(the_compressor),
         cmocka_unit_test(one_sequence_of_mamba),
+        cmocka_unit_test(one_sequence_of_the_delta_rule),
         cmocka_unit_test(one_token_through_experts),
         cmocka_unit_test(prelu),
         cmocka_unit_test(the_small_ops_of_a_decoder),

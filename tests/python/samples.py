@@ -2,6 +2,7 @@
 
 import torch
 
+import delta_samples
 import mamba_samples
 import opwright as opw
 from opwright._schema import find
@@ -327,6 +328,8 @@ def of(op, size=5):
     torch.manual_seed(size)
     if find(op).family == "mamba":
         return [_in_order(op, named) for named in mamba_samples.of(op, size)]
+    if find(op).family == "delta":
+        return [_in_order(op, named) for named in delta_samples.of(op, size)]
     assert op in globals(), f"add a function `{op}` to {__file__}"
     return list(globals()[op](size))
 
