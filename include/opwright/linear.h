@@ -94,6 +94,81 @@ OPW_API opw_status opw_linear_grad_run(
 OPW_API opw_status opw_linear_grad_record(opw_program *program, const opw_linear_grad_args *args);
 OPW_API opw_status opw_linear_grad_reference(const opw_linear_grad_args *args);
 
+/* A linear layer in which each block of channels has a matrix of its own, as in DeepSeek-V4's
+ * grouped output projection.
+ *
+ *     out[..., b, j] = sum_k input[..., b, k] * weight[b, j, k] + bias[b, j]
+ *
+ * Sums are in float32, and the result is rounded once. No tensor is transposed or copied. A
+ * weight that is stored as [blocks * n, k] is passed as a view. */
+typedef struct opw_block_diagonal_linear_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [..., blocks, k]. Activations. */
+    const opw_tensor *input;
+    /* like input, shape [blocks, n, k]. The blocks of the diagonal, each as a linear layer holds
+     * it. */
+    const opw_tensor *weight;
+    /* float32, bfloat16 or float16, shape [blocks, n]. Added last. Optional. */
+    const opw_tensor *bias;
+    /* like input, shape [..., blocks, n]. The layer's output. */
+    const opw_tensor *out;
+} opw_block_diagonal_linear_args;
+
+static inline opw_block_diagonal_linear_args opw_block_diagonal_linear_defaults(void) {
+    opw_block_diagonal_linear_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    return args;
+}
+
+OPW_API opw_status opw_block_diagonal_linear(const opw_block_diagonal_linear_args *args);
+OPW_API opw_status opw_block_diagonal_linear_infer(
+    const opw_block_diagonal_linear_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_block_diagonal_linear_plan(const opw_block_diagonal_linear_args *args, opw_plan **plan);
+OPW_API opw_status opw_block_diagonal_linear_run(
+    const opw_plan *plan, const opw_block_diagonal_linear_args *args, const opw_exec *exec);
+OPW_API opw_status opw_block_diagonal_linear_record(opw_program *program, const opw_block_diagonal_linear_args *args);
+OPW_API opw_status opw_block_diagonal_linear_reference(const opw_block_diagonal_linear_args *args);
+
+/* The gradients of `block_diagonal_linear`, which are those of `linear` for each block. */
+typedef struct opw_block_diagonal_linear_grad_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [..., blocks, k]. Activations. */
+    const opw_tensor *input;
+    /* like input, shape [blocks, n, k]. The blocks of the diagonal, each as a linear layer holds
+     * it. */
+    const opw_tensor *weight;
+    /* float32, bfloat16 or float16, shape [blocks, n]. Added last. Optional. Only its shape and
+     * dtype are used. */
+    const opw_tensor *bias;
+    /* like input, shape [..., blocks, n]. The gradient of `out`. */
+    const opw_tensor *out_grad;
+    /* like input. The gradient of `input`. Optional. */
+    const opw_tensor *input_grad;
+    /* like weight. The gradient of `weight`. Optional. */
+    const opw_tensor *weight_grad;
+    /* like bias. The gradient of `bias`. Optional. */
+    const opw_tensor *bias_grad;
+} opw_block_diagonal_linear_grad_args;
+
+static inline opw_block_diagonal_linear_grad_args opw_block_diagonal_linear_grad_defaults(void) {
+    opw_block_diagonal_linear_grad_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    return args;
+}
+
+OPW_API opw_status opw_block_diagonal_linear_grad(const opw_block_diagonal_linear_grad_args *args);
+OPW_API opw_status opw_block_diagonal_linear_grad_infer(
+    const opw_block_diagonal_linear_grad_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_block_diagonal_linear_grad_plan(const opw_block_diagonal_linear_grad_args *args, opw_plan **plan);
+OPW_API opw_status opw_block_diagonal_linear_grad_run(
+    const opw_plan *plan, const opw_block_diagonal_linear_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_block_diagonal_linear_grad_record(opw_program *program, const opw_block_diagonal_linear_grad_args *args);
+OPW_API opw_status opw_block_diagonal_linear_grad_reference(const opw_block_diagonal_linear_grad_args *args);
+
 OPW_END_DECLS
 
 #endif

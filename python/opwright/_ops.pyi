@@ -37,6 +37,8 @@ __all__ = [
     "group_linear_grad",
     "linear",
     "linear_grad",
+    "block_diagonal_linear",
+    "block_diagonal_linear_grad",
     "mamba_chunk_scan_combined",
     "mamba_chunk_scan_combined_grad",
     "mamba3_siso_combined",
@@ -996,6 +998,42 @@ def linear_grad(  # type: ignore[overload-overlap, unused-ignore]
 ) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
 @overload
 def linear_grad(
+    input: _Tensor,
+    weight: _Tensor,
+    out_grad: _Tensor,
+    bias: _Tensor | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def block_diagonal_linear(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    weight: _Array,
+    bias: _Array | None = None,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def block_diagonal_linear(
+    input: _Tensor,
+    weight: _Tensor,
+    bias: _Tensor | None = None,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def block_diagonal_linear_grad(  # type: ignore[overload-overlap, unused-ignore]
+    input: _Array,
+    weight: _Array,
+    out_grad: _Array,
+    bias: _Array | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def block_diagonal_linear_grad(
     input: _Tensor,
     weight: _Tensor,
     out_grad: _Tensor,

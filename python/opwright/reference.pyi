@@ -28,6 +28,8 @@ from opwright._ops import group_linear as group_linear
 from opwright._ops import group_linear_grad as group_linear_grad
 from opwright._ops import linear as linear
 from opwright._ops import linear_grad as linear_grad
+from opwright._ops import block_diagonal_linear as block_diagonal_linear
+from opwright._ops import block_diagonal_linear_grad as block_diagonal_linear_grad
 from opwright._ops import mamba_chunk_scan_combined as mamba_chunk_scan_combined
 from opwright._ops import mamba_chunk_scan_combined_grad as mamba_chunk_scan_combined_grad
 from opwright._ops import mamba3_siso_combined as mamba3_siso_combined

@@ -109,3 +109,113 @@ const ow_op ow_linear_grad_op = {
 };
 
 OW_ENTRY_POINTS(linear_grad)
+
+/* ---- block_diagonal_linear ---- */
+
+#define OW_ARGS opw_block_diagonal_linear_args
+static const ow_param block_diagonal_linear_params[] = {
+    {OW_PARAM(input, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[..., blocks, k]", true, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}), .autocasts = true,
+     .info.doc = "float32, bfloat16 or float16, shape [..., blocks, k]. Activations."},
+    {OW_PARAM(weight, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &block_diagonal_linear_params[0],
+     .pattern = OW_PATTERN("[blocks, n, k]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 1}),
+     .autocasts = true,
+     .info.doc = "like input, shape [blocks, n, k]. The blocks of the diagonal, each as a linear layer holds it."},
+    {OW_PARAM(bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[blocks, n]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [blocks, n]. Added last. Optional."},
+    {OW_PARAM(out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &block_diagonal_linear_params[0],
+     .pattern = OW_PATTERN("[..., blocks, n]", true, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "like input, shape [..., blocks, n]. The layer's output."},
+};
+#undef OW_ARGS
+
+static double block_diagonal_linear_operations(const ow_call *call) {
+    const ow_block_diagonal_linear op = ow_block_diagonal_linear_operands(call);
+    return ((2.0 * (double)op.input->numel) * (double)op.n);
+}
+
+const ow_op ow_block_diagonal_linear_op = {
+    .info.doc = "A linear layer in which each block of channels has a matrix of its own, as in DeepSeek-V4's\n"
+                "grouped output projection.\n"
+                "\n"
+                "    out[..., b, j] = sum_k input[..., b, k] * weight[b, j, k] + bias[b, j]\n"
+                "\n"
+                "Sums are in float32, and the result is rounded once. No tensor is transposed or copied. A\n"
+                "weight that is stored as [blocks * n, k] is passed as a view.",
+    .info.name = "block_diagonal_linear", .info.family = "linear", .info.backward = "block_diagonal_linear_grad",
+    .info.signature = "block_diagonal_linear(input, weight, bias=None, *, out=None) -> out", .info.input_count = 3,
+    .info.output_count = 1, .info.devices = 1 << OPW_DEVICE_CPU, .params = block_diagonal_linear_params,
+    .args_size = sizeof(opw_block_diagonal_linear_args), .data_type = &block_diagonal_linear_params[0],
+    .symbols = (const ow_symbol[]){{"blocks", 65536}, {"k", 16777216}, {"n", 16777216}}, .symbol_count = 3,
+    .call_order = (const uint8_t[]){0, 1, 2}, .plan = ow_block_diagonal_linear_plan,
+    .run = ow_block_diagonal_linear_run, .reference = ow_block_diagonal_linear_reference,
+    .operations = block_diagonal_linear_operations,
+    .names = (const ow_name[OW_LINEAR_NAME_COUNT]){
+        [OW_LINEAR_input].param = 1, [OW_LINEAR_weight].param = 2, [OW_LINEAR_bias].param = 3,
+        [OW_LINEAR_out].param = 4, [OW_LINEAR_blocks].symbol = 1, [OW_LINEAR_k].symbol = 2, [OW_LINEAR_n].symbol = 3},
+};
+
+OW_ENTRY_POINTS(block_diagonal_linear)
+
+/* ---- block_diagonal_linear_grad ---- */
+
+#define OW_ARGS opw_block_diagonal_linear_grad_args
+static const ow_param block_diagonal_linear_grad_params[] = {
+    {OW_PARAM(input, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[..., blocks, k]", true, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, bfloat16 or float16, shape [..., blocks, k]. Activations."},
+    {OW_PARAM(weight, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &block_diagonal_linear_grad_params[0],
+     .pattern = OW_PATTERN("[blocks, n, k]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "like input, shape [blocks, n, k]. The blocks of the diagonal, each as a linear layer holds it."},
+    {OW_PARAM(bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL | OPW_PARAM_SHAPE_ONLY,
+     .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[blocks, n]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [blocks, n]. Added last. Optional. Only its shape and dtype are used."},
+    {OW_PARAM(out_grad, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &block_diagonal_linear_grad_params[0],
+     .pattern = OW_PATTERN("[..., blocks, n]", true, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}), .gradient_of = "out",
+     .info.doc = "like input, shape [..., blocks, n]. The gradient of `out`."},
+    {OW_PARAM(input_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &block_diagonal_linear_grad_params[0],
+     .shape_like = &block_diagonal_linear_grad_params[0], .gradient_of = "input",
+     .info.doc = "like input. The gradient of `input`. Optional."},
+    {OW_PARAM(weight_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &block_diagonal_linear_grad_params[1],
+     .shape_like = &block_diagonal_linear_grad_params[1], .gradient_of = "weight",
+     .info.doc = "like weight. The gradient of `weight`. Optional."},
+    {OW_PARAM(bias_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &block_diagonal_linear_grad_params[2],
+     .shape_like = &block_diagonal_linear_grad_params[2], .gradient_of = "bias",
+     .info.doc = "like bias. The gradient of `bias`. Optional."},
+};
+#undef OW_ARGS
+
+static double block_diagonal_linear_grad_operations(const ow_call *call) {
+    const ow_block_diagonal_linear_grad op = ow_block_diagonal_linear_grad_operands(call);
+    return ((4.0 * (double)op.input->numel) * (double)op.n);
+}
+
+const ow_op ow_block_diagonal_linear_grad_op = {
+    .info.doc = "The gradients of `block_diagonal_linear`, which are those of `linear` for each block.",
+    .info.name = "block_diagonal_linear_grad", .info.family = "linear",
+    .info.signature = "block_diagonal_linear_grad(input, weight, out_grad, bias=None, *, output_mask=None) -> (input_grad, weight_grad, bias_grad)",
+    .info.input_count = 4, .info.output_count = 3, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = block_diagonal_linear_grad_params, .args_size = sizeof(opw_block_diagonal_linear_grad_args),
+    .data_type = &block_diagonal_linear_grad_params[0],
+    .symbols = (const ow_symbol[]){{"blocks", 65536}, {"k", 16777216}, {"n", 16777216}}, .symbol_count = 3,
+    .call_order = (const uint8_t[]){0, 1, 3, 2}, .plan = ow_block_diagonal_linear_grad_plan,
+    .run = ow_block_diagonal_linear_grad_run, .reference = ow_block_diagonal_linear_grad_reference,
+    .operations = block_diagonal_linear_grad_operations,
+    .names = (const ow_name[OW_LINEAR_NAME_COUNT]){
+        [OW_LINEAR_input].param = 1, [OW_LINEAR_weight].param = 2, [OW_LINEAR_bias].param = 3,
+        [OW_LINEAR_out_grad].param = 4, [OW_LINEAR_out].gradient = 4, [OW_LINEAR_input_grad].param = 5,
+        [OW_LINEAR_input].gradient = 5, [OW_LINEAR_weight_grad].param = 6, [OW_LINEAR_weight].gradient = 6,
+        [OW_LINEAR_bias_grad].param = 7, [OW_LINEAR_bias].gradient = 7, [OW_LINEAR_blocks].symbol = 1,
+        [OW_LINEAR_k].symbol = 2, [OW_LINEAR_n].symbol = 3},
+};
+
+OW_ENTRY_POINTS(block_diagonal_linear_grad)

@@ -10,7 +10,7 @@
 /* The names of all parameters and symbols, for ow_named_tensor and its kin. */
 enum {
     OW_LINEAR_input, OW_LINEAR_weight, OW_LINEAR_bias, OW_LINEAR_out, OW_LINEAR_out_grad, OW_LINEAR_input_grad,
-    OW_LINEAR_weight_grad, OW_LINEAR_bias_grad, OW_LINEAR_k, OW_LINEAR_n,
+    OW_LINEAR_weight_grad, OW_LINEAR_bias_grad, OW_LINEAR_k, OW_LINEAR_n, OW_LINEAR_blocks,
     OW_LINEAR_NAME_COUNT
 };
 
@@ -54,6 +54,46 @@ static inline ow_linear_grad ow_linear_grad_operands(const ow_call *call) {
 
 extern const ow_op ow_linear_grad_op;
 
+/* ---- block_diagonal_linear ---- */
+
+typedef struct ow_block_diagonal_linear {
+    const ow_view *input;
+    const ow_view *weight;
+    const ow_view *bias; /* or NULL */
+    const ow_view *out;
+    int64_t blocks, k, n;
+} ow_block_diagonal_linear;
+
+static inline ow_block_diagonal_linear ow_block_diagonal_linear_operands(const ow_call *call) {
+    return (ow_block_diagonal_linear){
+        .input = &call->tensor[0], .weight = &call->tensor[1], .bias = ow_call_tensor(call, 2), .out = &call->tensor[3],
+        .blocks = call->symbol[0], .k = call->symbol[1], .n = call->symbol[2]};
+}
+
+extern const ow_op ow_block_diagonal_linear_op;
+
+/* ---- block_diagonal_linear_grad ---- */
+
+typedef struct ow_block_diagonal_linear_grad {
+    const ow_view *input;
+    const ow_view *weight;
+    const ow_view *bias; /* or NULL */
+    const ow_view *out_grad;
+    const ow_view *input_grad; /* or NULL */
+    const ow_view *weight_grad; /* or NULL */
+    const ow_view *bias_grad; /* or NULL */
+    int64_t blocks, k, n;
+} ow_block_diagonal_linear_grad;
+
+static inline ow_block_diagonal_linear_grad ow_block_diagonal_linear_grad_operands(const ow_call *call) {
+    return (ow_block_diagonal_linear_grad){
+        .input = &call->tensor[0], .weight = &call->tensor[1], .bias = ow_call_tensor(call, 2),
+        .out_grad = &call->tensor[3], .input_grad = ow_call_tensor(call, 4), .weight_grad = ow_call_tensor(call, 5),
+        .bias_grad = ow_call_tensor(call, 6), .blocks = call->symbol[0], .k = call->symbol[1], .n = call->symbol[2]};
+}
+
+extern const ow_op ow_block_diagonal_linear_grad_op;
+
 /* ---- What the family supplies ---- */
 
 
@@ -64,5 +104,13 @@ opw_status ow_linear_reference(const ow_call *call);
 void ow_linear_grad_plan(opw_plan *plan);
 void ow_linear_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_linear_grad_reference(const ow_call *call);
+
+void ow_block_diagonal_linear_plan(opw_plan *plan);
+void ow_block_diagonal_linear_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_block_diagonal_linear_reference(const ow_call *call);
+
+void ow_block_diagonal_linear_grad_plan(opw_plan *plan);
+void ow_block_diagonal_linear_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_block_diagonal_linear_grad_reference(const ow_call *call);
 
 #endif

@@ -42,6 +42,8 @@ const ow_op *const ow_registry[] = {
     &ow_group_linear_grad_op,
     &ow_linear_op,
     &ow_linear_grad_op,
+    &ow_block_diagonal_linear_op,
+    &ow_block_diagonal_linear_grad_op,
     &ow_mamba_chunk_scan_combined_op,
     &ow_mamba_chunk_scan_combined_grad_op,
     &ow_mamba3_siso_combined_op,

@@ -444,6 +444,29 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "block_diagonal_linear", .numbers = (const char *const[]){"...", "blocks", "n", "k", NULL},
+        .rows = "...", .finite = true, .unit = UNIT_FLOAT, .case_sizes = "dims=35 blocks=3 n=70 k=150",
+        .cases = (const char *const[]){
+            "1 8 1024 4096 input=bfloat16",
+            "128 8 1024 4096 input=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[4]){
+            [3] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* out */
+        },
+    },
+    {
+        .name = "block_diagonal_linear_grad", .numbers = (const char *const[]){"...", "blocks", "n", "k", NULL},
+        .finite = true, .unit = UNIT_FLOAT,
+        .cases = (const char *const[]){
+            "128 8 1024 4096 input=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[7]){
+            [4] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* input_grad */
+            [5] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* weight_grad */
+            [6] = {.tolerance = 2e-05, .least_magnitude = 0.01}, /* bias_grad */
+        },
+    },
+    {
         .name = "mamba_chunk_scan_combined", .numbers = (const char *const[]){"b", "S", "H", "P", "G", "N", NULL},
         .finite = true, .unit = UNIT_FLOAT32, .small = "2 70 4 24 2 20 D=[4] dt_softplus=true final_states=auto",
         .case_sizes = "b=2 S=70 H=4 P=24 G=1 N=20 D=[H] dt_bias=auto dt_softplus=true",

@@ -46,8 +46,8 @@ void ow_layer_store_grads(const ow_view *weights_grad, const ow_view *biases_gra
 /* ---- Whole ops ---- */
 
 /* Group g has the rows from this up to that of g + 1. */
-static int64_t first_row(const ow_view *offsets, int64_t g, int64_t m) {
-    return offsets ? ow_view_index(offsets, g) : g * m;
+static int64_t first_row(const ow_layer_call *op, int64_t g) {
+    return op->offsets ? ow_view_index(op->offsets, g) : g * (op->m / op->groups);
 }
 
 static double *read_rows(ow_dense *dense, const ow_view *view, int64_t m, int64_t columns) {
@@ -61,7 +61,7 @@ opw_status ow_layer_reference(const ow_call *call, const ow_layer_call *op) {
     const double *x = read_rows(&dense, op->x, m, k);
     double *out = ow_dense_take(&dense, m, n);
     for (int64_t g = 0; !dense.lacks_memory && g < op->groups; g++) {
-        const int64_t r = first_row(op->offsets, g, m), rows = first_row(op->offsets, g + 1, m) - r;
+        const int64_t r = first_row(op, g), rows = first_row(op, g + 1) - r;
         ow_layer_apply(out + r * n, &layer, g, x + r * k, rows);
     }
     ow_dense_write(&dense, op->out, 0, op->out->numel, out);
@@ -75,7 +75,7 @@ opw_status ow_layer_grad_reference(const ow_call *call, const ow_layer_call *op)
     const double *x = read_rows(&dense, op->x, m, k), *grad = read_rows(&dense, op->out_grad, m, n);
     double *x_grad = ow_dense_take(&dense, m, k);
     for (int64_t g = 0; !dense.lacks_memory && g < op->groups; g++) {
-        const int64_t r = first_row(op->offsets, g, m), rows = first_row(op->offsets, g + 1, m) - r;
+        const int64_t r = first_row(op, g), rows = first_row(op, g + 1) - r;
         ow_layer_input_grad(x_grad + r * k, &layer, g, grad + r * n, rows);
         ow_layer_store_grads(op->weight_grad, op->bias_grad, &layer, g, grad + r * n, x + r * k,
                              NULL, rows);

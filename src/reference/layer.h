@@ -33,7 +33,7 @@ void ow_layer_store_grads(const ow_view *weights_grad, const ow_view *biases_gra
 typedef struct ow_layer_call {
     int64_t groups, m, n, k;
     const ow_view *x, *weight;
-    const ow_view *offsets; /* NULL for one group of all rows */
+    const ow_view *offsets; /* NULL if all groups have one height */
     const ow_view *bias, *out;
     const ow_view *out_grad, *x_grad, *weight_grad, *bias_grad;
 } ow_layer_call;

@@ -153,6 +153,15 @@ TEST(the_compressor) {
     check(sizes, OW_COUNT(sizes));
 }
 
+TEST(the_rest_of_deepseek_v4) {
+    static const model_size sizes[] = {
+        {.line = "block_diagonal_linear 1 8 1024 4096"},
+        {.line = "block_diagonal_linear 512 8 1024 4096"},
+        {.line = "block_diagonal_linear_grad 512 8 1024 4096"},
+    };
+    check(sizes, OW_COUNT(sizes));
+}
+
 TEST(one_sequence_of_mamba) {
     enum { ANGLES = 4 }; /* scan, gather, sum the angles */
     static const model_size sizes[] = {
@@ -414,6 +423,7 @@ int main(void) {
         cmocka_unit_test(low_bit_products),
         cmocka_unit_test(attention),
         cmocka_unit_test(the_compressor),
+        cmocka_unit_test(the_rest_of_deepseek_v4),
         cmocka_unit_test(one_sequence_of_mamba),
         cmocka_unit_test(one_sequence_of_the_delta_rule),
         cmocka_unit_test(one_token_through_experts),

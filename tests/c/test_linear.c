@@ -24,6 +24,25 @@ TEST(linear_matches_the_reference) {
     check_against_reference("linear_grad", draw_layer, 100);
 }
 
+static void draw_blocks(ow_text *line, rng *source) {
+    static const int most[][3] = {{14, 100, 200}, {300, 20, 40}, {40, 70, 70}};
+    const int *limit = most[rng_int(source, 0, OW_COUNT(most) - 1)];
+    const int m = draw_size(source, limit[0]), blocks = draw_size(source, 4);
+    const int n = draw_size(source, limit[1]), k = draw_size(source, limit[2]);
+    if (m == 1)
+        ow_text_add(line, "[]");
+    else if (m % 2 == 0)
+        ow_text_add(line, "[2,%d]", m / 2);
+    else
+        ow_text_add(line, "[%d]", m);
+    ow_text_add(line, " %d %d %d", blocks, n, k);
+}
+
+TEST(block_diagonal_linear_matches_the_reference) {
+    check_against_reference("block_diagonal_linear", draw_blocks, 60);
+    check_against_reference("block_diagonal_linear_grad", draw_blocks, 40);
+}
+
 /* The rows of `input` are not one stride apart, and `weight` is a transposed view. */
 TEST(known_values) {
     float x[2][3][2] = {{{1, 0}, {0, 1}, {NAN, NAN}}, {{1, 1}, {2, -1}, {NAN, NAN}}};
@@ -49,6 +68,7 @@ TEST(the_rows_choose_the_kernel) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(linear_matches_the_reference),
+        cmocka_unit_test(block_diagonal_linear_matches_the_reference),
         cmocka_unit_test(known_values),
         cmocka_unit_test(the_rows_choose_the_kernel),
     };

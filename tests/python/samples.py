@@ -23,6 +23,15 @@ def linear_grad(size):
     yield x, weight, torch.randn(2, size, size + 4), bias
 
 
+def block_diagonal_linear(size):
+    yield _grad(2, size, 3, 2 * size), _grad(3, size + 4, 2 * size), _grad(3, size + 4)
+
+
+def block_diagonal_linear_grad(size):
+    x, weight, bias = _detached(next(block_diagonal_linear(size)))
+    yield x, weight, torch.randn(2, size, 3, size + 4), bias
+
+
 def attention(size):
     q, k, v = _grad(2, size, 4, 8), _grad(2, size + 3, 2, 8), _grad(2, size + 3, 2, 6)
     yield _in_order("attention", {"q": q, "k": k, "v": v, "sinks": _grad(4), "causal": True})

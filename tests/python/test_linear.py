@@ -40,6 +40,25 @@ def test_values_and_gradients_are_torchs(batch, n, k, dtype, is_transposed, has_
         assert torch.equal(ours, theirs.to(dtype))
 
 
+@given(
+    st.lists(st.integers(0, 6), max_size=2),
+    st.integers(0, 4),
+    st.integers(0, 40),
+    st.integers(0, 40),
+    st.sampled_from(FLOATS),
+)
+def test_each_block_of_the_diagonal_is_a_linear_layer(batch, blocks, n, k, dtype):
+    shapes = (*batch, blocks, k), (blocks, n, k), (blocks, n)
+    tensors = [_integers(*shape, dtype=dtype).requires_grad_() for shape in shapes]
+    x, weight, bias = exact = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    want = torch.einsum("...bk,bnk->...bn", x, weight) + bias
+    out, grad = opw.block_diagonal_linear(*tensors), _integers(*want.shape, dtype=dtype)
+    assert torch.equal(out, want.to(dtype))
+    wanted = torch.autograd.grad(want, exact, grad.double())
+    for ours, theirs in zip(torch.autograd.grad(out, tensors, grad), wanted, strict=True):
+        assert torch.equal(ours, theirs.to(dtype))
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("rows", [3, 40])
 def test_nan_and_infinity_stay_in_their_row_and_channel(dtype, rows):

@@ -17,6 +17,7 @@ from opwright.hf import _private as transformers_private
 from opwright.hf._summary import Summary
 from opwright.hf.checkpoint import _format
 from opwright.hf.layers._attention import Attention
+from opwright.hf.layers._block_diagonal import BlockDiagonal
 from opwright.hf.layers._compressor import Compressor
 from opwright.hf.layers._experts import Experts, QuantExperts
 from opwright.hf.layers._linear import Linear
@@ -42,7 +43,7 @@ from opwright.nn import QuantLinear
 from opwright.nn._group_weights import HoldsGroups
 from opwright.nn._quantized import Quantized
 
-_LAYERS = Attention, Mixer, GatedNorm, Experts, Compressor, PReLU
+_LAYERS = Attention, Mixer, GatedNorm, Experts, Compressor, BlockDiagonal, PReLU
 # Replaced only in a model that has one of `_LAYERS` or a quantized layer. Any other stays as it is.
 _EXTRAS = Norm, Gelu, Linear
 _DEFAULT_SMOOTHING = 0.5
