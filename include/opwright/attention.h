@@ -198,6 +198,182 @@ OPW_API opw_status opw_attention_grad_run(
 OPW_API opw_status opw_attention_grad_record(opw_program *program, const opw_attention_grad_args *args);
 OPW_API opw_status opw_attention_grad_reference(const opw_attention_grad_args *args);
 
+/* DeepSeek-V4's attention: one softmax over a window of recent keys and some compressed entries.
+ *
+ * All heads share the keys, and a key is its own value. For the keys k[j] that a query takes:
+ *
+ *     s[j] = softmax_scale * q . k[j]        softmax_lse = log(exp(sink) + sum of exp(s[j]))
+ *     out = sum of exp(s[j] - softmax_lse) * k[j]
+ *
+ * A sequence owns the rows leftpad_ori_kv <= j < seqused_ori_kv of `ori_kv`, and the first
+ * seqused_cmp_kv of `cmp_kv`. Its queries are its last tokens: query i is at
+ * p = seqused_ori_kv - Sq + i. Of the owned rows it takes, by the first rule that applies:
+ *
+ *     from ori_kv    those in ori_sparse_indices
+ *                    p - ori_win_left <= j <= p + ori_win_right
+ *     from cmp_kv    those in cmp_sparse_indices, or in its first cmp_topk_length columns
+ *                    the first cmp_topk_length
+ *                    the first (L - Sq + i + 1) // cmp_ratio, which are complete at its token
+ *
+ * L is the sequence's length: the number of its rows in `ori_kv`. If that holds only the recent
+ * ones, give `cmp_residual_kv`; then L = seqused_cmp_kv * cmp_ratio + cmp_residual_kv.
+ *
+ * An index is an owned row, or -1 to be skipped. One that is repeated counts each time. Their
+ * order changes no bit. No other row is read, and a query without keys gives zeros. Sums are in
+ * float32; on bfloat16, a CPU with bfloat16 dot products may round the probabilities to it.
+ *
+ * The names and layouts are those of CANN's op with BSND, and the defaults are DeepSeek-V4's. */
+typedef struct opw_sparse_flash_mla_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [B, Sq, H, D]. The queries. */
+    const opw_tensor *q;
+    /* like q, shape [B, Sk, 1, D]. A key for each token. */
+    const opw_tensor *ori_kv;
+    /* like q, shape [B, n, 1, D]. The compressed entries. Optional. */
+    const opw_tensor *cmp_kv;
+    /* int32 or int64, shape [B, Sq, 1, topk]. Each query's entries, as `lightning_indexer` gives
+     * them. Optional. */
+    const opw_tensor *cmp_sparse_indices;
+    /* float32, bfloat16 or float16, shape [H]. A score without a value, which is not scaled.
+     * Optional. */
+    const opw_tensor *sinks;
+    /* int32 or int64, shape [B]. The end of each sequence's keys; by default all. Optional. */
+    const opw_tensor *seqused_ori_kv;
+    /* int32 or int64, shape [B]. Each sequence's first key; by default 0. Optional. */
+    const opw_tensor *leftpad_ori_kv;
+    /* int32 or int64, shape [B]. The number of each sequence's entries; by default all.
+     * Optional. */
+    const opw_tensor *seqused_cmp_kv;
+    /* int32 or int64, shape [B]. The tokens after a sequence's last entry, below `cmp_ratio`.
+     * Optional. */
+    const opw_tensor *cmp_residual_kv;
+    /* int32 or int64, shape [B, Sq, 1]. The most entries that each query takes. Optional. */
+    const opw_tensor *cmp_topk_length;
+    /* int32 or int64, shape [B, Sq, 1, ori_topk]. Each query's keys, for a window with holes.
+     * Optional. */
+    const opw_tensor *ori_sparse_indices;
+    /* like q. The result. */
+    const opw_tensor *out;
+    /* float32, shape [B, 1, Sq, H]. The log of each softmax's divisor, with the sink. */
+    const opw_tensor *softmax_lse;
+    /* float >= 0 and <= 1e+30. The factor of the dot products; 0 is 1 / sqrt(D). Python's None
+     * is 0.0. */
+    double softmax_scale;
+    /* int >= 1 and <= 16777216. The tokens of an entry. */
+    int64_t cmp_ratio;
+    /* int >= -1. How many earlier keys a query sees; -1 is all. */
+    int64_t ori_win_left;
+    /* int >= -1. The same for later keys. */
+    int64_t ori_win_right;
+} opw_sparse_flash_mla_args;
+
+static inline opw_sparse_flash_mla_args opw_sparse_flash_mla_defaults(void) {
+    opw_sparse_flash_mla_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    args.softmax_scale = 0.0;
+    args.cmp_ratio = 1;
+    args.ori_win_left = 127;
+    args.ori_win_right = 0;
+    return args;
+}
+
+OPW_API opw_status opw_sparse_flash_mla(const opw_sparse_flash_mla_args *args);
+OPW_API opw_status opw_sparse_flash_mla_infer(
+    const opw_sparse_flash_mla_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_sparse_flash_mla_plan(const opw_sparse_flash_mla_args *args, opw_plan **plan);
+OPW_API opw_status opw_sparse_flash_mla_run(
+    const opw_plan *plan, const opw_sparse_flash_mla_args *args, const opw_exec *exec);
+OPW_API opw_status opw_sparse_flash_mla_record(opw_program *program, const opw_sparse_flash_mla_args *args);
+OPW_API opw_status opw_sparse_flash_mla_reference(const opw_sparse_flash_mla_args *args);
+
+/* The gradients of `sparse_flash_mla`, from the `out` and `softmax_lse` that it gave.
+ *
+ * With P[j] = exp(s[j] - softmax_lse) and delta = out_grad . out - softmax_lse_grad for each
+ * head of a query:
+ *
+ *     dx[j] = softmax_scale * P[j] * (out_grad . k[j] - delta)
+ *
+ * Then q_grad sums dx[j] * k[j], the gradient of a key sums dx[j] * q + P[j] * out_grad over all
+ * that took it, and sinks_grad sums -exp(sink - softmax_lse) * delta. Other keys get zeros. */
+typedef struct opw_sparse_flash_mla_grad_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [B, Sq, H, D]. The queries. */
+    const opw_tensor *q;
+    /* like q, shape [B, Sk, 1, D]. A key for each token. */
+    const opw_tensor *ori_kv;
+    /* like q, shape [B, n, 1, D]. The compressed entries. Optional. */
+    const opw_tensor *cmp_kv;
+    /* int32 or int64, shape [B, Sq, 1, topk]. Each query's entries, as `lightning_indexer` gives
+     * them. Optional. */
+    const opw_tensor *cmp_sparse_indices;
+    /* float32, bfloat16 or float16, shape [H]. A score without a value, which is not scaled.
+     * Optional. */
+    const opw_tensor *sinks;
+    /* int32 or int64, shape [B]. The end of each sequence's keys; by default all. Optional. */
+    const opw_tensor *seqused_ori_kv;
+    /* int32 or int64, shape [B]. Each sequence's first key; by default 0. Optional. */
+    const opw_tensor *leftpad_ori_kv;
+    /* int32 or int64, shape [B]. The number of each sequence's entries; by default all.
+     * Optional. */
+    const opw_tensor *seqused_cmp_kv;
+    /* int32 or int64, shape [B]. The tokens after a sequence's last entry, below `cmp_ratio`.
+     * Optional. */
+    const opw_tensor *cmp_residual_kv;
+    /* int32 or int64, shape [B, Sq, 1]. The most entries that each query takes. Optional. */
+    const opw_tensor *cmp_topk_length;
+    /* int32 or int64, shape [B, Sq, 1, ori_topk]. Each query's keys, for a window with holes.
+     * Optional. */
+    const opw_tensor *ori_sparse_indices;
+    /* like q. The result. */
+    const opw_tensor *out;
+    /* float32, shape [B, 1, Sq, H]. The log of each softmax's divisor, with the sink. */
+    const opw_tensor *softmax_lse;
+    /* like out. The gradient of `out`. */
+    const opw_tensor *out_grad;
+    /* like softmax_lse. The gradient of `softmax_lse`. Optional. */
+    const opw_tensor *softmax_lse_grad;
+    /* like q. The gradient of `q`. Optional. */
+    const opw_tensor *q_grad;
+    /* like ori_kv. The gradient of `ori_kv`. Optional. */
+    const opw_tensor *ori_kv_grad;
+    /* like cmp_kv. The gradient of `cmp_kv`. Optional. */
+    const opw_tensor *cmp_kv_grad;
+    /* like sinks. The gradient of `sinks`. Optional. */
+    const opw_tensor *sinks_grad;
+    /* float >= 0 and <= 1e+30. The factor of the dot products; 0 is 1 / sqrt(D). Python's None
+     * is 0.0. */
+    double softmax_scale;
+    /* int >= 1 and <= 16777216. The tokens of an entry. */
+    int64_t cmp_ratio;
+    /* int >= -1. How many earlier keys a query sees; -1 is all. */
+    int64_t ori_win_left;
+    /* int >= -1. The same for later keys. */
+    int64_t ori_win_right;
+} opw_sparse_flash_mla_grad_args;
+
+static inline opw_sparse_flash_mla_grad_args opw_sparse_flash_mla_grad_defaults(void) {
+    opw_sparse_flash_mla_grad_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    args.softmax_scale = 0.0;
+    args.cmp_ratio = 1;
+    args.ori_win_left = 127;
+    args.ori_win_right = 0;
+    return args;
+}
+
+OPW_API opw_status opw_sparse_flash_mla_grad(const opw_sparse_flash_mla_grad_args *args);
+OPW_API opw_status opw_sparse_flash_mla_grad_infer(
+    const opw_sparse_flash_mla_grad_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_sparse_flash_mla_grad_plan(const opw_sparse_flash_mla_grad_args *args, opw_plan **plan);
+OPW_API opw_status opw_sparse_flash_mla_grad_run(
+    const opw_plan *plan, const opw_sparse_flash_mla_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_sparse_flash_mla_grad_record(opw_program *program, const opw_sparse_flash_mla_grad_args *args);
+OPW_API opw_status opw_sparse_flash_mla_grad_reference(const opw_sparse_flash_mla_grad_args *args);
+
 /* Writes the keys and values of new tokens into a dense or paged cache.
  *
  * The n new tokens are the last of their sequence: token i of sequence b goes to position

@@ -12,6 +12,8 @@ __all__ = [
     "multiply_add_grad",
     "attention",
     "attention_grad",
+    "sparse_flash_mla",
+    "sparse_flash_mla_grad",
     "kv_cache_update",
     "compressor",
     "compressor_grad",
@@ -456,6 +458,162 @@ def attention_grad(
     )
 
 
+def sparse_flash_mla(
+    q,
+    ori_kv,
+    *,
+    cmp_kv=None,
+    cmp_sparse_indices=None,
+    sinks=None,
+    softmax_scale=None,
+    cmp_ratio=1,
+    ori_win_left=127,
+    ori_win_right=0,
+    seqused_ori_kv=None,
+    leftpad_ori_kv=None,
+    seqused_cmp_kv=None,
+    cmp_residual_kv=None,
+    cmp_topk_length=None,
+    ori_sparse_indices=None,
+):
+    """DeepSeek-V4's attention: one softmax over a window of recent keys and some compressed entries.
+
+    All heads share the keys, and a key is its own value. For the keys k[j] that a query takes:
+
+        s[j] = softmax_scale * q . k[j]        softmax_lse = log(exp(sink) + sum of exp(s[j]))
+        out = sum of exp(s[j] - softmax_lse) * k[j]
+
+    A sequence owns the rows leftpad_ori_kv <= j < seqused_ori_kv of `ori_kv`, and the first
+    seqused_cmp_kv of `cmp_kv`. Its queries are its last tokens: query i is at
+    p = seqused_ori_kv - Sq + i. Of the owned rows it takes, by the first rule that applies:
+
+        from ori_kv    those in ori_sparse_indices
+                       p - ori_win_left <= j <= p + ori_win_right
+        from cmp_kv    those in cmp_sparse_indices, or in its first cmp_topk_length columns
+                       the first cmp_topk_length
+                       the first (L - Sq + i + 1) // cmp_ratio, which are complete at its token
+
+    L is the sequence's length: the number of its rows in `ori_kv`. If that holds only the recent
+    ones, give `cmp_residual_kv`; then L = seqused_cmp_kv * cmp_ratio + cmp_residual_kv.
+
+    An index is an owned row, or -1 to be skipped. One that is repeated counts each time. Their
+    order changes no bit. No other row is read, and a query without keys gives zeros. Sums are in
+    float32; on bfloat16, a CPU with bfloat16 dot products may round the probabilities to it.
+
+    The names and layouts are those of CANN's op with BSND, and the defaults are DeepSeek-V4's.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [B, Sq, H, D]. The queries.
+        ori_kv: like q, shape [B, Sk, 1, D]. A key for each token.
+        cmp_kv: like q, shape [B, n, 1, D]. The compressed entries. Optional.
+        cmp_sparse_indices: int32 or int64, shape [B, Sq, 1, topk]. Each query's entries, as
+            `lightning_indexer` gives them. Optional.
+        sinks: float32, bfloat16 or float16, shape [H]. A score without a value, which is not
+            scaled. Optional.
+        softmax_scale: float >= 0 and <= 1e+30. The factor of the dot products; 0 is 1 / sqrt(D).
+            Python's None is 0.0.
+        cmp_ratio: int >= 1 and <= 16777216. The tokens of an entry.
+        ori_win_left: int >= -1. How many earlier keys a query sees; -1 is all.
+        ori_win_right: int >= -1. The same for later keys.
+        seqused_ori_kv: int32 or int64, shape [B]. The end of each sequence's keys; by default
+            all. Optional.
+        leftpad_ori_kv: int32 or int64, shape [B]. Each sequence's first key; by default 0.
+            Optional.
+        seqused_cmp_kv: int32 or int64, shape [B]. The number of each sequence's entries; by
+            default all. Optional.
+        cmp_residual_kv: int32 or int64, shape [B]. The tokens after a sequence's last entry,
+            below `cmp_ratio`. Optional.
+        cmp_topk_length: int32 or int64, shape [B, Sq, 1]. The most entries that each query takes.
+            Optional.
+        ori_sparse_indices: int32 or int64, shape [B, Sq, 1, ori_topk]. Each query's keys, for a
+            window with holes. Optional.
+
+    Returns:
+        out: like q. The result.
+        softmax_lse: float32, shape [B, 1, Sq, H]. The log of each softmax's divisor, with the
+            sink.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        8, q, ori_kv, cmp_kv, cmp_sparse_indices, sinks, seqused_ori_kv, leftpad_ori_kv, seqused_cmp_kv, cmp_residual_kv, cmp_topk_length, ori_sparse_indices, softmax_scale, cmp_ratio, ori_win_left, ori_win_right, None, None
+    )
+
+
+def sparse_flash_mla_grad(
+    q,
+    ori_kv,
+    out,
+    softmax_lse,
+    out_grad,
+    cmp_kv=None,
+    cmp_sparse_indices=None,
+    sinks=None,
+    seqused_ori_kv=None,
+    leftpad_ori_kv=None,
+    seqused_cmp_kv=None,
+    cmp_residual_kv=None,
+    cmp_topk_length=None,
+    ori_sparse_indices=None,
+    softmax_lse_grad=None,
+    softmax_scale=None,
+    cmp_ratio=1,
+    ori_win_left=127,
+    ori_win_right=0,
+    *,
+    output_mask=None,
+):
+    """The gradients of `sparse_flash_mla`, from the `out` and `softmax_lse` that it gave.
+
+    With P[j] = exp(s[j] - softmax_lse) and delta = out_grad . out - softmax_lse_grad for each
+    head of a query:
+
+        dx[j] = softmax_scale * P[j] * (out_grad . k[j] - delta)
+
+    Then q_grad sums dx[j] * k[j], the gradient of a key sums dx[j] * q + P[j] * out_grad over all
+    that took it, and sinks_grad sums -exp(sink - softmax_lse) * delta. Other keys get zeros.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [B, Sq, H, D]. The queries.
+        ori_kv: like q, shape [B, Sk, 1, D]. A key for each token.
+        out: like q. The result.
+        softmax_lse: float32, shape [B, 1, Sq, H]. The log of each softmax's divisor, with the
+            sink.
+        out_grad: like out. The gradient of `out`.
+        cmp_kv: like q, shape [B, n, 1, D]. The compressed entries. Optional.
+        cmp_sparse_indices: int32 or int64, shape [B, Sq, 1, topk]. Each query's entries, as
+            `lightning_indexer` gives them. Optional.
+        sinks: float32, bfloat16 or float16, shape [H]. A score without a value, which is not
+            scaled. Optional.
+        seqused_ori_kv: int32 or int64, shape [B]. The end of each sequence's keys; by default
+            all. Optional.
+        leftpad_ori_kv: int32 or int64, shape [B]. Each sequence's first key; by default 0.
+            Optional.
+        seqused_cmp_kv: int32 or int64, shape [B]. The number of each sequence's entries; by
+            default all. Optional.
+        cmp_residual_kv: int32 or int64, shape [B]. The tokens after a sequence's last entry,
+            below `cmp_ratio`. Optional.
+        cmp_topk_length: int32 or int64, shape [B, Sq, 1]. The most entries that each query takes.
+            Optional.
+        ori_sparse_indices: int32 or int64, shape [B, Sq, 1, ori_topk]. Each query's keys, for a
+            window with holes. Optional.
+        softmax_lse_grad: like softmax_lse. The gradient of `softmax_lse`. Optional.
+        softmax_scale: float >= 0 and <= 1e+30. The factor of the dot products; 0 is 1 / sqrt(D).
+            Python's None is 0.0.
+        cmp_ratio: int >= 1 and <= 16777216. The tokens of an entry.
+        ori_win_left: int >= -1. How many earlier keys a query sees; -1 is all.
+        ori_win_right: int >= -1. The same for later keys.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        q_grad: like q. The gradient of `q`. Optional.
+        ori_kv_grad: like ori_kv. The gradient of `ori_kv`. Optional.
+        cmp_kv_grad: like cmp_kv. The gradient of `cmp_kv`. Optional.
+        sinks_grad: like sinks. The gradient of `sinks`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        9, q, ori_kv, cmp_kv, cmp_sparse_indices, sinks, seqused_ori_kv, leftpad_ori_kv, seqused_cmp_kv, cmp_residual_kv, cmp_topk_length, ori_sparse_indices, out, softmax_lse, out_grad, softmax_lse_grad, softmax_scale, cmp_ratio, ori_win_left, ori_win_right, None, output_mask
+    )
+
+
 def kv_cache_update(
     k_cache,
     v_cache,
@@ -488,7 +646,7 @@ def kv_cache_update(
             with a new token are read, and no two of those may be one block. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        8, k_cache, v_cache, k, v, seqused_k, block_table, None, None
+        10, k_cache, v_cache, k, v, seqused_k, block_table, None, None
     )
 
 
@@ -570,7 +728,7 @@ def compressor(
             backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        9, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+        11, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
     )
 
 
@@ -627,7 +785,7 @@ def compressor_grad(
         d_ape: float32, shape [cmp_ratio, C]. The gradient of `ape`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        10, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
+        12, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 
@@ -662,7 +820,7 @@ def rmsnorm_rope(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        11, x, weight, cos, sin, eps, out, None
+        13, x, weight, cos, sin, eps, out, None
     )
 
 
@@ -693,7 +851,7 @@ def rmsnorm_rope_grad(
         weight_grad: like weight. The gradient of `weight`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        12, x, weight, cos, sin, out_grad, eps, None, output_mask
+        14, x, weight, cos, sin, out_grad, eps, None, output_mask
     )
 
 
@@ -760,7 +918,7 @@ def chunk_gated_delta_rule(
             returns it with `output_final_state`. Else None takes its place.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        13, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, chunk_size, None, [True, output_final_state]
+        15, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, chunk_size, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -823,7 +981,7 @@ def chunk_gated_delta_rule_grad(
         dt_bias_grad: like dt_bias. The gradient of `dt_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        14, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, output_mask
+        16, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, output_mask
     )
 
 
@@ -889,7 +1047,7 @@ def chunk_kda(
             returns it with `output_final_state`. Else None takes its place.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        15, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, safe_gate, disable_recompute, chunk_size, None, [True, output_final_state]
+        17, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, safe_gate, disable_recompute, chunk_size, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -955,7 +1113,7 @@ def chunk_kda_grad(
         dt_bias_grad: like dt_bias. The gradient of `dt_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        16, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, output_mask
+        18, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, output_mask
     )
 
 
@@ -1017,7 +1175,7 @@ def fused_recurrent_gated_delta_rule(
             returns it with `output_final_state`. Else None takes its place.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        17, q, k, v, g, gk, gv, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, [True, output_final_state]
+        19, q, k, v, g, gk, gv, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -1073,7 +1231,7 @@ def fused_recurrent_kda(
             returns it with `output_final_state`. Else None takes its place.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        18, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, [True, output_final_state]
+        20, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -1134,7 +1292,7 @@ def delta_rule_update(
         o: like v. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        19, state, q, k, v, g, beta, cu_seqlens, state_batch_indices, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, out, None
+        21, state, q, k, v, g, beta, cu_seqlens, state_batch_indices, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, out, None
     )
 
 
@@ -1165,7 +1323,7 @@ def embedding(
         out: like weight, shape [..., D]. The rows.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        20, input, weight, padding_idx, scale, out, None
+        22, input, weight, padding_idx, scale, out, None
     )
 
 
@@ -1197,7 +1355,7 @@ def embedding_grad(
         weight_grad: like weight. The gradient of `weight`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        21, input, weight, out_grad, padding_idx, scale, out, output_mask
+        23, input, weight, out_grad, padding_idx, scale, out, output_mask
     )
 
 
@@ -1229,7 +1387,7 @@ def group_embedding(
         out: like out_dtype, shape [..., embedding_dim]. The rows.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        22, ids, packed, embedding_dim, out_dtype, scale, out, None
+        24, ids, packed, embedding_dim, out_dtype, scale, out, None
     )
 
 
@@ -1284,7 +1442,7 @@ def pack_groups(
         packed: uint8, shape [n, width]. A header and the weights. It must be contiguous.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        23, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
+        25, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
     )
 
 
@@ -1322,7 +1480,7 @@ def unpack_group_tensors(
         order: int32, shape [in_features]. The input of each column of `codes`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        24, packed, kind, group_size, in_features, scale_dtype, None, output_mask
+        26, packed, kind, group_size, in_features, scale_dtype, None, output_mask
     )
 
 
@@ -1362,7 +1520,7 @@ def group_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        25, x, packed, bias, activations, out, None
+        27, x, packed, bias, activations, out, None
     )
 
 
@@ -1395,7 +1553,7 @@ def group_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        26, x, packed, bias, out_grad, None, output_mask
+        28, x, packed, bias, out_grad, None, output_mask
     )
 
 
@@ -1423,7 +1581,7 @@ def linear(
         out: like input, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        27, input, weight, bias, out, None
+        29, input, weight, bias, out, None
     )
 
 
@@ -1455,7 +1613,7 @@ def linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        28, input, weight, bias, out_grad, None, output_mask
+        30, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -1485,7 +1643,7 @@ def block_diagonal_linear(
         out: like input, shape [..., blocks, n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        29, input, weight, bias, out, None
+        31, input, weight, bias, out, None
     )
 
 
@@ -1514,7 +1672,7 @@ def block_diagonal_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        30, input, weight, bias, out_grad, None, output_mask
+        32, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -1583,7 +1741,7 @@ def mamba_chunk_scan_combined(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        31, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        33, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -1645,7 +1803,7 @@ def mamba_chunk_scan_combined_grad(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        32, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        34, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -1729,7 +1887,7 @@ def mamba3_siso_combined(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        33, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        35, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -1818,7 +1976,7 @@ def mamba3_siso_combined_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        34, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        36, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -1908,7 +2066,7 @@ def mamba3_mimo(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        35, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        37, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -2011,7 +2169,7 @@ def mamba3_mimo_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        36, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        38, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -2053,7 +2211,7 @@ def causal_conv1d_fn(
     """
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        37, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        39, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -2094,7 +2252,7 @@ def causal_conv1d_fn_grad(
         initial_states_grad: like initial_states. The gradient of `initial_states`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        38, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        40, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -2132,7 +2290,7 @@ def causal_conv1d_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        39, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
+        41, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
     )
 
 
@@ -2157,7 +2315,7 @@ def causal_conv1d_varlen_states(
         states: like x, shape [n, dim, state_len]. The histories, newest token last.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        40, x, cu_seqlens, state_len, out, None
+        42, x, cu_seqlens, state_len, out, None
     )
 
 
@@ -2203,7 +2361,7 @@ def bwd_dadt_cumsum_fused(
             `ddt_out`, if given.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        41, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        43, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -2236,7 +2394,7 @@ def dacs_segsum(
         segsum: float32, shape [b, H, slots, chunk_size, chunk_size]. The sums between tokens.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        42, da, cu_seqlens, chunk_size, None, None
+        44, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -2270,7 +2428,7 @@ def bwd_segsum_dadt(
         out: like ddt_out. The sum. May be `ddt_out` itself, as in Python by default.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        43, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        45, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -2307,7 +2465,7 @@ def bwd_dadt_fused(
         ddt_out: float32, shape like ddA_cs. The gradient of the log-decays.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        44, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        46, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -2339,7 +2497,7 @@ def bwd_dtrap_ddt(
         dtrap: like trap. The gradient of `trap`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        45, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        47, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -2388,7 +2546,7 @@ def selective_state_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        46, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        48, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -2464,7 +2622,7 @@ def mamba3_step(
             `MIMO_Out`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        47, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        49, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -2503,7 +2661,7 @@ def rmsnorm_gated(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        48, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
+        50, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -2541,7 +2699,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        49, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
+        51, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 
@@ -2585,7 +2743,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        50, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        52, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -2618,7 +2776,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        51, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        53, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -2645,7 +2803,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        52, logits, expert_count, None, None
+        54, logits, expert_count, None, None
     )
 
 
@@ -2673,7 +2831,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        53, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        55, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -2703,7 +2861,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        54, gate_idx, expert_count, n_expert, n_worker, out, None
+        56, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -2724,7 +2882,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        55, numbers, upper_range, out, None
+        57, numbers, upper_range, out, None
     )
 
 
@@ -2751,7 +2909,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        56, expert_count, capacity, n_worker, out, None
+        58, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -2778,7 +2936,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        57, x, cum_count, eff_num_len, out, None
+        59, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -2804,7 +2962,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        58, prob, topk_value, topk_idx, out, None
+        60, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -2841,7 +2999,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        59, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        61, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -2868,7 +3026,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        60, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        62, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -2895,7 +3053,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        61, x, top_k_index, num_experts, None, None
+        63, x, top_k_index, num_experts, None, None
     )
 
 
@@ -2921,7 +3079,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        62, x, row_of_route, rows_grad, out, output_mask
+        64, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -2949,7 +3107,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        63, rows, row_of_route, top_k_weights, out, None
+        65, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -2975,7 +3133,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        64, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        66, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -3039,7 +3197,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        65, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        67, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -3099,7 +3257,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        66, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        68, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -3162,7 +3320,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        67, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        69, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -3223,7 +3381,7 @@ def group_moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        68, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        70, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -3283,7 +3441,7 @@ def group_moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        69, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        71, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -3313,7 +3471,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        70, x, weight, offsets, bias, out, None
+        72, x, weight, offsets, bias, out, None
     )
 
 
@@ -3343,7 +3501,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        71, x, weight, offsets, bias, out_grad, None, output_mask
+        73, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -3370,7 +3528,7 @@ def moe_sparsemixer(
         top_k_weights: float32, shape [T, 2]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        72, logits, jitter_eps, None, None
+        74, logits, jitter_eps, None, None
     )
 
 
@@ -3413,7 +3571,7 @@ def rmsnorm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        73, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        75, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -3453,7 +3611,7 @@ def rmsnorm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        74, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        76, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -3495,7 +3653,7 @@ def layer_norm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        75, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        77, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -3539,7 +3697,7 @@ def layer_norm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        76, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        78, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -3588,7 +3746,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        77, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        79, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -3625,7 +3783,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        78, x, b, b_scale, bias, block_size, out, None
+        80, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -3661,7 +3819,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        79, x, b, b_scale, bias, out_grad, None, output_mask
+        81, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -3683,7 +3841,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        80, b, out, None
+        82, b, out, None
     )
 
 
@@ -3703,7 +3861,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        81, packed, out, None
+        83, packed, out, None
     )
 
 
@@ -3727,7 +3885,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        82, x, None, None
+        84, x, None, None
     )
 
 
@@ -3768,7 +3926,7 @@ def quantize_groups(
         zero: uint8, shape [n, groups]. The code of 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        83, weight, importance, bits, group_size, symmetric, None, None
+        85, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -3804,7 +3962,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        84, input, cos, sin, position_ids, interleaved, out, None
+        86, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -3835,5 +3993,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        85, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        87, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -16,6 +16,8 @@ __all__ = [
     "multiply_add_grad",
     "attention",
     "attention_grad",
+    "sparse_flash_mla",
+    "sparse_flash_mla_grad",
     "kv_cache_update",
     "compressor",
     "compressor_grad",
@@ -328,6 +330,94 @@ def attention_grad(
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def sparse_flash_mla(  # type: ignore[overload-overlap, unused-ignore]
+    q: _Array,
+    ori_kv: _Array,
+    *,
+    cmp_kv: _Array | None = None,
+    cmp_sparse_indices: _Array | None = None,
+    sinks: _Array | None = None,
+    softmax_scale: float | None = None,
+    cmp_ratio: int = 1,
+    ori_win_left: int = 127,
+    ori_win_right: int = 0,
+    seqused_ori_kv: _Array | None = None,
+    leftpad_ori_kv: _Array | None = None,
+    seqused_cmp_kv: _Array | None = None,
+    cmp_residual_kv: _Array | None = None,
+    cmp_topk_length: _Array | None = None,
+    ori_sparse_indices: _Array | None = None,
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+@overload
+def sparse_flash_mla(
+    q: _Tensor,
+    ori_kv: _Tensor,
+    *,
+    cmp_kv: _Tensor | None = None,
+    cmp_sparse_indices: _Tensor | None = None,
+    sinks: _Tensor | None = None,
+    softmax_scale: float | None = None,
+    cmp_ratio: int = 1,
+    ori_win_left: int = 127,
+    ori_win_right: int = 0,
+    seqused_ori_kv: _Tensor | None = None,
+    leftpad_ori_kv: _Tensor | None = None,
+    seqused_cmp_kv: _Tensor | None = None,
+    cmp_residual_kv: _Tensor | None = None,
+    cmp_topk_length: _Tensor | None = None,
+    ori_sparse_indices: _Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+@overload
+def sparse_flash_mla_grad(  # type: ignore[overload-overlap, unused-ignore]
+    q: _Array,
+    ori_kv: _Array,
+    out: _Array,
+    softmax_lse: _Array,
+    out_grad: _Array,
+    cmp_kv: _Array | None = None,
+    cmp_sparse_indices: _Array | None = None,
+    sinks: _Array | None = None,
+    seqused_ori_kv: _Array | None = None,
+    leftpad_ori_kv: _Array | None = None,
+    seqused_cmp_kv: _Array | None = None,
+    cmp_residual_kv: _Array | None = None,
+    cmp_topk_length: _Array | None = None,
+    ori_sparse_indices: _Array | None = None,
+    softmax_lse_grad: _Array | None = None,
+    softmax_scale: float | None = None,
+    cmp_ratio: int = 1,
+    ori_win_left: int = 127,
+    ori_win_right: int = 0,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def sparse_flash_mla_grad(
+    q: _Tensor,
+    ori_kv: _Tensor,
+    out: _Tensor,
+    softmax_lse: _Tensor,
+    out_grad: _Tensor,
+    cmp_kv: _Tensor | None = None,
+    cmp_sparse_indices: _Tensor | None = None,
+    sinks: _Tensor | None = None,
+    seqused_ori_kv: _Tensor | None = None,
+    leftpad_ori_kv: _Tensor | None = None,
+    seqused_cmp_kv: _Tensor | None = None,
+    cmp_residual_kv: _Tensor | None = None,
+    cmp_topk_length: _Tensor | None = None,
+    ori_sparse_indices: _Tensor | None = None,
+    softmax_lse_grad: _Tensor | None = None,
+    softmax_scale: float | None = None,
+    cmp_ratio: int = 1,
+    ori_win_left: int = 127,
+    ori_win_right: int = 0,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
 
 @overload
 def kv_cache_update(  # type: ignore[overload-overlap, unused-ignore]

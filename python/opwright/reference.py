@@ -12,6 +12,8 @@ __all__ = [
     "multiply_add_grad",
     "attention",
     "attention_grad",
+    "sparse_flash_mla",
+    "sparse_flash_mla_grad",
     "kv_cache_update",
     "compressor",
     "compressor_grad",
@@ -242,6 +244,59 @@ def attention_grad(
     )
 
 
+def sparse_flash_mla(
+    q,
+    ori_kv,
+    *,
+    cmp_kv=None,
+    cmp_sparse_indices=None,
+    sinks=None,
+    softmax_scale=None,
+    cmp_ratio=1,
+    ori_win_left=127,
+    ori_win_right=0,
+    seqused_ori_kv=None,
+    leftpad_ori_kv=None,
+    seqused_cmp_kv=None,
+    cmp_residual_kv=None,
+    cmp_topk_length=None,
+    ori_sparse_indices=None,
+):
+    """The reference of `opwright.sparse_flash_mla`."""
+    return _host.reference(
+        8, q, ori_kv, cmp_kv, cmp_sparse_indices, sinks, seqused_ori_kv, leftpad_ori_kv, seqused_cmp_kv, cmp_residual_kv, cmp_topk_length, ori_sparse_indices, softmax_scale, cmp_ratio, ori_win_left, ori_win_right, None, None
+    )
+
+
+def sparse_flash_mla_grad(
+    q,
+    ori_kv,
+    out,
+    softmax_lse,
+    out_grad,
+    cmp_kv=None,
+    cmp_sparse_indices=None,
+    sinks=None,
+    seqused_ori_kv=None,
+    leftpad_ori_kv=None,
+    seqused_cmp_kv=None,
+    cmp_residual_kv=None,
+    cmp_topk_length=None,
+    ori_sparse_indices=None,
+    softmax_lse_grad=None,
+    softmax_scale=None,
+    cmp_ratio=1,
+    ori_win_left=127,
+    ori_win_right=0,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.sparse_flash_mla_grad`."""
+    return _host.reference(
+        9, q, ori_kv, cmp_kv, cmp_sparse_indices, sinks, seqused_ori_kv, leftpad_ori_kv, seqused_cmp_kv, cmp_residual_kv, cmp_topk_length, ori_sparse_indices, out, softmax_lse, out_grad, softmax_lse_grad, softmax_scale, cmp_ratio, ori_win_left, ori_win_right, None, output_mask
+    )
+
+
 def kv_cache_update(
     k_cache,
     v_cache,
@@ -253,7 +308,7 @@ def kv_cache_update(
 ):
     """The reference of `opwright.kv_cache_update`."""
     return _host.reference(
-        8, k_cache, v_cache, k, v, seqused_k, block_table, None, None
+        10, k_cache, v_cache, k, v, seqused_k, block_table, None, None
     )
 
 
@@ -276,7 +331,7 @@ def compressor(
 ):
     """The reference of `opwright.compressor`."""
     return _host.reference(
-        9, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+        11, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
     )
 
 
@@ -297,7 +352,7 @@ def compressor_grad(
 ):
     """The reference of `opwright.compressor_grad`."""
     return _host.reference(
-        10, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
+        12, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 
@@ -312,7 +367,7 @@ def rmsnorm_rope(
 ):
     """The reference of `opwright.rmsnorm_rope`."""
     return _host.reference(
-        11, x, weight, cos, sin, eps, out, None
+        13, x, weight, cos, sin, eps, out, None
     )
 
 
@@ -328,7 +383,7 @@ def rmsnorm_rope_grad(
 ):
     """The reference of `opwright.rmsnorm_rope_grad`."""
     return _host.reference(
-        12, x, weight, cos, sin, out_grad, eps, None, output_mask
+        14, x, weight, cos, sin, out_grad, eps, None, output_mask
     )
 
 
@@ -355,7 +410,7 @@ def chunk_gated_delta_rule(
 ):
     """The reference of `opwright.chunk_gated_delta_rule`."""
     results = _host.reference(
-        13, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, chunk_size, None, [True, output_final_state]
+        15, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, chunk_size, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -383,7 +438,7 @@ def chunk_gated_delta_rule_grad(
 ):
     """The reference of `opwright.chunk_gated_delta_rule_grad`."""
     return _host.reference(
-        14, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, output_mask
+        16, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, output_mask
     )
 
 
@@ -413,7 +468,7 @@ def chunk_kda(
 ):
     """The reference of `opwright.chunk_kda`."""
     results = _host.reference(
-        15, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, safe_gate, disable_recompute, chunk_size, None, [True, output_final_state]
+        17, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, safe_gate, disable_recompute, chunk_size, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -442,7 +497,7 @@ def chunk_kda_grad(
 ):
     """The reference of `opwright.chunk_kda_grad`."""
     return _host.reference(
-        16, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, output_mask
+        18, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, output_mask
     )
 
 
@@ -468,7 +523,7 @@ def fused_recurrent_gated_delta_rule(
 ):
     """The reference of `opwright.fused_recurrent_gated_delta_rule`."""
     results = _host.reference(
-        17, q, k, v, g, gk, gv, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, [True, output_final_state]
+        19, q, k, v, g, gk, gv, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -494,7 +549,7 @@ def fused_recurrent_kda(
 ):
     """The reference of `opwright.fused_recurrent_kda`."""
     results = _host.reference(
-        18, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, [True, output_final_state]
+        20, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -522,7 +577,7 @@ def delta_rule_update(
 ):
     """The reference of `opwright.delta_rule_update`."""
     return _host.reference(
-        19, state, q, k, v, g, beta, cu_seqlens, state_batch_indices, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, out, None
+        21, state, q, k, v, g, beta, cu_seqlens, state_batch_indices, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, out, None
     )
 
 
@@ -536,7 +591,7 @@ def embedding(
 ):
     """The reference of `opwright.embedding`."""
     return _host.reference(
-        20, input, weight, padding_idx, scale, out, None
+        22, input, weight, padding_idx, scale, out, None
     )
 
 
@@ -552,7 +607,7 @@ def embedding_grad(
 ):
     """The reference of `opwright.embedding_grad`."""
     return _host.reference(
-        21, input, weight, out_grad, padding_idx, scale, out, output_mask
+        23, input, weight, out_grad, padding_idx, scale, out, output_mask
     )
 
 
@@ -567,7 +622,7 @@ def group_embedding(
 ):
     """The reference of `opwright.group_embedding`."""
     return _host.reference(
-        22, ids, packed, embedding_dim, out_dtype, scale, out, None
+        24, ids, packed, embedding_dim, out_dtype, scale, out, None
     )
 
 
@@ -587,7 +642,7 @@ def pack_groups(
 ):
     """The reference of `opwright.pack_groups`."""
     return _host.reference(
-        23, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
+        25, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
     )
 
 
@@ -602,7 +657,7 @@ def unpack_group_tensors(
 ):
     """The reference of `opwright.unpack_group_tensors`."""
     return _host.reference(
-        24, packed, kind, group_size, in_features, scale_dtype, None, output_mask
+        26, packed, kind, group_size, in_features, scale_dtype, None, output_mask
     )
 
 
@@ -616,7 +671,7 @@ def group_linear(
 ):
     """The reference of `opwright.group_linear`."""
     return _host.reference(
-        25, x, packed, bias, activations, out, None
+        27, x, packed, bias, activations, out, None
     )
 
 
@@ -630,7 +685,7 @@ def group_linear_grad(
 ):
     """The reference of `opwright.group_linear_grad`."""
     return _host.reference(
-        26, x, packed, bias, out_grad, None, output_mask
+        28, x, packed, bias, out_grad, None, output_mask
     )
 
 
@@ -643,7 +698,7 @@ def linear(
 ):
     """The reference of `opwright.linear`."""
     return _host.reference(
-        27, input, weight, bias, out, None
+        29, input, weight, bias, out, None
     )
 
 
@@ -657,7 +712,7 @@ def linear_grad(
 ):
     """The reference of `opwright.linear_grad`."""
     return _host.reference(
-        28, input, weight, bias, out_grad, None, output_mask
+        30, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -670,7 +725,7 @@ def block_diagonal_linear(
 ):
     """The reference of `opwright.block_diagonal_linear`."""
     return _host.reference(
-        29, input, weight, bias, out, None
+        31, input, weight, bias, out, None
     )
 
 
@@ -684,7 +739,7 @@ def block_diagonal_linear_grad(
 ):
     """The reference of `opwright.block_diagonal_linear_grad`."""
     return _host.reference(
-        30, input, weight, bias, out_grad, None, output_mask
+        32, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -710,7 +765,7 @@ def mamba_chunk_scan_combined(
     """The reference of `opwright.mamba_chunk_scan_combined`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = _host.reference(
-        31, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        33, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -736,7 +791,7 @@ def mamba_chunk_scan_combined_grad(
     """The reference of `opwright.mamba_chunk_scan_combined_grad`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return _host.reference(
-        32, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        34, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -766,7 +821,7 @@ def mamba3_siso_combined(
 ):
     """The reference of `opwright.mamba3_siso_combined`."""
     results = _host.reference(
-        33, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        35, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -801,7 +856,7 @@ def mamba3_siso_combined_grad(
 ):
     """The reference of `opwright.mamba3_siso_combined_grad`."""
     return _host.reference(
-        34, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        36, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -835,7 +890,7 @@ def mamba3_mimo(
 ):
     """The reference of `opwright.mamba3_mimo`."""
     results = _host.reference(
-        35, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        37, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -874,7 +929,7 @@ def mamba3_mimo_grad(
 ):
     """The reference of `opwright.mamba3_mimo_grad`."""
     return _host.reference(
-        36, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        38, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -891,7 +946,7 @@ def causal_conv1d_fn(
     """The reference of `opwright.causal_conv1d_fn`."""
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = _host.reference(
-        37, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        39, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -911,7 +966,7 @@ def causal_conv1d_fn_grad(
 ):
     """The reference of `opwright.causal_conv1d_fn_grad`."""
     return _host.reference(
-        38, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        40, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -928,7 +983,7 @@ def causal_conv1d_update(
 ):
     """The reference of `opwright.causal_conv1d_update`."""
     return _host.reference(
-        39, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
+        41, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
     )
 
 
@@ -941,7 +996,7 @@ def causal_conv1d_varlen_states(
 ):
     """The reference of `opwright.causal_conv1d_varlen_states`."""
     return _host.reference(
-        40, x, cu_seqlens, state_len, out, None
+        42, x, cu_seqlens, state_len, out, None
     )
 
 
@@ -959,7 +1014,7 @@ def bwd_dadt_cumsum_fused(
 ):
     """The reference of `opwright.bwd_dadt_cumsum_fused`."""
     return _host.reference(
-        41, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        43, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -970,7 +1025,7 @@ def dacs_segsum(
 ):
     """The reference of `opwright.dacs_segsum`."""
     return _host.reference(
-        42, da, cu_seqlens, chunk_size, None, None
+        44, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -984,7 +1039,7 @@ def bwd_segsum_dadt(
 ):
     """The reference of `opwright.bwd_segsum_dadt`."""
     return _host.reference(
-        43, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        45, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -1002,7 +1057,7 @@ def bwd_dadt_fused(
 ):
     """The reference of `opwright.bwd_dadt_fused`."""
     return _host.reference(
-        44, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        46, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -1015,7 +1070,7 @@ def bwd_dtrap_ddt(
 ):
     """The reference of `opwright.bwd_dtrap_ddt`."""
     return _host.reference(
-        45, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        47, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -1036,7 +1091,7 @@ def selective_state_update(
 ):
     """The reference of `opwright.selective_state_update`."""
     return _host.reference(
-        46, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        48, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -1068,7 +1123,7 @@ def mamba3_step(
 ):
     """The reference of `opwright.mamba3_step`."""
     return _host.reference(
-        47, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        49, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -1086,7 +1141,7 @@ def rmsnorm_gated(
 ):
     """The reference of `opwright.rmsnorm_gated`."""
     return _host.reference(
-        48, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
+        50, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -1105,7 +1160,7 @@ def rmsnorm_gated_grad(
 ):
     """The reference of `opwright.rmsnorm_gated_grad`."""
     return _host.reference(
-        49, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
+        51, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 
@@ -1123,7 +1178,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        50, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        52, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -1141,7 +1196,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        51, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        53, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -1151,7 +1206,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        52, logits, expert_count, None, None
+        54, logits, expert_count, None, None
     )
 
 
@@ -1166,7 +1221,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        53, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        55, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -1180,7 +1235,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        54, gate_idx, expert_count, n_expert, n_worker, out, None
+        56, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -1192,7 +1247,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        55, numbers, upper_range, out, None
+        57, numbers, upper_range, out, None
     )
 
 
@@ -1205,7 +1260,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        56, expert_count, capacity, n_worker, out, None
+        58, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -1218,7 +1273,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        57, x, cum_count, eff_num_len, out, None
+        59, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -1231,7 +1286,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        58, prob, topk_value, topk_idx, out, None
+        60, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -1245,7 +1300,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        59, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        61, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -1260,7 +1315,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        60, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        62, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -1271,7 +1326,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        61, x, top_k_index, num_experts, None, None
+        63, x, top_k_index, num_experts, None, None
     )
 
 
@@ -1285,7 +1340,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        62, x, row_of_route, rows_grad, out, output_mask
+        64, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -1298,7 +1353,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        63, rows, row_of_route, top_k_weights, out, None
+        65, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -1312,7 +1367,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        64, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        66, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -1336,7 +1391,7 @@ def moe_experts(
 ):
     """The reference of `opwright.moe_experts`."""
     return _host.reference(
-        65, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        67, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -1361,7 +1416,7 @@ def moe_experts_grad(
 ):
     """The reference of `opwright.moe_experts_grad`."""
     return _host.reference(
-        66, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        68, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1387,7 +1442,7 @@ def quant_moe_experts(
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        67, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        69, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -1412,7 +1467,7 @@ def group_moe_experts(
 ):
     """The reference of `opwright.group_moe_experts`."""
     return _host.reference(
-        68, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        70, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -1437,7 +1492,7 @@ def group_moe_experts_grad(
 ):
     """The reference of `opwright.group_moe_experts_grad`."""
     return _host.reference(
-        69, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        71, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1451,7 +1506,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        70, x, weight, offsets, bias, out, None
+        72, x, weight, offsets, bias, out, None
     )
 
 
@@ -1466,7 +1521,7 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        71, x, weight, offsets, bias, out_grad, None, output_mask
+        73, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -1476,7 +1531,7 @@ def moe_sparsemixer(
 ):
     """The reference of `opwright.moe_sparsemixer`."""
     return _host.reference(
-        72, logits, jitter_eps, None, None
+        74, logits, jitter_eps, None, None
     )
 
 
@@ -1493,7 +1548,7 @@ def rmsnorm(
 ):
     """The reference of `opwright.rmsnorm`."""
     results = _host.reference(
-        73, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        75, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1513,7 +1568,7 @@ def rmsnorm_grad(
 ):
     """The reference of `opwright.rmsnorm_grad`."""
     return _host.reference(
-        74, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        76, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1531,7 +1586,7 @@ def layer_norm(
 ):
     """The reference of `opwright.layer_norm`."""
     results = _host.reference(
-        75, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        77, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1552,7 +1607,7 @@ def layer_norm_grad(
 ):
     """The reference of `opwright.layer_norm_grad`."""
     return _host.reference(
-        76, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        78, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1570,7 +1625,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        77, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        79, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -1585,7 +1640,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        78, x, b, b_scale, bias, block_size, out, None
+        80, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -1600,7 +1655,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        79, x, b, b_scale, bias, out_grad, None, output_mask
+        81, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1611,7 +1666,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        80, b, out, None
+        82, b, out, None
     )
 
 
@@ -1622,7 +1677,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        81, packed, out, None
+        83, packed, out, None
     )
 
 
@@ -1631,7 +1686,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        82, x, None, None
+        84, x, None, None
     )
 
 
@@ -1645,7 +1700,7 @@ def quantize_groups(
 ):
     """The reference of `opwright.quantize_groups`."""
     return _host.reference(
-        83, weight, importance, bits, group_size, symmetric, None, None
+        85, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -1660,7 +1715,7 @@ def rope(
 ):
     """The reference of `opwright.rope`."""
     return _host.reference(
-        84, input, cos, sin, position_ids, interleaved, out, None
+        86, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -1676,5 +1731,5 @@ def rope_grad(
 ):
     """The reference of `opwright.rope_grad`."""
     return _host.reference(
-        85, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        87, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -7,6 +7,8 @@ from opwright._ops import multiply_add as multiply_add
 from opwright._ops import multiply_add_grad as multiply_add_grad
 from opwright._ops import attention as attention
 from opwright._ops import attention_grad as attention_grad
+from opwright._ops import sparse_flash_mla as sparse_flash_mla
+from opwright._ops import sparse_flash_mla_grad as sparse_flash_mla_grad
 from opwright._ops import kv_cache_update as kv_cache_update
 from opwright._ops import compressor as compressor
 from opwright._ops import compressor_grad as compressor_grad

@@ -251,6 +251,245 @@ const ow_op ow_attention_grad_op = {
 
 OW_ENTRY_POINTS(attention_grad)
 
+/* ---- sparse_flash_mla ---- */
+
+#define OW_ARGS opw_sparse_flash_mla_args
+static const ow_param sparse_flash_mla_params[] = {
+    {OW_PARAM(q, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, Sq, H, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .autocasts = true, .info.doc = "float32, bfloat16 or float16, shape [B, Sq, H, D]. The queries."},
+    {OW_PARAM(ori_kv, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &sparse_flash_mla_params[0],
+     .pattern = OW_PATTERN("[B, Sk, 1, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 4}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 3}),
+     .autocasts = true, .info.doc = "like q, shape [B, Sk, 1, D]. A key for each token."},
+    {OW_PARAM(cmp_kv, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &sparse_flash_mla_params[0],
+     .pattern = OW_PATTERN("[B, n, 1, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 5}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 3}),
+     .autocasts = true, .info.doc = "like q, shape [B, n, 1, D]. The compressed entries. Optional."},
+    {OW_PARAM(cmp_sparse_indices, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B, Sq, 1, topk]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 6}),
+     .info.doc = "int32 or int64, shape [B, Sq, 1, topk]. Each query's entries, as `lightning_indexer` gives them. Optional."},
+    {OW_PARAM(sinks, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[H]", false, 1, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [H]. A score without a value, which is not scaled. Optional."},
+    {OW_PARAM(seqused_ori_kv, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B]", false, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "int32 or int64, shape [B]. The end of each sequence's keys; by default all. Optional."},
+    {OW_PARAM(leftpad_ori_kv, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B]", false, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "int32 or int64, shape [B]. Each sequence's first key; by default 0. Optional."},
+    {OW_PARAM(seqused_cmp_kv, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B]", false, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "int32 or int64, shape [B]. The number of each sequence's entries; by default all. Optional."},
+    {OW_PARAM(cmp_residual_kv, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B]", false, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "int32 or int64, shape [B]. The tokens after a sequence's last entry, below `cmp_ratio`. Optional."},
+    {OW_PARAM(cmp_topk_length, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B, Sq, 1]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}),
+     .info.doc = "int32 or int64, shape [B, Sq, 1]. The most entries that each query takes. Optional."},
+    {OW_PARAM(ori_sparse_indices, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B, Sq, 1, ori_topk]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 7}),
+     .info.doc = "int32 or int64, shape [B, Sq, 1, ori_topk]. Each query's keys, for a window with holes. Optional."},
+    {OW_PARAM(out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &sparse_flash_mla_params[0], .shape_like = &sparse_flash_mla_params[0],
+     .info.doc = "like q. The result."},
+    {OW_PARAM(softmax_lse, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[B, 1, Sq, H]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, shape [B, 1, Sq, H]. The log of each softmax's divisor, with the sink."},
+    {OW_PARAM(softmax_scale, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 0.0,
+     .min = 0.0, .max = 1e+30, .takes_none = true,
+     .info.doc = "float >= 0 and <= 1e+30. The factor of the dot products; 0 is 1 / sqrt(D). Python's None is 0.0."},
+    {OW_PARAM(cmp_ratio, OPW_KIND_INT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = 1, .min = 1.0,
+     .max = 16777216.0, .info.doc = "int >= 1 and <= 16777216. The tokens of an entry."},
+    {OW_PARAM(ori_win_left, OPW_KIND_INT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = 127,
+     .min = -1.0, .max = HUGE_VAL, .info.doc = "int >= -1. How many earlier keys a query sees; -1 is all."},
+    {OW_PARAM(ori_win_right, OPW_KIND_INT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = 0,
+     .min = -1.0, .max = HUGE_VAL, .info.doc = "int >= -1. The same for later keys."},
+};
+#undef OW_ARGS
+
+static double sparse_flash_mla_operations(const ow_call *call) {
+    const ow_sparse_flash_mla op = ow_sparse_flash_mla_operands(call);
+    return ((4.0 * (double)op.q->numel) * (((double)op.ori_win_left + 1.0) + (double)op.topk));
+}
+
+const ow_op ow_sparse_flash_mla_op = {
+    .info.doc = "DeepSeek-V4's attention: one softmax over a window of recent keys and some compressed entries.\n"
+                "\n"
+                "All heads share the keys, and a key is its own value. For the keys k[j] that a query takes:\n"
+                "\n"
+                "    s[j] = softmax_scale * q . k[j]        softmax_lse = log(exp(sink) + sum of exp(s[j]))\n"
+                "    out = sum of exp(s[j] - softmax_lse) * k[j]\n"
+                "\n"
+                "A sequence owns the rows leftpad_ori_kv <= j < seqused_ori_kv of `ori_kv`, and the first\n"
+                "seqused_cmp_kv of `cmp_kv`. Its queries are its last tokens: query i is at\n"
+                "p = seqused_ori_kv - Sq + i. Of the owned rows it takes, by the first rule that applies:\n"
+                "\n"
+                "    from ori_kv    those in ori_sparse_indices\n"
+                "                   p - ori_win_left <= j <= p + ori_win_right\n"
+                "    from cmp_kv    those in cmp_sparse_indices, or in its first cmp_topk_length columns\n"
+                "                   the first cmp_topk_length\n"
+                "                   the first (L - Sq + i + 1) // cmp_ratio, which are complete at its token\n"
+                "\n"
+                "L is the sequence's length: the number of its rows in `ori_kv`. If that holds only the recent\n"
+                "ones, give `cmp_residual_kv`; then L = seqused_cmp_kv * cmp_ratio + cmp_residual_kv.\n"
+                "\n"
+                "An index is an owned row, or -1 to be skipped. One that is repeated counts each time. Their\n"
+                "order changes no bit. No other row is read, and a query without keys gives zeros. Sums are in\n"
+                "float32; on bfloat16, a CPU with bfloat16 dot products may round the probabilities to it.\n"
+                "\n"
+                "The names and layouts are those of CANN's op with BSND, and the defaults are DeepSeek-V4's.",
+    .info.name = "sparse_flash_mla", .info.family = "attention", .info.backward = "sparse_flash_mla_grad",
+    .info.signature = "sparse_flash_mla(q, ori_kv, *, cmp_kv=None, cmp_sparse_indices=None, sinks=None, softmax_scale=None, cmp_ratio=1, ori_win_left=127, ori_win_right=0, seqused_ori_kv=None, leftpad_ori_kv=None, seqused_cmp_kv=None, cmp_residual_kv=None, cmp_topk_length=None, ori_sparse_indices=None) -> (out, softmax_lse)",
+    .info.input_count = 11, .info.output_count = 2, .info.attr_count = 4, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = sparse_flash_mla_params, .args_size = sizeof(opw_sparse_flash_mla_args),
+    .data_type = &sparse_flash_mla_params[0],
+    .symbols = (const ow_symbol[]){{"B", INT64_MAX}, {"Sq", INT64_MAX}, {"H", INT64_MAX}, {"D", 65536}, {"Sk", INT64_MAX}, {"n", INT64_MAX}, {"topk", INT64_MAX}, {"ori_topk", INT64_MAX}},
+    .symbol_count = 8, .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 13, 14, 15, 16, 5, 6, 7, 8, 9, 10},
+    .infer = ow_sparse_flash_mla_infer, .check = ow_sparse_flash_mla_check, .plan = ow_sparse_flash_mla_plan,
+    .run = ow_sparse_flash_mla_run, .reference = ow_sparse_flash_mla_reference,
+    .operations = sparse_flash_mla_operations,
+    .names = (const ow_name[OW_ATTENTION_NAME_COUNT]){
+        [OW_ATTENTION_q].param = 1, [OW_ATTENTION_ori_kv].param = 2, [OW_ATTENTION_cmp_kv].param = 3,
+        [OW_ATTENTION_cmp_sparse_indices].param = 4, [OW_ATTENTION_sinks].param = 5,
+        [OW_ATTENTION_seqused_ori_kv].param = 6, [OW_ATTENTION_leftpad_ori_kv].param = 7,
+        [OW_ATTENTION_seqused_cmp_kv].param = 8, [OW_ATTENTION_cmp_residual_kv].param = 9,
+        [OW_ATTENTION_cmp_topk_length].param = 10, [OW_ATTENTION_ori_sparse_indices].param = 11,
+        [OW_ATTENTION_out].param = 12, [OW_ATTENTION_softmax_lse].param = 13, [OW_ATTENTION_softmax_scale].param = 14,
+        [OW_ATTENTION_cmp_ratio].param = 15, [OW_ATTENTION_ori_win_left].param = 16,
+        [OW_ATTENTION_ori_win_right].param = 17, [OW_ATTENTION_B].symbol = 1, [OW_ATTENTION_Sq].symbol = 2,
+        [OW_ATTENTION_H].symbol = 3, [OW_ATTENTION_D].symbol = 4, [OW_ATTENTION_Sk].symbol = 5,
+        [OW_ATTENTION_n].symbol = 6, [OW_ATTENTION_topk].symbol = 7, [OW_ATTENTION_ori_topk].symbol = 8},
+};
+
+OW_ENTRY_POINTS(sparse_flash_mla)
+
+/* ---- sparse_flash_mla_grad ---- */
+
+#define OW_ARGS opw_sparse_flash_mla_grad_args
+static const ow_param sparse_flash_mla_grad_params[] = {
+    {OW_PARAM(q, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, Sq, H, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "float32, bfloat16 or float16, shape [B, Sq, H, D]. The queries."},
+    {OW_PARAM(ori_kv, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &sparse_flash_mla_grad_params[0],
+     .pattern = OW_PATTERN("[B, Sk, 1, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 4}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "like q, shape [B, Sk, 1, D]. A key for each token."},
+    {OW_PARAM(cmp_kv, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &sparse_flash_mla_grad_params[0],
+     .pattern = OW_PATTERN("[B, n, 1, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 5}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "like q, shape [B, n, 1, D]. The compressed entries. Optional."},
+    {OW_PARAM(cmp_sparse_indices, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B, Sq, 1, topk]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 6}),
+     .info.doc = "int32 or int64, shape [B, Sq, 1, topk]. Each query's entries, as `lightning_indexer` gives them. Optional."},
+    {OW_PARAM(sinks, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[H]", false, 1, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [H]. A score without a value, which is not scaled. Optional."},
+    {OW_PARAM(seqused_ori_kv, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B]", false, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "int32 or int64, shape [B]. The end of each sequence's keys; by default all. Optional."},
+    {OW_PARAM(leftpad_ori_kv, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B]", false, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "int32 or int64, shape [B]. Each sequence's first key; by default 0. Optional."},
+    {OW_PARAM(seqused_cmp_kv, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B]", false, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "int32 or int64, shape [B]. The number of each sequence's entries; by default all. Optional."},
+    {OW_PARAM(cmp_residual_kv, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B]", false, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "int32 or int64, shape [B]. The tokens after a sequence's last entry, below `cmp_ratio`. Optional."},
+    {OW_PARAM(cmp_topk_length, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B, Sq, 1]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}),
+     .info.doc = "int32 or int64, shape [B, Sq, 1]. The most entries that each query takes. Optional."},
+    {OW_PARAM(ori_sparse_indices, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B, Sq, 1, ori_topk]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 7}),
+     .info.doc = "int32 or int64, shape [B, Sq, 1, ori_topk]. Each query's keys, for a window with holes. Optional."},
+    {OW_PARAM(out, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &sparse_flash_mla_grad_params[0], .shape_like = &sparse_flash_mla_grad_params[0],
+     .info.doc = "like q. The result."},
+    {OW_PARAM(softmax_lse, OPW_KIND_TENSOR), .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[B, 1, Sq, H]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, shape [B, 1, Sq, H]. The log of each softmax's divisor, with the sink."},
+    {OW_PARAM(out_grad, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &sparse_flash_mla_grad_params[11], .shape_like = &sparse_flash_mla_grad_params[11],
+     .gradient_of = "out", .info.doc = "like out. The gradient of `out`."},
+    {OW_PARAM(softmax_lse_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_list,
+     .dtype_like = &sparse_flash_mla_grad_params[12], .shape_like = &sparse_flash_mla_grad_params[12],
+     .gradient_of = "softmax_lse", .info.doc = "like softmax_lse. The gradient of `softmax_lse`. Optional."},
+    {OW_PARAM(q_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &sparse_flash_mla_grad_params[0],
+     .shape_like = &sparse_flash_mla_grad_params[0], .gradient_of = "q",
+     .info.doc = "like q. The gradient of `q`. Optional."},
+    {OW_PARAM(ori_kv_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &sparse_flash_mla_grad_params[1],
+     .shape_like = &sparse_flash_mla_grad_params[1], .gradient_of = "ori_kv",
+     .info.doc = "like ori_kv. The gradient of `ori_kv`. Optional."},
+    {OW_PARAM(cmp_kv_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &sparse_flash_mla_grad_params[2],
+     .shape_like = &sparse_flash_mla_grad_params[2], .gradient_of = "cmp_kv",
+     .info.doc = "like cmp_kv. The gradient of `cmp_kv`. Optional."},
+    {OW_PARAM(sinks_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &sparse_flash_mla_grad_params[4],
+     .shape_like = &sparse_flash_mla_grad_params[4], .gradient_of = "sinks",
+     .info.doc = "like sinks. The gradient of `sinks`. Optional."},
+    {OW_PARAM(softmax_scale, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 0.0,
+     .min = 0.0, .max = 1e+30, .takes_none = true,
+     .info.doc = "float >= 0 and <= 1e+30. The factor of the dot products; 0 is 1 / sqrt(D). Python's None is 0.0."},
+    {OW_PARAM(cmp_ratio, OPW_KIND_INT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = 1, .min = 1.0,
+     .max = 16777216.0, .info.doc = "int >= 1 and <= 16777216. The tokens of an entry."},
+    {OW_PARAM(ori_win_left, OPW_KIND_INT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = 127,
+     .min = -1.0, .max = HUGE_VAL, .info.doc = "int >= -1. How many earlier keys a query sees; -1 is all."},
+    {OW_PARAM(ori_win_right, OPW_KIND_INT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = 0,
+     .min = -1.0, .max = HUGE_VAL, .info.doc = "int >= -1. The same for later keys."},
+};
+#undef OW_ARGS
+
+static double sparse_flash_mla_grad_operations(const ow_call *call) {
+    const ow_sparse_flash_mla_grad op = ow_sparse_flash_mla_grad_operands(call);
+    return ((10.0 * (double)op.q->numel) * (((double)op.ori_win_left + 1.0) + (double)op.topk));
+}
+
+const ow_op ow_sparse_flash_mla_grad_op = {
+    .info.doc = "The gradients of `sparse_flash_mla`, from the `out` and `softmax_lse` that it gave.\n"
+                "\n"
+                "With P[j] = exp(s[j] - softmax_lse) and delta = out_grad . out - softmax_lse_grad for each\n"
+                "head of a query:\n"
+                "\n"
+                "    dx[j] = softmax_scale * P[j] * (out_grad . k[j] - delta)\n"
+                "\n"
+                "Then q_grad sums dx[j] * k[j], the gradient of a key sums dx[j] * q + P[j] * out_grad over all\n"
+                "that took it, and sinks_grad sums -exp(sink - softmax_lse) * delta. Other keys get zeros.",
+    .info.name = "sparse_flash_mla_grad", .info.family = "attention",
+    .info.signature = "sparse_flash_mla_grad(q, ori_kv, out, softmax_lse, out_grad, cmp_kv=None, cmp_sparse_indices=None, sinks=None, seqused_ori_kv=None, leftpad_ori_kv=None, seqused_cmp_kv=None, cmp_residual_kv=None, cmp_topk_length=None, ori_sparse_indices=None, softmax_lse_grad=None, softmax_scale=None, cmp_ratio=1, ori_win_left=127, ori_win_right=0, *, output_mask=None) -> (q_grad, ori_kv_grad, cmp_kv_grad, sinks_grad)",
+    .info.input_count = 15, .info.output_count = 4, .info.attr_count = 4, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = sparse_flash_mla_grad_params, .args_size = sizeof(opw_sparse_flash_mla_grad_args),
+    .data_type = &sparse_flash_mla_grad_params[0],
+    .symbols = (const ow_symbol[]){{"B", INT64_MAX}, {"Sq", INT64_MAX}, {"H", INT64_MAX}, {"D", 65536}, {"Sk", INT64_MAX}, {"n", INT64_MAX}, {"topk", INT64_MAX}, {"ori_topk", INT64_MAX}},
+    .symbol_count = 8,
+    .call_order = (const uint8_t[]){0, 1, 11, 12, 13, 2, 3, 4, 5, 6, 7, 8, 9, 10, 14, 19, 20, 21, 22},
+    .infer = ow_sparse_flash_mla_infer, .check = ow_sparse_flash_mla_check, .plan = ow_sparse_flash_mla_grad_plan,
+    .run = ow_sparse_flash_mla_grad_run, .reference = ow_sparse_flash_mla_grad_reference,
+    .operations = sparse_flash_mla_grad_operations,
+    .names = (const ow_name[OW_ATTENTION_NAME_COUNT]){
+        [OW_ATTENTION_q].param = 1, [OW_ATTENTION_ori_kv].param = 2, [OW_ATTENTION_cmp_kv].param = 3,
+        [OW_ATTENTION_cmp_sparse_indices].param = 4, [OW_ATTENTION_sinks].param = 5,
+        [OW_ATTENTION_seqused_ori_kv].param = 6, [OW_ATTENTION_leftpad_ori_kv].param = 7,
+        [OW_ATTENTION_seqused_cmp_kv].param = 8, [OW_ATTENTION_cmp_residual_kv].param = 9,
+        [OW_ATTENTION_cmp_topk_length].param = 10, [OW_ATTENTION_ori_sparse_indices].param = 11,
+        [OW_ATTENTION_out].param = 12, [OW_ATTENTION_softmax_lse].param = 13, [OW_ATTENTION_out_grad].param = 14,
+        [OW_ATTENTION_out].gradient = 14, [OW_ATTENTION_softmax_lse_grad].param = 15,
+        [OW_ATTENTION_softmax_lse].gradient = 15, [OW_ATTENTION_q_grad].param = 16, [OW_ATTENTION_q].gradient = 16,
+        [OW_ATTENTION_ori_kv_grad].param = 17, [OW_ATTENTION_ori_kv].gradient = 17,
+        [OW_ATTENTION_cmp_kv_grad].param = 18, [OW_ATTENTION_cmp_kv].gradient = 18,
+        [OW_ATTENTION_sinks_grad].param = 19, [OW_ATTENTION_sinks].gradient = 19,
+        [OW_ATTENTION_softmax_scale].param = 20, [OW_ATTENTION_cmp_ratio].param = 21,
+        [OW_ATTENTION_ori_win_left].param = 22, [OW_ATTENTION_ori_win_right].param = 23, [OW_ATTENTION_B].symbol = 1,
+        [OW_ATTENTION_Sq].symbol = 2, [OW_ATTENTION_H].symbol = 3, [OW_ATTENTION_D].symbol = 4,
+        [OW_ATTENTION_Sk].symbol = 5, [OW_ATTENTION_n].symbol = 6, [OW_ATTENTION_topk].symbol = 7,
+        [OW_ATTENTION_ori_topk].symbol = 8},
+};
+
+OW_ENTRY_POINTS(sparse_flash_mla_grad)
+
 /* ---- kv_cache_update ---- */
 
 #define OW_ARGS opw_kv_cache_update_args

@@ -13,10 +13,15 @@ enum {
     OW_ATTENTION_seqused_k, OW_ATTENTION_leftpad_k, OW_ATTENTION_cu_seqlens_q, OW_ATTENTION_cu_seqlens_k,
     OW_ATTENTION_block_table, OW_ATTENTION_out, OW_ATTENTION_lse, OW_ATTENTION_causal, OW_ATTENTION_scale,
     OW_ATTENTION_window, OW_ATTENTION_softcap, OW_ATTENTION_out_grad, OW_ATTENTION_lse_grad, OW_ATTENTION_q_grad,
-    OW_ATTENTION_k_grad, OW_ATTENTION_v_grad, OW_ATTENTION_sinks_grad, OW_ATTENTION_bias_grad, OW_ATTENTION_k_cache,
-    OW_ATTENTION_v_cache, OW_ATTENTION_B, OW_ATTENTION_Sq, OW_ATTENTION_H, OW_ATTENTION_D, OW_ATTENTION_Bk,
-    OW_ATTENTION_Sk, OW_ATTENTION_G, OW_ATTENTION_Dv, OW_ATTENTION_Bb, OW_ATTENTION_Hb, OW_ATTENTION_keys,
-    OW_ATTENTION_N, OW_ATTENTION_edges, OW_ATTENTION_pages, OW_ATTENTION_n,
+    OW_ATTENTION_k_grad, OW_ATTENTION_v_grad, OW_ATTENTION_sinks_grad, OW_ATTENTION_bias_grad, OW_ATTENTION_ori_kv,
+    OW_ATTENTION_cmp_kv, OW_ATTENTION_cmp_sparse_indices, OW_ATTENTION_seqused_ori_kv, OW_ATTENTION_leftpad_ori_kv,
+    OW_ATTENTION_seqused_cmp_kv, OW_ATTENTION_cmp_residual_kv, OW_ATTENTION_cmp_topk_length,
+    OW_ATTENTION_ori_sparse_indices, OW_ATTENTION_softmax_lse, OW_ATTENTION_softmax_scale, OW_ATTENTION_cmp_ratio,
+    OW_ATTENTION_ori_win_left, OW_ATTENTION_ori_win_right, OW_ATTENTION_softmax_lse_grad, OW_ATTENTION_ori_kv_grad,
+    OW_ATTENTION_cmp_kv_grad, OW_ATTENTION_k_cache, OW_ATTENTION_v_cache, OW_ATTENTION_B, OW_ATTENTION_Sq,
+    OW_ATTENTION_H, OW_ATTENTION_D, OW_ATTENTION_Bk, OW_ATTENTION_Sk, OW_ATTENTION_G, OW_ATTENTION_Dv, OW_ATTENTION_Bb,
+    OW_ATTENTION_Hb, OW_ATTENTION_keys, OW_ATTENTION_N, OW_ATTENTION_edges, OW_ATTENTION_pages, OW_ATTENTION_n,
+    OW_ATTENTION_topk, OW_ATTENTION_ori_topk,
     OW_ATTENTION_NAME_COUNT
 };
 
@@ -106,6 +111,92 @@ static inline ow_attention_grad ow_attention_grad_operands(const ow_call *call) 
 
 extern const ow_op ow_attention_grad_op;
 
+/* ---- sparse_flash_mla ---- */
+
+typedef struct ow_sparse_flash_mla {
+    const ow_view *q;
+    const ow_view *ori_kv;
+    const ow_view *cmp_kv; /* or NULL */
+    const ow_view *cmp_sparse_indices; /* or NULL */
+    const ow_view *sinks; /* or NULL */
+    const ow_view *seqused_ori_kv; /* or NULL */
+    const ow_view *leftpad_ori_kv; /* or NULL */
+    const ow_view *seqused_cmp_kv; /* or NULL */
+    const ow_view *cmp_residual_kv; /* or NULL */
+    const ow_view *cmp_topk_length; /* or NULL */
+    const ow_view *ori_sparse_indices; /* or NULL */
+    const ow_view *out;
+    const ow_view *softmax_lse;
+    double softmax_scale;
+    int64_t cmp_ratio;
+    int64_t ori_win_left;
+    int64_t ori_win_right;
+    int64_t B, Sq, H, D, Sk, n, topk, ori_topk;
+} ow_sparse_flash_mla;
+
+static inline ow_sparse_flash_mla ow_sparse_flash_mla_operands(const ow_call *call) {
+    return (ow_sparse_flash_mla){
+        .q = &call->tensor[0], .ori_kv = &call->tensor[1], .cmp_kv = ow_call_tensor(call, 2),
+        .cmp_sparse_indices = ow_call_tensor(call, 3), .sinks = ow_call_tensor(call, 4),
+        .seqused_ori_kv = ow_call_tensor(call, 5), .leftpad_ori_kv = ow_call_tensor(call, 6),
+        .seqused_cmp_kv = ow_call_tensor(call, 7), .cmp_residual_kv = ow_call_tensor(call, 8),
+        .cmp_topk_length = ow_call_tensor(call, 9), .ori_sparse_indices = ow_call_tensor(call, 10),
+        .out = &call->tensor[11], .softmax_lse = &call->tensor[12], .softmax_scale = call->attr[0].real,
+        .cmp_ratio = call->attr[1].integer, .ori_win_left = call->attr[2].integer,
+        .ori_win_right = call->attr[3].integer, .B = call->symbol[0], .Sq = call->symbol[1], .H = call->symbol[2],
+        .D = call->symbol[3], .Sk = call->symbol[4], .n = call->symbol[5], .topk = call->symbol[6],
+        .ori_topk = call->symbol[7]};
+}
+
+extern const ow_op ow_sparse_flash_mla_op;
+
+/* ---- sparse_flash_mla_grad ---- */
+
+typedef struct ow_sparse_flash_mla_grad {
+    const ow_view *q;
+    const ow_view *ori_kv;
+    const ow_view *cmp_kv; /* or NULL */
+    const ow_view *cmp_sparse_indices; /* or NULL */
+    const ow_view *sinks; /* or NULL */
+    const ow_view *seqused_ori_kv; /* or NULL */
+    const ow_view *leftpad_ori_kv; /* or NULL */
+    const ow_view *seqused_cmp_kv; /* or NULL */
+    const ow_view *cmp_residual_kv; /* or NULL */
+    const ow_view *cmp_topk_length; /* or NULL */
+    const ow_view *ori_sparse_indices; /* or NULL */
+    const ow_view *out;
+    const ow_view *softmax_lse;
+    const ow_view *out_grad;
+    const ow_view *softmax_lse_grad; /* or NULL */
+    const ow_view *q_grad; /* or NULL */
+    const ow_view *ori_kv_grad; /* or NULL */
+    const ow_view *cmp_kv_grad; /* or NULL */
+    const ow_view *sinks_grad; /* or NULL */
+    double softmax_scale;
+    int64_t cmp_ratio;
+    int64_t ori_win_left;
+    int64_t ori_win_right;
+    int64_t B, Sq, H, D, Sk, n, topk, ori_topk;
+} ow_sparse_flash_mla_grad;
+
+static inline ow_sparse_flash_mla_grad ow_sparse_flash_mla_grad_operands(const ow_call *call) {
+    return (ow_sparse_flash_mla_grad){
+        .q = &call->tensor[0], .ori_kv = &call->tensor[1], .cmp_kv = ow_call_tensor(call, 2),
+        .cmp_sparse_indices = ow_call_tensor(call, 3), .sinks = ow_call_tensor(call, 4),
+        .seqused_ori_kv = ow_call_tensor(call, 5), .leftpad_ori_kv = ow_call_tensor(call, 6),
+        .seqused_cmp_kv = ow_call_tensor(call, 7), .cmp_residual_kv = ow_call_tensor(call, 8),
+        .cmp_topk_length = ow_call_tensor(call, 9), .ori_sparse_indices = ow_call_tensor(call, 10),
+        .out = &call->tensor[11], .softmax_lse = &call->tensor[12], .out_grad = &call->tensor[13],
+        .softmax_lse_grad = ow_call_tensor(call, 14), .q_grad = ow_call_tensor(call, 15),
+        .ori_kv_grad = ow_call_tensor(call, 16), .cmp_kv_grad = ow_call_tensor(call, 17),
+        .sinks_grad = ow_call_tensor(call, 18), .softmax_scale = call->attr[0].real, .cmp_ratio = call->attr[1].integer,
+        .ori_win_left = call->attr[2].integer, .ori_win_right = call->attr[3].integer, .B = call->symbol[0],
+        .Sq = call->symbol[1], .H = call->symbol[2], .D = call->symbol[3], .Sk = call->symbol[4], .n = call->symbol[5],
+        .topk = call->symbol[6], .ori_topk = call->symbol[7]};
+}
+
+extern const ow_op ow_sparse_flash_mla_grad_op;
+
 /* ---- kv_cache_update ---- */
 
 typedef struct ow_kv_cache_update {
@@ -131,8 +222,10 @@ extern const ow_op ow_kv_cache_update_op;
 /* ---- What the family supplies ---- */
 
 opw_status ow_attention_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_sparse_flash_mla_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_kv_cache_update_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_attention_check(const ow_call *call);
+opw_status ow_sparse_flash_mla_check(const ow_call *call);
 opw_status ow_kv_cache_update_check(const ow_call *call);
 
 void ow_attention_plan(opw_plan *plan);
@@ -142,6 +235,14 @@ opw_status ow_attention_reference(const ow_call *call);
 void ow_attention_grad_plan(opw_plan *plan);
 void ow_attention_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_attention_grad_reference(const ow_call *call);
+
+void ow_sparse_flash_mla_plan(opw_plan *plan);
+void ow_sparse_flash_mla_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_sparse_flash_mla_reference(const ow_call *call);
+
+void ow_sparse_flash_mla_grad_plan(opw_plan *plan);
+void ow_sparse_flash_mla_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_sparse_flash_mla_grad_reference(const ow_call *call);
 
 void ow_kv_cache_update_plan(opw_plan *plan);
 void ow_kv_cache_update_run(const opw_plan *plan, const ow_call *call, const ow_team *team);

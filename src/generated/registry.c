@@ -21,6 +21,8 @@ const ow_op *const ow_registry[] = {
     &ow_multiply_add_grad_op,
     &ow_attention_op,
     &ow_attention_grad_op,
+    &ow_sparse_flash_mla_op,
+    &ow_sparse_flash_mla_grad_op,
     &ow_kv_cache_update_op,
     &ow_compressor_op,
     &ow_compressor_grad_op,

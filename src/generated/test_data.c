@@ -115,6 +115,53 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "sparse_flash_mla", .numbers = (const char *const[]){"B", "Sq", "Sk", "H", "D", NULL}, .finite = true,
+        .unit = UNIT_FLOAT,
+        .small = "2 21 45 6 24 n=11 topk=5 cmp_kv=auto cmp_sparse_indices=auto cmp_ratio=4 ori_win_left=15 sinks=auto",
+        .case_sizes = "B=2 Sq=21 Sk=45 H=6 D=24 cmp_ratio=4 n=Sk//cmp_ratio topk=5 cmp_kv=auto cmp_sparse_indices=auto ori_win_left=15 sinks=auto",
+        .scenarios = (const char *const[]){"decode Sq=1 Sk=600 topk=64 ori_win_left=127", "hca cmp_sparse_indices=none", "sliding cmp_kv=none cmp_sparse_indices=none", NULL},
+        .cases = (const char *const[]){
+            "1 32 159 64 512 n=2048 topk=512 cmp_kv=auto cmp_sparse_indices=auto sinks=auto q=bfloat16",
+            "1 1 128 64 512 n=2048 topk=512 cmp_kv=auto cmp_sparse_indices=auto sinks=auto q=bfloat16",
+            "1 128 255 64 512 sinks=auto",
+            NULL},
+        .tensors = (const tensor_test_data[13]){
+            [0] = {.sample_low = -3.0, .sample_high = 3.0}, /* q */
+            [3] = {.sample_low = -1.0, .sample_high = -1.0, .sample_below = "n"}, /* cmp_sparse_indices */
+            [5] = {.sample_below = "Sk"}, /* seqused_ori_kv */
+            [6] = {.sample_high = 1.0}, /* leftpad_ori_kv */
+            [7] = {.sample_below = "n"}, /* seqused_cmp_kv */
+            [8] = {.sample_below = "cmp_ratio"}, /* cmp_residual_kv */
+            [9] = {.sample_below = "n"}, /* cmp_topk_length */
+            [10] = {.sample_low = -1.0, .sample_high = -1.0, .sample_below = "Sk"}, /* ori_sparse_indices */
+            [11] = {.tolerance = 1e-05, .roundings = 2, .least_magnitude = 0.25}, /* out */
+            [12] = {.tolerance = 1e-05, .least_magnitude = 1.0, .sample_low = 3.0, .sample_high = 5.0}, /* softmax_lse */
+        },
+    },
+    {
+        .name = "sparse_flash_mla_grad", .numbers = (const char *const[]){"B", "Sq", "Sk", "H", "D", NULL},
+        .finite = true, .unit = UNIT_FLOAT,
+        .small = "2 21 45 6 24 n=11 topk=5 cmp_kv=auto cmp_sparse_indices=auto cmp_ratio=4 ori_win_left=15 sinks=auto",
+        .cases = (const char *const[]){
+            "1 16 143 64 512 n=2048 topk=512 cmp_kv=auto cmp_sparse_indices=auto sinks=auto q=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[19]){
+            [0] = {.sample_low = -3.0, .sample_high = 3.0}, /* q */
+            [3] = {.sample_low = -1.0, .sample_high = -1.0, .sample_below = "n"}, /* cmp_sparse_indices */
+            [5] = {.sample_below = "Sk"}, /* seqused_ori_kv */
+            [6] = {.sample_high = 1.0}, /* leftpad_ori_kv */
+            [7] = {.sample_below = "n"}, /* seqused_cmp_kv */
+            [8] = {.sample_below = "cmp_ratio"}, /* cmp_residual_kv */
+            [9] = {.sample_below = "n"}, /* cmp_topk_length */
+            [10] = {.sample_low = -1.0, .sample_high = -1.0, .sample_below = "Sk"}, /* ori_sparse_indices */
+            [12] = {.sample_low = 3.0, .sample_high = 5.0}, /* softmax_lse */
+            [15] = {.tolerance = 2e-05, .roundings = 3, .least_magnitude = 0.25}, /* q_grad */
+            [16] = {.tolerance = 2e-05, .roundings = 3, .least_magnitude = 0.25}, /* ori_kv_grad */
+            [17] = {.tolerance = 2e-05, .roundings = 3, .least_magnitude = 0.25}, /* cmp_kv_grad */
+            [18] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* sinks_grad */
+        },
+    },
+    {
         .name = "kv_cache_update", .numbers = (const char *const[]){"B", "n", "Sk", "G", "D", "Dv", NULL},
         .unit = UNIT_NONE, .small = "2 5 19 3 24 20 Bk=2 seqused_k={5,17} block_table=none",
         .case_sizes = "B=2 n=5 Sk=19 G=3 D=24 Dv=D Bk=B",

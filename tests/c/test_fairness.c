@@ -4,7 +4,7 @@
 
 #include "harness/testing.h"
 #include "machine/crew.h"
-#include "ops/attention/kernel.h"
+#include "ops/attention/dense/kernel.h"
 #include "problem/instance.h"
 
 /* The busiest thread may have this multiple of an even share. */
@@ -137,6 +137,17 @@ TEST(attention) {
         {.line = "attention 1 1 8192 32 8 128 128 Bk=1"},
         {.line = "kv_cache_update 1 2048 2048 8 128 128 Bk=1 seqused_k={2048}"},
         {.line = "attention_grad 1 2048 2048 32 8 128 128 Bk=1"},
+    };
+    check(sizes, OW_COUNT(sizes));
+}
+
+#define CHOSEN "64 512 n=2048 topk=512 cmp_kv=auto cmp_sparse_indices=auto"
+
+TEST(sparse_attention) {
+    static const model_size sizes[] = {
+        {.line = "sparse_flash_mla 1 512 639 " CHOSEN},
+        {.line = "sparse_flash_mla 1 1 128 " CHOSEN, .fewest_threads = 14},
+        {.line = "sparse_flash_mla_grad 1 256 8192 " CHOSEN},
     };
     check(sizes, OW_COUNT(sizes));
 }
@@ -422,6 +433,7 @@ int main(void) {
         cmocka_unit_test(int8_products),
         cmocka_unit_test(low_bit_products),
         cmocka_unit_test(attention),
+        cmocka_unit_test(sparse_attention),
         cmocka_unit_test(the_compressor),
         cmocka_unit_test(the_rest_of_deepseek_v4),
         cmocka_unit_test(one_sequence_of_mamba),

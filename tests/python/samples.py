@@ -46,6 +46,22 @@ def attention_grad(size):
     yield _in_order("attention_grad", saved | {"out_grad": torch.randn_like(out)})
 
 
+def sparse_flash_mla(size):
+    q, kv, entries = _grad(2, size, 4, 8), _grad(2, size + 3, 1, 8), _grad(2, size + 2, 1, 8)
+    given = {"q": q, "ori_kv": kv, "cmp_kv": entries, "ori_win_left": 2}
+    chosen = torch.randint(-1, size + 2, (2, size, 1, 3))
+    yield _in_order("sparse_flash_mla", given | {"cmp_sparse_indices": chosen, "sinks": _grad(4)})
+    yield _in_order("sparse_flash_mla", given | {"leftpad_ori_kv": torch.tensor([0, 2])})
+
+
+def sparse_flash_mla_grad(size):
+    q, kv, entries, chosen, sinks, *_ = _detached(next(sparse_flash_mla(size)))
+    given = {"ori_kv": kv, "cmp_kv": entries, "cmp_sparse_indices": chosen, "sinks": sinks}
+    out, lse = opw.sparse_flash_mla(q, **given)
+    saved = {"q": q, "out": out, "softmax_lse": lse, "out_grad": torch.randn_like(out)}
+    yield _in_order("sparse_flash_mla_grad", given | saved)
+
+
 def kv_cache_update(size):
     k, v = torch.randn(2, size, 2, 3), torch.randn(2, size, 2, 6)
     ends, table = torch.tensor([size, size + 3]), torch.tensor([[3, -1], [0, 2]])

@@ -21,4 +21,14 @@ typedef struct ow_attention_multiplier {
 OW_SIMD_DECLARE(ow_attention_multiplier, ow_attention_f32);
 extern const ow_attention_multiplier ow_attention_avx512_bf16;
 
+static inline const ow_attention_multiplier *ow_attention_multiplier_for(const ow_cpu *cpu,
+                                                                         opw_dtype dtype) {
+#ifdef OW_HAVE_AVX512_BF16
+    if (dtype == OPW_BFLOAT16 && ow_cpu_has(cpu, OW_ISA_AVX512_BF16))
+        return &ow_attention_avx512_bf16;
+#endif
+    (void)dtype;
+    return OW_SIMD_SELECT(ow_attention_f32, cpu);
+}
+
 #endif

@@ -8,11 +8,11 @@
  *                dV += P' dO    dK += dS' Q    dQ' += K' dS'
  *
  * where ' transposes. Too few rows to fill the lanes take dots and axpys on the keys in place. */
-#ifndef OW_OPS_ATTENTION_KERNEL_H
-#define OW_OPS_ATTENTION_KERNEL_H
+#ifndef OW_OPS_ATTENTION_DENSE_KERNEL_H
+#define OW_OPS_ATTENTION_DENSE_KERNEL_H
 
-#include "ops/attention/product.h"
-#include "ops/attention/tiles.h"
+#include "ops/attention/dense/tiles.h"
+#include "ops/attention/scratch.h"
 
 enum {
     OW_FEW_ROWS = 12,
@@ -20,12 +20,6 @@ enum {
     OW_FORWARD_KEYS = 96, /* in a block; its scores take 24 KiB */
     OW_BACKWARD_KEYS = 64
 };
-
-/* A matrix as rows of words along its channels, and as words along its rows. With one f32 in a word
- * they are the same. */
-typedef struct ow_word_matrix {
-    ow_floats rows, pairs;
-} ow_word_matrix;
 
 typedef struct ow_attention_strip {
     ow_attention_rows rows;
@@ -51,17 +45,6 @@ typedef struct ow_attention_task {
     ow_floats few_scores;                    /* [OW_FEW_ROWS + 1, OW_SEGMENT] */
     ow_attention_strip strip[OW_MAX_STRIPS];
 } ow_attention_task;
-
-/* Rows that have seen some of their keys: values[r] sums exp(score - top[r]) * v, and total[r] sums
- * the same factors. */
-typedef struct ow_attention_sums {
-    ow_floats values;
-    float *top, *total;
-} ow_attention_sums;
-
-static inline ow_attention_sums ow_attention_sums_from(ow_attention_sums sums, int64_t row) {
-    return (ow_attention_sums){ow_floats_from(sums.values, row), sums.top + row, sums.total + row};
-}
 
 typedef void ow_attention_kernel(ow_attention_task *task, const ow_attention_rows *tile,
                                  ow_positions keys, ow_attention_sums sums);
@@ -93,8 +76,6 @@ OW_SIMD_DECLARE(ow_attention_few, ow_attention_few_kernel);
 OW_SIMD_DECLARE(ow_attention_backward, ow_attention_backward_kernel);
 
 /* ---- For both plans ---- */
-
-const ow_attention_multiplier *ow_attention_multiplier_for(const ow_cpu *cpu, opw_dtype dtype);
 
 /* The strips of a tile: as many as fit half of L2 at `bytes` each, while `threads` have several
  * tasks each. */

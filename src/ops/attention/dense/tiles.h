@@ -3,12 +3,13 @@
  * A *row* is one head of one token. A group's heads follow each other, so they share each pass over
  * its keys. A *tile* is the rows of a task, and a *strip* 64 of them. Strips and blocks of keys
  * start at fixed multiples, so the height of a tile changes no bit. */
-#ifndef OW_OPS_ATTENTION_TILES_H
-#define OW_OPS_ATTENTION_TILES_H
+#ifndef OW_OPS_ATTENTION_DENSE_TILES_H
+#define OW_OPS_ATTENTION_DENSE_TILES_H
 
-#include "ops/attention/call.h"
+#include "ops/attention/dense/call.h"
+#include "ops/attention/scratch.h"
 
-enum { OW_STRIP = 64, OW_MAX_STRIPS = 8 };
+enum { OW_MAX_STRIPS = 8 };
 
 /* Row r is head `head` + r % heads of query r / heads. */
 typedef struct ow_attention_rows {

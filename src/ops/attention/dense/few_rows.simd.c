@@ -1,6 +1,6 @@
 /* A few rows, as in decoding. Memory bounds them, so each key and value is read once, in place. */
 #include "gemm/split.h"
-#include "ops/attention/scores.h"
+#include "ops/attention/dense/scores.h"
 
 enum {
     ROWS = VF_REGISTERS > 16 ? 4 : 3, /* of a micro-kernel */
@@ -152,8 +152,8 @@ static __attribute__((noinline)) void axpys(const operands *all, int64_t rows, o
 }
 
 /* The online softmax of one row: its dots become probabilities, and its sums follow the new top. */
-static void exponentiate(const ow_attention_task *task, const ow_attention_sequence *s,
-                         ow_attention_row row, ow_positions keys, ow_attention_sums sums) {
+static void exponentiate_row(const ow_attention_task *task, const ow_attention_sequence *s,
+                             ow_attention_row row, ow_positions keys, ow_attention_sums sums) {
     const ow_attention_call *op = task->op;
     const ow_positions seen = ow_common_keys(ow_keys_between(op, s, row.query, row.query), keys);
     const int64_t vectors = vf_count(ow_key_count(keys));
@@ -214,7 +214,7 @@ static void attend(ow_attention_task *task, const ow_attention_rows *tile, ow_po
     const ow_attention_call *op = task->op;
     OW_FOR_EACH_ROW (row, tile) {
         char *q = ow_attention_query(op->q, tile->sequence, row.query, row.head);
-        vf_load_block(ow_floats_from(task->rows, row.index), block_at(op->q, q, 2), 1, op->D);
+        vf_load_block(ow_floats_from(task->rows, row.index), ow_block_at(op->q, q, 2), 1, op->D);
         sums.top[row.index] = OW_NO_TOP;
         sums.total[row.index] = 0;
     }
@@ -229,8 +229,8 @@ static void attend(ow_attention_task *task, const ow_attention_rows *tile, ow_po
         dots(&(operands){task->rows, task->few_scores, list, count, op->D}, tile->count,
              op->k->dtype);
         OW_FOR_EACH_ROW (row, tile)
-            exponentiate(task, tile->sequence, row, segment,
-                         ow_attention_sums_from(sums, row.index));
+            exponentiate_row(task, tile->sequence, row, segment,
+                             ow_attention_sums_from(sums, row.index));
         axpys(&(operands){sums.values, task->few_scores, values, count, op->Dv}, tile->count,
               op->v->dtype);
     }

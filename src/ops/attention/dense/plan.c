@@ -1,7 +1,7 @@
 /* The forward pass. A task takes a tile of one group's rows through its keys. Where such tasks are
  * few, as in decoding, it takes a *part* of the keys, and the last to end merges all parts in their
  * order. The parts follow from the shapes and the lengths alone. */
-#include "ops/attention/kernel.h"
+#include "ops/attention/dense/kernel.h"
 
 #include <math.h>
 #include <stdatomic.h>
@@ -9,15 +9,6 @@
 #include "generated/attention.h"
 
 /* ---- What the gradient shares ---- */
-
-const ow_attention_multiplier *ow_attention_multiplier_for(const ow_cpu *cpu, opw_dtype dtype) {
-#ifdef OW_HAVE_AVX512_BF16
-    if (dtype == OPW_BFLOAT16 && ow_cpu_has(cpu, OW_ISA_AVX512_BF16))
-        return &ow_attention_avx512_bf16;
-#endif
-    (void)dtype;
-    return OW_SIMD_SELECT(ow_attention_f32, cpu);
-}
 
 int ow_attention_strips(const ow_attention_call *op, const ow_cpu *cpu, int64_t bytes,
                         int threads) {
@@ -40,15 +31,6 @@ double ow_attention_pairs(const ow_attention_call *op) {
     return (double)op->q->numel / (double)op->D * keys;
 }
 
-static ow_word_matrix take_block(const ow_attention_task *task, ow_arena *arena, int64_t keys,
-                                 int64_t words, int64_t channels) {
-    ow_word_matrix block;
-    block.rows = ow_arena_floats(arena, keys, words);
-    block.pairs =
-        task->multiplier->word_depth == 2 ? ow_arena_floats(arena, keys / 2, channels) : block.rows;
-    return block;
-}
-
 void ow_attention_lay_out(ow_attention_task *task, ow_arena *arena, int strips, int64_t keys) {
     const ow_attention_call *op = task->op;
     const bool has_terms = op->mask || op->bias;
@@ -57,8 +39,8 @@ void ow_attention_lay_out(ow_attention_task *task, ow_arena *arena, int strips, 
     task->rows = ow_arena_floats(arena, strips ? OW_STRIP : OW_FEW_ROWS, ow_max(op->D, op->Dv));
     if (strips == 0)
         return;
-    task->k = take_block(task, arena, keys, task->key_words, op->D);
-    task->v = take_block(task, arena, keys, task->value_words, op->Dv);
+    task->k = ow_take_word_matrix(arena, task->multiplier, keys, op->D);
+    task->v = ow_take_word_matrix(arena, task->multiplier, keys, op->Dv);
     task->scores = ow_arena_floats(arena, keys, OW_STRIP);
     task->terms = ow_arena_floats(arena, has_terms ? keys : 0, OW_STRIP);
     task->terms_by_rows = ow_arena_floats(arena, has_terms ? OW_STRIP : 0, keys);
@@ -90,14 +72,6 @@ typedef struct forward_job {
     atomic_int *done;       /* [G, tiles]: the parts that have ended */
 } forward_job;
 
-static ow_attention_sums take_sums(ow_arena *arena, int64_t rows, int64_t channels) {
-    ow_attention_sums sums;
-    sums.values = ow_arena_floats(arena, rows, channels);
-    sums.top = OW_ARENA_TAKE(arena, float, rows);
-    sums.total = OW_ARENA_TAKE(arena, float, rows);
-    return sums;
-}
-
 static void lay_out(ow_arena *arena, ow_attention_task *task, ow_attention_sums *sums,
                     const forward_job *job) {
     const int strips = job->tiling.strips;
@@ -108,7 +82,7 @@ static void lay_out(ow_arena *arena, ow_attention_task *task, ow_attention_sums 
         task->strip[i].total = OW_ARENA_TAKE(arena, float, OW_STRIP);
     }
     task->few_scores = ow_arena_floats(arena, OW_FEW_ROWS + 1, OW_SEGMENT);
-    *sums = take_sums(arena, job->tiles.size, job->op.Dv);
+    *sums = ow_take_attention_sums(arena, job->tiles.size, job->op.Dv);
 }
 
 static void lay_out_shared(ow_arena *arena, forward_job *job) {
@@ -119,7 +93,7 @@ static void lay_out_shared(ow_arena *arena, forward_job *job) {
     job->tile_count = op->q->numel ? ow_piece_count(&job->tiles) : 0;
     job->rows = op->q->numel / op->D;
     if (parts > 1) {
-        job->sums = take_sums(arena, parts * job->rows, op->Dv);
+        job->sums = ow_take_attention_sums(arena, parts * job->rows, op->Dv);
         job->done = OW_ARENA_TAKE(arena, atomic_int, op->G * job->tile_count);
     }
 }

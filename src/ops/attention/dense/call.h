@@ -1,6 +1,6 @@
 /* The operands of attention or its gradient, and where a sequence lies in them. */
-#ifndef OW_OPS_ATTENTION_CALL_H
-#define OW_OPS_ATTENTION_CALL_H
+#ifndef OW_OPS_ATTENTION_DENSE_CALL_H
+#define OW_OPS_ATTENTION_DENSE_CALL_H
 
 #include "core/call.h"
 #include "sequence/cache.h"

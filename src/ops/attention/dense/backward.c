@@ -2,7 +2,7 @@
  * are too few, some take a span of keys for dK and dV, and others a tile of rows for dQ, at seven
  * products in all. Each sum has the same order either way. The bias and the sinks have tasks of
  * their own, which walk over all that shares an element. */
-#include "ops/attention/kernel.h"
+#include "ops/attention/dense/kernel.h"
 
 #include <math.h>
 

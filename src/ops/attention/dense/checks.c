@@ -4,7 +4,7 @@
 #include "base/element.h"
 #include "base/status.h"
 #include "generated/attention.h"
-#include "ops/attention/call.h"
+#include "ops/attention/dense/call.h"
 
 ow_attention_call ow_attention_call_of(const ow_call *call) {
     const int64_t window = ow_named_attr(call, OW_ATTENTION_window).integer;

@@ -1,43 +1,11 @@
 /* What the forward and the backward pass both do to strips and blocks. For a *.simd.c file. */
-#ifndef OW_OPS_ATTENTION_STRIPS_H
-#define OW_OPS_ATTENTION_STRIPS_H
+#ifndef OW_OPS_ATTENTION_DENSE_STRIPS_H
+#define OW_OPS_ATTENTION_DENSE_STRIPS_H
 
-#include "gemm/float/tile.h"
-#include "ops/attention/scores.h"
-
-enum { STRIP_VECTORS = OW_STRIP / VF_LANES };
-
-OW_INLINE bool has_pairs(const ow_attention_task *task) {
-    return task->multiplier->word_depth == 2;
-}
-
-OW_INLINE int64_t words_of(const ow_attention_task *task, int64_t elements) {
-    return has_pairs(task) ? (elements + 1) / 2 : elements;
-}
-
-/* Two bf16 in a word. Ties round away from zero, which takes a single addition. */
-OW_INLINE vf pair_of(vf first, vf second) {
-    return (vf)(((vu)first + 0x8000) >> 16 | (((vu)second + 0x8000) & 0xffff0000));
-}
+#include "ops/attention/dense/scores.h"
+#include "ops/attention/words.h"
 
 /* ---- Loading ---- */
-
-OW_INLINE void copy_as_words(const ow_attention_task *task, ow_floats to, ow_block from,
-                             int64_t rows, int64_t channels) {
-    if (has_pairs(task))
-        OW_SIMD_NAME(ow_float_pack)
-            .pack((char *)to.data, to.stride * OW_WORD, true, 2, from, rows, channels);
-    else
-        vf_load_block(to, from, rows, channels);
-}
-
-/* From words along the channels to words along the rows. */
-OW_INLINE void pair_rows(ow_floats to, ow_floats from, int64_t rows, int64_t channels) {
-    const ow_block by_channels = {(char *)from.data, OPW_BFLOAT16, 2, from.stride * OW_WORD};
-    OW_SIMD_NAME(ow_float_pack)
-        .pack((char *)to.data, to.stride * OW_WORD, false, 2, by_channels,
-              ow_round_up(channels, VF_LANES), rows);
-}
 
 /* A block of k or v. */
 static inline void load_keys(const ow_attention_task *task, ow_word_matrix to, const ow_view *view,
@@ -45,24 +13,24 @@ static inline void load_keys(const ow_attention_task *task, ow_word_matrix to, c
     for (int64_t key = keys.first, end; key < keys.end; key = end) {
         char *row = ow_attention_key(task->op, view, tile->sequence, key, tile->group);
         end = ow_attention_page_end(task->op, key, keys.end);
-        copy_as_words(task, ow_floats_from(to.rows, key - keys.first), block_at(view, row, 1),
-                      end - key, view->shape[3]);
+        copy_as_words(task->multiplier, ow_floats_from(to.rows, key - keys.first),
+                      ow_block_at(view, row, 1), end - key, view->shape[3]);
     }
-    if (needs_pairs && has_pairs(task))
+    if (needs_pairs && has_pairs(task->multiplier))
         pair_rows(to.pairs, to.rows, ow_key_count(keys), view->shape[3]);
 }
 
 /* A strip of q or out_grad: transposed, and as words along its rows if `by_rows` has data. */
 static inline void load_rows(const ow_attention_task *task, ow_floats transposed, ow_floats by_rows,
                              const ow_view *view, const ow_attention_rows *rows) {
-    const ow_floats words = by_rows.data && !has_pairs(task) ? by_rows : task->rows;
+    const ow_floats words = by_rows.data && !has_pairs(task->multiplier) ? by_rows : task->rows;
     OW_FOR_EACH_ROW (row, rows) {
         char *from = ow_attention_query(view, rows->sequence, row.query, row.head);
-        copy_as_words(task, ow_floats_from(words, row.index), block_at(view, from, 2), 1,
-                      view->shape[3]);
+        copy_as_words(task->multiplier, ow_floats_from(words, row.index),
+                      ow_block_at(view, from, 2), 1, view->shape[3]);
     }
-    vf_transpose_block(transposed, words, rows->count, words_of(task, view->shape[3]));
-    if (by_rows.data && has_pairs(task))
+    vf_transpose_block(transposed, words, rows->count, words_of(task->multiplier, view->shape[3]));
+    if (by_rows.data && has_pairs(task->multiplier))
         pair_rows(by_rows, words, rows->count, view->shape[3]);
 }
 
@@ -139,8 +107,7 @@ static inline float compute_scores(const ow_attention_task *task, const ow_atten
     task->multiplier->multiply(&(ow_attention_product){count, rows->count, task->key_words,
                                                        ow_floats_from(task->k.rows, offset),
                                                        strip->q, .sums = task->scores});
-    for (int64_t j = count; j % VF_CHAINS; j++)
-        vf_fill(vf_row(task->scores, j), -INFINITY, STRIP_VECTORS);
+    hide_spare_keys(task->scores, count);
     const ow_positions by_all =
         ow_keys_between(op, rows->sequence, (rows->first + rows->count - 1) / rows->heads,
                         ow_first_row(rows).query);

@@ -2,7 +2,7 @@
 
 #include "base/element.h"
 #include "generated/attention.h"
-#include "ops/attention/call.h"
+#include "ops/attention/dense/call.h"
 #include "reference/dense.h"
 
 /* One head of one token. */

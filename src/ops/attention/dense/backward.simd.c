@@ -1,4 +1,4 @@
-#include "ops/attention/strips.h"
+#include "ops/attention/dense/strips.h"
 #include "simd/convert.h"
 
 static float delta_of(const ow_attention_call *op, const ow_attention_sequence *s, int64_t query,
@@ -35,56 +35,14 @@ static void load_strip(const ow_attention_task *task, ow_attention_strip *strip,
         vf_clear_rows(strip->sums, op->D);
 }
 
-/* For one vector of rows, turns the scores into P, and dP into `scale` times dS, times the slope if
- * there is one. A hidden key gets zero, whatever its dP. */
-OW_INLINE void weigh(vf *scores, vf *grads, const vf *slopes, int64_t count, float factor,
-                     float scale, vf lse, vf delta) {
-    for (int64_t j = 0; j < count; j += VF_CHAINS) {
-        vf p[VF_CHAINS];
-        OW_UNROLL
-        for (int c = 0; c < VF_CHAINS; c++)
-            p[c] = scores[(j + c) * STRIP_VECTORS] * factor - lse;
-        vf_exp_each(p, VF_CHAINS);
-        OW_UNROLL
-        for (int c = 0; c < VF_CHAINS; c++) {
-            const int64_t at = (j + c) * STRIP_VECTORS;
-            const vf grad = p[c] * (grads[at] - delta) * scale;
-            scores[at] = p[c];
-            grads[at] = vf_select(vf_greater(vf_splat(FLT_MIN), p[c]), vf_splat(0),
-                                  slopes ? grad * slopes[at] : grad);
-        }
-    }
-}
-
-/* sums [keys, channels] += weights [keys, rows] * by_rows. Spoils the weights. */
-static void add_to_keys(const ow_attention_task *task, ow_floats sums, ow_floats weights,
-                        ow_floats by_rows, int64_t keys, int64_t rows, int64_t channels) {
-    const int64_t vectors = vf_count(rows);
-    for (int64_t j = 0; has_pairs(task) && j < keys; j++) {
-        vf *row = vf_row(weights, j);
-        for (int64_t v = 0; v < vectors; v += 2) {
-            const vf_pair lanes = vf_unzip(row[v], row[v + 1]);
-            row[v / 2] = pair_of(lanes.x, lanes.y);
-        }
-    }
-    task->multiplier->multiply(&(ow_attention_product){
-        keys, channels, words_of(task, rows), weights, by_rows, sums, .accumulates = true});
-}
-
 static void add_to_queries(const ow_attention_task *task, const ow_attention_strip *strip,
                            int64_t keys, int64_t offset) {
-    const int64_t words = words_of(task, keys), vectors = vf_count(strip->rows.count);
-    for (int64_t j = 0; has_pairs(task) && j < words; j++) {
-        const vf *grads = vf_row(task->grads, 2 * j);
-        vf *paired = vf_row(task->paired, j);
-        for (int64_t v = 0; v < vectors; v++)
-            paired[v] = pair_of(grads[v], grads[v + STRIP_VECTORS]);
-    }
+    const ow_floats grads =
+        pair_keys(task->multiplier, task->paired, task->grads, keys, strip->rows.count);
     task->multiplier->multiply(
-        &(ow_attention_product){task->op->D, strip->rows.count, words,
-                                ow_floats_from(task->k.pairs, words_of(task, offset)),
-                                has_pairs(task) ? task->paired : task->grads, strip->sums,
-                                .a_is_transposed = true, .accumulates = true});
+        &(ow_attention_product){task->op->D, strip->rows.count, words_of(task->multiplier, keys),
+                                ow_floats_from(task->k.pairs, words_of(task->multiplier, offset)),
+                                grads, strip->sums, .a_is_transposed = true, .accumulates = true});
 }
 
 /* `origin` is the key of the first row of the task's sums. */
@@ -111,11 +69,11 @@ static void differentiate_block(const ow_attention_task *task, const ow_attentio
     if (wants & OW_WANTS_Q)
         add_to_queries(task, strip, count, offset);
     if (wants & OW_WANTS_KV && op->k_grad)
-        add_to_keys(task, ow_floats_from(task->k_sums, at), task->grads, strip->q_by_rows, count,
-                    rows, op->D);
+        sum_over_rows(task->multiplier, ow_floats_from(task->k_sums, at), task->grads,
+                      strip->q_by_rows, count, rows, op->D, true);
     if (wants & OW_WANTS_KV && op->v_grad)
-        add_to_keys(task, ow_floats_from(task->v_sums, at), task->scores, strip->grad_by_rows,
-                    count, rows, op->Dv);
+        sum_over_rows(task->multiplier, ow_floats_from(task->v_sums, at), task->scores,
+                      strip->grad_by_rows, count, rows, op->Dv, true);
 }
 
 static void store_strip(const ow_attention_task *task, const ow_attention_strip *strip) {
@@ -123,7 +81,7 @@ static void store_strip(const ow_attention_task *task, const ow_attention_strip 
     vf_transpose_block(task->rows, strip->sums, task->op->D, strip->rows.count);
     OW_FOR_EACH_ROW (row, &strip->rows) {
         char *to = ow_attention_query(q_grad, strip->rows.sequence, row.query, row.head);
-        vf_store_block(block_at(q_grad, to, 2), ow_floats_from(task->rows, row.index), 1,
+        vf_store_block(ow_block_at(q_grad, to, 2), ow_floats_from(task->rows, row.index), 1,
                        task->op->D);
     }
 }

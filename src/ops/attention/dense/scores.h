@@ -1,19 +1,9 @@
 /* From dot products to scores. For a *.simd.c file. */
-#ifndef OW_OPS_ATTENTION_SCORES_H
-#define OW_OPS_ATTENTION_SCORES_H
+#ifndef OW_OPS_ATTENTION_DENSE_SCORES_H
+#define OW_OPS_ATTENTION_DENSE_SCORES_H
 
-#include <float.h>
-
-#include "ops/attention/kernel.h"
-#include "simd/rows.h"
-
-/* Below any score but a hidden one. With -infinity, the difference of two tops could be NaN. */
-#define OW_NO_TOP (-FLT_MAX)
-
-/* A matrix that starts at `row` of a tensor [.., .., .., channels], and goes along `axis`. */
-OW_INLINE ow_block block_at(const ow_view *view, char *row, int axis) {
-    return (ow_block){row, view->dtype, view->stride[axis], view->stride[3]};
-}
+#include "ops/attention/dense/kernel.h"
+#include "ops/attention/softmax.h"
 
 /* What is added to a row's scores: its bias, or -infinity where it is masked. */
 static inline void load_terms(const ow_attention_call *op, float *terms, int64_t batch,
@@ -25,7 +15,7 @@ static inline void load_terms(const ow_attention_call *op, float *terms, int64_t
         const int64_t stride = op->bias->stride[3];
         if (stride == ow_dtype_size(op->bias->dtype))
             ow_prefetch_span((uintptr_t)bias + (uintptr_t)(count * stride), count * stride);
-        vf_load_block((ow_floats){terms, 0}, block_at(op->bias, bias, 2), 1, count);
+        vf_load_block((ow_floats){terms, 0}, ow_block_at(op->bias, bias, 2), 1, count);
     } else {
         vf_fill((vf *)terms, 0, vf_count(count));
     }
