@@ -120,8 +120,9 @@ typedef struct opw_gated_activation_args {
     const opw_tensor *up;
     /* like gate. The result. May be `gate` itself. */
     const opw_tensor *out;
-    /* silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and `relu2` the
-     * square of `relu`. */
+    /* silu, gelu, gelu_tanh, relu, relu2, sigmoid or sigmoid_sqrt. `gelu_tanh` is GELU's tanh
+     * form, and `relu2` the square of `relu`. `sigmoid_sqrt` is sigmoid(sign(z) * sqrt(max(|z|,
+     * 1e-6))), which gates the n-gram embeddings of Qwen4. */
     const char *activation;
     /* float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702. */
     double alpha;
@@ -168,8 +169,9 @@ typedef struct opw_gated_activation_grad_args {
     const opw_tensor *gate_grad;
     /* like up. The gradient of `up`. Optional. */
     const opw_tensor *up_grad;
-    /* silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and `relu2` the
-     * square of `relu`. */
+    /* silu, gelu, gelu_tanh, relu, relu2, sigmoid or sigmoid_sqrt. `gelu_tanh` is GELU's tanh
+     * form, and `relu2` the square of `relu`. `sigmoid_sqrt` is sigmoid(sign(z) * sqrt(max(|z|,
+     * 1e-6))), which gates the n-gram embeddings of Qwen4. */
     const char *activation;
     /* float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702. */
     double alpha;

@@ -184,8 +184,9 @@ def gated_activation(
     Args:
         gate: float32, bfloat16 or float16, shape [..., N]. What is activated.
         up: like gate. The other factor. Optional.
-        activation: silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and
-            `relu2` the square of `relu`.
+        activation: silu, gelu, gelu_tanh, relu, relu2, sigmoid or sigmoid_sqrt. `gelu_tanh` is
+            GELU's tanh form, and `relu2` the square of `relu`. `sigmoid_sqrt` is sigmoid(sign(z)
+            * sqrt(max(|z|, 1e-6))), which gates the n-gram embeddings of Qwen4.
         alpha: float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702.
         limit: float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float("inf").
         up_offset: float. gpt-oss has 1.
@@ -218,8 +219,9 @@ def gated_activation_grad(
         gate: float32, bfloat16 or float16, shape [..., N]. What is activated.
         out_grad: like gate. The gradient of `out`.
         up: like gate. The other factor. Optional.
-        activation: silu, gelu, gelu_tanh, relu or relu2. `gelu_tanh` is GELU's tanh form, and
-            `relu2` the square of `relu`.
+        activation: silu, gelu, gelu_tanh, relu, relu2, sigmoid or sigmoid_sqrt. `gelu_tanh` is
+            GELU's tanh form, and `relu2` the square of `relu`. `sigmoid_sqrt` is sigmoid(sign(z)
+            * sqrt(max(|z|, 1e-6))), which gates the n-gram embeddings of Qwen4.
         alpha: float. `silu` is z * sigmoid(alpha * z). gpt-oss has 1.702.
         limit: float >= 0. The bound of the clamps. gpt-oss has 7. Python's None is float("inf").
         up_offset: float. gpt-oss has 1.

@@ -9,7 +9,15 @@
 #include <stdbool.h>
 
 /* In the order of the choices of an op's `activation`. */
-typedef enum ow_nonlinearity { OW_SILU, OW_GELU, OW_GELU_TANH, OW_RELU, OW_RELU2 } ow_nonlinearity;
+typedef enum ow_nonlinearity {
+    OW_SILU,
+    OW_GELU,
+    OW_GELU_TANH,
+    OW_RELU,
+    OW_RELU2,
+    OW_SIGMOID,
+    OW_SIGMOID_SQRT
+} ow_nonlinearity;
 
 typedef struct ow_gating {
     ow_nonlinearity function;

@@ -40,6 +40,8 @@ typedef enum ow_activation_activation {
     OW_ACTIVATION_ACTIVATION_GELU_TANH,
     OW_ACTIVATION_ACTIVATION_RELU,
     OW_ACTIVATION_ACTIVATION_RELU2,
+    OW_ACTIVATION_ACTIVATION_SIGMOID,
+    OW_ACTIVATION_ACTIVATION_SIGMOID_SQRT,
 } ow_activation_activation;
 
 /* ---- prelu ---- */

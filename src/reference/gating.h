@@ -20,6 +20,13 @@ static inline double ow_activate(const ow_gating *gating, double z, double *slop
         *slope = half + 2 * z * half * (1 - half) * root * (1 + 3 * 0.044715 * z * z);
         return z * half;
     case OW_RELU: *slope = z > 0; return z < 0 ? 0 : z;
+    case OW_SIGMOID: *slope = sigmoid * (1 - sigmoid); return sigmoid;
+    case OW_SIGMOID_SQRT: {
+        const double size = sqrt(fmax(fabs(z), 1e-6));
+        const double s = 1 / (1 + exp(z > 0 ? -size : z < 0 ? size : z));
+        *slope = s * (1 - s) * (fabs(z) < 1e-6 ? 0 : 0.5 / size);
+        return s;
+    }
     default: *slope = z < 0 ? 0 : 2 * z; return z < 0 ? 0 : z * z;
     }
 }

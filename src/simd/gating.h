@@ -36,6 +36,22 @@ OW_INLINE vf_point vf_gelu(vf z) {
     return (vf_point){z * phi, phi + z * density};
 }
 
+OW_INLINE vf_point vf_sigmoid_of(vf_point u) {
+    const vf s = vf_sigmoid(u.value);
+    return (vf_point){s, s * (1 - s) * u.slope};
+}
+
+/* sign(z) * sqrt(max(|z|, 1e-6)) */
+OW_INLINE vf_point vf_signed_root(vf z) {
+    const vf zero = vf_splat(0), least = vf_splat(1e-6f);
+    const vmask is_flat = vf_greater(least, vf_abs(z));
+    vf root = vf_select(is_flat, least, vf_abs(z));
+    for (int lane = 0; lane < VF_LANES; lane++)
+        root[lane] = __builtin_sqrtf(root[lane]);
+    const vf value = vf_select(vf_greater(z, zero), root, vf_select(vf_greater(zero, z), -root, z));
+    return (vf_point){value, vf_select(is_flat, zero, 0.5f / root)};
+}
+
 OW_INLINE vf_point vf_activate(const ow_gating *gating, vf z) {
     const vf zero = vf_splat(0), positive = vf_select(vf_greater(zero, z), zero, z);
     switch (gating->function) {
@@ -44,6 +60,8 @@ OW_INLINE vf_point vf_activate(const ow_gating *gating, vf z) {
         return vf_times_sigmoid(z, vf_sigmoid_argument(gating->function, gating->alpha, z));
     case OW_GELU: return vf_gelu(z);
     case OW_RELU: return (vf_point){positive, vf_select(vf_greater(z, zero), vf_splat(1), zero)};
+    case OW_SIGMOID: return vf_sigmoid_of((vf_point){z, vf_splat(1)});
+    case OW_SIGMOID_SQRT: return vf_sigmoid_of(vf_signed_root(z));
     default: return (vf_point){positive * positive, 2 * positive};
     }
 }

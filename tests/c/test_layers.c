@@ -41,8 +41,9 @@ TEST(the_norms_match_the_reference) {
 }
 
 static void draw_gating(ow_text *line, rng *source) {
-    static const char *const functions[] = {"silu", "silu alpha=1.702", "gelu", "gelu_tanh", "relu",
-                                            "relu2"};
+    static const char *const functions[] = {
+        "silu",  "silu alpha=1.702", "gelu",        "gelu_tanh", "relu",
+        "relu2", "sigmoid",          "sigmoid_sqrt"};
     if (one_in(20, source))
         ow_text_add(line, "2 %d", 16380 + draw_size(source, 100)); /* a row of two tasks */
     else

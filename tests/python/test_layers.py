@@ -91,6 +91,8 @@ FUNCTIONS = {
     "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
     "relu": F.relu,
     "relu2": lambda z: F.relu(z).square(),
+    "sigmoid": F.sigmoid,
+    "sigmoid_sqrt": lambda z: F.sigmoid(z.sign() * z.abs().clamp(min=1e-6).sqrt()),
 }
 
 

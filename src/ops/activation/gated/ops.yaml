@@ -14,9 +14,11 @@ ops:
     attrs:
       activation:
         type: string
-        choices: [silu, gelu, gelu_tanh, relu, relu2]
+        choices: [silu, gelu, gelu_tanh, relu, relu2, sigmoid, sigmoid_sqrt]
         default: silu
-        doc: "`gelu_tanh` is GELU's tanh form, and `relu2` the square of `relu`."
+        doc: >
+          `gelu_tanh` is GELU's tanh form, and `relu2` the square of `relu`. `sigmoid_sqrt` is
+          sigmoid(sign(z) * sqrt(max(|z|, 1e-6))), which gates the n-gram embeddings of Qwen4.
       alpha: {type: float, default: 1, doc: "`silu` is z * sigmoid(alpha * z). gpt-oss has 1.702."}
       limit: {type: float, min: 0, none: inf, doc: The bound of the clamps. gpt-oss has 7.}
       up_offset: {type: float, default: 0, doc: gpt-oss has 1.}
