@@ -57,6 +57,7 @@ static void lay_out_task(ow_delta_grad_task *task, const ow_delta *op, ow_arena 
     enum { TOKENS = OW_DELTA_CHUNK, PAIRS = OW_PAIR * TOKENS };
     const int64_t chunks = ow_ceil_div(op->T, TOKENS);
     ow_delta_lay_out(&task->chunk, op, op->V, arena);
+    task->chunk.readers = ow_arena_floats(arena, PAIRS, op->K);
     task->state_grad = ow_arena_floats(arena, op->K, op->V);
     task->reads_grad = ow_arena_floats(arena, PAIRS, op->V);
     task->scores_grad = ow_arena_floats(arena, PAIRS, TOKENS);

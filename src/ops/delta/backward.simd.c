@@ -4,7 +4,7 @@
  *     du[j] = (E[l] k)[j] dS + sum over i of (Aq[i,j] do[i] - Ak[i,j] dv[i])
  *     dv = beta du        dbeta = du . r        D = the pairs (-dv, do), the gradient of the reads
  *     d readers = D S^T        d writers = u dS^T        d scores = D u^T
- *     dS = G[l] dS + readers^T D
+ *     dG[l] = the rows of S dotted with those of dS        dS = G[l] dS + readers^T D
  *
  * and then the running products, which give dq, dk and dg. */
 #include "ops/delta/chunk.h"
@@ -15,7 +15,7 @@ OW_INLINE void solve_back_strip(const ow_delta_grad_task *task, int64_t first, i
     const ow_delta_task *chunk = &task->chunk;
     const ow_floats D = task->reads_grad, scores = chunk->scores;
     for (int64_t j = chunk->tokens - 1; j >= 0; j--) {
-        const vf *beta = row_of(chunk->beta, j) + first, *own = row_of(D, 2 * j + OW_QUERY) + first;
+        const vf beta = gate_at(chunk->beta, j, 0), *own = row_of(D, 2 * j + OW_QUERY) + first;
         vf *du = row_of(chunk->reads, 2 * j + OW_QUERY) + first, sum[OW_PAIR][STRIP];
         OW_UNROLL
         for (int s = 0; s < width; s++) {
@@ -35,20 +35,21 @@ OW_INLINE void solve_back_strip(const ow_delta_grad_task *task, int64_t first, i
         OW_UNROLL
         for (int s = 0; s < width; s++) {
             const vf whole = du[s] = sum[OW_KEY][s] + sum[OW_QUERY][s];
-            row_of(D, 2 * j + OW_KEY)[first + s] = -(beta[s] * whole);
+            row_of(D, 2 * j + OW_KEY)[first + s] = -(beta * whole);
         }
     }
 }
 
 /* E[l] k, without the scores. */
 static void decay_writers(const ow_delta_task *chunk) {
-    const ow_floats decays = chunk->decays, keys = chunk->keys, writers = chunk->writers;
+    const ow_delta_gate decays = chunk->decays;
+    const ow_floats keys = chunk->keys, writers = chunk->writers;
     const int64_t tokens = chunk->tokens, vectors = vectors_in(chunk->op->K);
     for (int64_t c = 0; c < vectors; c++) {
         vf E = vf_splat(1);
         for (int64_t j = tokens - 1; j >= 0; j--) {
             row_of(writers, j)[c] = E * row_of(keys, 2 * j + OW_KEY)[c];
-            E *= row_of(decays, j)[c];
+            E *= gate_at(decays, j, c);
         }
     }
 }
@@ -60,13 +61,9 @@ static void solve_back(const ow_delta_grad_task *task, ow_prefetch_queue *queue)
     const int64_t vectors = vectors_in(op->V);
     const ow_floats o_grad = half_of(task->reads_grad, OW_QUERY);
     const ow_floats u = half_of(chunk->reads, OW_KEY), du = half_of(chunk->reads, OW_QUERY);
-    const float scale = (float)op->scale;
     MOVE.load(o_grad, columns_of(chunk, op->grad.o), chunk->tokens, op->V);
-    for (int64_t i = 0; i < chunk->tokens; i++) {
-        vf *row = row_of(o_grad, i);
-        for (int64_t d = 0; d < vectors; d++)
-            row[d] *= scale;
-    }
+    for (int64_t i = 0; i < chunk->tokens; i++)
+        scale_row(row_of(o_grad, i), op->V, (float)op->scale);
     decay_writers(chunk);
     MULTIPLY(queue, .rows = chunk->tokens, .columns = op->V, .depth = op->K, .a = chunk->writers,
              .b = task->state_grad, .sums = du);
@@ -77,13 +74,13 @@ static void solve_back(const ow_delta_grad_task *task, ow_prefetch_queue *queue)
         solve_back_strip(task, first, 1);
 
     vf beta_grad[OW_DELTA_CHUNK / VF_LANES] = {0};
+    dot_rows((float *)beta_grad, du, chunk->values, chunk->tokens, op->V);
     for (int64_t i = 0; i < chunk->tokens; i++) {
-        const vf *residual = row_of(chunk->values, i), *beta = row_of(chunk->beta, i);
+        const vf *residual = row_of(chunk->values, i), beta = gate_at(chunk->beta, i, 0);
         vf *written = row_of(u, i), *grad = row_of(du, i);
-        ((float *)beta_grad)[i] = dot(grad, residual, vectors);
         for (int64_t d = 0; d < vectors; d++) {
-            written[d] = beta[d] * residual[d];
-            grad[d] *= beta[d];
+            written[d] = beta * residual[d];
+            grad[d] *= beta;
         }
     }
     if (op->grad.v)
@@ -101,29 +98,6 @@ static void multiply_by_transposed(const ow_delta_grad_task *task, ow_floats to,
     MULTIPLY(queue, .rows = op->K, .columns = count, .depth = op->V, .a = S, .b = task->operand,
              .sums = task->product);
     MOVE.load(to, ow_block_transposed(ow_block_of(task->product)), count, op->K);
-}
-
-/* The gradient of G[l]: each row of S dotted with that of dS. */
-static void dot_states(const ow_delta_grad_task *task) {
-    const int64_t K = task->chunk.op->K, vectors = vectors_in(task->chunk.op->V);
-    fill(row_of(task->through_chunk, 0), vectors_in(K), 0);
-    for (int64_t first = 0; first < K; first += 4) {
-        const vf *S[4], *dS[4];
-        vf sums[4];
-        OW_UNROLL
-        for (int r = 0; r < 4; r++) {
-            S[r] = row_of(task->chunk.state, ow_min(first + r, K - 1));
-            dS[r] = row_of(task->state_grad, ow_min(first + r, K - 1));
-            sums[r] = vf_splat(0);
-        }
-        for (int64_t d = 0; d < vectors; d++) {
-            OW_UNROLL
-            for (int r = 0; r < 4; r++)
-                sums[r] = vf_fma(S[r][d], dS[r][d], sums[r]);
-        }
-        const vf four = vf_select(vmask_below(K - first), vf_reduce_four(sums), vf_splat(0));
-        memcpy(task->through_chunk.data + first, &four, 4 * sizeof(float));
-    }
 }
 
 /* The running products for so many vectors of K. */
@@ -152,7 +126,7 @@ OW_INLINE void undo_running_products(const ow_delta_grad_task *task, int64_t fir
         vf(*after)[RUNS] = before + i + 1;
         OW_UNROLL
         for (int s = 0; s < width; s++) {
-            decay[s] = row_of(chunk->decays, i)[first + s];
+            decay[s] = gate_at(chunk->decays, i, first + s);
             k[s] = after[1 + i][s] = row_of(chunk->keys, 2 * i + OW_KEY)[first + s];
             q[s] = row_of(chunk->keys, 2 * i + OW_QUERY)[first + s];
             grad[1 + i][s] = row_of(task->gates_grad, i)[first + s];
@@ -180,7 +154,7 @@ OW_INLINE void undo_running_products(const ow_delta_grad_task *task, int64_t fir
         const float *dAq = ow_floats_row(task->scores_grad, 2 * i + OW_QUERY);
         OW_UNROLL
         for (int s = 0; s < width; s++) {
-            decay[s] = row_of(chunk->decays, i)[first + s];
+            decay[s] = gate_at(chunk->decays, i, first + s);
             k[s] = row_of(chunk->keys, 2 * i + OW_KEY)[first + s];
             q[s] = row_of(chunk->keys, 2 * i + OW_QUERY)[first + s];
             row_of(task->keys_grad, 2 * i + OW_KEY)[first + s] +=
@@ -215,7 +189,8 @@ static void chunk_back(const ow_delta_grad_task *task, ow_prefetch_queue *queue)
     MULTIPLY(queue, .rows = pairs, .columns = chunk->tokens, .depth = op->V, .a = task->reads_grad,
              .b = task->operand, .sums = task->scores_grad);
     multiply_by_transposed(task, task->keys_grad, task->reads_grad, pairs, chunk->state, queue);
-    dot_states(task);
+    fill(row_of(task->through_chunk, 0), vectors, 0);
+    dot_rows(task->through_chunk.data, chunk->state, task->state_grad, op->K, op->V);
     decay_readers(chunk);
     MULTIPLY(queue, .rows = op->K, .columns = op->V, .depth = pairs, .a = chunk->readers,
              .a_is_transposed = true, .b = task->reads_grad, .sums = task->state_grad,
@@ -264,7 +239,6 @@ static void sweep_forward(ow_delta_grad_task *task, token_range all, int64_t chu
             ow_prefetch_queue_add(&queue, ow_block_of(kept_state(task, index + 1)), op->K, op->V);
 
         load_chunk(chunk);
-        MOVE.load(chunk->values, columns_of(chunk, op->value.v), chunk->tokens, op->V);
         read_and_solve(chunk, false, &queue);
         if (!is_last)
             update(chunk, kept_state(task, index + 1), &queue);

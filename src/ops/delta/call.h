@@ -29,12 +29,12 @@ ow_delta ow_delta_of(const ow_call *call);
 
 /* Whether g or beta has a value for each channel, and not just for each head. */
 static inline bool ow_delta_has_channels(const ow_view *gate) {
-    return gate->rank == 4;
+    return gate && gate->rank == 4;
 }
 
 /* The values of g and of dt_bias for one token and head. */
 static inline int64_t ow_delta_gate_width(const ow_delta *op) {
-    return op->value.g && ow_delta_has_channels(op->value.g) ? op->K : 1;
+    return ow_delta_has_channels(op->value.g) ? op->K : 1;
 }
 
 /* The pairs of a sequence and a value head. It is 0 if no tensor of tokens or states has elements,

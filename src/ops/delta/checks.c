@@ -15,7 +15,7 @@ static opw_status check_gates(const ow_call *call, const ow_delta *op) {
     if (beta && !ow_view_has_shape(beta, OW_SIZES(op->b, op->T, op->HV)))
         OW_TRY(ow_expect_shape(call, beta, "[b, T, HV] or [b, T, HV, V]",
                                OW_SIZES(op->b, op->T, op->HV, op->V)));
-    if (!g || !ow_delta_has_channels(g))
+    if (!ow_delta_has_channels(g))
         OW_TRY(ow_expect_shape(call, bias, "[HV]", OW_SIZES(op->HV)));
     else if (bias && !ow_view_has_shape(bias, OW_SIZES(op->HV, op->K)))
         OW_TRY(ow_expect_shape(call, bias, "[HV, K] or [HV * K]",

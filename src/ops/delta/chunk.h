@@ -12,12 +12,13 @@ enum { STRIP = 4 };
 
 /* G k and G q. */
 static void decay_readers(const ow_delta_task *task) {
-    const ow_floats decays = task->decays, keys = task->keys, readers = task->readers;
+    const ow_delta_gate decays = task->decays;
+    const ow_floats keys = task->keys, readers = task->readers;
     const int64_t tokens = task->tokens, vectors = vectors_in(task->op->K);
     for (int64_t c = 0; c < vectors; c++) {
         vf G = vf_splat(1);
         for (int64_t i = 0; i < tokens; i++) {
-            G *= row_of(decays, i)[c];
+            G *= gate_at(decays, i, c);
             row_of(readers, 2 * i + OW_KEY)[c] = G * row_of(keys, 2 * i + OW_KEY)[c];
             row_of(readers, 2 * i + OW_QUERY)[c] = G * row_of(keys, 2 * i + OW_QUERY)[c];
         }
@@ -28,8 +29,8 @@ static void decay_readers(const ow_delta_task *task) {
  * E[i,j] k[j]. Fewer than four are the last before i, and then i itself gets its score and writer.
  */
 OW_INLINE void score_some(const ow_delta_task *task, int64_t i, int64_t j, int count) {
-    const vf *decay = row_of(task->decays, i), *k = row_of(task->keys, 2 * i + OW_KEY),
-             *q = row_of(task->keys, 2 * i + OW_QUERY);
+    const ow_delta_gate decays = task->decays;
+    const vf *k = row_of(task->keys, 2 * i + OW_KEY), *q = row_of(task->keys, 2 * i + OW_QUERY);
     const int64_t vectors = vectors_in(task->op->K);
     vf *writer[4], sums[OW_PAIR][4];
     OW_UNROLL
@@ -38,7 +39,7 @@ OW_INLINE void score_some(const ow_delta_task *task, int64_t i, int64_t j, int c
         sums[OW_KEY][w] = sums[OW_QUERY][w] = vf_splat(0);
     }
     for (int64_t c = 0; c < vectors; c++) {
-        const vf factor = decay[c], key = k[c], query = q[c];
+        const vf factor = gate_at(decays, i, c), key = k[c], query = q[c];
         OW_UNROLL
         for (int w = 0; w < count; w++) {
             const vf decayed = writer[w][c] *= factor;
@@ -75,11 +76,11 @@ static void score(const ow_delta_task *task) {
 /* The reads become u and, `with_output`, o. Else the values become u / beta. */
 OW_INLINE void solve_strip(const ow_delta_task *task, bool with_output, int64_t first, int width) {
     const ow_floats reads = task->reads;
+    const ow_delta_gate beta = task->beta;
     const float scale = (float)task->op->scale;
     for (int64_t i = 0; i < task->tokens; i++) {
         const float *Ak = ow_floats_row(task->scores, 2 * i + OW_KEY);
         const float *Aq = ow_floats_row(task->scores, 2 * i + OW_QUERY);
-        const vf *beta = row_of(task->beta, i) + first;
         vf *v = row_of(task->values, i) + first, *u = row_of(reads, 2 * i + OW_KEY) + first,
            *o = row_of(reads, 2 * i + OW_QUERY) + first, known[STRIP], sum[STRIP];
         OW_UNROLL
@@ -98,7 +99,8 @@ OW_INLINE void solve_strip(const ow_delta_task *task, bool with_output, int64_t 
         }
         OW_UNROLL
         for (int s = 0; s < width; s++) {
-            const vf residual = v[s] - known[s], written = u[s] = beta[s] * residual;
+            const vf residual = v[s] - known[s],
+                     written = u[s] = gate_at(beta, i, first + s) * residual;
             if (with_output)
                 o[s] = scale * vf_fma(vf_splat(Aq[i]), written, sum[s]);
             else
@@ -118,12 +120,13 @@ OW_INLINE void solve(const ow_delta_task *task, bool with_output) {
 
 OW_INLINE void read_and_solve(const ow_delta_task *task, bool with_output,
                               ow_prefetch_queue *queue) {
-    decay_readers(task);
     score(task);
+    decay_readers(task);
     MULTIPLY(queue, .rows = (with_output ? OW_PAIR : 1) * task->tokens, .columns = task->columns,
              .depth = task->op->K, .b = task->state,
              .a = with_output ? task->readers : half_of(task->readers, OW_KEY),
              .sums = with_output ? task->reads : half_of(task->reads, OW_KEY));
+    load_values(task);
     solve(task, with_output);
 }
 

@@ -1,10 +1,5 @@
 #include "ops/delta/step.h"
 
-static void load_inputs(const ow_delta_task *task) {
-    load_chunk(task);
-    MOVE.load(task->values, columns_of(task, task->op->value.v), task->tokens, task->columns);
-}
-
 static void store_output(const ow_delta_task *task) {
     MOVE.store(columns_of(task, task->op->value.o), half_of(task->reads, OW_QUERY), task->tokens,
                task->columns);
@@ -46,18 +41,17 @@ static void forward(ow_delta_task *task) {
         const token_range next = {task->token + length, ow_min(task->token + 2 * length, all.end)};
         ow_prefetch_queue queue;
         start_queue(task, &queue, 3);
+        queue_values(task, &queue, op->value.o, next);
         queue_values(task, &queue, op->value.v, next);
         queue_chunk(task, &queue, next);
-        queue_values(task, &queue, op->value.o,
-                     (token_range){task->token, task->token + task->tokens});
 
-        load_inputs(task);
+        load_chunk(task);
         if (op->gv)
             decay_columns(task);
         read_and_solve(task, true, &queue);
+        store_output(task);
         if (next.first < all.end || op->value.last_state)
             update(task, task->state, &queue);
-        store_output(task);
     }
     if (op->value.last_state)
         MOVE.store(state_of(task, op->value.last_state), task->state, op->K, task->columns);
@@ -71,7 +65,8 @@ static void step(ow_delta_task *task, uintptr_t next) {
     task->token = tokens_of(task).first;
     task->tokens = 1;
     load_gate_parameters(task);
-    load_inputs(task);
+    load_chunk(task);
+    load_values(task);
     sweep_state(task, next);
     store_output(task);
 }

@@ -9,6 +9,8 @@
 
 #define MOVE OW_SIMD_NAME(ow_blocks)
 
+enum { LINE_VECTORS = OW_LINE_FLOATS / VF_LANES };
+
 OW_INLINE int64_t vectors_in(int64_t floats) {
     return ow_ceil_div(floats, VF_LANES);
 }
@@ -22,21 +24,43 @@ OW_INLINE ow_floats half_of(ow_floats pairs, int half) {
     return (ow_floats){ow_floats_row(pairs, half), OW_PAIR * pairs.stride};
 }
 
+OW_INLINE vf gate_at(ow_delta_gate gate, int64_t token, int64_t vector) {
+    return row_of(gate.rows, token)[vector * gate.step];
+}
+
 OW_INLINE void fill(vf *row, int64_t vectors, float value) {
     for (int64_t c = 0; c < vectors; c++)
         row[c] = vf_splat(value);
 }
 
-/* Two sums, since one would wait on itself. */
-OW_INLINE float dot(const vf *a, const vf *b, int64_t vectors) {
-    vf even = vf_splat(0), odd = even;
-    for (int64_t c = 0; c + 1 < vectors; c += 2) {
-        even = vf_fma(a[c], b[c], even);
-        odd = vf_fma(a[c + 1], b[c + 1], odd);
+/* sums[r] = a[r] . b[r]. It fills up with zeros to a multiple of four rows. */
+static void dot_rows(float *sums, ow_floats a, ow_floats b, int64_t rows, int64_t columns) {
+    for (int64_t first = 0; first < rows; first += 4) {
+        const vf *left[4], *right[4];
+        vf sum[4];
+        OW_UNROLL
+        for (int r = 0; r < 4; r++) {
+            left[r] = row_of(a, ow_min(first + r, rows - 1));
+            right[r] = row_of(b, ow_min(first + r, rows - 1));
+            sum[r] = vf_splat(0);
+        }
+        for (int64_t c = 0; c < vectors_in(columns); c++) {
+            OW_UNROLL
+            for (int r = 0; r < 4; r++)
+                sum[r] = vf_accumulate(sum[r], left[r][c], right[r][c]);
+        }
+        const vf four = vf_select(vmask_below(rows - first), vf_reduce_four(sum), vf_splat(0));
+        memcpy(sums + first, &four, 4 * sizeof(float));
     }
-    if (vectors % 2)
-        even = vf_fma(a[vectors - 1], b[vectors - 1], even);
-    return vf_reduce_add(even + odd);
+}
+
+/* By whole cache lines, which halves the loop's own instructions on AVX2. */
+OW_INLINE void scale_row(vf *row, int64_t columns, float factor) {
+    for (; columns > 0; columns -= OW_LINE_FLOATS, row += LINE_VECTORS) {
+        OW_UNROLL
+        for (int c = 0; c < LINE_VECTORS; c++)
+            row[c] *= factor;
+    }
 }
 
 /* ---- Where things lie ---- */
@@ -154,14 +178,14 @@ static inline gate_block load_logs(const ow_delta_task *task, ow_floats to, cons
  * a product would add up over a long memory. */
 static void load_decays(const ow_delta_task *task) {
     const ow_delta *op = task->op;
-    const bool is_per_key = op->value.g && ow_delta_has_channels(op->value.g);
+    const bool is_per_key = ow_delta_has_channels(op->value.g);
     const ow_view *per_key = is_per_key ? op->value.g : op->gk;
     const ow_view *per_head = is_per_key ? NULL : op->value.g;
     const int64_t vectors = vectors_in(op->K);
     vf *const total = row_of(task->chunk_decay, 0);
-    float *const scalars = task->gates.data, sum = 0;
+    float *const scalars = task->given.data, sum = 0;
     if (per_head)
-        load_logs(task, task->gates, per_head);
+        load_logs(task, task->given, per_head);
     else
         fill((vf *)scalars, vectors_in(task->tokens), 0);
     for (int64_t i = 0; i < task->tokens; i++)
@@ -169,14 +193,14 @@ static void load_decays(const ow_delta_task *task) {
     if (!per_key) {
         exponentiate((vf *)scalars, vectors_in(task->tokens));
         for (int64_t i = 0; i < task->tokens; i++)
-            fill(row_of(task->decays, i), vectors, scalars[i]);
+            *row_of(task->decays.rows, i) = vf_splat(scalars[i]);
         fill(total, vectors, vf_exp(vf_splat(sum))[0]);
         return;
     }
-    load_logs(task, task->decays, per_key);
+    load_logs(task, task->decays.rows, per_key);
     fill(total, vectors, sum);
     for (int64_t i = 0; i < task->tokens; i++) {
-        vf *row = row_of(task->decays, i);
+        vf *row = row_of(task->decays.rows, i);
         const float scalar = scalars[i];
         for (int64_t c = 0; c < vectors; c++) {
             total[c] += row[c];
@@ -189,8 +213,8 @@ static void load_decays(const ow_delta_task *task) {
 
 static void load_beta(const ow_delta_task *task) {
     const ow_view *beta = task->op->value.beta;
-    const bool is_per_value = beta && ow_delta_has_channels(beta);
-    const ow_floats to = is_per_value ? task->beta : task->gates;
+    const bool is_per_value = ow_delta_has_channels(beta);
+    const ow_floats to = is_per_value ? task->beta.rows : task->given;
     gate_block given = {.rows = 1, .columns = task->tokens};
     if (beta)
         given = load_gate(task, to, beta, task->column, task->columns);
@@ -201,7 +225,7 @@ static void load_beta(const ow_delta_task *task) {
         for (int64_t c = 0; c < vectors_in(given.columns); c++)
             row_of(to, i)[c] = range * vf_sigmoid(row_of(to, i)[c]);
     for (int64_t i = 0; !is_per_value && i < task->tokens; i++)
-        fill(row_of(task->beta, i), vectors_in(task->columns), to.data[i]);
+        *row_of(task->beta.rows, i) = vf_splat(to.data[i]);
 }
 
 /* ---- Keys and queries ---- */
@@ -216,25 +240,24 @@ static float factor_of_large_row(const float *row, int64_t count) {
 
 static void load_keys(const ow_delta_task *task) {
     const ow_delta *op = task->op;
-    const int64_t vectors = vectors_in(op->K), rows = OW_PAIR * task->tokens;
+    const int64_t rows = OW_PAIR * task->tokens;
     MOVE.load(half_of(task->keys, OW_KEY), block_at(task, op->value.k, task->token), task->tokens,
               op->K);
     MOVE.load(half_of(task->keys, OW_QUERY), block_at(task, op->value.q, task->token), task->tokens,
               op->K);
     if (!op->normalises)
         return;
-    for (int64_t r = 0; r < rows; r++) {
-        const float squares = dot(row_of(task->keys, r), row_of(task->keys, r), vectors);
-        task->norm_factors[r] = isinf(squares)
-                                    ? factor_of_large_row(ow_floats_row(task->keys, r), op->K)
-                                    : 1 / sqrtf(squares + (float)OW_DELTA_NORM_EPS);
-    }
-    for (int64_t r = 0; r < rows; r++) {
-        vf *row = row_of(task->keys, r);
-        const float factor = task->norm_factors[r];
-        for (int64_t c = 0; c < vectors; c++)
-            row[c] *= factor;
-    }
+    float *const factors = task->norm_factors;
+    dot_rows(factors, task->keys, task->keys, rows, op->K);
+    for (int64_t r = 0; r < rows; r++)
+        factors[r] = isinf(factors[r]) ? factor_of_large_row(ow_floats_row(task->keys, r), op->K)
+                                       : 1 / sqrtf(factors[r] + (float)OW_DELTA_NORM_EPS);
+    for (int64_t r = 0; r < rows; r++)
+        scale_row(row_of(task->keys, r), op->K, factors[r]);
+}
+
+static inline void load_values(const ow_delta_task *task) {
+    MOVE.load(task->values, columns_of(task, task->op->value.v), task->tokens, task->columns);
 }
 
 /* All but the values. */
@@ -246,10 +269,11 @@ static inline void load_chunk(const ow_delta_task *task) {
 
 /* ---- Prefetching. A head's rows are short and far apart, so the hardware does not. ---- */
 
-/* For a chunk with so many products of its tokens and the state. */
+/* For a chunk with so many products of its tokens and the state. Those whose depth is the tokens
+ * issue once for each short tile, which doubles the usual rate. */
 static inline void start_queue(const ow_delta_task *task, ow_prefetch_queue *queue, int products) {
-    ow_prefetch_queue_init(queue, products * task->tokens * task->op->K * task->columns /
-                                      OW_SMALL_MACS_PER_ISSUE);
+    const int64_t macs = products * task->tokens * task->op->K * task->columns;
+    ow_prefetch_queue_init(queue, 2 * macs / OW_SMALL_MACS_PER_ISSUE);
 }
 
 static inline void queue_values(const ow_delta_task *task, ow_prefetch_queue *queue,

@@ -14,9 +14,9 @@ OW_INLINE vf sigmoid_slope(vf x) {
 static void store_beta_grad(const ow_delta_task *chunk, vf *grad) {
     const ow_delta *op = chunk->op;
     if (op->beta_range != 0) {
-        load_gate(chunk, chunk->gates, op->value.beta, 0, 0);
+        load_gate(chunk, chunk->given, op->value.beta, 0, 0);
         for (int64_t i = 0; i < vectors_in(chunk->tokens); i++)
-            grad[i] *= (float)op->beta_range * sigmoid_slope(row_of(chunk->gates, 0)[i]);
+            grad[i] *= (float)op->beta_range * sigmoid_slope(row_of(chunk->given, 0)[i]);
     }
     MOVE.store(gate_block_of(chunk, op->grad.beta, 0, 0).block, (ow_floats){(float *)grad, 0}, 1,
                chunk->tokens);
@@ -26,12 +26,15 @@ static void store_beta_grad(const ow_delta_task *chunk, vf *grad) {
 static void store_key_grads(const ow_delta_grad_task *task) {
     const ow_delta_task *chunk = &task->chunk;
     const int64_t K = chunk->op->K, vectors = vectors_in(K);
-    for (int64_t r = 0; chunk->op->normalises && r < OW_PAIR * chunk->tokens; r++) {
-        const vf *unit = row_of(chunk->keys, r);
+    const int64_t rows = chunk->op->normalises ? OW_PAIR * chunk->tokens : 0;
+    float along[OW_PAIR * OW_DELTA_CHUNK];
+    dot_rows(along, chunk->keys, task->keys_grad, rows, K);
+    for (int64_t r = 0; r < rows; r++) {
+        const vf *unit = row_of(chunk->keys, r), away = vf_splat(-along[r]);
+        const float factor = chunk->norm_factors[r];
         vf *grad = row_of(task->keys_grad, r);
-        const float along = dot(unit, grad, vectors), factor = chunk->norm_factors[r];
         for (int64_t c = 0; c < vectors; c++)
-            grad[c] = factor * vf_fma(vf_splat(-along), unit[c], grad[c]);
+            grad[c] = factor * vf_fma(away, unit[c], grad[c]);
     }
     for (int half = 0; half < OW_PAIR; half++)
         if (task->key_grads[half])
@@ -43,12 +46,12 @@ static void store_key_grads(const ow_delta_grad_task *task) {
 static void undo_fused_gate(const ow_delta_grad_task *task, ow_floats grads) {
     const ow_delta_task *chunk = &task->chunk;
     const ow_delta *op = chunk->op;
-    const gate_block given = load_gate(chunk, chunk->gates, op->value.g, 0, op->K);
+    const gate_block given = load_gate(chunk, chunk->given, op->value.g, 0, op->K);
     const float bound = (float)op->lower_bound, rate = chunk->rate;
     for (int64_t c = 0; c < vectors_in(given.columns); c++) {
         vf rate_sum = vf_splat(0), bias_sum = rate_sum;
         for (int64_t i = 0; i < given.rows; i++) {
-            const vf x = row_of(chunk->gates, i)[c] + row_of(chunk->bias, 0)[c];
+            const vf x = row_of(chunk->given, i)[c] + row_of(chunk->bias, 0)[c];
             const vf log_grad = row_of(grads, i)[c];
             const vf slope =
                 bound != 0 ? bound * rate * sigmoid_slope(rate * x) : -rate * vf_sigmoid(x);

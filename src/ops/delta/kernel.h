@@ -30,26 +30,34 @@ enum { OW_DELTA_CHUNK = 16 };
  * query. */
 enum { OW_KEY, OW_QUERY, OW_PAIR };
 
-/* A task's place, and its chunk in float32. Past a row's end, its last vector holds zeros, or in
- * the decays and beta something finite. */
+/* A gate for each token and channel. If a token's channels are all alike, its row is one vector and
+ * the step from vector to vector is 0. */
+typedef struct ow_delta_gate {
+    ow_floats rows;
+    int64_t step;
+} ow_delta_gate;
+
+/* A task's place, and its chunk in float32. Past a row's end, its last vector holds zeros, or in a
+ * gate something finite. */
 typedef struct ow_delta_task {
     const ow_delta *op;
     int64_t sequence, head;
     int64_t column, columns; /* of V */
     int64_t token, tokens;   /* of the chunk, within its row of the batch */
 
-    ow_floats keys;         /* pairs [K]: k and q, normalised */
-    float *norm_factors;    /* pairs */
-    ow_floats decays;       /* [tokens, K]: exp(g) */
-    ow_floats chunk_decay;  /* [K]: G[l] */
-    ow_floats values, beta; /* [tokens, columns] */
-    ow_floats gates, bias;  /* room for g as it is given; the head's dt_bias, as wide as that */
-    float rate;             /* exp(A_log) */
-    ow_floats readers;      /* pairs [K]: G k and G q */
-    ow_floats writers;      /* [tokens, K]: E[l] k */
-    ow_floats scores;       /* pairs [tokens]: Ak and Aq */
-    ow_floats reads;        /* pairs [columns], whose halves become u and o */
-    ow_floats state;        /* [K, columns] */
+    ow_floats keys;        /* pairs [K]: k and q, normalised */
+    float *norm_factors;   /* pairs */
+    ow_delta_gate decays;  /* [tokens, K]: exp(g) */
+    ow_floats chunk_decay; /* [K]: G[l] */
+    ow_delta_gate beta;    /* [tokens, columns] */
+    ow_floats given, bias; /* room for a gate as it is given; the head's dt_bias, as wide as g */
+    float rate;            /* exp(A_log) */
+    ow_floats values;      /* [tokens, columns] */
+    ow_floats readers; /* pairs [K]: G k and G q. In the forward pass they overwrite the keys. */
+    ow_floats writers; /* [tokens, K]: E[l] k */
+    ow_floats scores;  /* pairs [tokens]: Ak and Aq */
+    ow_floats reads;   /* pairs [columns], whose halves become u and o */
+    ow_floats state;   /* [K, columns] */
 } ow_delta_task;
 
 /* What the backward pass needs besides. Its task has all columns. */
@@ -96,7 +104,8 @@ static inline ow_block ow_delta_stored_state(const ow_view *states, int64_t row,
                       states->dtype, states->stride[2], states->stride[3]};
 }
 
-/* The arrays of a task with up to so many columns, but for its state, values and scores. */
+/* The arrays of a task with up to so many columns, but for its state, values, readers and scores.
+ */
 void ow_delta_lay_out(ow_delta_task *task, const ow_delta *op, int64_t columns, ow_arena *arena);
 
 #endif

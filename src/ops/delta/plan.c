@@ -2,17 +2,21 @@
 #include "generated/delta.h"
 #include "ops/delta/kernel.h"
 
+static ow_delta_gate lay_out_gate(bool has_channels, int64_t channels, ow_arena *arena) {
+    return (ow_delta_gate){ow_arena_floats(arena, OW_DELTA_CHUNK, has_channels ? channels : 1),
+                           has_channels};
+}
+
 void ow_delta_lay_out(ow_delta_task *task, const ow_delta *op, int64_t columns, ow_arena *arena) {
     const int64_t tokens = OW_DELTA_CHUNK, gate_width = ow_max(op->K, tokens);
     *task = (ow_delta_task){op, .columns = columns};
     task->keys = ow_arena_floats(arena, OW_PAIR * tokens, op->K);
     task->norm_factors = OW_ARENA_TAKE(arena, float, OW_PAIR *tokens);
-    task->decays = ow_arena_floats(arena, tokens, op->K);
+    task->decays = lay_out_gate(op->gk || ow_delta_has_channels(op->value.g), op->K, arena);
     task->chunk_decay = ow_arena_floats(arena, 1, op->K);
-    task->beta = ow_arena_floats(arena, tokens, columns);
-    task->gates = ow_arena_floats(arena, tokens, gate_width);
+    task->beta = lay_out_gate(ow_delta_has_channels(op->value.beta), columns, arena);
+    task->given = ow_arena_floats(arena, tokens, gate_width);
     task->bias = ow_arena_floats(arena, 1, gate_width);
-    task->readers = ow_arena_floats(arena, OW_PAIR * tokens, op->K);
     task->writers = ow_arena_floats(arena, tokens, op->K);
     task->reads = ow_arena_floats(arena, OW_PAIR * tokens, columns);
 }
@@ -32,6 +36,7 @@ static void lay_out(ow_delta_task *task, const job *all, ow_arena *arena) {
     const int64_t columns = all->tiling.columns;
     ow_delta_lay_out(task, &all->op, columns, arena);
     task->values = ow_arena_floats(arena, OW_DELTA_CHUNK, columns);
+    task->readers = task->keys;
     task->scores = ow_arena_floats(arena, OW_PAIR * OW_DELTA_CHUNK, OW_DELTA_CHUNK);
     task->state = ow_arena_floats(arena, all->op.K, columns);
 }

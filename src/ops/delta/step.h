@@ -9,7 +9,7 @@
 
 /* Rows that go through a sweep together. They lie a quarter of the state apart, as most cores read
  * several distant streams faster than one. */
-enum { ROWS = 4, LINE_VECTORS = OW_LINE_FLOATS / VF_LANES };
+enum { ROWS = 4 };
 
 typedef struct step_sweep {
     ow_block from, to;
@@ -104,7 +104,7 @@ static void read_columns(const ow_delta_task *task, step_sweep sweep) {
 
 /* S = G S + k u. One of k and u runs along the rows, and the other down them. */
 OW_INLINE void write_rows(const ow_delta_task *task, step_sweep sweep, bool is_v_first) {
-    const float *k = task->writers.data, *u = task->reads.data, *decay = task->decays.data;
+    const float *k = task->writers.data, *u = task->reads.data, *decay = task->chunk_decay.data;
     const float *down = is_v_first ? u : k;
     const vf *along = (const vf *)(is_v_first ? k : u);
     for (int64_t first = 0; first < sweep.rows / ROWS; first++) {
@@ -143,8 +143,8 @@ static void sweep_state(const ow_delta_task *task, uintptr_t next) {
         .next = next,
         .next_quarter = op->K * op->V * (int64_t)sizeof(float) / 4,
     };
-    decay_readers(task);
     score(task);
+    decay_readers(task);
     (op->is_v_first ? read_columns : read_rows)(task, sweep);
     solve(task, true);
     sweep.next += 2 * (uintptr_t)sweep.next_quarter;
