@@ -15,7 +15,7 @@
  *     update     S = G[l] S + (E[l] k)^T u                     one product
  *
  * The two products are 6 K V operations a token. The rest grows with the chunk, so chunks are
- * short. A decay that is the same for all K is spread over them, so one kernel serves both rules.
+ * short. The gated rule is KDA with the same decay for all K, so one kernel serves both.
  * Columns of S never mix, so the forward pass may give each task only some. */
 #ifndef OW_OPS_DELTA_KERNEL_H
 #define OW_OPS_DELTA_KERNEL_H

@@ -11,7 +11,7 @@ from opwright.testing._golden import Arguments, Results
 from opwright.testing._tolerance import Expectations, error_bound, mark_padding
 
 
-def _draw_state_indices(args: Arguments, random: Generator) -> Results:
+def draw_state_indices(args: Arguments, random: Generator) -> Results:
     """No row of the state twice. Tokens beyond the number of rows get -1."""
     name = "conv_state_indices" if "conv_state" in args else "state_batch_indices"
     if (indices := args.get(name)) is None:
@@ -63,7 +63,7 @@ def _mark_unused_slots(args: Arguments, expected: Expectations) -> None:
 
 
 _SCAN = Rules(adjust_tolerance=_adjust_scan)
-_STEP = Rules(draw_indices=_draw_state_indices, adjust_tolerance=_adjust_step)
+_STEP = Rules(draw_indices=draw_state_indices, adjust_tolerance=_adjust_step)
 RULES = {
     **dict.fromkeys(("mamba_chunk_scan_combined", "mamba3_siso_combined", "mamba3_mimo"), _SCAN),
     **dict.fromkeys(("selective_state_update", "mamba3_step", "causal_conv1d_update"), _STEP),
