@@ -2,7 +2,7 @@
 #ifndef OW_OPS_MOE_GATE_BEST_H
 #define OW_OPS_MOE_GATE_BEST_H
 
-#include "ops/moe/rank.h"
+#include "ops/rank.h"
 
 /* An entry is key << 32 | ~id: the larger has the higher score or, in a tie, the lower id. */
 static inline uint64_t ow_entry_for(float value, int64_t id) {

@@ -3,7 +3,7 @@
 
 #include "base/element.h"
 #include "generated/moe.h"
-#include "ops/moe/rank.h"
+#include "ops/rank.h"
 #include "reference/dense.h"
 
 /* ---- The gate ---- */

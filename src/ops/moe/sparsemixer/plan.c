@@ -3,7 +3,7 @@
 
 #include "generated/moe.h"
 #include "ops/ids.h"
-#include "ops/moe/rank.h"
+#include "ops/rank.h"
 
 void ow_moe_sparsemixer_plan(opw_plan *plan) {
     enum { CYCLES_PER_LOGIT = 20 };

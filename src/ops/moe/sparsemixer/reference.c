@@ -2,7 +2,7 @@
 
 #include "base/element.h"
 #include "generated/moe.h"
-#include "ops/moe/rank.h"
+#include "ops/rank.h"
 
 opw_status ow_moe_sparsemixer_reference(const ow_call *call) {
     const ow_moe_sparsemixer op = ow_moe_sparsemixer_operands(call);

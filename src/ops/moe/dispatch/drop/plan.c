@@ -4,7 +4,7 @@
 
 #include "generated/moe.h"
 #include "ops/moe/ids.h"
-#include "ops/moe/rank.h"
+#include "ops/rank.h"
 
 enum { TASK_TOKENS = 256, CYCLES_PER_ROUTE = 10 };
 

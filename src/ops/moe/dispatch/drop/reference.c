@@ -3,7 +3,7 @@
 #include "base/element.h"
 #include "base/status.h"
 #include "generated/moe.h"
-#include "ops/moe/rank.h"
+#include "ops/rank.h"
 
 typedef struct contender {
     int64_t expert, route;

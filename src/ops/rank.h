@@ -1,6 +1,6 @@
 /* The order of scores and weights: larger first, NaN before any number, then the lower id. */
-#ifndef OW_OPS_MOE_RANK_H
-#define OW_OPS_MOE_RANK_H
+#ifndef OW_OPS_RANK_H
+#define OW_OPS_RANK_H
 
 #include <math.h>
 
