@@ -157,6 +157,7 @@ def _derive(
         packed_only=origin.packed_only,
         groups_of=origin.groups_of,
         sample=(0, 0) if is_gradient else origin.sample,
+        sample_step=0 if is_gradient else origin.sample_step,
         counts_up=origin.counts_up and not is_gradient,
         sample_below=None if is_gradient else origin.sample_below,
     )

@@ -151,9 +151,10 @@ def _read_sample(tensor: Tensor, value: Value) -> None:
     if not value.is_list:
         tensor.counts_up = bool(value.choice(["counting"], "[low, high] or a kind of data"))
         return
-    if len(value.items()) != 2:
-        value.fail("expected [low, high]")
-    low, high = value.items()
+    if len(value.items()) not in (2, 3):
+        value.fail("expected [low, high] or [low, high, step]")
+    low, high, *step = value.items()
+    tensor.sample_step = step[0].real() if step else 0
     if high.text().isidentifier():
         tensor.sample, tensor.sample_below = (low.integer(), low.integer()), high
     elif low.real() > high.real():

@@ -68,6 +68,7 @@ class Tensor(Param):
     least_magnitude: float = 0
     counts_up: bool = False
     sample: tuple[float, float] = (0, 0)
+    sample_step: float = 0
     sample_below: Value | None = None
     groups_of: Value | None = None
     exact_on_integers: bool = False

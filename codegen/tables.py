@@ -212,6 +212,7 @@ def c_tensor_test_fields(tensor: Tensor) -> str:
         counts_up=tensor.counts_up,
         sample_low=tensor.sample[0] and c_real(tensor.sample[0]),
         sample_high=tensor.sample[1] and c_real(tensor.sample[1]),
+        sample_step=tensor.sample_step,
         sample_below=_string(tensor.sample_below),
         groups_of=_string(tensor.groups_of),
         exact_on_integers=tensor.exact_on_integers,

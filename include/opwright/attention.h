@@ -374,6 +374,272 @@ OPW_API opw_status opw_sparse_flash_mla_grad_run(
 OPW_API opw_status opw_sparse_flash_mla_grad_record(opw_program *program, const opw_sparse_flash_mla_grad_args *args);
 OPW_API opw_status opw_sparse_flash_mla_grad_reference(const opw_sparse_flash_mla_grad_args *args);
 
+/* The loss that trains a lightning indexer to rank its chosen entries as attention does.
+ *
+ * For each token, with the `score` of `lightning_indexer` and the target t, over the places j
+ * whose index is not -1:
+ *
+ *     y = softmax(score)        loss = sum over j of t[j] * (log t[j] - log y[j])
+ *
+ * That is the KL divergence if t sums to 1. A place where t is 0 adds nothing, and neither does
+ * a token without entries. Sums are in float32. */
+typedef struct opw_lightning_indexer_loss_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [B, S, H, D]. The indexer's queries. */
+    const opw_tensor *q;
+    /* like q, shape [B, n, 1, D]. A key for each entry. */
+    const opw_tensor *k;
+    /* float32, bfloat16 or float16, shape [B, S, H]. The weights of the heads. */
+    const opw_tensor *w;
+    /* int32 or int64, shape [B, S, 1, topk]. The chosen entries in any order, with -1 anywhere. */
+    const opw_tensor *sparse_indices;
+    /* float32, bfloat16 or float16, shape [B, S, 1, topk]. The target t, which is not negative
+     * and gets no gradient. `lightning_indexer_target` gives it. */
+    const opw_tensor *attn_softmax_l1_norm;
+    /* int32 or int64, shape [edges]. As in `lightning_indexer`. Optional. */
+    const opw_tensor *cu_seqlens_q;
+    /* int32 or int64, shape [edges]. As in `lightning_indexer`. Optional. */
+    const opw_tensor *cu_seqlens_k;
+    /* float32, shape [B, S]. That of each token. */
+    const opw_tensor *loss;
+} opw_lightning_indexer_loss_args;
+
+static inline opw_lightning_indexer_loss_args opw_lightning_indexer_loss_defaults(void) {
+    opw_lightning_indexer_loss_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    return args;
+}
+
+OPW_API opw_status opw_lightning_indexer_loss(const opw_lightning_indexer_loss_args *args);
+OPW_API opw_status opw_lightning_indexer_loss_infer(
+    const opw_lightning_indexer_loss_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_lightning_indexer_loss_plan(const opw_lightning_indexer_loss_args *args, opw_plan **plan);
+OPW_API opw_status opw_lightning_indexer_loss_run(
+    const opw_plan *plan, const opw_lightning_indexer_loss_args *args, const opw_exec *exec);
+OPW_API opw_status opw_lightning_indexer_loss_record(opw_program *program, const opw_lightning_indexer_loss_args *args);
+OPW_API opw_status opw_lightning_indexer_loss_reference(const opw_lightning_indexer_loss_args *args);
+
+/* The gradients of `lightning_indexer_loss`, as in `sparse_lightning_indexer_kl_loss_grad` with d times `loss_grad`. */
+typedef struct opw_lightning_indexer_loss_grad_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [B, S, H, D]. The indexer's queries. */
+    const opw_tensor *q;
+    /* like q, shape [B, n, 1, D]. A key for each entry. */
+    const opw_tensor *k;
+    /* float32, bfloat16 or float16, shape [B, S, H]. The weights of the heads. */
+    const opw_tensor *w;
+    /* int32 or int64, shape [B, S, 1, topk]. The chosen entries in any order, with -1 anywhere. */
+    const opw_tensor *sparse_indices;
+    /* float32, bfloat16 or float16, shape [B, S, 1, topk]. The target t, which is not negative
+     * and gets no gradient. `lightning_indexer_target` gives it. */
+    const opw_tensor *attn_softmax_l1_norm;
+    /* int32 or int64, shape [edges]. As in `lightning_indexer`. Optional. */
+    const opw_tensor *cu_seqlens_q;
+    /* int32 or int64, shape [edges]. As in `lightning_indexer`. Optional. */
+    const opw_tensor *cu_seqlens_k;
+    /* float32, shape [B, S]. The gradient of `loss`. */
+    const opw_tensor *loss_grad;
+    /* like q. The gradient of `q`. Optional. */
+    const opw_tensor *q_grad;
+    /* like k. The gradient of `k`. Optional. */
+    const opw_tensor *k_grad;
+    /* like w. The gradient of `w`. Optional. */
+    const opw_tensor *w_grad;
+} opw_lightning_indexer_loss_grad_args;
+
+static inline opw_lightning_indexer_loss_grad_args opw_lightning_indexer_loss_grad_defaults(void) {
+    opw_lightning_indexer_loss_grad_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    return args;
+}
+
+OPW_API opw_status opw_lightning_indexer_loss_grad(const opw_lightning_indexer_loss_grad_args *args);
+OPW_API opw_status opw_lightning_indexer_loss_grad_infer(
+    const opw_lightning_indexer_loss_grad_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_lightning_indexer_loss_grad_plan(const opw_lightning_indexer_loss_grad_args *args, opw_plan **plan);
+OPW_API opw_status opw_lightning_indexer_loss_grad_run(
+    const opw_plan *plan, const opw_lightning_indexer_loss_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_lightning_indexer_loss_grad_record(opw_program *program, const opw_lightning_indexer_loss_grad_args *args);
+OPW_API opw_status opw_lightning_indexer_loss_grad_reference(const opw_lightning_indexer_loss_grad_args *args);
+
+/* The gradients of the sum of `lightning_indexer_loss` over the tokens, in one pass without autograd.
+ *
+ *     d[j] = y[j] * sum(t) - t[j]        dw[h] = sum over j of d[j] * max(0, q[h] . k[j])
+ *
+ * Each positive q[h] . k[j] has the gradient w[h] * d[j], which gives dq and dk. An entry adds up
+ * its gradients in the order of the tokens, and gets zeros if none chose it. */
+typedef struct opw_sparse_lightning_indexer_kl_loss_grad_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [B, S, H, D]. The indexer's queries. */
+    const opw_tensor *q;
+    /* like q, shape [B, n, 1, D]. A key for each entry. */
+    const opw_tensor *k;
+    /* float32, bfloat16 or float16, shape [B, S, H]. The weights of the heads. */
+    const opw_tensor *w;
+    /* int32 or int64, shape [B, S, 1, topk]. The chosen entries in any order, with -1 anywhere. */
+    const opw_tensor *sparse_indices;
+    /* float32, bfloat16 or float16, shape [B, S, 1, topk]. The target t, which is not negative
+     * and gets no gradient. `lightning_indexer_target` gives it. */
+    const opw_tensor *attn_softmax_l1_norm;
+    /* int32 or int64, shape [edges]. As in `lightning_indexer`. Optional. */
+    const opw_tensor *cu_seqlens_q;
+    /* int32 or int64, shape [edges]. As in `lightning_indexer`. Optional. */
+    const opw_tensor *cu_seqlens_k;
+    /* like q. The gradient of `q`. */
+    const opw_tensor *dq;
+    /* like q, shape like k. The gradient of `k`. */
+    const opw_tensor *dk;
+    /* like w. The gradient of `w`. */
+    const opw_tensor *dw;
+    /* float32, shape like sparse_indices. y, and 0 where the index is -1. */
+    const opw_tensor *softmax_out;
+    /* float32, shape [B, S]. That of each token. Optional. Python returns it with `return_loss`. */
+    const opw_tensor *loss;
+} opw_sparse_lightning_indexer_kl_loss_grad_args;
+
+static inline opw_sparse_lightning_indexer_kl_loss_grad_args opw_sparse_lightning_indexer_kl_loss_grad_defaults(void) {
+    opw_sparse_lightning_indexer_kl_loss_grad_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    return args;
+}
+
+OPW_API opw_status opw_sparse_lightning_indexer_kl_loss_grad(const opw_sparse_lightning_indexer_kl_loss_grad_args *args);
+OPW_API opw_status opw_sparse_lightning_indexer_kl_loss_grad_infer(
+    const opw_sparse_lightning_indexer_kl_loss_grad_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_sparse_lightning_indexer_kl_loss_grad_plan(const opw_sparse_lightning_indexer_kl_loss_grad_args *args, opw_plan **plan);
+OPW_API opw_status opw_sparse_lightning_indexer_kl_loss_grad_run(
+    const opw_plan *plan, const opw_sparse_lightning_indexer_kl_loss_grad_args *args, const opw_exec *exec);
+OPW_API opw_status opw_sparse_lightning_indexer_kl_loss_grad_record(opw_program *program, const opw_sparse_lightning_indexer_kl_loss_grad_args *args);
+OPW_API opw_status opw_sparse_lightning_indexer_kl_loss_grad_reference(const opw_sparse_lightning_indexer_kl_loss_grad_args *args);
+
+/* The target of `lightning_indexer_loss`: the share of attention that each chosen entry gets.
+ *
+ * It takes the arguments of `sparse_flash_mla`, and the `softmax_lse` that this gave:
+ *
+ *     t[j] = mean over h of exp(softmax_scale * q[h] . cmp_kv[j] - softmax_lse[h])
+ *
+ * The window and the sink get the rest, so t sums to less than 1. It has no gradient. */
+typedef struct opw_lightning_indexer_target_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [B, S, H, D]. The attention's queries, not the
+     * indexer's. */
+    const opw_tensor *q;
+    /* like q, shape [B, n, 1, D]. The compressed entries. */
+    const opw_tensor *cmp_kv;
+    /* int32 or int64, shape [B, S, 1, topk]. The chosen entries, or -1. */
+    const opw_tensor *cmp_sparse_indices;
+    /* float32, shape [B, 1, S, H]. The log of each softmax's divisor. */
+    const opw_tensor *softmax_lse;
+    /* float32, shape like cmp_sparse_indices. t, and 0 where the index is -1. */
+    const opw_tensor *attn_softmax_l1_norm;
+    /* float >= 0 and <= 1e+30. The factor of the dot products; 0 is 1 / sqrt(D). Python's None
+     * is 0.0. */
+    double softmax_scale;
+} opw_lightning_indexer_target_args;
+
+static inline opw_lightning_indexer_target_args opw_lightning_indexer_target_defaults(void) {
+    opw_lightning_indexer_target_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    args.softmax_scale = 0.0;
+    return args;
+}
+
+OPW_API opw_status opw_lightning_indexer_target(const opw_lightning_indexer_target_args *args);
+OPW_API opw_status opw_lightning_indexer_target_infer(
+    const opw_lightning_indexer_target_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_lightning_indexer_target_plan(const opw_lightning_indexer_target_args *args, opw_plan **plan);
+OPW_API opw_status opw_lightning_indexer_target_run(
+    const opw_plan *plan, const opw_lightning_indexer_target_args *args, const opw_exec *exec);
+OPW_API opw_status opw_lightning_indexer_target_record(opw_program *program, const opw_lightning_indexer_target_args *args);
+OPW_API opw_status opw_lightning_indexer_target_reference(const opw_lightning_indexer_target_args *args);
+
+/* Chooses the `topk` entries that each token attends to: DeepSeek's lightning indexer.
+ *
+ *     score[j] = sum over h of w[h] * max(0, q[h] . k[j])
+ *
+ * Sums are in float32. Entries rank by score: larger first, NaN before any number, and the lower
+ * index on a tie. A token that sees fewer than `topk` gets them all, and then -1.
+ *
+ * An entry stands for `cmp_ratio` tokens, so with `mask_mode` 3 the token at position p sees the
+ * entries j < (p + 1) // cmp_ratio. With 0 it sees all. It never sees those from `seqused_k` on,
+ * and at a negative position it sees none. Unless `positions` gives them, a sequence's queries
+ * are its last tokens, so that query i has
+ *
+ *     p = seqused_k * cmp_ratio + cmp_residual_k - seqused_q + i
+ *
+ * Each row of `q` and `k` is one of the N sequences, unless `cu_seqlens_q` and `cu_seqlens_k` cut
+ * their only rows into them. Indices count from the sequence's first entry.
+ *
+ * Neither result has a gradient; `lightning_indexer_loss` trains an indexer. */
+typedef struct opw_lightning_indexer_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [B, S, H, D]. The indexer's queries. */
+    const opw_tensor *q;
+    /* like q, shape [B, n, 1, D]. A key for each entry, which all heads share. */
+    const opw_tensor *k;
+    /* float32, bfloat16 or float16, shape [B, S, H]. The weights of the heads, of either sign,
+     * with any scale. */
+    const opw_tensor *w;
+    /* int32 or int64, shape [B, S]. Each token's position; -1 for padding, which may lie
+     * anywhere. It replaces `seqused_q` and `cmp_residual_k`. Optional. */
+    const opw_tensor *positions;
+    /* int32 or int64, shape [N]. The queries of each sequence before its padding; by default
+     * all. Optional. */
+    const opw_tensor *seqused_q;
+    /* int32 or int64, shape [N]. The entries of each sequence; by default all. Optional. */
+    const opw_tensor *seqused_k;
+    /* int32 or int64, shape [N]. The tokens of each sequence after its last entry: its length %
+     * cmp_ratio. The default is seqused_q % cmp_ratio, which is right for a single query, and if
+     * the first query starts an entry. Optional. */
+    const opw_tensor *cmp_residual_k;
+    /* int32 or int64, shape [edges]. Where each sequence of a packed `q` starts, then S.
+     * Optional. */
+    const opw_tensor *cu_seqlens_q;
+    /* int32 or int64, shape [edges]. The same for a packed `k`, then n. Optional. */
+    const opw_tensor *cu_seqlens_k;
+    /* int32, shape [B, S, 1, topk]. The entries, best first, then -1. */
+    const opw_tensor *sparse_indices;
+    /* float32, shape [B, S, 1, values]. Their scores, then -infinity. `values` is `topk` with
+     * `return_value`, and else 0. */
+    const opw_tensor *sparse_values;
+    /* int >= 1 and <= 2147483647. The most entries of a token. */
+    int64_t topk;
+    /* int >= 1 and <= 1048576. The tokens of an entry: 4 in DeepSeek-V4, and 1 in V3.2. */
+    int64_t cmp_ratio;
+    /* int >= 0 and <= 3. 3 is causal, and 0 is not. */
+    int64_t mask_mode;
+    /* bool. Without it `sparse_values` is empty and the indices ascend. That saves scoring for a
+     * token that sees at most `topk` entries. */
+    OPW_FIELD bool return_value;
+} opw_lightning_indexer_args;
+
+static inline opw_lightning_indexer_args opw_lightning_indexer_defaults(void) {
+    opw_lightning_indexer_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    args.mask_mode = 3;
+    args.return_value = true;
+    return args;
+}
+
+OPW_API opw_status opw_lightning_indexer(const opw_lightning_indexer_args *args);
+OPW_API opw_status opw_lightning_indexer_infer(
+    const opw_lightning_indexer_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_lightning_indexer_plan(const opw_lightning_indexer_args *args, opw_plan **plan);
+OPW_API opw_status opw_lightning_indexer_run(
+    const opw_plan *plan, const opw_lightning_indexer_args *args, const opw_exec *exec);
+OPW_API opw_status opw_lightning_indexer_record(opw_program *program, const opw_lightning_indexer_args *args);
+OPW_API opw_status opw_lightning_indexer_reference(const opw_lightning_indexer_args *args);
+
 /* Writes the keys and values of new tokens into a dense or paged cache.
  *
  * The n new tokens are the last of their sequence: token i of sequence b goes to position

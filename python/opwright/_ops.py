@@ -14,6 +14,11 @@ __all__ = [
     "attention_grad",
     "sparse_flash_mla",
     "sparse_flash_mla_grad",
+    "lightning_indexer_loss",
+    "lightning_indexer_loss_grad",
+    "sparse_lightning_indexer_kl_loss_grad",
+    "lightning_indexer_target",
+    "lightning_indexer",
     "kv_cache_update",
     "compressor",
     "compressor_grad",
@@ -616,6 +621,233 @@ def sparse_flash_mla_grad(
     )
 
 
+def lightning_indexer_loss(
+    q,
+    k,
+    w,
+    sparse_indices,
+    attn_softmax_l1_norm,
+    *,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    out=None,
+):
+    """The loss that trains a lightning indexer to rank its chosen entries as attention does.
+
+    For each token, with the `score` of `lightning_indexer` and the target t, over the places j
+    whose index is not -1:
+
+        y = softmax(score)        loss = sum over j of t[j] * (log t[j] - log y[j])
+
+    That is the KL divergence if t sums to 1. A place where t is 0 adds nothing, and neither does
+    a token without entries. Sums are in float32.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [B, S, H, D]. The indexer's queries.
+        k: like q, shape [B, n, 1, D]. A key for each entry.
+        w: float32, bfloat16 or float16, shape [B, S, H]. The weights of the heads.
+        sparse_indices: int32 or int64, shape [B, S, 1, topk]. The chosen entries in any order,
+            with -1 anywhere.
+        attn_softmax_l1_norm: float32, bfloat16 or float16, shape [B, S, 1, topk]. The target t,
+            which is not negative and gets no gradient. `lightning_indexer_target` gives it.
+        cu_seqlens_q: int32 or int64, shape [edges]. As in `lightning_indexer`. Optional.
+        cu_seqlens_k: int32 or int64, shape [edges]. As in `lightning_indexer`. Optional.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        loss: float32, shape [B, S]. That of each token.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        10, q, k, w, sparse_indices, attn_softmax_l1_norm, cu_seqlens_q, cu_seqlens_k, out, None
+    )
+
+
+def lightning_indexer_loss_grad(
+    q,
+    k,
+    w,
+    sparse_indices,
+    attn_softmax_l1_norm,
+    loss_grad,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    *,
+    output_mask=None,
+):
+    """The gradients of `lightning_indexer_loss`, as in `sparse_lightning_indexer_kl_loss_grad` with d times `loss_grad`.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [B, S, H, D]. The indexer's queries.
+        k: like q, shape [B, n, 1, D]. A key for each entry.
+        w: float32, bfloat16 or float16, shape [B, S, H]. The weights of the heads.
+        sparse_indices: int32 or int64, shape [B, S, 1, topk]. The chosen entries in any order,
+            with -1 anywhere.
+        attn_softmax_l1_norm: float32, bfloat16 or float16, shape [B, S, 1, topk]. The target t,
+            which is not negative and gets no gradient. `lightning_indexer_target` gives it.
+        loss_grad: float32, shape [B, S]. The gradient of `loss`.
+        cu_seqlens_q: int32 or int64, shape [edges]. As in `lightning_indexer`. Optional.
+        cu_seqlens_k: int32 or int64, shape [edges]. As in `lightning_indexer`. Optional.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        q_grad: like q. The gradient of `q`. Optional.
+        k_grad: like k. The gradient of `k`. Optional.
+        w_grad: like w. The gradient of `w`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        11, q, k, w, sparse_indices, attn_softmax_l1_norm, cu_seqlens_q, cu_seqlens_k, loss_grad, None, output_mask
+    )
+
+
+def sparse_lightning_indexer_kl_loss_grad(
+    q,
+    k,
+    w,
+    sparse_indices,
+    attn_softmax_l1_norm,
+    *,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    return_loss=False,
+):
+    """The gradients of the sum of `lightning_indexer_loss` over the tokens, in one pass without autograd.
+
+        d[j] = y[j] * sum(t) - t[j]        dw[h] = sum over j of d[j] * max(0, q[h] . k[j])
+
+    Each positive q[h] . k[j] has the gradient w[h] * d[j], which gives dq and dk. An entry adds up
+    its gradients in the order of the tokens, and gets zeros if none chose it.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [B, S, H, D]. The indexer's queries.
+        k: like q, shape [B, n, 1, D]. A key for each entry.
+        w: float32, bfloat16 or float16, shape [B, S, H]. The weights of the heads.
+        sparse_indices: int32 or int64, shape [B, S, 1, topk]. The chosen entries in any order,
+            with -1 anywhere.
+        attn_softmax_l1_norm: float32, bfloat16 or float16, shape [B, S, 1, topk]. The target t,
+            which is not negative and gets no gradient. `lightning_indexer_target` gives it.
+        cu_seqlens_q: int32 or int64, shape [edges]. As in `lightning_indexer`. Optional.
+        cu_seqlens_k: int32 or int64, shape [edges]. As in `lightning_indexer`. Optional.
+        return_loss: Return `loss` too.
+
+    Returns:
+        dq: like q. The gradient of `q`.
+        dk: like q, shape like k. The gradient of `k`.
+        dw: like w. The gradient of `w`.
+        softmax_out: float32, shape like sparse_indices. y, and 0 where the index is -1.
+        loss: float32, shape [B, S]. That of each token. Optional. Python returns it with
+            `return_loss`.
+    """
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        12, q, k, w, sparse_indices, attn_softmax_l1_norm, cu_seqlens_q, cu_seqlens_k, None, [True, True, True, True, return_loss]
+    )
+    return _host.asked_for(results, True, True, True, True, return_loss)
+
+
+def lightning_indexer_target(
+    q,
+    cmp_kv,
+    cmp_sparse_indices,
+    softmax_lse,
+    *,
+    softmax_scale=None,
+    out=None,
+):
+    """The target of `lightning_indexer_loss`: the share of attention that each chosen entry gets.
+
+    It takes the arguments of `sparse_flash_mla`, and the `softmax_lse` that this gave:
+
+        t[j] = mean over h of exp(softmax_scale * q[h] . cmp_kv[j] - softmax_lse[h])
+
+    The window and the sink get the rest, so t sums to less than 1. It has no gradient.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [B, S, H, D]. The attention's queries, not the
+            indexer's.
+        cmp_kv: like q, shape [B, n, 1, D]. The compressed entries.
+        cmp_sparse_indices: int32 or int64, shape [B, S, 1, topk]. The chosen entries, or -1.
+        softmax_lse: float32, shape [B, 1, S, H]. The log of each softmax's divisor.
+        softmax_scale: float >= 0 and <= 1e+30. The factor of the dot products; 0 is 1 / sqrt(D).
+            Python's None is 0.0.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        attn_softmax_l1_norm: float32, shape like cmp_sparse_indices. t, and 0 where the index is
+            -1.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        13, q, cmp_kv, cmp_sparse_indices, softmax_lse, softmax_scale, out, None
+    )
+
+
+def lightning_indexer(
+    q,
+    k,
+    w,
+    topk,
+    *,
+    cmp_ratio,
+    mask_mode=3,
+    positions=None,
+    seqused_q=None,
+    seqused_k=None,
+    cmp_residual_k=None,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    return_value=True,
+):
+    """Chooses the `topk` entries that each token attends to: DeepSeek's lightning indexer.
+
+        score[j] = sum over h of w[h] * max(0, q[h] . k[j])
+
+    Sums are in float32. Entries rank by score: larger first, NaN before any number, and the lower
+    index on a tie. A token that sees fewer than `topk` gets them all, and then -1.
+
+    An entry stands for `cmp_ratio` tokens, so with `mask_mode` 3 the token at position p sees the
+    entries j < (p + 1) // cmp_ratio. With 0 it sees all. It never sees those from `seqused_k` on,
+    and at a negative position it sees none. Unless `positions` gives them, a sequence's queries
+    are its last tokens, so that query i has
+
+        p = seqused_k * cmp_ratio + cmp_residual_k - seqused_q + i
+
+    Each row of `q` and `k` is one of the N sequences, unless `cu_seqlens_q` and `cu_seqlens_k` cut
+    their only rows into them. Indices count from the sequence's first entry.
+
+    Neither result has a gradient; `lightning_indexer_loss` trains an indexer.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [B, S, H, D]. The indexer's queries.
+        k: like q, shape [B, n, 1, D]. A key for each entry, which all heads share.
+        w: float32, bfloat16 or float16, shape [B, S, H]. The weights of the heads, of either
+            sign, with any scale.
+        topk: int >= 1 and <= 2147483647. The most entries of a token.
+        cmp_ratio: int >= 1 and <= 1048576. The tokens of an entry: 4 in DeepSeek-V4, and 1 in
+            V3.2.
+        mask_mode: int >= 0 and <= 3. 3 is causal, and 0 is not.
+        positions: int32 or int64, shape [B, S]. Each token's position; -1 for padding, which may
+            lie anywhere. It replaces `seqused_q` and `cmp_residual_k`. Optional.
+        seqused_q: int32 or int64, shape [N]. The queries of each sequence before its padding; by
+            default all. Optional.
+        seqused_k: int32 or int64, shape [N]. The entries of each sequence; by default all.
+            Optional.
+        cmp_residual_k: int32 or int64, shape [N]. The tokens of each sequence after its last
+            entry: its length % cmp_ratio. The default is seqused_q % cmp_ratio, which is right
+            for a single query, and if the first query starts an entry. Optional.
+        cu_seqlens_q: int32 or int64, shape [edges]. Where each sequence of a packed `q` starts,
+            then S. Optional.
+        cu_seqlens_k: int32 or int64, shape [edges]. The same for a packed `k`, then n. Optional.
+        return_value: bool. Without it `sparse_values` is empty and the indices ascend. That saves
+            scoring for a token that sees at most `topk` entries.
+
+    Returns:
+        sparse_indices: int32, shape [B, S, 1, topk]. The entries, best first, then -1.
+        sparse_values: float32, shape [B, S, 1, values]. Their scores, then -infinity. `values` is
+            `topk` with `return_value`, and else 0.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        14, q, k, w, positions, seqused_q, seqused_k, cmp_residual_k, cu_seqlens_q, cu_seqlens_k, topk, cmp_ratio, mask_mode, return_value, None, None
+    )
+
+
 def kv_cache_update(
     k_cache,
     v_cache,
@@ -648,7 +880,7 @@ def kv_cache_update(
             with a new token are read, and no two of those may be one block. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        10, k_cache, v_cache, k, v, seqused_k, block_table, None, None
+        15, k_cache, v_cache, k, v, seqused_k, block_table, None, None
     )
 
 
@@ -730,7 +962,7 @@ def compressor(
             backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        11, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+        16, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
     )
 
 
@@ -787,7 +1019,7 @@ def compressor_grad(
         d_ape: float32, shape [cmp_ratio, C]. The gradient of `ape`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        12, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
+        17, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 
@@ -822,7 +1054,7 @@ def rmsnorm_rope(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        13, x, weight, cos, sin, eps, out, None
+        18, x, weight, cos, sin, eps, out, None
     )
 
 
@@ -853,7 +1085,7 @@ def rmsnorm_rope_grad(
         weight_grad: like weight. The gradient of `weight`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        14, x, weight, cos, sin, out_grad, eps, None, output_mask
+        19, x, weight, cos, sin, out_grad, eps, None, output_mask
     )
 
 
@@ -920,7 +1152,7 @@ def chunk_gated_delta_rule(
             returns it with `output_final_state`. Else None takes its place.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        15, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, chunk_size, None, [True, output_final_state]
+        20, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, chunk_size, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -983,7 +1215,7 @@ def chunk_gated_delta_rule_grad(
         dt_bias_grad: like dt_bias. The gradient of `dt_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        16, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, output_mask
+        21, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, output_mask
     )
 
 
@@ -1049,7 +1281,7 @@ def chunk_kda(
             returns it with `output_final_state`. Else None takes its place.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        17, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, safe_gate, disable_recompute, chunk_size, None, [True, output_final_state]
+        22, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, safe_gate, disable_recompute, chunk_size, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -1115,7 +1347,7 @@ def chunk_kda_grad(
         dt_bias_grad: like dt_bias. The gradient of `dt_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        18, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, output_mask
+        23, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, output_mask
     )
 
 
@@ -1177,7 +1409,7 @@ def fused_recurrent_gated_delta_rule(
             returns it with `output_final_state`. Else None takes its place.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        19, q, k, v, g, gk, gv, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, [True, output_final_state]
+        24, q, k, v, g, gk, gv, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -1233,7 +1465,7 @@ def fused_recurrent_kda(
             returns it with `output_final_state`. Else None takes its place.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        20, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, [True, output_final_state]
+        25, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -1294,7 +1526,7 @@ def delta_rule_update(
         o: like v. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        21, state, q, k, v, g, beta, cu_seqlens, state_batch_indices, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, out, None
+        26, state, q, k, v, g, beta, cu_seqlens, state_batch_indices, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, out, None
     )
 
 
@@ -1325,7 +1557,7 @@ def embedding(
         out: like weight, shape [..., D]. The rows.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        22, input, weight, padding_idx, scale, out, None
+        27, input, weight, padding_idx, scale, out, None
     )
 
 
@@ -1357,7 +1589,7 @@ def embedding_grad(
         weight_grad: like weight. The gradient of `weight`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        23, input, weight, out_grad, padding_idx, scale, out, output_mask
+        28, input, weight, out_grad, padding_idx, scale, out, output_mask
     )
 
 
@@ -1389,7 +1621,7 @@ def group_embedding(
         out: like out_dtype, shape [..., embedding_dim]. The rows.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        24, ids, packed, embedding_dim, out_dtype, scale, out, None
+        29, ids, packed, embedding_dim, out_dtype, scale, out, None
     )
 
 
@@ -1444,7 +1676,7 @@ def pack_groups(
         packed: uint8, shape [n, width]. A header and the weights. It must be contiguous.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        25, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
+        30, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
     )
 
 
@@ -1482,7 +1714,7 @@ def unpack_group_tensors(
         order: int32, shape [in_features]. The input of each column of `codes`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        26, packed, kind, group_size, in_features, scale_dtype, None, output_mask
+        31, packed, kind, group_size, in_features, scale_dtype, None, output_mask
     )
 
 
@@ -1522,7 +1754,7 @@ def group_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        27, x, packed, bias, activations, out, None
+        32, x, packed, bias, activations, out, None
     )
 
 
@@ -1555,7 +1787,7 @@ def group_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        28, x, packed, bias, out_grad, None, output_mask
+        33, x, packed, bias, out_grad, None, output_mask
     )
 
 
@@ -1583,7 +1815,7 @@ def linear(
         out: like input, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        29, input, weight, bias, out, None
+        34, input, weight, bias, out, None
     )
 
 
@@ -1615,7 +1847,7 @@ def linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        30, input, weight, bias, out_grad, None, output_mask
+        35, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -1645,7 +1877,7 @@ def block_diagonal_linear(
         out: like input, shape [..., blocks, n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        31, input, weight, bias, out, None
+        36, input, weight, bias, out, None
     )
 
 
@@ -1674,7 +1906,7 @@ def block_diagonal_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        32, input, weight, bias, out_grad, None, output_mask
+        37, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -1743,7 +1975,7 @@ def mamba_chunk_scan_combined(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        33, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        38, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -1805,7 +2037,7 @@ def mamba_chunk_scan_combined_grad(
     """
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        34, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        39, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -1889,7 +2121,7 @@ def mamba3_siso_combined(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        35, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        40, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -1978,7 +2210,7 @@ def mamba3_siso_combined_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        36, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        41, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -2068,7 +2300,7 @@ def mamba3_mimo(
             `return_final_states`.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        37, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        42, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -2171,7 +2403,7 @@ def mamba3_mimo_grad(
             Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        38, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        43, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -2213,7 +2445,7 @@ def causal_conv1d_fn(
     """
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        39, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        44, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -2254,7 +2486,7 @@ def causal_conv1d_fn_grad(
         initial_states_grad: like initial_states. The gradient of `initial_states`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        40, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        45, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -2292,7 +2524,7 @@ def causal_conv1d_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        41, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
+        46, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
     )
 
 
@@ -2317,7 +2549,7 @@ def causal_conv1d_varlen_states(
         states: like x, shape [n, dim, state_len]. The histories, newest token last.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        42, x, cu_seqlens, state_len, out, None
+        47, x, cu_seqlens, state_len, out, None
     )
 
 
@@ -2363,7 +2595,7 @@ def bwd_dadt_cumsum_fused(
             `ddt_out`, if given.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        43, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        48, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -2396,7 +2628,7 @@ def dacs_segsum(
         segsum: float32, shape [b, H, slots, chunk_size, chunk_size]. The sums between tokens.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        44, da, cu_seqlens, chunk_size, None, None
+        49, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -2430,7 +2662,7 @@ def bwd_segsum_dadt(
         out: like ddt_out. The sum. May be `ddt_out` itself, as in Python by default.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        45, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        50, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -2467,7 +2699,7 @@ def bwd_dadt_fused(
         ddt_out: float32, shape like ddA_cs. The gradient of the log-decays.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        46, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        51, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -2499,7 +2731,7 @@ def bwd_dtrap_ddt(
         dtrap: like trap. The gradient of `trap`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        47, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        52, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -2548,7 +2780,7 @@ def selective_state_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        48, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        53, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -2624,7 +2856,7 @@ def mamba3_step(
             `MIMO_Out`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        49, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        54, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -2663,7 +2895,7 @@ def rmsnorm_gated(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        50, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
+        55, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -2701,7 +2933,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        51, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
+        56, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 
@@ -2745,7 +2977,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        52, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        57, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -2778,7 +3010,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        53, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        58, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -2805,7 +3037,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        54, logits, expert_count, None, None
+        59, logits, expert_count, None, None
     )
 
 
@@ -2833,7 +3065,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        55, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        60, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -2863,7 +3095,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        56, gate_idx, expert_count, n_expert, n_worker, out, None
+        61, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -2884,7 +3116,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        57, numbers, upper_range, out, None
+        62, numbers, upper_range, out, None
     )
 
 
@@ -2911,7 +3143,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        58, expert_count, capacity, n_worker, out, None
+        63, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -2938,7 +3170,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        59, x, cum_count, eff_num_len, out, None
+        64, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -2964,7 +3196,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        60, prob, topk_value, topk_idx, out, None
+        65, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -3001,7 +3233,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        61, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        66, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -3028,7 +3260,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        62, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        67, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -3055,7 +3287,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        63, x, top_k_index, num_experts, None, None
+        68, x, top_k_index, num_experts, None, None
     )
 
 
@@ -3081,7 +3313,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        64, x, row_of_route, rows_grad, out, output_mask
+        69, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -3109,7 +3341,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        65, rows, row_of_route, top_k_weights, out, None
+        70, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -3135,7 +3367,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        66, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        71, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -3199,7 +3431,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        67, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        72, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -3259,7 +3491,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        68, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        73, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -3322,7 +3554,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        69, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        74, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -3383,7 +3615,7 @@ def group_moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        70, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        75, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -3443,7 +3675,7 @@ def group_moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        71, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        76, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -3473,7 +3705,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        72, x, weight, offsets, bias, out, None
+        77, x, weight, offsets, bias, out, None
     )
 
 
@@ -3503,7 +3735,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        73, x, weight, offsets, bias, out_grad, None, output_mask
+        78, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -3530,7 +3762,7 @@ def moe_sparsemixer(
         top_k_weights: float32, shape [T, 2]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        74, logits, jitter_eps, None, None
+        79, logits, jitter_eps, None, None
     )
 
 
@@ -3573,7 +3805,7 @@ def rmsnorm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        75, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        80, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -3613,7 +3845,7 @@ def rmsnorm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        76, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        81, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -3655,7 +3887,7 @@ def layer_norm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        77, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        82, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -3699,7 +3931,7 @@ def layer_norm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        78, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        83, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -3748,7 +3980,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        79, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        84, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -3785,7 +4017,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        80, x, b, b_scale, bias, block_size, out, None
+        85, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -3821,7 +4053,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        81, x, b, b_scale, bias, out_grad, None, output_mask
+        86, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -3843,7 +4075,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        82, b, out, None
+        87, b, out, None
     )
 
 
@@ -3863,7 +4095,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        83, packed, out, None
+        88, packed, out, None
     )
 
 
@@ -3887,7 +4119,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        84, x, None, None
+        89, x, None, None
     )
 
 
@@ -3928,7 +4160,7 @@ def quantize_groups(
         zero: uint8, shape [n, groups]. The code of 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        85, weight, importance, bits, group_size, symmetric, None, None
+        90, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -3964,7 +4196,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        86, input, cos, sin, position_ids, interleaved, out, None
+        91, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -3995,5 +4227,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        87, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        92, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -18,6 +18,11 @@ __all__ = [
     "attention_grad",
     "sparse_flash_mla",
     "sparse_flash_mla_grad",
+    "lightning_indexer_loss",
+    "lightning_indexer_loss_grad",
+    "sparse_lightning_indexer_kl_loss_grad",
+    "lightning_indexer_target",
+    "lightning_indexer",
     "kv_cache_update",
     "compressor",
     "compressor_grad",
@@ -418,6 +423,139 @@ def sparse_flash_mla_grad(
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def lightning_indexer_loss(  # type: ignore[overload-overlap, unused-ignore]
+    q: _Array,
+    k: _Array,
+    w: _Array,
+    sparse_indices: _Array,
+    attn_softmax_l1_norm: _Array,
+    *,
+    cu_seqlens_q: _Array | None = None,
+    cu_seqlens_k: _Array | None = None,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def lightning_indexer_loss(
+    q: _Tensor,
+    k: _Tensor,
+    w: _Tensor,
+    sparse_indices: _Tensor,
+    attn_softmax_l1_norm: _Tensor,
+    *,
+    cu_seqlens_q: _Tensor | None = None,
+    cu_seqlens_k: _Tensor | None = None,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def lightning_indexer_loss_grad(  # type: ignore[overload-overlap, unused-ignore]
+    q: _Array,
+    k: _Array,
+    w: _Array,
+    sparse_indices: _Array,
+    attn_softmax_l1_norm: _Array,
+    loss_grad: _Array,
+    cu_seqlens_q: _Array | None = None,
+    cu_seqlens_k: _Array | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def lightning_indexer_loss_grad(
+    q: _Tensor,
+    k: _Tensor,
+    w: _Tensor,
+    sparse_indices: _Tensor,
+    attn_softmax_l1_norm: _Tensor,
+    loss_grad: _Tensor,
+    cu_seqlens_q: _Tensor | None = None,
+    cu_seqlens_k: _Tensor | None = None,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def sparse_lightning_indexer_kl_loss_grad(  # type: ignore[overload-overlap, unused-ignore]
+    q: _Array,
+    k: _Array,
+    w: _Array,
+    sparse_indices: _Array,
+    attn_softmax_l1_norm: _Array,
+    *,
+    cu_seqlens_q: _Array | None = None,
+    cu_seqlens_k: _Array | None = None,
+    return_loss: bool = False,
+) -> NDArray[Any] | Any: ...
+@overload
+def sparse_lightning_indexer_kl_loss_grad(
+    q: _Tensor,
+    k: _Tensor,
+    w: _Tensor,
+    sparse_indices: _Tensor,
+    attn_softmax_l1_norm: _Tensor,
+    *,
+    cu_seqlens_q: _Tensor | None = None,
+    cu_seqlens_k: _Tensor | None = None,
+    return_loss: bool = False,
+) -> torch.Tensor | Any: ...
+
+@overload
+def lightning_indexer_target(  # type: ignore[overload-overlap, unused-ignore]
+    q: _Array,
+    cmp_kv: _Array,
+    cmp_sparse_indices: _Array,
+    softmax_lse: _Array,
+    *,
+    softmax_scale: float | None = None,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def lightning_indexer_target(
+    q: _Tensor,
+    cmp_kv: _Tensor,
+    cmp_sparse_indices: _Tensor,
+    softmax_lse: _Tensor,
+    *,
+    softmax_scale: float | None = None,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def lightning_indexer(  # type: ignore[overload-overlap, unused-ignore]
+    q: _Array,
+    k: _Array,
+    w: _Array,
+    topk: int,
+    *,
+    cmp_ratio: int,
+    mask_mode: int = 3,
+    positions: _Array | None = None,
+    seqused_q: _Array | None = None,
+    seqused_k: _Array | None = None,
+    cmp_residual_k: _Array | None = None,
+    cu_seqlens_q: _Array | None = None,
+    cu_seqlens_k: _Array | None = None,
+    return_value: bool = True,
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+@overload
+def lightning_indexer(
+    q: _Tensor,
+    k: _Tensor,
+    w: _Tensor,
+    topk: int,
+    *,
+    cmp_ratio: int,
+    mask_mode: int = 3,
+    positions: _Tensor | None = None,
+    seqused_q: _Tensor | None = None,
+    seqused_k: _Tensor | None = None,
+    cmp_residual_k: _Tensor | None = None,
+    cu_seqlens_q: _Tensor | None = None,
+    cu_seqlens_k: _Tensor | None = None,
+    return_value: bool = True,
+) -> tuple[torch.Tensor, torch.Tensor]: ...
 
 @overload
 def kv_cache_update(  # type: ignore[overload-overlap, unused-ignore]

@@ -14,6 +14,11 @@ __all__ = [
     "attention_grad",
     "sparse_flash_mla",
     "sparse_flash_mla_grad",
+    "lightning_indexer_loss",
+    "lightning_indexer_loss_grad",
+    "sparse_lightning_indexer_kl_loss_grad",
+    "lightning_indexer_target",
+    "lightning_indexer",
     "kv_cache_update",
     "compressor",
     "compressor_grad",
@@ -297,6 +302,96 @@ def sparse_flash_mla_grad(
     )
 
 
+def lightning_indexer_loss(
+    q,
+    k,
+    w,
+    sparse_indices,
+    attn_softmax_l1_norm,
+    *,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    out=None,
+):
+    """The reference of `opwright.lightning_indexer_loss`."""
+    return _host.reference(
+        10, q, k, w, sparse_indices, attn_softmax_l1_norm, cu_seqlens_q, cu_seqlens_k, out, None
+    )
+
+
+def lightning_indexer_loss_grad(
+    q,
+    k,
+    w,
+    sparse_indices,
+    attn_softmax_l1_norm,
+    loss_grad,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.lightning_indexer_loss_grad`."""
+    return _host.reference(
+        11, q, k, w, sparse_indices, attn_softmax_l1_norm, cu_seqlens_q, cu_seqlens_k, loss_grad, None, output_mask
+    )
+
+
+def sparse_lightning_indexer_kl_loss_grad(
+    q,
+    k,
+    w,
+    sparse_indices,
+    attn_softmax_l1_norm,
+    *,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    return_loss=False,
+):
+    """The reference of `opwright.sparse_lightning_indexer_kl_loss_grad`."""
+    results = _host.reference(
+        12, q, k, w, sparse_indices, attn_softmax_l1_norm, cu_seqlens_q, cu_seqlens_k, None, [True, True, True, True, return_loss]
+    )
+    return _host.asked_for(results, True, True, True, True, return_loss)
+
+
+def lightning_indexer_target(
+    q,
+    cmp_kv,
+    cmp_sparse_indices,
+    softmax_lse,
+    *,
+    softmax_scale=None,
+    out=None,
+):
+    """The reference of `opwright.lightning_indexer_target`."""
+    return _host.reference(
+        13, q, cmp_kv, cmp_sparse_indices, softmax_lse, softmax_scale, out, None
+    )
+
+
+def lightning_indexer(
+    q,
+    k,
+    w,
+    topk,
+    *,
+    cmp_ratio,
+    mask_mode=3,
+    positions=None,
+    seqused_q=None,
+    seqused_k=None,
+    cmp_residual_k=None,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    return_value=True,
+):
+    """The reference of `opwright.lightning_indexer`."""
+    return _host.reference(
+        14, q, k, w, positions, seqused_q, seqused_k, cmp_residual_k, cu_seqlens_q, cu_seqlens_k, topk, cmp_ratio, mask_mode, return_value, None, None
+    )
+
+
 def kv_cache_update(
     k_cache,
     v_cache,
@@ -308,7 +403,7 @@ def kv_cache_update(
 ):
     """The reference of `opwright.kv_cache_update`."""
     return _host.reference(
-        10, k_cache, v_cache, k, v, seqused_k, block_table, None, None
+        15, k_cache, v_cache, k, v, seqused_k, block_table, None, None
     )
 
 
@@ -331,7 +426,7 @@ def compressor(
 ):
     """The reference of `opwright.compressor`."""
     return _host.reference(
-        11, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
+        16, x, wkv, wgate, state_cache, ape, state_block_table, cu_seqlens, seqused, start_pos, cmp_ratio, coff, cache_mode, out, _host.ALL if return_saved else None
     )
 
 
@@ -352,7 +447,7 @@ def compressor_grad(
 ):
     """The reference of `opwright.compressor_grad`."""
     return _host.reference(
-        12, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
+        17, x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv, cmp_ratio, coff, None, output_mask
     )
 
 
@@ -367,7 +462,7 @@ def rmsnorm_rope(
 ):
     """The reference of `opwright.rmsnorm_rope`."""
     return _host.reference(
-        13, x, weight, cos, sin, eps, out, None
+        18, x, weight, cos, sin, eps, out, None
     )
 
 
@@ -383,7 +478,7 @@ def rmsnorm_rope_grad(
 ):
     """The reference of `opwright.rmsnorm_rope_grad`."""
     return _host.reference(
-        14, x, weight, cos, sin, out_grad, eps, None, output_mask
+        19, x, weight, cos, sin, out_grad, eps, None, output_mask
     )
 
 
@@ -410,7 +505,7 @@ def chunk_gated_delta_rule(
 ):
     """The reference of `opwright.chunk_gated_delta_rule`."""
     results = _host.reference(
-        15, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, chunk_size, None, [True, output_final_state]
+        20, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, chunk_size, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -438,7 +533,7 @@ def chunk_gated_delta_rule_grad(
 ):
     """The reference of `opwright.chunk_gated_delta_rule_grad`."""
     return _host.reference(
-        16, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, output_mask
+        21, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, output_mask
     )
 
 
@@ -468,7 +563,7 @@ def chunk_kda(
 ):
     """The reference of `opwright.chunk_kda`."""
     results = _host.reference(
-        17, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, safe_gate, disable_recompute, chunk_size, None, [True, output_final_state]
+        22, q, k, v, g, beta, initial_state, cu_seqlens, cu_seqlens_cpu, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, safe_gate, disable_recompute, chunk_size, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -497,7 +592,7 @@ def chunk_kda_grad(
 ):
     """The reference of `opwright.chunk_kda_grad`."""
     return _host.reference(
-        18, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, output_mask
+        23, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, o_grad, final_state_grad, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, output_mask
     )
 
 
@@ -523,7 +618,7 @@ def fused_recurrent_gated_delta_rule(
 ):
     """The reference of `opwright.fused_recurrent_gated_delta_rule`."""
     results = _host.reference(
-        19, q, k, v, g, gk, gv, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, [True, output_final_state]
+        24, q, k, v, g, gk, gv, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -549,7 +644,7 @@ def fused_recurrent_kda(
 ):
     """The reference of `opwright.fused_recurrent_kda`."""
     results = _host.reference(
-        20, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, [True, output_final_state]
+        25, q, k, v, g, beta, initial_state, cu_seqlens, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, None, [True, output_final_state]
     )
     return _host.asked_for(results, True, True)
 
@@ -577,7 +672,7 @@ def delta_rule_update(
 ):
     """The reference of `opwright.delta_rule_update`."""
     return _host.reference(
-        21, state, q, k, v, g, beta, cu_seqlens, state_batch_indices, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, out, None
+        26, state, q, k, v, g, beta, cu_seqlens, state_batch_indices, A_log, dt_bias, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound, state_v_first, out, None
     )
 
 
@@ -591,7 +686,7 @@ def embedding(
 ):
     """The reference of `opwright.embedding`."""
     return _host.reference(
-        22, input, weight, padding_idx, scale, out, None
+        27, input, weight, padding_idx, scale, out, None
     )
 
 
@@ -607,7 +702,7 @@ def embedding_grad(
 ):
     """The reference of `opwright.embedding_grad`."""
     return _host.reference(
-        23, input, weight, out_grad, padding_idx, scale, out, output_mask
+        28, input, weight, out_grad, padding_idx, scale, out, output_mask
     )
 
 
@@ -622,7 +717,7 @@ def group_embedding(
 ):
     """The reference of `opwright.group_embedding`."""
     return _host.reference(
-        24, ids, packed, embedding_dim, out_dtype, scale, out, None
+        29, ids, packed, embedding_dim, out_dtype, scale, out, None
     )
 
 
@@ -642,7 +737,7 @@ def pack_groups(
 ):
     """The reference of `opwright.pack_groups`."""
     return _host.reference(
-        25, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
+        30, codes, scale, zero, table, channel_scale, order, kind, group_size, in_features, scale_kind, out, None
     )
 
 
@@ -657,7 +752,7 @@ def unpack_group_tensors(
 ):
     """The reference of `opwright.unpack_group_tensors`."""
     return _host.reference(
-        26, packed, kind, group_size, in_features, scale_dtype, None, output_mask
+        31, packed, kind, group_size, in_features, scale_dtype, None, output_mask
     )
 
 
@@ -671,7 +766,7 @@ def group_linear(
 ):
     """The reference of `opwright.group_linear`."""
     return _host.reference(
-        27, x, packed, bias, activations, out, None
+        32, x, packed, bias, activations, out, None
     )
 
 
@@ -685,7 +780,7 @@ def group_linear_grad(
 ):
     """The reference of `opwright.group_linear_grad`."""
     return _host.reference(
-        28, x, packed, bias, out_grad, None, output_mask
+        33, x, packed, bias, out_grad, None, output_mask
     )
 
 
@@ -698,7 +793,7 @@ def linear(
 ):
     """The reference of `opwright.linear`."""
     return _host.reference(
-        29, input, weight, bias, out, None
+        34, input, weight, bias, out, None
     )
 
 
@@ -712,7 +807,7 @@ def linear_grad(
 ):
     """The reference of `opwright.linear_grad`."""
     return _host.reference(
-        30, input, weight, bias, out_grad, None, output_mask
+        35, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -725,7 +820,7 @@ def block_diagonal_linear(
 ):
     """The reference of `opwright.block_diagonal_linear`."""
     return _host.reference(
-        31, input, weight, bias, out, None
+        36, input, weight, bias, out, None
     )
 
 
@@ -739,7 +834,7 @@ def block_diagonal_linear_grad(
 ):
     """The reference of `opwright.block_diagonal_linear_grad`."""
     return _host.reference(
-        32, input, weight, bias, out_grad, None, output_mask
+        37, input, weight, bias, out_grad, None, output_mask
     )
 
 
@@ -765,7 +860,7 @@ def mamba_chunk_scan_combined(
     """The reference of `opwright.mamba_chunk_scan_combined`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined", "dt_limit", dt_limit)
     results = _host.reference(
-        33, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
+        38, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, cu_seqlens, chunk_size, dt_softplus, dt_min, dt_max, state_dtype, None, [True, return_final_states, return_varlen_states]
     )
     return _host.asked_for(results, True, return_final_states, return_varlen_states)
 
@@ -791,7 +886,7 @@ def mamba_chunk_scan_combined_grad(
     """The reference of `opwright.mamba_chunk_scan_combined_grad`."""
     dt_min, dt_max = _host.pair("mamba_chunk_scan_combined_grad", "dt_limit", dt_limit)
     return _host.reference(
-        34, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
+        39, x, dt, A, B, C, D, z, dt_bias, initial_states, seq_idx, out_grad, final_states_grad, dt_softplus, dt_min, dt_max, None, output_mask
     )
 
 
@@ -821,7 +916,7 @@ def mamba3_siso_combined(
 ):
     """The reference of `opwright.mamba3_siso_combined`."""
     results = _host.reference(
-        35, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        40, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -856,7 +951,7 @@ def mamba3_siso_combined_grad(
 ):
     """The reference of `opwright.mamba3_siso_combined_grad`."""
     return _host.reference(
-        36, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        41, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -890,7 +985,7 @@ def mamba3_mimo(
 ):
     """The reference of `opwright.mamba3_mimo`."""
     results = _host.reference(
-        37, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
+        42, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
     return _host.asked_for(results, True, return_final_states, return_final_states, return_final_states, return_final_states)
 
@@ -929,7 +1024,7 @@ def mamba3_mimo_grad(
 ):
     """The reference of `opwright.mamba3_mimo_grad`."""
     return _host.reference(
-        38, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
+        43, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, out_grad, final_angle_state_grad, final_ssm_state_grad, final_k_state_grad, final_v_state_grad, rotary_dim_divisor, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, output_mask
     )
 
 
@@ -946,7 +1041,7 @@ def causal_conv1d_fn(
     """The reference of `opwright.causal_conv1d_fn`."""
     _host.check_place("causal_conv1d_fn", "final_states_out", final_states_out)
     results = _host.reference(
-        39, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
+        44, x, weight, bias, seq_idx, initial_states, activation, None, [True, return_final_states or final_states_out is not None]
     )
     results = _host.place("causal_conv1d_fn", "final_states_out", final_states_out, results, 1)
     return _host.asked_for(results, True, return_final_states)
@@ -966,7 +1061,7 @@ def causal_conv1d_fn_grad(
 ):
     """The reference of `opwright.causal_conv1d_fn_grad`."""
     return _host.reference(
-        40, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
+        45, x, weight, bias, seq_idx, initial_states, out_grad, final_states_grad, activation, None, output_mask
     )
 
 
@@ -983,7 +1078,7 @@ def causal_conv1d_update(
 ):
     """The reference of `opwright.causal_conv1d_update`."""
     return _host.reference(
-        41, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
+        46, x, conv_state, weight, bias, cache_seqlens, conv_state_indices, activation, out, None
     )
 
 
@@ -996,7 +1091,7 @@ def causal_conv1d_varlen_states(
 ):
     """The reference of `opwright.causal_conv1d_varlen_states`."""
     return _host.reference(
-        42, x, cu_seqlens, state_len, out, None
+        47, x, cu_seqlens, state_len, out, None
     )
 
 
@@ -1014,7 +1109,7 @@ def bwd_dadt_cumsum_fused(
 ):
     """The reference of `opwright.bwd_dadt_cumsum_fused`."""
     return _host.reference(
-        43, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
+        48, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out_dtype, _host.either("bwd_dadt_cumsum_fused", "ddt_out", ddt_out, out), None
     )
 
 
@@ -1025,7 +1120,7 @@ def dacs_segsum(
 ):
     """The reference of `opwright.dacs_segsum`."""
     return _host.reference(
-        44, da, cu_seqlens, chunk_size, None, None
+        49, da, cu_seqlens, chunk_size, None, None
     )
 
 
@@ -1039,7 +1134,7 @@ def bwd_segsum_dadt(
 ):
     """The reference of `opwright.bwd_segsum_dadt`."""
     return _host.reference(
-        45, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
+        50, dSSdA, segsum, ddt_out, cu_seqlens, ddt_out if out is None else out, None
     )
 
 
@@ -1057,7 +1152,7 @@ def bwd_dadt_fused(
 ):
     """The reference of `opwright.bwd_dadt_fused`."""
     return _host.reference(
-        46, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
+        51, dSSdA, segsum, ddA_cs, ddA_cs_rev, dA_cs, dA_cs_rev, cu_seqlens, chunk_size, out, None
     )
 
 
@@ -1070,7 +1165,7 @@ def bwd_dtrap_ddt(
 ):
     """The reference of `opwright.bwd_dtrap_ddt`."""
     return _host.reference(
-        47, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
+        52, trap, dt, dfactor, dgamma_diag, cu_seqlens, None, None
     )
 
 
@@ -1091,7 +1186,7 @@ def selective_state_update(
 ):
     """The reference of `opwright.selective_state_update`."""
     return _host.reference(
-        48, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        53, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -1123,7 +1218,7 @@ def mamba3_step(
 ):
     """The reference of `opwright.mamba3_step`."""
     return _host.reference(
-        49, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        54, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
     )
 
 
@@ -1141,7 +1236,7 @@ def rmsnorm_gated(
 ):
     """The reference of `opwright.rmsnorm_gated`."""
     return _host.reference(
-        50, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
+        55, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -1160,7 +1255,7 @@ def rmsnorm_gated_grad(
 ):
     """The reference of `opwright.rmsnorm_gated_grad`."""
     return _host.reference(
-        51, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
+        56, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 
@@ -1178,7 +1273,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        52, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        57, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -1196,7 +1291,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        53, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        58, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -1206,7 +1301,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        54, logits, expert_count, None, None
+        59, logits, expert_count, None, None
     )
 
 
@@ -1221,7 +1316,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        55, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        60, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -1235,7 +1330,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        56, gate_idx, expert_count, n_expert, n_worker, out, None
+        61, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -1247,7 +1342,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        57, numbers, upper_range, out, None
+        62, numbers, upper_range, out, None
     )
 
 
@@ -1260,7 +1355,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        58, expert_count, capacity, n_worker, out, None
+        63, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -1273,7 +1368,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        59, x, cum_count, eff_num_len, out, None
+        64, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -1286,7 +1381,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        60, prob, topk_value, topk_idx, out, None
+        65, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -1300,7 +1395,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        61, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        66, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -1315,7 +1410,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        62, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        67, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -1326,7 +1421,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        63, x, top_k_index, num_experts, None, None
+        68, x, top_k_index, num_experts, None, None
     )
 
 
@@ -1340,7 +1435,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        64, x, row_of_route, rows_grad, out, output_mask
+        69, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -1353,7 +1448,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        65, rows, row_of_route, top_k_weights, out, None
+        70, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -1367,7 +1462,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        66, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        71, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -1391,7 +1486,7 @@ def moe_experts(
 ):
     """The reference of `opwright.moe_experts`."""
     return _host.reference(
-        67, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        72, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -1416,7 +1511,7 @@ def moe_experts_grad(
 ):
     """The reference of `opwright.moe_experts_grad`."""
     return _host.reference(
-        68, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        73, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1442,7 +1537,7 @@ def quant_moe_experts(
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        69, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        74, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -1467,7 +1562,7 @@ def group_moe_experts(
 ):
     """The reference of `opwright.group_moe_experts`."""
     return _host.reference(
-        70, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        75, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -1492,7 +1587,7 @@ def group_moe_experts_grad(
 ):
     """The reference of `opwright.group_moe_experts_grad`."""
     return _host.reference(
-        71, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        76, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1506,7 +1601,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        72, x, weight, offsets, bias, out, None
+        77, x, weight, offsets, bias, out, None
     )
 
 
@@ -1521,7 +1616,7 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        73, x, weight, offsets, bias, out_grad, None, output_mask
+        78, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -1531,7 +1626,7 @@ def moe_sparsemixer(
 ):
     """The reference of `opwright.moe_sparsemixer`."""
     return _host.reference(
-        74, logits, jitter_eps, None, None
+        79, logits, jitter_eps, None, None
     )
 
 
@@ -1548,7 +1643,7 @@ def rmsnorm(
 ):
     """The reference of `opwright.rmsnorm`."""
     results = _host.reference(
-        75, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        80, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1568,7 +1663,7 @@ def rmsnorm_grad(
 ):
     """The reference of `opwright.rmsnorm_grad`."""
     return _host.reference(
-        76, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        81, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1586,7 +1681,7 @@ def layer_norm(
 ):
     """The reference of `opwright.layer_norm`."""
     results = _host.reference(
-        77, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        82, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1607,7 +1702,7 @@ def layer_norm_grad(
 ):
     """The reference of `opwright.layer_norm_grad`."""
     return _host.reference(
-        78, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        83, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1625,7 +1720,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        79, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        84, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -1640,7 +1735,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        80, x, b, b_scale, bias, block_size, out, None
+        85, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -1655,7 +1750,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        81, x, b, b_scale, bias, out_grad, None, output_mask
+        86, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1666,7 +1761,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        82, b, out, None
+        87, b, out, None
     )
 
 
@@ -1677,7 +1772,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        83, packed, out, None
+        88, packed, out, None
     )
 
 
@@ -1686,7 +1781,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        84, x, None, None
+        89, x, None, None
     )
 
 
@@ -1700,7 +1795,7 @@ def quantize_groups(
 ):
     """The reference of `opwright.quantize_groups`."""
     return _host.reference(
-        85, weight, importance, bits, group_size, symmetric, None, None
+        90, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -1715,7 +1810,7 @@ def rope(
 ):
     """The reference of `opwright.rope`."""
     return _host.reference(
-        86, input, cos, sin, position_ids, interleaved, out, None
+        91, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -1731,5 +1826,5 @@ def rope_grad(
 ):
     """The reference of `opwright.rope_grad`."""
     return _host.reference(
-        87, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        92, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -9,6 +9,11 @@ from opwright._ops import attention as attention
 from opwright._ops import attention_grad as attention_grad
 from opwright._ops import sparse_flash_mla as sparse_flash_mla
 from opwright._ops import sparse_flash_mla_grad as sparse_flash_mla_grad
+from opwright._ops import lightning_indexer_loss as lightning_indexer_loss
+from opwright._ops import lightning_indexer_loss_grad as lightning_indexer_loss_grad
+from opwright._ops import sparse_lightning_indexer_kl_loss_grad as sparse_lightning_indexer_kl_loss_grad
+from opwright._ops import lightning_indexer_target as lightning_indexer_target
+from opwright._ops import lightning_indexer as lightning_indexer
 from opwright._ops import kv_cache_update as kv_cache_update
 from opwright._ops import compressor as compressor
 from opwright._ops import compressor_grad as compressor_grad

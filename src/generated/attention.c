@@ -7,6 +7,7 @@ static const opw_dtype float32_bfloat16_float16_list[] = {OPW_FLOAT32, OPW_BFLOA
 static const opw_dtype uint8_list[] = {OPW_UINT8, 0};
 static const opw_dtype int32_int64_list[] = {OPW_INT32, OPW_INT64, 0};
 static const opw_dtype float32_list[] = {OPW_FLOAT32, 0};
+static const opw_dtype int32_list[] = {OPW_INT32, 0};
 
 /* ---- attention ---- */
 
@@ -489,6 +490,382 @@ const ow_op ow_sparse_flash_mla_grad_op = {
 };
 
 OW_ENTRY_POINTS(sparse_flash_mla_grad)
+
+/* ---- lightning_indexer_loss ---- */
+
+#define OW_ARGS opw_lightning_indexer_loss_args
+static const ow_param lightning_indexer_loss_params[] = {
+    {OW_PARAM(q, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, S, H, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .autocasts = true, .info.doc = "float32, bfloat16 or float16, shape [B, S, H, D]. The indexer's queries."},
+    {OW_PARAM(k, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &lightning_indexer_loss_params[0],
+     .pattern = OW_PATTERN("[B, n, 1, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 4}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 3}),
+     .autocasts = true, .info.doc = "like q, shape [B, n, 1, D]. A key for each entry."},
+    {OW_PARAM(w, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, S, H]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [B, S, H]. The weights of the heads."},
+    {OW_PARAM(sparse_indices, OPW_KIND_TENSOR), .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B, S, 1, topk]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "int32 or int64, shape [B, S, 1, topk]. The chosen entries in any order, with -1 anywhere."},
+    {OW_PARAM(attn_softmax_l1_norm, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, S, 1, topk]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "float32, bfloat16 or float16, shape [B, S, 1, topk]. The target t, which is not negative and gets no gradient. `lightning_indexer_target` gives it."},
+    {OW_PARAM(cu_seqlens_q, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 6}),
+     .info.doc = "int32 or int64, shape [edges]. As in `lightning_indexer`. Optional."},
+    {OW_PARAM(cu_seqlens_k, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 6}),
+     .info.doc = "int32 or int64, shape [edges]. As in `lightning_indexer`. Optional."},
+    {OW_PARAM(loss, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[B, S]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, shape [B, S]. That of each token."},
+};
+#undef OW_ARGS
+
+static double lightning_indexer_loss_operations(const ow_call *call) {
+    const ow_lightning_indexer_loss op = ow_lightning_indexer_loss_operands(call);
+    return (((((2.0 * (double)op.B) * (double)op.S) * (double)op.H) * (double)op.D) * (double)op.topk);
+}
+
+const ow_op ow_lightning_indexer_loss_op = {
+    .info.doc = "The loss that trains a lightning indexer to rank its chosen entries as attention does.\n"
+                "\n"
+                "For each token, with the `score` of `lightning_indexer` and the target t, over the places j\n"
+                "whose index is not -1:\n"
+                "\n"
+                "    y = softmax(score)        loss = sum over j of t[j] * (log t[j] - log y[j])\n"
+                "\n"
+                "That is the KL divergence if t sums to 1. A place where t is 0 adds nothing, and neither does\n"
+                "a token without entries. Sums are in float32.",
+    .info.name = "lightning_indexer_loss", .info.family = "attention", .info.backward = "lightning_indexer_loss_grad",
+    .info.signature = "lightning_indexer_loss(q, k, w, sparse_indices, attn_softmax_l1_norm, *, cu_seqlens_q=None, cu_seqlens_k=None, out=None) -> loss",
+    .info.input_count = 7, .info.output_count = 1, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = lightning_indexer_loss_params, .args_size = sizeof(opw_lightning_indexer_loss_args),
+    .data_type = &lightning_indexer_loss_params[0],
+    .symbols = (const ow_symbol[]){{"B", INT64_MAX}, {"S", INT64_MAX}, {"H", 65536}, {"D", 65536}, {"n", INT64_MAX}, {"topk", 16777216}, {"edges", INT64_MAX}},
+    .symbol_count = 7, .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 5, 6}, .infer = ow_indexer_loss_infer,
+    .check = ow_indexer_loss_check, .plan = ow_indexer_loss_plan, .flushes = OW_FLUSHES_ALL, .run = ow_indexer_loss_run,
+    .reference = ow_indexer_loss_reference, .operations = lightning_indexer_loss_operations,
+    .names = (const ow_name[OW_ATTENTION_NAME_COUNT]){
+        [OW_ATTENTION_q].param = 1, [OW_ATTENTION_k].param = 2, [OW_ATTENTION_w].param = 3,
+        [OW_ATTENTION_sparse_indices].param = 4, [OW_ATTENTION_attn_softmax_l1_norm].param = 5,
+        [OW_ATTENTION_cu_seqlens_q].param = 6, [OW_ATTENTION_cu_seqlens_k].param = 7, [OW_ATTENTION_loss].param = 8,
+        [OW_ATTENTION_B].symbol = 1, [OW_ATTENTION_S].symbol = 2, [OW_ATTENTION_H].symbol = 3,
+        [OW_ATTENTION_D].symbol = 4, [OW_ATTENTION_n].symbol = 5, [OW_ATTENTION_topk].symbol = 6,
+        [OW_ATTENTION_edges].symbol = 7},
+};
+
+OW_ENTRY_POINTS(lightning_indexer_loss)
+
+/* ---- lightning_indexer_loss_grad ---- */
+
+#define OW_ARGS opw_lightning_indexer_loss_grad_args
+static const ow_param lightning_indexer_loss_grad_params[] = {
+    {OW_PARAM(q, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, S, H, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "float32, bfloat16 or float16, shape [B, S, H, D]. The indexer's queries."},
+    {OW_PARAM(k, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &lightning_indexer_loss_grad_params[0],
+     .pattern = OW_PATTERN("[B, n, 1, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 4}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "like q, shape [B, n, 1, D]. A key for each entry."},
+    {OW_PARAM(w, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, S, H]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [B, S, H]. The weights of the heads."},
+    {OW_PARAM(sparse_indices, OPW_KIND_TENSOR), .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B, S, 1, topk]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "int32 or int64, shape [B, S, 1, topk]. The chosen entries in any order, with -1 anywhere."},
+    {OW_PARAM(attn_softmax_l1_norm, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, S, 1, topk]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "float32, bfloat16 or float16, shape [B, S, 1, topk]. The target t, which is not negative and gets no gradient. `lightning_indexer_target` gives it."},
+    {OW_PARAM(cu_seqlens_q, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 6}),
+     .info.doc = "int32 or int64, shape [edges]. As in `lightning_indexer`. Optional."},
+    {OW_PARAM(cu_seqlens_k, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 6}),
+     .info.doc = "int32 or int64, shape [edges]. As in `lightning_indexer`. Optional."},
+    {OW_PARAM(loss_grad, OPW_KIND_TENSOR), .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[B, S]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}), .gradient_of = "loss",
+     .info.doc = "float32, shape [B, S]. The gradient of `loss`."},
+    {OW_PARAM(q_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &lightning_indexer_loss_grad_params[0],
+     .shape_like = &lightning_indexer_loss_grad_params[0], .gradient_of = "q",
+     .info.doc = "like q. The gradient of `q`. Optional."},
+    {OW_PARAM(k_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &lightning_indexer_loss_grad_params[1],
+     .shape_like = &lightning_indexer_loss_grad_params[1], .gradient_of = "k",
+     .info.doc = "like k. The gradient of `k`. Optional."},
+    {OW_PARAM(w_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &lightning_indexer_loss_grad_params[2],
+     .shape_like = &lightning_indexer_loss_grad_params[2], .gradient_of = "w",
+     .info.doc = "like w. The gradient of `w`. Optional."},
+};
+#undef OW_ARGS
+
+static double lightning_indexer_loss_grad_operations(const ow_call *call) {
+    const ow_lightning_indexer_loss_grad op = ow_lightning_indexer_loss_grad_operands(call);
+    return (((((6.0 * (double)op.B) * (double)op.S) * (double)op.H) * (double)op.D) * (double)op.topk);
+}
+
+const ow_op ow_lightning_indexer_loss_grad_op = {
+    .info.doc = "The gradients of `lightning_indexer_loss`, as in `sparse_lightning_indexer_kl_loss_grad` with d times `loss_grad`.",
+    .info.name = "lightning_indexer_loss_grad", .info.family = "attention",
+    .info.signature = "lightning_indexer_loss_grad(q, k, w, sparse_indices, attn_softmax_l1_norm, loss_grad, cu_seqlens_q=None, cu_seqlens_k=None, *, output_mask=None) -> (q_grad, k_grad, w_grad)",
+    .info.input_count = 8, .info.output_count = 3, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = lightning_indexer_loss_grad_params, .args_size = sizeof(opw_lightning_indexer_loss_grad_args),
+    .data_type = &lightning_indexer_loss_grad_params[0],
+    .symbols = (const ow_symbol[]){{"B", INT64_MAX}, {"S", INT64_MAX}, {"H", 65536}, {"D", 65536}, {"n", INT64_MAX}, {"topk", 16777216}, {"edges", INT64_MAX}},
+    .symbol_count = 7, .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 7, 5, 6}, .infer = ow_indexer_loss_infer,
+    .check = ow_indexer_loss_check, .plan = ow_indexer_loss_plan, .flushes = OW_FLUSHES_ALL, .run = ow_indexer_loss_run,
+    .reference = ow_indexer_loss_reference, .operations = lightning_indexer_loss_grad_operations,
+    .names = (const ow_name[OW_ATTENTION_NAME_COUNT]){
+        [OW_ATTENTION_q].param = 1, [OW_ATTENTION_k].param = 2, [OW_ATTENTION_w].param = 3,
+        [OW_ATTENTION_sparse_indices].param = 4, [OW_ATTENTION_attn_softmax_l1_norm].param = 5,
+        [OW_ATTENTION_cu_seqlens_q].param = 6, [OW_ATTENTION_cu_seqlens_k].param = 7,
+        [OW_ATTENTION_loss_grad].param = 8, [OW_ATTENTION_loss].gradient = 8, [OW_ATTENTION_q_grad].param = 9,
+        [OW_ATTENTION_q].gradient = 9, [OW_ATTENTION_k_grad].param = 10, [OW_ATTENTION_k].gradient = 10,
+        [OW_ATTENTION_w_grad].param = 11, [OW_ATTENTION_w].gradient = 11, [OW_ATTENTION_B].symbol = 1,
+        [OW_ATTENTION_S].symbol = 2, [OW_ATTENTION_H].symbol = 3, [OW_ATTENTION_D].symbol = 4,
+        [OW_ATTENTION_n].symbol = 5, [OW_ATTENTION_topk].symbol = 6, [OW_ATTENTION_edges].symbol = 7},
+};
+
+OW_ENTRY_POINTS(lightning_indexer_loss_grad)
+
+/* ---- sparse_lightning_indexer_kl_loss_grad ---- */
+
+#define OW_ARGS opw_sparse_lightning_indexer_kl_loss_grad_args
+static const ow_param sparse_lightning_indexer_kl_loss_grad_params[] = {
+    {OW_PARAM(q, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, S, H, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .autocasts = true, .info.doc = "float32, bfloat16 or float16, shape [B, S, H, D]. The indexer's queries."},
+    {OW_PARAM(k, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &sparse_lightning_indexer_kl_loss_grad_params[0],
+     .pattern = OW_PATTERN("[B, n, 1, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 4}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 3}),
+     .autocasts = true, .info.doc = "like q, shape [B, n, 1, D]. A key for each entry."},
+    {OW_PARAM(w, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, S, H]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [B, S, H]. The weights of the heads."},
+    {OW_PARAM(sparse_indices, OPW_KIND_TENSOR), .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B, S, 1, topk]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "int32 or int64, shape [B, S, 1, topk]. The chosen entries in any order, with -1 anywhere."},
+    {OW_PARAM(attn_softmax_l1_norm, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, S, 1, topk]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "float32, bfloat16 or float16, shape [B, S, 1, topk]. The target t, which is not negative and gets no gradient. `lightning_indexer_target` gives it."},
+    {OW_PARAM(cu_seqlens_q, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 6}),
+     .info.doc = "int32 or int64, shape [edges]. As in `lightning_indexer`. Optional."},
+    {OW_PARAM(cu_seqlens_k, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 6}),
+     .info.doc = "int32 or int64, shape [edges]. As in `lightning_indexer`. Optional."},
+    {OW_PARAM(dq, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &sparse_lightning_indexer_kl_loss_grad_params[0],
+     .shape_like = &sparse_lightning_indexer_kl_loss_grad_params[0], .info.doc = "like q. The gradient of `q`."},
+    {OW_PARAM(dk, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &sparse_lightning_indexer_kl_loss_grad_params[0],
+     .shape_like = &sparse_lightning_indexer_kl_loss_grad_params[1],
+     .info.doc = "like q, shape like k. The gradient of `k`."},
+    {OW_PARAM(dw, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &sparse_lightning_indexer_kl_loss_grad_params[2],
+     .shape_like = &sparse_lightning_indexer_kl_loss_grad_params[2], .info.doc = "like w. The gradient of `w`."},
+    {OW_PARAM(softmax_out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_list,
+     .shape_like = &sparse_lightning_indexer_kl_loss_grad_params[3],
+     .info.doc = "float32, shape like sparse_indices. y, and 0 where the index is -1."},
+    {OW_PARAM(loss, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL, .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[B, S]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}), .when = "return_loss",
+     .info.doc = "float32, shape [B, S]. That of each token. Optional. Python returns it with `return_loss`."},
+};
+#undef OW_ARGS
+
+static double sparse_lightning_indexer_kl_loss_grad_operations(const ow_call *call) {
+    const ow_sparse_lightning_indexer_kl_loss_grad op = ow_sparse_lightning_indexer_kl_loss_grad_operands(call);
+    return (((((6.0 * (double)op.B) * (double)op.S) * (double)op.H) * (double)op.D) * (double)op.topk);
+}
+
+const ow_op ow_sparse_lightning_indexer_kl_loss_grad_op = {
+    .info.doc = "The gradients of the sum of `lightning_indexer_loss` over the tokens, in one pass without autograd.\n"
+                "\n"
+                "    d[j] = y[j] * sum(t) - t[j]        dw[h] = sum over j of d[j] * max(0, q[h] . k[j])\n"
+                "\n"
+                "Each positive q[h] . k[j] has the gradient w[h] * d[j], which gives dq and dk. An entry adds up\n"
+                "its gradients in the order of the tokens, and gets zeros if none chose it.",
+    .info.name = "sparse_lightning_indexer_kl_loss_grad", .info.family = "attention",
+    .info.signature = "sparse_lightning_indexer_kl_loss_grad(q, k, w, sparse_indices, attn_softmax_l1_norm, *, cu_seqlens_q=None, cu_seqlens_k=None, return_loss=False) -> (dq, dk, dw, softmax_out[, loss])",
+    .info.input_count = 7, .info.output_count = 5, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = sparse_lightning_indexer_kl_loss_grad_params,
+    .args_size = sizeof(opw_sparse_lightning_indexer_kl_loss_grad_args),
+    .data_type = &sparse_lightning_indexer_kl_loss_grad_params[0],
+    .symbols = (const ow_symbol[]){{"B", INT64_MAX}, {"S", INT64_MAX}, {"H", 65536}, {"D", 65536}, {"n", INT64_MAX}, {"topk", 16777216}, {"edges", INT64_MAX}},
+    .symbol_count = 7, .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 5, 6}, .infer = ow_indexer_loss_infer,
+    .check = ow_indexer_loss_check, .plan = ow_indexer_loss_plan, .flushes = OW_FLUSHES_ALL, .run = ow_indexer_loss_run,
+    .reference = ow_indexer_loss_reference, .operations = sparse_lightning_indexer_kl_loss_grad_operations,
+    .names = (const ow_name[OW_ATTENTION_NAME_COUNT]){
+        [OW_ATTENTION_q].param = 1, [OW_ATTENTION_k].param = 2, [OW_ATTENTION_w].param = 3,
+        [OW_ATTENTION_sparse_indices].param = 4, [OW_ATTENTION_attn_softmax_l1_norm].param = 5,
+        [OW_ATTENTION_cu_seqlens_q].param = 6, [OW_ATTENTION_cu_seqlens_k].param = 7, [OW_ATTENTION_dq].param = 8,
+        [OW_ATTENTION_dk].param = 9, [OW_ATTENTION_dw].param = 10, [OW_ATTENTION_softmax_out].param = 11,
+        [OW_ATTENTION_loss].param = 12, [OW_ATTENTION_B].symbol = 1, [OW_ATTENTION_S].symbol = 2,
+        [OW_ATTENTION_H].symbol = 3, [OW_ATTENTION_D].symbol = 4, [OW_ATTENTION_n].symbol = 5,
+        [OW_ATTENTION_topk].symbol = 6, [OW_ATTENTION_edges].symbol = 7},
+};
+
+OW_ENTRY_POINTS(sparse_lightning_indexer_kl_loss_grad)
+
+/* ---- lightning_indexer_target ---- */
+
+#define OW_ARGS opw_lightning_indexer_target_args
+static const ow_param lightning_indexer_target_params[] = {
+    {OW_PARAM(q, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, S, H, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .autocasts = true,
+     .info.doc = "float32, bfloat16 or float16, shape [B, S, H, D]. The attention's queries, not the indexer's."},
+    {OW_PARAM(cmp_kv, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &lightning_indexer_target_params[0],
+     .pattern = OW_PATTERN("[B, n, 1, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 4}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 3}),
+     .autocasts = true, .info.doc = "like q, shape [B, n, 1, D]. The compressed entries."},
+    {OW_PARAM(cmp_sparse_indices, OPW_KIND_TENSOR), .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B, S, 1, topk]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "int32 or int64, shape [B, S, 1, topk]. The chosen entries, or -1."},
+    {OW_PARAM(softmax_lse, OPW_KIND_TENSOR), .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[B, 1, S, H]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, shape [B, 1, S, H]. The log of each softmax's divisor."},
+    {OW_PARAM(attn_softmax_l1_norm, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_list,
+     .shape_like = &lightning_indexer_target_params[2],
+     .info.doc = "float32, shape like cmp_sparse_indices. t, and 0 where the index is -1."},
+    {OW_PARAM(softmax_scale, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 0.0,
+     .min = 0.0, .max = 1e+30, .takes_none = true,
+     .info.doc = "float >= 0 and <= 1e+30. The factor of the dot products; 0 is 1 / sqrt(D). Python's None is 0.0."},
+};
+#undef OW_ARGS
+
+static double lightning_indexer_target_operations(const ow_call *call) {
+    const ow_lightning_indexer_target op = ow_lightning_indexer_target_operands(call);
+    return (((((2.0 * (double)op.B) * (double)op.S) * (double)op.H) * (double)op.D) * (double)op.topk);
+}
+
+const ow_op ow_lightning_indexer_target_op = {
+    .info.doc = "The target of `lightning_indexer_loss`: the share of attention that each chosen entry gets.\n"
+                "\n"
+                "It takes the arguments of `sparse_flash_mla`, and the `softmax_lse` that this gave:\n"
+                "\n"
+                "    t[j] = mean over h of exp(softmax_scale * q[h] . cmp_kv[j] - softmax_lse[h])\n"
+                "\n"
+                "The window and the sink get the rest, so t sums to less than 1. It has no gradient.",
+    .info.name = "lightning_indexer_target", .info.family = "attention",
+    .info.signature = "lightning_indexer_target(q, cmp_kv, cmp_sparse_indices, softmax_lse, *, softmax_scale=None, out=None) -> attn_softmax_l1_norm",
+    .info.input_count = 4, .info.output_count = 1, .info.attr_count = 1, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = lightning_indexer_target_params, .args_size = sizeof(opw_lightning_indexer_target_args),
+    .data_type = &lightning_indexer_target_params[0],
+    .symbols = (const ow_symbol[]){{"B", INT64_MAX}, {"S", INT64_MAX}, {"H", 65536}, {"D", 65536}, {"n", INT64_MAX}, {"topk", 16777216}},
+    .symbol_count = 6, .call_order = (const uint8_t[]){0, 1, 2, 3, 5}, .infer = ow_lightning_indexer_target_infer,
+    .check = ow_lightning_indexer_target_check, .plan = ow_lightning_indexer_target_plan, .flushes = OW_FLUSHES_ALL,
+    .run = ow_lightning_indexer_target_run, .reference = ow_lightning_indexer_target_reference,
+    .operations = lightning_indexer_target_operations,
+    .names = (const ow_name[OW_ATTENTION_NAME_COUNT]){
+        [OW_ATTENTION_q].param = 1, [OW_ATTENTION_cmp_kv].param = 2, [OW_ATTENTION_cmp_sparse_indices].param = 3,
+        [OW_ATTENTION_softmax_lse].param = 4, [OW_ATTENTION_attn_softmax_l1_norm].param = 5,
+        [OW_ATTENTION_softmax_scale].param = 6, [OW_ATTENTION_B].symbol = 1, [OW_ATTENTION_S].symbol = 2,
+        [OW_ATTENTION_H].symbol = 3, [OW_ATTENTION_D].symbol = 4, [OW_ATTENTION_n].symbol = 5,
+        [OW_ATTENTION_topk].symbol = 6},
+};
+
+OW_ENTRY_POINTS(lightning_indexer_target)
+
+/* ---- lightning_indexer ---- */
+
+#define OW_ARGS opw_lightning_indexer_args
+static const ow_param lightning_indexer_params[] = {
+    {OW_PARAM(q, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, S, H, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .autocasts = true, .info.doc = "float32, bfloat16 or float16, shape [B, S, H, D]. The indexer's queries."},
+    {OW_PARAM(k, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &lightning_indexer_params[0],
+     .pattern = OW_PATTERN("[B, n, 1, D]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 4}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 3}),
+     .autocasts = true, .info.doc = "like q, shape [B, n, 1, D]. A key for each entry, which all heads share."},
+    {OW_PARAM(w, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[B, S, H]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [B, S, H]. The weights of the heads, of either sign, with any scale."},
+    {OW_PARAM(positions, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[B, S]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "int32 or int64, shape [B, S]. Each token's position; -1 for padding, which may lie anywhere. It replaces `seqused_q` and `cmp_residual_k`. Optional."},
+    {OW_PARAM(seqused_q, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[N]", false, 1, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "int32 or int64, shape [N]. The queries of each sequence before its padding; by default all. Optional."},
+    {OW_PARAM(seqused_k, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[N]", false, 1, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "int32 or int64, shape [N]. The entries of each sequence; by default all. Optional."},
+    {OW_PARAM(cmp_residual_k, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[N]", false, 1, {OW_AXIS_SYMBOL, 5}),
+     .info.doc = "int32 or int64, shape [N]. The tokens of each sequence after its last entry: its length % cmp_ratio. The default is seqused_q % cmp_ratio, which is right for a single query, and if the first query starts an entry. Optional."},
+    {OW_PARAM(cu_seqlens_q, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 6}),
+     .info.doc = "int32 or int64, shape [edges]. Where each sequence of a packed `q` starts, then S. Optional."},
+    {OW_PARAM(cu_seqlens_k, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[edges]", false, 1, {OW_AXIS_SYMBOL, 6}),
+     .info.doc = "int32 or int64, shape [edges]. The same for a packed `k`, then n. Optional."},
+    {OW_PARAM(sparse_indices, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = int32_list,
+     .pattern = OW_PATTERN("[B, S, 1, topk]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_ATTR, 0}),
+     .info.doc = "int32, shape [B, S, 1, topk]. The entries, best first, then -1."},
+    {OW_PARAM(sparse_values, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[B, S, 1, values]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_CONSTANT, 1}, {OW_AXIS_SYMBOL, 7}),
+     .info.doc = "float32, shape [B, S, 1, values]. Their scores, then -infinity. `values` is `topk` with `return_value`, and else 0."},
+    {OW_PARAM(topk, OPW_KIND_INT), .min = 1.0, .max = 2147483647.0,
+     .info.doc = "int >= 1 and <= 2147483647. The most entries of a token."},
+    {OW_PARAM(cmp_ratio, OPW_KIND_INT), .min = 1.0, .max = 1048576.0,
+     .info.doc = "int >= 1 and <= 1048576. The tokens of an entry: 4 in DeepSeek-V4, and 1 in V3.2."},
+    {OW_PARAM(mask_mode, OPW_KIND_INT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = 3, .min = 0.0,
+     .max = 3.0, .info.doc = "int >= 0 and <= 3. 3 is causal, and 0 is not."},
+    {OW_PARAM(return_value, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = true,
+     .info.doc = "bool. Without it `sparse_values` is empty and the indices ascend. That saves scoring for a token that sees at most `topk` entries."},
+};
+#undef OW_ARGS
+
+static double lightning_indexer_operations(const ow_call *call) {
+    const ow_lightning_indexer op = ow_lightning_indexer_operands(call);
+    return (((((2.0 * (double)op.B) * (double)op.S) * (double)op.H) * (double)op.D) * (double)op.n);
+}
+
+const ow_op ow_lightning_indexer_op = {
+    .info.doc = "Chooses the `topk` entries that each token attends to: DeepSeek's lightning indexer.\n"
+                "\n"
+                "    score[j] = sum over h of w[h] * max(0, q[h] . k[j])\n"
+                "\n"
+                "Sums are in float32. Entries rank by score: larger first, NaN before any number, and the lower\n"
+                "index on a tie. A token that sees fewer than `topk` gets them all, and then -1.\n"
+                "\n"
+                "An entry stands for `cmp_ratio` tokens, so with `mask_mode` 3 the token at position p sees the\n"
+                "entries j < (p + 1) // cmp_ratio. With 0 it sees all. It never sees those from `seqused_k` on,\n"
+                "and at a negative position it sees none. Unless `positions` gives them, a sequence's queries\n"
+                "are its last tokens, so that query i has\n"
+                "\n"
+                "    p = seqused_k * cmp_ratio + cmp_residual_k - seqused_q + i\n"
+                "\n"
+                "Each row of `q` and `k` is one of the N sequences, unless `cu_seqlens_q` and `cu_seqlens_k` cut\n"
+                "their only rows into them. Indices count from the sequence's first entry.\n"
+                "\n"
+                "Neither result has a gradient; `lightning_indexer_loss` trains an indexer.",
+    .info.name = "lightning_indexer", .info.family = "attention",
+    .info.signature = "lightning_indexer(q, k, w, topk, *, cmp_ratio, mask_mode=3, positions=None, seqused_q=None, seqused_k=None, cmp_residual_k=None, cu_seqlens_q=None, cu_seqlens_k=None, return_value=True) -> (sparse_indices, sparse_values)",
+    .info.input_count = 9, .info.output_count = 2, .info.attr_count = 4, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = lightning_indexer_params, .args_size = sizeof(opw_lightning_indexer_args),
+    .data_type = &lightning_indexer_params[0],
+    .symbols = (const ow_symbol[]){{"B", INT64_MAX}, {"S", INT64_MAX}, {"H", 65536}, {"D", 65536}, {"n", 2147483647}, {"N", INT64_MAX}, {"edges", INT64_MAX}, {"values", INT64_MAX}},
+    .symbol_count = 8, .call_order = (const uint8_t[]){0, 1, 2, 11, 12, 13, 3, 4, 5, 6, 7, 8, 14},
+    .infer = ow_lightning_indexer_infer, .check = ow_lightning_indexer_check, .plan = ow_lightning_indexer_plan,
+    .run = ow_lightning_indexer_run, .reference = ow_lightning_indexer_reference,
+    .operations = lightning_indexer_operations,
+    .names = (const ow_name[OW_ATTENTION_NAME_COUNT]){
+        [OW_ATTENTION_q].param = 1, [OW_ATTENTION_k].param = 2, [OW_ATTENTION_w].param = 3,
+        [OW_ATTENTION_positions].param = 4, [OW_ATTENTION_seqused_q].param = 5, [OW_ATTENTION_seqused_k].param = 6,
+        [OW_ATTENTION_cmp_residual_k].param = 7, [OW_ATTENTION_cu_seqlens_q].param = 8,
+        [OW_ATTENTION_cu_seqlens_k].param = 9, [OW_ATTENTION_sparse_indices].param = 10,
+        [OW_ATTENTION_sparse_values].param = 11, [OW_ATTENTION_topk].param = 12, [OW_ATTENTION_cmp_ratio].param = 13,
+        [OW_ATTENTION_mask_mode].param = 14, [OW_ATTENTION_return_value].param = 15, [OW_ATTENTION_B].symbol = 1,
+        [OW_ATTENTION_S].symbol = 2, [OW_ATTENTION_H].symbol = 3, [OW_ATTENTION_D].symbol = 4,
+        [OW_ATTENTION_n].symbol = 5, [OW_ATTENTION_N].symbol = 6, [OW_ATTENTION_edges].symbol = 7,
+        [OW_ATTENTION_values].symbol = 8},
+};
+
+OW_ENTRY_POINTS(lightning_indexer)
 
 /* ---- kv_cache_update ---- */
 

@@ -18,10 +18,14 @@ enum {
     OW_ATTENTION_seqused_cmp_kv, OW_ATTENTION_cmp_residual_kv, OW_ATTENTION_cmp_topk_length,
     OW_ATTENTION_ori_sparse_indices, OW_ATTENTION_softmax_lse, OW_ATTENTION_softmax_scale, OW_ATTENTION_cmp_ratio,
     OW_ATTENTION_ori_win_left, OW_ATTENTION_ori_win_right, OW_ATTENTION_softmax_lse_grad, OW_ATTENTION_ori_kv_grad,
-    OW_ATTENTION_cmp_kv_grad, OW_ATTENTION_k_cache, OW_ATTENTION_v_cache, OW_ATTENTION_B, OW_ATTENTION_Sq,
-    OW_ATTENTION_H, OW_ATTENTION_D, OW_ATTENTION_Bk, OW_ATTENTION_Sk, OW_ATTENTION_G, OW_ATTENTION_Dv, OW_ATTENTION_Bb,
-    OW_ATTENTION_Hb, OW_ATTENTION_keys, OW_ATTENTION_N, OW_ATTENTION_edges, OW_ATTENTION_pages, OW_ATTENTION_n,
-    OW_ATTENTION_topk, OW_ATTENTION_ori_topk,
+    OW_ATTENTION_cmp_kv_grad, OW_ATTENTION_w, OW_ATTENTION_sparse_indices, OW_ATTENTION_attn_softmax_l1_norm,
+    OW_ATTENTION_loss, OW_ATTENTION_loss_grad, OW_ATTENTION_w_grad, OW_ATTENTION_dq, OW_ATTENTION_dk, OW_ATTENTION_dw,
+    OW_ATTENTION_softmax_out, OW_ATTENTION_positions, OW_ATTENTION_seqused_q, OW_ATTENTION_cmp_residual_k,
+    OW_ATTENTION_sparse_values, OW_ATTENTION_topk, OW_ATTENTION_mask_mode, OW_ATTENTION_return_value,
+    OW_ATTENTION_k_cache, OW_ATTENTION_v_cache, OW_ATTENTION_B, OW_ATTENTION_Sq, OW_ATTENTION_H, OW_ATTENTION_D,
+    OW_ATTENTION_Bk, OW_ATTENTION_Sk, OW_ATTENTION_G, OW_ATTENTION_Dv, OW_ATTENTION_Bb, OW_ATTENTION_Hb,
+    OW_ATTENTION_keys, OW_ATTENTION_N, OW_ATTENTION_edges, OW_ATTENTION_pages, OW_ATTENTION_n, OW_ATTENTION_ori_topk,
+    OW_ATTENTION_S, OW_ATTENTION_values,
     OW_ATTENTION_NAME_COUNT
 };
 
@@ -197,6 +201,147 @@ static inline ow_sparse_flash_mla_grad ow_sparse_flash_mla_grad_operands(const o
 
 extern const ow_op ow_sparse_flash_mla_grad_op;
 
+/* ---- lightning_indexer_loss ---- */
+
+typedef struct ow_lightning_indexer_loss {
+    const ow_view *q;
+    const ow_view *k;
+    const ow_view *w;
+    const ow_view *sparse_indices;
+    const ow_view *attn_softmax_l1_norm;
+    const ow_view *cu_seqlens_q; /* or NULL */
+    const ow_view *cu_seqlens_k; /* or NULL */
+    const ow_view *loss;
+    int64_t B, S, H, D, n, topk, edges;
+} ow_lightning_indexer_loss;
+
+static inline ow_lightning_indexer_loss ow_lightning_indexer_loss_operands(const ow_call *call) {
+    return (ow_lightning_indexer_loss){
+        .q = &call->tensor[0], .k = &call->tensor[1], .w = &call->tensor[2], .sparse_indices = &call->tensor[3],
+        .attn_softmax_l1_norm = &call->tensor[4], .cu_seqlens_q = ow_call_tensor(call, 5),
+        .cu_seqlens_k = ow_call_tensor(call, 6), .loss = &call->tensor[7], .B = call->symbol[0], .S = call->symbol[1],
+        .H = call->symbol[2], .D = call->symbol[3], .n = call->symbol[4], .topk = call->symbol[5],
+        .edges = call->symbol[6]};
+}
+
+extern const ow_op ow_lightning_indexer_loss_op;
+
+/* ---- lightning_indexer_loss_grad ---- */
+
+typedef struct ow_lightning_indexer_loss_grad {
+    const ow_view *q;
+    const ow_view *k;
+    const ow_view *w;
+    const ow_view *sparse_indices;
+    const ow_view *attn_softmax_l1_norm;
+    const ow_view *cu_seqlens_q; /* or NULL */
+    const ow_view *cu_seqlens_k; /* or NULL */
+    const ow_view *loss_grad;
+    const ow_view *q_grad; /* or NULL */
+    const ow_view *k_grad; /* or NULL */
+    const ow_view *w_grad; /* or NULL */
+    int64_t B, S, H, D, n, topk, edges;
+} ow_lightning_indexer_loss_grad;
+
+static inline ow_lightning_indexer_loss_grad ow_lightning_indexer_loss_grad_operands(const ow_call *call) {
+    return (ow_lightning_indexer_loss_grad){
+        .q = &call->tensor[0], .k = &call->tensor[1], .w = &call->tensor[2], .sparse_indices = &call->tensor[3],
+        .attn_softmax_l1_norm = &call->tensor[4], .cu_seqlens_q = ow_call_tensor(call, 5),
+        .cu_seqlens_k = ow_call_tensor(call, 6), .loss_grad = &call->tensor[7], .q_grad = ow_call_tensor(call, 8),
+        .k_grad = ow_call_tensor(call, 9), .w_grad = ow_call_tensor(call, 10), .B = call->symbol[0],
+        .S = call->symbol[1], .H = call->symbol[2], .D = call->symbol[3], .n = call->symbol[4], .topk = call->symbol[5],
+        .edges = call->symbol[6]};
+}
+
+extern const ow_op ow_lightning_indexer_loss_grad_op;
+
+/* ---- sparse_lightning_indexer_kl_loss_grad ---- */
+
+typedef struct ow_sparse_lightning_indexer_kl_loss_grad {
+    const ow_view *q;
+    const ow_view *k;
+    const ow_view *w;
+    const ow_view *sparse_indices;
+    const ow_view *attn_softmax_l1_norm;
+    const ow_view *cu_seqlens_q; /* or NULL */
+    const ow_view *cu_seqlens_k; /* or NULL */
+    const ow_view *dq;
+    const ow_view *dk;
+    const ow_view *dw;
+    const ow_view *softmax_out;
+    const ow_view *loss; /* or NULL */
+    int64_t B, S, H, D, n, topk, edges;
+} ow_sparse_lightning_indexer_kl_loss_grad;
+
+static inline ow_sparse_lightning_indexer_kl_loss_grad ow_sparse_lightning_indexer_kl_loss_grad_operands(const ow_call *call) {
+    return (ow_sparse_lightning_indexer_kl_loss_grad){
+        .q = &call->tensor[0], .k = &call->tensor[1], .w = &call->tensor[2], .sparse_indices = &call->tensor[3],
+        .attn_softmax_l1_norm = &call->tensor[4], .cu_seqlens_q = ow_call_tensor(call, 5),
+        .cu_seqlens_k = ow_call_tensor(call, 6), .dq = &call->tensor[7], .dk = &call->tensor[8], .dw = &call->tensor[9],
+        .softmax_out = &call->tensor[10], .loss = ow_call_tensor(call, 11), .B = call->symbol[0], .S = call->symbol[1],
+        .H = call->symbol[2], .D = call->symbol[3], .n = call->symbol[4], .topk = call->symbol[5],
+        .edges = call->symbol[6]};
+}
+
+extern const ow_op ow_sparse_lightning_indexer_kl_loss_grad_op;
+
+/* ---- lightning_indexer_target ---- */
+
+typedef struct ow_lightning_indexer_target {
+    const ow_view *q;
+    const ow_view *cmp_kv;
+    const ow_view *cmp_sparse_indices;
+    const ow_view *softmax_lse;
+    const ow_view *attn_softmax_l1_norm;
+    double softmax_scale;
+    int64_t B, S, H, D, n, topk;
+} ow_lightning_indexer_target;
+
+static inline ow_lightning_indexer_target ow_lightning_indexer_target_operands(const ow_call *call) {
+    return (ow_lightning_indexer_target){
+        .q = &call->tensor[0], .cmp_kv = &call->tensor[1], .cmp_sparse_indices = &call->tensor[2],
+        .softmax_lse = &call->tensor[3], .attn_softmax_l1_norm = &call->tensor[4], .softmax_scale = call->attr[0].real,
+        .B = call->symbol[0], .S = call->symbol[1], .H = call->symbol[2], .D = call->symbol[3], .n = call->symbol[4],
+        .topk = call->symbol[5]};
+}
+
+extern const ow_op ow_lightning_indexer_target_op;
+
+/* ---- lightning_indexer ---- */
+
+typedef struct ow_lightning_indexer {
+    const ow_view *q;
+    const ow_view *k;
+    const ow_view *w;
+    const ow_view *positions; /* or NULL */
+    const ow_view *seqused_q; /* or NULL */
+    const ow_view *seqused_k; /* or NULL */
+    const ow_view *cmp_residual_k; /* or NULL */
+    const ow_view *cu_seqlens_q; /* or NULL */
+    const ow_view *cu_seqlens_k; /* or NULL */
+    const ow_view *sparse_indices;
+    const ow_view *sparse_values;
+    int64_t topk;
+    int64_t cmp_ratio;
+    int64_t mask_mode;
+    bool return_value;
+    int64_t B, S, H, D, n, N, edges, values;
+} ow_lightning_indexer;
+
+static inline ow_lightning_indexer ow_lightning_indexer_operands(const ow_call *call) {
+    return (ow_lightning_indexer){
+        .q = &call->tensor[0], .k = &call->tensor[1], .w = &call->tensor[2], .positions = ow_call_tensor(call, 3),
+        .seqused_q = ow_call_tensor(call, 4), .seqused_k = ow_call_tensor(call, 5),
+        .cmp_residual_k = ow_call_tensor(call, 6), .cu_seqlens_q = ow_call_tensor(call, 7),
+        .cu_seqlens_k = ow_call_tensor(call, 8), .sparse_indices = &call->tensor[9], .sparse_values = &call->tensor[10],
+        .topk = call->attr[0].integer, .cmp_ratio = call->attr[1].integer, .mask_mode = call->attr[2].integer,
+        .return_value = call->attr[3].integer != 0, .B = call->symbol[0], .S = call->symbol[1], .H = call->symbol[2],
+        .D = call->symbol[3], .n = call->symbol[4], .N = call->symbol[5], .edges = call->symbol[6],
+        .values = call->symbol[7]};
+}
+
+extern const ow_op ow_lightning_indexer_op;
+
 /* ---- kv_cache_update ---- */
 
 typedef struct ow_kv_cache_update {
@@ -223,9 +368,15 @@ extern const ow_op ow_kv_cache_update_op;
 
 opw_status ow_attention_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_sparse_flash_mla_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_indexer_loss_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_lightning_indexer_target_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_lightning_indexer_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_kv_cache_update_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_attention_check(const ow_call *call);
 opw_status ow_sparse_flash_mla_check(const ow_call *call);
+opw_status ow_indexer_loss_check(const ow_call *call);
+opw_status ow_lightning_indexer_target_check(const ow_call *call);
+opw_status ow_lightning_indexer_check(const ow_call *call);
 opw_status ow_kv_cache_update_check(const ow_call *call);
 
 void ow_attention_plan(opw_plan *plan);
@@ -243,6 +394,18 @@ opw_status ow_sparse_flash_mla_reference(const ow_call *call);
 void ow_sparse_flash_mla_grad_plan(opw_plan *plan);
 void ow_sparse_flash_mla_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_sparse_flash_mla_grad_reference(const ow_call *call);
+
+void ow_indexer_loss_plan(opw_plan *plan);
+void ow_indexer_loss_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_indexer_loss_reference(const ow_call *call);
+
+void ow_lightning_indexer_target_plan(opw_plan *plan);
+void ow_lightning_indexer_target_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_lightning_indexer_target_reference(const ow_call *call);
+
+void ow_lightning_indexer_plan(opw_plan *plan);
+void ow_lightning_indexer_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_lightning_indexer_reference(const ow_call *call);
 
 void ow_kv_cache_update_plan(opw_plan *plan);
 void ow_kv_cache_update_run(const opw_plan *plan, const ow_call *call, const ow_team *team);

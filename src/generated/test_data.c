@@ -162,6 +162,94 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "lightning_indexer_loss", .numbers = (const char *const[]){"B", "S", "n", "H", "D", "topk", NULL},
+        .finite = true, .unit = UNIT_FLOAT32, .small = "2 19 30 7 20 12",
+        .case_sizes = "B=2 S=40 n=S//2 H=7 D=20 topk=12",
+        .cases = (const char *const[]){
+            "1 64 2048 64 128 512",
+            NULL},
+        .tensors = (const tensor_test_data[8]){
+            [0] = {.sample_low = -1.0, .sample_high = 1.0, .sample_step = 0.125}, /* q */
+            [1] = {.sample_low = -1.0, .sample_high = 1.0, .sample_step = 0.125}, /* k */
+            [2] = {.sample_low = -0.25, .sample_high = 0.25, .sample_step = 0.03125}, /* w */
+            [3] = {.sample_low = -1.0, .sample_high = -1.0, .sample_below = "n"}, /* sparse_indices */
+            [4] = {.sample_high = 0.2}, /* attn_softmax_l1_norm */
+            [7] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* loss */
+        },
+    },
+    {
+        .name = "lightning_indexer_loss_grad", .numbers = (const char *const[]){"B", "S", "n", "H", "D", "topk", NULL},
+        .finite = true, .unit = UNIT_FLOAT32, .small = "2 19 30 7 20 12",
+        .cases = (const char *const[]){
+            "1 64 2048 64 128 512",
+            NULL},
+        .tensors = (const tensor_test_data[11]){
+            [0] = {.sample_low = -1.0, .sample_high = 1.0, .sample_step = 0.125}, /* q */
+            [1] = {.sample_low = -1.0, .sample_high = 1.0, .sample_step = 0.125}, /* k */
+            [2] = {.sample_low = -0.25, .sample_high = 0.25, .sample_step = 0.03125}, /* w */
+            [3] = {.sample_low = -1.0, .sample_high = -1.0, .sample_below = "n"}, /* sparse_indices */
+            [4] = {.sample_high = 0.2}, /* attn_softmax_l1_norm */
+            [8] = {.tolerance = 2e-05, .least_magnitude = 0.05}, /* q_grad */
+            [9] = {.tolerance = 2e-05, .least_magnitude = 0.05}, /* k_grad */
+            [10] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* w_grad */
+        },
+    },
+    {
+        .name = "sparse_lightning_indexer_kl_loss_grad",
+        .numbers = (const char *const[]){"B", "S", "n", "H", "D", "topk", NULL}, .finite = true, .unit = UNIT_FLOAT32,
+        .small = "2 19 30 7 20 12", .case_sizes = "B=2 S=40 n=S//2 H=7 D=20 topk=12",
+        .cases = (const char *const[]){
+            "1 64 2048 64 128 512",
+            NULL},
+        .tensors = (const tensor_test_data[12]){
+            [0] = {.sample_low = -1.0, .sample_high = 1.0, .sample_step = 0.125}, /* q */
+            [1] = {.sample_low = -1.0, .sample_high = 1.0, .sample_step = 0.125}, /* k */
+            [2] = {.sample_low = -0.25, .sample_high = 0.25, .sample_step = 0.03125}, /* w */
+            [3] = {.sample_low = -1.0, .sample_high = -1.0, .sample_below = "n"}, /* sparse_indices */
+            [4] = {.sample_high = 0.2}, /* attn_softmax_l1_norm */
+            [7] = {.tolerance = 2e-05, .least_magnitude = 0.05}, /* dq */
+            [8] = {.tolerance = 2e-05, .least_magnitude = 0.05}, /* dk */
+            [9] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* dw */
+            [10] = {.tolerance = 2e-05}, /* softmax_out */
+            [11] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* loss */
+        },
+    },
+    {
+        .name = "lightning_indexer_target", .numbers = (const char *const[]){"B", "S", "n", "H", "D", "topk", NULL},
+        .rows = "S", .finite = true, .unit = UNIT_FLOAT32, .small = "2 19 30 7 20 12",
+        .case_sizes = "B=2 S=40 n=S//2 H=7 D=20 topk=12",
+        .cases = (const char *const[]){
+            "1 64 2048 64 512 512 q=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[5]){
+            [0] = {.sample_low = -3.0, .sample_high = 3.0}, /* q */
+            [2] = {.sample_low = -1.0, .sample_high = -1.0, .sample_below = "n"}, /* cmp_sparse_indices */
+            [3] = {.sample_low = 3.0, .sample_high = 5.0}, /* softmax_lse */
+            [4] = {.tolerance = 2e-05}, /* attn_softmax_l1_norm */
+        },
+    },
+    {
+        .name = "lightning_indexer", .numbers = (const char *const[]){"B", "S", "n", "H", "D", NULL}, .finite = true,
+        .unit = UNIT_FLOAT, .small = "2 37 45 7 20 topk=12 cmp_ratio=2",
+        .case_sizes = "B=2 S=70 n=S//cmp_ratio H=7 D=20 topk=6 cmp_ratio=4",
+        .scenarios = (const char *const[]){"decode S=1 n=600 topk=64", "ragged S=9 n=30 seqused_q=auto seqused_k=auto cmp_residual_k=auto", "padded positions=auto", NULL},
+        .cases = (const char *const[]){
+            "1 64 2048 64 128 topk=512 cmp_ratio=4",
+            "1 64 2048 64 128 topk=512 cmp_ratio=4 q=bfloat16",
+            "1 1 32768 64 128 topk=512 cmp_ratio=4 q=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[11]){
+            [0] = {.sample_low = -1.0, .sample_high = 1.0, .sample_step = 0.125}, /* q */
+            [1] = {.sample_low = -1.0, .sample_high = 1.0, .sample_step = 0.125}, /* k */
+            [2] = {.sample_low = -0.25, .sample_high = 0.25, .sample_step = 0.03125}, /* w */
+            [3] = {.sample_low = -1.0, .sample_high = 200.0}, /* positions */
+            [4] = {.sample_high = 1.0}, /* seqused_q */
+            [5] = {.sample_high = 1.0}, /* seqused_k */
+            [6] = {.sample_below = "cmp_ratio"}, /* cmp_residual_k */
+            [10] = {.tolerance = 1e-05}, /* sparse_values */
+        },
+    },
+    {
         .name = "kv_cache_update", .numbers = (const char *const[]){"B", "n", "Sk", "G", "D", "Dv", NULL},
         .unit = UNIT_NONE, .small = "2 5 19 3 24 20 Bk=2 seqused_k={5,17} block_table=none",
         .case_sizes = "B=2 n=5 Sk=19 G=3 D=24 Dv=D Bk=B",

@@ -152,6 +152,16 @@ TEST(sparse_attention) {
     check(sizes, OW_COUNT(sizes));
 }
 
+TEST(the_indexer) {
+    static const model_size sizes[] = {
+        {.line = "lightning_indexer 1 1 8192 64 128 topk=512 cmp_ratio=4"},
+        {.line = "lightning_indexer 1 512 2176 64 128 topk=512 cmp_ratio=4"},
+        {.line = "lightning_indexer_target 1 512 2176 64 512 512"},
+        {.line = "lightning_indexer_loss_grad 1 256 8192 64 128 512"},
+    };
+    check(sizes, OW_COUNT(sizes));
+}
+
 TEST(the_compressor) {
     static const model_size sizes[] = {
         {.line = "compressor 1024 4096 x=[1,1,4096] " RING},
@@ -434,6 +444,7 @@ int main(void) {
         cmocka_unit_test(low_bit_products),
         cmocka_unit_test(attention),
         cmocka_unit_test(sparse_attention),
+        cmocka_unit_test(the_indexer),
         cmocka_unit_test(the_compressor),
         cmocka_unit_test(the_rest_of_deepseek_v4),
         cmocka_unit_test(one_sequence_of_mamba),

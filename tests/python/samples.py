@@ -60,6 +60,37 @@ def sparse_flash_mla_grad(size):
     out, lse = opw.sparse_flash_mla(q, **given)
     saved = {"q": q, "out": out, "softmax_lse": lse, "out_grad": torch.randn_like(out)}
     yield _in_order("sparse_flash_mla_grad", given | saved)
+def _indexer_inputs(size):
+    return _grad(2, size, 3, 8), _grad(2, size + 2, 1, 8), _grad(2, size, 3)
+
+
+def _chosen_entries(size):
+    return torch.randint(-1, size + 2, (2, size, 1, 4), dtype=torch.int32)
+
+
+def lightning_indexer(size):
+    q, k, w = _detached(_indexer_inputs(size))
+    given = {"q": q, "k": k, "w": w, "topk": 4, "cmp_ratio": 2}
+    yield _in_order("lightning_indexer", given)
+    padded = {"positions": torch.randint(-1, 3 * size, (2, size)), "return_value": False}
+    yield _in_order("lightning_indexer", given | padded)
+
+
+def lightning_indexer_target(size):
+    q, k, _ = _detached(_indexer_inputs(size))
+    yield q, k, _chosen_entries(size), 3 + torch.rand(2, 1, size, 3)
+
+
+def lightning_indexer_loss(size):
+    yield *_indexer_inputs(size), _chosen_entries(size), torch.rand(2, size, 1, 4)
+
+
+def lightning_indexer_loss_grad(size):
+    yield *_detached(next(lightning_indexer_loss(size))), torch.randn(2, size)
+
+
+def sparse_lightning_indexer_kl_loss_grad(size):
+    yield _detached(next(lightning_indexer_loss(size)))
 
 
 def kv_cache_update(size):

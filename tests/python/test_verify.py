@@ -14,7 +14,7 @@ SMALLER = {"C4A": "S=20 H=64", "C4Li": "S=20 H=64", "C128A": "S=260 H=32", "mamb
 
 def variants():
     for op in OPS:
-        forward = find(op.name.removesuffix("_grad"))
+        forward = find(op.name.removesuffix("_grad")) if op.is_gradient else op
         yield op.name
         main = next(p for p in forward.inputs + forward.attrs if p.name == forward.data_type)
         yield from (f"{op.name} --dtype {dtype}" for dtype in main.dtypes[1:] if dtype != "uint8")
@@ -34,7 +34,7 @@ def test_every_case_passes_and_one_wrong_element_of_any_result_fails(tmp_path, w
     for name in (entry["name"] for entry in report["tensors"]):
         right = dump[name].copy()
         assert right.any(), f"{name} is all zeros, which proves little"
-        at = np.abs(right.astype(float)).argmax()
+        at = np.nan_to_num(np.abs(right.astype(float)), posinf=0).argmax()
         is_float = right.dtype.kind not in "iu"
         dump[name].flat[at] = right.flat[at] * 0.95 if is_float else right.flat[at] // 2 ^ 16
         assert name in dump.failures()

@@ -1,5 +1,6 @@
 #include "problem/instance.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -34,6 +35,11 @@ static void fill_bytes(char *memory, int64_t count, rng *source) {
     }
 }
 
+static double draw_real(double low, double high, double step, rng *source) {
+    const double value = rng_real(source, low, high);
+    return step ? step * round(value / step) : value;
+}
+
 static void fill_uniform(char *memory, int64_t count, opw_dtype dtype, const ow_param *param,
                          rng *source) {
     const int64_t size = ow_dtype_size(dtype);
@@ -44,12 +50,12 @@ static void fill_uniform(char *memory, int64_t count, opw_dtype dtype, const ow_
         return;
     }
     const double low = has_range ? declared->sample_low : -1;
-    const double high = has_range ? declared->sample_high : 1;
+    const double high = has_range ? declared->sample_high : 1, step = declared->sample_step;
     for (char *at = memory; at < memory + count * size; at += size) {
         if (dtype == OPW_FLOAT64)
-            memcpy(at, &(double){rng_real(source, low, high)}, sizeof(double));
+            memcpy(at, &(double){draw_real(low, high, step, source)}, sizeof(double));
         else if (ow_dtype_is_float(dtype))
-            ow_store_f32(at, dtype, (float)rng_real(source, low, high));
+            ow_store_f32(at, dtype, (float)draw_real(low, high, step, source));
         else
             memcpy(at, &(int64_t){rng_int(source, (int64_t)low, (int64_t)high)}, (size_t)size);
     }

@@ -13,6 +13,7 @@ typedef struct tensor_test_data {
     double least_magnitude;         /* on test data, for a sum whose terms may cancel */
     bool counts_up;                 /* test data is 1, 2, 3, ... */
     double sample_low, sample_high; /* the range of test data; both 0 for the dtype's own */
+    double sample_step;             /* unless 0, floats are its multiples */
     const char *sample_below;       /* a size or attribute that replaces sample_high + 1 */
     const char *groups_of;          /* it holds low-bit matrices, and this size is their k */
     bool exact_on_integers;         /* the tolerance is for low-bit products on floats alone */
