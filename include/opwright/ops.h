@@ -10,6 +10,7 @@
 #include "groups.h"
 #include "linear.h"
 #include "mamba.h"
+#include "mhc.h"
 #include "moe.h"
 #include "norm.h"
 #include "quant.h"

@@ -61,6 +61,12 @@ __all__ = [
     "mamba3_step",
     "rmsnorm_gated",
     "rmsnorm_gated_grad",
+    "mhc_pre_sinkhorn",
+    "mhc_pre_sinkhorn_grad",
+    "mhc_head",
+    "mhc_head_grad",
+    "mhc_post",
+    "mhc_post_grad",
     "moe_gate",
     "moe_gate_grad",
     "moe_router_loss",
@@ -2937,6 +2943,254 @@ def rmsnorm_gated_grad(
     )
 
 
+def mhc_pre_sinkhorn(
+    x,
+    phi,
+    alpha,
+    bias,
+    hc_mult=None,
+    num_iters=20,
+    hc_eps=1e-06,
+    norm_eps=1e-06,
+    *,
+    return_saved=False,
+):
+    """The start of a hyper-connection: collapses a token's streams into the input of a sublayer, and
+    gives the weights with which `mhc_post` mixes them afterwards.
+
+        inv_rms = 1 / sqrt(mean(x^2) + norm_eps)        over all n * C values of the token
+        mixes = inv_rms * phi . vec(x)                  in three parts, of n, n and n * n
+        pre, post, res = alpha[part] * mixes + bias
+        h_in = sum_i (sigmoid(pre[i]) + hc_eps) * x[i]
+        h_post = 2 * sigmoid(post)
+        h_res = softmax of each row of res, + hc_eps
+
+    Then come the 2 * num_iters - 1 steps of Sinkhorn's iteration, on the columns first and last,
+    and on the rows in between. Each divides the columns or rows of `h_res` by their sums + hc_eps.
+    All steps run, whether or not it has converged.
+
+    Everything is computed in float32, also under autocast. A token's results have the same bits
+    in any batch.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [..., n, C]. The n streams of each token. Neither n
+            nor C may be 0.
+        phi: float32, bfloat16 or float16, shape [R, K]. The projection, with R = 2 n + n * n and
+            K = n * C. transformers calls it `fn`.
+        alpha: float32, bfloat16 or float16, shape [3]. A factor for each part. transformers calls
+            it `scale`.
+        bias: float32, bfloat16 or float16, shape [R]. transformers calls it `base`.
+        hc_mult: int >= 0. Unless 0, it must be n. Python's None is 0.
+        num_iters: int >= 1 and <= 1000. How often the columns are normalised.
+        hc_eps: float >= 0. Keeps weights and divisors above 0.
+        norm_eps: float >= 0. Added to the mean square.
+        return_saved: Return all outputs, with those that the backward op needs.
+
+    Returns:
+        h_in: like x, shape [..., C]. The sublayer's input.
+        h_post: float32, shape [..., n]. How much of the sublayer's output goes to each stream.
+        h_res: float32, shape [..., n, n]. How much of each stream goes to each: a row per source.
+        mixes: float32, shape [..., R]. The normalised projection. Optional; only the backward op
+            needs it.
+        inv_rms: float32, shape [...]. The factor of the norm. Optional; only the backward op
+            needs it.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        57, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, None, _host.ALL if return_saved else None
+    )
+
+
+def mhc_pre_sinkhorn_grad(
+    x,
+    phi,
+    alpha,
+    bias,
+    mixes,
+    inv_rms,
+    h_in_grad,
+    h_post_grad,
+    h_res_grad,
+    num_iters=20,
+    hc_eps=1e-06,
+    *,
+    output_mask=None,
+):
+    """The gradients of `mhc_pre_sinkhorn`, through every step of the iteration, from the `mixes` and
+    `inv_rms` that it saved. Those of the parameters add up the tokens in their order.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [..., n, C]. The n streams of each token. Neither n
+            nor C may be 0.
+        phi: float32, bfloat16 or float16, shape [R, K]. The projection, with R = 2 n + n * n and
+            K = n * C. transformers calls it `fn`.
+        alpha: float32, bfloat16 or float16, shape [3]. A factor for each part. transformers calls
+            it `scale`.
+        bias: float32, bfloat16 or float16, shape [R]. transformers calls it `base`.
+        mixes: float32, shape [..., R]. The normalised projection.
+        inv_rms: float32, shape [...]. The factor of the norm.
+        h_in_grad: like x, shape [..., C]. The gradient of `h_in`.
+        h_post_grad: float32, shape [..., n]. The gradient of `h_post`.
+        h_res_grad: float32, shape [..., n, n]. The gradient of `h_res`.
+        num_iters: int >= 1 and <= 1000. How often the columns are normalised.
+        hc_eps: float >= 0. Keeps weights and divisors above 0.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+        phi_grad: like phi. The gradient of `phi`. Optional.
+        alpha_grad: like alpha. The gradient of `alpha`. Optional.
+        bias_grad: like bias. The gradient of `bias`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        58, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, h_post_grad, h_res_grad, num_iters, hc_eps, None, output_mask
+    )
+
+
+def mhc_head(
+    x,
+    phi,
+    alpha,
+    bias,
+    hc_eps=1e-06,
+    norm_eps=1e-06,
+    *,
+    out=None,
+    return_saved=False,
+):
+    """Collapses a token's streams after the last layer. It is `mhc_pre_sinkhorn` with the first part alone.
+
+        mixes = phi . vec(x) / sqrt(mean(x^2) + norm_eps)
+        h_in = sum_i (sigmoid(alpha * mixes[i] + bias[i]) + hc_eps) * x[i]
+
+    Args:
+        x: float32, bfloat16 or float16, shape [..., n, C]. The n streams of each token. Neither n
+            nor C may be 0.
+        phi: float32, bfloat16 or float16, shape [n, K]. The projection, with K = n * C.
+            transformers calls it `hc_fn`.
+        alpha: float32, bfloat16 or float16, shape [1]. transformers calls it `hc_scale`.
+        bias: float32, bfloat16 or float16, shape [n]. transformers calls it `hc_base`.
+        hc_eps: float >= 0. Keeps the weights above 0.
+        norm_eps: float >= 0. Added to the mean square.
+        out: Where to write the result, instead of a new array.
+        return_saved: Return all outputs, with those that the backward op needs.
+
+    Returns:
+        h_in: like x, shape [..., C]. The input of the last norm.
+        mixes: float32, shape [..., n]. The normalised projection. Optional; only the backward op
+            needs it.
+        inv_rms: float32, shape [...]. The factor of the norm. Optional; only the backward op
+            needs it.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        59, x, phi, alpha, bias, hc_eps, norm_eps, out, _host.ALL if return_saved else None
+    )
+
+
+def mhc_head_grad(
+    x,
+    phi,
+    alpha,
+    bias,
+    mixes,
+    inv_rms,
+    h_in_grad,
+    hc_eps=1e-06,
+    *,
+    output_mask=None,
+):
+    """The gradients of `mhc_head`, from the `mixes` and `inv_rms` that it saved.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [..., n, C]. The n streams of each token. Neither n
+            nor C may be 0.
+        phi: float32, bfloat16 or float16, shape [n, K]. The projection, with K = n * C.
+            transformers calls it `hc_fn`.
+        alpha: float32, bfloat16 or float16, shape [1]. transformers calls it `hc_scale`.
+        bias: float32, bfloat16 or float16, shape [n]. transformers calls it `hc_base`.
+        mixes: float32, shape [..., n]. The normalised projection.
+        inv_rms: float32, shape [...]. The factor of the norm.
+        h_in_grad: like x, shape [..., C]. The gradient of `h_in`.
+        hc_eps: float >= 0. Keeps the weights above 0.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+        phi_grad: like phi. The gradient of `phi`. Optional.
+        alpha_grad: like alpha. The gradient of `alpha`. Optional.
+        bias_grad: like bias. The gradient of `bias`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        60, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, hc_eps, None, output_mask
+    )
+
+
+def mhc_post(
+    x,
+    h_res,
+    h_out,
+    h_post,
+    *,
+    out=None,
+):
+    """The end of a hyper-connection: mixes the streams, and adds the sublayer's output to each.
+
+        out[i] = sum_j h_res[j, i] * x[j] + h_post[i] * h_out
+
+    So `h_res` is applied transposed. It and `h_post` come from `mhc_pre_sinkhorn`. Sums are in
+    float32, and the result is rounded once.
+
+    Args:
+        x: float32, bfloat16 or float16, shape [..., n, C]. The n streams of each token.
+        h_res: float32, bfloat16 or float16, shape [..., n, n]. How much of each stream goes to
+            each: a row per source.
+        h_out: float32, bfloat16 or float16, shape [..., C]. The sublayer's output.
+        h_post: float32, bfloat16 or float16, shape [..., n]. How much of that goes to each
+            stream.
+        out: Where to write the result, instead of a new array.
+
+    Returns:
+        out: like x. The new streams.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        61, x, h_res, h_out, h_post, out, None
+    )
+
+
+def mhc_post_grad(
+    x,
+    h_res,
+    h_out,
+    h_post,
+    out_grad,
+    *,
+    output_mask=None,
+):
+    """The gradients of `mhc_post`.
+
+        x_grad[j] = sum_i h_res[j, i] * out_grad[i]        h_res_grad[j, i] = x[j] . out_grad[i]
+        h_out_grad = sum_i h_post[i] * out_grad[i]         h_post_grad[i] = h_out . out_grad[i]
+
+    Args:
+        x: float32, bfloat16 or float16, shape [..., n, C]. The n streams of each token.
+        h_res: float32, bfloat16 or float16, shape [..., n, n]. How much of each stream goes to
+            each: a row per source.
+        h_out: float32, bfloat16 or float16, shape [..., C]. The sublayer's output.
+        h_post: float32, bfloat16 or float16, shape [..., n]. How much of that goes to each
+            stream.
+        out_grad: like x. The gradient of `out`.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        x_grad: like x. The gradient of `x`. Optional.
+        h_res_grad: like h_res. The gradient of `h_res`. Optional.
+        h_out_grad: like h_out. The gradient of `h_out`. Optional.
+        h_post_grad: like h_post. The gradient of `h_post`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        62, x, h_res, h_out, h_post, out_grad, None, output_mask
+    )
+
+
 def moe_gate(
     logits,
     top_k,
@@ -2977,7 +3231,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        57, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        63, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -3010,7 +3264,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        58, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        64, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -3037,7 +3291,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        59, logits, expert_count, None, None
+        65, logits, expert_count, None, None
     )
 
 
@@ -3065,7 +3319,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        60, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        66, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -3095,7 +3349,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        61, gate_idx, expert_count, n_expert, n_worker, out, None
+        67, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -3116,7 +3370,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        62, numbers, upper_range, out, None
+        68, numbers, upper_range, out, None
     )
 
 
@@ -3143,7 +3397,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        63, expert_count, capacity, n_worker, out, None
+        69, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -3170,7 +3424,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        64, x, cum_count, eff_num_len, out, None
+        70, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -3196,7 +3450,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        65, prob, topk_value, topk_idx, out, None
+        71, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -3233,7 +3487,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        66, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        72, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -3260,7 +3514,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        67, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        73, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -3287,7 +3541,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        68, x, top_k_index, num_experts, None, None
+        74, x, top_k_index, num_experts, None, None
     )
 
 
@@ -3313,7 +3567,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        69, x, row_of_route, rows_grad, out, output_mask
+        75, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -3341,7 +3595,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        70, rows, row_of_route, top_k_weights, out, None
+        76, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -3367,7 +3621,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        71, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        77, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -3431,7 +3685,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        72, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        78, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -3491,7 +3745,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        73, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        79, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -3554,7 +3808,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        74, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        80, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -3615,7 +3869,7 @@ def group_moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        75, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        81, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -3675,7 +3929,7 @@ def group_moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        76, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        82, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -3705,7 +3959,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        77, x, weight, offsets, bias, out, None
+        83, x, weight, offsets, bias, out, None
     )
 
 
@@ -3735,7 +3989,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        78, x, weight, offsets, bias, out_grad, None, output_mask
+        84, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -3762,7 +4016,7 @@ def moe_sparsemixer(
         top_k_weights: float32, shape [T, 2]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        79, logits, jitter_eps, None, None
+        85, logits, jitter_eps, None, None
     )
 
 
@@ -3805,7 +4059,7 @@ def rmsnorm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        80, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        86, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -3845,7 +4099,7 @@ def rmsnorm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        81, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        87, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -3887,7 +4141,7 @@ def layer_norm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        82, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        88, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -3931,7 +4185,7 @@ def layer_norm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        83, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        89, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -3980,7 +4234,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        84, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        90, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -4017,7 +4271,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        85, x, b, b_scale, bias, block_size, out, None
+        91, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -4053,7 +4307,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        86, x, b, b_scale, bias, out_grad, None, output_mask
+        92, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -4075,7 +4329,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        87, b, out, None
+        93, b, out, None
     )
 
 
@@ -4095,7 +4349,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        88, packed, out, None
+        94, packed, out, None
     )
 
 
@@ -4119,7 +4373,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        89, x, None, None
+        95, x, None, None
     )
 
 
@@ -4160,7 +4414,7 @@ def quantize_groups(
         zero: uint8, shape [n, groups]. The code of 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        90, weight, importance, bits, group_size, symmetric, None, None
+        96, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -4196,7 +4450,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        91, input, cos, sin, position_ids, interleaved, out, None
+        97, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -4227,5 +4481,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        92, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        98, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -65,6 +65,12 @@ __all__ = [
     "mamba3_step",
     "rmsnorm_gated",
     "rmsnorm_gated_grad",
+    "mhc_pre_sinkhorn",
+    "mhc_pre_sinkhorn_grad",
+    "mhc_head",
+    "mhc_head_grad",
+    "mhc_post",
+    "mhc_post_grad",
     "moe_gate",
     "moe_gate_grad",
     "moe_router_loss",
@@ -1921,6 +1927,208 @@ def rmsnorm_gated_grad(
     group_size: int | None = None,
     norm_before_gate: bool = True,
     activation: Literal["silu", "sigmoid"] = "silu",
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def mhc_pre_sinkhorn(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    phi: _Array,
+    alpha: _Array,
+    bias: _Array,
+    hc_mult: int | None = None,
+    num_iters: int = 20,
+    hc_eps: float = 1e-06,
+    norm_eps: float = 1e-06,
+    *,
+    return_saved: Literal[False] = False,
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]: ...
+@overload
+def mhc_pre_sinkhorn(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    phi: _Array,
+    alpha: _Array,
+    bias: _Array,
+    hc_mult: int | None = None,
+    num_iters: int = 20,
+    hc_eps: float = 1e-06,
+    norm_eps: float = 1e-06,
+    *,
+    return_saved: Literal[True],
+) -> tuple[NDArray[Any], ...]: ...
+@overload
+def mhc_pre_sinkhorn(
+    x: _Tensor,
+    phi: _Tensor,
+    alpha: _Tensor,
+    bias: _Tensor,
+    hc_mult: int | None = None,
+    num_iters: int = 20,
+    hc_eps: float = 1e-06,
+    norm_eps: float = 1e-06,
+    *,
+    return_saved: Literal[False] = False,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]: ...
+@overload
+def mhc_pre_sinkhorn(
+    x: _Tensor,
+    phi: _Tensor,
+    alpha: _Tensor,
+    bias: _Tensor,
+    hc_mult: int | None = None,
+    num_iters: int = 20,
+    hc_eps: float = 1e-06,
+    norm_eps: float = 1e-06,
+    *,
+    return_saved: Literal[True],
+) -> tuple[torch.Tensor, ...]: ...
+
+@overload
+def mhc_pre_sinkhorn_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    phi: _Array,
+    alpha: _Array,
+    bias: _Array,
+    mixes: _Array,
+    inv_rms: _Array,
+    h_in_grad: _Array,
+    h_post_grad: _Array,
+    h_res_grad: _Array,
+    num_iters: int = 20,
+    hc_eps: float = 1e-06,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def mhc_pre_sinkhorn_grad(
+    x: _Tensor,
+    phi: _Tensor,
+    alpha: _Tensor,
+    bias: _Tensor,
+    mixes: _Tensor,
+    inv_rms: _Tensor,
+    h_in_grad: _Tensor,
+    h_post_grad: _Tensor,
+    h_res_grad: _Tensor,
+    num_iters: int = 20,
+    hc_eps: float = 1e-06,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def mhc_head(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    phi: _Array,
+    alpha: _Array,
+    bias: _Array,
+    hc_eps: float = 1e-06,
+    norm_eps: float = 1e-06,
+    *,
+    out: _Array | None = None,
+    return_saved: Literal[False] = False,
+) -> NDArray[Any]: ...
+@overload
+def mhc_head(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    phi: _Array,
+    alpha: _Array,
+    bias: _Array,
+    hc_eps: float = 1e-06,
+    norm_eps: float = 1e-06,
+    *,
+    out: _Array | None = None,
+    return_saved: Literal[True],
+) -> tuple[NDArray[Any], ...]: ...
+@overload
+def mhc_head(
+    x: _Tensor,
+    phi: _Tensor,
+    alpha: _Tensor,
+    bias: _Tensor,
+    hc_eps: float = 1e-06,
+    norm_eps: float = 1e-06,
+    *,
+    out: _Tensor | None = None,
+    return_saved: Literal[False] = False,
+) -> torch.Tensor: ...
+@overload
+def mhc_head(
+    x: _Tensor,
+    phi: _Tensor,
+    alpha: _Tensor,
+    bias: _Tensor,
+    hc_eps: float = 1e-06,
+    norm_eps: float = 1e-06,
+    *,
+    out: _Tensor | None = None,
+    return_saved: Literal[True],
+) -> tuple[torch.Tensor, ...]: ...
+
+@overload
+def mhc_head_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    phi: _Array,
+    alpha: _Array,
+    bias: _Array,
+    mixes: _Array,
+    inv_rms: _Array,
+    h_in_grad: _Array,
+    hc_eps: float = 1e-06,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def mhc_head_grad(
+    x: _Tensor,
+    phi: _Tensor,
+    alpha: _Tensor,
+    bias: _Tensor,
+    mixes: _Tensor,
+    inv_rms: _Tensor,
+    h_in_grad: _Tensor,
+    hc_eps: float = 1e-06,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
+
+@overload
+def mhc_post(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    h_res: _Array,
+    h_out: _Array,
+    h_post: _Array,
+    *,
+    out: _Array | None = None,
+) -> NDArray[Any]: ...
+@overload
+def mhc_post(
+    x: _Tensor,
+    h_res: _Tensor,
+    h_out: _Tensor,
+    h_post: _Tensor,
+    *,
+    out: _Tensor | None = None,
+) -> torch.Tensor: ...
+
+@overload
+def mhc_post_grad(  # type: ignore[overload-overlap, unused-ignore]
+    x: _Array,
+    h_res: _Array,
+    h_out: _Array,
+    h_post: _Array,
+    out_grad: _Array,
+    *,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def mhc_post_grad(
+    x: _Tensor,
+    h_res: _Tensor,
+    h_out: _Tensor,
+    h_post: _Tensor,
+    out_grad: _Tensor,
     *,
     output_mask: Sequence[bool] | None = None,
 ) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...

@@ -61,6 +61,12 @@ __all__ = [
     "mamba3_step",
     "rmsnorm_gated",
     "rmsnorm_gated_grad",
+    "mhc_pre_sinkhorn",
+    "mhc_pre_sinkhorn_grad",
+    "mhc_head",
+    "mhc_head_grad",
+    "mhc_post",
+    "mhc_post_grad",
     "moe_gate",
     "moe_gate_grad",
     "moe_router_loss",
@@ -1259,6 +1265,109 @@ def rmsnorm_gated_grad(
     )
 
 
+def mhc_pre_sinkhorn(
+    x,
+    phi,
+    alpha,
+    bias,
+    hc_mult=None,
+    num_iters=20,
+    hc_eps=1e-06,
+    norm_eps=1e-06,
+    *,
+    return_saved=False,
+):
+    """The reference of `opwright.mhc_pre_sinkhorn`."""
+    return _host.reference(
+        57, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, None, _host.ALL if return_saved else None
+    )
+
+
+def mhc_pre_sinkhorn_grad(
+    x,
+    phi,
+    alpha,
+    bias,
+    mixes,
+    inv_rms,
+    h_in_grad,
+    h_post_grad,
+    h_res_grad,
+    num_iters=20,
+    hc_eps=1e-06,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.mhc_pre_sinkhorn_grad`."""
+    return _host.reference(
+        58, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, h_post_grad, h_res_grad, num_iters, hc_eps, None, output_mask
+    )
+
+
+def mhc_head(
+    x,
+    phi,
+    alpha,
+    bias,
+    hc_eps=1e-06,
+    norm_eps=1e-06,
+    *,
+    out=None,
+    return_saved=False,
+):
+    """The reference of `opwright.mhc_head`."""
+    return _host.reference(
+        59, x, phi, alpha, bias, hc_eps, norm_eps, out, _host.ALL if return_saved else None
+    )
+
+
+def mhc_head_grad(
+    x,
+    phi,
+    alpha,
+    bias,
+    mixes,
+    inv_rms,
+    h_in_grad,
+    hc_eps=1e-06,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.mhc_head_grad`."""
+    return _host.reference(
+        60, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, hc_eps, None, output_mask
+    )
+
+
+def mhc_post(
+    x,
+    h_res,
+    h_out,
+    h_post,
+    *,
+    out=None,
+):
+    """The reference of `opwright.mhc_post`."""
+    return _host.reference(
+        61, x, h_res, h_out, h_post, out, None
+    )
+
+
+def mhc_post_grad(
+    x,
+    h_res,
+    h_out,
+    h_post,
+    out_grad,
+    *,
+    output_mask=None,
+):
+    """The reference of `opwright.mhc_post_grad`."""
+    return _host.reference(
+        62, x, h_res, h_out, h_post, out_grad, None, output_mask
+    )
+
+
 def moe_gate(
     logits,
     top_k,
@@ -1273,7 +1382,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        57, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        63, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -1291,7 +1400,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        58, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        64, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -1301,7 +1410,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        59, logits, expert_count, None, None
+        65, logits, expert_count, None, None
     )
 
 
@@ -1316,7 +1425,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        60, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        66, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -1330,7 +1439,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        61, gate_idx, expert_count, n_expert, n_worker, out, None
+        67, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -1342,7 +1451,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        62, numbers, upper_range, out, None
+        68, numbers, upper_range, out, None
     )
 
 
@@ -1355,7 +1464,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        63, expert_count, capacity, n_worker, out, None
+        69, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -1368,7 +1477,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        64, x, cum_count, eff_num_len, out, None
+        70, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -1381,7 +1490,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        65, prob, topk_value, topk_idx, out, None
+        71, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -1395,7 +1504,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        66, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        72, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -1410,7 +1519,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        67, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        73, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -1421,7 +1530,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        68, x, top_k_index, num_experts, None, None
+        74, x, top_k_index, num_experts, None, None
     )
 
 
@@ -1435,7 +1544,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        69, x, row_of_route, rows_grad, out, output_mask
+        75, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -1448,7 +1557,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        70, rows, row_of_route, top_k_weights, out, None
+        76, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -1462,7 +1571,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        71, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        77, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -1486,7 +1595,7 @@ def moe_experts(
 ):
     """The reference of `opwright.moe_experts`."""
     return _host.reference(
-        72, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        78, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -1511,7 +1620,7 @@ def moe_experts_grad(
 ):
     """The reference of `opwright.moe_experts_grad`."""
     return _host.reference(
-        73, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        79, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1537,7 +1646,7 @@ def quant_moe_experts(
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        74, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        80, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -1562,7 +1671,7 @@ def group_moe_experts(
 ):
     """The reference of `opwright.group_moe_experts`."""
     return _host.reference(
-        75, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        81, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -1587,7 +1696,7 @@ def group_moe_experts_grad(
 ):
     """The reference of `opwright.group_moe_experts_grad`."""
     return _host.reference(
-        76, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        82, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1601,7 +1710,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        77, x, weight, offsets, bias, out, None
+        83, x, weight, offsets, bias, out, None
     )
 
 
@@ -1616,7 +1725,7 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        78, x, weight, offsets, bias, out_grad, None, output_mask
+        84, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -1626,7 +1735,7 @@ def moe_sparsemixer(
 ):
     """The reference of `opwright.moe_sparsemixer`."""
     return _host.reference(
-        79, logits, jitter_eps, None, None
+        85, logits, jitter_eps, None, None
     )
 
 
@@ -1643,7 +1752,7 @@ def rmsnorm(
 ):
     """The reference of `opwright.rmsnorm`."""
     results = _host.reference(
-        80, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        86, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1663,7 +1772,7 @@ def rmsnorm_grad(
 ):
     """The reference of `opwright.rmsnorm_grad`."""
     return _host.reference(
-        81, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        87, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1681,7 +1790,7 @@ def layer_norm(
 ):
     """The reference of `opwright.layer_norm`."""
     results = _host.reference(
-        82, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        88, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1702,7 +1811,7 @@ def layer_norm_grad(
 ):
     """The reference of `opwright.layer_norm_grad`."""
     return _host.reference(
-        83, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        89, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1720,7 +1829,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        84, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        90, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -1735,7 +1844,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        85, x, b, b_scale, bias, block_size, out, None
+        91, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -1750,7 +1859,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        86, x, b, b_scale, bias, out_grad, None, output_mask
+        92, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1761,7 +1870,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        87, b, out, None
+        93, b, out, None
     )
 
 
@@ -1772,7 +1881,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        88, packed, out, None
+        94, packed, out, None
     )
 
 
@@ -1781,7 +1890,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        89, x, None, None
+        95, x, None, None
     )
 
 
@@ -1795,7 +1904,7 @@ def quantize_groups(
 ):
     """The reference of `opwright.quantize_groups`."""
     return _host.reference(
-        90, weight, importance, bits, group_size, symmetric, None, None
+        96, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -1810,7 +1919,7 @@ def rope(
 ):
     """The reference of `opwright.rope`."""
     return _host.reference(
-        91, input, cos, sin, position_ids, interleaved, out, None
+        97, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -1826,5 +1935,5 @@ def rope_grad(
 ):
     """The reference of `opwright.rope_grad`."""
     return _host.reference(
-        92, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        98, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

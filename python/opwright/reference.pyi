@@ -56,6 +56,12 @@ from opwright._ops import selective_state_update as selective_state_update
 from opwright._ops import mamba3_step as mamba3_step
 from opwright._ops import rmsnorm_gated as rmsnorm_gated
 from opwright._ops import rmsnorm_gated_grad as rmsnorm_gated_grad
+from opwright._ops import mhc_pre_sinkhorn as mhc_pre_sinkhorn
+from opwright._ops import mhc_pre_sinkhorn_grad as mhc_pre_sinkhorn_grad
+from opwright._ops import mhc_head as mhc_head
+from opwright._ops import mhc_head_grad as mhc_head_grad
+from opwright._ops import mhc_post as mhc_post
+from opwright._ops import mhc_post_grad as mhc_post_grad
 from opwright._ops import moe_gate as moe_gate
 from opwright._ops import moe_gate_grad as moe_gate_grad
 from opwright._ops import moe_router_loss as moe_router_loss

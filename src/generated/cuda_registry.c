@@ -7,6 +7,7 @@
 #include "generated/groups.h"
 #include "generated/linear.h"
 #include "generated/mamba.h"
+#include "generated/mhc.h"
 #include "generated/moe.h"
 #include "generated/norm.h"
 #include "generated/quant.h"

@@ -7,6 +7,7 @@
 #include "generated/groups.h"
 #include "generated/linear.h"
 #include "generated/mamba.h"
+#include "generated/mhc.h"
 #include "generated/moe.h"
 #include "generated/norm.h"
 #include "generated/quant.h"
@@ -70,6 +71,12 @@ const ow_op *const ow_registry[] = {
     &ow_mamba3_step_op,
     &ow_rmsnorm_gated_op,
     &ow_rmsnorm_gated_grad_op,
+    &ow_mhc_pre_sinkhorn_op,
+    &ow_mhc_pre_sinkhorn_grad_op,
+    &ow_mhc_head_op,
+    &ow_mhc_head_grad_op,
+    &ow_mhc_post_op,
+    &ow_mhc_post_grad_op,
     &ow_moe_gate_op,
     &ow_moe_gate_grad_op,
     &ow_moe_router_loss_op,

@@ -892,6 +892,98 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "mhc_pre_sinkhorn", .numbers = (const char *const[]){"...", "n", "C", "R", "K", NULL}, .rows = "...",
+        .finite = true, .unit = UNIT_FLOAT32, .small = "3x7 4 70 24 280",
+        .case_sizes = "dims=21 n=4 C=70 R=2*n+n*n K=n*C",
+        .cases = (const char *const[]){
+            "1 4 4096 24 16384 x=bfloat16",
+            "1024 4 4096 24 16384 x=bfloat16",
+            "1024 4 4096 24 16384",
+            NULL},
+        .tensors = (const tensor_test_data[9]){
+            [1] = {.sample_low = -0.2, .sample_high = 0.2}, /* phi */
+            [2] = {.sample_low = 0.3, .sample_high = 1.5}, /* alpha */
+            [4] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* h_in */
+            [5] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* h_post */
+            [6] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* h_res */
+            [7] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* mixes */
+            [8] = {.tolerance = 2e-06, .sample_low = 0.5, .sample_high = 2.0}, /* inv_rms */
+        },
+    },
+    {
+        .name = "mhc_pre_sinkhorn_grad", .numbers = (const char *const[]){"...", "n", "C", "R", "K", NULL},
+        .finite = true, .unit = UNIT_FLOAT32, .small = "3x7 4 70 24 280",
+        .cases = (const char *const[]){
+            "1024 4 4096 24 16384 x=bfloat16",
+            "1024 4 4096 24 16384",
+            NULL},
+        .tensors = (const tensor_test_data[13]){
+            [1] = {.sample_low = -0.2, .sample_high = 0.2}, /* phi */
+            [2] = {.sample_low = 0.3, .sample_high = 1.5}, /* alpha */
+            [5] = {.sample_low = 0.5, .sample_high = 2.0}, /* inv_rms */
+            [9] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* x_grad */
+            [10] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* phi_grad */
+            [11] = {.tolerance = 0.0001, .least_magnitude = 1.0}, /* alpha_grad */
+            [12] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* bias_grad */
+        },
+    },
+    {
+        .name = "mhc_head", .numbers = (const char *const[]){"...", "n", "C", "K", NULL}, .rows = "...", .finite = true,
+        .unit = UNIT_FLOAT32, .small = "3x7 4 70 280", .case_sizes = "dims=21 n=4 C=70 K=n*C",
+        .cases = (const char *const[]){
+            "2048 4 4096 16384 x=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[7]){
+            [1] = {.sample_low = -0.2, .sample_high = 0.2}, /* phi */
+            [2] = {.sample_low = 0.3, .sample_high = 1.5}, /* alpha */
+            [4] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* h_in */
+            [5] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* mixes */
+            [6] = {.tolerance = 2e-06, .sample_low = 0.5, .sample_high = 2.0}, /* inv_rms */
+        },
+    },
+    {
+        .name = "mhc_head_grad", .numbers = (const char *const[]){"...", "n", "C", "K", NULL}, .finite = true,
+        .unit = UNIT_FLOAT32, .small = "3x7 4 70 280",
+        .cases = (const char *const[]){
+            "2048 4 4096 16384 x=bfloat16",
+            NULL},
+        .tensors = (const tensor_test_data[11]){
+            [1] = {.sample_low = -0.2, .sample_high = 0.2}, /* phi */
+            [2] = {.sample_low = 0.3, .sample_high = 1.5}, /* alpha */
+            [5] = {.sample_low = 0.5, .sample_high = 2.0}, /* inv_rms */
+            [7] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* x_grad */
+            [8] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* phi_grad */
+            [9] = {.tolerance = 0.0001, .least_magnitude = 1.0}, /* alpha_grad */
+            [10] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* bias_grad */
+        },
+    },
+    {
+        .name = "mhc_post", .numbers = (const char *const[]){"...", "n", "C", NULL}, .rows = "...", .unit = UNIT_NONE,
+        .small = "3x7 4 70", .case_sizes = "dims=21 n=4 C=70",
+        .cases = (const char *const[]){
+            "1 4 4096 x=bfloat16 h_out=bfloat16",
+            "2048 4 4096 x=bfloat16 h_out=bfloat16",
+            "1024 4 4096",
+            NULL},
+        .tensors = (const tensor_test_data[5]){
+            [4] = {.tolerance = 1e-06, .least_magnitude = 1.0}, /* out */
+        },
+    },
+    {
+        .name = "mhc_post_grad", .numbers = (const char *const[]){"...", "n", "C", NULL}, .unit = UNIT_NONE,
+        .small = "3x7 4 70",
+        .cases = (const char *const[]){
+            "2048 4 4096 x=bfloat16 h_out=bfloat16",
+            "1024 4 4096",
+            NULL},
+        .tensors = (const tensor_test_data[9]){
+            [5] = {.tolerance = 1e-06, .least_magnitude = 1.0}, /* x_grad */
+            [6] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* h_res_grad */
+            [7] = {.tolerance = 1e-06, .least_magnitude = 1.0}, /* h_out_grad */
+            [8] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* h_post_grad */
+        },
+    },
+    {
         .name = "moe_gate", .numbers = (const char *const[]){"T", "E", NULL}, .rows = "T", .unit = UNIT_NONE,
         .small = "40 24 top_k=3 normalize=true", .case_sizes = "T=40 E=24 top_k=min(3,E)",
         .scenarios = (const char *const[]){"deepseek_v3 E=256 top_k=8 bias=auto scoring=sigmoid normalize=true scale=2.5 num_groups=8 top_groups=4 group_top_k=2", NULL},

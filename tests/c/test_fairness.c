@@ -179,6 +179,12 @@ TEST(the_rest_of_deepseek_v4) {
         {.line = "block_diagonal_linear 1 8 1024 4096"},
         {.line = "block_diagonal_linear 512 8 1024 4096"},
         {.line = "block_diagonal_linear_grad 512 8 1024 4096"},
+        {.line = "mhc_pre_sinkhorn 2048 4 4096 24 16384"},
+        {.line = "mhc_pre_sinkhorn_grad 2048 4 4096 24 16384"},
+        {.line = "mhc_head 2048 4 4096 16384"},
+        {.line = "mhc_head_grad 2048 4 4096 16384"},
+        {.line = "mhc_post 512 4 4096"},
+        {.line = "mhc_post_grad 512 4 4096"},
     };
     check(sizes, OW_COUNT(sizes));
 }

@@ -32,6 +32,34 @@ def block_diagonal_linear_grad(size):
     yield x, weight, torch.randn(2, size, 3, size + 4), bias
 
 
+def mhc_pre_sinkhorn(size):
+    yield _grad(2, size, 3, size + 2), _grad(15, 3 * size + 6), _grad(3), _grad(15)
+
+
+def mhc_pre_sinkhorn_grad(size):
+    inputs = _detached(next(mhc_pre_sinkhorn(size)))
+    *results, mixes, inv_rms = opw.mhc_pre_sinkhorn(*inputs, return_saved=True)
+    yield *inputs, mixes, inv_rms, *map(torch.randn_like, results)
+
+
+def mhc_head(size):
+    yield _grad(2, size, 3, size + 2), _grad(3, 3 * size + 6), _grad(1), _grad(3)
+
+
+def mhc_head_grad(size):
+    inputs = _detached(next(mhc_head(size)))
+    h_in, mixes, inv_rms = opw.mhc_head(*inputs, return_saved=True)
+    yield *inputs, mixes, inv_rms, torch.randn_like(h_in)
+
+
+def mhc_post(size):
+    yield _grad(size, 3, size + 2), _grad(size, 3, 3), _grad(size, size + 2), _grad(size, 3)
+
+
+def mhc_post_grad(size):
+    yield *_detached(next(mhc_post(size))), torch.randn(size, 3, size + 2)
+
+
 def attention(size):
     q, k, v = _grad(2, size, 4, 8), _grad(2, size + 3, 2, 8), _grad(2, size + 3, 2, 6)
     yield _in_order("attention", {"q": q, "k": k, "v": v, "sinks": _grad(4), "causal": True})
