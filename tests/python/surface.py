@@ -95,9 +95,11 @@ def of_callable(name, function):
     required = [p.name for p in params if p.default is p.empty and "VAR" not in p.kind.name]
     yield f"python {name} needs ({', '.join(required)})"
     for index, param in enumerate(params):
-        place = "by name" if param.kind >= param.KEYWORD_ONLY else f"at {index}"
         default = "" if param.default is param.empty else f" = {param.default!r}"
-        yield f"python {name}({param.name}{default}) {place}"
+        if param.kind < param.KEYWORD_ONLY:
+            yield f"python {name}({param.name}{default}) at {index}"
+        if param.kind not in (param.POSITIONAL_ONLY, param.VAR_POSITIONAL):
+            yield f"python {name}({param.name}{default}) by name"
 
 
 def _of_class(name, cls):

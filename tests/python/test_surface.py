@@ -39,6 +39,8 @@ def test_a_change_to_a_header_is_told_from_an_addition(tmp_path, old, new, break
     ("later", "breaks"),
     [
         (lambda x, y=1, w=0, *, v=0, z=2: 0, False),
+        (lambda x, y=1, z=2: 0, False),
+        (lambda x, /, y=1, *, z=2: 0, True),
         (lambda x, w=0, y=1, *, z=2: 0, True),
         (lambda x, y=3, *, z=2: 0, True),
         (lambda x, y=1, *, z=2, v: 0, True),
