@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from codegen import spelling
 from codegen.schema import Op, Tensor
 
@@ -34,9 +36,25 @@ def _mask(op: Op) -> str:
     return "_host.ALL if return_saved else " * spelling.saves_outputs(op) + mask
 
 
+def _synonyms(op: Op) -> Iterator[str]:
+    for keyword in op.keywords:
+        if keyword.alias_of:
+            yield f"{keyword.alias_of.name} = {keyword.alias_of.name} or {keyword.name}"
+        elif keyword.kind == "tuple":
+            members = ", ".join(member.name for member in keyword.members)
+            yield f"if {keyword.name} is not None:"
+            yield f"    {members} = _host.members("
+            yield f'        "{op.name}", "{keyword.name}", {keyword.name}, {members}'
+            yield "    )"
+    for tensor in op.inputs:
+        if tensor.flat_like:
+            given = f"{tensor.name}, {tensor.flat_like.name}, {len(tensor.pattern or ())}"
+            yield f"{tensor.name} = _host.unflattened({given})"
+
+
 def py_body(op: Op, runner: str, index: int) -> list[str]:
     """The lines that hand the arguments to `runner`, and its results back."""
-    lines = []
+    lines = [*_synonyms(op)]
     for pair in (keyword for keyword in op.keywords if keyword.kind == "pair"):
         members = ", ".join(member.name for member in pair.members)
         lines.append(f'{members} = _host.pair("{op.name}", "{pair.name}", {pair.name})')

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from codegen.params import new_name
 from codegen.schema import Attr, Keyword, Op, Tensor
 from codegen.source import Value
@@ -25,17 +27,21 @@ def read_keywords(op: Op) -> None:
             if not tensor.when and op.results != [tensor]:
                 tensor.keyword.fail("`keyword` needs `when`, or the op's only result")
             doc = f"Where to write `{tensor.name}`."
-            op.keywords.append(_new(op, tensor.keyword, "place", doc, tensor))
+            op.keywords.append(new_keyword(op, tensor.keyword, "place", doc, [tensor]))
         if tensor.updates and op.results != [tensor]:
             tensor.source.fail("`updates` needs the op's only result")
 
 
-def _new(op: Op, name: Value, kind: str, doc: str, member: Tensor | Attr) -> Keyword:
+def new_keyword(
+    op: Op, name: Value, kind: str, doc: str, members: Sequence[Tensor | Attr]
+) -> Keyword:
     """A place may have the name of its output."""
-    text = member.name if kind == "place" and name.text() == member.name else new_name(op, name)
+    is_shared = kind == "place" and name.text() == members[0].name
+    text = name.text() if is_shared else new_name(op, name)
     if any(keyword.name == text for keyword in op.keywords):
         name.fail(f"duplicate `{text}`")
-    return Keyword(name=text, source=name, doc=doc, kind=kind, members=[member], since=member.since)
+    since = max((member.since for member in members), default=1)
+    return Keyword(name=text, source=name, doc=doc, kind=kind, members=[*members], since=since)
 
 
 def _existing(op: Op, name: Value, kind: str) -> Keyword | None:
@@ -52,13 +58,13 @@ def _join_pair(op: Op, attr: Attr, name: Value) -> None:
         pair.doc = f"({first.name}, {attr.name}). {first.doc} {attr.doc}"
         pair.members.append(attr)
     else:
-        op.keywords.append(_new(op, name, "pair", "", attr))
+        op.keywords.append(new_keyword(op, name, "pair", "", [attr]))
 
 
 def _join_flag(op: Op, tensor: Tensor, name: Value, doc: str) -> Keyword:
     flag = _existing(op, name, "flag")
     if not flag:
-        return _new(op, name, "flag", doc, tensor)
+        return new_keyword(op, name, "flag", doc, [tensor])
     flag.members.append(tensor)
     flag.doc = f"Return {', '.join(f'`{member.name}`' for member in flag.members)} too."
     return flag

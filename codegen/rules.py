@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from codegen import names, schema
+from codegen import names, schema, synonyms
 from codegen.keywords import read_keywords
 from codegen.params import find
 from codegen.schema import BATCH, Attr, Bench, Op, Tensor
@@ -22,6 +22,9 @@ OPTIONAL = (
     "describe",
     "cost",
     "signature",
+    "synonyms",
+    "flat",
+    "other_order",
 )
 
 _OPERATORS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
@@ -57,7 +60,13 @@ def read_shared_fields(op: Op, fields: dict[str, Value]) -> None:
         if "unit" in cost:
             op.unit = cost["unit"].choice(("int8", "float32", "float"), "a unit")
     read_keywords(op)
+    if "synonyms" in fields:
+        synonyms.read_synonyms(op, fields["synonyms"])
+    if "flat" in fields:
+        synonyms.read_flat(op, fields["flat"])
     _read_signature(op, fields.get("signature"))
+    if "other_order" in fields:
+        synonyms.read_other_order(op, fields["other_order"])
     _read_bench(op, fields["bench"])
     _check_sizes(op)
     _check_shapes(op)

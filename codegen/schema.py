@@ -74,6 +74,7 @@ class Tensor(Param):
     exact_on_integers: bool = False
     when: Value | None = None
     keyword: Value | None = None
+    flat_like: Tensor | None = None  # Python also takes a vector, of that input's last axes
     updates: bool = False  # Python writes it into `may_alias` unless `out` is given
 
     @property
@@ -85,11 +86,13 @@ class Tensor(Param):
 class Keyword(Param):
     """A parameter that only Python has.
 
-    A "pair" gives two attributes, a "flag" asks for outputs, and a "place" receives one.
+    A "pair" gives two attributes, a "flag" asks for outputs, and a "place" receives one. The
+    synonyms are an "alias" of a flag, a "tuple" of inputs, and what is "ignored".
     """
 
     kind: str
     members: list[Tensor | Attr]
+    alias_of: Keyword | None = None
     optional: bool = True
 
 
@@ -118,6 +121,7 @@ class Op:
     keywords: list[Keyword] = field(default_factory=list)
     positional: list[Argument] = field(default_factory=list)
     keyword_only: list[Argument] = field(default_factory=list)
+    other_order: list[Argument] = field(default_factory=list)
     data_type: Tensor | Attr | None = None
     limits: dict[str, int] = field(default_factory=dict)
     stem: str = ""  # of its C functions: ow_<stem>_plan, _run and _reference

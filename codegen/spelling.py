@@ -99,7 +99,7 @@ def py_default(param: Argument) -> str:
         return f"({', '.join(values)})"
     if isinstance(param, Attr) and not param.takes_none:
         return _py_value(param.default)
-    return "False" if isinstance(param, Keyword) and param.kind == "flag" else "None"
+    return "False" if isinstance(param, Keyword) and param.kind in ("flag", "alias") else "None"
 
 
 def takes_out(op: Op) -> bool:
@@ -139,8 +139,10 @@ def py_typed_parameters(op: Op, tensor_type: str, saved: str) -> list[str]:
     def type_of(param: Argument) -> str:
         if isinstance(param, Keyword) and param.kind == "pair":
             return f"Sequence[{type_of(param.members[0])}]"
-        if isinstance(param, Keyword) and param.kind == "flag":
+        if isinstance(param, Keyword) and param.kind in ("flag", "alias"):
             return "bool"
+        if isinstance(param, Keyword) and param.kind in ("tuple", "ignored"):
+            return f"Sequence[{tensor_type} | None] | None" if param.members else "object"
         if not isinstance(param, Attr):
             return tensor_type + " | None" * param.optional
         literal = f"Literal[{', '.join(map(json.dumps, param.choices))}]"
@@ -177,6 +179,8 @@ def py_docstring(op: Op) -> str:
         )
     if saves_outputs(op):
         lines.append("    return_saved: Return all outputs, with those that the backward op needs.")
+    if op.other_order:
+        lines += ["", wrap(other_order(op), 94)]
     if op.outputs:
         lines += ["", "Returns:", *entries(op.outputs)]
     return "\n".join(lines).replace("\\", "\\\\").replace('"""', "'''")
@@ -234,6 +238,7 @@ def notes(param: Tensor | Attr) -> str:
             (param.else_none, "Else None takes its place."),
             (param.intermediate, "Optional; only the backward op needs it."),
             (param.in_place, "Updated in place."),
+            (param.flat_like, "Python also takes it flat."),
             (param.shape_only, "Only its shape and dtype are used."),
             (packer, f"{'Must' if param.packed_only else 'May'} be the result of `{packer}`."),
             (alias, f"May be `{alias}` itself{', as in Python by default' * param.updates}."),
@@ -262,6 +267,10 @@ def described(param: Argument) -> str:
 
 def wrap(text: str, width: int, hanging: int = 0) -> str:
     return textwrap.fill(text, width, subsequent_indent=" " * hanging)
+
+
+def other_order(op: Op) -> str:
+    return f"Python also takes the order ({', '.join(param.name for param in op.other_order)})."
 
 
 def summary(op: Op) -> str:

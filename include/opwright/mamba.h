@@ -231,7 +231,7 @@ typedef struct opw_mamba3_siso_combined_args {
     /* float32, bfloat16 or float16, shape [n, H, P]. V[-1]. Optional. */
     const opw_tensor *v_state;
     /* float32, bfloat16 or float16, shape [H, P]. The gain of the fused norm; by default ones.
-     * Optional. */
+     * Optional. Python also takes it flat. */
     const opw_tensor *outproj_norm_weight;
     /* like V. The result. */
     const opw_tensor *out;
@@ -437,7 +437,7 @@ typedef struct opw_mamba3_mimo_args {
     /* float32, bfloat16 or float16, shape [n, H, P]. V[-1]. Optional. */
     const opw_tensor *v_state;
     /* float32, bfloat16 or float16, shape [H, P]. The gain of the fused norm; by default ones.
-     * Optional. */
+     * Optional. Python also takes it flat. */
     const opw_tensor *outproj_norm_weight;
     /* like V, shape as described. [b, S, H, P], or [b, S, R, H, P] without `MIMO_Out`. */
     const opw_tensor *out;
@@ -1020,7 +1020,8 @@ typedef struct opw_selective_state_update_args {
     const opw_tensor *dt;
     /* float32, bfloat16 or float16, shape as described. [H, P, N]. */
     const opw_tensor *A;
-    /* float32, bfloat16 or float16, shape as described. [b, G, N]. G divides H. */
+    /* float32, bfloat16 or float16, shape as described. [b, G, N], or [b, N] for one group. G
+     * divides H. */
     const opw_tensor *B;
     /* float32, bfloat16 or float16, shape like B. The queries. */
     const opw_tensor *C;
@@ -1107,7 +1108,7 @@ typedef struct opw_mamba3_step_args {
      * Optional. */
     const opw_tensor *MIMO_Out;
     /* float32, bfloat16 or float16, shape [H, P]. The gain of the fused norm; by default ones.
-     * Optional. */
+     * Optional. Python also takes it flat. */
     const opw_tensor *outproj_norm_weight;
     /* int32 or int64, shape [b]. Each token's row of the states, no row twice. A negative one
      * gives zero output and no update. Optional. */
@@ -1119,6 +1120,8 @@ typedef struct opw_mamba3_step_args {
     OPW_FIELD bool fuse_pregate_headwise_rms_norm;
     /* float >= 0. Added to the mean square. */
     double outproj_norm_eps;
+    /* bool. Whether `Trap` is lambda itself. */
+    OPW_FIELD bool trap_after_sigmoid;
 } opw_mamba3_step_args;
 
 static inline opw_mamba3_step_args opw_mamba3_step_defaults(void) {
@@ -1127,6 +1130,7 @@ static inline opw_mamba3_step_args opw_mamba3_step_defaults(void) {
     args.size = sizeof args;
     args.fuse_pregate_headwise_rms_norm = false;
     args.outproj_norm_eps = 1e-05;
+    args.trap_after_sigmoid = false;
     return args;
 }
 
@@ -1138,6 +1142,60 @@ OPW_API opw_status opw_mamba3_step_run(
     const opw_plan *plan, const opw_mamba3_step_args *args, const opw_exec *exec);
 OPW_API opw_status opw_mamba3_step_record(opw_program *program, const opw_mamba3_step_args *args);
 OPW_API opw_status opw_mamba3_step_reference(const opw_mamba3_step_args *args);
+
+/* The first half of a Mamba-3 step, for ports that have a kernel of its own for it.
+ *
+ *     theta = angle_state + pi * tanh(angle_proj) * dt
+ *     q_out = rot(q + bias_q)    k_out = rot(k + bias_k)
+ *
+ * rot turns components (2n, 2n+1) by theta[n], or (n, n + N/2) without `rotate_pairwise`.
+ * Unlike `mamba3_step`, it does not reduce theta modulo 2 pi. The arithmetic is float32. */
+typedef struct opw_mamba3_rotate_args {
+    size_t size;
+    int64_t threads; /* 0: opw_get_num_threads() */
+    /* float32, bfloat16 or float16, shape [b, R, H, N]. The queries. N is even. */
+    const opw_tensor *q;
+    /* float32, bfloat16 or float16, shape like q. The keys. */
+    const opw_tensor *k;
+    /* float32, bfloat16 or float16, shape [b, H, Na]. The last theta. Na is at most N / 2. */
+    const opw_tensor *angle_state;
+    /* float32, bfloat16 or float16, shape like angle_state. The turning rates, before tanh. */
+    const opw_tensor *angle_proj;
+    /* float32, bfloat16 or float16, shape [b, H]. The step sizes. */
+    const opw_tensor *dt;
+    /* float32, bfloat16 or float16, shape [R, H, N]. Added to the queries. Optional. */
+    const opw_tensor *bias_q;
+    /* float32, bfloat16 or float16, shape [R, H, N]. Added to the keys. Optional. */
+    const opw_tensor *bias_k;
+    /* like q. The turned queries. */
+    const opw_tensor *q_out;
+    /* like k, shape like q. The turned keys. */
+    const opw_tensor *k_out;
+    /* like angle_state. The next angles. */
+    const opw_tensor *theta;
+    /* bool. Whether rot turns by -theta. */
+    OPW_FIELD bool conjugate;
+    /* bool. Whether pairs are neighbours, as in the SISO scan. */
+    OPW_FIELD bool rotate_pairwise;
+} opw_mamba3_rotate_args;
+
+static inline opw_mamba3_rotate_args opw_mamba3_rotate_defaults(void) {
+    opw_mamba3_rotate_args args;
+    memset(&args, 0, sizeof args);
+    args.size = sizeof args;
+    args.conjugate = false;
+    args.rotate_pairwise = true;
+    return args;
+}
+
+OPW_API opw_status opw_mamba3_rotate(const opw_mamba3_rotate_args *args);
+OPW_API opw_status opw_mamba3_rotate_infer(
+    const opw_mamba3_rotate_args *args, opw_shape *shapes, size_t count);
+OPW_API opw_status opw_mamba3_rotate_plan(const opw_mamba3_rotate_args *args, opw_plan **plan);
+OPW_API opw_status opw_mamba3_rotate_run(
+    const opw_plan *plan, const opw_mamba3_rotate_args *args, const opw_exec *exec);
+OPW_API opw_status opw_mamba3_rotate_record(opw_program *program, const opw_mamba3_rotate_args *args);
+OPW_API opw_status opw_mamba3_rotate_reference(const opw_mamba3_rotate_args *args);
 
 /* An RMS norm over groups of channels, with a gate before or after it.
  *

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +39,49 @@ def pair(op: str, name: str, value: Any) -> tuple[Any, Any]:
     if not isinstance(value, (tuple, list)) or len(value) != 2:
         raise TypeError(f"{op}: `{name}` must be a pair, got {value!r}")
     return value[0], value[1]
+
+
+def members(op: str, name: str, value: Any, *singles: Any) -> Any:
+    """`value` is a tuple that stands for the arguments `singles`."""
+    if not isinstance(value, (tuple, list)) or len(value) != len(singles):
+        got = len(value) if isinstance(value, (tuple, list)) else type(value).__name__
+        raise TypeError(f"{op}: `{name}` must be a tuple of {len(singles)} tensors, got {got}")
+    if any(single is not None for single in singles):
+        raise TypeError(f"{op}: give `{name}` or its members, not both")
+    return value
+
+
+def unflattened(value: Any, model: Any, rank: int) -> Any:
+    """A vector gets the last `rank` axes of `model`. Whatever does not fit is left to the op."""
+    if getattr(value, "ndim", None) != 1:
+        return value
+    shape = tuple(getattr(model, "shape", ()))[-rank:]
+    return value.reshape(shape) if value.shape[0] == math.prod(shape) else value
+
+
+def also_in_order(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Lets a function take its positional arguments in a second order.
+
+    The first of `names` that differs is required and keyword-only in the function's own order. So
+    a call that has an argument in that place, and does not name it, can only mean the second.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        own = inspect.signature(function).parameters
+        fork = next(i for i, (a, b) in enumerate(zip(names, own, strict=False)) if a != b)
+        op = function.__name__
+
+        @functools.wraps(function)
+        def call(*values: Any, **named: Any) -> Any:
+            if len(values) <= fork or names[fork] in named:
+                return function(*values, **named)
+            if len(values) > len(names):
+                raise TypeError(f"{op} takes {len(names)} positional arguments, got {len(values)}")
+            return function(**dict(zip(names, values, strict=False)), **named)
+
+        return call
+
+    return decorate
 
 
 def either(op: str, name: str, value: Any, out: Any) -> Any:

@@ -59,6 +59,7 @@ __all__ = [
     "bwd_dtrap_ddt",
     "selective_state_update",
     "mamba3_step",
+    "mamba3_rotate",
     "rmsnorm_gated",
     "rmsnorm_gated_grad",
     "mhc_pre_sinkhorn",
@@ -2059,14 +2060,15 @@ def mamba3_siso_combined(
     Angles,
     D=None,
     Z=None,
-    *,
+    Input_States=None,
     chunk_size=64,
+    return_final_states=False,
     cu_seqlens=None,
+    *,
     angle_state=None,
     ssm_state=None,
     k_state=None,
     v_state=None,
-    return_final_states=False,
     fuse_pregate_headwise_rms_norm=False,
     outproj_norm_weight=None,
     outproj_norm_eps=1e-05,
@@ -2101,18 +2103,19 @@ def mamba3_siso_combined(
             Na is at most N / 2.
         D: float32, bfloat16 or float16, shape [H]. The skip connection. Optional.
         Z: float32, bfloat16 or float16, shape like V. The gate. Optional.
+        Input_States: The tuple (angle_state, ssm_state, k_state, v_state).
         chunk_size: int >= 1. Has no effect; the library chooses its own.
+        return_final_states: Return `final_angle_state`, `final_ssm_state`, `final_k_state`,
+            `final_v_state` too.
         cu_seqlens: int32 or int64, shape [edges]. Where each sequence starts, then S, for b = 1.
             Each has its own state. Optional.
         angle_state: float32, bfloat16 or float16, shape [n, H, Na]. theta[-1]. Optional.
         ssm_state: float32, bfloat16 or float16, shape [n, H, P, N]. h[-1]. Optional.
         k_state: float32, bfloat16 or float16, shape [n, H, N]. k[-1]. Optional.
         v_state: float32, bfloat16 or float16, shape [n, H, P]. V[-1]. Optional.
-        return_final_states: Return `final_angle_state`, `final_ssm_state`, `final_k_state`,
-            `final_v_state` too.
         fuse_pregate_headwise_rms_norm: bool. Whether each head is normalised before the gate.
         outproj_norm_weight: float32, bfloat16 or float16, shape [H, P]. The gain of the fused
-            norm; by default ones. Optional.
+            norm; by default ones. Optional. Python also takes it flat.
         outproj_norm_eps: float >= 0. Added to the mean square.
 
     Returns:
@@ -2126,6 +2129,11 @@ def mamba3_siso_combined(
         final_v_state: float32, shape [n, H, P]. The last V. Optional. Python returns it with
             `return_final_states`.
     """
+    if Input_States is not None:
+        angle_state, ssm_state, k_state, v_state = _host.members(
+            "mamba3_siso_combined", "Input_States", Input_States, angle_state, ssm_state, k_state, v_state
+        )
+    outproj_norm_weight = _host.unflattened(outproj_norm_weight, V, 2)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
         40, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
@@ -2220,6 +2228,7 @@ def mamba3_siso_combined_grad(
     )
 
 
+@_host.also_in_order("Q", "K", "V", "ADT", "DT", "Trap", "Q_bias", "K_bias", "MIMO_V", "MIMO_Z", "MIMO_Out", "Angles", "D", "Z", "chunk_size", "rotary_dim_divisor", "dtype", "return_state", "cu_seqlens", "fuse_pregate_headwise_rms_norm", "outproj_norm_weight", "outproj_norm_eps")
 def mamba3_mimo(
     Q,
     K,
@@ -2247,6 +2256,9 @@ def mamba3_mimo(
     fuse_pregate_headwise_rms_norm=False,
     outproj_norm_weight=None,
     outproj_norm_eps=1e-05,
+    Input_States=None,
+    return_state=False,
+    dtype=None,
 ):
     """The Mamba-3 scan with R inputs and outputs for each token.
 
@@ -2291,8 +2303,15 @@ def mamba3_mimo(
             `final_v_state` too.
         fuse_pregate_headwise_rms_norm: bool. Whether each head is normalised before the gate.
         outproj_norm_weight: float32, bfloat16 or float16, shape [H, P]. The gain of the fused
-            norm; by default ones. Optional.
+            norm; by default ones. Optional. Python also takes it flat.
         outproj_norm_eps: float >= 0. Added to the mean square.
+        Input_States: The tuple (angle_state, ssm_state, k_state, v_state).
+        return_state: Another name for `return_final_states`.
+        dtype: Has no effect.
+
+    Python also takes the order (Q, K, V, ADT, DT, Trap, Q_bias, K_bias, MIMO_V, MIMO_Z, MIMO_Out,
+    Angles, D, Z, chunk_size, rotary_dim_divisor, dtype, return_state, cu_seqlens,
+    fuse_pregate_headwise_rms_norm, outproj_norm_weight, outproj_norm_eps).
 
     Returns:
         out: like V, shape as described. [b, S, H, P], or [b, S, R, H, P] without `MIMO_Out`.
@@ -2305,6 +2324,12 @@ def mamba3_mimo(
         final_v_state: float32, shape [n, H, P]. The last V. Optional. Python returns it with
             `return_final_states`.
     """
+    if Input_States is not None:
+        angle_state, ssm_state, k_state, v_state = _host.members(
+            "mamba3_mimo", "Input_States", Input_States, angle_state, ssm_state, k_state, v_state
+        )
+    return_final_states = return_final_states or return_state
+    outproj_norm_weight = _host.unflattened(outproj_norm_weight, V, 2)
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
         42, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
@@ -2772,7 +2797,8 @@ def selective_state_update(
         x: float32, bfloat16 or float16, shape as described. [b, H, P].
         dt: float32, bfloat16 or float16, shape like x. The step sizes.
         A: float32, bfloat16 or float16, shape as described. [H, P, N].
-        B: float32, bfloat16 or float16, shape as described. [b, G, N]. G divides H.
+        B: float32, bfloat16 or float16, shape as described. [b, G, N], or [b, N] for one group. G
+            divides H.
         C: float32, bfloat16 or float16, shape like B. The queries.
         D: float32, bfloat16 or float16, shape as described. [H, P]. Optional.
         z: float32, bfloat16 or float16, shape like x. The gate. Optional.
@@ -2814,6 +2840,7 @@ def mamba3_step(
     fuse_pregate_headwise_rms_norm=False,
     outproj_norm_weight=None,
     outproj_norm_eps=1e-05,
+    trap_after_sigmoid=False,
     out=None,
 ):
     """One token of `mamba3_siso_combined` or, with `MIMO_V`, of `mamba3_mimo`, on states that it
@@ -2853,16 +2880,60 @@ def mamba3_step(
             twice. A negative one gives zero output and no update. Optional.
         fuse_pregate_headwise_rms_norm: bool. Whether each head is normalised before the gate.
         outproj_norm_weight: float32, bfloat16 or float16, shape [H, P]. The gain of the fused
-            norm; by default ones. Optional.
+            norm; by default ones. Optional. Python also takes it flat.
         outproj_norm_eps: float >= 0. Added to the mean square.
+        trap_after_sigmoid: bool. Whether `Trap` is lambda itself.
         out: Where to write the result, instead of a new array.
 
     Returns:
         out: like V, shape as described. [b, H, P], or [b, R, H, P] with `MIMO_V` but without
             `MIMO_Out`.
     """
+    outproj_norm_weight = _host.unflattened(outproj_norm_weight, V, 2)
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        54, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        54, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, trap_after_sigmoid, out, None
+    )
+
+
+def mamba3_rotate(
+    q,
+    k,
+    angle_state,
+    angle_proj,
+    dt,
+    bias_q=None,
+    bias_k=None,
+    conjugate=False,
+    rotate_pairwise=True,
+):
+    """The first half of a Mamba-3 step, for ports that have a kernel of its own for it.
+
+        theta = angle_state + pi * tanh(angle_proj) * dt
+        q_out = rot(q + bias_q)    k_out = rot(k + bias_k)
+
+    rot turns components (2n, 2n+1) by theta[n], or (n, n + N/2) without `rotate_pairwise`.
+    Unlike `mamba3_step`, it does not reduce theta modulo 2 pi. The arithmetic is float32.
+
+    Args:
+        q: float32, bfloat16 or float16, shape [b, R, H, N]. The queries. N is even.
+        k: float32, bfloat16 or float16, shape like q. The keys.
+        angle_state: float32, bfloat16 or float16, shape [b, H, Na]. The last theta. Na is at most
+            N / 2.
+        angle_proj: float32, bfloat16 or float16, shape like angle_state. The turning rates,
+            before tanh.
+        dt: float32, bfloat16 or float16, shape [b, H]. The step sizes.
+        bias_q: float32, bfloat16 or float16, shape [R, H, N]. Added to the queries. Optional.
+        bias_k: float32, bfloat16 or float16, shape [R, H, N]. Added to the keys. Optional.
+        conjugate: bool. Whether rot turns by -theta.
+        rotate_pairwise: bool. Whether pairs are neighbours, as in the SISO scan.
+
+    Returns:
+        q_out: like q. The turned queries.
+        k_out: like k, shape like q. The turned keys.
+        theta: like angle_state. The next angles.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        55, q, k, angle_state, angle_proj, dt, bias_q, bias_k, conjugate, rotate_pairwise, None, None
     )
 
 
@@ -2901,7 +2972,7 @@ def rmsnorm_gated(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        55, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
+        56, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -2939,7 +3010,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        56, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
+        57, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 
@@ -2996,7 +3067,7 @@ def mhc_pre_sinkhorn(
             needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        57, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, None, _host.ALL if return_saved else None
+        58, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, None, _host.ALL if return_saved else None
     )
 
 
@@ -3042,7 +3113,7 @@ def mhc_pre_sinkhorn_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        58, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, h_post_grad, h_res_grad, num_iters, hc_eps, None, output_mask
+        59, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, h_post_grad, h_res_grad, num_iters, hc_eps, None, output_mask
     )
 
 
@@ -3082,7 +3153,7 @@ def mhc_head(
             needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        59, x, phi, alpha, bias, hc_eps, norm_eps, out, _host.ALL if return_saved else None
+        60, x, phi, alpha, bias, hc_eps, norm_eps, out, _host.ALL if return_saved else None
     )
 
 
@@ -3120,7 +3191,7 @@ def mhc_head_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        60, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, hc_eps, None, output_mask
+        61, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, hc_eps, None, output_mask
     )
 
 
@@ -3152,7 +3223,7 @@ def mhc_post(
         out: like x. The new streams.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        61, x, h_res, h_out, h_post, out, None
+        62, x, h_res, h_out, h_post, out, None
     )
 
 
@@ -3187,7 +3258,7 @@ def mhc_post_grad(
         h_post_grad: like h_post. The gradient of `h_post`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        62, x, h_res, h_out, h_post, out_grad, None, output_mask
+        63, x, h_res, h_out, h_post, out_grad, None, output_mask
     )
 
 
@@ -3231,7 +3302,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        63, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        64, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -3264,7 +3335,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        64, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        65, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -3291,7 +3362,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        65, logits, expert_count, None, None
+        66, logits, expert_count, None, None
     )
 
 
@@ -3319,7 +3390,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        66, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        67, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -3349,7 +3420,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        67, gate_idx, expert_count, n_expert, n_worker, out, None
+        68, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -3370,7 +3441,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        68, numbers, upper_range, out, None
+        69, numbers, upper_range, out, None
     )
 
 
@@ -3397,7 +3468,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        69, expert_count, capacity, n_worker, out, None
+        70, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -3424,7 +3495,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        70, x, cum_count, eff_num_len, out, None
+        71, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -3450,7 +3521,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        71, prob, topk_value, topk_idx, out, None
+        72, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -3487,7 +3558,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        72, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        73, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -3514,7 +3585,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        73, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        74, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -3541,7 +3612,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        74, x, top_k_index, num_experts, None, None
+        75, x, top_k_index, num_experts, None, None
     )
 
 
@@ -3567,7 +3638,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        75, x, row_of_route, rows_grad, out, output_mask
+        76, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -3595,7 +3666,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        76, rows, row_of_route, top_k_weights, out, None
+        77, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -3621,7 +3692,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        77, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        78, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -3685,7 +3756,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        78, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        79, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -3745,7 +3816,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        79, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        80, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -3808,7 +3879,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        80, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        81, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -3869,7 +3940,7 @@ def group_moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        81, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        82, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -3929,7 +4000,7 @@ def group_moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        82, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        83, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -3959,7 +4030,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        83, x, weight, offsets, bias, out, None
+        84, x, weight, offsets, bias, out, None
     )
 
 
@@ -3989,7 +4060,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        84, x, weight, offsets, bias, out_grad, None, output_mask
+        85, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -4016,7 +4087,7 @@ def moe_sparsemixer(
         top_k_weights: float32, shape [T, 2]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        85, logits, jitter_eps, None, None
+        86, logits, jitter_eps, None, None
     )
 
 
@@ -4059,7 +4130,7 @@ def rmsnorm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        86, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        87, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -4099,7 +4170,7 @@ def rmsnorm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        87, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        88, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -4141,7 +4212,7 @@ def layer_norm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        88, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        89, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -4185,7 +4256,7 @@ def layer_norm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        89, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        90, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -4234,7 +4305,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        90, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        91, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -4271,7 +4342,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        91, x, b, b_scale, bias, block_size, out, None
+        92, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -4307,7 +4378,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        92, x, b, b_scale, bias, out_grad, None, output_mask
+        93, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -4329,7 +4400,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        93, b, out, None
+        94, b, out, None
     )
 
 
@@ -4349,7 +4420,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        94, packed, out, None
+        95, packed, out, None
     )
 
 
@@ -4373,7 +4444,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        95, x, None, None
+        96, x, None, None
     )
 
 
@@ -4414,7 +4485,7 @@ def quantize_groups(
         zero: uint8, shape [n, groups]. The code of 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        96, weight, importance, bits, group_size, symmetric, None, None
+        97, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -4450,7 +4521,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        97, input, cos, sin, position_ids, interleaved, out, None
+        98, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -4481,5 +4552,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        98, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        99, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

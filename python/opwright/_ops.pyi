@@ -63,6 +63,7 @@ __all__ = [
     "bwd_dtrap_ddt",
     "selective_state_update",
     "mamba3_step",
+    "mamba3_rotate",
     "rmsnorm_gated",
     "rmsnorm_gated_grad",
     "mhc_pre_sinkhorn",
@@ -1369,14 +1370,15 @@ def mamba3_siso_combined(  # type: ignore[overload-overlap, unused-ignore]
     Angles: _Array,
     D: _Array | None = None,
     Z: _Array | None = None,
-    *,
+    Input_States: Sequence[_Array | None] | None = None,
     chunk_size: int = 64,
+    return_final_states: bool = False,
     cu_seqlens: _Array | None = None,
+    *,
     angle_state: _Array | None = None,
     ssm_state: _Array | None = None,
     k_state: _Array | None = None,
     v_state: _Array | None = None,
-    return_final_states: bool = False,
     fuse_pregate_headwise_rms_norm: bool = False,
     outproj_norm_weight: _Array | None = None,
     outproj_norm_eps: float = 1e-05,
@@ -1394,14 +1396,15 @@ def mamba3_siso_combined(
     Angles: _Tensor,
     D: _Tensor | None = None,
     Z: _Tensor | None = None,
-    *,
+    Input_States: Sequence[_Tensor | None] | None = None,
     chunk_size: int = 64,
+    return_final_states: bool = False,
     cu_seqlens: _Tensor | None = None,
+    *,
     angle_state: _Tensor | None = None,
     ssm_state: _Tensor | None = None,
     k_state: _Tensor | None = None,
     v_state: _Tensor | None = None,
-    return_final_states: bool = False,
     fuse_pregate_headwise_rms_norm: bool = False,
     outproj_norm_weight: _Tensor | None = None,
     outproj_norm_eps: float = 1e-05,
@@ -1494,6 +1497,9 @@ def mamba3_mimo(  # type: ignore[overload-overlap, unused-ignore]
     fuse_pregate_headwise_rms_norm: bool = False,
     outproj_norm_weight: _Array | None = None,
     outproj_norm_eps: float = 1e-05,
+    Input_States: Sequence[_Array | None] | None = None,
+    return_state: bool = False,
+    dtype: object = None,
 ) -> NDArray[Any] | Any: ...
 @overload
 def mamba3_mimo(
@@ -1523,6 +1529,9 @@ def mamba3_mimo(
     fuse_pregate_headwise_rms_norm: bool = False,
     outproj_norm_weight: _Tensor | None = None,
     outproj_norm_eps: float = 1e-05,
+    Input_States: Sequence[_Tensor | None] | None = None,
+    return_state: bool = False,
+    dtype: object = None,
 ) -> torch.Tensor | Any: ...
 
 @overload
@@ -1845,6 +1854,7 @@ def mamba3_step(  # type: ignore[overload-overlap, unused-ignore]
     fuse_pregate_headwise_rms_norm: bool = False,
     outproj_norm_weight: _Array | None = None,
     outproj_norm_eps: float = 1e-05,
+    trap_after_sigmoid: bool = False,
     out: _Array | None = None,
 ) -> NDArray[Any]: ...
 @overload
@@ -1872,8 +1882,34 @@ def mamba3_step(
     fuse_pregate_headwise_rms_norm: bool = False,
     outproj_norm_weight: _Tensor | None = None,
     outproj_norm_eps: float = 1e-05,
+    trap_after_sigmoid: bool = False,
     out: _Tensor | None = None,
 ) -> torch.Tensor: ...
+
+@overload
+def mamba3_rotate(  # type: ignore[overload-overlap, unused-ignore]
+    q: _Array,
+    k: _Array,
+    angle_state: _Array,
+    angle_proj: _Array,
+    dt: _Array,
+    bias_q: _Array | None = None,
+    bias_k: _Array | None = None,
+    conjugate: bool = False,
+    rotate_pairwise: bool = True,
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]: ...
+@overload
+def mamba3_rotate(
+    q: _Tensor,
+    k: _Tensor,
+    angle_state: _Tensor,
+    angle_proj: _Tensor,
+    dt: _Tensor,
+    bias_q: _Tensor | None = None,
+    bias_k: _Tensor | None = None,
+    conjugate: bool = False,
+    rotate_pairwise: bool = True,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]: ...
 
 @overload
 def rmsnorm_gated(  # type: ignore[overload-overlap, unused-ignore]

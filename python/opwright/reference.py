@@ -59,6 +59,7 @@ __all__ = [
     "bwd_dtrap_ddt",
     "selective_state_update",
     "mamba3_step",
+    "mamba3_rotate",
     "rmsnorm_gated",
     "rmsnorm_gated_grad",
     "mhc_pre_sinkhorn",
@@ -908,19 +909,25 @@ def mamba3_siso_combined(
     Angles,
     D=None,
     Z=None,
-    *,
+    Input_States=None,
     chunk_size=64,
+    return_final_states=False,
     cu_seqlens=None,
+    *,
     angle_state=None,
     ssm_state=None,
     k_state=None,
     v_state=None,
-    return_final_states=False,
     fuse_pregate_headwise_rms_norm=False,
     outproj_norm_weight=None,
     outproj_norm_eps=1e-05,
 ):
     """The reference of `opwright.mamba3_siso_combined`."""
+    if Input_States is not None:
+        angle_state, ssm_state, k_state, v_state = _host.members(
+            "mamba3_siso_combined", "Input_States", Input_States, angle_state, ssm_state, k_state, v_state
+        )
+    outproj_norm_weight = _host.unflattened(outproj_norm_weight, V, 2)
     results = _host.reference(
         40, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
@@ -961,6 +968,7 @@ def mamba3_siso_combined_grad(
     )
 
 
+@_host.also_in_order("Q", "K", "V", "ADT", "DT", "Trap", "Q_bias", "K_bias", "MIMO_V", "MIMO_Z", "MIMO_Out", "Angles", "D", "Z", "chunk_size", "rotary_dim_divisor", "dtype", "return_state", "cu_seqlens", "fuse_pregate_headwise_rms_norm", "outproj_norm_weight", "outproj_norm_eps")
 def mamba3_mimo(
     Q,
     K,
@@ -988,8 +996,17 @@ def mamba3_mimo(
     fuse_pregate_headwise_rms_norm=False,
     outproj_norm_weight=None,
     outproj_norm_eps=1e-05,
+    Input_States=None,
+    return_state=False,
+    dtype=None,
 ):
     """The reference of `opwright.mamba3_mimo`."""
+    if Input_States is not None:
+        angle_state, ssm_state, k_state, v_state = _host.members(
+            "mamba3_mimo", "Input_States", Input_States, angle_state, ssm_state, k_state, v_state
+        )
+    return_final_states = return_final_states or return_state
+    outproj_norm_weight = _host.unflattened(outproj_norm_weight, V, 2)
     results = _host.reference(
         42, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, MIMO_V, MIMO_Z, MIMO_Out, cu_seqlens, angle_state, ssm_state, k_state, v_state, outproj_norm_weight, rotary_dim_divisor, chunk_size, fuse_pregate_headwise_rms_norm, outproj_norm_eps, None, [True, return_final_states, return_final_states, return_final_states, return_final_states]
     )
@@ -1220,11 +1237,30 @@ def mamba3_step(
     fuse_pregate_headwise_rms_norm=False,
     outproj_norm_weight=None,
     outproj_norm_eps=1e-05,
+    trap_after_sigmoid=False,
     out=None,
 ):
     """The reference of `opwright.mamba3_step`."""
+    outproj_norm_weight = _host.unflattened(outproj_norm_weight, V, 2)
     return _host.reference(
-        54, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, out, None
+        54, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, trap_after_sigmoid, out, None
+    )
+
+
+def mamba3_rotate(
+    q,
+    k,
+    angle_state,
+    angle_proj,
+    dt,
+    bias_q=None,
+    bias_k=None,
+    conjugate=False,
+    rotate_pairwise=True,
+):
+    """The reference of `opwright.mamba3_rotate`."""
+    return _host.reference(
+        55, q, k, angle_state, angle_proj, dt, bias_q, bias_k, conjugate, rotate_pairwise, None, None
     )
 
 
@@ -1242,7 +1278,7 @@ def rmsnorm_gated(
 ):
     """The reference of `opwright.rmsnorm_gated`."""
     return _host.reference(
-        55, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
+        56, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -1261,7 +1297,7 @@ def rmsnorm_gated_grad(
 ):
     """The reference of `opwright.rmsnorm_gated_grad`."""
     return _host.reference(
-        56, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
+        57, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 
@@ -1279,7 +1315,7 @@ def mhc_pre_sinkhorn(
 ):
     """The reference of `opwright.mhc_pre_sinkhorn`."""
     return _host.reference(
-        57, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, None, _host.ALL if return_saved else None
+        58, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, None, _host.ALL if return_saved else None
     )
 
 
@@ -1300,7 +1336,7 @@ def mhc_pre_sinkhorn_grad(
 ):
     """The reference of `opwright.mhc_pre_sinkhorn_grad`."""
     return _host.reference(
-        58, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, h_post_grad, h_res_grad, num_iters, hc_eps, None, output_mask
+        59, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, h_post_grad, h_res_grad, num_iters, hc_eps, None, output_mask
     )
 
 
@@ -1317,7 +1353,7 @@ def mhc_head(
 ):
     """The reference of `opwright.mhc_head`."""
     return _host.reference(
-        59, x, phi, alpha, bias, hc_eps, norm_eps, out, _host.ALL if return_saved else None
+        60, x, phi, alpha, bias, hc_eps, norm_eps, out, _host.ALL if return_saved else None
     )
 
 
@@ -1335,7 +1371,7 @@ def mhc_head_grad(
 ):
     """The reference of `opwright.mhc_head_grad`."""
     return _host.reference(
-        60, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, hc_eps, None, output_mask
+        61, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, hc_eps, None, output_mask
     )
 
 
@@ -1349,7 +1385,7 @@ def mhc_post(
 ):
     """The reference of `opwright.mhc_post`."""
     return _host.reference(
-        61, x, h_res, h_out, h_post, out, None
+        62, x, h_res, h_out, h_post, out, None
     )
 
 
@@ -1364,7 +1400,7 @@ def mhc_post_grad(
 ):
     """The reference of `opwright.mhc_post_grad`."""
     return _host.reference(
-        62, x, h_res, h_out, h_post, out_grad, None, output_mask
+        63, x, h_res, h_out, h_post, out_grad, None, output_mask
     )
 
 
@@ -1382,7 +1418,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        63, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        64, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -1400,7 +1436,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        64, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        65, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -1410,7 +1446,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        65, logits, expert_count, None, None
+        66, logits, expert_count, None, None
     )
 
 
@@ -1425,7 +1461,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        66, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        67, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -1439,7 +1475,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        67, gate_idx, expert_count, n_expert, n_worker, out, None
+        68, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -1451,7 +1487,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        68, numbers, upper_range, out, None
+        69, numbers, upper_range, out, None
     )
 
 
@@ -1464,7 +1500,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        69, expert_count, capacity, n_worker, out, None
+        70, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -1477,7 +1513,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        70, x, cum_count, eff_num_len, out, None
+        71, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -1490,7 +1526,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        71, prob, topk_value, topk_idx, out, None
+        72, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -1504,7 +1540,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        72, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        73, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -1519,7 +1555,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        73, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        74, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -1530,7 +1566,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        74, x, top_k_index, num_experts, None, None
+        75, x, top_k_index, num_experts, None, None
     )
 
 
@@ -1544,7 +1580,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        75, x, row_of_route, rows_grad, out, output_mask
+        76, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -1557,7 +1593,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        76, rows, row_of_route, top_k_weights, out, None
+        77, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -1571,7 +1607,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        77, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        78, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -1595,7 +1631,7 @@ def moe_experts(
 ):
     """The reference of `opwright.moe_experts`."""
     return _host.reference(
-        78, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        79, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -1620,7 +1656,7 @@ def moe_experts_grad(
 ):
     """The reference of `opwright.moe_experts_grad`."""
     return _host.reference(
-        79, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        80, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1646,7 +1682,7 @@ def quant_moe_experts(
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        80, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        81, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -1671,7 +1707,7 @@ def group_moe_experts(
 ):
     """The reference of `opwright.group_moe_experts`."""
     return _host.reference(
-        81, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        82, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -1696,7 +1732,7 @@ def group_moe_experts_grad(
 ):
     """The reference of `opwright.group_moe_experts_grad`."""
     return _host.reference(
-        82, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        83, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1710,7 +1746,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        83, x, weight, offsets, bias, out, None
+        84, x, weight, offsets, bias, out, None
     )
 
 
@@ -1725,7 +1761,7 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        84, x, weight, offsets, bias, out_grad, None, output_mask
+        85, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -1735,7 +1771,7 @@ def moe_sparsemixer(
 ):
     """The reference of `opwright.moe_sparsemixer`."""
     return _host.reference(
-        85, logits, jitter_eps, None, None
+        86, logits, jitter_eps, None, None
     )
 
 
@@ -1752,7 +1788,7 @@ def rmsnorm(
 ):
     """The reference of `opwright.rmsnorm`."""
     results = _host.reference(
-        86, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        87, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1772,7 +1808,7 @@ def rmsnorm_grad(
 ):
     """The reference of `opwright.rmsnorm_grad`."""
     return _host.reference(
-        87, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        88, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1790,7 +1826,7 @@ def layer_norm(
 ):
     """The reference of `opwright.layer_norm`."""
     results = _host.reference(
-        88, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        89, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1811,7 +1847,7 @@ def layer_norm_grad(
 ):
     """The reference of `opwright.layer_norm_grad`."""
     return _host.reference(
-        89, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        90, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1829,7 +1865,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        90, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        91, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -1844,7 +1880,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        91, x, b, b_scale, bias, block_size, out, None
+        92, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -1859,7 +1895,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        92, x, b, b_scale, bias, out_grad, None, output_mask
+        93, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1870,7 +1906,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        93, b, out, None
+        94, b, out, None
     )
 
 
@@ -1881,7 +1917,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        94, packed, out, None
+        95, packed, out, None
     )
 
 
@@ -1890,7 +1926,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        95, x, None, None
+        96, x, None, None
     )
 
 
@@ -1904,7 +1940,7 @@ def quantize_groups(
 ):
     """The reference of `opwright.quantize_groups`."""
     return _host.reference(
-        96, weight, importance, bits, group_size, symmetric, None, None
+        97, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -1919,7 +1955,7 @@ def rope(
 ):
     """The reference of `opwright.rope`."""
     return _host.reference(
-        97, input, cos, sin, position_ids, interleaved, out, None
+        98, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -1935,5 +1971,5 @@ def rope_grad(
 ):
     """The reference of `opwright.rope_grad`."""
     return _host.reference(
-        98, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        99, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

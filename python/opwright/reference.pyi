@@ -54,6 +54,7 @@ from opwright._ops import bwd_dadt_fused as bwd_dadt_fused
 from opwright._ops import bwd_dtrap_ddt as bwd_dtrap_ddt
 from opwright._ops import selective_state_update as selective_state_update
 from opwright._ops import mamba3_step as mamba3_step
+from opwright._ops import mamba3_rotate as mamba3_rotate
 from opwright._ops import rmsnorm_gated as rmsnorm_gated
 from opwright._ops import rmsnorm_gated_grad as rmsnorm_gated_grad
 from opwright._ops import mhc_pre_sinkhorn as mhc_pre_sinkhorn

@@ -293,7 +293,7 @@ static const ow_param mamba3_siso_combined_params[] = {
     {OW_PARAM(outproj_norm_weight, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL,
      .info.dtypes = float32_bfloat16_float16_list,
      .pattern = OW_PATTERN("[H, P]", false, 2, {OW_AXIS_SYMBOL, 4}, {OW_AXIS_SYMBOL, 5}),
-     .info.doc = "float32, bfloat16 or float16, shape [H, P]. The gain of the fused norm; by default ones. Optional."},
+     .info.doc = "float32, bfloat16 or float16, shape [H, P]. The gain of the fused norm; by default ones. Optional. Python also takes it flat."},
     {OW_PARAM(out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
      .dtype_like = &mamba3_siso_combined_params[2], .shape_like = &mamba3_siso_combined_params[2],
      .info.doc = "like V. The result."},
@@ -347,7 +347,7 @@ const ow_op ow_mamba3_siso_combined_op = {
                 "The state after token t is (theta[t], h[t], k[t], V[t]), and starts as zero. There are n = b\n"
                 "sequences, or those of `cu_seqlens`. The arithmetic is that of `mamba_chunk_scan_combined`.",
     .info.name = "mamba3_siso_combined", .info.family = "mamba", .info.backward = "mamba3_siso_combined_grad",
-    .info.signature = "mamba3_siso_combined(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D=None, Z=None, *, chunk_size=64, cu_seqlens=None, angle_state=None, ssm_state=None, k_state=None, v_state=None, return_final_states=False, fuse_pregate_headwise_rms_norm=False, outproj_norm_weight=None, outproj_norm_eps=1e-05) -> (out[, final_angle_state][, final_ssm_state][, final_k_state][, final_v_state])",
+    .info.signature = "mamba3_siso_combined(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D=None, Z=None, Input_States=None, chunk_size=64, return_final_states=False, cu_seqlens=None, *, angle_state=None, ssm_state=None, k_state=None, v_state=None, fuse_pregate_headwise_rms_norm=False, outproj_norm_weight=None, outproj_norm_eps=1e-05) -> (out[, final_angle_state][, final_ssm_state][, final_k_state][, final_v_state])",
     .info.input_count = 17, .info.output_count = 5, .info.attr_count = 3, .info.devices = 1 << OPW_DEVICE_CPU,
     .params = mamba3_siso_combined_params, .args_size = sizeof(opw_mamba3_siso_combined_args),
     .data_type = &mamba3_siso_combined_params[2],
@@ -629,7 +629,7 @@ static const ow_param mamba3_mimo_params[] = {
     {OW_PARAM(outproj_norm_weight, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL,
      .info.dtypes = float32_bfloat16_float16_list,
      .pattern = OW_PATTERN("[H, P]", false, 2, {OW_AXIS_SYMBOL, 5}, {OW_AXIS_SYMBOL, 6}),
-     .info.doc = "float32, bfloat16 or float16, shape [H, P]. The gain of the fused norm; by default ones. Optional."},
+     .info.doc = "float32, bfloat16 or float16, shape [H, P]. The gain of the fused norm; by default ones. Optional. Python also takes it flat."},
     {OW_PARAM(out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
      .dtype_like = &mamba3_mimo_params[2],
      .info.doc = "like V, shape as described. [b, S, H, P], or [b, S, R, H, P] without `MIMO_Out`."},
@@ -681,7 +681,7 @@ const ow_op ow_mamba3_mimo_op = {
                 "\n"
                 "The state holds V itself, without MIMO_V.",
     .info.name = "mamba3_mimo", .info.family = "mamba", .info.backward = "mamba3_mimo_grad",
-    .info.signature = "mamba3_mimo(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D=None, Z=None, *, MIMO_V, MIMO_Z=None, MIMO_Out=None, rotary_dim_divisor=4, chunk_size=64, cu_seqlens=None, angle_state=None, ssm_state=None, k_state=None, v_state=None, return_final_states=False, fuse_pregate_headwise_rms_norm=False, outproj_norm_weight=None, outproj_norm_eps=1e-05) -> (out[, final_angle_state][, final_ssm_state][, final_k_state][, final_v_state])",
+    .info.signature = "mamba3_mimo(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D=None, Z=None, *, MIMO_V, MIMO_Z=None, MIMO_Out=None, rotary_dim_divisor=4, chunk_size=64, cu_seqlens=None, angle_state=None, ssm_state=None, k_state=None, v_state=None, return_final_states=False, fuse_pregate_headwise_rms_norm=False, outproj_norm_weight=None, outproj_norm_eps=1e-05, Input_States=None, return_state=False, dtype=None) -> (out[, final_angle_state][, final_ssm_state][, final_k_state][, final_v_state])",
     .info.input_count = 20, .info.output_count = 5, .info.attr_count = 4, .info.devices = 1 << OPW_DEVICE_CPU,
     .params = mamba3_mimo_params, .args_size = sizeof(opw_mamba3_mimo_args), .data_type = &mamba3_mimo_params[2],
     .symbols = (const ow_symbol[]){{"b", INT64_MAX}, {"S", INT64_MAX}, {"R", 256}, {"G", INT64_MAX}, {"N", 65536}, {"H", 1048576}, {"P", 65536}, {"Na", INT64_MAX}, {"edges", INT64_MAX}, {"n", INT64_MAX}},
@@ -1475,7 +1475,7 @@ static const ow_param selective_state_update_params[] = {
     {OW_PARAM(A, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
      .info.doc = "float32, bfloat16 or float16, shape as described. [H, P, N]."},
     {OW_PARAM(B, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
-     .info.doc = "float32, bfloat16 or float16, shape as described. [b, G, N]. G divides H."},
+     .info.doc = "float32, bfloat16 or float16, shape as described. [b, G, N], or [b, N] for one group. G divides H."},
     {OW_PARAM(C, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
      .shape_like = &selective_state_update_params[4],
      .info.doc = "float32, bfloat16 or float16, shape like B. The queries."},
@@ -1588,7 +1588,7 @@ static const ow_param mamba3_step_params[] = {
     {OW_PARAM(outproj_norm_weight, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL,
      .info.dtypes = float32_bfloat16_float16_list,
      .pattern = OW_PATTERN("[H, P]", false, 2, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}),
-     .info.doc = "float32, bfloat16 or float16, shape [H, P]. The gain of the fused norm; by default ones. Optional."},
+     .info.doc = "float32, bfloat16 or float16, shape [H, P]. The gain of the fused norm; by default ones. Optional. Python also takes it flat."},
     {OW_PARAM(state_batch_indices, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
      .pattern = OW_PATTERN("[b]", false, 1, {OW_AXIS_SYMBOL, 0}),
      .info.doc = "int32 or int64, shape [b]. Each token's row of the states, no row twice. A negative one gives zero output and no update. Optional."},
@@ -1599,6 +1599,8 @@ static const ow_param mamba3_step_params[] = {
      .info.default_value.integer = false, .info.doc = "bool. Whether each head is normalised before the gate."},
     {OW_PARAM(outproj_norm_eps, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 1e-05,
      .min = 0.0, .max = HUGE_VAL, .info.doc = "float >= 0. Added to the mean square."},
+    {OW_PARAM(trap_after_sigmoid, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = false,
+     .info.doc = "bool. Whether `Trap` is lambda itself."},
 };
 #undef OW_ARGS
 
@@ -1614,12 +1616,12 @@ const ow_op ow_mamba3_step_op = {
                 "The arguments are those of the scan without the S axis. The four states have n = b rows,\n"
                 "unless there are indices.",
     .info.name = "mamba3_step", .info.family = "mamba",
-    .info.signature = "mamba3_step(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D=None, Z=None, *, MIMO_V=None, MIMO_Z=None, MIMO_Out=None, state_batch_indices=None, fuse_pregate_headwise_rms_norm=False, outproj_norm_weight=None, outproj_norm_eps=1e-05, out=None) -> out",
-    .info.input_count = 20, .info.output_count = 1, .info.attr_count = 2, .info.devices = 1 << OPW_DEVICE_CPU,
+    .info.signature = "mamba3_step(Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D=None, Z=None, *, MIMO_V=None, MIMO_Z=None, MIMO_Out=None, state_batch_indices=None, fuse_pregate_headwise_rms_norm=False, outproj_norm_weight=None, outproj_norm_eps=1e-05, trap_after_sigmoid=False, out=None) -> out",
+    .info.input_count = 20, .info.output_count = 1, .info.attr_count = 3, .info.devices = 1 << OPW_DEVICE_CPU,
     .params = mamba3_step_params, .args_size = sizeof(opw_mamba3_step_args), .data_type = &mamba3_step_params[2],
     .symbols = (const ow_symbol[]){{"b", INT64_MAX}, {"H", 1048576}, {"P", 65536}, {"Na", INT64_MAX}, {"n", INT64_MAX}, {"N", 65536}, {"R", 256}},
     .symbol_count = 7,
-    .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 19, 21, 18, 22},
+    .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 19, 21, 18, 22, 23},
     .infer = ow_mamba3_step_infer, .check = ow_step_check, .plan = ow_mamba3_step_plan, .flushes = OW_FLUSHES_ALL,
     .run = ow_mamba3_step_run, .reference = ow_mamba3_step_reference, .operations = mamba3_step_operations,
     .names = (const ow_name[OW_MAMBA_NAME_COUNT]){
@@ -1630,11 +1632,84 @@ const ow_op ow_mamba3_step_op = {
         [OW_MAMBA_MIMO_V].param = 16, [OW_MAMBA_MIMO_Z].param = 17, [OW_MAMBA_MIMO_Out].param = 18,
         [OW_MAMBA_outproj_norm_weight].param = 19, [OW_MAMBA_state_batch_indices].param = 20, [OW_MAMBA_out].param = 21,
         [OW_MAMBA_fuse_pregate_headwise_rms_norm].param = 22, [OW_MAMBA_outproj_norm_eps].param = 23,
-        [OW_MAMBA_b].symbol = 1, [OW_MAMBA_H].symbol = 2, [OW_MAMBA_P].symbol = 3, [OW_MAMBA_Na].symbol = 4,
-        [OW_MAMBA_n].symbol = 5, [OW_MAMBA_N].symbol = 6, [OW_MAMBA_R].symbol = 7},
+        [OW_MAMBA_trap_after_sigmoid].param = 24, [OW_MAMBA_b].symbol = 1, [OW_MAMBA_H].symbol = 2,
+        [OW_MAMBA_P].symbol = 3, [OW_MAMBA_Na].symbol = 4, [OW_MAMBA_n].symbol = 5, [OW_MAMBA_N].symbol = 6,
+        [OW_MAMBA_R].symbol = 7},
 };
 
 OW_ENTRY_POINTS(mamba3_step)
+
+/* ---- mamba3_rotate ---- */
+
+#define OW_ARGS opw_mamba3_rotate_args
+static const ow_param mamba3_rotate_params[] = {
+    {OW_PARAM(q, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[b, R, H, N]", false, 4, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "float32, bfloat16 or float16, shape [b, R, H, N]. The queries. N is even."},
+    {OW_PARAM(k, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list, .shape_like = &mamba3_rotate_params[0],
+     .info.doc = "float32, bfloat16 or float16, shape like q. The keys."},
+    {OW_PARAM(angle_state, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[b, H, Na]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 4}),
+     .info.doc = "float32, bfloat16 or float16, shape [b, H, Na]. The last theta. Na is at most N / 2."},
+    {OW_PARAM(angle_proj, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .shape_like = &mamba3_rotate_params[2],
+     .info.doc = "float32, bfloat16 or float16, shape like angle_state. The turning rates, before tanh."},
+    {OW_PARAM(dt, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[b, H]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [b, H]. The step sizes."},
+    {OW_PARAM(bias_q, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[R, H, N]", false, 3, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "float32, bfloat16 or float16, shape [R, H, N]. Added to the queries. Optional."},
+    {OW_PARAM(bias_k, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[R, H, N]", false, 3, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "float32, bfloat16 or float16, shape [R, H, N]. Added to the keys. Optional."},
+    {OW_PARAM(q_out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &mamba3_rotate_params[0], .shape_like = &mamba3_rotate_params[0],
+     .info.doc = "like q. The turned queries."},
+    {OW_PARAM(k_out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &mamba3_rotate_params[1], .shape_like = &mamba3_rotate_params[0],
+     .info.doc = "like k, shape like q. The turned keys."},
+    {OW_PARAM(theta, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &mamba3_rotate_params[2], .shape_like = &mamba3_rotate_params[2],
+     .info.doc = "like angle_state. The next angles."},
+    {OW_PARAM(conjugate, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = false,
+     .info.doc = "bool. Whether rot turns by -theta."},
+    {OW_PARAM(rotate_pairwise, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = true,
+     .info.doc = "bool. Whether pairs are neighbours, as in the SISO scan."},
+};
+#undef OW_ARGS
+
+static double mamba3_rotate_operations(const ow_call *call) {
+    const ow_mamba3_rotate op = ow_mamba3_rotate_operands(call);
+    return (8.0 * (double)op.q->numel);
+}
+
+const ow_op ow_mamba3_rotate_op = {
+    .info.doc = "The first half of a Mamba-3 step, for ports that have a kernel of its own for it.\n"
+                "\n"
+                "    theta = angle_state + pi * tanh(angle_proj) * dt\n"
+                "    q_out = rot(q + bias_q)    k_out = rot(k + bias_k)\n"
+                "\n"
+                "rot turns components (2n, 2n+1) by theta[n], or (n, n + N/2) without `rotate_pairwise`.\n"
+                "Unlike `mamba3_step`, it does not reduce theta modulo 2 pi. The arithmetic is float32.",
+    .info.name = "mamba3_rotate", .info.family = "mamba",
+    .info.signature = "mamba3_rotate(q, k, angle_state, angle_proj, dt, bias_q=None, bias_k=None, conjugate=False, rotate_pairwise=True) -> (q_out, k_out, theta)",
+    .info.input_count = 7, .info.output_count = 3, .info.attr_count = 2, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = mamba3_rotate_params, .args_size = sizeof(opw_mamba3_rotate_args), .data_type = &mamba3_rotate_params[0],
+    .symbols = (const ow_symbol[]){{"b", INT64_MAX}, {"R", INT64_MAX}, {"H", INT64_MAX}, {"N", 65536}, {"Na", INT64_MAX}},
+    .symbol_count = 5, .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 5, 6, 10, 11}, .infer = ow_mamba3_rotate_infer,
+    .plan = ow_mamba3_rotate_plan, .run = ow_mamba3_rotate_run, .reference = ow_mamba3_rotate_reference,
+    .operations = mamba3_rotate_operations,
+    .names = (const ow_name[OW_MAMBA_NAME_COUNT]){
+        [OW_MAMBA_q].param = 1, [OW_MAMBA_k].param = 2, [OW_MAMBA_angle_state].param = 3,
+        [OW_MAMBA_angle_proj].param = 4, [OW_MAMBA_dt].param = 5, [OW_MAMBA_bias_q].param = 6,
+        [OW_MAMBA_bias_k].param = 7, [OW_MAMBA_q_out].param = 8, [OW_MAMBA_k_out].param = 9,
+        [OW_MAMBA_theta].param = 10, [OW_MAMBA_conjugate].param = 11, [OW_MAMBA_rotate_pairwise].param = 12,
+        [OW_MAMBA_b].symbol = 1, [OW_MAMBA_R].symbol = 2, [OW_MAMBA_H].symbol = 3, [OW_MAMBA_N].symbol = 4,
+        [OW_MAMBA_Na].symbol = 5},
+};
+
+OW_ENTRY_POINTS(mamba3_rotate)
 
 /* ---- rmsnorm_gated ---- */
 

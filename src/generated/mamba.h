@@ -28,10 +28,11 @@ enum {
     OW_MAMBA_cache_seqlens, OW_MAMBA_conv_state_indices, OW_MAMBA_states, OW_MAMBA_state_len, OW_MAMBA_ddA_cs,
     OW_MAMBA_ddA_cs_rev, OW_MAMBA_dA_cs, OW_MAMBA_dA_cs_rev, OW_MAMBA_ddt_out, OW_MAMBA_out_dtype, OW_MAMBA_da,
     OW_MAMBA_segsum, OW_MAMBA_dSSdA, OW_MAMBA_trap, OW_MAMBA_dfactor, OW_MAMBA_dgamma_diag, OW_MAMBA_ddt,
-    OW_MAMBA_dtrap, OW_MAMBA_state, OW_MAMBA_state_batch_indices, OW_MAMBA_eps, OW_MAMBA_group_size,
-    OW_MAMBA_norm_before_gate, OW_MAMBA_b, OW_MAMBA_S, OW_MAMBA_H, OW_MAMBA_P, OW_MAMBA_G, OW_MAMBA_N, OW_MAMBA_edges,
-    OW_MAMBA_n, OW_MAMBA_Na, OW_MAMBA_R, OW_MAMBA_dim, OW_MAMBA_w, OW_MAMBA_past, OW_MAMBA_length, OW_MAMBA_T,
-    OW_MAMBA_slots, OW_MAMBA_L,
+    OW_MAMBA_dtrap, OW_MAMBA_state, OW_MAMBA_state_batch_indices, OW_MAMBA_trap_after_sigmoid, OW_MAMBA_q, OW_MAMBA_k,
+    OW_MAMBA_angle_proj, OW_MAMBA_bias_q, OW_MAMBA_bias_k, OW_MAMBA_q_out, OW_MAMBA_k_out, OW_MAMBA_theta,
+    OW_MAMBA_conjugate, OW_MAMBA_rotate_pairwise, OW_MAMBA_eps, OW_MAMBA_group_size, OW_MAMBA_norm_before_gate,
+    OW_MAMBA_b, OW_MAMBA_S, OW_MAMBA_H, OW_MAMBA_P, OW_MAMBA_G, OW_MAMBA_N, OW_MAMBA_edges, OW_MAMBA_n, OW_MAMBA_Na,
+    OW_MAMBA_R, OW_MAMBA_dim, OW_MAMBA_w, OW_MAMBA_past, OW_MAMBA_length, OW_MAMBA_T, OW_MAMBA_slots, OW_MAMBA_L,
     OW_MAMBA_NAME_COUNT
 };
 
@@ -657,6 +658,7 @@ typedef struct ow_mamba3_step {
     const ow_view *out;
     bool fuse_pregate_headwise_rms_norm;
     double outproj_norm_eps;
+    bool trap_after_sigmoid;
     int64_t b, H, P, Na, n, N, R;
 } ow_mamba3_step;
 
@@ -670,11 +672,40 @@ static inline ow_mamba3_step ow_mamba3_step_operands(const ow_call *call) {
         .MIMO_Out = ow_call_tensor(call, 17), .outproj_norm_weight = ow_call_tensor(call, 18),
         .state_batch_indices = ow_call_tensor(call, 19), .out = &call->tensor[20],
         .fuse_pregate_headwise_rms_norm = call->attr[0].integer != 0, .outproj_norm_eps = call->attr[1].real,
-        .b = call->symbol[0], .H = call->symbol[1], .P = call->symbol[2], .Na = call->symbol[3], .n = call->symbol[4],
-        .N = call->symbol[5], .R = call->symbol[6]};
+        .trap_after_sigmoid = call->attr[2].integer != 0, .b = call->symbol[0], .H = call->symbol[1],
+        .P = call->symbol[2], .Na = call->symbol[3], .n = call->symbol[4], .N = call->symbol[5], .R = call->symbol[6]};
 }
 
 extern const ow_op ow_mamba3_step_op;
+
+/* ---- mamba3_rotate ---- */
+
+typedef struct ow_mamba3_rotate {
+    const ow_view *q;
+    const ow_view *k;
+    const ow_view *angle_state;
+    const ow_view *angle_proj;
+    const ow_view *dt;
+    const ow_view *bias_q; /* or NULL */
+    const ow_view *bias_k; /* or NULL */
+    const ow_view *q_out;
+    const ow_view *k_out;
+    const ow_view *theta;
+    bool conjugate;
+    bool rotate_pairwise;
+    int64_t b, R, H, N, Na;
+} ow_mamba3_rotate;
+
+static inline ow_mamba3_rotate ow_mamba3_rotate_operands(const ow_call *call) {
+    return (ow_mamba3_rotate){
+        .q = &call->tensor[0], .k = &call->tensor[1], .angle_state = &call->tensor[2], .angle_proj = &call->tensor[3],
+        .dt = &call->tensor[4], .bias_q = ow_call_tensor(call, 5), .bias_k = ow_call_tensor(call, 6),
+        .q_out = &call->tensor[7], .k_out = &call->tensor[8], .theta = &call->tensor[9],
+        .conjugate = call->attr[0].integer != 0, .rotate_pairwise = call->attr[1].integer != 0, .b = call->symbol[0],
+        .R = call->symbol[1], .H = call->symbol[2], .N = call->symbol[3], .Na = call->symbol[4]};
+}
+
+extern const ow_op ow_mamba3_rotate_op;
 
 /* ---- rmsnorm_gated ---- */
 
@@ -740,6 +771,7 @@ opw_status ow_conv_states_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_decay_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_selective_state_update_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_mamba3_step_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_mamba3_rotate_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_gated_norm_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_scan_check(const ow_call *call);
 opw_status ow_conv_update_check(const ow_call *call);
@@ -774,6 +806,10 @@ opw_status ow_selective_state_update_reference(const ow_call *call);
 void ow_mamba3_step_plan(opw_plan *plan);
 void ow_mamba3_step_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_mamba3_step_reference(const ow_call *call);
+
+void ow_mamba3_rotate_plan(opw_plan *plan);
+void ow_mamba3_rotate_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_mamba3_rotate_reference(const ow_call *call);
 
 void ow_gated_norm_plan(opw_plan *plan);
 void ow_gated_norm_run(const opw_plan *plan, const ow_call *call, const ow_team *team);

@@ -69,6 +69,7 @@ const ow_op *const ow_registry[] = {
     &ow_bwd_dtrap_ddt_op,
     &ow_selective_state_update_op,
     &ow_mamba3_step_op,
+    &ow_mamba3_rotate_op,
     &ow_rmsnorm_gated_op,
     &ow_rmsnorm_gated_grad_op,
     &ow_mhc_pre_sinkhorn_op,

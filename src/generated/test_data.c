@@ -868,6 +868,21 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "mamba3_rotate", .numbers = (const char *const[]){"b", "R", "H", "N", "Na", NULL}, .finite = true,
+        .unit = UNIT_FLOAT32, .small = "2 3 4 44 19 bias_q=auto bias_k=auto",
+        .case_sizes = "b=2 R=3 H=4 N=20 Na=N//4 bias_q=auto bias_k=auto",
+        .scenarios = (const char *const[]){"mimo rotate_pairwise=false", NULL},
+        .cases = (const char *const[]){
+            "16 4 64 128 32 bias_q=auto bias_k=auto rotate_pairwise=false",
+            NULL},
+        .tensors = (const tensor_test_data[10]){
+            [4] = {.sample_high = 1.0}, /* dt */
+            [7] = {.tolerance = 4e-06, .least_magnitude = 1.0}, /* q_out */
+            [8] = {.tolerance = 4e-06, .least_magnitude = 1.0}, /* k_out */
+            [9] = {.tolerance = 4e-06, .least_magnitude = 1.0}, /* theta */
+        },
+    },
+    {
         .name = "rmsnorm_gated", .numbers = (const char *const[]){"...", "D", NULL}, .rows = "...", .unit = UNIT_NONE,
         .small = "3x7 70 z=auto group_size=35", .case_sizes = "dims=21 D=70 z=auto",
         .cases = (const char *const[]){

@@ -210,6 +210,7 @@ TEST(one_sequence_of_mamba) {
         {.line = "rmsnorm_gated_grad 2048 5120 z=auto"},
         {.line =
              "mamba3_step 4 64 64 128 n=4 Na=32 Q=[4,1,128] Q_bias=[64,128] k_state=[4,64,128]"},
+        {.line = "mamba3_rotate 64 4 64 128 32"},
         {.line = "bwd_dadt_cumsum_fused 1 128 8192 64"},
     };
     check(sizes, OW_COUNT(sizes));

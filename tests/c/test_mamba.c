@@ -151,7 +151,8 @@ static void draw_update(ow_text *line, rng *source) {
     char heads[16] = "", groups[16] = "";
     if (!one_in(4, source)) {
         snprintf(heads, sizeof heads, "%d,", s.H);
-        snprintf(groups, sizeof groups, "%d,", s.G);
+        if (s.G != 1 || one_in(2, source))
+            snprintf(groups, sizeof groups, "%d,", s.G);
     }
     ow_text_add(line, " state=[%d,%s%d,%d] x=[%d,%s%d]", n, heads, P, s.N, s.b, heads, P);
     ow_text_add(line, " A=[%s%d,%d] B=[%d,%s%d]", heads, P, s.N, s.b, groups, s.N);
@@ -175,11 +176,22 @@ static void draw_step(ow_text *line, rng *source) {
     ow_text_add(line, " Q_bias=[%d,%s%d] k_state=[%d,%s%d,%d]", s.H, ranks, N, n, ranks, s.H, N);
     if (one_in(3, source))
         ow_text_add(line, " fuse_pregate_headwise_rms_norm=true outproj_norm_eps=0.1");
+    maybe(line, "trap_after_sigmoid=true", source);
+}
+
+static void draw_rotation(ow_text *line, rng *source) {
+    const sizes s = draw_scan_sizes(source);
+    const int N = s.N + s.N % 2;
+    ow_text_add(line, "%d %d %d %d %d", s.b, draw_size(source, 4), s.H, N,
+                (int)rng_int(source, 0, N / 2));
+    maybe(line, "conjugate=true", source);
+    maybe(line, "rotate_pairwise=false", source);
 }
 
 TEST(the_steps_match_the_reference) {
     check_against_reference("selective_state_update", draw_update, 150);
     check_against_reference("mamba3_step", draw_step, 150);
+    check_against_reference("mamba3_rotate", draw_rotation, 60);
 }
 
 /* ---- The norm ---- */

@@ -33,6 +33,12 @@ def mamba3_states(n, R=None, H=4, P=6, N=8):
     return _normal(angle_state=(n, H, N // 4), ssm_state=(n, H, P, N), k_state=k, v_state=(n, H, P))
 
 
+def rotation(b, R=3, H=4, N=8):
+    keys, angles = (b, R, H, N), (b, H, N // 4)
+    inputs = _normal(q=keys, k=keys, angle_state=angles, angle_proj=angles)
+    return inputs | {"dt": torch.rand(b, H)} | _normal(bias_q=keys[1:], bias_k=keys[1:])
+
+
 def tokens(inputs, which):
     """The inputs of a scan on some of the tokens, or of a step on one."""
     by_token = "x", "dt", "B", "C", "z", "Q", "K", "V", "Z", "Angles"
@@ -60,6 +66,7 @@ def _forward(op, size):
         "mamba3_mimo": [mamba3(2, size, 3), mamba3(2, size, 2) | {"MIMO_Out": None}],
         "selective_state_update": [update(tokens(mamba2(size, 1), 0), torch.randn(size, 4, 6, 8))],
         "mamba3_step": [tokens(mamba3(size, 1, R), 0) | mamba3_states(size, R) for R in (None, 3)],
+        "mamba3_rotate": [rotation(size)],
         "causal_conv1d_fn": [{"x": torch.randn(2, size + 1, size).mT, "activation": "silu"} | taps],
         "causal_conv1d_update": [
             _normal(x=(2, size), conv_state=(2, size, 4)) | taps,

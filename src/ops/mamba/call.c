@@ -99,6 +99,7 @@ void ow_scan_of(ow_scan *scan, const ow_call *call) {
     scan->active = scan->S || has_states(scan) ? scan->sequences.count : 0;
     scan->has_softplus = ow_named_attr(call, OW_MAMBA_dt_softplus).integer;
     scan->has_norm = ow_named_attr(call, OW_MAMBA_fuse_pregate_headwise_rms_norm).integer;
+    scan->trap_is_lambda = ow_named_attr(call, OW_MAMBA_trap_after_sigmoid).integer;
     scan->dt_min = (float)ow_named_attr(call, OW_MAMBA_dt_min).real;
     scan->dt_max = (float)ow_named_attr(call, OW_MAMBA_dt_max).real;
     scan->eps = ow_named_attr(call, OW_MAMBA_outproj_norm_eps).real;

@@ -54,6 +54,7 @@ typedef struct ow_scan {
     int64_t pairs;  /* of components of q and k that rotate */
     int64_t active; /* sequences to process: all, or 0 if they have neither tokens nor states */
     bool is_mamba3, is_mimo, has_softplus, has_norm;
+    bool trap_is_lambda; /* in a step: it has been through the sigmoid */
     float dt_min, dt_max;
     double eps;
 } ow_scan;

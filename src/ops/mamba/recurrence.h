@@ -125,7 +125,9 @@ static inline ref_scalars scalars_of(const ref_head *head, int64_t t) {
     ref_scalars n = {.raw = value(head, OW_DT, t, 0, 0) + value(head, OW_DT_BIAS, 0, 0, 0),
                      .lambda = 1};
     n.dt = n.unclamped = s->has_softplus && n.raw <= 20 ? log1p(exp(n.raw)) : n.raw;
-    if (s->is_mamba3)
+    if (s->trap_is_lambda)
+        n.lambda = value(head, OW_TRAP, t, 0, 0);
+    else if (s->is_mamba3)
         n.lambda = sigmoid(value(head, OW_TRAP, t, 0, 0));
     else
         n.dt = n.dt < s->dt_min ? s->dt_min : n.dt > s->dt_max ? s->dt_max : n.dt;

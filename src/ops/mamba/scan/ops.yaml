@@ -154,7 +154,9 @@ ops:
       final_ssm_state: &final_ssm {dtype: float32, shape: [n, H, P, N], when: return_final_states, tolerance: 2.0e-5, doc: The last h.}
       final_k_state: {dtype: float32, shape: [n, H, N], when: return_final_states, tolerance: 2.0e-5, doc: The last k.}
       final_v_state: &final_v {dtype: float32, shape: [n, H, P], when: return_final_states, doc: The last V.}
-    signature: [Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, "*", chunk_size, cu_seqlens, angle_state, ssm_state, k_state, v_state, return_final_states, fuse_pregate_headwise_rms_norm, outproj_norm_weight, outproj_norm_eps]
+    synonyms: {Input_States: &states [angle_state, ssm_state, k_state, v_state]}
+    flat: &flat_gain {outproj_norm_weight: V}
+    signature: [Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, Input_States, chunk_size, return_final_states, cu_seqlens, "*", angle_state, ssm_state, k_state, v_state, fuse_pregate_headwise_rms_norm, outproj_norm_weight, outproj_norm_eps]
     data_type: V
     shares: scan
     flushes: all
@@ -237,7 +239,10 @@ ops:
       final_ssm_state: *final_ssm
       final_k_state: {dtype: float32, shape: [n, R, H, N], when: return_final_states, tolerance: 2.0e-5, doc: The last k.}
       final_v_state: *final_v
-    signature: [Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, "*", MIMO_V, MIMO_Z, MIMO_Out, rotary_dim_divisor, chunk_size, cu_seqlens, angle_state, ssm_state, k_state, v_state, return_final_states, fuse_pregate_headwise_rms_norm, outproj_norm_weight, outproj_norm_eps]
+    synonyms: {Input_States: *states, return_state: return_final_states, dtype: []}
+    flat: *flat_gain
+    signature: [Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, D, Z, "*", MIMO_V, MIMO_Z, MIMO_Out, rotary_dim_divisor, chunk_size, cu_seqlens, angle_state, ssm_state, k_state, v_state, return_final_states, fuse_pregate_headwise_rms_norm, outproj_norm_weight, outproj_norm_eps, Input_States, return_state, dtype]
+    other_order: [Q, K, V, ADT, DT, Trap, Q_bias, K_bias, MIMO_V, MIMO_Z, MIMO_Out, Angles, D, Z, chunk_size, rotary_dim_divisor, dtype, return_state, cu_seqlens, fuse_pregate_headwise_rms_norm, outproj_norm_weight, outproj_norm_eps]
     data_type: V
     shares: scan
     flushes: all

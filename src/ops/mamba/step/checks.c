@@ -24,12 +24,14 @@ opw_status ow_selective_state_update_infer(const ow_call *call, ow_shapes *shape
     const int rank = op.state->rank - 1; /* of x, A and B */
     const bool has_heads = rank == 3;
     const int64_t *sizes = op.state->shape, N = sizes[rank], b = op.x->rank ? op.x->shape[0] : 1;
-    const int64_t G = has_heads && op.B->rank == 3 ? op.B->shape[1] : 1;
+    const int64_t G = op.B->rank == 3 ? op.B->shape[1] : 1;
     OW_TRY(ow_expect_shape(call, op.x, has_heads ? "[b, H, P]" : "[b, P]", rank,
                            (int64_t[]){b, sizes[1], sizes[2]}));
     OW_TRY(ow_expect_shape(call, op.A, has_heads ? "[H, P, N]" : "[P, N]", rank, sizes + 1));
-    OW_TRY(ow_expect_shape(call, op.B, has_heads ? "[b, G, N]" : "[b, N]", rank,
-                           (int64_t[]){b, has_heads ? G : N, N}));
+    if (op.B->rank == 2)
+        OW_TRY(ow_expect_shape(call, op.B, "[b, N]", OW_SIZES(b, N)));
+    else
+        OW_TRY(ow_expect_shape(call, op.B, "[b, G, N]", OW_SIZES(b, G, N)));
     OW_TRY(ow_expect_shape(call, op.D, has_heads ? "[H, P]" : "[P]", rank - 1, sizes + 1));
     OW_TRY(ow_expect_shape(call, op.dt_bias, has_heads ? "[H, P]" : "[P]", rank - 1, sizes + 1));
     OW_TRY(ow_scan_check_groups(call, op.B, has_heads ? sizes[1] : 1, G));
@@ -56,6 +58,18 @@ opw_status ow_mamba3_step_infer(const ow_call *call, ow_shapes *shapes) {
     ow_scan_of(&scan, call);
     OW_TRY(ow_scan_check_sizes(call, &scan));
     return ow_scan_infer_out(call, shapes, &scan);
+}
+
+opw_status ow_mamba3_rotate_infer(const ow_call *call, ow_shapes *shapes) {
+    const ow_mamba3_rotate op = ow_mamba3_rotate_operands(call);
+    (void)shapes;
+    if (op.N % 2)
+        return ow_refuse(call, "N must be even, got %" PRId64, op.N);
+    if (op.Na > op.N / 2)
+        return ow_refuse(call,
+                         "`angle_state` may have at most N / 2 = %" PRId64 " angles, got %" PRId64,
+                         op.N / 2, op.Na);
+    return OPW_OK;
 }
 
 opw_status ow_step_check(const ow_call *call) {

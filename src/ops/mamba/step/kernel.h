@@ -24,10 +24,31 @@ typedef struct ow_update_task {
     ow_floats stage; /* a row of a state whose columns are strided */
 } ow_update_task;
 
+/* A call of mamba3_rotate, with q and k as two of these. */
+typedef struct ow_rotated {
+    ow_field in, bias, out;
+} ow_rotated;
+
+typedef struct ow_rotate {
+    ow_rotated q, k;
+    ow_field last_theta, rates, dt, theta;
+    int64_t b, R, H, N, pairs;
+    bool is_conjugate, is_pairwise;
+} ow_rotate;
+
+/* One head of one token. */
+typedef struct ow_rotate_task {
+    const ow_rotate *op;
+    int64_t b, head;
+    ow_floats theta, cos, sin; /* a float for each pair */
+    ow_floats row, bias;       /* of one rank */
+} ow_rotate_task;
+
 typedef struct ow_step_kernels {
     void (*update)(const ow_update_task *task);
     /* For the chunk's first head. */
     void (*mamba3)(ow_chunk *chunk);
+    void (*rotate)(const ow_rotate_task *task);
 } ow_step_kernels;
 
 OW_SIMD_DECLARE(ow_step_kernels, ow_step);

@@ -1,5 +1,8 @@
 #include "ops/mamba/step/kernel.h"
 
+#include <math.h>
+
+#include "base/half.h"
 #include "ops/mamba/chunk_io.h"
 
 /* ---- The rows of a state ---- */
@@ -168,10 +171,12 @@ static void make_terms(ow_chunk *chunk) {
     load_scalars(chunk, s->dt, OW_DT, head->index, 1);
     load_scalars(chunk, s->trap, OW_TRAP, head->index, 1);
     s->decay[0] = vf_exp(*(vf *)s->a)[0];
+    const float lambda = scan->trap_is_lambda ? s->trap[0] : vf_sigmoid(*(vf *)s->trap)[0];
+    const float rest = scan->trap_is_lambda ? 1 - lambda : vf_sigmoid(-*(vf *)s->trap)[0];
     load_small_state(chunk->V, &scan->value[OW_FIRST_V], row, head->index, 1, scan->P);
-    weigh_values(chunk, scan->R, s->decay[0] * vf_sigmoid(-*(vf *)s->trap)[0] * s->dt[0]);
+    weigh_values(chunk, scan->R, s->decay[0] * rest * s->dt[0]);
     load_rows(chunk, chunk->V, &scan->value[OW_V], head->index, 1, scan->P);
-    weigh_values(chunk, 0, vf_sigmoid(*(vf *)s->trap)[0] * s->dt[0]);
+    weigh_values(chunk, 0, lambda * s->dt[0]);
 
     load_small_state(ow_floats_from(chunk->k, scan->R), &scan->value[OW_FIRST_K], row, head->index,
                      scan->R, scan->N);
@@ -219,4 +224,52 @@ static void mamba3(ow_chunk *chunk) {
     store_small_state(&scan->value[OW_LAST_V], chunk->V, row, head->index, 1, scan->P);
 }
 
-const ow_step_kernels OW_SIMD_NAME(ow_step) = {update, mamba3};
+/* ---- mamba3_rotate ---- */
+
+static void advance_angles(const ow_rotate_task *task) {
+    const ow_rotate *op = task->op;
+    const int64_t b = task->b, head = task->head;
+    vf *theta = vf_row(task->theta, 0), *cos = vf_row(task->cos, 0), *sin = vf_row(task->sin, 0);
+    const float dt = ow_load_f32(ow_field_at(&op->dt, b, 0, 0, head), op->dt.view->dtype);
+    const vf *rates = cos;
+    vf_load_block(task->cos, ow_field_ranks(&op->rates, b, head), 1, op->pairs);
+    vf_load_block(task->theta, ow_field_ranks(&op->last_theta, b, head), 1, op->pairs);
+    for (int64_t i = 0; i < vf_count(op->pairs); i++)
+        theta[i] = vf_fma(vf_tanh(rates[i]), vf_splat(dt * (float)OW_PI), theta[i]);
+    vf_store_block(ow_field_ranks(&op->theta, b, head), task->theta, 1, op->pairs);
+    /* theta grows without bound, so it is reduced to a turn in double. */
+    for (int64_t n = 0; n < op->pairs; n++) {
+        const double turns = task->theta.data[n] * (1 / (2 * OW_PI));
+        task->theta.data[n] = (float)(turns - rint(turns));
+    }
+    for (int64_t i = 0; i < vf_count(op->pairs); i++) {
+        const vf_angle angle = vf_angle_of(theta[i]);
+        cos[i] = angle.cos;
+        sin[i] = op->is_conjugate ? -angle.sin : angle.sin;
+    }
+}
+
+static void rotate_ranks(const ow_rotate_task *task, const ow_rotated *x) {
+    const ow_rotate *op = task->op;
+    const pairing pairs = {op->pairs, op->is_pairwise ? 0 : op->N / 2};
+    const vf *cos = vf_row(task->cos, 0), *sin = vf_row(task->sin, 0);
+    float *row = task->row.data;
+    for (int64_t r = 0; r < op->R; r++) {
+        vf_load_block(task->row, ow_field_tokens(&x->in, task->b, 0, r, task->head), 1, op->N);
+        if (x->bias.view) {
+            vf_load_block(task->bias, ow_field_tokens(&x->bias, 0, 0, r, task->head), 1, op->N);
+            vf_add_row((vf *)row, vf_row(task->bias, 0), vf_count(op->N));
+        }
+        for (int64_t n = 0, i = 0; n < pairs.count; n += VF_LANES, i++)
+            store_pairs(pairs, row, n, rotated(load_pairs(pairs, row, n), cos[i], sin[i]));
+        vf_store_block(ow_field_tokens(&x->out, task->b, 0, r, task->head), task->row, 1, op->N);
+    }
+}
+
+static void rotate(const ow_rotate_task *task) {
+    advance_angles(task);
+    rotate_ranks(task, &task->op->q);
+    rotate_ranks(task, &task->op->k);
+}
+
+const ow_step_kernels OW_SIMD_NAME(ow_step) = {update, mamba3, rotate};

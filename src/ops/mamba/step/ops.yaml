@@ -15,7 +15,7 @@ ops:
       x: {dtype: *floats, doc: "[b, H, P]."}
       dt: {dtype: *floats, shape: like x, doc: The step sizes.}
       A: {dtype: *floats, sample: [-1, 0], doc: "[H, P, N]."}
-      B: {dtype: *floats, doc: "[b, G, N]. G divides H."}
+      B: {dtype: *floats, doc: "[b, G, N], or [b, N] for one group. G divides H."}
       C: {dtype: *floats, shape: like B, doc: The queries.}
       D: {dtype: *floats, optional: true, doc: "[H, P]."}
       z: {dtype: *floats, shape: like x, optional: true, doc: The gate.}
@@ -74,9 +74,11 @@ ops:
     attrs:
       fuse_pregate_headwise_rms_norm: {type: bool, default: false, doc: Whether each head is normalised before the gate.}
       outproj_norm_eps: {type: float, default: 1.0e-5, min: 0, doc: Added to the mean square.}
+      trap_after_sigmoid: {type: bool, default: false, since: 2, doc: Whether `Trap` is lambda itself.}
     outputs:
       out: {dtype: like V, tolerance: [2.0e-5, 0, 0.1], doc: "[b, H, P], or [b, R, H, P] with `MIMO_V` but without `MIMO_Out`."}
-    signature: [Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, "*", MIMO_V, MIMO_Z, MIMO_Out, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_weight, outproj_norm_eps]
+    signature: [Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, "*", MIMO_V, MIMO_Z, MIMO_Out, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_weight, outproj_norm_eps, trap_after_sigmoid]
+    flat: {outproj_norm_weight: V}
     data_type: V
     flushes: all
     limits: {H: 1048576, P: 65536, N: 65536, R: 256}
@@ -92,3 +94,41 @@ ops:
         mimo: R=4 Q=[b,R,G,N] Q_bias=[H,R,N] k_state=[n,R,H,N] MIMO_V=auto MIMO_Z=auto MIMO_Out=auto
       cases:
         - 16 64 64 128 n=16 Na=32 Q=[16,1,128] Q_bias=[64,128] k_state=[16,64,128] D=auto Z=auto
+
+  mamba3_rotate:
+    doc: |
+      The first half of a Mamba-3 step, for ports that have a kernel of its own for it.
+
+          theta = angle_state + pi * tanh(angle_proj) * dt
+          q_out = rot(q + bias_q)    k_out = rot(k + bias_k)
+
+      rot turns components (2n, 2n+1) by theta[n], or (n, n + N/2) without `rotate_pairwise`.
+      Unlike `mamba3_step`, it does not reduce theta modulo 2 pi. The arithmetic is float32.
+    inputs:
+      q: {dtype: *floats, shape: [b, R, H, N], doc: The queries. N is even.}
+      k: {dtype: *floats, shape: like q, doc: The keys.}
+      angle_state: {dtype: *floats, shape: [b, H, Na], doc: The last theta. Na is at most N / 2.}
+      angle_proj: {dtype: *floats, shape: like angle_state, doc: "The turning rates, before tanh."}
+      dt: {dtype: *floats, shape: [b, H], sample: [0, 1], doc: The step sizes.}
+      bias_q: {dtype: *floats, shape: [R, H, N], optional: true, doc: Added to the queries.}
+      bias_k: {dtype: *floats, shape: [R, H, N], optional: true, doc: Added to the keys.}
+    attrs:
+      conjugate: {type: bool, default: false, doc: Whether rot turns by -theta.}
+      rotate_pairwise: {type: bool, default: true, doc: "Whether pairs are neighbours, as in the SISO scan."}
+    outputs:
+      q_out: {dtype: like q, shape: like q, tolerance: &turned [4.0e-6, 0, 1], doc: The turned queries.}
+      k_out: {dtype: like k, shape: like q, tolerance: *turned, doc: The turned keys.}
+      theta: {dtype: like angle_state, shape: like angle_state, tolerance: *turned, doc: The next angles.}
+    data_type: q
+    limits: {N: 65536}
+    infer: ow_mamba3_rotate_infer
+    cost: {unit: float32, operations: 8 * numel(q)}
+    bench:
+      params: [b, R, H, N, Na]
+      finite: true
+      small: 2 3 4 44 19 bias_q=auto bias_k=auto
+      case: b=2 R=3 H=4 N=20 Na=N//4 bias_q=auto bias_k=auto
+      scenarios:
+        mimo: rotate_pairwise=false
+      cases:
+        - 16 4 64 128 32 bias_q=auto bias_k=auto rotate_pairwise=false

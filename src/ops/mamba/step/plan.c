@@ -32,7 +32,7 @@ static ow_update update_of(const ow_call *call) {
         .state_rows = in.state_batch_indices,
         .b = in.x->shape[0],
         .H = rank == 4 ? in.state->shape[1] : 1,
-        .G = rank == 4 ? in.B->shape[1] : 1,
+        .G = in.B->rank == 3 ? in.B->shape[1] : 1,
         .P = in.state->shape[rank - 2],
         .N = in.state->shape[rank - 1],
         .has_softplus = in.dt_softplus,
@@ -135,4 +135,71 @@ void ow_mamba3_step_run(const opw_plan *plan, const ow_call *call, const ow_team
     ow_scan_of(&job.scan, call);
     job.kernels = *OW_PLAN_STATE(plan, const ow_step_kernels *const);
     ow_parallel(team, job.scan.b * job.scan.H, step_heads, &job);
+}
+
+/* ---- mamba3_rotate. A task is a head. ---- */
+
+typedef struct rotate_job {
+    ow_rotate op;
+    const ow_step_kernels *kernels;
+} rotate_job;
+
+static ow_rotated rotated_of(const ow_view *in, const ow_view *bias, const ow_view *out) {
+    return (ow_rotated){ow_field_of(in, "brhc"), ow_field_of(bias, "rhc"),
+                        ow_field_of(out, "brhc")};
+}
+
+static ow_rotate rotate_of(const ow_call *call) {
+    const ow_mamba3_rotate in = ow_mamba3_rotate_operands(call);
+    return (ow_rotate){
+        .q = rotated_of(in.q, in.bias_q, in.q_out),
+        .k = rotated_of(in.k, in.bias_k, in.k_out),
+        .last_theta = ow_field_of(in.angle_state, "bhc"),
+        .rates = ow_field_of(in.angle_proj, "bhc"),
+        .dt = ow_field_of(in.dt, "bh"),
+        .theta = ow_field_of(in.theta, "bhc"),
+        .b = in.b,
+        .R = in.R,
+        .H = in.H,
+        .N = in.N,
+        .pairs = in.Na,
+        .is_conjugate = in.conjugate,
+        .is_pairwise = in.rotate_pairwise,
+    };
+}
+
+static void lay_out_rotation(ow_rotate_task *task, const ow_rotate *op, ow_arena *arena) {
+    task->op = op;
+    task->theta = ow_arena_floats(arena, 1, op->pairs);
+    task->cos = ow_arena_floats(arena, 1, op->pairs);
+    task->sin = ow_arena_floats(arena, 1, op->pairs);
+    task->row = ow_arena_floats(arena, 1, op->N);
+    task->bias = ow_arena_floats(arena, 1, op->N);
+}
+
+static void rotate_heads(const void *context, ow_worker *worker) {
+    const rotate_job *job = context;
+    ow_rotate_task task;
+    lay_out_rotation(&task, &job->op, &(ow_arena){worker->scratch, 0});
+    for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
+        task.b = index / job->op.H;
+        task.head = index % job->op.H;
+        job->kernels->rotate(&task);
+    }
+}
+
+void ow_mamba3_rotate_plan(opw_plan *plan) {
+    const double cycles_per_element = 3; /* of q, with that of k and its share of the angles */
+    const ow_rotate op = rotate_of(&plan->call);
+    *OW_PLAN_STATE(plan, const ow_step_kernels *) = OW_SIMD_SELECT(ow_step, &plan->cpu);
+    plan->kernel = "rotate";
+    plan->isa = ow_simd_isa(&plan->cpu);
+    plan->threads =
+        ow_threads_worth(plan->threads, cycles_per_element * (double)op.q.in.view->numel);
+    lay_out_rotation(&(ow_rotate_task){0}, &op, &plan->scratch);
+}
+
+void ow_mamba3_rotate_run(const opw_plan *plan, const ow_call *call, const ow_team *team) {
+    const rotate_job job = {rotate_of(call), *OW_PLAN_STATE(plan, const ow_step_kernels *const)};
+    ow_parallel(team, job.op.N ? job.op.b * job.op.H : 0, rotate_heads, &job);
 }

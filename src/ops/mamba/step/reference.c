@@ -33,3 +33,39 @@ opw_status ow_selective_state_update_reference(const ow_call *call) {
 opw_status ow_mamba3_step_reference(const ow_call *call) {
     return ow_recurrence_forward(call);
 }
+
+static void rotate_row(const ow_mamba3_rotate *op, const ow_view *in, const ow_view *bias,
+                       const ow_view *out, int64_t row, const double *theta, double *x) {
+    const int64_t N = op->N;
+    for (int64_t c = 0; c < N; c++)
+        x[c] = ow_get(in, row * N + c) + ow_get_or_zero(bias, row % (op->R * op->H) * N + c);
+    for (int64_t n = 0; n < op->Na; n++) {
+        const int64_t i = op->rotate_pairwise ? 2 * n : n;
+        const int64_t j = op->rotate_pairwise ? i + 1 : i + N / 2;
+        const double angle = op->conjugate ? -theta[n] : theta[n], first = x[i], second = x[j];
+        x[i] = first * cos(angle) - second * sin(angle);
+        x[j] = first * sin(angle) + second * cos(angle);
+    }
+    for (int64_t c = 0; c < N; c++)
+        ow_set(out, row * N + c, x[c]);
+}
+
+static void rotate_head(const void *job, int64_t i, double *scratch) {
+    const ow_mamba3_rotate *op = job;
+    double *theta = scratch, *x = scratch + op->Na;
+    for (int64_t n = 0, at = i * op->Na; n < op->Na; n++, at++) {
+        theta[n] =
+            ow_get(op->angle_state, at) + PI * tanh(ow_get(op->angle_proj, at)) * ow_get(op->dt, i);
+        ow_set(op->theta, at, theta[n]);
+    }
+    for (int64_t r = 0; r < op->R; r++) {
+        const int64_t row = (i / op->H * op->R + r) * op->H + i % op->H;
+        rotate_row(op, op->q, op->bias_q, op->q_out, row, theta, x);
+        rotate_row(op, op->k, op->bias_k, op->k_out, row, theta, x);
+    }
+}
+
+opw_status ow_mamba3_rotate_reference(const ow_call *call) {
+    const ow_mamba3_rotate op = ow_mamba3_rotate_operands(call);
+    return ow_dense_each(call, op.dt->numel, op.Na + op.N, rotate_head, &op);
+}
