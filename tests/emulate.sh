@@ -15,7 +15,7 @@ on() {
     done
 }
 
-kernels="registry quant groups search mamba conv delta moe compressor indexer sparse_attention mhc activation float_engine vector_math half api"
+kernels="registry quant groups search mamba mamba1 conv delta moe compressor indexer sparse_attention mhc activation float_engine vector_math half api"
 # A CPU that has AVX2 and no later tier runs these tests as Haswell would, so one is enough.
 haswell=$kernels
 if grep -qw avx2 /proc/cpuinfo && ! grep -qwE 'avx_vnni|avx512f' /proc/cpuinfo; then haswell=half; fi

@@ -203,6 +203,10 @@ TEST(one_sequence_of_mamba) {
         {.line = "mamba3_siso_combined_grad 1 4096 48 64 1 128 Na=32", .minor_steps = ANGLES},
         {.line = "mamba3_mimo_grad 1 2048 4 16 64 1 128 Na=32 out_grad=[1,2048,4,16,64]",
          .minor_steps = ANGLES},
+        {.line = "selective_scan_fn 1 1536 2048 16 B=[1,16,2048] C=[1,16,2048]"},
+        {.line = "selective_scan_fn 1 8192 2048 16 B=[1,16,2048] C=[1,16,2048]"},
+        {.line = "selective_scan_fn_grad 1 1536 2048 16 B=[1,16,2048] C=[1,16,2048]"},
+        {.line = "selective_scan_fn_grad 1 5120 2048 16 B=[1,16,2048] C=[1,16,2048]"},
         {.line = "selective_state_update state=[4,128,64,128] x=[4,128,64] A=[128,64,128]:[1,0,0] "
                  "B=[4,8,128]"},
         {.line = "causal_conv1d_fn 1 5376 2048 4 x=:[1,1,5376] out=:[1,1,5376]"},

@@ -14,6 +14,12 @@ def _normal(**shapes):
     return {name: torch.randn(shape) for name, shape in shapes.items()}
 
 
+def mamba1(b, L, dim=20, N=6):
+    inputs = _normal(u=(b, dim, L), delta=(b, dim, L), B=(b, N, L), C=(b, N, L), z=(b, dim, L))
+    inputs |= _normal(D=dim, delta_bias=dim)
+    return inputs | {"A": -2 * torch.rand(dim, N), "delta_softplus": True}
+
+
 def mamba2(b, S, H=4, P=6, G=2, N=8):
     inputs = _normal(x=(b, S, H, P), dt=(b, S, H), B=(b, S, G, N), C=(b, S, G, N), z=(b, S, H, P))
     return {**inputs, "A": -torch.rand(H), **_normal(D=H, dt_bias=H), "dt_softplus": True}
@@ -61,6 +67,12 @@ def _forward(op, size):
     cumsum = _normal(ddA_cs=rows, ddA_cs_rev=rows, dA_cs=rows, dA_cs_rev=rows) | {"chunk_size": 4}
     taps, edges = _normal(weight=(size, 4), bias=size), indices(0, 2, size)
     return {
+        "selective_scan_fn": [
+            mamba1(2, size) | _normal(initial_state=(2, 20, 6)),
+            mamba1(2, size)
+            | _normal(B=(20, 6), C=(2, 4, 6, size))
+            | {"u": torch.randn(2, size, 20).mT},
+        ],
         "mamba_chunk_scan_combined": [mamba2(2, size) | _normal(initial_states=(2, 4, 6, 8))],
         "mamba3_siso_combined": [mamba3(1, size) | mamba3_states(2) | {"cu_seqlens": edges}],
         "mamba3_mimo": [mamba3(2, size, 3), mamba3(2, size, 2) | {"MIMO_Out": None}],

@@ -39,3 +39,14 @@ opw_status ow_scan_infer_out(const ow_call *call, ow_shapes *shapes, const ow_sc
         ow_shapes_set(shapes, OW_MAMBA_out, rank, dims);
     return ow_expect_shape(call, grad, NULL, rank, sizes);
 }
+
+opw_status ow_scan_check_seq_idx(const ow_call *call, const ow_view *seq_idx) {
+    for (int64_t b = 0; seq_idx && seq_idx->numel && b < seq_idx->shape[0]; b++) {
+        const int64_t first = ow_sequence_id(seq_idx, b, 0), S = seq_idx->shape[1];
+        if (first < 0)
+            return ow_refuse(
+                call, "`seq_idx` must not be negative, got %" PRId64 " in row %" PRId64, first, b);
+        OW_TRY(ow_check_ascending(seq_idx, b * S, S, call->op->info.name, "seq_idx"));
+    }
+    return OPW_OK;
+}

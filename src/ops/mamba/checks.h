@@ -20,4 +20,7 @@ opw_status ow_scan_check_sizes(const ow_call *call, const ow_scan *scan);
  * op, this checks `out_grad`. */
 opw_status ow_scan_infer_out(const ow_call *call, ow_shapes *shapes, const ow_scan *scan);
 
+/* The ids of `seq_idx`, which may be NULL, must not be negative or decrease along a row. */
+opw_status ow_scan_check_seq_idx(const ow_call *call, const ow_view *seq_idx);
+
 #endif

@@ -52,13 +52,6 @@ opw_status ow_scan_check(const ow_call *call) {
     const char *op = call->op->info.name;
     ow_scan scan;
     ow_scan_of(&scan, call);
-
-    for (int64_t b = 0; scan.seq_idx && scan.S && b < scan.b; b++) {
-        const int64_t first = ow_sequence_id(scan.seq_idx, b, 0);
-        if (first < 0)
-            return ow_refuse(
-                call, "`seq_idx` must not be negative, got %" PRId64 " in row %" PRId64, first, b);
-        OW_TRY(ow_check_ascending(scan.seq_idx, b * scan.S, scan.S, op, "seq_idx"));
-    }
+    OW_TRY(ow_scan_check_seq_idx(call, scan.seq_idx));
     return ow_sequences_check(scan.is_mamba3 ? &scan.sequences : &scan.edges, op);
 }

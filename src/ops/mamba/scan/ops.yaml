@@ -1,5 +1,5 @@
 doc: >
-  The Mamba-2 and Mamba-3 scans, their one-token steps, the convolution and norm around them, and
+  The Mamba-1, Mamba-2 and Mamba-3 scans, their one-token steps, the convolution and norm around them, and
   the steps of Mamba-3's backward pass on its decays.
 
 ops:
