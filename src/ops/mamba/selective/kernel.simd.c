@@ -250,8 +250,9 @@ static void sum_lanes(const ow_selective_task *task, int which, chunk c) {
     vf_clear_rows(share, c.tokens);
     for (int64_t n = 0; n < task->job->op.N; n += 4)
         for (int64_t t = 0; t < c.tokens; t++) {
-            const vf sums = vf_reduce_four((vf[]){vf_row(lanes, n)[t], vf_row(lanes, n + 1)[t],
-                                                  vf_row(lanes, n + 2)[t], vf_row(lanes, n + 3)[t]});
+            const vf sums =
+                vf_reduce_four((vf[]){vf_row(lanes, n)[t], vf_row(lanes, n + 1)[t],
+                                      vf_row(lanes, n + 2)[t], vf_row(lanes, n + 3)[t]});
             memcpy(ow_floats_row(share, t) + n, &sums, 4 * sizeof(float));
         }
 }

@@ -19,9 +19,11 @@ typedef struct ow_update_task {
     int64_t b, head, first, rows;
     ow_floats x, dt, y; /* a float for each row */
     ow_floats other;    /* the same, for dt_bias, D and z in turn */
-    ow_floats decays;   /* the same, or a row for each if A varies along N */
+    ow_floats weights;  /* the same: Delta * x */
+    ow_floats A;        /* the same, or a row for each if it varies along N */
     ow_floats B, C;
-    ow_floats stage; /* a row of a state whose columns are strided */
+    ow_floats
+        stage; /* for a state that cannot be updated where it lies: a row, or all if A varies */
 } ow_update_task;
 
 /* A call of mamba3_rotate, with q and k as two of these. */

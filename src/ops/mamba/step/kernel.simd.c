@@ -4,6 +4,7 @@
 
 #include "base/half.h"
 #include "ops/mamba/chunk_io.h"
+#include "ops/mamba/discretize.h"
 
 /* ---- The rows of a state ---- */
 
@@ -12,8 +13,7 @@
 typedef struct state_rows {
     ow_block state;
     int64_t rows, N, terms, ranks;
-    ow_floats decays; /* [rows, N] if they vary along N; else one for each row, or with stride 0 for
-                         all */
+    ow_floats decays; /* one for each row, or with stride 0 for all */
     ow_floats weights, keys, queries, y, stage;
 } state_rows;
 
@@ -22,7 +22,6 @@ typedef struct state_rows {
 typedef struct variant {
     opw_dtype dtype;
     int terms;
-    bool decays_vary;
 } variant;
 
 typedef struct row_registers {
@@ -32,8 +31,7 @@ typedef struct row_registers {
 OW_INLINE void update_vector(variant kind, const state_rows *s, row_registers *row, char *state,
                              int64_t p, int64_t v, int64_t count) {
     char *at = state + v * VF_LANES * ow_dtype_size(kind.dtype);
-    vf value = vf_load_upto(at, kind.dtype, count) *
-               (kind.decays_vary ? vf_row(s->decays, p)[v] : row->decay);
+    vf value = vf_load_upto(at, kind.dtype, count) * row->decay;
     for (int64_t j = 0; j < (kind.terms ? kind.terms : s->terms); j++)
         value = vf_fma(kind.terms ? row->weights[j] : vf_splat(ow_floats_row(s->weights, j)[p]),
                        vf_row(s->keys, j)[v], value);
@@ -67,19 +65,19 @@ OW_INLINE void update_rows_as(variant kind, const state_rows *given) {
         update_row(kind, &s, s.state.data + p * s.state.row_stride, p);
 }
 
-OW_INLINE void update_rows_of(int terms, bool decays_vary, const state_rows *s) {
+OW_INLINE void update_rows_of(int terms, const state_rows *s) {
     if (s->state.column_stride != ow_dtype_size(s->state.dtype))
         for (int64_t p = 0; p < s->rows; p++) {
             vf_load_block(s->stage, ow_block_from(s->state, p, 0), 1, s->N);
-            update_row((variant){OPW_FLOAT32, terms, decays_vary}, s, (char *)s->stage.data, p);
+            update_row((variant){OPW_FLOAT32, terms}, s, (char *)s->stage.data, p);
             vf_store_block(ow_block_from(s->state, p, 0), s->stage, 1, s->N);
         }
     else if (s->state.dtype == OPW_BFLOAT16)
-        update_rows_as((variant){OPW_BFLOAT16, terms, decays_vary}, s);
+        update_rows_as((variant){OPW_BFLOAT16, terms}, s);
     else if (s->state.dtype == OPW_FLOAT16)
-        update_rows_as((variant){OPW_FLOAT16, terms, decays_vary}, s);
+        update_rows_as((variant){OPW_FLOAT16, terms}, s);
     else
-        update_rows_as((variant){OPW_FLOAT32, terms, decays_vary}, s);
+        update_rows_as((variant){OPW_FLOAT32, terms}, s);
 }
 
 /* ---- selective_state_update ---- */
@@ -93,28 +91,82 @@ static vf *load_per_row(const ow_update_task *task, ow_floats to, const ow_field
     return vf_row(to, 0);
 }
 
-/* Returns exp(Delta * A), and leaves Delta * x in `dt`. */
-static ow_floats make_decays(const ow_update_task *task, const vf *x) {
+static void make_step_sizes(const ow_update_task *task) {
     const ow_update *op = task->op;
     const int64_t vectors = vf_count(task->rows);
-    const ow_block A = ow_field_tokens(&op->A, 0, task->first, 0, task->head);
     vf *dt = load_per_row(task, task->dt, &op->dt);
     if (op->dt_bias.view)
         vf_add_row(dt, load_per_row(task, task->other, &op->dt_bias), vectors);
-    for (int64_t v = 0; op->has_softplus && v < vectors; v++)
-        dt[v] = vf_softplus(dt[v]);
-    if (ow_update_decays_vary(op)) {
-        vf_load_block(task->decays, A, task->rows, op->N);
-        for (int64_t p = 0; p < task->rows; p++)
-            for (int64_t v = 0; v < vf_count(op->N); v++)
-                vf_row(task->decays, p)[v] = vf_exp(vf_row(task->decays, p)[v] * task->dt.data[p]);
-    } else if (op->N) {
-        vf_load_block(task->decays, ow_block_transposed(A), 1, task->rows);
-        for (int64_t v = 0; v < vectors; v++)
-            vf_row(task->decays, 0)[v] = vf_exp(vf_row(task->decays, 0)[v] * dt[v]);
+    if (op->has_softplus)
+        vf_softplus_row(dt, dt, vectors);
+    vf_multiply_rows(vf_row(task->weights, 0), dt, vf_row(task->x, 0), vectors);
+}
+
+/* Mamba-2: one decay for each row. */
+static void update_with_row_decays(const ow_update_task *task, ow_block state, ow_block A) {
+    vf *decays = vf_row(task->A, 0);
+    vf_load_block(task->A, ow_block_transposed(A), 1, task->rows);
+    for (int64_t v = 0; v < vf_count(task->rows); v++)
+        decays[v] = vf_exp(decays[v] * vf_row(task->dt, 0)[v]);
+    const state_rows rows = {
+        .state = state,
+        .rows = task->rows,
+        .N = task->op->N,
+        .terms = 1,
+        .ranks = 1,
+        .decays = {task->A.data, 1},
+        .weights = task->weights,
+        .keys = task->B,
+        .queries = task->C,
+        .y = task->y,
+        .stage = task->stage,
+    };
+    update_rows_of(1, &rows);
+}
+
+/* The block itself if it is fours of rows of whole f32 vectors, or else such a copy of it. */
+static ow_block in_whole_vectors(const ow_update_task *task, ow_block block, ow_floats copy) {
+    const int64_t N = task->op->N, spare = ow_round_up(task->rows, 4) - task->rows;
+    if (block.dtype == OPW_FLOAT32 && block.column_stride == sizeof(float) && N % VF_LANES == 0 &&
+        spare == 0)
+        return block;
+    vf_load_block(copy, block, task->rows, N);
+    vf_clear_rows(ow_floats_from(copy, task->rows), spare);
+    return ow_block_of(copy);
+}
+
+/* Mamba-1: a decay for each element. Four rows at a time interleave their exponentials, and share
+ * the shuffles of their sums. */
+static void update_with_own_decays(const ow_update_task *task, ow_block given, ow_block rates) {
+    const ow_block state = in_whole_vectors(task, given, task->stage);
+    const ow_block A = in_whole_vectors(task, rates, task->A);
+    const int64_t rows = task->rows, vectors = vf_count(task->op->N);
+    const vf *B = vf_row(task->B, 0), *C = vf_row(task->C, 0);
+    const float *weights = task->weights.data, *dt = task->dt.data;
+    float *out = task->y.data;
+    vf_scale_row(vf_row(task->dt, 0), vf_row(task->dt, 0), OW_LOG2_E, vf_count(rows));
+    for (int64_t p = 0; p < rows; p += 4) {
+        vf y[4] = {0};
+        for (int64_t v = 0; v < vectors; v++) {
+            vf decays[4];
+            OW_UNROLL
+            for (int i = 0; i < 4; i++)
+                decays[i] =
+                    vf_load(ow_block_from(A, p + i, v * VF_LANES).data, OPW_FLOAT32) * dt[p + i];
+            vf_exp2_each(decays, 4);
+            OW_UNROLL
+            for (int i = 0; i < 4; i++) {
+                char *at = ow_block_from(state, p + i, v * VF_LANES).data;
+                const vf h = vf_fma(decays[i], vf_load(at, OPW_FLOAT32), B[v] * weights[p + i]);
+                vf_store(at, OPW_FLOAT32, h);
+                y[i] = vf_fma(h, C[v], y[i]);
+            }
+        }
+        const vf sums = vf_reduce_four(y);
+        memcpy(out + p, &sums, 4 * sizeof(float));
     }
-    vf_multiply_rows(dt, dt, x, vectors);
-    return (ow_floats){task->decays.data, ow_update_decays_vary(op) ? task->decays.stride : 1};
+    if (state.data != given.data)
+        vf_store_block(given, task->stage, rows, task->op->N);
 }
 
 static void update(const ow_update_task *task) {
@@ -124,31 +176,23 @@ static void update(const ow_update_task *task) {
     vf *y = vf_row(task->y, 0);
     vf_fill(y, 0, vectors);
     if (row >= 0) {
+        const ow_block state = ow_field_tokens(&op->state, row, task->first, 0, task->head);
+        const ow_block A = ow_field_tokens(&op->A, 0, task->first, 0, task->head);
         const vf *x = load_per_row(task, task->x, &op->x);
         vf_load_block(task->B, ow_field_ranks(&op->B, task->b, group), 1, op->N);
         vf_load_block(task->C, ow_field_ranks(&op->C, task->b, group), 1, op->N);
-        const state_rows rows = {
-            .state = ow_field_tokens(&op->state, row, task->first, 0, task->head),
-            .rows = task->rows,
-            .N = op->N,
-            .terms = 1,
-            .ranks = 1,
-            .decays = make_decays(task, x),
-            .weights = task->dt,
-            .keys = task->B,
-            .queries = task->C,
-            .y = task->y,
-            .stage = task->stage,
-        };
+        make_step_sizes(task);
         if (op->N && ow_update_decays_vary(op))
-            update_rows_of(1, true, &rows);
+            update_with_own_decays(task, state, A);
         else if (op->N)
-            update_rows_of(1, false, &rows);
+            update_with_row_decays(task, state, A);
         if (op->D.view)
             vf_add_product(y, load_per_row(task, task->other, &op->D), x, vectors);
-        const vf *z = op->z.view ? load_per_row(task, task->other, &op->z) : NULL;
-        for (int64_t v = 0; z && v < vectors; v++)
-            y[v] *= vf_silu(z[v]);
+        if (op->z.view) {
+            vf *z = load_per_row(task, task->other, &op->z);
+            vf_silu_row(z, z, vectors);
+            vf_multiply_rows(y, y, z, vectors);
+        }
     }
     vf_store_block(per_row_block(task, &op->out), task->y, 1, task->rows);
 }
@@ -215,9 +259,9 @@ static void mamba3(ow_chunk *chunk) {
         .stage = chunk->Q, /* no longer needed */
     };
     if (scan->R == 1)
-        update_rows_of(2, false, &rows);
+        update_rows_of(2, &rows);
     else
-        update_rows_of(0, false, &rows);
+        update_rows_of(0, &rows);
     store_output(chunk, head);
     store_turns(scan, &scan->value[OW_LAST_ANGLE], head, row);
     store_small_state(&scan->value[OW_LAST_K], chunk->k, row, head->index, scan->R, scan->N);

@@ -42,6 +42,7 @@ ops:
       case: b=2 H=4 P=24 G=1 N=20 state=[b,H,P,N] x=[b,H,P] A=[H,P,N] B=[b,G,N] D=[H,P] dt_bias=[H,P] dt_softplus=true
       cases:
         - state=[16,64,64,128] x=[16,64,64] A=[64,64,128]:[1,0,0] B=[16,1,128] D=[64,64]:[1,0] dt_softplus=true
+        - state=[16,8192,16] x=[16,8192] A=[8192,16] B=[16,16] D=[8192] z=auto dt_bias=[8192] dt_softplus=true
 
   mamba3_step:
     doc: |

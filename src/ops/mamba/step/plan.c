@@ -41,16 +41,17 @@ static ow_update update_of(const ow_call *call) {
 
 static void lay_out(ow_update_task *task, const update_job *job, ow_arena *arena) {
     const ow_update *op = task->op = &job->op;
-    const int64_t rows = ow_min(job->tiling.task_rows, op->P);
+    const int64_t rows = ow_min(job->tiling.task_rows, op->P), fours = ow_round_up(rows, 4);
+    const bool varies = ow_update_decays_vary(op);
     task->x = ow_arena_floats(arena, 1, rows);
     task->dt = ow_arena_floats(arena, 1, rows);
     task->other = ow_arena_floats(arena, 1, rows);
     task->y = ow_arena_floats(arena, 1, rows);
-    task->decays = ow_update_decays_vary(op) ? ow_arena_floats(arena, rows, op->N)
-                                             : ow_arena_floats(arena, 1, rows);
+    task->weights = ow_arena_floats(arena, 1, rows);
+    task->A = varies ? ow_arena_floats(arena, fours, op->N) : ow_arena_floats(arena, 1, rows);
     task->B = ow_arena_floats(arena, 1, op->N);
     task->C = ow_arena_floats(arena, 1, op->N);
-    task->stage = ow_arena_floats(arena, 1, op->N);
+    task->stage = ow_arena_floats(arena, varies ? fours : 1, op->N);
 }
 
 static void update_rows(const void *context, ow_worker *worker) {
@@ -70,7 +71,8 @@ void ow_selective_state_update_plan(opw_plan *plan) {
     /* A task has 32 KiB of a float32 state, and at most 1,024 rows. */
     enum { TASK_ELEMENTS = 8192, MIN_ROW_ELEMENTS = 8 };
     const ow_update op = update_of(&plan->call);
-    const double cycles_per_element = ow_update_decays_vary(&op) ? 2 : 0.5; /* with an exp or not */
+    const double cycles_per_element =
+        ow_update_decays_vary(&op) ? 1.5 : 0.5; /* with an exp or not */
     update_tiling *tiling = OW_PLAN_STATE(plan, update_tiling);
     tiling->kernels = OW_SIMD_SELECT(ow_step, &plan->cpu);
     tiling->task_rows =
