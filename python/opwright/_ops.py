@@ -57,6 +57,8 @@ __all__ = [
     "bwd_segsum_dadt",
     "bwd_dadt_fused",
     "bwd_dtrap_ddt",
+    "selective_scan_fn",
+    "selective_scan_fn_grad",
     "selective_state_update",
     "mamba3_step",
     "mamba3_rotate",
@@ -2766,6 +2768,123 @@ def bwd_dtrap_ddt(
     )
 
 
+def selective_scan_fn(
+    u,
+    delta,
+    A,
+    B,
+    C,
+    D=None,
+    z=None,
+    delta_bias=None,
+    delta_softplus=False,
+    return_last_state=False,
+    *,
+    initial_state=None,
+    seq_idx=None,
+):
+    """The Mamba-1 scan.
+
+    Each of the `dim` channels keeps a state h of [N], whose elements decay at their own rates:
+
+        Delta[t] = softplus(delta[t] + delta_bias)        softplus only with delta_softplus
+        h[t] = exp(Delta[t] * A) * h[t-1] + Delta[t] * u[t] * B[t]
+        out[t] = (h[t] . C[t] + D * u[t]) * silu(z[t])
+
+    `B` and `C` each have one of three forms. All channels share [b, N, L]. Of [b, G, N, L],
+    channel d reads group d // (dim / G). [dim, N] is the same for all tokens. `A` is real.
+
+    It is fast with the tokens or the channels of each tensor dense. The arithmetic is float32,
+    with subnormals taken as zero. A NaN or an infinity reaches no earlier token's result.
+
+    Args:
+        u: float32, bfloat16 or float16, shape [b, dim, L]. The values.
+        delta: float32, bfloat16 or float16, shape like u. The step sizes.
+        A: float32, bfloat16 or float16, shape [dim, N]. The decay rates.
+        B: float32, bfloat16 or float16, shape as described. The keys: [b, N, L], [b, G, N, L] or
+            [dim, N]. G divides dim.
+        C: float32, bfloat16 or float16, shape as described. The queries, in any form that `B` may
+            have.
+        D: float32, bfloat16 or float16, shape [dim]. The skip connection. Optional.
+        z: float32, bfloat16 or float16, shape like u. The gate. Optional.
+        delta_bias: float32, bfloat16 or float16, shape [dim]. Added to `delta`. Optional.
+        delta_softplus: bool. Whether the step sizes go through softplus.
+        return_last_state: Return `last_state` too.
+        initial_state: float32, bfloat16 or float16, shape [b, dim, N]. h[-1]; by default zero.
+            Optional.
+        seq_idx: int32 or int64, shape [b, L]. Each token's sequence: not negative, and not
+            decreasing along a row. The state is zero where it changes. `initial_state` belongs to
+            a leading sequence numbered 0. Optional.
+
+    Returns:
+        out: like u. The result.
+        last_state: float32, shape [b, dim, N]. h[L-1]. Optional. Python returns it with
+            `return_last_state`.
+    """
+    results = (_host.dispatch if _host.is_compiling() else _host.run)(
+        53, u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, delta_softplus, None, [True, return_last_state]
+    )
+    return _host.asked_for(results, True, return_last_state)
+
+
+def selective_scan_fn_grad(
+    u,
+    delta,
+    A,
+    B,
+    C,
+    out_grad,
+    *,
+    D=None,
+    z=None,
+    delta_bias=None,
+    initial_state=None,
+    seq_idx=None,
+    last_state_grad=None,
+    delta_softplus=False,
+    output_mask=None,
+):
+    """The gradients of `selective_scan_fn`, through `out` and `last_state`.
+
+    It recomputes the states, and keeps one for each chunk of the channels that a thread works on.
+
+    Args:
+        u: float32, bfloat16 or float16, shape [b, dim, L]. The values.
+        delta: float32, bfloat16 or float16, shape like u. The step sizes.
+        A: float32, bfloat16 or float16, shape [dim, N]. The decay rates.
+        B: float32, bfloat16 or float16, shape as described. The keys: [b, N, L], [b, G, N, L] or
+            [dim, N]. G divides dim.
+        C: float32, bfloat16 or float16, shape as described. The queries, in any form that `B` may
+            have.
+        out_grad: like u. The gradient of `out`.
+        D: float32, bfloat16 or float16, shape [dim]. The skip connection. Optional.
+        z: float32, bfloat16 or float16, shape like u. The gate. Optional.
+        delta_bias: float32, bfloat16 or float16, shape [dim]. Added to `delta`. Optional.
+        initial_state: float32, bfloat16 or float16, shape [b, dim, N]. h[-1]; by default zero.
+            Optional.
+        seq_idx: int32 or int64, shape [b, L]. Each token's sequence: not negative, and not
+            decreasing along a row. The state is zero where it changes. `initial_state` belongs to
+            a leading sequence numbered 0. Optional.
+        last_state_grad: float32, shape [b, dim, N]. The gradient of `last_state`. Optional.
+        delta_softplus: bool. Whether the step sizes go through softplus.
+        output_mask: A bool per result; one that is false is skipped and is None.
+
+    Returns:
+        u_grad: like u. The gradient of `u`. Optional.
+        delta_grad: like delta. The gradient of `delta`. Optional.
+        A_grad: like A. The gradient of `A`. Optional.
+        B_grad: like B. The gradient of `B`. Optional.
+        C_grad: like C. The gradient of `C`. Optional.
+        D_grad: like D. The gradient of `D`. Optional.
+        z_grad: like z. The gradient of `z`. Optional.
+        delta_bias_grad: like delta_bias. The gradient of `delta_bias`. Optional.
+        initial_state_grad: like initial_state. The gradient of `initial_state`. Optional.
+    """
+    return (_host.dispatch if _host.is_compiling() else _host.run)(
+        54, u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, out_grad, last_state_grad, delta_softplus, None, output_mask
+    )
+
+
 def selective_state_update(
     state,
     x,
@@ -2812,7 +2931,7 @@ def selective_state_update(
         out: like x. The result.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        53, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        55, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -2891,7 +3010,7 @@ def mamba3_step(
     """
     outproj_norm_weight = _host.unflattened(outproj_norm_weight, V, 2)
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        54, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, trap_after_sigmoid, out, None
+        56, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, trap_after_sigmoid, out, None
     )
 
 
@@ -2933,7 +3052,7 @@ def mamba3_rotate(
         theta: like angle_state. The next angles.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        55, q, k, angle_state, angle_proj, dt, bias_q, bias_k, conjugate, rotate_pairwise, None, None
+        57, q, k, angle_state, angle_proj, dt, bias_q, bias_k, conjugate, rotate_pairwise, None, None
     )
 
 
@@ -2972,7 +3091,7 @@ def rmsnorm_gated(
         out: like x. The result. May be `x` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        56, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
+        58, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -3010,7 +3129,7 @@ def rmsnorm_gated_grad(
         z_grad: like z. The gradient of `z`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        57, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
+        59, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 
@@ -3067,7 +3186,7 @@ def mhc_pre_sinkhorn(
             needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        58, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, None, _host.ALL if return_saved else None
+        60, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, None, _host.ALL if return_saved else None
     )
 
 
@@ -3113,7 +3232,7 @@ def mhc_pre_sinkhorn_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        59, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, h_post_grad, h_res_grad, num_iters, hc_eps, None, output_mask
+        61, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, h_post_grad, h_res_grad, num_iters, hc_eps, None, output_mask
     )
 
 
@@ -3153,7 +3272,7 @@ def mhc_head(
             needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        60, x, phi, alpha, bias, hc_eps, norm_eps, out, _host.ALL if return_saved else None
+        62, x, phi, alpha, bias, hc_eps, norm_eps, out, _host.ALL if return_saved else None
     )
 
 
@@ -3191,7 +3310,7 @@ def mhc_head_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        61, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, hc_eps, None, output_mask
+        63, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, hc_eps, None, output_mask
     )
 
 
@@ -3223,7 +3342,7 @@ def mhc_post(
         out: like x. The new streams.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        62, x, h_res, h_out, h_post, out, None
+        64, x, h_res, h_out, h_post, out, None
     )
 
 
@@ -3258,7 +3377,7 @@ def mhc_post_grad(
         h_post_grad: like h_post. The gradient of `h_post`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        63, x, h_res, h_out, h_post, out_grad, None, output_mask
+        65, x, h_res, h_out, h_post, out_grad, None, output_mask
     )
 
 
@@ -3302,7 +3421,7 @@ def moe_gate(
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        64, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        66, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -3335,7 +3454,7 @@ def moe_gate_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        65, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        67, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -3362,7 +3481,7 @@ def moe_router_loss(
         z_loss: float32, shape []. It keeps the logits small.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        66, logits, expert_count, None, None
+        68, logits, expert_count, None, None
     )
 
 
@@ -3390,7 +3509,7 @@ def moe_router_loss_grad(
         logits_grad: like logits. The gradient of `logits`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        67, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        69, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -3420,7 +3539,7 @@ def prune_gate_by_capacity(
         out_gate_idx: like gate_idx. The ids, or -1. May be `gate_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        68, gate_idx, expert_count, n_expert, n_worker, out, None
+        70, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -3441,7 +3560,7 @@ def number_count(
         out: like numbers, shape [upper_range]. The histogram.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        69, numbers, upper_range, out, None
+        71, numbers, upper_range, out, None
     )
 
 
@@ -3468,7 +3587,7 @@ def limit_by_capacity(
         out: like expert_count. The grants. May be `expert_count` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        70, expert_count, capacity, n_worker, out, None
+        72, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -3495,7 +3614,7 @@ def assign_pos(
         out: like cum_count, shape [routes]. One entry for each element of `x`.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        71, x, cum_count, eff_num_len, out, None
+        73, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -3521,7 +3640,7 @@ def random_routing(
         out: like topk_idx. The experts, or -1. May be `topk_idx` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        72, prob, topk_value, topk_idx, out, None
+        74, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -3558,7 +3677,7 @@ def moe_drop_routes(
         kept_weights: like top_k_weights. The weights, or 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        73, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        75, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -3585,7 +3704,7 @@ def moe_drop_routes_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        74, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        76, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -3612,7 +3731,7 @@ def moe_permute(
         row_of_route: int64, shape [T, k]. The row of each route, or -1.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        75, x, top_k_index, num_experts, None, None
+        77, x, top_k_index, num_experts, None, None
     )
 
 
@@ -3638,7 +3757,7 @@ def moe_permute_grad(
         x_grad: like x. The gradient of `x`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        76, x, row_of_route, rows_grad, out, output_mask
+        78, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -3666,7 +3785,7 @@ def moe_unpermute(
         out: like rows, shape [T, H]. A row per token.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        77, rows, row_of_route, top_k_weights, out, None
+        79, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -3692,7 +3811,7 @@ def moe_unpermute_grad(
         top_k_weights_grad: like top_k_weights. The gradient of `top_k_weights`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        78, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        80, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -3756,7 +3875,7 @@ def moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        79, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        81, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -3816,7 +3935,7 @@ def moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        80, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        82, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -3879,7 +3998,7 @@ def quant_moe_experts(
             one.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        81, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        83, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -3940,7 +4059,7 @@ def group_moe_experts(
             for a skipped one. Optional; only the backward op needs it.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        82, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        84, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -4000,7 +4119,7 @@ def group_moe_experts_grad(
         down_bias_grad: like down_bias. The gradient of `down_bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        83, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        85, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -4030,7 +4149,7 @@ def grouped_matmul(
         out: like x, shape [M, N]. The products.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        84, x, weight, offsets, bias, out, None
+        86, x, weight, offsets, bias, out, None
     )
 
 
@@ -4060,7 +4179,7 @@ def grouped_matmul_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        85, x, weight, offsets, bias, out_grad, None, output_mask
+        87, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -4087,7 +4206,7 @@ def moe_sparsemixer(
         top_k_weights: float32, shape [T, 2]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        86, logits, jitter_eps, None, None
+        88, logits, jitter_eps, None, None
     )
 
 
@@ -4130,7 +4249,7 @@ def rmsnorm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        87, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        89, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -4170,7 +4289,7 @@ def rmsnorm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        88, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        90, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -4212,7 +4331,7 @@ def layer_norm(
             `return_sum`. May be `residual` itself.
     """
     results = (_host.dispatch if _host.is_compiling() else _host.run)(
-        89, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        91, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -4256,7 +4375,7 @@ def layer_norm_grad(
         post_residual_grad: like post_residual. The gradient of `post_residual`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        90, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        92, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -4305,7 +4424,7 @@ def quant_matmul(
         out: like out_dtype, shape [m, n]. The product.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        91, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        93, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -4342,7 +4461,7 @@ def quant_linear(
         out: like x, shape [..., n]. The layer's output.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        92, x, b, b_scale, bias, block_size, out, None
+        94, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -4378,7 +4497,7 @@ def quant_linear_grad(
         bias_grad: like bias. The gradient of `bias`. Optional.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        93, x, b, b_scale, bias, out_grad, None, output_mask
+        95, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -4400,7 +4519,7 @@ def pack(
         packed: uint8, shape [packed_size]. A header and the weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        94, b, out, None
+        96, b, out, None
     )
 
 
@@ -4420,7 +4539,7 @@ def unpack(
         b: int8, shape [k, n]. The weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        95, packed, out, None
+        97, packed, out, None
     )
 
 
@@ -4444,7 +4563,7 @@ def quantize_per_token(
         scale: float32, shape [...]. One scale per row.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        96, x, None, None
+        98, x, None, None
     )
 
 
@@ -4485,7 +4604,7 @@ def quantize_groups(
         zero: uint8, shape [n, groups]. The code of 0.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        97, weight, importance, bits, group_size, symmetric, None, None
+        99, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -4521,7 +4640,7 @@ def rope(
         out: like input. The result. May be `input` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        98, input, cos, sin, position_ids, interleaved, out, None
+        100, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -4552,5 +4671,5 @@ def rope_grad(
         input_grad: like out_grad. The gradient of `input`. Optional. May be `out_grad` itself.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        99, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        101, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

@@ -61,6 +61,8 @@ __all__ = [
     "bwd_segsum_dadt",
     "bwd_dadt_fused",
     "bwd_dtrap_ddt",
+    "selective_scan_fn",
+    "selective_scan_fn_grad",
     "selective_state_update",
     "mamba3_step",
     "mamba3_rotate",
@@ -1795,6 +1797,76 @@ def bwd_dtrap_ddt(
     dgamma_diag: _Tensor,
     cu_seqlens: _Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+@overload
+def selective_scan_fn(  # type: ignore[overload-overlap, unused-ignore]
+    u: _Array,
+    delta: _Array,
+    A: _Array,
+    B: _Array,
+    C: _Array,
+    D: _Array | None = None,
+    z: _Array | None = None,
+    delta_bias: _Array | None = None,
+    delta_softplus: bool = False,
+    return_last_state: bool = False,
+    *,
+    initial_state: _Array | None = None,
+    seq_idx: _Array | None = None,
+) -> NDArray[Any] | Any: ...
+@overload
+def selective_scan_fn(
+    u: _Tensor,
+    delta: _Tensor,
+    A: _Tensor,
+    B: _Tensor,
+    C: _Tensor,
+    D: _Tensor | None = None,
+    z: _Tensor | None = None,
+    delta_bias: _Tensor | None = None,
+    delta_softplus: bool = False,
+    return_last_state: bool = False,
+    *,
+    initial_state: _Tensor | None = None,
+    seq_idx: _Tensor | None = None,
+) -> torch.Tensor | Any: ...
+
+@overload
+def selective_scan_fn_grad(  # type: ignore[overload-overlap, unused-ignore]
+    u: _Array,
+    delta: _Array,
+    A: _Array,
+    B: _Array,
+    C: _Array,
+    out_grad: _Array,
+    *,
+    D: _Array | None = None,
+    z: _Array | None = None,
+    delta_bias: _Array | None = None,
+    initial_state: _Array | None = None,
+    seq_idx: _Array | None = None,
+    last_state_grad: _Array | None = None,
+    delta_softplus: bool = False,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any, NDArray[Any] | Any]: ...
+@overload
+def selective_scan_fn_grad(
+    u: _Tensor,
+    delta: _Tensor,
+    A: _Tensor,
+    B: _Tensor,
+    C: _Tensor,
+    out_grad: _Tensor,
+    *,
+    D: _Tensor | None = None,
+    z: _Tensor | None = None,
+    delta_bias: _Tensor | None = None,
+    initial_state: _Tensor | None = None,
+    seq_idx: _Tensor | None = None,
+    last_state_grad: _Tensor | None = None,
+    delta_softplus: bool = False,
+    output_mask: Sequence[bool] | None = None,
+) -> tuple[torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any, torch.Tensor | Any]: ...
 
 @overload
 def selective_state_update(  # type: ignore[overload-overlap, unused-ignore]

@@ -57,6 +57,8 @@ __all__ = [
     "bwd_segsum_dadt",
     "bwd_dadt_fused",
     "bwd_dtrap_ddt",
+    "selective_scan_fn",
+    "selective_scan_fn_grad",
     "selective_state_update",
     "mamba3_step",
     "mamba3_rotate",
@@ -1192,6 +1194,51 @@ def bwd_dtrap_ddt(
     )
 
 
+def selective_scan_fn(
+    u,
+    delta,
+    A,
+    B,
+    C,
+    D=None,
+    z=None,
+    delta_bias=None,
+    delta_softplus=False,
+    return_last_state=False,
+    *,
+    initial_state=None,
+    seq_idx=None,
+):
+    """The reference of `opwright.selective_scan_fn`."""
+    results = _host.reference(
+        53, u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, delta_softplus, None, [True, return_last_state]
+    )
+    return _host.asked_for(results, True, return_last_state)
+
+
+def selective_scan_fn_grad(
+    u,
+    delta,
+    A,
+    B,
+    C,
+    out_grad,
+    *,
+    D=None,
+    z=None,
+    delta_bias=None,
+    initial_state=None,
+    seq_idx=None,
+    last_state_grad=None,
+    delta_softplus=False,
+    output_mask=None,
+):
+    """The reference of `opwright.selective_scan_fn_grad`."""
+    return _host.reference(
+        54, u, delta, A, B, C, D, z, delta_bias, initial_state, seq_idx, out_grad, last_state_grad, delta_softplus, None, output_mask
+    )
+
+
 def selective_state_update(
     state,
     x,
@@ -1209,7 +1256,7 @@ def selective_state_update(
 ):
     """The reference of `opwright.selective_state_update`."""
     return _host.reference(
-        53, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
+        55, state, x, dt, A, B, C, D, z, dt_bias, state_batch_indices, dt_softplus, out, None
     )
 
 
@@ -1243,7 +1290,7 @@ def mamba3_step(
     """The reference of `opwright.mamba3_step`."""
     outproj_norm_weight = _host.unflattened(outproj_norm_weight, V, 2)
     return _host.reference(
-        54, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, trap_after_sigmoid, out, None
+        56, Q, K, V, ADT, DT, Trap, Q_bias, K_bias, Angles, angle_state, ssm_state, k_state, v_state, D, Z, MIMO_V, MIMO_Z, MIMO_Out, outproj_norm_weight, state_batch_indices, fuse_pregate_headwise_rms_norm, outproj_norm_eps, trap_after_sigmoid, out, None
     )
 
 
@@ -1260,7 +1307,7 @@ def mamba3_rotate(
 ):
     """The reference of `opwright.mamba3_rotate`."""
     return _host.reference(
-        55, q, k, angle_state, angle_proj, dt, bias_q, bias_k, conjugate, rotate_pairwise, None, None
+        57, q, k, angle_state, angle_proj, dt, bias_q, bias_k, conjugate, rotate_pairwise, None, None
     )
 
 
@@ -1278,7 +1325,7 @@ def rmsnorm_gated(
 ):
     """The reference of `opwright.rmsnorm_gated`."""
     return _host.reference(
-        56, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
+        58, x, weight, bias, z, eps, group_size, norm_before_gate, activation, out, None
     )
 
 
@@ -1297,7 +1344,7 @@ def rmsnorm_gated_grad(
 ):
     """The reference of `opwright.rmsnorm_gated_grad`."""
     return _host.reference(
-        57, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
+        59, x, weight, bias, z, out_grad, eps, group_size, norm_before_gate, activation, None, output_mask
     )
 
 
@@ -1315,7 +1362,7 @@ def mhc_pre_sinkhorn(
 ):
     """The reference of `opwright.mhc_pre_sinkhorn`."""
     return _host.reference(
-        58, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, None, _host.ALL if return_saved else None
+        60, x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, None, _host.ALL if return_saved else None
     )
 
 
@@ -1336,7 +1383,7 @@ def mhc_pre_sinkhorn_grad(
 ):
     """The reference of `opwright.mhc_pre_sinkhorn_grad`."""
     return _host.reference(
-        59, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, h_post_grad, h_res_grad, num_iters, hc_eps, None, output_mask
+        61, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, h_post_grad, h_res_grad, num_iters, hc_eps, None, output_mask
     )
 
 
@@ -1353,7 +1400,7 @@ def mhc_head(
 ):
     """The reference of `opwright.mhc_head`."""
     return _host.reference(
-        60, x, phi, alpha, bias, hc_eps, norm_eps, out, _host.ALL if return_saved else None
+        62, x, phi, alpha, bias, hc_eps, norm_eps, out, _host.ALL if return_saved else None
     )
 
 
@@ -1371,7 +1418,7 @@ def mhc_head_grad(
 ):
     """The reference of `opwright.mhc_head_grad`."""
     return _host.reference(
-        61, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, hc_eps, None, output_mask
+        63, x, phi, alpha, bias, mixes, inv_rms, h_in_grad, hc_eps, None, output_mask
     )
 
 
@@ -1385,7 +1432,7 @@ def mhc_post(
 ):
     """The reference of `opwright.mhc_post`."""
     return _host.reference(
-        62, x, h_res, h_out, h_post, out, None
+        64, x, h_res, h_out, h_post, out, None
     )
 
 
@@ -1400,7 +1447,7 @@ def mhc_post_grad(
 ):
     """The reference of `opwright.mhc_post_grad`."""
     return _host.reference(
-        63, x, h_res, h_out, h_post, out_grad, None, output_mask
+        65, x, h_res, h_out, h_post, out_grad, None, output_mask
     )
 
 
@@ -1418,7 +1465,7 @@ def moe_gate(
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        64, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        66, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -1436,7 +1483,7 @@ def moe_gate_grad(
 ):
     """The reference of `opwright.moe_gate_grad`."""
     return _host.reference(
-        65, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
+        67, logits, top_k_index, top_k_weights_grad, top_k, scoring, normalize, scale, out, output_mask
     )
 
 
@@ -1446,7 +1493,7 @@ def moe_router_loss(
 ):
     """The reference of `opwright.moe_router_loss`."""
     return _host.reference(
-        66, logits, expert_count, None, None
+        68, logits, expert_count, None, None
     )
 
 
@@ -1461,7 +1508,7 @@ def moe_router_loss_grad(
 ):
     """The reference of `opwright.moe_router_loss_grad`."""
     return _host.reference(
-        67, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
+        69, logits, expert_count, balance_loss_grad, z_loss_grad, out, output_mask
     )
 
 
@@ -1475,7 +1522,7 @@ def prune_gate_by_capacity(
 ):
     """The reference of `opwright.prune_gate_by_capacity`."""
     return _host.reference(
-        68, gate_idx, expert_count, n_expert, n_worker, out, None
+        70, gate_idx, expert_count, n_expert, n_worker, out, None
     )
 
 
@@ -1487,7 +1534,7 @@ def number_count(
 ):
     """The reference of `opwright.number_count`."""
     return _host.reference(
-        69, numbers, upper_range, out, None
+        71, numbers, upper_range, out, None
     )
 
 
@@ -1500,7 +1547,7 @@ def limit_by_capacity(
 ):
     """The reference of `opwright.limit_by_capacity`."""
     return _host.reference(
-        70, expert_count, capacity, n_worker, out, None
+        72, expert_count, capacity, n_worker, out, None
     )
 
 
@@ -1513,7 +1560,7 @@ def assign_pos(
 ):
     """The reference of `opwright.assign_pos`."""
     return _host.reference(
-        71, x, cum_count, eff_num_len, out, None
+        73, x, cum_count, eff_num_len, out, None
     )
 
 
@@ -1526,7 +1573,7 @@ def random_routing(
 ):
     """The reference of `opwright.random_routing`."""
     return _host.reference(
-        72, prob, topk_value, topk_idx, out, None
+        74, prob, topk_value, topk_idx, out, None
     )
 
 
@@ -1540,7 +1587,7 @@ def moe_drop_routes(
 ):
     """The reference of `opwright.moe_drop_routes`."""
     return _host.reference(
-        73, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
+        75, top_k_index, top_k_weights, num_experts, capacity, drop_policy, renormalize, None, None
     )
 
 
@@ -1555,7 +1602,7 @@ def moe_drop_routes_grad(
 ):
     """The reference of `opwright.moe_drop_routes_grad`."""
     return _host.reference(
-        74, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
+        76, top_k_weights, kept_index, kept_weights_grad, renormalize, out, output_mask
     )
 
 
@@ -1566,7 +1613,7 @@ def moe_permute(
 ):
     """The reference of `opwright.moe_permute`."""
     return _host.reference(
-        75, x, top_k_index, num_experts, None, None
+        77, x, top_k_index, num_experts, None, None
     )
 
 
@@ -1580,7 +1627,7 @@ def moe_permute_grad(
 ):
     """The reference of `opwright.moe_permute_grad`."""
     return _host.reference(
-        76, x, row_of_route, rows_grad, out, output_mask
+        78, x, row_of_route, rows_grad, out, output_mask
     )
 
 
@@ -1593,7 +1640,7 @@ def moe_unpermute(
 ):
     """The reference of `opwright.moe_unpermute`."""
     return _host.reference(
-        77, rows, row_of_route, top_k_weights, out, None
+        79, rows, row_of_route, top_k_weights, out, None
     )
 
 
@@ -1607,7 +1654,7 @@ def moe_unpermute_grad(
 ):
     """The reference of `opwright.moe_unpermute_grad`."""
     return _host.reference(
-        78, rows, row_of_route, top_k_weights, out_grad, None, output_mask
+        80, rows, row_of_route, top_k_weights, out_grad, None, output_mask
     )
 
 
@@ -1631,7 +1678,7 @@ def moe_experts(
 ):
     """The reference of `opwright.moe_experts`."""
     return _host.reference(
-        79, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
+        81, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, out, _host.ALL if return_saved else None
     )
 
 
@@ -1656,7 +1703,7 @@ def moe_experts_grad(
 ):
     """The reference of `opwright.moe_experts_grad`."""
     return _host.reference(
-        80, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        82, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1682,7 +1729,7 @@ def quant_moe_experts(
 ):
     """The reference of `opwright.quant_moe_experts`."""
     return _host.reference(
-        81, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
+        83, x, top_k_index, top_k_weights, gate_up_proj, gate_up_scale, down_proj, down_scale, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, block_size, out, None
     )
 
 
@@ -1707,7 +1754,7 @@ def group_moe_experts(
 ):
     """The reference of `opwright.group_moe_experts`."""
     return _host.reference(
-        82, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
+        84, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, activations, out, _host.ALL if return_saved else None
     )
 
 
@@ -1732,7 +1779,7 @@ def group_moe_experts_grad(
 ):
     """The reference of `opwright.group_moe_experts_grad`."""
     return _host.reference(
-        83, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
+        85, x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad, activation, gate_layout, alpha, limit, up_offset, limit_after_activation, None, output_mask
     )
 
 
@@ -1746,7 +1793,7 @@ def grouped_matmul(
 ):
     """The reference of `opwright.grouped_matmul`."""
     return _host.reference(
-        84, x, weight, offsets, bias, out, None
+        86, x, weight, offsets, bias, out, None
     )
 
 
@@ -1761,7 +1808,7 @@ def grouped_matmul_grad(
 ):
     """The reference of `opwright.grouped_matmul_grad`."""
     return _host.reference(
-        85, x, weight, offsets, bias, out_grad, None, output_mask
+        87, x, weight, offsets, bias, out_grad, None, output_mask
     )
 
 
@@ -1771,7 +1818,7 @@ def moe_sparsemixer(
 ):
     """The reference of `opwright.moe_sparsemixer`."""
     return _host.reference(
-        86, logits, jitter_eps, None, None
+        88, logits, jitter_eps, None, None
     )
 
 
@@ -1788,7 +1835,7 @@ def rmsnorm(
 ):
     """The reference of `opwright.rmsnorm`."""
     results = _host.reference(
-        87, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        89, input, weight, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1808,7 +1855,7 @@ def rmsnorm_grad(
 ):
     """The reference of `opwright.rmsnorm_grad`."""
     return _host.reference(
-        88, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        90, input, weight, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1826,7 +1873,7 @@ def layer_norm(
 ):
     """The reference of `opwright.layer_norm`."""
     results = _host.reference(
-        89, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
+        91, input, weight, bias, residual, post_residual, eps, input_scale, weight_offset, None, [True, return_sum]
     )
     return _host.asked_for(results, True, return_sum)
 
@@ -1847,7 +1894,7 @@ def layer_norm_grad(
 ):
     """The reference of `opwright.layer_norm_grad`."""
     return _host.reference(
-        90, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
+        92, input, weight, bias, residual, post_residual, out_grad, sum_grad, eps, input_scale, weight_offset, None, output_mask
     )
 
 
@@ -1865,7 +1912,7 @@ def quant_matmul(
 ):
     """The reference of `opwright.quant_matmul`."""
     return _host.reference(
-        91, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
+        93, a, b, a_scale, b_scale, bias, a_block_scale, out_dtype, block_size, out, None
     )
 
 
@@ -1880,7 +1927,7 @@ def quant_linear(
 ):
     """The reference of `opwright.quant_linear`."""
     return _host.reference(
-        92, x, b, b_scale, bias, block_size, out, None
+        94, x, b, b_scale, bias, block_size, out, None
     )
 
 
@@ -1895,7 +1942,7 @@ def quant_linear_grad(
 ):
     """The reference of `opwright.quant_linear_grad`."""
     return _host.reference(
-        93, x, b, b_scale, bias, out_grad, None, output_mask
+        95, x, b, b_scale, bias, out_grad, None, output_mask
     )
 
 
@@ -1906,7 +1953,7 @@ def pack(
 ):
     """The reference of `opwright.pack`."""
     return _host.reference(
-        94, b, out, None
+        96, b, out, None
     )
 
 
@@ -1917,7 +1964,7 @@ def unpack(
 ):
     """The reference of `opwright.unpack`."""
     return _host.reference(
-        95, packed, out, None
+        97, packed, out, None
     )
 
 
@@ -1926,7 +1973,7 @@ def quantize_per_token(
 ):
     """The reference of `opwright.quantize_per_token`."""
     return _host.reference(
-        96, x, None, None
+        98, x, None, None
     )
 
 
@@ -1940,7 +1987,7 @@ def quantize_groups(
 ):
     """The reference of `opwright.quantize_groups`."""
     return _host.reference(
-        97, weight, importance, bits, group_size, symmetric, None, None
+        99, weight, importance, bits, group_size, symmetric, None, None
     )
 
 
@@ -1955,7 +2002,7 @@ def rope(
 ):
     """The reference of `opwright.rope`."""
     return _host.reference(
-        98, input, cos, sin, position_ids, interleaved, out, None
+        100, input, cos, sin, position_ids, interleaved, out, None
     )
 
 
@@ -1971,5 +2018,5 @@ def rope_grad(
 ):
     """The reference of `opwright.rope_grad`."""
     return _host.reference(
-        99, cos, sin, position_ids, out_grad, interleaved, out, output_mask
+        101, cos, sin, position_ids, out_grad, interleaved, out, output_mask
     )

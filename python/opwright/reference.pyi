@@ -52,6 +52,8 @@ from opwright._ops import dacs_segsum as dacs_segsum
 from opwright._ops import bwd_segsum_dadt as bwd_segsum_dadt
 from opwright._ops import bwd_dadt_fused as bwd_dadt_fused
 from opwright._ops import bwd_dtrap_ddt as bwd_dtrap_ddt
+from opwright._ops import selective_scan_fn as selective_scan_fn
+from opwright._ops import selective_scan_fn_grad as selective_scan_fn_grad
 from opwright._ops import selective_state_update as selective_state_update
 from opwright._ops import mamba3_step as mamba3_step
 from opwright._ops import mamba3_rotate as mamba3_rotate

@@ -1461,6 +1461,207 @@ const ow_op ow_bwd_dtrap_ddt_op = {
 
 OW_ENTRY_POINTS(bwd_dtrap_ddt)
 
+/* ---- selective_scan_fn ---- */
+
+#define OW_ARGS opw_selective_scan_fn_args
+static const ow_param selective_scan_fn_params[] = {
+    {OW_PARAM(u, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[b, dim, L]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [b, dim, L]. The values."},
+    {OW_PARAM(delta, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .shape_like = &selective_scan_fn_params[0],
+     .info.doc = "float32, bfloat16 or float16, shape like u. The step sizes."},
+    {OW_PARAM(A, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[dim, N]", false, 2, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "float32, bfloat16 or float16, shape [dim, N]. The decay rates."},
+    {OW_PARAM(B, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .info.doc = "float32, bfloat16 or float16, shape as described. The keys: [b, N, L], [b, G, N, L] or [dim, N]. G divides dim."},
+    {OW_PARAM(C, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .info.doc = "float32, bfloat16 or float16, shape as described. The queries, in any form that `B` may have."},
+    {OW_PARAM(D, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[dim]", false, 1, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, bfloat16 or float16, shape [dim]. The skip connection. Optional."},
+    {OW_PARAM(z, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .shape_like = &selective_scan_fn_params[0],
+     .info.doc = "float32, bfloat16 or float16, shape like u. The gate. Optional."},
+    {OW_PARAM(delta_bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .pattern = OW_PATTERN("[dim]", false, 1, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, bfloat16 or float16, shape [dim]. Added to `delta`. Optional."},
+    {OW_PARAM(initial_state, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[b, dim, N]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "float32, bfloat16 or float16, shape [b, dim, N]. h[-1]; by default zero. Optional."},
+    {OW_PARAM(seq_idx, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[b, L]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "int32 or int64, shape [b, L]. Each token's sequence: not negative, and not decreasing along a row. The state is zero where it changes. `initial_state` belongs to a leading sequence numbered 0. Optional."},
+    {OW_PARAM(out, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &selective_scan_fn_params[0], .shape_like = &selective_scan_fn_params[0], .keeps_layout = true,
+     .info.doc = "like u. The result."},
+    {OW_PARAM(last_state, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[b, dim, N]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 3}),
+     .when = "return_last_state",
+     .info.doc = "float32, shape [b, dim, N]. h[L-1]. Optional. Python returns it with `return_last_state`."},
+    {OW_PARAM(delta_softplus, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = false,
+     .info.doc = "bool. Whether the step sizes go through softplus."},
+};
+#undef OW_ARGS
+
+static double selective_scan_fn_operations(const ow_call *call) {
+    const ow_selective_scan_fn op = ow_selective_scan_fn_operands(call);
+    return ((((24.0 * (double)op.b) * (double)op.dim) * (double)op.L) * (double)op.N);
+}
+
+const ow_op ow_selective_scan_fn_op = {
+    .info.doc = "The Mamba-1 scan.\n"
+                "\n"
+                "Each of the `dim` channels keeps a state h of [N], whose elements decay at their own rates:\n"
+                "\n"
+                "    Delta[t] = softplus(delta[t] + delta_bias)        softplus only with delta_softplus\n"
+                "    h[t] = exp(Delta[t] * A) * h[t-1] + Delta[t] * u[t] * B[t]\n"
+                "    out[t] = (h[t] . C[t] + D * u[t]) * silu(z[t])\n"
+                "\n"
+                "`B` and `C` each have one of three forms. All channels share [b, N, L]. Of [b, G, N, L],\n"
+                "channel d reads group d // (dim / G). [dim, N] is the same for all tokens. `A` is real.\n"
+                "\n"
+                "It is fast with the tokens or the channels of each tensor dense. The arithmetic is float32,\n"
+                "with subnormals taken as zero. A NaN or an infinity reaches no earlier token's result.",
+    .info.name = "selective_scan_fn", .info.family = "mamba", .info.backward = "selective_scan_fn_grad",
+    .info.signature = "selective_scan_fn(u, delta, A, B, C, D=None, z=None, delta_bias=None, delta_softplus=False, return_last_state=False, *, initial_state=None, seq_idx=None) -> (out[, last_state])",
+    .info.input_count = 10, .info.output_count = 2, .info.attr_count = 1, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = selective_scan_fn_params, .args_size = sizeof(opw_selective_scan_fn_args),
+    .data_type = &selective_scan_fn_params[0],
+    .symbols = (const ow_symbol[]){{"b", INT64_MAX}, {"dim", INT64_MAX}, {"L", INT64_MAX}, {"N", 65536}},
+    .symbol_count = 4, .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 5, 6, 7, 12, 8, 9}, .infer = ow_selective_infer,
+    .check = ow_selective_check, .plan = ow_selective_scan_fn_plan, .flushes = OW_FLUSHES_ALL,
+    .run = ow_selective_scan_fn_run, .reference = ow_selective_scan_fn_reference,
+    .operations = selective_scan_fn_operations,
+    .names = (const ow_name[OW_MAMBA_NAME_COUNT]){
+        [OW_MAMBA_u].param = 1, [OW_MAMBA_delta].param = 2, [OW_MAMBA_A].param = 3, [OW_MAMBA_B].param = 4,
+        [OW_MAMBA_C].param = 5, [OW_MAMBA_D].param = 6, [OW_MAMBA_z].param = 7, [OW_MAMBA_delta_bias].param = 8,
+        [OW_MAMBA_initial_state].param = 9, [OW_MAMBA_seq_idx].param = 10, [OW_MAMBA_out].param = 11,
+        [OW_MAMBA_last_state].param = 12, [OW_MAMBA_delta_softplus].param = 13, [OW_MAMBA_b].symbol = 1,
+        [OW_MAMBA_dim].symbol = 2, [OW_MAMBA_L].symbol = 3, [OW_MAMBA_N].symbol = 4},
+};
+
+OW_ENTRY_POINTS(selective_scan_fn)
+
+/* ---- selective_scan_fn_grad ---- */
+
+#define OW_ARGS opw_selective_scan_fn_grad_args
+static const ow_param selective_scan_fn_grad_params[] = {
+    {OW_PARAM(u, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[b, dim, L]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "float32, bfloat16 or float16, shape [b, dim, L]. The values."},
+    {OW_PARAM(delta, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .shape_like = &selective_scan_fn_grad_params[0],
+     .info.doc = "float32, bfloat16 or float16, shape like u. The step sizes."},
+    {OW_PARAM(A, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[dim, N]", false, 2, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "float32, bfloat16 or float16, shape [dim, N]. The decay rates."},
+    {OW_PARAM(B, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .info.doc = "float32, bfloat16 or float16, shape as described. The keys: [b, N, L], [b, G, N, L] or [dim, N]. G divides dim."},
+    {OW_PARAM(C, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .info.doc = "float32, bfloat16 or float16, shape as described. The queries, in any form that `B` may have."},
+    {OW_PARAM(D, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[dim]", false, 1, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, bfloat16 or float16, shape [dim]. The skip connection. Optional."},
+    {OW_PARAM(z, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
+     .shape_like = &selective_scan_fn_grad_params[0],
+     .info.doc = "float32, bfloat16 or float16, shape like u. The gate. Optional."},
+    {OW_PARAM(delta_bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .pattern = OW_PATTERN("[dim]", false, 1, {OW_AXIS_SYMBOL, 1}),
+     .info.doc = "float32, bfloat16 or float16, shape [dim]. Added to `delta`. Optional."},
+    {OW_PARAM(initial_state, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list,
+     .pattern = OW_PATTERN("[b, dim, N]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 3}),
+     .info.doc = "float32, bfloat16 or float16, shape [b, dim, N]. h[-1]; by default zero. Optional."},
+    {OW_PARAM(seq_idx, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int32_int64_list,
+     .pattern = OW_PATTERN("[b, L]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 2}),
+     .info.doc = "int32 or int64, shape [b, L]. Each token's sequence: not negative, and not decreasing along a row. The state is zero where it changes. `initial_state` belongs to a leading sequence numbered 0. Optional."},
+    {OW_PARAM(out_grad, OPW_KIND_TENSOR), .info.dtypes = float32_bfloat16_float16_list,
+     .dtype_like = &selective_scan_fn_grad_params[0], .shape_like = &selective_scan_fn_grad_params[0],
+     .gradient_of = "out", .info.doc = "like u. The gradient of `out`."},
+    {OW_PARAM(last_state_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_list,
+     .pattern = OW_PATTERN("[b, dim, N]", false, 3, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_SYMBOL, 1}, {OW_AXIS_SYMBOL, 3}),
+     .gradient_of = "last_state", .info.doc = "float32, shape [b, dim, N]. The gradient of `last_state`. Optional."},
+    {OW_PARAM(u_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &selective_scan_fn_grad_params[0],
+     .shape_like = &selective_scan_fn_grad_params[0], .gradient_of = "u",
+     .info.doc = "like u. The gradient of `u`. Optional."},
+    {OW_PARAM(delta_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &selective_scan_fn_grad_params[1],
+     .shape_like = &selective_scan_fn_grad_params[1], .gradient_of = "delta",
+     .info.doc = "like delta. The gradient of `delta`. Optional."},
+    {OW_PARAM(A_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &selective_scan_fn_grad_params[2],
+     .shape_like = &selective_scan_fn_grad_params[2], .gradient_of = "A",
+     .info.doc = "like A. The gradient of `A`. Optional."},
+    {OW_PARAM(B_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &selective_scan_fn_grad_params[3],
+     .shape_like = &selective_scan_fn_grad_params[3], .gradient_of = "B",
+     .info.doc = "like B. The gradient of `B`. Optional."},
+    {OW_PARAM(C_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &selective_scan_fn_grad_params[4],
+     .shape_like = &selective_scan_fn_grad_params[4], .gradient_of = "C",
+     .info.doc = "like C. The gradient of `C`. Optional."},
+    {OW_PARAM(D_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &selective_scan_fn_grad_params[5],
+     .shape_like = &selective_scan_fn_grad_params[5], .gradient_of = "D",
+     .info.doc = "like D. The gradient of `D`. Optional."},
+    {OW_PARAM(z_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &selective_scan_fn_grad_params[6],
+     .shape_like = &selective_scan_fn_grad_params[6], .gradient_of = "z",
+     .info.doc = "like z. The gradient of `z`. Optional."},
+    {OW_PARAM(delta_bias_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &selective_scan_fn_grad_params[7],
+     .shape_like = &selective_scan_fn_grad_params[7], .gradient_of = "delta_bias",
+     .info.doc = "like delta_bias. The gradient of `delta_bias`. Optional."},
+    {OW_PARAM(initial_state_grad, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT | OPW_PARAM_OPTIONAL,
+     .info.dtypes = float32_bfloat16_float16_list, .dtype_like = &selective_scan_fn_grad_params[8],
+     .shape_like = &selective_scan_fn_grad_params[8], .gradient_of = "initial_state",
+     .info.doc = "like initial_state. The gradient of `initial_state`. Optional."},
+    {OW_PARAM(delta_softplus, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = false,
+     .info.doc = "bool. Whether the step sizes go through softplus."},
+};
+#undef OW_ARGS
+
+static double selective_scan_fn_grad_operations(const ow_call *call) {
+    const ow_selective_scan_fn_grad op = ow_selective_scan_fn_grad_operands(call);
+    return ((((62.0 * (double)op.b) * (double)op.dim) * (double)op.L) * (double)op.N);
+}
+
+const ow_op ow_selective_scan_fn_grad_op = {
+    .info.doc = "The gradients of `selective_scan_fn`, through `out` and `last_state`.\n"
+                "\n"
+                "It recomputes the states, and keeps one for each chunk of the channels that a thread works on.",
+    .info.name = "selective_scan_fn_grad", .info.family = "mamba",
+    .info.signature = "selective_scan_fn_grad(u, delta, A, B, C, out_grad, *, D=None, z=None, delta_bias=None, initial_state=None, seq_idx=None, last_state_grad=None, delta_softplus=False, output_mask=None) -> (u_grad, delta_grad, A_grad, B_grad, C_grad, D_grad, z_grad, delta_bias_grad, initial_state_grad)",
+    .info.input_count = 12, .info.output_count = 9, .info.attr_count = 1, .info.devices = 1 << OPW_DEVICE_CPU,
+    .params = selective_scan_fn_grad_params, .args_size = sizeof(opw_selective_scan_fn_grad_args),
+    .data_type = &selective_scan_fn_grad_params[0],
+    .symbols = (const ow_symbol[]){{"b", INT64_MAX}, {"dim", INT64_MAX}, {"L", INT64_MAX}, {"N", 65536}},
+    .symbol_count = 4, .call_order = (const uint8_t[]){0, 1, 2, 3, 4, 10, 5, 6, 7, 8, 9, 11, 21},
+    .infer = ow_selective_infer, .check = ow_selective_check, .plan = ow_selective_scan_fn_grad_plan,
+    .flushes = OW_FLUSHES_ALL, .run = ow_selective_scan_fn_grad_run, .reference = ow_selective_scan_fn_grad_reference,
+    .operations = selective_scan_fn_grad_operations,
+    .names = (const ow_name[OW_MAMBA_NAME_COUNT]){
+        [OW_MAMBA_u].param = 1, [OW_MAMBA_delta].param = 2, [OW_MAMBA_A].param = 3, [OW_MAMBA_B].param = 4,
+        [OW_MAMBA_C].param = 5, [OW_MAMBA_D].param = 6, [OW_MAMBA_z].param = 7, [OW_MAMBA_delta_bias].param = 8,
+        [OW_MAMBA_initial_state].param = 9, [OW_MAMBA_seq_idx].param = 10, [OW_MAMBA_out_grad].param = 11,
+        [OW_MAMBA_out].gradient = 11, [OW_MAMBA_last_state_grad].param = 12, [OW_MAMBA_last_state].gradient = 12,
+        [OW_MAMBA_u_grad].param = 13, [OW_MAMBA_u].gradient = 13, [OW_MAMBA_delta_grad].param = 14,
+        [OW_MAMBA_delta].gradient = 14, [OW_MAMBA_A_grad].param = 15, [OW_MAMBA_A].gradient = 15,
+        [OW_MAMBA_B_grad].param = 16, [OW_MAMBA_B].gradient = 16, [OW_MAMBA_C_grad].param = 17,
+        [OW_MAMBA_C].gradient = 17, [OW_MAMBA_D_grad].param = 18, [OW_MAMBA_D].gradient = 18,
+        [OW_MAMBA_z_grad].param = 19, [OW_MAMBA_z].gradient = 19, [OW_MAMBA_delta_bias_grad].param = 20,
+        [OW_MAMBA_delta_bias].gradient = 20, [OW_MAMBA_initial_state_grad].param = 21,
+        [OW_MAMBA_initial_state].gradient = 21, [OW_MAMBA_delta_softplus].param = 22, [OW_MAMBA_b].symbol = 1,
+        [OW_MAMBA_dim].symbol = 2, [OW_MAMBA_L].symbol = 3, [OW_MAMBA_N].symbol = 4},
+};
+
+OW_ENTRY_POINTS(selective_scan_fn_grad)
+
 /* ---- selective_state_update ---- */
 
 #define OW_ARGS opw_selective_state_update_args

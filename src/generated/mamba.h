@@ -28,8 +28,10 @@ enum {
     OW_MAMBA_cache_seqlens, OW_MAMBA_conv_state_indices, OW_MAMBA_states, OW_MAMBA_state_len, OW_MAMBA_ddA_cs,
     OW_MAMBA_ddA_cs_rev, OW_MAMBA_dA_cs, OW_MAMBA_dA_cs_rev, OW_MAMBA_ddt_out, OW_MAMBA_out_dtype, OW_MAMBA_da,
     OW_MAMBA_segsum, OW_MAMBA_dSSdA, OW_MAMBA_trap, OW_MAMBA_dfactor, OW_MAMBA_dgamma_diag, OW_MAMBA_ddt,
-    OW_MAMBA_dtrap, OW_MAMBA_state, OW_MAMBA_state_batch_indices, OW_MAMBA_trap_after_sigmoid, OW_MAMBA_q, OW_MAMBA_k,
-    OW_MAMBA_angle_proj, OW_MAMBA_bias_q, OW_MAMBA_bias_k, OW_MAMBA_q_out, OW_MAMBA_k_out, OW_MAMBA_theta,
+    OW_MAMBA_dtrap, OW_MAMBA_u, OW_MAMBA_delta, OW_MAMBA_delta_bias, OW_MAMBA_initial_state, OW_MAMBA_last_state,
+    OW_MAMBA_delta_softplus, OW_MAMBA_last_state_grad, OW_MAMBA_u_grad, OW_MAMBA_delta_grad, OW_MAMBA_delta_bias_grad,
+    OW_MAMBA_initial_state_grad, OW_MAMBA_state, OW_MAMBA_state_batch_indices, OW_MAMBA_trap_after_sigmoid, OW_MAMBA_q,
+    OW_MAMBA_k, OW_MAMBA_angle_proj, OW_MAMBA_bias_q, OW_MAMBA_bias_k, OW_MAMBA_q_out, OW_MAMBA_k_out, OW_MAMBA_theta,
     OW_MAMBA_conjugate, OW_MAMBA_rotate_pairwise, OW_MAMBA_eps, OW_MAMBA_group_size, OW_MAMBA_norm_before_gate,
     OW_MAMBA_b, OW_MAMBA_S, OW_MAMBA_H, OW_MAMBA_P, OW_MAMBA_G, OW_MAMBA_N, OW_MAMBA_edges, OW_MAMBA_n, OW_MAMBA_Na,
     OW_MAMBA_R, OW_MAMBA_dim, OW_MAMBA_w, OW_MAMBA_past, OW_MAMBA_length, OW_MAMBA_T, OW_MAMBA_slots, OW_MAMBA_L,
@@ -604,6 +606,80 @@ static inline ow_bwd_dtrap_ddt ow_bwd_dtrap_ddt_operands(const ow_call *call) {
 
 extern const ow_op ow_bwd_dtrap_ddt_op;
 
+/* ---- selective_scan_fn ---- */
+
+typedef struct ow_selective_scan_fn {
+    const ow_view *u;
+    const ow_view *delta;
+    const ow_view *A;
+    const ow_view *B;
+    const ow_view *C;
+    const ow_view *D; /* or NULL */
+    const ow_view *z; /* or NULL */
+    const ow_view *delta_bias; /* or NULL */
+    const ow_view *initial_state; /* or NULL */
+    const ow_view *seq_idx; /* or NULL */
+    const ow_view *out;
+    const ow_view *last_state; /* or NULL */
+    bool delta_softplus;
+    int64_t b, dim, L, N;
+} ow_selective_scan_fn;
+
+static inline ow_selective_scan_fn ow_selective_scan_fn_operands(const ow_call *call) {
+    return (ow_selective_scan_fn){
+        .u = &call->tensor[0], .delta = &call->tensor[1], .A = &call->tensor[2], .B = &call->tensor[3],
+        .C = &call->tensor[4], .D = ow_call_tensor(call, 5), .z = ow_call_tensor(call, 6),
+        .delta_bias = ow_call_tensor(call, 7), .initial_state = ow_call_tensor(call, 8),
+        .seq_idx = ow_call_tensor(call, 9), .out = &call->tensor[10], .last_state = ow_call_tensor(call, 11),
+        .delta_softplus = call->attr[0].integer != 0, .b = call->symbol[0], .dim = call->symbol[1],
+        .L = call->symbol[2], .N = call->symbol[3]};
+}
+
+extern const ow_op ow_selective_scan_fn_op;
+
+/* ---- selective_scan_fn_grad ---- */
+
+typedef struct ow_selective_scan_fn_grad {
+    const ow_view *u;
+    const ow_view *delta;
+    const ow_view *A;
+    const ow_view *B;
+    const ow_view *C;
+    const ow_view *D; /* or NULL */
+    const ow_view *z; /* or NULL */
+    const ow_view *delta_bias; /* or NULL */
+    const ow_view *initial_state; /* or NULL */
+    const ow_view *seq_idx; /* or NULL */
+    const ow_view *out_grad;
+    const ow_view *last_state_grad; /* or NULL */
+    const ow_view *u_grad; /* or NULL */
+    const ow_view *delta_grad; /* or NULL */
+    const ow_view *A_grad; /* or NULL */
+    const ow_view *B_grad; /* or NULL */
+    const ow_view *C_grad; /* or NULL */
+    const ow_view *D_grad; /* or NULL */
+    const ow_view *z_grad; /* or NULL */
+    const ow_view *delta_bias_grad; /* or NULL */
+    const ow_view *initial_state_grad; /* or NULL */
+    bool delta_softplus;
+    int64_t b, dim, L, N;
+} ow_selective_scan_fn_grad;
+
+static inline ow_selective_scan_fn_grad ow_selective_scan_fn_grad_operands(const ow_call *call) {
+    return (ow_selective_scan_fn_grad){
+        .u = &call->tensor[0], .delta = &call->tensor[1], .A = &call->tensor[2], .B = &call->tensor[3],
+        .C = &call->tensor[4], .D = ow_call_tensor(call, 5), .z = ow_call_tensor(call, 6),
+        .delta_bias = ow_call_tensor(call, 7), .initial_state = ow_call_tensor(call, 8),
+        .seq_idx = ow_call_tensor(call, 9), .out_grad = &call->tensor[10], .last_state_grad = ow_call_tensor(call, 11),
+        .u_grad = ow_call_tensor(call, 12), .delta_grad = ow_call_tensor(call, 13), .A_grad = ow_call_tensor(call, 14),
+        .B_grad = ow_call_tensor(call, 15), .C_grad = ow_call_tensor(call, 16), .D_grad = ow_call_tensor(call, 17),
+        .z_grad = ow_call_tensor(call, 18), .delta_bias_grad = ow_call_tensor(call, 19),
+        .initial_state_grad = ow_call_tensor(call, 20), .delta_softplus = call->attr[0].integer != 0,
+        .b = call->symbol[0], .dim = call->symbol[1], .L = call->symbol[2], .N = call->symbol[3]};
+}
+
+extern const ow_op ow_selective_scan_fn_grad_op;
+
 /* ---- selective_state_update ---- */
 
 typedef struct ow_selective_state_update {
@@ -769,6 +845,7 @@ opw_status ow_conv_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_conv_update_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_conv_states_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_decay_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_selective_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_selective_state_update_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_mamba3_step_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_mamba3_rotate_infer(const ow_call *call, ow_shapes *shapes);
@@ -777,6 +854,7 @@ opw_status ow_scan_check(const ow_call *call);
 opw_status ow_conv_update_check(const ow_call *call);
 opw_status ow_conv_states_check(const ow_call *call);
 opw_status ow_decay_check(const ow_call *call);
+opw_status ow_selective_check(const ow_call *call);
 opw_status ow_step_check(const ow_call *call);
 
 void ow_scan_plan(opw_plan *plan);
@@ -798,6 +876,14 @@ opw_status ow_causal_conv1d_varlen_states_reference(const ow_call *call);
 void ow_decay_plan(opw_plan *plan);
 void ow_decay_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
 opw_status ow_decay_reference(const ow_call *call);
+
+void ow_selective_scan_fn_plan(opw_plan *plan);
+void ow_selective_scan_fn_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_selective_scan_fn_reference(const ow_call *call);
+
+void ow_selective_scan_fn_grad_plan(opw_plan *plan);
+void ow_selective_scan_fn_grad_run(const opw_plan *plan, const ow_call *call, const ow_team *team);
+opw_status ow_selective_scan_fn_grad_reference(const ow_call *call);
 
 void ow_selective_state_update_plan(opw_plan *plan);
 void ow_selective_state_update_run(const opw_plan *plan, const ow_call *call, const ow_team *team);

@@ -67,6 +67,8 @@ const ow_op *const ow_registry[] = {
     &ow_bwd_segsum_dadt_op,
     &ow_bwd_dadt_fused_op,
     &ow_bwd_dtrap_ddt_op,
+    &ow_selective_scan_fn_op,
+    &ow_selective_scan_fn_grad_op,
     &ow_selective_state_update_op,
     &ow_mamba3_step_op,
     &ow_mamba3_rotate_op,

@@ -838,11 +838,52 @@ const op_test_data all_test_data[] = {
         },
     },
     {
+        .name = "selective_scan_fn", .numbers = (const char *const[]){"b", "dim", "L", "N", NULL}, .finite = true,
+        .unit = UNIT_FLOAT32, .small = "2 40 70 6 B=[2,6,70] C=[2,2,6,70] delta_softplus=true",
+        .case_sizes = "b=2 dim=40 L=70 N=6 B=[b,N,L] C=[b,N,L] D=auto z=auto delta_bias=auto delta_softplus=true",
+        .scenarios = (const char *const[]){"mamba_130m b=1 dim=1536 L=2048 N=16", "grouped G=4 B=[b,G,N,L] C=[b,G,N,L]", "stateful initial_state=auto return_last_state=true", NULL},
+        .cases = (const char *const[]){
+            "1 1536 2048 16 B=[1,16,2048] C=[1,16,2048] D=auto z=auto delta_bias=auto delta_softplus=true",
+            "1 1536 2048 16 u=:[1,1,1536] delta=:[1,1,1536] z=:[1,1,3072] out=:[1,1,1536] B=[1,16,2048]:[1,1,80] C=[1,16,2048]:[1,1,80] D=auto delta_bias=auto delta_softplus=true",
+            NULL},
+        .tensors = (const tensor_test_data[12]){
+            [1] = {.sample_high = 1.0}, /* delta */
+            [2] = {.sample_low = -2.0}, /* A */
+            [7] = {.sample_high = 0.5}, /* delta_bias */
+            [9] = {.counts_up = true}, /* seq_idx */
+            [10] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* out */
+            [11] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* last_state */
+        },
+    },
+    {
+        .name = "selective_scan_fn_grad", .numbers = (const char *const[]){"b", "dim", "L", "N", NULL}, .finite = true,
+        .unit = UNIT_FLOAT32, .small = "2 40 70 6 B=[2,6,70] C=[2,2,6,70] delta_softplus=true",
+        .cases = (const char *const[]){
+            "1 1536 512 16 B=[1,16,512] C=[1,16,512] D=auto z=auto delta_bias=auto delta_softplus=true",
+            NULL},
+        .tensors = (const tensor_test_data[21]){
+            [1] = {.sample_high = 1.0}, /* delta */
+            [2] = {.sample_low = -2.0}, /* A */
+            [7] = {.sample_high = 0.5}, /* delta_bias */
+            [9] = {.counts_up = true}, /* seq_idx */
+            [12] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* u_grad */
+            [13] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* delta_grad */
+            [14] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* A_grad */
+            [15] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* B_grad */
+            [16] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* C_grad */
+            [17] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* D_grad */
+            [18] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* z_grad */
+            [19] = {.tolerance = 2e-05, .least_magnitude = 1.0}, /* delta_bias_grad */
+            [20] = {.tolerance = 2e-05, .least_magnitude = 0.1}, /* initial_state_grad */
+        },
+    },
+    {
         .name = "selective_state_update", .numbers = (const char *const[]){NULL}, .finite = true, .unit = UNIT_FLOAT32,
         .small = "state=[2,4,24,20] x=[2,4,24] A=[4,24,20] B=[2,2,20] dt_softplus=true",
         .case_sizes = "b=2 H=4 P=24 G=1 N=20 state=[b,H,P,N] x=[b,H,P] A=[H,P,N] B=[b,G,N] D=[H,P] dt_bias=[H,P] dt_softplus=true",
         .cases = (const char *const[]){
             "state=[16,64,64,128] x=[16,64,64] A=[64,64,128]:[1,0,0] B=[16,1,128] D=[64,64]:[1,0] dt_softplus=true",
+            "state=[16,8192,16] x=[16,8192] A=[8192,16] B=[16,16] D=[8192] z=auto dt_bias=[8192] dt_softplus=true",
             NULL},
         .tensors = (const tensor_test_data[11]){
             [0] = {.tolerance = 2e-05}, /* state */

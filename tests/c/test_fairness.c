@@ -191,6 +191,7 @@ TEST(the_rest_of_deepseek_v4) {
 
 TEST(one_sequence_of_mamba) {
     enum { ANGLES = 4 }; /* scan, gather, sum the angles */
+    enum { SHARES = 2 }; /* scan, add the shares */
     static const model_size sizes[] = {
         {.line = "mamba_chunk_scan_combined 1 2048 24 64 1 128"},
         {.line = "mamba_chunk_scan_combined 1 2048 80 64 1 128"},
@@ -205,8 +206,10 @@ TEST(one_sequence_of_mamba) {
          .minor_steps = ANGLES},
         {.line = "selective_scan_fn 1 1536 2048 16 B=[1,16,2048] C=[1,16,2048]"},
         {.line = "selective_scan_fn 1 8192 2048 16 B=[1,16,2048] C=[1,16,2048]"},
-        {.line = "selective_scan_fn_grad 1 1536 2048 16 B=[1,16,2048] C=[1,16,2048]"},
-        {.line = "selective_scan_fn_grad 1 5120 2048 16 B=[1,16,2048] C=[1,16,2048]"},
+        {.line = "selective_scan_fn_grad 1 1536 2048 16 B=[1,16,2048] C=[1,16,2048]",
+         .minor_steps = SHARES},
+        {.line = "selective_scan_fn_grad 1 5120 2048 16 B=[1,16,2048] C=[1,16,2048]",
+         .minor_steps = SHARES},
         {.line = "selective_state_update state=[4,128,64,128] x=[4,128,64] A=[128,64,128]:[1,0,0] "
                  "B=[4,8,128]"},
         {.line = "causal_conv1d_fn 1 5376 2048 4 x=:[1,1,5376] out=:[1,1,5376]"},

@@ -10,6 +10,7 @@ from opwright._schema import OPS, find
 from opwright.testing import _families, assert_matches
 
 SMALLER = {"C4A": "S=20 H=64", "C4Li": "S=20 H=64", "C128A": "S=260 H=32", "mamba2_130m": "S=20"}
+SMALLER |= {"mamba_130m": "L=20"}
 
 
 def variants():
