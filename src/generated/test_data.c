@@ -737,6 +737,7 @@ const op_test_data all_test_data[] = {
         .scenarios = (const char *const[]){"stateful initial_states=auto return_final_states=true", NULL},
         .cases = (const char *const[]){
             "1 1792 2048 4 x=:[1,1,1792] out=:[1,1,1792] bias=auto activation=silu",
+            "1 1792 2048 4 bias=auto activation=silu",
             NULL},
         .tensors = (const tensor_test_data[7]){
             [3] = {.sample_low = -1.0, .sample_high = 2.0}, /* seq_idx */
@@ -764,6 +765,7 @@ const op_test_data all_test_data[] = {
         .scenarios = (const char *const[]){"pooled b=5 n=4 conv_state_indices=auto", NULL},
         .cases = (const char *const[]){
             "16 4352 4 4 x=[16,4352] bias=auto activation=silu",
+            "1 8192 4 4 x=[1,8192,512]:[1,1,8192] out=:[1,1,8192] activation=silu",
             NULL},
         .tensors = (const tensor_test_data[7]){
             [4] = {.sample_high = 99.0}, /* cache_seqlens */

@@ -213,6 +213,10 @@ TEST(one_sequence_of_mamba) {
         {.line = "selective_state_update state=[4,128,64,128] x=[4,128,64] A=[128,64,128]:[1,0,0] "
                  "B=[4,8,128]"},
         {.line = "causal_conv1d_fn 1 5376 2048 4 x=:[1,1,5376] out=:[1,1,5376]"},
+        {.line = "causal_conv1d_fn 1 5376 2048 4"},
+        {.line = "causal_conv1d_fn_grad 1 5376 2048 4 x=:[1,1,5376] out_grad=:[1,1,5376] "
+                 "x_grad=:[1,1,5376]"},
+        {.line = "causal_conv1d_update 1 8192 4 4 x=[1,8192,512]:[1,1,8192] out=:[1,1,8192]"},
         {.line = "rmsnorm_gated 2048 5120 z=auto"},
         {.line = "rmsnorm_gated_grad 2048 5120 z=auto"},
         {.line =

@@ -397,6 +397,46 @@ def test_bad_conv_state_indices_are_refused(arguments, message):
     assert not pool.any()
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("length", [3, 4])
+def test_every_loop_of_the_convolution_gives_the_same_bits(dtype, length):
+    x, weight = torch.randn(2, 80, 70).to(dtype), torch.randn(80, 4).to(dtype)
+    want = opw.causal_conv1d_fn(x, weight, activation="silu")
+    for other in (x.mT.contiguous().mT, x.repeat_interleave(2, -1)[..., ::2]):
+        assert torch.equal(opw.causal_conv1d_fn(other, weight, activation="silu"), want)
+    state = torch.zeros(2, 80, length, dtype=dtype)
+    for token, out in zip(x.permute(2, 0, 1).contiguous(), want.unbind(-1), strict=True):
+        assert torch.equal(opw.causal_conv1d_update(token, state, weight, None, "silu"), out)
+
+
+def test_the_silu_of_the_convolution_keeps_its_relative_error():
+    z = torch.linspace(-85, 100, 200_001)
+    z = torch.cat([z, torch.tensor([-3e38, -1e10, 1e10, 3e38, math.inf, math.nan])])
+    got = opw.causal_conv1d_fn(z[None, :, None], torch.ones(len(z), 1), activation="silu").ravel()
+    want = z.double() * z.double().sigmoid()
+    for part, bound in ((z > -10, 1e-6), (..., 2e-6)):
+        torch.testing.assert_close(
+            got[part].double(), want[part], rtol=bound, atol=0, equal_nan=True
+        )
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_convolutions_that_outgrow_the_caches(channels_last, dtype):
+    """Their results get non-temporal stores, which small slices of the channels do not."""
+    x, out_grad = torch.randn(2, 1, 2048, 4096 // dtype.itemsize * 4).to(dtype)
+    if channels_last:
+        x, out_grad = x.mT, out_grad.mT
+    x, weight = x.requires_grad_(), torch.randn(x.shape[1], 4)
+    out = opw.causal_conv1d_fn(x, weight, activation="silu")
+    (x_grad,) = torch.autograd.grad(out, x, out_grad)
+    for part in (slice(64), slice(-64, None)):
+        given = x.detach()[:, part], weight[part]
+        assert torch.equal(out[:, part], opw.causal_conv1d_fn(*given, activation="silu"))
+        want = opw.causal_conv1d_fn_grad(*given, out_grad[:, part], activation="silu")[0]
+        torch.testing.assert_close(x_grad[:, part], want)
+
+
 def test_varlen_states_are_each_sequences_last_tokens():
     x = torch.arange(1.0, 7)[:, None]
     states = opw.causal_conv1d_varlen_states(x, indices(0, 2, 2, 6), state_len=3)

@@ -46,6 +46,7 @@ ops:
         stateful: initial_states=auto return_final_states=true
       cases:
         - 1 1792 2048 4 x=:[1,1,1792] out=:[1,1,1792] bias=auto activation=silu
+        - 1 1792 2048 4 bias=auto activation=silu
     backward:
       op: causal_conv1d_fn_grad
       doc: The gradients of `causal_conv1d_fn`.
@@ -102,6 +103,7 @@ ops:
         pooled: b=5 n=4 conv_state_indices=auto
       cases:
         - 16 4352 4 4 x=[16,4352] bias=auto activation=silu
+        - 1 8192 4 4 x=[1,8192,512]:[1,1,8192] out=:[1,1,8192] activation=silu
 
   causal_conv1d_varlen_states:
     doc: |
