@@ -54,7 +54,7 @@ static ow_sparse_task lay_out(ow_arena *arena, const backward_job *job) {
     const int64_t D = job->op.D, depth = job->tiling.multiplier->word_depth;
     ow_sparse_task task = {&job->op, .multiplier = job->tiling.multiplier};
     ow_sparse_lay_out(&task, arena);
-    task.grad = ow_arena_floats(arena, ow_ceil_div(D, depth), OW_STRIP);
+    task.grad = ow_arena_floats(arena, ow_ceil_div(D, depth), OW_SPARSE_SKEWED);
     task.grads = ow_arena_floats(arena, OW_SPARSE_KEYS, OW_STRIP);
     task.paired = ow_arena_floats(arena, OW_SPARSE_KEYS / 2, OW_STRIP);
     task.lse = OW_ARENA_TAKE(arena, float, OW_STRIP);

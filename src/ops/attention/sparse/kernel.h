@@ -12,7 +12,11 @@
 #include "ops/attention/scratch.h"
 #include "ops/attention/sparse/keys.h"
 
-enum { OW_SPARSE_KEYS = 64 /* in a block */ };
+enum {
+    OW_SPARSE_KEYS = 64, /* in a block */
+    /* The rows of a transposed strip, which so spread over all sets of L1. */
+    OW_SPARSE_SKEWED = OW_STRIP + OW_LINE_FLOATS
+};
 
 /* Up to OW_STRIP heads of one token. */
 typedef struct ow_sparse_strip {

@@ -29,11 +29,18 @@ static ow_block key_at(const ow_sparse_call *op, int64_t b, int64_t id) {
 
 /* Loads the block of keys that starts at `first`, and returns their number. */
 static int64_t gather(const ow_sparse_task *task, int64_t b, ow_key_list keys, int64_t first) {
+    enum { AHEAD = 2 };
     const ow_sparse_call *op = task->op;
     const ow_key_list block = ow_some_keys(keys, first, OW_SPARSE_KEYS);
-    for (int64_t j = 0; j < block.count; j++)
+    for (int64_t j = 0; j < block.count; j++) {
+        if (first + j + AHEAD < keys.count) {
+            const ow_block later = key_at(op, b, block.ids[j + AHEAD]);
+            if (later.column_stride == ow_dtype_size(later.dtype))
+                ow_prefetch_span((uintptr_t)later.data, op->D * later.column_stride);
+        }
         copy_as_words(task->multiplier, ow_floats_from(task->keys.rows, j),
                       key_at(op, b, block.ids[j]), 1, op->D);
+    }
     if (has_pairs(task->multiplier))
         pair_rows(task->keys.pairs, task->keys.rows, block.count, op->D);
     return block.count;
@@ -46,12 +53,20 @@ static void load_transposed(const ow_sparse_task *task, ow_floats to, const ow_v
               heads_of(view, strip), strip.count, task->op->D);
 }
 
-/* dots [keys, heads] = K * transposed */
+/* dots [keys, heads] = K * transposed, in slices whose panels stay in L1. */
 static void multiply_keys(const ow_sparse_task *task, ow_floats dots, ow_floats transposed,
                           int64_t keys, int64_t heads) {
-    task->multiplier->multiply(&(ow_attention_product){keys, heads,
-                                                       words_of(task->multiplier, task->op->D),
-                                                       task->keys.rows, transposed, .sums = dots});
+    enum { SLICE = 128 };
+    const int64_t words = words_of(task->multiplier, task->op->D);
+    const ow_floats rows = task->keys.rows;
+    for (int64_t word = 0; word < words; word += SLICE)
+        task->multiplier->multiply(&(ow_attention_product){keys,
+                                                           heads,
+                                                           ow_min(words - word, SLICE),
+                                                           {rows.data + word, rows.stride},
+                                                           ow_floats_from(transposed, word),
+                                                           dots,
+                                                           .accumulates = word > 0});
 }
 
 /* sums [heads, D] += weights' * K, for weights [keys, heads] as words along the keys. */

@@ -14,7 +14,8 @@ void ow_sparse_lay_out(ow_sparse_task *task, ow_arena *arena) {
     const ow_sparse_call *op = task->op;
     task->spare_ids = OW_ARENA_TAKE(arena, int64_t, ow_sparse_most_keys(op));
     task->keys = ow_take_word_matrix(arena, task->multiplier, OW_SPARSE_KEYS, op->D);
-    task->q = ow_arena_floats(arena, ow_ceil_div(op->D, task->multiplier->word_depth), OW_STRIP);
+    task->q =
+        ow_arena_floats(arena, ow_ceil_div(op->D, task->multiplier->word_depth), OW_SPARSE_SKEWED);
     task->scores = ow_arena_floats(arena, OW_SPARSE_KEYS, OW_STRIP);
 }
 
