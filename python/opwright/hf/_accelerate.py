@@ -23,6 +23,7 @@ from opwright.hf.layers._experts import Experts, QuantExperts
 from opwright.hf.layers._linear import Linear
 from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._pointwise import GatedNorm, Gelu, Norm, PReLU
+from opwright.hf.layers._sparse_attention import SparseAttention, SparseModel
 from opwright.hf.layers._swap import Replacement, UnrecognisedError, check_can_run, swap, unswap
 from opwright.hf.programs import _generating
 from opwright.hf.programs._model import BaseModel
@@ -43,9 +44,9 @@ from opwright.nn import QuantLinear
 from opwright.nn._group_weights import HoldsGroups
 from opwright.nn._quantized import Quantized
 
-_LAYERS = Attention, Mixer, GatedNorm, Experts, Compressor, BlockDiagonal, PReLU
+_LAYERS = SparseAttention, Attention, Mixer, GatedNorm, Experts, Compressor, BlockDiagonal, PReLU
 # Replaced only in a model that has one of `_LAYERS` or a quantized layer. Any other stays as it is.
-_EXTRAS = Norm, Gelu, Linear
+_EXTRAS = Norm, Gelu, Linear, SparseModel
 _DEFAULT_SMOOTHING = 0.5
 
 

@@ -59,30 +59,36 @@ class _Table(Mapping[str, Function]):
         return len(self.theirs)
 
 
-class _Copy:
+class Snapshot:
+    """A class's `forward`, and the globals that it uses, as they are now."""
+
+    def __init__(self, original: Any) -> None:
+        self.source = original.forward
+        self.namespace = getattr(innermost(self.source), "__globals__", {})
+        names = names_in(self.source) & self.namespace.keys()
+        self.globals = {name: self.namespace[name] for name in names}
+
+    def is_current(self, original: Any) -> bool:
+        """Libraries patch transformers' classes and functions, and a copy would miss that."""
+        if original.forward is not self.source:
+            return False
+        return all(self.namespace.get(name) is value for name, value in self.globals.items())
+
+
+class _Copy(Snapshot):
     """A class's `forward` on our table."""
 
     def __init__(self, original: Any) -> None:
         transformers_private.ATTENTION.check()
-        self.source = original.forward
-        self.namespace = getattr(innermost(self.source), "__globals__", {})
-        used = {
-            name: self.namespace[name] for name in names_in(self.source) & self.namespace.keys()
-        }
+        super().__init__(original)
+        used = self.globals
         if _TABLE not in used:
             raise UnrecognisedError(f"its `forward` does not use `{_TABLE}`")
         eager = [used[name] for name in used if name.endswith("eager_attention_forward")]
         known = [*map(_replacement_of, [transformers_private.sdpa_attention_forward, *eager])]
         self.knows_sdpa = bool(known[0].cases)
         self.knows_eager = any(function.cases for function in known[1:])
-        self.globals = list(used.items())
         self.forward = with_globals(self.source, {_TABLE: _Table(used[_TABLE], known)})
-
-    def is_current(self, original: Any) -> bool:
-        """Libraries patch transformers' classes and functions, and the copy would miss that."""
-        if original.forward is not self.source:
-            return False
-        return all(self.namespace.get(name) is value for name, value in self.globals)
 
 
 _COPIES: dict[type, _Copy] = {}

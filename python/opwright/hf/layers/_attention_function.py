@@ -51,7 +51,7 @@ def _sinks_in(keywords: Keywords) -> Any:
     return keywords.get("sinks") if keywords.get("s_aux") is None else keywords["s_aux"]
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     """Whether the call is being recorded, so that it must not depend on a tensor's values."""
     if torch.compiler.is_compiling():
         return True
@@ -60,7 +60,7 @@ def _is_traced() -> bool:
 
 def _is_dense(tensor: Any) -> bool:
     is_plain = type(tensor) in (Tensor, torch.nn.Parameter) or (
-        isinstance(tensor, Tensor) and _is_traced()
+        isinstance(tensor, Tensor) and is_traced()
     )
     return is_plain and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
 
@@ -183,7 +183,7 @@ class AttentionFunction:
         bias, sinks, blind = keywords.get("position_bias"), _sinks_in(keywords), 0
         if bias is not None:
             bias = bias.contiguous()  # T5's has its heads last, which is slow to read
-            if _is_traced() or not _is_moderate(bias):
+            if is_traced() or not _is_moderate(bias):
                 return None
 
         arguments: Keywords = {}
@@ -194,7 +194,7 @@ class AttentionFunction:
                     return None
                 key, value, arguments = key[:, :, :queries], value[:, :, :queries], {"causal": True}
                 bias = None if bias is None else bias[..., :queries]
-        elif _is_traced():
+        elif is_traced():
             if mask.dtype != torch.bool:
                 return None
             arguments = {"mask": _masks.last_rows(mask.to(torch.uint8), queries)}

@@ -201,6 +201,21 @@ def _can_fuse(layer: Any) -> bool:
     return is_plain(layer) and layer.bias is None and not is_hooked
 
 
+def entries_and_choice(compressor: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    """A compressor's entries [B, 1, n, D], and its indexer's choice [B, S, topk] if it has one.
+
+    Its `forward` sees a choice for no token, so it makes no mask of all tokens times all entries.
+    """
+    choices = []
+
+    def choose(*given: Any, **named: Any) -> Tensor:
+        choices.append(None if compressor.indexer is None else compressor.indexer(*given, **named))
+        return torch.empty(0, 0, dtype=torch.long, device="cpu")
+
+    entries, _ = type(compressor).forward(_Proxy(compressor, indexer=choose), *args, **kwargs)
+    return entries, choices[0]
+
+
 class Compressor(Replacement, kind="compressor"):
     label = "KV compressor"
     kv_proj: Any
@@ -220,11 +235,11 @@ class Compressor(Replacement, kind="compressor"):
 
     @classmethod
     def members_for(cls, original: Any) -> dict[str, Any]:
-        return {"_our_forward": _our_forward(original)}
+        return {"_our_forward": staticmethod(_our_forward(original))}
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         fuses = _can_fuse(self.kv_proj) and _can_fuse(self.gate_proj)  # adapters may come later
         fuses = fuses and not amx_is_faster(hidden_states.dtype, hidden_states.shape[:2].numel())
         if fuses and can_run(hidden_states, self.kv_proj.weight) and hidden_states.shape[1]:
-            return self._our_forward(hidden_states, *args, **kwargs)
+            return self._our_forward(self, hidden_states, *args, **kwargs)
         return self._original.forward(self, hidden_states, *args, **kwargs)
