@@ -37,6 +37,22 @@ def module_path(monkeypatch):
 
 
 @pytest.fixture
+def paths(monkeypatch):
+    """For each call of an accelerated base model, whether `step` served it."""
+    from opwright.hf.programs import _model
+
+    served, serve = [], _model.BaseModel._serve
+
+    def logged(*arguments):
+        output = serve(*arguments)
+        served.append(output is not None)
+        return output
+
+    monkeypatch.setattr(_model.BaseModel, "_serve", logged)
+    return served
+
+
+@pytest.fixture
 def golden():
     folder = os.environ.get("OPWRIGHT_GOLDEN")
     if not folder:

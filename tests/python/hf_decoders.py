@@ -99,19 +99,70 @@ MIXERS = {
     | {"layers_block_type": ["hybrid", "mamba", "hybrid"], "num_mem_blocks": 2}
     | {"use_shared_attention_adapter": True, "use_mem_rope": True},
 }
+
+_DELTA = {"num_hidden_layers": 3, "head_dim": 12, "rms_norm_eps": 0.01, "attention_bias": True}
+_DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3}
+_DELTA |= {"linear_key_head_dim": 12, "linear_value_head_dim": 8}
+_DELTA |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_SHARED = _EXPERTS | {"shared_expert_intermediate_size": 20}
+_AXES = _DELTA | _rope("default", partial_rotary_factor=0.5, mrope_section=[1, 1, 1])
+_QWEN4 = _AXES | {"hc_count": 3, "hc_lowrank": 10, "indexer_n_heads": 2, "indexer_kv_heads": 1}
+_QWEN4 |= {"indexer_head_dim": 10, "indexer_compress_ratio": 3, "indexer_budget": 90}
+SEPARATOR, IMAGE = 7, 1
+_NGRAMS = {"ple_layer_ids": [1, 3], "ple_embed_dim": 48, "ple_conv_kernel_size": 3, "ngram_size": 4}
+_NGRAMS |= {"heads_per_ngram": 2, "ngram_vocab_size_base": 20, "eos_token_id": [SEPARATOR, 3]}
+QWEN3 = {
+    "qwen3_next": _DELTA
+    | _SHARED
+    | {"mlp_only_layers": [0], "norm_topk_prob": False, "max_position_embeddings": 64}
+    | _rope("yarn", partial_rotary_factor=0.5, **_SCALED),
+    "qwen3_5_text": _AXES,
+    "qwen3_5_text-gelu": _AXES
+    | {"hidden_act": "gelu", "linear_num_value_heads": 2, "max_position_embeddings": 10}
+    | {"layer_types": ["full_attention", "linear_attention", "full_attention"]}
+    | _rope("dynamic", factor=4.0, partial_rotary_factor=0.5, mrope_section=[1, 1, 1]),
+    "qwen3_5_moe_text": _AXES | _SHARED,
+}
+QWEN4 = {
+    "qwen4_text": _QWEN4 | {"output_gate_type": "sigmoid"},
+    "qwen4_moe_text": _QWEN4 | _SHARED | _NGRAMS | {"norm_topk_prob": False},
+    "qwen4_exp_text": _QWEN4
+    | _SHARED
+    | {"indexer_compress_ratio": 1, "hc_count": 2}
+    | {"layer_types": ["full_attention", "linear_attention", "full_attention"]},
+}
+_ALL = DECODERS | MIXERS | QWEN3 | QWEN4
 HAS_MIXER_STEPS = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
-NAMES = [*DECODERS, *MIXERS] if HAS_MIXER_STEPS else [n for n in DECODERS if "phimoe" not in n]
+NAMES = [*_ALL] if HAS_MIXER_STEPS else [n for n in DECODERS if "phimoe" not in n]
 
 
 def decoder_model(name, **changes):
     """Each product keeps the size of its input, so that every part shows in the result."""
-    torch.manual_seed(1)
-    settings = copy.deepcopy(_COMMON | (DECODERS | MIXERS)[name] | changes)
+    settings = copy.deepcopy(_COMMON | _ALL[name] | changes)
     config = transformers.AutoConfig.for_model(name.partition("-")[0], **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return _seeded(transformers.AutoModelForCausalLM, config)
+
+
+def wrapped_model(name, **changes):
+    """A decoder of Qwen within its model for images."""
+    vision = {"hidden_size": 16, "intermediate_size": 24, "depth": 1, "num_heads": 2}
+    vision |= {"patch_size": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
+    text = copy.deepcopy(_COMMON | _ALL[name] | changes)
+    config = transformers.AutoConfig.for_model(
+        name.removesuffix("_text"), text_config=text, vision_config=vision, image_token_id=IMAGE
+    )
+    return _seeded(transformers.AutoModelForImageTextToText, config)
+
+
+def _seeded(auto_class, config):
+    torch.manual_seed(1)
+    model = auto_class.from_config(config, attn_implementation="eager")
+    model.generation_config.eos_token_id = None
     with torch.no_grad():
-        for parameter in model.parameters():
+        for key, parameter in model.named_parameters():
             parameter.add_(torch.randn_like(parameter) * (0.18 if parameter.ndim > 1 else 0.3))
+            if key.endswith("linear_attn.A_log"):  # a fresh state forgets all at each token
+                parameter.uniform_(-4, 0)
         for key, buffer in model.named_buffers():
             if key.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.2)

@@ -22,6 +22,7 @@ from transformers.models.llama import modeling_llama
 import opwright
 from hf_decoders import NAMES, decoder_model
 from hf_models import relative_error, tiny, tokens
+from hf_programs import IDS, MASK, contents, count_calls, generate, logits
 from opwright import hf
 from opwright.hf import _cache
 from opwright.hf.programs import _call, _model, _runner
@@ -33,8 +34,6 @@ if CACHE not in inspect.signature(transformers.LlamaModel.forward).parameters:
 
 pytestmark = pytest.mark.filterwarnings("error:a call took the slower")
 
-IDS = tokens(2, 7)
-MASK = (torch.arange(7) >= torch.tensor([[0], [3]])).long()
 EAGER = "gemma2", "gpt_oss", "gpt2-scales"
 HYBRID = pytest.param(
     "falcon_h1", marks=pytest.mark.skipif("falcon_h1" not in NAMES, reason="it has no step")
@@ -46,26 +45,6 @@ def _small_and_without_gradients(monkeypatch):
     monkeypatch.setattr(_cache, "_MIN_CAPACITY", 16)
     with torch.no_grad():
         yield
-
-
-@pytest.fixture
-def paths(monkeypatch):
-    """For each call of an accelerated base model, whether `step` served it."""
-    served, serve = [], _model.BaseModel._serve
-
-    def logged(*arguments):
-        output = serve(*arguments)
-        served.append(output is not None)
-        return output
-
-    monkeypatch.setattr(_model.BaseModel, "_serve", logged)
-    return served
-
-
-def count_calls(monkeypatch, owner, name):
-    calls, function = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(name) or function(*a, **k))
-    return calls
 
 
 @cache
@@ -92,24 +71,6 @@ def assert_close(got, want):
 
 def assert_same(function, models):
     assert_close(*map(function, models))
-
-
-def generate(model, ids=IDS, mask=MASK, **options):
-    torch.manual_seed(0)
-    options = {"max_new_tokens": 12, "attention_mask": mask} | options
-    output = model.generate(ids, return_dict_in_generate=True, output_logits=True, **options)
-    return output.sequences, output.logits
-
-
-def logits(model, ids=IDS, **options):
-    return model(ids, **options).logits
-
-
-def contents(cache):
-    names = "keys", "values", "conv_states", "recurrent_states", "has_previous_state"
-    names += "is_initialized", "cumulative_length", "cumulative_length_linear"
-    held = [{name: getattr(layer, name, None) for name in names} for layer in cache.layers]
-    return copy.deepcopy(held)
 
 
 # ---- Generating ----

@@ -9,7 +9,7 @@ import torch
 import torch.nn.utils.prune
 
 import opwright.hf
-from hf_decoders import HAS_MIXER_STEPS, NAMES, WINDOW, decoder_model
+from hf_decoders import HAS_MIXER_STEPS, NAMES, QWEN4, WINDOW, decoder_model
 from hf_models import tokens
 from opwright.hf.layers._swap import UnrecognisedError
 from opwright.hf.programs._decoder import KeyValues, MixerState
@@ -19,6 +19,9 @@ from opwright.hf.programs._step import step
 # A prompt that is longer than the window, steps, a second prompt and a last step.
 CALLS = WINDOW + 2, 1, 1, 1, 1, 3, 1
 PADDING = 0, 3
+
+# Only `Past` makes the states of Qwen4, which test_hf_qwen.py tries.
+PLAIN = [name for name in NAMES if name not in QWEN4]
 
 shared_model = functools.cache(decoder_model)
 needs_mixers = pytest.mark.skipif(not HAS_MIXER_STEPS, reason="transformers' mixers are older")
@@ -67,7 +70,7 @@ def new_states(decoder, layer, mask, is_cached):
         pair = torch.full(shape, torch.nan, dtype=decoder.dtype).transpose(2, 3)
     if is_cached and (mixer := layer.mixer):
         conv = torch.zeros(len(mask), *mixer.conv_shape, dtype=decoder.dtype)
-        states = conv, torch.zeros(len(mask), *mixer.ssm_shape)
+        states = conv, torch.zeros(len(mask), *mixer.recurrent_shape)
     return pair, states
 
 
@@ -105,7 +108,7 @@ def token_errors(got, want):
     return (got.float() - want.float()).norm(dim=-1) / want.float().norm(dim=-1)
 
 
-@each_of(*NAMES)
+@each_of(*PLAIN)
 def test_a_padded_batch_through_the_cache(name):
     model = shared_model(name)
     want, got = theirs(model, *batch()), ours(model, *batch())
@@ -113,7 +116,7 @@ def test_a_padded_batch_through_the_cache(name):
     assert torch.equal(ours(model, *batch(), run=replayed), got)
 
 
-@each_of(*NAMES)
+@each_of(*PLAIN)
 def test_embeddings_without_a_cache(name):
     model, (_, mask) = shared_model(name), batch()
     inputs = torch.randn(*mask.shape, 32), mask, [sum(CALLS)]

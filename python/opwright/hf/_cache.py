@@ -20,6 +20,9 @@ from opwright.hf._patches import is_patched
 # A short sequence starts with this much room. The rows of a large batch share the second number.
 _MIN_CAPACITY, _MIN_CAPACITY_OF_A_BATCH = 256, 1024
 
+# It also holds an indexer's entries. Older versions of transformers lack it.
+COMPRESSED_LAYER: Any = getattr(cache_utils, "DynamicCompressedLayer", None)
+
 
 class Layout(NamedTuple):
     """All about a layer's keys and values but their number."""
@@ -36,6 +39,14 @@ def _capacity_for(length: int, rows: int) -> int:
     sliding layer from moving at every token."""
     least = min(_MIN_CAPACITY, _MIN_CAPACITY_OF_A_BATCH // max(rows, 1))
     return max(least, 1 << (length + length // 8).bit_length())
+
+
+def is_state(tensor: Any, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    """Whether a step may update it in place."""
+    if type(tensor) is not Tensor or tensor.shape != shape or tensor.dtype != dtype:
+        return False
+    is_frozen = tensor.is_inference() and not torch.is_inference_mode_enabled()
+    return tensor.is_cpu and not (tensor.requires_grad or is_frozen)
 
 
 def _layout_of(keys: Any, values: Any) -> Layout | None:
@@ -214,7 +225,9 @@ _GROWING: dict[type, type] = {
         cache_utils.DynamicSlidingWindowLayer,
         cache_utils.LinearAttentionAndFullAttentionLayer,
         cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+        COMPRESSED_LAYER,
     )
+    if original is not None
 }
 
 

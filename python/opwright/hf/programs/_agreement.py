@@ -19,7 +19,7 @@ from opwright.hf.programs._call import Call
 from opwright.hf.programs._decoder import Decoder
 from opwright.hf.programs._runner import Runner
 
-_PROMPT, _PADDING = 6, (0, 2)
+_LENGTH, _PADDING = 7, (0, 2)
 
 # Of `_error`. SmolLM2-135M, which rounding hurts more than most, has 3e-6, 0.005, 0.03 and 0.1: in
 # a quantized layer, the slightest difference can round an activation to another code. A block that
@@ -39,13 +39,16 @@ def check_agreement(model: Any, decoder: Decoder, cache_name: str) -> type:
 def disagreement(model: Any, decoder: Decoder, cache_name: str) -> tuple[float, str, type]:
     """The largest error, its place, and the class of the model's output."""
     source, runner = torch.Generator().manual_seed(0), Runner(decoder)
-    shape, padding = (len(_PADDING), _PROMPT + 1), np.array(_PADDING)
+    length, padding = min(_LENGTH, decoder.max_length or _LENGTH), np.array(_PADDING)
+    if length < max(_PADDING) + 2:
+        raise UnrecognisedError(f"its indexer chooses among the keys after {length} tokens")
+    shape = len(_PADDING), length
     ids = torch.randint(len(decoder.embedding.weight), shape, generator=source, device="cpu")
-    mask = torch.from_numpy(np.arange(_PROMPT + 1) >= padding[:, None])
+    mask = torch.from_numpy(np.arange(length) >= padding[:, None])
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     our_cache, their_cache = (DynamicCache(config=model.config) for _ in range(2))
     ours, theirs = [], []
-    for part in (slice(_PROMPT), slice(_PROMPT, _PROMPT + 1)):
+    for part in (slice(length - 1), slice(length - 1, length)):
         tokens = ids[:, part].contiguous()
         arguments = {"attention_mask": mask[:, : part.stop].long(), cache_name: their_cache}
         arguments |= {"position_ids": positions[:, part], "use_cache": True, "return_dict": True}
@@ -53,7 +56,7 @@ def disagreement(model: Any, decoder: Decoder, cache_name: str) -> tuple[float, 
         output = _attempt("its `forward`", forward, model, input_ids=tokens, **arguments)
         if list(output) != ["last_hidden_state", cache_name]:
             raise UnrecognisedError(f"its `forward` returns {', '.join(output)}")
-        call = Call(tokens, our_cache, positions[:, part], padding, part.stop)
+        call = Call(tokens, our_cache, positions[:, part], padding, part.stop, tokens)
         if (hidden := _attempt("our step", runner.run, call)) is None:
             raise UnrecognisedError("its cache has layers that we do not know")
         ours.append(hidden)
@@ -81,9 +84,14 @@ def _cached(decoder: Decoder, ours: Any, theirs: Any) -> Iterator[tuple[str, Ten
         for name in ("keys", "values") if layer.attention else ():
             pair = (getattr(cache, name).transpose(1, 2).flatten(2) for cache in (got, want))
             yield f"the {name} of layer {index}", next(pair), next(pair)
-        for name in ("conv_states", "recurrent_states") if layer.mixer else ():
-            pair = (getattr(cache, name)[0].flatten(1)[:, None] for cache in (got, want))
-            yield f"the {name} of layer {index}", next(pair), next(pair)
+        names = ["conv_states", "recurrent_states"] if layer.mixer else []
+        if layer.attention and layer.attention.indexer:
+            names += "compressed_states", "compression_tails"
+        for name in names:
+            for key, state in getattr(want, name).items():
+                if state is not None:
+                    pair = (t.flatten(1)[:, None] for t in (getattr(got, name)[key], state))
+                    yield f"the {name} of layer {index}", next(pair), next(pair)
 
 
 def _error(got: Tensor, want: Tensor, mask: Tensor) -> float:

@@ -10,7 +10,18 @@ from torch import Tensor, nn
 from opwright.hf import _private as transformers_private
 from opwright.hf.layers import _experts
 from opwright.hf.layers._swap import Replacement, UnrecognisedError
-from opwright.hf.programs._decoder import Attention, Branch, GatedNorm, Mixer, Mlp, Moe, Projection
+from opwright.hf.programs._decoder import (
+    Attention,
+    Branch,
+    DeltaNet,
+    GatedNorm,
+    Mixer,
+    Mlp,
+    Moe,
+    Norm,
+    Projection,
+)
+from opwright.hf.programs._read_qwen4 import read_indexer
 from opwright.hf.programs._rotary import Rotary
 from opwright.hf.programs._source import Source
 from opwright.nn._quant_linear import block_size_for
@@ -25,7 +36,7 @@ _MAX_TAPS = 64  # of `causal_conv1d_fn`
 def read_branches(source: Source, module: Any, index: int) -> tuple[Branch, ...]:
     """Of a child of layer `index`. A shared expert is a branch of its own."""
     feed_forward = "MLP", "MoeBlock", "MoE"
-    kind = source.kind(module, "Attention", "Mixer", "MambaLayer", *feed_forward)
+    kind = source.kind(module, "Attention", "Mixer", "MambaLayer", "GatedDeltaNet", *feed_forward)
     if kind in feed_forward:
         is_routed = source.has_child(module, "experts")
         return _moe(source, module) if is_routed else (read_mlp(source, module),)
@@ -33,7 +44,7 @@ def read_branches(source: Source, module: Any, index: int) -> tuple[Branch, ...]
         raise source.refusal(module, "uses the cache of another layer")
     if kind == "Attention":
         return (read_attention(source, module, index),)
-    return (_mixer(source, module),)
+    return ((_delta_net if kind == "GatedDeltaNet" else _mixer)(source, module),)
 
 
 # ---- Attention ----
@@ -58,11 +69,13 @@ def read_attention(source: Source, module: Any, index: int) -> Attention:
     if family.has_qk_norms:
         qk_norms = source.norm(module, "q_norm"), source.norm(module, "k_norm")
     is_rotated = not family.has_rope_switch or source.attribute(module, "use_rope")
+    rotary = _rotary_index(source, index) if is_rotated else None
+    q_heads = 2 * heads if family.has_attention_gate else heads
     return Attention(
         qkv=qkv,
         output=output,
         heads=heads,
-        groups=(sum(projection.outputs for projection in qkv) // width - heads) // 2,
+        groups=(sum(projection.outputs for projection in qkv) // width - q_heads) // 2,
         key_width=width,
         value_width=width,
         scale=float(scale),
@@ -70,7 +83,9 @@ def read_attention(source: Source, module: Any, index: int) -> Attention:
         softcap=softcap,
         sinks=source.tensor(module, "sinks") if family.has_sinks else None,
         qk_norms=qk_norms,
-        rotary=_rotary_index(source, index) if is_rotated else None,
+        rotary=rotary,
+        is_gated=family.has_attention_gate,
+        indexer=read_indexer(source, module, index) if family.has_indexer else None,
     )
 
 
@@ -118,17 +133,48 @@ def _rotary(source: Source, module: Any, layer_type: str | None) -> Rotary:
     return Rotary(module, layer_type, source.tensor(module, f"{prefix}inv_freq"), is_dynamic=False)
 
 
-# ---- Mamba-2 ----
+# ---- Mixers ----
+
+
+def _convolution(source: Source, mixer: Any) -> tuple[Tensor, Tensor | None]:
+    """The taps [channels, w] and the bias."""
+    conv = source.child(mixer, "conv1d", nn.Conv1d)
+    taps = source.floats(conv, "weight").detach()[:, 0]
+    if taps.shape[1] > _MAX_TAPS:
+        raise source.refusal(conv, f"has over {_MAX_TAPS} taps")
+    return taps, source.optional_tensor(conv, "bias")
+
+
+def _delta_net(source: Source, module: Any) -> DeltaNet:
+    taps, bias = _convolution(source, module)
+    key_heads, heads, K, V = (
+        source.attribute(module, name)
+        for name in ("num_k_heads", "num_v_heads", "head_k_dim", "head_v_dim")
+    )
+    norm = source.child(module, "norm", "RMSNormGated")
+    if (gate := source.attribute(norm, "activation")) not in ("silu", "swish", "sigmoid"):
+        raise source.refusal(norm, f"has the activation {gate!r}")
+    return DeltaNet(
+        inputs=tuple(source.projection(module, name) for name in source.family.delta_inputs),
+        output=source.projection(module, "out_proj"),
+        conv_shape=(taps.shape[0], taps.shape[1]),
+        recurrent_shape=(heads, K, V),
+        key_heads=key_heads,
+        conv_weight=taps,
+        conv_bias=bias,
+        conv_activation=source.named_activation(module, "activation"),
+        A_log=source.tensor(module, "A_log"),
+        dt_bias=source.tensor(module, "dt_bias"),
+        norm=Norm(source.tensor(norm, "weight"), source.attribute(norm, "variance_epsilon")),
+        gate_activation="sigmoid" if gate == "sigmoid" else "silu",
+    )
 
 
 def _mixer(source: Source, module: Any) -> Mixer:
     if (activation := source.attribute(module, "activation")) not in ("silu", "swish"):
         raise source.refusal(module, f"has the activation {activation!r}")
     source.pass_over(source.child(module, "act"))
-    conv = source.child(module, "conv1d", nn.Conv1d)
-    taps = source.floats(conv, "weight").detach()[:, 0]
-    if taps.shape[1] > _MAX_TAPS:
-        raise source.refusal(conv, f"has over {_MAX_TAPS} taps")
+    taps, bias = _convolution(source, module)
     heads, P, N, groups = (
         source.attribute(module, name)
         for name in ("num_heads", "head_dim", "ssm_state_size", "n_groups")
@@ -140,10 +186,10 @@ def _mixer(source: Source, module: Any) -> Mixer:
         input=source.projection(module, "in_proj"),
         output=source.projection(module, "out_proj"),
         conv_shape=(taps.shape[0], taps.shape[1]),
-        ssm_shape=(heads, P, N),
+        recurrent_shape=(heads, P, N),
         groups=groups,
         conv_weight=taps,
-        conv_bias=source.optional_tensor(conv, "bias"),
+        conv_bias=bias,
         first_head=first_head,
         # Programs keep views of these, and `swap_tensors` refuses a parameter that has one.
         D=source.tensor(module, "D").detach(),

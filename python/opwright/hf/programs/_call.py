@@ -22,15 +22,17 @@ INNER_OUTPUTS = "output_hidden_states", "output_attentions", "output_router_logi
 _CACHE_NAMES = "cache", "past_key_values", "cache_params"
 _HONOURED = {"input_ids", "inputs_embeds", "attention_mask", "position_ids"}
 _HONOURED |= {"use_cache", "return_dict"}
+_NGRAM_IDS = "ple_input_ids"
 _MASK_DTYPES = torch.int64, torch.bool, torch.int32, torch.uint8, torch.float32, torch.float64
 
 
 class Call(NamedTuple):
     tokens: Tensor  # int64 ids [B, S], or embeddings [B, S, width]; dense
     cache: Any
-    position_ids: Tensor | None = None  # int64 [B, S]; by default they continue the cache
+    position_ids: Tensor | None = None  # int64 [B, S] or [3, B, S]; by default they go on
     padding: NDArray[np.int64] | None = None  # [B]: how many of a row's first tokens are padding
     length: int | None = None  # with the cached tokens, if a mask has told it
+    ids: Tensor | None = None  # int64 [B, S], for n-grams: `tokens` may be embeddings
 
 
 class Signature:
@@ -42,7 +44,9 @@ class Signature:
         self.cache_name = next((name for name in _CACHE_NAMES if name in self._positional), "")
         if not self.cache_name:
             raise UnrecognisedError("its `forward` takes no cache that we know")
-        self._honoured = {*_HONOURED, self.cache_name}
+        self._has_ngrams = any(layer.ngrams for layer in decoder.layers)
+        self._honoured = {*_HONOURED, self.cache_name, *[_NGRAM_IDS] * self._has_ngrams}
+        self._has_position_axes = decoder.has_position_axes
         self._optional = {*self._positional, *INNER_OUTPUTS}
         self._config, self._width, self._dtype = config, decoder.width, decoder.dtype
         self._use_cache = getattr(config, "use_cache", None)
@@ -88,12 +92,15 @@ class Signature:
 
         positions = given.get("position_ids")
         if positions is not None:
-            if not _is_plain(positions, 2) or positions.dtype != torch.int64:
+            positions = self._positions(positions, rows, count, may_be_packed=mask is None)
+            if positions is None:
                 return None
-            if positions.shape == (1, count) and rows > 1:
-                positions = positions.expand(rows, count)
-            is_packed = mask is None and count > 1 and bool((positions.diff() != 1).any())
-            if is_packed or positions.shape != (rows, count):
+
+        ids = None
+        if self._has_ngrams:
+            ids = given.get("input_ids") if given.get(_NGRAM_IDS) is None else given[_NGRAM_IDS]
+            ids = self._tokens(ids, None)
+            if ids is None or ids.shape != (rows, count):
                 return None
 
         cache, use_cache = given.get(self.cache_name), given.get("use_cache")
@@ -102,7 +109,25 @@ class Signature:
             cache = DynamicCache(config=self._config) if use_cache else None
         elif not use_cache or (positions is None and self._needs_positions):
             return None  # models differ in what they do then
-        return Call(tokens, cache, positions, padding, length)
+        return Call(tokens, cache, positions, padding, length, ids)
+
+    def _positions(self, given: Any, rows: int, count: int, may_be_packed: bool) -> Tensor | None:
+        """With axes, they may be [3, B, S], or [4, B, S] where the first count the tokens."""
+        has_axes = self._has_position_axes and _is_plain(given, 3) and len(given) in (1, 3, 4)
+        if not (has_axes or _is_plain(given, 2)) or given.dtype != torch.int64:
+            return None
+        if given.shape[-1] != count or given.shape[-2] not in (1, rows):
+            return None
+        counting = given if not has_axes else given[0] if len(given) == 4 else None
+        if may_be_packed and count > 1 and counting is not None and (counting.diff() != 1).any():
+            return None
+        if has_axes:
+            first, *others = given.tolist()[-3:]  # those of text are equal
+            given = given[-1] if all(other == first for other in others) else given[-3:]
+        positions: Tensor = given
+        return (
+            positions if given.shape[-2] == rows else positions.expand(*given.shape[:-2], rows, -1)
+        )
 
     def _tokens(self, ids: Any, embeddings: Any) -> Tensor | None:
         if embeddings is None:

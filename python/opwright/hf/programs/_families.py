@@ -12,6 +12,7 @@ class BlockNames(NamedTuple):
     norm: str | None
     branches: tuple[str, ...]
     post_norm: str | None = None
+    gated_residual: str | None = None
 
 
 _ATTENTION = BlockNames("input_layernorm", ("self_attn",))
@@ -31,11 +32,14 @@ class Family:
     qkv: tuple[str, ...] = "q_proj", "k_proj", "v_proj"
     attention_output: str = "o_proj"
     has_qk_norms: bool = False
+    has_attention_gate: bool = False
+    has_indexer: bool = False
     has_softcap: bool = False
     has_sinks: bool = False
     has_rope_switch: bool = False  # `use_rope`
     has_rotary_by_type: bool = False
     has_mscales: bool = False  # any rope but the default is scaled by the largest position
+    has_position_axes: bool = False
 
     mlp: tuple[str, ...] = "gate_proj", "up_proj", "down_proj"
     mlp_activation: str = "act_fn"
@@ -46,6 +50,8 @@ class Family:
     has_sigmoid_router: bool = False  # DeepSeek-V3's: in float32, with groups and a bias
     has_sparsemixer: bool = False  # PhiMoE's router
     has_latent_experts: bool = False  # narrower than the model, if it has `fc1_latent_proj`
+
+    delta_inputs: tuple[str, ...] = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"
 
     norm_offset: float = 0.0
     has_multipliers: bool = False  # `embedding_multiplier` and `residual_multiplier`
@@ -101,6 +107,27 @@ _MAMBA = Family(
     final_norm="norm_f",
     blocks=(BlockNames("norm", ("mixer",)),),
     since=_WITH_MIXERS,
+)
+_DELTA_OR_ATTENTION = "linear_attn", "self_attn"
+_QWEN3_5 = Family(
+    blocks=(BlockNames("input_layernorm", _DELTA_OR_ATTENTION), Family.blocks[1]),
+    has_qk_norms=True,
+    has_attention_gate=True,
+    has_position_axes=True,
+    shared_expert="shared_expert",
+    has_shared_expert_gate=True,
+    norm_offset=1.0,
+    since=_WITH_MIXERS,
+)
+_QWEN4 = replace(
+    _QWEN3_5,
+    final_norm="hyper_connection_mixer",
+    blocks=(
+        BlockNames(None, _DELTA_OR_ATTENTION, gated_residual="attn_hyper_connection"),
+        BlockNames(None, ("mlp",), gated_residual="mlp_hyper_connection"),
+    ),
+    has_indexer=True,
+    has_norm_topk_prob=True,
 )
 
 # By the class of the base model.
@@ -165,4 +192,15 @@ FAMILIES = {
         blocks=(BlockNames("input_layernorm", ("mamba",)),),
         mlp=("gate_up_proj", "down_proj"),
     ),
+    "Qwen3NextModel": replace(
+        _QWEN3_5,
+        has_position_axes=False,
+        has_norm_topk_prob=True,
+        delta_inputs=("in_proj_qkvz", "in_proj_ba"),
+    ),
+    "Qwen3_5TextModel": _QWEN3_5,
+    "Qwen3_5MoeTextModel": _QWEN3_5,
+    "Qwen4TextModel": _QWEN4,
+    "Qwen4MoeTextModel": _QWEN4,
+    "Qwen4ExpTextModel": _QWEN4,
 }

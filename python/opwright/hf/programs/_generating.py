@@ -24,15 +24,24 @@ from opwright.hf import _private as transformers_private
 from opwright.hf.layers._swap import can_run
 from opwright.hf.programs._choosing import are_done, chosen, processed
 from opwright.hf.programs._model import BaseModel
+from opwright.hf.programs._read import family_of
 
-# The arguments that change from token to token, and those that `forward` gets unchanged.
-_CHANGING = {"attention_mask", "position_ids", "inputs_embeds", "cache"}
+# The arguments that only the prompt gets, those that change from token to token, and those that
+# `forward` gets unchanged.
+_OF_THE_PROMPT = {"inputs_embeds", "mm_encoder_outputs"}
+_CHANGING = {"attention_mask", "position_ids", "cache"}
 _CONSTANT = {"use_cache", "logits_to_keep"}
 
 
 def has_programs(model: torch.nn.Module) -> bool:
-    is_ours = (isinstance(child, BaseModel) for child in model.children())
-    return isinstance(model, GenerationMixin) and any(is_ours)
+    return isinstance(model, GenerationMixin) and any(map(_is_or_wraps_decoder, model.children()))
+
+
+def _is_or_wraps_decoder(module: torch.nn.Module) -> bool:
+    """The wrappers that we know are those which give a decoder the positions of images."""
+    decoder = torch_private.children_of(module).get("language_model")
+    family = family_of(decoder) if isinstance(decoder, BaseModel) else None
+    return isinstance(module, BaseModel) or bool(family and family.has_position_axes)
 
 
 def is_installed() -> bool:
@@ -92,7 +101,7 @@ def _generate(
 
     output = transformers_private.prefill(model, input_ids, config, arguments)
     arguments = transformers_private.next_arguments(model, output, arguments)
-    is_usual = arguments.keys() <= _CHANGING | _CONSTANT
+    is_usual = arguments.keys() <= _OF_THE_PROMPT | _CHANGING | _CONSTANT
     is_usual = is_usual and transformers_private.prepares_as_usual(model)
     steps = (_usual_steps if is_usual else _own_steps)(model, arguments)
     next(steps)

@@ -34,6 +34,7 @@ class Path(NamedTuple):
     signature: Signature
     runner: Runner
     output_class: Any
+    max_length: int | None
 
 
 class _Reading(NamedTuple):
@@ -89,6 +90,15 @@ class BaseModel(Replacement, kind="base_model"):
             return output
 
         return {"forward": forward}
+
+    def describe(self) -> str:
+        reading = self._opwright.get("reading")
+        if reading is None or isinstance(reading.path, str) or not reading.path.max_length:
+            return self.label
+        return (
+            f"programs, for sequences of up to {reading.path.max_length} tokens; in longer ones "
+            "its indexer chooses among the keys, which takes the modules"
+        )
 
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         path = self.path()
@@ -165,7 +175,7 @@ def _read(model: Any, memory: dict[str, Any]) -> _Reading:
             memory["agreed"] = guard.design, output_class
     except (UnrecognisedError, MissingNameError) as reason:
         return _Reading(Guard(model, decoder), str(reason))
-    return _Reading(guard, Path(signature, Runner(decoder), output_class))
+    return _Reading(guard, Path(signature, Runner(decoder), output_class, decoder.max_length))
 
 
 def _check_is_plain(model: Any) -> None:

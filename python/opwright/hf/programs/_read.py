@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
 from opwright.hf.layers._swap import UnrecognisedError, original_of
 from opwright.hf.programs._branches import read_attention, read_branches, read_mlp, rotary_module
@@ -16,6 +16,7 @@ from opwright.hf.programs._decoder import (
     Block,
     Branch,
     Decoder,
+    DeltaNet,
     Embedding,
     Layer,
     Mixer,
@@ -24,7 +25,8 @@ from opwright.hf.programs._decoder import (
     SharedTransformer,
 )
 from opwright.hf.programs._families import FAMILIES, BlockNames, Family
-from opwright.hf.programs._source import EMBEDDINGS, Source
+from opwright.hf.programs._read_qwen4 import read_gated_residual, read_ngrams
+from opwright.hf.programs._source import Source
 from opwright.nn import GroupEmbedding
 
 
@@ -47,7 +49,8 @@ def read_decoder(model: Any) -> Decoder:
     _check_config(source, len(stack))
     embedding = _embedding(source)
     layers = tuple(_layer(source, layer, index) for index, layer in enumerate(stack))
-    norm = source.norm(model, family.final_norm)
+    has_streams = family.blocks[0].gated_residual is not None
+    norm = (read_gated_residual if has_streams else Source.norm)(source, model, family.final_norm)
     is_residual_wide = family.has_float32_residual and any(
         source.attribute(layer, "residual_in_fp32") for layer in stack
     )
@@ -65,6 +68,7 @@ def read_decoder(model: Any) -> Decoder:
         layers=layers,
         norm=norm,
         positions_follow_cache=family.positions_follow_cache,
+        has_position_axes=family.has_position_axes,
         modules=tuple(module for module in model.modules() if module not in dynamic),
         tensors=tuple(source.tensors),
         attributes=tuple(source.attributes),
@@ -87,11 +91,12 @@ def _multiplier(source: Source, module: Any, name: str) -> float:
 
 def _embedding(source: Source) -> Embedding:
     model, family = source.model, source.family
-    weight, row_scale = _table(source, family.embedding)
+    weight, row_scale = source.table(model, family.embedding)
     if family.has_mup:
         row_scale = _multiplier(source, model, "embedding")
     scale = _multiplier(source, model, "embedding") if family.has_multipliers else 1.0
-    positions = _table(source, family.learned_positions)[0] if family.learned_positions else None
+    learned = family.learned_positions
+    positions = source.table(model, learned)[0] if learned else None
     return Embedding(weight, row_scale, scale, positions)
 
 
@@ -103,18 +108,6 @@ def _width(source: Source) -> int:
     return width
 
 
-def _table(source: Source, name: str) -> tuple[Tensor, float]:
-    """The rows, and their scale."""
-    module = source.child(source.model, name)
-    if (kind := source.kind(module, *EMBEDDINGS)) is GroupEmbedding:
-        return source.packed(module, "weight"), float(source.attribute(module, "embed_scale"))
-    is_scaled = kind is not nn.Embedding
-    if source.attribute(module, "max_norm") is not None:
-        raise source.refusal(module, "has a `max_norm`")
-    scale = source.tensor(module, "embed_scale").to(source.dtype) if is_scaled else 1
-    return source.floats(module, "weight"), float(scale)
-
-
 def _layer(source: Source, layer: Any, index: int) -> Layer:
     if source.kind(layer, "DecoderLayer", "Block", "Zamba2HybridLayer") == "Zamba2HybridLayer":
         inner = _layer(source, source.child(layer, "mamba_decoder"), index)
@@ -123,8 +116,11 @@ def _layer(source: Source, layer: Any, index: int) -> Layer:
     blocks = tuple(_block(source, layer, names, index) for names in source.family.blocks)
     branches = [branch for block in blocks for branch in block.branches]
     attention = next((branch for branch in branches if isinstance(branch, Attention)), None)
-    mixer = next((branch for branch in branches if isinstance(branch, Mixer)), None)
-    return Layer(blocks, attention, mixer)
+    mixer = next((branch for branch in branches if isinstance(branch, Mixer | DeltaNet)), None)
+    has_ngrams = mixer is not None and source.has_child(layer, "ple")
+    return Layer(
+        blocks, attention, mixer, read_ngrams(source, layer, index) if has_ngrams else None
+    )
 
 
 def _block(source: Source, layer: Any, names: BlockNames, index: int) -> Block:
@@ -135,11 +131,13 @@ def _block(source: Source, layer: Any, names: BlockNames, index: int) -> Block:
         branches += read_branches(source, source.child(layer, name), index)
     if source.family.has_mup:
         branches = [_with_mup(source, layer, branch) for branch in branches]
+    residual = names.gated_residual
     return Block(
         norm=source.norm(layer, names.norm) if names.norm else None,
         branches=tuple(branches),
         post_norm=source.norm(layer, names.post_norm) if names.post_norm else None,
         scale=_multiplier(source, layer, "residual") if source.family.has_multipliers else 1.0,
+        gated_residual=read_gated_residual(source, layer, residual) if residual else None,
     )
 
 

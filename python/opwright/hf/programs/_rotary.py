@@ -23,16 +23,16 @@ class Rotary:
     ) -> None:
         self.module, self.is_dynamic = module, is_dynamic
         self._arguments = () if layer_type is None else (layer_type,)
-        self._frequencies = frequencies
+        self._frequencies, self.pairs = frequencies, len(frequencies)
         # One attribute, so that threads see the tables together with what they were made of.
         self._ahead: tuple[Tensor, dict[tuple[int, ...], Tensor]] = frequencies, {}
 
     def table(self, position_ids: Tensor) -> Tensor:
-        """float32 [B * S, 2, pairs]: the cosines and sines of each token."""
+        """float32 [B * S, 2, pairs]: the cosines and sines at positions [B, S] or [3, B, S]."""
         if self.is_dynamic:
             with _REWRITING:
                 return self._compute(position_ids).flatten(0, 1)
-        if position_ids.shape[1] != 1:
+        if position_ids.shape[1:] != (1,):
             return self._compute(position_ids).flatten(0, 1)
         positions = tuple([row[0] for row in position_ids.tolist()])
         frequencies, tables = self._ahead
@@ -45,5 +45,5 @@ class Rotary:
     def _compute(self, position_ids: Tensor) -> Tensor:
         like = torch.empty(0, dtype=torch.float32, device="cpu")
         cos, sin = self.module(like, position_ids, *self._arguments)
-        pairs = len(self._frequencies)  # most modules give each angle twice
+        pairs = self.pairs  # most modules give each angle twice
         return torch.stack((cos[..., :pairs], sin[..., :pairs]), dim=2)

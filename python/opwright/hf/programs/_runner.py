@@ -44,7 +44,7 @@ class Runner:
         """The last hidden states, or None if the cache does not suit. After None or an exception,
         the cache is as it was."""
         rows, count = call.tokens.shape[:2]
-        past = Past(self._needs(rows), call.cache, call.padding)
+        past = Past(self._needs(rows), call.cache, call.padding, call.ids)
         try:
             hidden = self._run_in_parts(call, past) if past.open(count, call.length) else None
         except BaseException:

@@ -21,7 +21,7 @@ from opwright.nn import GroupEmbedding, GroupLinear, QuantLinear
 from opwright.nn._codes import FrozenCodes
 from opwright.nn._group_weights import buffer_for
 
-EMBEDDINGS = nn.Embedding, "ScaledWordEmbedding", GroupEmbedding
+_EMBEDDINGS = nn.Embedding, "ScaledWordEmbedding", GroupEmbedding
 _LINEAR = nn.Linear, Conv1D, QuantLinear, GroupLinear
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8
 PLAIN_TENSORS = Tensor, nn.Parameter, FrozenCodes
@@ -39,8 +39,14 @@ _ACTIVATIONS: dict[type, Activation] = {
 }
 
 # Libraries for long contexts patch these, and a short prompt would not show it.
-_FUNCTIONS = "apply_rotary_pos_emb", "rotate_half", "eager_attention_forward"
-_MASKS = "create_causal_mask", "create_sliding_window_causal_mask"
+_FUNCTIONS: tuple[str, ...] = "apply_rotary_pos_emb", "rotate_half", "eager_attention_forward"
+_FUNCTIONS += "select_compression_indices", "select_topk_indices"
+_MASKS: tuple[str, ...] = (
+    "create_causal_mask",
+    "create_sliding_window_causal_mask",
+    "create_compression_mask",
+)
+_MASKS += "create_recurrent_attention_mask", "build_attention_mask_from_topk"
 
 
 def registered_attention(model: Any) -> tuple[Any, Any]:
@@ -63,7 +69,7 @@ class Source:
         self.attributes: dict[tuple[nn.Module, str], None] = {}
         self.rotaries: dict[str | None, Rotary] = {}  # by the type of layer
         self.log_rates: list[Tensor] = []
-        embedding = self.child(model, family.embedding, *EMBEDDINGS)
+        embedding = self.child(model, family.embedding, *_EMBEDDINGS)
         is_low_bit = isinstance(embedding, GroupEmbedding)
         self.dtype = self.tensor(embedding, "_no_rows" if is_low_bit else "weight").dtype
 
@@ -127,7 +133,7 @@ class Source:
         self.attributes[module, name] = None
         return getattr(module, name)
 
-    def tensor(self, module: nn.Module, name: str) -> Tensor:
+    def _stored(self, module: nn.Module, name: str, *dtypes: torch.dtype) -> Tensor:
         tables = torch_private.parameters_of(module) | torch_private.buffers_of(module)
         tensor: Tensor | None = tables.get(name)
         if tensor is None:
@@ -136,10 +142,17 @@ class Source:
             raise self.refusal(module, f"has a `{name}` that is no plain tensor")
         if not tensor.is_cpu:
             raise self.refusal(module, f"is on the device {tensor.device}")
-        if tensor.dtype not in _DTYPES:
+        if tensor.dtype not in dtypes:
             raise self.refusal(module, f"is {tensor.dtype}")
-        self.tensors.append(tensor)
         return tensor
+
+    def tensor(self, module: nn.Module, name: str) -> Tensor:
+        self.tensors.append(tensor := self._stored(module, name, *_DTYPES))
+        return tensor
+
+    def integers(self, module: nn.Module, name: str) -> Tensor:
+        """A tensor that is no weight, and that no op gets."""
+        return self._stored(module, name, torch.int64)
 
     def optional_tensor(self, module: nn.Module, name: str) -> Tensor | None:
         return None if getattr(module, name, None) is None else self.tensor(module, name)
@@ -157,6 +170,17 @@ class Source:
 
     # ---- The children that all parts of a model have ----
 
+    def table(self, owner: nn.Module, name: str) -> tuple[Tensor, float]:
+        """The rows of an embedding, and their scale."""
+        module = self.child(owner, name)
+        if (kind := self.kind(module, *_EMBEDDINGS)) is GroupEmbedding:
+            return self.packed(module, "weight"), float(self.attribute(module, "embed_scale"))
+        is_scaled = kind is not nn.Embedding
+        if self.attribute(module, "max_norm") is not None:
+            raise self.refusal(module, "has a `max_norm`")
+        scale = self.tensor(module, "embed_scale").to(self.dtype) if is_scaled else 1
+        return self.floats(module, "weight"), float(scale)
+
     def projection(self, owner: nn.Module, name: str) -> Projection:
         kind = self.kind(module := self.child(owner, name), *_LINEAR)
         bias = self.optional_tensor(module, "bias")
@@ -172,8 +196,12 @@ class Source:
         weight = weight.detach().T if kind is Conv1D else weight
         return Projection(weight.shape[1], weight.shape[0], weight, bias)
 
-    def norm(self, owner: nn.Module, name: str) -> Norm:
+    def norm(self, owner: nn.Module, name: str, group_size: int | None = None) -> Norm:
+        """With a `group_size`, the weight has a row for each group."""
         kind = self.kind(module := self.child(owner, name), "RMSNorm", nn.LayerNorm)
+        has_groups = group_size is not None or hasattr(module, "group_size")
+        if has_groups and self.attribute(module, "group_size") != group_size:
+            raise self.refusal(module, f"has groups of {module.group_size} channels")
         weight, offset = self.tensor(module, "weight"), self.family.norm_offset
         if kind is nn.LayerNorm:
             bias = self.optional_tensor(module, "bias")
@@ -182,7 +210,15 @@ class Source:
             row = torch.ones_like(weight, dtype=self.dtype)
             if (dtype := original_of(module).forward(module, row).dtype) != self.dtype:
                 raise self.refusal(module, f"turns {self.dtype} into {dtype}")
+        if group_size is not None:
+            weight = weight.detach().unflatten(0, (-1, group_size))
         return Norm(weight, self.attribute(module, "eps" if offset else "variance_epsilon"), offset)
 
     def activation(self, owner: nn.Module, name: str) -> Activation:
         return _ACTIVATIONS[self.kind(self.child(owner, name), *_ACTIVATIONS)]
+
+    def named_activation(self, module: nn.Module, attribute: str) -> Activation:
+        name = self.attribute(module, attribute)
+        if name not in activations.ACT2FN or type(activations.ACT2FN[name]) not in _ACTIVATIONS:
+            raise self.refusal(module, f"has the activation {name!r}")
+        return _ACTIVATIONS[type(activations.ACT2FN[name])]
