@@ -19,6 +19,7 @@ from opwright.hf.checkpoint import _format
 from opwright.hf.layers._attention import Attention
 from opwright.hf.layers._block_diagonal import BlockDiagonal
 from opwright.hf.layers._compressor import Compressor
+from opwright.hf.layers._delta import GatedDeltaMixer, KdaMixer
 from opwright.hf.layers._experts import Experts, QuantExperts
 from opwright.hf.layers._linear import Linear
 from opwright.hf.layers._mamba import Mixer
@@ -44,7 +45,18 @@ from opwright.nn import QuantLinear
 from opwright.nn._group_weights import HoldsGroups
 from opwright.nn._quantized import Quantized
 
-_LAYERS = SparseAttention, Attention, Mixer, GatedNorm, Experts, Compressor, BlockDiagonal, PReLU
+_LAYERS = (
+    SparseAttention,
+    Attention,
+    Mixer,
+    GatedDeltaMixer,
+    KdaMixer,
+    GatedNorm,
+    Experts,
+    Compressor,
+    BlockDiagonal,
+    PReLU,
+)
 # Replaced only in a model that has one of `_LAYERS` or a quantized layer. Any other stays as it is.
 _EXTRAS = Norm, Gelu, Linear, SparseModel
 _DEFAULT_SMOOTHING = 0.5

@@ -28,6 +28,7 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
 from opwright._features import MissingNameError
 from opwright._torch.private import without_forward_hooks, without_global_forward_hooks
 from opwright.hf._deferred import Deferred
+from opwright.hf.layers._delta import GatedDeltaMixer, KdaMixer
 from opwright.hf.layers._linear import LINEAR, is_plain
 from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._swap import UnrecognisedError, innermost, names_in, original_of, swap
@@ -154,9 +155,10 @@ def _copy_with_dummies(model: torch.nn.Module, log: _Log, dtype: torch.dtype) ->
         vars(module).pop("forward", None)
         if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
             module.max_norm = None  # which rescales rows in place
-        if Mixer.claims(module) and not isinstance(module, Mixer):
-            with suppress(UnrecognisedError, MissingNameError):
-                swap(module, Mixer, Mixer.recognise(module))  # transformers' scan takes gigabytes
+        for mixin in Mixer, GatedDeltaMixer, KdaMixer:  # transformers' scans take gigabytes
+            if mixin.claims(module) and not isinstance(module, mixin):
+                with suppress(UnrecognisedError, MissingNameError):
+                    swap(module, mixin, mixin.recognise(module))
     return twin
 
 
