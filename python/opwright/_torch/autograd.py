@@ -6,7 +6,7 @@ without a word, so this is an Autograd kernel of our own.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -117,6 +117,28 @@ def _refuse_tangents(name: str, tensors: list[torch.Tensor]) -> None:
         raise NotImplementedError(f"opwright.{name} has no forward-mode derivative")
 
 
+class _Overwritten(torch.autograd.Function):
+    """Makes a backward pass through a tensor's new contents raise."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, why: str) -> torch.Tensor:
+        ctx.why = why
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> NoReturn:
+        raise RuntimeError(ctx.why)
+
+
+def _end_history(rule: _Rule, name: str, tensor: torch.Tensor) -> None:
+    """A step may write a state that has a history, as a prompt outside `no_grad` leaves it."""
+    op = rule.forward.op
+    if tensor.is_leaf or rule.backward or not op.outputs or torch.compiler.is_compiling():
+        raise ValueError(f"{op.name}: `{name}` is written; it cannot need a gradient")
+    _Overwritten.apply(tensor, rule.explain(name))
+
+
 def register(defined: TorchOp, others: list[TorchOp]) -> None:
     op = defined.op
     rule = _Rule(defined, next((other for other in others if other.op.name == op.backward), None))
@@ -148,7 +170,7 @@ def register(defined: TorchOp, others: list[TorchOp]) -> None:
         arguments = defined.bind(values)
         for param in op.inputs:
             if param.in_place and getattr(arguments[param.name], "requires_grad", False):
-                raise ValueError(f"{op.name}: `{param.name}` is written; it cannot need a gradient")
+                _end_history(rule, param.name, arguments[param.name])
         if not op.outputs:  # so no backward pass would come by to say that a gradient is lost
             name = next(n for n, v in arguments.items() if getattr(v, "requires_grad", False))
             raise RuntimeError(rule.explain(name))
