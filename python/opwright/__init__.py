@@ -22,6 +22,14 @@ from opwright._api import (
     synchronize,
     unpack_groups,
 )
+from opwright._mamba_ssm.mamba1 import mamba_inner_fn
+from opwright._mamba_ssm.mamba2 import mamba_split_conv1d_scan_combined
+from opwright._mamba_ssm.mamba3 import (
+    apply_rotary_qk_inference_fwd,
+    mamba3_siso_step,
+    mamba3_step_fn,
+)
+from opwright._mamba_ssm.norms import layer_norm_fn, rms_norm_fn, rmsnorm_fn
 from opwright._ops import *  # noqa: F403
 from opwright._program import Program
 
@@ -41,11 +49,19 @@ else:
 __version__ = _native.version
 __all__ = [
     "Program",
+    "apply_rotary_qk_inference_fwd",
     "call",
     "get_num_threads",
     "isa",
+    "layer_norm_fn",
+    "mamba3_siso_step",
+    "mamba3_step_fn",
+    "mamba_inner_fn",
+    "mamba_split_conv1d_scan_combined",
     "packed_size",
     "reference",
+    "rms_norm_fn",
+    "rmsnorm_fn",
     "set_num_threads",
     "synchronize",
     "unpack_groups",
