@@ -25,6 +25,7 @@ MAMBA = {"d_model": WIDTH, "d_state": 8, "headdim": 8}
 SAMPLES = {
     "compressor": functools.partial(nn.Compressor, WIDTH, 8, 2, 2, rope_dim=4),
     "group_linear": functools.partial(nn.GroupLinear, WIDTH, 24, group_size=16),
+    "mamba": functools.partial(nn.Mamba, WIDTH, 8, dt_rank=4),
     "mamba2": functools.partial(nn.Mamba2, **MAMBA),
     "mamba3": functools.partial(nn.Mamba3, **MAMBA, is_outproj_norm=True),
     "mamba3_mimo": functools.partial(nn.Mamba3, **MAMBA, is_mimo=True, mimo_rank=2),
@@ -43,7 +44,9 @@ def test_every_layer_has_a_sample():
     classes = {getattr(nn, name) for name in nn.__all__}
     layers = {cls for cls in classes if issubclass(cls, torch.nn.Module)}
     # The embedding takes ids, so it is in test_group_layers.py.
-    assert {sample.func for sample in SAMPLES.values()} == layers - {nn.GroupEmbedding}
+    # The norms ignore autocast, as torch's do, and are in test_mamba_ssm.py.
+    others = {nn.GroupEmbedding, nn.RMSNorm, nn.RMSNormGated}
+    assert {sample.func for sample in SAMPLES.values()} == layers - others
 
 
 def changed(value):
@@ -346,7 +349,7 @@ def test_an_adapter_counts_or_is_refused(name):
     for key, child in list(layer.named_children()):
         if isinstance(child, (torch.nn.Linear, torch.nn.Conv1d)):
             setattr(layer, key, Adapted(child))
-            if key in ("conv1d", "wkv", "wgate"):
+            if key in ("conv1d", "dt_proj", "wkv", "wgate"):
                 with pytest.raises(TypeError, match=f"only the weights of `{key}`"):
                     layer(x)
             else:

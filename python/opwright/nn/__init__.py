@@ -9,9 +9,13 @@ from opwright.nn import _transformers
 from opwright.nn._compressor import Compressor, CompressorState
 from opwright.nn._group_layers import GroupEmbedding, GroupLinear
 from opwright.nn._groups import Groups
-from opwright.nn._mamba import Mamba2, Mamba3, MambaState
+from opwright.nn._mamba1 import Mamba
+from opwright.nn._mamba2 import Mamba2
+from opwright.nn._mamba3 import Mamba3
+from opwright.nn._mamba_state import InferenceParams, MambaState
 from opwright.nn._moe import MoE
 from opwright.nn._moe_statistics import MoEOutput
+from opwright.nn._norms import RMSNorm, RMSNormGated
 from opwright.nn._prelu import PReLU
 from opwright.nn._quant_linear import QuantLinear
 
@@ -21,6 +25,8 @@ __all__ = [
     "GroupEmbedding",
     "GroupLinear",
     "Groups",
+    "InferenceParams",
+    "Mamba",
     "Mamba2",
     "Mamba3",
     "MambaState",
@@ -28,6 +34,8 @@ __all__ = [
     "MoEOutput",
     "PReLU",
     "QuantLinear",
+    "RMSNorm",
+    "RMSNormGated",
 ]
 
 # Pickles name a class by its module, and must outlive the private ones.
