@@ -21,6 +21,7 @@ from opwright.hf.layers._block_diagonal import BlockDiagonal
 from opwright.hf.layers._compressor import Compressor
 from opwright.hf.layers._delta import GatedDeltaMixer, KdaMixer
 from opwright.hf.layers._experts import Experts, QuantExperts
+from opwright.hf.layers._hyper_connections import HyperConnection, HyperHead, StreamMixing
 from opwright.hf.layers._linear import Linear
 from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._pointwise import GatedNorm, Gelu, Norm, PReLU
@@ -55,6 +56,9 @@ _LAYERS = (
     Experts,
     Compressor,
     BlockDiagonal,
+    HyperConnection,
+    HyperHead,
+    StreamMixing,
     PReLU,
 )
 # Replaced only in a model that has one of `_LAYERS` or a quantized layer. Any other stays as it is.

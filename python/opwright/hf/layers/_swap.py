@@ -13,10 +13,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from opwright._features import MissingNameError
 from opwright._torch import private as torch_private
 from opwright.hf._deferred import Deferred
+from opwright.nn._codes import FrozenCodes
 from opwright.nn._loading import CheckedLoad
 
 _FLOATS = torch.float32, torch.bfloat16, torch.float16
@@ -38,6 +40,9 @@ class Replacement(CheckedLoad):
     def __init_subclass__(cls, kind: str = "") -> None:
         if kind:
             cls.kind, Replacement.kinds[kind] = kind, cls
+        # That class wraps each subclass's `forward`, and only the outermost wrapper checkpoints.
+        if issubclass(cls, GradientCheckpointingLayer):
+            super().__init_subclass__()
 
     @classmethod
     def claims(cls, module: torch.nn.Module) -> bool:
@@ -109,7 +114,7 @@ def check_can_run(module: torch.nn.Module) -> None:
     if "forward" in vars(module):
         raise UnrecognisedError("something else has replaced its `forward`")
     for tensor in module.parameters():
-        if type(tensor) not in (torch.nn.Parameter, Deferred):
+        if type(tensor) not in (torch.nn.Parameter, Deferred, FrozenCodes):
             raise UnrecognisedError(f"it has a parameter of type {type(tensor).__name__}")
         if not tensor.is_cpu:
             raise UnrecognisedError(f"it is on the device {tensor.device}")
