@@ -1,11 +1,12 @@
-/* With u = inv_rms * x, the normalised token:
+/* With factors = inv_rms * mixes_grad, and along = -factors . mixes / (n C):
  *
- *     phi_grad = sum over the tokens of mixes_grad u^T
- *     x_grad = inv_rms * (phi^T mixes_grad + along * u) + pre h_in_grad^T */
-#include "gemm/float/small.h"
+ *     phi_grad = sum over the tokens of factors x^T
+ *     x_grad = phi^T factors + along * inv_rms * x + pre h_in_grad^T */
 #include "ops/mhc/pre/gates.h"
 #include "ops/mhc/pre/kernel.h"
+#include "ops/rowwise.h"
 #include "simd/rows.h"
+#include "simd/spans.h"
 
 /* ---- Back to the mixes ---- */
 
@@ -55,95 +56,173 @@ static void differentiate(const ow_mhc_job *job, const ow_mhc_scratch *scratch, 
     for (int64_t first = block * OW_MHC_BLOCK; first < end; first += VF_LANES) {
         const int64_t lanes = ow_min(end - first, VF_LANES), v = first / VF_LANES;
         logit_grads(op, scratch, first, lanes);
-        vf along = vf_splat(0);
+        vf along = vf_splat(0), inv_rms = along;
+        for (int64_t lane = 0; lane < lanes; lane++)
+            inv_rms[lane] = ow_element_f32(op->inv_rms, first + lane);
         for (int64_t r = 0; r < R; r++) {
             const int64_t part = ow_mhc_part(op, r);
             const vf mix_grad = grads[r] * ow_element_f32(op->alpha, part);
-            vf_row(job->mixes_grad, r)[v] = mix_grad;
+            vf_row(job->factors, r)[v] = mix_grad * inv_rms;
             along = vf_fma(mix_grad, mixes[r], along);
             for (int64_t lane = 0; lane < lanes; lane++) {
                 sums[r] += grads[r][lane];
                 sums[R + part] += (double)grads[r][lane] * mixes[r][lane];
             }
         }
-        vf_store(job->along + first, OPW_FLOAT32, along / -(float)(op->n * op->C));
+        vf_store(job->along + first, OPW_FLOAT32, along * inv_rms / -(float)(op->n * op->C));
         for (int64_t i = 0; i < op->n; i++)
             vf_row(job->pre, i)[v] = gates[i] + (float)op->hc_eps;
     }
 }
 
-/* ---- On to x and phi ---- */
+/* ---- On to x and phi ----
+ *
+ * Both products have the same factors, so one loop serves them. A tile is one vector of a few
+ * tokens. It stays in registers while that vector of each row of phi and phi_grad passes. */
 
-/* A token's slice of a tensor [..., n, C], or of one [..., C] that all streams share. */
-static ow_block row_of(const ow_mhc_pre *op, const ow_view *view, int64_t token,
-                       ow_mhc_slice slice) {
-    const int leading = op->x->rank - 2;
-    const int64_t stream = view->rank > leading + 1 ? slice.stream * view->stride[leading] : 0;
-    const ow_block row = {view->data + ow_view_offset(view, leading, token) + stream, view->dtype,
-                          leading ? view->stride[leading - 1] : 0, ow_view_column_stride(view)};
-    return ow_block_from(row, 0, slice.channel);
+enum { TILE_TOKENS = VF_REGISTERS == 32 ? 12 : 6 };
+
+/* A slice of phi and phi_grad is an array [vectors, R] of these, in the order of their use. */
+typedef struct phi_entry {
+    vf value, grad;
+} phi_entry;
+
+typedef struct token_slice {
+    ow_span x, h_in_grad, x_grad;
+    float inv_rms, along, pre;
+} token_slice;
+
+/* Past `count`, the last token repeats with factors of 0. */
+typedef struct token_group {
+    int64_t count, R;
+    bool has_x_grad, has_phi_grad;
+    int64_t x_lead, h_in_grad_lead, x_grad_lead; /* the bytes to the next group's rows */
+    token_slice token[TILE_TOKENS];
+    float (*factors)[TILE_TOKENS]; /* [R] */
+} token_group;
+
+static int64_t lead_of(const ow_mhc_pre *op, const ow_view *view) {
+    return view && op->x->rank > 2 ? TILE_TOKENS * view->stride[op->x->rank - 3] : 0;
 }
 
-/* A chunk's rows are too short and far apart for the hardware prefetcher. So its products fetch
- * those that it has yet to read and write, and the next chunk's x. */
-static void plan_prefetches(ow_prefetch_queue *queue, const ow_mhc_pre *op, int64_t first,
-                            int64_t tokens, ow_mhc_slice slice) {
-    const int64_t products = (op->x_grad != NULL) + (op->phi_grad != NULL);
-    const int64_t next = first + tokens, macs = products * tokens * op->R * slice.width;
-    ow_prefetch_queue_init(queue, ow_ceil_div(macs, OW_SMALL_MACS_PER_ISSUE));
-    if (next < op->tokens)
-        ow_prefetch_queue_add(queue, row_of(op, op->x, next, slice), tokens, slice.width);
-    if (op->x_grad) {
-        ow_prefetch_queue_add(queue, row_of(op, op->x_grad, first, slice), tokens, slice.width);
-        ow_prefetch_queue_add(queue, row_of(op, op->h_in_grad, first, slice), tokens, slice.width);
-    }
-}
-
-static void spread_chunk(const ow_mhc_job *job, const ow_mhc_scratch *scratch, ow_mhc_slice slice,
-                         int64_t first, int64_t tokens) {
+static void find_tokens(token_group *group, const ow_mhc_job *job, ow_mhc_slice slice,
+                        int64_t first) {
     const ow_mhc_pre *op = &job->op;
-    const ow_small_multiplier *small = &OW_SIMD_NAME(ow_float_small);
-    const ow_floats u = scratch->x, grad = {job->mixes_grad.data + first, job->mixes_grad.stride};
-    const int64_t width = slice.width, vectors = vf_count(width);
-    float inv_rms[OW_MHC_CHUNK];
-    for (int64_t t = 0; t < tokens; t++) {
-        inv_rms[t] = ow_element_f32(op->inv_rms, first + t);
-        vf_load_block(ow_floats_from(u, t), row_of(op, op->x, first + t, slice), 1, width);
-        vf_scale_row(vf_row(u, t), vf_row(u, t), inv_rms[t], vectors);
+    group->count = ow_min(TILE_TOKENS, op->tokens - first);
+    for (int t = 0; t < TILE_TOKENS; t++) {
+        const int64_t token = first + ow_min(t, group->count - 1);
+        group->token[t] = (token_slice){
+            .x = ow_mhc_slice_of(op->x, token, slice),
+            .h_in_grad = ow_span_from(ow_span_of(op->h_in_grad, token), slice.channel),
+            .x_grad = op->x_grad ? ow_mhc_slice_of(op->x_grad, token, slice) : (ow_span){0},
+            .inv_rms = ow_element_f32(op->inv_rms, token),
+            .along = job->along[token],
+            .pre = ow_floats_row(job->pre, slice.stream)[token],
+        };
+        for (int64_t r = 0; r < op->R; r++)
+            group->factors[r][t] = t < group->count ? ow_floats_row(job->factors, r)[token] : 0;
     }
-    ow_prefetch_queue queue;
-    plan_prefetches(&queue, op, first, tokens, slice);
-    if (op->phi_grad)
-        small->multiply(&(ow_small_product){op->R, width, tokens, grad, u, scratch->phi_grad,
-                                            .start = scratch->phi_grad.data},
-                        &queue);
-    if (!op->x_grad)
-        return;
-    small->multiply(&(ow_small_product){tokens, width, op->R, grad, scratch->phi, u,
-                                        .a_is_transposed = true, .start = u.data,
-                                        .factors = job->along + first},
-                    &queue);
-    for (int64_t t = 0; t < tokens; t++) {
-        const vf pre = vf_splat(ow_floats_row(job->pre, slice.stream)[first + t]);
-        const vf *through_norm = vf_row(u, t);
-        vf *row = vf_row(scratch->row, 0);
-        vf_load_block(scratch->row, row_of(op, op->h_in_grad, first + t, slice), 1, width);
-        for (int64_t v = 0; v < vectors; v++)
-            row[v] = vf_fma(row[v], pre, through_norm[v] * inv_rms[t]);
-        vf_store_block(row_of(op, op->x_grad, first + t, slice), scratch->row, 1, width);
+}
+
+/* Even and odd tokens add to phi_grad in chains of their own, to hide their latency. */
+OW_INLINE void pass_phi(vf *x_grad, const vf *x, phi_entry *phi, const token_group *group,
+                        bool has_phi_grad) {
+    const float *factors = *group->factors;
+    for (const phi_entry *end = phi + group->R; phi < end; phi++, factors += TILE_TOKENS) {
+        const vf value = phi->value;
+        vf sums[2];
+        OW_UNROLL
+        for (int t = 0; t < TILE_TOKENS; t++) {
+            const vf factor = vf_splat(factors[t]);
+            x_grad[t] = vf_accumulate(x_grad[t], factor, value);
+            if (has_phi_grad)
+                sums[t % 2] = t < 2 ? factor * x[t] : vf_accumulate(sums[t % 2], factor, x[t]);
+        }
+        if (has_phi_grad)
+            phi->grad += sums[0] + sums[1];
     }
+}
+
+OW_INLINE void spread_tile(opw_dtype dense, const token_group *group, phi_entry *phi, int64_t c,
+                           int64_t count) {
+    vf x[TILE_TOKENS], x_grad[TILE_TOKENS];
+    OW_UNROLL
+    for (int t = 0; t < TILE_TOKENS; t++) {
+        const token_slice *token = &group->token[t];
+        x[t] = vf_read(token->x, dense, c, count);
+        x_grad[t] = vf_fma(vf_read(token->h_in_grad, dense, c, count), vf_splat(token->pre),
+                           x[t] * token->inv_rms * token->along);
+    }
+    if (group->has_phi_grad)
+        pass_phi(x_grad, x, phi, group, true);
+    else
+        pass_phi(x_grad, x, phi, group, false);
+    OW_UNROLL
+    for (int t = 0; t < TILE_TOKENS; t++)
+        if (group->has_x_grad && t < group->count)
+            vf_write(group->token[t].x_grad, dense, c, count, x_grad[t]);
+}
+
+/* The whole vectors of a slice. Returns their channels. The tiles of a cache line take turns to
+ * prefetch it for the next group. */
+OW_INLINE int64_t spread_dense(opw_dtype dense, const token_group *group, phi_entry *phi,
+                               int64_t width) {
+    const int64_t turns = OW_CACHE_LINE / (VF_LANES * ow_dtype_size(dense));
+    int64_t c = 0;
+    for (; c + VF_LANES <= width; c += VF_LANES, phi += group->R) {
+        for (int64_t t = c / VF_LANES % turns; t < TILE_TOKENS; t += turns) {
+            vf_prefetch(group->token[t].x, dense, c, group->x_lead);
+            vf_prefetch(group->token[t].h_in_grad, dense, c, group->h_in_grad_lead);
+            if (group->has_x_grad)
+                vf_prefetch(group->token[t].x_grad, dense, c, group->x_grad_lead);
+        }
+        spread_tile(dense, group, phi, c, VF_LANES);
+    }
+    return c;
+}
+
+static void spread_group(opw_dtype dense, const token_group *group, phi_entry *phi, int64_t width) {
+    int64_t c = 0;
+    switch (vf_build_for(dense)) {
+    case OPW_FLOAT32: c = spread_dense(OPW_FLOAT32, group, phi, width); break;
+    case OPW_BFLOAT16: c = spread_dense(OPW_BFLOAT16, group, phi, width); break;
+    case OPW_FLOAT16: c = spread_dense(OPW_FLOAT16, group, phi, width); break;
+    default: break;
+    }
+    for (; c < width; c += VF_LANES)
+        spread_tile(OW_ANY_LAYOUT, group, phi + c / VF_LANES * group->R, c,
+                    ow_min(width - c, VF_LANES));
 }
 
 static void spread(const ow_mhc_job *job, const ow_mhc_scratch *scratch, int64_t index) {
     const ow_mhc_pre *op = &job->op;
     const ow_mhc_slice slice = ow_mhc_slice_at(job, index);
-    vf_load_block(scratch->phi, ow_mhc_columns(op->phi, slice, op->C), op->R, slice.width);
-    vf_clear_rows(scratch->phi_grad, op->R);
-    for (int64_t first = 0; first < op->tokens; first += OW_MHC_CHUNK)
-        spread_chunk(job, scratch, slice, first, ow_min(OW_MHC_CHUNK, op->tokens - first));
-    if (op->phi_grad)
-        vf_store_block(ow_mhc_columns(op->phi_grad, slice, op->C), scratch->phi_grad, op->R,
-                       slice.width);
+    const ow_view *const rows[] = {op->x, op->h_in_grad, op->x_grad};
+    const opw_dtype dense = ow_dense_dtype(op->x->dtype, rows, OW_COUNT(rows));
+    phi_entry *phi = scratch->phi_entries;
+    for (int64_t r = 0; r < op->R; r++) {
+        const ow_span row = ow_matrix_row(ow_mhc_columns(op->phi, slice, op->C), r);
+        for (int64_t c = 0; c < slice.width; c += VF_LANES)
+            phi[c / VF_LANES * op->R + r] = (phi_entry){
+                .value = vf_read(row, OW_ANY_LAYOUT, c, ow_min(slice.width - c, VF_LANES))};
+    }
+    token_group group = {.R = op->R,
+                         .has_x_grad = op->x_grad,
+                         .has_phi_grad = op->phi_grad,
+                         .x_lead = lead_of(op, op->x),
+                         .h_in_grad_lead = lead_of(op, op->h_in_grad),
+                         .x_grad_lead = lead_of(op, op->x_grad),
+                         .factors = scratch->factors};
+    for (int64_t first = 0; first < op->tokens; first += TILE_TOKENS) {
+        find_tokens(&group, job, slice, first);
+        spread_group(dense, &group, phi, slice.width);
+    }
+    for (int64_t r = 0; op->phi_grad && r < op->R; r++) {
+        const ow_span row = ow_matrix_row(ow_mhc_columns(op->phi_grad, slice, op->C), r);
+        for (int64_t c = 0; c < slice.width; c += VF_LANES)
+            vf_write(row, OW_ANY_LAYOUT, c, ow_min(slice.width - c, VF_LANES),
+                     phi[c / VF_LANES * op->R + r].grad);
+    }
 }
 
 const ow_mhc_backward_kernels OW_SIMD_NAME(ow_mhc_backward) = {differentiate, spread};

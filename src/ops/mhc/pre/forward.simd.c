@@ -53,9 +53,7 @@ static void project(const ow_mhc_job *job, const ow_mhc_scratch *scratch, int64_
 
     uintptr_t next_x[OW_MHC_BLOCK];
     for (int64_t t = 0; t < tokens; t++) {
-        const ow_span x =
-            ow_span_from(ow_matrix_row(ow_matrix_of(op->x, block * OW_MHC_BLOCK + t), slice.stream),
-                         slice.channel);
+        const ow_span x = ow_mhc_slice_of(op->x, block * OW_MHC_BLOCK + t, slice);
         sums[op->R * OW_MHC_BLOCK + t] = widen(vf_row(scratch->x, t), x, slice.width);
         next_x[t] = (uintptr_t)x.data + (uintptr_t)x_bytes;
     }

@@ -15,36 +15,35 @@
  *
  *     for each block                `differentiate`: x . h_in_grad, and back to the mixes
  *     for each slice                `spread`, a task
- *         for each chunk of tokens  phi_grad += mixes_grad^T . x, and x_grad = mixes_grad . phi +
- * ...
+ *         for each few tokens       their terms of phi_grad, and their x_grad
  *
  * So one task adds up all tokens for its part of phi_grad, and there are no partial sums. */
 #ifndef OW_OPS_MHC_PRE_KERNEL_H
 #define OW_OPS_MHC_PRE_KERNEL_H
 
 #include "ops/mhc/pre/call.h"
-#include "simd/blocks.h"
+#include "ops/mhc/streams.h"
 
-enum { OW_MHC_BLOCK = OW_LINE_FLOATS, OW_MHC_CHUNK = 48 };
+enum { OW_MHC_BLOCK = OW_LINE_FLOATS };
 
 typedef struct ow_mhc_job {
     ow_mhc_pre op;
     int64_t width, slices; /* the most channels of a slice, and the slices of a stream */
 
     /* Backward, from `differentiate`. The matrices have a column for each token. */
-    ow_floats mixes_grad; /* R rows */
-    ow_floats pre;        /* n rows */
-    float *along;         /* -mixes_grad . mixes / (n C), the factor of x in the norm's gradient */
-    double *sums;         /* [blocks, R + 3]: of bias_grad and alpha_grad */
+    ow_floats factors, pre; /* R and n rows; see backward.simd.c */
+    float *along;
+    double *sums; /* [blocks, R + 3]: of bias_grad and alpha_grad */
 } ow_mhc_job;
 
-/* The void pointers are arrays of vectors, with a token in each lane. */
+/* What a direction does not need is NULL. The kernels know the types, which depend on the ISA. */
 typedef struct ow_mhc_scratch {
+    /* Vectors, with a token in each lane. */
     void *mixes, *gates, *grads; /* [R] */
-    void *matrix, *divisors;     /* [n, n] and [steps, n], backward */
-    ow_floats x;                 /* a slice of a block or a chunk */
-    ow_floats phi, phi_grad;     /* a slice of their R rows; forward only if phi is not dense */
-    ow_floats row;               /* a slice of one token, backward */
+    void *matrix, *divisors;     /* [n, n] and [steps, n] */
+
+    ow_floats x, phi; /* `project`: a slice of a block, and of phi unless that is dense */
+    void *phi_entries, *factors; /* `spread`: a slice of phi and phi_grad; R cache lines */
 } ow_mhc_scratch;
 
 typedef struct ow_mhc_slice {
@@ -54,6 +53,10 @@ typedef struct ow_mhc_slice {
 static inline ow_mhc_slice ow_mhc_slice_at(const ow_mhc_job *job, int64_t index) {
     const int64_t channel = index % job->slices * job->width;
     return (ow_mhc_slice){index / job->slices, channel, ow_min(job->width, job->op.C - channel)};
+}
+
+static inline ow_span ow_mhc_slice_of(const ow_view *streams, int64_t token, ow_mhc_slice slice) {
+    return ow_span_from(ow_matrix_row(ow_matrix_of(streams, token), slice.stream), slice.channel);
 }
 
 /* The columns of phi or its gradient that belong to a slice. */

@@ -31,7 +31,7 @@ static pre_job lay_out(ow_arena *shared, const pre_plan *plan, const ow_call *ca
     if (plan->slices_are_tasks)
         job.slice_sums = OW_ARENA_TAKE(shared, float, plan->blocks *block_sums(&job));
     if (plan->backward) {
-        job.base.mixes_grad = ow_arena_floats(shared, op->R, op->tokens);
+        job.base.factors = ow_arena_floats(shared, op->R, op->tokens);
         job.base.pre = ow_arena_floats(shared, op->n, op->tokens);
         job.base.along = OW_ARENA_TAKE(shared, float, op->tokens);
         job.base.sums = ow_arena_take(shared, plan->blocks, (op->R + 3) * (int64_t)sizeof(double));
@@ -47,30 +47,32 @@ static void *take_vectors(ow_arena *arena, int64_t count) {
 static float *lay_out_scratch(ow_arena *arena, const pre_job *job, ow_mhc_scratch *scratch) {
     const ow_mhc_pre *op = &job->base.op;
     const pre_plan *plan = job->plan;
-    const int64_t tokens = ow_min(op->tokens, plan->backward ? OW_MHC_CHUNK : OW_MHC_BLOCK);
     scratch->mixes = take_vectors(arena, op->R);
     scratch->gates = take_vectors(arena, op->R);
-    scratch->x = ow_arena_floats(arena, tokens, plan->width);
-    if (plan->backward || !ow_view_rows_are_dense(op->phi))
-        scratch->phi = ow_arena_floats(arena, op->R, plan->width);
-    if (plan->forward)
+    if (plan->forward) {
+        scratch->x = ow_arena_floats(arena, ow_min(op->tokens, OW_MHC_BLOCK), plan->width);
+        if (!ow_view_rows_are_dense(op->phi))
+            scratch->phi = ow_arena_floats(arena, op->R, plan->width);
         return plan->slices_are_tasks ? NULL : OW_ARENA_TAKE(arena, float, block_sums(job));
+    }
     scratch->grads = take_vectors(arena, op->R);
     scratch->matrix = take_vectors(arena, op->n * op->n);
     scratch->divisors = take_vectors(arena, op->steps * op->n);
-    scratch->phi_grad = ow_arena_floats(arena, op->R, plan->width);
-    scratch->row = ow_arena_floats(arena, 1, plan->width);
+    scratch->phi_entries = OW_ARENA_TAKE(arena, float, 2 * op->R * plan->width);
+    scratch->factors = take_vectors(arena, op->R);
     return NULL;
 }
 
 /* ---- The plan ---- */
 
 /* Forward, the slices fix the order of the sums, so only C chooses them: three rows of phi fill
- * under half of L1. Backward they change no bit, and are narrowed until each thread has one. */
-static int64_t slice_width(const ow_mhc_pre *op, int threads) {
-    enum { FORWARD = 1024, WIDEST_BACKWARD = 512, NARROWEST_BACKWARD = 64, MULTIPLE = 64 };
-    const int64_t share = ow_max(op->n * op->C / threads, NARROWEST_BACKWARD);
-    return even_part(op->C, op->h_in_grad ? ow_min(share, WIDEST_BACKWARD) : FORWARD, MULTIPLE);
+ * under half of L1. Backward they change no bit. There phi and phi_grad fill at most half of L2,
+ * and each thread gets a slice. */
+static int64_t slice_width(const ow_mhc_pre *op, const opw_plan *plan) {
+    enum { FORWARD = 1024, MULTIPLE = 64 };
+    const int64_t in_l2 = plan->cpu.l2_bytes / 2 / (2 * op->R * (int64_t)sizeof(float));
+    const int64_t backward = ow_max(ow_min(in_l2, op->n * op->C / plan->threads), MULTIPLE);
+    return even_part(op->C, op->h_in_grad ? backward : FORWARD, MULTIPLE);
 }
 
 void ow_mhc_pre_plan(opw_plan *plan) {
@@ -87,7 +89,7 @@ void ow_mhc_pre_plan(opw_plan *plan) {
     *state = (pre_plan){
         .forward = is_backward ? NULL : OW_SIMD_SELECT(ow_mhc_forward, &plan->cpu),
         .backward = is_backward ? OW_SIMD_SELECT(ow_mhc_backward, &plan->cpu) : NULL,
-        .width = slice_width(&op, plan->threads),
+        .width = slice_width(&op, plan),
         .blocks = ow_ceil_div(op.tokens, OW_MHC_BLOCK),
     };
     state->slices = ow_ceil_div(op.C, state->width);
