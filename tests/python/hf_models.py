@@ -39,6 +39,13 @@ MAMBA = {
     | {"n_mamba_heads": 8, "mamba_ngroups": 2, "mamba_d_state": 12, "chunk_size": 8}
     | {"num_key_value_heads": 4, "adapter_rank": 4, "time_step_min": 0.05},
 }
+MAMBA1 = {
+    "mamba": {"state_size": 6, "use_bias": True},
+    "falcon_mamba": {"state_size": 16},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 6, "num_experts": 4},
+    "zamba": {"layers_block_type": ["mamba", "hybrid", "hybrid"], "num_hidden_layers": 3}
+    | {"mamba_d_state": 6, "num_key_value_heads": 4},
+}
 MOE = {
     "mixtral": _LOCAL,
     "qwen3_moe": _ROUTED | {"num_experts": 4, "head_dim": 8},
@@ -111,6 +118,7 @@ LATENT = {
 
 _CLASSES = [
     (transformers.AutoModelForCausalLM, DENSE | DECODERS | MAMBA | MOE | COMPRESSOR | LATENT),
+    (transformers.AutoModelForCausalLM, MAMBA1),
     (transformers.AutoModelForImageTextToText, MULTIMODAL),
     (transformers.AutoModelForMaskedLM, ENCODERS),
     (transformers.AutoModelForSeq2SeqLM, ENCODER_DECODERS),

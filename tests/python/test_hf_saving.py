@@ -20,7 +20,8 @@ from support import assert_identical, run_python
 
 # Their int8 experts or Conv1D layers are beyond transformers.
 ONLY_OURS = {*MOE, "gpt2", "granitemoehybrid", "nemotron_h", "qwen3_vl_moe"}
-ONLY_OURS |= {"deepseek_v3", "deepseek_v4"}
+ONLY_OURS |= {"deepseek_v3", "deepseek_v4", "jamba"}
+READ_THEIR_HEADS = {"mamba", "falcon_mamba", "mamba2"}
 
 
 def quantized(kind, **options):
@@ -54,7 +55,7 @@ def contents(folder):
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_every_family_opens_as_the_same_model_or_raises(kind, tmp_path):
-    model = quantized(kind, quantize_head=kind != "mamba2")  # that one reads its head's weight
+    model = quantized(kind, quantize_head=kind not in READ_THEIR_HEADS)
     want, first, second = logits(model), tmp_path / "first", tmp_path / "second"
     model.save_pretrained(first, max_shard_size="20KB")
     assert (first / "model.safetensors.index.json").exists()

@@ -24,6 +24,7 @@ from opwright.hf.layers._experts import Experts, QuantExperts
 from opwright.hf.layers._hyper_connections import HyperConnection, HyperHead, StreamMixing
 from opwright.hf.layers._linear import Linear
 from opwright.hf.layers._mamba import Mixer
+from opwright.hf.layers._mamba1 import Mamba1Mixer
 from opwright.hf.layers._pointwise import GatedNorm, Gelu, Norm, PReLU
 from opwright.hf.layers._sparse_attention import SparseAttention, SparseModel
 from opwright.hf.layers._swap import Replacement, UnrecognisedError, check_can_run, swap, unswap
@@ -49,6 +50,7 @@ from opwright.nn._quantized import Quantized
 _LAYERS = (
     SparseAttention,
     Attention,
+    Mamba1Mixer,
     Mixer,
     GatedDeltaMixer,
     KdaMixer,

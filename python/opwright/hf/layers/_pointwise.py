@@ -87,7 +87,9 @@ class Norm(Replacement, kind="norm"):
     def claims(cls, module: torch.nn.Module) -> bool:
         # The name comes first, since asking a quantized layer for its weight unpacks it.
         is_named_so = type(module).__name__.endswith("RMSNorm")
-        return is_named_so and hasattr(module, "weight") and hasattr(module, "variance_epsilon")
+        if not is_named_so or "weight" in dict(module.named_buffers(recurse=False)):
+            return False  # Falcon-Mamba's norms have such a weight, and do not use it
+        return hasattr(module, "weight") and hasattr(module, "variance_epsilon")
 
     @classmethod
     def recognise(cls, module: Any) -> dict[str, Any]:

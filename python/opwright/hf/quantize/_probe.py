@@ -31,6 +31,7 @@ from opwright.hf._deferred import Deferred
 from opwright.hf.layers._delta import GatedDeltaMixer, KdaMixer
 from opwright.hf.layers._linear import LINEAR, is_plain
 from opwright.hf.layers._mamba import Mixer
+from opwright.hf.layers._mamba1 import Mamba1Mixer
 from opwright.hf.layers._swap import UnrecognisedError, innermost, names_in, original_of, swap
 from opwright.hf.quantize._roles import path_to_root
 from opwright.nn import GroupLinear, QuantLinear
@@ -109,8 +110,10 @@ class _Suspect:
     readers: set[_Method] = field(default_factory=set)  # their methods that mention the layer too
 
 
-def _is_mamba2(module: torch.nn.Module) -> bool:
-    """Such a mixer reads weights only for its fused GPU kernel, which we turn off."""
+def _reads_only_for_gpus(module: torch.nn.Module, layer: str) -> bool:
+    """Whether it is a mixer that reads the layer's weight for a fused kernel, which we turn off."""
+    if Mamba1Mixer.claims(module):
+        return layer in ("x_proj", "out_proj")
     return Mixer.claims(module) and hasattr(module, "dt_bias")
 
 
@@ -118,12 +121,13 @@ def _suspect(model: torch.nn.Module, name: str) -> _Suspect:
     suspect, attribute = _Suspect(), name.rpartition(".")[2]
     for place in path_to_root(name)[1:]:
         owner = model.get_submodule(place)
-        methods = {} if _is_mamba2(owner) else _methods_mentioning_weight(original_of(owner))
+        is_exempt = _reads_only_for_gpus(owner, attribute)
+        methods = {} if is_exempt else _methods_mentioning_weight(original_of(owner))
         suspect.readers |= {(place, title) for title in methods if attribute in methods[title]}
         if methods or (suspect.places and isinstance(owner, PreTrainedModel)):
             suspect.places.add(place)
     # A run would see the mixer's own read, and take it for a real one.
-    is_in_mixer = _is_mamba2(model.get_submodule(name.rpartition(".")[0]))
+    is_in_mixer = _reads_only_for_gpus(model.get_submodule(name.rpartition(".")[0]), attribute)
     return _Suspect() if is_in_mixer and not suspect.readers else suspect
 
 
@@ -155,7 +159,7 @@ def _copy_with_dummies(model: torch.nn.Module, log: _Log, dtype: torch.dtype) ->
         vars(module).pop("forward", None)
         if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
             module.max_norm = None  # which rescales rows in place
-        for mixin in Mixer, GatedDeltaMixer, KdaMixer:  # transformers' scans take gigabytes
+        for mixin in Mamba1Mixer, Mixer, GatedDeltaMixer, KdaMixer:  # their scans take gigabytes
             if mixin.claims(module) and not isinstance(module, mixin):
                 with suppress(UnrecognisedError, MissingNameError):
                     swap(module, mixin, mixin.recognise(module))
