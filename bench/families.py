@@ -42,7 +42,7 @@ def _pretrained(name: str, dtype: torch.dtype = torch.float32) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 
-def _seeded(kind: str, sizes: dict[str, Any]) -> Any:
+def seeded(kind: str, sizes: dict[str, Any]) -> Any:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **sizes)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
@@ -80,15 +80,15 @@ FORMS: dict[str, Callable[[str], Any]] = {
 
 
 @torch.no_grad()
-def _prefill(model: Any, ids: torch.Tensor) -> Any:
+def prefill(model: Any, ids: torch.Tensor) -> Any:
     return model(ids, logits_to_keep=1, use_cache=True)
 
 
-def _decoding(model: Any, ids: torch.Tensor) -> Callable[[], object]:
+def decoding(model: Any, ids: torch.Tensor) -> Callable[[], object]:
     """A call is one greedy token, after a prompt of 32."""
 
     def steps() -> Iterator[None]:
-        out = _prefill(model, ids[:, :32])
+        out = prefill(model, ids[:, :32])
         cache = next(value for value in out.values() if isinstance(value, transformers.Cache))
         takes = inspect.signature(model.forward).parameters
         name = next(name for name in ("cache", "cache_params", "past_key_values") if name in takes)
@@ -102,17 +102,17 @@ def _decoding(model: Any, ids: torch.Tensor) -> Callable[[], object]:
 
 def _speeds(models: dict[str, Any], ids: torch.Tensor) -> dict[str, tuple[float, ...]]:
     """Tokens a second and the ratio to the first model, of prefill and of decoding."""
-    prefill = race(
-        {key: partial(_prefill, model, ids) for key, model in models.items()}, 0, fewest_rounds=3
+    prompts = race(
+        {key: partial(prefill, model, ids) for key, model in models.items()}, 0, fewest_rounds=3
     )
-    decoding = race({key: _decoding(model, ids) for key, model in models.items()})
+    steps = race({key: decoding(model, ids) for key, model in models.items()})
     first = next(iter(models))
     return {
         key: (
-            ids.shape[1] / prefill.seconds(key),
-            prefill.speedup(key, first),
-            1 / decoding.seconds(key),
-            decoding.speedup(key, first),
+            ids.shape[1] / prompts.seconds(key),
+            prompts.speedup(key, first),
+            1 / steps.seconds(key),
+            steps.speedup(key, first),
         )
         for key in models
     }
@@ -165,7 +165,7 @@ def _quantized() -> Table:
 # ---- Float models ----
 
 
-def _twins(model: Any) -> dict[str, Any]:
+def twins(model: Any) -> dict[str, Any]:
     """The model, and an accelerated one on the same weights."""
     ours = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     hf.accelerate(ours)
@@ -188,10 +188,10 @@ def _losses(model: Any, ids: torch.Tensor) -> torch.Tensor:
 
 
 FLOAT_MODELS: dict[str, Callable[[], Any]] = {
-    MAMBA: partial(_seeded, "mamba2", MAMBA2_130M),
+    MAMBA: partial(seeded, "mamba2", MAMBA2_130M),
     MOE: partial(_pretrained, MOE),
     "DeepSeek-V4, 2 layers of 8 experts, random weights": partial(
-        _seeded, "deepseek_v4", DEEPSEEK_V4
+        seeded, "deepseek_v4", DEEPSEEK_V4
     ),
 }
 
@@ -208,8 +208,8 @@ def _float_models() -> Table:
         "same 16 tokens",
     )
     for name, prompt in [(MAMBA, 4 * PROMPT), *((name, PROMPT) for name in FLOAT_MODELS)]:
-        models, ids = _twins(FLOAT_MODELS[name]()), torch.randint(4096, (1, prompt))
-        want, got = (_prefill(model, ids).logits for model in models.values())
+        models, ids = twins(FLOAT_MODELS[name]()), torch.randint(4096, (1, prompt))
+        want, got = (prefill(model, ids).logits for model in models.values())
         texts = [
             m.generate(ids[:, :8], max_new_tokens=16, do_sample=False) for m in models.values()
         ]
@@ -228,10 +228,10 @@ def _training() -> Table:
         "losses differ by",
     )
     # transformers would pad each step to a chunk of 256, for the same result.
-    short = partial(_seeded, "mamba2", MAMBA2_130M | {"chunk_size": 16})
+    short = partial(seeded, "mamba2", MAMBA2_130M | {"chunk_size": 16})
     for name, make in (FLOAT_MODELS | {MAMBA: short}).items():
         ids = torch.randint(4096, (20, 16))
-        want, got = (_losses(model, ids) for model in _twins(make()).values())
+        want, got = (_losses(model, ids) for model in twins(make()).values())
         table.add(name, want[0].item(), want[-1].item(), f"{(got - want).abs().max():.0e}")
     return table
 
