@@ -264,6 +264,18 @@ def test_tokens_at_stride_1_give_the_same_bits(rule):
     assert_identical(gradients(by_token), gradients(given))
 
 
+@both_rules
+def test_the_forward_workspace_does_not_grow_with_the_length(rule):
+    def workspace(T):
+        program, keys, values = opw.Program(), (1, T, 16, 128), (1, T, 32, 128)
+        shapes = keys, keys, values, values[: 3 + (rule == "kda")], values[:3]
+        inputs = (program.input(shape, torch.float32) for shape in shapes)
+        program.finish(*getattr(opw, CHUNKED[rule])(*inputs, output_final_state=True))
+        return program._workspace_size
+
+    assert workspace(20480) == workspace(2048)
+
+
 # ---- The step in place ----
 
 
