@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 
 from codegen import names, schema, synonyms
+from codegen.data import read_data
 from codegen.keywords import read_keywords
 from codegen.params import find
 from codegen.schema import BATCH, Attr, Bench, Op, Tensor
@@ -116,7 +117,8 @@ def _read_signature(op: Op, value: Value | None) -> None:
 
 
 def _read_bench(op: Op, value: Value) -> None:
-    fields = value.fields(("params", "cases"), ("rows", "small", "finite", "case", "scenarios"))
+    for_ports = "case", "scenarios", "data", "variants", "timed"
+    fields = value.fields(("params", "cases"), ("rows", "small", "finite", *for_ports))
     has_batch = any(BATCH in (tensor.pattern or ()) for tensor in op.tensors)
     sizes = [*([BATCH] if has_batch else []), *op.symbols]
     allowed = [
@@ -133,6 +135,11 @@ def _read_bench(op: Op, value: Value) -> None:
         small=fields["small"].text() if "small" in fields else None,
         finite="finite" in fields and fields["finite"].boolean(),
         case=fields["case"].text() if "case" in fields else None,
+        data=read_data(op, fields["data"]) if "data" in fields else {},
+        variants=[item.text() for item in fields["variants"].unique_items()]
+        if "variants" in fields
+        else [],
+        timed=fields["timed"].text() if "timed" in fields else None,
     )
     for name, words in fields["scenarios"].pairs() if "scenarios" in fields else ():
         op.bench.scenarios[names.identifier(name)] = words.text()

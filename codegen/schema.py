@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from codegen.source import Value
 
@@ -108,6 +109,9 @@ class Bench:
     finite: bool = False
     case: str | None = None
     scenarios: dict[str, str] = field(default_factory=dict)
+    data: dict[str, dict[str, Any]] = field(default_factory=dict)
+    variants: list[str] = field(default_factory=list)
+    timed: str | None = None
 
 
 @dataclass(kw_only=True, eq=False)

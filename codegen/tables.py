@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator
 
 from codegen.schema import BATCH, Attr, Family, Op, Tensor
@@ -200,6 +201,9 @@ def c_test_fields(op: Op) -> str:
         small=_string(bench.small),
         case_sizes=_string(bench.case),
         scenarios=scenarios and c_strings(scenarios),
+        variants=bench.variants and c_strings(bench.variants),
+        timed=_string(bench.timed),
+        data=bench.data and c_string(json.dumps(bench.data)),
     )
     return c_lines(fields, 8)
 

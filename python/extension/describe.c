@@ -90,7 +90,7 @@ static PyObject *op_entry_at(const void *registry, int i) {
     const opw_op_info *info = &op->info;
     const op_test_data *bench = test_data_of(op);
     // clang-format off
-    return Py_BuildValue("{ss sz ss ss ss sz sO ss sN sN sN sN sN sN sN ss sN}",
+    return Py_BuildValue("{ss sz ss ss ss sz sO ss sN sN sN sN sN sN sN ss sN sN sz ss}",
         "name", info->name,
         "legacy_name", info->legacy_name,
         "family", info->family,
@@ -107,7 +107,10 @@ static PyObject *op_entry_at(const void *registry, int i) {
         "symbols", tuple_of(op->symbols, op->symbol_count, symbol_at),
         "numbers", tuple_of_strings(bench->numbers),
         "case", bench->case_sizes ? bench->case_sizes : bench->small ? bench->small : *bench->cases,
-        "scenarios", tuple_of_strings(bench->scenarios));
+        "scenarios", tuple_of_strings(bench->scenarios),
+        "variants", tuple_of_strings(bench->variants),
+        "timed", bench->timed,
+        "data", bench->data ? bench->data : "{}");
     // clang-format on
 }
 

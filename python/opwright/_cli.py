@@ -239,6 +239,7 @@ def _add_case(parser: argparse.ArgumentParser) -> None:
     _add_call_options(parser, "the dtype to run in")
     add("--seed", type=int, default=0, help="seeds the data (0)")
     add("--forward-only", action="store_true", help="leave out the gradients")
+    add("--no-edges", dest="edges", action="store_false", help="plant no zeros, ties or extremes")
     add("--list", action="store_true", help="show the default sizes and the scenarios")
     parser.set_defaults(run=_porting("case"))
 

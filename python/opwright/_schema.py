@@ -56,6 +56,9 @@ class Op:
     numbers: tuple[str, ...]  # what those of a problem line mean
     case: str
     scenarios: tuple[str, ...]
+    variants: tuple[str, ...]
+    timed: str | None
+    data: str  # JSON
 
     @property
     def devices(self) -> str:

@@ -36,6 +36,9 @@ typedef struct op_test_data {
     const char *small;            /* a problem line for tests, or NULL */
     const char *case_sizes;       /* the defaults of `opwright case`, or NULL */
     const char *const *scenarios; /* each a name and the words that it stands for; or NULL */
+    const char *const *variants;  /* more words that `opwright sweep` tries; or NULL */
+    const char *timed;            /* the words of the cases that it times, or NULL */
+    const char *data;             /* how both draw the inputs, as JSON; or NULL */
     bool finite;                  /* NaN and infinity may spread further than in the reference */
     arithmetic_unit unit;
     const tensor_test_data *tensors; /* the inputs, then the outputs */

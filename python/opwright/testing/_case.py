@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from opwright import _host, _native
 from opwright._schema import Op
-from opwright.testing import _attrs, _golden, _names
+from opwright.testing import _attrs, _data, _golden, _names
 from opwright.testing._arrays import Array, cast, check_memory, spec_of
 from opwright.testing._call import Call, as_value_errors, golden_bytes, plan
 from opwright.testing._families import rules_of
@@ -57,7 +57,8 @@ def draw(
     dtypes: dict[str, str],
     seed: int,
     forward_only: bool,
-    progress: Progress | None,
+    edges: bool = True,
+    progress: Progress | None = None,
 ) -> Call:
     """A gradient op's inputs include forward results: the golden's, rounded to their dtypes."""
     if op.is_gradient and forward_only:
@@ -68,10 +69,13 @@ def draw(
         rules.default_sizes(sizes)
     call = _call_of(forward, sizes.all_attrs(), _draw_inputs(sizes, seed))
     sizes.check({name: spec_of(array) for name, array in call.inputs.items()} | call.specs)
-    indices = rules.draw_indices(call.inputs | call.attrs, random) if rules.draw_indices else {}
-    for name, drawn in indices.items():
-        if not sizes.has_values(name):
-            call.inputs[name] = drawn.astype(call.inputs[name].dtype)
+    for name, recipe in _data.recipes_of(forward).items():
+        if name in call.inputs and not sizes.has_values(name):
+            call.inputs[name] = _data.redrawn(recipe, call.inputs[name], random, edges=edges)
+    for replace in filter(None, (rules.draw_indices, edges and rules.plant_edges)):
+        for name, drawn in replace(call.inputs | call.attrs, random).items():
+            if not sizes.has_values(name):
+                call.inputs[name] = cast(drawn, call.inputs[name].dtype.name)
     if forward_only or not forward.backward:
         return call
     backward = _names.passes(forward)[1]

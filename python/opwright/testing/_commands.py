@@ -90,6 +90,7 @@ def case(options: argparse.Namespace) -> None:
             dtypes=_dtypes(options),
             seed=options.seed,
             forward_only=options.forward_only,
+            edges=options.edges,
             progress=progress,
         )
         metadata, tensors = _case.as_dump(call, kernels=False, progress=progress)

@@ -27,6 +27,8 @@ class Rules:
     default_sizes: Callable[[Sizes], None] | None = None
     # For `case`: replaces index inputs for which independent random values are invalid or useless.
     draw_indices: Callable[[Arguments, Generator], Results] | None = None
+    # For `case`: replaces inputs by ones with edges that `data` cannot express.
+    plant_edges: Callable[[Arguments, Generator], Results] | None = None
     # For `verify`, if the op has several right answers: takes the device's results and the golden,
     # and changes the golden into the right answer that is nearest to the device's.
     match_choice: Callable[[Arguments, Results, Results], None] | None = None
