@@ -38,7 +38,7 @@ PyObject *native_read_settings(PyObject *module, PyObject *arguments) {
             Py_CLEAR(settings);
         else if (!reader.name)
             break;
-        else if (!layout_tensor(reader.name))
+        else
             append(&settings, Py_BuildValue("ss", reader.name, reader.value));
     }
     return settings;

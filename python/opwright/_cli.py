@@ -8,11 +8,10 @@ import io
 import os
 import sys
 import textwrap
-from collections.abc import Callable
 from pathlib import Path
 
 import opwright
-from opwright import _native, _schema
+from opwright import _cli_porting, _native, _schema
 from opwright._printable import printable
 
 
@@ -203,76 +202,6 @@ def _add_quantize(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_quantize)
 
 
-def _porting(command: str) -> Callable[[argparse.Namespace], int | None]:
-    def run(options: argparse.Namespace) -> int | None:
-        from opwright.testing import _commands
-
-        status: int | None = getattr(_commands, command)(options)
-        return status
-
-    return run
-
-
-def _add_call_options(parser: argparse.ArgumentParser, dtype_help: str) -> None:
-    add = parser.add_argument
-    add("--attr", action="append", default=[], metavar="NAME=VALUE", help="an attribute")
-    add("--dtype", action="append", default=[], metavar="[INPUT=]DTYPE", help=dtype_help)
-
-
-def _add_dump_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--op", help="the op, in place of the metadata")
-    _add_call_options(parser, "the dtype that the op ran in, if its tensors were stored wider")
-    add("--ignore", action="append", default=[], metavar="PATTERN", help="tensors to leave out")
-
-
-_OUTPUT_HELP = "a safetensors file, an .npz file, or a folder/ of .npy files"
-_FORCE_HELP = "replace a file that is no dump, or the .npy files in a folder"
-
-
-def _add_case(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("op", nargs="?", metavar="OP")
-    add("words", nargs="*", metavar="WORD", help="a scenario such as C4A, a size, or NAME=VALUE")
-    add("-o", "--output", metavar="FILE", help=_OUTPUT_HELP)
-    add("--force", action="store_true", help=_FORCE_HELP)
-    _add_call_options(parser, "the dtype to run in")
-    add("--seed", type=int, default=0, help="seeds the data (0)")
-    add("--forward-only", action="store_true", help="leave out the gradients")
-    add("--no-edges", dest="edges", action="store_false", help="plant no zeros, ties or extremes")
-    add("--list", action="store_true", help="show the default sizes and the scenarios")
-    parser.set_defaults(run=_porting("case"))
-
-
-def _add_run(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("file", metavar="FILE")
-    add("-o", "--output", required=True, metavar="OUT", help=_OUTPUT_HELP)
-    add("--force", action="store_true", help=_FORCE_HELP)
-    add("--reference", action="store_true", help="the float64 golden, not the kernels' results")
-    _add_dump_options(parser)
-    parser.set_defaults(run=_porting("run"))
-
-
-def _add_verify(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("files", nargs="+", metavar="FILE")
-    _add_dump_options(parser)
-    add("--against", metavar="OTHER", help="another device's dump of the same inputs")
-    add("--criterion", choices=("elementwise", "three-way"), default="elementwise")
-    for term, unit in ("atol", "absolute"), ("rtol", "relative"), ("ulps", "in ULPs"):
-        words = f"a term of the tolerance, {unit}; any replaces the default"
-        add(f"--{term}", action="append", default=[], metavar="[TENSOR=]X", help=words)
-    add("--time", metavar="T", help="the device's time, such as 1.5ms, for GOP/s and GB/s")
-    formats = parser.add_mutually_exclusive_group()
-    formats.add_argument("--json", action="store_true", help="print one JSON object")
-    formats.add_argument("--markdown", action="store_true", help="print Markdown")
-    add("--html", type=Path, metavar="PAGE", help="also write a page that maps the errors")
-    add("--force", action="store_true", help="let the page replace a file that is no report")
-    parser.epilog = "Exits with 0 if all pass, 1 on a mismatch and 2 on unusable input."
-    parser.set_defaults(run=_porting("verify"))
-
-
 def _parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
     """Files and words may also follow options."""
     options, rest = parser.parse_known_args(argv)
@@ -297,9 +226,7 @@ def make_parser() -> argparse.ArgumentParser:
     ops.add_argument("name", nargs="?", metavar="NAME", help="a current or legacy name")
     ops.set_defaults(run=_ops)
     _add_quantize(commands.add_parser("quantize", help="write a model with 8- or 4-bit weights"))
-    _add_case(commands.add_parser("case", help="write seeded inputs with their golden results"))
-    _add_run(commands.add_parser("run", help="compute the results for the inputs in a dump"))
-    _add_verify(commands.add_parser("verify", help="judge the results and gradients in dumps"))
+    _cli_porting.add_commands(commands.add_parser)
     return parser
 
 

@@ -10,55 +10,55 @@ from opwright import _native
 @dataclass(frozen=True)
 class Param:
     name: str
-    legacy_name: str | None
-    doc: str
-    kind: str
-    dtypes: tuple[str, ...]
-    choices: tuple[str, ...]
-    default: int | float | bool | str | None
-    pattern: str | None
-    shape_like: str | None
-    dtype_like: str | None
-    gradient_of: str | None
-    may_alias: str | None
-    when: str | None
-    pair: str | None
-    tolerance: float
-    roundings: int
-    packable: bool
-    packed_only: bool
-    optional: bool
-    in_place: bool
-    intermediate: bool
-    shape_only: bool
-    keeps_layout: bool
-    takes_none: bool
-    autocasts: bool
+    legacy_name: str | None = None
+    doc: str = ""
+    kind: str = "tensor"
+    dtypes: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()
+    default: int | float | bool | str | None = None
+    pattern: str | None = None
+    shape_like: str | None = None
+    dtype_like: str | None = None
+    gradient_of: str | None = None
+    may_alias: str | None = None
+    when: str | None = None
+    pair: str | None = None
+    tolerance: float = 0
+    roundings: int = 0
+    packable: bool = False
+    packed_only: bool = False
+    optional: bool = False
+    in_place: bool = False
+    intermediate: bool = False
+    shape_only: bool = False
+    keeps_layout: bool = False
+    takes_none: bool = False
+    autocasts: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
     index: int
     name: str
-    legacy_name: str | None
-    family: str
-    signature: str
-    doc: str
-    backward: str | None
-    runs_on_cuda: bool
-    data_type: str
-    inputs: tuple[Param, ...]
-    outputs: tuple[Param, ...]
-    attrs: tuple[Param, ...]
-    call_order: tuple[str, ...]
-    ignored_attrs: tuple[str, ...]
-    symbols: tuple[str, ...]
-    numbers: tuple[str, ...]  # what those of a problem line mean
-    case: str
-    scenarios: tuple[str, ...]
-    variants: tuple[str, ...]
-    timed: str | None
-    data: str  # JSON
+    legacy_name: str | None = None
+    family: str = ""
+    signature: str = ""
+    doc: str = ""
+    backward: str | None = None
+    runs_on_cuda: bool = False
+    data_type: str = ""
+    inputs: tuple[Param, ...] = ()
+    outputs: tuple[Param, ...] = ()
+    attrs: tuple[Param, ...] = ()
+    call_order: tuple[str, ...] = ()
+    ignored_attrs: tuple[str, ...] = ()
+    symbols: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()  # what those of a problem line mean
+    case: str = ""
+    scenarios: tuple[str, ...] = ()
+    variants: tuple[str, ...] = ()
+    timed: str | None = None
+    data: str = "{}"  # JSON
 
     @property
     def devices(self) -> str:

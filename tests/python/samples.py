@@ -88,6 +88,8 @@ def sparse_flash_mla_grad(size):
     out, lse = opw.sparse_flash_mla(q, **given)
     saved = {"q": q, "out": out, "softmax_lse": lse, "out_grad": torch.randn_like(out)}
     yield _in_order("sparse_flash_mla_grad", given | saved)
+
+
 def _indexer_inputs(size):
     return _grad(2, size, 3, 8), _grad(2, size + 2, 1, 8), _grad(2, size, 3)
 

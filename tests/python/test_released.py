@@ -13,9 +13,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from dumps import cli
+from dumps import cli, refused
 from hf_models import logits
 from opwright import hf, nn
+from opwright.testing import assert_matches
+from opwright.testing._dump import open_dump
 from support import assert_identical
 
 RELEASED = Path(__file__).with_name("released")
@@ -176,6 +178,9 @@ def test_a_pickled_summary_prints():
 @pytest.mark.parametrize("name", ["quant_linear.safetensors", "quant_matmul.npz", "prelu"])
 def test_a_dump_passes_and_runs(name, tmp_path):
     dump, again = RELEASED / "dumps" / name, tmp_path / "again.safetensors"
-    cli("verify", dump)
+    assert "still the golden" in refused("verify", dump)  # `opwright case` wrote them
     cli("run", dump, "-o", again)
-    cli("verify", again, "--against", dump)
+    stored = open_dump(dump)
+    arrays = {key: tensor.read() for key, tensor in stored.tensors.items()}
+    rounded = {k: a.astype("float32") if a.dtype == "float64" else a for k, a in arrays.items()}
+    assert_matches(again, against=rounded | stored.metadata)

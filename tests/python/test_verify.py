@@ -26,7 +26,7 @@ def variants():
 @pytest.mark.parametrize("words", list(variants()))
 def test_every_case_passes_and_one_wrong_element_of_any_result_fails(tmp_path, words):
     cli("case", *words.split(), "-o", tmp_path / "case.safetensors")
-    cli("verify", tmp_path / "case.safetensors")
+    assert "still the golden" in refused("verify", tmp_path / "case.safetensors")
     dump = device_dump(tmp_path, *words.split())
     assert dump.passes("--criterion", "three-way")
     report = dump.report("--time", "1ms", expect=0)
@@ -40,6 +40,44 @@ def test_every_case_passes_and_one_wrong_element_of_any_result_fails(tmp_path, w
         dump[name].flat[at] = right.flat[at] * 0.95 if is_float else right.flat[at] // 2 ^ 16
         assert name in dump.failures()
         dump[name] = right
+
+
+def case_of(folder, *words):
+    cli("case", *words, "-o", folder / "case.safetensors")
+    return Sample(folder / "case.safetensors")
+
+
+def test_only_the_results_that_a_device_has_replaced_are_judged(tmp_path):
+    dump = case_of(tmp_path, "rmsnorm", "return_sum=true")
+    dump["out.out"] = dump["out.out"].astype(np.float32)
+    assert "`out.sum` is still the golden" in refused("verify", dump.save())
+    dump["out.sum"] = dump["out.sum"].astype(np.float32)
+    report = dump.report(expect=0)
+    assert [it["name"] for it in report["tensors"]] == ["out.out", "out.sum"]
+    assert "Still the golden, so not judged: grad.input" in report["notes"][-1]
+
+
+def test_a_golden_is_known_without_its_metadata_and_as_the_other_dump(tmp_path):
+    right = device_dump(tmp_path, "rmsnorm").save()
+    dump = case_of(tmp_path, "rmsnorm")
+    assert "in the other dump" in refused("verify", right, "--against", dump.path)
+    with pytest.raises(ValueError, match="still the golden"):
+        assert_matches(dict(dump), op="rmsnorm")
+
+
+def test_right_integers_differ_from_the_golden_that_they_replace(tmp_path):
+    dump = case_of(tmp_path, "number_count")
+    dump["out.out"] = opw.number_count(dump["in.numbers"], 64)
+    assert dump.passes()
+
+
+@pytest.mark.parametrize(("factor", "is_noted"), [(1 + 2.0**-9, True), (1.1, False)])
+def test_an_error_of_one_16_bit_rounding_is_called_so(tmp_path, factor, is_noted):
+    dump = device_dump(tmp_path, "linear", "--forward-only")
+    dump["out.out"] *= np.float32(factor)
+    assert (
+        any("one more 16-bit rounding" in it for it in dump.report(expect=1)["notes"]) == is_noted
+    )
 
 
 def test_upstream_goldens_pass(golden):
@@ -185,9 +223,10 @@ def test_the_figures_are_those_of_the_errors(tmp_path):
 
 def test_the_tolerance_is_the_declared_one(tmp_path):
     """`rmsnorm_rope` declares [2e-6, 3], and a device gets at least 2e-5."""
-    cli("case", "rmsnorm_rope", "--dtype", "f16", "-o", tmp_path / "case.safetensors")
+    cli("case", "rmsnorm_rope", "--dtype", "f16", "--no-edges", "-o", tmp_path / "case.safetensors")
     dump = Sample(tmp_path / "case.safetensors")
     atol = pytest.approx((2e-5 + 3 * 2.0**-11) * np.abs(dump["out.out"]).max())
+    dump["out.out"] = dump["out.out"].astype(np.float16)
     assert dump.tensors(expect=0)["out.out"]["tolerance"] == {"atol": atol, "rtol": 0, "ulps": 1}
 
 

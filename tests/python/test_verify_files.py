@@ -34,7 +34,7 @@ def shapes_of(folder, *words):
     ("words", "name", "shape"),
     [
         ("quant_matmul 3 5 7", "in.b", [7, 5]),
-        ("quant_matmul 3 5 7 0 1 0", "out.out", [3, 5]),
+        ("quant_matmul 3 5 7 0 0 0", "out.out", [3, 5]),
         ("quant_matmul a=[3,7] b=[7,5]", "in.b_scale", [5]),
         ("quant_matmul m=0", "out.out", [0, 200]),
         ("quant_linear x=bf16[2,3,7] n=5", "out.out", [2, 3, 5]),
@@ -57,6 +57,19 @@ def shapes_of(folder, *words):
 )
 def test_a_case_has_the_sizes_that_were_asked_for(tmp_path, words, name, shape):
     assert shapes_of(tmp_path, *words.split())[name] == shape
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("mamba3_siso_combined S=64,128", "takes one number"),
+        ("mamba3_siso_combined S=64 128", "takes one number"),
+        ("quant_matmul 3 5 7 0 1 0", "the layout of `b` must be 0"),
+        ("linear input=:[1,70]", "takes no strides"),
+    ],
+)
+def test_words_that_a_case_would_not_honour_are_refused(tmp_path, words, cause):
+    assert cause in refused("case", *words.split(), "-o", tmp_path / "case.npz")
 
 
 @pytest.mark.parametrize(
@@ -111,7 +124,9 @@ def test_run_needs_only_inputs_and_gives_what_the_op_gives(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["case.safetensors", "case.npz", "case/"])
-def test_every_format_is_read_back_and_written_whole_or_not_at_all(tmp_path, name):
+def test_every_format_is_read_back_and_written_whole_or_not_at_all(
+    tmp_path, tmp_path_factory, name
+):
     target = f"{tmp_path}/{name}"
 
     def small_disk():
@@ -123,7 +138,9 @@ def test_every_format_is_read_back_and_written_whole_or_not_at_all(tmp_path, nam
     assert not os.listdir(tmp_path)
     cli("case", "compressor", "-o", target)
     run(*COMMAND, "case", "prelu", "-o", target, expect=2, preexec_fn=small_disk)
-    assert "compressor: PASS" in cli("verify", target).out
+    cli("run", target, "-o", device := tmp_path_factory.mktemp("run") / "device.npz")
+    assert "compressor: PASS" in cli("verify", device).out
+    assert "still the golden" in refused("verify", target)
     assert os.listdir(tmp_path) == [name.strip("/")]
 
 
@@ -361,7 +378,8 @@ def test_it_works_without_torch_and_npz_needs_numpy_alone(tmp_path):
         import sys
         sys.modules.update(dict.fromkeys({blocked}))
         from opwright._cli import main
-        sys.exit(main(["case", "{op}", "-o", "{name}"]) or main(["verify", "{name}"]))
+        steps = "case {op} -o {name}", "run {name} -o b{name}", "verify b{name}"
+        sys.exit(main(steps[0].split()) or main(steps[1].split()) or main(steps[2].split()))
     """
     run_python(code.format(blocked=["torch"], op="compressor", name="a.safetensors"), cwd=tmp_path)
     blocked = ["torch", "safetensors", "ml_dtypes", "tqdm", "jinja2", "tabulate"]

@@ -75,6 +75,12 @@ opw_status next_setting(setting_reader *reader) {
         if (equals) {
             *equals = '\0';
             reader->name = setting_name(word);
+            reader->follows_a_number = isdigit((unsigned char)*reader->value);
+        } else if (reader->follows_a_number) {
+            return ow_fail(OPW_ERROR_ARGUMENT, reader->op,
+                           "NAME=NUMBER takes one number, but \"%.64s\" follows it; numbers "
+                           "without a name come first, and lists are for `opwright sweep`",
+                           word);
         } else if (reader->numbers[reader->numbers_read]) {
             reader->name = setting_name(reader->numbers[reader->numbers_read++]);
         } else if (reader->has_device) {

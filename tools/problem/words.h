@@ -20,6 +20,7 @@ typedef struct setting_reader {
     const char *rest;           /* the text that is still to be read */
     const char *name, *value;   /* the current setting; `name` is NULL at the end */
     int numbers_read;
+    bool follows_a_number; /* as in S=64,128, whose 128 must not go to another size */
     bool has_device;
     char word[WORD_SIZE];
 } setting_reader;

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
-from opwright.testing import _attrs, _dump, _judge, _load, _terminal
+from opwright.testing import _attrs, _judge, _load, _opening, _terminal
+from opwright.testing._dump import Source
+from opwright.testing._sweep.api import SweepCase, SweepReport, sweep, sweep_cases
 from opwright.testing._tolerance import Overrides
 
-__all__ = ["assert_matches"]
+__all__ = ["SweepCase", "SweepReport", "assert_matches", "sweep", "sweep_cases"]
 
-_Source = str | os.PathLike[str] | Mapping[str, Any]
 _Bound = float | Mapping[str, float] | None
 
 
 def assert_matches(
-    dump: _Source,
+    dump: Source,
     *,
-    op: str | None = None,
+    op: str | Callable[..., Any] | None = None,
     attrs: Mapping[str, Any] | str | None = None,
-    against: _Source | None = None,
+    against: Source | None = None,
     criterion: Literal["elementwise", "three-way"] = "elementwise",
     atol: _Bound = None,
     rtol: _Bound = None,
@@ -34,6 +34,9 @@ def assert_matches(
 
         assert_matches({"x": x, "alpha": alpha, "out": y}, op="prelu", attrs={"mode": "channel"})
 
+    `op` may also be a function that computes your own op. Its parameters name the inputs, its
+    result is `out`, and it runs in float64.
+
     `atol`, `rtol` and `ulps` are numbers, or mappings from the names of results to numbers.
     `dtype` is one dtype, or a mapping from the names of inputs to dtypes.
 
@@ -44,9 +47,10 @@ def assert_matches(
     __tracebackhide__ = True
     patterns = (ignore,) if isinstance(ignore, str) else tuple(ignore)
     given = _attrs.from_metadata(attrs) if isinstance(attrs, str) else dict(attrs or {})
-    options = _load.LoadOptions(op, given, _load.float_dtypes(dtype), patterns)
-    call = _load.load(_dump.open_dump(dump), options, judged=True)
-    other = None if against is None else _load.load_other(_dump.open_dump(against), options, call)
+    name, golden = (None, op) if callable(op) else (op, None)
+    options = _load.LoadOptions(name, given, _load.float_dtypes(dtype), patterns)
+    call = _opening.open_first(dump, options, golden)
+    other = None if against is None else _opening.open_other(against, options, golden, call)
     report = _judge.judge(call, other, criterion, Overrides.of(atol=atol, rtol=rtol, ulps=ulps))
     if not report.passed:
         raise AssertionError(_terminal.render(report))

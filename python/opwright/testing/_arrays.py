@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import math
 import os
 from pathlib import Path
@@ -66,6 +67,29 @@ def is_number(dtype: str) -> bool:
 
 def spec_of(array: Array) -> Spec:
     return Spec(array.dtype.name, array.shape)
+
+
+def as_array(value: Any) -> Array:
+    """Of an array, or of a torch tensor on any device. It may share their memory."""
+    if not hasattr(value, "detach"):
+        return np.asarray(value)
+    if _host.dtype_name(value.dtype) == "bfloat16":
+        return np.asarray(value.float().numpy(force=True), _host.numpy_dtype("bfloat16"))
+    return np.asarray(value.numpy(force=True))
+
+
+def as_tensor(array: Array) -> Any:
+    """A copy as a torch tensor."""
+    import torch
+
+    copy = np.array(array, order="C")
+    if copy.dtype.name == "bfloat16":
+        return torch.from_numpy(copy.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(copy)
+
+
+def has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
 
 
 def cast(array: Array, dtype: str) -> Array:

@@ -97,7 +97,9 @@ def to_json(op: Op, attrs: Attrs) -> str:
             keywords.setdefault(param.pair, []).append(value)
         else:
             keywords[param.name] = value
-    return json.dumps(keywords | {flag: True for flag in _flags(op) if attrs.get(flag)})
+    return json.dumps(
+        keywords | {flag: True for flag in _flags(op) if attrs.get(flag)}, default=str
+    )
 
 
 def _text(value: Any) -> str:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 from opwright import _native, _schema
 from opwright._schema import Op
@@ -25,6 +25,8 @@ class Call:
     results: dict[str, Array] = field(default_factory=dict)
     source: str = ""
     metadata: dict[str, str] = field(default_factory=dict)
+    is_dump: bool = False  # whose results may still be those of `opwright case`
+    golden: Callable[[Call], dict[str, Array]] | None = None  # in place of the op's reference
 
     @property
     def passes(self) -> list[Op]:
@@ -33,6 +35,17 @@ class Call:
 
     def label(self, result: str) -> str:
         return _names.label(self.op, result, is_result=True)
+
+    def result_named(self, key: str) -> str | None:
+        table = _names.slots(self.op)
+        slot = table.get(f"out.{key}") or table.get(key)
+        return slot.name if slot and slot.is_result else None
+
+    def input_label(self, name: str) -> str:
+        return _names.label(self.op, name, is_result=False)
+
+    def with_results(self, results: dict[str, Array]) -> Call:
+        return replace(self, results=results)
 
     def default_results(self) -> list[str]:
         """What the Python function would return, its caches, and all gradients."""
@@ -90,12 +103,18 @@ def _infer(call: Call, op: Op, given: dict[str, Spec]) -> None:
     call.specs |= {p.name: given[p.name] for p in op.inputs if p.in_place and p.name in given}
 
 
+class WrongShapeError(ValueError):
+    """A result has another shape than the op's, or integers in place of floats or the reverse."""
+
+
 def check_result(label: str, stored: Spec, spec: Spec) -> None:
     """Results may be stored wider or narrower than the op makes them."""
     if (stored.dtype in FLOATS) != (spec.dtype in FLOATS):
-        raise ValueError(f"`{label}` must be {spec.dtype}, got {stored.dtype}")
+        raise WrongShapeError(f"`{label}` must be {spec.dtype}, got {stored.dtype}")
     if stored.shape != spec.shape and -1 not in spec.shape:
-        raise ValueError(f"`{label}` must have shape {list(spec.shape)}, got {list(stored.shape)}")
+        raise WrongShapeError(
+            f"`{label}` must have shape {list(spec.shape)}, got {list(stored.shape)}"
+        )
 
 
 def golden_bytes(call: Call) -> int:

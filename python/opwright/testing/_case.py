@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from opwright import _host, _native
 from opwright._schema import Op
-from opwright.testing import _attrs, _data, _golden, _names
+from opwright.testing import _attrs, _data, _golden, _names, _untouched
 from opwright.testing._arrays import Array, cast, check_memory, spec_of
 from opwright.testing._call import Call, as_value_errors, golden_bytes, plan
 from opwright.testing._families import rules_of
@@ -72,7 +72,7 @@ def draw(
     for name, recipe in _data.recipes_of(forward).items():
         if name in call.inputs and not sizes.has_values(name):
             call.inputs[name] = _data.redrawn(recipe, call.inputs[name], random, edges=edges)
-    for replace in filter(None, (rules.draw_indices, edges and rules.plant_edges)):
+    for replace in filter(None, (rules.draw_indices, rules.plant_edges if edges else None)):
         for name, drawn in replace(call.inputs | call.attrs, random).items():
             if not sizes.has_values(name):
                 call.inputs[name] = cast(drawn, call.inputs[name].dtype.name)
@@ -95,11 +95,14 @@ def as_dump(
     """The metadata, and the inputs with their results."""
     wanted = call.default_results()
     results = _golden.compute(call, wanted, kernels=kernels, progress=progress)
-    maker = f"kernels on {_native.machine()[1]}" if kernels else "float64 reference"
+    maker = f"kernels on {_native.machine()[1]}" if kernels else _untouched.REFERENCE
     metadata = {
         "op": call.op.name,
         "attrs": _attrs.to_json(call.op, call.attrs),
         "source": f"Opwright {_native.version}, {maker}",
     }
-    inputs = {_names.label(call.op, n, is_result=False): array for n, array in call.inputs.items()}
+    if not kernels:
+        results = {name: _untouched.distinct(results[name]) for name in wanted}
+        metadata[_untouched.METADATA_KEY] = " ".join(map(_untouched.digest, results.values()))
+    inputs = {call.input_label(n): array for n, array in call.inputs.items()}
     return metadata, inputs | {call.label(name): results[name] for name in wanted}

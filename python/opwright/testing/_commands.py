@@ -13,7 +13,18 @@ from typing import Any
 
 from opwright import _output, _schema
 from opwright._printable import printable
-from opwright.testing import _attrs, _case, _dump, _json, _judge, _load, _sizes, _terminal
+from opwright.testing import (
+    _attrs,
+    _case,
+    _dump,
+    _json,
+    _judge,
+    _load,
+    _opening,
+    _sizes,
+    _terminal,
+    _user_code,
+)
 from opwright.testing._golden import Progress
 from opwright.testing._tolerance import Overrides
 
@@ -40,7 +51,7 @@ def _progress_bar(title: str) -> Iterator[Progress | None]:
 
 
 @contextlib.contextmanager
-def _naming(file: str) -> Iterator[None]:
+def naming(file: str) -> Iterator[None]:
     """Turns errors into a ValueError that starts with the name of the file."""
     try:
         yield
@@ -101,7 +112,7 @@ def case(options: argparse.Namespace) -> None:
 def run(options: argparse.Namespace) -> None:
     load_options, kernels = _load_options(options), not options.reference
     with _dump.writer(options.output, _dump.files_of(options.file), options.force) as write:
-        with _naming(options.file), _progress_bar("golden") as progress:
+        with naming(options.file), _progress_bar("golden") as progress:
             call = _load.load(_dump.open_dump(options.file), load_options, judged=False)
             metadata, tensors = _case.as_dump(call, kernels=kernels, progress=progress)
         write(metadata, tensors)
@@ -128,21 +139,29 @@ def _by_name(option: str, words: list[str]) -> dict[str, float]:
         ) from None
 
 
+def overrides_of(options: argparse.Namespace) -> Overrides:
+    return Overrides.of(**{t: _by_name(t, vars(options)[t]) for t in ("atol", "rtol", "ulps")})
+
+
 def _judge_file(
-    file: str, options: argparse.Namespace, load_options: _load.LoadOptions, overrides: Overrides
+    file: str,
+    options: argparse.Namespace,
+    load_options: _load.LoadOptions,
+    overrides: Overrides,
+    golden: _user_code.Function | None,
 ) -> _judge.Report:
-    with _naming(file):
-        call = _load.load(_dump.open_dump(file), load_options, judged=True)
+    with naming(file):
+        call = _opening.open_first(file, load_options, golden)
     other = None
     if options.against is not None:
-        with _naming(options.against):
-            other = _load.load_other(_dump.open_dump(options.against), load_options, call)
-    with _naming(file), _progress_bar("golden") as progress:
+        with naming(options.against):
+            other = _opening.open_other(options.against, load_options, golden, call)
+    with naming(file), _progress_bar("golden") as progress:
         return _judge.judge(call, other, options.criterion, overrides, progress)
 
 
 @contextlib.contextmanager
-def _needing_the_extra(option: str) -> Iterator[None]:
+def needing_the_extra(option: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError:
@@ -152,7 +171,7 @@ def _needing_the_extra(option: str) -> Iterator[None]:
 def verify(options: argparse.Namespace) -> int:
     if not options.html:
         return _print_reports(options, lambda _: {})[0]
-    with _needing_the_extra("--html"):
+    with needing_the_extra("--html"):
         from opwright.testing import _html
     dumps = [*options.files, *filter(None, [options.against])]
     inputs = [path for dump in dumps for path in _dump.files_of(dump)]
@@ -169,16 +188,19 @@ def _print_reports(
     """Returns the exit status, and a section of the HTML page for each dump."""
     load_options = _load_options(options)
     seconds = None if options.time is None else _seconds(options.time)
-    overrides = Overrides.of(**{t: _by_name(t, vars(options)[t]) for t in ("atol", "rtol", "ulps")})
+    overrides = overrides_of(options)
+    with contextlib.redirect_stdout(sys.stderr):
+        golden = None if options.golden is None else _user_code.find(options.golden)
     if seconds and len(options.files) > 1:
         raise ValueError("--time is that of one dump; give one file")
     if options.markdown:
-        with _needing_the_extra("--markdown"):
+        with needing_the_extra("--markdown"):
             from opwright.testing import _markdown
     status, entries, sections = 0, list[dict[str, Any]](), []
     for file in options.files:
         try:
-            report = _judge_file(file, options, load_options, overrides)
+            with contextlib.redirect_stdout(sys.stderr):  # a golden's prints are no report
+                report = _judge_file(file, options, load_options, overrides, golden)
         except ValueError as error:
             status, message = 2, printable(str(error), 2000)
             print("opwright:", message, file=sys.stderr)

@@ -18,7 +18,9 @@ import numpy as np
 from numpy.lib import format as npy
 
 from opwright import _host, _output, _schema
-from opwright.testing._arrays import Array, Spec, dtype_named, spec_of
+from opwright.testing._arrays import Array, Spec, as_array, dtype_named, spec_of
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
 
 _MAX_TEXT_BYTES = 1 << 20
 _Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
@@ -59,7 +61,7 @@ def _safetensors() -> Any:
 # ---- Reading ----
 
 
-def open_dump(source: str | os.PathLike[str] | Mapping[str, Any]) -> Dump:
+def open_dump(source: Source) -> Dump:
     if isinstance(source, Mapping):
         return _of_mapping(source)
     if not os.fspath(source):
@@ -171,17 +173,9 @@ def _of_mapping(values: Mapping[str, Any]) -> Dump:
         elif isinstance(value, Mapping):
             dump.metadata[key] = json.dumps(dict(value), default=str)
         elif value is not None:
-            array = _as_array(value)
+            array = as_array(value)
             dump.tensors[key] = Stored(spec_of(array), functools.partial(_native_order, array))
     return dump
-
-
-def _as_array(value: Any) -> Array:
-    if not hasattr(value, "detach"):
-        return np.asarray(value)
-    if _host.dtype_name(value.dtype) == "bfloat16":
-        return np.asarray(value.float().numpy(force=True), _host.numpy_dtype("bfloat16"))
-    return np.asarray(value.numpy(force=True))
 
 
 # ---- Writing ----

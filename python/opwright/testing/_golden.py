@@ -98,6 +98,10 @@ def compute(
 ) -> Results:
     """At least the `wanted` results. `choose` may edit the forward results before the backward
     pass reads them."""
+    if call.golden:
+        if kernels:
+            raise ValueError(f"Opwright has no kernels for {call.op.name}; give --against")
+        return call.golden(call)
     passes = [call.op, *(s for s in call.passes[1:] if any(p.name in wanted for p in s.outputs))]
     needed = {*wanted, *(param.name for pass_op in passes[1:] for param in pass_op.inputs)}
     total, done = sum(call.operations[pass_op.name] for pass_op in passes), 0.0

@@ -81,8 +81,7 @@ def section(report: Report) -> dict[str, Any]:
     return head | {"tables": tables(report), "notes": notes(report), "plots": plots}
 
 
-def render(sections: list[dict[str, Any]]) -> str:
-    """The section of an unusable dump has only an `error`."""
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("opwright.testing"),
         autoescape=True,
@@ -91,7 +90,12 @@ def render(sections: list[dict[str, Any]]) -> str:
         keep_trailing_newline=True,
     )
     environment.globals.update(BINS=_BINS, FIRST_FAILING_BIN=_FIRST_FAILING_BIN, log1p=math.log1p)
-    return environment.get_template("report.html.j2").render(title=_TITLE, sections=sections)
+    return environment.get_template(name)
+
+
+def render(sections: list[dict[str, Any]]) -> str:
+    """The section of an unusable dump has only an `error`."""
+    return template("report.html.j2").render(title=_TITLE, sections=sections)
 
 
 def is_page(path: Path) -> bool:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from opwright.testing import _golden, _names
+from opwright._schema import Op
+from opwright.testing import _golden, _names, _untouched
 from opwright.testing._arrays import FLOATS, Array, cast, check_memory, spec_of
 from opwright.testing._call import Call, check_result, golden_bytes
 from opwright.testing._errors import Errors, measure
@@ -28,6 +29,10 @@ _MIN_BASELINE_ERROR = 2.0**-20
 _MAX_BASELINE_ERROR = 0.25
 
 
+Goldens = dict[tuple[bool, frozenset[str]], Results]
+"""By whether the inputs were perturbed, and by the results that were asked for."""
+
+
 @dataclass
 class Verdict:
     label: str
@@ -38,6 +43,20 @@ class Verdict:
     other_passed: bool = True
     between: Errors | None = None  # this dump against the other
     ratios: dict[str, float] | None = None  # under three-way: its errors over the baseline's
+
+    @property
+    def seems_rounded_again(self) -> bool:
+        """Whether it fails by no more than one further rounding to 16 bits would explain: of an
+        intermediate as large as the result, to the result's dtype or, from float32, to bfloat16.
+        Such errors are spread over the tensor, so in float32 most elements must be off."""
+        it, errors = self.expected, self.errors
+        if self.passed or errors.misplaced or it.dtype not in FLOATS:
+            return False
+        is_16_bit = it.dtype in ("bfloat16", "float16")
+        rounding = FLOATS[it.dtype if is_16_bit else "bfloat16"].epsilon * it.largest
+        allowed = np.max(it.atol, initial=0) + it.ulps * FLOATS[it.dtype].epsilon * it.largest
+        is_spread = is_16_bit or errors.outside > errors.checked / 8
+        return bool(is_spread and errors.max_abs <= allowed + rounding)
 
 
 @dataclass
@@ -76,8 +95,8 @@ class _Comparer:
     call: Call
     overrides: Overrides
     progress: Progress | None
-    other_choices: int = 0  # elements where the first device chose another right answer
-    _cache: dict[tuple[bool, int], Results] = field(default_factory=dict)
+    goldens: Goldens
+    other_choices: int | None = None  # elements where the first device chose another right answer
 
     def _match_choice(self, got: Results, want: Results) -> None:
         rules = rules_of(self.call.op)
@@ -85,23 +104,24 @@ class _Comparer:
         if rules.match_choice and name:
             before = want[name].flatten()
             rules.match_choice(self.call.inputs | self.call.attrs, got, want)
-            if not self._cache:
+            if self.other_choices is None:
                 after = want[name].ravel()
                 self.other_choices = int(np.count_nonzero(before[: after.size] != after))
 
     def _compute(self, got: Results, *, perturbed: bool) -> Results:
-        call = self.call
-        key = perturbed, id(got) if rules_of(call.op).match_choice else 0
-        if key not in self._cache:
+        """A golden that follows a device's choices serves no other."""
+        call, follows_choices = self.call, rules_of(self.call.op).match_choice
+        key = perturbed, frozenset(call.results)
+        if follows_choices or key not in self.goldens:
             if perturbed:
                 copies = sum(5 * array.size + array.nbytes for array in call.inputs.values())
                 check_memory(2 * golden_bytes(call) + copies)
                 call = replace(call, inputs=_golden.perturbed(call.inputs, _PERTURBATION))
             choose = functools.partial(self._match_choice, got)
-            self._cache[key] = _golden.compute(
+            self.goldens[key] = _golden.compute(
                 call, call.results, choose=choose, progress=self.progress
             )
-        return self._cache[key]
+        return self.goldens[key]
 
     def _widen(self, name: str, it: Expected, got: Results) -> None:
         with np.errstate(invalid="ignore"):
@@ -163,6 +183,10 @@ def _seems_widened(array: Array) -> bool:
     return bool(is_single and array.any() and not (array.view(np.uint32) & 0x1FFF).any())
 
 
+def _is_narrow(array: Array) -> bool:
+    return array.dtype.name in FLOATS and array.dtype != np.float64
+
+
 def _notes(report: Report, other_choices: int) -> list[str]:
     call, notes = report.call, []
     failed = {
@@ -170,12 +194,21 @@ def _notes(report: Report, other_choices: int) -> list[str]:
     }
     if absent := [call.label(name) for name in call.default_results() if name not in call.results]:
         notes.append(f"Not in the dump, so not judged: {', '.join(absent)}.")
+    if rounded := [it.label for it in report.verdicts if it.seems_rounded_again]:
+        notes.append(
+            f"The errors of {', '.join(rounded)} look like one more 16-bit rounding than the "
+            "tolerance allows: of an intermediate, of a running sum, or in TF32 products."
+        )
     for name, array in call.results.items():
         stored, made = array.dtype.name, call.specs[name].dtype
         if stored in FLOATS and FLOATS[stored].epsilon > FLOATS[made].epsilon:
             notes.append(f"{call.label(name)} is stored as {stored}, but judged as {made}.")
         if call.label(name) in failed and _seems_widened(array):
             notes.append(f"{call.label(name)} holds 16-bit values; if it was widened, see --dtype.")
+    if narrow := [
+        it.label for it in report.verdicts if _is_narrow(it.expected.golden) and call.golden
+    ]:
+        notes.append(f"The golden gave {', '.join(narrow)} in fewer bits than float64.")
     if not any(it.errors.checked for it in report.verdicts):
         notes.append("These results have no element that could be wrong.")
     if other_choices:
@@ -185,14 +218,26 @@ def _notes(report: Report, other_choices: int) -> list[str]:
     return notes
 
 
+def _drop_untouched(call: Call | None, compared: dict[str, tuple[Expected, Errors]]) -> list[str]:
+    """Returns their labels."""
+    if not call or not call.is_dump:
+        return []
+    names = _untouched.find(call, {name: it for name, (it, _) in compared.items()})
+    for name in names:
+        del compared[name]
+    return [call.label(name) for name in names]
+
+
 def judge(
     call: Call,
     other: Call | None,
     criterion: str,
     overrides: Overrides,
     progress: Progress | None = None,
+    goldens: Goldens | None = None,
 ) -> Report:
-    """Under three-way, the baseline is `other`, or else Opwright's kernels."""
+    """Under three-way, the baseline is `other`, or else Opwright's kernels. Several judgements of
+    the same inputs may share `goldens`, which starts empty."""
     if criterion not in CRITERIA:
         raise ValueError(f"the criterion must be {' or '.join(CRITERIA)}, got {criterion!r}")
     is_three_way = criterion == "three-way"
@@ -204,9 +249,14 @@ def judge(
         computed = _golden.compute(call, call.results, kernels=True)
         second, report.other = {name: computed[name] for name in call.results}, "Opwright's kernels"
 
-    comparer = _Comparer(call, overrides, progress)
+    comparer = _Comparer(call, overrides, progress, {} if goldens is None else goldens)
     compared = comparer.compare(call.results, may_widen=not is_three_way)
     second_compared = comparer.compare(second, may_widen=not is_three_way) if second else {}
+    untouched = _drop_untouched(call, compared)
+    try:
+        _drop_untouched(other, second_compared)
+    except ValueError as error:
+        raise ValueError(f"in the other dump, {error}") from None
     for name, (expected, errors) in compared.items():
         verdict = Verdict(call.label(name), expected, errors, passed=not errors.outside)
         if name in second_compared:
@@ -216,21 +266,25 @@ def judge(
         if is_three_way and verdict.other and expected.dtype in FLOATS:
             _three_way(verdict, verdict.other)
         report.verdicts.append(verdict)
-    report.notes = _notes(report, comparer.other_choices)
-    if other and (lacking := [call.label(name) for name in call.results if name not in second]):
+    report.notes = _notes(report, comparer.other_choices or 0)
+    if untouched:
+        report.notes.append(f"Still the golden, so not judged: {', '.join(untouched)}.")
+    if other and (
+        lacking := [call.label(name) for name in compared if name not in second_compared]
+    ):
         report.notes.append(
             f"Not in the other dump, so held to the tolerance alone: {', '.join(lacking)}."
         )
     return report
 
 
-def speed(call: Call, seconds: float) -> Speed:
+def speed(call: Call, seconds: float, passes: list[Op] | None = None) -> Speed:
     """Of the passes whose results the dump holds. Each tensor of a pass is moved once."""
     result = Speed(seconds, 0, 0)
     sizes = {name: spec.nbytes for name, spec in call.specs.items() if -1 not in spec.shape}
     sizes = {name: a.nbytes for name, a in call.results.items()} | sizes
     sizes |= {name: array.nbytes for name, array in call.inputs.items()}
-    for pass_op in call.passes:
+    for pass_op in passes or call.passes:
         written = [p for p in _names.results_of(pass_op) if p.name in call.results]
         if written:
             moved = [*(param for param in pass_op.inputs if not param.shape_only), *written]

@@ -30,6 +30,9 @@ class LoadOptions:
     dtypes: dict[str, str] = field(default_factory=dict)  # by input, or by "" for the main one
     ignore: tuple[str, ...] = ()
 
+    def ignores(self, key: str) -> bool:
+        return any(fnmatch.fnmatchcase(key, pattern) for pattern in self.ignore)
+
 
 def float_dtypes(given: Any) -> dict[str, str]:
     """From one dtype, or a mapping from inputs to dtypes."""
@@ -93,13 +96,9 @@ def _match_op(
     raise errors[0]
 
 
-def _is_ignored(key: str, options: LoadOptions) -> bool:
-    return any(fnmatch.fnmatchcase(key, pattern) for pattern in options.ignore)
-
-
 def _split_off_attrs(op: Op, dump: Dump, options: LoadOptions) -> tuple[Attrs, dict[str, Stored]]:
     """An attribute may also be a metadata key, or a scalar, of its own."""
-    tensors = {key: s for key, s in dump.tensors.items() if not _is_ignored(key, options)}
+    tensors = {key: s for key, s in dump.tensors.items() if not options.ignores(key)}
     separate: dict[str, Any] = {}
     for name in _attrs.names(op):
         if name in dump.metadata:
@@ -118,11 +117,11 @@ def _require_results(
         raise ValueError("there is nothing to judge: `out.*` and `grad.*` are missing")
     if not any(param.name in results for param in _names.results_of(call.op)):
         return
-    ignored = {_names.slots(call.op).get(key) for key in dump.tensors if _is_ignored(key, options)}
+    ignored = {_names.slots(call.op).get(key) for key in dump.tensors if options.ignores(key)}
     for param in call.op.outputs:
         label = call.label(param.name)
         is_optional = param.optional and not call.attrs.get(str(param.when))
-        is_excused = is_optional or (True, param.name) in ignored or _is_ignored(label, options)
+        is_excused = is_optional or (True, param.name) in ignored or options.ignores(label)
         if param.name not in results and not is_excused:
             raise ValueError(f"`{label}` is missing; --ignore {label} judges the rest")
 
@@ -202,7 +201,7 @@ def load(dump: Dump, options: LoadOptions, *, judged: bool) -> Call:
         call.results = {
             name: results[name].read() for name in call.specs if judged and name in results
         }
-    call.source, call.metadata = dump.name, dump.metadata
+    call.source, call.metadata, call.is_dump = dump.name, dump.metadata, True
     return call
 
 
@@ -220,16 +219,21 @@ def load_other(dump: Dump, options: LoadOptions, first: Call) -> Call:
     other = load(Dump(dump.name, metadata | dump.metadata, tensors), options, judged=True)
     if other.op is not op:
         raise ValueError(f"it is a dump of {other.op.name}, not of {op.name}")
-    for param in op.attrs:
-        if (its_value := other.attrs[param.name]) != (value := first.attrs[param.name]):
-            raise ValueError(f"its `{param.name}` is {its_value}, not {value}")
+    other.metadata = dump.metadata
+    return sharing_inputs(other, first)
+
+
+def sharing_inputs(other: Call, first: Call) -> Call:
+    """Refuses a call with other attributes or inputs than the first."""
+    for name in dict.fromkeys(param.name for param in first.op.attrs + other.op.attrs):
+        if (its_value := other.attrs.get(name)) != (value := first.attrs.get(name)):
+            raise ValueError(f"its `{name}` is {its_value}, not {value}")
     for name in dict.fromkeys([*first.inputs, *other.inputs]):
         if not _is_same(first.inputs.get(name), other.inputs.get(name)):
-            label = _names.label(op, name, is_result=False)
-            raise ValueError(f"its `{label}` is not that of the first dump")
+            raise ValueError(f"its `{first.input_label(name)}` is not that of the first dump")
     if not other.results.keys() & first.results.keys():
         raise ValueError("it has none of the first dump's results")
-    return dataclasses.replace(other, inputs=first.inputs, metadata=dump.metadata)
+    return dataclasses.replace(other, inputs=first.inputs)
 
 
 def _is_same(a: Array | None, b: Array | None) -> bool:

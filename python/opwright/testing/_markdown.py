@@ -6,22 +6,23 @@ import re
 
 from tabulate import tabulate
 
+from opwright._printable import printable
 from opwright.testing._judge import Report
 from opwright.testing._tables import facts, notes, status, tables
 
 
-def _code(text: str) -> str:
+def code(text: str) -> str:
     """Inside a code span, Markdown has no links, mentions or HTML."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
 def render(report: Report) -> str:
-    parts = [f"### `{report.call.op.name}`: {status(report.passed).upper()}"]
-    parts.append("\n".join(f"- {_code(f'{name}: {value}')}" for name, value in facts(report)))
+    parts = [f"### {code(printable(report.call.op.name))}: {status(report.passed).upper()}"]
+    parts.append("\n".join(f"- {code(f'{name}: {value}')}" for name, value in facts(report)))
     for table in tables(report):
         rows = [
-            [tensor and _code(tensor), *(cell.replace("FAIL", "**FAIL**") for cell in cells)]
+            [tensor and code(tensor), *(cell.replace("FAIL", "**FAIL**") for cell in cells)]
             for tensor, *cells in table.rows
         ]
         parts += [f"{table.title}:", tabulate(rows, table.header, "github", disable_numparse=True)]
@@ -29,4 +30,4 @@ def render(report: Report) -> str:
 
 
 def render_unusable(message: str) -> str:
-    return f"### UNUSABLE\n\n{_code(message)}"
+    return f"### UNUSABLE\n\n{code(message)}"

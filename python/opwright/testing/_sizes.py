@@ -41,6 +41,10 @@ def _bracketed(sizes: Iterable[object]) -> str:
     return f"[{','.join(map(str, sizes))}]"
 
 
+def _no_strides(rule: str) -> ValueError:
+    return ValueError(f"{rule}: a case holds only values; `opwright sweep` tries layouts on a port")
+
+
 class Sizes:
     def __init__(self, op: Op, words: Iterable[str], dtypes: dict[str, str]) -> None:
         self.op, self.attrs = op, Attrs()
@@ -66,13 +70,17 @@ class Sizes:
         for dtype in (dtype for dtype in dtypes.values() if not is_number(dtype_named(dtype))):
             raise ValueError(f"{dtype!r} is no dtype")
         rest = [f"{name or op.data_type}={dtype_named(dtype)}" for name, dtype in dtypes.items()]
-        self._apply(" ".join(rest + [word for word in given if word not in chosen]), from_user=True)
+        self._apply(" ".join(rest), from_user=True)
+        self._apply(" ".join(word for word in given if word not in chosen), from_user=True)
 
     def _apply(self, text: str, *, from_user: bool) -> None:
         """Tensors go first, so that a size that is given wins over one that a shape implies."""
         settings = _native.read_settings(self.op.name, text, self._numbers)
         for name, value in sorted(settings, key=lambda setting: setting[0] not in self._inputs):
-            if name in self._inputs:
+            if name.startswith("layout "):
+                if from_user and int(value):
+                    raise _no_strides(f"the layout of `{name.split()[1]}` must be 0")
+            elif name in self._inputs:
                 self._set_tensor(self._inputs[name], value, from_user=from_user)
             elif name in _attrs.names(self.op):
                 self._set_attr(name, value, from_user=from_user)
@@ -100,6 +108,8 @@ class Sizes:
 
     def _set_tensor(self, param: Param, value: str, *, from_user: bool) -> None:
         dtype, shape, rest = _native.split_tensor(value)
+        if from_user and rest.startswith(":"):
+            raise _no_strides(f"`{param.name}` takes no strides")
         if is_number(dtype_named(dtype)):
             self._dtypes[param.name], value = dtype_named(dtype), shape + rest or "auto"
         if from_user and shape:
@@ -157,6 +167,17 @@ class Sizes:
         if len(sizes) != 1:
             raise ValueError(f"`{name}` is one number, got {self._sizes[name]}")
         return sizes[0]
+
+    def literals(self) -> dict[str, list[int]]:
+        """The sizes that follow from no others. Only `dims` may have several numbers."""
+        parsed = {name: _native.parse_dims(text) for name, text in self._sizes.items()}
+        return {name: list(dims) for name, dims in parsed.items() if dims}
+
+    def is_present(self, param: Param) -> bool:
+        return not param.optional or self._tensors.get(param.name, "none") != "none"
+
+    def has_dtype(self, name: str) -> bool:
+        return name in self._dtypes
 
     def has_values(self, name: str) -> bool:
         return self._tensors.get(name, "").endswith("}")

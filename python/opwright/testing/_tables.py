@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from opwright import _native
 from opwright._printable import printable
-from opwright.testing import _attrs
+from opwright.testing import _attrs, _untouched
+from opwright.testing._call import Call
 from opwright.testing._errors import Errors
 from opwright.testing._judge import THREE_WAY_LIMITS, Report, Verdict
 
@@ -15,7 +16,7 @@ _MAX_METADATA = 12
 
 @dataclass(frozen=True)
 class Table:
-    """Its cells never hold text from a dump."""
+    """Its cells may hold a user's text, made printable."""
 
     title: str
     header: list[str]
@@ -26,6 +27,10 @@ def status(passed: bool) -> str:
     return "pass" if passed else "FAIL"
 
 
+def golden_of(call: Call) -> str:
+    return f"{call.op.name if call.golden else f'Opwright {_native.version}'}, float64"
+
+
 def facts(report: Report) -> list[tuple[str, str]]:
     """The names and values at the head of a report. They may be text from a dump."""
     call = report.call
@@ -33,14 +38,14 @@ def facts(report: Report) -> list[tuple[str, str]]:
     extras = [
         (k, v)
         for k, v in call.metadata.items()
-        if v and k not in ("op", "attrs", *_attrs.names(call.op))
+        if v and k not in ("op", "attrs", _untouched.METADATA_KEY, *_attrs.names(call.op))
     ]
     lines += [(f"metadata {key[:24]}", value) for key, value in extras[:_MAX_METADATA]]
     if report.other:
         lines.append(("baseline" if report.criterion == "three-way" else "other", report.other))
-    lines.append(("golden", f"Opwright {_native.version}, float64; {report.criterion} criterion"))
+    lines.append(("golden", f"{golden_of(call)}; {report.criterion} criterion"))
     if speed := report.speed:
-        rates = f"{speed.gop_per_s:.4g} GOP/s, {speed.gb_per_s:.4g} GB/s"
+        rates = f"{speed.gop_per_s:.4g} GOP/s, " * (not call.golden) + f"{speed.gb_per_s:.4g} GB/s"
         lines.append(("speed", f"{rates} in {speed.seconds * 1e3:.4g} ms"))
     return [
         (printable(name), printable(value, 1000 if name == "file" else 300))

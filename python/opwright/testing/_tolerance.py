@@ -133,12 +133,11 @@ class Overrides:
 
     def apply(self, call: Call, expected: Expectations) -> None:
         """Any term replaces the whole default, except for the half ULP of rounding to the dtype."""
-        table, by_result = _names.slots(call.op), dict[str, dict[str, float]]()
+        by_result = dict[str, dict[str, float]]()
         for key in filter(None, self.terms):
-            slot = next((table[k] for k in (f"out.{key}", key) if k in table), None)
-            if not slot or not slot.is_result:
+            if not (name := call.result_named(key)):
                 raise ValueError(f"a tolerance is given for `{key}`, no result of {call.op.name}")
-            by_result.setdefault(slot.name, {}).update(self.terms[key])
+            by_result.setdefault(name, {}).update(self.terms[key])
         for name, it in expected.items():
             is_float = it.dtype in FLOATS
             if terms := (self.terms.get("", {}) if is_float else {}) | by_result.get(name, {}):
