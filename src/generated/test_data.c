@@ -329,6 +329,9 @@ const op_test_data all_test_data[] = {
         .finite = true, .unit = UNIT_FLOAT32, .small = "1 37 2 4 20 24 use_qk_l2norm_in_kernel=true final_state=auto",
         .case_sizes = "b=2 T=150 H=2 HV=4 K=20 V=24 use_qk_l2norm_in_kernel=true",
         .scenarios = (const char *const[]){"stateful initial_state=[b,HV,K,V] output_final_state=true", "fused use_gate_in_kernel=true use_beta_sigmoid_in_kernel=true A_log=auto dt_bias=auto", NULL},
+        .variants = (const char *const[]){"b=1 T=150 cu_seqlens={0,40,40,150}", "b=1 T=150 cu_seqlens={0,1,70,150} initial_state=[3,HV,K,V] output_final_state=true", "state_v_first=true initial_state=[b,HV,V,K] output_final_state=true", "use_beta_sigmoid_in_kernel=true allow_neg_eigval=true", "scale=0.5", NULL},
+        .timed = "b=1 H=2 HV=4 K=128 V=128 T=64,256,1024",
+        .data = "{\"q\": {\"normal\": [0, 1.0], \"rows\": [0.0, 0.001]}, \"k\": {\"normal\": [0, 0.1], \"rows\": [0.0, 0.01]}, \"v\": {\"normal\": [0, 1.0]}, \"g\": {\"uniform\": [-1.0, 0.0], \"scales\": [2, 0.002, 8.0], \"values\": [0.0, -100.0], \"stays_float32\": true}, \"beta\": {\"uniform\": [0.0, 1.0], \"values\": [0.0, 1.0]}, \"A_log\": {\"uniform\": [-5.0, 1.0], \"stays_float32\": true}, \"dt_bias\": {\"uniform\": [-4.0, 0.0], \"stays_float32\": true}, \"initial_state\": {\"normal\": [0, 1.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 2048 16 32 128 128 use_qk_l2norm_in_kernel=true",
             NULL},
@@ -368,6 +371,9 @@ const op_test_data all_test_data[] = {
         .unit = UNIT_FLOAT32, .small = "1 37 2 4 20 24 use_qk_l2norm_in_kernel=true final_state=auto",
         .case_sizes = "b=2 T=150 H=2 HV=4 K=20 V=24 use_qk_l2norm_in_kernel=true",
         .scenarios = (const char *const[]){"stateful initial_state=[b,HV,K,V] output_final_state=true", "fused use_gate_in_kernel=true use_beta_sigmoid_in_kernel=true A_log=auto dt_bias=[HV*K]", "bounded use_gate_in_kernel=true lower_bound=-5 A_log=auto dt_bias=[HV*K]", NULL},
+        .variants = (const char *const[]){"b=1 T=150 cu_seqlens={0,40,40,150}", "b=1 T=150 cu_seqlens={0,1,70,150} initial_state=[3,HV,K,V] output_final_state=true", "state_v_first=true initial_state=[b,HV,V,K] output_final_state=true", "use_beta_sigmoid_in_kernel=true allow_neg_eigval=true", "scale=0.5", NULL},
+        .timed = "b=1 H=2 HV=4 K=128 V=128 T=64,256,1024",
+        .data = "{\"q\": {\"normal\": [0, 1.0], \"rows\": [0.0, 0.001]}, \"k\": {\"normal\": [0, 0.1], \"rows\": [0.0, 0.01]}, \"v\": {\"normal\": [0, 1.0]}, \"g\": {\"uniform\": [-1.0, 0.0], \"scales\": [2, 0.002, 8.0], \"values\": [0.0, -100.0], \"stays_float32\": true}, \"beta\": {\"uniform\": [0.0, 1.0], \"values\": [0.0, 1.0]}, \"A_log\": {\"uniform\": [-5.0, 1.0], \"stays_float32\": true}, \"dt_bias\": {\"uniform\": [-4.0, 0.0], \"stays_float32\": true}, \"initial_state\": {\"normal\": [0, 1.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 2048 32 32 128 128 use_qk_l2norm_in_kernel=true",
             NULL},
@@ -407,6 +413,9 @@ const op_test_data all_test_data[] = {
         .small = "1 37 2 4 20 24 beta=[1,37,4] use_qk_l2norm_in_kernel=true final_state=auto",
         .case_sizes = "b=2 T=40 H=2 HV=4 K=20 V=24 g=auto beta=[b,T,HV] use_qk_l2norm_in_kernel=true",
         .scenarios = (const char *const[]){"stateful initial_state=[b,HV,K,V] output_final_state=true", "fused use_gate_in_kernel=true use_beta_sigmoid_in_kernel=true A_log=auto dt_bias=auto", NULL},
+        .variants = (const char *const[]){"b=1 T=150 cu_seqlens={0,40,40,150}", "b=1 T=150 cu_seqlens={0,1,70,150} initial_state=[3,HV,K,V] output_final_state=true", "state_v_first=true initial_state=[b,HV,V,K] output_final_state=true", "use_beta_sigmoid_in_kernel=true allow_neg_eigval=true", "scale=0.5", NULL},
+        .timed = "T=1 H=4 HV=8 K=128 V=128 initial_state=[b,HV,K,V] output_final_state=true b=1,8,64",
+        .data = "{\"q\": {\"normal\": [0, 1.0], \"rows\": [0.0, 0.001]}, \"k\": {\"normal\": [0, 0.1], \"rows\": [0.0, 0.01]}, \"v\": {\"normal\": [0, 1.0]}, \"g\": {\"uniform\": [-1.0, 0.0], \"scales\": [2, 0.002, 8.0], \"values\": [0.0, -100.0], \"stays_float32\": true}, \"gk\": {\"uniform\": [-1.0, 0.0], \"scales\": [2, 0.002, 8.0], \"values\": [0.0, -100.0], \"stays_float32\": true}, \"gv\": {\"uniform\": [-1.0, 0.0], \"scales\": [2, 0.002, 8.0], \"values\": [0.0, -100.0], \"stays_float32\": true}, \"beta\": {\"uniform\": [0.0, 1.0], \"values\": [0.0, 1.0]}, \"A_log\": {\"uniform\": [-5.0, 1.0], \"stays_float32\": true}, \"dt_bias\": {\"uniform\": [-4.0, 0.0], \"stays_float32\": true}, \"initial_state\": {\"normal\": [0, 1.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "16 1 16 32 128 128 g=auto beta=[16,1,32] initial_state=[16,32,128,128] final_state=auto use_qk_l2norm_in_kernel=true",
             NULL},
@@ -426,6 +435,9 @@ const op_test_data all_test_data[] = {
         .finite = true, .unit = UNIT_FLOAT32, .small = "1 37 2 4 20 24 use_qk_l2norm_in_kernel=true final_state=auto",
         .case_sizes = "b=2 T=150 H=2 HV=4 K=20 V=24 use_qk_l2norm_in_kernel=true",
         .scenarios = (const char *const[]){"stateful initial_state=[b,HV,K,V] output_final_state=true", "fused use_gate_in_kernel=true use_beta_sigmoid_in_kernel=true A_log=auto dt_bias=[HV*K]", "bounded use_gate_in_kernel=true lower_bound=-5 A_log=auto dt_bias=[HV*K]", NULL},
+        .variants = (const char *const[]){"b=1 T=150 cu_seqlens={0,40,40,150}", "b=1 T=150 cu_seqlens={0,1,70,150} initial_state=[3,HV,K,V] output_final_state=true", "state_v_first=true initial_state=[b,HV,V,K] output_final_state=true", "use_beta_sigmoid_in_kernel=true allow_neg_eigval=true", "scale=0.5", NULL},
+        .timed = "T=1 H=4 HV=8 K=128 V=128 initial_state=[b,HV,K,V] output_final_state=true b=1,8,64",
+        .data = "{\"q\": {\"normal\": [0, 1.0], \"rows\": [0.0, 0.001]}, \"k\": {\"normal\": [0, 0.1], \"rows\": [0.0, 0.01]}, \"v\": {\"normal\": [0, 1.0]}, \"g\": {\"uniform\": [-1.0, 0.0], \"scales\": [2, 0.002, 8.0], \"values\": [0.0, -100.0], \"stays_float32\": true}, \"beta\": {\"uniform\": [0.0, 1.0], \"values\": [0.0, 1.0]}, \"A_log\": {\"uniform\": [-5.0, 1.0], \"stays_float32\": true}, \"dt_bias\": {\"uniform\": [-4.0, 0.0], \"stays_float32\": true}, \"initial_state\": {\"normal\": [0, 1.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "16 1 32 32 128 128 initial_state=[16,32,128,128] final_state=auto use_qk_l2norm_in_kernel=true",
             NULL},
@@ -442,8 +454,11 @@ const op_test_data all_test_data[] = {
         .name = "delta_rule_update", .numbers = (const char *const[]){"b", "T", "H", "HV", "K", "V", NULL},
         .finite = true, .unit = UNIT_FLOAT32,
         .small = "2 1 2 4 32 16 n=2 state=[2,4,32,16] g=[2,1,4] use_qk_l2norm_in_kernel=true",
-        .case_sizes = "b=2 T=1 H=2 HV=4 K=32 V=48 n=b state=[n,HV,K,V] g=[b,T,HV] use_qk_l2norm_in_kernel=true",
-        .scenarios = (const char *const[]){"kda g=[b,T,HV,K]", NULL},
+        .case_sizes = "b=8 T=1 H=2 HV=4 K=32 V=48 n=b state=[n,HV,K,V] g=[b,T,HV] use_qk_l2norm_in_kernel=true",
+        .scenarios = (const char *const[]){"kda g=[b,T,HV,K]", "fused use_gate_in_kernel=true use_beta_sigmoid_in_kernel=true A_log=auto dt_bias=[HV]", NULL},
+        .variants = (const char *const[]){"b=5 n=5 state=[4,HV,K,V] state_batch_indices=auto", "b=1 T=40 n=3 cu_seqlens={0,1,1,40}", "state_v_first=true state=[n,HV,V,K]", NULL},
+        .timed = "H=4 HV=8 K=128 V=128 b=1,8,64",
+        .data = "{\"state\": {\"normal\": [0, 1.0], \"stays_float32\": true}, \"q\": {\"normal\": [0, 1.0], \"rows\": [0.0, 0.001]}, \"k\": {\"normal\": [0, 0.1], \"rows\": [0.0, 0.01]}, \"v\": {\"normal\": [0, 1.0]}, \"g\": {\"uniform\": [-1.0, 0.0], \"scales\": [2, 0.002, 8.0], \"values\": [0.0, -100.0], \"stays_float32\": true}, \"beta\": {\"uniform\": [0.0, 1.0], \"values\": [0.0, 1.0]}, \"A_log\": {\"uniform\": [-5.0, 1.0], \"stays_float32\": true}, \"dt_bias\": {\"uniform\": [-4.0, 0.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "32 1 16 32 128 128 state=[32,32,128,128] g=[32,1,32] use_qk_l2norm_in_kernel=true",
             NULL},

@@ -56,6 +56,22 @@ ops:
       scenarios:
         stateful: &stateful initial_state=[b,HV,K,V] output_final_state=true
         fused: &fused use_gate_in_kernel=true use_beta_sigmoid_in_kernel=true A_log=auto dt_bias=auto
+      data: &data
+        q: &q_data {normal: 1, rows: [0, 0.001]}
+        k: &k_data {normal: 0.1, rows: [0, 0.01]}
+        v: {normal: 1}
+        g: &g_data {uniform: [-1, 0], scales: [2, 0.002, 8], values: [0, -100], stays_float32: true}
+        beta: &beta_data {uniform: [0, 1], values: [0, 1]}
+        A_log: &A_log_data {uniform: [-5, 1], stays_float32: true}
+        dt_bias: &dt_bias_data {uniform: [-4, 0], stays_float32: true}
+        initial_state: &state_data {normal: 1, stays_float32: true}
+      variants: &variants
+        - b=1 T=150 cu_seqlens={0,40,40,150}
+        - b=1 T=150 cu_seqlens={0,1,70,150} initial_state=[3,HV,K,V] output_final_state=true
+        - state_v_first=true initial_state=[b,HV,V,K] output_final_state=true
+        - use_beta_sigmoid_in_kernel=true allow_neg_eigval=true
+        - scale=0.5
+      timed: &timed b=1 H=2 HV=4 K=128 V=128 T=64,256,1024
       cases:
         - 1 2048 16 32 128 128 use_qk_l2norm_in_kernel=true
     backward:
@@ -134,6 +150,9 @@ ops:
         stateful: *stateful
         fused: use_gate_in_kernel=true use_beta_sigmoid_in_kernel=true A_log=auto dt_bias=[HV*K]
         bounded: use_gate_in_kernel=true lower_bound=-5 A_log=auto dt_bias=[HV*K]
+      data: *data
+      variants: *variants
+      timed: *timed
       cases:
         - 1 2048 32 32 128 128 use_qk_l2norm_in_kernel=true
     backward:
@@ -202,6 +221,19 @@ ops:
       scenarios:
         stateful: *stateful
         fused: *fused
+      data:
+        q: *q_data
+        k: *k_data
+        v: {normal: 1}
+        g: *g_data
+        gk: *g_data
+        gv: *g_data
+        beta: *beta_data
+        A_log: *A_log_data
+        dt_bias: *dt_bias_data
+        initial_state: *state_data
+      variants: *variants
+      timed: &timed_steps T=1 H=4 HV=8 K=128 V=128 initial_state=[b,HV,K,V] output_final_state=true b=1,8,64
       cases:
         - 16 1 16 32 128 128 g=auto beta=[16,1,32] initial_state=[16,32,128,128] final_state=auto use_qk_l2norm_in_kernel=true
 
@@ -240,6 +272,9 @@ ops:
       small: *small
       case: *case
       scenarios: *key_scenarios
+      data: *data
+      variants: *variants
+      timed: *timed_steps
       cases:
         - 16 1 32 32 128 128 initial_state=[16,32,128,128] final_state=auto use_qk_l2norm_in_kernel=true
 
@@ -279,8 +314,15 @@ ops:
       params: *sizes
       finite: true
       small: 2 1 2 4 32 16 n=2 state=[2,4,32,16] g=[2,1,4] use_qk_l2norm_in_kernel=true
-      case: b=2 T=1 H=2 HV=4 K=32 V=48 n=b state=[n,HV,K,V] g=[b,T,HV] use_qk_l2norm_in_kernel=true
+      case: b=8 T=1 H=2 HV=4 K=32 V=48 n=b state=[n,HV,K,V] g=[b,T,HV] use_qk_l2norm_in_kernel=true
       scenarios:
         kda: g=[b,T,HV,K]
+        fused: use_gate_in_kernel=true use_beta_sigmoid_in_kernel=true A_log=auto dt_bias=[HV]
+      data: {state: *state_data, q: *q_data, k: *k_data, v: {normal: 1}, g: *g_data, beta: *beta_data, A_log: *A_log_data, dt_bias: *dt_bias_data}
+      variants:
+        - b=5 n=5 state=[4,HV,K,V] state_batch_indices=auto
+        - b=1 T=40 n=3 cu_seqlens={0,1,1,40}
+        - state_v_first=true state=[n,HV,V,K]
+      timed: H=4 HV=8 K=128 V=128 b=1,8,64
       cases:
         - 32 1 16 32 128 128 state=[32,32,128,128] g=[32,1,32] use_qk_l2norm_in_kernel=true
