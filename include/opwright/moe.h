@@ -20,14 +20,18 @@ OPW_BEGIN_DECLS
 
 /* Chooses each token's `top_k` experts, and their weights, from the router's logits.
  *
- * The scores s are the softmax or the sigmoid of the logits, in float32. Experts rank by
- * s + bias: larger first, NaN before any number, and the lower id on a tie. A chosen expert's
- * weight does not include the bias:
+ * The scores s are the softmax, the sigmoid or sqrt(softplus) of the logits, in float32. Experts
+ * rank by s + bias: larger first, NaN before any number, and the lower id on a tie. A chosen
+ * expert's weight does not include the bias:
  *
  *     w = scale * s        or with `normalize`        w = scale * s / (sum of the chosen s + 1e-20)
  *
  * With `num_groups` > 1 the experts form that many equal runs. A group ranks by the sum of its
- * best `group_top_k` values of s + bias, and only the best `top_groups` groups take part. */
+ * best `group_top_k` values of s + bias, and only the best `top_groups` groups take part.
+ *
+ * With `expert_ids` nothing is ranked, so there is no `bias` and no limit on the groups. Token t
+ * takes the experts in row token_ids[t], or without `token_ids` in row t. An expert that a row
+ * repeats counts each time. */
 typedef struct opw_moe_gate_args {
     size_t size;
     int64_t threads; /* 0: opw_get_num_threads() */
@@ -36,13 +40,13 @@ typedef struct opw_moe_gate_args {
     /* float32, bfloat16 or float16, shape [E]. It steers the choice alone and gets no gradient.
      * Optional. */
     const opw_tensor *bias;
-    /* int64, shape [T, top_k]. The experts, best first. */
+    /* int64, shape [T, top_k]. The experts, best first or as given. */
     const opw_tensor *top_k_index;
     /* float32, shape [T, top_k]. Their weights. */
     const opw_tensor *top_k_weights;
     /* int >= 1. Experts per token. */
     int64_t top_k;
-    /* softmax or sigmoid. How logits become scores. */
+    /* softmax, sigmoid or sqrtsoftplus. How logits become scores. */
     const char *scoring;
     /* bool. Whether the chosen scores are divided by their sum. */
     OPW_FIELD bool normalize;
@@ -54,6 +58,11 @@ typedef struct opw_moe_gate_args {
     int64_t top_groups;
     /* int >= 1. 1 in DeepSeek-V2, 2 in V3, and top_k // top_groups in Megatron. */
     int64_t group_top_k;
+    /* int64 or int32, shape [V, top_k]. Given choices, such as the table of hash routing. Only
+     * the rows in use are read. Optional. */
+    const opw_tensor *expert_ids;
+    /* int64 or int32, shape [T]. Each token's row of `expert_ids`. Optional. */
+    const opw_tensor *token_ids;
 } opw_moe_gate_args;
 
 static inline opw_moe_gate_args opw_moe_gate_defaults(void) {
@@ -78,13 +87,13 @@ OPW_API opw_status opw_moe_gate_run(
 OPW_API opw_status opw_moe_gate_record(opw_program *program, const opw_moe_gate_args *args);
 OPW_API opw_status opw_moe_gate_reference(const opw_moe_gate_args *args);
 
-/* The gradient of `moe_gate`. The choice of experts counts as a constant. */
+/* The gradient of `moe_gate`. The choice of experts counts as a constant, and so does a score that has underflowed to 0. */
 typedef struct opw_moe_gate_grad_args {
     size_t size;
     int64_t threads; /* 0: opw_get_num_threads() */
     /* float32, bfloat16 or float16, shape [T, E]. A row per token. */
     const opw_tensor *logits;
-    /* int64, shape [T, top_k]. The experts, best first. */
+    /* int64, shape [T, top_k]. The experts, best first or as given. */
     const opw_tensor *top_k_index;
     /* float32, shape [T, top_k]. The gradient of `top_k_weights`. */
     const opw_tensor *top_k_weights_grad;
@@ -92,7 +101,7 @@ typedef struct opw_moe_gate_grad_args {
     const opw_tensor *logits_grad;
     /* int >= 1. Experts per token. */
     int64_t top_k;
-    /* softmax or sigmoid. How logits become scores. */
+    /* softmax, sigmoid or sqrtsoftplus. How logits become scores. */
     const char *scoring;
     /* bool. Whether the chosen scores are divided by their sum. */
     OPW_FIELD bool normalize;

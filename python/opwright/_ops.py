@@ -3392,36 +3392,45 @@ def moe_gate(
     num_groups=1,
     top_groups=1,
     group_top_k=1,
+    expert_ids=None,
+    token_ids=None,
 ):
     """Chooses each token's `top_k` experts, and their weights, from the router's logits.
 
-    The scores s are the softmax or the sigmoid of the logits, in float32. Experts rank by
-    s + bias: larger first, NaN before any number, and the lower id on a tie. A chosen expert's
-    weight does not include the bias:
+    The scores s are the softmax, the sigmoid or sqrt(softplus) of the logits, in float32. Experts
+    rank by s + bias: larger first, NaN before any number, and the lower id on a tie. A chosen
+    expert's weight does not include the bias:
 
         w = scale * s        or with `normalize`        w = scale * s / (sum of the chosen s + 1e-20)
 
     With `num_groups` > 1 the experts form that many equal runs. A group ranks by the sum of its
     best `group_top_k` values of s + bias, and only the best `top_groups` groups take part.
 
+    With `expert_ids` nothing is ranked, so there is no `bias` and no limit on the groups. Token t
+    takes the experts in row token_ids[t], or without `token_ids` in row t. An expert that a row
+    repeats counts each time.
+
     Args:
         logits: float32, bfloat16 or float16, shape [T, E]. A row per token.
         top_k: int >= 1. Experts per token.
         bias: float32, bfloat16 or float16, shape [E]. It steers the choice alone and gets no
             gradient. Optional.
-        scoring: softmax or sigmoid. How logits become scores.
+        scoring: softmax, sigmoid or sqrtsoftplus. How logits become scores.
         normalize: bool. Whether the chosen scores are divided by their sum.
         scale: float. Multiplies the weights.
         num_groups: int >= 1. It must divide E.
         top_groups: int >= 1. Groups that a token may use.
         group_top_k: int >= 1. 1 in DeepSeek-V2, 2 in V3, and top_k // top_groups in Megatron.
+        expert_ids: int64 or int32, shape [V, top_k]. Given choices, such as the table of hash
+            routing. Only the rows in use are read. Optional.
+        token_ids: int64 or int32, shape [T]. Each token's row of `expert_ids`. Optional.
 
     Returns:
-        top_k_index: int64, shape [T, top_k]. The experts, best first.
+        top_k_index: int64, shape [T, top_k]. The experts, best first or as given.
         top_k_weights: float32, shape [T, top_k]. Their weights.
     """
     return (_host.dispatch if _host.is_compiling() else _host.run)(
-        66, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        66, logits, bias, expert_ids, token_ids, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 
@@ -3437,14 +3446,14 @@ def moe_gate_grad(
     out=None,
     output_mask=None,
 ):
-    """The gradient of `moe_gate`. The choice of experts counts as a constant.
+    """The gradient of `moe_gate`. The choice of experts counts as a constant, and so does a score that has underflowed to 0.
 
     Args:
         logits: float32, bfloat16 or float16, shape [T, E]. A row per token.
-        top_k_index: int64, shape [T, top_k]. The experts, best first.
+        top_k_index: int64, shape [T, top_k]. The experts, best first or as given.
         top_k_weights_grad: float32, shape [T, top_k]. The gradient of `top_k_weights`.
         top_k: int >= 1. Experts per token.
-        scoring: softmax or sigmoid. How logits become scores.
+        scoring: softmax, sigmoid or sqrtsoftplus. How logits become scores.
         normalize: bool. Whether the chosen scores are divided by their sum.
         scale: float. Multiplies the weights.
         out: Where to write the result, instead of a new array.

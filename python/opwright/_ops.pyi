@@ -2247,12 +2247,14 @@ def moe_gate(  # type: ignore[overload-overlap, unused-ignore]
     top_k: int,
     *,
     bias: _Array | None = None,
-    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax",
     normalize: bool = False,
     scale: float = 1.0,
     num_groups: int = 1,
     top_groups: int = 1,
     group_top_k: int = 1,
+    expert_ids: _Array | None = None,
+    token_ids: _Array | None = None,
 ) -> tuple[NDArray[Any], NDArray[Any]]: ...
 @overload
 def moe_gate(
@@ -2260,12 +2262,14 @@ def moe_gate(
     top_k: int,
     *,
     bias: _Tensor | None = None,
-    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax",
     normalize: bool = False,
     scale: float = 1.0,
     num_groups: int = 1,
     top_groups: int = 1,
     group_top_k: int = 1,
+    expert_ids: _Tensor | None = None,
+    token_ids: _Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
 @overload
@@ -2275,7 +2279,7 @@ def moe_gate_grad(  # type: ignore[overload-overlap, unused-ignore]
     top_k_weights_grad: _Array,
     top_k: int,
     *,
-    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax",
     normalize: bool = False,
     scale: float = 1.0,
     out: _Array | None = None,
@@ -2288,7 +2292,7 @@ def moe_gate_grad(
     top_k_weights_grad: _Tensor,
     top_k: int,
     *,
-    scoring: Literal["softmax", "sigmoid"] = "softmax",
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax",
     normalize: bool = False,
     scale: float = 1.0,
     out: _Tensor | None = None,

@@ -1462,10 +1462,12 @@ def moe_gate(
     num_groups=1,
     top_groups=1,
     group_top_k=1,
+    expert_ids=None,
+    token_ids=None,
 ):
     """The reference of `opwright.moe_gate`."""
     return _host.reference(
-        66, logits, bias, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
+        66, logits, bias, expert_ids, token_ids, top_k, scoring, normalize, scale, num_groups, top_groups, group_top_k, None, None
     )
 
 

@@ -4,9 +4,9 @@
 #include "core/table.h"
 
 static const opw_dtype float32_bfloat16_float16_list[] = {OPW_FLOAT32, OPW_BFLOAT16, OPW_FLOAT16, 0};
+static const opw_dtype int64_int32_list[] = {OPW_INT64, OPW_INT32, 0};
 static const opw_dtype int64_list[] = {OPW_INT64, 0};
 static const opw_dtype float32_list[] = {OPW_FLOAT32, 0};
-static const opw_dtype int64_int32_list[] = {OPW_INT64, OPW_INT32, 0};
 static const opw_dtype float32_float64_bfloat16_float16_list[] = {OPW_FLOAT32, OPW_FLOAT64, OPW_BFLOAT16, OPW_FLOAT16, 0};
 static const opw_dtype int8_uint8_list[] = {OPW_INT8, OPW_UINT8, 0};
 static const opw_dtype uint8_list[] = {OPW_UINT8, 0};
@@ -21,16 +21,22 @@ static const ow_param moe_gate_params[] = {
     {OW_PARAM(bias, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = float32_bfloat16_float16_list,
      .pattern = OW_PATTERN("[E]", false, 1, {OW_AXIS_SYMBOL, 1}),
      .info.doc = "float32, bfloat16 or float16, shape [E]. It steers the choice alone and gets no gradient. Optional."},
+    {OW_PARAM(expert_ids, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int64_int32_list,
+     .pattern = OW_PATTERN("[V, top_k]", false, 2, {OW_AXIS_SYMBOL, 2}, {OW_AXIS_ATTR, 0}),
+     .info.doc = "int64 or int32, shape [V, top_k]. Given choices, such as the table of hash routing. Only the rows in use are read. Optional."},
+    {OW_PARAM(token_ids, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OPTIONAL, .info.dtypes = int64_int32_list,
+     .pattern = OW_PATTERN("[T]", false, 1, {OW_AXIS_SYMBOL, 0}),
+     .info.doc = "int64 or int32, shape [T]. Each token's row of `expert_ids`. Optional."},
     {OW_PARAM(top_k_index, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = int64_list,
      .pattern = OW_PATTERN("[T, top_k]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_ATTR, 0}),
-     .info.doc = "int64, shape [T, top_k]. The experts, best first."},
+     .info.doc = "int64, shape [T, top_k]. The experts, best first or as given."},
     {OW_PARAM(top_k_weights, OPW_KIND_TENSOR), .info.flags = OPW_PARAM_OUTPUT, .info.dtypes = float32_list,
      .pattern = OW_PATTERN("[T, top_k]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_ATTR, 0}),
      .info.doc = "float32, shape [T, top_k]. Their weights."},
     {OW_PARAM(top_k, OPW_KIND_INT), .min = 1.0, .max = HUGE_VAL, .info.doc = "int >= 1. Experts per token."},
     {OW_PARAM(scoring, OPW_KIND_STRING), .info.flags = OPW_PARAM_OPTIONAL,
-     .info.choices = (const char *const[]){"softmax", "sigmoid", NULL}, .info.default_value.string = "softmax",
-     .info.doc = "softmax or sigmoid. How logits become scores."},
+     .info.choices = (const char *const[]){"softmax", "sigmoid", "sqrtsoftplus", NULL},
+     .info.default_value.string = "softmax", .info.doc = "softmax, sigmoid or sqrtsoftplus. How logits become scores."},
     {OW_PARAM(normalize, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = false,
      .info.doc = "bool. Whether the chosen scores are divided by their sum."},
     {OW_PARAM(scale, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 1.0,
@@ -52,26 +58,32 @@ static double moe_gate_operations(const ow_call *call) {
 const ow_op ow_moe_gate_op = {
     .info.doc = "Chooses each token's `top_k` experts, and their weights, from the router's logits.\n"
                 "\n"
-                "The scores s are the softmax or the sigmoid of the logits, in float32. Experts rank by\n"
-                "s + bias: larger first, NaN before any number, and the lower id on a tie. A chosen expert's\n"
-                "weight does not include the bias:\n"
+                "The scores s are the softmax, the sigmoid or sqrt(softplus) of the logits, in float32. Experts\n"
+                "rank by s + bias: larger first, NaN before any number, and the lower id on a tie. A chosen\n"
+                "expert's weight does not include the bias:\n"
                 "\n"
                 "    w = scale * s        or with `normalize`        w = scale * s / (sum of the chosen s + 1e-20)\n"
                 "\n"
                 "With `num_groups` > 1 the experts form that many equal runs. A group ranks by the sum of its\n"
-                "best `group_top_k` values of s + bias, and only the best `top_groups` groups take part.",
+                "best `group_top_k` values of s + bias, and only the best `top_groups` groups take part.\n"
+                "\n"
+                "With `expert_ids` nothing is ranked, so there is no `bias` and no limit on the groups. Token t\n"
+                "takes the experts in row token_ids[t], or without `token_ids` in row t. An expert that a row\n"
+                "repeats counts each time.",
     .info.name = "moe_gate", .info.family = "moe", .info.backward = "moe_gate_grad",
-    .info.signature = "moe_gate(logits, top_k, *, bias=None, scoring=\"softmax\", normalize=False, scale=1.0, num_groups=1, top_groups=1, group_top_k=1) -> (top_k_index, top_k_weights)",
-    .info.input_count = 2, .info.output_count = 2, .info.attr_count = 7, .info.devices = 1 << OPW_DEVICE_CPU,
+    .info.signature = "moe_gate(logits, top_k, *, bias=None, scoring=\"softmax\", normalize=False, scale=1.0, num_groups=1, top_groups=1, group_top_k=1, expert_ids=None, token_ids=None) -> (top_k_index, top_k_weights)",
+    .info.input_count = 4, .info.output_count = 2, .info.attr_count = 7, .info.devices = 1 << OPW_DEVICE_CPU,
     .params = moe_gate_params, .args_size = sizeof(opw_moe_gate_args), .data_type = &moe_gate_params[0],
-    .symbols = (const ow_symbol[]){{"T", INT64_MAX}, {"E", 16777216}}, .symbol_count = 2,
-    .call_order = (const uint8_t[]){0, 4, 1, 5, 6, 7, 8, 9, 10}, .infer = ow_moe_gate_infer, .plan = ow_moe_gate_plan,
-    .run = ow_moe_gate_run, .reference = ow_moe_gate_reference, .operations = moe_gate_operations,
+    .symbols = (const ow_symbol[]){{"T", INT64_MAX}, {"E", 16777216}, {"V", INT64_MAX}}, .symbol_count = 3,
+    .call_order = (const uint8_t[]){0, 6, 1, 7, 8, 9, 10, 11, 12, 2, 3}, .infer = ow_moe_gate_infer,
+    .check = ow_moe_gate_check, .plan = ow_moe_gate_plan, .run = ow_moe_gate_run, .reference = ow_moe_gate_reference,
+    .operations = moe_gate_operations,
     .names = (const ow_name[OW_MOE_NAME_COUNT]){
-        [OW_MOE_logits].param = 1, [OW_MOE_bias].param = 2, [OW_MOE_top_k_index].param = 3,
-        [OW_MOE_top_k_weights].param = 4, [OW_MOE_top_k].param = 5, [OW_MOE_scoring].param = 6,
-        [OW_MOE_normalize].param = 7, [OW_MOE_scale].param = 8, [OW_MOE_num_groups].param = 9,
-        [OW_MOE_top_groups].param = 10, [OW_MOE_group_top_k].param = 11, [OW_MOE_T].symbol = 1, [OW_MOE_E].symbol = 2},
+        [OW_MOE_logits].param = 1, [OW_MOE_bias].param = 2, [OW_MOE_expert_ids].param = 3, [OW_MOE_token_ids].param = 4,
+        [OW_MOE_top_k_index].param = 5, [OW_MOE_top_k_weights].param = 6, [OW_MOE_top_k].param = 7,
+        [OW_MOE_scoring].param = 8, [OW_MOE_normalize].param = 9, [OW_MOE_scale].param = 10,
+        [OW_MOE_num_groups].param = 11, [OW_MOE_top_groups].param = 12, [OW_MOE_group_top_k].param = 13,
+        [OW_MOE_T].symbol = 1, [OW_MOE_E].symbol = 2, [OW_MOE_V].symbol = 3},
 };
 
 OW_ENTRY_POINTS(moe_gate)
@@ -85,7 +97,7 @@ static const ow_param moe_gate_grad_params[] = {
      .info.doc = "float32, bfloat16 or float16, shape [T, E]. A row per token."},
     {OW_PARAM(top_k_index, OPW_KIND_TENSOR), .info.dtypes = int64_list,
      .pattern = OW_PATTERN("[T, top_k]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_ATTR, 0}),
-     .info.doc = "int64, shape [T, top_k]. The experts, best first."},
+     .info.doc = "int64, shape [T, top_k]. The experts, best first or as given."},
     {OW_PARAM(top_k_weights_grad, OPW_KIND_TENSOR), .info.dtypes = float32_list,
      .pattern = OW_PATTERN("[T, top_k]", false, 2, {OW_AXIS_SYMBOL, 0}, {OW_AXIS_ATTR, 0}),
      .gradient_of = "top_k_weights", .info.doc = "float32, shape [T, top_k]. The gradient of `top_k_weights`."},
@@ -95,8 +107,8 @@ static const ow_param moe_gate_grad_params[] = {
      .info.doc = "like logits. The gradient of `logits`. Optional."},
     {OW_PARAM(top_k, OPW_KIND_INT), .min = 1.0, .max = HUGE_VAL, .info.doc = "int >= 1. Experts per token."},
     {OW_PARAM(scoring, OPW_KIND_STRING), .info.flags = OPW_PARAM_OPTIONAL,
-     .info.choices = (const char *const[]){"softmax", "sigmoid", NULL}, .info.default_value.string = "softmax",
-     .info.doc = "softmax or sigmoid. How logits become scores."},
+     .info.choices = (const char *const[]){"softmax", "sigmoid", "sqrtsoftplus", NULL},
+     .info.default_value.string = "softmax", .info.doc = "softmax, sigmoid or sqrtsoftplus. How logits become scores."},
     {OW_PARAM(normalize, OPW_KIND_BOOL), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.integer = false,
      .info.doc = "bool. Whether the chosen scores are divided by their sum."},
     {OW_PARAM(scale, OPW_KIND_FLOAT), .info.flags = OPW_PARAM_OPTIONAL, .info.default_value.real = 1.0,
@@ -110,7 +122,7 @@ static double moe_gate_grad_operations(const ow_call *call) {
 }
 
 const ow_op ow_moe_gate_grad_op = {
-    .info.doc = "The gradient of `moe_gate`. The choice of experts counts as a constant.",
+    .info.doc = "The gradient of `moe_gate`. The choice of experts counts as a constant, and so does a score that has underflowed to 0.",
     .info.name = "moe_gate_grad", .info.family = "moe",
     .info.signature = "moe_gate_grad(logits, top_k_index, top_k_weights_grad, top_k, *, scoring=\"softmax\", normalize=False, scale=1.0, out=None, output_mask=None) -> logits_grad",
     .info.input_count = 3, .info.output_count = 1, .info.attr_count = 4, .info.devices = 1 << OPW_DEVICE_CPU,

@@ -9,26 +9,27 @@
 
 /* The names of all parameters and symbols, for ow_named_tensor and its kin. */
 enum {
-    OW_MOE_logits, OW_MOE_bias, OW_MOE_top_k_index, OW_MOE_top_k_weights, OW_MOE_top_k, OW_MOE_scoring,
-    OW_MOE_normalize, OW_MOE_scale, OW_MOE_num_groups, OW_MOE_top_groups, OW_MOE_group_top_k, OW_MOE_top_k_weights_grad,
-    OW_MOE_logits_grad, OW_MOE_expert_count, OW_MOE_balance_loss, OW_MOE_z_loss, OW_MOE_balance_loss_grad,
-    OW_MOE_z_loss_grad, OW_MOE_gate_idx, OW_MOE_out_gate_idx, OW_MOE_n_expert, OW_MOE_n_worker, OW_MOE_numbers,
-    OW_MOE_out, OW_MOE_upper_range, OW_MOE_capacity, OW_MOE_x, OW_MOE_cum_count, OW_MOE_eff_num_len, OW_MOE_prob,
-    OW_MOE_topk_value, OW_MOE_topk_idx, OW_MOE_kept_index, OW_MOE_kept_weights, OW_MOE_num_experts, OW_MOE_drop_policy,
-    OW_MOE_renormalize, OW_MOE_kept_weights_grad, OW_MOE_rows, OW_MOE_offsets, OW_MOE_route_of_row, OW_MOE_row_of_route,
-    OW_MOE_rows_grad, OW_MOE_x_grad, OW_MOE_out_grad, OW_MOE_gate_up_proj, OW_MOE_down_proj, OW_MOE_gate_up_bias,
-    OW_MOE_down_bias, OW_MOE_gate_up, OW_MOE_activation, OW_MOE_gate_layout, OW_MOE_alpha, OW_MOE_limit,
-    OW_MOE_up_offset, OW_MOE_limit_after_activation, OW_MOE_gate_up_proj_grad, OW_MOE_down_proj_grad,
-    OW_MOE_gate_up_bias_grad, OW_MOE_down_bias_grad, OW_MOE_gate_up_scale, OW_MOE_down_scale, OW_MOE_block_size,
-    OW_MOE_activations, OW_MOE_weight, OW_MOE_weight_grad, OW_MOE_bias_grad, OW_MOE_jitter_eps, OW_MOE_T, OW_MOE_E,
-    OW_MOE_routes, OW_MOE_k, OW_MOE_H, OW_MOE_edges, OW_MOE_M, OW_MOE_N, OW_MOE_I, OW_MOE_gate_up_width,
-    OW_MOE_down_width, OW_MOE_K,
+    OW_MOE_logits, OW_MOE_bias, OW_MOE_expert_ids, OW_MOE_token_ids, OW_MOE_top_k_index, OW_MOE_top_k_weights,
+    OW_MOE_top_k, OW_MOE_scoring, OW_MOE_normalize, OW_MOE_scale, OW_MOE_num_groups, OW_MOE_top_groups,
+    OW_MOE_group_top_k, OW_MOE_top_k_weights_grad, OW_MOE_logits_grad, OW_MOE_expert_count, OW_MOE_balance_loss,
+    OW_MOE_z_loss, OW_MOE_balance_loss_grad, OW_MOE_z_loss_grad, OW_MOE_gate_idx, OW_MOE_out_gate_idx, OW_MOE_n_expert,
+    OW_MOE_n_worker, OW_MOE_numbers, OW_MOE_out, OW_MOE_upper_range, OW_MOE_capacity, OW_MOE_x, OW_MOE_cum_count,
+    OW_MOE_eff_num_len, OW_MOE_prob, OW_MOE_topk_value, OW_MOE_topk_idx, OW_MOE_kept_index, OW_MOE_kept_weights,
+    OW_MOE_num_experts, OW_MOE_drop_policy, OW_MOE_renormalize, OW_MOE_kept_weights_grad, OW_MOE_rows, OW_MOE_offsets,
+    OW_MOE_route_of_row, OW_MOE_row_of_route, OW_MOE_rows_grad, OW_MOE_x_grad, OW_MOE_out_grad, OW_MOE_gate_up_proj,
+    OW_MOE_down_proj, OW_MOE_gate_up_bias, OW_MOE_down_bias, OW_MOE_gate_up, OW_MOE_activation, OW_MOE_gate_layout,
+    OW_MOE_alpha, OW_MOE_limit, OW_MOE_up_offset, OW_MOE_limit_after_activation, OW_MOE_gate_up_proj_grad,
+    OW_MOE_down_proj_grad, OW_MOE_gate_up_bias_grad, OW_MOE_down_bias_grad, OW_MOE_gate_up_scale, OW_MOE_down_scale,
+    OW_MOE_block_size, OW_MOE_activations, OW_MOE_weight, OW_MOE_weight_grad, OW_MOE_bias_grad, OW_MOE_jitter_eps,
+    OW_MOE_T, OW_MOE_E, OW_MOE_V, OW_MOE_routes, OW_MOE_k, OW_MOE_H, OW_MOE_edges, OW_MOE_M, OW_MOE_N, OW_MOE_I,
+    OW_MOE_gate_up_width, OW_MOE_down_width, OW_MOE_K,
     OW_MOE_NAME_COUNT
 };
 
 typedef enum ow_moe_scoring {
     OW_MOE_SCORING_SOFTMAX,
     OW_MOE_SCORING_SIGMOID,
+    OW_MOE_SCORING_SQRTSOFTPLUS,
 } ow_moe_scoring;
 
 typedef enum ow_moe_drop_policy {
@@ -61,6 +62,8 @@ typedef enum ow_moe_activations {
 typedef struct ow_moe_gate {
     const ow_view *logits;
     const ow_view *bias; /* or NULL */
+    const ow_view *expert_ids; /* or NULL */
+    const ow_view *token_ids; /* or NULL */
     const ow_view *top_k_index;
     const ow_view *top_k_weights;
     int64_t top_k;
@@ -70,16 +73,17 @@ typedef struct ow_moe_gate {
     int64_t num_groups;
     int64_t top_groups;
     int64_t group_top_k;
-    int64_t T, E;
+    int64_t T, E, V;
 } ow_moe_gate;
 
 static inline ow_moe_gate ow_moe_gate_operands(const ow_call *call) {
     return (ow_moe_gate){
-        .logits = &call->tensor[0], .bias = ow_call_tensor(call, 1), .top_k_index = &call->tensor[2],
-        .top_k_weights = &call->tensor[3], .top_k = call->attr[0].integer,
-        .scoring = (ow_moe_scoring)call->attr[1].integer, .normalize = call->attr[2].integer != 0,
-        .scale = call->attr[3].real, .num_groups = call->attr[4].integer, .top_groups = call->attr[5].integer,
-        .group_top_k = call->attr[6].integer, .T = call->symbol[0], .E = call->symbol[1]};
+        .logits = &call->tensor[0], .bias = ow_call_tensor(call, 1), .expert_ids = ow_call_tensor(call, 2),
+        .token_ids = ow_call_tensor(call, 3), .top_k_index = &call->tensor[4], .top_k_weights = &call->tensor[5],
+        .top_k = call->attr[0].integer, .scoring = (ow_moe_scoring)call->attr[1].integer,
+        .normalize = call->attr[2].integer != 0, .scale = call->attr[3].real, .num_groups = call->attr[4].integer,
+        .top_groups = call->attr[5].integer, .group_top_k = call->attr[6].integer, .T = call->symbol[0],
+        .E = call->symbol[1], .V = call->symbol[2]};
 }
 
 extern const ow_op ow_moe_gate_op;
@@ -631,6 +635,7 @@ opw_status ow_group_moe_experts_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_grouped_matmul_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_grouped_matmul_grad_infer(const ow_call *call, ow_shapes *shapes);
 opw_status ow_moe_sparsemixer_infer(const ow_call *call, ow_shapes *shapes);
+opw_status ow_moe_gate_check(const ow_call *call);
 opw_status ow_moe_gate_grad_check(const ow_call *call);
 opw_status ow_moe_router_loss_check(const ow_call *call);
 opw_status ow_moe_router_loss_grad_check(const ow_call *call);

@@ -1059,15 +1059,17 @@ const op_test_data all_test_data[] = {
     {
         .name = "moe_gate", .numbers = (const char *const[]){"T", "E", NULL}, .rows = "T", .unit = UNIT_NONE,
         .small = "40 24 top_k=3 normalize=true", .case_sizes = "T=40 E=24 top_k=min(3,E)",
-        .scenarios = (const char *const[]){"deepseek_v3 E=256 top_k=8 bias=auto scoring=sigmoid normalize=true scale=2.5 num_groups=8 top_groups=4 group_top_k=2", NULL},
+        .scenarios = (const char *const[]){"deepseek_v3 E=256 top_k=8 bias=auto scoring=sigmoid normalize=true scale=2.5 num_groups=8 top_groups=4 group_top_k=2", "deepseek_v4 E=256 top_k=6 bias=auto scoring=sqrtsoftplus normalize=true scale=1.5", "hashed top_k=6 V=30 expert_ids=auto token_ids=auto scoring=sqrtsoftplus normalize=true scale=1.5", NULL},
         .cases = (const char *const[]){
             "4096 64 top_k=8 normalize=true",
             NULL},
-        .tensors = (const tensor_test_data[4]){
+        .tensors = (const tensor_test_data[6]){
             [0] = {.sample_low = -3.0, .sample_high = 3.0}, /* logits */
             [1] = {.sample_low = -0.1, .sample_high = 0.1}, /* bias */
-            [2] = {.sample_below = "E"}, /* top_k_index */
-            [3] = {.tolerance = 2e-06}, /* top_k_weights */
+            [2] = {.sample_below = "E"}, /* expert_ids */
+            [3] = {.sample_below = "V"}, /* token_ids */
+            [4] = {.sample_below = "E"}, /* top_k_index */
+            [5] = {.tolerance = 2e-06}, /* top_k_weights */
         },
     },
     {

@@ -29,7 +29,7 @@ static void draw_gate_grad(ow_text *line, rng *source) {
     const int experts = 1 + draw_size(source, 70);
     ow_text_add(line, "%d %d top_k=%d scoring=%s normalize=%s scale=2.5", draw_size(source, 60),
                 experts, (int)rng_int(source, 1, ow_min(experts, 8)),
-                PICK(source, "softmax", "sigmoid"), coin(source));
+                PICK(source, "softmax", "sigmoid", "sqrtsoftplus"), coin(source));
 }
 
 static void draw_gate(ow_text *line, rng *source) {
@@ -38,8 +38,21 @@ static void draw_gate(ow_text *line, rng *source) {
     ow_text_add(line, "%d %d num_groups=%d top_groups=%d group_top_k=%d top_k=%d",
                 draw_size(source, 60), groups * size, groups, best,
                 (int)rng_int(source, 1, ow_min(size, 3)), (int)rng_int(source, 1, best * size));
-    ow_text_add(line, " scoring=%s normalize=%s scale=2.5", PICK(source, "softmax", "sigmoid"),
-                coin(source));
+    ow_text_add(line, " scoring=%s normalize=%s scale=2.5",
+                PICK(source, "softmax", "sigmoid", "sqrtsoftplus"), coin(source));
+    ow_text_add(line, " expert_ids=none token_ids=none");
+}
+
+static void draw_given_gate(ow_text *line, rng *source) {
+    const int tokens = draw_size(source, 60), experts = 1 + draw_size(source, 40);
+    ow_text_add(line, "%d %d top_k=%d bias=none expert_ids=auto", tokens, experts,
+                (int)rng_int(source, 1, 8));
+    if (one_in(2, source))
+        ow_text_add(line, " token_ids=auto V=%d", 1 + draw_size(source, 30));
+    else
+        ow_text_add(line, " token_ids=none V=%d", tokens);
+    ow_text_add(line, " scoring=%s", PICK(source, "softmax", "sigmoid", "sqrtsoftplus"));
+    ow_text_add(line, " normalize=%s scale=1.5", coin(source));
 }
 
 static void draw_drop(ow_text *line, rng *source) {
@@ -152,6 +165,7 @@ static void draw_positions(ow_text *line, rng *source) {
 
 TEST(gating_matches_the_reference) {
     check_against_reference("moe_gate", draw_gate, 60);
+    check_against_reference("moe_gate", draw_given_gate, 30);
     check_against_reference("moe_gate_grad", draw_gate_grad, 40);
 }
 

@@ -305,6 +305,8 @@ def _detached(values):
 
 def moe_gate(size):
     yield _grad(size, 6), 2, torch.randn(6), "sigmoid", True, 2.5, 3, 2, 2
+    hashed = torch.randint(6, (9, 2)), torch.randint(9, (size,))
+    yield _grad(size, 6), 2, None, "sqrtsoftplus", True, 1.5, 1, 1, 1, *hashed
 
 
 def moe_gate_grad(size):

@@ -128,8 +128,15 @@ def test_positions_are_checked_past_the_first_thousands_of_experts():
 # ---- The gate ----
 
 
+SCORINGS = {
+    "softmax": lambda z: z.softmax(1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda z: F.softplus(z).sqrt(),
+}
+
+
 def plain_gate(logits, k, scoring, normalize, bias, groups, top_groups, group_top_k):
-    scores = logits.softmax(1) if scoring == "softmax" else logits.sigmoid()
+    scores = SCORINGS[scoring](logits)
     values = (scores + bias).detach().unflatten(1, (groups, -1))
     best = values.topk(group_top_k).values.sum(2).topk(top_groups).indices
     is_allowed = F.one_hot(best, groups).sum(1).bool()
@@ -138,7 +145,7 @@ def plain_gate(logits, k, scoring, normalize, bias, groups, top_groups, group_to
     return index, 2.5 * weights / (weights.sum(1, True) + 1e-20 if normalize else 1)
 
 
-@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize("groups", [(1, 1, 1), (8, 3, 1), (4, 2, 2)])
 def test_the_gate_is_that_of_the_models(scoring, normalize, groups):
@@ -155,6 +162,52 @@ def test_the_gate_is_that_of_the_models(scoring, normalize, groups):
 
     assert_identical(ours(logits)[0], plain(logits.double())[0])
     assert_same_gradients(lambda z: ours(z)[1], lambda z: plain(z)[1], [logits])
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+@pytest.mark.parametrize("normalize", [False, True])
+def test_given_experts_count_each_time(scoring, normalize):
+    logits, table, ids = torch.randn(30, 5), torch.randint(5, (9, 6)), torch.randint(8, (30,))
+    table[8] = 99  # no token reads this row
+    options = {"scoring": scoring, "normalize": normalize, "scale": 1.5}
+
+    def ours(z):
+        return opw.moe_gate(z, 6, expert_ids=table.int(), token_ids=ids, **options)
+
+    def plain(z):
+        weights = SCORINGS[scoring](z).gather(1, table[ids])
+        return 1.5 * weights / (weights.sum(1, True) + 1e-20 if normalize else 1)
+
+    assert_identical(ours(logits)[0], table[ids])
+    assert_identical(ours(logits), opw.moe_gate(logits, 6, expert_ids=table[ids], **options))
+    assert_same_gradients(lambda z: ours(z)[1], plain, [logits])
+
+
+def test_sqrtsoftplus_has_the_slopes_of_finite_differences():
+    z, ids = torch.randn(20, 5).mul(512).round() / 128, torch.randint(5, (20, 3))
+    options, grad, step = {"scoring": "sqrtsoftplus", "normalize": True}, torch.randn(20, 3), 2**-6
+
+    def loss(z):
+        return (opw.moe_gate(z, 3, expert_ids=ids, **options)[1].double() * grad).sum(1)
+
+    want = torch.stack([loss(z + it) - loss(z - it) for it in torch.eye(5) * step], 1) / (2 * step)
+    assert_near(opw.moe_gate_grad(z, ids, grad, 3, **options), want, 2e-4)
+
+
+@both_ways
+@pytest.mark.parametrize("normalize", [False, True])
+def test_sqrtsoftplus_lasts_where_softplus_underflows_and_then_has_no_slope(ops, normalize):
+    z = tensor([[-19.0, -21], [-90, -92], [-110, -120], [1e30, 30], [-1e4, -math.inf]])
+    options, grad = {"scoring": "sqrtsoftplus", "normalize": normalize}, tensor([[1.0, -2]] * 5)
+    index, weights = ops.moe_gate(z, 2, **options)
+    z_grad = ops.moe_gate_grad(z, index, grad, 2, **options)
+    wide = z[:4].double().requires_grad_()
+    want = F.softplus(wide, threshold=50).sqrt()
+    want = want / (want.sum(1, True) + 1e-20) if normalize else want
+    want.backward(grad[:4])
+    torch.testing.assert_close(weights[:4], want.float(), rtol=1e-6, atol=0)
+    torch.testing.assert_close(z_grad[:4], wide.grad.float(), rtol=1e-5, atol=1e-40)
+    assert weights[4].tolist() == z_grad[4].tolist() == [0, 0]
 
 
 @both_ways
@@ -492,6 +545,18 @@ def refusals():
     yield "`top_groups` must be at most", lambda: gate(ones(2, 4), 1, top_groups=2)
     yield "at most the 2 experts that", lambda: gate(ones(2, 4), 3, num_groups=2)
     yield "`group_top_k` must be at most", lambda: gate(ones(2, 4), 1, group_top_k=5)
+
+    def given(top_k=2, **options):
+        return lambda: gate(ones(2, 4), top_k, **options)
+
+    yield r"`expert_ids`\[1, 0\] must name one of the 4 experts, got 7", given(expert_ids=bad)
+    yield "experts, got -1", given(expert_ids=-ids)
+    yield "`token_ids` has 2", given(expert_ids=ids, token_ids=tensor([0, 2]))
+    yield "`token_ids` has -1", given(expert_ids=ids, token_ids=tensor([0, -1]))
+    yield "must have T = 2 rows, got 1", given(expert_ids=ids[:1])
+    yield "`expert_ids` must have shape", given(1, expert_ids=ids)
+    yield "`bias` steers a choice", given(expert_ids=ids, bias=ones(4))
+    yield "`num_groups` steers a choice", given(expert_ids=ids, num_groups=2)
     yield "`expert_count` has -1", opw.moe_router_loss, ones(2, 2), -ids[0]
     yield "`top_k_index` has 7", opw.moe_drop_routes, bad, ones(2, 2), 2, 1
     yield "`top_k_index` has 7", opw.moe_permute, ones(2, 4), bad, 2

@@ -171,6 +171,7 @@ def test_an_outlier_hides_no_other_row_or_column(tmp_path, words, name, at, valu
     [
         ("moe_gate T=300", {"in.logits": 40}),
         ("moe_gate scoring=sigmoid", {"in.logits": 12}),
+        ("moe_gate deepseek_v4 T=200", {"in.logits": 40}),
         ("moe_gate deepseek_v3 T=500 --dtype bf16", {"in.logits": 4, "in.bias": 0}),
         ("moe_router_loss E=3 expert_count={5,5,5}", {"dout.z_loss": 0}),
         ("compressor --dtype f32", {"in.x": 300}),
@@ -381,6 +382,13 @@ def test_tied_scores_may_rank_either_way(scoring):
 
     assert all(accepts(*index) for index in ([1, 4, 0], [4, 1, 2]))
     assert not any(accepts(*index) for index in ([1, 4, 3], [1, 1, 0], [0, 1, 4]))
+
+
+def test_given_experts_leave_no_choice():
+    call = {"logits": np.zeros((1, 3), np.float32), "top_k": 2, "expert_ids": [[2, 2]]}
+    call |= {"normalize": True, "top_k_weights": np.float32([[0.5, 0.5]])}
+    assert is_accepted("moe_gate", **call, top_k_index=[[2, 2]])
+    assert not is_accepted("moe_gate", **call, top_k_index=[[2, 1]])
 
 
 def test_tied_weights_may_drop_either_route():

@@ -55,7 +55,7 @@ class MoE(KeepsStatistics):
         min_capacity: int = 0,
         drop_policy: Literal["position", "choice", "weight"] = "position",
         renormalize: bool = False,
-        scoring: Literal["softmax", "sigmoid"] = "softmax",
+        scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax",
         normalize: bool | None = None,
         scale: float = 1.0,
         selection_bias: bool = False,

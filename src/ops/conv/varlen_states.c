@@ -20,6 +20,7 @@ static void copy_tails(const void *context, ow_worker *worker) {
     const states_job *job = context;
     const ow_view *x = job->op.x, *states = job->op.states;
     const ow_sequences all = ow_sequences_of(job->op.cu_seqlens, 1, job->op.T);
+    OW_ASSUME(worker->scratch);
     const ow_floats rows = lay_out(&(ow_arena){worker->scratch, 0});
     const ow_block signal = {x->data, x->dtype, x->stride[0], x->stride[1]};
     const int64_t length = job->op.state_len;

@@ -18,6 +18,10 @@ static inline char *ow_route_at(const ow_view *routes, int64_t t, int64_t j) {
     return routes->data + t * routes->stride[0] + j * routes->stride[1];
 }
 
+static inline int64_t ow_route_id(const ow_view *ids, int64_t t, int64_t j) {
+    return ow_load_index(ow_route_at(ids, t, j), ids->dtype);
+}
+
 /* ---- Counting ---- */
 
 /* A histogram of each part of the ids, then its prefix sums over the parts. Each part thus knows

@@ -49,6 +49,21 @@ _MAX_ROWS = {
 }
 
 
+def ours_is_faster(input: Tensor, weight: Tensor) -> bool:
+    """Whether `opwright.linear` should stand in for PyTorch's product."""
+    rows = input.shape[:-1].numel()
+    is_special = (
+        torch.is_grad_enabled()
+        or torch.is_autocast_enabled("cpu")
+        or torch.compiler.is_compiling()
+        or is_transformed()
+    )
+    suits = (
+        not is_special and rows <= _MAX_ROWS.get(weight.dtype, 0) and input.dtype == weight.dtype
+    )
+    return suits and can_run(input, weight) and not amx_is_faster(weight.dtype, rows)
+
+
 def is_plain(layer: torch.nn.Module) -> bool:
     """Whether its class computes just the product and the bias."""
     original = original_of(layer)
@@ -81,19 +96,7 @@ class Linear(Replacement, kind="linear"):
         return {}
 
     def forward(self, input: Tensor) -> Any:
-        weight, bias, rows = self.weight, self.bias, input.shape[:-1].numel()
-        is_special = (
-            torch.is_grad_enabled()
-            or torch.is_autocast_enabled("cpu")
-            or torch.compiler.is_compiling()
-            or is_transformed()
-        )
-        suits = rows <= _MAX_ROWS.get(weight.dtype, 0) and input.dtype == weight.dtype
-        if (
-            is_special
-            or not suits
-            or not can_run(input, weight)
-            or amx_is_faster(weight.dtype, rows)
-        ):
+        weight, bias = self.weight, self.bias
+        if not ours_is_faster(input, weight):
             return self._original.forward(self, input)
         return opwright.linear(input, weight.T if isinstance(self, Conv1D) else weight, bias)

@@ -117,6 +117,8 @@ def _match_row_order(args: Arguments, got: Results, want: Results) -> None:
 def _match_tied_scores(args: Arguments, got: Results, want: Results) -> None:
     """Scores that float32 can hardly tell apart may rank either way. A choice is valid if the
     reference makes it too, once the bias favours it by a few roundings."""
+    if "expert_ids" in args:
+        return
     op, (_, experts) = _schema.find("moe_gate"), args["logits"].shape
     bias = cast(args.get("bias", np.zeros(experts)), "float64")
     rank_all = {"top_k": experts, "normalize": False, "scale": 1, "num_groups": 1, "top_groups": 1}

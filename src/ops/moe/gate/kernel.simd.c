@@ -32,6 +32,21 @@ static void sigmoid(float *logits, int64_t count) {
         vf_store(logits + i, OPW_FLOAT32, vf_sigmoid(vf_load(logits + i, OPW_FLOAT32)));
 }
 
+/* Below z = -20 it is e^(z/2) to float32's precision, which lasts where softplus underflows. Such
+ * scores still count beside the 1e-20 in their sum. */
+static void sqrt_softplus(float *logits, int64_t count) {
+    vf_store(logits + count, OPW_FLOAT32, vf_splat(0));
+    for (int64_t i = 0; i < count; i += VF_LANES) {
+        const vf z = vf_load(logits + i, OPW_FLOAT32);
+        vf root = vf_softplus(z);
+        OW_UNROLL
+        for (int lane = 0; lane < VF_LANES; lane++)
+            root[lane] = __builtin_sqrtf(root[lane]);
+        vf_store(logits + i, OPW_FLOAT32,
+                 vf_select(vf_greater(vf_splat(-20), z), vf_exp(z * 0.5f), root));
+    }
+}
+
 /* The k-th largest of the lanes' maxima, or -infinity if there are fewer than k lanes. */
 static float threshold(const float *values, int64_t count, int64_t k) {
     const vf infinity = vf_splat(INFINITY);
@@ -49,4 +64,4 @@ static float threshold(const float *values, int64_t count, int64_t k) {
     return least[0];
 }
 
-const ow_scorer OW_SIMD_NAME(ow_moe_scores) = {softmax, sigmoid, threshold};
+const ow_scorer OW_SIMD_NAME(ow_moe_scores) = {softmax, sigmoid, sqrt_softplus, threshold};

@@ -10,7 +10,7 @@ static const double TINY_SUM = 1e-20;
 
 typedef struct gate_plan {
     ow_router router;
-    enum { AMONG_ALL, AMONG_BEST_GROUPS, AMONG_SHORTLIST } search;
+    enum { GIVEN, AMONG_ALL, AMONG_BEST_GROUPS, AMONG_SHORTLIST } search;
 } gate_plan;
 
 typedef struct gate_job {
@@ -81,6 +81,12 @@ static void choose_in_shortlist(const gate_job *job, const gate_scratch *scratch
                          ow_entry_for(values[shortlist[i]], shortlist[i]));
 }
 
+static void take_given(const ow_moe_gate *op, uint64_t *places, int64_t t) {
+    const int64_t row = op->token_ids ? ow_view_index(op->token_ids, t) : t;
+    for (int64_t j = 0; j < op->top_k; j++)
+        places[j] = ow_entry_for(0, ow_route_id(op->expert_ids, row, j));
+}
+
 static void gate_token(const gate_job *job, const gate_scratch *scratch, int64_t t) {
     const ow_moe_gate *op = &job->op;
     const ow_router *router = &job->plan->router;
@@ -92,6 +98,7 @@ static void gate_token(const gate_job *job, const gate_scratch *scratch, int64_t
         ow_accumulate(router->convert, scratch->values, 1, ow_span_of(op->bias, 0), op->E);
     }
     switch (job->plan->search) {
+    case GIVEN: take_given(op, scratch->best, t); break;
     case AMONG_ALL: choose(scratch->best, op->top_k, scratch->values, 0, op->E); break;
     case AMONG_BEST_GROUPS: choose_in_best_groups(op, scratch); break;
     case AMONG_SHORTLIST: choose_in_shortlist(job, scratch); break;
@@ -125,9 +132,10 @@ void ow_moe_gate_plan(opw_plan *plan) {
     /* A threshold needs more experts than a vector has lanes, and a shortlist is not kept in a
      * heap. */
     const bool has_shortlist = op.E > OW_SCORES_PADDING && op.top_k <= OW_MOST_SORTED;
-    state->search = op.top_groups < op.num_groups ? AMONG_BEST_GROUPS
-                    : has_shortlist               ? AMONG_SHORTLIST
-                                                  : AMONG_ALL;
+    state->search = op.expert_ids                   ? GIVEN
+                    : op.top_groups < op.num_groups ? AMONG_BEST_GROUPS
+                    : has_shortlist                 ? AMONG_SHORTLIST
+                                                    : AMONG_ALL;
     lay_out_scratch(&plan->scratch, &(gate_job){op, state});
 }
 
@@ -153,18 +161,26 @@ static gate_grad_scratch lay_out_grad_scratch(ow_arena *arena, const ow_router *
 }
 
 static int64_t chosen(const ow_moe_gate_grad *op, int64_t t, int64_t j) {
-    return ow_load_index(ow_route_at(op->top_k_index, t, j), OPW_INT64);
+    return ow_route_id(op->top_k_index, t, j);
 }
 
 static double weight_grad(const ow_moe_gate_grad *op, int64_t t, int64_t j) {
     return ow_load_f32(ow_route_at(op->top_k_weights_grad, t, j), OPW_FLOAT32);
 }
 
+/* The derivative of a score s by its own logit, with a softmax's denominator held fixed. That of
+ * sqrt(softplus) is sigmoid / 2s, where sigmoid = 1 - e^-softplus; it tends to s / 2. */
+static double slope_at(double s, ow_moe_scoring scoring) {
+    if (scoring == OW_MOE_SCORING_SQRTSOFTPLUS)
+        return s == 0 ? 0 : -expm1(-s * s) / (2 * s);
+    return scoring == OW_MOE_SCORING_SOFTMAX ? s : s * (1 - s);
+}
+
 /* weight_grad - mean may cancel, so the few sums over the chosen experts are in doubles. */
 static void differentiate_token(const gate_grad_job *job, int64_t t, const float *scores,
                                 float *grad) {
     const ow_moe_gate_grad *op = &job->op;
-    const bool is_softmax = job->router->is_softmax;
+    const bool is_softmax = op->scoring == OW_MOE_SCORING_SOFTMAX;
     double sum = 0, mean = 0;
     for (int64_t j = 0; j < op->top_k; j++)
         sum += scores[chosen(op, t, j)];
@@ -179,7 +195,7 @@ static void differentiate_token(const gate_grad_job *job, int64_t t, const float
     else
         ow_span_zero(ow_f32_span(grad), op->E);
     for (int64_t j = 0; j < op->top_k; j++) {
-        const double s = scores[chosen(op, t, j)], slope = is_softmax ? s : s * (1 - s);
+        const double slope = slope_at(scores[chosen(op, t, j)], op->scoring);
         const double excess = weight_grad(op, t, j) - (op->normalize ? mean : 0);
         grad[chosen(op, t, j)] += (float)(op->scale * slope * excess / divisor);
     }

@@ -18,7 +18,9 @@ static double score(double *s, const ow_view *logits, int64_t t, ow_moe_scoring 
         total += exp(ow_get(logits, t * E + e) - peak);
     for (int64_t e = 0; e < E; e++) {
         const double z = ow_get(logits, t * E + e);
-        s[e] = scoring == OW_MOE_SCORING_SOFTMAX ? exp(z - peak) / total : 1 / (1 + exp(-z));
+        s[e] = scoring == OW_MOE_SCORING_SOFTMAX   ? exp(z - peak) / total
+               : scoring == OW_MOE_SCORING_SIGMOID ? 1 / (1 + exp(-z))
+                                                   : sqrt((z > 0 ? z : 0) + log1p(exp(-fabs(z))));
     }
     return peak + log(total);
 }
@@ -51,12 +53,10 @@ static void rank_groups(candidate *groups, candidate *experts, const ow_moe_gate
     sort_by_rank(groups, op->num_groups);
 }
 
-static void gate_token(const void *job, int64_t t, double *s) {
-    const ow_moe_gate *op = job;
+static void choose_experts(const ow_moe_gate *op, int64_t t, double *s) {
     const int64_t size = op->E / op->num_groups;
     candidate *experts = (candidate *)(s + op->E), *groups = experts + op->E,
               *allowed = groups + op->E;
-    score(s, op->logits, t, op->scoring);
     for (int64_t e = 0; e < op->E; e++) /* what float32 cannot tell apart is a tie */
         experts[e] =
             (candidate){ow_round_to(OPW_FLOAT32, s[e] + (op->bias ? ow_get(op->bias, e) : 0)), e};
@@ -64,10 +64,21 @@ static void gate_token(const void *job, int64_t t, double *s) {
     for (int64_t i = 0; i < op->top_groups * size; i++)
         allowed[i] = experts[groups[i / size].id * size + i % size];
     sort_by_rank(allowed, op->top_groups * size);
+    for (int64_t j = 0; j < op->top_k; j++)
+        ow_set(op->top_k_index, t * op->top_k + j, (double)allowed[j].id);
+}
+
+static void gate_token(const void *job, int64_t t, double *s) {
+    const ow_moe_gate *op = job;
+    const int64_t row = op->token_ids ? ow_view_index(op->token_ids, t) : t;
+    score(s, op->logits, t, op->scoring);
+    if (!op->expert_ids)
+        choose_experts(op, t, s);
     double sum = 0;
     for (int64_t j = 0; j < op->top_k; j++) {
-        ow_set(op->top_k_index, t * op->top_k + j, (double)allowed[j].id);
-        sum += s[allowed[j].id];
+        if (op->expert_ids)
+            ow_set(op->top_k_index, t * op->top_k + j, ow_get(op->expert_ids, row * op->top_k + j));
+        sum += s[ow_view_index(op->top_k_index, t * op->top_k + j)];
     }
     for (int64_t i = t * op->top_k; i < (t + 1) * op->top_k; i++)
         ow_set(op->top_k_weights, i,
@@ -99,7 +110,11 @@ static void gate_token_back(const void *job, int64_t t, double *s) {
     for (int64_t e = 0; !op->normalize && e < op->E; e++)
         all += ds[e] != 0 ? s[e] * ds[e] : 0;
     for (int64_t e = 0; e < op->E; e++) {
-        const double dz = is_softmax ? s[e] * (ds[e] - all) : s[e] * (1 - s[e]) * ds[e];
+        const double sigmoid = 1 / (1 + exp(-ow_get(op->logits, t * op->E + e)));
+        const double slope = op->scoring == OW_MOE_SCORING_SIGMOID ? s[e] * (1 - s[e])
+                             : s[e] == 0                           ? 0
+                                                                   : sigmoid / (2 * s[e]);
+        const double dz = is_softmax ? s[e] * (ds[e] - all) : slope * ds[e];
         ow_set(op->logits_grad, t * op->E + e,
                ds[e] == 0 && (op->normalize || !is_softmax) ? 0 : dz);
     }

@@ -12,7 +12,7 @@ enum { OW_ROUTER_TASK_TOKENS = 16 };
 
 typedef struct ow_router {
     int64_t tokens, experts, tasks;
-    bool is_softmax;
+    ow_moe_scoring scoring;
     const ow_converter *convert;
     const ow_scorer *scorer;
 } ow_router;
@@ -28,7 +28,7 @@ static inline ow_router ow_router_plan(opw_plan *plan, const char *kernel, const
         .tokens = logits->shape[0],
         .experts = logits->shape[1],
         .tasks = logits->numel ? ow_ceil_div(logits->shape[0], OW_ROUTER_TASK_TOKENS) : 0,
-        .is_softmax = scoring == OW_MOE_SCORING_SOFTMAX,
+        .scoring = scoring,
         .convert = OW_SIMD_SELECT(ow_convert, &plan->cpu),
         .scorer = OW_SIMD_SELECT(ow_moe_scores, &plan->cpu),
     };
@@ -43,13 +43,16 @@ static inline float *ow_router_take_scores(ow_arena *arena, const ow_router *rou
     return OW_ARENA_TAKE(arena, float, router->experts + OW_SCORES_PADDING);
 }
 
-/* Scores token t. Returns logsumexp for a softmax, and 0 for a sigmoid. */
+/* Scores token t. Returns logsumexp for a softmax, and otherwise 0. */
 static inline float ow_router_score(const ow_router *router, float *scores, const ow_view *logits,
                                     int64_t t) {
     ow_widen(router->convert, scores, ow_span_of(logits, t), router->experts);
-    if (router->is_softmax)
+    if (router->scoring == OW_MOE_SCORING_SOFTMAX)
         return router->scorer->softmax(scores, router->experts);
-    router->scorer->sigmoid(scores, router->experts);
+    if (router->scoring == OW_MOE_SCORING_SIGMOID)
+        router->scorer->sigmoid(scores, router->experts);
+    else
+        router->scorer->sqrt_softplus(scores, router->experts);
     return 0;
 }
 
