@@ -98,6 +98,7 @@ endforeach()
 
 enable_testing()
 add_subdirectory(tools/problem)
+add_subdirectory(tools/bench)
 if(OPWRIGHT_TOOLS OR OPWRIGHT_TESTS)
   add_subdirectory(tools)
   add_subdirectory(examples)

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 
 from codegen import names, rules
+from codegen.legacy import read_legacy
 from codegen.params import find, new_name, read_alias, read_tolerance
 from codegen.schema import Attr, Op, Tensor
 from codegen.source import Value
@@ -17,7 +18,7 @@ _FIELDS = (
     "gradient_names",
     "tolerance",
     "may_alias",
-    "legacy_op",
+    "legacy",
 )
 
 
@@ -27,8 +28,7 @@ def read_backward(forward: Op, value: Value) -> Op:
     if op.name != f"{forward.name}_grad":
         fields["op"].fail(f"the backward op must be called `{forward.name}_grad`, got `{op.name}`")
     op.forward = forward
-    op.legacy = fields.get("legacy_op")
-    op.ignored_attrs = forward.ignored_attrs
+    op.ignored_attrs = [*forward.ignored_attrs]
 
     if "attrs" in fields:
         for item, attr in _in_forward_order(fields["attrs"], {a.name: a for a in forward.attrs}):
@@ -37,6 +37,8 @@ def read_backward(forward: Op, value: Value) -> Op:
     origins: dict[Tensor, Tensor] = {}
     _read_inputs(op, forward, fields, gradients, origins)
     _read_outputs(op, fields, gradients, origins)
+    if "legacy" in fields:
+        read_legacy(op, fields["legacy"])
     _check_pattern_attrs(op, forward)
     op.limits = {name: limit for name, limit in forward.limits.items() if name in op.symbols}
     rules.read_shared_fields(op, fields)

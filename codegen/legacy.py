@@ -1,4 +1,4 @@
-"""Reads the names that old saved programs use."""
+"""Reads the names that upstream or old saved programs use."""
 
 from __future__ import annotations
 

@@ -14,6 +14,7 @@ TMPDIR=$elsewhere CCACHE_BASEDIR=$elsewhere \
 "$elsewhere/bin/pip" install --quiet --disable-pip-version-check dist/*.whl
 cd "$elsewhere"
 bin/opwright info
+bin/opwright bench quant_matmul 256 512 1024 0 1 0 | grep -Fx "Compare success."
 bin/python - <<'END'
 import importlib.metadata, importlib.resources, numpy as np, opwright as opw
 

@@ -1,5 +1,3 @@
-add_executable(opwright-bench)
-file(GLOB sources CONFIGURE_DEPENDS bench/*.c)
-opw_add_sources(opwright-bench ${sources})
-target_link_libraries(opwright-bench PRIVATE opwright_problem)
+add_executable(opwright-bench main.c)
+target_link_libraries(opwright-bench PRIVATE opwright_bench)
 install(TARGETS opwright-bench)

@@ -4,7 +4,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.c)
 Python_add_library(_native MODULE ${sources})
 set_target_properties(_native PROPERTIES SUFFIX .abi3.so)
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030B0000)
-target_link_libraries(_native PRIVATE opwright_problem)
+target_link_libraries(_native PRIVATE opwright_bench)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   target_compile_options(_native PRIVATE -fno-plt) # a tiny call makes 30 calls into Python
   # Keep this copy of the library apart from a libopwright.so in the same process.

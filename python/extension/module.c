@@ -163,6 +163,7 @@ static PyMethodDef methods[] = {
     {"read_settings", native_read_settings, METH_VARARGS, NULL},
     {"split_tensor", native_split_tensor, METH_O, NULL},
     {"parse_dims", native_parse_dims, METH_O, NULL},
+    {"bench", native_bench, METH_VARARGS, NULL},
     {"tolerance_bounds", native_tolerance_bounds, METH_VARARGS, NULL},
     {"infer", FAST_CALL(native_infer), NULL},
     {"program_create", native_program_create, METH_VARARGS, NULL},

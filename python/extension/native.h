@@ -206,6 +206,7 @@ PyObject *native_split_words(PyObject *module, PyObject *argument);
 PyObject *native_read_settings(PyObject *module, PyObject *arguments);
 PyObject *native_split_tensor(PyObject *module, PyObject *argument);
 PyObject *native_parse_dims(PyObject *module, PyObject *argument);
+PyObject *native_bench(PyObject *module, PyObject *arguments);
 PyObject *native_tolerance_bounds(PyObject *module, PyObject *arguments);
 PyObject *native_infer(PyObject *module, PyObject *const *values, Py_ssize_t count);
 PyObject *native_program_create(PyObject *module, PyObject *arguments);

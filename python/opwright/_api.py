@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from opwright import _native, _ops, _schema
+from opwright import _host, _native, _ops, _schema
 
 
 def set_num_threads(n: int) -> None:
@@ -65,23 +65,35 @@ def unpack_groups(packed: Any) -> dict[str, Any]:
 def call(op: str, /, **arguments: Any) -> Any:
     """Calls an op by name. The op and its arguments may go by their legacy names.
 
-    For example `call("prelu", X=x, Alpha=alpha, mode="channel")`. An op with one result also takes
-    the array for it, under the result's name.
+    For example `call("prelu", X=x, Alpha=alpha, mode="channel")`. An array under the name of a
+    result receives that result, unless flags choose the op's results. As in aclnn, `gradEnabled`
+    asks for what the gradient op needs too.
     """
     found = _schema.find(op)
-    keywords = {param: param.name for param in found.inputs + found.attrs}
-    if len(found.results) == 1:
-        keywords[found.results[0]] = "out"
-    current = {
-        name: keyword
-        for param, keyword in keywords.items()
-        for name in (param.name, param.legacy_name)
-    }
-    renamed = {}
+    outputs = () if any(it.when for it in found.outputs) else found.outputs
+    params = {n: it for it in found.inputs + found.attrs + outputs for n in found.spellings(it)}
+    given: dict[str, Any] = {}
     for name, value in arguments.items():
-        keyword = current.get(name, name)
-        if keyword in renamed:
+        keyword = (
+            name
+            if name not in params
+            else "out"
+            if found.results == [params[name]]
+            else params[name].name
+        )
+        if keyword in given:
             raise TypeError(f"{found.name}: `{keyword}` is given twice")
         if name not in found.ignored_attrs:
-            renamed[keyword] = value
-    return getattr(_ops, found.name)(**renamed)
+            given[keyword] = value
+    places = {
+        it: given.pop(it.name) for it in outputs if it.name in given and found.results != [it]
+    }
+    wants_saved = arguments.get("gradEnabled") or any(
+        it.intermediate and to is not None for it, to in places.items()
+    )
+    if wants_saved and len(found.results) < len(outputs):
+        given["return_saved"] = True
+    results = getattr(_ops, found.name)(**given)
+    for it, target in places.items():
+        results = _host.place(found.name, it.name, target, results, outputs.index(it))
+    return results

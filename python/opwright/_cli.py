@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.metadata
 import io
 import os
+import signal
 import sys
 import textwrap
 from pathlib import Path
@@ -226,11 +228,24 @@ def make_parser() -> argparse.ArgumentParser:
     ops.add_argument("name", nargs="?", metavar="NAME", help="a current or legacy name")
     ops.set_defaults(run=_ops)
     _add_quantize(commands.add_parser("quantize", help="write a model with 8- or 4-bit weights"))
+    commands.add_parser("bench", help="check and time an op beside this machine's ceiling")
     _cli_porting.add_commands(commands.add_parser)
     return parser
 
 
+def _bench(words: list[str]) -> int:
+    """opwright-bench reads its own options. Python would see a signal only after it ends."""
+    sys.stdout.flush()
+    with contextlib.ExitStack() as stack:
+        for number in signal.SIGINT, signal.SIGPIPE:
+            stack.callback(signal.signal, number, signal.signal(number, signal.SIG_DFL))
+        return _native.bench(*map(os.fsencode, ["opwright bench", *words]))
+
+
 def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] == ["bench"]:
+        return _bench(argv[1:])
     options = _parse(make_parser(), argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

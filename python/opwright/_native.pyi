@@ -27,6 +27,7 @@ def read_settings(op: str, text: str, numbers: tuple[str, ...], /) -> list[tuple
 def split_tensor(value: str, /) -> tuple[str, str, str]:
     """The dtype, the shape in its brackets, and the rest. Each may be empty."""
 
+def bench(*argv: bytes) -> int: ...
 def parse_dims(text: str, /) -> tuple[int, ...] | None: ...
 def tolerance_bounds(magnitudes: object, dtype: str, tolerance: float, roundings: int, /) -> None:
     """Replaces each value of a dense float64 array by its bound; see tools/problem/tolerance.h."""

@@ -60,6 +60,13 @@ class Op:
     timed: str | None = None
     data: str = "{}"  # JSON
 
+    def spellings(self, param: Param) -> list[str]:
+        """As ow_param_find: aclnn's prototypes add a parameter's role to its name."""
+        role = "Out" if param in self.outputs else "Ref" if param.in_place else "Optional"
+        has_role = param.kind == "tensor" and (role != "Optional" or param.optional)
+        with_role = [(param.legacy_name or param.name) + role] * bool(self.legacy_name and has_role)
+        return [*filter(None, (param.name, param.legacy_name)), *with_role]
+
     @property
     def devices(self) -> str:
         return "cpu, cuda" if self.runs_on_cuda else "cpu"

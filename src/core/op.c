@@ -2,6 +2,15 @@
 
 #include "base/status.h"
 
+/* aclnn's prototypes add a parameter's role to its name. */
+static const char *role_of(const ow_param *param) {
+    return ow_param_is(param, OPW_PARAM_OUTPUT)     ? "Out"
+           : ow_param_is(param, OPW_PARAM_IN_PLACE) ? "Ref"
+           : param->info.kind == OPW_KIND_TENSOR && ow_param_is(param, OPW_PARAM_OPTIONAL)
+               ? "Optional"
+               : "";
+}
+
 static bool answers_to(const char *name, const char *current, const char *legacy) {
     return strcmp(name, current) == 0 || (legacy && strcmp(name, legacy) == 0);
 }
@@ -39,6 +48,13 @@ const ow_param *ow_param_find(const ow_op *op, const char *name) {
     for (int i = 0; i < ow_param_count(op); i++)
         if (answers_to(name, op->params[i].info.name, op->params[i].info.legacy_name))
             return &op->params[i];
+    for (int i = 0; op->info.legacy_name && i < ow_param_count(op); i++) {
+        const ow_param *param = &op->params[i];
+        const char *stem = param->info.legacy_name ? param->info.legacy_name : param->info.name;
+        if (strncmp(name, stem, strlen(stem)) == 0 &&
+            strcmp(name + strlen(stem), role_of(param)) == 0)
+            return param;
+    }
     return NULL;
 }
 

@@ -7,7 +7,7 @@ import warnings
 
 import torch
 
-from opwright import _host, _native, _schema
+from opwright import _host, _import_hook, _native, _schema
 
 
 def _default_threads() -> int:
@@ -17,12 +17,14 @@ def _default_threads() -> int:
 
 
 def _install() -> None:
-    from opwright._torch import autograd, dispatch, library, private, recomputation
+    from opwright._torch import autograd, dispatch, flops, library, private, recomputation
 
     for op in _schema.OPS:
         dispatch.OPS.append(library.define(op))
     for defined in dispatch.OPS:
         autograd.register(defined, dispatch.OPS)
+    # That module imports Triton, which takes long.
+    _import_hook.when_imported("torch.utils.flop_counter", lambda: flops.register(dispatch.OPS))
 
     _native.bind_torch(
         {

@@ -64,8 +64,7 @@ def _examples(op: Op, tensors: list[torch.Tensor | None], guess: int) -> list[ob
     ]
 
 
-def infer(op: Op, arguments: dict[str, Any]) -> list[tuple[str | None, list[Any]]]:
-    """The dtype and shape of each output."""
+def _infer_example(op: Op, arguments: dict[str, Any]) -> Any:
     tensors = [arguments[param.name] for param in op.inputs]
     attrs = [arguments[param.name] for param in op.attrs]
     # A size that depends on data is taken for whichever of the others fits; the run checks it.
@@ -76,7 +75,18 @@ def infer(op: Op, arguments: dict[str, Any]) -> list[tuple[str | None, list[Any]
             break
     else:
         guess = 1
-    outputs, steps, _ = _native.infer(op.index, *_examples(op, tensors, guess), *attrs)
+    return _native.infer(op.index, *_examples(op, tensors, guess), *attrs)
+
+
+def operations(op: Op, arguments: dict[str, Any]) -> int:
+    """Those that the op declares, with a multiply-add as two. Symbolic sizes count as examples."""
+    return round(float(_infer_example(op, arguments)[2]))
+
+
+def infer(op: Op, arguments: dict[str, Any]) -> list[tuple[str | None, list[Any]]]:
+    """The dtype and shape of each output."""
+    tensors = [arguments[param.name] for param in op.inputs]
+    outputs, steps, _ = _infer_example(op, arguments)
 
     def evaluate(dim: _native.Dim) -> Any:
         size, origin, index, axis = dim

@@ -29,7 +29,7 @@ def _spellings(op: Op, param: Param) -> list[str]:
     """Mamba-3's final states go by the names of the initial ones."""
     short = param.name.removeprefix("final_")
     first = short if any(short == given.name for given in op.inputs) else param.name
-    return list(dict.fromkeys(filter(None, (first, param.name, param.legacy_name))))
+    return list(dict.fromkeys([first, *op.spellings(param)]))
 
 
 def _names(op: Op, param: Param, is_result: bool) -> list[str]:

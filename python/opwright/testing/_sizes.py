@@ -53,7 +53,7 @@ class Sizes:
         self._dtypes: dict[str, str] = {}
         self._user_sizes: list[str] = []
         self._used_sizes: set[str] = set()
-        self._inputs = {n: p for p in op.inputs for n in (p.name, p.legacy_name) if n}
+        self._inputs = {n: p for p in op.inputs for n in op.spellings(p)}
         defaults = _native.read_settings(op.name, op.case, op.numbers)
         self._numbers = op.numbers or tuple(name for name, value in defaults if value.isdecimal())
         self._apply(op.case, from_user=False)

@@ -82,6 +82,12 @@ ops:
     infer: ow_compressor_infer
     check: ow_compressor_check
     cost: {unit: float, operations: 4 * numel(x) * C}
+    legacy:
+      op: Compressor
+      inputs: {state_cache: stateCache, state_block_table: stateBlockTable, cu_seqlens: cuSeqlens, start_pos: startPos}
+      attrs: {cmp_ratio: cmpRatio, cache_mode: cacheMode}
+      outputs: {cmp_kv: cmpKv, softmax_score: softmaxScore}
+      ignored: [stateCacheStrideDim0, gradEnabled]
     bench:
       params: [C, H]
       small: 64 128 x=[2,50,128] coff=2
@@ -117,6 +123,10 @@ ops:
       inputs: [x, wkv, wgate, cu_seqlens, seqused, start_pos, softmax_score, kv, d_cmp_kv]
       attrs: [cmp_ratio, coff]
       outputs: [d_x, d_wkv, d_wgate, d_ape]
+      legacy:
+        op: CompressorGrad
+        inputs: {d_cmp_kv: dCmpKv}
+        outputs: {d_x: dX, d_wkv: dWkv, d_wgate: dWgate, d_ape: dApe}
       gradient_names: {x: d_x, wkv: d_wkv, wgate: d_wgate, ape: d_ape, cmp_kv: d_cmp_kv}
       tolerance: {d_x: [2.0e-5, 3], d_wkv: [2.0e-5, 3], d_wgate: [2.0e-5, 3], d_ape: 2.0e-5}
       signature: [x, wkv, wgate, d_cmp_kv, softmax_score, kv, "*", cu_seqlens, seqused, start_pos, cmp_ratio, coff]

@@ -1,4 +1,5 @@
-/* opwright-bench: checks and times any op of the registry. */
+#include "bench/command.h"
+
 #include <stdio.h>
 #include <string.h>
 
@@ -62,7 +63,7 @@ static void print_error(const char *message) {
     fprintf(stderr, "opwright-bench: %s\n", message + named);
 }
 
-int main(int argc, char **argv) {
+int bench_command(int argc, char **argv) {
     options given;
     report out = {0};
     opw_status status = run(&out, &given, argc, argv);
