@@ -21,7 +21,7 @@ from bench.table import Table
 from bench.timing import race
 
 TOKENS, HV, K, V = 2048, 32, 128, 128
-PROMPT = 512
+PROMPT = 256
 
 # The first four of Qwen3.5-0.8B's layers, of which three run the delta rule.
 QWEN3_5: dict[str, Any] = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 4}
@@ -48,7 +48,7 @@ class Rule:
 
 
 RULES = (
-    Rule("Qwen3.5", opw.chunk_gated_delta_rule, torch_chunk_gated_delta_rule, 16, (), TOKENS, 64),
+    Rule("Qwen3.5", opw.chunk_gated_delta_rule, torch_chunk_gated_delta_rule, 16, (), 1024, 64),
     Rule("Kimi", opw.chunk_kda, chunk_kimi_delta_attention, 32, (K,), 128, 8),
 )
 PASSES = {"forward": False, "and backward": True}
@@ -135,7 +135,7 @@ def _step() -> Table:
     title = f"`delta_rule_update` on {HV} float32 states of [{K}, {V}] that come from memory"
     columns = "sizes of", "b", "Opwright GB/s", "in-place multiply GB/s", "share"
     table = Table("delta-step", title, *columns)
-    step = partial(opw.delta_rule_update, use_qk_l2norm_in_kernel=True)
+    step: Function = partial(opw.delta_rule_update, use_qk_l2norm_in_kernel=True)
     for rule, rows in itertools.product(RULES, (1, 16)):
         states, token = copies(torch.randn(rows, HV, K, V), cold=True), rule.inputs(1, rows)
         options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}

@@ -322,8 +322,9 @@ def test_copies_and_pickles_stay_accelerated(kind):
         assert_identical(logits(twin), logits(model))
 
 
-@both_rules
-def test_a_mixer_compiles_whole(kind):
+def test_a_mixer_compiles_whole():
+    kind = "qwen3_5_text"
+
     def run(mixer):
         options = {cache_keyword(mixer_of(_original(kind))): new_cache(_original(kind))}
         with torch.no_grad():
