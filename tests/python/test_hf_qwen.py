@@ -1,6 +1,7 @@
 """Qwen's hybrids as programs. What all families share is in test_hf_programs.py."""
 
 import copy
+import dataclasses
 import pickle
 from functools import cache, partial
 
@@ -21,7 +22,7 @@ from hf_models import relative_error, tokens
 from hf_programs import contents, count_calls, generate, logits
 from opwright import hf
 from opwright.hf import _cache
-from opwright.hf.programs import _generating, _runner
+from opwright.hf.programs import _agreement, _generating, _model, _runner
 from support import assert_identical
 
 pytestmark = [
@@ -264,6 +265,31 @@ def test_a_quantized_model_runs_as_programs(name, scheme, paths):
     # The last bit of an activation may move a code, which then shows in the later tokens.
     assert relative_error(got[0, 0], want[0, 0]) < 1e-5
     assert relative_error(got[0], want[0]) < 0.05
+
+
+# ---- The trial ----
+
+
+def test_a_deep_model_passes_although_its_rounding_errors_grow(monkeypatch):
+    types = ["linear_attention", "linear_attention", "linear_attention", "full_attention"] * 8
+    model = decoder_model(DENSE, layer_types=types, num_hidden_layers=32, rms_norm_eps=1e-6)
+    assert hf.accelerate(model.bfloat16()).path == "programs"
+    monkeypatch.setattr(_agreement, "_multiplies_errors", lambda decoder: False)
+    assert "our step differs" in hf.accelerate(model).path
+
+
+@pytest.mark.parametrize("name", [DENSE, "qwen4_text"])
+@pytest.mark.parametrize(("layer", "place"), [(0, "input of layer 1"), (2, "last hidden states")])
+def test_a_faulty_layer_is_found_and_named(name, layer, place, monkeypatch):
+    def faulty(model):
+        decoder = read(model)
+        layers = list(decoder.layers)
+        layers[layer] = dataclasses.replace(layers[layer], blocks=layers[layer].blocks[:1])
+        return dataclasses.replace(decoder, layers=tuple(layers))
+
+    model, read = copy.deepcopy(shared_twins(name)[1]), _model.read_decoder
+    monkeypatch.setattr(_model, "read_decoder", faulty)
+    assert hf.accelerate(model).path.endswith(place)
 
 
 # ---- Within the models for images ----

@@ -2,11 +2,15 @@
 
 Both run a padded prompt and a decoding step. The caches are compared as well as the results: they
 show each layer by itself, before rounding errors have grown, and must serve either path.
+
+Layers on the delta rule multiply those errors, in a deep model until nothing agrees. So there each
+of the model's layers gets the input that ours had, which is compared with the one it replaces.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +20,7 @@ from transformers import DynamicCache
 
 from opwright.hf.layers._swap import UnrecognisedError, original_of
 from opwright.hf.programs._call import Call
-from opwright.hf.programs._decoder import Decoder
+from opwright.hf.programs._decoder import Decoder, DeltaNet
 from opwright.hf.programs._runner import Runner
 
 _LENGTH, _PADDING = 7, (0, 2)
@@ -38,7 +42,12 @@ def check_agreement(model: Any, decoder: Decoder, cache_name: str) -> type:
 
 def disagreement(model: Any, decoder: Decoder, cache_name: str) -> tuple[float, str, type]:
     """The largest error, its place, and the class of the model's output."""
-    source, runner = torch.Generator().manual_seed(0), Runner(decoder)
+    is_fed = _multiplies_errors(decoder)
+    our_inputs: list[Tensor] = []
+    their_inputs: list[Tensor] = []
+    source = torch.Generator().manual_seed(0)
+    runner = Runner(decoder, our_inputs if is_fed else None)
+    subject = _fed(model, our_inputs, their_inputs) if is_fed else model
     length, padding = min(_LENGTH, decoder.max_length or _LENGTH), np.array(_PADDING)
     if length < max(_PADDING) + 2:
         raise UnrecognisedError(f"its indexer chooses among the keys after {length} tokens")
@@ -50,23 +59,43 @@ def disagreement(model: Any, decoder: Decoder, cache_name: str) -> tuple[float, 
     ours, theirs = [], []
     for part in (slice(length - 1), slice(length - 1, length)):
         tokens = ids[:, part].contiguous()
-        arguments = {"attention_mask": mask[:, : part.stop].long(), cache_name: their_cache}
-        arguments |= {"position_ids": positions[:, part], "use_cache": True, "return_dict": True}
-        forward = original_of(model).forward
-        output = _attempt("its `forward`", forward, model, input_ids=tokens, **arguments)
-        if list(output) != ["last_hidden_state", cache_name]:
-            raise UnrecognisedError(f"its `forward` returns {', '.join(output)}")
         call = Call(tokens, our_cache, positions[:, part], padding, part.stop, tokens)
         if (hidden := _attempt("our step", runner.run, call)) is None:
             raise UnrecognisedError("its cache has layers that we do not know")
+        arguments = {"attention_mask": mask[:, : part.stop].long(), cache_name: their_cache}
+        arguments |= {"position_ids": positions[:, part], "use_cache": True, "return_dict": True}
+        forward = original_of(model).forward
+        output = _attempt("its `forward`", forward, subject, input_ids=tokens, **arguments)
+        if list(output) != ["last_hidden_state", cache_name]:
+            raise UnrecognisedError(f"its `forward` returns {', '.join(output)}")
         ours.append(hidden)
         theirs.append(output.last_hidden_state)
     pairs = [
         *_cached(decoder, our_cache, their_cache),
         ("the last hidden states", torch.cat(ours, 1), torch.cat(theirs, 1)),
     ]
+    depth = len(decoder.layers)
+    for index in range(depth if is_fed else 0):
+        got, want = (torch.cat(each[index::depth], 1) for each in (our_inputs, their_inputs))
+        pairs.append((f"the input of layer {index}", got.flatten(2), want))
     error, place = max((_error(got, want, mask), place) for place, got, want in pairs)
     return error, place, type(output)
+
+
+def _multiplies_errors(decoder: Decoder) -> bool:
+    return any(isinstance(layer.mixer, DeltaNet) for layer in decoder.layers)
+
+
+def _fed(model: Any, inputs: list[Tensor], replaced: list[Tensor]) -> Any:
+    """A stand-in for the model whose layers take the `inputs` in turn, in place of their own."""
+
+    def run(layer: Any, hidden_states: Tensor, **arguments: Any) -> Any:
+        replaced.append(hidden_states)
+        return layer(inputs[len(replaced) - 1].flatten(2), **arguments)
+
+    stand_in = object.__new__(original_of(model))
+    vars(stand_in).update(vars(model), layers=[partial(run, layer) for layer in model.layers])
+    return stand_in
 
 
 def _attempt(subject: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -32,9 +32,10 @@ class _Shape:
 
 
 class Runner:
-    """Threads may share it, each with its own cache."""
+    """Threads may share it, each with its own cache. With a `trace` it runs op by op."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, trace: list[Tensor] | None = None) -> None:
+        self._trace = trace
         self._decoder = decoder = replace(decoder, modules=(), attributes=())  # see `Guard`
         self._needs = functools.lru_cache(_SHAPES_KEPT)(functools.partial(Needs, decoder))
         self._shapes = functools.lru_cache(_SHAPES_KEPT)(lambda *key: _Shape())
@@ -84,15 +85,14 @@ class Runner:
 
         def step_on(inputs: list[Any]) -> Any:
             states = past.states(iter(inputs[1 + len(extra) :]))
-            return step(self._decoder, inputs[0], inputs[1 : 1 + len(extra)], states)
+            return step(self._decoder, inputs[0], inputs[1 : 1 + len(extra)], states, self._trace)
 
         shapes = self._shapes if rows * count <= _FEW_TOKENS else self._large_shapes
         sizes = [tensor.shape for tensor in (tokens, *extra)]
         threads = opwright.get_num_threads(), torch.get_num_threads()
         shape = shapes(threads, past.form(), *sizes)
-        if shape.program is None and (
-            count == 1 or (shape.is_known and rows * count <= _MAX_TOKENS)
-        ):
+        is_worth_it = count == 1 or (shape.is_known and rows * count <= _MAX_TOKENS)
+        if shape.program is None and is_worth_it and self._trace is None:
             program = opwright.Program()
             program.finish(step_on([program.input(t.shape, t.dtype) for t in inputs]))
             shape.program = program

@@ -39,17 +39,26 @@ from opwright.hf.programs._step_parts import (
 from opwright.hf.programs._step_qwen4 import add_ngrams, inject, mix_streams, update_entries
 
 
-def step(decoder: Decoder, tokens: Any, extra: Sequence[Any], states: Sequence[State]) -> Any:
+def step(
+    decoder: Decoder,
+    tokens: Any,
+    extra: Sequence[Any],
+    states: Sequence[State],
+    trace: list[Any] | None = None,
+) -> Any:
     """The last hidden states [B, S, width] of ids [B, S], or of embeddings [B, S, width].
 
-    `extra` is from `decoder.position_inputs`, and `states` has an entry for each layer.
+    `extra` is from `decoder.position_inputs`, and `states` has an entry for each layer. Each layer
+    appends its input to a `trace`.
     """
     embeddings, residual = _embed(decoder, tokens, extra)
     if isinstance(decoder.norm, GatedResidual):
-        return _step_in_streams(decoder.layers, decoder.norm, embeddings, extra, states)
+        return _step_in_streams(decoder.layers, decoder.norm, embeddings, extra, states, trace)
     # The hidden states are scale * x + residual. The next norm does that sum.
     x, scale = cast(embeddings, decoder.residual_dtype), decoder.embedding.scale
     for layer, state in zip(decoder.layers, states, strict=True):
+        if trace is not None:
+            trace.append(opwright.multiply_add(x, None, residual, scale=scale, out_dtype=x.dtype))
         for block in layer.blocks:
             if block.shared and block.norm:
                 x, residual = _shared(block.shared, x, residual, embeddings, extra, state)
@@ -69,9 +78,12 @@ def _step_in_streams(
     embeddings: Any,
     extra: Sequence[Any],
     states: Sequence[Any],
+    trace: list[Any] | None,
 ) -> Any:
     streams = embeddings[:, :, None].expand(*embeddings.shape[:2], *last.norm.weight.shape)
     for layer, state in zip(layers, states, strict=True):
+        if trace is not None:
+            trace.append(streams)
         if layer.ngrams:
             streams = add_ngrams(layer.ngrams, streams, state)
         for block in layer.blocks:
