@@ -1,10 +1,4 @@
-#include "simd/simd.h"
-
-/* As assembly, because gcc copies the accumulator around the intrinsic. */
-OW_INLINE vf multiply_add(vf acc, vf a, vf b) {
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
-    return acc;
-}
+#include "gemm/float/tiles/bf16_pairs.h"
 
 #include "ops/attention/product_body.h"
 

@@ -4,15 +4,9 @@
 #error "this file needs the flags of its tier"
 #endif
 
-#include "simd/simd.h"
+#include "gemm/float/tiles/bf16_pairs.h"
 
 enum { WORD_DEPTH = 2 };
-
-/* As assembly, because gcc copies the accumulator around the intrinsic. */
-OW_INLINE vf multiply_add(vf acc, vf a, vf b) {
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b));
-    return acc;
-}
 
 #include "gemm/float/tiles/body.h"
 

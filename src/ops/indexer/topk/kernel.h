@@ -2,7 +2,7 @@
  *
  *     for each panel of nr entries       packed once, and then in L1
  *       for each token of the tile       its q stays in L2
- *         for each mr heads              dots = q k', by the float engine's micro-kernel
+ *         for each mr heads              dots = q k', by the float engine's inner loop
  *           scores += w * max(0, dots)
  *
  * The entries lie along the lanes, so nothing is summed across lanes, and neither tiles nor panels
@@ -10,8 +10,8 @@
 #ifndef OW_OPS_INDEXER_TOPK_KERNEL_H
 #define OW_OPS_INDEXER_TOPK_KERNEL_H
 
-#include "gemm/float/tile.h"
 #include "ops/indexer/topk/call.h"
+#include "ops/indexer/topk/scorer.h"
 
 enum { OW_INDEXER_MAX_TILE = 32 };
 
@@ -29,9 +29,11 @@ typedef struct ow_indexer_tile {
 typedef struct ow_indexer_task {
     const ow_indexer_call *op;
     const ow_float_tier *tier;
-    ow_floats q, w;           /* [tile * H, words] and [tile, H] */
-    ow_floats panel, dots;    /* [words, nr] and [mr, nr] */
-    uint64_t *chosen, *spare; /* one more than a token may choose */
+    const ow_indexer_scorer *scorer; /* of that tier */
+    ow_floats q, w;                  /* [tile * H, words] and [tile, H] */
+    ow_floats panel;                 /* [words, nr], without gaps */
+    float *scores;                   /* [nr] */
+    uint64_t *chosen, *spare;        /* one more than a token may choose */
 } ow_indexer_task;
 
 typedef struct ow_indexer_kernel {

@@ -1,6 +1,5 @@
 #include "ops/indexer/topk/kernel.h"
 
-#include "gemm/split.h"
 #include "simd/rows.h"
 
 /* ---- Scores ---- */
@@ -20,30 +19,6 @@ static void pack(const ow_indexer_task *task, ow_floats to, bool as_rows, ow_blo
               task->op->batch.D);
 }
 
-/* The keys of token `index` of the tile, for the panel in `product`. */
-static void score_panel(const ow_indexer_task *task, ow_float_tile *product, row_split split,
-                        int index, int32_t *keys) {
-    enum { MOST_VECTORS = 4 };
-    const int64_t vectors = vf_count(product->columns);
-    const float *w = ow_floats_row(task->w, index);
-    vf scores[MOST_VECTORS] = {0};
-    product->a = (const char *)ow_floats_row(task->q, index * task->op->batch.H);
-    for (int t = 0; t < split.count; t++) {
-        product->rows = height_of(split, t);
-        task->tier->gemm(product);
-        for (int64_t v = 0; v < vectors; v++) {
-            vf sum = scores[v];
-            for (int r = 0; r < product->rows; r++)
-                sum = vf_fma(vf_splat(w[r]), vf_max(vf_splat(0), vf_row(task->dots, r)[v]), sum);
-            scores[v] = sum;
-        }
-        product->a += product->rows * product->a_stride;
-        w += product->rows;
-    }
-    for (int64_t v = 0; v < vectors; v++)
-        vi_store(keys + v * VF_LANES, keys_of(scores[v]));
-}
-
 static void score(const ow_indexer_task *task, const ow_indexer_tile *tile, int64_t first,
                   int64_t end) {
     const ow_lightning_indexer *args = &task->op->args;
@@ -54,31 +29,28 @@ static void score(const ow_indexer_task *task, const ow_indexer_tile *tile, int6
         vf_load_block(ow_floats_from(task->w, i), ow_indexer_part(args->w, &tile->token[i]), 1,
                       args->H);
     }
-    ow_float_prefetch prefetch = {0};
-    ow_float_tile product = {
-        .words = ow_ceil_div(args->D, tier->word_depth),
-        .a_stride = task->q.stride * OW_WORD,
-        .b = (const char *)task->panel.data,
-        .b_stride = task->panel.stride * OW_WORD,
-        .sums = task->dots.data,
-        .sums_stride = task->dots.stride,
-        .prefetch = &prefetch,
-    };
-    const row_split split = split_rows(args->H, tier->mr);
-    const int64_t issues = split.count * ow_ceil_div(product.words, OW_LINE_WORDS);
+    ow_indexer_product product = {args->H, ow_ceil_div(args->D, tier->word_depth),
+                                  .panel = task->panel};
+    const int64_t issues = ow_ceil_div(args->H, tier->mr);
     for (int64_t entry = first, next; entry < end; entry = next) {
         const ow_block panel = ow_indexer_entries(args->k, tile->token[0].row, entry);
         next = ow_min(entry + tier->nr, end);
-        product.columns = (int)(next - entry);
-        pack(task, task->panel, false, panel, product.columns);
+        if (next - entry < tier->nr) /* what the scratch held may be subnormal, and slow */
+            vf_clear_rows(task->panel, product.words);
+        pack(task, task->panel, false, panel, next - entry);
         if (next < end)
-            prefetch.b = ow_prefetch_cursor_over(ow_block_from(panel, tier->nr, 0),
-                                                 ow_min(tier->nr, end - next), args->D, issues);
+            product.next = ow_prefetch_cursor_over(ow_block_from(panel, tier->nr, 0),
+                                                   ow_min(tier->nr, end - next), args->D, issues);
         for (int i = 0; i < tile->count; i++) {
             const ow_indexer_token *token = &tile->token[i];
-            if (token->first < next && entry < token->first + token->entries)
-                score_panel(task, &product, split, i,
-                            tile->keys + i * tile->key_stride + entry - tile->first);
+            if (next <= token->first || token->first + token->entries <= entry)
+                continue;
+            int32_t *keys = tile->keys + i * tile->key_stride + entry - tile->first;
+            product.q = ow_floats_from(task->q, i * args->H);
+            product.w = ow_floats_row(task->w, i);
+            task->scorer->score(&product, task->scores);
+            for (int64_t v = 0; v < vf_count(next - entry); v++)
+                vi_store(keys + v * VF_LANES, keys_of(((const vf *)task->scores)[v]));
         }
     }
 }

@@ -7,6 +7,7 @@
 
 typedef struct tiling {
     const ow_float_tier *tier;
+    const ow_indexer_scorer *scorer;
     const ow_indexer_kernel *kernel;
     int64_t tokens; /* of a tile */
     int64_t parts;
@@ -44,11 +45,11 @@ static int32_t *lay_out(ow_arena *arena, ow_indexer_task *task, const job *it) {
     const ow_float_tier *tier = it->tiling.tier;
     const int64_t words = ow_ceil_div(args->D, tier->word_depth), tokens = it->tiling.tokens;
     const int64_t places = it->tiles ? ow_min(args->topk, args->n) + 1 : 0;
-    *task = (ow_indexer_task){&it->op, .tier = tier};
+    *task = (ow_indexer_task){&it->op, tier, .scorer = it->tiling.scorer};
     task->q = ow_arena_floats(arena, tokens * args->H, words);
     task->w = ow_arena_floats(arena, tokens, args->H);
-    task->panel = ow_arena_floats(arena, words, tier->nr);
-    task->dots = ow_arena_floats(arena, tier->mr, tier->nr);
+    task->panel = (ow_floats){OW_ARENA_TAKE(arena, float, words * tier->nr), tier->nr};
+    task->scores = OW_ARENA_TAKE(arena, float, tier->nr);
     task->chosen = OW_ARENA_TAKE(arena, uint64_t, places);
     task->spare = OW_ARENA_TAKE(arena, uint64_t, places);
     return OW_ARENA_TAKE(arena, int32_t, it->tiling.parts > 1 ? 0 : tokens * it->key_stride);
@@ -105,6 +106,15 @@ static int64_t tokens_of_a_tile(const ow_lightning_indexer *args, const ow_cpu *
     return ow_max(ow_min(ow_min(fit, OW_INDEXER_MAX_TILE), args->S), 1);
 }
 
+static const ow_indexer_scorer *scorer_for(const ow_float_tier *tier, const ow_cpu *cpu) {
+#ifdef OW_HAVE_AVX512_BF16
+    if (tier->isa == OW_ISA_AVX512_BF16)
+        return &ow_indexer_avx512_bf16;
+#endif
+    (void)tier;
+    return OW_SIMD_SELECT(ow_indexer_f32, cpu);
+}
+
 void ow_lightning_indexer_plan(opw_plan *plan) {
     enum { TASKS_PER_THREAD = 8, LEAST_PART = 64 };
     job it = {.op = ow_indexer_call_of(&plan->call)};
@@ -119,7 +129,8 @@ void ow_lightning_indexer_plan(opw_plan *plan) {
     const int64_t tiles = ow_max(args->B * ow_ceil_div(args->S, tokens), 1);
     const int64_t wanted = plan->threads > 1 ? TASKS_PER_THREAD * plan->threads : 1;
     const int64_t parts = ow_max(ow_min(ow_ceil_div(wanted, tiles), scored / LEAST_PART), 1);
-    it.tiling = (tiling){tier, OW_SIMD_SELECT(ow_indexer_topk, &plan->cpu), tokens, parts};
+    it.tiling = (tiling){tier, scorer_for(tier, &plan->cpu),
+                         OW_SIMD_SELECT(ow_indexer_topk, &plan->cpu), tokens, parts};
     *OW_PLAN_STATE(plan, tiling) = it.tiling;
     plan->kernel = "indexer_topk";
     plan->isa = tier->isa;
