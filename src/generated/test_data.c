@@ -232,7 +232,7 @@ const op_test_data all_test_data[] = {
         .name = "lightning_indexer", .numbers = (const char *const[]){"B", "S", "n", "H", "D", NULL}, .finite = true,
         .unit = UNIT_FLOAT, .small = "2 37 45 7 20 topk=12 cmp_ratio=2",
         .case_sizes = "B=2 S=70 n=S//cmp_ratio H=7 D=20 topk=6 cmp_ratio=4",
-        .scenarios = (const char *const[]){"decode S=1 n=600 topk=64", "ragged S=9 n=30 seqused_q=auto seqused_k=auto cmp_residual_k=auto", "padded positions=auto", NULL},
+        .scenarios = (const char *const[]){"decode S=1 n=600 topk=64", "ragged S=9 n=30 N=B seqused_q=auto seqused_k=auto cmp_residual_k=auto", "padded positions=auto", NULL},
         .cases = (const char *const[]){
             "1 64 2048 64 128 topk=512 cmp_ratio=4",
             "1 64 2048 64 128 topk=512 cmp_ratio=4 q=bfloat16",

@@ -1,5 +1,7 @@
+#include "core/plan.h"
 #include "harness/differential.h"
 #include "harness/testing.h"
+#include "problem/instance.h"
 
 enum { MOST_SEQUENCES = 3 };
 
@@ -128,12 +130,35 @@ TEST(nan_ranks_first_and_ties_go_to_the_lower_index) {
     }
 }
 
+static int64_t workspace_of(const char *line) {
+    problem parsed;
+    instance made;
+    opw_plan plan;
+    assert_ok(problem_parse(&parsed, line));
+    const recipe how = recipe_default(1);
+    assert_ok(instance_create(&made, &parsed, &how, false));
+    made.args.threads = 2;
+    assert_ok(ow_call_init(&plan.call, &made.args));
+    assert_ok(ow_plan_choose(&plan, &made.args));
+    instance_destroy(&made);
+    return ow_plan_bytes(&plan);
+}
+
+TEST(no_workspace_grows_with_the_tokens) {
+    ow_cpu_pretend(&(ow_cpu){OW_ISA_PORTABLE, 32 << 10, .l2_bytes = 512 << 10});
+    assert_int_equal(workspace_of("lightning_indexer 1 1024 4096 8 16 topk=64 cmp_ratio=4"),
+                     workspace_of("lightning_indexer 1 4096 4096 8 16 topk=64 cmp_ratio=4"));
+    assert_int_equal(workspace_of("lightning_indexer_loss_grad 1 1024 4096 8 16 64"),
+                     workspace_of("lightning_indexer_loss_grad 1 4096 4096 8 16 64"));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_choice_matches_the_reference),
         cmocka_unit_test(the_loss_matches_the_reference),
         cmocka_unit_test(the_target_matches_the_reference),
         cmocka_unit_test(nan_ranks_first_and_ties_go_to_the_lower_index),
+        cmocka_unit_test(no_workspace_grows_with_the_tokens),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

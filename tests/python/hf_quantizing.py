@@ -1,11 +1,14 @@
 """What the tests of quantizing and of calibration share."""
 
+from unittest import mock
+
 import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
 from hf_models import COMPRESSOR, DENSE, MAMBA, MOE, logits
 from opwright import hf
+from opwright.hf.layers import _indexer
 
 FAMILIES = [*DENSE, *MAMBA, *MOE, *COMPRESSOR]
 
@@ -29,10 +32,21 @@ class SameChoices(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.choices = []
+        self.indexers = mock.patch.object(_indexer, "best_entries", self._same_entries)
 
     def __enter__(self):
         self.count = 0
+        self.indexers.start()
         return super().__enter__()
+
+    def __exit__(self, *error):
+        self.indexers.stop()
+        return super().__exit__(*error)
+
+    def _same_entries(self, q, k, w, seen, budget):
+        """An accelerated indexer calls no `topk`."""
+        indices, self.count = self.choices[self.count], self.count + 1
+        return indices.where(indices < seen[..., None], -1)
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))

@@ -71,10 +71,15 @@ def test_the_kernels_pass_where_rounding_decides(tmp_path):
         ("lightning_indexer_loss_grad", "sparse_indices"),
         ("sparse_lightning_indexer_kl_loss_grad", "sparse_indices"),
         ("lightning_indexer_target", "cmp_sparse_indices"),
+        ("sparse_flash_mla seqused_cmp_kv={7,3}", "cmp_sparse_indices"),
+        (
+            "sparse_flash_mla ori_sparse_indices=[2,21,1,30] leftpad_ori_kv={4,0}",
+            "ori_sparse_indices",
+        ),
     ],
 )
 def test_a_case_has_indices_that_an_indexer_could_give(tmp_path, op, name):
-    cli("case", op, "-o", tmp_path / "case.safetensors")
+    cli("case", *op.split(), "-o", tmp_path / "case.safetensors")
     rows = Sample(tmp_path / "case.safetensors")[f"in.{name}"][0, :, 0]
     counts = (rows >= 0).sum(1)
     assert counts.min() < counts.max() == rows.shape[1]

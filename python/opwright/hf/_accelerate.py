@@ -22,6 +22,8 @@ from opwright.hf.layers._compressor import Compressor
 from opwright.hf.layers._delta import GatedDeltaMixer, KdaMixer
 from opwright.hf.layers._experts import Experts, QuantExperts
 from opwright.hf.layers._hyper_connections import HyperConnection, HyperHead, StreamMixing
+from opwright.hf.layers._indexer import Indexer
+from opwright.hf.layers._inline_indexer import InlineIndexer
 from opwright.hf.layers._linear import Linear
 from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._mamba1 import Mamba1Mixer
@@ -59,6 +61,8 @@ _LAYERS = (
     Experts,
     TopKRouter,
     HashRouter,
+    Indexer,
+    InlineIndexer,
     Compressor,
     BlockDiagonal,
     HyperConnection,

@@ -18,15 +18,16 @@ from torch import Tensor
 from torch.nn import functional
 
 import opwright
-from opwright._torch import private as torch_private
 from opwright.hf.layers._amx import amx_is_faster
 from opwright.hf.layers._linear import is_plain
 from opwright.hf.layers._swap import (
+    Proxy,
     Replacement,
     UnrecognisedError,
     can_run,
     fixed_randn,
     innermost,
+    is_watched,
     names_in,
     needs_grad,
     results_match,
@@ -91,15 +92,6 @@ def _pool(
         rows = (positions - (seen - start)[:, None]) % len(slots)
         tail = (_gather(ring, rows) - bias).to(tail.dtype)
     return pooled, tail.masked_fill(((positions < 0) | (positions >= total))[..., None], 0)
-
-
-class _Proxy:
-    def __init__(self, module: Any, **changes: Any) -> None:
-        self._module = module
-        vars(self).update(changes)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
 
 
 def _compress_kv(
@@ -180,7 +172,7 @@ def _our_forward(original: Any) -> Any:
                 return original.forward(module, *arguments, **kwargs)
         if attention_mask.ndim != 2 or "past_key_values" in kwargs:
             return original.forward(module, *arguments[: 4 + (cache is not None)], **kwargs)
-        proxy = _Proxy(module, kv_proj=lambda x: given, gate_proj=lambda x: None)
+        proxy = Proxy(module, kv_proj=lambda x: given, gate_proj=lambda x: None)
         return forward(proxy, *arguments, **kwargs)
 
     return run
@@ -197,8 +189,7 @@ def _needs_grad(module: Any, given: _Projection) -> bool:
 
 
 def _can_fuse(layer: Any) -> bool:
-    is_hooked = torch_private.has_forward_hooks(layer) or "forward" in vars(layer)
-    return is_plain(layer) and layer.bias is None and not is_hooked
+    return is_plain(layer) and layer.bias is None and not is_watched(layer)
 
 
 def entries_and_choice(compressor: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
@@ -212,7 +203,7 @@ def entries_and_choice(compressor: Any, *args: Any, **kwargs: Any) -> tuple[Tens
         choices.append(None if compressor.indexer is None else compressor.indexer(*given, **named))
         return torch.empty(0, 0, dtype=torch.long, device="cpu")
 
-    entries, _ = type(compressor).forward(_Proxy(compressor, indexer=choose), *args, **kwargs)
+    entries, _ = type(compressor).forward(Proxy(compressor, indexer=choose), *args, **kwargs)
     return entries, choices[0]
 
 

@@ -30,6 +30,7 @@ from opwright.hf.layers._swap import (
     can_run,
     fixed_randn,
     innermost,
+    is_watched,
     names_in,
     needs_grad,
     results_match,
@@ -47,13 +48,6 @@ Keywords = dict[str, Any]
 
 def _is_eager(config: Any) -> bool:
     return transformers_private.attention_implementation_of(config) in ("eager", None)
-
-
-def _is_watched(module: Any) -> bool:
-    """Whether a user's code would miss a call that we skip, or see one that we change."""
-    return module is not None and (
-        torch_private.has_forward_hooks(module) or "forward" in module.__dict__
-    )
 
 
 # ---- The arithmetic ----
@@ -284,7 +278,7 @@ class SparseAttention(Attention, kind="sparse_attention"):
             _is_eager(self.config)
             and self._known_code.is_current(self._original)
             and type(norm).__name__.endswith("UnweightedRMSNorm")
-            and not any(map(_is_watched, (norm, compressor, getattr(compressor, "indexer", None))))
+            and not any(map(is_watched, (norm, compressor, getattr(compressor, "indexer", None))))
         )
 
 

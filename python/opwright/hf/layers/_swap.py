@@ -122,6 +122,13 @@ def check_can_run(module: torch.nn.Module) -> None:
             raise UnrecognisedError(f"it is {tensor.dtype}")
 
 
+def is_watched(module: Any) -> bool:
+    """Whether a user's code would miss a call that we skip, or see one that we change."""
+    return module is not None and (
+        torch_private.has_forward_hooks(module) or "forward" in module.__dict__
+    )
+
+
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
@@ -149,6 +156,17 @@ def results_match(ours: Callable[[], Any], theirs: Callable[[], Any]) -> bool:
 # ---- Running transformers' code with our functions in place of its own ----
 
 
+class Proxy:
+    """Stands for a module, with some attributes changed."""
+
+    def __init__(self, module: Any, **changes: Any) -> None:
+        self._module = module
+        vars(self).update(changes)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
 def innermost(function: Any) -> Any:
     """Unwraps decorators, and the module in which the `kernels` package may wrap a function."""
     while True:
@@ -170,14 +188,16 @@ def with_globals(function: Any, changes: dict[str, Any]) -> Any:
         # Given `__name__`, torch.compile would look the globals up in the real module.
         namespace = {key: value for key, value in namespace.items() if key != "__name__"} | changes
     elif any(cell.cell_contents is inner for cell in closure or ()):
+        changed = with_globals(inner, changes)
         closure = tuple(
-            types.CellType(with_globals(inner, changes)) if cell.cell_contents is inner else cell
-            for cell in closure
+            types.CellType(changed) if cell.cell_contents is inner else cell for cell in closure
         )
     else:
         raise UnrecognisedError(f"`{function.__name__}` has an unknown decorator")
     copy = types.FunctionType(function.__code__, namespace, None, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
+    if inner is not None:
+        vars(copy)["__wrapped__"] = changed  # so that the copy can be changed in turn
     return copy
 
 

@@ -33,7 +33,7 @@ def _draw_lengths(args: Arguments, random: Generator) -> Results:
 
 
 def draw_entries(shape: tuple[int, ...], seen: Array, random: Generator) -> Array:
-    """Indices [B, S, 1, topk] as an indexer gives them, for tokens that have `seen` entries each."""
+    """Indices [B, S, 1, topk] as an indexer gives them, from `seen` entries for each token."""
     indices = np.full((seen.size, shape[-1]), -1)
     for row, count in zip(indices, seen.flat, strict=True):
         row[:count] = random.choice(count, min(count, row.size), replace=False)

@@ -106,8 +106,8 @@ void ow_indexer_loss_run(const opw_plan *plan, const ow_call *call, const ow_tea
     job it = {ow_indexer_loss_of(call), .tiling = *OW_PLAN_STATE(plan, const tiling)};
     const ow_indexer_batch *batch = &it.op.batch;
     const int64_t tokens = batch->B * batch->S;
-    const bool has_sums = it.op.dk && it.op.dk->numel;
     lay_out_shared(&(ow_arena){team->shared, 0}, &it);
+    const bool has_sums = it.sums.data && batch->k->numel;
     if (has_sums)
         memset(it.sums.data, 0, (size_t)(batch->B * batch->n * it.sums.stride) * sizeof(float));
     for (; it.first < tokens; it.first += it.count) {

@@ -69,7 +69,7 @@ ops:
       case: B=2 S=70 n=S//cmp_ratio H=7 D=20 topk=6 cmp_ratio=4
       scenarios:
         decode: S=1 n=600 topk=64
-        ragged: S=9 n=30 seqused_q=auto seqused_k=auto cmp_residual_k=auto
+        ragged: S=9 n=30 N=B seqused_q=auto seqused_k=auto cmp_residual_k=auto
         padded: positions=auto
       cases:
         - 1 64 2048 64 128 topk=512 cmp_ratio=4
