@@ -175,6 +175,7 @@ def test_an_outlier_hides_no_other_row_or_column(tmp_path, words, name, at, valu
         ("moe_gate deepseek_v3 T=500 --dtype bf16", {"in.logits": 4, "in.bias": 0}),
         ("moe_router_loss E=3 expert_count={5,5,5}", {"dout.z_loss": 0}),
         ("compressor --dtype f32", {"in.x": 300}),
+        ("attention sliding --dtype bf16", {"in.sinks": 3}),
     ],
 )
 def test_the_kernels_pass_on_badly_conditioned_inputs(tmp_path, words, change):

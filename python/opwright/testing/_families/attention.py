@@ -1,11 +1,16 @@
-"""The rules of attention's caches, and of sparse attention."""
+"""The rules of attention and its caches."""
+
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
 
+from opwright import _schema
+from opwright.testing._arrays import FLOATS, cast
 from opwright.testing._families import Rules
 from opwright.testing._families.indexer import draw_entries
-from opwright.testing._golden import Arguments, Results
+from opwright.testing._golden import Arguments, Results, run_op
+from opwright.testing._tolerance import Expectations
 
 
 def _draw_lengths(args: Arguments, random: Generator) -> Results:
@@ -30,7 +35,27 @@ def _draw_sparse_keys(args: Arguments, random: Generator) -> Results:
     return drawn
 
 
+def _widen_sinks_grad(op: str, args: Arguments, expected: Expectations) -> None:
+    """A device takes delta from its own `out`, which it has rounded. Those errors add up at random;
+    this allows several times their deviation."""
+    if "sinks_grad" not in expected or "out" in args or args["q"].itemsize > 2:
+        return
+    out, lse = run_op(_schema.find(op), args).values()
+    lse = lse[:, 0] if lse.ndim == 4 else lse.transpose(0, 2, 1)  # [B, Sq, H]
+    with np.errstate(all="ignore"):
+        share = np.exp(cast(args["sinks"], "float64") - lse)[..., None]
+        terms = np.nan_to_num(
+            share * out * cast(args.get("out_grad", 0 * out), "float64"), posinf=0, neginf=0
+        )
+    rounding = FLOATS[args["q"].dtype.name].epsilon
+    expected["sinks_grad"].widen(2 * rounding * np.sqrt((terms**2).sum((0, 1, 3))))
+
+
 RULES = {
+    "attention": Rules(adjust_tolerance=partial(_widen_sinks_grad, "attention")),
     "kv_cache_update": Rules(draw_indices=_draw_lengths),
-    "sparse_flash_mla": Rules(draw_indices=_draw_sparse_keys),
+    "sparse_flash_mla": Rules(
+        draw_indices=_draw_sparse_keys,
+        adjust_tolerance=partial(_widen_sinks_grad, "sparse_flash_mla"),
+    ),
 }
