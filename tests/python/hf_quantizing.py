@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from hf_models import COMPRESSOR, DENSE, MAMBA, MOE, logits
 from opwright import hf
-from opwright.hf.layers import _indexer
+from opwright.hf.layers import _indexer, _routers
 
 FAMILIES = [*DENSE, *MAMBA, *MOE, *COMPRESSOR]
 
@@ -33,14 +33,17 @@ class SameChoices(TorchFunctionMode):
         super().__init__()
         self.choices = []
         self.indexers = mock.patch.object(_indexer, "best_entries", self._same_entries)
+        self.routers = mock.patch.object(_routers, "can_run", return_value=False)  # their own code
 
     def __enter__(self):
         self.count = 0
         self.indexers.start()
+        self.routers.start()
         return super().__enter__()
 
     def __exit__(self, *error):
         self.indexers.stop()
+        self.routers.stop()
         return super().__exit__(*error)
 
     def _same_entries(self, q, k, w, seen, budget):
