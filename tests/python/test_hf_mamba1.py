@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -69,17 +68,14 @@ def _in_pieces(model, lengths):
 
 @every_model
 @pytest.mark.parametrize("with_grad", [False, True])
-def test_a_cache_continues_as_in_transformers_and_a_lost_state_is_told(kind, with_grad):
+def test_a_cache_continues_with_any_number_of_tokens(kind, with_grad):
     ours, theirs = pair(kind)
     whole = logits(theirs, tokens(2, 8))
     with torch.set_grad_enabled(with_grad):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*state of zero")
-            assert_close(_in_pieces(ours, [6, 1, 1]), whole)
-        with pytest.warns(UserWarning, match="state of zero"):
-            got = _in_pieces(ours, [3, 1, 3, 1])
-        assert_close(got, _in_pieces(theirs, [3, 1, 3, 1]))
-    assert (got - whole).abs().max() > 1e-3, "transformers keeps the state now: drop the warning"
+        for lengths in [6, 1, 1], [3, 1, 3, 1]:
+            assert_close(_in_pieces(ours, lengths), whole)
+        lost = (_in_pieces(theirs, [3, 1, 3, 1]) - whole).abs().max()
+    assert lost > 1e-3, "transformers keeps the state now, so `_continue` can go"
 
 
 def test_packed_sequences_are_left_to_the_models_own_code():

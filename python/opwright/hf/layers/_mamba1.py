@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ import opwright
 from opwright.hf.layers._mixers import CONVOLUTIONS, BaseMixer, Function, Substitute, forward_with
 from opwright.hf.layers._swap import fixed_randn, needs_grad
 from opwright.nn._quantized import Quantized
+
+# transformers gives its scan no state, so a call of several tokens would forget the cache's.
+# This has one for each scan that the mixer will run: Zamba's has a scan for each head.
+_CONTINUED_STATES: ContextVar[Iterator[Tensor] | None] = ContextVar("states", default=None)
 
 
 def _scan(
@@ -31,8 +36,20 @@ def _scan(
     use_associative_scan: bool = False,
     **kwargs: Any,
 ) -> Any:
+    states = None if torch.compiler.is_compiling() else _CONTINUED_STATES.get()
+    state = None if states is None else next(states)
     return opwright.selective_scan_fn(
-        hidden_states, dt, A, B, C, D, z, delta_bias, delta_softplus, return_last_state
+        hidden_states,
+        dt,
+        A,
+        B,
+        C,
+        D,
+        z,
+        delta_bias,
+        delta_softplus,
+        return_last_state,
+        initial_state=state,
     )
 
 
@@ -108,21 +125,30 @@ class Mamba1Mixer(BaseMixer, kind="mamba1"):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("seq_idx") is not None:  # which would reach the convolution, but not the scan
             return self._original.forward(self, hidden_states, *args, **kwargs)
-        if torch.compiler.is_compiling():
-            return super().forward(hidden_states, *args, **kwargs)
         cache = args[0] if args else kwargs.get("cache", kwargs.get("cache_params"))
-        if self._drops_state(cache, hidden_states.shape[1]):
-            warnings.warn(
-                "transformers' Mamba-1 layers start a call of several tokens from a state of zero, "
-                "even if the cache has one, and accelerate keeps that. To continue a cache, pass "
-                "one token at a time.",
-                stacklevel=1,
-            )
-        return BaseMixer.forward(_without_fused_branch(self), hidden_states, *args, **kwargs)
+        if (
+            hidden_states.shape[1] > 1
+            and cache is not None
+            and cache.has_previous_state(self.layer_idx)
+        ):
+            return self._continue(cache, hidden_states, *args, **kwargs)
+        mixer = self if torch.compiler.is_compiling() else _without_fused_branch(self)
+        return BaseMixer.forward(mixer, hidden_states, *args, **kwargs)
 
-    def _drops_state(self, cache: Any, tokens: int) -> bool:
-        """The tokens whose states a cache records are steps, which do continue its state."""
-        if tokens == 1 or cache is None or not cache.has_previous_state(self.layer_idx):
-            return False
-        recorded = getattr(cache, "get_recurrent_states_to_keep", None)  # 5.17 lacks it
-        return recorded is None or tokens > recorded(self.layer_idx)
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _continue(self, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The state is cloned, since autograd saves it and the cache overwrites it."""
+        state = _state_in(cache, self.layer_idx).clone()
+        token = _CONTINUED_STATES.set(iter(state.unbind(1) if state.ndim == 4 else [state]))
+        try:
+            return BaseMixer.forward(self, *args, **kwargs)
+        finally:
+            _CONTINUED_STATES.reset(token)
+
+
+def _state_in(cache: Any, layer: int) -> Tensor:
+    if hasattr(cache, "get_recurrent_state"):  # which knows a cache that records its past
+        state: Tensor = cache.get_recurrent_state(layer, state_idx=0)
+    else:
+        state = cache.layers[layer].recurrent_states[0]
+    return state
