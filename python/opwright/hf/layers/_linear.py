@@ -28,6 +28,8 @@ from opwright.hf.layers._swap import (
 LINEAR = torch.nn.Linear, Conv1D
 
 _MIN_WEIGHTS = 1 << 17  # in a smaller layer, the overhead of our Python call exceeds the gain
+_LARGE_WEIGHTS = 1 << 22
+_FEW_ROWS = 8
 
 
 def _max_rows(dtype: torch.dtype, isa: str, mkl_is_slow: bool) -> float:
@@ -37,10 +39,10 @@ def _max_rows(dtype: torch.dtype, isa: str, mkl_is_slow: bool) -> float:
     for AVX2, and MKL is not tuned for every CPU.
     """
     if dtype != torch.float32:
-        return math.inf if isa == "avx2" else 8
+        return math.inf if isa == "avx2" else _FEW_ROWS
     if mkl_is_slow and torch.backends.mkl.is_available() and isa != "portable":
         return math.inf if isa.startswith("avx512") else 256
-    return 8
+    return _FEW_ROWS
 
 
 _MAX_ROWS = {
@@ -58,9 +60,10 @@ def ours_is_faster(input: Tensor, weight: Tensor) -> bool:
         or torch.compiler.is_compiling()
         or is_transformed()
     )
-    suits = (
-        not is_special and rows <= _MAX_ROWS.get(weight.dtype, 0) and input.dtype == weight.dtype
-    )
+    most = _MAX_ROWS.get(weight.dtype, 0)
+    # Where BLAS is slow on more than a few rows, it is so on any number in a large layer.
+    has_no_limit = most > _FEW_ROWS and weight.numel() >= _LARGE_WEIGHTS
+    suits = not is_special and (has_no_limit or rows <= most) and input.dtype == weight.dtype
     return suits and can_run(input, weight) and not amx_is_faster(weight.dtype, rows)
 
 

@@ -19,7 +19,6 @@ import opwright
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
 from opwright.hf.layers import _masks
-from opwright.hf.layers._amx import amx_is_faster
 from opwright.hf.layers._attention import Attention, Snapshot
 from opwright.hf.layers._attention_function import is_traced
 from opwright.hf.layers._compressor import entries_and_choice
@@ -258,7 +257,6 @@ class SparseAttention(Attention, kind="sparse_attention"):
             can_run(x, self.sinks, *tables)
             and x.numel() > 0
             and not (needs_grad(*tables) or is_transformed() or is_jit_tracing)
-            and not amx_is_faster(x.dtype, x.shape[1])
             and not (self.training and self.attention_dropout)
             and "past_key_values" not in kwargs
             and (self.compressor is None or masks["compression"].ndim == 2)
