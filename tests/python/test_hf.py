@@ -379,6 +379,16 @@ def test_linear_layers_leave_many_rows_to_torch(rows, calls, monkeypatch):
     assert ops.seen.count("linear") == calls
 
 
+@pytest.mark.parametrize(("most_rows", "calls"), [(50, 1), (8, 0)])
+def test_a_large_layer_keeps_many_rows_where_torch_is_slow(most_rows, calls, monkeypatch):
+    monkeypatch.setitem(_linear._MAX_ROWS, torch.float32, most_rows)
+    model = torch.nn.Sequential(torch.nn.PReLU(), torch.nn.Linear(2048, 2048))
+    hf.accelerate(model)
+    with torch.no_grad(), OurOps() as ops:
+        model(torch.randn(51, 2048))
+    assert ops.seen.count("linear") == calls
+
+
 def test_prelu():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 5, 1), torch.nn.PReLU(5), torch.nn.PReLU())
     torch.nn.init.normal_(model[1].weight)

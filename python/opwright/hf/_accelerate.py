@@ -29,7 +29,8 @@ from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._mamba1 import Mamba1Mixer
 from opwright.hf.layers._pointwise import GatedNorm, Gelu, Norm, PReLU
 from opwright.hf.layers._routers import HashRouter, TopKRouter
-from opwright.hf.layers._sparse_attention import SparseAttention, SparseModel
+from opwright.hf.layers._sparse_attention import SparseAttention
+from opwright.hf.layers._sparse_model import SparseModel
 from opwright.hf.layers._swap import Replacement, UnrecognisedError, check_can_run, swap, unswap
 from opwright.hf.programs import _generating
 from opwright.hf.programs._model import BaseModel

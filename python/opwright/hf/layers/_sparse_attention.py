@@ -1,7 +1,7 @@
-"""DeepSeek-V4's attention, and the model around it.
+"""DeepSeek-V4's attention.
 
 transformers joins the window's keys with all compressed entries, and hides most by a dense mask.
-Here `sparse_flash_mla` takes both where they lie, and the model gives it a `Window` for its mask.
+Here `sparse_flash_mla` takes both where they lie.
 """
 
 from __future__ import annotations
@@ -24,21 +24,17 @@ from opwright.hf.layers._attention_function import is_traced
 from opwright.hf.layers._compressor import entries_and_choice
 from opwright.hf.layers._derivatives import is_transformed
 from opwright.hf.layers._swap import (
-    Replacement,
     UnrecognisedError,
     can_run,
     fixed_randn,
     innermost,
     is_watched,
-    names_in,
     needs_grad,
     results_match,
-    with_globals,
 )
-from opwright.hf.layers._windows import Window, check_windows, giving_windows
+from opwright.hf.layers._windows import Window
 
 _SLIDING = "sliding_attention"
-_CREATE_MASK = "create_sliding_window_causal_mask"
 _PARTS = "q_b_norm", "kv_proj", "sinks", "compressor", "o_a_proj", "rope_layer_type"
 _ARGUMENTS = ["hidden_states", "position_embeddings", "position_ids", "attention_mask", "cache"]
 
@@ -148,7 +144,7 @@ def _window_in(mask: Any, batch: int, queries: int) -> Keywords | None:
 # ---- Recognising it ----
 
 
-def _tiny_config(config: Any) -> Any:
+def tiny_config(config: Any) -> Any:
     """The width of a head stays, since that of the rotation follows from it."""
     tiny = copy.copy(config)
     vars(tiny).update(
@@ -163,7 +159,7 @@ def _tiny_config(config: Any) -> Any:
 def _try_twin(original: Any, module: Any, attend: Callable[..., Any]) -> Any:
     """Calls a small module of the same kind, on a batch with padding."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        twin = original(_tiny_config(module.config), module.layer_idx).float().eval()
+        twin = original(tiny_config(module.config), module.layer_idx).float().eval()
         for parameter in twin.parameters():
             parameter.copy_(fixed_randn(*parameter.shape) / parameter.shape[-1] ** 0.5)
         counts = (torch.arange(10) - torch.tensor([[0], [2]])).clamp(min=0)
@@ -278,58 +274,3 @@ class SparseAttention(Attention, kind="sparse_attention"):
             and type(norm).__name__.endswith("UnweightedRMSNorm")
             and not any(map(is_watched, (norm, compressor, getattr(compressor, "indexer", None))))
         )
-
-
-class SparseModel(Replacement, kind="sparse_model"):
-    """Runs its own `forward`, in which the sliding mask is a `Window`."""
-
-    label = "windows in place of dense masks"
-    config: Any
-    layers: Any
-
-    @classmethod
-    def claims(cls, module: Any) -> bool:
-        return _CREATE_MASK in names_in(type(module).forward) and _takes_windows(module)
-
-    @classmethod
-    def recognise(cls, module: Any) -> dict[str, Any]:
-        create_mask = innermost(type(module).forward).__globals__[_CREATE_MASK]
-        check_windows(create_mask, _tiny_config(module.config))
-        cls.members_for(type(module))
-        return {}
-
-    @classmethod
-    def members_for(cls, original: Any) -> dict[str, Any]:
-        known = Snapshot(original)
-        if _CREATE_MASK not in known.globals:
-            raise UnrecognisedError("its `forward` is not one that we know")
-        changes = {_CREATE_MASK: giving_windows(known.globals[_CREATE_MASK])}
-        ours = with_globals(original.forward, changes)
-
-        @functools.wraps(original.forward)  # `generate` reads its signature
-        def forward(self: SparseModel, *args: Any, **kwargs: Any) -> Any:
-            if known.is_current(original) and _takes_windows(self) and _hides_masks(self):
-                return ours(self, *args, **kwargs)
-            return original.forward(self, *args, **kwargs)
-
-        return {"forward": forward}
-
-
-def _takes_windows(model: Any) -> bool:
-    attentions = [getattr(layer, "self_attn", None) for layer in getattr(model, "layers", ())]
-    return (
-        bool(attentions)
-        and all(isinstance(attention, SparseAttention) for attention in attentions)
-        and transformers_private.attention_implementation_of(model.config) == "eager"
-    )
-
-
-def _hides_masks(model: Any) -> bool:
-    """Whether no code of a user's comes between the model and its attention."""
-    for layer in model.layers:
-        for module in layer, layer.self_attn:
-            if "forward" in module.__dict__ or torch_private.forward_pre_hooks_of(module):
-                return False
-            if not transformers_private.are_capturing_hooks(torch_private.forward_hooks_of(module)):
-                return False
-    return True

@@ -77,7 +77,7 @@ def giving_windows(create_mask: Any) -> Any:
 
 
 def check_windows(create_mask: Any, config: Any) -> None:
-    """Tries padding and packed sequences, with a `config` for eager attention and a short window."""
+    """Tries padding and packed sequences. `config` has eager attention and a short window."""
     x, places = torch.zeros(2, 9, 1, device="cpu"), torch.arange(9, device="cpu")
     ours = giving_windows(create_mask)
     for padding, positions in (torch.stack([places % 4 > 0, places < 7]), None), (None, places % 5):
