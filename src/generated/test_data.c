@@ -118,8 +118,11 @@ const op_test_data all_test_data[] = {
         .name = "sparse_flash_mla", .numbers = (const char *const[]){"B", "Sq", "Sk", "H", "D", NULL}, .finite = true,
         .unit = UNIT_FLOAT,
         .small = "2 21 45 6 24 n=11 topk=5 cmp_kv=auto cmp_sparse_indices=auto cmp_ratio=4 ori_win_left=15 sinks=auto",
-        .case_sizes = "B=2 Sq=21 Sk=45 H=6 D=24 cmp_ratio=4 n=Sk//cmp_ratio topk=5 cmp_kv=auto cmp_sparse_indices=auto ori_win_left=15 sinks=auto",
+        .case_sizes = "B=2 Sq=43 Sk=45 H=6 D=24 cmp_ratio=4 n=Sk//cmp_ratio topk=5 cmp_kv=auto cmp_sparse_indices=auto ori_win_left=15 sinks=auto",
         .scenarios = (const char *const[]){"decode Sq=1 Sk=600 topk=64 ori_win_left=127", "hca cmp_sparse_indices=none", "sliding cmp_kv=none cmp_sparse_indices=none", NULL},
+        .variants = (const char *const[]){"softmax_scale=0.11", "ori_win_left=-1", "ori_win_right=3", "cmp_sparse_indices=none cmp_residual_kv=auto", NULL},
+        .timed = "B=1 H=64 D=512 Sk=4096 topk=512 ori_win_left=127 Sq=1,4,16",
+        .data = "{\"q\": {\"normal\": [0, 1.0], \"scales\": [2, 0.5, 4.0], \"rows\": [0.0]}, \"ori_kv\": {\"normal\": [0, 1.0]}, \"cmp_kv\": {\"normal\": [0, 1.0]}, \"sinks\": {\"normal\": [1.0, 2.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 32 159 64 512 n=2048 topk=512 cmp_kv=auto cmp_sparse_indices=auto sinks=auto q=bfloat16",
             "1 1 128 64 512 n=2048 topk=512 cmp_kv=auto cmp_sparse_indices=auto sinks=auto q=bfloat16",

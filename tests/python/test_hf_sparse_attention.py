@@ -132,17 +132,15 @@ def test_checkpointing(use_reentrant, output_attentions, models):
     assert_close(*map(gradients, models))
 
 
-def test_no_tensor_is_tokens_times_context():
-    models = pair(layer_types=["heavily_compressed_attention"] * 2 + ["sliding_attention"])
-
+def test_no_tensor_is_tokens_times_context(shared):
     def widest(model):
         with Watch() as watch:
-            logits(model, tokens(1, 1201), attention_mask=torch.arange(1201)[None] > 4)
-        # There are 201 entries of one kind and 301 of the other.
-        return [s for s in watch.shapes if 1201 in s and sum(size > 200 for size in s) > 1]
+            logits(model, tokens(1, 599), attention_mask=torch.arange(599)[None] > 4)
+        contexts = 599, 150, 100  # the tokens, and the entries of either kind
+        return [s for s in watch.shapes if 599 in s and sum(size in contexts for size in s) > 1]
 
-    assert widest(models[1])
-    assert not widest(models[0])
+    assert widest(shared[1])
+    assert not widest(shared[0])
 
 
 def test_what_the_op_cannot_give_comes_from_the_models_code(models):
