@@ -236,6 +236,9 @@ const op_test_data all_test_data[] = {
         .unit = UNIT_FLOAT, .small = "2 37 45 7 20 topk=12 cmp_ratio=2",
         .case_sizes = "B=2 S=70 n=S//cmp_ratio H=7 D=20 topk=6 cmp_ratio=4",
         .scenarios = (const char *const[]){"decode S=1 n=600 topk=64", "ragged S=9 n=30 N=B seqused_q=auto seqused_k=auto cmp_residual_k=auto", "padded positions=auto", NULL},
+        .variants = (const char *const[]){"mask_mode=0", "B=1 S=70 n=17 cu_seqlens_q={0,41,70} cu_seqlens_k={0,10,17}", NULL},
+        .timed = "B=1 H=64 D=128 topk=512 S=16 n=1024,4096",
+        .data = "{\"q\": {\"normal\": [0, 1.0]}, \"k\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"w\": {\"normal\": [0, 0.1], \"rows\": [0.0]}}",
         .cases = (const char *const[]){
             "1 64 2048 64 128 topk=512 cmp_ratio=4",
             "1 64 2048 64 128 topk=512 cmp_ratio=4 q=bfloat16",

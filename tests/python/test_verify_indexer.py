@@ -13,8 +13,7 @@ def choosing(tmp_path):
     """Each entry scores its key. The second of two packed sequences sees 8 of its 9."""
     edges = "cu_seqlens_q={0,1,2}", "cu_seqlens_k={0,2,11}", "seqused_k={2,8}"
     sizes = ["B=1", "S=2", "n=11", "H=1", "D=1", "topk=4"]
-    cli("case", "lightning_indexer", *sizes, *edges, "-o", tmp_path / "case.safetensors")
-    dump = Sample(tmp_path / "case.safetensors")
+    dump = device_dump(tmp_path, "lightning_indexer", *sizes, *edges)
     keys = np.float32([1, 2]), np.float32([3, 5, 3, np.nan, 3, NEAR, 2.999, 1, 9])
     dump["in.q"][...] = dump["in.w"][...] = 1
     dump["in.k"].flat = np.concatenate(keys)

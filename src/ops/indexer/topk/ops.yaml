@@ -71,6 +71,12 @@ ops:
         decode: S=1 n=600 topk=64
         ragged: S=9 n=30 N=B seqused_q=auto seqused_k=auto cmp_residual_k=auto
         padded: positions=auto
+      data:
+        q: {normal: 1}
+        k: {normal: 1, rows: [0]}
+        w: {normal: 0.1, rows: [0]}
+      variants: [mask_mode=0, "B=1 S=70 n=17 cu_seqlens_q={0,41,70} cu_seqlens_k={0,10,17}"]
+      timed: B=1 H=64 D=128 topk=512 S=16 n=1024,4096
       cases:
         - 1 64 2048 64 128 topk=512 cmp_ratio=4
         - 1 64 2048 64 128 topk=512 cmp_ratio=4 q=bfloat16
