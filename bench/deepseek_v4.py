@@ -30,7 +30,7 @@ LAYERS = {"CSA": "compressed_sparse_attention", "HCA": "heavily_compressed_atten
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
 PROMPT, CONTEXT = 512, 8192
 ROUNDS = 3
-SLOW_SECONDS = 6  # a peer that takes longer runs once
+SLOW_SECONDS = 4  # a peer that takes longer runs once
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Work:
 
 WORK = {
     f"a prompt of {PROMPT}": Work(0, PROMPT, target=2),
-    f"256 more after {CONTEXT:,}": Work(CONTEXT, 256, target=4),
+    f"128 more after {CONTEXT:,}": Work(CONTEXT, 128, target=4),
     f"a token after {CONTEXT:,}": Work(
         CONTEXT, 1, calls=8, target=4
     ),  # two complete an entry of CSA
@@ -78,6 +78,7 @@ def _cast(block: Any, dtype: torch.dtype) -> None:
             module.to(dtype)
 
 
+@torch.no_grad()
 def _error(got: Tensor, want: Tensor) -> float:
     return float((got.float() - want.float()).norm() / want.float().norm())
 
@@ -138,7 +139,7 @@ def _race_blocks(ours: Any, theirs: Any, work: Work, dtype: torch.dtype) -> list
     result = take_turns(dict(contenders), 1)
     # The indexers part ways on near ties, and in bfloat16 transformers rounds the scores.
     error = _error(torch.cat(got, 1), torch.cat(want, 1))
-    assert error < (0.01 if dtype == torch.float32 else 0.15), f"they differ by {error:.2g}"
+    assert error < (0.01 if dtype == torch.float32 else 0.05), f"they differ by {error:.2g}"
     if result.seconds("theirs") * work.calls < SLOW_SECONDS:
         result = take_turns(dict(contenders), ROUNDS)
     else:
