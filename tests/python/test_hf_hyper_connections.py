@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 
+import hf_delta_models
 from hf_models import logits, relative_error, tiny, tokens
 from opwright import hf
 from support import assert_identical
@@ -175,6 +176,15 @@ def test_too_many_streams_are_left_alone():
     names = "layers.0", "layers.0.attn_hc", "layers.0.ffn_hc", "hc_head"
     assert summary.left == {f"model.{name}": "it has over 16 streams" for name in names}
     assert_close(logits(model), want)
+
+
+def test_glm5_next_has_the_same_connections_and_a_mean_as_its_head():
+    model = hf_delta_models.tiny("glm5_next")
+    want = logits(model, tokens() % hf_delta_models.IMAGE_TOKEN)
+    hf.accelerate(model)
+    with OurOps() as ops:
+        assert_close(logits(model, tokens() % hf_delta_models.IMAGE_TOKEN), want)
+    assert [ops.seen.count(name) for name in _OPS] == [4, 4, 0, 0]
 
 
 def test_of_hy_v4_only_the_head_is_the_same():
