@@ -67,7 +67,7 @@ static const ow_param chunk_gated_delta_rule_params[] = {
 
 static double chunk_gated_delta_rule_operations(const ow_call *call) {
     const ow_chunk_gated_delta_rule op = ow_chunk_gated_delta_rule_operands(call);
-    return ((6.0 * (double)op.v->numel) * (double)op.K);
+    return ((((double)op.b * (double)op.T) * (double)op.HV) * (((6.0 * (double)op.K) * (double)op.V) + (32.0 * ((double)op.K + (double)op.V))));
 }
 
 const ow_op ow_chunk_gated_delta_rule_op = {
@@ -191,7 +191,7 @@ static const ow_param chunk_gated_delta_rule_grad_params[] = {
 
 static double chunk_gated_delta_rule_grad_operations(const ow_call *call) {
     const ow_chunk_gated_delta_rule_grad op = ow_chunk_gated_delta_rule_grad_operands(call);
-    return ((16.0 * (double)op.v->numel) * (double)op.K);
+    return ((((double)op.b * (double)op.T) * (double)op.HV) * (((16.0 * (double)op.K) * (double)op.V) + (96.0 * ((double)op.K + (double)op.V))));
 }
 
 const ow_op ow_chunk_gated_delta_rule_grad_op = {
@@ -289,7 +289,7 @@ static const ow_param chunk_kda_params[] = {
 
 static double chunk_kda_operations(const ow_call *call) {
     const ow_chunk_kda op = ow_chunk_kda_operands(call);
-    return ((6.0 * (double)op.v->numel) * (double)op.K);
+    return ((((double)op.b * (double)op.T) * (double)op.HV) * (((6.0 * (double)op.K) * (double)op.V) + (32.0 * ((double)op.K + (double)op.V))));
 }
 
 const ow_op ow_chunk_kda_op = {
@@ -403,7 +403,7 @@ static const ow_param chunk_kda_grad_params[] = {
 
 static double chunk_kda_grad_operations(const ow_call *call) {
     const ow_chunk_kda_grad op = ow_chunk_kda_grad_operands(call);
-    return ((16.0 * (double)op.v->numel) * (double)op.K);
+    return ((((double)op.b * (double)op.T) * (double)op.HV) * (((16.0 * (double)op.K) * (double)op.V) + (96.0 * ((double)op.K + (double)op.V))));
 }
 
 const ow_op ow_chunk_kda_grad_op = {
@@ -496,7 +496,7 @@ static const ow_param fused_recurrent_gated_delta_rule_params[] = {
 
 static double fused_recurrent_gated_delta_rule_operations(const ow_call *call) {
     const ow_fused_recurrent_gated_delta_rule op = ow_fused_recurrent_gated_delta_rule_operands(call);
-    return ((6.0 * (double)op.v->numel) * (double)op.K);
+    return ((((double)op.b * (double)op.T) * (double)op.HV) * (((6.0 * (double)op.K) * (double)op.V) + (32.0 * ((double)op.K + (double)op.V))));
 }
 
 const ow_op ow_fused_recurrent_gated_delta_rule_op = {
@@ -583,7 +583,7 @@ static const ow_param fused_recurrent_kda_params[] = {
 
 static double fused_recurrent_kda_operations(const ow_call *call) {
     const ow_fused_recurrent_kda op = ow_fused_recurrent_kda_operands(call);
-    return ((6.0 * (double)op.v->numel) * (double)op.K);
+    return ((((double)op.b * (double)op.T) * (double)op.HV) * (((6.0 * (double)op.K) * (double)op.V) + (32.0 * ((double)op.K + (double)op.V))));
 }
 
 const ow_op ow_fused_recurrent_kda_op = {
@@ -664,7 +664,7 @@ static const ow_param delta_rule_update_params[] = {
 
 static double delta_rule_update_operations(const ow_call *call) {
     const ow_delta_rule_update op = ow_delta_rule_update_operands(call);
-    return ((6.0 * (double)op.v->numel) * (double)op.K);
+    return ((((double)op.b * (double)op.T) * (double)op.HV) * (((6.0 * (double)op.K) * (double)op.V) + (32.0 * ((double)op.K + (double)op.V))));
 }
 
 const ow_op ow_delta_rule_update_op = {

@@ -47,7 +47,7 @@ ops:
     limits: &limits {HV: 1048576, K: 4096, V: 4096}
     infer: ow_delta_infer
     check: ow_delta_check
-    cost: &cost {unit: float32, operations: 6 * numel(v) * K}
+    cost: &cost {unit: float32, operations: b * T * HV * (6 * K * V + 32 * (K + V))}
     bench:
       params: &sizes [b, T, H, HV, K, V]
       finite: true
@@ -97,7 +97,7 @@ ops:
       limits: *limits
       infer: ow_delta_infer
       check: ow_delta_check
-      cost: &gradient_cost {unit: float32, operations: 16 * numel(v) * K}
+      cost: &gradient_cost {unit: float32, operations: b * T * HV * (16 * K * V + 96 * (K + V))}
       bench:
         params: *sizes
         finite: true
