@@ -1,11 +1,8 @@
 #include <inttypes.h>
 
-#include "base/status.h"
 #include "generated/delta.h"
 #include "ops/delta/call.h"
-
-#define OW_SIZES(...) OW_COUNT(((int64_t[]){__VA_ARGS__})), ((const int64_t[]){__VA_ARGS__})
-#define ow_refuse(call, ...) ow_fail(OPW_ERROR_ARGUMENT, (call)->op->info.name, __VA_ARGS__)
+#include "ops/refusals.h"
 
 static opw_status check_gates(const ow_call *call, const ow_delta *op) {
     const ow_view *g = op->value.g, *beta = op->value.beta, *bias = op->value.dt_bias;

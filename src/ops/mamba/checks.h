@@ -2,13 +2,8 @@
 #ifndef OW_OPS_MAMBA_CHECKS_H
 #define OW_OPS_MAMBA_CHECKS_H
 
-#include "base/status.h"
-#include "core/shapes.h"
 #include "ops/mamba/call.h"
-
-/* The rank and sizes of a shape, as two arguments. */
-#define OW_SIZES(...) OW_COUNT(((int64_t[]){__VA_ARGS__})), ((const int64_t[]){__VA_ARGS__})
-#define ow_refuse(call, ...) ow_fail(OPW_ERROR_ARGUMENT, (call)->op->info.name, __VA_ARGS__)
+#include "ops/refusals.h"
 
 /* The G groups of `keys` must divide the H heads. */
 opw_status ow_scan_check_groups(const ow_call *call, const ow_view *keys, int64_t H, int64_t G);
