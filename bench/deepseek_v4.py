@@ -137,9 +137,11 @@ def _race_blocks(ours: Any, theirs: Any, work: Work, dtype: torch.dtype) -> list
         "theirs": partial(_run, theirs, work, x, cache, want),
     }
     result = take_turns(dict(contenders), 1)
-    # The indexers part ways on near ties, and in bfloat16 transformers rounds the scores.
-    error = _error(torch.cat(got, 1), torch.cat(want, 1))
-    assert error < (0.01 if dtype == torch.float32 else 0.05), f"they differ by {error:.2g}"
+    # A near tie may give a token another entry, and in bfloat16 transformers rounds the scores.
+    errors = sorted(map(_error, torch.cat(got, 1)[0], torch.cat(want, 1)[0]))
+    usual = errors[len(errors) * 3 // 4]
+    assert usual < (1e-4 if dtype == torch.float32 else 0.05), f"they differ by {usual:.2g}"
+    assert errors[-1] < 0.3, f"a token differs by {errors[-1]:.2g}"
     if result.seconds("theirs") * work.calls < SLOW_SECONDS:
         result = take_turns(dict(contenders), ROUNDS)
     else:
