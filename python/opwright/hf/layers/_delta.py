@@ -170,7 +170,7 @@ class _DeltaMixer(BaseMixer):
         if not can_run(self.conv1d.weight, hidden_states):
             return self._original.forward(self, hidden_states, *args, **kwargs)
         cache = next((c for c in (*args, *kwargs.values()) if isinstance(c, Cache)), None)
-        layer = None if cache is None else cache.layers[self.layer_idx]
+        layer: Any = None if cache is None else cache.layers[self.layer_idx]
         rows, tokens = hidden_states.shape[:2]
         samples = _samples_of(kwargs, rows, tokens) if tokens > 1 else None
         kwargs.pop("cu_seqlens", None)  # which some mixers would pass twice

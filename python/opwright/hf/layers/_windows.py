@@ -80,7 +80,10 @@ def check_windows(create_mask: Any, config: Any) -> None:
     """Tries padding and packed sequences. `config` has eager attention and a short window."""
     x, places = torch.zeros(2, 9, 1, device="cpu"), torch.arange(9, device="cpu")
     ours = giving_windows(create_mask)
-    for padding, positions in (torch.stack([places % 4 > 0, places < 7]), None), (None, places % 5):
-        call = config, x, padding, None, None if positions is None else positions[None]
-        if not results_match(lambda c=call: ours(*c).mask(), functools.partial(create_mask, *call)):
-            raise UnrecognisedError("its sliding mask is not one that we know")
+    padded = config, x, torch.stack([places % 4 > 0, places < 7]), None, None
+    packed = config, x, None, None, places[None] % 5
+    if not results_match(
+        lambda: [ours(*call).mask() for call in (padded, packed)],
+        lambda: [create_mask(*call) for call in (padded, packed)],
+    ):
+        raise UnrecognisedError("its sliding mask is not one that we know")
