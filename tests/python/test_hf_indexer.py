@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import sys
+import types
 
 import pytest
 import torch
@@ -159,6 +161,19 @@ def test_another_formula_runs_as_it_is_written():
     for model in ours, theirs:
         indexer_of(model).softmax_scale = -1.0
     assert_close(logits(ours), logits(theirs))
+
+
+def test_an_indexer_that_writes_in_place_is_left_alone(monkeypatch):
+    def forward(self, q, k, mask):
+        scores = torch.matmul(q, k).relu().sum(2)
+        scores.neg_()
+        return select_indexer_tokens(scores, mask, 3)  # noqa: F821
+
+    model = model_of("DeepseekV32")
+    indexer = type(indexer_of(model))
+    namespace = vars(sys.modules[indexer.__module__])
+    monkeypatch.setattr(indexer, "forward", types.FunctionType(forward.__code__, namespace))
+    assert set(hf.accelerate(model).left.values()) == {"it does not score and choose as we know"}
 
 
 def test_an_unknown_scorer_is_left_alone_and_reported(monkeypatch):

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_models import FUSES_COMPRESSORS, logits, relative_error, tiny, tokens
@@ -169,6 +170,24 @@ def test_hooks_see_what_they_always_saw(part, models):
     if part == "compressor":  # its last entry is incomplete, and may hold anything
         seen = [(entries[:, :, :-1], mask) for entries, mask in seen]
     assert_close(*(result.sort().values if "indexer" in part else result for result in seen))
+
+
+@pytest.mark.parametrize("kind", ["hook", "pre_hook"])
+def test_backward_hooks_are_called(kind, models):
+    parts = "self_attn.q_b_norm", "self_attn.compressor.kv_proj", "attn_hc.input_norm"
+    called = set()
+    for part in parts:
+        module = models[0].model.layers[0].get_submodule(part)
+        getattr(module, f"register_full_backward_{kind}")(lambda *_, part=part: called.add(part))
+    models[0](tokens(1, 9), use_cache=False).logits.sum().backward()
+    assert called == set(parts)
+
+
+def test_a_wrapper_around_a_compressor_is_called(models):
+    for model in models:
+        attention = model.model.layers[0].self_attn
+        attention.compressor = checkpoint_wrapper(attention.compressor)
+    assert_close(*(logits(model, tokens(2, LENGTH), use_cache=False) for model in models))
 
 
 def test_a_layers_hook_gets_a_dense_mask(models):

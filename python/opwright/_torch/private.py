@@ -93,7 +93,8 @@ MODULES = Feature(
 )
 _HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks"
 _STATE_TABLES = "_parameters", "_buffers", "_non_persistent_buffers_set"
-for _table in (*_STATE_TABLES, "_modules", "_load_state_dict_pre_hooks", *_HOOK_TABLES):
+_OTHER_TABLES = "_modules", "_load_state_dict_pre_hooks", "_backward_pre_hooks", "_backward_hooks"
+for _table in (*_STATE_TABLES, *_HOOK_TABLES, *_OTHER_TABLES):
     if not hasattr(Module(), _table):
         MODULES.disable(f"torch.nn:Module.{_table}")
 
@@ -134,6 +135,10 @@ def as_attributes(**tables: dict[Any, Any]) -> dict[str, Any]:
 
 def has_forward_hooks(module: Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_backward_hooks(module: Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 @contextmanager

@@ -192,6 +192,13 @@ def _can_fuse(layer: Any) -> bool:
     return is_plain(layer) and layer.bias is None and not is_watched(layer)
 
 
+def entries_seen(counts: Tensor, queries: int, ratio: int) -> Tensor:
+    """[B, queries]: how many entries each of the last tokens sees, from transformers' running
+    counts of each row's real tokens. Padding sees none."""
+    counts = counts[:, -queries - 1 :]
+    return counts[:, 1:] * (counts.diff(dim=1) != 0) // ratio
+
+
 def entries_and_choice(compressor: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """A compressor's entries [B, 1, n, D], and its indexer's choice [B, S, topk] if it has one.
 

@@ -26,6 +26,7 @@ from opwright.hf.layers._swap import (
     UnrecognisedError,
     can_run,
     fixed_randn,
+    is_watched,
     results_match,
 )
 
@@ -78,8 +79,7 @@ class _Collapse(Replacement):
 
     def collapse(self, x: Tensor) -> Any:
         norm = self.input_norm
-        is_watched = torch_private.has_forward_hooks(norm) or "forward" in vars(norm)
-        if is_watched or type(norm) is not self._opwright["norm"] or not _takes(x):
+        if is_watched(norm) or type(norm) is not self._opwright["norm"] or not _takes(x):
             return self._original.forward(self, x)
         if not can_run(*(getattr(self, name) for name in self.names)):
             return self._original.forward(self, x)

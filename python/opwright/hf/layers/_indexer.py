@@ -17,7 +17,7 @@ from torch import Tensor
 import opwright
 from opwright._torch import private as torch_private
 from opwright.hf.layers._attention_function import is_traced
-from opwright.hf.layers._compressor import Compressor
+from opwright.hf.layers._compressor import Compressor, entries_seen
 from opwright.hf.layers._derivatives import is_transformed
 from opwright.hf.layers._swap import (
     Proxy,
@@ -83,8 +83,8 @@ def _select(
     """Replaces transformers' function. Its mask is a running count of each row's real tokens."""
     if not isinstance(scores, _Scores):
         return theirs(scores, attention_mask, budget, group_size, **kwargs)
-    counts = attention_mask[:, -scores.q.shape[1] - 1 :]
-    return best_entries(*scores, counts[:, 1:] * (counts.diff(dim=1) != 0) // group_size, budget)
+    seen = entries_seen(attention_mask, scores.q.shape[1], group_size)
+    return best_entries(*scores, seen, budget)
 
 
 def _sample(select: Any, score: Any) -> list[Tensor]:

@@ -166,6 +166,12 @@ def _sample(select_topk: Any, matmul: Any) -> list[Tensor]:
     return [select_topk(scores, budget).sort().values for budget in (3, 9)]
 
 
+def _writes_in_place(function: Any) -> bool:
+    """A write to the stand-in would be lost, since each use of it computes a new tensor."""
+    methods = (name for name in names_in(function) if hasattr(Tensor, name))
+    return any(name.endswith("_") and not name.endswith("__") for name in methods)
+
+
 def _our_forward(original: Any) -> Any:
     namespace = getattr(innermost(original.forward), "__globals__", {})
     used, theirs = names_in(original.forward), namespace.get(_TOPK)
@@ -174,6 +180,7 @@ def _our_forward(original: Any) -> Any:
     if (
         not (theirs and selectors and used >= {"torch", "matmul", "relu"})
         or "masked_fill" in used  # it bends the scores, so they must exist
+        or any(map(_writes_in_place, (original.forward, *map(namespace.get, selectors))))
         or inspect.signature(theirs).parameters.keys() != inspect.signature(ours).parameters.keys()
         or not results_match(lambda: _sample(ours, _matmul), lambda: _sample(theirs, torch.matmul))
     ):

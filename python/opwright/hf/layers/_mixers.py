@@ -27,7 +27,7 @@ from opwright.hf.layers._swap import (
 Function = Callable[..., Any]
 
 _ACTIVATIONS: tuple[Any, ...] = None, "silu", "swish"
-_MAX_TAPS = 64
+MAX_TAPS = 64  # of `causal_conv1d_fn`
 
 
 class Substitute(NamedTuple):
@@ -153,8 +153,8 @@ class BaseMixer(Replacement):
     @classmethod
     def recognise(cls, module: Any) -> dict[str, Any]:
         cls.forward_for(type(module))
-        if module.conv1d.weight.shape[-1] > _MAX_TAPS:
-            raise UnrecognisedError(f"its convolution has over {_MAX_TAPS} taps")
+        if module.conv1d.weight.shape[-1] > MAX_TAPS:
+            raise UnrecognisedError(f"its convolution has over {MAX_TAPS} taps")
         return {}
 
     @classmethod

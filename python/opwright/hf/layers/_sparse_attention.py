@@ -21,7 +21,7 @@ from opwright.hf import _private as transformers_private
 from opwright.hf.layers import _masks
 from opwright.hf.layers._attention import Attention, Snapshot
 from opwright.hf.layers._attention_function import is_traced
-from opwright.hf.layers._compressor import entries_and_choice
+from opwright.hf.layers._compressor import entries_and_choice, entries_seen
 from opwright.hf.layers._derivatives import is_transformed
 from opwright.hf.layers._swap import (
     UnrecognisedError,
@@ -61,12 +61,6 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, is_own: bool = False) -> Tensor
     return torch.cat([first, turned.view(last.shape)], 3)
 
 
-def _count_entries(counts: Tensor, queries: int, ratio: int) -> Tensor:
-    """[B, Sq, 1], from running counts of each row's real tokens. Padding sees no entry."""
-    counts = counts[:, -queries - 1 :]
-    return (counts[:, 1:] * (counts.diff(dim=1) != 0) // ratio)[..., None]
-
-
 def _attend(
     module: Any,
     window: Keywords,
@@ -102,8 +96,8 @@ def _attend(
         )
         keys["cmp_kv"] = entries.transpose(1, 2)
         if indices is None:
-            ratio = module.compressor.compress_rate
-            choice["cmp_topk_length"] = _count_entries(counts, queries, ratio).expand(batch, -1, -1)
+            seen = entries_seen(counts, queries, module.compressor.compress_rate)
+            choice["cmp_topk_length"] = seen[..., None].expand(batch, -1, -1)
         else:
             choice["cmp_sparse_indices"] = indices[:, :, None]
 
@@ -267,10 +261,12 @@ class SparseAttention(Attention, kind="sparse_attention"):
         ) or not transformers_private.are_capturing_hooks(torch_private.forward_hooks_of(self))
 
     def _has_its_own_code(self) -> bool:
+        """`_attend` calls neither the norm nor the compressor, so nothing may be around them."""
         norm, compressor = self.q_b_norm, self.compressor
         return (
             _is_eager(self.config)
             and self._known_code.is_current(self._original)
             and type(norm).__name__.endswith("UnweightedRMSNorm")
+            and (compressor is None or type(compressor).__name__.endswith("Compressor"))
             and not any(map(is_watched, (norm, compressor, getattr(compressor, "indexer", None))))
         )

@@ -125,7 +125,9 @@ def check_can_run(module: torch.nn.Module) -> None:
 def is_watched(module: Any) -> bool:
     """Whether a user's code would miss a call that we skip, or see one that we change."""
     return module is not None and (
-        torch_private.has_forward_hooks(module) or "forward" in module.__dict__
+        torch_private.has_forward_hooks(module)
+        or (torch.is_grad_enabled() and torch_private.has_backward_hooks(module))
+        or "forward" in module.__dict__
     )
 
 

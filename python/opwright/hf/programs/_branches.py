@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from opwright.hf import _private as transformers_private
 from opwright.hf.layers import _experts
+from opwright.hf.layers._mixers import MAX_TAPS
 from opwright.hf.layers._swap import Replacement, UnrecognisedError
 from opwright.hf.programs._decoder import (
     Attention,
@@ -29,8 +30,6 @@ from opwright.nn._quant_linear import block_size_for
 # The frequencies of the first group are fixed. Those of the second depend on the positions.
 _FIXED_ROPE_TYPES = "default", "linear", "yarn", "llama3", "proportional"
 _DYNAMIC_ROPE_TYPES = "dynamic", "longrope"
-
-_MAX_TAPS = 64  # of `causal_conv1d_fn`
 
 
 def read_branches(source: Source, module: Any, index: int) -> tuple[Branch, ...]:
@@ -140,8 +139,8 @@ def _convolution(source: Source, mixer: Any) -> tuple[Tensor, Tensor | None]:
     """The taps [channels, w] and the bias."""
     conv = source.child(mixer, "conv1d", nn.Conv1d)
     taps = source.floats(conv, "weight").detach()[:, 0]
-    if taps.shape[1] > _MAX_TAPS:
-        raise source.refusal(conv, f"has over {_MAX_TAPS} taps")
+    if taps.shape[1] > MAX_TAPS:
+        raise source.refusal(conv, f"has over {MAX_TAPS} taps")
     return taps, source.optional_tensor(conv, "bias")
 
 

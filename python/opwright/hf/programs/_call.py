@@ -29,7 +29,7 @@ _MASK_DTYPES = torch.int64, torch.bool, torch.int32, torch.uint8, torch.float32,
 class Call(NamedTuple):
     tokens: Tensor  # int64 ids [B, S], or embeddings [B, S, width]; dense
     cache: Any
-    position_ids: Tensor | None = None  # int64 [B, S] or [3, B, S]; by default they go on
+    position_ids: Tensor | None = None  # int64 [B, S] or [3, B, S]; by default after the cache's
     padding: NDArray[np.int64] | None = None  # [B]: how many of a row's first tokens are padding
     length: int | None = None  # with the cached tokens, if a mask has told it
     ids: Tensor | None = None  # int64 [B, S], for n-grams: `tokens` may be embeddings

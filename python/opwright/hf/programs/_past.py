@@ -66,9 +66,7 @@ class Past:
     ) -> None:
         self._needs, self._cache, self._padding, self._ids = needs, cache, padding, ids
         self._indexed: IndexerPast | None = None
-        self._ngram_tokens: dict[
-            int, NDArray[np.int64]
-        ] = {}  # the context, and all that is to come
+        self._ngram_tokens: dict[int, NDArray[np.int64]] = {}  # the context, then the call's ids
         self._done = 0  # of the call's tokens
         self._attending: list[Any] = []
         self._mixing: list[Any] = []

@@ -32,7 +32,10 @@ class _Shape:
 
 
 class Runner:
-    """Threads may share it, each with its own cache. With a `trace` it runs op by op."""
+    """Threads may share it, each with its own cache.
+
+    With a `trace` it runs op by op, and appends each layer's input to that list.
+    """
 
     def __init__(self, decoder: Decoder, trace: list[Tensor] | None = None) -> None:
         self._trace = trace

@@ -39,14 +39,20 @@ _ACTIVATIONS: dict[type, Activation] = {
 }
 
 # Libraries for long contexts patch these, and a short prompt would not show it.
-_FUNCTIONS: tuple[str, ...] = "apply_rotary_pos_emb", "rotate_half", "eager_attention_forward"
-_FUNCTIONS += "select_compression_indices", "select_topk_indices"
-_MASKS: tuple[str, ...] = (
+_FUNCTIONS = (
+    "apply_rotary_pos_emb",
+    "rotate_half",
+    "eager_attention_forward",
+    "select_compression_indices",
+    "select_topk_indices",
+)
+_MASKS = (
     "create_causal_mask",
     "create_sliding_window_causal_mask",
     "create_compression_mask",
+    "create_recurrent_attention_mask",
+    "build_attention_mask_from_topk",
 )
-_MASKS += "create_recurrent_attention_mask", "build_attention_mask_from_topk"
 
 
 def registered_attention(model: Any) -> tuple[Any, Any]:
