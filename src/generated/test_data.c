@@ -1064,8 +1064,11 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "moe_gate", .numbers = (const char *const[]){"T", "E", NULL}, .rows = "T", .unit = UNIT_NONE,
-        .small = "40 24 top_k=3 normalize=true", .case_sizes = "T=40 E=24 top_k=min(3,E)",
+        .small = "40 24 top_k=3 normalize=true", .case_sizes = "T=100 E=24 top_k=min(3,E)",
         .scenarios = (const char *const[]){"deepseek_v3 E=256 top_k=8 bias=auto scoring=sigmoid normalize=true scale=2.5 num_groups=8 top_groups=4 group_top_k=2", "deepseek_v4 E=256 top_k=6 bias=auto scoring=sqrtsoftplus normalize=true scale=1.5", "hashed top_k=6 V=30 expert_ids=auto token_ids=auto scoring=sqrtsoftplus normalize=true scale=1.5", NULL},
+        .variants = (const char *const[]){"scale=2.5", "E=8 top_k=8", "top_k=1 normalize=true", "E=24 top_k=3 num_groups=4 top_groups=2 scale=16", "expert_ids=[T,top_k]", NULL},
+        .timed = "E=64 top_k=8 normalize=true T=64,1024,16384",
+        .data = "{\"logits\": {\"normal\": [0, 2.0], \"rows\": [0.0], \"ties\": true}, \"bias\": {\"normal\": [0, 0.1], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "4096 64 top_k=8 normalize=true",
             NULL},
@@ -1092,7 +1095,10 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "moe_router_loss", .numbers = (const char *const[]){"T", "E", NULL}, .unit = UNIT_NONE,
-        .case_sizes = "T=40 E=24",
+        .case_sizes = "T=100 E=24",
+        .variants = (const char *const[]){"E=3 expert_count={5,5,5}", "E=3 expert_count={0,0,0}", NULL},
+        .timed = "E=64 T=64,1024,16384",
+        .data = "{\"logits\": {\"normal\": [0, 2.0], \"rows\": [0.0], \"ties\": true}}",
         .cases = (const char *const[]){
             "4096 64",
             NULL},
@@ -1118,6 +1124,8 @@ const op_test_data all_test_data[] = {
         .name = "prune_gate_by_capacity", .numbers = (const char *const[]){"...", "n_expert", "n_worker", NULL},
         .unit = UNIT_NONE, .small = "200 4 2 expert_count=[2,4]{9,0,70,-1,3,3,3,3}",
         .case_sizes = "dims=200 n_expert=4 n_worker=2 expert_count=[n_expert*n_worker]",
+        .variants = (const char *const[]){"dims=70x3", "expert_count=[n_worker,n_expert]", "expert_count=int32", NULL},
+        .timed = "dims=4096,65536,1048576 n_expert=32",
         .cases = (const char *const[]){
             "1048576 64 1 expert_count=[64]",
             NULL},
@@ -1129,6 +1137,8 @@ const op_test_data all_test_data[] = {
     {
         .name = "number_count", .numbers = (const char *const[]){"...", "upper_range", NULL}, .unit = UNIT_NONE,
         .case_sizes = "dims=200 upper_range=64",
+        .variants = (const char *const[]){"dims=70x3", "dims=3000 upper_range=3", NULL},
+        .timed = "dims=4096,65536,1048576",
         .cases = (const char *const[]){
             "1048576 64",
             NULL},
@@ -1138,7 +1148,9 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "limit_by_capacity", .numbers = (const char *const[]){"n_expert", "n_worker", NULL}, .unit = UNIT_NONE,
-        .small = "6 3 expert_count=[3,6]", .case_sizes = "n_expert=6 n_worker=3 dims=n_expert*n_worker",
+        .small = "6 3 expert_count=[3,6]", .case_sizes = "n_expert=10 n_worker=3 dims=n_expert*n_worker",
+        .variants = (const char *const[]){"expert_count=[n_worker,n_expert]", NULL},
+        .timed = "n_worker=8 n_expert=32,256,2048",
         .cases = (const char *const[]){
             "32 8 expert_count=[256]",
             NULL},
@@ -1150,6 +1162,7 @@ const op_test_data all_test_data[] = {
     {
         .name = "assign_pos", .numbers = (const char *const[]){NULL}, .unit = UNIT_NONE,
         .small = "x=[2,2]{0,2,0,2} cum_count={2,2,4,4}", .case_sizes = "dims=200 E=8",
+        .variants = (const char *const[]){"dims=70x3", "eff_num_len=[1]", NULL}, .timed = "E=64 dims=4096,32768,262144",
         .cases = (const char *const[]){
             "x=[4,2]{0,2,0,2,-1,3,2,0} cum_count={3,3,6,7}",
             NULL},
@@ -1159,6 +1172,8 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "random_routing", .numbers = (const char *const[]){"T", NULL}, .unit = UNIT_NONE, .case_sizes = "T=200",
+        .timed = "T=4096,65536,1048576",
+        .data = "{\"prob\": {\"values\": [0.0], \"stays_float32\": true}, \"topk_value\": {\"values\": [0.0, 0.5]}}",
         .cases = (const char *const[]){
             "65536",
             NULL},
@@ -1170,7 +1185,9 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "moe_drop_routes", .numbers = (const char *const[]){"T", "k", "num_experts", "capacity", NULL},
-        .unit = UNIT_NONE, .case_sizes = "T=40 k=2 num_experts=8 capacity=T*k//num_experts",
+        .unit = UNIT_NONE, .case_sizes = "T=100 k=3 num_experts=8 capacity=T*k//num_experts",
+        .variants = (const char *const[]){"capacity=0", "capacity=1000", "drop_policy=weight renormalize=true", "top_k_index=int32", NULL},
+        .timed = "k=8 num_experts=64 T=256,4096,32768",
         .cases = (const char *const[]){
             "4096 8 64 512 drop_policy=weight",
             NULL},
@@ -1194,6 +1211,8 @@ const op_test_data all_test_data[] = {
     {
         .name = "moe_permute", .numbers = (const char *const[]){"T", "k", "H", "num_experts", NULL}, .unit = UNIT_NONE,
         .case_sizes = "T=40 k=2 H=96 num_experts=8",
+        .variants = (const char *const[]){"k=6", "top_k_index=int32", NULL},
+        .timed = "k=8 H=512 num_experts=64 T=16,128,1024", .data = "{\"x\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "512 8 1024 64 x=bfloat16",
             NULL},
@@ -1214,7 +1233,10 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "moe_unpermute", .numbers = (const char *const[]){"T", "k", "H", "M", NULL}, .unit = UNIT_NONE,
-        .case_sizes = "T=40 k=2 H=96 M=T*k top_k_weights=auto",
+        .case_sizes = "T=40 k=3 H=96 M=T*k top_k_weights=auto",
+        .variants = (const char *const[]){"M=50", "M=200", "row_of_route=int32", NULL},
+        .timed = "k=8 H=512 T=16,128,1024",
+        .data = "{\"rows\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"top_k_weights\": {\"uniform\": [0.05, 1.0], \"values\": [0.0, -0.5], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "512 8 1024 4096 rows=bfloat16 top_k_weights=auto",
             NULL},
@@ -1237,7 +1259,11 @@ const op_test_data all_test_data[] = {
     {
         .name = "moe_experts", .numbers = (const char *const[]){NULL}, .rows = "T", .unit = UNIT_FLOAT,
         .small = "x=[40,96] top_k_index=[40,2] gate_up_proj=[5,96,96] I=48",
-        .case_sizes = "T=40 k=2 E=5 H=96 I=48 N=2*I",
+        .case_sizes = "T=150 k=2 E=5 H=96 I=48 N=2*I",
+        .scenarios = (const char *const[]){"gpt_oss gate_layout=interleaved alpha=1.702 limit=7 up_offset=1 gate_up_bias=auto down_bias=auto", NULL},
+        .variants = (const char *const[]){"limit=7", "limit=3 limit_after_activation=true", "gate_layout=none activation=relu2 limit=7", "E=5 top_k_index=[6,2]{0,-1,5,4,-1,-1,2,2,4,0,3,5} down_bias=auto", "k=8 E=12", NULL},
+        .timed = "k=2 E=8 H=512 I=256 T=1,32,512",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0, 2.0, 0.01]}, \"top_k_weights\": {\"values\": [0.0], \"stays_float32\": true}, \"gate_up_proj\": {\"normal\": [0, 2.5], \"fan_in\": -1}, \"down_proj\": {\"normal\": [0, 0.5], \"fan_in\": -1}, \"gate_up_bias\": {\"normal\": [0, 1.0]}, \"down_bias\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} gate_up_proj=[4,1024,1024] I=512",
             "x=bfloat16[128,1024] top_k_index=[128,2] gate_up_proj=[4,1024,1024] I=512",
@@ -1273,7 +1299,11 @@ const op_test_data all_test_data[] = {
     {
         .name = "quant_moe_experts", .numbers = (const char *const[]){NULL}, .rows = "T", .unit = UNIT_INT8,
         .small = "T=40 k=2 E=5 N=96 H=96 gate_up_proj=int8[5,96,96] down_proj=int8[5,96,48]",
-        .case_sizes = "T=40 k=2 E=5 H=96 I=48 N=2*I gate_up_proj=[E,N,H] down_proj=[E,H,I]",
+        .case_sizes = "T=150 k=2 E=5 H=96 I=48 N=2*I gate_up_proj=[E,N,H] down_proj=[E,H,I]",
+        .scenarios = (const char *const[]){"gpt_oss gate_layout=interleaved alpha=1.702 limit=7 up_offset=1 gate_up_bias=auto down_bias=auto", NULL},
+        .variants = (const char *const[]){"limit=7", "limit=3 limit_after_activation=true", "gate_layout=none activation=relu2 limit=7", "E=5 top_k_index=[6,2]{0,-1,5,4,-1,-1,2,2,4,0,3,5} down_bias=auto", "k=8 E=12", "block_size=64", "H=200 I=136 block_size=128", NULL},
+        .timed = "k=2 E=8 H=512 I=256 T=1,32,512",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0, 2.0, 0.01]}, \"top_k_weights\": {\"values\": [0.0], \"stays_float32\": true}, \"gate_up_scale\": {\"uniform\": [0.01, 0.05], \"stays_float32\": true}, \"down_scale\": {\"uniform\": [0.005, 0.015], \"stays_float32\": true}, \"gate_up_bias\": {\"normal\": [0, 1.0]}, \"down_bias\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} E=4 N=1024 gate_up_proj=int8[4,1024,1024] down_proj=int8[4,1024,512]",
             NULL},
@@ -1287,7 +1317,11 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "group_moe_experts", .numbers = (const char *const[]){NULL}, .rows = "T", .unit = UNIT_INT8,
-        .small = "T=40 k=2 E=5 N=96 H=80", .case_sizes = "T=40 k=2 E=5 H=96 I=48 N=2*I",
+        .small = "T=40 k=2 E=5 N=96 H=80", .case_sizes = "T=150 k=2 E=5 H=96 I=48 N=2*I",
+        .scenarios = (const char *const[]){"gpt_oss gate_layout=interleaved alpha=1.702 limit=7 up_offset=1 gate_up_bias=auto down_bias=auto", NULL},
+        .variants = (const char *const[]){"limit=7", "limit=3 limit_after_activation=true", "gate_layout=none activation=relu2 limit=7", "E=5 top_k_index=[6,2]{0,-1,5,4,-1,-1,2,2,4,0,3,5} down_bias=auto", "k=8 E=12", "gate_up_proj=u4-g32-float16-zero-order down_proj=u4-g16-bfloat16-zero", "gate_up_proj=u4-g32-bfloat16-fp4 down_proj=u4-g16-e4m3_scale-fp4-channel_scale", "gate_up_proj=u8-g64-float32 down_proj=u8-gk-bfloat16-zero", "gate_up_proj=e4m3-g128-float32 down_proj=e4m3-g128-float32", NULL},
+        .timed = "k=2 E=8 H=512 I=256 T=1,32,512",
+        .data = "{\"x\": {\"normal\": [0, 3.0], \"rows\": [0.0, 2.0, 0.01]}, \"top_k_weights\": {\"values\": [0.0], \"stays_float32\": true}, \"gate_up_bias\": {\"normal\": [0, 1.0]}, \"down_bias\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} E=4 N=1024 gate_up_proj=u4-g32-bfloat16-zero down_proj=u4-g32-bfloat16-zero",
             "x=bfloat16[128,1024] top_k_index=[128,2] E=4 N=1024 gate_up_proj=u4-g32-bfloat16-zero down_proj=u4-g32-bfloat16-zero",
@@ -1320,7 +1354,10 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "grouped_matmul", .numbers = (const char *const[]){NULL}, .unit = UNIT_FLOAT,
-        .small = "x=[100,96] weight=[4,80,96] offsets={0,70,70,73,100}", .case_sizes = "M=100 N=80 K=96 E=4 edges=E+1",
+        .small = "x=[100,96] weight=[4,80,96] offsets={0,70,70,73,100}", .case_sizes = "M=300 N=80 K=100 E=5 edges=E+1",
+        .variants = (const char *const[]){"M=100 E=5 offsets={0,0,70,71,90,90} bias=auto", "M=100 E=3 offsets={7,40,40,100}", "M=20 E=2 offsets={0,0,0}", "offsets=int32", NULL},
+        .timed = "N=512 K=512 E=8 M=16,256,2048",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"weight\": {\"normal\": [0, 1.0], \"fan_in\": -1}, \"bias\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "x=bfloat16[256,2048] weight=[4,512,2048] offsets={0,60,130,190,256}",
             NULL},
@@ -1342,7 +1379,10 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "moe_sparsemixer", .numbers = (const char *const[]){"T", "E", NULL}, .rows = "T", .unit = UNIT_NONE,
-        .small = "40 24 jitter_eps=0.2", .case_sizes = "T=40 E=24 jitter_eps=0.2",
+        .small = "40 24 jitter_eps=0.2", .case_sizes = "T=100 E=24 jitter_eps=0.2",
+        .variants = (const char *const[]){"jitter_eps=0.01", "jitter_eps=0", "E=2", "E=3 jitter_eps=0.6", NULL},
+        .timed = "E=16 jitter_eps=0.01 T=64,1024,16384",
+        .data = "{\"logits\": {\"normal\": [0, 2.0], \"rows\": [0.0], \"ties\": true}}",
         .cases = (const char *const[]){
             "4096 16",
             NULL},

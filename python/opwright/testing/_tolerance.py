@@ -102,7 +102,8 @@ def declared(call: Call, name: str, golden: Array) -> Expected:
         return Expected(golden, dtype, largest_finite(values), atol=flushed, ulps=0.5)
     tolerance = param.tolerance if dtype == "float64" else max(param.tolerance, _MIN_TOLERANCE)
     magnitude = _magnitudes(values)
-    atol = (error_bound(magnitude, dtype, tolerance, param.roundings) + flushed) * written
+    least = flushed or FLOATS["float64"].tiny  # so that a golden of zeros can be widened too
+    atol = (error_bound(magnitude, dtype, tolerance, param.roundings) + least) * written
     return Expected(golden, dtype, np.max(magnitude), magnitude, atol, ulps=1, may_widen=True)
 
 

@@ -1,4 +1,7 @@
-"""The rules of the mixture-of-experts ops. A route is one token's choice of one expert."""
+"""The rules of the ops that move rows to their experts and back.
+
+A route is one token's choice of one expert.
+"""
 
 import numpy as np
 from numpy.random import Generator
@@ -7,30 +10,44 @@ from opwright import _schema
 from opwright.testing._arrays import Array, cast
 from opwright.testing._families import Rules
 from opwright.testing._golden import Arguments, Results, run_op
-from opwright.testing._sizes import Sizes
-from opwright.testing._tolerance import FLOAT32_ROUNDING, Expectations, largest_finite, mark_padding
+from opwright.testing._rounded import Rounded, allow, finite, rounding
+from opwright.testing._tolerance import Expectations, mark_padding
 
 # ---- Inputs for `opwright case` ----
 
 
-def _ungated_size(sizes: Sizes) -> None:
-    if sizes.attrs.get("gate_layout") == "none":
-        sizes.default_size("N", "I")
+def _experts(args: Arguments) -> int:
+    return int(args.get("num_experts") or len(args["down_proj"]))
 
 
-def _draw_quotas(args: Arguments, random: Generator) -> Results:
-    """Around the mean demand, so that some experts drop routes and some do not."""
-    ids, quotas = args["gate_idx"], args["expert_count"]
-    return {
-        "gate_idx": random.integers(-1, quotas.size, ids.shape),
-        "expert_count": random.integers(0, 2 * ids.size // quotas.size + 2, quotas.shape),
-    }
+def _distinct_ids(tokens: int, k: int, experts: int, random: Generator) -> Array:
+    steps = random.integers(1, experts // k + 1, (tokens, k)).cumsum(1)
+    return random.permuted((random.integers(0, experts, (tokens, 1)) + steps) % experts, axis=1)
 
 
-def _draw_counts(args: Arguments, random: Generator) -> Results:
-    experts = args["cum_count"].size
-    ids = random.integers(-1, experts, args["x"].shape)
-    return {"x": ids, "cum_count": np.bincount(ids[ids >= 0], minlength=experts).cumsum()}
+def draw_routes(args: Arguments, random: Generator) -> Results:
+    """As a gate gives them: no expert twice for a token."""
+    (tokens, k), experts = args["top_k_index"].shape, _experts(args)
+    return {"top_k_index": _distinct_ids(tokens, k, experts, random)} if 0 < k <= experts else {}
+
+
+def plant_uneven_load(args: Arguments, random: Generator) -> Results:
+    """Expert 0 gets nearly every token, and expert 1 none."""
+    (tokens, k), experts = args["top_k_index"].shape, _experts(args)
+    if not 0 < k < experts - 1:
+        return {}
+    ids = _distinct_ids(tokens, k, experts - 1, random)
+    joining = np.flatnonzero(ids.all(1) & (random.random(tokens) < (0.8 if k > 1 else 0.3)))
+    ids[joining, random.integers(0, k, joining.size)] = 0
+    return {"top_k_index": ids + (ids > 0)}
+
+
+def plant_skipped_routes(args: Arguments, random: Generator) -> Results:
+    """An uneven load with both marks, tokens without routes, and tokens that repeat an expert."""
+    ids = (args | plant_uneven_load(args, random))["top_k_index"].copy()
+    ids[1::16, :1], ids[3::16, -1:], ids[5::16] = -1, _experts(args), -1
+    ids[7::16] = ids[7::16, :1]
+    return {"top_k_index": ids}
 
 
 def _draw_offsets(args: Arguments, random: Generator) -> Results:
@@ -39,15 +56,13 @@ def _draw_offsets(args: Arguments, random: Generator) -> Results:
     return {"offsets": np.array([0, *inner, rows][:edges])}
 
 
-def _draw_routes(args: Arguments, random: Generator) -> Results:
-    """As a gate gives them: no expert twice for a token."""
-    tokens, k = args["top_k_index"].shape
-    experts = args.get("num_experts") or len(args["down_proj"])
-    if not 0 < k <= experts:
-        return {}
-    steps = random.integers(1, experts // k + 1, (tokens, k)).cumsum(1)
-    ids = (random.integers(0, experts, (tokens, 1)) + steps) % experts
-    return {"top_k_index": random.permuted(ids, axis=1)}
+def _plant_group_sizes(args: Arguments, random: Generator) -> Results:
+    """The first group has over half of the rows, the second none, and the third one."""
+    rows, offsets = len(args["x"]), args["offsets"].copy()
+    offsets[1:-1] = (offsets[1:-1] + rows + 1) // 2
+    if offsets.size > 4:
+        offsets[2:4] = offsets[1], min(offsets[1] + 1, offsets[4])
+    return {"offsets": offsets}
 
 
 def _draw_rows(args: Arguments, random: Generator) -> Results:
@@ -57,29 +72,17 @@ def _draw_rows(args: Arguments, random: Generator) -> Results:
     return {"row_of_route": np.where(drawn < rows, drawn, -1)}
 
 
-# ---- Ops with several right answers ----
+def _plant_dropped_rows(args: Arguments, random: Generator) -> Results:
+    """Tokens that lack one route, and tokens that lack all."""
+    rows = args["row_of_route"].copy()
+    rows[1::8, :1], rows[5::16] = -1, -1
+    return {"row_of_route": rows}
 
 
-def _match_survivors(args: Arguments, got: Results, want: Results) -> None:
-    """Any routes may stay, as long as each expert keeps as many."""
-    ids = args["gate_idx"].ravel()
-    order = np.argsort(got["out_gate_idx"].ravel() != ids, kind="stable")
-    pruned = run_op(_schema.find("prune_gate_by_capacity"), args | {"gate_idx": ids[order]})
-    want["out_gate_idx"] = np.empty(want["out_gate_idx"].shape, ids.dtype)
-    want["out_gate_idx"].flat[order] = pruned["out_gate_idx"]
+# ---- An expert's routes may stand in any order ----
 
 
-def _match_sender_order(args: Arguments, got: Results, want: Results) -> None:
-    """Each expert may serve its senders in any order."""
-    asked = args["expert_count"].reshape(args["n_worker"], args["capacity"].size)
-    granted = got["out"].reshape(asked.shape)
-    order = np.lexsort((granted == 0, granted != asked), axis=0)
-    queued = {"expert_count": np.take_along_axis(asked, order, 0)}
-    served = run_op(_schema.find("limit_by_capacity"), args | queued)["out"]
-    want["out"] = np.take_along_axis(served, order.argsort(0), 0).reshape(want["out"].shape)
-
-
-def _reordered(want: Array, got: Array, ids: Array) -> Array:
+def reordered(want: Array, got: Array, ids: Array) -> Array:
     """`want` lists the routes by expert. Moves them, within an expert, to where `got` has them."""
     listed = want[want >= 0]
     got = got[: listed.size].astype(np.int64)
@@ -92,14 +95,6 @@ def _reordered(want: Array, got: Array, ids: Array) -> Array:
     return result
 
 
-def _match_positions(args: Arguments, got: Results, want: Results) -> None:
-    """An expert's routes may stand in any order."""
-    listed = np.count_nonzero(want["out"] >= 0)
-    if got["out"].size < listed:
-        raise ValueError(f"`out.out` must list {listed} routes, got {got['out'].size}")
-    want["out"] = _reordered(want["out"], got["out"], args["x"].ravel())[: got["out"].size]
-
-
 def _match_row_order(args: Arguments, got: Results, want: Results) -> None:
     """An expert's rows may stand in any order."""
     index, order = args["top_k_index"], got.get("route_of_row")
@@ -108,119 +103,89 @@ def _match_row_order(args: Arguments, got: Results, want: Results) -> None:
         routes = np.flatnonzero((rows >= 0) & (rows < index.size))
         order = np.full(index.size, -1)
         order[rows[routes]] = routes
-    want["route_of_row"] = _reordered(want["route_of_row"], order, index.ravel())
+    want["route_of_row"] = reordered(want["route_of_row"], order, index.ravel())
     routes = want["route_of_row"][: want["offsets"][-1]]
     want["rows"][: routes.size] = want["rows"][want["row_of_route"].flat[routes]]
     want["row_of_route"].flat[routes] = np.arange(routes.size)
 
 
-def _match_tied_scores(args: Arguments, got: Results, want: Results) -> None:
-    """Scores that float32 can hardly tell apart may rank either way. A choice is valid if the
-    reference makes it too, once the bias favours it by a few roundings."""
-    if "expert_ids" in args:
-        return
-    op, (_, experts) = _schema.find("moe_gate"), args["logits"].shape
-    bias = cast(args.get("bias", np.zeros(experts)), "float64")
-    rank_all = {"top_k": experts, "normalize": False, "scale": 1, "num_groups": 1, "top_groups": 1}
-    for token in np.flatnonzero((got["top_k_index"] != want["top_k_index"]).any(1)):
-        chosen, row = got["top_k_index"][token], {"logits": args["logits"][token : token + 1]}
-        if chosen.min() < 0 or chosen.max() >= experts:
-            continue
-        ranked, magnitude = run_op(op, args | row | rank_all), np.abs(bias) + 2.0**-104
-        magnitude[ranked["top_k_index"][0]] += ranked["top_k_weights"][0]
-        favoured = bias.copy()
-        favoured[chosen] += magnitude[chosen] * 2.0**-21 * np.arange(chosen.size, 0, -1)
-        not_chosen = np.setdiff1d(want["top_k_index"][token], chosen)
-        favoured[not_chosen] -= magnitude[not_chosen] * 2.0**-21
-        again = run_op(op, args | row | {"bias": favoured})
-        if np.array_equal(again["top_k_index"][0], chosen):
-            for name, array in again.items():
-                want[name][token] = array[0]
-
-
-def _match_tied_weights(args: Arguments, got: Results, want: Results) -> None:
-    """Among routes of equal weight, any may stay."""
-    weights = cast(args["top_k_weights"], "float64")
-    if args["drop_policy"] == "weight":
-        favoured = np.where(got["kept_index"] >= 0, np.nextafter(weights, np.inf), weights)
-        want |= run_op(_schema.find("moe_drop_routes"), args | {"top_k_weights": favoured})
-
-
 # ---- Tolerances and padding ----
 
 
-def _widen_gate_grad(args: Arguments, expected: Expectations) -> None:
-    """Where a score is near 1, the gradient's terms cancel."""
-    if "logits_grad" in expected:
-        largest = largest_finite(cast(args["top_k_weights_grad"], "float64"))
-        expected["logits_grad"].widen(4 * FLOAT32_ROUNDING * abs(args["scale"]) * largest)
+def choice_of(op: str, name: str, args: Arguments, expected: Expectations) -> Array:
+    """An index result of a forward op: as the device chose it, if the dump tells."""
+    if name in expected:
+        return expected[name].golden
+    return np.asarray((args if name in args else run_op(_schema.find(op), args))[name])
 
 
-def _widen_loss_grad(args: Arguments, expected: Expectations) -> None:
-    """Under an even load, the terms of the balance loss's gradient cancel."""
-    if "logits_grad" in expected and "balance_loss_grad" in args:
-        term = largest_finite(cast(args["balance_loss_grad"], "float64"))
-        expected["logits_grad"].widen(4 * FLOAT32_ROUNDING * term / max(len(args["logits"]), 1))
+def _by_route(rows: Array, row_of_route: Array, dtype: str) -> Rounded:
+    """[T, k, H], with zeros for skipped routes."""
+    routed = np.zeros((*row_of_route.shape, rows.shape[1]), rows.dtype)
+    routed[row_of_route >= 0] = rows[row_of_route[row_of_route >= 0]]
+    return Rounded.of(routed, dtype)
 
 
-def _mark_unused_rows(args: Arguments, expected: Expectations) -> None:
+@np.errstate(all="ignore")
+def _adjust_permute(args: Arguments, expected: Expectations) -> None:
+    """A token's gradients may be added up in their own dtype."""
     if (ids := args.get("top_k_index")) is not None:
         used = np.count_nonzero((ids >= 0) & (ids < args["num_experts"]))
         mark_padding(expected, np.arange(ids.size) >= used, "rows", "route_of_row")
+    if "x_grad" not in expected or "rows_grad" not in args:
+        return
+    rows = choice_of("moe_permute", "row_of_route", args, expected)
+    if rows.shape[1] > 2:  # the sum of two is rounded once
+        allow(
+            expected,
+            x_grad=_by_route(args["rows_grad"], rows, expected["x_grad"].dtype).running_sum(1),
+        )
 
 
-def _mark_unused_positions(args: Arguments, expected: Expectations) -> None:
-    mark_padding(expected, expected["out"].golden < 0, "out")
+@np.errstate(all="ignore")
+def _allow_rounded_terms(args: Arguments, expected: Expectations) -> None:
+    """The weights, their products with the rows and the sums may be in the dtype of the rows."""
+    rows, dtype = args["row_of_route"], args["rows"].dtype.name
+    routed = _by_route(args["rows"], rows, dtype)
+    weights = Rounded.of(args.get("top_k_weights", np.ones(rows.shape)), dtype)[..., None]
+    allow(expected, out=(weights * routed).running_sum(1))
+    if "out_grad" in args:
+        g = Rounded.of(args["out_grad"], dtype)[:, None]
+        allow(expected, top_k_weights_grad=(g * routed).sum(2))
+        if it := expected.get("rows_grad"):  # of the weight, beside the ULP of the product
+            it.widen(finite(rounding(it.golden, dtype)))
 
 
-def _mark_ungrouped_rows(args: Arguments, expected: Expectations) -> None:
-    rows, offsets = np.arange(args["x"].shape[0]), args["offsets"]
+@np.errstate(all="ignore")
+def _adjust_products(args: Arguments, expected: Expectations) -> None:
+    """The product and the bias may each be rounded before they are added, and so may the bias's
+    gradient before it is widened."""
+    rows, offsets, dtype = np.arange(len(args["x"])), args["offsets"], args["x"].dtype.name
     mark_padding(expected, (rows < offsets[0]) | (rows >= offsets[-1]), "out", "x_grad")
-
-
-def _mark_skipped_routes(args: Arguments, expected: Expectations) -> None:
-    ids = args["top_k_index"]
-    mark_padding(expected, (ids < 0) | (ids == args["down_proj"].shape[0]), "gate_up")
+    if (it := expected.get("out")) and "bias" in args:
+        bias = np.zeros(it.golden.shape)
+        bias[offsets[0] : offsets[-1]] = cast(args["bias"], "float64").repeat(np.diff(offsets), 0)
+        it.widen(it.atol + finite(rounding(it.golden - bias, dtype) + rounding(bias, dtype)))
+    if it := expected.get("bias_grad"):
+        it.widen(it.atol + finite(rounding(it.golden, dtype)))
 
 
 RULES = {
-    "moe_gate": Rules(
-        match_choice=_match_tied_scores,
-        choice_results=("top_k_index",),
-        adjust_tolerance=_widen_gate_grad,
-    ),
-    "moe_router_loss": Rules(adjust_tolerance=_widen_loss_grad),
-    "moe_drop_routes": Rules(
-        draw_indices=_draw_routes, match_choice=_match_tied_weights, choice_results=("kept_index",)
-    ),
     "moe_permute": Rules(
-        draw_indices=_draw_routes,
+        draw_indices=draw_routes,
+        plant_edges=plant_skipped_routes,
         match_choice=_match_row_order,
         choice_results=("route_of_row", "row_of_route"),
-        adjust_tolerance=_mark_unused_rows,
+        adjust_tolerance=_adjust_permute,
     ),
-    "grouped_matmul": Rules(draw_indices=_draw_offsets, adjust_tolerance=_mark_ungrouped_rows),
-    "moe_unpermute": Rules(draw_indices=_draw_rows),
-    "moe_experts": Rules(
-        default_sizes=_ungated_size,
-        draw_indices=_draw_routes,
-        adjust_tolerance=_mark_skipped_routes,
+    "grouped_matmul": Rules(
+        draw_indices=_draw_offsets,
+        plant_edges=_plant_group_sizes,
+        adjust_tolerance=_adjust_products,
     ),
-    "quant_moe_experts": Rules(default_sizes=_ungated_size, draw_indices=_draw_routes),
-    "group_moe_experts": Rules(
-        default_sizes=_ungated_size,
-        draw_indices=_draw_routes,
-        adjust_tolerance=_mark_skipped_routes,
-    ),
-    "prune_gate_by_capacity": Rules(
-        draw_indices=_draw_quotas, match_choice=_match_survivors, choice_results=("out_gate_idx",)
-    ),
-    "limit_by_capacity": Rules(match_choice=_match_sender_order, choice_results=("out",)),
-    "assign_pos": Rules(
-        draw_indices=_draw_counts,
-        match_choice=_match_positions,
-        choice_results=("out",),
-        adjust_tolerance=_mark_unused_positions,
-        may_omit_padding=True,  # as Paddle does
+    "moe_unpermute": Rules(
+        draw_indices=_draw_rows,
+        plant_edges=_plant_dropped_rows,
+        adjust_tolerance=_allow_rounded_terms,
     ),
 }

@@ -29,6 +29,8 @@ ops:
       params: [..., n_expert, n_worker]
       small: 200 4 2 expert_count=[2,4]{9,0,70,-1,3,3,3,3}
       case: dims=200 n_expert=4 n_worker=2 expert_count=[n_expert*n_worker]
+      variants: [dims=70x3, "expert_count=[n_worker,n_expert]", expert_count=int32]
+      timed: dims=4096,65536,1048576 n_expert=32
       cases:
         - 1048576 64 1 expert_count=[64]
 
@@ -48,6 +50,8 @@ ops:
     bench:
       params: [..., upper_range]
       case: dims=200 upper_range=64
+      variants: [dims=70x3, dims=3000 upper_range=3]
+      timed: dims=4096,65536,1048576
       cases:
         - 1048576 64
 
@@ -76,7 +80,9 @@ ops:
     bench:
       params: [n_expert, n_worker]
       small: 6 3 expert_count=[3,6]
-      case: n_expert=6 n_worker=3 dims=n_expert*n_worker
+      case: n_expert=10 n_worker=3 dims=n_expert*n_worker
+      variants: ["expert_count=[n_worker,n_expert]"]
+      timed: n_worker=8 n_expert=32,256,2048
       cases:
         - 32 8 expert_count=[256]
 
@@ -104,6 +110,8 @@ ops:
       params: []
       small: x=[2,2]{0,2,0,2} cum_count={2,2,4,4}
       case: dims=200 E=8
+      variants: [dims=70x3, "eff_num_len=[1]"]
+      timed: E=64 dims=4096,32768,262144
       cases:
         - x=[4,2]{0,2,0,2,-1,3,2,0} cum_count={3,3,6,7}
 
@@ -126,5 +134,9 @@ ops:
     bench:
       params: [T]
       case: T=200
+      data:
+        prob: {values: [0], stays_float32: true}
+        topk_value: {values: [0, 0.5]}
+      timed: T=4096,65536,1048576
       cases:
         - 65536

@@ -61,7 +61,23 @@ ops:
       params: []
       rows: T
       small: x=[40,96] top_k_index=[40,2] gate_up_proj=[5,96,96] I=48
-      case: T=40 k=2 E=5 H=96 I=48 N=2*I
+      case: T=150 k=2 E=5 H=96 I=48 N=2*I
+      scenarios: &models
+        gpt_oss: gate_layout=interleaved alpha=1.702 limit=7 up_offset=1 gate_up_bias=auto down_bias=auto
+      data:
+        x: &x_data {normal: 1, rows: [0, 2, 0.01]}
+        top_k_weights: &weights_data {values: [0], stays_float32: true}
+        gate_up_proj: {normal: 2.5, fan_in: -1}
+        down_proj: {normal: 0.5, fan_in: -1}
+        gate_up_bias: &bias_data {normal: 1}
+        down_bias: *bias_data
+      variants:
+        - &limited limit=7
+        - &limited_after limit=3 limit_after_activation=true
+        - &ungated gate_layout=none activation=relu2 limit=7
+        - &skipping E=5 top_k_index=[6,2]{0,-1,5,4,-1,-1,2,2,4,0,3,5} down_bias=auto
+        - &many_routes k=8 E=12
+      timed: &timed k=2 E=8 H=512 I=256 T=1,32,512
       cases:
         - x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} gate_up_proj=[4,1024,1024] I=512
         - x=bfloat16[128,1024] top_k_index=[128,2] gate_up_proj=[4,1024,1024] I=512
@@ -138,7 +154,17 @@ ops:
       params: []
       rows: T
       small: T=40 k=2 E=5 N=96 H=96 gate_up_proj=int8[5,96,96] down_proj=int8[5,96,48]
-      case: T=40 k=2 E=5 H=96 I=48 N=2*I gate_up_proj=[E,N,H] down_proj=[E,H,I]
+      case: T=150 k=2 E=5 H=96 I=48 N=2*I gate_up_proj=[E,N,H] down_proj=[E,H,I]
+      scenarios: *models
+      data:
+        x: *x_data
+        top_k_weights: *weights_data
+        gate_up_scale: {uniform: [0.01, 0.05], stays_float32: true}
+        down_scale: {uniform: [0.005, 0.015], stays_float32: true}
+        gate_up_bias: *bias_data
+        down_bias: *bias_data
+      variants: [*limited, *limited_after, *ungated, *skipping, *many_routes, block_size=64, H=200 I=136 block_size=128]
+      timed: *timed
       cases:
         - x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} E=4 N=1024 gate_up_proj=int8[4,1024,1024] down_proj=int8[4,1024,512]
 
@@ -195,7 +221,24 @@ ops:
       params: []
       rows: T
       small: T=40 k=2 E=5 N=96 H=80
-      case: T=40 k=2 E=5 H=96 I=48 N=2*I
+      case: T=150 k=2 E=5 H=96 I=48 N=2*I
+      scenarios: *models
+      data:
+        x: {normal: 3, rows: [0, 2, 0.01]}
+        top_k_weights: *weights_data
+        gate_up_bias: *bias_data
+        down_bias: *bias_data
+      variants:
+        - *limited
+        - *limited_after
+        - *ungated
+        - *skipping
+        - *many_routes
+        - gate_up_proj=u4-g32-float16-zero-order down_proj=u4-g16-bfloat16-zero
+        - gate_up_proj=u4-g32-bfloat16-fp4 down_proj=u4-g16-e4m3_scale-fp4-channel_scale
+        - gate_up_proj=u8-g64-float32 down_proj=u8-gk-bfloat16-zero
+        - gate_up_proj=e4m3-g128-float32 down_proj=e4m3-g128-float32
+      timed: *timed
       cases:
         - x=bfloat16[1,1024] top_k_index=[1,4]{2,0,3,1} E=4 N=1024 gate_up_proj=u4-g32-bfloat16-zero down_proj=u4-g32-bfloat16-zero
         - x=bfloat16[128,1024] top_k_index=[128,2] E=4 N=1024 gate_up_proj=u4-g32-bfloat16-zero down_proj=u4-g32-bfloat16-zero

@@ -49,7 +49,17 @@ ops:
       params: [T, E]
       rows: T
       small: 40 24 top_k=3 normalize=true
-      case: T=40 E=24 top_k=min(3,E)
+      case: T=100 E=24 top_k=min(3,E)
+      data:
+        logits: &logits_data {normal: 2, rows: [0], ties: true}
+        bias: {normal: 0.1, stays_float32: true}
+      variants:
+        - scale=2.5
+        - E=8 top_k=8
+        - top_k=1 normalize=true
+        - E=24 top_k=3 num_groups=4 top_groups=2 scale=16
+        - expert_ids=[T,top_k]
+      timed: E=64 top_k=8 normalize=true T=64,1024,16384
       scenarios:
         deepseek_v3: E=256 top_k=8 bias=auto scoring=sigmoid normalize=true scale=2.5 num_groups=8 top_groups=4 group_top_k=2
         deepseek_v4: E=256 top_k=6 bias=auto scoring=sqrtsoftplus normalize=true scale=1.5
@@ -100,7 +110,10 @@ ops:
     cost: {operations: 6 * T * E}
     bench:
       params: [T, E]
-      case: T=40 E=24
+      case: T=100 E=24
+      data: {logits: *logits_data}
+      variants: ["E=3 expert_count={5,5,5}", "E=3 expert_count={0,0,0}"]
+      timed: E=64 T=64,1024,16384
       cases:
         - 4096 64
     backward:

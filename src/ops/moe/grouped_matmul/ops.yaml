@@ -22,7 +22,17 @@ ops:
     bench:
       params: []
       small: x=[100,96] weight=[4,80,96] offsets={0,70,70,73,100}
-      case: M=100 N=80 K=96 E=4 edges=E+1
+      case: M=300 N=80 K=100 E=5 edges=E+1
+      data:
+        x: {normal: 1, rows: [0]}
+        weight: {normal: 1, fan_in: -1}
+        bias: {normal: 1}
+      variants:
+        - M=100 E=5 offsets={0,0,70,71,90,90} bias=auto
+        - M=100 E=3 offsets={7,40,40,100}
+        - M=20 E=2 offsets={0,0,0}
+        - offsets=int32
+      timed: N=512 K=512 E=8 M=16,256,2048
       cases:
         - x=bfloat16[256,2048] weight=[4,512,2048] offsets={0,60,130,190,256}
     backward:

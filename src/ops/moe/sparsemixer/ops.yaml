@@ -24,6 +24,10 @@ ops:
       params: [T, E]
       rows: T
       small: 40 24 jitter_eps=0.2
-      case: T=40 E=24 jitter_eps=0.2
+      case: T=100 E=24 jitter_eps=0.2
+      data:
+        logits: {normal: 2, rows: [0], ties: true}
+      variants: [jitter_eps=0.01, jitter_eps=0, E=2, E=3 jitter_eps=0.6]
+      timed: E=16 jitter_eps=0.01 T=64,1024,16384
       cases:
         - 4096 16

@@ -32,7 +32,9 @@ ops:
     cost: {operations: T * k}
     bench:
       params: [T, k, num_experts, capacity]
-      case: T=40 k=2 num_experts=8 capacity=T*k//num_experts
+      case: T=100 k=3 num_experts=8 capacity=T*k//num_experts
+      variants: [capacity=0, capacity=1000, drop_policy=weight renormalize=true, top_k_index=int32]
+      timed: k=8 num_experts=64 T=256,4096,32768
       cases:
         - 4096 8 64 512 drop_policy=weight
     backward:

@@ -27,6 +27,10 @@ ops:
     bench:
       params: [T, k, H, num_experts]
       case: T=40 k=2 H=96 num_experts=8
+      data:
+        x: {normal: 1}
+      variants: [k=6, top_k_index=int32]
+      timed: k=8 H=512 num_experts=64 T=16,128,1024
       cases:
         - 512 8 1024 64 x=bfloat16
     backward:
@@ -63,7 +67,12 @@ ops:
     cost: {operations: 2 * T * k * H}
     bench:
       params: [T, k, H, M]
-      case: T=40 k=2 H=96 M=T*k top_k_weights=auto
+      case: T=40 k=3 H=96 M=T*k top_k_weights=auto
+      data:
+        rows: {normal: 1, rows: [0]}
+        top_k_weights: {uniform: [0.05, 1], values: [0, -0.5], stays_float32: true}
+      variants: [M=50, M=200, row_of_route=int32]
+      timed: k=8 H=512 T=16,128,1024
       cases:
         - 512 8 1024 4096 rows=bfloat16 top_k_weights=auto
     backward:
