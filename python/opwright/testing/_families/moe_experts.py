@@ -71,9 +71,9 @@ def _biased(product: Rounded, bias: Array | None, expert: int) -> Rounded:
 def _channels(args: Arguments, count: int) -> list[slice]:
     """Those of the gate, then those of `up` if there are any."""
     return {
-        "concatenated": [np.s_[: count // 2], np.s_[count // 2 :]],
-        "interleaved": [np.s_[::2], np.s_[1::2]],
-        "none": [np.s_[:]],
+        "concatenated": [slice(count // 2), slice(count // 2, None)],
+        "interleaved": [slice(0, None, 2), slice(1, None, 2)],
+        "none": [slice(None)],
     }[args["gate_layout"]]
 
 

@@ -77,7 +77,7 @@ def _may_be_chosen(args: Arguments, ids: Array) -> Array:
 
     def of_groups(ranks: Array, sign: int) -> Array:
         sums = np.sort(ranks.reshape(grouped))[..., -args["group_top_k"] :].sum(2)
-        dtype = args.get("bias", args["logits"]).dtype.name
+        dtype = args["bias" if "bias" in args else "logits"].dtype.name
         return np.asarray(sums + sign * finite(0.5 * ulp_at(sums, dtype)))
 
     # The groups that take part: those in use, then the best in which no expert was passed over.
@@ -151,8 +151,8 @@ def _allow_rounded_losses(args: Arguments, expected: Expectations) -> None:
     if it is a square, of its square or its factor, of the sum, and of the mean. The gradient's
     terms, p * E * f and p * sum(p * E * f), cancel under an even load."""
     (tokens, experts), dtype = args["logits"].shape, args["logits"].dtype.name
-    for it in (expected[name] for name in ("balance_loss", "z_loss") if name in expected):
-        it.widen(finite(5 * rounding(it.golden, dtype)))
+    for loss in (expected[name] for name in ("balance_loss", "z_loss") if name in expected):
+        loss.widen(finite(5 * rounding(loss.golden, dtype)))
     if (it := expected.get("logits_grad")) and it.golden.size:
         counts, p = cast(args["expert_count"], "float64"), _scores(args)
         loads = experts * counts / max(counts.sum(), 1)
