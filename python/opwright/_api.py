@@ -71,16 +71,14 @@ def call(op: str, /, **arguments: Any) -> Any:
     """
     found = _schema.find(op)
     outputs = () if any(it.when for it in found.outputs) else found.outputs
-    params = {n: it for it in found.inputs + found.attrs + outputs for n in found.spellings(it)}
+    keywords = {
+        name: "out" if found.results == [it] else it.name
+        for it in found.inputs + found.attrs + outputs
+        for name in found.spellings(it)
+    }
     given: dict[str, Any] = {}
     for name, value in arguments.items():
-        keyword = (
-            name
-            if name not in params
-            else "out"
-            if found.results == [params[name]]
-            else params[name].name
-        )
+        keyword = keywords.get(name, name)
         if keyword in given:
             raise TypeError(f"{found.name}: `{keyword}` is given twice")
         if name not in found.ignored_attrs:

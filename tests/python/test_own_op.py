@@ -118,3 +118,29 @@ def test_a_failure_of_ones_own_op_is_saved_for_verify(own):
     shrunk = report["runs"][0]["outcomes"]["float32 K=30"]["shrunk"]
     assert {"K=9", "M=1"} <= set(shrunk["case"].split())
     cli("verify", shrunk["dump"], "--golden", "own:golden", expect=1)
+
+
+def test_parameters_may_have_the_names_of_a_dumps_prefixes():
+    x = np.ones(3, np.float32)
+    assert_matches({"grad": x, "dout": x, "out": 2 * x}, op=lambda grad, dout: grad + dout)
+
+
+def _scaled(x, table):
+    return x * table, x.detach().sum(-1)
+
+
+def _make_with_a_constant(n=2):
+    return torch.randn(n, 3, requires_grad=True), torch.randn(n, 3)
+
+
+def test_a_sweep_judges_the_gradients_that_the_inputs_require():
+    options = {"inputs": _make_with_a_constant, "dtype": "f32", "timing": False, "save": None}
+    assert sweep(_scaled, lambda x, table: _scaled(x, table.detach()), "n=2,3", **options)
+    report = sweep(_scaled, lambda x, table: _scaled(x.detach(), table + 0 * x), "n=2,3", **options)
+    assert "grad.x: " in str(report)
+
+
+def test_shrinking_survives_a_tolerance_for_a_gradient():
+    options = {"inputs": _make_with_a_constant, "dtype": "f32", "timing": False, "save": None}
+    report = sweep(_scaled, lambda x, table: _scaled(x, -table), atol={"grad.x": 1e-3}, **options)
+    assert "fails as small as" in str(report)

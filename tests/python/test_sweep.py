@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import unittest
+import weakref
 
 import pytest
 import torch
@@ -106,6 +107,29 @@ def test_the_users_words_hold_in_every_case():
     assert set(seen) == {(D, torch.bfloat16, True, D + 16) for D in (24, 40)}
 
 
+def test_bare_numbers_hold_in_every_case_even_if_they_are_equal():
+    for case in sweep_cases("quant_matmul", "8 8 8 0 0", dtype="f32"):
+        assert {"m=8", "n=8", "k=8"} <= set(str(case).split())
+
+
+def test_a_scenario_of_the_user_holds_in_every_case():
+    cases = sweep_cases("compressor", "c4a S=9 H=8 D=8", dtype="f32")
+    words = {word.partition("=")[0] for case in cases for word in str(case).split()}
+    assert "paged" in words
+    assert not words & {"C4Li", "C128A", "coff", "B"}
+
+
+def test_large_sizes_keep_their_layouts_and_options(monkeypatch):
+    monkeypatch.setattr("opwright.testing._sweep.suite._MOST_BYTES", 64)
+    words = {it for case in sweep_cases("rmsnorm", "dims=9 D=32") for it in str(case).split()}
+    assert words >= {"sliced", "transposed", "weight=none"}
+
+
+def test_no_case_takes_the_name_of_a_listed_one(folder):
+    names = cli("sweep", OP, *FEW, "addend=none", "--no-edges", "--list").out.splitlines()
+    assert len(set(names)) == len(names)
+
+
 @pytest.mark.parametrize("text", ["S=64,128 H=2", "S = 64, 128, H=2", "H=2;S=64 ,128,"])
 def test_lists_are_read_as_people_type_them(text):
     assert Words.of(text) == Words(("H=2",), {"S": ["64", "128"]})
@@ -127,6 +151,8 @@ def test_commas_within_brackets_make_no_list():
         ((OP, "Q=3", "--port", "mine:right"), "nothing called `Q`"),
         ((OP, "N=3,x", "--port", "mine:right"), "`N` must be a whole number"),
         ((OP, "N=3", "4", "--port", "mine:right"), "by commas"),
+        ((OP, "3,4", "--port", "mine:right"), "a list needs the name"),
+        ((OP, "--port", "other/mine.py:right"), "no such file"),
         ((OP, "--dtype", "int8", "--port", "mine:right"), "the dtype must be one of"),
         ((OP, "--layout", "odd", "--port", "mine:right"), "the layout must be one of"),
         ((OP, "--device", "abacus", "--port", "mine:right"), "cannot use the device"),
@@ -236,6 +262,35 @@ def test_each_kind_of_misbehaviour_is_named(port, reason):
     assert any(reason in found for found in reasons(report))
 
 
+def test_a_wrong_shape_fails_the_case_where_the_op_has_open_choices():
+    report = quick("moe_gate", lambda **given: [it[1:] for it in opw.moe_gate(**given)], "T=5,6")
+    assert all("must have shape" in reason for reason in reasons(report))
+    assert not report.passed
+
+
+def test_a_port_of_a_gradient_op_must_return_each_gradient():
+    assert quick("prelu_grad", opw.prelu_grad, "dims=3x4,4x4")
+    report = quick("prelu_grad", lambda **given: opw.prelu_grad(**given)[0], "dims=3x4,4x4")
+    assert reasons(report) == {"it returned no `alpha_grad`"}
+
+
+def test_a_port_never_finds_the_answer_of_another_in_fresh_memory():
+    freed = []
+
+    def right(**given):
+        freed.clear()
+        out = opw.multiply_add(**given)
+        weakref.finalize(out, freed.append, out.detach().clone())
+        return out
+
+    def writes_nothing(input, **rest):  # as `empty` behaves under a caching allocator
+        return freed[-1] if freed else torch.zeros_like(input)
+
+    options = {"dtype": "f32", "timing": False, "forward_only": True, "save": None}
+    report = sweep(OP, [right, writes_nothing], "dims=3,4", layout="contiguous", **options)
+    assert {it["status"] for it in outcomes(report, 1).values()} == {"FAIL"}
+
+
 def test_a_port_without_autograd_is_judged_forward():
     def port(**given):
         arrays = {k: v.numpy() if torch.is_tensor(v) else v for k, v in given.items()}
@@ -322,6 +377,15 @@ def test_a_join_says_what_does_not_fit(folder):
 def test_a_second_port_takes_opwrights_place_and_must_pass_too(folder):
     report = swept(OP, *FEW, "--port", "mine:right", "--port", "mine:off_when_long", expect=1)
     assert [run["name"] for run in report["runs"]] == ["right", "off_when_long"]
+
+
+def test_files_of_one_name_in_two_folders_are_two_ports(folder):
+    (folder / "new").mkdir()
+    (folder / "new/mine.py").write_text("def right(input, **rest): return input")
+    ports = "--port", "mine:right", "--port", "new/mine.py:right", "--port", "mine:right"
+    report = swept(OP, *FEW, "--no-timing", *ports, expect=1)
+    found = [outcomes(report, run)["float32 N=8 dims=3"]["status"] for run in range(3)]
+    assert found == ["pass", "FAIL", "pass"]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,7 +50,8 @@ class FunctionCall(Call):
         return result
 
     def result_named(self, key: str) -> str | None:
-        return next((name for name in self.specs if name in (key, f"out.{key}")), None)
+        names = *self.specs, *(f"grad.{it.name}" for it in self.op.inputs)
+        return next((name for name in names if name in (key, f"out.{key}")), None)
 
     def input_label(self, name: str) -> str:
         return name if name.startswith("dout.") else f"in.{name}"
@@ -135,9 +136,11 @@ class Golden:
         ):
             results = _named(self._apply({n: t.clone() for n, t in tensors.items()} | attrs))
             if douts:
-                outs, cotangents = [results[name] for name in douts], map(as_tensor, douts.values())
+                # A detached result adds nothing. If all are, torch says so.
+                names = [name for name in douts if results[name].requires_grad] or [*douts]
+                outs, cotangents = [results[n] for n in names], [as_tensor(douts[n]) for n in names]
                 gradients = torch.autograd.grad(
-                    outs, [*leaves.values()], [*cotangents], materialize_grads=True
+                    outs, [*leaves.values()], cotangents, materialize_grads=True
                 )
                 results |= {f"grad.{n}": it for n, it in zip(leaves, gradients, strict=True)}
         return {name: as_array(it) for name, it in results.items()}
@@ -160,10 +163,14 @@ def first_run(function: Function, inputs: Results, attrs: dict[str, Any]) -> tup
     raise ValueError(f"the golden {_user_code.name_of(function)} failed: {reasons}")
 
 
-def call_of(function: Function, inputs: Results, attrs: dict[str, Any]) -> FunctionCall:
-    """`inputs` may hold `dout`s, which ask for gradients."""
+def call_of(
+    function: Function, inputs: Results, attrs: dict[str, Any], trained: Collection[str] = ()
+) -> FunctionCall:
+    """`inputs` may hold `dout`s, which ask for the gradients of `trained`, or else of all."""
     check_memory(4 * sum(8 * array.size for array in inputs.values()))
     golden, results = first_run(function, inputs, attrs)
+    for name in inputs.keys() - trained if trained else ():
+        results.pop(f"grad.{name}", None)
 
     def result(name: str, gradient_of: str | None = None) -> Param:
         return Param(name, gradient_of=gradient_of, tolerance=_TOLERANCE, roundings=_ROUNDINGS)
@@ -196,7 +203,7 @@ def _spelled(key: str) -> str:
     prefix, _, rest = key.partition(".")
     if prefix == "dout" and rest.partition(".")[0] != "out":
         return "dout.out" + f".{rest}" * bool(rest)
-    return rest if prefix == "in" or key == "out.out" else key
+    return rest if key == "out.out" else key
 
 
 def load(function: Function, dump: Dump, options: LoadOptions, first: Call | None = None) -> Call:
@@ -206,8 +213,9 @@ def load(function: Function, dump: Dump, options: LoadOptions, first: Call | Non
     for key, stored in dump.tensors.items():
         if options.ignores(key):
             continue
-        slot = _spelled(key)
-        is_result = slot.partition(".")[0] in ("out", "grad") and not key.startswith("in.")
+        is_parameter = key.startswith("in.") or (key in parameters and key != "out")
+        slot = key.removeprefix("in.") if is_parameter else _spelled(key)
+        is_result = not is_parameter and slot.partition(".")[0] in ("out", "grad")
         if not (is_result or slot in parameters or slot.startswith("dout.")):
             raise ValueError(f"{name} has no parameter `{slot[:80]}`; --ignore skips it")
         if not is_number(stored.spec.dtype) and stored.spec.dtype != "bool":
@@ -215,7 +223,8 @@ def load(function: Function, dump: Dump, options: LoadOptions, first: Call | Non
         if slot in (place := results if is_result else inputs):
             raise ValueError(f"`{key}` is there twice")
         place[slot] = stored.read()
-    attrs = {key: literal(text) for key, text in dump.metadata.items() if key in parameters}
+    others = parameters.keys() - inputs.keys()
+    attrs = {key: literal(text) for key, text in dump.metadata.items() if key in others}
     attrs |= _attrs.from_metadata(dump.metadata.get("attrs", ""))
     attrs |= {key: literal(value) for key, value in options.attrs.items()}
     if first:

@@ -126,18 +126,24 @@ def _require_results(
             raise ValueError(f"`{label}` is missing; --ignore {label} judges the rest")
 
 
+def check_shape(call: Call, name: str, stored: Spec) -> None:
+    """Before a result is judged, since the rules of a family rely on its shape."""
+    spec = call.specs[name]
+    if rules_of(call.op).may_omit_padding and len(stored.shape) == 1:
+        spec = Spec(spec.dtype, min(spec.shape, stored.shape))
+    check_result(call.label(name), stored, spec)
+
+
 def _check_results(call: Call, results: dict[str, Stored]) -> None:
     for name, stored in results.items():
-        label, spec = call.label(name), call.specs.get(name)
-        if spec is None:
+        label = call.label(name)
+        if name not in call.specs:
             lacks_dout = len(call.passes) < len(_names.passes(call.op)) and label.startswith(
                 "grad."
             )
             partner = "dout.*" if lacks_dout else "in." + label.partition(".")[2]
             raise ValueError(f"`{label}` is there, but `{partner}` is missing")
-        if rules_of(call.op).may_omit_padding and len(stored.spec.shape) == 1:
-            spec = Spec(spec.dtype, min(spec.shape, stored.spec.shape))
-        check_result(label, stored.spec, spec)
+        check_shape(call, name, stored.spec)
 
 
 # ---- Data ----

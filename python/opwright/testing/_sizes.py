@@ -168,6 +168,11 @@ class Sizes:
             raise ValueError(f"`{name}` is one number, got {self._sizes[name]}")
         return sizes[0]
 
+    def named(self, numbers: Iterable[str]) -> list[str]:
+        """Sizes in the op's order, each as NAME=VALUE. A layout, which must be 0, is left out."""
+        settings = _native.read_settings(self.op.name, " ".join(numbers), self._numbers)
+        return [f"{name}={value}" for name, value in settings if not name.startswith("layout ")]
+
     def literals(self) -> dict[str, list[int]]:
         """The sizes that follow from no others. Only `dims` may have several numbers."""
         parsed = {name: _native.parse_dims(text) for name, text in self._sizes.items()}

@@ -5,13 +5,32 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 Function = Callable[..., Any]
+
+
+def _is_installed(file: str) -> bool:
+    return file.startswith((sys.prefix, sys.base_prefix, str(Path(__file__).parents[1])))
+
+
+def _forget_namesakes(folder: str) -> None:
+    """`old/` and `new/` may each have a `kernels.py`, and import would give the first for both."""
+    for found in pkgutil.iter_modules([folder]):
+        file, own = getattr(sys.modules.get(found.name), "__file__", None), Path(folder, found.name)
+        if (
+            file
+            and not _is_installed(file)
+            and Path(file).parent != (own if found.ispkg else own.parent)
+        ):
+            for name in [it for it in sys.modules if it.partition(".")[0] == found.name]:
+                del sys.modules[name]
 
 
 def find(name: str) -> Function:
@@ -19,10 +38,14 @@ def find(name: str) -> Function:
     module, colon, attribute = name.strip().rpartition(":")
     if not (module and colon and attribute):
         raise ValueError(f"a function is named as MODULE:FUNCTION, got {name!r}")
-    folder = Path()
+    folder = os.getcwd()
     if module.endswith(".py") or os.sep in module:
-        folder, module = Path(module).expanduser().parent, Path(module).stem
-    sys.path.insert(0, os.path.abspath(folder))
+        path = Path(os.path.abspath(os.path.expanduser(module)))
+        folder, module = str(path.parent), path.stem
+        if not PathFinder.find_spec(module, [folder]):
+            raise ValueError(f"cannot load {name}: there is no such file")
+    _forget_namesakes(folder)
+    sys.path.insert(0, folder)
     try:
         found = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
     except (Exception, SystemExit) as error:
@@ -40,8 +63,7 @@ def name_of(function: Function) -> str:
 
 def describe(error: BaseException) -> str:
     """The exception, and the last line of the user's own code that it passed."""
-    installed = sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<"
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(installed)]
+    own = [it for it in frames if not (_is_installed(it.filename) or it.filename.startswith("<"))]
     place = f" ({Path(own[-1].filename).name}:{own[-1].lineno})" if own else ""
     return " ".join(f"{type(error).__name__}: {error}".split()).removesuffix(":") + place

@@ -69,6 +69,8 @@ class Words:
                 lists[name] = [value]
             elif comma and name:
                 lists[name].append(word)
+            elif comma and word[0].isdigit():
+                raise ValueError(f"a list needs the name of its size, as in NAME=...,{word}")
             elif word[0].isdigit() and name:
                 raise ValueError(f"{word!r} follows `{name}`; part the values of a list by commas")
             else:

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opwright import _output
-from opwright.testing import _attrs, _dump, _judge, _terminal, _user_code
+from opwright.testing import _attrs, _dump, _judge, _load, _terminal, _user_code
+from opwright.testing._arrays import spec_of
 from opwright.testing._call import Call, WrongShapeError
 from opwright.testing._sweep.case import LAYOUTS, Case, size_word
 from opwright.testing._sweep.port import Port, WrongAnswerError, answers
@@ -82,6 +83,8 @@ def try_case(
     for results in found:
         answered = replace(call.with_results(results), source=str(case))
         try:
+            for name, array in results.items():
+                _load.check_shape(call, name, spec_of(array))
             report = _judge.judge(answered, None, "elementwise", overrides, goldens=goldens)
         except WrongShapeError as error:
             return Trial(case, answered, Outcome("FAIL", str(error)))

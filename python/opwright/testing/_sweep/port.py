@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,9 @@ class WrongAnswerError(Exception):
 class Port:
     function: Function
     device: Device
+    # Its tensors of the latest case. If they were freed, the next call could get their memory from
+    # `empty`, and with it the right answer in every element that it fails to write.
+    held: list[Any] = field(default_factory=list, compare=False)
 
     def parameters(self) -> tuple[dict[str, bool], bool]:
         """Whether each parameter has a default, and whether any other keyword is taken."""
@@ -76,9 +79,8 @@ def _keywords(port: Port, call: Call, tensors: dict[str, Any]) -> dict[str, Any]
     return needed | {name: it for name, it in defaults.items() if takes_any or name in named}
 
 
-def _named_results(call: Call, returned: Any) -> dict[str, Any]:
+def _named_results(call: Call, expected: list[Param], returned: Any) -> dict[str, Any]:
     """From one result, a tuple in the op's order, or a dict."""
-    expected = [it for it in call.op.results if it.name in call.default_results()]
     if not expected:
         return {}
     if isinstance(returned, Mapping):
@@ -96,7 +98,8 @@ def _named_results(call: Call, returned: Any) -> dict[str, Any]:
     for name in named.keys() - {it.name for it in call.op.outputs}:
         raise WrongAnswerError(f"it returned `{name}`, which the op has not")
     for it in expected:
-        if it.name not in named and (it.when or not it.optional):
+        is_due = it.when or not it.optional or it.gradient_of in call.inputs
+        if is_due and it.name not in named:
             raise WrongAnswerError(f"it returned no `{it.name}`")
     if not (named := {it.name: named[it.name] for it in expected if it.name in named}):
         raise WrongAnswerError("it returned nothing")
@@ -125,13 +128,14 @@ class Invocation:
             if it.gradient_of and it.name in call.inputs
         }
         self._keywords = _keywords(port, call, self._tensors)
+        self._expected = [it for it in call.op.results if it.name in call.default_results()]
 
     def run(self) -> dict[str, Any]:
         """The results and gradients, without waiting for the device."""
         returned = self._port.function(**self._keywords)
         if returned is NotImplemented:
             raise NotImplementedError("it returned NotImplemented")
-        results = _named_results(self._call, returned)
+        results = _named_results(self._call, self._expected, returned)
         outs = {
             n: results[n] for n in self._douts if getattr(results.get(n), "requires_grad", False)
         }
@@ -148,9 +152,18 @@ class Invocation:
         )
         return results | dict(zip(self._leaves, gradients, strict=True))
 
+    def repeat(self, calls: int) -> None:
+        """For timing, so with as little as possible beside the port's own work."""
+        function, keywords = (
+            (self.run, {}) if self._douts else (self._port.function, self._keywords)
+        )
+        for _ in range(calls):
+            function(**keywords)
+
     def answer(self) -> Results:
         """One run's results as arrays, with the inputs that the op updates."""
         results, op = self.run(), self._call.op
+        self._port.held.append((self._tensors, results))
         self._port.device.synchronize()
         may_change = {it.may_alias for it in op.outputs}
         for it in (it for it in op.inputs if it.name in self._tensors):
@@ -182,6 +195,7 @@ def grad_mode(port: Port, *, training: bool) -> Iterator[None]:
 def answers(port: Port, call: Call, layout: str) -> list[Results]:
     """What the port gives in inference and, if it has autograd, in training. The two may take
     different paths, so the first is left out only if the second has the same bits."""
+    port.held.clear()
     with grad_mode(port, training=False):
         inferred = Invocation(port, call, layout, training=False).answer()
     if len(call.passes) < 2 or not port.device.has_autograd:

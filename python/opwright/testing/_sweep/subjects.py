@@ -32,6 +32,12 @@ class Subject(Protocol):
     def sizes(self, words: tuple[str, ...]) -> dict[str, list[int]]:
         """Those that can be set, with the values that they have under these words."""
 
+    def named(self, words: tuple[str, ...]) -> tuple[str, ...]:
+        """The same words, with a name for each bare number."""
+
+    def settings_of(self, scenario: str) -> list[str]:
+        """The names that it sets. Any other word has none."""
+
     def variants(self) -> list[str]:
         """Words that each try an option. Some may be invalid."""
 
@@ -64,6 +70,15 @@ class DeclaredOp:
 
     def sizes(self, words: tuple[str, ...]) -> dict[str, list[int]]:
         return _sizes.Sizes(self._forward, words, {}).literals()
+
+    def named(self, words: tuple[str, ...]) -> tuple[str, ...]:
+        numbers = [word for word in words if not word[0].isalpha() and "=" not in word]
+        sizes = _sizes.Sizes(self._forward, numbers, {})
+        return *sizes.named(numbers), *(word for word in words if word not in numbers)
+
+    def settings_of(self, scenario: str) -> list[str]:
+        known = {name.lower(): text for name, text in _sizes.scenarios(self._forward).items()}
+        return [word.partition("=")[0] for word in known.get(scenario.lower(), "").split()]
 
     def variants(self) -> list[str]:
         op, found = self._forward, list[str]()
@@ -146,6 +161,12 @@ class OwnOp:
     def sizes(self, words: tuple[str, ...]) -> dict[str, list[int]]:
         return {n: [v] for n, v in self._settings(words).items() if type(v) is int and v > 0}
 
+    def named(self, words: tuple[str, ...]) -> tuple[str, ...]:
+        return words
+
+    def settings_of(self, scenario: str) -> list[str]:  # noqa: ARG002
+        return []
+
     def variants(self) -> list[str]:
         defaults = {n: p.default for n, p in _function.parameters_of(self.make).items()}
         return [f"{name}={not value}" for name, value in defaults.items() if type(value) is bool]
@@ -185,6 +206,7 @@ class OwnOp:
         for name, array in inputs.items():
             if array.dtype.name in FLOATS and not chooses_dtypes:
                 inputs[name] = cast(array, case.dtype)
+        trained = [name for name in inputs if getattr(made[name], "requires_grad", False)]
         call = _function.call_of(self.golden, inputs, attrs)
         random = np.random.default_rng(seed)
         douts = {
@@ -193,7 +215,7 @@ class OwnOp:
             if spec.dtype in FLOATS and case.gradients
         }
         with contextlib.suppress(ValueError):  # the golden has no gradients, and the report says so
-            return _function.call_of(self.golden, inputs | douts, attrs) if douts else call
+            return _function.call_of(self.golden, inputs | douts, attrs, trained) if douts else call
         return call
 
     def check_values(self, call: Call) -> None:

@@ -14,7 +14,7 @@ from opwright.testing._sweep.case import LAYOUTS, Case, Words, digest_of, size_w
 from opwright.testing._sweep.subjects import Subject
 
 _MIXED_CASES = 40
-# A case that the sweep chooses itself stays below these, so that its golden is quick.
+# Sizes that the sweep chooses itself stay below these.
 _MOST_OPERATIONS, _MOST_BYTES = 4e8, 1 << 25
 _TIMED_FACTORS = 4, 16, 64
 _TOKEN_SIZES = "S", "T", "Sq", "m", "M", "dims"  # the first of these grows in the timed cases
@@ -52,11 +52,10 @@ def _other_sizes(sizes: dict[str, list[int]]) -> Iterator[tuple[str, ...]]:
                 yield (size_word(name, [*axes[:axis], other, *axes[axis + 1 :]]),)
 
 
-def _is_small(call: Call, factor: float = 1) -> bool:
+def _cost(call: Call) -> float:
+    """Up to 1, its golden is quick."""
     size = sum(array.nbytes for array in call.inputs.values())
-    return (
-        sum(call.operations.values()) <= factor * _MOST_OPERATIONS and size <= factor * _MOST_BYTES
-    )
+    return max(sum(call.operations.values()) / _MOST_OPERATIONS, size / _MOST_BYTES)
 
 
 @dataclass
@@ -67,6 +66,8 @@ class Suite:
     _seen: set[tuple[str, str, bool]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
+        fixed = self.subject.named(self.choices.words.fixed)
+        self.choices = replace(self.choices, words=replace(self.choices.words, fixed=fixed))
         choices, known = self.choices, self.subject.dtypes()
         if not 0 <= choices.seed < 1 << 64:
             raise ValueError(f"the seed must be in [0, 2^64), got {choices.seed}")
@@ -75,8 +76,10 @@ class Suite:
         self._layouts = _chosen("layout", [it.strip().lower() for it in choices.layouts], LAYOUTS)
         self._layouts = self._layouts or list(LAYOUTS)
         plain = Case((), self._dtypes[0], self._layouts[0], choices.edges, choices.gradients)
-        self._first = self._narrowed(plain).with_words(*choices.words.combinations()[0])
-        self.draw(self._first)  # a mistake in the user's words shows here
+        self._first = self._narrowed(plain)
+        # A mistake in the user's words shows here. However large they make the sizes, there is room
+        # for the other layouts and options at those sizes.
+        self._room = max(1, 4 * _cost(self.draw(self._first)))
         if choices.words.lists:
             self._add_listed()
         self._add_chosen()
@@ -87,24 +90,34 @@ class Suite:
         return self.subject.draw(case, self.choices.seed)
 
     def _narrowed(self, case: Case) -> Case:
-        """The user's words win."""
-        return case.with_words(*self.choices.words.fixed)
+        """The user's words win, with the first value of each list."""
+        lists = self.choices.words.lists
+        firsts = (f"{name}={values[0]}" for name, values in lists.items())
+        return case.with_words(*self.choices.words.fixed, *firsts)
+
+    def _undoes_a_scenario(self, case: Case) -> bool:
+        """Whether the sweep's own words set anything that a scenario of the user sets."""
+        settings_of, users = self.subject.settings_of, self._first.words
+        held = {name for word in users for name in settings_of(word)}
+        added = (word for word in case.words if word not in users)
+        return any(held & {word.partition("=")[0], *settings_of(word)} for word in added)
 
     def _add(self, case: Case, call: Call) -> bool:
-        key = digest_of(call), case.layout, bool(case.timed_size)
+        key = digest_of(call), case.layout, case.group == "timed"
         if is_new := key not in self._seen:
             self._seen.add(key)
             self.cases.append(case)
         return is_new
 
-    def _offer(self, case: Case, group: str, room: float = 1) -> bool:
+    def _offer(self, case: Case, group: str) -> bool:
         """Adds the case if it is valid, new and small enough."""
         case = replace(self._narrowed(case), group=group)
-        if self.choices.words.lists:
-            case = case.with_words(*self.choices.words.combinations()[0])
+        if self._undoes_a_scenario(case):
+            return False
+        room = {"sizes": 1, "mixed": 1, "timed": _TIMED_FACTORS[-1]}.get(group, self._room)
         try:
             call = self.draw(case)
-            if not _is_small(call, room):
+            if _cost(call) > room:
                 return False
             self.subject.check_values(call)
         except ValueError:
@@ -175,6 +188,6 @@ class Suite:
         for dtype in self._dtypes[:2]:
             for listed in words.combinations():
                 case = replace(timed, dtype=dtype).with_words(*words.fixed, *listed)
-                self._offer(case, "timed", room=64)
+                self._offer(case, "timed")
         if len(self.cases) == before:
             self._demand(replace(timed, group="timed"))

@@ -28,8 +28,7 @@ class _Timer:
         with grad_mode(self._port, training=self._training):
             self._port.device.synchronize()
             start = time.perf_counter()
-            for _ in range(calls):
-                self._invocation.run()
+            self._invocation.repeat(calls)
             self._port.device.synchronize()
             return (time.perf_counter() - start) / calls
 
