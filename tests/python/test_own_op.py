@@ -144,3 +144,14 @@ def test_shrinking_survives_a_tolerance_for_a_gradient():
     options = {"inputs": _make_with_a_constant, "dtype": "f32", "timing": False, "save": None}
     report = sweep(_scaled, lambda x, table: _scaled(x, -table), atol={"grad.x": 1e-3}, **options)
     assert "fails as small as" in str(report)
+
+
+def test_a_golden_that_checks_its_inputs_still_gives_a_verdict():
+    def golden(p):
+        if p.sum() != 1:
+            raise ValueError("no probabilities")
+        return 2 * p
+
+    p = np.ones(1, np.float32)
+    with pytest.raises(AssertionError, match="FAIL"):
+        assert_matches({"p": p, "out": 2.001 * p}, op=golden)

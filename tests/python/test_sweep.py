@@ -312,9 +312,10 @@ def test_a_state_is_read_back_after_the_call():
 
 def test_ports_get_numpy_arrays_without_torch(folder):
     (folder / "plain.py").write_text(
-        "import numpy, opwright\n"
+        "import ctypes, numpy, opwright\n"
         "def port(**given):\n"
         "    assert type(given['input']) is numpy.ndarray\n"
+        "    ctypes.CDLL(None).puts(b'from C')\n"
         "    return opwright.multiply_add(**given)\n"
     )
     code = (
@@ -323,6 +324,8 @@ def test_ports_get_numpy_arrays_without_torch(folder):
     command = [sys.executable, "-c", code, "sweep", OP, *FEW, "--port", "plain:port"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
+    assert "from C" in done.stderr
+    assert "from C" not in done.stdout
 
 
 def test_cases_serve_as_parameters_of_pytest():

@@ -189,7 +189,7 @@ def _print_reports(
     load_options = _load_options(options)
     seconds = None if options.time is None else _seconds(options.time)
     overrides = overrides_of(options)
-    with contextlib.redirect_stdout(sys.stderr):
+    with _user_code.printing_to_stderr():
         golden = None if options.golden is None else _user_code.find(options.golden)
     if seconds and len(options.files) > 1:
         raise ValueError("--time is that of one dump; give one file")
@@ -199,7 +199,7 @@ def _print_reports(
     status, entries, sections = 0, list[dict[str, Any]](), []
     for file in options.files:
         try:
-            with contextlib.redirect_stdout(sys.stderr):  # a golden's prints are no report
+            with _user_code.printing_to_stderr():
                 report = _judge_file(file, options, load_options, overrides, golden)
         except ValueError as error:
             status, message = 2, printable(str(error), 2000)

@@ -175,6 +175,12 @@ def call_of(
     def result(name: str, gradient_of: str | None = None) -> Param:
         return Param(name, gradient_of=gradient_of, tolerance=_TOLERANCE, roundings=_ROUNDINGS)
 
+    def results_for(call: Call) -> Results:
+        """Other inputs are perturbed ones. If the function refuses those, no tolerance widens."""
+        with contextlib.suppress(Exception):
+            return results if call.inputs is inputs else golden.run(call.inputs, attrs)
+        return results
+
     douts = [Param(n, gradient_of=n.removeprefix("dout.")) for n in inputs if n.startswith("dout.")]
     forward = Op(
         -1,
@@ -191,7 +197,7 @@ def call_of(
         {name: spec_of(array) for name, array in results.items()},
         {forward.name: 0, backward.name: 0},
         inputs,
-        golden=lambda it: results if it.inputs is inputs else golden.run(it.inputs, attrs),
+        golden=results_for,
         backward=backward if douts else None,
     )
     check_memory(golden_bytes(call))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import importlib
 import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -53,6 +55,21 @@ def find(name: str) -> Function:
     if not callable(found):
         raise ValueError(f"{name} is no function, but of type {type(found).__name__}")
     return found
+
+
+@contextlib.contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """What the user's code prints is no part of a report, be it from Python, C or a compiler."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def name_of(function: Function) -> str:

@@ -187,7 +187,7 @@ def sweep(options: argparse.Namespace) -> int:
         return 0
     render = _renderer("json" if options.json else "md" if options.markdown else "txt")
     with _writing_reports(options) as write:
-        with contextlib.redirect_stdout(sys.stderr):  # a port's prints are no report
+        with _user_code.printing_to_stderr():
             found = _join(options) if options.join else _run(options)
         write(found)
     print(render(found))

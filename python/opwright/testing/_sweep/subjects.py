@@ -164,7 +164,7 @@ class OwnOp:
     def named(self, words: tuple[str, ...]) -> tuple[str, ...]:
         return words
 
-    def settings_of(self, scenario: str) -> list[str]:  # noqa: ARG002
+    def settings_of(self, scenario: str) -> list[str]:
         return []
 
     def variants(self) -> list[str]:
