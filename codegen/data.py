@@ -24,8 +24,8 @@ def _normal(value: Value) -> list[float]:
 
 
 def _scales(value: Value) -> list[float]:
-    if len(items := value.items()) != 3 or not 0 < items[1].real() <= items[2].real():
-        value.fail("expected [axis, least, most], with 0 < least <= most")
+    if len(items := value.items()) != 3 or min(items[1].real(), items[2].real()) <= 0:
+        value.fail("expected [axis, first, last], with positive factors")
     return [items[0].integer(), items[1].real(), items[2].real()]
 
 

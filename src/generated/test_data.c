@@ -625,8 +625,11 @@ const op_test_data all_test_data[] = {
     {
         .name = "mamba_chunk_scan_combined", .numbers = (const char *const[]){"b", "S", "H", "P", "G", "N", NULL},
         .finite = true, .unit = UNIT_FLOAT32, .small = "2 70 4 24 2 20 D=[4] dt_softplus=true final_states=auto",
-        .case_sizes = "b=2 S=70 H=4 P=24 G=1 N=20 D=[H] dt_bias=auto dt_softplus=true",
+        .case_sizes = "b=2 S=531 H=6 P=12 G=3 N=20 D=[H] dt_bias=auto dt_softplus=true",
         .scenarios = (const char *const[]){"mamba2_130m b=1 S=2048 H=24 P=64 G=1 N=128", "stateful initial_states=auto return_final_states=true", NULL},
+        .variants = (const char *const[]){"dt_limit=(0.05,0.5)", "D=[H,P] z=auto", "dt_softplus=false dt_bias=none", "seq_idx=auto initial_states=auto return_final_states=true", "b=1 S=150 cu_seqlens={0,1,64,64,150} seq_idx=auto return_varlen_states=true", "chunk_size=256", NULL},
+        .timed = "b=1 H=4 P=64 G=1 N=64 S=64,256,1024",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"dt\": {\"normal\": [0, 1.0], \"values\": [0.0, -100.0]}, \"A\": {\"uniform\": [-1.0, -0.8], \"scales\": [0, 0.02, 4.0], \"stays_float32\": true}, \"B\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"C\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"D\": {\"normal\": [1.0, 0.5], \"stays_float32\": true}, \"z\": {\"normal\": [0, 1.0], \"values\": [0.0, -100.0]}, \"dt_bias\": {\"uniform\": [-1.0, -0.8], \"scales\": [0, 3.0, 0.5], \"stays_float32\": true}, \"initial_states\": {\"normal\": [0, 1.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 2048 24 64 1 128 D=[24] dt_softplus=true",
             NULL},
@@ -661,8 +664,11 @@ const op_test_data all_test_data[] = {
     {
         .name = "mamba3_siso_combined", .numbers = (const char *const[]){"b", "S", "H", "P", "G", "N", NULL},
         .finite = true, .unit = UNIT_FLOAT32, .small = "2 70 4 24 2 20 Na=5 n=2 D=auto Z=auto final_ssm_state=auto",
-        .case_sizes = "b=2 S=70 H=4 P=24 G=1 N=20 Na=N//4 n=b D=auto Z=auto",
+        .case_sizes = "b=2 S=531 H=6 P=12 G=3 N=20 Na=N//4 n=b D=auto Z=auto",
         .scenarios = (const char *const[]){"stateful angle_state=auto ssm_state=auto k_state=auto v_state=auto return_final_states=true", NULL},
+        .variants = (const char *const[]){"b=1 S=150 n=4 cu_seqlens={0,1,70,70,150}", "b=1 S=150 n=3 cu_seqlens={0,40,104,150} stateful", "fuse_pregate_headwise_rms_norm=true outproj_norm_weight=auto", "fuse_pregate_headwise_rms_norm=true outproj_norm_eps=0.1", "Na=N//2", NULL},
+        .timed = "b=1 H=4 P=64 G=1 N=64 S=64,256,1024",
+        .data = "{\"Q\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"K\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"V\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"ADT\": {\"uniform\": [-1.0, 0.0], \"scales\": [1, 0.002, 4.0], \"values\": [0.0], \"stays_float32\": true}, \"DT\": {\"uniform\": [0.0, 1.0], \"scales\": [1, 0.05, 1.0], \"values\": [0.0], \"stays_float32\": true}, \"Trap\": {\"normal\": [0, 2.0], \"values\": [100.0, -100.0]}, \"Q_bias\": {\"normal\": [0.5, 0.5], \"stays_float32\": true}, \"K_bias\": {\"normal\": [0.5, 0.5], \"stays_float32\": true}, \"Angles\": {\"normal\": [0, 1.0], \"values\": [0.0, 100.0, -100.0]}, \"D\": {\"normal\": [1.0, 0.5], \"stays_float32\": true}, \"Z\": {\"normal\": [0, 1.0], \"values\": [0.0, -100.0]}, \"angle_state\": {\"uniform\": [0.0, 6.28], \"stays_float32\": true}, \"ssm_state\": {\"normal\": [0, 1.0], \"stays_float32\": true}, \"k_state\": {\"normal\": [0, 1.0]}, \"v_state\": {\"normal\": [0, 1.0]}, \"outproj_norm_weight\": {\"normal\": [0.5, 0.5], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 1024 24 64 1 128 Na=32 D=auto Z=auto",
             NULL},
@@ -706,8 +712,11 @@ const op_test_data all_test_data[] = {
         .name = "mamba3_mimo", .numbers = (const char *const[]){"b", "S", "R", "H", "P", "G", "N", NULL},
         .finite = true, .unit = UNIT_FLOAT32,
         .small = "2 30 3 4 24 2 20 Na=5 n=2 D=auto Z=auto MIMO_Z=auto MIMO_Out=auto final_k_state=auto",
-        .case_sizes = "b=2 S=30 R=3 H=4 P=24 G=1 N=20 Na=N//rotary_dim_divisor n=b D=auto Z=auto MIMO_Z=auto MIMO_Out=auto",
+        .case_sizes = "b=2 S=277 R=4 H=6 P=12 G=3 N=20 Na=N//rotary_dim_divisor n=b D=auto Z=auto MIMO_Z=auto MIMO_Out=auto",
         .scenarios = (const char *const[]){"stateful angle_state=auto ssm_state=auto k_state=auto v_state=auto return_final_states=true", NULL},
+        .variants = (const char *const[]){"b=1 S=150 n=4 cu_seqlens={0,1,70,70,150}", "b=1 S=150 n=3 cu_seqlens={0,40,104,150} stateful", "fuse_pregate_headwise_rms_norm=true outproj_norm_weight=auto", "fuse_pregate_headwise_rms_norm=true outproj_norm_eps=0.1", "rotary_dim_divisor=2", NULL},
+        .timed = "b=1 R=4 H=2 P=64 G=1 N=64 S=32,128,512",
+        .data = "{\"Q\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"K\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"V\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"ADT\": {\"uniform\": [-1.0, 0.0], \"scales\": [1, 0.002, 4.0], \"values\": [0.0], \"stays_float32\": true}, \"DT\": {\"uniform\": [0.0, 1.0], \"scales\": [1, 0.05, 1.0], \"values\": [0.0], \"stays_float32\": true}, \"Trap\": {\"normal\": [0, 2.0], \"values\": [100.0, -100.0]}, \"Q_bias\": {\"normal\": [0.5, 0.5], \"stays_float32\": true}, \"K_bias\": {\"normal\": [0.5, 0.5], \"stays_float32\": true}, \"Angles\": {\"normal\": [0, 1.0], \"values\": [0.0, 100.0, -100.0]}, \"D\": {\"normal\": [1.0, 0.5], \"stays_float32\": true}, \"Z\": {\"normal\": [0, 1.0], \"values\": [0.0, -100.0]}, \"MIMO_V\": {\"normal\": [0.25, 0.25], \"stays_float32\": true}, \"MIMO_Z\": {\"uniform\": [0.1, 1.5], \"stays_float32\": true}, \"MIMO_Out\": {\"normal\": [0.25, 0.25], \"stays_float32\": true}, \"angle_state\": {\"uniform\": [0.0, 6.28], \"stays_float32\": true}, \"ssm_state\": {\"normal\": [0, 1.0], \"stays_float32\": true}, \"k_state\": {\"normal\": [0, 1.0]}, \"v_state\": {\"normal\": [0, 1.0]}, \"outproj_norm_weight\": {\"normal\": [0.5, 0.5], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 512 4 16 64 1 128 Na=32 D=auto Z=auto MIMO_Z=auto MIMO_Out=auto",
             NULL},
@@ -754,8 +763,11 @@ const op_test_data all_test_data[] = {
     {
         .name = "causal_conv1d_fn", .numbers = (const char *const[]){"b", "dim", "S", "w", NULL}, .unit = UNIT_FLOAT32,
         .small = "2 40 37 4 bias=auto activation=silu final_states=auto",
-        .case_sizes = "b=2 dim=40 S=37 w=4 past=w-1 bias=auto activation=silu",
+        .case_sizes = "b=2 dim=24 S=277 w=4 past=w-1 bias=auto activation=silu",
         .scenarios = (const char *const[]){"stateful initial_states=auto return_final_states=true", NULL},
+        .variants = (const char *const[]){"S=2 stateful", "seq_idx=auto stateful", "w=2", "w=3", NULL},
+        .timed = "b=1 dim=256 S=128,512,2048",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"values\": [0.0]}, \"weight\": {\"normal\": [0, 0.5]}, \"bias\": {\"normal\": [0, 0.5], \"values\": [-100.0, 100.0]}, \"initial_states\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "1 1792 2048 4 x=:[1,1,1792] out=:[1,1,1792] bias=auto activation=silu",
             "1 1792 2048 4 bias=auto activation=silu",
@@ -782,8 +794,11 @@ const op_test_data all_test_data[] = {
     {
         .name = "causal_conv1d_update", .numbers = (const char *const[]){"n", "dim", "length", "w", NULL},
         .unit = UNIT_FLOAT32, .small = "2 40 4 4 b=2 conv_state_indices=none x=[2,40] bias=auto activation=silu",
-        .case_sizes = "b=2 n=b dim=40 w=4 length=w x=[b,dim] bias=auto activation=silu",
+        .case_sizes = "b=3 n=b dim=40 w=4 length=w x=[b,dim] bias=auto activation=silu",
         .scenarios = (const char *const[]){"pooled b=5 n=4 conv_state_indices=auto", NULL},
+        .variants = (const char *const[]){"length=w-1", "x=[b,dim,2] length=w+3", "x=[b,dim,9]", "x=[b,dim,5] length=w+3 cache_seqlens=auto", "n=b+2 conv_state_indices=auto cache_seqlens=auto", NULL},
+        .timed = "dim=2048 b=1,8,64",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"values\": [0.0]}, \"conv_state\": {\"normal\": [0, 1.0]}, \"weight\": {\"normal\": [0, 0.5]}, \"bias\": {\"normal\": [0, 0.5], \"values\": [-100.0, 100.0]}}",
         .cases = (const char *const[]){
             "16 4352 4 4 x=[16,4352] bias=auto activation=silu",
             "1 8192 4 4 x=[1,8192,512]:[1,1,8192] out=:[1,1,8192] activation=silu",
@@ -796,7 +811,8 @@ const op_test_data all_test_data[] = {
     {
         .name = "causal_conv1d_varlen_states", .numbers = (const char *const[]){"T", "dim", "state_len", NULL},
         .unit = UNIT_NONE, .small = "20 40 4 cu_seqlens=[5]{0,2,2,13,20}",
-        .case_sizes = "T=20 dim=40 edges=5 state_len=4",
+        .case_sizes = "T=20 dim=40 edges=6 state_len=4", .timed = "T=256 edges=33 dim=128,512,2048",
+        .data = "{\"x\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "64 4352 4 cu_seqlens=[9]{0,8,16,24,32,40,48,56,64}",
             NULL},
@@ -807,6 +823,9 @@ const op_test_data all_test_data[] = {
     {
         .name = "bwd_dadt_cumsum_fused", .numbers = (const char *const[]){"b", "H", "S", "chunk_size", NULL},
         .rows = "b", .unit = UNIT_NONE, .case_sizes = "b=2 H=3 S=200",
+        .variants = (const char *const[]){"S=150 cu_seqlens={0,1,70,70,150}", "chunk_size=16", "chunk_size=24", "S=600 chunk_size=256", NULL},
+        .timed = "b=4 H=16 S=128,1024,8192",
+        .data = "{\"ddA_cs\": {\"normal\": [0, 1.0], \"values\": [0.0]}, \"ddA_cs_rev\": {\"normal\": [0, 1.0], \"values\": [0.0]}, \"dA_cs\": {\"uniform\": [-1.0, 0.05], \"scales\": [1, 0.1, 10.0], \"values\": [0.0, -100.0, 1.0], \"stays_float32\": true}, \"dA_cs_rev\": {\"uniform\": [-1.0, 0.05], \"scales\": [1, 0.1, 10.0], \"values\": [0.0, -100.0, 1.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "16 32 2048 16",
             "16 32 2048 64",
@@ -817,7 +836,10 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "dacs_segsum", .numbers = (const char *const[]){"b", "H", "S", "chunk_size", NULL}, .rows = "b",
-        .unit = UNIT_NONE, .case_sizes = "b=2 H=3 S=100",
+        .unit = UNIT_NONE, .case_sizes = "b=2 H=3 S=150",
+        .variants = (const char *const[]){"S=150 cu_seqlens={0,1,70,70,150}", "chunk_size=16", "chunk_size=24", "S=600 chunk_size=256", NULL},
+        .timed = "b=2 H=4 S=64,256,1024",
+        .data = "{\"da\": {\"uniform\": [-1.0, 0.0], \"scales\": [1, 0.05, 2.0], \"values\": [1.0, 0.0, -30.0]}}",
         .cases = (const char *const[]){
             "8 16 2048 16",
             NULL},
@@ -831,6 +853,9 @@ const op_test_data all_test_data[] = {
     {
         .name = "bwd_segsum_dadt", .numbers = (const char *const[]){"b", "H", "S", "slots", "L", NULL}, .rows = "b",
         .unit = UNIT_NONE, .small = "2 3 37 3 16", .case_sizes = "b=2 H=3 S=100 L=16 slots=(S+L-1)//L",
+        .variants = (const char *const[]){"S=150 cu_seqlens={0,1,70,70,150} slots=S//L+4", "L=24", NULL},
+        .timed = "b=2 H=4 S=64,256,1024",
+        .data = "{\"dSSdA\": {\"normal\": [0, 1.0], \"values\": [0.0]}, \"segsum\": {\"uniform\": [-1.0, 0.05], \"scales\": [1, 0.1, 10.0], \"values\": [0.0, -100.0, 1.0], \"stays_float32\": true}, \"ddt_out\": {\"normal\": [0, 1.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "8 16 2048 128 16",
             NULL},
@@ -841,7 +866,10 @@ const op_test_data all_test_data[] = {
     {
         .name = "bwd_dadt_fused", .numbers = (const char *const[]){"b", "H", "S", "slots", "chunk_size", NULL},
         .rows = "b", .unit = UNIT_NONE, .small = "2 3 37 3 16",
-        .case_sizes = "b=2 H=3 S=100 slots=(S+chunk_size-1)//chunk_size",
+        .case_sizes = "b=2 H=3 S=230 slots=(S+chunk_size-1)//chunk_size",
+        .variants = (const char *const[]){"S=150 cu_seqlens={0,1,70,70,150} slots=S//chunk_size+4", "chunk_size=16", "chunk_size=24", NULL},
+        .timed = "b=2 H=4 S=64,256,1024",
+        .data = "{\"dSSdA\": {\"normal\": [0, 0.2]}, \"segsum\": {\"uniform\": [-1.0, 0.05], \"scales\": [1, 0.1, 10.0], \"values\": [0.0, -100.0, 1.0], \"stays_float32\": true}, \"ddA_cs\": {\"normal\": [0, 1.0], \"values\": [0.0]}, \"ddA_cs_rev\": {\"normal\": [0, 1.0], \"values\": [0.0]}, \"dA_cs\": {\"uniform\": [-1.0, 0.05], \"scales\": [1, 0.1, 10.0], \"values\": [0.0, -100.0, 1.0], \"stays_float32\": true}, \"dA_cs_rev\": {\"uniform\": [-1.0, 0.05], \"scales\": [1, 0.1, 10.0], \"values\": [0.0, -100.0, 1.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "8 16 2048 128 16",
             NULL},
@@ -851,7 +879,9 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "bwd_dtrap_ddt", .numbers = (const char *const[]){"b", "H", "S", NULL}, .rows = "b", .unit = UNIT_NONE,
-        .case_sizes = "b=2 H=3 S=100",
+        .case_sizes = "b=2 H=3 S=300", .variants = (const char *const[]){"S=150 cu_seqlens={0,1,70,70,150}", NULL},
+        .timed = "b=4 H=16 S=128,1024,8192",
+        .data = "{\"trap\": {\"normal\": [0, 2.0], \"values\": [100.0, -100.0, 0.0]}, \"dt\": {\"uniform\": [0.0, 1.0], \"scales\": [1, 0.1, 1.0], \"values\": [0.0], \"stays_float32\": true}, \"dfactor\": {\"normal\": [0, 1.0], \"stays_float32\": true}, \"dgamma_diag\": {\"normal\": [0, 1.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "16 32 2048",
             NULL},
@@ -863,8 +893,11 @@ const op_test_data all_test_data[] = {
     {
         .name = "selective_scan_fn", .numbers = (const char *const[]){"b", "dim", "L", "N", NULL}, .finite = true,
         .unit = UNIT_FLOAT32, .small = "2 40 70 6 B=[2,6,70] C=[2,2,6,70] delta_softplus=true",
-        .case_sizes = "b=2 dim=40 L=70 N=6 B=[b,N,L] C=[b,N,L] D=auto z=auto delta_bias=auto delta_softplus=true",
-        .scenarios = (const char *const[]){"mamba_130m b=1 dim=1536 L=2048 N=16", "grouped G=4 B=[b,G,N,L] C=[b,G,N,L]", "stateful initial_state=auto return_last_state=true", NULL},
+        .case_sizes = "b=2 dim=18 L=277 N=5 G=3 B=[b,G,N,L] C=[b,G,N,L] D=auto z=auto delta_bias=auto delta_softplus=true",
+        .scenarios = (const char *const[]){"mamba_130m b=1 dim=1536 L=2048 N=16 B=[b,N,L] C=[b,N,L]", "shared B=[b,N,L] C=[b,N,L]", "grouped G=4 B=[b,G,N,L] C=[b,G,N,L]", "stateful initial_state=auto return_last_state=true", NULL},
+        .variants = (const char *const[]){"B=[dim,N] C=[b,N,L]", "B=[b,N,L] C=[dim,N]", "seq_idx=auto initial_state=auto return_last_state=true", "b=1 dim=6 L=2100", NULL},
+        .timed = "b=1 dim=64 N=16 B=[b,N,L] C=[b,N,L] L=64,256,1024",
+        .data = "{\"u\": {\"normal\": [0, 1.0], \"values\": [0.0]}, \"delta\": {\"normal\": [0, 1.0], \"values\": [0.0, -100.0]}, \"A\": {\"uniform\": [-1.0, -0.5], \"scales\": [1, 0.02, 8.0], \"stays_float32\": true}, \"B\": {\"normal\": [0, 1.0]}, \"C\": {\"normal\": [0, 1.0]}, \"D\": {\"normal\": [1.0, 0.5], \"stays_float32\": true}, \"z\": {\"normal\": [0, 1.0], \"values\": [0.0, -100.0]}, \"delta_bias\": {\"uniform\": [-1.0, -0.8], \"scales\": [0, 3.0, 0.5], \"stays_float32\": true}, \"initial_state\": {\"normal\": [0, 1.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 1536 2048 16 B=[1,16,2048] C=[1,16,2048] D=auto z=auto delta_bias=auto delta_softplus=true",
             "1 1536 2048 16 u=:[1,1,1536] delta=:[1,1,1536] z=:[1,1,3072] out=:[1,1,1536] B=[1,16,2048]:[1,1,80] C=[1,16,2048]:[1,1,80] D=auto delta_bias=auto delta_softplus=true",
@@ -903,7 +936,10 @@ const op_test_data all_test_data[] = {
     {
         .name = "selective_state_update", .numbers = (const char *const[]){NULL}, .finite = true, .unit = UNIT_FLOAT32,
         .small = "state=[2,4,24,20] x=[2,4,24] A=[4,24,20] B=[2,2,20] dt_softplus=true",
-        .case_sizes = "b=2 H=4 P=24 G=1 N=20 state=[b,H,P,N] x=[b,H,P] A=[H,P,N] B=[b,G,N] D=[H,P] dt_bias=[H,P] dt_softplus=true",
+        .case_sizes = "b=5 H=6 P=24 G=3 N=20 state=[b,H,P,N] x=[b,H,P] A=[H,P,N] B=[b,G,N] D=[H,P] dt_bias=[H,P] dt_softplus=true",
+        .scenarios = (const char *const[]){"mamba1 state=[b,H*P,N] x=[b,H*P] A=[H*P,N] B=[b,N] D=[H*P] z=auto dt_bias=[H*P]", "pooled state=[b+2,H,P,N] state_batch_indices=auto", NULL},
+        .variants = (const char *const[]){"B=[b,N]", NULL}, .timed = "H=8 P=64 G=1 N=128 b=1,4,16",
+        .data = "{\"state\": {\"normal\": [0, 1.0], \"stays_float32\": true}, \"x\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"dt\": {\"normal\": [0, 1.0], \"values\": [0.0, -100.0]}, \"A\": {\"uniform\": [-1.0, -0.2], \"scales\": [0, 0.05, 8.0], \"stays_float32\": true}, \"B\": {\"normal\": [0, 1.0]}, \"C\": {\"normal\": [0, 1.0]}, \"D\": {\"normal\": [1.0, 0.5], \"stays_float32\": true}, \"z\": {\"normal\": [0, 1.0], \"values\": [0.0, -100.0]}, \"dt_bias\": {\"uniform\": [-1.0, -0.5], \"scales\": [0, 3.0, 0.5], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "state=[16,64,64,128] x=[16,64,64] A=[64,64,128]:[1,0,0] B=[16,1,128] D=[64,64]:[1,0] dt_softplus=true",
             "state=[16,8192,16] x=[16,8192] A=[8192,16] B=[16,16] D=[8192] z=auto dt_bias=[8192] dt_softplus=true",
@@ -917,8 +953,11 @@ const op_test_data all_test_data[] = {
     {
         .name = "mamba3_step", .numbers = (const char *const[]){"b", "H", "P", "N", NULL}, .finite = true,
         .unit = UNIT_FLOAT32, .small = "2 4 24 20 n=2 Na=5 Q=[2,2,20] Q_bias=[4,20] k_state=[2,4,20]",
-        .case_sizes = "b=2 H=4 P=24 G=1 N=20 n=b Na=N//4 Q=[b,G,N] Q_bias=[H,N] k_state=[n,H,N] D=auto Z=auto",
-        .scenarios = (const char *const[]){"mimo R=4 Q=[b,R,G,N] Q_bias=[H,R,N] k_state=[n,R,H,N] MIMO_V=auto MIMO_Z=auto MIMO_Out=auto", NULL},
+        .case_sizes = "b=7 H=6 P=24 G=3 N=20 n=b Na=N//4 Q=[b,G,N] Q_bias=[H,N] k_state=[n,H,N] D=auto Z=auto",
+        .scenarios = (const char *const[]){"mimo R=4 Q=[b,R,G,N] Q_bias=[H,R,N] k_state=[n,R,H,N] MIMO_V=auto MIMO_Z=auto MIMO_Out=auto", "pooled n=b+2 state_batch_indices=auto", NULL},
+        .variants = (const char *const[]){"fuse_pregate_headwise_rms_norm=true outproj_norm_weight=auto", "mimo fuse_pregate_headwise_rms_norm=true outproj_norm_eps=0.1", "mimo MIMO_Z=none MIMO_Out=none", "Na=N//2", NULL},
+        .timed = "H=8 P=64 G=1 N=128 b=1,4,16",
+        .data = "{\"Q\": {\"normal\": [0, 1.0]}, \"K\": {\"normal\": [0, 1.0]}, \"V\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"ADT\": {\"uniform\": [-1.0, 0.0], \"scales\": [1, 0.01, 4.0], \"values\": [0.0], \"stays_float32\": true}, \"DT\": {\"uniform\": [0.0, 1.0], \"values\": [0.0], \"stays_float32\": true}, \"Trap\": {\"normal\": [0, 2.0], \"values\": [100.0, -100.0]}, \"Q_bias\": {\"normal\": [0.5, 0.5], \"stays_float32\": true}, \"K_bias\": {\"normal\": [0.5, 0.5], \"stays_float32\": true}, \"Angles\": {\"normal\": [0, 1.0], \"values\": [0.0, 100.0, -100.0]}, \"angle_state\": {\"uniform\": [0.0, 6.28], \"stays_float32\": true}, \"ssm_state\": {\"normal\": [0, 1.0], \"stays_float32\": true}, \"k_state\": {\"normal\": [0, 1.0]}, \"v_state\": {\"normal\": [0, 1.0]}, \"D\": {\"normal\": [1.0, 0.5], \"stays_float32\": true}, \"Z\": {\"normal\": [0, 1.0], \"values\": [0.0, -100.0]}, \"MIMO_V\": {\"normal\": [0.25, 0.25], \"stays_float32\": true}, \"MIMO_Z\": {\"uniform\": [0.1, 1.5], \"stays_float32\": true}, \"MIMO_Out\": {\"normal\": [0.25, 0.25], \"stays_float32\": true}, \"outproj_norm_weight\": {\"normal\": [0.5, 0.5], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "16 64 64 128 n=16 Na=32 Q=[16,1,128] Q_bias=[64,128] k_state=[16,64,128] D=auto Z=auto",
             NULL},
@@ -936,6 +975,8 @@ const op_test_data all_test_data[] = {
         .unit = UNIT_FLOAT32, .small = "2 3 4 44 19 bias_q=auto bias_k=auto",
         .case_sizes = "b=2 R=3 H=4 N=20 Na=N//4 bias_q=auto bias_k=auto",
         .scenarios = (const char *const[]){"mimo rotate_pairwise=false", NULL},
+        .variants = (const char *const[]){"Na=N//2", NULL}, .timed = "R=4 H=32 N=128 b=1,4,16",
+        .data = "{\"q\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"k\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"angle_state\": {\"normal\": [0, 10.0], \"values\": [0.0], \"stays_float32\": true}, \"angle_proj\": {\"normal\": [0, 1.0], \"values\": [0.0, 100.0, -100.0]}, \"dt\": {\"uniform\": [0.0, 1.0], \"values\": [0.0], \"stays_float32\": true}, \"bias_q\": {\"normal\": [0.5, 0.5], \"stays_float32\": true}, \"bias_k\": {\"normal\": [0.5, 0.5], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "16 4 64 128 32 bias_q=auto bias_k=auto rotate_pairwise=false",
             NULL},

@@ -10,17 +10,23 @@ from opwright._schema import OPS, find
 from opwright.testing import _families, assert_matches
 
 SMALLER = {"C4A": "S=20 H=64", "C4Li": "S=20 H=64", "C128A": "S=260 H=32", "mamba2_130m": "S=20"}
-SMALLER |= {"mamba_130m": "L=20"}
+SMALLER |= {"mamba_130m": "L=20", "selective_scan_fn": "L=40"}
+SMALLER |= {
+    "mamba_chunk_scan_combined": "S=70",
+    "mamba3_siso_combined": "S=40",
+    "mamba3_mimo": "S=20",
+}
 
 
 def variants():
     for op in OPS:
         forward = find(op.name.removesuffix("_grad")) if op.is_gradient else op
-        yield op.name
+        words = f"{op.name} {SMALLER.get(forward.name, '')}".strip()
+        yield words
         main = next(p for p in forward.inputs + forward.attrs if p.name == forward.data_type)
-        yield from (f"{op.name} --dtype {dtype}" for dtype in main.dtypes[1:] if dtype != "uint8")
+        yield from (f"{words} --dtype {dtype}" for dtype in main.dtypes[1:] if dtype != "uint8")
         for name in (line.split()[0] for line in op.scenarios):
-            yield f"{op.name} {name} {SMALLER.get(name, '')}"
+            yield f"{op.name} {name} {SMALLER.get(name, SMALLER.get(forward.name, ''))}"
 
 
 @pytest.mark.parametrize("words", list(variants()))
@@ -124,7 +130,7 @@ def test_swapped_scales_that_are_nearly_equal(tmp_path):
 
 def test_an_inclusive_prefix_sum_of_small_terms(tmp_path):
     dump = device_dump(tmp_path, "bwd_dadt_cumsum_fused", "S=256")
-    dump["in.ddA_cs_rev"] *= 1e-2
+    dump["in.ddA_cs_rev"] *= 3e-3
     suffix, prefix = (
         (dump[f"in.ddA_cs{end}"] * np.exp(dump[f"in.dA_cs{end}"])).reshape(2, 3, 4, 64)
         for end in ("", "_rev")

@@ -49,9 +49,9 @@ def _ordinary(recipe: Recipe, plain: Array, random: Generator) -> Array:
         low, high = recipe.uniform
         values[...] = low + (high - low) * random.random(values.shape, np.float32)
     if recipe.scales and _has_axis(values, recipe.scales[0]):
-        axis, least, most = recipe.scales
+        axis, first, last = recipe.scales
         along = np.moveaxis(values, axis, -1)
-        along *= np.geomspace(least, most, values.shape[axis], dtype=np.float32)
+        along *= np.geomspace(first, last, values.shape[axis], dtype=np.float32)
     if recipe.fan_in is not None and _has_axis(values, recipe.fan_in):
         values /= math.sqrt(values.shape[recipe.fan_in])
     return values

@@ -41,9 +41,16 @@ ops:
     bench:
       params: [b, dim, S, w]
       small: 2 40 37 4 bias=auto activation=silu final_states=auto
-      case: b=2 dim=40 S=37 w=4 past=w-1 bias=auto activation=silu
+      case: b=2 dim=24 S=277 w=4 past=w-1 bias=auto activation=silu
       scenarios:
         stateful: initial_states=auto return_final_states=true
+      data:
+        x: &signal {normal: 1, values: [0]}
+        weight: &weights {normal: 0.5}
+        bias: &biases {normal: 0.5, values: [-100, 100]}
+        initial_states: {normal: 1}
+      variants: [S=2 stateful, seq_idx=auto stateful, w=2, w=3]
+      timed: b=1 dim=256 S=128,512,2048
       cases:
         - 1 1792 2048 4 x=:[1,1,1792] out=:[1,1,1792] bias=auto activation=silu
         - 1 1792 2048 4 bias=auto activation=silu
@@ -98,9 +105,17 @@ ops:
     bench:
       params: [n, dim, length, w]
       small: 2 40 4 4 b=2 conv_state_indices=none x=[2,40] bias=auto activation=silu
-      case: b=2 n=b dim=40 w=4 length=w x=[b,dim] bias=auto activation=silu
+      case: b=3 n=b dim=40 w=4 length=w x=[b,dim] bias=auto activation=silu
       scenarios:
         pooled: b=5 n=4 conv_state_indices=auto
+      data: {x: *signal, conv_state: {normal: 1}, weight: *weights, bias: *biases}
+      variants:
+        - length=w-1
+        - x=[b,dim,2] length=w+3
+        - x=[b,dim,9]
+        - x=[b,dim,5] length=w+3 cache_seqlens=auto
+        - n=b+2 conv_state_indices=auto cache_seqlens=auto
+      timed: dim=2048 b=1,8,64
       cases:
         - 16 4352 4 4 x=[16,4352] bias=auto activation=silu
         - 1 8192 4 4 x=[1,8192,512]:[1,1,8192] out=:[1,1,8192] activation=silu
@@ -124,6 +139,8 @@ ops:
     bench:
       params: [T, dim, state_len]
       small: 20 40 4 cu_seqlens=[5]{0,2,2,13,20}
-      case: T=20 dim=40 edges=5 state_len=4
+      case: T=20 dim=40 edges=6 state_len=4
+      data: {x: {normal: 1}}
+      timed: T=256 edges=33 dim=128,512,2048
       cases:
         - 64 4352 4 cu_seqlens=[9]{0,8,16,24,32,40,48,56,64}

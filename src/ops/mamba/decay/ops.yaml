@@ -38,6 +38,13 @@ ops:
       params: [b, H, S, chunk_size]
       rows: b
       case: b=2 H=3 S=200
+      data:
+        ddA_cs: &gradients {normal: 1, values: [0]}
+        ddA_cs_rev: *gradients
+        dA_cs: &sums {uniform: [-1, 0.05], scales: [1, 0.1, 10], values: [0, -100, 1], stays_float32: true}
+        dA_cs_rev: *sums
+      variants: &chunkings [&packed "S=150 cu_seqlens={0,1,70,70,150}", chunk_size=16, chunk_size=24, S=600 chunk_size=256]
+      timed: &timed b=4 H=16 S=128,1024,8192
       cases:
         - 16 32 2048 16
         - 16 32 2048 64
@@ -73,7 +80,11 @@ ops:
     bench:
       params: [b, H, S, chunk_size]
       rows: b
-      case: b=2 H=3 S=100
+      case: b=2 H=3 S=150
+      data:
+        da: {uniform: [-1, 0], scales: [1, 0.05, 2], values: [1, 0, -30]}
+      variants: *chunkings
+      timed: &timed_pairs b=2 H=4 S=64,256,1024
       cases:
         - 8 16 2048 16
 
@@ -105,6 +116,9 @@ ops:
       rows: b
       small: 2 3 37 3 16
       case: b=2 H=3 S=100 L=16 slots=(S+L-1)//L
+      data: {dSSdA: *gradients, segsum: *sums, ddt_out: {normal: 1, stays_float32: true}}
+      variants: ["S=150 cu_seqlens={0,1,70,70,150} slots=S//L+4", L=24]
+      timed: *timed_pairs
       cases:
         - 8 16 2048 128 16
 
@@ -133,7 +147,10 @@ ops:
       params: [b, H, S, slots, chunk_size]
       rows: b
       small: 2 3 37 3 16
-      case: b=2 H=3 S=100 slots=(S+chunk_size-1)//chunk_size
+      case: b=2 H=3 S=230 slots=(S+chunk_size-1)//chunk_size
+      data: {dSSdA: {normal: 0.2}, segsum: *sums, ddA_cs: *gradients, ddA_cs_rev: *gradients, dA_cs: *sums, dA_cs_rev: *sums}
+      variants: ["S=150 cu_seqlens={0,1,70,70,150} slots=S//chunk_size+4", chunk_size=16, chunk_size=24]
+      timed: *timed_pairs
       cases:
         - 8 16 2048 128 16
 
@@ -163,6 +180,13 @@ ops:
     bench:
       params: [b, H, S]
       rows: b
-      case: b=2 H=3 S=100
+      case: b=2 H=3 S=300
+      data:
+        trap: {normal: 2, values: [100, -100, 0]}
+        dt: {uniform: [0, 1], scales: [1, 0.1, 1], values: [0], stays_float32: true}
+        dfactor: {normal: 1, stays_float32: true}
+        dgamma_diag: {normal: 1, stays_float32: true}
+      variants: [*packed]
+      timed: *timed
       cases:
         - 16 32 2048

@@ -65,10 +65,28 @@ ops:
       params: &scan_sizes [b, S, H, P, G, N]
       finite: true
       small: 2 70 4 24 2 20 D=[4] dt_softplus=true final_states=auto
-      case: b=2 S=70 H=4 P=24 G=1 N=20 D=[H] dt_bias=auto dt_softplus=true
+      case: b=2 S=531 H=6 P=12 G=3 N=20 D=[H] dt_bias=auto dt_softplus=true
       scenarios:
         mamba2_130m: b=1 S=2048 H=24 P=64 G=1 N=128
         stateful: initial_states=auto return_final_states=true
+      data: # the first head remembers for hundreds of tokens, and the last for one
+        x: &values {normal: 1, rows: [0]}
+        dt: {normal: 1, values: [0, -100]}
+        A: {uniform: [-1, -0.8], scales: [0, 0.02, 4], stays_float32: true}
+        B: &keys {normal: 1, rows: [0]}
+        C: *keys
+        D: &skip {normal: [1, 0.5], stays_float32: true}
+        z: &gate {normal: 1, values: [0, -100]}
+        dt_bias: {uniform: [-1, -0.8], scales: [0, 3, 0.5], stays_float32: true}
+        initial_states: &state {normal: 1, stays_float32: true}
+      variants:
+        - dt_limit=(0.05,0.5)
+        - D=[H,P] z=auto
+        - dt_softplus=false dt_bias=none
+        - seq_idx=auto initial_states=auto return_final_states=true
+        - b=1 S=150 cu_seqlens={0,1,64,64,150} seq_idx=auto return_varlen_states=true
+        - chunk_size=256
+      timed: &timed b=1 H=4 P=64 G=1 N=64 S=64,256,1024
       cases:
         - 1 2048 24 64 1 128 D=[24] dt_softplus=true
     backward:
@@ -168,9 +186,33 @@ ops:
       params: *scan_sizes
       finite: true
       small: 2 70 4 24 2 20 Na=5 n=2 D=auto Z=auto final_ssm_state=auto
-      case: b=2 S=70 H=4 P=24 G=1 N=20 Na=N//4 n=b D=auto Z=auto
+      case: b=2 S=531 H=6 P=12 G=3 N=20 Na=N//4 n=b D=auto Z=auto
       scenarios:
         stateful: angle_state=auto ssm_state=auto k_state=auto v_state=auto return_final_states=true
+      data:
+        Q: *keys
+        K: *keys
+        V: *values
+        ADT: &log_decays {uniform: [-1, 0], scales: [1, 0.002, 4], values: [0], stays_float32: true}
+        DT: &steps {uniform: [0, 1], scales: [1, 0.05, 1], values: [0], stays_float32: true}
+        Trap: &trap {normal: 2, values: [100, -100]}
+        Q_bias: &weights {normal: [0.5, 0.5], stays_float32: true}
+        K_bias: *weights
+        Angles: &rates {normal: 1, values: [0, 100, -100]}
+        D: *skip
+        Z: *gate
+        angle_state: &angles {uniform: [0, 6.28], stays_float32: true}
+        ssm_state: *state
+        k_state: {normal: 1}
+        v_state: {normal: 1}
+        outproj_norm_weight: *weights
+      variants:
+        - &packed_case b=1 S=150 n=4 cu_seqlens={0,1,70,70,150}
+        - &packed_states b=1 S=150 n=3 cu_seqlens={0,40,104,150} stateful
+        - &normed fuse_pregate_headwise_rms_norm=true outproj_norm_weight=auto
+        - &large_eps fuse_pregate_headwise_rms_norm=true outproj_norm_eps=0.1
+        - Na=N//2
+      timed: *timed
       cases:
         - 1 1024 24 64 1 128 Na=32 D=auto Z=auto
     backward:
@@ -254,9 +296,31 @@ ops:
       params: &mimo_sizes [b, S, R, H, P, G, N]
       finite: true
       small: 2 30 3 4 24 2 20 Na=5 n=2 D=auto Z=auto MIMO_Z=auto MIMO_Out=auto final_k_state=auto
-      case: b=2 S=30 R=3 H=4 P=24 G=1 N=20 Na=N//rotary_dim_divisor n=b D=auto Z=auto MIMO_Z=auto MIMO_Out=auto
+      case: b=2 S=277 R=4 H=6 P=12 G=3 N=20 Na=N//rotary_dim_divisor n=b D=auto Z=auto MIMO_Z=auto MIMO_Out=auto
       scenarios:
         stateful: angle_state=auto ssm_state=auto k_state=auto v_state=auto return_final_states=true
+      data:
+        Q: *keys
+        K: *keys
+        V: *values
+        ADT: *log_decays
+        DT: *steps
+        Trap: *trap
+        Q_bias: *weights
+        K_bias: *weights
+        Angles: *rates
+        D: *skip
+        Z: *gate
+        MIMO_V: &spreads {normal: [0.25, 0.25], stays_float32: true}
+        MIMO_Z: {uniform: [0.1, 1.5], stays_float32: true}
+        MIMO_Out: *spreads
+        angle_state: *angles
+        ssm_state: *state
+        k_state: {normal: 1}
+        v_state: {normal: 1}
+        outproj_norm_weight: *weights
+      variants: [*packed_case, *packed_states, *normed, *large_eps, rotary_dim_divisor=2]
+      timed: b=1 R=4 H=2 P=64 G=1 N=64 S=32,128,512
       cases:
         - 1 512 4 16 64 1 128 Na=32 D=auto Z=auto MIMO_Z=auto MIMO_Out=auto
     backward:

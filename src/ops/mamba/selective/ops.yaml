@@ -48,11 +48,28 @@ ops:
       params: &sizes [b, dim, L, N]
       finite: true
       small: &small 2 40 70 6 B=[2,6,70] C=[2,2,6,70] delta_softplus=true
-      case: b=2 dim=40 L=70 N=6 B=[b,N,L] C=[b,N,L] D=auto z=auto delta_bias=auto delta_softplus=true
+      case: b=2 dim=18 L=277 N=5 G=3 B=[b,G,N,L] C=[b,G,N,L] D=auto z=auto delta_bias=auto delta_softplus=true
       scenarios:
-        mamba_130m: b=1 dim=1536 L=2048 N=16
+        mamba_130m: b=1 dim=1536 L=2048 N=16 B=[b,N,L] C=[b,N,L]
+        shared: B=[b,N,L] C=[b,N,L]
         grouped: G=4 B=[b,G,N,L] C=[b,G,N,L]
         stateful: initial_state=auto return_last_state=true
+      data: # each channel has slow and fast elements
+        u: {normal: 1, values: [0]}
+        delta: {normal: 1, values: [0, -100]}
+        A: {uniform: [-1, -0.5], scales: [1, 0.02, 8], stays_float32: true}
+        B: {normal: 1}
+        C: {normal: 1}
+        D: {normal: [1, 0.5], stays_float32: true}
+        z: {normal: 1, values: [0, -100]}
+        delta_bias: {uniform: [-1, -0.8], scales: [0, 3, 0.5], stays_float32: true}
+        initial_state: {normal: 1, stays_float32: true}
+      variants:
+        - B=[dim,N] C=[b,N,L]
+        - B=[b,N,L] C=[dim,N]
+        - seq_idx=auto initial_state=auto return_last_state=true
+        - b=1 dim=6 L=2100
+      timed: b=1 dim=64 N=16 B=[b,N,L] C=[b,N,L] L=64,256,1024
       cases:
         - 1 1536 2048 16 B=[1,16,2048] C=[1,16,2048] D=auto z=auto delta_bias=auto delta_softplus=true
         - >-

@@ -39,7 +39,22 @@ ops:
       params: []
       finite: true
       small: state=[2,4,24,20] x=[2,4,24] A=[4,24,20] B=[2,2,20] dt_softplus=true
-      case: b=2 H=4 P=24 G=1 N=20 state=[b,H,P,N] x=[b,H,P] A=[H,P,N] B=[b,G,N] D=[H,P] dt_bias=[H,P] dt_softplus=true
+      case: b=5 H=6 P=24 G=3 N=20 state=[b,H,P,N] x=[b,H,P] A=[H,P,N] B=[b,G,N] D=[H,P] dt_bias=[H,P] dt_softplus=true
+      scenarios:
+        mamba1: state=[b,H*P,N] x=[b,H*P] A=[H*P,N] B=[b,N] D=[H*P] z=auto dt_bias=[H*P]
+        pooled: state=[b+2,H,P,N] state_batch_indices=auto
+      data:
+        state: &state {normal: 1, stays_float32: true}
+        x: &values {normal: 1, rows: [0]}
+        dt: {normal: 1, values: [0, -100]}
+        A: {uniform: [-1, -0.2], scales: [0, 0.05, 8], stays_float32: true}
+        B: &plain {normal: 1}
+        C: *plain
+        D: &skip {normal: [1, 0.5], stays_float32: true}
+        z: &gate {normal: 1, values: [0, -100]}
+        dt_bias: {uniform: [-1, -0.5], scales: [0, 3, 0.5], stays_float32: true}
+      variants: ["B=[b,N]"]
+      timed: &timed H=8 P=64 G=1 N=128 b=1,4,16
       cases:
         - state=[16,64,64,128] x=[16,64,64] A=[64,64,128]:[1,0,0] B=[16,1,128] D=[64,64]:[1,0] dt_softplus=true
         - state=[16,8192,16] x=[16,8192] A=[8192,16] B=[16,16] D=[8192] z=auto dt_bias=[8192] dt_softplus=true
@@ -90,9 +105,36 @@ ops:
       params: [b, H, P, N]
       finite: true
       small: 2 4 24 20 n=2 Na=5 Q=[2,2,20] Q_bias=[4,20] k_state=[2,4,20]
-      case: b=2 H=4 P=24 G=1 N=20 n=b Na=N//4 Q=[b,G,N] Q_bias=[H,N] k_state=[n,H,N] D=auto Z=auto
+      case: b=7 H=6 P=24 G=3 N=20 n=b Na=N//4 Q=[b,G,N] Q_bias=[H,N] k_state=[n,H,N] D=auto Z=auto
       scenarios:
         mimo: R=4 Q=[b,R,G,N] Q_bias=[H,R,N] k_state=[n,R,H,N] MIMO_V=auto MIMO_Z=auto MIMO_Out=auto
+        pooled: n=b+2 state_batch_indices=auto
+      data:
+        Q: *plain
+        K: *plain
+        V: *values
+        ADT: {uniform: [-1, 0], scales: [1, 0.01, 4], values: [0], stays_float32: true}
+        DT: &steps {uniform: [0, 1], values: [0], stays_float32: true}
+        Trap: {normal: 2, values: [100, -100]}
+        Q_bias: &weights {normal: [0.5, 0.5], stays_float32: true}
+        K_bias: *weights
+        Angles: &rates {normal: 1, values: [0, 100, -100]}
+        angle_state: {uniform: [0, 6.28], stays_float32: true}
+        ssm_state: *state
+        k_state: *plain
+        v_state: *plain
+        D: *skip
+        Z: *gate
+        MIMO_V: &spreads {normal: [0.25, 0.25], stays_float32: true}
+        MIMO_Z: {uniform: [0.1, 1.5], stays_float32: true}
+        MIMO_Out: *spreads
+        outproj_norm_weight: *weights
+      variants:
+        - fuse_pregate_headwise_rms_norm=true outproj_norm_weight=auto
+        - mimo fuse_pregate_headwise_rms_norm=true outproj_norm_eps=0.1
+        - mimo MIMO_Z=none MIMO_Out=none
+        - Na=N//2
+      timed: *timed
       cases:
         - 16 64 64 128 n=16 Na=32 Q=[16,1,128] Q_bias=[64,128] k_state=[16,64,128] D=auto Z=auto
 
@@ -131,5 +173,15 @@ ops:
       case: b=2 R=3 H=4 N=20 Na=N//4 bias_q=auto bias_k=auto
       scenarios:
         mimo: rotate_pairwise=false
+      data:
+        q: *values
+        k: *values
+        angle_state: {normal: 10, values: [0], stays_float32: true}
+        angle_proj: *rates
+        dt: *steps
+        bias_q: *weights
+        bias_k: *weights
+      variants: [Na=N//2]
+      timed: R=4 H=32 N=128 b=1,4,16
       cases:
         - 16 4 64 128 32 bias_q=auto bias_k=auto rotate_pairwise=false
