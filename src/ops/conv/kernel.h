@@ -20,6 +20,9 @@ enum {
     OW_CONV_CARRY_STRIDE = OW_CONV_MOST_CHANNELS + OW_LINE_FLOATS
 };
 
+/* Blocks of channels start at multiples of this: whole cache lines in any dtype. */
+enum { OW_CONV_BLOCK_UNIT = OW_CACHE_LINE / sizeof(uint16_t) };
+
 /* Rows of channels. */
 typedef struct ow_conv_carry {
     ow_floats taps;    /* w rows, then the bias */

@@ -106,7 +106,7 @@ static void choose_channels(conv_plan *plan, const ow_conv *op, int threads) {
     enum {
         STAGED_FLOATS = 4096, /* stay in L1 */
         LINE_CHANNELS = 64,   /* a task's edges are in cache when its lines come to them */
-        UNIT = OW_CACHE_LINE / sizeof(uint16_t), /* whole cache lines in any dtype */
+        UNIT = OW_CONV_BLOCK_UNIT,
         TASKS_PER_THREAD = 2
     };
     const ow_conv_method *method = &plan->method;

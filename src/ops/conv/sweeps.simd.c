@@ -77,6 +77,13 @@ OW_INLINE ow_block prefetched_span(const ow_conv_sweep *sweep, build as) {
 
 /* ---- The activation ---- */
 
+/* Of two NaNs a product keeps one, and the compiler picks which, anew for each `count` below. A
+ * block of channels may end within VF_CHAINS of the widest vectors, and where it ends follows the
+ * threads. */
+OW_INLINE vf product_in_any_block(vf a, vf b) {
+    return VF_CHAINS * VF_LANES > OW_CONV_BLOCK_UNIT ? vf_unify_nan(a * b) : a * b;
+}
+
 /* `span` is of out, or of out_grad. */
 OW_INLINE void activate_vectors(vf *z, char *span, build as, bool has_silu, bool is_nontemporal,
                                 int count) {
@@ -89,7 +96,7 @@ OW_INLINE void activate_vectors(vf *z, char *span, build as, bool has_silu, bool
         if (!as.is_backward)
             store(at, as, is_nontemporal, has_silu ? z[i] * factor[i] : z[i]);
         else if (has_silu)
-            z[i] = vf_load(at, as.dtype) * vf_silu_slope(z[i], factor[i]);
+            z[i] = product_in_any_block(vf_load(at, as.dtype), vf_silu_slope(z[i], factor[i]));
         else
             z[i] = vf_load(at, as.dtype);
     }
