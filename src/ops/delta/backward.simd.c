@@ -15,8 +15,8 @@ OW_INLINE void solve_back_strip(const ow_delta_grad_task *task, int64_t first, i
     const ow_delta_task *chunk = &task->chunk;
     const ow_floats D = task->reads_grad, scores = chunk->scores;
     for (int64_t j = chunk->tokens - 1; j >= 0; j--) {
-        const vf beta = gate_at(chunk->beta, j, 0), *own = row_of(D, 2 * j + OW_QUERY) + first;
-        vf *du = row_of(chunk->reads, 2 * j + OW_QUERY) + first, sum[OW_PAIR][STRIP];
+        const vf beta = gate_at(chunk->beta, j, 0), *own = vf_row(D, 2 * j + OW_QUERY) + first;
+        vf *du = vf_row(chunk->reads, 2 * j + OW_QUERY) + first, sum[OW_PAIR][STRIP];
         OW_UNROLL
         for (int s = 0; s < width; s++) {
             sum[OW_KEY][s] = du[s];
@@ -26,7 +26,7 @@ OW_INLINE void solve_back_strip(const ow_delta_grad_task *task, int64_t first, i
             OW_UNROLL
             for (int half = 0; half < OW_PAIR; half++) {
                 const vf weight = vf_splat(ow_floats_row(scores, 2 * i + half)[j]);
-                const vf *later = row_of(D, 2 * i + half) + first;
+                const vf *later = vf_row(D, 2 * i + half) + first;
                 OW_UNROLL
                 for (int s = 0; s < width; s++)
                     sum[half][s] = vf_fma(weight, later[s], sum[half][s]);
@@ -35,7 +35,7 @@ OW_INLINE void solve_back_strip(const ow_delta_grad_task *task, int64_t first, i
         OW_UNROLL
         for (int s = 0; s < width; s++) {
             const vf whole = du[s] = sum[OW_KEY][s] + sum[OW_QUERY][s];
-            row_of(D, 2 * j + OW_KEY)[first + s] = -(beta * whole);
+            vf_row(D, 2 * j + OW_KEY)[first + s] = -(beta * whole);
         }
     }
 }
@@ -44,11 +44,11 @@ OW_INLINE void solve_back_strip(const ow_delta_grad_task *task, int64_t first, i
 static void decay_writers(const ow_delta_task *chunk) {
     const ow_delta_gate decays = chunk->decays;
     const ow_floats keys = chunk->keys, writers = chunk->writers;
-    const int64_t tokens = chunk->tokens, vectors = vectors_in(chunk->op->K);
+    const int64_t tokens = chunk->tokens, vectors = vf_count(chunk->op->K);
     for (int64_t c = 0; c < vectors; c++) {
         vf E = vf_splat(1);
         for (int64_t j = tokens - 1; j >= 0; j--) {
-            row_of(writers, j)[c] = E * row_of(keys, 2 * j + OW_KEY)[c];
+            vf_row(writers, j)[c] = E * vf_row(keys, 2 * j + OW_KEY)[c];
             E *= gate_at(decays, j, c);
         }
     }
@@ -58,12 +58,12 @@ static void decay_writers(const ow_delta_task *chunk) {
 static void solve_back(const ow_delta_grad_task *task, ow_prefetch_queue *queue) {
     const ow_delta_task *chunk = &task->chunk;
     const ow_delta *op = chunk->op;
-    const int64_t vectors = vectors_in(op->V);
+    const int64_t vectors = vf_count(op->V);
     const ow_floats o_grad = half_of(task->reads_grad, OW_QUERY);
     const ow_floats u = half_of(chunk->reads, OW_KEY), du = half_of(chunk->reads, OW_QUERY);
-    MOVE.load(o_grad, columns_of(chunk, op->grad.o), chunk->tokens, op->V);
+    vf_load_block(o_grad, columns_of(chunk, op->grad.o), chunk->tokens, op->V);
     for (int64_t i = 0; i < chunk->tokens; i++)
-        scale_row(row_of(o_grad, i), op->V, (float)op->scale);
+        scale_row(vf_row(o_grad, i), op->V, (float)op->scale);
     decay_writers(chunk);
     MULTIPLY(queue, .rows = chunk->tokens, .columns = op->V, .depth = op->K, .a = chunk->writers,
              .b = task->state_grad, .sums = du);
@@ -76,15 +76,15 @@ static void solve_back(const ow_delta_grad_task *task, ow_prefetch_queue *queue)
     vf beta_grad[OW_DELTA_CHUNK / VF_LANES] = {0};
     dot_rows((float *)beta_grad, du, chunk->values, chunk->tokens, op->V);
     for (int64_t i = 0; i < chunk->tokens; i++) {
-        const vf *residual = row_of(chunk->values, i), beta = gate_at(chunk->beta, i, 0);
-        vf *written = row_of(u, i), *grad = row_of(du, i);
+        const vf *residual = vf_row(chunk->values, i), beta = gate_at(chunk->beta, i, 0);
+        vf *written = vf_row(u, i), *grad = vf_row(du, i);
         for (int64_t d = 0; d < vectors; d++) {
             written[d] = beta * residual[d];
             grad[d] *= beta;
         }
     }
     if (op->grad.v)
-        MOVE.store(columns_of(chunk, op->grad.v), du, chunk->tokens, op->V);
+        vf_store_block(columns_of(chunk, op->grad.v), du, chunk->tokens, op->V);
     if (op->grad.beta)
         store_beta_grad(chunk, beta_grad);
 }
@@ -94,10 +94,10 @@ static void solve_back(const ow_delta_grad_task *task, ow_prefetch_queue *queue)
 static void multiply_by_transposed(const ow_delta_grad_task *task, ow_floats to, ow_floats rows,
                                    int64_t count, ow_floats S, ow_prefetch_queue *queue) {
     const ow_delta *op = task->chunk.op;
-    MOVE.load(task->operand, ow_block_transposed(ow_block_of(rows)), op->V, count);
+    vf_load_block(task->operand, ow_block_transposed(ow_block_of(rows)), op->V, count);
     MULTIPLY(queue, .rows = op->K, .columns = count, .depth = op->V, .a = S, .b = task->operand,
              .sums = task->product);
-    MOVE.load(to, ow_block_transposed(ow_block_of(task->product)), count, op->K);
+    vf_load_block(to, ow_block_transposed(ow_block_of(task->product)), count, op->K);
 }
 
 /* The running products for so many vectors of K. */
@@ -116,20 +116,20 @@ OW_INLINE void undo_running_products(const ow_delta_grad_task *task, int64_t fir
     OW_UNROLL
     for (int s = 0; s < width; s++) {
         value[0][s] = vf_splat(1);
-        grad[0][s] = row_of(task->through_chunk, 0)[first + s];
+        grad[0][s] = vf_row(task->through_chunk, 0)[first + s];
     }
     for (int64_t i = 0; i < tokens; i++) {
         const float *dAk = ow_floats_row(task->scores_grad, 2 * i + OW_KEY);
         const float *dAq = ow_floats_row(task->scores_grad, 2 * i + OW_QUERY);
-        vf *k_grad = row_of(task->keys_grad, 2 * i + OW_KEY) + first;
-        vf *q_grad = row_of(task->keys_grad, 2 * i + OW_QUERY) + first;
+        vf *k_grad = vf_row(task->keys_grad, 2 * i + OW_KEY) + first;
+        vf *q_grad = vf_row(task->keys_grad, 2 * i + OW_QUERY) + first;
         vf(*after)[RUNS] = before + i + 1;
         OW_UNROLL
         for (int s = 0; s < width; s++) {
             decay[s] = gate_at(chunk->decays, i, first + s);
-            k[s] = after[1 + i][s] = row_of(chunk->keys, 2 * i + OW_KEY)[first + s];
-            q[s] = row_of(chunk->keys, 2 * i + OW_QUERY)[first + s];
-            grad[1 + i][s] = row_of(task->gates_grad, i)[first + s];
+            k[s] = after[1 + i][s] = vf_row(chunk->keys, 2 * i + OW_KEY)[first + s];
+            q[s] = vf_row(chunk->keys, 2 * i + OW_QUERY)[first + s];
+            grad[1 + i][s] = vf_row(task->gates_grad, i)[first + s];
             read_grad[i][s] = vf_fma(k[s], k_grad[s], q[s] * q_grad[s]);
             const vf G = after[0][s] = before[0][s] * decay[s];
             dk[s] = G * k_grad[s];
@@ -155,9 +155,9 @@ OW_INLINE void undo_running_products(const ow_delta_grad_task *task, int64_t fir
         OW_UNROLL
         for (int s = 0; s < width; s++) {
             decay[s] = gate_at(chunk->decays, i, first + s);
-            k[s] = row_of(chunk->keys, 2 * i + OW_KEY)[first + s];
-            q[s] = row_of(chunk->keys, 2 * i + OW_QUERY)[first + s];
-            row_of(task->keys_grad, 2 * i + OW_KEY)[first + s] +=
+            k[s] = vf_row(chunk->keys, 2 * i + OW_KEY)[first + s];
+            q[s] = vf_row(chunk->keys, 2 * i + OW_QUERY)[first + s];
+            vf_row(task->keys_grad, 2 * i + OW_KEY)[first + s] +=
                 vf_fma(vf_splat(dAq[i]), q[s], grad[1 + i][s]);
             const vf dG = grad[0][s] + read_grad[i][s];
             dg[s] = dG * before[0][s];
@@ -174,14 +174,14 @@ OW_INLINE void undo_running_products(const ow_delta_grad_task *task, int64_t fir
         }
         OW_UNROLL
         for (int s = 0; s < width; s++)
-            row_of(task->gates_grad, i)[first + s] = dg[s];
+            vf_row(task->gates_grad, i)[first + s] = dg[s];
     }
 }
 
 static void chunk_back(const ow_delta_grad_task *task, ow_prefetch_queue *queue) {
     const ow_delta_task *chunk = &task->chunk;
     const ow_delta *op = chunk->op;
-    const int64_t pairs = OW_PAIR * chunk->tokens, vectors = vectors_in(op->K);
+    const int64_t pairs = OW_PAIR * chunk->tokens, vectors = vf_count(op->K);
     load_chunk(chunk);
     solve_back(task, queue);
     multiply_by_transposed(task, task->gates_grad, half_of(chunk->reads, OW_KEY), chunk->tokens,
@@ -189,7 +189,7 @@ static void chunk_back(const ow_delta_grad_task *task, ow_prefetch_queue *queue)
     MULTIPLY(queue, .rows = pairs, .columns = chunk->tokens, .depth = op->V, .a = task->reads_grad,
              .b = task->operand, .sums = task->scores_grad);
     multiply_by_transposed(task, task->keys_grad, task->reads_grad, pairs, chunk->state, queue);
-    fill(row_of(task->through_chunk, 0), vectors, 0);
+    vf_fill(vf_row(task->through_chunk, 0), 0, vectors);
     dot_rows(task->through_chunk.data, chunk->state, task->state_grad, op->K, op->V);
     decay_readers(chunk);
     MULTIPLY(queue, .rows = op->K, .columns = op->V, .depth = pairs, .a = chunk->readers,
@@ -280,7 +280,7 @@ static void backward(ow_delta_grad_task *task) {
     load_state(chunk, task->state_grad, op->grad.last_state);
     sweep_back(task, all, chunks);
     if (op->grad.first_state)
-        MOVE.store(state_of(chunk, op->grad.first_state), task->state_grad, op->K, op->V);
+        vf_store_block(state_of(chunk, op->grad.first_state), task->state_grad, op->K, op->V);
 }
 
 const ow_delta_grad_kernels OW_SIMD_NAME(ow_delta_backward) = {backward};

@@ -14,13 +14,13 @@ enum { STRIP = 4 };
 static void decay_readers(const ow_delta_task *task) {
     const ow_delta_gate decays = task->decays;
     const ow_floats keys = task->keys, readers = task->readers;
-    const int64_t tokens = task->tokens, vectors = vectors_in(task->op->K);
+    const int64_t tokens = task->tokens, vectors = vf_count(task->op->K);
     for (int64_t c = 0; c < vectors; c++) {
         vf G = vf_splat(1);
         for (int64_t i = 0; i < tokens; i++) {
             G *= gate_at(decays, i, c);
-            row_of(readers, 2 * i + OW_KEY)[c] = G * row_of(keys, 2 * i + OW_KEY)[c];
-            row_of(readers, 2 * i + OW_QUERY)[c] = G * row_of(keys, 2 * i + OW_QUERY)[c];
+            vf_row(readers, 2 * i + OW_KEY)[c] = G * vf_row(keys, 2 * i + OW_KEY)[c];
+            vf_row(readers, 2 * i + OW_QUERY)[c] = G * vf_row(keys, 2 * i + OW_QUERY)[c];
         }
     }
 }
@@ -30,12 +30,12 @@ static void decay_readers(const ow_delta_task *task) {
  */
 OW_INLINE void score_some(const ow_delta_task *task, int64_t i, int64_t j, int count) {
     const ow_delta_gate decays = task->decays;
-    const vf *k = row_of(task->keys, 2 * i + OW_KEY), *q = row_of(task->keys, 2 * i + OW_QUERY);
-    const int64_t vectors = vectors_in(task->op->K);
+    const vf *k = vf_row(task->keys, 2 * i + OW_KEY), *q = vf_row(task->keys, 2 * i + OW_QUERY);
+    const int64_t vectors = vf_count(task->op->K);
     vf *writer[4], sums[OW_PAIR][4];
     OW_UNROLL
     for (int w = 0; w < 4; w++) {
-        writer[w] = row_of(task->writers, j + w);
+        writer[w] = vf_row(task->writers, j + w);
         sums[OW_KEY][w] = sums[OW_QUERY][w] = vf_splat(0);
     }
     for (int64_t c = 0; c < vectors; c++) {
@@ -81,15 +81,15 @@ OW_INLINE void solve_strip(const ow_delta_task *task, bool with_output, int64_t 
     for (int64_t i = 0; i < task->tokens; i++) {
         const float *Ak = ow_floats_row(task->scores, 2 * i + OW_KEY);
         const float *Aq = ow_floats_row(task->scores, 2 * i + OW_QUERY);
-        vf *v = row_of(task->values, i) + first, *u = row_of(reads, 2 * i + OW_KEY) + first,
-           *o = row_of(reads, 2 * i + OW_QUERY) + first, known[STRIP], sum[STRIP];
+        vf *v = vf_row(task->values, i) + first, *u = vf_row(reads, 2 * i + OW_KEY) + first,
+           *o = vf_row(reads, 2 * i + OW_QUERY) + first, known[STRIP], sum[STRIP];
         OW_UNROLL
         for (int s = 0; s < width; s++) {
             known[s] = u[s];
             sum[s] = with_output ? o[s] : vf_splat(0);
         }
         for (int64_t j = 0; j < i; j++) {
-            const vf *earlier = row_of(reads, 2 * j + OW_KEY) + first;
+            const vf *earlier = vf_row(reads, 2 * j + OW_KEY) + first;
             OW_UNROLL
             for (int s = 0; s < width; s++) {
                 known[s] = vf_accumulate(known[s], vf_splat(Ak[j]), earlier[s]);
@@ -110,7 +110,7 @@ OW_INLINE void solve_strip(const ow_delta_task *task, bool with_output, int64_t 
 }
 
 OW_INLINE void solve(const ow_delta_task *task, bool with_output) {
-    const int64_t vectors = vectors_in(task->columns);
+    const int64_t vectors = vf_count(task->columns);
     int64_t first = 0;
     for (; first + STRIP <= vectors; first += STRIP)
         solve_strip(task, with_output, first, STRIP);

@@ -1,14 +1,14 @@
 #include "ops/delta/step.h"
 
 static void store_output(const ow_delta_task *task) {
-    MOVE.store(columns_of(task, task->op->value.o), half_of(task->reads, OW_QUERY), task->tokens,
-               task->columns);
+    vf_store_block(columns_of(task, task->op->value.o), half_of(task->reads, OW_QUERY),
+                   task->tokens, task->columns);
 }
 
 /* For a sequence without a state. */
 static void store_zeros(ow_delta_task *task) {
     const token_range all = tokens_of(task);
-    fill(row_of(task->reads, OW_QUERY), vectors_in(task->columns), 0);
+    vf_fill(vf_row(task->reads, OW_QUERY), 0, vf_count(task->columns));
     task->tokens = 1;
     for (task->token = all.first; task->token < all.end; task->token++)
         store_output(task);
@@ -17,13 +17,13 @@ static void store_zeros(ow_delta_task *task) {
 /* With `gv`, each column would have scores of its own. So chunks have one token, and this comes
  * first. */
 static void decay_columns(const ow_delta_task *task) {
-    const int64_t vectors = vectors_in(task->columns);
-    vf *decay = row_of(task->reads, 0);
-    MOVE.load(task->reads, columns_of(task, task->op->gv), 1, task->columns);
+    const int64_t vectors = vf_count(task->columns);
+    vf *decay = vf_row(task->reads, 0);
+    vf_load_block(task->reads, columns_of(task, task->op->gv), 1, task->columns);
     exponentiate(decay, vectors);
     for (int64_t c = 0; c < task->op->K; c++)
         for (int64_t d = 0; d < vectors; d++)
-            row_of(task->state, c)[d] *= decay[d];
+            vf_row(task->state, c)[d] *= decay[d];
 }
 
 static void forward(ow_delta_task *task) {
@@ -54,7 +54,7 @@ static void forward(ow_delta_task *task) {
             update(task, task->state, &queue);
     }
     if (op->value.last_state)
-        MOVE.store(state_of(task, op->value.last_state), task->state, op->K, task->columns);
+        vf_store_block(state_of(task, op->value.last_state), task->state, op->K, task->columns);
 }
 
 static void step(ow_delta_task *task, uintptr_t next) {

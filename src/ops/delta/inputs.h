@@ -5,19 +5,9 @@
 #include "gemm/float/small.h"
 #include "ops/delta/kernel.h"
 #include "simd/convert.h"
-#include "simd/math.h"
-
-#define MOVE OW_SIMD_NAME(ow_blocks)
+#include "simd/rows.h"
 
 enum { LINE_VECTORS = OW_LINE_FLOATS / VF_LANES };
-
-OW_INLINE int64_t vectors_in(int64_t floats) {
-    return ow_ceil_div(floats, VF_LANES);
-}
-
-OW_INLINE vf *row_of(ow_floats matrix, int64_t row) {
-    return (vf *)ow_floats_row(matrix, row);
-}
 
 /* The rows of a matrix of pairs that belong to the keys, or to the queries. */
 OW_INLINE ow_floats half_of(ow_floats pairs, int half) {
@@ -25,12 +15,7 @@ OW_INLINE ow_floats half_of(ow_floats pairs, int half) {
 }
 
 OW_INLINE vf gate_at(ow_delta_gate gate, int64_t token, int64_t vector) {
-    return row_of(gate.rows, token)[vector * gate.step];
-}
-
-OW_INLINE void fill(vf *row, int64_t vectors, float value) {
-    for (int64_t c = 0; c < vectors; c++)
-        row[c] = vf_splat(value);
+    return vf_row(gate.rows, token)[vector * gate.step];
 }
 
 /* sums[r] = a[r] . b[r]. It fills up with zeros to a multiple of four rows. */
@@ -40,11 +25,11 @@ static void dot_rows(float *sums, ow_floats a, ow_floats b, int64_t rows, int64_
         vf sum[4];
         OW_UNROLL
         for (int r = 0; r < 4; r++) {
-            left[r] = row_of(a, ow_min(first + r, rows - 1));
-            right[r] = row_of(b, ow_min(first + r, rows - 1));
+            left[r] = vf_row(a, ow_min(first + r, rows - 1));
+            right[r] = vf_row(b, ow_min(first + r, rows - 1));
             sum[r] = vf_splat(0);
         }
-        for (int64_t c = 0; c < vectors_in(columns); c++) {
+        for (int64_t c = 0; c < vf_count(columns); c++) {
             OW_UNROLL
             for (int r = 0; r < 4; r++)
                 sum[r] = vf_accumulate(sum[r], left[r][c], right[r][c]);
@@ -101,9 +86,9 @@ static inline ow_block state_of(const ow_delta_task *task, const ow_view *states
 /* An absent state is zero. */
 static inline void load_state(const ow_delta_task *task, ow_floats to, const ow_view *states) {
     if (states)
-        MOVE.load(to, state_of(task, states), task->op->K, task->columns);
+        vf_load_block(to, state_of(task, states), task->op->K, task->columns);
     for (int64_t c = 0; !states && c < task->op->K; c++)
-        fill(row_of(to, c), vectors_in(task->columns), 0);
+        vf_fill(vf_row(to, c), 0, vf_count(task->columns));
 }
 
 /* ---- Gates ---- */
@@ -125,7 +110,7 @@ static inline gate_block gate_block_of(const ow_delta_task *task, const ow_view 
 static inline gate_block load_gate(const ow_delta_task *task, ow_floats to, const ow_view *gate,
                                    int64_t column, int64_t columns) {
     const gate_block from = gate_block_of(task, gate, column, columns);
-    MOVE.load(to, from.block, from.rows, from.columns);
+    vf_load_block(to, from.block, from.rows, from.columns);
     return from;
 }
 
@@ -137,13 +122,13 @@ static inline void load_gate_parameters(ow_delta_task *task) {
         return;
     task->rate = expf(ow_element_f32(op->value.A_log, task->head));
     if (bias && ow_delta_has_channels(op->value.g) && op->K > 0)
-        MOVE.load(task->bias,
-                  (ow_block){ow_view_element(bias, task->head * op->K), bias->dtype, 0,
-                             ow_view_column_stride(bias)},
-                  1, op->K);
+        vf_load_block(task->bias,
+                      (ow_block){ow_view_element(bias, task->head * op->K), bias->dtype, 0,
+                                 ow_view_column_stride(bias)},
+                      1, op->K);
     else
-        fill(row_of(task->bias, 0), vectors_in(ow_max(op->K, OW_DELTA_CHUNK)),
-             bias && bias->numel ? ow_element_f32(bias, task->head) : 0);
+        vf_fill(vf_row(task->bias, 0), bias && bias->numel ? ow_element_f32(bias, task->head) : 0,
+                vf_count(ow_max(op->K, OW_DELTA_CHUNK)));
 }
 
 /* The logarithm of a decay, from x = g + dt_bias. */
@@ -167,10 +152,10 @@ OW_INLINE void exponentiate(vf *row, int64_t vectors) {
 /* Loads the logarithms of decays. */
 static inline gate_block load_logs(const ow_delta_task *task, ow_floats to, const ow_view *g) {
     const gate_block logs = load_gate(task, to, g, 0, task->op->K);
-    const vf *bias = row_of(task->bias, 0);
+    const vf *bias = vf_row(task->bias, 0);
     for (int64_t i = 0; task->op->fuses_gate && g == task->op->value.g && i < logs.rows; i++)
-        for (int64_t c = 0; c < vectors_in(logs.columns); c++)
-            row_of(to, i)[c] = fused_gate(task, row_of(to, i)[c] + bias[c]);
+        for (int64_t c = 0; c < vf_count(logs.columns); c++)
+            vf_row(to, i)[c] = fused_gate(task, vf_row(to, i)[c] + bias[c]);
     return logs;
 }
 
@@ -181,26 +166,26 @@ static void load_decays(const ow_delta_task *task) {
     const bool is_per_key = ow_delta_has_channels(op->value.g);
     const ow_view *per_key = is_per_key ? op->value.g : op->gk;
     const ow_view *per_head = is_per_key ? NULL : op->value.g;
-    const int64_t vectors = vectors_in(op->K);
-    vf *const total = row_of(task->chunk_decay, 0);
+    const int64_t vectors = vf_count(op->K);
+    vf *const total = vf_row(task->chunk_decay, 0);
     float *const scalars = task->given.data, sum = 0;
     if (per_head)
         load_logs(task, task->given, per_head);
     else
-        fill((vf *)scalars, vectors_in(task->tokens), 0);
+        vf_fill((vf *)scalars, 0, vf_count(task->tokens));
     for (int64_t i = 0; i < task->tokens; i++)
         sum += scalars[i];
     if (!per_key) {
-        exponentiate((vf *)scalars, vectors_in(task->tokens));
+        exponentiate((vf *)scalars, vf_count(task->tokens));
         for (int64_t i = 0; i < task->tokens; i++)
-            *row_of(task->decays.rows, i) = vf_splat(scalars[i]);
-        fill(total, vectors, vf_exp(vf_splat(sum))[0]);
+            *vf_row(task->decays.rows, i) = vf_splat(scalars[i]);
+        vf_fill(total, vf_exp(vf_splat(sum))[0], vectors);
         return;
     }
     load_logs(task, task->decays.rows, per_key);
-    fill(total, vectors, sum);
+    vf_fill(total, sum, vectors);
     for (int64_t i = 0; i < task->tokens; i++) {
-        vf *row = row_of(task->decays.rows, i);
+        vf *row = vf_row(task->decays.rows, i);
         const float scalar = scalars[i];
         for (int64_t c = 0; c < vectors; c++) {
             total[c] += row[c];
@@ -219,13 +204,13 @@ static void load_beta(const ow_delta_task *task) {
     if (beta)
         given = load_gate(task, to, beta, task->column, task->columns);
     else
-        fill(row_of(to, 0), vectors_in(task->tokens), 1);
+        vf_fill(vf_row(to, 0), 1, vf_count(task->tokens));
     const float range = (float)task->op->beta_range;
     for (int64_t i = 0; range != 0 && i < given.rows; i++)
-        for (int64_t c = 0; c < vectors_in(given.columns); c++)
-            row_of(to, i)[c] = range * vf_sigmoid(row_of(to, i)[c]);
+        for (int64_t c = 0; c < vf_count(given.columns); c++)
+            vf_row(to, i)[c] = range * vf_sigmoid(vf_row(to, i)[c]);
     for (int64_t i = 0; !is_per_value && i < task->tokens; i++)
-        *row_of(task->beta.rows, i) = vf_splat(to.data[i]);
+        *vf_row(task->beta.rows, i) = vf_splat(to.data[i]);
 }
 
 /* ---- Keys and queries ---- */
@@ -241,10 +226,10 @@ static float factor_of_large_row(const float *row, int64_t count) {
 static void load_keys(const ow_delta_task *task) {
     const ow_delta *op = task->op;
     const int64_t rows = OW_PAIR * task->tokens;
-    MOVE.load(half_of(task->keys, OW_KEY), block_at(task, op->value.k, task->token), task->tokens,
-              op->K);
-    MOVE.load(half_of(task->keys, OW_QUERY), block_at(task, op->value.q, task->token), task->tokens,
-              op->K);
+    vf_load_block(half_of(task->keys, OW_KEY), block_at(task, op->value.k, task->token),
+                  task->tokens, op->K);
+    vf_load_block(half_of(task->keys, OW_QUERY), block_at(task, op->value.q, task->token),
+                  task->tokens, op->K);
     if (!op->normalises)
         return;
     float *const factors = task->norm_factors;
@@ -253,11 +238,11 @@ static void load_keys(const ow_delta_task *task) {
         factors[r] = isinf(factors[r]) ? factor_of_large_row(ow_floats_row(task->keys, r), op->K)
                                        : 1 / sqrtf(factors[r] + (float)OW_DELTA_NORM_EPS);
     for (int64_t r = 0; r < rows; r++)
-        scale_row(row_of(task->keys, r), op->K, factors[r]);
+        scale_row(vf_row(task->keys, r), op->K, factors[r]);
 }
 
 static inline void load_values(const ow_delta_task *task) {
-    MOVE.load(task->values, columns_of(task, task->op->value.v), task->tokens, task->columns);
+    vf_load_block(task->values, columns_of(task, task->op->value.v), task->tokens, task->columns);
 }
 
 /* All but the values. */

@@ -15,31 +15,31 @@ static void store_beta_grad(const ow_delta_task *chunk, vf *grad) {
     const ow_delta *op = chunk->op;
     if (op->beta_range != 0) {
         load_gate(chunk, chunk->given, op->value.beta, 0, 0);
-        for (int64_t i = 0; i < vectors_in(chunk->tokens); i++)
-            grad[i] *= (float)op->beta_range * sigmoid_slope(row_of(chunk->given, 0)[i]);
+        for (int64_t i = 0; i < vf_count(chunk->tokens); i++)
+            grad[i] *= (float)op->beta_range * sigmoid_slope(vf_row(chunk->given, 0)[i]);
     }
-    MOVE.store(gate_block_of(chunk, op->grad.beta, 0, 0).block, (ow_floats){(float *)grad, 0}, 1,
-               chunk->tokens);
+    vf_store_block(gate_block_of(chunk, op->grad.beta, 0, 0).block, (ow_floats){(float *)grad, 0},
+                   1, chunk->tokens);
 }
 
 /* With n = r x: dx = r (dn - n (n . dn)). */
 static void store_key_grads(const ow_delta_grad_task *task) {
     const ow_delta_task *chunk = &task->chunk;
-    const int64_t K = chunk->op->K, vectors = vectors_in(K);
+    const int64_t K = chunk->op->K, vectors = vf_count(K);
     const int64_t rows = chunk->op->normalises ? OW_PAIR * chunk->tokens : 0;
     float along[OW_PAIR * OW_DELTA_CHUNK];
     dot_rows(along, chunk->keys, task->keys_grad, rows, K);
     for (int64_t r = 0; r < rows; r++) {
-        const vf *unit = row_of(chunk->keys, r), away = vf_splat(-along[r]);
+        const vf *unit = vf_row(chunk->keys, r), away = vf_splat(-along[r]);
         const float factor = chunk->norm_factors[r];
-        vf *grad = row_of(task->keys_grad, r);
+        vf *grad = vf_row(task->keys_grad, r);
         for (int64_t c = 0; c < vectors; c++)
             grad[c] = factor * vf_fma(away, unit[c], grad[c]);
     }
     for (int half = 0; half < OW_PAIR; half++)
         if (task->key_grads[half])
-            MOVE.store(block_at(chunk, task->key_grads[half], chunk->token),
-                       half_of(task->keys_grad, half), chunk->tokens, K);
+            vf_store_block(block_at(chunk, task->key_grads[half], chunk->token),
+                           half_of(task->keys_grad, half), chunk->tokens, K);
 }
 
 /* Takes `grads` from the logarithms of the decays to g, and adds to the parameters' sums. */
@@ -48,14 +48,14 @@ static void undo_fused_gate(const ow_delta_grad_task *task, ow_floats grads) {
     const ow_delta *op = chunk->op;
     const gate_block given = load_gate(chunk, chunk->given, op->value.g, 0, op->K);
     const float bound = (float)op->lower_bound, rate = chunk->rate;
-    for (int64_t c = 0; c < vectors_in(given.columns); c++) {
+    for (int64_t c = 0; c < vf_count(given.columns); c++) {
         vf rate_sum = vf_splat(0), bias_sum = rate_sum;
         for (int64_t i = 0; i < given.rows; i++) {
-            const vf x = row_of(chunk->given, i)[c] + row_of(chunk->bias, 0)[c];
-            const vf log_grad = row_of(grads, i)[c];
+            const vf x = vf_row(chunk->given, i)[c] + vf_row(chunk->bias, 0)[c];
+            const vf log_grad = vf_row(grads, i)[c];
             const vf slope =
                 bound != 0 ? bound * rate * sigmoid_slope(rate * x) : -rate * vf_sigmoid(x);
-            bias_sum += row_of(grads, i)[c] = log_grad * slope;
+            bias_sum += vf_row(grads, i)[c] = log_grad * slope;
             rate_sum += log_grad * (bound != 0 ? slope * x : fused_gate(chunk, x));
         }
         const int64_t lanes = ow_min(VF_LANES, given.columns - c * VF_LANES);
@@ -75,8 +75,8 @@ static void store_gate_grads(const ow_delta_grad_task *task) {
     if (!ow_delta_has_channels(op->value.g)) {
         for (int64_t i = 0; i < chunk->tokens; i++) {
             vf sum = vf_splat(0);
-            for (int64_t c = 0; c < vectors_in(op->K); c++)
-                sum += row_of(grads, i)[c];
+            for (int64_t c = 0; c < vf_count(op->K); c++)
+                sum += vf_row(grads, i)[c];
             ((float *)sums)[i] = vf_reduce_add(sum);
         }
         grads = (ow_floats){(float *)sums, 0};
@@ -85,7 +85,7 @@ static void store_gate_grads(const ow_delta_grad_task *task) {
         undo_fused_gate(task, grads);
     if (op->grad.g) {
         const gate_block to = gate_block_of(chunk, op->grad.g, 0, op->K);
-        MOVE.store(to.block, grads, to.rows, to.columns);
+        vf_store_block(to.block, grads, to.rows, to.columns);
     }
 }
 

@@ -37,9 +37,9 @@ OW_INLINE vf load_vector(const char *row, int64_t c) {
 /* ---- S as [K, V]: the reads are sums of rows ---- */
 
 static void read_rows(const ow_delta_task *task, step_sweep sweep) {
-    vf *const reads[] = {row_of(task->reads, OW_KEY), row_of(task->reads, OW_QUERY)};
-    fill(reads[OW_KEY], sweep.vectors, 0);
-    fill(reads[OW_QUERY], sweep.vectors, 0);
+    vf *const reads[] = {vf_row(task->reads, OW_KEY), vf_row(task->reads, OW_QUERY)};
+    vf_fill(reads[OW_KEY], 0, sweep.vectors);
+    vf_fill(reads[OW_QUERY], 0, sweep.vectors);
     for (int64_t first = 0; first < sweep.rows / ROWS; first++) {
         const char *row[ROWS];
         vf reader[OW_PAIR][ROWS];
@@ -71,7 +71,7 @@ static void read_rows(const ow_delta_task *task, step_sweep sweep) {
 /* ---- S as [V, K]: the reads are dot products ---- */
 
 static void read_columns(const ow_delta_task *task, step_sweep sweep) {
-    const vf *key = row_of(task->readers, OW_KEY), *query = row_of(task->readers, OW_QUERY);
+    const vf *key = vf_row(task->readers, OW_KEY), *query = vf_row(task->readers, OW_QUERY);
     for (int64_t first = 0; first < sweep.rows / ROWS; first++) {
         const char *row[ROWS];
         vf sums[OW_PAIR][ROWS];

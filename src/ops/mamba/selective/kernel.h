@@ -19,7 +19,7 @@
 #include "ops/mamba/field.h"
 
 enum {
-    OW_STRIP = OW_LINE_FLOATS,
+    OW_SELECTIVE_STRIP = OW_LINE_FLOATS,
     OW_SELECTIVE_CHUNK = 64, /* a bit of a uint64_t for each token */
     OW_SELECTIVE_ROWS = 4    /* the most of the N that are taken at a time */
 };

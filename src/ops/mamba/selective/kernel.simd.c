@@ -221,7 +221,7 @@ static void backward_tile(const tile *it) {
 static void keep_checkpoints(const ow_selective_task *task, ow_prefetch_queue *next) {
     const ow_selective *op = &task->job->op;
     const int64_t chunks = task->job->tiling.chunks;
-    const int64_t floats = task->strips * task->job->tiling.state_rows * OW_STRIP;
+    const int64_t floats = task->strips * task->job->tiling.state_rows * OW_SELECTIVE_STRIP;
     for (int64_t index = 0; index < chunks; index++) {
         memcpy(checkpoint_of(task, index, 0).data, task->states.data,
                (size_t)floats * sizeof(float));

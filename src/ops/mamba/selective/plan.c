@@ -78,7 +78,7 @@ static ow_selective_tiling tiling_of(const ow_selective *op, int threads) {
         return it;
     it.band_channels = common_divisor(op->dim / op->groups[0], op->dim / op->groups[1]);
     it.bands = op->dim / it.band_channels;
-    it.band_strips = ow_ceil_div(it.band_channels, OW_STRIP);
+    it.band_strips = ow_ceil_div(it.band_channels, OW_SELECTIVE_STRIP);
     const int64_t strips = ow_capped_product(op->b, it.bands * it.band_strips);
     it.band_blocks = ow_ceil_div(it.band_strips, widest_block(op, strips, threads));
     it.block_strips = ow_ceil_div(it.band_strips, it.band_blocks);
@@ -92,14 +92,14 @@ static int64_t task_count(const ow_selective_job *job) {
 
 static void describe(const opw_plan *plan, ow_text *text) {
     const ow_selective_tiling *tiling = OW_PLAN_STATE(plan, const ow_selective_tiling);
-    ow_text_add(text, "blocks of %" PRId64 " channels", tiling->block_strips * OW_STRIP);
+    ow_text_add(text, "blocks of %" PRId64 " channels", tiling->block_strips * OW_SELECTIVE_STRIP);
 }
 
 /* ---- The workspace ---- */
 
 /* An odd number of rows in all, or the same token of each array would fall into one cache set. */
 static ow_floats take_strips(ow_arena *arena, int64_t count, int64_t rows) {
-    return ow_arena_floats(arena, ow_capped_product(count, rows) | 1, OW_STRIP);
+    return ow_arena_floats(arena, ow_capped_product(count, rows) | 1, OW_SELECTIVE_STRIP);
 }
 
 static void lay_out_task(ow_selective_task *task, const ow_selective_job *job, ow_arena *arena) {

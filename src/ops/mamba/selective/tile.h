@@ -9,7 +9,7 @@
 
 /* A strip is WIDE vectors. The inner loops keep DEEP rows of its state, which are VF_CHAINS
  * consecutive vectors, in registers. */
-enum { WIDE = OW_STRIP / VF_LANES, DEEP = VF_CHAINS / WIDE };
+enum { WIDE = OW_SELECTIVE_STRIP / VF_LANES, DEEP = VF_CHAINS / WIDE };
 static_assert(DEEP * WIDE == VF_CHAINS && OW_SELECTIVE_ROWS % DEEP == 0, "rows must fill chains");
 
 typedef struct strip {
@@ -34,9 +34,9 @@ typedef struct tile {
 static strip strip_at(const ow_selective_task *task, int64_t index) {
     const ow_selective_tiling *tiling = &task->job->tiling;
     const int64_t band = (task->first_strip + index) / tiling->band_strips;
-    const int64_t first = (task->first_strip + index) % tiling->band_strips * OW_STRIP;
+    const int64_t first = (task->first_strip + index) % tiling->band_strips * OW_SELECTIVE_STRIP;
     return (strip){index, band * tiling->band_channels + first,
-                   ow_min(OW_STRIP, tiling->band_channels - first)};
+                   ow_min(OW_SELECTIVE_STRIP, tiling->band_channels - first)};
 }
 
 static chunk chunk_at(const ow_selective_task *task, int64_t index) {
@@ -61,7 +61,7 @@ static ow_block block_of(const ow_selective_task *task, const ow_field *field, s
 /* ---- Loads and stores. A strip's missing channels, and an absent tensor, are zeros. ---- */
 
 static vf *load_tile(const tile *it, ow_floats to, const ow_field *field) {
-    if (it->strip.channels < OW_STRIP)
+    if (it->strip.channels < OW_SELECTIVE_STRIP)
         vf_clear_rows(to, it->chunk.tokens);
     vf_load_block(to, block_of(it->task, field, it->strip, it->chunk.first), it->chunk.tokens,
                   it->strip.channels);

@@ -5,6 +5,7 @@
 #include "base/half.h"
 #include "ops/mamba/chunk_io.h"
 #include "ops/mamba/discretize.h"
+#include "sequence/state_rows.h"
 
 /* ---- The rows of a state ---- */
 
@@ -171,7 +172,7 @@ static void update_with_own_decays(const ow_update_task *task, ow_block given, o
 
 static void update(const ow_update_task *task) {
     const ow_update *op = task->op;
-    const int64_t row = op->state_rows ? ow_view_index(op->state_rows, task->b) : task->b;
+    const int64_t row = ow_state_row(op->state_rows, task->b);
     const int64_t group = task->head / (op->H / op->G), vectors = vf_count(task->rows);
     vf *y = vf_row(task->y, 0);
     vf_fill(y, 0, vectors);
