@@ -302,6 +302,7 @@ def test_a_huge_axis_of_an_empty_tensor_costs_nothing(module, b, S):
         module.mamba_chunk_scan_combined_grad(x, dt, ones[0], keys, keys, x),
         module.mamba3_siso_combined_grad(keys, keys, x, *[dt.mT] * 3, ones, ones, x[..., :1], x),
         module.causal_conv1d_fn_grad(dt.mT, ones, out_grad=dt.mT),
+        module.selective_scan_fn_grad(dt.mT, dt.mT, ones, dt.mT, dt.mT, out_grad=dt.mT),
     ):
         assert not any(grad.any() for grad in grads if grad is not None)
     history = torch.empty(0, 2, 2**40)

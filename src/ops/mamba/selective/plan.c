@@ -66,7 +66,7 @@ static int64_t widest_block(const ow_selective *op, int64_t strips, int threads)
 
 static ow_selective_tiling tiling_of(const ow_selective *op, int threads) {
     ow_selective_tiling it = {
-        .chunks = ow_ceil_div(op->L, OW_SELECTIVE_CHUNK),
+        .chunks = op->b ? ow_ceil_div(op->L, OW_SELECTIVE_CHUNK) : 0,
         .state_rows = ow_round_up(op->N, OW_SELECTIVE_ROWS),
     };
     for (ow_constant which = 0; which < OW_CONSTANTS; which++) {
@@ -85,8 +85,11 @@ static ow_selective_tiling tiling_of(const ow_selective *op, int threads) {
     return it;
 }
 
+/* Without tokens or states to write there are none, since an empty tensor's batch may be huge. */
 static int64_t task_count(const ow_selective_job *job) {
-    const bool is_empty = job->op.L == 0 && job->op.N == 0;
+    const ow_view *state =
+        job->op.is_backward ? job->op.first_state.grad.view : job->op.last_state.value.view;
+    const bool is_empty = job->op.L == 0 && (!state || state->numel == 0);
     return is_empty ? 0 : ow_capped_product(job->op.b, job->tiling.bands * job->tiling.band_blocks);
 }
 

@@ -183,9 +183,10 @@ static opw_status differentiate(const ow_call *call) {
     enum { MAX_PARTS = 32 };
     channel all = {.op = ow_selective_scan_fn_grad_operands(call)};
     const ow_selective_scan_fn_grad *op = &all.op;
-    ow_dense dense = ow_dense_open(call, ow_capped_product(op->L + 2, op->N + 1));
+    const bool has_work = op->u->numel || (op->initial_state_grad && op->initial_state_grad->numel);
+    ow_dense dense = ow_dense_open(call, has_work ? ow_capped_product(op->L + 2, op->N + 1) : 0);
     read_factors(&all, &dense);
-    all.parts = op->L || op->N ? ow_min(op->dim, MAX_PARTS) : 0;
+    all.parts = has_work ? ow_min(op->dim, MAX_PARTS) : 0;
     all.dB = ow_dense_take(&dense, all.parts, op->B->numel);
     all.dC = ow_dense_take(&dense, all.parts, op->C->numel);
     ow_dense_for(&dense, all.parts, 1, differentiate_part, &all);
