@@ -4,7 +4,10 @@
 const op_test_data all_test_data[] = {
     {
         .name = "prelu", .numbers = (const char *const[]){"...", NULL}, .unit = UNIT_NONE,
-        .small = "4x16x14x14 alpha=[16] mode=channel", .case_sizes = "dims=4x16x14x14",
+        .small = "4x16x14x14 alpha=[16] mode=channel", .case_sizes = "dims=3x10x13x15",
+        .variants = (const char *const[]){"mode=channel data_format=NHWC", "mode=channel dims=3x10x10x10", "mode=channel dims=3x10x10x10 data_format=NHWC", "mode=channel dims=37x70 data_format=NC", "mode=channel dims=3x35x70 data_format=NLC", "mode=channel dims=2x5x3x4x7 data_format=NCDHW", "mode=element dims=37x70", NULL},
+        .timed = "mode=channel dims=1x64x28x28,8x64x28x28,8x64x56x56",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"values\": [0.0, -0.0, 1e-06, 1000.0]}, \"alpha\": {\"normal\": [0.25, 0.5], \"values\": [-0.5, 0.0, 1.0]}}",
         .cases = (const char *const[]){
             "8x64x56x56 alpha=[64] mode=channel",
             "8x56x56x64 alpha=[64] mode=channel data_format=NHWC",
@@ -29,6 +32,10 @@ const op_test_data all_test_data[] = {
     {
         .name = "gated_activation", .numbers = (const char *const[]){"...", "N", NULL}, .rows = "...", .finite = true,
         .unit = UNIT_NONE, .small = "3x7 70 up=auto", .case_sizes = "dims=21 N=70 up=auto",
+        .scenarios = (const char *const[]){"gpt_oss alpha=1.702 limit=7 up_offset=1", NULL},
+        .variants = (const char *const[]){"limit=7", "limit=7 limit_after_activation=true", "limit=1.5 limit_after_activation=true", "activation=gelu_tanh up=none", NULL},
+        .timed = "N=4096 dims=8,64,512",
+        .data = "{\"gate\": {\"normal\": [0, 3.0], \"values\": [0.0, 90.0, -90.0, 7.0, 12.0, -12.0]}, \"up\": {\"normal\": [0, 2.0], \"values\": [0.0, 12.0, -12.0, 7.0, -7.0]}}",
         .cases = (const char *const[]){
             "1 14336 gate=bfloat16 up=auto",
             "512 14336 gate=bfloat16 up=auto",
@@ -54,7 +61,11 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "multiply_add", .numbers = (const char *const[]){"...", "N", NULL}, .rows = "...", .unit = UNIT_NONE,
-        .small = "3x7 300 factor=auto addend=auto scale=0.3", .case_sizes = "dims=21 N=70 factor=auto addend=auto",
+        .small = "3x7 300 factor=auto addend=auto scale=0.3",
+        .case_sizes = "dims=21 N=70 factor=auto addend=auto scale=0.3",
+        .variants = (const char *const[]){"scale=1", "scale=-12", "scale=1 factor=none addend=none", "dims=3x7", NULL},
+        .timed = "N=4096 dims=8,64,512",
+        .data = "{\"input\": {\"normal\": [0, 1.0], \"rows\": [0.0, 100.0], \"values\": [0.0]}, \"factor\": {\"normal\": [0, 1.0], \"values\": [0.0, 1.0]}, \"addend\": {\"normal\": [0, 1.0], \"values\": [0.0]}}",
         .cases = (const char *const[]){
             "1 4096 input=bfloat16 addend=bfloat16 out_dtype=bfloat16",
             "512 4096 factor=auto addend=auto",
@@ -312,6 +323,9 @@ const op_test_data all_test_data[] = {
     {
         .name = "rmsnorm_rope", .numbers = (const char *const[]){"...", "D", NULL}, .unit = UNIT_NONE,
         .small = "3x7 70 cos=[7,9]", .case_sizes = "dims=21 D=128 pairs=min(32,D//2) cos=[dims,pairs]",
+        .variants = (const char *const[]){"pairs=D//2", "D=70 pairs=9", "dims=3x7 cos=[7,pairs]", "dims=7x3 cos=[7,1,pairs]", "eps=0.01", "cos=float32", NULL},
+        .timed = "D=512 dims=64,512,4096",
+        .data = "{\"x\": {\"normal\": [0.25, 1.0], \"rows\": [0.001, 0.0, 300.0, 0.0001]}, \"weight\": {\"normal\": [1.0, 0.5], \"values\": [0.0, -1.0]}}",
         .cases = (const char *const[]){
             "256 512 cos=[256,32]",
             NULL},
@@ -479,7 +493,10 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "embedding", .numbers = (const char *const[]){"...", "V", "D", NULL}, .unit = UNIT_NONE,
-        .small = "3x7 11 70", .case_sizes = "dims=2x21 V=30 D=70",
+        .small = "3x7 11 70", .case_sizes = "dims=2x21 V=300 D=70",
+        .variants = (const char *const[]){"padding_idx=0", "padding_idx=3", "padding_idx=-2", "scale=11.3", "input=int32", "dims=301 V=5", NULL},
+        .timed = "V=2048 D=1024 dims=16,256,2048",
+        .data = "{\"weight\": {\"normal\": [0, 1.0], \"values\": [0.0, 1e-06, 1000.0]}}",
         .cases = (const char *const[]){
             "1 32000 4096 weight=bfloat16",
             "2048 32000 4096 weight=bfloat16",
@@ -502,7 +519,9 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "group_embedding", .numbers = (const char *const[]){"...", "V", "embedding_dim", NULL}, .rows = "...",
-        .unit = UNIT_NONE, .small = "3x7 21 70", .case_sizes = "dims=2x21 V=30 embedding_dim=70",
+        .unit = UNIT_NONE, .small = "3x7 21 70", .case_sizes = "dims=2x21 V=30 embedding_dim=150",
+        .variants = (const char *const[]){"packed=u4-g32-bfloat16-zero", "packed=u4-g128-float16-zero-order", "packed=u4-g16-e4m3_scale-fp4-channel_scale", "packed=u4-g64-table", "packed=u8-g128-bfloat16", "packed=u8-gk-zero", "packed=e4m3-g128-float32", "scale=11.3", "ids=int32", NULL},
+        .timed = "V=2048 embedding_dim=1024 dims=16,256,2048",
         .cases = (const char *const[]){
             "1 32000 4096 out_dtype=bfloat16 packed=u4-g32-bfloat16-zero",
             "2048 32000 4096 out_dtype=bfloat16 packed=u8-g128-bfloat16",
@@ -515,7 +534,9 @@ const op_test_data all_test_data[] = {
     {
         .name = "pack_groups", .numbers = (const char *const[]){"n", "code_bytes", "groups", NULL}, .finite = true,
         .unit = UNIT_NONE, .small = "37 40 3 kind=u4 group_size=32 scale=float32",
-        .case_sizes = "n=200 code_bytes=160 groups=10 kind=u4 group_size=32",
+        .case_sizes = "n=200 code_bytes=150 kind=u4 group_size=32",
+        .variants = (const char *const[]){"zero=auto order=auto scale=float16", "table=auto channel_scale=auto group_size=16 scale=uint8 scale_kind=e4m3", "kind=u8 zero=auto scale=bfloat16", "in_features=299", "group_size=300", NULL},
+        .timed = "code_bytes=1024 n=64,512,4096",
         .cases = (const char *const[]){
             "4096 2048 128 kind=u4 group_size=32 scale=bfloat16 zero=auto",
             "4096 4096 32 kind=u8 group_size=128",
@@ -529,7 +550,9 @@ const op_test_data all_test_data[] = {
     {
         .name = "unpack_group_tensors", .numbers = (const char *const[]){"n", "in_features", NULL}, .unit = UNIT_NONE,
         .small = "37 80 kind=u4 group_size=32 scale_dtype=float32",
-        .case_sizes = "n=200 in_features=320 kind=u4 group_size=32",
+        .case_sizes = "n=200 in_features=300 kind=u4 group_size=32",
+        .variants = (const char *const[]){"packed=u4-g128-float16-zero-order group_size=128 scale_dtype=float16", "packed=u4-g16-e4m3_scale-fp4-channel_scale group_size=16 scale_dtype=uint8", "packed=u8-g32-zero kind=u8", "packed=e4m3-g32 kind=e4m3", NULL},
+        .timed = "in_features=2048 n=64,512,4096",
         .cases = (const char *const[]){
             "4096 4096 kind=u4 group_size=32 scale_dtype=bfloat16 packed=u4-g32-bfloat16-zero",
             NULL},
@@ -540,6 +563,9 @@ const op_test_data all_test_data[] = {
     {
         .name = "group_linear", .numbers = (const char *const[]){"...", "n", "k", NULL}, .rows = "...",
         .unit = UNIT_INT8, .case_sizes = "dims=70 n=200 k=300",
+        .variants = (const char *const[]){"packed=u4-g32-bfloat16-zero", "packed=u4-g128-float16-zero-order", "packed=u4-g16-e4m3_scale-fp4-channel_scale", "packed=u4-g64-table", "packed=u8-g128-bfloat16", "packed=u8-gk-zero", "packed=e4m3-g128-float32", "packed=u4-g128-float16-zero-order activations=float bias=auto", "dims=3x23", NULL},
+        .timed = "n=1024 k=1024 dims=1,32,512",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0, 1e-06, 20.0]}, \"bias\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "1 4096 4096 x=bfloat16 packed=u4-g32-bfloat16-zero",
             "1 4096 4096 x=bfloat16 packed=u4-g128-bfloat16",
@@ -574,7 +600,10 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "linear", .numbers = (const char *const[]){"...", "n", "k", NULL}, .rows = "...", .finite = true,
-        .unit = UNIT_FLOAT, .case_sizes = "dims=70 n=200 k=300",
+        .unit = UNIT_FLOAT, .case_sizes = "dims=70 n=200 k=300 bias=auto",
+        .variants = (const char *const[]){"dims=3x23", "n=64 k=64", "dims=3 n=20 k=4100", "dims=1 bias=none", NULL},
+        .timed = "n=1024 k=1024 dims=1,32,512",
+        .data = "{\"input\": {\"normal\": [0, 1.0], \"rows\": [0.0, 100.0]}, \"weight\": {\"normal\": [0, 1.0], \"fan_in\": 1, \"rows\": [0.0]}, \"bias\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "1 4096 4096 input=bfloat16",
             "8 4096 4096 input=bfloat16",
@@ -601,7 +630,10 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "block_diagonal_linear", .numbers = (const char *const[]){"...", "blocks", "n", "k", NULL},
-        .rows = "...", .finite = true, .unit = UNIT_FLOAT, .case_sizes = "dims=35 blocks=3 n=70 k=150",
+        .rows = "...", .finite = true, .unit = UNIT_FLOAT, .case_sizes = "dims=35 blocks=3 n=70 k=150 bias=auto",
+        .variants = (const char *const[]){"dims=2x17", "n=64 k=64", "dims=2 n=20 k=4100", "dims=1 bias=none", NULL},
+        .timed = "blocks=4 n=256 k=1024 dims=1,32,512",
+        .data = "{\"input\": {\"normal\": [0, 1.0], \"rows\": [0.0, 100.0]}, \"weight\": {\"normal\": [0, 1.0], \"fan_in\": 2, \"rows\": [0.0]}, \"bias\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "1 8 1024 4096 input=bfloat16",
             "128 8 1024 4096 input=bfloat16",
@@ -989,7 +1021,10 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "rmsnorm_gated", .numbers = (const char *const[]){"...", "D", NULL}, .rows = "...", .unit = UNIT_NONE,
-        .small = "3x7 70 z=auto group_size=35", .case_sizes = "dims=21 D=70 z=auto",
+        .small = "3x7 70 z=auto group_size=35", .case_sizes = "dims=21 D=70 z=auto group_size=35 eps=1e-5",
+        .variants = (const char *const[]){"group_size=0", "group_size=0 norm_before_gate=false", "norm_before_gate=false bias=auto", "norm_before_gate=false activation=sigmoid", "eps=0.01", "dims=3x7", "dims=5 D=4100 group_size=1025", NULL},
+        .timed = "D=2048 dims=16,128,512",
+        .data = "{\"x\": {\"normal\": [0.25, 1.0], \"rows\": [0.002, 0.0, 200.0, 0.0001]}, \"weight\": {\"normal\": [1.0, 0.5], \"values\": [0.0, -1.0]}, \"bias\": {\"normal\": [0, 0.5]}, \"z\": {\"normal\": [0, 2.0], \"values\": [0.0, -90.0, 90.0]}}",
         .cases = (const char *const[]){
             "2048 1536 z=auto norm_before_gate=false",
             "512x32 128 z=auto activation=sigmoid",
@@ -1435,7 +1470,10 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "rmsnorm", .numbers = (const char *const[]){"...", "D", NULL}, .rows = "...", .unit = UNIT_NONE,
-        .small = "3x7 70 weight=auto residual=auto sum=auto", .case_sizes = "dims=21 D=70 weight=auto residual=auto",
+        .small = "3x7 70 weight=auto residual=auto sum=auto", .case_sizes = "dims=21 D=70 weight=auto",
+        .variants = (const char *const[]){"residual=auto return_sum=true", "residual=auto return_sum=true input_scale=0.22", "residual=auto post_residual=auto eps=0.5", "weight_offset=1", "eps=0.01", "dims=2x7x3", "dims=5 D=4100", NULL},
+        .timed = "D=2048 dims=16,128,1024",
+        .data = "{\"input\": {\"normal\": [0.25, 1.0], \"rows\": [0.002, 0.0, 300.0, 0.0001]}, \"weight\": {\"normal\": [1.0, 0.5], \"values\": [0.0, -1.0]}, \"residual\": {\"normal\": [0, 1.0]}, \"post_residual\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "1 4096 input=bfloat16 weight=bfloat16 residual=auto sum=auto",
             "1x32 128 input=bfloat16 weight=bfloat16",
@@ -1461,7 +1499,10 @@ const op_test_data all_test_data[] = {
     {
         .name = "layer_norm", .numbers = (const char *const[]){"...", "D", NULL}, .rows = "...", .unit = UNIT_NONE,
         .small = "3x7 70 weight=auto bias=auto residual=auto sum=auto",
-        .case_sizes = "dims=21 D=70 weight=auto bias=auto residual=auto",
+        .case_sizes = "dims=21 D=70 weight=auto bias=auto",
+        .variants = (const char *const[]){"residual=auto return_sum=true", "residual=auto return_sum=true input_scale=0.22", "residual=auto post_residual=auto eps=0.5", "weight_offset=1", "eps=0.01", "dims=2x7x3", "dims=5 D=4100", NULL},
+        .timed = "D=2048 dims=16,128,1024",
+        .data = "{\"input\": {\"normal\": [0.25, 1.0], \"rows\": [0.002, 0.0, 300.0, 0.0001]}, \"weight\": {\"normal\": [1.0, 0.5], \"values\": [0.0, -1.0]}, \"bias\": {\"normal\": [0, 0.5]}, \"residual\": {\"normal\": [0, 1.0]}, \"post_residual\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "1 768 weight=auto bias=auto residual=auto sum=auto",
             "8192 768 weight=auto bias=auto",
@@ -1486,6 +1527,9 @@ const op_test_data all_test_data[] = {
     {
         .name = "quant_matmul", .numbers = (const char *const[]){"m", "n", "k", "layout a", "layout b", NULL},
         .rows = "m", .unit = UNIT_INT8, .case_sizes = "m=70 n=200 k=300",
+        .variants = (const char *const[]){"block_size=64", "block_size=128 bias=auto", "a_scale=bfloat16 b_scale=bfloat16", "m=64 n=64 k=64", "m=3 n=20 k=8200", NULL},
+        .timed = "n=1024 k=1024 m=1,32,512",
+        .data = "{\"a_scale\": {\"values\": [0.0], \"stays_float32\": true}, \"b_scale\": {\"values\": [0.0], \"stays_float32\": true}, \"bias\": {\"normal\": [0, 1.0]}, \"a_block_scale\": {\"values\": [0.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 4096 4096 0 1 b=packed out_dtype=bfloat16",
             "4 4096 4096 0 1 b=packed out_dtype=bfloat16",
@@ -1514,6 +1558,9 @@ const op_test_data all_test_data[] = {
     {
         .name = "quant_linear", .numbers = (const char *const[]){"...", "n", "k", "layout b", NULL}, .rows = "...",
         .unit = UNIT_INT8, .case_sizes = "dims=70 n=200 k=300",
+        .variants = (const char *const[]){"block_size=64", "block_size=128 bias=auto", "b_scale=bfloat16", "dims=3x23", "dims=3 n=20 k=8200", NULL},
+        .timed = "n=1024 k=1024 dims=1,32,512",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0, 1e-06, 20.0]}, \"b_scale\": {\"values\": [0.0], \"stays_float32\": true}, \"bias\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "1 4096 4096 1 b=packed x=bfloat16",
             "32 4096 4096 1 b=packed x=bfloat16",
@@ -1541,7 +1588,7 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "pack", .numbers = (const char *const[]){"k", "n", "layout b", NULL}, .unit = UNIT_NONE,
-        .case_sizes = "k=300 n=200",
+        .case_sizes = "k=300 n=200", .timed = "k=1024 n=64,512,4096",
         .cases = (const char *const[]){
             "4096 4096 1",
             NULL},
@@ -1551,7 +1598,7 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "unpack", .numbers = (const char *const[]){"k", "n", NULL}, .unit = UNIT_NONE,
-        .case_sizes = "k=300 n=200",
+        .case_sizes = "k=300 n=200", .timed = "k=1024 n=64,512,4096",
         .cases = (const char *const[]){
             "4096 4096",
             NULL},
@@ -1562,6 +1609,8 @@ const op_test_data all_test_data[] = {
     {
         .name = "quantize_per_token", .numbers = (const char *const[]){"...", "k", NULL}, .rows = "...",
         .unit = UNIT_NONE, .case_sizes = "dims=70 k=300",
+        .variants = (const char *const[]){"dims=3x23", "dims=7 k=8200", NULL}, .timed = "k=4096 dims=8,64,512",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0, 1e-06, 20.0]}}",
         .cases = (const char *const[]){
             "2048 4096",
             "2048 4096 x=bfloat16",
@@ -1572,7 +1621,10 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "quantize_groups", .numbers = (const char *const[]){"n", "k", NULL}, .rows = "n", .finite = true,
-        .unit = UNIT_FLOAT32, .small = "37 83",
+        .unit = UNIT_FLOAT32, .small = "37 83", .case_sizes = "n=37 k=83",
+        .variants = (const char *const[]){"bits=8", "bits=8 symmetric=true", "group_size=16", "k=300 group_size=128 importance=auto", "k=83 group_size=83", NULL},
+        .timed = "k=1024 n=16,64,256",
+        .data = "{\"weight\": {\"normal\": [0, 0.02], \"rows\": [0.0, 0.001, 100.0], \"values\": [0.0, 0.2]}, \"importance\": {\"uniform\": [0.0, 1.0], \"scales\": [0, 0.01, 100.0], \"values\": [0.0]}}",
         .cases = (const char *const[]){
             "2048 2048 weight=bfloat16",
             "2048 2048 weight=bfloat16 group_size=128 importance=auto",
@@ -1586,6 +1638,9 @@ const op_test_data all_test_data[] = {
         .name = "rope", .numbers = (const char *const[]){"...", "heads", "D", "P", "pairs", NULL}, .unit = UNIT_NONE,
         .small = "2x7 3 70 11 19 position_ids=auto",
         .case_sizes = "dims=2x21 heads=4 D=64 P=300 pairs=D//2 position_ids=auto",
+        .variants = (const char *const[]){"pairs=D//4", "pairs=D//4 interleaved=true", "D=70 pairs=19 position_ids=none", "dims=37", "position_ids=int32", "cos=bfloat16", NULL},
+        .timed = "heads=16 D=128 P=1024 dims=1x16,1x128,1x1024",
+        .data = "{\"input\": {\"normal\": [0, 1.0], \"rows\": [0.0, 100.0]}, \"cos\": {\"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1x1 40 128 8192 64 input=bfloat16 position_ids=auto",
             "1x2048 40 128 8192 64 input=bfloat16",

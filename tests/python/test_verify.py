@@ -473,7 +473,7 @@ def test_against_sets_both_beside_the_golden(tmp_path):
 
 
 def test_three_way_goes_by_the_baselines_errors(tmp_path):
-    cli("case", "rmsnorm_gated", "200", "70", "-o", tmp_path / "golden.safetensors")
+    cli("case", "rmsnorm_gated", "200", "70", "--no-edges", "-o", tmp_path / "golden.safetensors")
     golden = Sample(tmp_path / "golden.safetensors")
 
     def noisy(name, share):

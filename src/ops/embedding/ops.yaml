@@ -26,7 +26,11 @@ ops:
     bench:
       params: [..., V, D]
       small: 3x7 11 70
-      case: dims=2x21 V=30 D=70
+      case: dims=2x21 V=300 D=70
+      data:
+        weight: {normal: 1, values: [0, 1.0e-6, 1000]}
+      variants: [padding_idx=0, padding_idx=3, padding_idx=-2, scale=11.3, input=int32, dims=301 V=5]
+      timed: V=2048 D=1024 dims=16,256,2048
       cases:
         - 1 32000 4096 weight=bfloat16
         - 2048 32000 4096 weight=bfloat16
@@ -77,7 +81,18 @@ ops:
       params: [..., V, embedding_dim]
       rows: ...
       small: 3x7 21 70
-      case: dims=2x21 V=30 embedding_dim=70
+      case: dims=2x21 V=30 embedding_dim=150
+      variants:
+        - packed=u4-g32-bfloat16-zero
+        - packed=u4-g128-float16-zero-order
+        - packed=u4-g16-e4m3_scale-fp4-channel_scale
+        - packed=u4-g64-table
+        - packed=u8-g128-bfloat16
+        - packed=u8-gk-zero
+        - packed=e4m3-g128-float32
+        - scale=11.3
+        - ids=int32
+      timed: V=2048 embedding_dim=1024 dims=16,256,2048
       cases:
         - 1 32000 4096 out_dtype=bfloat16 packed=u4-g32-bfloat16-zero
         - 2048 32000 4096 out_dtype=bfloat16 packed=u8-g128-bfloat16

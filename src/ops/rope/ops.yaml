@@ -33,6 +33,17 @@ ops:
       params: [..., heads, D, P, pairs]
       small: 2x7 3 70 11 19 position_ids=auto
       case: dims=2x21 heads=4 D=64 P=300 pairs=D//2 position_ids=auto
+      data:
+        input: {normal: 1, rows: [0, 100]}
+        cos: {stays_float32: true}
+      variants:
+        - pairs=D//4
+        - pairs=D//4 interleaved=true
+        - D=70 pairs=19 position_ids=none
+        - dims=37
+        - position_ids=int32
+        - cos=bfloat16
+      timed: heads=16 D=128 P=1024 dims=1x16,1x128,1x1024
       cases:
         - 1x1 40 128 8192 64 input=bfloat16 position_ids=auto
         - 1x2048 40 128 8192 64 input=bfloat16

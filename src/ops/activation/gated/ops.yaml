@@ -36,6 +36,17 @@ ops:
       finite: true # an activation may underflow to 0 in float32, and infinity times that is NaN
       small: 3x7 70 up=auto
       case: dims=21 N=70 up=auto
+      scenarios:
+        gpt_oss: alpha=1.702 limit=7 up_offset=1
+      data:
+        gate: {normal: 3, values: [0, 90, -90, 7, 12, -12]}
+        up: {normal: 2, values: [0, 12, -12, 7, -7]}
+      variants:
+        - limit=7
+        - limit=7 limit_after_activation=true
+        - limit=1.5 limit_after_activation=true
+        - activation=gelu_tanh up=none
+      timed: N=4096 dims=8,64,512
       cases:
         - 1 14336 gate=bfloat16 up=auto
         - 512 14336 gate=bfloat16 up=auto

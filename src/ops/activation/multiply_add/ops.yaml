@@ -25,7 +25,13 @@ ops:
       params: [..., N]
       rows: ...
       small: 3x7 300 factor=auto addend=auto scale=0.3
-      case: dims=21 N=70 factor=auto addend=auto
+      case: dims=21 N=70 factor=auto addend=auto scale=0.3
+      data:
+        input: {normal: 1, rows: [0, 100], values: [0]}
+        factor: {normal: 1, values: [0, 1]}
+        addend: {normal: 1, values: [0]}
+      variants: [scale=1, scale=-12, scale=1 factor=none addend=none, dims=3x7]
+      timed: N=4096 dims=8,64,512
       cases:
         - 1 4096 input=bfloat16 addend=bfloat16 out_dtype=bfloat16
         - 512 4096 factor=auto addend=auto

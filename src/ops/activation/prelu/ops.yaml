@@ -35,7 +35,19 @@ ops:
     bench:
       params: [...]
       small: 4x16x14x14 alpha=[16] mode=channel
-      case: dims=4x16x14x14
+      case: dims=3x10x13x15
+      data:
+        x: {normal: 1, values: [0, -0.0, 1.0e-6, 1000]}
+        alpha: {normal: [0.25, 0.5], values: [-0.5, 0, 1]}
+      variants:
+        - mode=channel data_format=NHWC
+        - mode=channel dims=3x10x10x10
+        - mode=channel dims=3x10x10x10 data_format=NHWC
+        - mode=channel dims=37x70 data_format=NC
+        - mode=channel dims=3x35x70 data_format=NLC
+        - mode=channel dims=2x5x3x4x7 data_format=NCDHW
+        - mode=element dims=37x70
+      timed: mode=channel dims=1x64x28x28,8x64x28x28,8x64x56x56
       cases:
         - 8x64x56x56 alpha=[64] mode=channel
         - 8x56x56x64 alpha=[64] mode=channel data_format=NHWC

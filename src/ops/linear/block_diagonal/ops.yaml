@@ -21,7 +21,13 @@ ops:
       params: [..., blocks, n, k]
       rows: ...
       finite: true
-      case: dims=35 blocks=3 n=70 k=150
+      case: dims=35 blocks=3 n=70 k=150 bias=auto
+      data:
+        input: {normal: 1, rows: [0, 100]}
+        weight: {normal: 1, fan_in: 2, rows: [0]}
+        bias: {normal: 1}
+      variants: [dims=2x17, n=64 k=64, dims=2 n=20 k=4100, dims=1 bias=none]
+      timed: blocks=4 n=256 k=1024 dims=1,32,512
       cases:
         - 1 8 1024 4096 input=bfloat16
         - 128 8 1024 4096 input=bfloat16

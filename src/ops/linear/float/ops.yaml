@@ -22,7 +22,13 @@ ops:
       params: [..., n, k]
       rows: ...
       finite: true # bf16 dot products take a subnormal for 0, and infinity times that is NaN
-      case: dims=70 n=200 k=300
+      case: dims=70 n=200 k=300 bias=auto
+      data:
+        input: {normal: 1, rows: [0, 100]}
+        weight: {normal: 1, fan_in: 1, rows: [0]}
+        bias: {normal: 1}
+      variants: [dims=3x23, n=64 k=64, dims=3 n=20 k=4100, dims=1 bias=none]
+      timed: n=1024 k=1024 dims=1,32,512
       cases:
         - 1 4096 4096 input=bfloat16
         - 8 4096 4096 input=bfloat16

@@ -40,6 +40,20 @@ ops:
       params: [..., n, k]
       rows: ...
       case: dims=70 n=200 k=300
+      data:
+        x: {normal: 1, rows: [0, 1.0e-6, 20]}
+        bias: {normal: 1}
+      variants:
+        - packed=u4-g32-bfloat16-zero
+        - packed=u4-g128-float16-zero-order
+        - packed=u4-g16-e4m3_scale-fp4-channel_scale
+        - packed=u4-g64-table
+        - packed=u8-g128-bfloat16
+        - packed=u8-gk-zero
+        - packed=e4m3-g128-float32
+        - packed=u4-g128-float16-zero-order activations=float bias=auto
+        - dims=3x23
+      timed: n=1024 k=1024 dims=1,32,512
       cases:
         - 1 4096 4096 x=bfloat16 packed=u4-g32-bfloat16-zero
         - 1 4096 4096 x=bfloat16 packed=u4-g128-bfloat16

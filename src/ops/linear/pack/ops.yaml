@@ -18,6 +18,7 @@ ops:
     bench:
       params: [k, n, layout b]
       case: k=300 n=200
+      timed: k=1024 n=64,512,4096
       cases:
         - 4096 4096 1
 
@@ -37,5 +38,6 @@ ops:
     bench:
       params: [k, n]
       case: k=300 n=200
+      timed: k=1024 n=64,512,4096
       cases:
         - 4096 4096

@@ -90,7 +90,14 @@ ops:
       params: [n, code_bytes, groups]
       small: 37 40 3 kind=u4 group_size=32 scale=float32
       finite: true
-      case: n=200 code_bytes=160 groups=10 kind=u4 group_size=32
+      case: n=200 code_bytes=150 kind=u4 group_size=32
+      variants:
+        - zero=auto order=auto scale=float16
+        - table=auto channel_scale=auto group_size=16 scale=uint8 scale_kind=e4m3
+        - kind=u8 zero=auto scale=bfloat16
+        - in_features=299
+        - group_size=300
+      timed: code_bytes=1024 n=64,512,4096
       cases:
         - 4096 2048 128 kind=u4 group_size=32 scale=bfloat16 zero=auto
         - 4096 4096 32 kind=u8 group_size=128
@@ -128,6 +135,12 @@ ops:
     bench:
       params: [n, in_features]
       small: 37 80 kind=u4 group_size=32 scale_dtype=float32
-      case: n=200 in_features=320 kind=u4 group_size=32
+      case: n=200 in_features=300 kind=u4 group_size=32
+      variants:
+        - packed=u4-g128-float16-zero-order group_size=128 scale_dtype=float16
+        - packed=u4-g16-e4m3_scale-fp4-channel_scale group_size=16 scale_dtype=uint8
+        - packed=u8-g32-zero kind=u8
+        - packed=e4m3-g32 kind=e4m3
+      timed: in_features=2048 n=64,512,4096
       cases:
         - 4096 4096 kind=u4 group_size=32 scale_dtype=bfloat16 packed=u4-g32-bfloat16-zero

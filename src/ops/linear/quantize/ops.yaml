@@ -23,6 +23,10 @@ ops:
       params: [..., k]
       rows: ...
       case: dims=70 k=300
+      data:
+        x: {normal: 1, rows: [0, 1.0e-6, 20]}
+      variants: [dims=3x23, dims=7 k=8200]
+      timed: k=4096 dims=8,64,512
       cases:
         - 2048 4096
         - 2048 4096 x=bfloat16

@@ -55,6 +55,12 @@ ops:
       rows: n
       finite: true
       small: 37 83
+      case: n=37 k=83
+      data:
+        weight: {normal: 0.02, rows: [0, 0.001, 100], values: [0, 0.2]}
+        importance: {uniform: [0, 1], scales: [0, 0.01, 100], values: [0]}
+      variants: [bits=8, bits=8 symmetric=true, group_size=16, k=300 group_size=128 importance=auto, k=83 group_size=83]
+      timed: k=1024 n=16,64,256
       cases:
         - 2048 2048 weight=bfloat16
         - 2048 2048 weight=bfloat16 group_size=128 importance=auto

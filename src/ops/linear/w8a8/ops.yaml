@@ -65,6 +65,18 @@ ops:
       params: [m, n, k, layout a, layout b]
       rows: m
       case: m=70 n=200 k=300
+      data:
+        a_scale: {values: [0], stays_float32: true}
+        b_scale: &scale_data {values: [0], stays_float32: true}
+        bias: {normal: 1}
+        a_block_scale: {values: [0], stays_float32: true}
+      variants:
+        - block_size=64
+        - block_size=128 bias=auto
+        - a_scale=bfloat16 b_scale=bfloat16
+        - m=64 n=64 k=64
+        - m=3 n=20 k=8200
+      timed: n=1024 k=1024 m=1,32,512
       cases:
         - 1 4096 4096 0 1 b=packed out_dtype=bfloat16
         - 4 4096 4096 0 1 b=packed out_dtype=bfloat16
@@ -114,6 +126,12 @@ ops:
       params: [..., n, k, layout b]
       rows: ...
       case: dims=70 n=200 k=300
+      data:
+        x: {normal: 1, rows: [0, 1.0e-6, 20]}
+        b_scale: *scale_data
+        bias: {normal: 1}
+      variants: [block_size=64, block_size=128 bias=auto, b_scale=bfloat16, dims=3x23, dims=3 n=20 k=8200]
+      timed: n=1024 k=1024 dims=1,32,512
       cases:
         - 1 4096 4096 1 b=packed x=bfloat16
         - 32 4096 4096 1 b=packed x=bfloat16

@@ -30,7 +30,21 @@ ops:
       params: [..., D]
       rows: ...
       small: 3x7 70 z=auto group_size=35
-      case: dims=21 D=70 z=auto
+      case: dims=21 D=70 z=auto group_size=35 eps=1e-5
+      data:
+        x: {normal: [0.25, 1], rows: [0.002, 0, 200, 0.0001]}
+        weight: {normal: [1, 0.5], values: [0, -1]}
+        bias: {normal: 0.5}
+        z: {normal: 2, values: [0, -90, 90]}
+      variants:
+        - group_size=0
+        - group_size=0 norm_before_gate=false
+        - norm_before_gate=false bias=auto
+        - norm_before_gate=false activation=sigmoid
+        - eps=0.01
+        - dims=3x7
+        - dims=5 D=4100 group_size=1025
+      timed: D=2048 dims=16,128,512
       cases:
         - 2048 1536 z=auto norm_before_gate=false
         - 512x32 128 z=auto activation=sigmoid

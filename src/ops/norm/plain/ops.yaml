@@ -35,7 +35,21 @@ ops:
       params: [..., D]
       rows: ...
       small: 3x7 70 weight=auto residual=auto sum=auto
-      case: dims=21 D=70 weight=auto residual=auto
+      case: dims=21 D=70 weight=auto
+      data:
+        input: &rows {normal: [0.25, 1], rows: [0.002, 0, 300, 0.0001]} # eps matters in small rows; large ones overflow as float16 squares
+        weight: &gain {normal: [1, 0.5], values: [0, -1]}
+        residual: &other_rows {normal: 1}
+        post_residual: *other_rows
+      variants: &variants
+        - residual=auto return_sum=true
+        - residual=auto return_sum=true input_scale=0.22
+        - residual=auto post_residual=auto eps=0.5
+        - weight_offset=1
+        - eps=0.01
+        - dims=2x7x3
+        - dims=5 D=4100
+      timed: &timed D=2048 dims=16,128,1024
       cases:
         - 1 4096 input=bfloat16 weight=bfloat16 residual=auto sum=auto
         - 1x32 128 input=bfloat16 weight=bfloat16
@@ -90,7 +104,15 @@ ops:
       params: [..., D]
       rows: ...
       small: 3x7 70 weight=auto bias=auto residual=auto sum=auto
-      case: dims=21 D=70 weight=auto bias=auto residual=auto
+      case: dims=21 D=70 weight=auto bias=auto
+      data:
+        input: *rows
+        weight: *gain
+        bias: {normal: 0.5}
+        residual: *other_rows
+        post_residual: *other_rows
+      variants: *variants
+      timed: *timed
       cases:
         - 1 768 weight=auto bias=auto residual=auto sum=auto
         - 8192 768 weight=auto bias=auto

@@ -28,6 +28,17 @@ ops:
       params: [..., D]
       small: 3x7 70 cos=[7,9]
       case: dims=21 D=128 pairs=min(32,D//2) cos=[dims,pairs]
+      data:
+        x: {normal: [0.25, 1], rows: [0.001, 0, 300, 0.0001]}
+        weight: {normal: [1, 0.5], values: [0, -1]}
+      variants:
+        - pairs=D//2
+        - D=70 pairs=9
+        - dims=3x7 cos=[7,pairs]
+        - dims=7x3 cos=[7,1,pairs]
+        - eps=0.01
+        - cos=float32
+      timed: D=512 dims=64,512,4096
       cases:
         - 256 512 cos=[256,32]
     backward:
