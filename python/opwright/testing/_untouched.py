@@ -39,8 +39,8 @@ def _has_the_goldens_bits(call: Call, got: Array, it: Expected) -> bool:
         return False
     if not np.array_equal(got, it.golden, equal_nan=True):
         return False
-    if call.metadata.get("source", "").endswith(REFERENCE):
-        return True
+    if source := call.metadata.get("source"):  # sums of float32 may be exact in anyone's float64
+        return source.endswith(REFERENCE)
     return it.may_widen and not np.array_equal(cast(got, it.dtype), got, equal_nan=True)
 
 
