@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from dataclasses import dataclass
 
 from opwright import _native
@@ -97,6 +98,7 @@ def find(name: str) -> Op:
     for op in OPS:
         if name == op.name or (op.legacy_name and name == op.legacy_name):
             return op
-    raise ValueError(
-        f"no op is called {name[:80]!r}; the ops are {', '.join(op.name for op in OPS)}"
-    )
+    names = [op.name for op in OPS]
+    similar = difflib.get_close_matches(name[:80], names)
+    hint = f"perhaps {', '.join(similar)}" if similar else f"the ops are {', '.join(names)}"
+    raise ValueError(f"no op is called {name[:80]!r}; {hint}")

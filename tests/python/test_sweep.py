@@ -145,6 +145,7 @@ def test_commas_within_brackets_make_no_list():
     [
         ((OP,), "--port"),
         (("no_op", "--port", "mine:right"), "no op is called"),
+        (("rms_norm", "--port", "mine:right"), "perhaps rmsnorm"),
         ((OP, "--port", "mine"), "MODULE:FUNCTION"),
         ((OP, "--port", "yours:right"), "No module named 'yours'"),
         ((OP, "--port", "mine:left"), "has no attribute 'left'"),
@@ -188,6 +189,16 @@ def test_a_failure_is_shrunk_to_a_dump_that_verify_fails(folder):
     dump = Sample(folder / failed["shrunk"]["dump"])
     assert dump["in.input"].shape == (21, 1)
     assert dump.failures() == {"out.out"}
+
+
+def test_a_gross_error_does_not_shrink_into_one_of_rounding():
+    def port(**given):
+        out = opw.multiply_add(**given).bfloat16()
+        return out * 2 if len(out) > 20 else out
+
+    found = outcomes(quick(OP, port, "dims=3,40 N=8"))
+    assert "16-bit rounding" in found["float32 N=8 dims=3"]["reason"]
+    assert "dims=21" in found["float32 N=8 dims=40"]["shrunk"]["case"]
 
 
 def test_a_port_that_raises_fails_that_case_and_its_text_stays_text(folder):
@@ -251,6 +262,7 @@ def _assumes_dense_rows(input, **rest):
         (lambda **given: opw.multiply_add(**given).T, "must have shape [3, 8], got [8, 3]"),
         (lambda **given: (opw.multiply_add(**given),) * 2, "it returned 2 results"),
         (lambda **given: None, "it returned no `out`"),
+        (lambda x, y, z: x, "a port gets its arguments by name: input, factor, addend"),
         (lambda **given: "done", "no array of numbers"),
         (lambda **given: sys.exit(0), "it raised SystemExit"),
         (lambda **given: opw.multiply_add(**given).bfloat16(), "as by one more 16-bit rounding"),
@@ -370,6 +382,9 @@ def test_a_join_says_what_does_not_fit(folder):
     for name, words in {"a": (OP,), "b": (OP, "--seed", "1")}.items():
         cli("sweep", *words, *FEW, "--no-timing", "--port", "mine:right", "-o", f"{name}.json")
     assert "had other inputs" in cli("sweep", "--join", "a.json", "b.json").out
+    fewer = "--layout", "contiguous", "--no-timing"
+    cli("sweep", OP, *FEW, *fewer, "--port", "mine:right", "-o", "b.json")
+    assert " not run" in cli("sweep", "--join", "a.json", "b.json").out
     text = (folder / "a.json").read_text()
     (folder / "b.json").write_text(text.replace(f'"op": "{OP}"', '"op": "prelu"'))
     assert "cannot join" in refused("sweep", "--join", "a.json", "b.json")

@@ -33,9 +33,12 @@ class Trial:
 
     @property
     def kind(self) -> str:
-        """Of a failure: the tensors that are wrong, or its reason without the numbers."""
-        wrong = [it.name for it in self.outcome.tensors if not it.passed]
-        return wrong[0] if wrong else re.sub(r"\d+", "", self.outcome.reason)
+        """Of a failure: the first tensor that is wrong, or its reason without the numbers. Errors of
+        rounding are a kind of their own, so that a gross error never shrinks into one of them."""
+        wrong = [it for it in self.report.verdicts if not it.passed] if self.report else []
+        if not wrong:
+            return re.sub(r"\d+", "", self.outcome.reason)
+        return next((it.label for it in wrong if not it.seems_rounded_again), "rounding")
 
     def details(self) -> str:
         return _terminal.render(self.report) if self.report else self.outcome.reason
@@ -52,16 +55,17 @@ def _outcome_of(report: _judge.Report) -> Outcome:
         )
         for it in report.verdicts
     ]
-    wrong = [
+    failed = [it for it in report.verdicts if not it.passed]
+    reason = "; ".join(
         f"{it.label}: {it.errors.outside} of {it.errors.checked} wrong"
         + f", {it.errors.misplaced} by NaN or infinity" * bool(it.errors.misplaced)
-        + ", as by one more 16-bit rounding" * it.seems_rounded_again
-        for it in report.verdicts
-        if not it.passed
-    ]
+        for it in failed
+    )
+    if failed and all(it.seems_rounded_again for it in failed):
+        reason += ", as by one more 16-bit rounding"
     backward = report.call.passes[1:]
     lacks = any(not report.call.results.keys() & {p.name for p in it.outputs} for it in backward)
-    return Outcome("FAIL" if wrong else "pass", "; ".join(wrong), lacks, tensors)
+    return Outcome("FAIL" if failed else "pass", reason, lacks, tensors)
 
 
 def try_case(
@@ -76,9 +80,12 @@ def try_case(
     except WrongAnswerError as error:
         return Trial(case, call, Outcome("FAIL", str(error)))
     except (Exception, SystemExit) as error:  # the user's code may fail in any way
-        return Trial(
-            case, call, Outcome("FAIL", f"it raised {_user_code.describe(error)}"), error=error
-        )
+        reason = f"it raised {_user_code.describe(error)}"
+        named, takes_any = port.parameters()
+        names = [it.name for it in call.op.inputs if it.name in call.inputs]
+        if isinstance(error, TypeError) and not takes_any and not named.keys() >= {*names}:
+            reason += f"; a port gets its arguments by name: {', '.join(names)}"
+        return Trial(case, call, Outcome("FAIL", reason), error=error)
     trials = []
     for results in found:
         answered = replace(call.with_results(results), source=str(case))

@@ -33,8 +33,11 @@ def facts(results: Results) -> list[tuple[str, str]]:
 
 def _tests(results: Results) -> Table:
     def counts(run: Run, cases: list[str]) -> str:
-        found = collections.Counter(run.outcomes[it].status for it in cases if it in run.outcomes)
-        return ", ".join(f"{found[it]} {it}" for it in typing.get_args(Status) if found[it]) or "-"
+        found = collections.Counter(
+            run.outcomes[it].status if it in run.outcomes else "not run" for it in cases
+        )
+        order = *typing.get_args(Status), "not run"
+        return ", ".join(f"{found[it]} {it}" for it in order if found[it]) or "-"
 
     groups = collections.defaultdict(list)
     for name, case in results.cases.items():
