@@ -19,6 +19,7 @@ from torch.nn import functional
 
 import opwright
 from opwright.hf.layers._amx import amx_is_faster
+from opwright.hf.layers._derivatives import is_transformed
 from opwright.hf.layers._linear import is_plain
 from opwright.hf.layers._swap import (
     Proxy,
@@ -238,6 +239,7 @@ class Compressor(Replacement, kind="compressor"):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         fuses = _can_fuse(self.kv_proj) and _can_fuse(self.gate_proj)  # adapters may come later
         fuses = fuses and not amx_is_faster(hidden_states.dtype, hidden_states.shape[:2].numel())
+        fuses = fuses and not is_transformed()
         if fuses and can_run(hidden_states, self.kv_proj.weight) and hidden_states.shape[1]:
             return self._our_forward(self, hidden_states, *args, **kwargs)
         return self._original.forward(self, hidden_states, *args, **kwargs)

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import Cache, cache_utils
 
 import opwright
+from opwright.hf.layers._derivatives import is_transformed
 from opwright.hf.layers._mixers import CONVOLUTIONS, BaseMixer, Function, Substitute, forward_with
 from opwright.hf.layers._swap import can_run, fixed_randn, innermost, names_in, needs_grad
 
@@ -173,6 +174,8 @@ class _DeltaMixer(BaseMixer):
         layer: Any = None if cache is None else cache.layers[self.layer_idx]
         rows, tokens = hidden_states.shape[:2]
         samples = _samples_of(kwargs, rows, tokens) if tokens > 1 else None
+        if samples is None and is_transformed():  # their code would let packed samples mix
+            return self._original.forward(self, hidden_states, *args, **kwargs)
         kwargs.pop("cu_seqlens", None)  # which some mixers would pass twice
         if samples is None:
             kwargs["overwrites_state"] = cache is not None and _only_copies_states(cache, layer)

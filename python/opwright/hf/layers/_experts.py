@@ -15,6 +15,7 @@ import opwright
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
 from opwright.hf.layers._amx import amx_is_faster
+from opwright.hf.layers._derivatives import is_transformed
 from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
@@ -162,8 +163,10 @@ class Experts(Replacement, kind="experts"):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         rows_per_expert = top_k_index.numel() // max(len(self.down_proj), 1)
-        if not can_run(hidden_states, self.down_proj) or amx_is_faster(
-            self.down_proj.dtype, rows_per_expert
+        if (
+            not can_run(hidden_states, self.down_proj)
+            or amx_is_faster(self.down_proj.dtype, rows_per_expert)
+            or is_transformed()
         ):
             return self._original.forward(self, hidden_states, top_k_index, top_k_weights)
         routes = hidden_states.to(self.down_proj.dtype), top_k_index, top_k_weights

@@ -130,6 +130,7 @@ class Mamba1Mixer(BaseMixer, kind="mamba1"):
             hidden_states.shape[1] > 1
             and cache is not None
             and cache.has_previous_state(self.layer_idx)
+            and self._can_run(kwargs)
         ):
             return self._continue(cache, hidden_states, *args, **kwargs)
         mixer = self if torch.compiler.is_compiling() else _without_fused_branch(self)
@@ -141,7 +142,7 @@ class Mamba1Mixer(BaseMixer, kind="mamba1"):
         state = _state_in(cache, self.layer_idx).clone()
         token = _CONTINUED_STATES.set(iter(state.unbind(1) if state.ndim == 4 else [state]))
         try:
-            return BaseMixer.forward(self, *args, **kwargs)
+            return self._our_forward(*args, **kwargs)
         finally:
             _CONTINUED_STATES.reset(token)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import opwright
+from opwright.hf.layers._derivatives import is_transformed
 from opwright.hf.layers._swap import (
     Replacement,
     UnrecognisedError,
@@ -162,7 +163,12 @@ class BaseMixer(Replacement):
         return {"_our_forward": cls.forward_for(original)}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        is_packed_otherwise = kwargs.get("cu_seqlens") is not None and kwargs.get("seq_idx") is None
-        if can_run(self.conv1d.weight) and not is_packed_otherwise:
+        # Their code may ignore `seq_idx`, so an op's error is better than its derivative.
+        is_theirs = is_transformed() and kwargs.get("seq_idx") is None
+        if self._can_run(kwargs) and not is_theirs:
             return self._our_forward(*args, **kwargs)
         return self._original.forward(self, *args, **kwargs)
+
+    def _can_run(self, kwargs: Mapping[str, Any]) -> bool:
+        is_packed_otherwise = kwargs.get("cu_seqlens") is not None and kwargs.get("seq_idx") is None
+        return can_run(self.conv1d.weight) and not is_packed_otherwise

@@ -74,7 +74,7 @@ class GatedNorm(Replacement, kind="gated_norm"):
         return _recognise_norm(module, is_gated=True)
 
     def forward(self, hidden_states: Tensor, gate: Tensor | None = None) -> Any:
-        if can_run(hidden_states, self.weight):
+        if can_run(hidden_states, self.weight) and not is_transformed():
             return _normalise(self, self._opwright, hidden_states, gate)
         return self._original.forward(self, hidden_states, gate)
 
