@@ -11,7 +11,7 @@ static void draw_lengths(ow_text *line, const char *name, int *values, int count
 }
 
 static void draw_entries(ow_text *line, int B, int Sq, int Sk, int most, rng *source) {
-    const int ratio = (int)rng_int(source, 1, 5), rule = (int)rng_int(source, 0, 5);
+    const int rule = (int)rng_int(source, 0, 5), ratio = (int)rng_int(source, rule ? 1 : 2, 5);
     const int n =
         rule ? draw_size(source, most) : (int)rng_int(source, 0, (Sk + ratio - 1) / ratio);
     int values[MOST_SEQUENCES];

@@ -118,6 +118,8 @@ def test_left_padding_is_not_read_and_gets_no_gradient():
         ({"seqused_ori_kv": np.array([2]), "leftpad_ori_kv": np.array([3])}, "got 3 and 2"),
         ({"cmp_residual_kv": np.array([1])}, "`cmp_residual_kv` has 1"),
         ({"cmp_topk_length": np.full((1, 2, 1), -1)}, "`cmp_topk_length` has -1"),
+        ({"cmp_kv": np.ones((1, 3, 1, 8), np.float32)}, "3 entries are too few for 6 tokens"),
+        ({"seqused_cmp_kv": np.array([1])}, "with a `cmp_ratio` of 1"),
         ({"cmp_kv": None, "seqused_cmp_kv": np.array([0])}, "`seqused_cmp_kv` needs `cmp_kv`"),
     ],
 )

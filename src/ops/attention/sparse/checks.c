@@ -95,12 +95,19 @@ static opw_status check_source(const ow_call *call, const ow_sparse_source *sour
 }
 
 /* If the entries stand for more tokens than `ori_kv` has room for, its rows do not tell the length,
- * and a query would silently miss the later entries. */
+ * and a query would silently miss the later entries. If they are far too few for the default ratio,
+ * the caller has forgotten it, and a query would see entries of later tokens. */
 static opw_status check_length_is_known(const ow_call *call, const ow_sparse_call *op) {
     if (op->cmp.indices || op->topk_length || op->residual || op->q->numel == 0)
         return OPW_OK;
-    for (int64_t b = 0; b < (op->cmp.seqused ? op->B : 1); b++) {
-        const int64_t entries = ow_sparse_owned(&op->cmp, b).end;
+    for (int64_t b = 0; b < op->B; b++) {
+        const ow_positions owned = ow_sparse_owned(&op->ori, b);
+        const int64_t entries = ow_sparse_owned(&op->cmp, b).end, tokens = owned.end - owned.first;
+        if (op->ratio == 1 && entries && entries <= tokens / 2)
+            return ow_fail(OPW_ERROR_ARGUMENT, call->op->info.name,
+                           "%" PRId64 " entries are too few for %" PRId64
+                           " tokens with a `cmp_ratio` of 1; give the tokens of an entry",
+                           entries, tokens);
         if (entries > ow_ceil_div(op->ori.rows, op->ratio))
             return ow_fail(OPW_ERROR_ARGUMENT, call->op->info.name,
                            "%" PRId64 " entries with a `cmp_ratio` of %" PRId64
