@@ -88,8 +88,11 @@ const op_test_data all_test_data[] = {
     {
         .name = "attention", .numbers = (const char *const[]){"B", "Sq", "Sk", "H", "G", "D", "Dv", NULL},
         .finite = true, .unit = UNIT_FLOAT, .small = "2 37 45 6 3 24 20 Bk=2 causal=true sinks=auto",
-        .case_sizes = "B=2 Sq=37 Sk=45 H=6 G=3 D=24 Dv=D Bk=B causal=true",
-        .scenarios = (const char *const[]){"decode Sq=1 Sk=600", "sliding window=16 sinks=auto", NULL},
+        .case_sizes = "B=2 Sq=67 Sk=139 H=6 G=3 D=24 Dv=D Bk=B causal=true",
+        .scenarios = (const char *const[]){"decode Sq=1 Sk=600", "sliding window=16 sinks=auto", "padded seqused_k=[B] leftpad_k=[B]", "paged Sk=16 pages=9 Bk=B*pages+1 block_table=[B,pages] seqused_k=[B]", NULL},
+        .variants = (const char *const[]){"Sk=Sq", "Sk=30", "Dv=40", "G=H", "scale=0.125", "softcap=2", "softcap=5 bias=[1,H,Sq,Sk] sinks=auto return_lse=true", "causal=false window=100", "causal=false mask=[B,1,Sq,Sk]", "causal=false bias=[B,1,Sq,Sk]", "causal=false seqused_k=[B]", "B=1 Sq=70 Sk=275 cu_seqlens_q={0,1,30,30,70} cu_seqlens_k={0,140,169,175,275}", NULL},
+        .timed = "B=1 H=4 G=2 D=64 Sk=Sq Sq=128,256,512",
+        .data = "{\"q\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"k\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"v\": {\"normal\": [0, 1.0]}, \"sinks\": {\"uniform\": [1.0, 7.0]}, \"bias\": {\"normal\": [0, 1.0], \"values\": [-Infinity, -10000.0]}}",
         .cases = (const char *const[]){
             "1 1024 1024 32 8 128 128 Bk=1 q=bfloat16",
             "1 1024 1024 12 12 64 64 Bk=1",
@@ -129,11 +132,11 @@ const op_test_data all_test_data[] = {
         .name = "sparse_flash_mla", .numbers = (const char *const[]){"B", "Sq", "Sk", "H", "D", NULL}, .finite = true,
         .unit = UNIT_FLOAT,
         .small = "2 21 45 6 24 n=11 topk=5 cmp_kv=auto cmp_sparse_indices=auto cmp_ratio=4 ori_win_left=15 sinks=auto",
-        .case_sizes = "B=2 Sq=43 Sk=45 H=6 D=24 cmp_ratio=4 n=Sk//cmp_ratio topk=5 cmp_kv=auto cmp_sparse_indices=auto ori_win_left=15 sinks=auto",
+        .case_sizes = "B=2 Sq=90 Sk=99 H=6 D=24 cmp_ratio=4 n=Sk//cmp_ratio topk=5 cmp_kv=auto cmp_sparse_indices=auto ori_win_left=69 sinks=auto",
         .scenarios = (const char *const[]){"decode Sq=1 Sk=600 topk=64 ori_win_left=127", "hca cmp_sparse_indices=none", "sliding cmp_kv=none cmp_sparse_indices=none", NULL},
-        .variants = (const char *const[]){"softmax_scale=0.11", "ori_win_left=-1", "ori_win_right=3", "cmp_sparse_indices=none cmp_residual_kv=auto", NULL},
-        .timed = "B=1 H=64 D=512 Sk=4096 topk=512 ori_win_left=127 Sq=1,4,16",
-        .data = "{\"q\": {\"normal\": [0, 1.0], \"scales\": [2, 0.5, 4.0], \"rows\": [0.0]}, \"ori_kv\": {\"normal\": [0, 1.0]}, \"cmp_kv\": {\"normal\": [0, 1.0]}, \"sinks\": {\"normal\": [1.0, 2.0], \"stays_float32\": true}}",
+        .variants = (const char *const[]){"softmax_scale=0.125", "ori_win_left=-1", "ori_win_left=3 ori_win_right=2", "Sq=9 Sk=1200 topk=270", "ori_sparse_indices=[B,Sq,1,30]", "B=2 Sk=99 seqused_ori_kv={99,60} leftpad_ori_kv={7,20} seqused_cmp_kv={23,10}", "n=40 cmp_sparse_indices=none cmp_residual_kv=auto", "cmp_sparse_indices=none cmp_topk_length=auto", NULL},
+        .timed = "B=1 H=16 D=128 topk=64 ori_win_left=127 Sk=512 Sq=16,64,256",
+        .data = "{\"q\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"ori_kv\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"cmp_kv\": {\"normal\": [0, 1.0]}, \"sinks\": {\"uniform\": [1.0, 6.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 32 159 64 512 n=2048 topk=512 cmp_kv=auto cmp_sparse_indices=auto sinks=auto q=bfloat16",
             "1 1 128 64 512 n=2048 topk=512 cmp_kv=auto cmp_sparse_indices=auto sinks=auto q=bfloat16",
@@ -179,6 +182,9 @@ const op_test_data all_test_data[] = {
         .name = "lightning_indexer_loss", .numbers = (const char *const[]){"B", "S", "n", "H", "D", "topk", NULL},
         .finite = true, .unit = UNIT_FLOAT32, .small = "2 19 30 7 20 12",
         .case_sizes = "B=2 S=40 n=S//2 H=7 D=20 topk=12",
+        .variants = (const char *const[]){"S=9 n=400 topk=130", "B=1 S=70 n=40 cu_seqlens_q={0,1,30,30,70} cu_seqlens_k={0,20,27,30,40}", NULL},
+        .timed = "B=1 H=16 D=64 topk=64 S=128,512,2048",
+        .data = "{\"w\": {\"normal\": [0, 0.5], \"rows\": [64.0, 0.0], \"stays_float32\": true}, \"attn_softmax_l1_norm\": {\"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 64 2048 64 128 512",
             NULL},
@@ -212,6 +218,9 @@ const op_test_data all_test_data[] = {
         .name = "sparse_lightning_indexer_kl_loss_grad",
         .numbers = (const char *const[]){"B", "S", "n", "H", "D", "topk", NULL}, .finite = true, .unit = UNIT_FLOAT32,
         .small = "2 19 30 7 20 12", .case_sizes = "B=2 S=40 n=S//2 H=7 D=20 topk=12",
+        .variants = (const char *const[]){"S=9 n=400 topk=130", "B=1 S=70 n=40 cu_seqlens_q={0,1,30,30,70} cu_seqlens_k={0,20,27,30,40}", NULL},
+        .timed = "B=1 H=16 D=64 topk=64 S=128,512,2048",
+        .data = "{\"w\": {\"normal\": [0, 0.5], \"rows\": [64.0, 0.0], \"stays_float32\": true}, \"attn_softmax_l1_norm\": {\"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 64 2048 64 128 512",
             NULL},
@@ -232,6 +241,9 @@ const op_test_data all_test_data[] = {
         .name = "lightning_indexer_target", .numbers = (const char *const[]){"B", "S", "n", "H", "D", "topk", NULL},
         .rows = "S", .finite = true, .unit = UNIT_FLOAT32, .small = "2 19 30 7 20 12",
         .case_sizes = "B=2 S=40 n=S//2 H=7 D=20 topk=12",
+        .variants = (const char *const[]){"softmax_scale=0.125", "S=9 n=400 topk=130", NULL},
+        .timed = "B=1 H=16 D=128 topk=64 S=128,512,2048",
+        .data = "{\"q\": {\"normal\": [0, 1.5], \"rows\": [0.0]}, \"cmp_kv\": {\"normal\": [0, 1.0]}}",
         .cases = (const char *const[]){
             "1 64 2048 64 512 512 q=bfloat16",
             NULL},
@@ -245,11 +257,11 @@ const op_test_data all_test_data[] = {
     {
         .name = "lightning_indexer", .numbers = (const char *const[]){"B", "S", "n", "H", "D", NULL}, .finite = true,
         .unit = UNIT_FLOAT, .small = "2 37 45 7 20 topk=12 cmp_ratio=2",
-        .case_sizes = "B=2 S=70 n=S//cmp_ratio H=7 D=20 topk=6 cmp_ratio=4",
+        .case_sizes = "B=2 S=283 n=S//cmp_ratio H=7 D=20 topk=6 cmp_ratio=4",
         .scenarios = (const char *const[]){"decode S=1 n=600 topk=64", "ragged S=9 n=30 N=B seqused_q=auto seqused_k=auto cmp_residual_k=auto", "padded positions=auto", NULL},
-        .variants = (const char *const[]){"mask_mode=0", "B=1 S=70 n=17 cu_seqlens_q={0,41,70} cu_seqlens_k={0,10,17}", NULL},
-        .timed = "B=1 H=64 D=128 topk=512 S=16 n=1024,4096",
-        .data = "{\"q\": {\"normal\": [0, 1.0]}, \"k\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"w\": {\"normal\": [0, 0.1], \"rows\": [0.0]}}",
+        .variants = (const char *const[]){"mask_mode=0", "cmp_ratio=1", "S=21 n=300 topk=70", "B=1 S=70 n=40 cu_seqlens_q={0,1,30,30,70} cu_seqlens_k={0,20,27,30,40}", NULL},
+        .timed = "B=1 H=16 D=64 topk=64 S=128,512,2048",
+        .data = "{\"q\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"k\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"w\": {\"normal\": [0, 0.5], \"rows\": [0.0, 100.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 64 2048 64 128 topk=512 cmp_ratio=4",
             "1 64 2048 64 128 topk=512 cmp_ratio=4 q=bfloat16",
@@ -271,6 +283,8 @@ const op_test_data all_test_data[] = {
         .unit = UNIT_NONE, .small = "2 5 19 3 24 20 Bk=2 seqused_k={5,17} block_table=none",
         .case_sizes = "B=2 n=5 Sk=19 G=3 D=24 Dv=D Bk=B",
         .scenarios = (const char *const[]){"decode n=1", "paged Sk=4 pages=3 Bk=B*pages+1 block_table=auto", NULL},
+        .variants = (const char *const[]){"Dv=40", NULL}, .timed = "B=1 G=8 D=128 Sk=n+64 n=16,128,1024",
+        .data = "{\"k\": {\"normal\": [0, 1.0], \"rows\": [0.0], \"values\": [60000.0]}, \"v\": {\"normal\": [0, 1.0], \"rows\": [0.0], \"values\": [60000.0]}}",
         .cases = (const char *const[]){
             "1 1 8192 8 128 128 Bk=1 k_cache=bfloat16",
             "1 2048 2048 8 128 128 Bk=1 k_cache=bfloat16 seqused_k={2048}",
@@ -284,6 +298,9 @@ const op_test_data all_test_data[] = {
         .name = "compressor", .numbers = (const char *const[]){"C", "H", NULL}, .unit = UNIT_FLOAT,
         .small = "64 128 x=[2,50,128] coff=2", .case_sizes = "B=2 S=50 H=128 D=32 C=coff*D x=[B,S,H] ape=auto",
         .scenarios = (const char *const[]){"C4A B=1 S=2048 H=4096 D=512 coff=2 cmp_ratio=4", "C4Li B=1 S=2048 H=4096 D=128 coff=2 cmp_ratio=4", "C128A B=1 S=2048 H=4096 D=512 coff=1 cmp_ratio=128", "paged start_pos=[B] block_size=16 pages=(S+256)//block_size+1 state_cache=[B*pages+1,block_size,2*C] state_block_table=[B,pages]", "decode B=4 S=1 start_pos=[B] cache_mode=2 block_size=coff*cmp_ratio state_cache=[B+1,block_size,2*C] state_block_table=[B]", NULL},
+        .variants = (const char *const[]){"coff=2", "S=300 cmp_ratio=128", "cmp_ratio=3 coff=2", "B=2 S=50 coff=2 seqused={50,9}", "coff=2 x=[50,H] cu_seqlens={0,7,7,9,50}", "coff=2 start_pos=[B] state_cache=[B*24+1,16,2*C] state_block_table=[B,24]", "coff=2 start_pos=[B] cache_mode=2 state_cache=[B+1,8,2*C] state_block_table=[B]", "coff=2 start_pos=[B] cache_mode=3 state_cache=[B+1,11,2*C] state_block_table=[B]", NULL},
+        .timed = "B=1 H=1024 D=128 coff=2 S=64,256,1024",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"wkv\": {\"normal\": [0, 1.0], \"fan_in\": 1}, \"wgate\": {\"normal\": [0, 1.0], \"fan_in\": 1}, \"state_cache\": {\"normal\": [0, 1.0]}, \"ape\": {\"normal\": [0, 1.0], \"values\": [100.0, -100.0]}}",
         .cases = (const char *const[]){
             "1024 4096 x=[1,512,4096] coff=2 ape=auto",
             "256 4096 x=[1,1024,4096] coff=2 ape=auto",
@@ -1050,6 +1067,9 @@ const op_test_data all_test_data[] = {
         .name = "mhc_pre_sinkhorn", .numbers = (const char *const[]){"...", "n", "C", "R", "K", NULL}, .rows = "...",
         .finite = true, .unit = UNIT_FLOAT32, .small = "3x7 4 70 24 280",
         .case_sizes = "dims=21 n=4 C=70 R=2*n+n*n K=n*C",
+        .variants = (const char *const[]){"dims=[3,7]", "num_iters=1", "num_iters=3", "hc_eps=0.01", "norm_eps=0.01", NULL},
+        .timed = "C=1024 dims=16,128,1024",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"phi\": {\"normal\": [0, 1.0], \"fan_in\": 1, \"stays_float32\": true}, \"alpha\": {\"uniform\": [0.7, 1.0], \"scales\": [0, 1.0, 4.0], \"stays_float32\": true}, \"bias\": {\"normal\": [0, 1.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 4 4096 24 16384 x=bfloat16",
             "1024 4 4096 24 16384 x=bfloat16",
@@ -1085,6 +1105,9 @@ const op_test_data all_test_data[] = {
     {
         .name = "mhc_head", .numbers = (const char *const[]){"...", "n", "C", "K", NULL}, .rows = "...", .finite = true,
         .unit = UNIT_FLOAT32, .small = "3x7 4 70 280", .case_sizes = "dims=21 n=4 C=70 K=n*C",
+        .variants = (const char *const[]){"dims=[3,7]", "hc_eps=0.01", "norm_eps=0.01", NULL},
+        .timed = "C=1024 dims=16,128,1024",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"phi\": {\"normal\": [0, 1.0], \"fan_in\": 1, \"stays_float32\": true}, \"alpha\": {\"uniform\": [0.7, 1.0], \"scales\": [0, 1.0, 4.0], \"stays_float32\": true}, \"bias\": {\"normal\": [0, 1.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "2048 4 4096 16384 x=bfloat16",
             NULL},
@@ -1114,7 +1137,9 @@ const op_test_data all_test_data[] = {
     },
     {
         .name = "mhc_post", .numbers = (const char *const[]){"...", "n", "C", NULL}, .rows = "...", .unit = UNIT_NONE,
-        .small = "3x7 4 70", .case_sizes = "dims=21 n=4 C=70",
+        .small = "3x7 4 70", .case_sizes = "dims=21 n=4 C=70", .variants = (const char *const[]){"dims=[3,7]", NULL},
+        .timed = "C=1024 dims=16,128,1024",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"h_res\": {\"uniform\": [0.0, 0.5], \"values\": [0.0, 1.0], \"stays_float32\": true}, \"h_out\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"h_post\": {\"uniform\": [0.0, 2.0], \"values\": [0.0, 2.0], \"stays_float32\": true}}",
         .cases = (const char *const[]){
             "1 4 4096 x=bfloat16 h_out=bfloat16",
             "2048 4 4096 x=bfloat16 h_out=bfloat16",

@@ -72,7 +72,7 @@ def test_the_kernels_pass_where_rounding_decides(tmp_path):
         ("lightning_indexer_target", "cmp_sparse_indices"),
         ("sparse_flash_mla seqused_cmp_kv={7,3}", "cmp_sparse_indices"),
         (
-            "sparse_flash_mla ori_sparse_indices=[2,21,1,30] leftpad_ori_kv={4,0}",
+            "sparse_flash_mla ori_sparse_indices=[B,Sq,1,30] leftpad_ori_kv={4,0}",
             "ori_sparse_indices",
         ),
     ],

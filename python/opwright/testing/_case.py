@@ -76,6 +76,8 @@ def draw(
         for name, drawn in replace(call.inputs | call.attrs, random).items():
             if not sizes.has_values(name):
                 call.inputs[name] = cast(drawn, call.inputs[name].dtype.name)
+    if rules.is_forward_only and not op.is_gradient:
+        forward_only |= rules.is_forward_only(call.inputs | call.attrs)
     if forward_only or not forward.backward:
         return call
     backward = _names.passes(forward)[1]

@@ -98,6 +98,22 @@ ops:
         C128A: B=1 S=2048 H=4096 D=512 coff=1 cmp_ratio=128
         paged: start_pos=[B] block_size=16 pages=(S+256)//block_size+1 state_cache=[B*pages+1,block_size,2*C] state_block_table=[B,pages]
         decode: B=4 S=1 start_pos=[B] cache_mode=2 block_size=coff*cmp_ratio state_cache=[B+1,block_size,2*C] state_block_table=[B]
+      data:
+        x: {normal: 1, rows: [0]}
+        wkv: {normal: 1, fan_in: 1}
+        wgate: {normal: 1, fan_in: 1}
+        state_cache: {normal: 1}
+        ape: {normal: 1, values: [100, -100]}
+      variants:
+        - coff=2
+        - S=300 cmp_ratio=128
+        - cmp_ratio=3 coff=2
+        - B=2 S=50 coff=2 seqused={50,9}
+        - coff=2 x=[50,H] cu_seqlens={0,7,7,9,50}
+        - coff=2 start_pos=[B] state_cache=[B*24+1,16,2*C] state_block_table=[B,24]
+        - coff=2 start_pos=[B] cache_mode=2 state_cache=[B+1,8,2*C] state_block_table=[B]
+        - coff=2 start_pos=[B] cache_mode=3 state_cache=[B+1,11,2*C] state_block_table=[B]
+      timed: B=1 H=1024 D=128 coff=2 S=64,256,1024
       cases:
         - 1024 4096 x=[1,512,4096] coff=2 ape=auto
         - 256 4096 x=[1,1024,4096] coff=2 ape=auto

@@ -38,6 +38,11 @@ ops:
       scenarios:
         decode: n=1
         paged: Sk=4 pages=3 Bk=B*pages+1 block_table=auto
+      data:
+        k: &new {normal: 1, rows: [0], values: [60000]}
+        v: *new
+      variants: [Dv=40]
+      timed: B=1 G=8 D=128 Sk=n+64 n=16,128,1024
       cases:
         - 1 1 8192 8 128 128 Bk=1 k_cache=bfloat16
         - 1 2048 2048 8 128 128 Bk=1 k_cache=bfloat16 seqused_k={2048}

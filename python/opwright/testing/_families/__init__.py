@@ -29,6 +29,8 @@ class Rules:
     draw_indices: Callable[[Arguments, Generator], Results] | None = None
     # For `case`: replaces inputs by ones with edges that `data` cannot express.
     plant_edges: Callable[[Arguments, Generator], Results] | None = None
+    # For `case`: whether these arguments serve inference alone, so that the case has no gradients.
+    is_forward_only: Callable[[Arguments], bool] | None = None
     # For `verify`, if the op has several right answers: takes the device's results and the golden,
     # and changes the golden into the right answer that is nearest to the device's.
     match_choice: Callable[[Arguments, Results, Results], None] | None = None

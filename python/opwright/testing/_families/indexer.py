@@ -7,7 +7,9 @@ from opwright import _schema
 from opwright.testing._arrays import Array, cast
 from opwright.testing._families import Rules
 from opwright.testing._golden import Arguments, Results, run_op
-from opwright.testing._tolerance import FLOAT32_ROUNDING
+from opwright.testing._softmax import far_scores
+from opwright.testing._tolerance import FLOAT32_ROUNDING, Expectations
+from opwright.testing._variance import finite
 
 # A device's score may be off by this share of what it would be if no term cancelled another.
 _SCORE_ERROR = 16 * FLOAT32_ROUNDING
@@ -56,9 +58,21 @@ def _draw_loss_inputs(args: Arguments, random: Generator) -> Results:
     return {"sparse_indices": indices, "attn_softmax_l1_norm": target}
 
 
+def _plant_zero_targets(args: Arguments, random: Generator) -> Results:
+    """0 log 0 is 0."""
+    target = args["attn_softmax_l1_norm"]
+    return {"attn_softmax_l1_norm": target * (random.random(target.shape) > 1 / 16)}
+
+
 def _draw_target_inputs(args: Arguments, random: Generator) -> Results:
     name = "cmp_sparse_indices"
     return {name: _draw_causal_entries(args, "cmp_kv", name, random)}
+
+
+def _plant_far_scores(args: Arguments, _: Generator) -> Results:
+    """The lse moves with the scores, so only their difference has an exponential."""
+    planted, shifts = far_scores(args, ["cmp_kv"], args["softmax_scale"])
+    return planted | {"softmax_lse": args["softmax_lse"] + shifts[:, None]}
 
 
 # ---- Several right answers ----
@@ -116,12 +130,24 @@ def _match_entries(args: Arguments, got: Results, want: Results) -> None:
                 want["sparse_values"][token][0, :count] = scores[:count]
 
 
-_LOSS = Rules(draw_indices=_draw_loss_inputs)
+def _allow_cancelling_heads(args: Arguments, expected: Expectations) -> None:
+    """The weights have either sign, so a score may be far smaller than its terms."""
+    if it := expected.get("sparse_values"):
+        q, k, w = (np.abs(finite(cast(args[name], "float64"))) for name in ("q", "k", "w"))
+        it.widen(_SCORE_ERROR * w[:, :, None] @ q @ k.max(1, initial=0)[..., None])
+
+
+_LOSS = Rules(draw_indices=_draw_loss_inputs, plant_edges=_plant_zero_targets)
 RULES = {
     "lightning_indexer": Rules(
-        draw_indices=_draw_lengths, match_choice=_match_entries, choice_results=("sparse_indices",)
+        draw_indices=_draw_lengths,
+        match_choice=_match_entries,
+        choice_results=("sparse_indices",),
+        adjust_tolerance=_allow_cancelling_heads,
     ),
     "lightning_indexer_loss": _LOSS,
     "sparse_lightning_indexer_kl_loss_grad": _LOSS,
-    "lightning_indexer_target": Rules(draw_indices=_draw_target_inputs),
+    "lightning_indexer_target": Rules(
+        draw_indices=_draw_target_inputs, plant_edges=_plant_far_scores
+    ),
 }

@@ -70,10 +70,32 @@ ops:
       params: [B, Sq, Sk, H, G, D, Dv]
       finite: true
       small: 2 37 45 6 3 24 20 Bk=2 causal=true sinks=auto
-      case: B=2 Sq=37 Sk=45 H=6 G=3 D=24 Dv=D Bk=B causal=true
+      case: B=2 Sq=67 Sk=139 H=6 G=3 D=24 Dv=D Bk=B causal=true
       scenarios:
         decode: Sq=1 Sk=600
         sliding: window=16 sinks=auto
+        padded: seqused_k=[B] leftpad_k=[B]
+        paged: Sk=16 pages=9 Bk=B*pages+1 block_table=[B,pages] seqused_k=[B]
+      data:
+        q: {normal: 1, rows: [0]}
+        k: {normal: 1, rows: [0]}
+        v: {normal: 1}
+        sinks: {uniform: [1, 7]}
+        bias: {normal: 1, values: [-.inf, -10000]}
+      variants:
+        - Sk=Sq
+        - Sk=30
+        - Dv=40
+        - G=H
+        - scale=0.125
+        - softcap=2
+        - softcap=5 bias=[1,H,Sq,Sk] sinks=auto return_lse=true
+        - causal=false window=100
+        - causal=false mask=[B,1,Sq,Sk]
+        - causal=false bias=[B,1,Sq,Sk]
+        - causal=false seqused_k=[B]
+        - B=1 Sq=70 Sk=275 cu_seqlens_q={0,1,30,30,70} cu_seqlens_k={0,140,169,175,275}
+      timed: B=1 H=4 G=2 D=64 Sk=Sq Sq=128,256,512
       cases:
         - 1 1024 1024 32 8 128 128 Bk=1 q=bfloat16
         - 1 1024 1024 12 12 64 64 Bk=1

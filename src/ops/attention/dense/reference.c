@@ -16,9 +16,9 @@ static double get(const ow_view *view, const char *row, int64_t channel) {
     return ow_read(row + channel * view->stride[view->rank - 1], view->dtype);
 }
 
-static void add(const ow_view *view, char *row, int64_t channel, double value) {
-    ow_write(row + channel * view->stride[view->rank - 1], view->dtype,
-             get(view, row, channel) + value);
+/* Results are doubles here; see ow_dense_accumulate. */
+static void add(const ow_view *view, void *row, int64_t channel, double value) {
+    ((double *)row)[channel * (view->stride[view->rank - 1] / (int64_t)sizeof value)] += value;
 }
 
 static char *row_of(const query *it, const ow_view *view) {

@@ -66,18 +66,26 @@ ops:
       params: [B, Sq, Sk, H, D]
       finite: true
       small: 2 21 45 6 24 n=11 topk=5 cmp_kv=auto cmp_sparse_indices=auto cmp_ratio=4 ori_win_left=15 sinks=auto
-      case: B=2 Sq=43 Sk=45 H=6 D=24 cmp_ratio=4 n=Sk//cmp_ratio topk=5 cmp_kv=auto cmp_sparse_indices=auto ori_win_left=15 sinks=auto
+      case: B=2 Sq=90 Sk=99 H=6 D=24 cmp_ratio=4 n=Sk//cmp_ratio topk=5 cmp_kv=auto cmp_sparse_indices=auto ori_win_left=69 sinks=auto
       scenarios:
         decode: Sq=1 Sk=600 topk=64 ori_win_left=127
         hca: cmp_sparse_indices=none
         sliding: cmp_kv=none cmp_sparse_indices=none
       data:
-        q: {normal: 1, scales: [2, 0.5, 4], rows: [0]}
-        ori_kv: {normal: 1}
+        q: {normal: 1, rows: [0]}
+        ori_kv: {normal: 1, rows: [0]}
         cmp_kv: {normal: 1}
-        sinks: {normal: [1, 2], stays_float32: true}
-      variants: [softmax_scale=0.11, ori_win_left=-1, ori_win_right=3, "cmp_sparse_indices=none cmp_residual_kv=auto"]
-      timed: B=1 H=64 D=512 Sk=4096 topk=512 ori_win_left=127 Sq=1,4,16
+        sinks: {uniform: [1, 6], stays_float32: true}
+      variants:
+        - softmax_scale=0.125
+        - ori_win_left=-1
+        - ori_win_left=3 ori_win_right=2
+        - Sq=9 Sk=1200 topk=270
+        - ori_sparse_indices=[B,Sq,1,30]
+        - B=2 Sk=99 seqused_ori_kv={99,60} leftpad_ori_kv={7,20} seqused_cmp_kv={23,10}
+        - n=40 cmp_sparse_indices=none cmp_residual_kv=auto
+        - cmp_sparse_indices=none cmp_topk_length=auto
+      timed: B=1 H=16 D=128 topk=64 ori_win_left=127 Sk=512 Sq=16,64,256
       cases:
         - 1 32 159 64 512 n=2048 topk=512 cmp_kv=auto cmp_sparse_indices=auto sinks=auto q=bfloat16
         - 1 1 128 64 512 n=2048 topk=512 cmp_kv=auto cmp_sparse_indices=auto sinks=auto q=bfloat16

@@ -39,6 +39,14 @@ ops:
       finite: true
       small: 2 19 30 7 20 12
       case: B=2 S=40 n=S//2 H=7 D=20 topk=12
+      # q and k keep their `sample`, whose exact products leave no doubt about the side of 0.
+      data:
+        w: {normal: 0.5, rows: [64, 0], stays_float32: true}
+        attn_softmax_l1_norm: {stays_float32: true}
+      variants:
+        - S=9 n=400 topk=130
+        - B=1 S=70 n=40 cu_seqlens_q={0,1,30,30,70} cu_seqlens_k={0,20,27,30,40}
+      timed: B=1 H=16 D=64 topk=64 S=128,512,2048
       cases: &cases
         - 1 64 2048 64 128 512
     backward:

@@ -32,5 +32,10 @@ ops:
       finite: true
       small: 2 19 30 7 20 12
       case: B=2 S=40 n=S//2 H=7 D=20 topk=12
+      data:
+        q: {normal: 1.5, rows: [0]}
+        cmp_kv: {normal: 1}
+      variants: [softmax_scale=0.125, S=9 n=400 topk=130]
+      timed: B=1 H=16 D=128 topk=64 S=128,512,2048
       cases:
         - 1 64 2048 64 512 512 q=bfloat16

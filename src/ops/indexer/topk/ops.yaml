@@ -66,17 +66,21 @@ ops:
       params: [B, S, n, H, D]
       finite: true
       small: 2 37 45 7 20 topk=12 cmp_ratio=2
-      case: B=2 S=70 n=S//cmp_ratio H=7 D=20 topk=6 cmp_ratio=4
+      case: B=2 S=283 n=S//cmp_ratio H=7 D=20 topk=6 cmp_ratio=4
       scenarios:
         decode: S=1 n=600 topk=64
         ragged: S=9 n=30 N=B seqused_q=auto seqused_k=auto cmp_residual_k=auto
         padded: positions=auto
       data:
-        q: {normal: 1}
+        q: {normal: 1, rows: [0]}
         k: {normal: 1, rows: [0]}
-        w: {normal: 0.1, rows: [0]}
-      variants: [mask_mode=0, "B=1 S=70 n=17 cu_seqlens_q={0,41,70} cu_seqlens_k={0,10,17}"]
-      timed: B=1 H=64 D=128 topk=512 S=16 n=1024,4096
+        w: {normal: 0.5, rows: [0, 100], stays_float32: true}
+      variants:
+        - mask_mode=0
+        - cmp_ratio=1
+        - S=21 n=300 topk=70
+        - B=1 S=70 n=40 cu_seqlens_q={0,1,30,30,70} cu_seqlens_k={0,20,27,30,40}
+      timed: B=1 H=16 D=64 topk=64 S=128,512,2048
       cases:
         - 1 64 2048 64 128 topk=512 cmp_ratio=4
         - 1 64 2048 64 128 topk=512 cmp_ratio=4 q=bfloat16

@@ -22,6 +22,13 @@ ops:
       rows: ...
       small: 3x7 4 70
       case: dims=21 n=4 C=70
+      data:
+        x: {normal: 1, rows: [0]}
+        h_res: {uniform: [0, 0.5], values: [0, 1], stays_float32: true}
+        h_out: {normal: 1, rows: [0]}
+        h_post: {uniform: [0, 2], values: [0, 2], stays_float32: true}
+      variants: ["dims=[3,7]"]
+      timed: C=1024 dims=16,128,1024
       cases:
         - 1 4 4096 x=bfloat16 h_out=bfloat16
         - 2048 4 4096 x=bfloat16 h_out=bfloat16

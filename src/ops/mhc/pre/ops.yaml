@@ -46,6 +46,14 @@ ops:
       finite: true # an infinite token has inv_rms = 0, and its sums may or may not be infinite
       small: 3x7 4 70 24 280
       case: dims=21 n=4 C=70 R=2*n+n*n K=n*C
+      # The last alpha is large, so that the iteration is far from converged and each step counts.
+      data: &data
+        x: {normal: 1, rows: [0]}
+        phi: {normal: 1, fan_in: 1, stays_float32: true}
+        alpha: {uniform: [0.7, 1], scales: [0, 1, 4], stays_float32: true}
+        bias: {normal: 1, stays_float32: true}
+      variants: ["dims=[3,7]", num_iters=1, num_iters=3, hc_eps=0.01, norm_eps=0.01]
+      timed: &timed C=1024 dims=16,128,1024
       cases:
         - 1 4 4096 24 16384 x=bfloat16
         - 1024 4 4096 24 16384 x=bfloat16
@@ -100,6 +108,9 @@ ops:
       finite: true
       small: 3x7 4 70 280
       case: dims=21 n=4 C=70 K=n*C
+      data: *data
+      variants: ["dims=[3,7]", hc_eps=0.01, norm_eps=0.01]
+      timed: *timed
       cases:
         - 2048 4 4096 16384 x=bfloat16
     backward:
