@@ -112,6 +112,18 @@ def test_a_sweep_varies_the_sizes_of_the_function_that_makes_inputs(own):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_words_set_the_parameters_that_only_the_golden_has():
+    def make(n=9):
+        return {"x": torch.arange(float(n))}
+
+    def golden(x, limit=100):
+        return x.clamp(max=limit)
+
+    options = {"inputs": make, "dtype": "f32", "timing": False, "save": None}
+    assert sweep(golden, lambda x, limit: x.clamp(max=limit), "n=8,9 limit=4.5", **options).passed
+    assert not sweep(golden, lambda x, limit: x + 0, "n=8,9 limit=4.5", **options).passed
+
+
 def test_a_failure_of_ones_own_op_is_saved_for_verify(own):
     words = "--golden", "own:golden", "--inputs", "own:make", "--port", "own:drops_the_tail"
     report = json.loads(cli("sweep", *words, "K=8,30", "--dtype", "f32", "--json", expect=1).out)

@@ -89,6 +89,11 @@ def test_the_default_suite_covers_dtypes_layouts_options_sizes_and_edges():
     assert "return_sum=true" in words
 
 
+def test_a_port_without_options_meets_mixed_cases():
+    mixed = [it._case for it in sweep_cases("rmsnorm") if it._case.group == "mixed"]
+    assert sum({w.partition("=")[0] for w in it.words} <= {"dims", "D"} for it in mixed) >= 8
+
+
 def test_the_users_words_hold_in_every_case():
     seen = []
 

@@ -33,8 +33,8 @@ class Trial:
 
     @property
     def kind(self) -> str:
-        """Of a failure: the first tensor that is wrong, or its reason without the numbers. Errors of
-        rounding are a kind of their own, so that a gross error never shrinks into one of them."""
+        """Of a failure: the first tensor that is wrong, or its reason without the numbers. Errors
+        of rounding are a kind of their own, so that a gross error never shrinks into them."""
         wrong = [it for it in self.report.verdicts if not it.passed] if self.report else []
         if not wrong:
             return re.sub(r"\d+", "", self.outcome.reason)

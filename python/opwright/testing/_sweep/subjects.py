@@ -140,6 +140,11 @@ class OwnOp:
     def dtypes(self) -> list[str]:
         return ["float32", "bfloat16", "float16"]
 
+    def _attributes(self, words: tuple[str, ...]) -> dict[str, Any]:
+        """The words that only the golden takes."""
+        names = _function.parameters_of(self.golden).keys() - _function.parameters_of(self.make)
+        return {name: value for name, value in _values(words).items() if name in names}
+
     def _settings(self, words: tuple[str, ...]) -> dict[str, Any]:
         """The arguments of `make`, but for `dtype` and `seed`."""
         own = {
@@ -147,7 +152,7 @@ class OwnOp:
             for n, p in _function.parameters_of(self.make).items()
             if n not in ("dtype", "seed")
         }
-        given = {name: _function.literal(text) for name, text in _attrs.from_words(words).items()}
+        given = {n: v for n, v in _values(words).items() if n not in self._attributes(words)}
         maker = _user_code.name_of(self.make)
         for name in given.keys() - own.keys():
             raise ValueError(
@@ -200,7 +205,8 @@ class OwnOp:
         return dict(zip(names, values, strict=False))
 
     def draw(self, case: Case, seed: int) -> Call:
-        made, chooses_dtypes = self._make(case, seed), "dtype" in _function.parameters_of(self.make)
+        made = {**self._make(case, seed), **self._attributes(case.words)}
+        chooses_dtypes = "dtype" in _function.parameters_of(self.make)
         inputs = {name: as_array(it) for name, it in made.items() if _is_tensor(it)}
         attrs = {name: it for name, it in made.items() if name not in inputs}
         for name, array in inputs.items():
@@ -220,6 +226,10 @@ class OwnOp:
 
     def check_values(self, call: Call) -> None:
         """The golden has run already."""
+
+
+def _values(words: tuple[str, ...]) -> dict[str, Any]:
+    return {name: _function.literal(text) for name, text in _attrs.from_words(words).items()}
 
 
 def _is_tensor(value: Any) -> bool:

@@ -161,8 +161,10 @@ class Suite:
         sizes = [it for it in _other_sizes(free) if self._offer(first.with_words(*it), "sizes")]
 
         dice = random.Random(self.choices.seed)
-        for _ in range(_MIXED_CASES):
-            parts = [dice.choice(pool) for pool in (variants, variants, sizes, sizes) if pool]
+        for index in range(_MIXED_CASES):
+            # With none, one or two options in turn, since most ports take few of them.
+            pools = [variants] * (index % 3) + [sizes] * 2
+            parts = [dice.choice(pool) for pool in pools if pool]
             mixed = first.with_words(*(word for part in parts for word in part))
             self._offer(
                 replace(mixed, dtype=dice.choice(dtypes), layout=dice.choice(self._layouts)),
