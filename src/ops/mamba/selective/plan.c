@@ -14,7 +14,8 @@ static ow_operand operand_of(const ow_call *call, int name, const char *axes) {
 
 static ow_selective selective_of(const ow_call *call) {
     static const int key_names[OW_KEYS] = {OW_MAMBA_B, OW_MAMBA_C};
-    const int64_t *sizes = ow_named_tensor(call, OW_MAMBA_u)->shape;
+    const ow_view *u = ow_named_tensor(call, OW_MAMBA_u), *A = ow_named_tensor(call, OW_MAMBA_A);
+    OW_ASSUME(u && A);
     ow_selective op = {
         .u = operand_of(call, OW_MAMBA_u, "bct"),
         .delta = operand_of(call, OW_MAMBA_delta, "bct"),
@@ -26,15 +27,16 @@ static ow_selective selective_of(const ow_call *call) {
         .constant[OW_CONSTANT_D] = operand_of(call, OW_MAMBA_D, "c"),
         .constant[OW_CONSTANT_BIAS] = operand_of(call, OW_MAMBA_delta_bias, "c"),
         .seq_idx = ow_named_tensor(call, OW_MAMBA_seq_idx),
-        .b = sizes[0],
-        .dim = sizes[1],
-        .L = sizes[2],
-        .N = ow_named_tensor(call, OW_MAMBA_A)->shape[1],
+        .b = u->shape[0],
+        .dim = u->shape[1],
+        .L = u->shape[2],
+        .N = A->shape[1],
         .has_softplus = ow_named_attr(call, OW_MAMBA_delta_softplus).integer,
         .is_backward = ow_named_gradient(call, OW_MAMBA_out),
     };
     for (int which = 0; which < OW_KEYS; which++) {
         const ow_view *keys = ow_named_tensor(call, key_names[which]);
+        OW_ASSUME(keys);
         op.groups[which] = keys->rank == 4 ? keys->shape[1] : 1;
         if (keys->rank == 2)
             op.constant[which] = operand_of(call, key_names[which], "cp");
