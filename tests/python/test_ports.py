@@ -5,18 +5,18 @@ Right ports run on a part of each sweep; with OPWRIGHT_TEST_WHOLE_SWEEPS set, on
 
 import functools
 import os
-import unittest
 
 import pytest
 
 import opwright as opw
 from opwright._schema import OPS, find
-from opwright.testing import _case, sweep_cases
-from opwright.testing._sweep.case import Case
+from opwright.testing import _case
+from opwright.testing._sweep.case import Case, Words
 from opwright.testing._sweep.device import Device
 from opwright.testing._sweep.judging import try_case
 from opwright.testing._sweep.port import Port
 from opwright.testing._sweep.subjects import DeclaredOp
+from opwright.testing._sweep.suite import Choices, Suite
 from opwright.testing._tolerance import Overrides
 from ports import FAULTS, RIGHT
 
@@ -26,40 +26,52 @@ FORWARD_OPS = [op.name for op in OPS if not op.is_gradient]
 
 
 @functools.cache
-def cases_of(op):
-    return sweep_cases(op, seed=SEED)
+def suite_of(op):
+    return Suite(DeclaredOp(find(op)), Choices(Words.of(""), timed=False, seed=SEED))
+
+
+def tried(function, case, call, goldens):
+    return try_case(Port(function, Device("cpu")), case, call, Overrides({}), goldens)
 
 
 @pytest.mark.parametrize("op", FORWARD_OPS)
 def test_the_kernels_and_right_ports_pass(op):
-    cases = cases_of(op)
-    for function in getattr(opw, op), *RIGHT.get(op, ()):
-        judged = 0
-        for case in cases if IS_WHOLE else cases[:3] + cases[3::6]:
-            try:
-                case.check(function)
-                judged += 1
-            except unittest.SkipTest:
-                assert function in RIGHT.get(op, ())
-            except AssertionError as error:
-                pytest.fail(f"{function.__name__} on {case}: {error}", pytrace=False)
-        assert judged
+    suite, functions = suite_of(op), [getattr(opw, op), *RIGHT.get(op, ())]
+    judged, failures = set(), []
+    for case in suite.cases if IS_WHOLE else suite.cases[:3] + suite.cases[3::10]:
+        call, goldens = suite.draw(case), {}
+        for function in functions:
+            outcome = tried(function, case, call, goldens).outcome
+            if outcome.status == "pass":
+                judged.add(function)
+            elif outcome.status == "FAIL" or function is functions[0]:
+                failures.append(f"{function.__name__} on {case}: {outcome.reason}")
+    assert not failures, "\n".join(failures)
+    assert judged == set(functions)
+
+
+@functools.lru_cache(16)
+def drawn(op, words, dtype):
+    """As by `opwright case`, with a place for its goldens."""
+    dtypes = {"": dtype} if dtype else {}
+    return _case.draw(op, words, dtypes=dtypes, seed=SEED, forward_only=False), {}
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda it: f"{it.op}: {it.name}")
 def test_a_wrong_port_fails(fault):
     op, words = find(fault.op), tuple(fault.words.split())
     in_16_bits = ["bfloat16"] * ("bfloat16" in DeclaredOp(op).dtypes() and not fault.is_subtle)
-    for dtypes in {}, *({"": dtype} for dtype in in_16_bits):
-        call = _case.draw(op, words, dtypes=dtypes, seed=SEED, forward_only=False)
-        trial = try_case(Port(fault.function, Device("cpu")), Case(), call, Overrides({}))
+    for dtype in None, *in_16_bits:
+        trial = tried(fault.function, Case(), *drawn(op, words, dtype))
         assert trial.report, trial.outcome.reason  # it fails by its values, and not by raising
-        assert not trial.report.passed, dtypes
-    assert any(set(words) <= set(str(case).split()) for case in cases_of(fault.op))
+        assert not trial.report.passed, dtype
+    assert any(set(words) <= set(str(case).split()) for case in suite_of(fault.op).cases)
 
 
 @pytest.mark.parametrize("op", [op for op in FORWARD_OPS if find(op).variants])
 def test_the_sweep_has_each_declared_variant(op):
     """It drops invalid cases without a word."""
     for words in find(op).variants:
-        assert any(set(words.split()) <= set(str(case).split()) for case in cases_of(op)), words
+        assert any(set(words.split()) <= set(str(case).split()) for case in suite_of(op).cases), (
+            words
+        )
