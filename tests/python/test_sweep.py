@@ -223,6 +223,11 @@ def test_unsupported_cases_are_counted_and_shown(folder):
     assert "NOT JUDGED" in cli("sweep", OP, *FEW, "--port", "mine:nothing", expect=2).out
 
 
+def test_an_interrupted_sweep_calls_no_port_passed(folder):
+    shown = cli("sweep", OP, *FEW, "--port", "mine:interrupted", expect=130).out
+    assert ["result", "pass", "pass"] not in map(str.split, shown.splitlines())
+
+
 def test_an_interrupted_sweep_shows_what_it_has_and_replaces_nothing(folder):
     cli("sweep", OP, *FEW, "--port", "mine:right", "-o", "r.json")
     before = (folder / "r.json").read_bytes()

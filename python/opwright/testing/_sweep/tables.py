@@ -46,7 +46,8 @@ def _tests(results: Results) -> Table:
         [group, str(len(cases)), *(counts(run, cases) for run in results.runs)]
         for group, cases in (groups | {"all": list(results.cases)}).items()
     ]
-    rows.append(["result", "", *(run.result for run in results.runs)])
+    if results.is_complete:
+        rows.append(["result", "", *(run.result for run in results.runs)])
     return _table("Tests", ["cases of", "count", *(run.name for run in results.runs)], rows)
 
 
