@@ -100,8 +100,8 @@ static void multiply_by_transposed(const ow_delta_grad_task *task, ow_floats to,
     vf_load_block(to, ow_block_transposed(ow_block_of(task->product)), count, op->K);
 }
 
-/* The running products for so many vectors of K. */
-enum { RUNS = VF_REGISTERS / 8 };
+/* The running products for so many vectors of K, whose values then fit in L1. */
+enum { RUNS = 2 };
 
 /* W[i,j] = E[i,j] k[j] is W[i-1,j] exp(g[i]), and G[i] likewise. So dg[i] is the sum of each such
  * value times its gradient. No term cancels another, as they do in the shorter formula that sums
