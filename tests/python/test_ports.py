@@ -38,13 +38,14 @@ def tried(function, case, call, goldens):
 def test_the_kernels_and_right_ports_pass(op):
     suite, functions = suite_of(op), [getattr(opw, op), *RIGHT.get(op, ())]
     judged, failures = set(), []
-    for case in suite.cases if IS_WHOLE else suite.cases[:3] + suite.cases[3::10]:
-        call, goldens = suite.draw(case), {}
-        for function in functions:
+    for index, case in enumerate(suite.cases):
+        is_chosen = IS_WHOLE or index < 3 or index % 10 == 3
+        due = [it for it in functions if is_chosen or it not in judged]
+        call, goldens = due and suite.draw(case), {}
+        for function in due:
             outcome = tried(function, case, call, goldens).outcome
-            if outcome.status == "pass":
-                judged.add(function)
-            elif outcome.status == "FAIL" or function is functions[0]:
+            judged |= {function} if outcome.status != "unsupported" else set()
+            if outcome.status == "FAIL" or (outcome.status != "pass" and function is functions[0]):
                 failures.append(f"{function.__name__} on {case}: {outcome.reason}")
     assert not failures, "\n".join(failures)
     assert judged == set(functions)
