@@ -132,7 +132,7 @@ const op_test_data all_test_data[] = {
         .name = "sparse_flash_mla", .numbers = (const char *const[]){"B", "Sq", "Sk", "H", "D", NULL}, .finite = true,
         .unit = UNIT_FLOAT,
         .small = "2 21 45 6 24 n=11 topk=5 cmp_kv=auto cmp_sparse_indices=auto cmp_ratio=4 ori_win_left=15 sinks=auto",
-        .case_sizes = "B=2 Sq=90 Sk=91 H=6 D=24 cmp_ratio=4 n=Sk//cmp_ratio topk=5 cmp_kv=auto cmp_sparse_indices=auto ori_win_left=69 sinks=auto",
+        .case_sizes = "B=2 Sq=94 Sk=95 H=6 D=24 cmp_ratio=4 n=Sk//cmp_ratio topk=5 cmp_kv=auto cmp_sparse_indices=auto ori_win_left=69 sinks=auto",
         .scenarios = (const char *const[]){"decode Sq=1 Sk=600 topk=64 ori_win_left=127", "hca cmp_sparse_indices=none", "sliding cmp_kv=none cmp_sparse_indices=none", NULL},
         .variants = (const char *const[]){"softmax_scale=0.125", "ori_win_left=-1", "ori_win_left=3 ori_win_right=2", "Sq=9 Sk=1200 topk=270", "ori_sparse_indices=[B,Sq,1,30]", "B=2 Sk=99 seqused_ori_kv={99,60} leftpad_ori_kv={7,20} seqused_cmp_kv={23,10}", "n=40 cmp_sparse_indices=none cmp_residual_kv=auto", "cmp_sparse_indices=none cmp_topk_length=auto", NULL},
         .timed = "B=1 H=16 D=128 topk=64 ori_win_left=127 Sk=512 Sq=16,64,256",

@@ -8,11 +8,9 @@ from typing import Any, Literal
 from opwright.testing import _attrs, _judge, _load, _opening, _terminal
 from opwright.testing._dump import Source
 from opwright.testing._sweep.api import SweepCase, SweepReport, sweep, sweep_cases
-from opwright.testing._tolerance import Overrides
+from opwright.testing._tolerance import Bound, Overrides
 
 __all__ = ["SweepCase", "SweepReport", "assert_matches", "sweep", "sweep_cases"]
-
-_Bound = float | Mapping[str, float] | None
 
 
 def assert_matches(
@@ -22,9 +20,9 @@ def assert_matches(
     attrs: Mapping[str, Any] | str | None = None,
     against: Source | None = None,
     criterion: Literal["elementwise", "three-way"] = "elementwise",
-    atol: _Bound = None,
-    rtol: _Bound = None,
-    ulps: _Bound = None,
+    atol: Bound = None,
+    rtol: Bound = None,
+    ulps: Bound = None,
     dtype: Any = None,
     ignore: str | Iterable[str] = (),
 ) -> None:

@@ -87,12 +87,15 @@ def with_defaults(op: Op, given: Attrs) -> Attrs:
 
 
 def to_json(op: Op, attrs: Attrs) -> str:
-    """The keywords of the Python function. An infinite default is null."""
+    """The keywords of the Python function. A default that is infinite, or a float that Python
+    spells None, is null."""
     keywords: dict[str, Any] = {}
     for param in op.attrs:
         value = attrs[param.name]
         if isinstance(value, float) and math.isinf(value):
             value = None if value == param.default else str(value)
+        if param.takes_none and param.kind == "float" and value == param.default and not param.pair:
+            value = None
         if param.pair:
             keywords.setdefault(param.pair, []).append(value)
         else:

@@ -39,18 +39,26 @@ def far_scores(args: Arguments, keys: list[str], scale: float | None) -> tuple[R
     return planted | {"q": q}, shifts
 
 
-def overflowing_scores(args: Arguments, keys: list[str], scale: float | None) -> Results:
-    """In 16 bits, a query with far scores would need a tolerance as large as its gradients. There
-    the last query gets one score far above its others, which no rounding can reorder."""
-    if args["q"].dtype == np.float32:
-        return far_scores(args, keys, scale)[0]
-    q, k = args["q"].copy(), args[keys[0]].copy()
+def _lone_score(args: Arguments, key: str, scale: float | None, back: int) -> Results:
+    """The query `back` places before the last gets one score far above its others, with the key
+    at that place. No rounding can reorder it, and it comes after the first blocks of keys."""
+    q, k = args["q"].copy(), args[key].copy()
     size = 2.0 ** math.ceil(math.log2(_FAR / _LONE_CHANNEL / abs(scale_of(scale, q))))
-    if q[..., 0].size < 4 or q.shape[-1] < 2 or not k.size or size > 2**11:
+    is_short = min(q.shape[1], k.shape[1], q.shape[-1] - 1) <= back
+    if q[..., 0].size < 4 or is_short or not k.size or size > 2**11:
         return {}
-    q[0, ..., 0] = q[0, -1, 0] = 0  # no other query meets that channel
-    q[0, -1, 0, 0], k[0, -1, 0, 0] = size, _LONE_CHANNEL
-    return {"q": q, keys[0]: k}
+    q[0, ..., back] = q[0, -1 - back, 0] = 0  # no other query meets that channel
+    q[0, -1 - back, 0, back], k[0, -1 - back, 0, back] = size, _LONE_CHANNEL
+    return {"q": q, key: k}
+
+
+def overflowing_scores(args: Arguments, keys: list[str], scale: float | None) -> Results:
+    """In 16 bits, a query with far scores would need a tolerance as large as its gradients, so
+    there is only the lone score."""
+    if args["q"].dtype != np.float32:
+        return _lone_score(args, keys[0], scale, 0)
+    far = far_scores(args, keys, scale)[0]
+    return far | _lone_score(args | far, keys[0], scale, 1)
 
 
 @dataclass(frozen=True)

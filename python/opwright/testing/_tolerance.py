@@ -114,6 +114,10 @@ def bound(expected: Expected, golden: Array, atol: Any) -> tuple[Any, Any]:
     return limit + expected.rtol * np.abs(golden) if expected.rtol else limit, ulp
 
 
+Bound = float | Mapping[str, float] | None
+"""A term of the tolerance, for all float results or by their names."""
+
+
 @dataclass(frozen=True)
 class Overrides:
     """The user's terms of the bound, by the name of a result, or by "" for all float ones."""
@@ -121,7 +125,7 @@ class Overrides:
     terms: dict[str, dict[str, float]]
 
     @classmethod
-    def of(cls, **given: float | Mapping[str, float] | None) -> Overrides:
+    def of(cls, **given: Bound) -> Overrides:
         terms: dict[str, dict[str, float]] = {}
         for term, values in given.items():
             by_name = values if isinstance(values, Mapping) else {"": values}

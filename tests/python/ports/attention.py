@@ -41,7 +41,10 @@ class Flash(torch.autograd.Function):
         keys = s.shape[-1] // 16 * 16 if fault == "the ragged tail is skipped" else s.shape[-1]
         for first in range(0, keys, _BLOCK):
             block = slice(first, min(first + _BLOCK, keys))
-            new = top if fault == "no maximum" else top.maximum(s[..., block].amax(-1, True))
+            is_fixed = fault == "no maximum" or (
+                fault == "the maximum of the first block" and first
+            )
+            new = top if is_fixed else top.maximum(s[..., block].amax(-1, True))
             P, shrink = (s[..., block] - new).exp(), (top - new).exp()
             total = total * shrink + P.sum(-1, keepdim=True)
             out = out if fault == "no rescaling between blocks" else out * shrink
@@ -145,6 +148,7 @@ def _attention(softmax, q, k, v, options, fault=""):
     "attention",
     [
         *SOFTMAX_FAULTS,
+        "the maximum of the first block",
         "head % G",
         "causal from the start",
         "a query misses its own key",

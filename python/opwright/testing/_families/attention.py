@@ -30,13 +30,13 @@ def _draw_cache_places(args: Arguments, random: Generator) -> Results:
 
 def _capacity(args: Arguments) -> Array | int:
     if "cu_seqlens_k" in args:
-        return np.diff(args["cu_seqlens_k"]).clip(0)
+        return np.asarray(np.diff(args["cu_seqlens_k"]).clip(0))
     return int(args["k"].shape[1] * (args["block_table"].shape[-1] if "block_table" in args else 1))
 
 
 def _draw_owned_keys(args: Arguments, random: Generator) -> Results:
     """Up to a third of a sequence's room is unused at each end."""
-    room, drawn = _capacity(args), {}
+    room, drawn = _capacity(args), Results()
     for name in (name for name in ("seqused_k", "leftpad_k") if name in args):
         unused = np.ceil(random.random(args[name].shape) * (room // 3))
         drawn[name] = unused if name == "leftpad_k" else room - unused
@@ -109,7 +109,8 @@ def _summed_variances(args: Arguments, expected: Expectations, *, is_eager: bool
             with np.errstate(all="ignore"):
                 found = variances(tile, scale, args["softcap"] or 0, is_eager=is_eager)
             for name in sums.keys() & found.keys():
-                total, part = sums[name], found[name]
+                total: Array = sums[name]
+                part = found[name]
                 if name in ("out", "q_grad"):
                     total.swapaxes(1, 2)[at] = part
                 elif name in ("k_grad", "v_grad"):

@@ -155,7 +155,7 @@ def _plant_resets(args: Arguments, random: Generator) -> Results:
 def _narrowest_dtype(op: str, args: Arguments) -> str:
     names = find(op).data_type, "state", "ssm_state", "k_state"
     dtypes = (args[name].dtype.name for name in names if name in args)
-    return max(dtypes, key=lambda dtype: FLOATS[dtype].epsilon)
+    return str(max(dtypes, key=lambda dtype: FLOATS[dtype].epsilon))
 
 
 def _moves(args: Arguments, dtype: str) -> Results:
@@ -212,7 +212,7 @@ def _allow_cancelling(op: str, args: Arguments, expected: Expectations) -> None:
     if not (decays or angles) or not args[values].size:
         return
     found = _sensitivity.estimate(find(op), args, [f"{values}_grad", "Q_grad"])
-    terms = {}
+    terms: Results = {}
     if decays:
         squares = np.square(_wide(args[values]) * found[f"{values}_grad"], dtype=np.float64)
         per_token = np.nan_to_num(squares, posinf=0).sum(-1).mean((0, 1))
@@ -234,7 +234,9 @@ def _allow_either_side_of_limits(op: str, args: Arguments, expected: Expectation
     `clamp` does not."""
     if not expected.keys() & {"dt_grad", "dt_bias_grad"} or args["dt_softplus"]:
         return
-    is_on_limit = np.isin(_biased_steps(args), np.float32([args["dt_min"], args["dt_max"]]))
+    is_on_limit = np.isin(
+        _biased_steps(args), np.array([args["dt_min"], args["dt_max"]], np.float32)
+    )
     if is_on_limit.any():
         open_part = (
             np.abs(_sensitivity.estimate(find(op), args, ["dt_grad"])["dt_grad"]) * is_on_limit

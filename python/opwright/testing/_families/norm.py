@@ -91,8 +91,11 @@ def _allow_plain(args: Arguments, expected: Expectations, *, centres: bool) -> N
         return
 
     # On the CPU, torch's layer norm saves the mean in the dtype of the input, and sums the
-    # gradients of the gain and the bias in that of the gain.
-    sums_in = args.get("weight", args["input"]).dtype.name if centres else "float32"
+    # gradients of the gain and the bias in 16 bits if the input or the gain has them.
+    narrow = [
+        args[n].dtype.name for n in ("input", "weight") if n in args and args[n].itemsize == 2
+    ]
+    sums_in = narrow[0] if centres and narrow else "float32"
     if centres:
         norm.n_error += step * np.abs(norm.r * _mean(s))
     grad = np.broadcast_to(rows("out_grad"), s.shape)

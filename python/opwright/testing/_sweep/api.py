@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib.util
 import math
 import os
 import re
-import sys
-import time
 import unittest
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import opwright
 from opwright import _native, _schema
-from opwright._printable import printable
 from opwright.testing import _user_code
 from opwright.testing._sweep import judging, results, text
 from opwright.testing._sweep.case import Case, Words
 from opwright.testing._sweep.device import Device
 from opwright.testing._sweep.port import Port
-from opwright.testing._sweep.results import Results, Run
-from opwright.testing._sweep.running import Progress, Runner
+from opwright.testing._sweep.progress import progress_bar
+from opwright.testing._sweep.results import Findings, Run
+from opwright.testing._sweep.running import Runner
 from opwright.testing._sweep.subjects import DeclaredOp, OwnOp, Subject
 from opwright.testing._sweep.suite import Choices, Suite
-from opwright.testing._tolerance import Overrides
+from opwright.testing._tolerance import Bound, Overrides
 from opwright.testing._user_code import Function
 
 FAILURES = "sweep-failures"
 
-_Bound = float | Mapping[str, float] | None
 _Names = str | Iterable[Any] | None
 
 
@@ -40,7 +35,7 @@ _Names = str | Iterable[Any] | None
 class SweepReport:
     """`print` shows it as the command does. It is true if the sweep passed."""
 
-    _results: Results
+    _results: Findings
 
     @property
     def passed(self) -> bool:
@@ -80,9 +75,9 @@ class SweepCase:
         port: Function,
         *,
         device: Any = None,
-        atol: _Bound = None,
-        rtol: _Bound = None,
-        ulps: _Bound = None,
+        atol: Bound = None,
+        rtol: Bound = None,
+        ulps: Bound = None,
     ) -> None:
         """Runs the port on this case, with the options of `sweep`.
 
@@ -131,37 +126,11 @@ def runner_of(
         where = f"{peer.device.describe()}, {opwright.isa()}"
         pairs.append((peer, Run("Opwright", f"opwright:{subject.name}", where, is_peer=True)))
     golden = f"{f'Opwright {_native.version}' if is_ours else subject.name}, float64"
-    found = Results(subject.name, golden, suite.choices.seed, runs=[run for _, run in pairs])
+    found = Findings(subject.name, golden, suite.choices.seed, runs=[run for _, run in pairs])
     results.name_apart(found.runs)
     if not is_ours and suite.choices.gradients and len(suite.draw(suite.cases[0]).passes) < 2:
         found.notes.append("Gradients are not judged, since torch cannot differentiate the golden.")
     return Runner(suite, [port for port, _ in pairs], found, overrides, folder)
-
-
-@contextlib.contextmanager
-def progress_bar(title: str) -> Iterator[Progress]:
-    """A bar on a terminal. Elsewhere, a line for each tenth of the cases once a sweep is slow."""
-    start, shown = time.monotonic(), 0
-
-    def print_lines(done: int, total: int, _: str) -> None:
-        nonlocal shown
-        if time.monotonic() - start > 2 and 10 * done // total > shown:
-            shown = 10 * done // total
-            print(f"{title}: {done} of {total} cases", file=sys.stderr, flush=True)
-
-    if not sys.stderr.isatty() or not importlib.util.find_spec("tqdm"):
-        yield print_lines
-        return
-    from tqdm import tqdm
-
-    layout = "{n}/{total} |{bar:20}| {elapsed} {desc}"
-    with tqdm(bar_format=layout, leave=False, dynamic_ncols=True) as bar:
-
-        def show(done: int, total: int, now: str) -> None:
-            bar.total, bar.n = total, done
-            bar.set_description_str(printable(now))
-
-        yield show
 
 
 def sweep_cases(
@@ -203,9 +172,9 @@ def sweep(
     seed: int = 0,
     peak: float | None = None,
     bandwidth: float | None = None,
-    atol: _Bound = None,
-    rtol: _Bound = None,
-    ulps: _Bound = None,
+    atol: Bound = None,
+    rtol: Bound = None,
+    ulps: Bound = None,
     save: str | os.PathLike[str] | None = FAILURES,
 ) -> SweepReport:
     """Does what `opwright sweep` does, with its options as keywords.

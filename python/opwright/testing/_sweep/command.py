@@ -19,7 +19,8 @@ from opwright.testing._sweep import api, results, text
 from opwright.testing._sweep.case import Words
 from opwright.testing._sweep.device import Device
 from opwright.testing._sweep.port import Port
-from opwright.testing._sweep.results import Results, Run
+from opwright.testing._sweep.progress import progress_bar
+from opwright.testing._sweep.results import Findings, Run
 from opwright.testing._sweep.subjects import Subject
 from opwright.testing._sweep.suite import Choices, Suite
 
@@ -75,7 +76,7 @@ def _named_files(words: list[str]) -> list[tuple[str, Path]]:
     ]
 
 
-def _join(options: argparse.Namespace) -> Results:
+def _join(options: argparse.Namespace) -> Findings:
     if options.words or options.port or options.golden or options.inputs:
         raise ValueError("--join takes only the JSON files of sweeps, and no op or port")
     parts = []
@@ -119,7 +120,7 @@ def _suite(options: argparse.Namespace) -> Suite:
     return Suite(subject, choices)
 
 
-def _run(options: argparse.Namespace) -> Results:
+def _run(options: argparse.Namespace) -> Findings:
     functions = [_user_code.find(name) for name in options.port]  # they may register a device
     devices = map(Device, _for_each("device", options.device, len(functions)))
     ports = [
@@ -130,7 +131,7 @@ def _run(options: argparse.Namespace) -> Results:
     overrides, suite = overrides_of(options), _suite(options)
     runner = api.runner_of(suite, ports, overrides, options.save)
     try:
-        with api.progress_bar(suite.subject.name) as runner.progress:
+        with progress_bar(suite.subject.name) as runner.progress:
             runner.run()
     except KeyboardInterrupt:
         print(text.terminal(runner.results))  # on stderr: no output is replaced by a part
@@ -138,7 +139,7 @@ def _run(options: argparse.Namespace) -> Results:
     return runner.results
 
 
-def _renderer(kind: str) -> Callable[[Results], str]:
+def _renderer(kind: str) -> Callable[[Findings], str]:
     """A missing package shows here, before the work."""
     with needing_the_extra(f"a report as {kind}"):
         if kind == "html":
@@ -159,7 +160,7 @@ def _is_report(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _writing_reports(options: argparse.Namespace) -> Iterator[Callable[[Results], None]]:
+def _writing_reports(options: argparse.Namespace) -> Iterator[Callable[[Findings], None]]:
     """An output that cannot be written is refused on entry."""
     kinds = {".json": "json", ".md": "md", ".html": "html", ".htm": "html"}
     outputs = [(path, kinds.get(path.suffix.lower())) for path in options.output]
@@ -173,7 +174,7 @@ def _writing_reports(options: argparse.Namespace) -> Iterator[Callable[[Results]
             new = _output.new_file(path, inputs, "report", _is_report, options.force)
             places.append((path, stack.enter_context(new), _renderer(kind)))
 
-        def write(found: Results) -> None:
+        def write(found: Findings) -> None:
             for path, place, render in places:
                 with _output.writing(path):
                     place.write_text(render(found) + "\n", "utf-8")

@@ -9,7 +9,7 @@ from typing import Any
 from opwright._printable import printable
 from opwright.testing import _html
 from opwright.testing._sweep import tables
-from opwright.testing._sweep.results import Results
+from opwright.testing._sweep.results import Findings
 
 # Distinct also to those who confuse red and green.
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#e69f00"
@@ -57,7 +57,7 @@ def _plot(title: str, size_name: str, unit: str, lines: dict[int, _Points]) -> d
     }
 
 
-def _plots(results: Results) -> list[dict[str, Any]]:
+def _plots(results: Findings) -> list[dict[str, Any]]:
     """One for each curve and pass, with a line for each run."""
     curves: dict[tuple[str, str], list[tuple[int, float, Any]]] = collections.defaultdict(list)
     for name, passes, found in tables.timings(results):
@@ -78,7 +78,7 @@ def _plots(results: Results) -> list[dict[str, Any]]:
     return plots
 
 
-def render(results: Results) -> str:
+def render(results: Findings) -> str:
     name, result = tables.title(results)
     return _html.template("sweep.html.j2").render(
         op=name,

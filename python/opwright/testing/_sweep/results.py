@@ -83,7 +83,7 @@ class Run:
 
 
 @dataclass
-class Results:
+class Findings:
     op: str
     golden: str
     seed: int
@@ -108,7 +108,7 @@ def name_apart(runs: list[Run]) -> None:
             run.name += f" ({names[: index + 1].count(run.name)})"
 
 
-def to_json(results: Results) -> str:
+def to_json(results: Findings) -> str:
     """JSON has no NaN or infinity, so those are strings."""
 
     def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -141,7 +141,7 @@ def _decoded(kind: Any, value: Any, name: str) -> Any:
     raise ValueError(f"its `{name}` is missing or damaged")
 
 
-def from_json(data: bytes) -> Results:
+def from_json(data: bytes) -> Findings:
     try:
         value = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -150,16 +150,16 @@ def from_json(data: bytes) -> Results:
         ) from None
     if not isinstance(value, dict) or value.get("format") != FORMAT:
         raise ValueError("it is not the JSON of `opwright sweep`")
-    results: Results = _decoded(Results, value, "results")
+    results: Findings = _decoded(Findings, value, "results")
     if any(case not in results.cases for run in results.runs for case in run.outcomes):
         raise ValueError("its `cases` are damaged")
     return results
 
 
-def joined(parts: list[Results]) -> Results:
+def joined(parts: list[Findings]) -> Findings:
     """The ports of several sweeps of one op, side by side. Opwright's own runs are left out."""
     first = parts[0]
-    whole = Results(
+    whole = Findings(
         first.op, first.golden, first.seed, is_complete=all(it.is_complete for it in parts)
     )
     different = set[str]()

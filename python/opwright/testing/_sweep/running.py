@@ -14,7 +14,7 @@ from opwright.testing._sweep import judging, timing
 from opwright.testing._sweep.case import Case, digest_of
 from opwright.testing._sweep.judging import Trial
 from opwright.testing._sweep.port import Port
-from opwright.testing._sweep.results import CaseFacts, Outcome, Results, Run, Shrunk, Timing
+from opwright.testing._sweep.results import CaseFacts, Findings, Outcome, Run, Shrunk, Timing
 from opwright.testing._sweep.suite import Suite
 from opwright.testing._tolerance import Overrides
 
@@ -40,7 +40,7 @@ def _facts(case: Case, call: Call) -> CaseFacts:
 class Runner:
     suite: Suite
     ports: list[Port]
-    results: Results  # with a run for each port; it is filled as the cases run
+    results: Findings  # with a run for each port; it is filled as the cases run
     overrides: Overrides
     folder: Path | None  # for the dumps of failures
     progress: Progress = lambda *_: None

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Iterator
 
 from opwright._printable import printable
-from opwright.testing._sweep.results import Results, Run, Shrunk, Status, TensorError, Timing
+from opwright.testing._sweep.results import Findings, Run, Shrunk, Status, TensorError, Timing
 from opwright.testing._tables import Table
 
 _MOST_FAILURES = 12
@@ -18,11 +18,11 @@ def _table(title: str, header: list[str], rows: list[list[str]]) -> Table:
     return Table(title, [*map(printable, header)], [[*map(printable, row)] for row in rows])
 
 
-def title(results: Results) -> tuple[str, str]:
+def title(results: Findings) -> tuple[str, str]:
     return printable(results.op), results.result
 
 
-def facts(results: Results) -> list[tuple[str, str]]:
+def facts(results: Findings) -> list[tuple[str, str]]:
     lines = [("golden", results.golden), ("seed", str(results.seed))]
     for run in results.runs:
         peak = [f"peak {run.peak / 1e9:,.6g} GOP/s"] if run.peak else []
@@ -31,7 +31,7 @@ def facts(results: Results) -> list[tuple[str, str]]:
     return [(printable(name), printable(value)) for name, value in lines]
 
 
-def _tests(results: Results) -> Table:
+def _tests(results: Findings) -> Table:
     def counts(run: Run, cases: list[str]) -> str:
         found = collections.Counter(
             run.outcomes[it].status if it in run.outcomes else "not run" for it in cases
@@ -51,7 +51,7 @@ def _tests(results: Results) -> Table:
     return _table("Tests", ["cases of", "count", *(run.name for run in results.runs)], rows)
 
 
-def _accuracy(results: Results) -> Table:
+def _accuracy(results: Findings) -> Table:
     found: dict[tuple[str, str], list[list[TensorError]]] = {}
     for index, run in enumerate(results.runs):
         for case, outcome in run.outcomes.items():
@@ -80,7 +80,7 @@ def _accuracy(results: Results) -> Table:
     return _table("Accuracy, at its worst over the cases", ["dtype", "tensor", *header], rows)
 
 
-def timings(results: Results) -> Iterator[tuple[str, str, list[tuple[Run, Timing]]]]:
+def timings(results: Findings) -> Iterator[tuple[str, str, list[tuple[Run, Timing]]]]:
     """For each timed case and pass, the runs that have a time."""
     for case in results.cases:
         by_pass = collections.defaultdict(list)
@@ -92,7 +92,7 @@ def timings(results: Results) -> Iterator[tuple[str, str, list[tuple[Run, Timing
             yield case, passes, found
 
 
-def _speed(results: Results) -> Table:
+def _speed(results: Findings) -> Table:
     def share(rate: float, limit: float | None) -> str:
         return f"{100 * rate / limit:.3g}%" if rate and limit else ""
 
@@ -118,7 +118,7 @@ def _speed(results: Results) -> Table:
     return _table("Speed", [header[i] for i in used], [[row[i] for i in used] for row in rows])
 
 
-def _left_out(results: Results) -> Table:
+def _left_out(results: Findings) -> Table:
     found = collections.defaultdict(list)
     for run in results.runs:
         for case, it in run.outcomes.items():
@@ -130,7 +130,7 @@ def _left_out(results: Results) -> Table:
     return _table("Not judged", ["port", "status", "cases", "reason", "such as"], rows)
 
 
-def _failures(results: Results) -> Table:
+def _failures(results: Findings) -> Table:
     rows = []
     for run in results.runs:
         failed = [(case, it.reason) for case, it in run.outcomes.items() if it.status == "FAIL"]
@@ -140,12 +140,12 @@ def _failures(results: Results) -> Table:
     return _table("Failures", ["port", "case", "what is wrong"], rows)
 
 
-def tables(results: Results) -> list[Table]:
+def tables(results: Findings) -> list[Table]:
     parts = _tests, _accuracy, _speed, _left_out, _failures
     return [table for part in parts if (table := part(results)).rows]
 
 
-def every_case(results: Results) -> Table:
+def every_case(results: Findings) -> Table:
     def cells(run: Run, case: str) -> list[str]:
         it = run.outcomes.get(case)
         ratios = [tensor.of_tolerance for tensor in it.tensors] if it else []
@@ -158,7 +158,7 @@ def every_case(results: Results) -> Table:
     return _table("Every case", ["case", *header], rows)
 
 
-def shrunk(results: Results) -> Iterator[tuple[str, list[str]]]:
+def shrunk(results: Findings) -> Iterator[tuple[str, list[str]]]:
     """A heading and the lines of a report, for each failure that was shrunk."""
     seen = list[tuple[str, Shrunk]]()
     for run in results.runs:
@@ -170,7 +170,7 @@ def shrunk(results: Results) -> Iterator[tuple[str, list[str]]]:
                 yield printable(f"{run.name} fails as small as {it.case}{saved}", 1000), lines
 
 
-def notes(results: Results) -> list[str]:
+def notes(results: Findings) -> list[str]:
     lines = ["The sweep was interrupted."] * (not results.is_complete)
     for run in (run for run in results.runs if not run.is_peer):
         if count := sum(it.lacks_gradients for it in run.outcomes.values()):

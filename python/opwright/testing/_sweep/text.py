@@ -6,7 +6,7 @@ import re
 import textwrap
 
 from opwright.testing._sweep import tables
-from opwright.testing._sweep.results import Results
+from opwright.testing._sweep.results import Findings
 from opwright.testing._tables import Table
 from opwright.testing._terminal import aligned
 
@@ -15,7 +15,7 @@ MARKDOWN_MARK = "<!-- opwright sweep -->"
 _PLAIN = re.compile(r"(?:[\w ,%/+-]|(?<=\d)\.(?=\d))*", re.ASCII)
 
 
-def terminal(results: Results) -> str:
+def terminal(results: Findings) -> str:
     parts = [aligned([list(fact) for fact in tables.facts(results)])]
     parts += [f"{it.title}\n{aligned([it.header, *it.rows])}" for it in tables.tables(results)]
     parts += [
@@ -28,7 +28,7 @@ def terminal(results: Results) -> str:
     return "\n\n".join([f"{verdict}\n{parts[0]}", *parts[1:], verdict])
 
 
-def markdown(results: Results) -> str:
+def markdown(results: Findings) -> str:
     from tabulate import tabulate
 
     from opwright.testing._markdown import code

@@ -66,7 +66,7 @@ ops:
       params: [B, Sq, Sk, H, D]
       finite: true
       small: 2 21 45 6 24 n=11 topk=5 cmp_kv=auto cmp_sparse_indices=auto cmp_ratio=4 ori_win_left=15 sinks=auto
-      case: B=2 Sq=90 Sk=91 H=6 D=24 cmp_ratio=4 n=Sk//cmp_ratio topk=5 cmp_kv=auto cmp_sparse_indices=auto ori_win_left=69 sinks=auto
+      case: B=2 Sq=94 Sk=95 H=6 D=24 cmp_ratio=4 n=Sk//cmp_ratio topk=5 cmp_kv=auto cmp_sparse_indices=auto ori_win_left=69 sinks=auto
       scenarios:
         decode: Sq=1 Sk=600 topk=64 ori_win_left=127
         hca: cmp_sparse_indices=none
