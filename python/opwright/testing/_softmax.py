@@ -16,6 +16,7 @@ from opwright.testing._variance import allow, finite, rounding_variance
 _FAR = 104  # in float32, e^104 is infinite and e^-104 is zero
 _MOST_FOR_SCORES = 9  # roundings of the largest magnitude
 _SHARED_CHANNEL, _LONE_CHANNEL = 2, 16
+_ORDINARY = 4  # other keys stay below this in a channel
 
 
 def scale_of(scale: float | None, q: Array) -> float:
@@ -43,7 +44,7 @@ def _lone_score(args: Arguments, key: str, scale: float | None, back: int) -> Re
     """The query `back` places before the last gets one score far above its others, with the key
     at that place. No rounding can reorder it, and it comes after the first blocks of keys."""
     q, k = args["q"].copy(), args[key].copy()
-    size = 2.0 ** math.ceil(math.log2(_FAR / _LONE_CHANNEL / abs(scale_of(scale, q))))
+    size = 2.0 ** math.ceil(math.log2(_FAR / (_LONE_CHANNEL - _ORDINARY) / abs(scale_of(scale, q))))
     is_short = min(q.shape[1], k.shape[1], q.shape[-1] - 1) <= back
     if q[..., 0].size < 4 or is_short or not k.size or size > 2**11:
         return {}
