@@ -66,8 +66,9 @@ def sources(tmp_path_factory):
     """The old and the new source share some of their outputs' file names, but not all."""
     folder = tmp_path_factory.mktemp("sources")
     for source, op, extra in (OLD, "prelu", "chat_template.jinja"), (NEW, "rmsnorm_gated", "1/a"):
-        cli("case", op, "--forward-only", "-o", folder / f"{source}.npz")
-        cli("case", op, "--forward-only", "-o", f"{folder}/{source}.dump/")
+        cli("case", op, "--forward-only", "-o", case := tmp_path_factory.mktemp("case") / "a.npz")
+        cli("run", case, "-o", folder / f"{source}.npz")
+        cli("run", case, "-o", f"{folder}/{source}.dump/")
         tiny("llama", num_hidden_layers=source).save_pretrained(folder / f"{source}.model")
         (path := folder / f"{source}.model" / extra).parent.mkdir(exist_ok=True)
         path.write_text(extra)

@@ -2,13 +2,14 @@
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from dumps import cli, refused
+from dumps import Sample, cli, refused
 from opwright.testing import assert_matches, sweep
 
 OWN = """
@@ -128,7 +129,9 @@ def test_a_failure_of_ones_own_op_is_saved_for_verify(own):
     words = "--golden", "own:golden", "--inputs", "own:make", "--port", "own:drops_the_tail"
     report = json.loads(cli("sweep", *words, "K=8,30", "--dtype", "f32", "--json", expect=1).out)
     shrunk = report["runs"][0]["outcomes"]["float32 K=30"]["shrunk"]
-    assert {"K=9", "M=1"} <= set(shrunk["case"].split())
+    dump = Sample(Path(shrunk["dump"]))
+    assert len(dump["in.x"]) == 1
+    assert 8 < dump["in.x"].shape[1] < 16  # one tile and a tail, whose data decide how short
     cli("verify", shrunk["dump"], "--golden", "own:golden", expect=1)
 
 
