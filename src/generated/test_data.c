@@ -300,7 +300,7 @@ const op_test_data all_test_data[] = {
         .scenarios = (const char *const[]){"C4A B=1 S=2048 H=4096 D=512 coff=2 cmp_ratio=4", "C4Li B=1 S=2048 H=4096 D=128 coff=2 cmp_ratio=4", "C128A B=1 S=2048 H=4096 D=512 coff=1 cmp_ratio=128", "paged start_pos=[B] block_size=16 pages=(S+256)//block_size+1 state_cache=[B*pages+1,block_size,2*C] state_block_table=[B,pages]", "decode B=4 S=1 start_pos=[B] cache_mode=2 block_size=coff*cmp_ratio state_cache=[B+1,block_size,2*C] state_block_table=[B]", NULL},
         .variants = (const char *const[]){"coff=2", "S=300 cmp_ratio=128", "cmp_ratio=3 coff=2", "B=2 S=50 coff=2 seqused={50,9}", "coff=2 x=[50,H] cu_seqlens={0,7,7,9,50}", "coff=2 start_pos=[B] state_cache=[B*24+1,16,2*C] state_block_table=[B,24]", "coff=2 start_pos=[B] cache_mode=2 state_cache=[B+1,8,2*C] state_block_table=[B]", "coff=2 start_pos=[B] cache_mode=3 state_cache=[B+1,11,2*C] state_block_table=[B]", NULL},
         .timed = "B=1 H=1024 D=128 coff=2 S=64,256,1024",
-        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"wkv\": {\"normal\": [0, 1.0], \"fan_in\": 1}, \"wgate\": {\"normal\": [0, 1.0], \"fan_in\": 1}, \"state_cache\": {\"normal\": [0, 1.0]}, \"ape\": {\"normal\": [0, 1.0], \"values\": [100.0, -100.0]}}",
+        .data = "{\"x\": {\"normal\": [0, 1.0], \"rows\": [0.0]}, \"wkv\": {\"normal\": [0, 1.0], \"fan_in\": 1}, \"wgate\": {\"normal\": [0, 1.0], \"fan_in\": 1}, \"state_cache\": {\"normal\": [0, 1.0]}, \"ape\": {\"normal\": [0, 1.0], \"values\": [-100.0]}}",
         .cases = (const char *const[]){
             "1024 4096 x=[1,512,4096] coff=2 ape=auto",
             "256 4096 x=[1,1024,4096] coff=2 ape=auto",

@@ -20,9 +20,9 @@ from support import ROOT
 FEW = "dims=3,40", "N=8", "--dtype", "f32"
 OP = "multiply_add"
 PORTS = """
-def right(input, factor=None, addend=None):
+def right(input, factor=None, addend=None, scale=1):
     print("a port may print")
-    return opwright.multiply_add(input, factor, addend)
+    return opwright.multiply_add(input, factor, addend, scale=scale)
 
 def off_when_long(**arguments):
     return opwright.multiply_add(**arguments) * (1.5 if len(arguments["input"]) > 20 else 1)

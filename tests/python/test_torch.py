@@ -50,7 +50,8 @@ def results_and_gradients(function, arguments):
     if not leaves:
         return results or [a for a in arguments if torch.is_tensor(a)], ()
     first = next(result for result in results if result.is_floating_point())
-    return results, torch.autograd.grad(first.square().sum(), leaves)
+    # A compiled graph makes its gradient row-major, and a layout may decide the order of a sum.
+    return results, torch.autograd.grad(first, leaves, 2 * first.detach().contiguous())
 
 
 @every_op

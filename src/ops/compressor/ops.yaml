@@ -103,7 +103,7 @@ ops:
         wkv: {normal: 1, fan_in: 1}
         wgate: {normal: 1, fan_in: 1}
         state_cache: {normal: 1}
-        ape: {normal: 1, values: [100, -100]}
+        ape: {normal: 1, values: [-100]}
       variants:
         - coff=2
         - S=300 cmp_ratio=128

@@ -25,12 +25,15 @@ def _draw_start_positions(args: Arguments, random: Generator) -> Results:
 
 
 def _plant_edges(args: Arguments, _: Generator) -> Results:
-    """A page that is not allocated, and a channel whose exponentials all underflow. In 16 bits
-    that channel would be all rounding error."""
+    """A page that is not allocated, a score whose exponential overflows, and a channel whose
+    exponentials all underflow. In 16 bits that channel would be all rounding error, and so would
+    one with two such scores."""
     planted = {}
-    if "ape" in args and args["x"].dtype == np.float32:
+    if "ape" in args:
         planted["ape"] = ape = args["ape"].copy()
-        ape.reshape(len(ape), args["coff"], -1)[..., 1:2] -= 128
+        ape.reshape(len(ape), args["coff"], -1)[-1, -1, 2:3] = 100
+        if args["x"].dtype == np.float32:
+            ape.reshape(len(ape), args["coff"], -1)[..., 1:2] -= 128
     if args["cache_mode"] == 1 and {"start_pos", "state_cache"} <= args.keys():
         planted["state_block_table"] = table = args["state_block_table"].copy()
         for pages, start in zip(table[:1], args["start_pos"], strict=False):
