@@ -14,7 +14,18 @@ from bench import install, selection
 
 # Modules of this package, each with a `compare` that yields tables.
 COMPARISONS = (
-    *("w8a8", "zen", "tiers", "scale_blocks", "low_bit", "prelu", "compressor", "mamba", "moe"),
+    *(
+        "w8a8",
+        "zen",
+        "tiers",
+        "scale_blocks",
+        "low_bit",
+        "prelu",
+        "compressor",
+        "mamba",
+        "mamba1",
+        "moe",
+    ),
     *("delta", "attention", "deepseek_v4", "small_ops", "ceilings", "accuracy", "models"),
     *("families", "verify"),
 )

@@ -11,7 +11,7 @@ import torch
 from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
 import opwright as opw
-from bench import mamba1, mamba_in_torch
+from bench import mamba_in_torch
 from bench.memory import copies
 from bench.table import Table
 from bench.timing import Contenders, race
@@ -167,4 +167,3 @@ def compare() -> Iterator[Table]:
     yield _scans()
     yield _steadiness()
     yield _update()
-    yield mamba1.scan_table()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -49,7 +49,7 @@ def _pass(scan: Scan, inputs: list[Tensor], grad: Tensor | None) -> tuple[Tensor
     return (out,) if grad is None else (out, *torch.autograd.grad(out, leaves, grad))
 
 
-def scan_table() -> Table:
+def _scan_table() -> Table:
     peers = "transformers", "compiled", "loop"
     columns = "model", "pass", "Opwright ms", *(f"{peer} ms" for peer in peers), "ratio"
     table = Table("mamba1", f"`selective_scan_fn`, float32, L = {TOKENS}, N = {N}", *columns)
@@ -72,3 +72,7 @@ def scan_table() -> Table:
             ratio = result.speedup("ours", result.fastest(list(scans)[1:]))
             table.add(model, "forward" if grad is None else "and backward", *times, ratio)
     return table
+
+
+def compare() -> Iterator[Table]:
+    yield _scan_table()

@@ -10,6 +10,8 @@ from opwright.testing._golden import Arguments, Results, run_op
 from opwright.testing._tolerance import Expectations, mark_padding
 from opwright.testing._variance import allow, finite, rounding_variance, squares
 
+_MOST_ROUNDINGS = 9  # of the largest magnitude
+
 
 def _draw_start_positions(args: Arguments, random: Generator) -> Results:
     """Anywhere in the cache. Every other sequence starts with the last token of a window."""
@@ -94,6 +96,9 @@ def _allow_rounded_slots(args: Arguments, expected: Expectations) -> None:
         by_Z, variances["d_wgate"] = _through_projection(args, "wgate", in_dZ)
         variances["d_x"] = by_V + by_Z
         variances["d_ape"] = in_dZ.sum(tuple(range(P.ndim - 2))).reshape(args["cmp_ratio"], -1)
+    for name in variances.keys() & expected.keys():  # or a real fault would hide in it
+        most = unit * (_MOST_ROUNDINGS / 3 * expected[name].largest) ** 2
+        variances[name] = np.minimum(variances[name], most)
     allow(expected, variances)
 
 
