@@ -14,19 +14,8 @@ from bench import install, selection
 
 # Modules of this package, each with a `compare` that yields tables.
 COMPARISONS = (
-    *(
-        "w8a8",
-        "zen",
-        "tiers",
-        "scale_blocks",
-        "low_bit",
-        "prelu",
-        "compressor",
-        "mamba",
-        "mamba1",
-        "moe",
-    ),
-    *("delta", "attention", "deepseek_v4", "small_ops", "ceilings", "accuracy", "models"),
+    *("w8a8", "zen", "tiers", "scale_blocks", "low_bit", "prelu", "compressor", "mamba", "mamba1"),
+    *("moe", "delta", "attention", "deepseek_v4", "small_ops", "ceilings", "accuracy", "models"),
     *("families", "verify"),
 )
 
