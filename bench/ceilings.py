@@ -47,7 +47,7 @@ def bandwidth() -> float:
 
 def _every_op() -> Table:
     table = Table("ceilings", "The problems of `make bench`", "problem", "ms", "ceiling")
-    for result in measure():
+    for result in (it for it in measure() if "conv1d" not in it["problem"]):  # see convolution.py
         table.add(f"`{result['problem']}`", f"{result['seconds'] * 1e3:.3g}", share(result))
     return table
 
