@@ -271,6 +271,14 @@ def _adjust(op: str, args: Arguments, expected: Expectations) -> None:
     _wrap_angles(expected)
 
 
+def _adjust_convolution(op: str, args: Arguments, expected: Expectations) -> None:
+    """torch adds the w terms of x's gradient in the dtype of x. Their roundings add in squares."""
+    _adjust(op, args, expected)
+    if it := expected.get("x_grad"):
+        roundings = math.ceil(math.sqrt(args["weight"].shape[-1]))
+        it.widen(error_bound(it.magnitude, it.dtype, 2e-5, roundings))
+
+
 def _rules(op: str, adjust: Any = _adjust, **fields: Any) -> dict[str, Rules]:
     return {op: Rules(adjust_tolerance=functools.partial(adjust, op), **fields)}
 
@@ -289,7 +297,7 @@ RULES = {
     **_rules("mamba3_mimo", _adjust_chunked, **_MAMBA3),
     **_rules("mamba3_step", draw_indices=_draw_mamba3_step, **_MAMBA3),
     **_rules("mamba3_rotate"),
-    **_rules("causal_conv1d_fn", draw_indices=_draw_sequences),
+    **_rules("causal_conv1d_fn", _adjust_convolution, draw_indices=_draw_sequences),
     **_rules("causal_conv1d_update", draw_indices=draw_state_indices),
     "causal_conv1d_varlen_states": Rules(draw_indices=_draw_edges),
 }
