@@ -5,8 +5,9 @@
 #include "generated/mamba.h"
 
 static opw_status check_keys(const ow_call *call, const ow_view *keys) {
-    const int64_t *u = ow_named_tensor(call, OW_MAMBA_u)->shape, b = u[0], dim = u[1], L = u[2];
-    const int64_t N = ow_named_tensor(call, OW_MAMBA_A)->shape[1];
+    const ow_view *u = ow_named_tensor(call, OW_MAMBA_u), *A = ow_named_tensor(call, OW_MAMBA_A);
+    OW_ASSUME(u && A && keys);
+    const int64_t b = u->shape[0], dim = u->shape[1], L = u->shape[2], N = A->shape[1];
     if (keys->rank == 2)
         return ow_expect_shape(call, keys, "[dim, N]", OW_SIZES(dim, N));
     if (keys->rank == 3)

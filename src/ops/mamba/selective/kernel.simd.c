@@ -125,7 +125,7 @@ OW_INLINE void reverse_rows(bool may_be_constant, const tile *it, int64_t n) {
             dh[i] = vf_fma(key_at(C, t, i), dy[t * WIDE + i % WIDE], dh[i]);
         add_keyed(dx, dh, B, t);
         add_to_keys(dB, dh, x, t);
-        if (__builtin_expect(c.starts >> t & 1, 0)) {
+        if (__builtin_expect((c.starts >> t & 1) != 0, 0)) {
             copy_chains(dh, (vf[VF_CHAINS]){0});
             continue;
         }

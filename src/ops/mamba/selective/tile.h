@@ -206,7 +206,7 @@ static void make_decays(const tile *it, int64_t n) {
  * is given. */
 OW_INLINE void step(vf *h, vf *history, uint64_t starts, const vf *decays, keys B, const vf *x,
                     int64_t t) {
-    if (__builtin_expect(starts >> t & 1, 0)) {
+    if (__builtin_expect((starts >> t & 1) != 0, 0)) {
         OW_UNROLL
         for (int i = 0; i < VF_CHAINS; i++)
             h[i] = vf_splat(0);
