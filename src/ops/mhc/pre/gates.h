@@ -17,6 +17,7 @@ static inline void load_lane(vf *to, int64_t lane, const ow_streams *from, int64
 }
 
 static inline void store_lane(const ow_streams *to, const vf *from, int64_t lane, int64_t columns) {
+    OW_ASSUME(from || to->count == 0); /* the head has no such gates, and no tensor for them */
     for (int r = 0; r < to->count; r++)
         for (int64_t c = 0; c < columns; c++)
             ow_store_f32(ow_span_from(to->row[r], c).data, to->row[r].dtype,
