@@ -3,11 +3,6 @@
 
 enum { MOST_SEQUENCES = 5, MOST_VALUES = 64 };
 
-static void maybe(ow_text *line, const char *words, rng *source) {
-    if (one_in(2, source))
-        ow_text_add(line, " %s", words);
-}
-
 static int draw_taps(rng *source) {
     return one_in(2, source)   ? 4
            : one_in(8, source) ? (int)rng_int(source, 60, 64)

@@ -3,13 +3,6 @@
 
 enum { MOST_SEQUENCES = 8 };
 
-static bool maybe(ow_text *line, const char *words, rng *source) {
-    const bool is_added = one_in(2, source);
-    if (is_added)
-        ow_text_add(line, " %s", words);
-    return is_added;
-}
-
 typedef struct sizes {
     int b, T, H, HV, K, V, n;
     bool is_v_first;

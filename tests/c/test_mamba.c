@@ -3,11 +3,6 @@
 
 enum { MOST_SEQUENCES = 5, MOST_VALUES = 64 };
 
-static void maybe(ow_text *line, const char *words, rng *source) {
-    if (one_in(2, source))
-        ow_text_add(line, " %s", words);
-}
-
 /* ---- The scans ---- */
 
 typedef struct sizes {

@@ -13,6 +13,13 @@ bool one_in(int count, rng *source) {
     return rng_bits(source) % (unsigned)count == 0;
 }
 
+bool maybe(ow_text *line, const char *words, rng *source) {
+    const bool is_added = one_in(2, source);
+    if (is_added)
+        ow_text_add(line, " %s", words);
+    return is_added;
+}
+
 int draw_size(rng *source, int most) {
     switch (rng_bits(source) % 8) {
     case 0: return (int)rng_int(source, 0, ow_min(most, 2));

@@ -8,6 +8,9 @@
 
 bool one_in(int count, rng *source);
 
+/* Appends " words" half of the time, and returns whether it did. */
+bool maybe(ow_text *line, const char *words, rng *source);
+
 /* In [0, most], favouring the sizes next to a vector's or a tile's edge. */
 int draw_size(rng *source, int most);
 
