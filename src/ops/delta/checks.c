@@ -48,15 +48,11 @@ static opw_status infer_states(const ow_call *call, ow_shapes *shapes, const ow_
 
 opw_status ow_delta_infer(const ow_call *call, ow_shapes *shapes) {
     const ow_delta op = ow_delta_of(call);
-    const ow_view *edges = op.sequences.cu_seqlens;
     if (op.H ? op.HV % op.H || !op.HV : op.HV)
         return ow_refuse(
             call, "the %" PRId64 " heads of `v` must be a multiple of the %" PRId64 " of `q`",
             op.HV, op.H);
-    if (edges && edges->numel == 0)
-        return ow_fail_on_shape(call, edges, "[n + 1]");
-    if (edges && op.b != 1)
-        return ow_refuse(call, "`cu_seqlens` needs a batch of 1, got %" PRId64, op.b);
+    OW_TRY(ow_expect_packed(call, op.sequences.cu_seqlens, op.b));
     OW_TRY(check_gates(call, &op));
     return infer_states(call, shapes, &op);
 }

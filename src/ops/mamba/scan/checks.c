@@ -7,10 +7,7 @@
 static opw_status infer_sequences(const ow_call *call, ow_shapes *shapes, const ow_scan *scan) {
     const ow_view *cu_seqlens = ow_named_tensor(call, OW_MAMBA_cu_seqlens);
     ow_dim n = ow_dim_of(call, scan->value[OW_V].view, 0);
-    if (cu_seqlens && cu_seqlens->numel == 0)
-        return ow_fail_on_shape(call, cu_seqlens, "[n + 1]");
-    if (cu_seqlens && scan->b != 1)
-        return ow_refuse(call, "`cu_seqlens` needs a batch of 1, got %" PRId64, scan->b);
+    OW_TRY(ow_expect_packed(call, cu_seqlens, scan->b));
     if (cu_seqlens)
         n = ow_dim_apply(shapes, ow_dim_of(call, cu_seqlens, 0), OW_ADD, ow_dim_constant(-1));
     for (ow_role role = OW_FIRST_ANGLE; role <= OW_LAST_V; role++) {
