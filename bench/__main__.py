@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib
-import json
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ class Options:
     machine: str | None
     json: Path
     keep_docs: bool
+    resume: bool
     parts: dict[str, Any]  # of the comparisons that can be narrowed
 
 
@@ -36,31 +37,38 @@ def _run(options: Options) -> None:
     import torch
 
     import opwright as opw
-    from bench import chart, publish
-    from opwright import _native, _output
+    from bench import publish, record, summary
+    from opwright import _native
 
     torch.manual_seed(0)
     torch.set_num_threads(options.threads or opw.get_num_threads())  # and so OpenMP's, for all
     cpu = options.machine or _native.machine()[0]
     machine = f"{cpu}, `{opw.isa()}`, {torch.get_num_threads()} cores"
     print(f"Opwright {opw.__version__} on {machine}")
-    options.json.parent.mkdir(parents=True, exist_ok=True)
-    tables, start = {}, time.monotonic()
-    for index, name in enumerate(options.names, 1):
+    results = record.Record(options.json, machine, record.commit())
+    if options.resume:
+        try:
+            results.resume()
+        except ValueError as error:
+            sys.exit(str(error))
+    names, start = (
+        [name for name in options.names if name not in results.published],
+        time.monotonic(),
+    )
+    for index, name in enumerate(names, 1):
         minutes = (time.monotonic() - start) / 60
-        print(f"\n## {name} ({index} of {len(options.names)}, after {minutes:.0f} minutes)")
+        print(f"\n## {name} ({index} of {len(names)}, after {minutes:.0f} minutes)")
         compare = importlib.import_module(f"bench.{name}").compare
         for table in compare(options.parts[name]) if name in options.parts else compare():
-            tables[table.key] = {"title": table.title, "rows": table.rows}
-            results = json.dumps({"machine": machine, "tables": tables}, indent=1)
-            _output.write_text(options.json, results)
+            results.add(table)
             if not options.keep_docs:
                 publish.write(table, machine)
+        if not options.keep_docs:
+            results.finish(name)
     print(f"\nWrote {options.json}")
     if not options.keep_docs:
-        print(f"Wrote {publish.PAGE}")
-        if "models" in options.names:
-            chart.main()
+        print(f"Wrote {publish.FOLDER}/")
+        summary.main()
 
 
 def main() -> None:
@@ -68,9 +76,10 @@ def main() -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"of {', '.join(COMPARISONS)}")
     add("--threads", type=int)
-    add("--machine", metavar="TEXT", help="what the captions call this CPU")
+    add("--machine", metavar="TEXT", help="what the pages call this CPU")
     add("--json", type=Path, default=Path("build/compare.json"), metavar="FILE")
-    add("--keep-docs", action="store_true", help="leave the tables and the chart of docs/ alone")
+    add("--keep-docs", action="store_true", help="leave docs/ and the README alone")
+    add("--resume", action="store_true", help="skip what the last run finished")
     selection.add_options(parser)
     given = vars(parser.parse_args())
     parts = selection.take_parts(given)

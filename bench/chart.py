@@ -1,4 +1,4 @@
-"""python -m bench.chart: draws the README's chart from the tables of docs/performance.md."""
+"""The README's chart, from the tables of docs/performance/."""
 
 from __future__ import annotations
 
@@ -34,13 +34,13 @@ _PANELS = {  # by the tables' columns
 Figures = dict[str, dict[str, dict[str, str]]]  # by model, form and column
 
 
-def figures_of(page: str) -> Figures:
+def _figures() -> Figures:
     figures: Figures = {}
-    for row in publish.rows(page, "models-forms") + publish.rows(page, "models-accuracy"):
+    for row in publish.rows("models-forms") + publish.rows("models-accuracy"):
         figures.setdefault(row["model"], {}).setdefault(row["form"], {}).update(row)
     for model, forms in figures.items():
         if missing := [form for form in _FORMS if "decoding" not in forms.get(form, ())]:
-            raise LookupError(f"{publish.PAGE} has no speed of {missing[0]} on {model}")
+            raise LookupError(f"{publish.FOLDER} has no speed of {missing[0]} on {model}")
         forms["transformers"] |= {"MB": forms["llama.cpp's bf16"]["MB"], "KL": "0"}
     return figures
 
@@ -89,7 +89,7 @@ def _figure(figures: Figures, machine: str) -> Figure:
     return figure
 
 
-def draw(page: str, path: Path) -> None:
+def draw(path: Path) -> None:
     style: Any = {
         "svg.fonttype": "none",
         "svg.hashsalt": "opwright",
@@ -97,14 +97,5 @@ def draw(page: str, path: Path) -> None:
         "text.color": _INK,
     }
     with mpl.rc_context(style), _output.new_file(path) as new:
-        figure = _figure(figures_of(page), publish.machine(page, "models-forms"))
+        figure = _figure(_figures(), publish.machine("models-forms"))
         figure.savefig(new, format="svg", metadata={"Date": None, "Creator": None})
-
-
-def main() -> None:
-    draw(publish.PAGE.read_text("utf-8"), CHART)
-    print(f"Wrote {CHART}")
-
-
-if __name__ == "__main__":
-    main()

@@ -6,13 +6,18 @@ import json
 import os
 import statistics
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 Cell = str | float
 
 
-def _line(cells: list[str] | tuple[str, ...]) -> str:
+def line(cells: Sequence[str]) -> str:
     return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
+
+
+def head(columns: Sequence[str]) -> tuple[str, str]:
+    return line(columns), "|" + "---|" * len(columns)
 
 
 def _text(cell: Cell) -> str:
@@ -20,14 +25,14 @@ def _text(cell: Cell) -> str:
 
 
 class Table:
-    """`key` names its place in docs/performance.md, if it has one."""
+    """`key` names its place in docs/performance/, if it has one."""
 
     def __init__(self, key: str, title: str, *columns: str) -> None:
         self.key, self.title, self.columns = key, title, columns
         self.rows: list[dict[str, Cell]] = []
         self.lines: list[str] = []
         print(f"\n{title}\n")
-        self._write(_line(columns), "|" + "---|" * len(columns))
+        self._write(*head(columns))
 
     def _write(self, *lines: str) -> None:
         self.lines += lines
@@ -35,14 +40,14 @@ class Table:
 
     def add(self, *cells: Cell) -> None:
         self.rows.append(dict(zip(self.columns, cells, strict=True)))
-        self._write(_line([_text(cell) for cell in cells]))
+        self._write(line([_text(cell) for cell in cells]))
 
     def add_from(self, python: Path | str, module: str, **environment: str) -> None:
         """The rows that a module sends, when it runs in a process of its own."""
         command = python, "-m", module
         with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE) as run:
-            for line in run.stdout or ():
-                self.add(*json.loads(line))
+            for row in run.stdout or ():
+                self.add(*json.loads(row))
         if run.returncode:
             raise RuntimeError(f"{module} failed")
 
