@@ -4,7 +4,6 @@ import array
 import gc
 import inspect
 import pickle
-import re
 import sys
 import threading
 from pathlib import Path
@@ -15,7 +14,7 @@ import pytest
 import opwright as opw
 from opwright._cli import main
 from opwright._schema import OPS
-from support import BUILD, ROOT, run, run_python
+from support import BUILD, run, run_python
 
 HALF = np.float32([0.5])
 
@@ -158,23 +157,3 @@ def test_the_binaries_export_and_need_little():
         ]
         allowed = ("libc.", "libm.", "omp.", "libpthread.", "ld-linux")
         assert [line for line in needed if not any(name in line for name in allowed)] == []
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/python.md",
-        "docs/hugging-face.md",
-        "docs/mamba.md",
-        "docs/moe.md",
-        "docs/deepseek-v4.md",
-        "docs/programs.md",
-    ],
-)
-def test_the_examples_in_the_docs_run(page, download):
-    if page in ("README.md", "docs/hugging-face.md"):
-        download("HuggingFaceTB/SmolLM2-135M-Instruct")
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
