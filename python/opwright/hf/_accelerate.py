@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from opwright._features import MissingNameError
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
-from opwright.hf._summary import Summary
+from opwright.hf._summary import Summary, bytes_of
 from opwright.hf.checkpoint import _format
 from opwright.hf.layers._attention import Attention
 from opwright.hf.layers._block_diagonal import BlockDiagonal
@@ -122,7 +122,7 @@ def accelerate(
     _warn_of_quantized_layers(model, asks_for_change=quantize == "w8a8" or has_options)
     skip = skip if skip is None or isinstance(skip, str) else list(skip)  # it is read twice
     batches = [] if calibration is None else _calibration.batches_of(model, calibration, tokenizer)
-    summary = Summary(bytes_before=_bytes_of(model) if quantize else None)
+    summary = Summary(bytes_before=bytes_of(model) if quantize else None)
     smoothed: set[str] = set()
     with _on_module_path(model):
         found = _recognise(model, _LAYERS, summary)
@@ -149,7 +149,7 @@ def accelerate(
                 summary.left[name] += "; it runs on our float kernel"
             else:
                 summary.replaced[name] = label + ", smoothed" * (name in smoothed)
-    summary.bytes_after = _bytes_of(model) if quantize else None
+    summary.bytes_after = bytes_of(model) if quantize else None
     return summary
 
 
@@ -224,12 +224,6 @@ def _warn_of_quantized_layers(model: torch.nn.Module, asks_for_change: bool) -> 
             "scheme and options hold only for the float ones",
             stacklevel=3,
         )
-
-
-def _bytes_of(model: torch.nn.Module) -> int:
-    """A tensor that several modules share counts once."""
-    tensors = (*model.parameters(), *model.buffers())
-    return sum(t.numel() * t.element_size() for t in tensors if not torch.nn.parameter.is_lazy(t))
 
 
 def _recognise(

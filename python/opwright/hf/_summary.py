@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+import torch
+
 
 @dataclass(repr=False)
 class Summary:
@@ -40,13 +42,18 @@ class Summary:
         if self.calibration:
             lines.append(f"Calibration: {self.calibration}")
         if self.bytes_before is not None and self.bytes_after is not None:
-            lines.append(
-                f"Size: {_size(self.bytes_before)} before, {_size(self.bytes_after)} after"
-            )
+            before, after = map(size_in_words, (self.bytes_before, self.bytes_after))
+            lines.append(f"Size: {before} before, {after} after")
         return "\n".join(lines)
 
 
-def _size(count: int) -> str:
+def bytes_of(model: torch.nn.Module) -> int:
+    """A tensor that several modules share counts once."""
+    tensors = (*model.parameters(), *model.buffers())
+    return sum(t.numel() * t.element_size() for t in tensors if not torch.nn.parameter.is_lazy(t))
+
+
+def size_in_words(count: int) -> str:
     unit, name = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
     return f"{count / unit:.2f} {name}"
 

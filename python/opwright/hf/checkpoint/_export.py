@@ -6,10 +6,7 @@ in scratch files. It is saved a piece at a time, and the pieces are joined into 
 
 from __future__ import annotations
 
-import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +18,17 @@ from opwright.hf import _deferred
 from opwright.hf import _private as transformers_private
 from opwright.hf._accelerate import accelerate
 from opwright.hf._progress import shown
-from opwright.hf.checkpoint import _folder, _format, _schemes, _shards
-from opwright.hf.checkpoint._files import CONFIG, WEIGHTS, Files, Stored, read_json, write_json
+from opwright.hf.checkpoint import _folder, _format, _shards
+from opwright.hf.checkpoint._files import CONFIG, WEIGHTS, Stored, read_json, write_json
 from opwright.hf.checkpoint._float_files import float_tensors, tensors_in
 from opwright.hf.checkpoint._float_source import FloatSource
+from opwright.hf.checkpoint._named import Named, blaming_model, without_their_bars
 from opwright.hf.checkpoint._pieces import pieces_of
-from opwright.hf.checkpoint._pretrained import blaming, read_config
+from opwright.hf.checkpoint._pretrained import blaming
 from opwright.hf.checkpoint._spill import Spill
 from opwright.hf.quantize import _memory
 from opwright.hf.quantize._calibration import read_text
 
-_TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"
 _ONE_FILE = 1 << 62  # as the size of a shard
 
 
@@ -55,17 +52,12 @@ def export(
     torch_private.DEFERRING.check()
     transformers_private.COMMAND.check()
     transformers_private.SAVING.check()
-    if revision and os.path.isdir(name):
-        raise ValueError(f"--revision is for a model on the hub, and {name} is a folder")
-    files = Files(name, {"revision": revision} if revision else {})
     text = read_text(calibration) if calibration else None
-    if _schemes.found_in(read_json(files.need(CONFIG))):
+    named = Named(name, revision, trust_remote_code)
+    if named.is_quantized:
         raise ValueError(f"{name} is quantized already")
-    if files.find(_folder.ADAPTER_CONFIG):
-        raise ValueError(f"{name} holds an adapter; merge it into the model first")
-    with _naming_the_option(name):
-        config, model_class = read_config(files, trust_remote_code)
-        tokenizer = _read_tokenizer(files, trust_remote_code) if calibration else None
+    files, config, model_class = named.files, named.config, named.model_class
+    tokenizer = named.tokenizer("--calibration") if calibration else None
     tensors = float_tensors(files, config)
     weight_files = {stored.file for stored in tensors.values()}
     folder = _folder.source_folder(files)
@@ -86,14 +78,14 @@ def export(
     with _output.new_folder(out_dir, [*inputs, *filter(None, [calibration])], outdated) as new:
         with _output.writing(out_dir):
             (scratch := new / ".pieces").mkdir()
-        with _without_their_bars():
+        with without_their_bars():
             # Smoothing knows a weight by its address, and rescales it in place.
             smooths = quantize == "w8a8" and calibration is not None
             source = FloatSource(
                 files, config, model_class, tensors, dtype=dtype, in_memory=smooths
             )
         spill, pieces = Spill(scratch), pieces_of(source.model)
-        with _memory.spilling(spill_layer), _deferred.reading(), _blaming_model(name):
+        with _memory.spilling(spill_layer), _deferred.reading(), blaming_model(name):
             options |= {"calibration": text, "tokenizer": tokenizer, "progress": True}
             summary = accelerate(source.model, quantize, **options)
         summary.path = summary.loop = None  # these are of a model in memory
@@ -136,53 +128,6 @@ def _check_apart(folder: Path, inputs: list[Path], out_dir: Path) -> None:
                 raise ValueError(f"the input {path} lies in {out_dir}, or is a link into it")
 
 
-@contextmanager
-def _naming_the_option(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if "trust_remote_code=True" not in str(error):
-            raise
-        raise ValueError(
-            f"{name} needs Python code of its own; read it, then give --trust-remote-code"
-        ) from None
-
-
-@contextmanager
-def _blaming_model(name: str) -> Iterator[None]:
-    """Our refusals name their cause already, but the model's code may fail in any way."""
-    try:
-        yield
-    except ValueError:
-        raise
-    except Exception as error:
-        if _memory.is_exhausted(error):
-            raise MemoryError from None
-        with blaming(name):
-            raise
-
-
-@contextmanager
-def _without_their_bars() -> Iterator[None]:
-    """transformers would show the loading of nothing, and the saving of each piece."""
-    hook = transformers.logging.set_tqdm_hook(
-        lambda make, args, kwargs: make(*args, **kwargs | {"disable": True})
-    )
-    try:
-        yield
-    finally:
-        transformers.logging.set_tqdm_hook(hook)
-
-
-def _read_tokenizer(files: Files, trust_remote_code: bool) -> Any:
-    if not any(map(files.find, _TOKENIZER_FILES)):
-        raise ValueError(f"{files.source} has no tokenizer, which --calibration needs")
-    with blaming(f"{files.source}: its tokenizer"):
-        return transformers.AutoTokenizer.from_pretrained(
-            files.source, trust_remote_code=trust_remote_code, **files.options
-        )
-
-
 def _save(
     source: FloatSource, pieces: list[list[str]], spill: Spill, scratch: Path, folder: Path
 ) -> None:
@@ -201,7 +146,7 @@ def _save(
 
 def _save_piece(source: FloatSource, names: list[str], spill: Spill, folder: Path) -> None:
     modules = {name: source.model.get_submodule(name) for name in names}
-    with spill.last_use(modules.values()), _without_their_bars():
+    with spill.last_use(modules.values()), without_their_bars():
         state: dict[str, Any] = {}
         for name, module in modules.items():
             state |= torch_private.own_state_of(module, f"{name}." if name else "")

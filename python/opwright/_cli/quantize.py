@@ -1,0 +1,50 @@
+"""`opwright quantize`."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from opwright._cli import models
+from opwright._cli.parser import Parser
+from opwright._printable import printable
+
+_ABOUT = """\
+Quantizes a Hugging Face model, and writes it in the format of compressed-tensors.
+It reads a layer at a time, so the model may be larger than memory. Only w8a8 with
+--calibration needs the whole of it."""
+_EXAMPLES = """\
+examples:
+  opwright quantize HuggingFaceTB/SmolLM2-1.7B-Instruct smollm2-w8a8
+  opwright quantize ./my-model my-model-w4a8 --quantize w4a8 --calibration text.txt
+
+Open the result in Python with opwright.hf.load(OUT_DIR)."""
+
+
+def add_options(parser: Parser) -> None:
+    parser.teach(_ABOUT, _EXAMPLES)
+    parser.usage = "%(prog)s MODEL OUT_DIR [--quantize SCHEME] [options]"
+    models.add_options(parser, "w8a8")
+    parser.add_operand("out_dir", "a new or empty folder")
+    add = parser.add_argument
+    add("--force", action="store_true", help="replace the model in OUT_DIR, and keep other files")
+    parser.set_defaults(run=_quantize)
+
+
+def _quantize(options: argparse.Namespace) -> None:
+    models.settle(options)
+    with models.running(options.model):
+        from opwright.hf.checkpoint._export import export
+
+        lines = export(
+            options.model,
+            out_dir := Path(options.out_dir),
+            quantize=options.quantize,
+            dtype=options.dtype,
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
+            force=options.force,
+            **models.keywords_of(options),
+        )
+    for line in [*lines, f"Wrote {out_dir}; open it with opwright.hf.load."]:
+        print(printable(line, 2000))
