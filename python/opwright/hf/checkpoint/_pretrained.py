@@ -61,7 +61,7 @@ def _check_counts(config: dict[str, Any]) -> None:
 
 
 def _check_size(model_class: Any, config: Any, tensors: dict[str, Stored]) -> None:
-    with _quiet_logging(), torch.device("meta"):
+    with quiet_logging(), torch.device("meta"):
         model = model_class(copy.deepcopy(config))
     parameters = model.named_parameters(remove_duplicate=False)
     untied = {tensor for name, tensor in parameters if name not in model.all_tied_weights_keys}
@@ -113,7 +113,7 @@ def read_config(
 
 
 @contextmanager
-def _quiet_logging() -> Iterator[None]:
+def quiet_logging() -> Iterator[None]:
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(max(level, logging.ERROR))
     try:
@@ -125,7 +125,7 @@ def _quiet_logging() -> Iterator[None]:
 def read_model(model_class: Any, files: Files, options: dict[str, Any]) -> tuple[Any, Any]:
     """The model, and a report that `check_report` must see."""
     options = options | {"ignore_mismatched_sizes": True, "output_loading_info": True}
-    with _quiet_logging(), blaming(files.need(CONFIG).parent):
+    with quiet_logging(), blaming(files.need(CONFIG).parent):
         model, report = model_class.from_pretrained(files.source, **options)
     return model, report
 

@@ -1,0 +1,1 @@
+"""Text in and text out, for `opwright generate` and `opwright chat`."""
