@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import torch
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from bench.int8_problem import Problem
 from bench.low_bit_weights import Weights, two_a_byte
@@ -17,6 +17,15 @@ from bench.memory import copy_count
 
 VERSION: str = onnxruntime.__version__
 ACCURACY_LEVELS = {"float32": 1, "int8": 4}  # MatMulNBits' arithmetic
+
+
+def session_of(model: ModelProto) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 3
+    # Its threads spin from call to call, but stop before the next contender is timed.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 class Layers:
@@ -38,12 +47,7 @@ class Layers:
         )
         opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = 3
-        # Its threads spin from call to call, but stop before the next contender is timed.
-        options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
-        self._session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        self._session = session_of(model)
 
     def on(self, a: NDArray[Any], n: int) -> Callable[[], torch.Tensor]:
         """A call runs all layers, and returns the first one's result."""

@@ -25,7 +25,7 @@ from hf_models import relative_error, tiny, tokens
 from hf_programs import IDS, MASK, contents, count_calls, generate, logits
 from opwright import hf
 from opwright.hf import _cache
-from opwright.hf.programs import _call, _model, _runner
+from opwright.hf.programs import _call, _decoder_model, _runner
 from support import assert_identical
 
 CACHE = "cache"
@@ -699,12 +699,12 @@ FAULTS = {
 @pytest.mark.parametrize("form", ["float32", "bfloat16", "int8"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_step_is_not_used(fault, form, paths, monkeypatch):
-    model, read = copy.deepcopy(original("llama")), _model.read_decoder
+    model, read = copy.deepcopy(original("llama")), _decoder_model.read_decoder
     model.model.norm.weight[3] = 1000  # a massive activation
     model.to(torch.bfloat16 if form == "bfloat16" else torch.float32)
     assert hf.accelerate(model, "w8a8" if form == "int8" else None).path == "programs"
-    monkeypatch.setattr(_model, "read_decoder", lambda model: FAULTS[fault](read(model)))
-    trials = count_calls(monkeypatch, _model, "check_agreement")
+    monkeypatch.setattr(_decoder_model, "read_decoder", lambda model: FAULTS[fault](read(model)))
+    trials = count_calls(monkeypatch, _decoder_model, "check_agreement")
     assert hf.accelerate(model).path.startswith(
         "modules, since our step differs from its `forward`"
     )
@@ -716,7 +716,10 @@ def test_the_trial_leaves_no_trace_and_is_not_repeated(monkeypatch):
     model, calls = copy.deepcopy(original("llama")), []
     for module in (model, model.model, model.lm_head):
         module.register_forward_hook(lambda *_: calls.append(1))
-    trials, state = count_calls(monkeypatch, _model, "check_agreement"), torch.get_rng_state()
+    trials, state = (
+        count_calls(monkeypatch, _decoder_model, "check_agreement"),
+        torch.get_rng_state(),
+    )
     assert hf.accelerate(model).path == "programs"
     assert not calls
     assert_identical(torch.get_rng_state(), state)
@@ -733,7 +736,7 @@ def test_the_summary_says_which_path_and_why():
         assert hf.accelerate(model).path == "modules, since `layers.1.mlp` has hooks"
     assert hf.accelerate(model.train()).path == "modules, since it is in training mode"
     assert "float64" in hf.accelerate(model.eval().double()).path
-    assert hf.accelerate(tiny("bert")).path == "modules, since there is no program for BertModel"
+    assert hf.accelerate(tiny("t5")).path.startswith("modules, since there is no program for T5")
     assert hf.accelerate(torch.nn.PReLU()).path is None
 
 

@@ -22,7 +22,7 @@ from hf_models import relative_error, tokens
 from hf_programs import contents, count_calls, generate, logits
 from opwright import hf
 from opwright.hf import _cache
-from opwright.hf.programs import _agreement, _generating, _model, _runner
+from opwright.hf.programs import _agreement, _decoder_model, _generating, _runner
 from support import assert_identical
 
 pytestmark = [
@@ -287,8 +287,8 @@ def test_a_faulty_layer_is_found_and_named(name, layer, place, monkeypatch):
         layers[layer] = dataclasses.replace(layers[layer], blocks=layers[layer].blocks[:1])
         return dataclasses.replace(decoder, layers=tuple(layers))
 
-    model, read = copy.deepcopy(shared_twins(name)[1]), _model.read_decoder
-    monkeypatch.setattr(_model, "read_decoder", faulty)
+    model, read = copy.deepcopy(shared_twins(name)[1]), _decoder_model.read_decoder
+    monkeypatch.setattr(_decoder_model, "read_decoder", faulty)
     assert hf.accelerate(model).path.endswith(place)
 
 

@@ -33,7 +33,9 @@ from opwright.hf.layers._sparse_attention import SparseAttention
 from opwright.hf.layers._sparse_model import SparseModel
 from opwright.hf.layers._swap import Replacement, UnrecognisedError, check_can_run, swap, unswap
 from opwright.hf.programs import _generating
+from opwright.hf.programs._decoder_model import DecoderModel
 from opwright.hf.programs._model import BaseModel
+from opwright.hf.programs.encoders._model import EncoderModel
 from opwright.hf.quantize import (
     _calibration,
     _choose,
@@ -87,6 +89,7 @@ def accelerate(
     smoothing: float = _DEFAULT_SMOOTHING,
     progress: bool = False,
     group_size: int | None = None,
+    skip_padding: bool = False,
 ) -> Summary:
     """Switches one model to Opwright's kernels, in place. A refused call changes nothing.
 
@@ -108,10 +111,16 @@ def accelerate(
         group_size: For W4A8, how many 4-bit weights share a scale: a multiple of 16. By default
             32 in attention and 64 elsewhere. A layer whose inputs it does not divide gets smaller
             groups.
+        skip_padding: Whether a BERT-style encoder may leave out the positions that its
+            `attention_mask` hides. They then get zeros in `last_hidden_state`.
     """
     _check_is_model("accelerate", model)
     torch_private.MODULES.check()
     _check_options(quantize, skip, quantize_head, calibration, smoothing, group_size)
+    if not isinstance(skip_padding, bool):
+        raise TypeError(f"accelerate: `skip_padding` must be True or False, got {skip_padding!r}")
+    if skip_padding and not any(map(EncoderModel.claims, model.modules())):
+        raise ValueError("accelerate: `skip_padding` needs a BERT-style encoder that has programs")
     if quantize:
         torch_private.check_quantized_layers()
         transformers_private.QUANTIZING.check()
@@ -133,7 +142,7 @@ def accelerate(
             job.to_w4a8(group_size)
         else:
             _swap_all(model, found)
-    refused = _swap_base_models(model)
+    refused = _swap_base_models(model, skip_padding)
     if any(isinstance(module, (Replacement, Quantized)) for module in model.modules()):
         _swap_all(model, _recognise(model, _EXTRAS, summary))
     guard_loading(model)
@@ -319,14 +328,15 @@ class _Job:
             _format.describe_in_config(self.model)
 
 
-def _swap_base_models(model: torch.nn.Module) -> dict[torch.nn.Module, str]:
+def _swap_base_models(model: torch.nn.Module, skip_padding: bool) -> dict[torch.nn.Module, str]:
     """Gives the reasons for those that stay as they are."""
     refused = {}
-    for module in filter(BaseModel.claims, model.modules()):
-        try:
-            swap(module, BaseModel, BaseModel.recognise(module))
-        except (UnrecognisedError, MissingNameError) as reason:
-            refused[module] = str(reason)
+    for mixin, settings in (DecoderModel, {}), (EncoderModel, {"skips_padding": skip_padding}):
+        for module in filter(mixin.claims, model.modules()):
+            try:
+                swap(module, mixin, mixin.recognise(module) | settings)
+            except (UnrecognisedError, MissingNameError) as reason:
+                refused[module] = str(reason)
     return refused
 
 
@@ -352,7 +362,7 @@ def _on_module_path(model: torch.nn.Module) -> Iterator[None]:
     """The quantizer watches modules, and a base model's reading would keep their floats alive."""
     with ExitStack() as stack:
         for base in [module for module in model.modules() if isinstance(module, BaseModel)]:
-            stack.callback(swap, base, BaseModel, {})
+            stack.callback(swap, base, Replacement.kinds[base.kind], base.settings())
             unswap(base)
         yield
 

@@ -25,7 +25,7 @@ from opwright.hf.programs._runner import Runner
 
 _LENGTH, _PADDING = 7, (0, 2)
 
-# Of `_error`. SmolLM2-135M, which rounding hurts more than most, has 3e-6, 0.005, 0.03 and 0.1: in
+# Of `error_of`. SmolLM2-135M, which rounding hurts more than most, has 3e-6, 0.005, 0.03 and 0.1: in
 # a quantized layer, the slightest difference can round an activation to another code. A block that
 # is left out, or one layer without rope, gives 0.5.
 _BOUNDS = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
@@ -35,9 +35,13 @@ _QUANTIZED_BOUND = 0.3
 def check_agreement(model: Any, decoder: Decoder, cache_name: str) -> type:
     """Gives the class of the model's output, or an `UnrecognisedError`."""
     error, place, output_class = disagreement(model, decoder, cache_name)
-    if not error <= (_QUANTIZED_BOUND if decoder.is_quantized else _BOUNDS[decoder.dtype]):
-        raise UnrecognisedError(f"our step differs from its `forward` by {error:.2g} in {place}")
+    check_error(error, place, decoder.dtype, decoder.is_quantized)
     return output_class
+
+
+def check_error(error: float, place: str, dtype: torch.dtype, is_quantized: bool) -> None:
+    if not error <= (_QUANTIZED_BOUND if is_quantized else _BOUNDS[dtype]):
+        raise UnrecognisedError(f"our step differs from its `forward` by {error:.2g} in {place}")
 
 
 def disagreement(model: Any, decoder: Decoder, cache_name: str) -> tuple[float, str, type]:
@@ -60,12 +64,12 @@ def disagreement(model: Any, decoder: Decoder, cache_name: str) -> tuple[float, 
     for part in (slice(length - 1), slice(length - 1, length)):
         tokens = ids[:, part].contiguous()
         call = Call(tokens, our_cache, positions[:, part], padding, part.stop, tokens)
-        if (hidden := _attempt("our step", runner.run, call)) is None:
+        if (hidden := attempt("our step", runner.run, call)) is None:
             raise UnrecognisedError("its cache has layers that we do not know")
         arguments = {"attention_mask": mask[:, : part.stop].long(), cache_name: their_cache}
         arguments |= {"position_ids": positions[:, part], "use_cache": True, "return_dict": True}
         forward = original_of(model).forward
-        output = _attempt("its `forward`", forward, subject, input_ids=tokens, **arguments)
+        output = attempt("its `forward`", forward, subject, input_ids=tokens, **arguments)
         if list(output) != ["last_hidden_state", cache_name]:
             raise UnrecognisedError(f"its `forward` returns {', '.join(output)}")
         ours.append(hidden)
@@ -78,7 +82,7 @@ def disagreement(model: Any, decoder: Decoder, cache_name: str) -> tuple[float, 
     for index in range(depth if is_fed else 0):
         got, want = (torch.cat(each[index::depth], 1) for each in (our_inputs, their_inputs))
         pairs.append((f"the input of layer {index}", got.flatten(2), want))
-    error, place = max((_error(got, want, mask), place) for place, got, want in pairs)
+    error, place = max((error_of(got, want, mask), place) for place, got, want in pairs)
     return error, place, type(output)
 
 
@@ -98,7 +102,7 @@ def _fed(model: Any, inputs: list[Tensor], replaced: list[Tensor]) -> Any:
     return stand_in
 
 
-def _attempt(subject: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def attempt(subject: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             return function(*args, **kwargs)
@@ -123,7 +127,7 @@ def _cached(decoder: Decoder, ours: Any, theirs: Any) -> Iterator[tuple[str, Ten
                     yield f"the {name} of layer {index}", next(pair), next(pair)
 
 
-def _error(got: Tensor, want: Tensor, mask: Tensor) -> float:
+def error_of(got: Tensor, want: Tensor, mask: Tensor) -> float:
     """The median relative error of the tokens in either prompt or in the step, whichever is worst.
 
     The median excuses a token whose router met a near tie. Channels with massive activations are

@@ -24,7 +24,7 @@ from opwright.hf.programs._decoder import (
 )
 from opwright.hf.programs._read_qwen4 import read_indexer
 from opwright.hf.programs._rotary import Rotary
-from opwright.hf.programs._source import Source
+from opwright.hf.programs._source import DecoderSource
 from opwright.nn._quant_linear import block_size_for
 
 # The frequencies of the first group are fixed. Those of the second depend on the positions.
@@ -32,7 +32,7 @@ _FIXED_ROPE_TYPES = "default", "linear", "yarn", "llama3", "proportional"
 _DYNAMIC_ROPE_TYPES = "dynamic", "longrope"
 
 
-def read_branches(source: Source, module: Any, index: int) -> tuple[Branch, ...]:
+def read_branches(source: DecoderSource, module: Any, index: int) -> tuple[Branch, ...]:
     """Of a child of layer `index`. A shared expert is a branch of its own."""
     feed_forward = "MLP", "MoeBlock", "MoE"
     kind = source.kind(module, "Attention", "Mixer", "MambaLayer", "GatedDeltaNet", *feed_forward)
@@ -49,7 +49,7 @@ def read_branches(source: Source, module: Any, index: int) -> tuple[Branch, ...]
 # ---- Attention ----
 
 
-def read_attention(source: Source, module: Any, index: int) -> Attention:
+def read_attention(source: DecoderSource, module: Any, index: int) -> Attention:
     family = source.family
     if not source.attribute(module, "is_causal"):
         raise source.refusal(module, "is not causal")
@@ -88,7 +88,7 @@ def read_attention(source: Source, module: Any, index: int) -> Attention:
     )
 
 
-def _window(source: Source, index: int) -> int | None:
+def _window(source: DecoderSource, index: int) -> int | None:
     """From the config, as the model's masks have it."""
     if source.family.windows == "none":
         return None
@@ -104,14 +104,14 @@ def _window(source: Source, index: int) -> int | None:
     return window
 
 
-def rotary_module(source: Source) -> Any:
+def rotary_module(source: DecoderSource) -> Any:
     """None for a model without one."""
     if source.family.is_rotary and source.has_child(source.model, "rotary_emb"):
         return source.child(source.model, "rotary_emb", "RotaryEmbedding")
     return None
 
 
-def _rotary_index(source: Source, index: int) -> int | None:
+def _rotary_index(source: DecoderSource, index: int) -> int | None:
     if (module := rotary_module(source)) is None:
         return None
     layer_type = source.option("layer_types")[index] if source.family.has_rotary_by_type else None
@@ -120,7 +120,7 @@ def _rotary_index(source: Source, index: int) -> int | None:
     return list(source.rotaries).index(layer_type)
 
 
-def _rotary(source: Source, module: Any, layer_type: str | None) -> Rotary:
+def _rotary(source: DecoderSource, module: Any, layer_type: str | None) -> Rotary:
     rope_type, prefix = source.attribute(module, "rope_type"), ""
     if layer_type:
         rope_type, prefix = rope_type.get(layer_type), f"{layer_type}_"
@@ -135,7 +135,7 @@ def _rotary(source: Source, module: Any, layer_type: str | None) -> Rotary:
 # ---- Mixers ----
 
 
-def _convolution(source: Source, mixer: Any) -> tuple[Tensor, Tensor | None]:
+def _convolution(source: DecoderSource, mixer: Any) -> tuple[Tensor, Tensor | None]:
     """The taps [channels, w] and the bias."""
     conv = source.child(mixer, "conv1d", nn.Conv1d)
     taps = source.floats(conv, "weight").detach()[:, 0]
@@ -144,7 +144,7 @@ def _convolution(source: Source, mixer: Any) -> tuple[Tensor, Tensor | None]:
     return taps, source.optional_tensor(conv, "bias")
 
 
-def _delta_net(source: Source, module: Any) -> DeltaNet:
+def _delta_net(source: DecoderSource, module: Any) -> DeltaNet:
     taps, bias = _convolution(source, module)
     key_heads, heads, K, V = (
         source.attribute(module, name)
@@ -169,7 +169,7 @@ def _delta_net(source: Source, module: Any) -> DeltaNet:
     )
 
 
-def _mixer(source: Source, module: Any) -> Mixer:
+def _mixer(source: DecoderSource, module: Any) -> Mixer:
     if (activation := source.attribute(module, "activation")) not in ("silu", "swish"):
         raise source.refusal(module, f"has the activation {activation!r}")
     source.pass_over(source.child(module, "act"))
@@ -198,7 +198,7 @@ def _mixer(source: Source, module: Any) -> Mixer:
     )
 
 
-def _gated_norm(source: Source, mixer: Any) -> GatedNorm | None:
+def _gated_norm(source: DecoderSource, mixer: Any) -> GatedNorm | None:
     has_options = source.family.has_gated_norm_options
     if has_options and not source.attribute(mixer, "mamba_rms_norm"):
         return None
@@ -213,12 +213,12 @@ def _gated_norm(source: Source, mixer: Any) -> GatedNorm | None:
 # ---- Feed-forward layers ----
 
 
-def read_mlp(source: Source, module: Any) -> Mlp:
+def read_mlp(source: DecoderSource, module: Any) -> Mlp:
     *first, down = (source.projection(module, name) for name in source.family.mlp)
     return Mlp(tuple(first), down, source.activation(module, source.family.mlp_activation))
 
 
-def _moe(source: Source, module: Any) -> tuple[Branch, ...]:
+def _moe(source: DecoderSource, module: Any) -> tuple[Branch, ...]:
     family, latent = source.family, None
     router, routing = _router(source, source.child(module, family.router, "Router"))
     if (
@@ -238,7 +238,7 @@ def _moe(source: Source, module: Any) -> tuple[Branch, ...]:
     return routed, shared
 
 
-def _router(source: Source, module: Any) -> tuple[Projection, dict[str, Any]]:
+def _router(source: DecoderSource, module: Any) -> tuple[Projection, dict[str, Any]]:
     family = source.family
     routing = {"top_k": source.attribute(module, "top_k"), "normalize": True}
     if family.has_sparsemixer:
@@ -259,7 +259,7 @@ def _router(source: Source, module: Any) -> tuple[Projection, dict[str, Any]]:
     return Projection(weight.shape[1], weight.shape[0], weight, bias), routing
 
 
-def _experts_of(source: Source, module: Any, width: int) -> tuple[tuple[Tensor, ...], Any]:
+def _experts_of(source: DecoderSource, module: Any, width: int) -> tuple[tuple[Tensor, ...], Any]:
     """`Moe.weights` and `Moe.options`."""
     if source.has_child(module, "act_fn"):
         source.activation(module, "act_fn")

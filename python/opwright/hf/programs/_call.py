@@ -35,19 +35,39 @@ class Call(NamedTuple):
     ids: Tensor | None = None  # int64 [B, S], for n-grams: `tokens` may be embeddings
 
 
+class Parameters:
+    """Those of a `forward`."""
+
+    def __init__(self, forward: Any) -> None:
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+        self.names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._optional = {*self.names, *INNER_OUTPUTS}
+
+    def bind(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], honoured: set[str]
+    ) -> dict[str, Any] | None:
+        """The arguments by name, or None if one that is not `honoured` asks for something."""
+        given = dict(zip(self.names, args, strict=False), **kwargs) if args else kwargs
+        if len(given) != len(args) + len(kwargs):
+            return None
+        for name in given.keys() - honoured:
+            is_off = given[name] is None or (given[name] is False and name in INNER_OUTPUTS)
+            if not is_off or name not in self._optional:
+                return None
+        return given
+
+
 class Signature:
-    """Reads the calls of one model."""
+    """Reads the calls of one decoder."""
 
     def __init__(self, forward: Any, config: Any, decoder: Decoder) -> None:
-        parameters = list(inspect.signature(forward).parameters.values())[1:]
-        self._positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        self.cache_name = next((name for name in _CACHE_NAMES if name in self._positional), "")
+        self._parameters = Parameters(forward)
+        self.cache_name = next((n for n in _CACHE_NAMES if n in self._parameters.names), "")
         if not self.cache_name:
             raise UnrecognisedError("its `forward` takes no cache that we know")
         self._has_ngrams = any(layer.ngrams for layer in decoder.layers)
         self._honoured = {*_HONOURED, self.cache_name, *[_NGRAM_IDS] * self._has_ngrams}
         self._has_position_axes = decoder.has_position_axes
-        self._optional = {*self._positional, *INNER_OUTPUTS}
         self._config, self._width, self._dtype = config, decoder.width, decoder.dtype
         self._use_cache = getattr(config, "use_cache", None)
         self._return_dict = getattr(config, "return_dict", True)
@@ -63,14 +83,10 @@ class Signature:
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
         """None leaves the call to the modules, and so do all its mistakes."""
-        given = dict(zip(self._positional, args, strict=False), **kwargs) if args else kwargs
-        if len(given) != len(args) + len(kwargs):
+        if (given := self._parameters.bind(args, kwargs, self._honoured)) is None:
             return None
-        for name in given.keys() - self._honoured:
-            is_off = given[name] is None or (given[name] is False and name in INNER_OUTPUTS)
-            if not is_off or name not in self._optional:
-                return None
-        tokens = self._tokens(given.get("input_ids"), given.get("inputs_embeds"))
+        row = self._width, self._dtype
+        tokens = tokens_of(given.get("input_ids"), given.get("inputs_embeds"), *row)
         if tokens is None:
             return None
         rows, count = tokens.shape[:2]
@@ -79,7 +95,7 @@ class Signature:
 
         mask, padding, length = given.get("attention_mask"), None, None
         if mask is not None:
-            if not _is_plain(mask, 2) or mask.dtype not in _MASK_DTYPES or mask.requires_grad:
+            if not is_plain_mask(mask):
                 return None
             length = mask.shape[1]
             if len(mask) != rows or length < count:
@@ -99,7 +115,7 @@ class Signature:
         ids = None
         if self._has_ngrams:
             ids = given.get("input_ids") if given.get(_NGRAM_IDS) is None else given[_NGRAM_IDS]
-            ids = self._tokens(ids, None)
+            ids = tokens_of(ids, None, *row)
             if ids is None or ids.shape != (rows, count):
                 return None
 
@@ -113,8 +129,8 @@ class Signature:
 
     def _positions(self, given: Any, rows: int, count: int, may_be_packed: bool) -> Tensor | None:
         """With axes, they may be [3, B, S], or [4, B, S] where the first count the tokens."""
-        has_axes = self._has_position_axes and _is_plain(given, 3) and len(given) in (1, 3, 4)
-        if not (has_axes or _is_plain(given, 2)) or given.dtype != torch.int64:
+        has_axes = self._has_position_axes and is_plain(given, 3) and len(given) in (1, 3, 4)
+        if not (has_axes or is_plain(given, 2)) or given.dtype != torch.int64:
             return None
         if given.shape[-1] != count or given.shape[-2] not in (1, rows):
             return None
@@ -129,19 +145,25 @@ class Signature:
             positions if given.shape[-2] == rows else positions.expand(*given.shape[:-2], rows, -1)
         )
 
-    def _tokens(self, ids: Any, embeddings: Any) -> Tensor | None:
-        if embeddings is None:
-            tokens, suits = ids, _is_plain(ids, 2) and ids.dtype in (torch.int64, torch.int32)
-        else:
-            tokens, suits = embeddings, ids is None and _is_plain(embeddings, 3)
-            suits = suits and (tokens.shape[2], tokens.dtype) == (self._width, self._dtype)
-            suits = suits and not (tokens.requires_grad and torch.is_grad_enabled())
-        if not suits or not tokens.numel():
-            return None
-        return (tokens.long() if embeddings is None else tokens.detach()).contiguous()  # type: ignore[no-any-return]
+
+def tokens_of(ids: Any, embeddings: Any, width: int, dtype: torch.dtype) -> Tensor | None:
+    """Whichever of the two is given, as a dense tensor; or None if it does not suit."""
+    if embeddings is None:
+        tokens, suits = ids, is_plain(ids, 2) and ids.dtype in (torch.int64, torch.int32)
+    else:
+        tokens, suits = embeddings, ids is None and is_plain(embeddings, 3)
+        suits = suits and (tokens.shape[2], tokens.dtype) == (width, dtype)
+        suits = suits and not (tokens.requires_grad and torch.is_grad_enabled())
+    if not suits or not tokens.numel():
+        return None
+    return (tokens.long() if embeddings is None else tokens.detach()).contiguous()  # type: ignore[no-any-return]
 
 
-def _is_plain(tensor: Any, ndim: int) -> bool:
+def is_plain_mask(mask: Any) -> bool:
+    return is_plain(mask, 2) and mask.dtype in _MASK_DTYPES and not mask.requires_grad
+
+
+def is_plain(tensor: Any, ndim: int) -> bool:
     is_dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
     return is_dense and tensor.is_cpu and tensor.ndim == ndim
 

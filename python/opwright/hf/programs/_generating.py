@@ -23,7 +23,7 @@ from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
 from opwright.hf.layers._swap import can_run
 from opwright.hf.programs._choosing import are_done, chosen, processed
-from opwright.hf.programs._model import BaseModel
+from opwright.hf.programs._decoder_model import DecoderModel
 from opwright.hf.programs._read import family_of
 
 # The arguments that only the prompt gets, those that change from token to token, and those that
@@ -40,8 +40,8 @@ def has_programs(model: torch.nn.Module) -> bool:
 def _is_or_wraps_decoder(module: torch.nn.Module) -> bool:
     """The wrappers that we know are those which give a decoder the positions of images."""
     decoder = torch_private.children_of(module).get("language_model")
-    family = family_of(decoder) if isinstance(decoder, BaseModel) else None
-    return isinstance(module, BaseModel) or bool(family and family.has_position_axes)
+    family = family_of(decoder) if isinstance(decoder, DecoderModel) else None
+    return isinstance(module, DecoderModel) or bool(family and family.has_position_axes)
 
 
 def is_installed() -> bool:

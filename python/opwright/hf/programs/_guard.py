@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from itertools import repeat
 from operator import attrgetter, contains, is_, itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from opwright._native import fingerprint
 from opwright._torch import private as torch_private
 from opwright.hf.layers._swap import original_of
-from opwright.hf.programs._decoder import Decoder
 from opwright.hf.programs._source import PLAIN_TENSORS, registered_attention
 
 _structure_of = itemgetter("training", *torch_private.CHILDREN_AND_HOOKS)
@@ -34,6 +34,16 @@ def _scalars_of(modules: list[Any]) -> list[tuple[Any, str]]:
     return [(m, name) for m in modules for name, v in vars(m).items() if isinstance(v, scalar)]
 
 
+class Origin(Protocol):
+    """What a decoder or an encoder was read from, besides the config."""
+
+    @property
+    def modules(self) -> Sequence[Any]: ...
+
+    @property
+    def attributes(self) -> Sequence[tuple[Any, str]]: ...
+
+
 class _Glance(NamedTuple):
     watched: tuple[Any, ...]
     fingerprint: int
@@ -42,7 +52,7 @@ class _Glance(NamedTuple):
 
 
 class Guard:
-    """Watches what the decoder was read from, or the whole model if it could not be read.
+    """Watches the origin of a reading, or the whole model if it could not be read.
 
     `holds` runs at every token. It first glances at all the modules' tables in one call, and looks
     at what matters only if anything has changed there. The model owns the guard and is not among
@@ -52,10 +62,10 @@ class Guard:
         design: Equal for two states of a model that differ only in the values of their tensors.
     """
 
-    def __init__(self, model: Any, decoder: Decoder | None) -> None:
-        modules = decoder.modules if decoder else model.modules()
+    def __init__(self, model: Any, origin: Origin | None) -> None:
+        modules = origin.modules if origin else model.modules()
         modules = [module for module in modules if "training" in vars(module)]  # not TorchScript
-        attributes = decoder.attributes if decoder else _scalars_of(modules)
+        attributes = origin.attributes if origin else _scalars_of(modules)
         self._modules = [module for module in modules if module is not model]
         self._states: list[Any] = list(map(vars, self._modules))
         self._classes = list(dict.fromkeys(map(original_of, modules)))

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from itertools import chain
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -19,22 +19,17 @@ from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
 from opwright.hf._patches import is_patched
 from opwright.hf.layers._swap import Replacement, UnrecognisedError, can_run, original_of
-from opwright.hf.programs._agreement import check_agreement
-from opwright.hf.programs._call import INNER_OUTPUTS, Signature
-from opwright.hf.programs._guard import Guard
-from opwright.hf.programs._read import family_of, read_decoder
-from opwright.hf.programs._runner import Runner
+from opwright.hf.programs._call import INNER_OUTPUTS
+from opwright.hf.programs._guard import Guard, Origin
 
 _READING = threading.RLock()
 
 
-class Path(NamedTuple):
+class Path(Protocol):
     """What a model needs to run as programs."""
 
-    signature: Signature
-    runner: Runner
-    output_class: Any
-    max_length: int | None
+    def serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The output of `forward`. None leaves the call to the modules."""
 
 
 class _Reading(NamedTuple):
@@ -42,11 +37,11 @@ class _Reading(NamedTuple):
     path: Path | str  # or why there is none
 
 
-class BaseModel(Replacement, kind="base_model"):
+class BaseModel(Replacement):
     """It reads itself at the first call that `step` might serve, and again after each change.
 
     `_opwright` holds that "reading", and the last design that passed the trial, as "agreed".
-    Neither is copied or pickled.
+    Only its other `settings` are copied or pickled.
     """
 
     label = "programs, for the calls that they serve"
@@ -56,10 +51,6 @@ class BaseModel(Replacement, kind="base_model"):
     def _opwright(self) -> dict[str, Any]:  # type: ignore[override]
         """For a model that was made by `type(accelerated)(config)`."""
         return {}
-
-    @classmethod
-    def claims(cls, module: torch.nn.Module) -> bool:
-        return family_of(module) is not None
 
     @classmethod
     def recognise(cls, module: Any) -> dict[str, Any]:
@@ -91,30 +82,24 @@ class BaseModel(Replacement, kind="base_model"):
 
         return {"forward": forward}
 
-    def describe(self) -> str:
-        reading = self._opwright.get("reading")
-        if reading is None or isinstance(reading.path, str) or not reading.path.max_length:
-            return self.label
-        return (
-            f"programs, for sequences of up to {reading.path.max_length} tokens; in longer ones "
-            "its indexer chooses among the keys, which takes the modules"
-        )
+    def _read_origin(self) -> Origin:
+        """The model as plain data. This and the next two raise an `UnrecognisedError`."""
+        raise NotImplementedError
+
+    def _try(self, origin: Any) -> type:
+        """Compares `step` with the model's own `forward`, and gives the class of its output."""
+        raise NotImplementedError
+
+    def _new_path(self, origin: Any, output_class: type) -> Path:
+        raise NotImplementedError
 
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         path = self.path()
-        if isinstance(path, str) or (call := path.signature.read(args, kwargs)) is None:
-            return None
         try:
-            hidden = path.runner.run(call)
+            return None if isinstance(path, str) else path.serve(args, kwargs)
         except opwright.Program.Stale:  # a storage has moved under its tensors
             self.forget()
             return None
-        if hidden is None:
-            return None
-        output = path.output_class(
-            last_hidden_state=hidden, **{path.signature.cache_name: call.cache}
-        )
-        return output.to_tuple() if path.signature.wants_tuple(kwargs) else output
 
     def path(self) -> Path | str:
         """For a call here and now. A string says why the modules must run."""
@@ -150,8 +135,11 @@ class BaseModel(Replacement, kind="base_model"):
         self.forget()
         super()._load_from_state_dict(*arguments, **options)
 
+    def settings(self) -> dict[str, Any]:
+        return {k: value for k, value in self._opwright.items() if k not in ("reading", "agreed")}
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**self._original.__getstate__(self), "_opwright": {}}
+        return {**self._original.__getstate__(self), "_opwright": self.settings()}
 
 
 def _is_intercepted() -> bool:
@@ -162,20 +150,19 @@ def _is_intercepted() -> bool:
     )
 
 
-def _read(model: Any, memory: dict[str, Any]) -> _Reading:
-    decoder = None
+def _read(model: BaseModel, memory: dict[str, Any]) -> _Reading:
+    origin = None
     try:
         _check_is_plain(model)
-        decoder = read_decoder(model)
-        guard = Guard(model, decoder)
-        signature = Signature(original_of(model).forward, model.config, decoder)
+        origin = model._read_origin()
+        guard = Guard(model, origin)
         design, output_class = memory.get("agreed", (None, None))
         if design != guard.design:
-            output_class = check_agreement(model, decoder, signature.cache_name)
+            output_class = model._try(origin)
             memory["agreed"] = guard.design, output_class
+        return _Reading(guard, model._new_path(origin, output_class))
     except (UnrecognisedError, MissingNameError) as reason:
-        return _Reading(Guard(model, decoder), str(reason))
-    return _Reading(guard, Path(signature, Runner(decoder), output_class, decoder.max_length))
+        return _Reading(Guard(model, origin), str(reason))
 
 
 def _check_is_plain(model: Any) -> None:

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from opwright.hf.layers._swap import UnrecognisedError, original_of
+from opwright.hf.layers._swap import UnrecognisedError
 from opwright.hf.programs._branches import read_attention, read_branches, read_mlp, rotary_module
 from opwright.hf.programs._decoder import (
     Attention,
@@ -26,16 +26,14 @@ from opwright.hf.programs._decoder import (
 )
 from opwright.hf.programs._families import FAMILIES, BlockNames, Family
 from opwright.hf.programs._read_qwen4 import read_gated_residual, read_ngrams
-from opwright.hf.programs._source import Source
+from opwright.hf.programs._source import DecoderSource, is_of_transformers
 from opwright.nn import GroupEmbedding
 
 
 def family_of(model: Any) -> Family | None:
     """None unless it is one of the base models that we know."""
-    cls = original_of(model)
-    family = FAMILIES.get(cls.__name__)
-    is_theirs = family and cls.__module__.startswith("transformers.models.")
-    return family if is_theirs and cls is getattr(transformers, cls.__name__, None) else None
+    family = FAMILIES.get(type(model).__name__)
+    return family if family and is_of_transformers(model) else None
 
 
 def read_decoder(model: Any) -> Decoder:
@@ -44,13 +42,15 @@ def read_decoder(model: Any) -> Decoder:
         raise UnrecognisedError(f"there is no step for {type(model).__name__}")
     if tuple(map(int, transformers.__version__.split(".")[:2])) < family.since:
         raise UnrecognisedError("its step needs transformers {}.{}".format(*family.since))
-    source = Source(model, family)
+    source = DecoderSource(model, family)
     stack = source.child(model, family.layers, nn.ModuleList)
     _check_config(source, len(stack))
     embedding = _embedding(source)
     layers = tuple(_layer(source, layer, index) for index, layer in enumerate(stack))
     has_streams = family.blocks[0].gated_residual is not None
-    norm = (read_gated_residual if has_streams else Source.norm)(source, model, family.final_norm)
+    norm = (read_gated_residual if has_streams else DecoderSource.norm)(
+        source, model, family.final_norm
+    )
     is_residual_wide = family.has_float32_residual and any(
         source.attribute(layer, "residual_in_fp32") for layer in stack
     )
@@ -75,21 +75,19 @@ def read_decoder(model: Any) -> Decoder:
     )
 
 
-def _check_config(source: Source, layers: int) -> None:
+def _check_config(source: DecoderSource, layers: int) -> None:
     if not source.option("is_causal", True):
         raise UnrecognisedError("its attention is not causal")
     if source.option("num_hidden_layers") != layers:
         raise UnrecognisedError("its config has another number of layers")
-    for key in source.family.refused:
-        if (value := source.option(key)) is not None and value is not False:
-            raise UnrecognisedError(f"its config has {key}={value}")
+    source.check_unset(source.family.refused)
 
 
-def _multiplier(source: Source, module: Any, name: str) -> float:
+def _multiplier(source: DecoderSource, module: Any, name: str) -> float:
     return float(source.attribute(module, f"{name}_multiplier"))
 
 
-def _embedding(source: Source) -> Embedding:
+def _embedding(source: DecoderSource) -> Embedding:
     model, family = source.model, source.family
     weight, row_scale = source.table(model, family.embedding)
     if family.has_mup:
@@ -100,7 +98,7 @@ def _embedding(source: Source) -> Embedding:
     return Embedding(weight, row_scale, scale, positions)
 
 
-def _width(source: Source) -> int:
+def _width(source: DecoderSource) -> int:
     module = source.child(source.model, source.family.embedding)
     width: int = (
         module.embedding_dim if isinstance(module, GroupEmbedding) else module.weight.shape[1]
@@ -108,7 +106,7 @@ def _width(source: Source) -> int:
     return width
 
 
-def _layer(source: Source, layer: Any, index: int) -> Layer:
+def _layer(source: DecoderSource, layer: Any, index: int) -> Layer:
     if source.kind(layer, "DecoderLayer", "Block", "Zamba2HybridLayer") == "Zamba2HybridLayer":
         inner = _layer(source, source.child(layer, "mamba_decoder"), index)
         shared = _shared_transformer(source, layer, index)
@@ -123,7 +121,7 @@ def _layer(source: Source, layer: Any, index: int) -> Layer:
     )
 
 
-def _block(source: Source, layer: Any, names: BlockNames, index: int) -> Block:
+def _block(source: DecoderSource, layer: Any, names: BlockNames, index: int) -> Block:
     branches: list[Branch] = []
     for name in [
         name for name in names.branches if source.has_child(layer, name)
@@ -144,7 +142,7 @@ def _block(source: Source, layer: Any, names: BlockNames, index: int) -> Block:
 # ---- Falcon-H1 ----
 
 
-def _with_mup(source: Source, layer: Any, branch: Branch) -> Branch:
+def _with_mup(source: DecoderSource, layer: Any, branch: Branch) -> Branch:
     def scaled(projection: Projection, module: Any, name: str) -> Projection:
         return replace(projection, multiplier=_multiplier(source, module, name))
 
@@ -172,7 +170,7 @@ def _with_mup(source: Source, layer: Any, branch: Branch) -> Branch:
 # ---- Zamba2 ----
 
 
-def _shared_transformer(source: Source, layer: Any, index: int) -> SharedTransformer:
+def _shared_transformer(source: DecoderSource, layer: Any, index: int) -> SharedTransformer:
     def adapted(projection: Projection, module: Any, name: str) -> Projection:
         place = source.attribute(module, "layer_dic").get(index)
         adapters = source.child(module, f"{name}_adapter_list", nn.ModuleList)

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from opwright.hf.programs._decoder import GatedResidual, Indexer, Ngrams
-from opwright.hf.programs._source import Source
+from opwright.hf.programs._source import DecoderSource
 
 
-def _cached_child(source: Source, owner: Any, name: str, kind: str, index: int) -> Any:
+def _cached_child(source: DecoderSource, owner: Any, name: str, kind: str, index: int) -> Any:
     """One that keeps a state in the cache, which must be in layer `index`."""
     module = source.child(owner, name, kind)
     if source.attribute(module, "layer_idx") != index:
@@ -18,7 +18,7 @@ def _cached_child(source: Source, owner: Any, name: str, kind: str, index: int) 
     return module
 
 
-def read_gated_residual(source: Source, owner: Any, name: str) -> GatedResidual:
+def read_gated_residual(source: DecoderSource, owner: Any, name: str) -> GatedResidual:
     module = source.child(owner, name, "GatedResidual")
     injects = source.has_child(module, "block_inject_weight")
     return GatedResidual(
@@ -29,7 +29,7 @@ def read_gated_residual(source: Source, owner: Any, name: str) -> GatedResidual:
     )
 
 
-def read_indexer(source: Source, attention: Any, index: int) -> Indexer:
+def read_indexer(source: DecoderSource, attention: Any, index: int) -> Indexer:
     module = _cached_child(source, attention, "indexer", "QSAIndexer", index)
     source.norm(module, "q_layernorm")  # only a choice needs it
     ratio, budget = (source.attribute(module, name) for name in ("compress_ratio", "token_budget"))
@@ -44,7 +44,7 @@ def read_indexer(source: Source, attention: Any, index: int) -> Indexer:
     )
 
 
-def read_ngrams(source: Source, layer: Any, index: int) -> Ngrams:
+def read_ngrams(source: DecoderSource, layer: Any, index: int) -> Ngrams:
     module = _cached_child(source, layer, "ple", "PLELayer", index)
     hashing = _cached_child(source, module, "ple_embedding", "NGramEmbedding", index)
     conv, width = source.child(module, "conv1d", nn.Conv1d), source.attribute(module, "hidden_size")

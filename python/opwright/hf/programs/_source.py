@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import activations, masking_utils
 from transformers.pytorch_utils import Conv1D
@@ -45,14 +47,23 @@ _FUNCTIONS = (
     "eager_attention_forward",
     "select_compression_indices",
     "select_topk_indices",
+    "create_position_ids_from_input_ids",
 )
 _MASKS = (
+    "create_bidirectional_mask",
     "create_causal_mask",
     "create_sliding_window_causal_mask",
     "create_compression_mask",
     "create_recurrent_attention_mask",
     "build_attention_mask_from_topk",
 )
+
+
+def is_of_transformers(model: Any) -> bool:
+    """Whether its class is the one that transformers exports under that name."""
+    cls = original_of(model)
+    is_theirs = cls.__module__.startswith("transformers.models.")
+    return is_theirs and cls is getattr(transformers, cls.__name__, None)
 
 
 def registered_attention(model: Any) -> tuple[Any, Any]:
@@ -66,16 +77,14 @@ def registered_attention(model: Any) -> tuple[Any, Any]:
 class Source:
     """One reading of a model. Each method raises an `UnrecognisedError` for what it cannot take."""
 
-    def __init__(self, model: Any, family: Family) -> None:
-        self.model, self.family = model, family
+    def __init__(self, model: Any, embedding_name: str) -> None:
+        self.model = model
         self._file = sys.modules[original_of(model).__module__]
         self._names = {module: name for name, module in model.named_modules()}
         self._known: set[nn.Module] = {model}
         self.tensors: list[Tensor] = []
         self.attributes: dict[tuple[nn.Module, str], None] = {}
-        self.rotaries: dict[str | None, Rotary] = {}  # by the type of layer
-        self.log_rates: list[Tensor] = []
-        embedding = self.child(model, family.embedding, *_EMBEDDINGS)
+        embedding = self.child(model, embedding_name, *_EMBEDDINGS)
         is_low_bit = isinstance(embedding, GroupEmbedding)
         self.dtype = self.tensor(embedding, "_no_rows" if is_low_bit else "weight").dtype
 
@@ -102,6 +111,10 @@ class Source:
         raise self.refusal(module, f"is a {cls.__module__}.{name}, whose code we do not know")
 
     def child(self, module: nn.Module, name: str, *kinds: type | str) -> Any:
+        """The name may have dots."""
+        if "." in name:
+            parent, _, name = name.rpartition(".")
+            module = self.child(module, parent)
         if (child := torch_private.children_of(module).get(name)) is None:
             raise self.refusal(module, f"has no `{name}`")
         if kinds:
@@ -112,7 +125,7 @@ class Source:
         return torch_private.children_of(module).get(name) is not None
 
     def pass_over(self, module: nn.Module) -> None:
-        """For a module, with all in it, that the model does not call."""
+        """For a module, with all in it, that the model does not call or that runs as it is."""
         self._known.update(module.modules())
 
     def check_the_rest(self) -> None:
@@ -132,6 +145,11 @@ class Source:
 
     def option(self, key: str, default: Any = None) -> Any:
         return getattr(self.model.config, key, default)
+
+    def check_unset(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if (value := self.option(key)) is not None and value is not False:
+                raise UnrecognisedError(f"its config has {key}={value}")
 
     def attribute(self, module: nn.Module, name: str) -> Any:
         if not hasattr(module, name):
@@ -202,23 +220,10 @@ class Source:
         weight = weight.detach().T if kind is Conv1D else weight
         return Projection(weight.shape[1], weight.shape[0], weight, bias)
 
-    def norm(self, owner: nn.Module, name: str, group_size: int | None = None) -> Norm:
-        """With a `group_size`, the weight has a row for each group."""
-        kind = self.kind(module := self.child(owner, name), "RMSNorm", nn.LayerNorm)
-        has_groups = group_size is not None or hasattr(module, "group_size")
-        if has_groups and self.attribute(module, "group_size") != group_size:
-            raise self.refusal(module, f"has groups of {module.group_size} channels")
-        weight, offset = self.tensor(module, "weight"), self.family.norm_offset
-        if kind is nn.LayerNorm:
-            bias = self.optional_tensor(module, "bias")
-            return Norm(weight, self.attribute(module, "eps"), is_centred=True, bias=bias)
-        if weight.dtype != self.dtype:
-            row = torch.ones_like(weight, dtype=self.dtype)
-            if (dtype := original_of(module).forward(module, row).dtype) != self.dtype:
-                raise self.refusal(module, f"turns {self.dtype} into {dtype}")
-        if group_size is not None:
-            weight = weight.detach().unflatten(0, (-1, group_size))
-        return Norm(weight, self.attribute(module, "eps" if offset else "variance_epsilon"), offset)
+    def layer_norm(self, owner: nn.Module, name: str) -> Norm:
+        module = self.child(owner, name, nn.LayerNorm)
+        weight, bias = self.tensor(module, "weight"), self.optional_tensor(module, "bias")
+        return Norm(weight, self.attribute(module, "eps"), is_centred=True, bias=bias)
 
     def activation(self, owner: nn.Module, name: str) -> Activation:
         return _ACTIVATIONS[self.kind(self.child(owner, name), *_ACTIVATIONS)]
@@ -228,3 +233,30 @@ class Source:
         if name not in activations.ACT2FN or type(activations.ACT2FN[name]) not in _ACTIVATIONS:
             raise self.refusal(module, f"has the activation {name!r}")
         return _ACTIVATIONS[type(activations.ACT2FN[name])]
+
+
+class DecoderSource(Source):
+    """Also gathers what the layers of a decoder share."""
+
+    def __init__(self, model: Any, family: Family) -> None:
+        super().__init__(model, family.embedding)
+        self.family = family
+        self.rotaries: dict[str | None, Rotary] = {}  # by the type of layer
+        self.log_rates: list[Tensor] = []
+
+    def norm(self, owner: nn.Module, name: str, group_size: int | None = None) -> Norm:
+        """With a `group_size`, the weight has a row for each group."""
+        kind = self.kind(module := self.child(owner, name), "RMSNorm", nn.LayerNorm)
+        has_groups = group_size is not None or hasattr(module, "group_size")
+        if has_groups and self.attribute(module, "group_size") != group_size:
+            raise self.refusal(module, f"has groups of {module.group_size} channels")
+        if kind is nn.LayerNorm:
+            return self.layer_norm(owner, name)
+        weight, offset = self.tensor(module, "weight"), self.family.norm_offset
+        if weight.dtype != self.dtype:
+            row = torch.ones_like(weight, dtype=self.dtype)
+            if (dtype := original_of(module).forward(module, row).dtype) != self.dtype:
+                raise self.refusal(module, f"turns {self.dtype} into {dtype}")
+        if group_size is not None:
+            weight = weight.detach().unflatten(0, (-1, group_size))
+        return Norm(weight, self.attribute(module, "eps" if offset else "variance_epsilon"), offset)
