@@ -15,6 +15,7 @@ from opwright._features import MissingNameError
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
 from opwright.hf._summary import Summary, bytes_of
+from opwright.hf.adapters import _wrappers
 from opwright.hf.checkpoint import _format
 from opwright.hf.layers._attention import Attention
 from opwright.hf.layers._block_diagonal import BlockDiagonal
@@ -133,11 +134,11 @@ def accelerate(
     batches = [] if calibration is None else _calibration.batches_of(model, calibration, tokenizer)
     summary = Summary(bytes_before=bytes_of(model) if quantize else None)
     smoothed: set[str] = set()
-    with _on_module_path(model):
+    with _on_module_path(model), _wrappers.taken_off(model, summary.left) as adapted:
         found = _recognise(model, _LAYERS, summary)
         job = _Job(model, found, skip, quantize_head, batches, progress, summary)
         if quantize == "w8a8":
-            smoothed = job.to_w8a8(smoothing)
+            smoothed = job.to_w8a8(smoothing, adapted)
         elif quantize == "w4a8":
             job.to_w4a8(group_size)
         else:
@@ -268,14 +269,14 @@ class _Job:
     progress: bool
     summary: Summary
 
-    def to_w8a8(self, smoothing: float) -> set[str]:
+    def to_w8a8(self, smoothing: float, adapted: set[torch.nn.Module]) -> set[str]:
         """Gives the layers that it has smoothed."""
         model, summary, chosen = self.model, self.summary, self._choose()
         smoothed: set[str] = set()
         rescaled: set[str] = set()
         if self.batches:
             with self._calibrating():
-                kept = _choose.modules_not_to_rescale(model, self.skip)
+                kept = adapted | _choose.modules_not_to_rescale(model, self.skip)
                 smoothed, rescaled, summary.calibration = _smooth.smooth(
                     model, chosen, kept, self.batches, smoothing, self.progress
                 )

@@ -7,6 +7,8 @@ when it is used, or leaves a layer alone and says so in the summary.
 from __future__ import annotations
 
 import builtins
+import copy
+import functools
 import inspect
 import re
 from collections.abc import Callable
@@ -158,6 +160,40 @@ QUANTIZED_HEAD = Feature("quantized heads", f"{_MODEL}._get_resized_embeddings")
 def replace_resizing(model: Any, function: Callable[..., Any]) -> None:
     """Replaces the first step of this model's `resize_token_embeddings`."""
     vars(model)["_get_resized_embeddings"] = function
+
+
+# ---- Adapters ----
+
+_TUNERS = "peft.tuners.tuners_utils"
+_ALL_LINEAR = f"{_TUNERS}:_maybe_include_all_linear_layers"
+_CONVERT_CONFIG = "peft.utils.transformers_weight_conversion:convert_peft_config_for_transformers"
+
+
+@functools.cache  # it imports PEFT, which is optional
+def peft_feature() -> Feature:
+    """The names that are used here, and those that opwright.nn wraps."""
+    tuner = "_prepare_adapter_config", "_check_target_module_exists", "_unload_and_optionally_merge"
+    names = *(f"BaseTuner.{name}" for name in tuner), "BaseTunerLayer._get_embed_scale"
+    names = *(f"{_TUNERS}:{name}" for name in names), _ALL_LINEAR, _CONVERT_CONFIG
+    return Feature("adapters on quantized layers", *names)
+
+
+def resolved_peft_config(tuner: Any, model: Any, config: Any) -> Any:
+    """A copy whose targets are spelled out, as PEFT is about to do."""
+    config, needs = copy.deepcopy(config), peft_feature().needs
+    needs(_CONVERT_CONFIG)(config, model=model, conversions=None)
+    config = tuner._prepare_adapter_config(config, tuner.get_model_config(model))
+    return needs(_ALL_LINEAR)(config, model)
+
+
+def is_peft_target(tuner: Any, config: Any, name: str) -> bool:
+    return bool(tuner._check_target_module_exists(config, name))
+
+
+def forget_refused_adapter(model: Any) -> None:
+    """`add_adapter` sets this flag before it tries, and the model would save no weights."""
+    if "peft_config" not in vars(model):
+        vars(model).pop("_hf_peft_config_loaded", None)
 
 
 # ---- Checkpoints ----

@@ -5,7 +5,7 @@ try:
 except ImportError as error:
     raise ImportError('opwright.nn needs PyTorch: pip install "opwright[torch]"') from error
 
-from opwright.nn import _transformers
+from opwright.nn import _peft, _transformers
 from opwright.nn._compressor import Compressor, CompressorState
 from opwright.nn._group_layers import GroupEmbedding, GroupLinear
 from opwright.nn._groups import Groups
@@ -43,3 +43,4 @@ for _name in __all__:
     globals()[_name].__module__ = __name__
 
 _transformers.install()
+_peft.install()

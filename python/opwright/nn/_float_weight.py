@@ -29,6 +29,7 @@ class FloatOrigin:
     dtype: torch.dtype
     is_transposed: bool  # as in GPT-2's Conv1D
     is_rescaled: bool  # by smoothing, which suits only the uses that calibration saw
+    is_adapted: bool = False  # some adapters, such as DoRA, must read the weight in each call
 
     def shown(self, floats: torch.Tensor) -> torch.Tensor:
         """The dequantized matrix [outputs, inputs], as the model may see it."""
@@ -46,7 +47,8 @@ class FloatOrigin:
                 raise RuntimeError(refusal)
             return unusable(floats, refusal)
         slow = f"the model reads {subject}, so each read dequantizes it; for speed, {remedy}"
-        warnings.warn(slow, stacklevel=3)
+        if not self.is_adapted:
+            warnings.warn(slow, stacklevel=3)
         return read_only(floats, f"the model writes to {subject}; {remedy}")
 
 

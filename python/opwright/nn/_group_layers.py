@@ -182,6 +182,8 @@ class GroupEmbedding(GroupLayer):
 
     embed_scale = 1.0
     _is_scale_a_tensor = False  # in the float layer, where a cast would round it
+    # The other options of nn.Embedding, which an adapter's lookup copies.
+    max_norm, norm_type, scale_grad_by_freq, sparse = None, 2.0, False, False
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ from opwright.hf.checkpoint import _low_bit, _low_bit_config
 from opwright.hf.layers import _experts
 from opwright.hf.layers._linear import LINEAR
 from opwright.hf.layers._swap import names_in, original_of
+from opwright.hf.quantize import _rescaling
 from opwright.nn import GroupLinear, QuantLinear
 from opwright.nn._quantized import Quantized
 
@@ -151,6 +152,7 @@ def describe(model: Any, config: Any, stored_floats: Iterable[str] | None = None
         "kv_cache_scheme": None,
     }
     mark_unreadable(config, _unsupported_by_transformers(model))
+    _rescaling.describe(model, config)
     # The flag governs all of a model's ties, and some encoder-decoders also take it to mean that
     # they scale their output. Where it stays, transformers sees that the two tensors differ.
     is_head_int8 = isinstance(model.get_output_embeddings(), QuantLinear)

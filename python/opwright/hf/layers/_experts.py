@@ -235,6 +235,7 @@ class QuantExperts(Replacement, kind="quant_experts"):
     in place of the inputs."""
 
     label = "experts, W8A8"
+    _holds_codes = True  # for opwright.nn, which cannot import this class
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
         routes = hidden_states, top_k_index, top_k_weights

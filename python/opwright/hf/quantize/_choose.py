@@ -27,6 +27,7 @@ from opwright.nn._quantized import Quantized
 Found = dict[str, tuple[type[Replacement], dict[str, Any]]]
 
 _MAX_INPUTS = 131071
+_ADAPTED = "it is part of an adapter, or has one that needs its float weights"
 
 
 # ---- The skip list ----
@@ -158,7 +159,7 @@ def choose(
         if module in skipped:
             reason = "it is on the skip list"
         elif _is_adapted(model, name):
-            reason = "it has an adapter; merge that first"
+            reason = _ADAPTED
         elif name in experts:
             is_known = found[name][1]["activation"]
             reason = None if is_known else "int8 experts cannot run its activation"
@@ -192,7 +193,7 @@ def _why_not_embedding(model: torch.nn.Module, name: str) -> str | None:
     except UnrecognisedError as reason:
         return str(reason)
     if _is_adapted(model, name):
-        return "it has an adapter; merge that first"
+        return _ADAPTED
     if torch_private.has_forward_hooks(layer) or "weight" not in torch_private.parameters_of(layer):
         return "it has hooks or a parametrization"
     if not layer.weight.is_floating_point():

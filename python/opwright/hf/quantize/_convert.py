@@ -13,7 +13,7 @@ from opwright.hf import _private as transformers_private
 from opwright.hf._progress import shown
 from opwright.hf.layers import _experts
 from opwright.hf.layers._swap import fixed_randn, results_match
-from opwright.hf.quantize import _memory, _quantized_head
+from opwright.hf.quantize import _memory, _quantized_head, _rescaling
 from opwright.hf.quantize._roles import path_to_root
 from opwright.nn import GroupEmbedding, GroupLinear, QuantLinear
 from opwright.nn._float_weight import FloatOrigin
@@ -74,6 +74,7 @@ def replace_layer(
         layer._cast_scale()
     layer.train(old.training)
     layer._origin = FloatOrigin(name, dtype, isinstance(old, Conv1D), is_rescaled)
+    _rescaling.hand_over(old, layer)
     for place, module in list(model.named_modules(remove_duplicate=False)):
         if module is old:
             model.set_submodule(place, layer)

@@ -5,7 +5,7 @@ raise:
 - Floats that are loaded into it are quantized.
 - If it was tied to embeddings that stay float, it follows changes to their values, until a training
   step freezes it.
-- Resizing, replacing tied embeddings, and training the head with PEFT are refused.
+- Resizing, and replacing tied embeddings, are refused.
 """
 
 from __future__ import annotations
@@ -153,6 +153,17 @@ class _Tie:
             self.is_cut = True
 
 
+def part(head: Any) -> None:
+    """Ends a tie with the embeddings, if the layer has one, so that either can change alone."""
+    for hook in torch_private.forward_pre_hooks_of(head).values():
+        if isinstance(tie := getattr(hook, "__self__", None), _Tie):
+            tie.is_cut = True
+    if getattr(head, "_lender", None) is not None:
+        shared = head._matrices()["weight"]
+        vars(head).update(_lender=None, _forms={})
+        head._hold("weight", shared._replace(packed=shared.packed.clone()))
+
+
 # ---- Replacing modules ----
 
 
@@ -160,9 +171,10 @@ def _check_replacement(parent: torch.nn.Module, name: str, new: torch.nn.Module 
     old = torch_private.children_of(parent).get(name)
     if old is None or new is None or new is old:
         return
-    if "_has_quantized_head" in vars(old):
+    is_wrapped = any(module is old for module in new.children())
+    if "_has_quantized_head" in vars(old) and not is_wrapped:
         raise ValueError(
-            f"`{name}` cannot be replaced or adapted, since the head that was tied to it is "
+            f"`{name}` cannot be replaced, since the head that was tied to it is "
             f"quantized and would not follow; {_REMEDY}"
         )
     if isinstance(old, Quantized) and "modules_to_save" in torch_private.children_of(new):

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from opwright._torch.private import tree_leaves
 from opwright.hf._progress import shown
-from opwright.hf.quantize import _calibration
+from opwright.hf.quantize import _calibration, _rescaling
 from opwright.hf.quantize._consumers import Link, find_links
 from opwright.hf.quantize._convert import matrices_of
 
@@ -35,11 +35,10 @@ def _factors(link: Link, strength: float) -> Tensor:
     return factors
 
 
-def _changes(links: list[Link], strength: float) -> list[tuple[Tensor, Tensor]]:
+def _changes(links: list[Link], all_factors: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
     """Each weight, and what to multiply its last axis by."""
     changes = []
-    for link in links:
-        factors = _factors(link, strength)
+    for link, factors in zip(links, all_factors, strict=True):
         changes += [(weight, 1 / factors) for weight in link.producer_weights]
         changes += [(weight, factors) for weight in link.consumer_weights.values()]
     return changes
@@ -89,6 +88,14 @@ def _apply_if_equivalent(
     return is_kept
 
 
+def _note_factors(model: torch.nn.Module, links: list[Link], factors: list[Tensor]) -> None:
+    owners = {p.data_ptr(): m for m in model.modules() for p in m.parameters(recurse=False)}
+    for link, factor in zip(links, factors, strict=True):
+        _rescaling.note(link.producer, outputs=1 / factor)
+        for address in link.consumer_weights.keys() & owners.keys():
+            _rescaling.note(owners[address], inputs=factor)
+
+
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
@@ -126,12 +133,14 @@ def smooth(
             link for link in links if not link.obstacle and link.consumer_weights.keys() & layers
         ]
         longest = max(batches, key=lambda batch: batch.main.numel())
-        if free and not _apply_if_equivalent(model, _changes(free, strength), longest):
+        factors = [_factors(link, strength) for link in free]
+        if free and not _apply_if_equivalent(model, _changes(free, factors), longest):
             return (
                 set(),
                 set(),
                 f"{seen}; smoothed 0 layers, since that changed the model's outputs",
             )
+    _note_factors(model, free, factors)
     smoothed = {
         layers[address] for link in free for address in link.consumer_weights.keys() & layers
     }
