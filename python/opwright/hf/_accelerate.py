@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import PreTrainedModel
@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from opwright._features import MissingNameError
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
+from opwright.hf._holders import model_in
 from opwright.hf._summary import Summary, bytes_of
 from opwright.hf.adapters import _wrappers
 from opwright.hf.checkpoint import _format
@@ -54,6 +55,9 @@ from opwright.nn import QuantLinear
 from opwright.nn._group_weights import HoldsGroups
 from opwright.nn._quantized import Quantized
 
+if TYPE_CHECKING:
+    from transformers import Pipeline
+
 _LAYERS = (
     SparseAttention,
     Attention,
@@ -80,7 +84,7 @@ _DEFAULT_SMOOTHING = 0.5
 
 
 def accelerate(
-    model: torch.nn.Module,
+    model: torch.nn.Module | Pipeline,
     quantize: str | None = None,
     *,
     skip: str | Iterable[str] | None = None,
@@ -95,6 +99,7 @@ def accelerate(
     """Switches one model to Opwright's kernels, in place. A refused call changes nothing.
 
     Args:
+        model: Or a pipeline, `SentenceTransformer` or `CrossEncoder`, for the model in it.
         quantize: "w8a8" also turns linear layers and experts into int8, for good. "w4a8" turns
             most of them into 4 bits; the head, the token embeddings and the layers whose errors
             cost most get 8.
@@ -106,7 +111,7 @@ def accelerate(
         calibration: Inputs on which W8A8 looks for outliers to smooth, and W4A8 measures which
             weights matter: text, the `Path` of a UTF-8 file, token ids [rows, tokens], the model's
             own input as a tensor or a dict of tensors, or several of these.
-        tokenizer: For that text. By default, the one that was saved with the model.
+        tokenizer: For that text. By default the pipeline's, or the one saved with the model.
         smoothing: For W8A8, how much of an outlier moves into the weights, from 0 to 1.
         progress: Whether to show progress bars.
         group_size: For W4A8, how many 4-bit weights share a scale: a multiple of 16. By default
@@ -115,7 +120,8 @@ def accelerate(
         skip_padding: Whether a BERT-style encoder may leave out the positions that its
             `attention_mask` hides. They then get zeros in `last_hidden_state`.
     """
-    _check_is_model("accelerate", model)
+    model, own_tokenizer = model_in("accelerate", model)
+    tokenizer = own_tokenizer if tokenizer is None else tokenizer
     torch_private.MODULES.check()
     _check_options(quantize, skip, quantize_head, calibration, smoothing, group_size)
     if not isinstance(skip_padding, bool):
@@ -163,9 +169,9 @@ def accelerate(
     return summary
 
 
-def restore(model: torch.nn.Module) -> Summary:
+def restore(model: torch.nn.Module | Pipeline) -> Summary:
     """Undoes `accelerate`. Quantized layers cannot be undone; it warns of them."""
-    _check_is_model("restore", model)
+    model, _ = model_in("restore", model)
     summary = Summary()
     for name, module in model.named_modules():
         if _format.is_quantized(module):
@@ -181,13 +187,6 @@ def restore(model: torch.nn.Module) -> Summary:
             stacklevel=2,
         )
     return summary
-
-
-def _check_is_model(function: str, model: object) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(
-            f"{function}: `model` must be a torch.nn.Module, got {type(model).__name__}"
-        )
 
 
 def _check_options(
@@ -224,7 +223,7 @@ def _warn_of_quantized_layers(model: torch.nn.Module, asks_for_change: bool) -> 
     if getattr(model, "hf_quantizer", None) is not None:
         warnings.warn(
             "accelerate: the layers that from_pretrained has opened as quantized keep their own "
-            "code; opwright.hf.load opens a checkpoint on Opwright's kernels",
+            "code; opwright.hf.load or opwright.hf.register opens them on Opwright's kernels",
             stacklevel=3,
         )
     count = sum(isinstance(module, HoldsGroups) for module in model.modules())

@@ -11,7 +11,9 @@ import copy
 import functools
 import inspect
 import re
+import traceback
 from collections.abc import Callable
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -239,6 +241,54 @@ _LLAMA4 = Feature("the reading of Llama-4's int8 checkpoints")
 SequentialLlama4TextExperts = _LLAMA4.needs(
     "transformers.quantizers.base:SequentialLlama4TextExperts"
 )
+
+REGISTERING = Feature("`register`")
+_REGISTRY = "transformers.quantizers.auto"
+QUANTIZER_CLASSES = REGISTERING.needs(f"{_REGISTRY}:AUTO_QUANTIZER_MAPPING")
+QUANTIZATION_CONFIG_CLASSES = REGISTERING.needs(f"{_REGISTRY}:AUTO_QUANTIZATION_CONFIG_MAPPING")
+_ADJUST_REPORT = "_adjust_missing_and_unexpected_keys"
+REGISTERING.needs_in_code(f"{_MODEL}._finalize_model_loading", _ADJUST_REPORT)
+
+
+@dataclass
+class LoadingCall:
+    """Variables of a running `from_pretrained`. It tells a quantizer too little to find the side
+    files of a model on the hub, and only after the original's config has needed its package."""
+
+    pretrained_model_name_or_path: Any
+    download_kwargs: dict[str, Any]
+    config: Any  # its own copy
+    quantization_config: Any  # the caller's
+    device_map: Any
+    distributed_config: Any
+    key_mapping: Any
+    use_safetensors: bool | None
+    variant: str | None
+
+
+for _field in fields(LoadingCall):
+    REGISTERING.needs_in_code(f"{_MODEL}.from_pretrained", _field.name)
+
+
+def loading_call() -> LoadingCall | None:
+    """The innermost one in this thread."""
+    home = "from_pretrained", _MODEL.partition(":")[0]
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if (frame.f_code.co_name, frame.f_globals.get("__name__")) == home:
+            return LoadingCall(*(frame.f_locals[field.name] for field in fields(LoadingCall)))
+    return None
+
+
+def before_reporting(model: Any, correct: Callable[[dict[str, Any]], None]) -> None:
+    """Lets a function change the report of this model's loading, once, before it is logged."""
+
+    def adjust(report: Any) -> None:
+        delattr(model, _ADJUST_REPORT)
+        getattr(model, _ADJUST_REPORT)(report)
+        correct(vars(report))
+
+    setattr(model, _ADJUST_REPORT, adjust)
+
 
 COMMAND = Feature("`opwright quantize`")
 load_state_dict = COMMAND.needs("transformers.modeling_utils:load_state_dict")

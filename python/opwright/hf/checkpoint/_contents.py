@@ -35,22 +35,23 @@ class Contents:
 
     Attributes:
         config_file: The one that names the schemes.
-        files: Those that hold tensors.
-        weights_file: The name of the one such file or of their index, if it is not the usual one.
+        place: What an error about the tensors names: their file, or the folder if they are shards.
+        weights_file: The name of that file or of the shards' index, if it is not the usual one.
         matrices: By the name of their weight.
         tensors: Those of the float checkpoint: each matrix stands there as one weight.
         spare: Those that we have no need of, such as the scales of activations.
     """
 
-    def __init__(self, files: Files) -> None:
-        self.config_file, description = _description(files)
+    def __init__(self, files: Files, variant: str | None = None) -> None:
+        self.config_file, description = description_of(files)
         if not description and files.has_safetensors():
             _check_is_float(files.tensors())
         with blaming(self.config_file):
             self.format = _schemes.format_of(description)
-        self.weights_file = _weights_file(files, description)
+        self.weights_file = weights_file_of(files, description, variant)
         stored = files.tensors(self.weights_file)
-        self.files = {tensor.file for tensor in stored.values()}
+        holders = {tensor.file for tensor in stored.values()}
+        self.place = holders.pop() if len(holders) == 1 else self.config_file.parent
         self.matrices = _matrices_in(stored, self.format.schemes)
         self._check_agrees(stored)
         claimed = {tensor.key for matrix in self.matrices.values() for tensor in matrix.tensors}
@@ -78,7 +79,7 @@ class Contents:
         return key.endswith("_zero_point") and self.tensors[key].is_zero()
 
 
-def _description(files: Files) -> tuple[Path, Any]:
+def description_of(files: Files) -> tuple[Path, Any]:
     """The `quantization_config`, completed by what other files and keys add to it."""
     path = files.need(CONFIG)
     config = read_json(path)
@@ -99,13 +100,16 @@ def _description(files: Files) -> tuple[Path, Any]:
     return path, given
 
 
-def _weights_file(files: Files, description: dict[str, Any]) -> str | None:
+def weights_file_of(files: Files, description: dict[str, Any], variant: str | None) -> str | None:
     """The config may name it. AutoGPTQ calls it such as `gptq_model-4bit-128g.safetensors`."""
     path = files.need(CONFIG)
     if name := read_json(path).get("transformers_weights"):
         if not is_file_name(name):
             raise ValueError(f"{path}: `transformers_weights` must be the name of a file")
         return str(name)
+    if variant:
+        single, index = f"model.{variant}.safetensors", f"model.safetensors.index.{variant}.json"
+        return single if files.find(single) else index
     stem = description.get("model_file_base_name")
     is_plain = isinstance(stem, str) and re.fullmatch(r"\w[\w.-]*", stem)
     return f"{stem}.safetensors" if is_plain and not files.has_safetensors() else None

@@ -23,6 +23,7 @@ SETTINGS_FILES = {
     "quant_config.json": "awq",
     "hf_quant_config.json": "modelopt",
 }
+DOWNLOADING = "revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder"
 _MAX_HEADER = 10**8  # bytes, as in safetensors
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 DTYPES = {

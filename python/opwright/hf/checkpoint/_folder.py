@@ -102,6 +102,23 @@ def _checksum(path: Path) -> str:
 # ---- The source ----
 
 
+def is_embedder(files: Files) -> bool:
+    """Whether sentence-transformers pools the model's hidden states, and so uses no head of it."""
+    modules = _json_in(path) if (path := files.find(_MODULES)) else None
+    kinds = [_field(module, "type") for module in modules] if isinstance(modules, list) else []
+    return any(str(kind).endswith(".Pooling") for kind in kinds)
+
+
+def check_is_at_top(files: Files) -> None:
+    """sentence-transformers may keep its models in subfolders, or have none."""
+    config = files.find(CONFIG)
+    if files.find(_MODULES) and not (config and "model_type" in read_json(config)):
+        raise ValueError(
+            f"{files.source} has no transformers model at its top. For one in a subfolder, open it "
+            "with sentence-transformers, call opwright.hf.accelerate on that, and save it"
+        )
+
+
 def source_folder(files: Files) -> Path:
     """Of a model on the hub, its folder in the cache, with every file that is to be carried."""
     if os.path.isdir(files.source):

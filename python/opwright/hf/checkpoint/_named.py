@@ -16,9 +16,9 @@ from opwright.hf.checkpoint._contents import Contents
 from opwright.hf.checkpoint._files import CONFIG, SETTINGS_FILES, Files, read_json
 from opwright.hf.checkpoint._float_files import float_tensors
 from opwright.hf.checkpoint._float_source import FloatSource
-from opwright.hf.checkpoint._folder import ADAPTER_CONFIG
+from opwright.hf.checkpoint._folder import ADAPTER_CONFIG, check_is_at_top, is_embedder
 from opwright.hf.checkpoint._load import load
-from opwright.hf.checkpoint._pretrained import blaming, read_config
+from opwright.hf.checkpoint._pretrained import blaming, read_config, stored_class
 from opwright.hf.quantize import _memory
 
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"
@@ -34,6 +34,7 @@ class Named:
             raise ValueError(f"--revision is for a model on the hub, and {name} is a folder")
         self.name, self._trust = name, {"trust_remote_code": trust_remote_code}
         self.files = files = Files(name, {"revision": revision} if revision else {})
+        check_is_at_top(files)
         described = _schemes.found_in(read_json(files.need(CONFIG)))
         self.is_quantized = bool(described or any(map(files.find, SETTINGS_FILES)))
         if not self.is_quantized and files.find(ADAPTER_CONFIG):
@@ -44,6 +45,9 @@ class Named:
             self.config, self.model_class = read_config(
                 files, trust_remote_code, self._contents.tensors if self._contents else None
             )
+        if not self.is_quantized and is_embedder(files):  # `read_config` does not look into pickles
+            tensors = float_tensors(files, self.config)
+            self.model_class = stored_class(self.model_class, self.config, files, tensors)
 
     @property
     def scheme(self) -> str | None:

@@ -20,6 +20,7 @@ from opwright._printable import printable
 from opwright.hf import _private as transformers_private
 from opwright.hf.checkpoint import _format
 from opwright.hf.checkpoint._files import CONFIG, Files, Stored, read_json
+from opwright.hf.checkpoint._folder import is_embedder
 
 _QUANTIZATION_SUFFIXES = "_scale", "_zero_point"
 # transformers makes a Python object for each layer, expert or label before it looks at any tensor.
@@ -60,9 +61,24 @@ def _check_counts(config: dict[str, Any]) -> None:
                 raise ValueError(f"`{key}` is {max(counts)}, and the limit is {limit}")
 
 
-def _check_size(model_class: Any, config: Any, tensors: dict[str, Stored]) -> None:
+def _empty(model_class: Any, config: Any) -> Any:
     with quiet_logging(), torch.device("meta"):
-        model = model_class(copy.deepcopy(config))
+        return model_class(copy.deepcopy(config))
+
+
+def stored_class(named: Any, config: Any, files: Files, tensors: dict[str, Stored]) -> Any:
+    """An embedder's config often names the class that it was trained from, as all-mpnet-base-v2's
+    does MPNetForMaskedLM, while its weights are a base model's. The config is corrected too."""
+    prefix = f"{named.base_model_prefix}."
+    if any(key.startswith(prefix) for key in tensors) or not is_embedder(files):
+        return named
+    base = type(_empty(named, config).base_model)
+    config.architectures = [base.__name__]
+    return base
+
+
+def _check_size(model_class: Any, config: Any, tensors: dict[str, Stored]) -> None:
+    model = _empty(model_class, config)
     parameters = model.named_parameters(remove_duplicate=False)
     untied = {tensor for name, tensor in parameters if name not in model.all_tied_weights_keys}
     needed = sum(tensor.numel() for tensor in untied)
@@ -108,6 +124,7 @@ def read_config(
         )
         _format.remove_from(config)
         if tensors is not None:
+            found = stored_class(found, config, files, tensors)
             _check_size(found, config, tensors)
     return config, found
 

@@ -52,10 +52,10 @@ def format_of(description: Any) -> Format:
         raise ValueError("it is not quantized; use from_pretrained and opwright.hf.accelerate")
     try:
         method = _word(description, "quant_method", "method")
-        if method not in _METHODS:
+        if method not in METHODS:
             given = description.get("quant_method")
-            raise ValueError(f"its quant_method is {given!r}. Opwright opens {', '.join(_METHODS)}")
-        return _METHODS[method](description)
+            raise ValueError(f"its quant_method is {given!r}. Opwright opens {', '.join(METHODS)}")
+        return METHODS[method](description)
     except (AttributeError, TypeError, re.error):
         raise ValueError("its quantization_config is malformed") from None
 
@@ -315,7 +315,7 @@ def _modelopt(config: Config) -> Format:
     return result
 
 
-_METHODS: dict[str, Callable[[Config], Format]] = {
+METHODS: dict[str, Callable[[Config], Format]] = {
     "compressed-tensors": _compressed_tensors,
     "gptq": lambda config: _with_overrides(config, _gptq_scheme),
     "awq": lambda config: _with_overrides(config, _awq_scheme),
