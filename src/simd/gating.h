@@ -23,9 +23,14 @@ OW_INLINE vf_point vf_times_sigmoid(vf z, vf_point u) {
     return (vf_point){z * s, s + z * s * (1 - s) * u.slope};
 }
 
-/* z * Phi(z). The tail of Phi is formula 26.2.17 of Abramowitz and Stegun, within 7.5e-8. */
-OW_INLINE vf_point vf_gelu(vf z) {
-    const vf density = 0.39894228f * vf_exp(-0.5f * z * z);
+OW_INLINE vf vf_bell_exponent(vf z) {
+    return -0.5f * z * z;
+}
+
+/* z * Phi(z), given bell = e^(-z^2 / 2). The tail of Phi is formula 26.2.17 of Abramowitz and
+ * Stegun, within 7.5e-8. */
+OW_INLINE vf_point vf_gelu(vf z, vf bell) {
+    const vf density = 0.39894228f * bell;
     const vf t = 1 / vf_fma((vf)((vi)z & OW_F32_MAGNITUDE), vf_splat(0.2316419f), vf_splat(1));
     vf series = vf_fma(t, vf_splat(1.330274429f), vf_splat(-1.821255978f));
     series = vf_fma(series, t, vf_splat(1.781477937f));
@@ -58,7 +63,7 @@ OW_INLINE vf_point vf_activate(const ow_gating *gating, vf z) {
     case OW_SILU:
     case OW_GELU_TANH:
         return vf_times_sigmoid(z, vf_sigmoid_argument(gating->function, gating->alpha, z));
-    case OW_GELU: return vf_gelu(z);
+    case OW_GELU: return vf_gelu(z, vf_exp(vf_bell_exponent(z)));
     case OW_RELU: return (vf_point){positive, vf_select(vf_greater(z, zero), vf_splat(1), zero)};
     case OW_SIGMOID: return vf_sigmoid_of((vf_point){z, vf_splat(1)});
     case OW_SIGMOID_SQRT: return vf_sigmoid_of(vf_signed_root(z));

@@ -57,6 +57,11 @@ OW_INLINE float weight_of(float part_top, float top) {
     return part_top == top ? 1 : expf(part_top - top);
 }
 
+/* A row that sees no key gives zeros. */
+OW_INLINE float share_of(float total) {
+    return total == 0 ? 0 : 1 / total;
+}
+
 /* Merges a row's sums of several parts of its keys, which lie `stride` rows apart, with its sink.
  * Leaves the result in the first part's values, and returns the lse. */
 OW_INLINE float merge_parts(ow_attention_sums own, int64_t parts, int64_t stride, float sink,
@@ -70,7 +75,7 @@ OW_INLINE float merge_parts(ow_attention_sums own, int64_t parts, int64_t stride
         own.top[p * stride] = weight_of(own.top[p * stride], top);
         total += own.top[p * stride] * own.total[p * stride];
     }
-    const float share = total == 0 ? 0 : 1 / total;
+    const float share = share_of(total);
     vf *values = vf_row(own.values, 0);
     vf_scale_row(values, values, own.top[0] * share, vectors);
     for (int64_t p = 1; p < parts; p++)

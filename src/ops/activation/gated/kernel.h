@@ -23,7 +23,7 @@ typedef struct ow_gating_task {
 typedef void ow_gating_kernel(const ow_gating_task *task);
 
 typedef struct ow_gating_kernels {
-    ow_gating_kernel *silu, *gelu_tanh; /* forward, without clamps */
+    ow_gating_kernel *silu, *gelu, *gelu_tanh; /* forward, without clamps */
     ow_gating_kernel *forward, *backward;
 } ow_gating_kernels;
 

@@ -5,8 +5,8 @@
 #include "simd/rows.h"
 #include "simd/spans.h"
 
-/* The first two are the forward pass of the usual functions without clamps. */
-typedef enum pass { SILU, GELU_TANH, FORWARD, BACKWARD } pass;
+/* The first three are the forward pass of the usual functions without clamps. */
+typedef enum pass { SILU, GELU, GELU_TANH, FORWARD, BACKWARD } pass;
 
 /* One row of each tensor. An absent one has no data. */
 typedef struct row_operands {
@@ -15,19 +15,24 @@ typedef struct row_operands {
 } row_operands;
 
 /* VF_CHAINS vectors at once, with the bits of `any_vector`. */
-OW_INLINE void sigmoid_vectors(const row_operands *r, opw_dtype dense, ow_nonlinearity function,
+OW_INLINE void chained_vectors(const row_operands *r, opw_dtype dense, ow_nonlinearity function,
                                int64_t first) {
-    vf z[VF_CHAINS], sigmoid[VF_CHAINS];
+    const bool is_gelu = function == OW_GELU;
+    vf z[VF_CHAINS], curve[VF_CHAINS]; /* the bell, or the sigmoid */
     OW_UNROLL
     for (int v = 0; v < VF_CHAINS; v++) {
         z[v] = vf_read(r->gate, dense, first + v * VF_LANES, VF_LANES);
-        sigmoid[v] = vf_sigmoid_argument(function, r->gating.alpha, z[v]).value;
+        curve[v] = is_gelu ? vf_bell_exponent(z[v])
+                           : vf_sigmoid_argument(function, r->gating.alpha, z[v]).value;
     }
-    vf_logistic_chains(sigmoid, sigmoid, false, VF_CHAINS);
+    if (is_gelu)
+        vf_exp_each(curve, VF_CHAINS);
+    else
+        vf_logistic_chains(curve, curve, false, VF_CHAINS);
     OW_UNROLL
     for (int v = 0; v < VF_CHAINS; v++) {
         const int64_t i = first + v * VF_LANES;
-        vf out = z[v] * sigmoid[v];
+        vf out = is_gelu ? vf_gelu(z[v], curve[v]).value : z[v] * curve[v];
         if (r->up.data)
             out *= vf_read(r->up, dense, i, VF_LANES) + r->gating.up_offset;
         vf_write(r->out, dense, i, VF_LANES, out);
@@ -55,7 +60,7 @@ OW_INLINE void activate_as(opw_dtype dense, pass which, const ow_gating_task *ta
     const int64_t end = task->end_column;
     row_operands r = {.gating = op->gating};
     if (which < FORWARD)
-        r.gating.function = which == SILU ? OW_SILU : OW_GELU_TANH;
+        r.gating.function = which == SILU ? OW_SILU : which == GELU ? OW_GELU : OW_GELU_TANH;
     for (ow_walk at = ow_walk_rows(op->gate, task->first_row, task->end_row); ow_walk_on(&at);) {
         ow_follow(&r.gate, op->gate, &at);
         ow_follow(&r.up, op->up, &at);
@@ -68,7 +73,7 @@ OW_INLINE void activate_as(opw_dtype dense, pass which, const ow_gating_task *ta
         }
         int64_t i = task->first_column;
         for (; which < FORWARD && i + VF_CHAINS * VF_LANES <= end; i += VF_CHAINS * VF_LANES)
-            sigmoid_vectors(&r, dense, r.gating.function, i);
+            chained_vectors(&r, dense, r.gating.function, i);
         for (; i < end; i += VF_LANES)
             any_vector(&r, dense, which == BACKWARD, i, ow_min(end - i, VF_LANES));
     }
@@ -86,6 +91,10 @@ static void silu(const ow_gating_task *task) {
     activate(SILU, task);
 }
 
+static void gelu(const ow_gating_task *task) {
+    activate(GELU, task);
+}
+
 static void gelu_tanh(const ow_gating_task *task) {
     activate(GELU_TANH, task);
 }
@@ -98,4 +107,4 @@ static void backward(const ow_gating_task *task) {
     activate(BACKWARD, task);
 }
 
-const ow_gating_kernels OW_SIMD_NAME(ow_gating_rows) = {silu, gelu_tanh, forward, backward};
+const ow_gating_kernels OW_SIMD_NAME(ow_gating_rows) = {silu, gelu, gelu_tanh, forward, backward};

@@ -27,6 +27,10 @@ static ow_gating_kernel *choose_kernel(opw_plan *plan, const ow_gating_call *op)
         plan->kernel = "gating_sigmoid";
         return function == OW_SILU ? kernels->silu : kernels->gelu_tanh;
     }
+    if (isinf(op->gating.limit) && function == OW_GELU) {
+        plan->kernel = "gating_gelu";
+        return kernels->gelu;
+    }
     plan->kernel = "gating";
     return kernels->forward;
 }

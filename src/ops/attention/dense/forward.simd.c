@@ -49,8 +49,23 @@ static void attend(ow_attention_task *task, const ow_attention_rows *tile, ow_po
     }
 }
 
+/* What `finish` comes to where there is nothing to merge, and the rows lie one stride apart. */
+static void divide_and_store(const ow_attention_call *op, const ow_attention_rows *tile,
+                             ow_attention_sums sums) {
+    for (int64_t row = 0; row < tile->count; row++) {
+        vf *values = vf_row(sums.values, row);
+        vf_scale_row(values, values, share_of(sums.total[row]), vf_count(op->Dv));
+    }
+    char *out = ow_attention_query(op->out, tile->sequence, tile->first, tile->head);
+    vf_store_block(ow_block_at(op->out, out, 1), sums.values, tile->count, op->Dv);
+}
+
 static void finish(const ow_attention_call *op, const ow_attention_rows *tile,
                    ow_attention_sums sums, int64_t parts, int64_t stride) {
+    if (parts == 1 && tile->heads == 1 && !op->sinks && !op->lse) {
+        divide_and_store(op, tile, sums);
+        return;
+    }
     OW_FOR_EACH_ROW (row, tile) {
         const ow_attention_sums own = ow_attention_sums_from(sums, row.index);
         const float sink = op->sinks ? ow_element_f32(op->sinks, row.head) : -INFINITY;

@@ -123,17 +123,19 @@ static void run_task(const forward_job *job, ow_attention_task *task, ow_attenti
         tiling->kernel->finish(op, &tile, sums, parts, job->rows);
 }
 
-/* Tiles of one group follow each other, as they read the same keys, and the longest come first. Few
- * rows read a key once, so there the groups do, whose keys may share cache lines and pages. */
+/* Tiles of one group follow each other, as they read the same keys, and the longest come first.
+ * Where a sequence is mostly one tile, a key is read once. There the groups follow each other,
+ * since their keys may share cache lines and pages. */
 static void run_tasks(const void *context, ow_worker *worker) {
     const forward_job *job = context;
     const int64_t parts = job->tiling.parts, each = job->tile_count * parts, G = job->op.G;
+    const bool shares_keys = job->rows > G * job->op.queries.count * job->tiles.size;
     ow_attention_task task;
     ow_attention_sums sums;
     lay_out(&(ow_arena){worker->scratch, 0}, &task, &sums, job);
     for (int64_t index; (index = ow_next_task(worker)) >= 0;) {
-        const int64_t group = job->tiling.strips ? index / each : index % G;
-        const int64_t rest = job->tiling.strips ? index % each : index / G;
+        const int64_t group = shares_keys ? index / each : index % G;
+        const int64_t rest = shares_keys ? index % each : index / G;
         run_task(job, &task, sums, group, job->tile_count - 1 - rest / parts, rest % parts);
     }
 }

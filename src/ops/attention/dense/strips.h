@@ -23,6 +23,12 @@ static inline void load_keys(const ow_attention_task *task, ow_word_matrix to, c
 /* A strip of q or out_grad: transposed, and as words along its rows if `by_rows` has data. */
 static inline void load_rows(const ow_attention_task *task, ow_floats transposed, ow_floats by_rows,
                              const ow_view *view, const ow_attention_rows *rows) {
+    if (rows->heads == 1 && !by_rows.data && !has_pairs(task->multiplier)) { /* one stride apart */
+        char *first = ow_attention_query(view, rows->sequence, rows->first, rows->head);
+        vf_load_block(transposed, ow_block_transposed(ow_block_at(view, first, 1)), view->shape[3],
+                      rows->count);
+        return;
+    }
     const ow_floats words = by_rows.data && !has_pairs(task->multiplier) ? by_rows : task->rows;
     OW_FOR_EACH_ROW (row, rows) {
         char *from = ow_attention_query(view, rows->sequence, row.query, row.head);
