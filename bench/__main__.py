@@ -16,7 +16,7 @@ from bench import install, selection
 COMPARISONS = (
     *("w8a8", "zen", "tiers", "scale_blocks", "low_bit", "prelu", "compressor", "mamba", "mamba1"),
     *("moe", "delta", "attention", "deepseek_v4", "small_ops", "ceilings", "accuracy", "models"),
-    *("convolution", "families", "lora", "verify"),
+    *("convolution", "families", "embeddings", "lora", "verify"),
 )
 
 

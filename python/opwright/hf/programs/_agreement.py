@@ -25,9 +25,9 @@ from opwright.hf.programs._runner import Runner
 
 _LENGTH, _PADDING = 7, (0, 2)
 
-# Of `error_of`. SmolLM2-135M, which rounding hurts more than most, has 3e-6, 0.005, 0.03 and 0.1: in
-# a quantized layer, the slightest difference can round an activation to another code. A block that
-# is left out, or one layer without rope, gives 0.5.
+# Of `error_of`. SmolLM2-135M, which rounding hurts more than most, has 3e-6, 0.005, 0.03 and 0.1:
+# in a quantized layer, the slightest difference can round an activation to another code. A block
+# that is left out, or one layer without rope, gives 0.5.
 _BOUNDS = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
 _QUANTIZED_BOUND = 0.3
 
