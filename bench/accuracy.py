@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from bench import texts
 from bench.table import Table
 from opwright import hf
+from opwright.hf.evaluation._distance import Distance, Outputs, divergences
 from opwright.hf.layers import _experts
 from opwright.nn import QuantLinear, _quant_linear
 
@@ -55,7 +55,7 @@ def _a_scale_per_token() -> Iterator[None]:
 
 def _divergence(want: Tensor, got: Tensor) -> float:
     """The mean KL divergence, from log-probabilities."""
-    return (want.exp() * (want - got)).sum(-1).mean().item()
+    return divergences(want, got).mean().item()
 
 
 # ---- Language models ----
@@ -92,10 +92,12 @@ def float_predictions(
 
 def distances(want: Tensor, got: Tensor, windows: Tensor) -> tuple[str, str, str]:
     """KL divergence, the change of perplexity, and how many top tokens stay."""
-    following = windows[:, WINDOW // 2 :].reshape(-1, 1)
-    loss = (want - got).gather(1, following).mean().item()
-    kept = (want.argmax(-1) == got.argmax(-1)).float().mean().item()
-    return f"{_divergence(want, got):.4f}", f"{math.expm1(loss):+.1%}", f"{kept:.1%}"
+    distance = Distance()
+    distance.add(Outputs(want), Outputs(got), windows[:, WINDOW // 2 :].flatten())
+    assert distance.perplexity
+    assert distance.float_perplexity
+    change = distance.perplexity / distance.float_perplexity - 1
+    return f"{distance.kl:.4f}", f"{change:+.1%}", f"{distance.top1:.1%}"
 
 
 def _language_models() -> Table:

@@ -11,7 +11,7 @@ import sys
 
 import opwright
 from opwright import _native
-from opwright._cli import chat, describing, generate, porting, quantize
+from opwright._cli import chat, describing, eval, generate, porting, quantize
 from opwright._cli.parser import Parser
 from opwright._cli.terminal import complain
 
@@ -22,6 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_subparsers(title="commands", metavar="COMMAND", required=True).add_parser
     chat.add_options(add("chat", help="talk with a model"))
     generate.add_options(add("generate", help="answer or continue one prompt"))
+    eval.add_options(add("eval", help="show what quantizing costs a model"))
     quantize.add_options(add("quantize", help="write a model with 8- or 4-bit weights"))
     describing.add_commands(add)
     add("bench", help="check and time an op beside this machine's ceiling")

@@ -58,9 +58,14 @@ def size_in_words(count: int) -> str:
     return f"{count / unit:.2f} {name}"
 
 
+def with_stars(name: str) -> str:
+    """A glob for the modules whose names differ from this one only in numbers."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
 def _table(title: str, notes: dict[str, str]) -> list[str]:
     """A line for each group of modules whose names differ only in numbers."""
-    patterns = [(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), note) for name, note in notes.items()]
+    patterns = [(with_stars(name), note) for name, note in notes.items()]
     counts, names = Counter(patterns), dict(zip(patterns, notes, strict=True))
     rows = [
         (count, (group[0] if count > 1 else names[group]) or "(the model)", group[1])

@@ -7,6 +7,7 @@ in scratch files. It is saved a piece at a time, and the pieces are joined into 
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from opwright.hf.checkpoint._named import Named, blaming_model, without_their_ba
 from opwright.hf.checkpoint._pieces import pieces_of
 from opwright.hf.checkpoint._pretrained import blaming
 from opwright.hf.checkpoint._spill import Spill
+from opwright.hf.evaluation._brief import Brief
 from opwright.hf.quantize import _memory
 from opwright.hf.quantize._calibration import read_text
 
@@ -42,9 +44,10 @@ def export(
     revision: str | None = None,
     trust_remote_code: bool = False,
     force: bool = False,
+    evaluates: bool = True,
     **options: Any,
-) -> list[str]:
-    """Writes the model of this name or folder as a quantized checkpoint. Returns lines to print.
+) -> Iterator[str]:
+    """Writes the model of this name or folder as a quantized checkpoint. Yields lines to print.
 
     `options` are further ones of `accelerate`.
     """
@@ -92,6 +95,7 @@ def export(
         if not any(map(_format.is_quantized, source.model.modules())):
             reasons = sorted(set(summary.left.values()))
             raise ValueError("; ".join([f"{name} has no layer to quantize", *reasons]))
+        brief = Brief(named, source.model) if evaluates else None
         with _output.writing(out_dir), blaming(out_dir):
             if _folder.GENERATION_CONFIG in carried:
                 # The source's file follows. transformers refuses to save some that it loads.
@@ -108,8 +112,11 @@ def export(
         "Files copied": carried,
         "Files left out, as float copies or training state": left_out,
     }
-    lines = [f"{title}: {_some(names)}" for title, names in notes.items() if names]
-    return [*str(summary).split("\n"), *lines]
+    yield from str(summary).split("\n")
+    yield from (f"{title}: {_some(names)}" for title, names in notes.items() if names)
+    yield f"Wrote {out_dir}; open it with opwright.hf.load."
+    if brief:
+        yield brief.line()
 
 
 def _some(names: list[str], most: int = 12) -> str:

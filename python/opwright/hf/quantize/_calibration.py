@@ -59,11 +59,12 @@ def describe(batches: list[Batch]) -> str:
     return " and ".join(f"{n} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n)
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """The contents of a calibration file, which is UTF-8 with or without a byte order mark."""
+def read_text(path: str | os.PathLike[str], most: int = -1) -> str:
+    """Up to `most` characters of a file, which is UTF-8 with or without a byte order mark."""
     advice = "it is not UTF-8 text; save it as UTF-8"
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        with Path(path).open(encoding="utf-8-sig") as file:
+            text = file.read(most)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path}: {advice} ({error.reason} at byte {error.start})") from None
     if "\0" in text:  # valid UTF-8, but what UTF-16 and binary files are full of

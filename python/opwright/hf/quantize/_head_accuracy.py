@@ -14,6 +14,7 @@ from torch import Tensor
 
 from opwright._torch.private import without_forward_hooks
 from opwright.hf._progress import shown
+from opwright.hf.evaluation._distance import divergences
 from opwright.hf.quantize import _memory, _roles
 from opwright.hf.quantize._calibration import evaluating
 from opwright.nn import QuantLinear
@@ -75,5 +76,4 @@ def _divergence(model: Any, head: Any, ids: Tensor) -> float:
     with head.register_forward_hook(both_forms):
         logits = model(input_ids=ids, use_cache=False, return_dict=True).logits
     want, got = logits[:, _WARM_UP:].float().log_softmax(-1).split(len(ids))
-    terms = (want.exp() * (want - got)).masked_fill(want.isneginf(), 0)  # forbidden tokens
-    return float(terms.sum(-1).mean())
+    return float(divergences(want, got).mean())

@@ -1,0 +1,1 @@
+"""What quantizing has cost a model: `evaluate` and `opwright eval`."""

@@ -1,0 +1,83 @@
+"""From the layers' shares of the error to a skip list, and the model that it would give."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from torch.nn import Module
+
+from opwright.hf._summary import bytes_of, with_stars
+
+_MOST_ENTRIES = 4
+_MOST_GROWTH = 0.15  # of the quantized model's size
+
+
+class Part(NamedTuple):
+    """Layers that stay float together: one, those that are tied, or all of one role."""
+
+    entries: list[str]  # of a skip list
+    layers: set[str]
+    share: float
+    growth: int  # in bytes, if they stay float
+
+
+class Parts:
+    """The ways to skip a quantized model's layers, by falling share.
+
+    Attributes:
+        layers: Each layer, with those that are tied to it.
+        roles: For each role that several layers have, all of them.
+    """
+
+    def __init__(self, model: Module, twins: dict[str, Module], shares: dict[str, float]) -> None:
+        self._model, self._twins, self._shares = model, twins, shares
+        tied: dict[int, list[str]] = defaultdict(list)
+        for name, twin in twins.items():
+            tied[id(next(twin.parameters()))].append(name)
+        self.layers = _ranked([self._part(names, names) for names in tied.values()])
+        globs = dict.fromkeys(map(with_stars, twins))
+        roles = [self._part([g], [n for n in twins if fnmatchcase(n, g)]) for g in globs]
+        self.roles = _ranked([role for role in roles if len(role.layers) > 1])
+
+    def _part(self, entries: list[str], names: list[str]) -> Part:
+        floats = {id(t): t.nbytes for name in names for t in self._twins[name].parameters()}
+        codes = sum(bytes_of(self._model.get_submodule(name)) for name in names)
+        share = sum(self._shares[name] for name in names)
+        return Part(entries, set(names), share, sum(floats.values()) - codes)
+
+    def to_skip(self) -> list[Part]:
+        """The largest shares that are worth their bytes, as long as they fit into the allowed
+        growth. The layer that costs most always fits, and is the last resort."""
+        room, worst = _MOST_GROWTH * bytes_of(self._model), self.layers[0]
+        chosen: list[Part] = []
+        for part in filter(self._is_worth_it, _ranked(self.layers + self.roles)):
+            is_new = all(part.layers.isdisjoint(other.layers) for other in chosen)
+            if is_new and (part.growth <= room or part is worst):
+                chosen.append(part)
+                room -= part.growth
+        return chosen[:_MOST_ENTRIES] or [worst]
+
+    def _is_worth_it(self, part: Part) -> bool:
+        """Whether it gains more for each byte than all layers together do. A role must do so
+        without its worst layer, which can be had alone."""
+        share, growth = part.share, part.growth
+        if part in self.roles:
+            worst = next(layer for layer in self.layers if layer.layers & part.layers)
+            share, growth = share - worst.share, growth - worst.growth
+        return share * sum(layer.growth for layer in self.layers) > max(growth, 0)
+
+    def model_without(self, parts: list[Part]) -> Module:
+        """What quantizing would give if it skipped these. It shares all weights with the others."""
+        model, skipped = self._model, set().union(*(part.layers for part in parts))
+        memo: dict[int, Any] = {id(t): t for t in (*model.parameters(), *model.buffers())}
+        for name, twin in self._twins.items():
+            layer = model.get_submodule(name)
+            memo[id(layer)] = twin if name in skipped else layer
+        return copy.deepcopy(model, memo)
+
+
+def _ranked(parts: list[Part]) -> list[Part]:
+    return sorted(parts, key=lambda part: -part.share)
