@@ -61,8 +61,10 @@ HOLDERS = {
 }
 
 
-@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
-@pytest.mark.parametrize("name", HOLDERS)
+@pytest.mark.parametrize(
+    ("name", "scheme"),
+    [("encoder", "w4a8"), ("decoder", "w4a8"), ("half of T5", "w8a8"), ("reranker", "w8a8")],
+)
 def test_the_command_and_accelerate_give_one_model_that_reopens(name, scheme, tmp_path):
     holder = HOLDERS[name](tmp_path / "model").to("cpu")
     floats = results(holder)

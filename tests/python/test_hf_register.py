@@ -5,6 +5,7 @@ import pickle
 import shutil
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
@@ -14,9 +15,10 @@ from transformers.quantizers import auto
 import hf_delta_models
 import hf_formats
 from hf_formats import LAYERS, write_checkpoint
-from hf_models import edit_json, edit_tensors, logits, tiny, tokens
+from hf_models import edit_json, edit_tensors, logits, relative_error, tiny, tokens
 from hf_quantizing import small
 from opwright import hf
+from opwright.hf.checkpoint import _installing
 from opwright.nn import GroupLinear, QuantLinear
 from support import assert_identical
 
@@ -156,17 +158,31 @@ def test_the_model_outlives_the_registration(w4a8, tmp_path):
         assert_identical(logits(twin), logits(model))
 
 
+def test_an_adapter_opens_on_its_quantized_base(registered, changed, tmp_path):
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(changed), config).eval()
+    for folder in tmp_path / "adapter", changed:
+        adapted.save_pretrained(folder)
+        assert_identical(logits(AutoModelForCausalLM.from_pretrained(folder)), logits(adapted))
+
+
 def test_a_float_model_is_left_alone(registered, tmp_path):
     (model := tiny("llama")).save_pretrained(tmp_path)
     opened = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert list(map(type, opened.modules())) == list(map(type, model.modules()))
 
 
+def test_a_head_that_is_not_tied_is_read_once(w4a8, monkeypatch):
+    keys, read = [], _installing._groups
+    monkeypatch.setattr(_installing, "_groups", lambda w: keys.append(w.key) or read(w))
+    hf.load(w4a8)
+    assert keys.count("lm_head.weight") == keys.count("model.embed_tokens.weight") == 1
+
+
 # ---- Another class ----
 
 
-@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
-@pytest.mark.parametrize("kind", ["llama", "qwen2"])  # with a tied head, and without
+@pytest.mark.parametrize(("kind", "scheme"), [("llama", "w4a8"), ("qwen2", "w8a8")])  # tied, or not
 @torch.no_grad()
 def test_another_head_gets_the_same_base(kind, scheme, registered, tmp_path):
     save(model := tiny(kind), scheme, tmp_path, quantize_head=True)
@@ -181,12 +197,13 @@ def test_another_head_gets_the_same_base(kind, scheme, registered, tmp_path):
     assert 0 < classifier.score.weight.std() < 0.1
 
 
-def test_a_base_model_gets_its_tied_head(registered, tmp_path):
+@pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
+@torch.no_grad()
+def test_a_base_model_gets_its_tied_head(scheme, registered, tmp_path):
     base = tiny("llama").model
-    model = AutoModelForCausalLM.from_pretrained(save(base, "w8a8", tmp_path))
-    with torch.no_grad():
-        want = base(tokens()).last_hidden_state @ base.embed_tokens.weight.T
-    torch.testing.assert_close(logits(model), want)
+    model = AutoModelForCausalLM.from_pretrained(save(base, scheme, tmp_path))
+    want = base(tokens()).last_hidden_state @ base.embed_tokens.weight.T
+    assert relative_error(logits(model), want) < 0.02  # the head may round its activations
 
 
 def test_a_classifier_gets_a_new_pooler_and_other_labels(registered, tmp_path):

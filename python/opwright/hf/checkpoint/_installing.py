@@ -86,7 +86,7 @@ class _Installer:
         old = self.model.get_submodule(weight.owner)
         try:
             if isinstance(old, LINEAR):
-                new: Any = self._tied_head(weight) or _linear(weight)
+                new: Any = self._tied_or_own(weight)
                 new.bias = old.bias
             else:
                 new = GroupEmbedding.from_groups(_groups(weight), self.dtype, old.padding_idx)
@@ -96,15 +96,16 @@ class _Installer:
         else:
             _convert.replace_layer(self.model, weight.owner, new, self.dtype)
 
-    def _tied_head(self, weight: StoredWeight) -> GroupLinear | None:
-        """A writer may store the matrix twice, for loaders that cannot tie quantized layers."""
+    def _tied_or_own(self, weight: StoredWeight) -> torch.nn.Module:
+        """A writer may store a tied matrix twice, for loaders that cannot tie quantized layers."""
         for source, embedding in self._embeddings:
             if source.parts is weight.parts:
                 return GroupLinear.sharing(embedding)
-            is_alike = source.parts[0].shape == weight.parts[0].shape
-            if is_alike and _groups(weight).pack().equal(embedding._packed):
+        layer = _linear(weight)
+        for _, embedding in self._embeddings:
+            if isinstance(layer, GroupLinear) and layer._packed.equal(embedding._packed):
                 return GroupLinear.sharing(embedding)
-        return None
+        return layer
 
     def experts(self, module: Any, weights: list[StoredWeight]) -> None:
         owner = weights[0].owner

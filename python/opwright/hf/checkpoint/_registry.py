@@ -12,6 +12,8 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from opwright._printable import printable
 from opwright.hf import _private as transformers_private
@@ -47,6 +49,7 @@ def register() -> AbstractContextManager[object]:
 
 def unregister() -> None:
     """Undoes `register`, however often it was called. Models that are open stay as they are."""
+    transformers_private.REGISTERING.check()
     for table in _CONFIGS, _QUANTIZERS:
         for method in _schemes.METHODS:
             table.give_back(method)
@@ -81,10 +84,10 @@ class _Table:
         raise ValueError(f"transformers has no quantizer for {method!r}, and {why_not_ours}")
 
 
-class _ChoosingConfig:
-    @staticmethod
-    def from_dict(description: dict[str, Any], **options: Any) -> Any:
-        method, call = description["quant_method"], transformers_private.loading_call()
+class _ChoosingConfig(QuantizationConfigMixin):
+    @classmethod
+    def from_dict(cls, config_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        method, call = config_dict["quant_method"], transformers_private.loading_call()
         if call is None:
             original = _CONFIGS.original(method, "Opwright serves only from_pretrained")
         elif reason := _other_request(call):
@@ -95,10 +98,10 @@ class _ChoosingConfig:
             warnings.warn(f"{source}: left to transformers, since {reason}", stacklevel=1)
         else:
             return Checkpoint(method)
-        return original.from_dict(description, **options)
+        return original.from_dict(config_dict, *args, **kwargs)
 
 
-class _ChoosingQuantizer:
+class _ChoosingQuantizer(HfQuantizer):
     def __new__(cls, config: Any, **options: Any) -> Any:
         if isinstance(config, Checkpoint) and (call := transformers_private.loading_call()):
             return Quantizer(config, _files_of(call), call)
