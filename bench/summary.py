@@ -56,6 +56,10 @@ _MODELS = (
         "families-float",
         "decoding ratio",
     ),
+    _Ratios(
+        "Embeddings, w8a8", "ONNX Runtime", "embeddings", "to ONNX Runtime", {"runs as": "W8A8"}
+    ),
+    _Ratios("A step of LoRA, w4a8", "float32", "lora", "speed over float32", {"form": "w4a8"}),
 )
 _OPS = (
     _Ratios("W8A8 products", "oneDNN", "w8a8-packed", "to oneDNN"),

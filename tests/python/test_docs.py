@@ -54,6 +54,7 @@ def test_the_readme_lists_every_page():
     [
         "README.md",
         "docs/python.md",
+        "docs/layers.md",
         "docs/hugging-face.md",
         "docs/mamba.md",
         "docs/delta-rule.md",
