@@ -17,9 +17,9 @@ from opwright.hf.programs.encoders._call import Call
 from opwright.hf.programs.encoders._encoder import Encoder
 from opwright.hf.programs.encoders._step import Inputs, Packing, step
 
-# Python's share matters only beside few tokens. A program keeps its temporaries, and queries come
-# in as many shapes as they have lengths.
-_FEW_TOKENS = _SHAPES_KEPT = 64
+# Python's share matters only beside few tokens. Queries come in as many shapes as they have
+# lengths, and each program keeps its temporaries.
+_FEW_TOKENS, _SHAPES_KEPT = 64, 32
 
 # A batch runs in parts of whole sequences, so that the temporaries stay in the caches.
 _MAX_TOKENS = 1024
@@ -42,18 +42,26 @@ class Runner:
         """The last hidden states [B, S, width]. Padding that is skipped gets zeros."""
         encoder, (rows, count) = self._encoder, call.positions.shape
         bias = encoder.relative_bias and encoder.relative_bias(call.tokens[:1])
-        is_real = call.is_real
-        skips_padding &= bool(is_real[:, 0].all())  # heads read the first position, even if hidden
-        is_kept = is_real if skips_padding else np.full((rows, count), True)
+        if call.is_real is None and rows * count <= _MAX_TOKENS:
+            lengths = (count,) * rows
+            inputs = Inputs(*_listed(call), None, bias)
+            return self._step(inputs, Packing(lengths, lengths)).view(rows, count, -1)
 
-        parts = [
-            self._step(*_packed(call, part, is_kept[part], is_real[part], bias))
-            for part in _parts(is_kept.sum(1))
-        ]
-        hidden = parts[0] if len(parts) == 1 else torch.cat(parts)
-        if len(hidden) < rows * count:
-            places = torch.from_numpy(np.flatnonzero(is_kept))
-            hidden = hidden.new_zeros(rows * count, encoder.width).index_copy_(0, places, hidden)
+        everything = np.full((rows, count), True)
+        is_real = everything if call.is_real is None else call.is_real
+        # Heads read the first position, even if it is hidden.
+        is_kept = is_real if skips_padding and is_real[:, 0].all() else everything
+        listed = _listed(call)
+        hidden = torch.zeros(rows * count, encoder.width, dtype=encoder.dtype, device="cpu")
+        for part in _parts(is_kept.sum(1)):
+            kept, real = is_kept[part], is_real[part]
+            places = torch.from_numpy(part.start * count + np.flatnonzero(kept))
+            tokens, positions, types = (t if t is None else t[places] for t in listed)
+            packing = Packing(tuple(kept.sum(1).tolist()), tuple(real.sum(1).tolist()))
+            has_padding = packing.keys != packing.tokens
+            keys = torch.from_numpy(np.flatnonzero(real)) if has_padding else None
+            inputs = Inputs(tokens, positions, types, keys, bias)
+            hidden.index_copy_(0, places, self._step(inputs, packing))
         return hidden.view(rows, count, -1)
 
     def _step(self, inputs: Inputs, packing: Packing) -> Tensor:
@@ -78,26 +86,15 @@ class Runner:
         return shape.program
 
 
+def _listed(call: Call) -> tuple[Any, Any, Any]:
+    """Its tokens, positions and types as dense lists."""
+    types = None if call.types is None else call.types.ravel()
+    return call.tokens.flatten(0, 1), call.positions.ravel(), types
+
+
 def _parts(lengths: NDArray[np.int64]) -> list[slice]:
     """Ranges of rows with about equally many tokens."""
     ends = lengths.cumsum()
-    if (count := -(-ends[-1] // _MAX_TOKENS)) == 1:
-        return [slice(None)]
+    count = -(-ends[-1] // _MAX_TOKENS)
     starts = np.flatnonzero(np.diff((ends - 1) * count // ends[-1])) + 1
     return list(starmap(slice, pairwise([0, *starts.tolist(), len(lengths)])))
-
-
-def _packed(
-    call: Call, rows: slice, is_kept: NDArray[np.bool_], is_real: NDArray[np.bool_], bias: Any
-) -> tuple[Inputs, Packing]:
-    packing = Packing(tuple(is_kept.sum(1).tolist()), tuple(is_real.sum(1).tolist()))
-    positions, types = (
-        None if ids is None else torch.from_numpy(ids[rows][is_kept])
-        for ids in (call.positions, call.types)
-    )
-    tokens = call.tokens[rows].flatten(0, 1)
-    if sum(packing.tokens) < len(tokens):
-        tokens = tokens[np.flatnonzero(is_kept)]
-    has_padding = packing.keys != packing.tokens
-    keys = torch.from_numpy(np.flatnonzero(is_real)) if has_padding else None
-    return Inputs(tokens, positions, types, keys, bias), packing
