@@ -33,7 +33,7 @@ _PEER = "ONNX Runtime"
 
 
 def _inputs(tokenizer: Any) -> dict[str, Any]:
-    """sentence-transformers sorts its texts by length, and so leaves little padding."""
+    """sentence-transformers sorts its texts by their characters before it cuts them into batches."""
     sentences = [s for story in install.news()[:30] for s in re.split(r"(?<=[.?!]) +", story)]
     by_length = sorted(sentences, key=len)[(len(sentences) - _BATCH) // 2 :]
     texts = {"query": [_QUERY], "mixed": sentences[:_BATCH], "sorted": by_length[:_BATCH]}
@@ -53,7 +53,8 @@ def _accelerated(model: Any, quantize: str | None, skip_padding: bool) -> Encode
 
 
 def _pooled(encode: Encode, batch: Any) -> Tensor:
-    return (encode(batch) * batch.attention_mask[..., None]).sum(1)
+    mask: Tensor = batch.attention_mask
+    return (encode(batch) * mask[..., None]).sum(1)
 
 
 def _cosine(encode: Encode, batch: Any, exact: Tensor) -> float:
