@@ -33,7 +33,7 @@ _PEER = "ONNX Runtime"
 
 
 def _inputs(tokenizer: Any) -> dict[str, Any]:
-    """sentence-transformers sorts its texts by their characters before it cuts them into batches."""
+    """sentence-transformers sorts its texts by their characters, and then cuts batches."""
     sentences = [s for story in install.news()[:30] for s in re.split(r"(?<=[.?!]) +", story)]
     by_length = sorted(sentences, key=len)[(len(sentences) - _BATCH) // 2 :]
     texts = {"query": [_QUERY], "mixed": sentences[:_BATCH], "sorted": by_length[:_BATCH]}
