@@ -95,7 +95,7 @@ The port gets the op's Python arguments by keyword. It raises NotImplementedErro
 for a case that it does not support."""
 _SWEEP_EXAMPLES = """\
 examples:
-  opwright sweep rmsnorm --port kernels:rmsnorm --device cuda -o report.html
+  opwright sweep rmsnorm --port my_port:rmsnorm --device cuda -o report.html
   opwright sweep attention Sq=128,512,2048 D=128 --dtype bf16 --port new:attn --port old:attn
   opwright sweep --golden mine:reference --inputs mine:make --port mine:kernel
   opwright sweep --join H100=a.json NPU=b.json --peak H100=989TOP/s -o both.html
