@@ -389,6 +389,21 @@ def test_a_large_layer_keeps_many_rows_where_torch_is_slow(most_rows, calls, mon
     assert ops.seen.count("linear") == calls
 
 
+def test_a_frozen_linear_layer_passes_gradients_of_any_order_on_our_kernel():
+    model = torch.nn.Sequential(torch.nn.PReLU(), torch.nn.Linear(300, 500)).requires_grad_(False)
+    x = torch.randn(3, 300, requires_grad=True)
+
+    def derivatives():
+        [first] = torch.autograd.grad(model[1](x).square().sum(), x, create_graph=True)
+        return first, *torch.autograd.grad(first.square().sum(), x)
+
+    want = derivatives()
+    hf.accelerate(model)
+    with OurOps() as ops:
+        torch.testing.assert_close(derivatives(), want, rtol=1e-4, atol=1e-4)
+    assert ops.seen == ["linear"] * 4
+
+
 def test_prelu():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 5, 1), torch.nn.PReLU(5), torch.nn.PReLU())
     torch.nn.init.normal_(model[1].weight)

@@ -136,6 +136,14 @@ def test_the_rest_is_refused_by_name_and_changes_nothing(config, name):
     model.add_adapter(lora())
 
 
+def test_adapters_that_peft_installs_in_other_ways_are_refused_too():
+    model = quantized("llama", "w4a8")
+    with pytest.raises(ValueError, match="PeftMixedModel cannot"):
+        peft.get_peft_model(model, lora(), mixed=True)
+    with pytest.raises(ValueError, match="ADAPTION_PROMPT cannot"):
+        peft.get_peft_model(model, peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1))
+
+
 def test_pissa_works_on_skipped_layers_and_before_quantizing():
     config = lora(target_modules=["q_proj"], init_lora_weights="pissa")
     want, first = logits(tiny("llama")), adapted(tiny("llama"), config, size=0)
@@ -170,6 +178,14 @@ def test_layers_stay_float_under_a_method_that_needs_that():
     model = adapted(tiny("llama"), peft.FourierFTConfig(n_frequency=8))
     left = hf.accelerate(model, "w8a8").left
     assert "adapter" in left["base_model.model.model.layers.0.self_attn.q_proj.base_layer"]
+
+
+def test_a_prompt_encoder_stays_float():
+    options = {"num_virtual_tokens": 2, "prefix_projection": True, "encoder_hidden_size": 32}
+    model = adapted(tiny("llama"), peft.PrefixTuningConfig(task_type="CAUSAL_LM", **options))
+    want = layout(gradients(model))
+    hf.accelerate(model, "w8a8")
+    assert layout(gradients(model)) == want
 
 
 # ---- Saving, loading and switching ----
@@ -340,10 +356,10 @@ def test_a_pretrained_model_learns(download):
     folder = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     hf.accelerate(model, "w8a8", quantize_head=True)
-    model = adapted(model, size=0)
+    model = adapted(model, lora(target_modules=["v_proj", "o_proj"]), size=0)
     text = "The secret word of the lighthouse keeper is marmalade."
     ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
-    optimizer, losses = torch.optim.Adam(model.parameters(), 1e-3), []
+    optimizer, losses = torch.optim.Adam(model.parameters(), 2e-3), []
     for _ in range(5):
         losses.append(loss := model(ids, labels=ids).loss)
         optimizer.zero_grad()
@@ -354,14 +370,15 @@ def test_a_pretrained_model_learns(download):
         assert model.merge_and_unload()(ids, labels=ids).loss < losses[-1]
 
 
-def test_peft_may_be_imported_last(tmp_path):
-    """This process has imported it first."""
+def test_peft_may_be_imported_before_a_pickle_brings_our_layers(tmp_path):
+    """In the whole suite, this process has imported the two the other way round."""
     torch.save(torch.nn.Sequential(GroupLinear(32, 8)), tmp_path / "model")
     run_python(f"""
         import sys, torch
+        from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
         model = torch.load({str(tmp_path / "model")!r}, weights_only=False)
-        assert "peft" not in sys.modules
-        from peft import LoraConfig, get_peft_model
         model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear"))
         assert model.get_nb_trainable_parameters()[0] == 80
+        assert get_peft_model_state_dict is sys.modules["peft"].get_peft_model_state_dict
+        assert get_peft_model_state_dict.__wrapped__
     """)

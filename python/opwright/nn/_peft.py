@@ -7,7 +7,6 @@ its model and may come from a pickle, so the functions themselves are wrapped on
 from __future__ import annotations
 
 import functools
-import importlib
 import sys
 from typing import Any
 
@@ -33,6 +32,7 @@ def _wrap_peft() -> None:
     _wrap_method(tuners.BaseTuner, "inject_adapter", "inject")
     _wrap_method(tuners.BaseTuner, "_unload_and_optionally_merge", "on_stand_ins")
     _wrap_method(peft.PeftModel, "add_adapter", "add_adapter")
+    _wrap_method(peft.AdaptionPromptModel, "add_adapter", "refuse")  # it is no BaseTuner
     _wrap_method(tuners.BaseTunerLayer, "_get_embed_scale", "embed_scale")
     for tuner in _with_subclasses(tuners.BaseTuner) - {tuners.BaseTuner}:
         for name in vars(tuner).keys() & {"_pre_injection_hook"}:
@@ -59,8 +59,9 @@ def _routed(original: Any, handler: str) -> Any:
         args = args or ((kwargs.pop("model"),) if "model" in kwargs else ())
         if not (args and _has_quantized_layers(args[0])):
             return original(*args, **kwargs)
-        handlers = importlib.import_module("opwright.hf.adapters._handlers")
-        return getattr(handlers, handler)(original, *args, **kwargs)
+        from opwright.hf.adapters import _handlers
+
+        return getattr(_handlers, handler)(original, *args, **kwargs)
 
     return routed
 

@@ -43,6 +43,11 @@ def add_adapter(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return original(model, *args, **kwargs)
 
 
+def refuse(original: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> None:
+    part = _support.unsupported_part(_arguments(original, tuner, *args, **kwargs)["config"])
+    raise ValueError(f"{part} cannot adapt a quantized model; {_support.ADD_FIRST}")
+
+
 def on_stand_ins(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     with standing_in(model):
         return original(model, *args, **kwargs)
@@ -62,7 +67,7 @@ def state_dict(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def prepare_for_training(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """PEFT turns on checkpointing only in models that it knows to be quantized."""
-    vars(model)["is_loaded_in_8bit"] = True
+    vars(model)["is_loaded_in_8bit"] = getattr(model, "supports_gradient_checkpointing", False)
     try:
         original(model, *args, **kwargs)
     finally:
@@ -81,12 +86,18 @@ def _holds_codes(wrapper: Any) -> bool:
 
 def merge(original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
     call = partial(original, wrapper, *args, **kwargs)
-    _merging.merge(wrapper, call) if _holds_codes(wrapper) else call()
+    if _holds_codes(wrapper):
+        _merging.merge(wrapper, call)
+    else:
+        call()
 
 
 def unmerge(original: Any, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
     call = partial(original, wrapper, *args, **kwargs)
-    _merging.unmerge(wrapper, call) if _holds_codes(wrapper) else call()
+    if _holds_codes(wrapper):
+        _merging.unmerge(wrapper, call)
+    else:
+        call()
 
 
 def run_on_floats(original: Any, wrapper: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -39,35 +39,34 @@ def _all_or_nothing(wrapper: Any, layer: Any) -> Iterator[None]:
         raise
 
 
+def _quantize_again(wrapper: Any, twin: Any, what: str) -> None:
+    layer, name = _place_of(wrapper)
+    entries = _weights.quantized(layer, name, getattr(twin, name), keeps_small_changes=True)
+    warnings.warn(_QUANTIZES_AGAIN.format(what), stacklevel=1)  # one place, so it is shown once
+    for head in layer, *vars(wrapper).get("_tied_heads", ()):
+        _quantized_head.part(head)
+    layer.load_state_dict(entries, strict=False)
+
+
 def merge(wrapper: Any, merge_floats: Callable[[], object]) -> None:
     (layer, name), count = _place_of(wrapper), len(wrapper.merged_adapters)
     with _all_or_nothing(wrapper, layer):
         with on_floats(wrapper, torch.float32) as twin:
             merge_floats()
-        if len(wrapper.merged_adapters) == count:
-            return
-        entries = _weights.quantized(layer, name, getattr(twin, name), keeps_small_changes=True)
-        warnings.warn(_QUANTIZES_AGAIN.format("merging into a quantized layer"), stacklevel=1)
-        if not count:
-            vars(wrapper)[_UNMERGED] = _weights.snapshot(layer, name)
-        for head in vars(wrapper).get("_tied_heads", ()):
-            _quantized_head.part(head)
-        layer.load_state_dict(entries, strict=False)
+        if len(wrapper.merged_adapters) > count:
+            if not count:
+                vars(wrapper)[_UNMERGED] = _weights.snapshot(layer, name)
+            _quantize_again(wrapper, twin, "merging into a quantized layer")
 
 
 def unmerge(wrapper: Any, unmerge_floats: Callable[[], object]) -> None:
     """The old codes come back exactly, if the layer had any before the merge."""
-    (layer, name), was_merged = _place_of(wrapper), wrapper.merged
+    (layer, _), was_merged = _place_of(wrapper), wrapper.merged
     with _all_or_nothing(wrapper, layer):
         with on_floats(wrapper, torch.float32) as twin:
-            unmerge_floats()
-        if not was_merged:
-            return
-        if (entries := vars(wrapper).get(_UNMERGED)) is None:
-            entries = _weights.quantized(layer, name, getattr(twin, name), keeps_small_changes=True)
-            what = "unmerging an adapter that was merged before quantizing"
-            warnings.warn(_QUANTIZES_AGAIN.format(what), stacklevel=1)
-            for head in vars(wrapper).get("_tied_heads", ()):
-                _quantized_head.part(head)
-        layer.load_state_dict(entries, strict=False)
-    vars(wrapper).pop(_UNMERGED, None)
+            unmerge_floats()  # which also takes care of the biases
+        entries = vars(wrapper).pop(_UNMERGED, None)
+        if was_merged and entries:
+            layer.load_state_dict(entries, strict=False)
+        elif was_merged:
+            _quantize_again(wrapper, twin, "unmerging an adapter that was merged before quantizing")

@@ -18,8 +18,8 @@ METHODS = "LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "VERA"
 VARIANTS = "use_dora", "alora_invocation_tokens"
 _INITS_FROM_NOTHING = True, False, "gaussian", "orthogonal", "eva", "nora"
 
-_ADD_FIRST = "add the adapter before `accelerate`"
-_KEEP_FLOAT = f"{_ADD_FIRST}, or keep the layer float with `skip`"
+ADD_FIRST = "add the adapter before `accelerate`"
+_KEEP_FLOAT = f"{ADD_FIRST}, or keep the layer float with `skip`"
 
 
 def _method_of(config: Any) -> str:
@@ -31,10 +31,15 @@ def _variants_of(config: Any) -> list[str]:
     return [field.name for field in fields if getattr(config, field.name)]
 
 
+def _init_of(config: Any) -> object:
+    init = getattr(config, "init_lora_weights", True)
+    return init.lower() if isinstance(init, str) else init
+
+
 def is_plain_lora(config: Any) -> bool:
     """Whether it is B A x, whatever the values of the weights are."""
     is_lora = _method_of(config) == "LORA" and not _variants_of(config)
-    return is_lora and config.init_lora_weights in _INITS_FROM_NOTHING
+    return is_lora and _init_of(config) in _INITS_FROM_NOTHING
 
 
 def unsupported_part(config: Any) -> str | None:
@@ -50,12 +55,12 @@ def _ends_with(name: str, endings: Any) -> bool:
 
 def _faults_of_target(config: Any, name: str, module: Any, is_rescaled: bool) -> Iterator[str]:
     layer = layer_behind(module)
-    if layer is not None:
+    if any(map(layer_behind, module.modules())):
         subject = f"`{name}`, which is quantized"
         if part := unsupported_part(config):
             yield f"{part} cannot adapt {subject}; {_KEEP_FLOAT}"
-        if (init := getattr(config, "init_lora_weights", True)) not in _INITS_FROM_NOTHING:
-            yield f"init_lora_weights={init!r} needs the float weights of {subject}; {_ADD_FIRST}"
+        if (init := _init_of(config)) not in _INITS_FROM_NOTHING:
+            yield f"init_lora_weights={init!r} needs the float weights of {subject}; {ADD_FIRST}"
     if is_rescaled:
         has_factors = isinstance(layer, QuantLinear) and rescaling_of(layer)
         if not (has_factors and is_plain_lora(config)) or config.lora_bias:
@@ -65,7 +70,7 @@ def _faults_of_target(config: Any, name: str, module: Any, is_rescaled: bool) ->
 def _smoothed(what: str, name: str) -> str:
     return (
         f"{what} would mean something else on `{name}` than on the float model, since calibration "
-        f"has rescaled its weights; {_ADD_FIRST}, or quantize without `calibration`"
+        f"has rescaled its weights; {ADD_FIRST}, or quantize without `calibration`"
     )
 
 
@@ -95,7 +100,7 @@ def _faults(tuner: Any, model: Any, config: Any) -> Iterator[str]:
 
 def _faults_of_model(model: torch.nn.Module, config: Any) -> Iterator[str]:
     if getattr(config, "layer_replication", None):
-        yield f"`layer_replication` cannot copy quantized layers; {_ADD_FIRST}"
+        yield f"`layer_replication` cannot copy quantized layers; {ADD_FIRST}"
     ends = [
         getattr(model, name, lambda: None)()
         for name in ("get_input_embeddings", "get_output_embeddings")
@@ -106,7 +111,7 @@ def _faults_of_model(model: torch.nn.Module, config: Any) -> Iterator[str]:
         options = "trainable_token_indices", "token_indices", "ensure_weight_tying"
         for option in (option for option in options if getattr(config, option, None)):
             yield (
-                f"`{option}` needs a float head and float embeddings; {_ADD_FIRST}, or give that "
+                f"`{option}` needs a float head and float embeddings; {ADD_FIRST}, or give that "
                 "quantize_head=False"
             )
 

@@ -44,6 +44,7 @@ def prepare(model: nn.Module) -> None:
     """The model has its stand-ins."""
     names = {module: name for name, module in model.named_modules()}
     layers = [module.layer for module in names if isinstance(module, StandIn)]
+    borrowers = [layer for layer in layers if getattr(layer, "_lender", None) is not None]
     for _, _, wrapper in _places_of_wrappers(model):
         base = wrapper.get_base_layer()
         if not isinstance(base, StandIn) or isinstance(layer := base.layer, Replacement):
@@ -51,8 +52,7 @@ def prepare(model: nn.Module) -> None:
         dtype = next(base.parameters()).dtype
         origin = layer._origin or FloatOrigin(names[wrapper], dtype, False, False)
         layer._origin = dataclasses.replace(origin, dtype=dtype, is_adapted=True)
-        tied = [other for other in layers if getattr(other, "_lender", None) is layer]
-        vars(wrapper)["_tied_heads"] = [layer, *tied]
+        vars(wrapper)["_tied_heads"] = [head for head in borrowers if head._lender is layer]
         if rescaling_of(layer) and _follow_smoothing not in forward_pre_hooks_of(wrapper).values():
             wrapper.register_forward_pre_hook(_follow_smoothing)
 

@@ -95,7 +95,8 @@ class Plan:
             if hasattr(module, "base_layer"):  # from_pretrained has found PEFT's files too
                 raise ValueError(
                     f"{self._contents.config_file.parent}: it holds an adapter for "
-                    f"`{weight.owner}`, which is quantized; merge that into the float model"
+                    f"`{weight.owner}`, which is quantized; move the adapter to a folder of its "
+                    "own, and give that to `load_adapter`"
                 )
             if weight.name in vars(module):
                 setattr(module, weight.name, vars(module).pop(weight.name))

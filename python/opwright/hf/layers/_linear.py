@@ -21,6 +21,7 @@ from opwright.hf.layers._swap import (
     UnrecognisedError,
     can_run,
     fixed_randn,
+    needs_grad,
     original_of,
     results_match,
 )
@@ -51,11 +52,12 @@ _MAX_ROWS = {
 }
 
 
-def ours_is_faster(input: Tensor, weight: Tensor) -> bool:
-    """Whether `opwright.linear` should stand in for PyTorch's product."""
+def ours_is_faster(input: Tensor, weight: Tensor, is_frozen: bool = False) -> bool:
+    """Whether `opwright.linear` should stand in for PyTorch's product. With gradients, it does only
+    for a layer that `is_frozen`, as under an adapter."""
     rows = input.shape[:-1].numel()
     is_special = (
-        torch.is_grad_enabled()
+        (torch.is_grad_enabled() and not is_frozen)
         or torch.is_autocast_enabled("cpu")
         or torch.compiler.is_compiling()
         or is_transformed()
@@ -81,8 +83,21 @@ def _computes_linear(forward: Any) -> bool:
     return results_match(lambda: x @ twin.weight.T + twin.bias, lambda: forward(twin, x))
 
 
+class _FrozenProduct(torch.autograd.Function):
+    """It is linear in the input, so it keeps none, and its gradient is such a product too."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        ctx.save_for_backward(weight)
+        return opwright.linear(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return _FrozenProduct.apply(grad, ctx.saved_tensors[0].T, None), None, None
+
+
 class Linear(Replacement, kind="linear"):
-    label = "linear, without gradients"
+    label = "linear, unless it is being trained"
     weight: Tensor
     bias: Tensor | None
 
@@ -100,6 +115,7 @@ class Linear(Replacement, kind="linear"):
 
     def forward(self, input: Tensor) -> Any:
         weight, bias = self.weight, self.bias
-        if not ours_is_faster(input, weight):
+        if not ours_is_faster(input, weight, is_frozen=not needs_grad(weight, bias)):
             return self._original.forward(self, input)
-        return opwright.linear(input, weight.T if isinstance(self, Conv1D) else weight, bias)
+        product: Any = _FrozenProduct.apply if needs_grad(input) else opwright.linear
+        return product(input, weight.T if isinstance(self, Conv1D) else weight, bias)

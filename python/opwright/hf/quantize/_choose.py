@@ -74,10 +74,12 @@ def why_float(model: torch.nn.Module, name: str) -> str | None:
 
 
 def _is_adapted(model: torch.nn.Module, name: str) -> bool:
-    """PEFT's wrappers train the layers that they hold, or merge others into them."""
+    """PEFT trains its prompt encoders. Its wrappers train the layers that they hold, or merge
+    others into them."""
     owners = map(model.get_submodule, path_to_root(name)[1:])
     wrapped = {"base_layer", "modules_to_save"}
-    return any(torch_private.children_of(owner).keys() & wrapped for owner in owners)
+    is_wrapped = any(torch_private.children_of(owner).keys() & wrapped for owner in owners)
+    return is_wrapped or "prompt_encoder" in name.split(".")
 
 
 def modules_not_to_rescale(
