@@ -61,7 +61,7 @@ def state_dict(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
             key = f"{place}.weight"
             if isinstance(module, StandIn) and (held := state.keys() & _weights.keys_of(key)):
                 state = {name: tensor for name, tensor in state.items() if name not in held}
-                state[key] = _weights.floats_of(module.layer, "weight", module.weight.dtype)  # type: ignore[arg-type]
+                state[key] = _weights.floats_of(module.layer, "weight", module.weight.dtype)
     return state
 
 

@@ -115,7 +115,7 @@ class StandIn(nn.Module):
         entries = _weights.quantized(self.layer, name, floats, keeps_small_changes=False)
         self.layer.load_state_dict(entries, strict=False)
 
-    def _load_from_state_dict(self, state: State, prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: State, prefix: str, *rest: Any) -> None:
         for name in _weights.matrix_names(self.layer):
             if prefix + name in state:
                 self._quantize(name, state.pop(prefix + name))
@@ -159,7 +159,7 @@ def _stand_ins_for(model: nn.Module) -> dict[nn.Module, StandIn]:
     for layer in filter(is_quantized, model.modules()):
         twin = _twin_with(layer, functools.partial(outline, getattr(layer, "_holder", layer)))
         vars(twin)["layer"] = layer
-        twin.__class__ = _stand_in_class(type(twin))
+        twin.__class__ = _stand_in_class(twin.__class__)
         stand_ins[layer] = twin
     return stand_ins
 

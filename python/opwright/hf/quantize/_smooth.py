@@ -17,6 +17,7 @@ from torch import Tensor
 
 from opwright._torch.private import tree_leaves
 from opwright.hf._progress import shown
+from opwright.hf.layers._linear import LINEAR
 from opwright.hf.quantize import _calibration, _rescaling
 from opwright.hf.quantize._consumers import Link, find_links
 from opwright.hf.quantize._convert import matrices_of
@@ -92,8 +93,9 @@ def _note_factors(model: torch.nn.Module, links: list[Link], factors: list[Tenso
     owners = {p.data_ptr(): m for m in model.modules() for p in m.parameters(recurse=False)}
     for link, factor in zip(links, factors, strict=True):
         _rescaling.note(link.producer, outputs=1 / factor)
-        for address in link.consumer_weights.keys() & owners.keys():
-            _rescaling.note(owners[address], inputs=factor)
+        for owner in (owners[address] for address in link.consumer_weights.keys() & owners):
+            # Another module may have several weights, so it is only marked.
+            _rescaling.note(owner, inputs=factor if isinstance(owner, LINEAR) else 1)
 
 
 def _counted(count: int, noun: str) -> str:
