@@ -21,9 +21,14 @@ from bench.table import Table
 from bench.timing import take_turns
 from opwright import hf
 
-_MODEL, _TOKENS, _RANK, _STEPS = "360M", 128, 16, 5
+_MODEL, _TOKENS, _RANK, _STEPS = "360M", 128, 16, 3
 _FLOATS = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 _FORMS = *_FLOATS, "w8a8", "w4a8"
+
+
+def _megabytes(field: str) -> float:
+    [size] = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(size) * 1024 / 1e6
 
 
 class _Trainee:
@@ -32,8 +37,10 @@ class _Trainee:
     def __init__(self, form: str, threads: int) -> None:
         torch.set_num_threads(threads)
         torch.manual_seed(0)
-        subject = Subject(_MODEL, OfModels())
+        subject, self.libraries = Subject(_MODEL, OfModels()), _megabytes("VmRSS")
         base = subject.plain(_FLOATS.get(form, torch.bfloat16))
+        for parameter in base.parameters():  # a file that others have mapped would stay resident
+            parameter.data = parameter.data.clone()
         if form not in _FLOATS:
             hf.accelerate(base, form)
         config = peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear")
@@ -62,8 +69,8 @@ def _step(form: str, threads: int) -> float:
 
 def _outcome(form: str, threads: int) -> tuple[float, list[float]]:
     """The peak of resident memory in MB, and the losses."""
-    [peak] = re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(peak) * 1024 / 1e6, _trainee(form, threads).losses
+    trainee = _trainee(form, threads)
+    return _megabytes("VmHWM") - trainee.libraries, trainee.losses
 
 
 def compare() -> Iterator[Table]:
