@@ -18,8 +18,8 @@ OW_INLINE vf_point vf_sigmoid_argument(ow_nonlinearity function, float alpha, vf
     return (vf_point){root * z * (1 + cubic * z * z), root * (1 + 3 * cubic * z * z)};
 }
 
-OW_INLINE vf_point vf_times_sigmoid(vf z, vf_point u) {
-    const vf s = vf_sigmoid(u.value);
+/* Given s = sigmoid(u). */
+OW_INLINE vf_point vf_times_sigmoid(vf z, vf_point u, vf s) {
     return (vf_point){z * s, s + z * s * (1 - s) * u.slope};
 }
 
@@ -61,8 +61,10 @@ OW_INLINE vf_point vf_activate(const ow_gating *gating, vf z) {
     const vf zero = vf_splat(0), positive = vf_select(vf_greater(zero, z), zero, z);
     switch (gating->function) {
     case OW_SILU:
-    case OW_GELU_TANH:
-        return vf_times_sigmoid(z, vf_sigmoid_argument(gating->function, gating->alpha, z));
+    case OW_GELU_TANH: {
+        const vf_point u = vf_sigmoid_argument(gating->function, gating->alpha, z);
+        return vf_times_sigmoid(z, u, vf_sigmoid(u.value));
+    }
     case OW_GELU: return vf_gelu(z, vf_exp(vf_bell_exponent(z)));
     case OW_RELU: return (vf_point){positive, vf_select(vf_greater(z, zero), vf_splat(1), zero)};
     case OW_SIGMOID: return vf_sigmoid_of((vf_point){z, vf_splat(1)});

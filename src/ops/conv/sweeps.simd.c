@@ -10,7 +10,7 @@
 
 #include "ops/conv/silu.h"
 #include "simd/rows.h"
-#include "simd/spans.h"
+#include "simd/strips.h"
 
 enum { TAPS = OW_CONV_TAPS, PAST = TAPS - 1, PIECE_VECTORS = 256 / VF_LANES };
 
@@ -34,6 +34,18 @@ OW_INLINE void store(char *to, build as, bool is_nontemporal, vf value) {
         vf_store_nontemporal(to, as.dtype, value);
     else
         vf_store(to, as.dtype, value);
+}
+
+/* Consecutive vectors, of which bfloat16 is quicker in twos. */
+OW_INLINE void store_each(char *to, build as, bool is_nontemporal, const vf *values,
+                          int64_t count) {
+    const int64_t paired = as.dtype == OPW_BFLOAT16 && !is_nontemporal ? count / 2 * 2 : 0;
+#pragma GCC unroll 2
+    for (int64_t v = 0; v < paired; v += 2)
+        vf_store_two_bf16(to + v * vector_bytes(as), values[v], values[v + 1]);
+#pragma GCC unroll 4
+    for (int64_t v = paired; v < count; v++)
+        store(to + v * vector_bytes(as), as, is_nontemporal, values[v]);
 }
 
 /* ---- Pieces ---- */
@@ -87,19 +99,21 @@ OW_INLINE vf product_in_any_block(vf a, vf b) {
 /* `span` is of out, or of out_grad. */
 OW_INLINE void activate_vectors(vf *z, char *span, build as, bool has_silu, bool is_nontemporal,
                                 int count) {
-    vf factor[VF_CHAINS];
+    vf factor[VF_CHAINS], out[VF_CHAINS];
     if (has_silu)
         sigmoid_each(factor, z, count);
     OW_UNROLL
     for (int i = 0; i < count; i++) {
         char *at = span + i * vector_bytes(as);
         if (!as.is_backward)
-            store(at, as, is_nontemporal, has_silu ? z[i] * factor[i] : z[i]);
+            out[i] = has_silu ? z[i] * factor[i] : z[i];
         else if (has_silu)
             z[i] = product_in_any_block(vf_load(at, as.dtype), vf_silu_slope(z[i], factor[i]));
         else
             z[i] = vf_load(at, as.dtype);
     }
+    if (!as.is_backward)
+        store_each(span, as, is_nontemporal, out, count);
 }
 
 /* For the dense vectors from token t and channel c on. Backward, g replaces z. */
@@ -198,10 +212,7 @@ OW_INLINE void spread_tile(tile_rows grads, ow_conv_carry carry, ow_block tile, 
 OW_INLINE void store_tile(ow_block to, tile_rows rows, build as, bool is_nontemporal,
                           int64_t vectors) {
     for (int t = 0; t < TILE_TOKENS; t++)
-#pragma GCC unroll 4
-        for (int64_t v = 0; v < vectors; v++)
-            store(to.data + t * to.row_stride + v * vector_bytes(as), as, is_nontemporal,
-                  rows[t][v]);
+        store_each(to.data + t * to.row_stride, as, is_nontemporal, rows[t], vectors);
 }
 
 OW_INLINE void run_tiles(const ow_conv_sweep *sweep, build as) {
@@ -287,7 +298,7 @@ OW_INLINE void convolve_line(vf *z, line_carry *line, const char *x, build as, i
 }
 
 /* The gradient of x follows Horner's rule in the delay of one token. */
-OW_INLINE void spread_line(const ow_conv_sweep *sweep, line_carry *line, const vf *g, build as,
+OW_INLINE void spread_line(const ow_conv_sweep *sweep, line_carry *line, vf *g, build as,
                            int64_t first, int64_t c, int64_t vectors, target next) {
     const char *x = ow_block_from(sweep->x, first, c).data;
     char *result = ow_block_from(sweep->result, first, c).data;
@@ -307,8 +318,13 @@ OW_INLINE void spread_line(const ow_conv_sweep *sweep, line_carry *line, const v
             line->pending[i] = sum;
             sum = vf_fma(line->taps[i], g[v], delayed);
         }
-        store(result + v * vector_bytes(as), as, is_nontemporal, sum);
+        if (as.dtype == OPW_BFLOAT16)
+            g[v] = sum;
+        else
+            store(result + v * vector_bytes(as), as, is_nontemporal, sum);
     }
+    if (as.dtype == OPW_BFLOAT16)
+        store_each(result, as, is_nontemporal, g, vectors);
 }
 
 OW_INLINE void run_lines(const ow_conv_sweep *sweep, build as) {

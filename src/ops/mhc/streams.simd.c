@@ -1,7 +1,7 @@
 #include "ops/mhc/streams.h"
 
 #include "ops/rowwise.h"
-#include "simd/spans.h"
+#include "simd/strips.h"
 
 /* A tile has four rows, since models have four streams. */
 enum { TILE_ROWS = 4 };
@@ -44,9 +44,7 @@ OW_INLINE void mix_tile(opw_dtype dense, int rows, int vectors, const mixing *m,
     for (int r = 0; r < rows; r++) {
         const ow_span out = m->out[r];
         vf_prefetch(out, dense, c, OW_STREAM_LEAD);
-        OW_UNROLL
-        for (int v = 0; v < vectors; v++)
-            vf_write(out, dense, c + v * VF_LANES, count, sums[r][v]);
+        vf_write_strip(out, dense, (vf_strip){c, vectors, count}, sums[r]);
     }
 }
 

@@ -22,9 +22,9 @@ typedef struct ow_gating_task {
 
 typedef void ow_gating_kernel(const ow_gating_task *task);
 
+/* Each is forward, then backward. The first three have no clamps. */
 typedef struct ow_gating_kernels {
-    ow_gating_kernel *silu, *gelu, *gelu_tanh; /* forward, without clamps */
-    ow_gating_kernel *forward, *backward;
+    ow_gating_kernel *silu[2], *gelu[2], *gelu_tanh[2], *any[2];
 } ow_gating_kernels;
 
 OW_SIMD_DECLARE(ow_gating_kernels, ow_gating_rows);

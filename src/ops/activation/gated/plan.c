@@ -19,20 +19,17 @@ typedef struct gating_job {
 static ow_gating_kernel *choose_kernel(opw_plan *plan, const ow_gating_call *op) {
     const ow_gating_kernels *kernels = OW_SIMD_SELECT(ow_gating_rows, &plan->cpu);
     const ow_nonlinearity function = op->gating.function;
-    if (op->out_grad) {
-        plan->kernel = "gating_backward";
-        return kernels->backward;
-    }
+    const bool is_backward = op->out_grad;
     if (isinf(op->gating.limit) && (function == OW_SILU || function == OW_GELU_TANH)) {
-        plan->kernel = "gating_sigmoid";
-        return function == OW_SILU ? kernels->silu : kernels->gelu_tanh;
+        plan->kernel = is_backward ? "gating_sigmoid_backward" : "gating_sigmoid";
+        return (function == OW_SILU ? kernels->silu : kernels->gelu_tanh)[is_backward];
     }
     if (isinf(op->gating.limit) && function == OW_GELU) {
-        plan->kernel = "gating_gelu";
-        return kernels->gelu;
+        plan->kernel = is_backward ? "gating_gelu_backward" : "gating_gelu";
+        return kernels->gelu[is_backward];
     }
-    plan->kernel = "gating";
-    return kernels->forward;
+    plan->kernel = is_backward ? "gating_backward" : "gating";
+    return kernels->any[is_backward];
 }
 
 void ow_gating_plan(opw_plan *plan) {

@@ -6,7 +6,7 @@
  *             forward, second sweep: the result
  *             backward, second sweep: the sums; third sweep: the gradients
  *
- * All tensors are read and written where they lie, the weight too, so one token pays for no copy.
+ * Forward, all tensors are read where they lie, the weight too, so one token pays for no copy.
  * Backward, each task sums dweight and dbias in doubles, and those add up in order. */
 #ifndef OW_OPS_NORM_PLAIN_KERNEL_H
 #define OW_OPS_NORM_PLAIN_KERNEL_H
@@ -19,6 +19,7 @@ typedef struct ow_norm_task {
     opw_dtype dense;                 /* of the tensors [..., D]; see simd/spans.h */
     bool has_dense_parameters;       /* in that dtype */
     float *u, *dn, *dweight, *dbias; /* [D] each, or NULL if not needed */
+    float *weight;                   /* backward: a copy in floats, or NULL without a weight */
     double *sums;                    /* [2, D]: of dweight and dbias, or NULL */
 } ow_norm_task;
 

@@ -2,7 +2,7 @@
 
 #include "ops/rowwise.h"
 #include "simd/norm.h"
-#include "simd/spans.h"
+#include "simd/strips.h"
 
 /* One row of each tensor. An absent one has no data. */
 typedef struct row_operands {
@@ -10,7 +10,7 @@ typedef struct row_operands {
     float input_scale, weight_offset;
     ow_span input, weight, bias, residual, post_residual, out, sum;
     ow_span out_grad, sum_grad, input_grad, residual_grad, post_residual_grad;
-    vf *u, *dn, *dweight, *dbias;
+    float *u, *dn, *dweight, *dbias;
 } row_operands;
 
 OW_INLINE row_operands operands_of(const ow_norm_task *task) {
@@ -20,17 +20,24 @@ OW_INLINE row_operands operands_of(const ow_norm_task *task) {
         .lead = ow_max(op->D * ow_dtype_size(op->input->dtype), 4096),
         .input_scale = op->input_scale,
         .weight_offset = op->weight_offset,
-        .weight = op->weight ? ow_span_of(op->weight, 0) : (ow_span){0},
+        .weight = task->weight ? ow_f32_span(task->weight)
+                  : op->weight ? ow_span_of(op->weight, 0)
+                               : (ow_span){0},
         .bias = op->bias ? ow_span_of(op->bias, 0) : (ow_span){0},
-        .u = (vf *)task->u,
-        .dn = (vf *)task->dn,
-        .dweight = (vf *)task->dweight,
-        .dbias = (vf *)task->dbias,
+        .u = task->u,
+        .dn = task->dn,
+        .dweight = task->dweight,
+        .dbias = task->dbias,
     };
 }
 
 OW_INLINE vf first_lanes(vf value, int64_t count) {
     return count == VF_LANES ? value : vf_select(vmask_below(count), value, vf_splat(0));
+}
+
+/* A strip of a row in scratch. Its last vector is whole, with zeros past the row's end. */
+OW_INLINE vf *in_scratch(float *row, vf_strip strip) {
+    return (vf *)(row + strip.first);
 }
 
 /* ---- The first sweep ---- */
@@ -48,22 +55,27 @@ OW_INLINE float mean_of(const vf *accumulators, int64_t count) {
     return vf_reduce_add(accumulators[0] + accumulators[1]) / (float)count;
 }
 
-OW_INLINE moments load_vector(moments m, const row_operands *r, opw_dtype dense, int64_t v,
-                              int64_t count) {
-    const int64_t i = v * VF_LANES;
-    vf u = vf_read(r->input, dense, i, count);
-    if (r->input_scale != 1)
-        u = vf_rounded(u * r->input_scale, r->input, dense);
-    if (r->residual.data) {
-        u += vf_read(r->residual, dense, i, count);
-        if (r->sum.data) /* before the rounding, so that the two share one conversion */
-            vf_write(r->sum, dense, i, count, u);
-        u = vf_rounded(u, r->input, dense);
-    } else if (r->sum.data) {
-        vf_write(r->sum, dense, i, count, u);
+OW_INLINE moments load_strip(moments m, const row_operands *r, opw_dtype dense, vf_strip strip) {
+    vf u[VF_STRIP];
+    OW_UNROLL
+    for (int v = 0; v < strip.vectors; v++) {
+        u[v] = vf_read_in(r->input, dense, strip, v);
+        if (r->input_scale != 1)
+            u[v] = vf_rounded(u[v] * r->input_scale, r->input, dense);
+        if (r->residual.data)
+            u[v] += vf_read_in(r->residual, dense, strip, v);
     }
-    r->u[v] = u;
-    return add_terms(m, u, u);
+    if (r->sum.data)
+        vf_write_strip(r->sum, dense, strip, u);
+    OW_UNROLL
+    for (int v = 0; v < strip.vectors; v++) {
+        if (r->residual.data) /* `sum` already has the rounded values */
+            u[v] = r->sum.data ? vf_read_in(r->sum, dense, strip, v)
+                               : vf_rounded(u[v], r->input, dense);
+        in_scratch(r->u, strip)[v] = u[v];
+        m = add_terms(m, u[v], u[v]);
+    }
+    return m;
 }
 
 static moments moments_about(float pivot, const vf *u, int64_t size) {
@@ -86,11 +98,7 @@ typedef struct scaling {
  */
 OW_INLINE scaling load_row(const ow_norm *op, const row_operands *r, opw_dtype dense) {
     moments m = {0};
-    int64_t v = 0;
-    for (; (v + 1) * VF_LANES <= r->size; v++)
-        m = load_vector(m, r, dense, v, VF_LANES);
-    if (v * VF_LANES < r->size)
-        m = load_vector(m, r, dense, v, r->size - v * VF_LANES);
+    VF_FOR_STRIPS(strip, 0, r->size, m = load_strip(m, r, dense, strip));
     for (float pivot = 0;;) {
         const float mean = op->centres ? mean_of(m.sum, r->size) : 0;
         const float variance = mean_of(m.dot, r->size) - mean * mean + (float)op->eps;
@@ -100,9 +108,9 @@ OW_INLINE scaling load_row(const ow_norm *op, const row_operands *r, opw_dtype d
         }
         if (pivot != 0 || mean == 0)
             return (scaling){0, 1, -0.0f,
-                             ow_normalise_in_doubles((float *)r->u, r->size, op->centres, op->eps)};
+                             ow_normalise_in_doubles(r->u, r->size, op->centres, op->eps)};
         pivot = mean;
-        m = moments_about(pivot, r->u, r->size);
+        m = moments_about(pivot, (const vf *)r->u, r->size);
     }
 }
 
@@ -110,39 +118,37 @@ OW_INLINE vf normalised(vf u, scaling by) {
     return vf_fma(u - by.pivot, vf_splat(by.factor), vf_splat(by.shift));
 }
 
-OW_INLINE vf times_gain(vf value, const row_operands *r, opw_dtype dense, int64_t i,
-                        int64_t count) {
-    return r->weight.data ? value * (vf_read(r->weight, dense, i, count) + r->weight_offset)
+OW_INLINE vf times_gain(vf value, const row_operands *r, opw_dtype dense, vf_strip strip, int v) {
+    return r->weight.data ? value * (vf_read_in(r->weight, dense, strip, v) + r->weight_offset)
                           : value;
 }
 
 /* A sweep that works from scratch prefetches the next row, so that memory is never idle. */
-OW_INLINE void prefetch_inputs(const row_operands *r, opw_dtype dense, int64_t i) {
-    vf_prefetch(r->input, dense, i, r->lead);
+OW_INLINE void prefetch_inputs(const row_operands *r, opw_dtype dense, vf_strip strip) {
+    vf_prefetch_strip(r->input, dense, strip, r->lead);
     if (r->residual.data)
-        vf_prefetch(r->residual, dense, i, r->lead);
+        vf_prefetch_strip(r->residual, dense, strip, r->lead);
 }
 
 /* ---- Forward ---- */
 
-OW_INLINE void store_vector(const row_operands *r, opw_dtype dense, opw_dtype parameters,
-                            scaling by, int64_t v, int64_t count) {
-    const int64_t i = v * VF_LANES;
-    vf out = times_gain(normalised(r->u[v], by), r, parameters, i, count);
-    if (r->bias.data)
-        out += vf_read(r->bias, parameters, i, count);
-    if (r->post_residual.data)
-        out += vf_read(r->post_residual, dense, i, count);
-    vf_write(r->out, dense, i, count, out);
-    prefetch_inputs(r, dense, i);
+OW_INLINE void store_strip(const row_operands *r, opw_dtype dense, opw_dtype parameters, scaling by,
+                           vf_strip strip) {
+    vf out[VF_STRIP];
+    OW_UNROLL
+    for (int v = 0; v < strip.vectors; v++) {
+        out[v] = times_gain(normalised(in_scratch(r->u, strip)[v], by), r, parameters, strip, v);
+        if (r->bias.data)
+            out[v] += vf_read_in(r->bias, parameters, strip, v);
+        if (r->post_residual.data)
+            out[v] += vf_read_in(r->post_residual, dense, strip, v);
+    }
+    vf_write_strip(r->out, dense, strip, out);
+    prefetch_inputs(r, dense, strip);
 }
 
 OW_INLINE void store_row(const row_operands *r, opw_dtype dense, opw_dtype parameters, scaling by) {
-    int64_t v = 0;
-    for (; (v + 1) * VF_LANES <= r->size; v++)
-        store_vector(r, dense, parameters, by, v, VF_LANES);
-    if (v * VF_LANES < r->size)
-        store_vector(r, dense, parameters, by, v, r->size - v * VF_LANES);
+    VF_FOR_STRIPS(strip, 0, r->size, store_strip(r, dense, parameters, by, strip));
 }
 
 OW_INLINE void forward_as(opw_dtype dense, const ow_norm_task *task, int64_t first, int64_t end) {
@@ -178,22 +184,30 @@ static void forward(const ow_norm_task *task, int64_t first, int64_t end) {
  * where mean(dn) is left out unless the norm centres. ---- */
 
 /* Replaces u by n. */
-OW_INLINE moments project_vector(moments m, const row_operands *r, opw_dtype dense, scaling by,
-                                 int64_t v, int64_t count) {
-    const int64_t i = v * VF_LANES;
-    const vf n = first_lanes(normalised(r->u[v], by), count);
-    const vf grad = vf_read(r->out_grad, dense, i, count);
-    const vf dn = times_gain(grad, r, OW_ANY_LAYOUT, i, count);
-    if (r->dweight)
-        r->dweight[v] = vf_fma(grad, n, r->dweight[v]);
-    if (r->dbias)
-        r->dbias[v] += grad;
+OW_INLINE moments project_strip(moments m, const row_operands *r, opw_dtype dense, scaling by,
+                                vf_strip strip) {
+    vf n[VF_STRIP], grad[VF_STRIP], dn[VF_STRIP];
+    OW_UNROLL
+    for (int v = 0; v < strip.vectors; v++) {
+        n[v] = first_lanes(normalised(in_scratch(r->u, strip)[v], by), strip.count);
+        grad[v] = vf_read_in(r->out_grad, dense, strip, v);
+        dn[v] = times_gain(grad[v], r, OPW_FLOAT32, strip, v);
+        m = add_terms(m, dn[v], n[v]);
+    }
+    OW_UNROLL
+    for (int v = 0; v < strip.vectors; v++) {
+        if (r->dweight)
+            in_scratch(r->dweight, strip)[v] =
+                vf_fma(grad[v], n[v], in_scratch(r->dweight, strip)[v]);
+        if (r->dbias)
+            in_scratch(r->dbias, strip)[v] += grad[v];
+        in_scratch(r->u, strip)[v] = n[v];
+        in_scratch(r->dn, strip)[v] = dn[v];
+    }
     if (r->post_residual_grad.data)
-        vf_write(r->post_residual_grad, dense, i, count, grad);
-    r->u[v] = n;
-    r->dn[v] = dn;
-    prefetch_inputs(r, dense, i);
-    return add_terms(m, dn, n);
+        vf_write_strip(r->post_residual_grad, dense, strip, grad);
+    prefetch_inputs(r, dense, strip);
+    return m;
 }
 
 typedef struct projection {
@@ -201,37 +215,35 @@ typedef struct projection {
     float factor[2]; /* their product is the inverse deviation, which one float may not hold */
 } projection;
 
-OW_INLINE void store_gradients(const row_operands *r, opw_dtype dense, projection p, int64_t v,
-                               int64_t count) {
-    const int64_t i = v * VF_LANES;
-    vf du = vf_fma(r->u[v], vf_splat(-p.along_n), r->dn[v] - p.mean) * p.factor[0] * p.factor[1];
-    if (r->sum_grad.data)
-        du += vf_read(r->sum_grad, dense, i, count);
+OW_INLINE void store_gradients(const row_operands *r, opw_dtype dense, projection p,
+                               vf_strip strip) {
+    const vf *n = in_scratch(r->u, strip), *dn = in_scratch(r->dn, strip);
+    vf du[VF_STRIP], scaled[VF_STRIP];
+    OW_UNROLL
+    for (int v = 0; v < strip.vectors; v++) {
+        du[v] = vf_fma(n[v], vf_splat(-p.along_n), dn[v] - p.mean) * p.factor[0] * p.factor[1];
+        if (r->sum_grad.data)
+            du[v] += vf_read_in(r->sum_grad, dense, strip, v);
+        scaled[v] = du[v] * r->input_scale;
+    }
     if (r->input_grad.data)
-        vf_write(r->input_grad, dense, i, count, du * r->input_scale);
+        vf_write_strip(r->input_grad, dense, strip, scaled);
     if (r->residual_grad.data)
-        vf_write(r->residual_grad, dense, i, count, du);
-    vf_prefetch(r->out_grad, dense, i, r->lead);
+        vf_write_strip(r->residual_grad, dense, strip, du);
+    vf_prefetch_strip(r->out_grad, dense, strip, r->lead);
 }
 
 OW_INLINE void backward_row(const ow_norm *op, const row_operands *r, opw_dtype dense) {
     const scaling by = load_row(op, r, dense);
-    const int64_t whole = r->size / VF_LANES, rest = r->size % VF_LANES;
     moments m = {0};
-    for (int64_t v = 0; v < whole; v++)
-        m = project_vector(m, r, dense, by, v, VF_LANES);
-    if (rest)
-        m = project_vector(m, r, dense, by, whole, rest);
+    VF_FOR_STRIPS(strip, 0, r->size, m = project_strip(m, r, dense, by, strip));
 
     const bool is_split = by.inverse_deviation != by.factor;
     const float root = is_split ? (float)sqrt(by.inverse_deviation) : 1;
     const projection p = {op->centres ? mean_of(m.sum, r->size) : 0,
                           mean_of(m.dot, r->size),
                           {is_split ? root : by.factor, root}};
-    for (int64_t v = 0; v < whole; v++)
-        store_gradients(r, dense, p, v, VF_LANES);
-    if (rest)
-        store_gradients(r, dense, p, whole, rest);
+    VF_FOR_STRIPS(strip, 0, r->size, store_gradients(r, dense, p, strip));
 }
 
 OW_INLINE void backward_as(opw_dtype dense, const ow_norm_task *task, int64_t first, int64_t end) {

@@ -3,6 +3,7 @@
 #include "ops/rowwise.h"
 
 typedef struct norm_plan {
+    const ow_converter *convert;
     ow_norm_kernel *kernel;
     opw_dtype dense;
     bool has_dense_parameters;
@@ -31,6 +32,7 @@ static ow_norm_task lay_out_scratch(ow_arena *arena, const norm_job *job) {
     task.dn = op->out_grad ? OW_ARENA_TAKE(arena, float, op->D) : NULL;
     task.dweight = op->weight_grad ? OW_ARENA_TAKE(arena, float, op->D) : NULL;
     task.dbias = op->bias_grad ? OW_ARENA_TAKE(arena, float, op->D) : NULL;
+    task.weight = op->out_grad && op->weight ? OW_ARENA_TAKE(arena, float, op->D) : NULL;
     return task;
 }
 
@@ -54,6 +56,7 @@ void ow_norm_plan(opw_plan *plan) {
     const ow_norm_kernels *kernels = OW_SIMD_SELECT(ow_norm_rows, &plan->cpu);
     const opw_dtype dtype = op->input->dtype;
     *state = (norm_plan){
+        .convert = OW_SIMD_SELECT(ow_convert, &plan->cpu),
         .kernel = op->out_grad ? kernels->backward : kernels->forward,
         .dense = op->out_grad ? ow_dense_dtype(dtype, backward, OW_COUNT(backward))
                               : ow_dense_dtype(dtype, forward, OW_COUNT(forward)),
@@ -76,6 +79,8 @@ static void run_parts(const void *context, ow_worker *worker) {
     const norm_plan *plan = job->plan;
     const int64_t sums = 2 * job->op.D;
     ow_norm_task task = lay_out_scratch(&(ow_arena){worker->scratch, 0}, job);
+    if (task.weight)
+        ow_widen(plan->convert, task.weight, ow_span_of(job->op.weight, 0), job->op.D);
     for (int64_t part; (part = ow_next_task(worker)) >= 0;) {
         if (job->sums)
             task.sums = memset(job->sums + part * sums, 0, (size_t)sums * sizeof(double));

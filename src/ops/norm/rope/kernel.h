@@ -1,21 +1,38 @@
-/* One row of rmsnorm_rope, on dense floats. The kernels overwrite `x` and `grad`. */
+/* rmsnorm_rope and its gradient:
+ *
+ *     for each range of rows                  a task
+ *         for each row
+ *             first sweep: x into scratch, and its squares
+ *             forward, second sweep: the result
+ *             backward, second sweep: the sums; third sweep: the gradient
+ *
+ * Backward, each task sums weight_grad in doubles, and those add up in order. */
 #ifndef OW_OPS_NORM_ROPE_KERNEL_H
 #define OW_OPS_NORM_ROPE_KERNEL_H
 
+#include "base/view.h"
 #include "simd/dispatch.h"
 
-typedef struct ow_rope_row {
-    int64_t width, pairs;
+typedef struct ow_norm_rope {
+    const ow_view *x, *weight, *cos, *sin;
+    const ow_view *out_grad, *result, *weight_grad; /* each may be NULL */
     double eps;
-    opw_dtype dtype; /* to which the norm is rounded before the rotation */
-    float *x, *weight, *cos, *sin, *grad;
-} ow_rope_row;
+} ow_norm_rope;
+
+typedef struct ow_rope_task {
+    const ow_norm_rope *op;
+    opw_dtype dense; /* of the tensors [..., D]; see simd/spans.h */
+    int64_t width, pairs;
+    float *weight, *x;   /* [D] each */
+    float *dn, *dweight; /* backward: [D] each */
+    float *cos, *sin;    /* [2 * pairs] each */
+    double *sums;        /* [D], or NULL */
+} ow_rope_task;
+
+typedef void ow_rope_kernel(const ow_rope_task *task, int64_t first_row, int64_t end);
 
 typedef struct ow_rope_kernels {
-    /* Leaves the result in `x`. */
-    void (*forward)(const ow_rope_row *row);
-    /* Leaves x's gradient in `grad`, and adds the weight's to `sums` unless that is NULL. */
-    void (*backward)(const ow_rope_row *row, double *sums);
+    ow_rope_kernel *forward, *backward;
 } ow_rope_kernels;
 
 OW_SIMD_DECLARE(ow_rope_kernels, ow_rope_rows);
