@@ -55,7 +55,8 @@ typedef struct ow_terms {
 typedef struct ow_converter {
     void (*widen)(float *to, const char *from, int64_t stride, opw_dtype dtype, int64_t count);
     void (*narrow)(char *to, int64_t stride, opw_dtype dtype, const float *from, int64_t count);
-    void (*add)(float *sums, const ow_terms *terms, int64_t count); /* term after term */
+    /* to = start + the terms, one after another. `start` may be `to`, or NULL for zeros. */
+    void (*sum)(const ow_span *to, float *start, const ow_terms *terms, int64_t count);
     float (*dot)(const ow_span *a, const ow_span *b, int64_t count);
     void (*add_wide)(double *to, const float *from, int64_t count); /* to += from */
 } ow_converter;
@@ -84,7 +85,9 @@ static inline void ow_narrow_row(const ow_converter *convert, ow_span to, int64_
 /* sums += factor * from */
 static inline void ow_accumulate(const ow_converter *convert, float *sums, float factor,
                                  ow_span from, int64_t count) {
-    convert->add(sums, &(ow_terms){1, from.dtype, from.stride, &from.data, &factor, NULL}, count);
+    const ow_span to = ow_f32_span(sums);
+    convert->sum(&to, sums, &(ow_terms){1, from.dtype, from.stride, &from.data, &factor, NULL},
+                 count);
 }
 
 static inline float ow_dot(const ow_converter *convert, ow_span a, ow_span b, int64_t count) {

@@ -1,6 +1,6 @@
 #include "simd/convert.h"
 
-#include "simd/simd.h"
+#include "simd/strips.h"
 
 OW_INLINE void widen_as(opw_dtype dtype, float *to, const char *from, int64_t stride,
                         int64_t count) {
@@ -15,9 +15,13 @@ OW_INLINE void widen_as(opw_dtype dtype, float *to, const char *from, int64_t st
 OW_INLINE void narrow_as(opw_dtype dtype, char *to, int64_t stride, const float *from,
                          int64_t count) {
     int64_t i = 0;
-    if (stride == ow_dtype_size(dtype))
+    if (stride == ow_dtype_size(dtype)) {
+        for (; dtype == OPW_BFLOAT16 && i + 2 * VF_LANES <= count; i += 2 * VF_LANES)
+            vf_store_two_bf16(to + i * stride, vf_load(from + i, OPW_FLOAT32),
+                              vf_load(from + i + VF_LANES, OPW_FLOAT32));
         for (; i + VF_LANES <= count; i += VF_LANES)
             vf_store(to + i * stride, dtype, vf_load(from + i, OPW_FLOAT32));
+    }
     for (; i < count; i++)
         ow_store_f32(to + i * stride, dtype, from[i]);
 }
@@ -38,43 +42,42 @@ static void narrow(char *to, int64_t stride, opw_dtype dtype, const float *from,
     }
 }
 
-OW_INLINE void add_vectors(opw_dtype dtype, float *sums, const ow_terms *terms, int64_t first,
-                           int vectors) {
-    const int64_t size = ow_dtype_size(dtype);
-    vf sum[4];
+/* `dense` is of the terms, and `dense_to` of the result; see simd/spans.h. */
+OW_INLINE void sum_strip(ow_span to, opw_dtype dense_to, float *start, const ow_terms *terms,
+                         opw_dtype dense, vf_strip strip) {
+    const int64_t size = dense ? ow_dtype_size(dense) : 0;
+    vf sum[VF_STRIP];
     OW_UNROLL
-    for (int v = 0; v < vectors; v++)
-        sum[v] = vf_load(sums + first + v * VF_LANES, OPW_FLOAT32);
+    for (int v = 0; v < strip.vectors; v++)
+        sum[v] = start ? vf_float_in(start, strip, v) : vf_splat(0);
     for (int t = 0; t < terms->count; t++) {
+        const ow_span term = {terms->data[t], terms->dtype, terms->stride};
         if (terms->next)
-            ow_prefetch_span(terms->next[t] + (uintptr_t)(first * size), vectors * VF_LANES * size);
+            ow_prefetch_span(terms->next[t] + (uintptr_t)(strip.first * size),
+                             strip.vectors * VF_LANES * size);
         OW_UNROLL
-        for (int v = 0; v < vectors; v++)
-            sum[v] +=
-                terms->factor[t] * vf_load(terms->data[t] + (first + v * VF_LANES) * size, dtype);
+        for (int v = 0; v < strip.vectors; v++)
+            sum[v] += terms->factor[t] * vf_read_in(term, dense, strip, v);
     }
-    OW_UNROLL
-    for (int v = 0; v < vectors; v++)
-        vf_store(sums + first + v * VF_LANES, OPW_FLOAT32, sum[v]);
+    vf_write_strip(to, dense_to, strip, sum);
 }
 
-OW_INLINE void add_as(opw_dtype dtype, float *sums, const ow_terms *terms, int64_t count) {
-    const bool is_dense = terms->stride == ow_dtype_size(dtype);
-    int64_t i = 0;
-    for (; is_dense && i + 4 * VF_LANES <= count; i += 4 * VF_LANES)
-        add_vectors(dtype, sums, terms, i, 4);
-    for (; is_dense && i + VF_LANES <= count; i += VF_LANES)
-        add_vectors(dtype, sums, terms, i, 1);
-    for (; i < count; i++)
-        for (int t = 0; t < terms->count; t++)
-            sums[i] += terms->factor[t] * ow_load_f32(terms->data[t] + i * terms->stride, dtype);
+OW_INLINE void sum_as(opw_dtype dense, ow_span to, float *start, ow_terms terms, int64_t count) {
+    if (dense && to.dtype == OPW_FLOAT32)
+        VF_FOR_STRIPS(strip, 0, count, sum_strip(to, OPW_FLOAT32, start, &terms, dense, strip));
+    else
+        VF_FOR_STRIPS(strip, 0, count, sum_strip(to, dense, start, &terms, dense, strip));
 }
 
-static void add(float *sums, const ow_terms *terms, int64_t count) {
-    switch (terms->dtype) {
-    case OPW_BFLOAT16: add_as(OPW_BFLOAT16, sums, terms, count); break;
-    case OPW_FLOAT16: add_as(OPW_FLOAT16, sums, terms, count); break;
-    default: add_as(OPW_FLOAT32, sums, terms, count); break;
+static void sum(const ow_span *to, float *start, const ow_terms *terms, int64_t count) {
+    const bool is_dense = terms->stride == ow_dtype_size(terms->dtype) &&
+                          to->stride == ow_dtype_size(to->dtype) &&
+                          (to->dtype == terms->dtype || to->dtype == OPW_FLOAT32);
+    switch (is_dense ? vf_build_for(terms->dtype) : 0) {
+    case OPW_FLOAT32: sum_as(OPW_FLOAT32, *to, start, *terms, count); break;
+    case OPW_BFLOAT16: sum_as(OPW_BFLOAT16, *to, start, *terms, count); break;
+    case OPW_FLOAT16: sum_as(OPW_FLOAT16, *to, start, *terms, count); break;
+    default: sum_as(0, *to, start, *terms, count); break;
     }
 }
 
@@ -126,4 +129,4 @@ static void add_wide(double *restrict to, const float *restrict from, int64_t co
         to[i] += from[i];
 }
 
-const ow_converter OW_SIMD_NAME(ow_convert) = {widen, narrow, add, dot, add_wide};
+const ow_converter OW_SIMD_NAME(ow_convert) = {widen, narrow, sum, dot, add_wide};

@@ -81,6 +81,17 @@ static void draw_wide_rows(ow_text *line, rng *source) {
                 draw_size(source, 4500), draw_size(source, 6));
 }
 
+/* More terms than one pass adds. */
+static void draw_many_routes(ow_text *line, rng *source) {
+    ow_text_add(line, "%d %d %d %d", draw_size(source, 5), 8 + draw_size(source, 12),
+                draw_size(source, 100), draw_size(source, 6));
+}
+
+/* With many experts, a task's tokens go in several batches. */
+static void draw_router_loss(ow_text *line, rng *source) {
+    ow_text_add(line, "%d %d", draw_size(source, 40), 4 + draw_size(source, 1000));
+}
+
 /* The most rows, and the largest two widths: few rows, many, and more than a task or a piece. */
 static const int *draw_limits(rng *source) {
     static const int most[][3] = {
@@ -167,6 +178,8 @@ TEST(gating_matches_the_reference) {
     check_against_reference("moe_gate", draw_gate, 60);
     check_against_reference("moe_gate", draw_given_gate, 30);
     check_against_reference("moe_gate_grad", draw_gate_grad, 40);
+    check_against_reference("moe_router_loss", draw_router_loss, 20);
+    check_against_reference("moe_router_loss_grad", draw_router_loss, 20);
 }
 
 TEST(dropping_matches_the_reference) {
@@ -180,6 +193,8 @@ TEST(permuting_matches_the_reference) {
     check_against_reference("moe_permute", draw_permute, 30);
     check_against_reference("moe_unpermute", draw_wide_rows, 20);
     check_against_reference("moe_unpermute_grad", draw_wide_rows, 20);
+    check_against_reference("moe_unpermute", draw_many_routes, 15);
+    check_against_reference("moe_unpermute_grad", draw_many_routes, 15);
 }
 
 TEST(grouped_matmul_matches_the_reference) {

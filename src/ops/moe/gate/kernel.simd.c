@@ -2,28 +2,51 @@
 
 #include <math.h>
 
-#include "simd/math.h"
+#include "simd/rows.h"
 
-static float softmax(float *logits, int64_t count) {
-    vf_store(logits + count, OPW_FLOAT32, vf_splat(-INFINITY));
-    vf largest = vf_splat(-INFINITY), sums = vf_splat(0);
-    for (int64_t i = 0; i < count; i += VF_LANES) {
-        const vf logit = vf_load(logits + i, OPW_FLOAT32);
-        largest = vf_select(vf_greater(logit, largest), logit, largest);
-    }
+/* In every lane. */
+OW_INLINE vf largest_of(const vf *logits, int64_t vectors) {
+    vf largest = vf_splat(-INFINITY);
+    for (int64_t i = 0; i < vectors; i++)
+        largest = vf_max(logits[i], largest);
     OW_UNROLL
     for (int half = VF_LANES / 2; half > 0; half /= 2)
         largest = vf_max(largest, vf_permute(largest, vi_lanes() ^ half));
-    const float peak = largest[0];
-    for (int64_t i = 0; i < count; i += VF_LANES) {
-        const vf power = vf_exp(vf_load(logits + i, OPW_FLOAT32) - peak);
-        vf_store(logits + i, OPW_FLOAT32, power);
-        sums += power;
-    }
-    const float total = vf_reduce_add(sums);
-    for (int64_t i = 0; i < count; i += VF_LANES)
-        vf_store(logits + i, OPW_FLOAT32, vf_load(logits + i, OPW_FLOAT32) / total);
-    return peak + logf(total);
+    return largest;
+}
+
+OW_INLINE vf exponentiate_some(vf sum, vf *row, vf peak, int count) {
+    vf power[VF_CHAINS];
+    OW_UNROLL
+    for (int i = 0; i < count; i++)
+        power[i] = row[i] - peak;
+    vf_exp_each(power, count);
+    OW_UNROLL
+    for (int i = 0; i < count; i++)
+        sum += row[i] = power[i];
+    return sum;
+}
+
+/* row = e^(row - peak). Returns its sum. */
+OW_INLINE float exponentiate(vf *row, vf peak, int64_t vectors) {
+    vf sum = vf_splat(0);
+    int64_t i = 0;
+    for (; i + VF_CHAINS <= vectors; i += VF_CHAINS)
+        sum = exponentiate_some(sum, row + i, peak, VF_CHAINS);
+    for (; i < vectors; i++)
+        sum = exponentiate_some(sum, row + i, peak, 1);
+    return vf_reduce_add(sum);
+}
+
+/* ---- Scores ---- */
+
+static void softmax(float *logits, int64_t count) {
+    vf_store(logits + count, OPW_FLOAT32, vf_splat(-INFINITY));
+    vf *row = (vf *)logits;
+    const int64_t vectors = vf_count(count);
+    const float total = exponentiate(row, largest_of(row, vectors), vectors);
+    for (int64_t i = 0; i < vectors; i++)
+        row[i] /= total;
 }
 
 static void sigmoid(float *logits, int64_t count) {
@@ -65,3 +88,42 @@ static float threshold(const float *values, int64_t count, int64_t k) {
 }
 
 const ow_scorer OW_SIMD_NAME(ow_moe_scores) = {softmax, sigmoid, sqrt_softplus, threshold};
+
+/* ---- Losses ---- */
+
+/* A token is one long chain of dependencies, so each stage goes through all of them. */
+static void add_losses(ow_losses *sum, const ow_loss_batch *given) {
+    const ow_loss_batch batch = *given;
+    const int64_t vectors = vf_count(batch.experts);
+    const vmask is_real = vmask_below(batch.experts - (vectors - 1) * VF_LANES);
+    const vf *load = (const vf *)batch.load;
+    float peak[OW_ROUTER_TASK_TOKENS], total[OW_ROUTER_TASK_TOKENS];
+    float balance[OW_ROUTER_TASK_TOKENS], log_sum[OW_ROUTER_TASK_TOKENS];
+    vf_load_block(batch.scratch, batch.logits, batch.tokens, batch.experts);
+    for (int64_t t = 0; t < batch.tokens; t++) {
+        vf *row = vf_row(batch.scratch, t);
+        row[vectors - 1] = vf_select(is_real, row[vectors - 1], vf_splat(-INFINITY));
+        peak[t] = largest_of(row, vectors)[0];
+    }
+    for (int64_t t = 0; t < batch.tokens; t++)
+        total[t] = exponentiate(vf_row(batch.scratch, t), vf_splat(peak[t]), vectors);
+    for (int64_t t = 0; t < batch.tokens; t++)
+        balance[t] = vf_dot(vf_row(batch.scratch, t), load, vectors) / total[t];
+    for (int64_t t = 0; t < batch.tokens; t++) {
+        log_sum[t] = peak[t] + logf(total[t]);
+        sum->balance += balance[t];
+        sum->z += (double)log_sum[t] * log_sum[t];
+    }
+    if (!batch.logits_grad.data)
+        return;
+    for (int64_t t = 0; t < batch.tokens; t++) {
+        vf *row = vf_row(batch.scratch, t);
+        const float slope = (float)batch.grad.balance / total[t], own = balance[t];
+        const float shift = (float)(2 * batch.grad.z * log_sum[t]) / total[t];
+        for (int64_t i = 0; i < vectors; i++)
+            row[i] *= slope * (load[i] - own) + shift;
+    }
+    vf_store_block(batch.logits_grad, batch.scratch, batch.tokens, batch.experts);
+}
+
+const ow_loss_kernel OW_SIMD_NAME(ow_moe_losses) = {add_losses};

@@ -1,14 +1,10 @@
-/* What the gate, the losses and their gradients share: a task is a few tokens, whose logits are
- * turned into float scores one token at a time. */
+/* What the gate, the losses and their gradients share: a task is a few tokens. */
 #ifndef OW_OPS_MOE_GATE_ROUTER_H
 #define OW_OPS_MOE_GATE_ROUTER_H
 
 #include "generated/moe.h"
 #include "ops/moe/gate/kernel.h"
 #include "simd/convert.h"
-
-/* The losses are summed by task, so this fixes their bits. */
-enum { OW_ROUTER_TASK_TOKENS = 16 };
 
 typedef struct ow_router {
     int64_t tokens, experts, tasks;
@@ -43,17 +39,16 @@ static inline float *ow_router_take_scores(ow_arena *arena, const ow_router *rou
     return OW_ARENA_TAKE(arena, float, router->experts + OW_SCORES_PADDING);
 }
 
-/* Scores token t. Returns logsumexp for a softmax, and otherwise 0. */
-static inline float ow_router_score(const ow_router *router, float *scores, const ow_view *logits,
-                                    int64_t t) {
+/* Scores token t. */
+static inline void ow_router_score(const ow_router *router, float *scores, const ow_view *logits,
+                                   int64_t t) {
     ow_widen(router->convert, scores, ow_span_of(logits, t), router->experts);
     if (router->scoring == OW_MOE_SCORING_SOFTMAX)
-        return router->scorer->softmax(scores, router->experts);
-    if (router->scoring == OW_MOE_SCORING_SIGMOID)
+        router->scorer->softmax(scores, router->experts);
+    else if (router->scoring == OW_MOE_SCORING_SIGMOID)
         router->scorer->sigmoid(scores, router->experts);
     else
         router->scorer->sqrt_softplus(scores, router->experts);
-    return 0;
 }
 
 #endif

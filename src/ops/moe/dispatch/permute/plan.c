@@ -78,48 +78,71 @@ static uintptr_t row_ahead(const row_job *job, const ow_view *rows, int64_t rout
     return (uintptr_t)ow_view_row(rows, ow_max(row, 0));
 }
 
-/* sums += weight * row[column : column + columns], for the first TERMS routes of [route, end). */
-static void add_routes(const row_job *job, float *sums, int64_t route, int64_t end, int64_t column,
-                       int64_t columns) {
+/* A weighted sum of rows of `from`, in up to SPAN columns. Its terms go straight to the result,
+ * unless there are too many for one pass. */
+typedef struct row_sum {
+    int64_t column, columns;
+    int count;
     char *data[TERMS];
     float factor[TERMS];
     uintptr_t next[TERMS];
-    ow_terms terms = {0, job->from->dtype, job->from->stride[1], data, factor, next};
-    for (end = ow_min(end, route + TERMS); route < end; route++) {
-        const int64_t row = ow_view_index(job->row_of_route, route);
-        if (row < 0)
-            continue;
-        data[terms.count] = ow_span_from(ow_span_of(job->from, row), column).data;
-        next[terms.count] =
-            row_ahead(job, job->from, route + job->k) + (uintptr_t)(column * terms.stride);
-        factor[terms.count++] = weight_of(job, route);
+    float *start; /* `earlier`, once that holds the sum of some terms */
+    alignas(OW_CACHE_LINE) float earlier[SPAN];
+} row_sum;
+
+static void begin_sum(row_sum *sum, const row_job *job, int64_t column) {
+    sum->column = column;
+    sum->columns = ow_min(SPAN, job->plan.width - column);
+    sum->count = 0;
+    sum->start = NULL;
+}
+
+/* The hardware keeps up with several streams that are a page long, and prefetches only slow it. */
+static void store_sum(const row_sum *sum, const row_job *job, ow_span to) {
+    enum { PAGE_BYTES = 4096 };
+    const int64_t stride = job->from->stride[1];
+    const uintptr_t *next =
+        sum->count > 1 && sum->columns * stride >= PAGE_BYTES ? NULL : sum->next;
+    const ow_terms terms = {sum->count, job->from->dtype, stride, sum->data, sum->factor, next};
+    job->plan.convert->sum(&to, sum->start, &terms, sum->columns);
+}
+
+/* `next` is a row to prefetch. */
+static void add_term(row_sum *sum, const row_job *job, int64_t row, int64_t route, uintptr_t next) {
+    if (sum->count == TERMS) {
+        store_sum(sum, job, ow_f32_span(sum->earlier));
+        sum->start = sum->earlier;
+        sum->count = 0;
     }
-    job->plan.convert->add(sums, &terms, columns);
+    const int64_t offset = sum->column * job->from->stride[1];
+    sum->data[sum->count] = ow_view_row(job->from, row) + offset;
+    sum->next[sum->count] = next + (uintptr_t)offset;
+    sum->factor[sum->count++] = weight_of(job, route);
 }
 
 static void sum_rows_of_token(const row_job *job, int64_t t) {
-    for (int64_t first = 0; first < job->plan.width; first += SPAN) {
-        const int64_t count = ow_min(SPAN, job->plan.width - first);
-        alignas(OW_CACHE_LINE) float sums[SPAN];
-        ow_span_zero(ow_f32_span(sums), count);
-        for (int64_t route = t * job->k; route < (t + 1) * job->k; route += TERMS)
-            add_routes(job, sums, route, (t + 1) * job->k, first, count);
-        ow_narrow(job->plan.convert, ow_span_from(ow_span_of(job->to, t), first), sums, count);
+    for (int64_t column = 0; column < job->plan.width; column += SPAN) {
+        row_sum sum;
+        begin_sum(&sum, job, column);
+        for (int64_t route = t * job->k; route < (t + 1) * job->k; route++) {
+            const int64_t row = ow_view_index(job->row_of_route, route);
+            if (row >= 0)
+                add_term(&sum, job, row, route, row_ahead(job, job->from, route + job->k));
+        }
+        store_sum(&sum, job, ow_span_from(ow_span_of(job->to, t), column));
     }
 }
 
 /* Here `sorted` lists the routes to each row. A row from moe_permute has one, but any may occur. */
 static void sum_tokens_of_row(const row_job *job, int64_t row) {
-    for (int64_t first = 0; first < job->plan.width; first += SPAN) {
-        const int64_t count = ow_min(SPAN, job->plan.width - first);
-        alignas(OW_CACHE_LINE) float sums[SPAN];
-        ow_span_zero(ow_f32_span(sums), count);
-        for (int64_t i = job->sorted.offsets[row]; i < job->sorted.offsets[row + 1]; i++) {
-            const int64_t route = job->sorted.route[i];
-            ow_accumulate(job->plan.convert, sums, weight_of(job, route),
-                          ow_span_from(ow_span_of(job->from, route / job->k), first), count);
-        }
-        ow_narrow(job->plan.convert, ow_span_from(ow_span_of(job->to, row), first), sums, count);
+    const int64_t *routes = job->sorted.route, last = job->sorted.rows - 1;
+    for (int64_t column = 0; column < job->plan.width; column += SPAN) {
+        row_sum sum;
+        begin_sum(&sum, job, column);
+        for (int64_t i = job->sorted.offsets[row]; i < job->sorted.offsets[row + 1]; i++)
+            add_term(&sum, job, routes[i] / job->k, routes[i],
+                     (uintptr_t)ow_view_row(job->from, routes[ow_min(i + 1, last)] / job->k));
+        store_sum(&sum, job, ow_span_from(ow_span_of(job->to, row), column));
     }
 }
 
