@@ -183,7 +183,9 @@ def read_tolerance(tensor: Tensor, value: Value) -> None:
 def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
     flags = _OUTPUT_FLAGS if is_output else _INPUT_FLAGS
     others = (
-        ("may_alias", "updates", "when", "keyword") if is_output else ("packed_by", "groups_of")
+        ("may_alias", "updates", "when", "keyword")
+        if is_output
+        else ("packed_by", "groups_of", "rows_used")
     )
     common = ("shape", "since", "tolerance", "sample")
     fields = entry.fields(("dtype", "doc"), (*common, *flags, *others))
@@ -198,6 +200,7 @@ def read_tensor(op: Op, key: Value, entry: Value, *, is_output: bool) -> Tensor:
     tensor.optional |= tensor.intermediate or "when" in fields
     tensor.updates = "updates" in fields
     tensor.packed_by, tensor.groups_of = fields.get("packed_by"), fields.get("groups_of")
+    tensor.rows_used = fields.get("rows_used")
     if alias := fields.get("updates") or fields.get("may_alias"):
         read_alias(op, tensor, alias)
     if "tolerance" in fields:

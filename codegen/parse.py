@@ -139,5 +139,7 @@ def _check_across_ops(ops: list[Op]) -> None:
         if suffix in names.SUFFIXES and stem in current:
             op.source.fail(f"opw_{op.name} is already part of the API of `{stem}`")
         for tensor in op.inputs:
+            if tensor.rows_used:
+                tensor.rows_used.choice([given.name for given in op.inputs], "an input")
             if tensor.packed_by:
                 tensor.packed_by.choice(packers, "an op from one tensor to uint8")

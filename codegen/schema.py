@@ -72,6 +72,7 @@ class Tensor(Param):
     sample_step: float = 0
     sample_below: Value | None = None
     groups_of: Value | None = None
+    rows_used: Value | None = None
     exact_on_integers: bool = False
     when: Value | None = None
     keyword: Value | None = None

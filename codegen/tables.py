@@ -219,6 +219,7 @@ def c_tensor_test_fields(tensor: Tensor) -> str:
         sample_step=tensor.sample_step,
         sample_below=_string(tensor.sample_below),
         groups_of=_string(tensor.groups_of),
+        rows_used=_string(tensor.rows_used),
         exact_on_integers=tensor.exact_on_integers,
     )
     return ", ".join(fields)

@@ -290,6 +290,8 @@ const op_test_data all_test_data[] = {
             "1 2048 2048 8 128 128 Bk=1 k_cache=bfloat16 seqused_k={2048}",
             NULL},
         .tensors = (const tensor_test_data[6]){
+            [0] = {.rows_used = "k"}, /* k_cache */
+            [1] = {.rows_used = "v"}, /* v_cache */
             [4] = {.sample_low = 1.0, .sample_high = 1.0, .sample_below = "Sk"}, /* seqused_k */
             [5] = {.counts_up = true}, /* block_table */
         },
@@ -521,6 +523,7 @@ const op_test_data all_test_data[] = {
             NULL},
         .tensors = (const tensor_test_data[3]){
             [0] = {.sample_below = "V"}, /* input */
+            [1] = {.rows_used = "input"}, /* weight */
         },
     },
     {
@@ -545,7 +548,7 @@ const op_test_data all_test_data[] = {
             NULL},
         .tensors = (const tensor_test_data[3]){
             [0] = {.sample_below = "V"}, /* ids */
-            [1] = {.groups_of = "embedding_dim"}, /* packed */
+            [1] = {.groups_of = "embedding_dim", .rows_used = "ids"}, /* packed */
         },
     },
     {
@@ -1672,6 +1675,8 @@ const op_test_data all_test_data[] = {
             "1x2048 40 128 8192 32 interleaved=true",
             NULL},
         .tensors = (const tensor_test_data[5]){
+            [1] = {.rows_used = "position_ids"}, /* cos */
+            [2] = {.rows_used = "position_ids"}, /* sin */
             [3] = {.sample_below = "P"}, /* position_ids */
             [4] = {.tolerance = 1e-06}, /* out */
         },

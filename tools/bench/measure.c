@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/status.h"
 #include "bench/ceiling.h"
@@ -35,14 +36,31 @@ static int64_t pool_stride(const buffer *tensor) {
     return ow_round_up((int64_t)tensor->bytes, OW_CACHE_LINE);
 }
 
+static double count_rows(const ow_view *view) {
+    return view->numel ? (double)view->numel / (double)view->shape[view->rank - 1] : 0;
+}
+
+/* Of a table or a cache, a call may touch only a few rows. */
+static double share_used(const ow_call *call, int index) {
+    const char *name = tensor_test_data_of(&call->op->params[index])->rows_used;
+    for (int i = 0; name && i < ow_tensor_count(call->op); i++) {
+        const ow_view *by = ow_call_tensor(call, i);
+        if (!by || strcmp(call->op->params[i].info.name, name) != 0)
+            continue;
+        const double rows = ow_dtype_is_float(by->dtype) ? count_rows(by) : (double)by->numel;
+        return fmin(rows / fmax(count_rows(&call->tensor[index]), 1), 1);
+    }
+    return 1;
+}
+
 static void count_bytes(trial *run) {
     const ow_call *call = &run->plan.call;
     for (int i = 0; i < ow_tensor_count(call->op); i++) {
         const ow_param *param = &call->op->params[i];
         if (!ow_call_tensor(call, i) || ow_param_is(param, OPW_PARAM_SHAPE_ONLY))
             continue;
-        const double bytes =
-            fmin((double)ow_view_bytes(&call->tensor[i]), (double)run->data.tensor[i].bytes);
+        const double bytes = share_used(call, i) * fmin((double)ow_view_bytes(&call->tensor[i]),
+                                                        (double)run->data.tensor[i].bytes);
         run->read_bytes += ow_param_is(param, OPW_PARAM_OUTPUT) ? 0 : bytes;
         run->written_bytes += ow_param_is(param, OPW_PARAM_OUTPUT | OPW_PARAM_IN_PLACE) ? bytes : 0;
         run->updated_bytes += ow_param_is(param, OPW_PARAM_IN_PLACE) ? bytes : 0;

@@ -16,6 +16,7 @@ typedef struct tensor_test_data {
     double sample_step;             /* unless 0, floats are its multiples */
     const char *sample_below;       /* a size or attribute that replaces sample_high + 1 */
     const char *groups_of;          /* it holds low-bit matrices, and this size is their k */
+    const char *rows_used;          /* a call touches a row for each id, or row, of this input */
     bool exact_on_integers;         /* the tolerance is for low-bit products on floats alone */
 } tensor_test_data;
 

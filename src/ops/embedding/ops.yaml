@@ -11,7 +11,7 @@ ops:
       that value to get its bits.
     inputs:
       input: {dtype: [int64, int32], shape: [...], sample: [0, V], doc: "Ids in [0, V)."}
-      weight: {dtype: [float32, bfloat16, float16], shape: [V, D], doc: A row for each id.}
+      weight: {dtype: [float32, bfloat16, float16], shape: [V, D], rows_used: input, doc: A row for each id.}
     attrs:
       padding_idx: {type: int, none: 2147483647, doc: A row that gets no gradient. A negative one counts from the end.}
       scale: {type: float, default: 1, doc: "Gemma's sqrt(D), or Granite's `embedding_multiplier`."}
@@ -65,7 +65,7 @@ ops:
       `embedding`. With all ids in order, it dequantizes the matrix.
     inputs:
       ids: {dtype: [int64, int32], shape: [...], sample: [0, V], doc: "Ids in [0, V)."}
-      packed: {dtype: uint8, shape: [V, width], groups_of: embedding_dim, doc: The result of `pack_groups`.}
+      packed: {dtype: uint8, shape: [V, width], groups_of: embedding_dim, rows_used: ids, doc: The result of `pack_groups`.}
     attrs:
       embedding_dim: {type: int, min: 0, max: 2147483647, doc: The k of the matrix.}
       out_dtype: {type: dtype, choices: [float32, bfloat16, float16], default: float32, doc: The dtype of the result.}

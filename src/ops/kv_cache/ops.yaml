@@ -15,8 +15,8 @@ ops:
       Any strides do, so a [B, G, Sk, D] cache goes in transposed. The rest of the caches is
       neither read nor written. There is no gradient.
     inputs:
-      k_cache: {dtype: [float32, bfloat16, float16], shape: [Bk, Sk, G, D], in_place: true, doc: The keys of all tokens.}
-      v_cache: {dtype: like k_cache, shape: [Bk, Sk, G, Dv], in_place: true, doc: Their values.}
+      k_cache: {dtype: [float32, bfloat16, float16], shape: [Bk, Sk, G, D], in_place: true, rows_used: k, doc: The keys of all tokens.}
+      v_cache: {dtype: like k_cache, shape: [Bk, Sk, G, Dv], in_place: true, rows_used: v, doc: Their values.}
       k: {dtype: like k_cache, shape: [B, n, G, D], doc: The keys of the new tokens.}
       v: {dtype: like k_cache, shape: [B, n, G, Dv], doc: Their values.}
       seqused_k: {dtype: &indices [int32, int64], shape: [B], sample: [1, Sk], doc: "The length of each sequence, with its new tokens."}

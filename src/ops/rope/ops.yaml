@@ -12,8 +12,8 @@ ops:
       go into the tables. The arithmetic is float32, rounded once to the dtype of `input`.
     inputs:
       input: {dtype: &floats [float32, bfloat16, float16], shape: [..., heads, D], doc: "Queries, keys or both, such as [B, S, heads, D]."}
-      cos: {dtype: *floats, shape: [P, pairs], doc: "A row for each position, with 2 * pairs <= D."}
-      sin: {dtype: like cos, shape: like cos, doc: The sines of the same angles.}
+      cos: {dtype: *floats, shape: [P, pairs], rows_used: position_ids, doc: "A row for each position, with 2 * pairs <= D."}
+      sin: {dtype: like cos, shape: like cos, rows_used: position_ids, doc: The sines of the same angles.}
       position_ids:
         dtype: [int64, int32]
         shape: [...]
