@@ -663,7 +663,8 @@ OPW_API opw_status opw_moe_experts_reference(const opw_moe_experts_args *args);
 /* The gradients of `moe_experts`, from the `gate_up` that it saved.
  *
  * The gradient of `gate_up`, and w * hidden, are rounded to the dtype of `x` before the products
- * that take them. Skipped routes and experts without routes get zeros. */
+ * that take them; the bias's gradient sums the former unrounded. Skipped routes and experts without
+ * routes get zeros. */
 typedef struct opw_moe_experts_grad_args {
     size_t size;
     int64_t threads; /* 0: opw_get_num_threads() */

@@ -3910,7 +3910,8 @@ def moe_experts_grad(
     """The gradients of `moe_experts`, from the `gate_up` that it saved.
 
     The gradient of `gate_up`, and w * hidden, are rounded to the dtype of `x` before the products
-    that take them. Skipped routes and experts without routes get zeros.
+    that take them; the bias's gradient sums the former unrounded. Skipped routes and experts without
+    routes get zeros.
 
     Args:
         x: float32, bfloat16 or float16, shape [T, H]. A row per token.

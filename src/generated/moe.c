@@ -930,7 +930,8 @@ const ow_op ow_moe_experts_grad_op = {
     .info.doc = "The gradients of `moe_experts`, from the `gate_up` that it saved.\n"
                 "\n"
                 "The gradient of `gate_up`, and w * hidden, are rounded to the dtype of `x` before the products\n"
-                "that take them. Skipped routes and experts without routes get zeros.",
+                "that take them; the bias's gradient sums the former unrounded. Skipped routes and experts without\n"
+                "routes get zeros.",
     .info.name = "moe_experts_grad", .info.family = "moe",
     .info.signature = "moe_experts_grad(x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up, out_grad, *, gate_up_bias=None, down_bias=None, activation=\"silu\", gate_layout=\"concatenated\", alpha=1.0, limit=None, up_offset=0.0, limit_after_activation=False, output_mask=None) -> (x_grad, top_k_weights_grad, gate_up_proj_grad, down_proj_grad, gate_up_bias_grad, down_bias_grad)",
     .info.input_count = 9, .info.output_count = 6, .info.attr_count = 6, .info.devices = 1 << OPW_DEVICE_CPU,

@@ -479,6 +479,23 @@ def test_a_huge_axis_of_an_empty_tensor_costs_nothing(ops, tokens, k):
     assert grads[4].tolist() == [[0, 0], [0, 0]]
 
 
+@both_ways
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_float32_bias_gets_a_float32_gradient_beside_16_bit_tokens(ops, dtype):
+    torch.manual_seed(0)
+    x, grad, gate_up, down = (
+        torch.randn(shape).to(dtype) for shape in ((9, 16), (9, 16), (2, 24, 16), (2, 16, 12))
+    )
+    routes, saved = (torch.randint(2, (9, 2)), torch.rand(9, 2)), torch.randn(9, 2, 24)
+
+    def bias_grad(x, gate_up, down, grad):
+        bias = torch.zeros(2, 24)
+        return ops.moe_experts_grad(x, *routes, gate_up, down, saved, grad, gate_up_bias=bias)[4]
+
+    operands = x, gate_up, down, grad
+    assert_near(bias_grad(*operands), bias_grad(*(it.float() for it in operands)))
+
+
 def packed(weights):
     return torch.stack([opw.pack(matrix.T) for matrix in weights])
 

@@ -5,7 +5,8 @@
  *     G = the gradient of gate_up, from w * u        x_grad += gate_up_proj^T . G
  *
  * G and w * hidden are kept for all rows, so that each matrix of the weights' gradients is summed
- * in one pass and written once. */
+ * in one pass and written once. They are rounded for those products, but not for the sum of G that
+ * is gate_up_bias_grad. */
 #include "gemm/backward.h"
 #include "ops/moe/experts/chunks.h"
 #include "ops/moe/experts/kernel.h"
@@ -23,6 +24,7 @@ typedef struct backward_job {
     const backward_plan *plan;
     ow_chunks chunks;
     ow_rows x, g, gate_up_grad, weighted_hidden; /* a row for each route */
+    ow_rows bias_terms;                          /* G in float32 */
 } backward_job;
 
 static bool is_packed(const ow_view *weights) {
@@ -38,6 +40,9 @@ static void lay_out(ow_arena *shared, backward_job *job) {
     job->g = ow_rows_gathered(op->out_grad, job->chunks.routes.route, ow_max(op->k, 1));
     job->gate_up_grad = ow_rows_take(shared, routes, dtype, op->N);
     job->weighted_hidden = ow_rows_take(shared, op->down_proj_grad ? routes : 0, dtype, op->I);
+    job->bias_terms = op->gate_up_bias_grad && dtype != OPW_FLOAT32
+                          ? ow_rows_take(shared, routes, OPW_FLOAT32, op->N)
+                          : job->gate_up_grad;
 }
 
 typedef struct row_scratch {
@@ -137,6 +142,8 @@ static void differentiate_row(const void *context, int64_t row, char *memory) {
     job->plan->activator->backward(&job->plan->activation, scratch.hidden, scratch.grad,
                                    scratch.gate_up, w, (const float *)u.data);
     ow_narrow(convert, ow_row(&job->gate_up_grad, row), scratch.grad, op->N);
+    if (job->bias_terms.top.dtype != job->gate_up_grad.top.dtype)
+        ow_narrow(convert, ow_row(&job->bias_terms, row), scratch.grad, op->N);
     if (op->down_proj_grad) {
         for (int64_t i = 0; i < op->I; i++)
             scratch.grad[i] = w * scratch.hidden[i];
@@ -156,7 +163,7 @@ static void sum_over_rows(const backward_job *job, const ow_team *team) {
         ow_weight_grad_run(&plan->down_proj, down_proj_grad_of(job), offsets, team);
     if (op->gate_up_bias_grad)
         ow_bias_grad_run(plan->chunks.convert,
-                         &(ow_bias_grad){op->gate_up_bias_grad, job->gate_up_grad, NULL}, offsets,
+                         &(ow_bias_grad){op->gate_up_bias_grad, job->bias_terms, NULL}, offsets,
                          team);
     if (op->down_bias_grad)
         ow_bias_grad_run(plan->chunks.convert,

@@ -87,7 +87,8 @@ ops:
         The gradients of `moe_experts`, from the `gate_up` that it saved.
 
         The gradient of `gate_up`, and w * hidden, are rounded to the dtype of `x` before the products
-        that take them. Skipped routes and experts without routes get zeros.
+        that take them; the bias's gradient sums the former unrounded. Skipped routes and experts without
+        routes get zeros.
       inputs: [x, top_k_index, top_k_weights, gate_up_proj, down_proj, gate_up_bias, down_bias, gate_up, out_grad]
       shape_only: [gate_up_bias]
       attrs: [activation, gate_layout, alpha, limit, up_offset, limit_after_activation]

@@ -136,10 +136,22 @@ static void activate_row_back(const void *job, int64_t r, double *scratch) {
     }
     for (int64_t h = 0; op->down_bias && h < op->H; h++)
         w_grad += grad->g[r * op->H + h] * grad->down_bias[h];
-    for (int64_t n = 0; n < op->N; n++)
-        gate_up[n] = ow_round_to(routes->rounding, gate_up[n]);
     if (op->top_k_weights_grad)
         ow_set(op->top_k_weights_grad, (int64_t)routes->route[r], w_grad);
+}
+
+/* Sums the gradient of `gate_up` for its bias, and only then rounds it for the products. */
+static void sum_and_round(const ow_view *bias_grad, const expert_routes *routes, int64_t e) {
+    for (int64_t n = 0; n < routes->N; n++) {
+        double sum = 0;
+        for (int64_t r = 0; r < routes->rows; r++) {
+            double *term = routes->gate_up + r * routes->N + n;
+            sum += *term;
+            *term = ow_round_to(routes->rounding, *term);
+        }
+        if (bias_grad)
+            ow_set(bias_grad, e * routes->N + n, sum);
+    }
 }
 
 /* For float or packed weights. */
@@ -167,12 +179,13 @@ static opw_status differentiate(const ow_call *call, ow_moe_experts_grad op, opw
         ow_dense_read(&dense, down.bias, op.down_bias, e * op.H, op.H);
         ow_dense_for(&dense, routes.rows, 0, activate_row_back,
                      &(expert_grad){&op, &routes, g, down.bias});
+        sum_and_round(op.gate_up_bias_grad, &routes, e);
         ow_layer_store_grads(op.down_proj_grad, op.down_bias_grad, &down, e, g, routes.hidden,
                              routes.w, routes.rows);
         if (op.gate_up_proj_grad) /* else `x` may have no data */
             gather(routes.x, &routes, op.x, op.k);
-        ow_layer_store_grads(op.gate_up_proj_grad, op.gate_up_bias_grad, &up, e, routes.gate_up,
-                             routes.x, NULL, routes.rows);
+        ow_layer_store_grads(op.gate_up_proj_grad, NULL, &up, e, routes.gate_up, routes.x, NULL,
+                             routes.rows);
         input_grad(routes.x, &up, e, routes.gate_up, routes.rows);
         scatter(&routes, NULL);
     }
