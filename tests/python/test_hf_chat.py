@@ -161,7 +161,7 @@ def test_a_mistake_is_one_line(options, words, folder):
     assert words in refused("generate", folder, "-p", "a", *options)
 
 
-def test_a_model_that_cannot_answer_is_named(tmp_path):
+def test_a_model_that_cannot_answer_is_named(tmp_path, monkeypatch):
     def line(path):
         return refused("generate", path, "-p", "a")
 
@@ -170,6 +170,8 @@ def test_a_model_that_cannot_answer_is_named(tmp_path):
     tiny("llama").save_pretrained(tmp_path / "\x1b[2J")
     assert r"\x1b[2J has no tokenizer" in line(tmp_path / "\x1b[2J")
     assert "no such folder" in line(tmp_path / "absent")
+    monkeypatch.setattr("opwright.hf.checkpoint._files.cached_file_or_none", lambda *_: None)
+    assert "no such folder, and no model" in line("mistyped/name")
 
 
 def test_a_closed_pipe_ends_it_quietly(folder, monkeypatch, capsys, tmp_path):

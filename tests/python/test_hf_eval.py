@@ -79,6 +79,7 @@ def test_the_figures_are_those_of_their_definitions(tmp_path, text, monkeypatch)
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
 def test_the_skip_names_the_culprit_and_does_what_it_promises(scheme, tmp_path, text):
     words = saved(tmp_path / "m", with_outlier()), "--quantize", scheme, "--text", text
+    words += ("--dtype", "bf16") * (scheme == "w8a8")
     first = report(*words, "--skip", "q_proj")
     assert next(iter(first["layers"])) == CULPRIT
     assert first["skip"][:2] == ["q_proj", CULPRIT]

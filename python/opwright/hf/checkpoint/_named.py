@@ -35,6 +35,8 @@ class Named:
         self.name, self._trust = name, {"trust_remote_code": trust_remote_code}
         self.files = files = Files(name, {"revision": revision} if revision else {})
         check_is_at_top(files)
+        if not revision and not os.path.isdir(name) and not files.find(CONFIG):
+            raise ValueError(f"{name}: no such folder, and no model with a {CONFIG} on the hub")
         described = _schemes.found_in(read_json(files.need(CONFIG)))
         self.is_quantized = bool(described or any(map(files.find, SETTINGS_FILES)))
         if not self.is_quantized and files.find(ADAPTER_CONFIG):

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from opwright.hf._summary import bytes_of, with_stars
 
-_MOST_ENTRIES = 4
+_MOST_ENTRIES, _LEAST_SHARE = 4, 0.02
 _MOST_GROWTH = 0.15  # of the quantized model's size
 
 
@@ -67,7 +67,7 @@ class Parts:
         if part in self.roles:
             worst = next(layer for layer in self.layers if layer.layers & part.layers)
             share, growth = share - worst.share, growth - worst.growth
-        return share * sum(layer.growth for layer in self.layers) > max(growth, 0)
+        return share >= _LEAST_SHARE and share * sum(p.growth for p in self.layers) > growth
 
     def model_without(self, parts: list[Part]) -> Module:
         """What quantizing would give if it skipped these. It shares all weights with the others."""

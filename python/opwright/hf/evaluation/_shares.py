@@ -16,7 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 
+import opwright
 from opwright._printable import printable
 from opwright.hf._progress import shown
 from opwright.hf.checkpoint._format import is_quantized
@@ -76,7 +78,7 @@ def _slopes(
 ) -> dict[str, float]:
     """dL/da for each layer. The hooks add e times a - 1, which is 0."""
     excess = {name: torch.zeros((), requires_grad=True) for name in twins}
-    with ExitStack() as hooks, _frozen(model), torch.enable_grad():
+    with ExitStack() as hooks, _frozen(model), torch.enable_grad(), _OurProducts():
         for name, twin in twins.items():
             hook = _scaling_error(twin, excess[name])
             hooks.enter_context(
@@ -108,6 +110,20 @@ def _loss_gradient(want: Outputs, got: Outputs) -> tuple[Tensor, Tensor]:
         theirs, ours = (log_probabilities(t[rows].detach()) for t in (want.logits, got.logits))
         gradient[rows] = ours.exp() - theirs.exp()
     return got.logits, gradient
+
+
+class _OurProducts(TorchFunctionMode):
+    """With gradients, layers that stay float run PyTorch's products. In 16 bits those are so slow
+    on many CPUs that a head would take longer than all the rest."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.nn.functional.linear and not kwargs:
+            input, weight = args[:2]
+            if weight.ndim == 2 and weight.dtype == input.dtype and weight.itemsize == 2:
+                return opwright.linear(*args)
+        return function(*args, **kwargs or {})
 
 
 @contextmanager
