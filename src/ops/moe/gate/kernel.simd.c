@@ -97,8 +97,8 @@ static void add_losses(ow_losses *sum, const ow_loss_batch *given) {
     const int64_t vectors = vf_count(batch.experts);
     const vmask is_real = vmask_below(batch.experts - (vectors - 1) * VF_LANES);
     const vf *load = (const vf *)batch.load;
-    float peak[OW_ROUTER_TASK_TOKENS], total[OW_ROUTER_TASK_TOKENS];
-    float balance[OW_ROUTER_TASK_TOKENS], log_sum[OW_ROUTER_TASK_TOKENS];
+    float peak[OW_ROUTER_TASK_TOKENS] = {0}, total[OW_ROUTER_TASK_TOKENS] = {0};
+    float balance[OW_ROUTER_TASK_TOKENS] = {0}, log_sum[OW_ROUTER_TASK_TOKENS] = {0};
     vf_load_block(batch.scratch, batch.logits, batch.tokens, batch.experts);
     for (int64_t t = 0; t < batch.tokens; t++) {
         vf *row = vf_row(batch.scratch, t);
