@@ -31,6 +31,8 @@ from support import assert_identical, run_python
 
 pytestmark = pytest.mark.filterwarnings("error:the model reads the weight")
 
+# The `load_adapter` of transformers 5.17 drops `modules_to_save`, on a float model too.
+LOADS_WHOLE_MODULES = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 ENDS = ["embed_tokens", "lm_head"]
 OTHERS = {
     "dora": lora(use_dora=True),
@@ -214,8 +216,10 @@ def test_an_adapter_passes_between_float_and_quantized_models(kind, scheme, conf
         peft.PeftModel.from_pretrained(copy.deepcopy(base), folder, low_cpu_mem_usage=is_lazy)
         for is_lazy in (False, True)
     ]
-    base.load_adapter(folder)
-    for model in *loaded, base:
+    if LOADS_WHOLE_MODULES or not config.modules_to_save:
+        base.load_adapter(folder)
+        loaded.append(base)
+    for model in loaded:
         assert relative_error(logits(model), logits(ours)) < ACTIVATIONS / 3
 
 
