@@ -1,5 +1,4 @@
-/* A task is a range of the rows of the result. A row is a copy, or a scaled sum of rows that is
- * built in the worker's scratch. */
+/* A task is a range of the rows of the result. A row is a copy, or a scaled sum of rows. */
 #include "gemm/lowbit/pack.h"
 #include "generated/embedding.h"
 #include "ops/rowwise.h"
@@ -46,7 +45,9 @@ static void look_up(const void *context, ow_worker *worker) {
     const ow_embedding *op = &job->op;
     const embedding_plan *plan = job->plan;
     const float scale = (float)op->scale;
-    float *row = lay_out_scratch(&(ow_arena){worker->scratch, 0}, plan, op->D);
+    float *zeros = lay_out_scratch(&(ow_arena){worker->scratch, 0}, plan, op->D);
+    for (int64_t d = 0; plan->parts && !plan->copies && d < op->D; d++)
+        zeros[d] = -0.0f; /* to which a zero of either sign can be added */
     for (int64_t part; (part = ow_next_task(worker)) >= 0;) {
         const int64_t end = ow_part_start(plan->rows, plan->parts, part + 1);
         for (int64_t t = ow_part_start(plan->rows, plan->parts, part); t < end; t++) {
@@ -56,10 +57,10 @@ static void look_up(const void *context, ow_worker *worker) {
                 memcpy(to.data, from.data, (size_t)(op->D * to.stride));
                 continue;
             }
-            for (int64_t d = 0; d < op->D; d++)
-                row[d] = -0.0f; /* to which a zero of either sign can be added */
-            ow_accumulate(plan->convert, row, scale, from, op->D);
-            ow_narrow(plan->convert, to, row, op->D);
+            const int64_t next_id = ow_view_index(op->input, ow_min(t + 1, plan->rows - 1));
+            const uintptr_t next = (uintptr_t)ow_view_row(op->weight, next_id);
+            const ow_terms term = {1, from.dtype, from.stride, &from.data, &scale, &next};
+            plan->convert->sum(&to, zeros, &term, op->D);
         }
     }
 }
