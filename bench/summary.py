@@ -57,7 +57,11 @@ _MODELS = (
         "decoding ratio",
     ),
     _Ratios(
-        "Embeddings, w8a8", "ONNX Runtime", "embeddings", "to ONNX Runtime", {"runs as": "W8A8"}
+        "Embeddings, w8a8, with and without `skip_padding`",
+        "ONNX Runtime",
+        "embeddings",
+        "to ONNX Runtime",
+        {"runs as": "W8A8"},
     ),
     _Ratios("A step of LoRA, w4a8", "float32", "lora", "speed over float32", {"form": "w4a8"}),
 )
@@ -65,7 +69,12 @@ _OPS = (
     _Ratios("W8A8 products", "oneDNN", "w8a8-packed", "to oneDNN"),
     _Ratios("4-bit and 8-bit groups", "ONNX Runtime", "low-bit", "to ONNX Runtime"),
     _Ratios("Attention on a prompt", "PyTorch", "attention-prompt"),
-    _Ratios("DeepSeek-V4's block", "transformers", "deepseek-v4-block", where={"dtype": "f32"}),
+    _Ratios(
+        "DeepSeek-V4's attention block in float32",
+        "transformers",
+        "deepseek-v4-block",
+        where={"dtype": "f32"},
+    ),
     _Ratios("Mamba-2 and Mamba-3 scans", "PyTorch", "scans"),
     _Ratios("The delta rule", "compiled transformers", "delta-rule", "ratio to compiled"),
     _Ratios("Experts in bfloat16", "PyTorch", "moe-bfloat16"),
