@@ -13,7 +13,7 @@ option(OPWRIGHT_CUDA_TESTS "Build the CUDA tests: for a GPU with OPWRIGHT_CUDA, 
 option(OPWRIGHT_FUZZ "Build the fuzzers (needs clang)" OFF)
 option(OPWRIGHT_PYTHON "Build the Python extension, and install nothing else" OFF)
 option(OPWRIGHT_HOST_TIERS "Leave out the ISA tiers that this CPU cannot run" OFF)
-option(OPWRIGHT_WERROR "Treat warnings as errors" OFF)
+option(OPWRIGHT_WERROR "Treat warnings as errors, also that of a tier left out" OFF)
 set(OPWRIGHT_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

@@ -33,7 +33,7 @@ endef
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: all bench test test-c test-python test-oldest-hf sanitize test-clang test-races fuzz test-emulated \
-	test-wheel test-cuda test-cuda-host cuda surface style lint format generate compare compare-commit package clean
+	wheel test-wheel test-cuda test-cuda-host cuda surface style lint format generate compare compare-commit package clean
 
 all: # the libraries, opwright-bench and the examples, in build/release
 	@tools/require.sh build
@@ -93,8 +93,12 @@ test-emulated: # the C tests on CPUs that this machine is not
 		-DOPWRIGHT_ARCH=$(FOREIGN))
 	JOBS=$(JOBS) tests/emulate.sh build/emulated build/$(FOREIGN)
 
-test-wheel: env-test # an sdist, the wheel built from it, and that wheel with NumPy alone
+wheel: env-wheel # an sdist and a manylinux wheel, in dist
 	@tools/require.sh build
+	CACHE=$(CACHE) $(VENV)/bin/python -m tools.wheel $(ARGS)
+
+test-wheel: env-build # that wheel from this system's compiler, with NumPy alone and beside torch
+	@$(MAKE) wheel ARGS=--system
 	tests/wheel.sh $(VENV)/bin/python
 
 cuda: # the libraries with their CUDA back end, in build/cuda-release

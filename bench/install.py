@@ -15,7 +15,9 @@ import rattler
 from bench.cache import CACHE, kept
 
 
-def _from_conda_forge(name: str, *specs: str) -> Path:
+def from_conda_forge(name: str, *specs: str) -> Path:
+    """A folder of the cache that has these packages."""
+
     async def install() -> None:
         machine = rattler.VirtualPackage.detect()
         records = await rattler.solve(["conda-forge"], list(specs), virtual_packages=machine)
@@ -35,7 +37,7 @@ def onednn() -> Path:
 
     conda-forge's build shares our OpenMP pool. PyPI's runs on SYCL, which would flatter us.
     """
-    prefix = _from_conda_forge("onednn", "onednn >=3.11 omp*")
+    prefix = from_conda_forge("onednn", "onednn >=3.11 omp*")
     if (runtime := prefix / "lib/libstdc++.so.6").exists():
         ctypes.CDLL(str(runtime))
     return prefix
@@ -46,7 +48,7 @@ def zentorch() -> Path | None:
     if "AuthenticAMD" not in Path("/proc/cpuinfo").read_text():
         return None
     packages = "pytorch 2.14.* cpu*", "numpy", "pip"
-    python = _from_conda_forge("zentorch", *packages) / "bin/python"
+    python = from_conda_forge("zentorch", *packages) / "bin/python"
     command = (
         python,
         "-m",

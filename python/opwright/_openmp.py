@@ -1,7 +1,7 @@
 """Finds an OpenMP runtime for the extension on a system that has none.
 
-The system's runtime and the one in a torch wheel are both `libgomp.so.1`, so the process gets
-whichever is loaded first, and one pool of threads. The wheel's is old, and libraries that need a
+The system's runtime, that of our manylinux wheel and torch's are all `libgomp.so.1`, so the process
+gets whichever is loaded first, and one pool of threads. torch's is old, and libraries that need a
 newer one would then fail to load. So it is only our last resort.
 """
 
