@@ -21,7 +21,7 @@ class OfModels:
     models: Sequence[str] = tuple(MODELS)
     schemes: Sequence[str] = ("w8a8", "w4a8")
     rows: Sequence[str] = (
-        *("decoding", "prompt", "transformers", "long", "batch", "busy", "bf16"),
+        *("decoding", "prompt", "transformers", "onnx", "long", "batch", "busy", "bf16"),
         *("accuracy", "calibration", "memory"),
     )
     rounds: int | None = None

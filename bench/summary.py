@@ -32,6 +32,16 @@ class _Ratios(NamedTuple):
 
 
 _MODELS = (
+    *(
+        _Ratios(
+            f"{what}, {scheme}",
+            "ONNX Runtime GenAI",
+            "models-speed",
+            where={"scheme": scheme, "work": work, "beside": "ORT"},
+        )
+        for scheme in _PEER_FORMS
+        for what, work in (("Decoding", _DECODING), ("A prompt of 512", _PROMPT))
+    ),
     _Ratios(
         "Decoding after 2,000 tokens, w8a8",
         "llama.cpp",

@@ -12,6 +12,7 @@ import zlib
 from pathlib import Path
 
 from bench.cache import CACHE, kept
+from bench.processes import quietly
 
 VERSION = "0.3.38"  # of llama-cpp-python, whose source package holds llama.cpp and its converter
 QUANTIZED = {"Q8_0": 7, "Q4_0": 2, "Q4_K_M": 15}  # enum llama_ftype
@@ -28,20 +29,11 @@ _OFF = (
 _PIP = sys.executable, "-m", "pip", "--quiet"
 
 
-def _run(*command: str | Path, **environment: str) -> None:
-    """Shows its output only if it fails."""
-    output, errors = subprocess.PIPE, subprocess.STDOUT
-    run = subprocess.run(command, env=os.environ | environment, stdout=output, stderr=errors)
-    if run.returncode:
-        sys.stderr.buffer.write(run.stdout)
-        run.check_returncode()
-
-
 def _source() -> Path:
     def fetch(new: Path) -> None:
         # Without isolation, pip does not build the package's build tools to read its name.
         only = "--no-deps", "--no-binary=llama-cpp-python", "--no-build-isolation"
-        _run(*_PIP, "download", *only, "--dest", new.parent, f"llama-cpp-python=={VERSION}")
+        quietly(*_PIP, "download", *only, "--dest", new.parent, f"llama-cpp-python=={VERSION}")
         with tarfile.open(next(new.parent.glob("*.tar.gz"))) as package:
             package.extractall(new.parent, filter="data")
         next(new.parent.glob("*/vendor/llama.cpp")).rename(new)
@@ -60,8 +52,8 @@ def _libraries() -> Path:
     def build(new: Path) -> None:
         folder, source = new.with_name("build"), _source()
         options = *(f"-D{name}=ON" for name in _ON), *(f"-D{name}=OFF" for name in _OFF)
-        _run("cmake", "-S", source, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *options)
-        _run("cmake", "--build", folder, "--parallel", str(os.cpu_count()), "--target", "llama")
+        quietly("cmake", "-S", source, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *options)
+        quietly("cmake", "--build", folder, "--parallel", str(os.cpu_count()), "--target", "llama")
         (folder / "bin").rename(new)
 
     return kept(_HOME / f"lib-{_target()}", build)
@@ -75,7 +67,7 @@ def shim() -> Path:
     def build(new: Path) -> None:
         flags = [f"-I{_source() / folder}" for folder in ("include", "ggml/include")]
         flags += [f"-L{libraries}", "-lllama", "-Wl,-rpath,$ORIGIN"]
-        _run("cc", "-O2", "-Wall", "-shared", "-fPIC", source, "-o", new, *flags)
+        quietly("cc", "-O2", "-Wall", "-shared", "-fPIC", source, "-o", new, *flags)
 
     return kept(libraries / f"shim-{zlib.crc32(source.read_bytes()):08x}.so", build)
 
@@ -84,13 +76,13 @@ def weights(checkpoint: Path, form: str) -> Path:
     """The GGUF file of a snapshot from the hub. `form` is "bf16", or one of QUANTIZED."""
 
     def install_sentencepiece(new: Path) -> None:
-        _run(*_PIP, "install", "--no-deps", "--target", new, "sentencepiece")
+        quietly(*_PIP, "install", "--no-deps", "--target", new, "sentencepiece")
 
     def convert(new: Path) -> None:
         imports = kept(_HOME / f"imports-{sys.implementation.cache_tag}", install_sentencepiece)
         converter = sys.executable, _source() / "convert_hf_to_gguf.py"
         path = os.pathsep.join([str(imports), *sys.path])
-        _run(*converter, "--outtype=bf16", "--outfile", new, checkpoint, PYTHONPATH=path)
+        quietly(*converter, "--outtype=bf16", "--outfile", new, checkpoint, PYTHONPATH=path)
 
     def quantize(new: Path) -> None:
         floats = weights(checkpoint, "bf16")

@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import multiprocessing
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bench.cache import kept
 from bench.llama_cpp import install
+from bench.processes import Peer, apart
 
 Tokens = NDArray[np.integer[Any]]  # [sequences, count]
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 
 class _Handle(ctypes.c_void_p):
@@ -96,45 +92,8 @@ class Context:
         return (time.perf_counter() - start) / steps
 
 
-def _serve(pipe: Connection, *settings: Any) -> None:
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
-        context = Context(*settings)
-        while True:
-            method, args, kwargs = pipe.recv()
-            pipe.send(method(context, *args, **kwargs))
-
-
-class Peer:
-    """Calls the methods of a Context in another process."""
-
-    def __init__(self, pipe: Connection) -> None:
-        self._pipe = pipe
-
-    def __call__(
-        self, method: Callable[Concatenate[Context, _P], _R], *args: _P.args, **kwargs: _P.kwargs
-    ) -> _R:
-        try:
-            self._pipe.send((method, args, kwargs))
-            result: _R = self._pipe.recv()
-        except (EOFError, ConnectionError):
-            raise RuntimeError("llama.cpp's process has ended; its error is above") from None
-        return result
-
-
-@contextlib.contextmanager
 def started(
     weights: Path, threads: int, flash_attention: bool, sequences: int, capacity: int
-) -> Iterator[Peer]:
+) -> contextlib.AbstractContextManager[Peer[Context]]:
     install.shim()  # here, where an interrupted build is cleaned up
-    fresh = multiprocessing.get_context("spawn")
-    here, there = fresh.Pipe()
-    settings = weights, threads, flash_attention, sequences, capacity
-    process = fresh.Process(target=_serve, args=(there, *settings))
-    process.start()
-    there.close()
-    try:
-        yield Peer(here)
-    finally:
-        process.kill()
-        process.join()
-        here.close()
+    return apart(Context, weights, threads, flash_attention, sequences, capacity)

@@ -1,4 +1,4 @@
-"""Whole models through `generate`, beside llama.cpp on the same weights."""
+"""Whole models through `generate`, beside llama.cpp and ONNX Runtime GenAI on the same weights."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from bench.llama_cpp import install
 from bench.models import distance, growth, speed
 from bench.models.subject import Subject
+from bench.onnx_genai import install as onnx
 from bench.selection import MODELS, OfModels
 from bench.table import Cell, Table
 
@@ -28,7 +29,9 @@ def _rates(speeds: speed.Speeds) -> Iterator[tuple[Cell, ...]]:
 
 def _note_prompts(table: Table) -> None:
     rows = [
-        row for row in table.rows if (row["scheme"], row["work"]) == ("w8a8", speed.PROMPT_WORK)
+        row
+        for row in table.rows
+        if (row["scheme"], row["work"]) == ("w8a8", speed.PROMPT_WORK) and row["target"]
     ]
     if len(rows) == len(MODELS):
         mean = statistics.geometric_mean(float(row["ratio"]) for row in rows)
@@ -37,6 +40,7 @@ def _note_prompts(table: Table) -> None:
 
 def compare(part: OfModels) -> Iterator[Table]:
     title = f"Through `generate`, beside llama.cpp from llama-cpp-python {install.VERSION}"
+    title += f" and ONNX Runtime GenAI {onnx.VERSION}"
     table = Table("models-speed", title, "model", *speed.COLUMNS)
     rates: _Rows = []
     sizes: _Rows = []

@@ -18,6 +18,9 @@ from bench.cache import CACHE, kept
 from bench.llama_cpp import install
 from bench.llama_cpp.peer import Context
 from bench.models.subject import HAVE_4_BIT_TARGETS, PEER_FORMS, Subject
+from bench.onnx_genai import install as onnx
+from bench.onnx_genai.peer import Model
+from bench.processes import Peer
 from bench.table import Cell, verdict
 
 COLUMNS = "form", "MB", "from the bf16 of", "KL", "same top token"
@@ -65,12 +68,15 @@ class Distances:
         folder = CACHE / f"transformers-{transformers.__version__}"
         return _kept_tensor(folder / f"{self._subject.checkpoint.name}.{self._text}.pt", predict)
 
+    def _predictions(self, call: Peer[Any], logits: Callable[..., Any]) -> Tensor:
+        rows = self._windows[:, None, :-1].numpy()
+        parts = [call(logits, row, accuracy.WINDOW // 2)[0] for row in rows]
+        return torch.cat([torch.from_numpy(part) for part in parts]).log_softmax(-1)
+
     def _peer_predictions(self, form: str) -> Tensor:
         def predict() -> Tensor:
             with self._subject.peer(form, True, 1, accuracy.WINDOW) as call:
-                rows = self._windows[:, None, :-1].numpy()
-                logits = [call(Context.logits, row, accuracy.WINDOW // 2)[0] for row in rows]
-            return torch.cat([torch.from_numpy(part) for part in logits]).log_softmax(-1)
+                return self._predictions(call, Context.logits)
 
         weights = install.weights(self._subject.checkpoint, form)
         return _kept_tensor(weights.with_suffix(f".{self._text}.pt"), predict)
@@ -88,6 +94,15 @@ class Distances:
         size = install.weights(self._subject.checkpoint, form).stat().st_size
         return self._distance(size, self._peer_predictions(form), origin)
 
+    def _of_onnx(self, form: str) -> _Distance:
+        def predict() -> Tensor:
+            with self._subject.onnx_peer(form) as call:
+                return self._predictions(call, Model.logits)
+
+        checkpoint = self._subject.checkpoint
+        got = _kept_tensor(onnx.model(checkpoint, form) / f"{self._text}.pt", predict)
+        return self._distance(onnx.weight_bytes(checkpoint, form), got, "transformers")
+
     def _calibrate(self) -> None:
         ids = self._subject.tokens(texts.other_news())[: _CALIBRATION_WINDOWS * accuracy.WINDOW]
         calibration = ids.view(_CALIBRATION_WINDOWS, -1)
@@ -103,6 +118,7 @@ class Distances:
                 if "calibration" in part.rows and subject.key in HAVE_4_BIT_TARGETS:
                     self._calibrate()
             self._forms |= {form: self._of_peer(form) for form in PEER_FORMS[scheme]}
+            self._forms |= {form: self._of_onnx(form) for form in subject.onnx_forms(scheme)}
         self._forms[PEER_FLOATS] = self._of_peer("bf16", "transformers")
 
     def rows(self) -> Iterator[tuple[Cell, ...]]:

@@ -1,4 +1,4 @@
-"""The speed of `generate`, in turns with llama.cpp and plain transformers."""
+"""The speed of `generate`, in turns with llama.cpp, ONNX Runtime GenAI and plain transformers."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ from torch import Tensor
 
 import opwright as opw
 from bench import ceilings, generating
-from bench.llama_cpp.peer import Context, Peer
+from bench.llama_cpp.peer import Context
 from bench.models.subject import HAVE_4_BIT_TARGETS, PEER_FORMS, Subject
+from bench.onnx_genai.peer import Model
+from bench.processes import Peer
 from bench.table import Cell, verdict
 from bench.timing import Race, SelfTimed, take_turns
 
@@ -39,12 +41,12 @@ def _peer_names(scheme: str) -> list[str]:
     return [form + attention for form in PEER_FORMS[scheme] for attention in ("", _FLASH)]
 
 
-def _step_timer(ids: Tensor, steps: int, call: Peer) -> _Timer:
+def _step_timer(ids: Tensor, steps: int, call: Peer[Context]) -> _Timer:
     call(Context.fill, ids[:, :-1].numpy())
     return partial(call, Context.step_seconds, ids.numpy(), steps)
 
 
-def _prompt_timer(ids: Tensor, call: Peer) -> _Timer:
+def _prompt_timer(ids: Tensor, call: Peer[Context]) -> _Timer:
     call(Context.prompt_seconds, ids[:, :SHORT].numpy())  # maps the weights
     return partial(call, Context.prompt_seconds, ids.numpy())
 
@@ -112,7 +114,7 @@ class Speeds:
 
     @contextlib.contextmanager
     def _peers(
-        self, scheme: str, ids: Tensor, steps: int, timer: Callable[[Peer], _Timer]
+        self, scheme: str, ids: Tensor, steps: int, timer: Callable[[Peer[Context]], _Timer]
     ) -> Iterator[SelfTimed]:
         """With and without flash attention. Which is faster depends on the work."""
         with contextlib.ExitStack() as stack:
@@ -127,6 +129,22 @@ class Speeds:
         self, scheme: str, ids: Tensor, steps: int
     ) -> contextlib.AbstractContextManager[SelfTimed]:
         return self._peers(scheme, ids, steps, partial(_step_timer, ids, steps))
+
+    @contextlib.contextmanager
+    def _onnx_peers(
+        self, scheme: str, timed: Callable[..., float], *arguments: object
+    ) -> Iterator[SelfTimed]:
+        with contextlib.ExitStack() as stack:
+            timers: SelfTimed = {}
+            for form in self._subject.onnx_forms(scheme):
+                call = stack.enter_context(self._subject.onnx_peer(form))
+                timers[form] = partial(call, timed, *arguments)
+                timers[form]()  # grows its arena
+            yield timers
+
+    def _beside_onnx(self, race: Race, scheme: str, work: str, tokens: int) -> Rows:
+        if forms := self._subject.onnx_forms(scheme):
+            yield scheme, work, *_cells(race, scheme, tokens, race.fastest(forms), tokens, None)
 
     def _note(self, work: str, race: Race, tokens: int) -> None:
         """Keeps the speed of each form, with its faster attention."""
@@ -145,6 +163,9 @@ class Speeds:
                 ours, peers = generating.step_timer(model, ids, steps[name]), {}
                 if name != PLAIN:
                     peers = stack.enter_context(self._stepping_peers(name, ids, steps[name]))
+                if name != PLAIN and work == DECODING_WORK:
+                    timed = Model.step_seconds, ids.numpy(), steps[name]
+                    peers |= stack.enter_context(self._onnx_peers(name, *timed))
                 timers |= _around(name, ours, peers)
             before = ceilings.bandwidth()
             race = take_turns(timers, self._part.rounds or ROUNDS)
@@ -155,6 +176,8 @@ class Speeds:
             share = f"{size / race.seconds(scheme) / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s"
             cells = _cells(race, scheme, 1, race.fastest(_peer_names(scheme)), 1, target(scheme))
             yield scheme, work, *cells, size / 1e6, share
+            if work == DECODING_WORK:
+                yield from self._beside_onnx(race, scheme, work, 1)
 
     def _ours(self, schemes: Iterable[str]) -> dict[str, Any]:
         return {scheme: self._subject.ours(scheme) for scheme in schemes}
@@ -181,7 +204,9 @@ class Speeds:
                 ours = partial(generating.prompt_seconds, model, ids)
                 ours()  # records the program
                 peers = self._peers(scheme, ids, 0, partial(_prompt_timer, ids))
-                timers |= _around(scheme, ours, stack.enter_context(peers))
+                others = self._onnx_peers(scheme, Model.prompt_seconds, ids.numpy())
+                both = stack.enter_context(peers) | stack.enter_context(others)
+                timers |= _around(scheme, ours, both)
             if PLAIN in self._part.rows:
                 # Without bf16 instructions, PyTorch's float32 products are many times as fast.
                 plain = self._subject.plain(
@@ -196,6 +221,7 @@ class Speeds:
             best = race.fastest(name for name in _peer_names(scheme) if name in race.rounds)
             target = self._target(scheme, w8a8=2.5, w4a8=1.8)
             yield scheme, PROMPT_WORK, *_cells(race, scheme, PROMPT, best, PROMPT, target)
+            yield from self._beside_onnx(race, scheme, PROMPT_WORK, PROMPT)
 
     def _batch(self) -> Rows:
         scheme, model = self._scheme, self._subject.ours(self._scheme)

@@ -18,12 +18,16 @@ from torch import Tensor
 from bench import texts
 from bench.cache import CACHE, kept
 from bench.llama_cpp import install
-from bench.llama_cpp.peer import Peer, started
+from bench.llama_cpp.peer import Context, started
+from bench.onnx_genai import install as onnx
+from bench.onnx_genai.peer import Model
+from bench.processes import Peer, apart
 from bench.selection import MODELS, OfModels
 from opwright import hf
 
 # By our scheme.
 PEER_FORMS = {"w8a8": ("Q8_0",), "w4a8": ("Q4_0", "Q4_K_M"), "float": ("bf16",)}
+_ONNX_FORMS = {"w8a8": (onnx.INT8,), "w4a8": (onnx.INT4, onnx.K_QUANT)}
 
 # Rows of the others are no multiples of 256, so their Q4_K_M is mostly 5 and 8 bits.
 HAVE_4_BIT_TARGETS = "granite", "1.7B"
@@ -87,6 +91,14 @@ class Subject:
 
     def peer(
         self, form: str, flash_attention: bool, sequences: int, capacity: int
-    ) -> contextlib.AbstractContextManager[Peer]:
+    ) -> contextlib.AbstractContextManager[Peer[Context]]:
         weights = install.weights(self.checkpoint, form)
         return started(weights, torch.get_num_threads(), flash_attention, sequences, capacity)
+
+    def onnx_forms(self, scheme: str) -> tuple[str, ...]:
+        """Those of ONNX Runtime GenAI that stand beside our scheme, if it takes part."""
+        takes_part = "onnx" in self.part.rows and onnx.can_convert(self.checkpoint)
+        return _ONNX_FORMS[scheme] if takes_part else ()
+
+    def onnx_peer(self, form: str) -> contextlib.AbstractContextManager[Peer[Model]]:
+        return apart(Model, onnx.model(self.checkpoint, form), torch.get_num_threads())

@@ -163,6 +163,16 @@ def test_the_chart_shows_the_figures_of_the_page(checkout, tmp_path):
     assert "1002 1004 1003 1000 1001 3000 0.012 0.014 0.013 0.01 0.011 0 " in shown
     assert "a CPU (shared)." in shown
 
+    for i, form in enumerate(["ORT, int8", "ORT, int4", "ORT, k_quant"]):
+        speeds.add("tiny-instruct", form, 20.5 + i, 800 + i)
+        sizes.add("tiny-instruct", form, 2000 + i, f"0.02{i}0")
+    publish.write(sizes, "a CPU")
+    publish.write(speeds, "a CPU")
+    chart.draw(tmp_path / "chart.svg")
+    shown = " ".join(re.findall(r">([^<]+)</text>", (tmp_path / "chart.svg").read_text()))
+    assert "ORT GenAI k_quant ORT GenAI int4 Opwright w8a8 llama.cpp Q8_0 ORT GenAI int8" in shown
+    assert "12.5 14.5 13.5 22.5 21.5 10.5 11.5 20.5 2.25 702 704 703 802 801 700 701 800" in shown
+
 
 def test_those_that_leave_have_one_turn_and_the_others_alternate():
     turns = []

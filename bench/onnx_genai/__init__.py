@@ -1,0 +1,1 @@
+"""ONNX Runtime GenAI as a peer. Its processes import this package, so it must not import torch."""
