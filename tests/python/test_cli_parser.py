@@ -35,6 +35,7 @@ def test_a_pattern_keeps_its_commas():
     [
         ("chat", "required: MODEL"),
         ("quantize M", "required: OUT_DIR"),
+        ("quantize M --skip a,b", "required: OUT_DIR"),
         ("generate M -n many", "invalid int value"),
         ("eval M --\x1b[2J", r"unrecognized arguments: --\x1b[2J; see `opwright eval --help`"),
         ("talk M", "invalid choice"),

@@ -73,12 +73,11 @@ class Parser(argparse.ArgumentParser):
         return dashed + equals + value if is_flag else word
 
     def _sort_words(self, options: argparse.Namespace, words: list[_Word]) -> None:
-        """In `--skip a b MODEL`, the list has taken the operand, and gives it back here."""
-
-        def eagerness(index: int) -> tuple[bool, bool, int]:
-            return words[index].option is not None, words[index].is_first, -index
-
-        taken = sorted(sorted(range(len(words)), key=eagerness)[: len(self._operands)])
+        """In `--skip a b MODEL`, the list has taken the operand, and gives it back here. It keeps
+        its first word, or `MODEL --skip a` would write a folder named `a`."""
+        free = [index for index, word in enumerate(words) if not word.option]
+        spare = [index for index, word in enumerate(words) if word.option and not word.is_first]
+        taken = sorted((free + spare[::-1])[: len(self._operands)])
         if missing := [str(operand.metavar) for operand in self._operands[len(taken) :]]:
             self.error(f"the following arguments are required: {', '.join(missing)}")
         for operand, index in zip(self._operands, taken, strict=True):
