@@ -1,6 +1,7 @@
 """`opwright generate` and `opwright chat`."""
 
 import io
+import json
 import re
 import signal
 import sys
@@ -11,7 +12,7 @@ import transformers
 
 from dumps import cli, refused
 from hf_decoders import NAMES, decoder_model
-from hf_models import tiny
+from hf_models import edit_json, tiny
 from hf_texts import BOS, END, REWRITING, SIZES, TEMPLATE, VOCABULARY, byte_tokenizer, saved
 from opwright import hf
 from opwright._cli import main, terminal
@@ -98,6 +99,47 @@ def test_a_prompt_from_a_pipe_is_the_same_however_it_was_saved(folder, pipe_in):
     for data in "é".encode("latin-1"), "ab".encode("utf-16-le"):
         pipe_in(data)
         assert "not UTF-8" in refused("generate", folder, "-p", "-")
+
+
+def test_a_huge_prompt_is_refused_unread(folder, pipe_in):
+    pipe_in(b"a" * 10**5)
+    assert "over 4,096 characters" in refused("generate", folder)
+    assert sys.stdin.read()
+    pipe_in(b"a" * 10**5)
+    assert "over 4,096 characters" in refused("chat", folder)
+
+
+def test_the_template_of_a_processor_serves_too(folder, tmp_path):
+    saved(tmp_path, speller())
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    got, want = (cli("generate", path, "-p", "a", "-n", 8).out for path in (tmp_path, folder))
+    assert got == want
+
+
+@pytest.mark.parametrize("name", ["LlamaTokenizer", "Qwen2Tokenizer", "T5Tokenizer"])
+def test_a_tokenizer_without_its_vocabulary_is_refused(name, tmp_path):
+    (saved(tmp_path, template=TEMPLATE) / "tokenizer.json").unlink()
+    edit_json(tmp_path / "tokenizer_config.json", lambda c: c.update(tokenizer_class=name))
+    assert "lacks a vocabulary" in refused("generate", tmp_path, "-p", "a")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"prompt_lookup_num_tokens": 3}, {"penalty_alpha": 0.6, "top_k": 4}, {"token_healing": True}],
+)
+def test_a_config_that_asks_for_another_search_gets_the_plain_one(settings, tmp_path):
+    edit_json(saved(tmp_path, speller()) / "generation_config.json", lambda c: c.update(settings))
+    done = cli("generate", tmp_path, "-p", "abab", "-n", 30)
+    assert done.out == continued(speller(), "<s>abab", 30) + "\n"
+
+
+def test_the_stop_strings_of_a_config_end_an_answer(tmp_path):
+    text = continued(speller(), "<s>a")
+    path = saved(tmp_path, speller()) / "generation_config.json"
+    edit_json(path, lambda config: config.update(stop_strings=[text[2:4]]))
+    done = cli("generate", tmp_path, "-p", "a", "-n", 8)
+    assert done.out == text[: text.index(text[2:4]) + 2] + "\n"
+    assert "cut off" not in done.err
 
 
 def test_sampling_follows_its_options_and_the_seed(folder):

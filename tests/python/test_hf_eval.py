@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from dumps import cli, refused
-from hf_models import tiny
+from hf_formats import LAYERS, awq, fp8, gptq, write_checkpoint
+from hf_models import edit_json, tiny
 from hf_quantizing import small
 from hf_texts import BOS, SIZES, byte_tokenizer, saved
 from opwright import hf
@@ -143,6 +144,18 @@ def test_quantize_ends_with_a_line_of_it_and_its_result_is_evaluated(tmp_path):
     assert "is float" in refused("eval", source, "--reference", source)
 
 
+@pytest.mark.filterwarnings("ignore:.*Opwright ignores")
+@pytest.mark.parametrize("writer", [gptq(desc_act=True), awq(), fp8()], ids=["gptq", "awq", "fp8"])
+def test_a_checkpoint_of_another_tool_is_evaluated(writer, tmp_path, text):
+    source = saved(tmp_path / "float", "mixtral", hidden_size=64, intermediate_size=96)
+    edit_json(source / "generation_config.json", lambda config: config.update(stop_strings=["a"]))
+    write_checkpoint(source, tmp_path / "low", {LAYERS: writer})
+    got = report(tmp_path / "low", "--reference", source, "--text", text)
+    assert 0 <= got["kl"] < 0.01  # the weights are the same
+    assert got["bytes"] < 0.5 * got["float_bytes"]
+    assert got["speed"] > 0
+
+
 def test_quantize_says_why_it_has_not_evaluated(tmp_path):
     def last(*options):
         return cli("quantize", tmp_path / "m", tmp_path / "out", *options).out.splitlines()[-1]
@@ -170,6 +183,7 @@ def test_the_text_is_bounded_and_the_same_however_it_was_saved(tmp_path, text):
     folder = saved(tmp_path / "m")
     assert kl(TEXT.replace("\n", "\r\n").encode("utf-8-sig")) == kl(TEXT.encode() + b"\n")
     assert kl(TEXT.encode() * 1000 + b"\xff", "--max-tokens", 9) == kl(TEXT.encode()[:9])
+    assert kl(TEXT.encode(), "--max-tokens", 10**15) == kl(TEXT.encode())
     for data, words in (b"a", "too short"), (b" ", "no text"), (TEXT.encode("utf-16"), "UTF-8"):
         text.write_bytes(data)
         assert words in refused("eval", folder, "--text", text)
@@ -181,6 +195,8 @@ def test_what_cannot_be_measured_is_refused(tmp_path):
     model, reference = pair(lambda: tiny("llama", **SIZES))
     with pytest.raises(ValueError, match="load `reference` separately"):
         hf.evaluate(model, model, byte_tokenizer())
+    with pytest.raises(ValueError, match="`reference` is quantized"):
+        hf.evaluate(reference, model, byte_tokenizer())
     with pytest.raises(ValueError, match="pass Path"):
         hf.evaluate(model, reference, byte_tokenizer(), __file__)
     reference.model.norm.weight.data[0] = torch.nan

@@ -103,7 +103,7 @@ class _Chat:
             self._answer(line)
 
     def _answer(self, question: str) -> None:
-        speaking.check_is_text(question, "the message")
+        self._speaker.check(question, "the message")
         prompt = self._conversation.prompt(question, self._room)
         self._speaker.room_after(prompt.ids)
         if count := prompt.forgotten:

@@ -29,26 +29,26 @@ def add_options(parser: Parser) -> None:
     parser.set_defaults(run=_generate)
 
 
-def _prompt_of(options: argparse.Namespace) -> str:
-    text: str | None = options.prompt
-    if text is None and (not sys.stdin or sys.stdin.isatty()):
-        raise ValueError("give --prompt TEXT, or pipe the text in")
-    if text is None or text == "-":
-        text = sys.stdin.read().removesuffix("\n")
+def _prompt_of(given: str | None, speaker: speaking.Speaker) -> str:
+    is_piped, most = given in (None, "-"), speaker.most_characters
+    text = sys.stdin.read(most + 1 if most else -1) if is_piped else str(given)
+    speaker.check(text, "the prompt")
     if not text.strip():
         raise ValueError("the prompt is empty; give --prompt TEXT, or pipe the text in")
-    speaking.check_is_text(text, "the prompt")
-    return text
+    return text.removesuffix("\n") if is_piped else text
 
 
 def _generate(options: argparse.Namespace) -> int:
     speaking.settle(options)
-    text = _prompt_of(options)
+    if options.prompt is None and (not sys.stdin or sys.stdin.isatty()):
+        raise ValueError("give --prompt TEXT, or pipe the text in")
     with models.running(options.model):
         from opwright.hf.chat._conversation import Conversation
 
         named = speaking.find_writer(options)
         tokenizer = named.tokenizer("`opwright generate`")
+        speaker = speaking.Speaker(named, tokenizer, options)
+        text = _prompt_of(options.prompt, speaker)
         if is_chat := bool(tokenizer.chat_template) and not options.raw:
             ids = Conversation(tokenizer, options.system).prompt(text).ids
         elif options.system:
@@ -56,7 +56,6 @@ def _generate(options: argparse.Namespace) -> int:
             raise ValueError(f"--system needs a chat template, and {cause}")
         else:
             ids = tokenizer(text, verbose=False).input_ids
-        speaker = speaking.Speaker(named, tokenizer, options)
         speaker.room_after(ids)
         speaker.open(is_chat)
         _, written = speaker.answer(ids)

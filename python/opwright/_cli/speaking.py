@@ -52,12 +52,12 @@ def settle(options: argparse.Namespace) -> None:
         raise ValueError(f"--repetition-penalty must be over 0, got {penalty}")
     if options.seed is not None and not 0 <= options.seed < 1 << 64:
         raise ValueError(f"--seed must be from 0 to 2^64 - 1, got {options.seed}")
-    check_is_text(options.system or "", "--system")
+    _check_is_text(options.system or "", "--system")
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
 
 
-def check_is_text(text: str, what: str) -> None:
+def _check_is_text(text: str, what: str) -> None:
     """Python gives the bytes that it cannot decode as lone surrogates."""
     if any(c == "\0" or "\ud800" <= c <= "\udfff" for c in text):
         raise ValueError(f"{what} is not UTF-8 text")
@@ -92,10 +92,20 @@ class Speaker:
     """Making one reads no weights, so that a bad prompt is refused before `open`."""
 
     def __init__(self, named: Named, tokenizer: Any, options: argparse.Namespace) -> None:
-        from opwright.hf.chat._writer import context_of
+        from opwright.hf.chat._writer import CHARACTERS_PER_TOKEN, context_of
 
         self._named, self._tokenizer, self._options = named, tokenizer, options
         self.context = context_of(named.config)
+        self.most_characters = self.context and self.context * CHARACTERS_PER_TOKEN
+
+    def check(self, text: str, what: str) -> None:
+        """Before it is tokenized, which takes about a hundred times its memory."""
+        if self.most_characters and len(text) > self.most_characters:
+            raise ValueError(
+                f"{what} has over {self.most_characters:,} characters, and the model's context "
+                f"holds {self.context:,} tokens"
+            )
+        _check_is_text(text, what)
 
     def open(self, is_chat: bool) -> None:
         import torch
@@ -108,7 +118,10 @@ class Speaker:
         # Models that were tuned for chat often keep the generation config of their base.
         ends += [self._tokenizer.eos_token_id] * is_chat
         self._ends = [token for token in dict.fromkeys(ends) if token is not None]
-        self._writer = Writer(model, eos_token_id=self._ends or None, **_sampling(self._options))
+        settings = _sampling(self._options) | {"eos_token_id": self._ends or None}
+        if model.generation_config.stop_strings:
+            settings["tokenizer"] = self._tokenizer
+        self._writer = Writer(model, **settings)
         self._is_chat = is_chat
         if self._options.seed is not None:
             torch.manual_seed(self._options.seed)
@@ -139,13 +152,13 @@ class Speaker:
         continues = not self._is_chat and not self._named.config.is_encoder_decoder
         detokenizer = Detokenizer(self._tokenizer, ids if continues else [])
         pieces: list[str] = []
-        written = self._writer.write(ids, self.room_after(ids), take, settled)
+        written = self._writer.write(ids, room := self.room_after(ids), take, settled)
         rest = "" if written.is_interrupted else detokenizer.rest()
         show(f"{rest}\n")
-        remark(f"[{'; '.join(self._figures(written))}]")
+        remark(f"[{'; '.join(self._figures(written, room))}]")
         return "".join([*pieces, rest]), written
 
-    def _figures(self, written: Written) -> list[str]:
+    def _figures(self, written: Written, room: int) -> list[str]:
         def rate(count: int, speed: float | None) -> str:
             return f"{count} token{'s' * (count != 1)}" + (
                 f", {speed:.1f} tokens/s" if speed else ""
@@ -158,7 +171,7 @@ class Speaker:
         ]
         if written.is_interrupted:
             figures.append("interrupted")
-        elif written.tokens[-1] not in self._ends:
-            is_at_limit = len(written.tokens) == self._options.max_new_tokens
+        elif len(written.tokens) == room and written.tokens[-1] not in self._ends:
+            is_at_limit = room == self._options.max_new_tokens
             figures.append("cut off by " + ("--max-new-tokens" if is_at_limit else "the context"))
         return figures

@@ -23,8 +23,20 @@ from transformers import DynamicCache, DynamicLayer, StoppingCriteria, StoppingC
 from opwright.hf.checkpoint._pretrained import quiet_logging
 
 # These override the model's generation config. Beams could not be streamed.
-_ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
-_ONE_SEQUENCE |= {"use_cache": True}
+_ONE_SEQUENCE = {"num_beams": 1, "num_return_sequences": 1}
+_WITH_CACHE = {"use_cache": True, "return_dict_in_generate": True}
+# What it may not ask for: another cache, other tokens for the prompt, several tokens a step, or a
+# search whose code is on the hub.
+_TURNED_OFF = (
+    "cache_implementation",
+    "token_healing",
+    "prompt_lookup_num_tokens",
+    "assistant_early_exit",
+    "use_mtp",
+    "penalty_alpha",
+    "dola_layers",
+)
+CHARACTERS_PER_TOKEN = 32  # far more than the mean of any real text
 
 
 def context_of(config: Any) -> int | None:
@@ -113,9 +125,8 @@ class _Watcher(StoppingCriteria):
 class Writer:
     def __init__(self, model: Any, **settings: Any) -> None:
         """`settings` are keywords of `generate`."""
-        self._model, self._settings = model, _ONE_SEQUENCE | settings
-        if model.generation_config.cache_implementation:
-            self._settings["cache_implementation"] = None
+        off = {name: None for name in _TURNED_OFF if getattr(model.generation_config, name, None)}
+        self._model, self._settings = model, _ONE_SEQUENCE | _WITH_CACHE | off | settings
         takes = inspect.signature(model.forward).parameters
         names = [name for name in ("cache", "past_key_values") if name in takes]
         self._cache_name = names[0] if names and not model.config.is_encoder_decoder else None

@@ -22,6 +22,7 @@ from opwright.hf.checkpoint._pretrained import blaming, read_config, stored_clas
 from opwright.hf.quantize import _memory
 
 _TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt"
+_PROCESSORS_TEMPLATE = "chat_template.json"  # of models for images; a tokenizer does not read it
 
 
 class Named:
@@ -65,7 +66,14 @@ class Named:
             raise ValueError(f"{self.name} has no tokenizer, which {user} needs")
         with _naming_the_option(self.name), blaming(f"{self.name}: its tokenizer"):
             auto = transformers.AutoTokenizer
-            return auto.from_pretrained(self.name, **self._trust, **self.files.options)
+            tokenizer = auto.from_pretrained(self.name, **self._trust, **self.files.options)
+        # Without its files, transformers makes one of the added tokens and at most a space.
+        added = getattr(tokenizer, "added_tokens_decoder", ())
+        if len(tokenizer) <= len(added) + 1 and not self.files.find("tokenizer.json"):
+            raise ValueError(f"{self.name}: its tokenizer lacks a vocabulary, as in tokenizer.json")
+        if not tokenizer.chat_template and (path := self.files.find(_PROCESSORS_TEMPLATE)):
+            tokenizer.chat_template = read_json(path).get("chat_template")
+        return tokenizer
 
     def model(self, dtype: str | torch.dtype = "auto", *, in_memory: bool = True) -> Any:
         """A quantized model comes accelerated. A float one may have deferred matrices."""

@@ -57,7 +57,7 @@ class Distance:
             self._note("loss", -got.gather(1, following[:, None]))
         if want is not None:
             want = log_probabilities(want)
-            self._note("kl", divergences(want, got))
+            self._note("kl", divergences(want, got).clamp(min=0))  # rounding may go below
             self._note("top1", want.argmax(-1) == got.argmax(-1))
             if following is not None:
                 self._note("float_loss", -want.gather(1, following[:, None]))

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from opwright.hf._progress import shown
 from opwright.hf._summary import bytes_of
+from opwright.hf.checkpoint._format import is_quantized
 from opwright.hf.evaluation import _shares
 from opwright.hf.evaluation._advice import Part, Parts
 from opwright.hf.evaluation._distance import Distance
@@ -46,6 +47,8 @@ def evaluate(
             raise TypeError(f"evaluate: `{name}` must be a transformers model, got {kind}")
     if reference is model:
         raise ValueError("evaluate: `accelerate` works in place, so load `reference` separately")
+    if reference is not None and any(map(is_quantized, reference.modules())):
+        raise ValueError("evaluate: `reference` is quantized; it must be the float model")
     if max_tokens < 2:
         raise ValueError(f"evaluate: `max_tokens` must be at least 2, got {max_tokens}")
     check_reads_text(type(model))

@@ -105,6 +105,6 @@ def _advice(result: Evaluation) -> list[str]:
         f"cosine {result.cosine_with_skip:.5f}" if is_encoder else f"KL {result.kl_with_skip:.3g}"
     )
     return [
-        f"For {gain} at {size_in_words(result.bytes_with_skip)}, quantize the float model with",
+        f"For {gain} at {size_in_words(result.bytes_with_skip)}, keep these layers float:",
         f"  --skip {shlex.quote(','.join(result.skip))}",
     ]

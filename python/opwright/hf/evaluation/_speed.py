@@ -39,7 +39,7 @@ def _once(model: Any, task: Task, window: list[int]) -> Speeds:
         task.run(model, window)
         return Speeds(len(task.prompt(window)) / (time.perf_counter() - start))
     steps = min(_STEPS, task.window // 2)
-    writer = Writer(model, do_sample=False, min_new_tokens=steps)
+    writer = Writer(model, do_sample=False, min_new_tokens=steps, stop_strings=None)
     written = writer.write(task.prompt(window[: task.window - steps - 1]), steps, lambda _: None)
     if written.is_interrupted:
         raise KeyboardInterrupt

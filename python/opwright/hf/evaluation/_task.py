@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opwright.hf.chat._writer import context_of
+from opwright.hf.chat._writer import CHARACTERS_PER_TOKEN, context_of
 from opwright.hf.evaluation._distance import Outputs, chunks_of
 from opwright.hf.quantize._calibration import read_text
 
 Text = str | os.PathLike[str] | None
 
-_CHARACTERS_PER_TOKEN = 32  # far more than in any real text; the rest of a file is not read
+_MOST_CHARACTERS = 1 << 28  # Python reserves memory for as many as it is asked to read
 _FEWEST_TOKENS = 2  # one to read, and one to predict
 
 
@@ -116,7 +116,7 @@ def _call(model: Any, ids: list[int], **options: Any) -> Any:
 
 
 def _tokens_of(text: Text, tokenizer: Any, most: int) -> list[int]:
-    source, characters = "the text", most * _CHARACTERS_PER_TOKEN
+    source, characters = "the text", min(most * CHARACTERS_PER_TOKEN, _MOST_CHARACTERS)
     if text is None:
         text = resources.files(__package__).joinpath("text.txt").read_text("utf-8")
     elif isinstance(text, os.PathLike):
