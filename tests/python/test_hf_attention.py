@@ -385,6 +385,9 @@ def test_one_model_changes_and_can_be_copied_switched_and_restored(calls, monkey
     def doubled(*args, **keywords):
         return 2 * SDPA(*args, **keywords)[0], None
 
+    for module in ours.modules():
+        if isinstance(module, torch.nn.LayerNorm):  # ours rounds in another way
+            hf.restore(module)
     with monkeypatch.context() as patch:
         patch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", doubled)
         assert_identical(logits(ours), logits(theirs))

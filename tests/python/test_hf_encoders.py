@@ -261,6 +261,21 @@ def test_gradients_and_dropout_are_the_models_own(paths):
     assert paths == [False, False]
 
 
+@pytest.mark.parametrize("kind", ["Bert", "Albert"])
+def test_the_modules_have_our_layer_norm_in_inference(kind, monkeypatch):
+    models = twins(kind, layer_norm_eps=0.1)
+    calls = count_calls(monkeypatch, opwright, "layer_norm")
+    assert_same(models, **BATCH, output_hidden_states=True)
+    assert len(calls) == 5
+    with torch.enable_grad():
+        assert_same(models, **BATCH)
+    assert len(calls) == 5
+    with torch.autocast("cpu"):
+        got, want = (model(**BATCH).last_hidden_state for model in models)
+    assert got.dtype == want.dtype
+    assert relative_error(got, want) < 0.05
+
+
 def first_layer(model):
     return model.encoder.layer[0]
 

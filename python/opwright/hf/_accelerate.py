@@ -29,7 +29,7 @@ from opwright.hf.layers._inline_indexer import InlineIndexer
 from opwright.hf.layers._linear import Linear
 from opwright.hf.layers._mamba import Mixer
 from opwright.hf.layers._mamba1 import Mamba1Mixer
-from opwright.hf.layers._pointwise import GatedNorm, Gelu, Norm, PReLU
+from opwright.hf.layers._pointwise import GatedNorm, Gelu, LayerNorm, Norm, PReLU
 from opwright.hf.layers._routers import HashRouter, TopKRouter
 from opwright.hf.layers._sparse_attention import SparseAttention
 from opwright.hf.layers._sparse_model import SparseModel
@@ -79,7 +79,7 @@ _LAYERS = (
     PReLU,
 )
 # Replaced only in a model that has one of `_LAYERS` or a quantized layer. Any other stays as it is.
-_EXTRAS = Norm, Gelu, Linear, SparseModel
+_EXTRAS = Norm, LayerNorm, Gelu, Linear, SparseModel
 _DEFAULT_SMOOTHING = 0.5
 
 

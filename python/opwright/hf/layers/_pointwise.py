@@ -21,6 +21,7 @@ from opwright.hf.layers._swap import (
     can_run,
     fixed_randn,
     innermost,
+    needs_grad,
     results_match,
 )
 
@@ -105,6 +106,29 @@ class Norm(Replacement, kind="norm"):
 
     def _run_theirs(self, hidden_states: Tensor, weight: Tensor) -> Any:
         return self._original.forward(_with_weight(self, weight), hidden_states)
+
+
+class LayerNorm(Replacement, kind="layer_norm"):
+    """With gradients PyTorch's is the faster one, up to thousands of rows."""
+
+    label = "layer norm, unless it needs gradients"
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+    @classmethod
+    def claims(cls, module: torch.nn.Module) -> bool:
+        is_plain = type(module) is torch.nn.LayerNorm
+        return is_plain and isinstance(module.weight, Tensor) and module.weight.ndim == 1
+
+    def forward(self, input: Tensor) -> Any:
+        weight, bias = self.weight, self.bias
+        suits = can_run(input) and input.dtype == weight.dtype and not input.is_nested
+        # A compiler fuses PyTorch's with the ops around it.
+        is_special = torch.compiler.is_compiling() or is_transformed()
+        if not suits or is_special or needs_grad(input, weight, bias):
+            return self._original.forward(self, input)
+        return opwright.layer_norm(input, weight, bias, self.eps)
 
 
 class Gelu(Replacement, kind="gelu"):
