@@ -127,6 +127,14 @@ def test_rounding_does_not_swallow_a_small_adapter(name, steps):
     assert (made - wanted).std() < 0.5 * step
 
 
+@pytest.mark.parametrize("name", ["int8", "4 bits"])
+def test_the_errors_of_two_merges_are_independent(name):
+    layer = LAYERS[name](torch.nn.Linear(256, 128))
+    merges = [merge_of(layer, 0.002 if name == "int8" else 0.03) for _ in range(2)]
+    errors = torch.stack([(made - wanted).flatten() for wanted, made in merges])
+    assert errors.corrcoef()[0, 1].abs() < 0.1
+
+
 def test_a_table_of_values_becomes_integers():
     wanted, made = merge_of(layer := fp4_layer(), 1)
     assert layer.describe() == "linear, int4 in groups of 32"

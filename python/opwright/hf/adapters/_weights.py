@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opwright.hf.adapters._rounding import Rounding
+from opwright.hf.adapters._rounding import to_groups, to_int8
 from opwright.hf.layers import _experts
 from opwright.hf.quantize._rescaling import rescaling_of
 from opwright.nn import QuantLinear
@@ -81,13 +82,12 @@ def quantized(layer: Any, name: str, floats: Tensor, keeps_small_changes: bool) 
         floats = floats * rescaling.of_weight()
     if not all(bound.isfinite() for bound in floats.aminmax()):
         raise ValueError(f"the new `{name}` holds NaN or infinity, so it cannot be quantized")
-    rounding = Rounding(keeps_small_changes)
     if isinstance(layer, HoldsGroups):
         news = floats if floats.ndim == 3 else [floats]
-        parts = map(rounding.to_groups, layer._matrices()[name].each(), news)
+        parts = map(to_groups, layer._matrices()[name].each(), news, repeat(keeps_small_changes))
         stack = Matrices.stacking(parts, len(floats)) if floats.ndim == 3 else Matrices.of(*parts)
         return {f"{name}_{field}": tensor for field, tensor in stack.entries().items()}
-    codes, scale = rounding.to_int8(*_codes_and_scale(layer, name), floats)
+    codes, scale = to_int8(*_codes_and_scale(layer, name), floats, keeps_small_changes)
     if _is_experts(layer):
         codes, scale = _experts.as_out_by_in(layer, codes), _experts.as_out_by_in(layer, scale)
     return {name: codes, f"{name}_scale": scale}
