@@ -305,6 +305,21 @@ def test_what_smoothing_would_change_is_refused(tmp_path):
     peft.get_peft_model(hf.load(tmp_path), lora(target_modules=["o_proj"]))
 
 
+def test_lora_fits_a_model_with_only_some_blocks_smoothed():
+    model = with_outliers()
+    summary = hf.accelerate(model, "w8a8", calibration=tokens(4, 12), skip="layers.1")
+    assert "smoothed 6" in summary.calibration
+    got, want = (logits(adapted(each, size=0.03)) for each in (model, with_outliers()))
+    assert relative_error(got, want) < 2 * ACTIVATIONS
+
+
+def test_smoothing_is_known_in_a_model_without_a_config():
+    model = torch.nn.Sequential(torch.nn.LayerNorm(32), torch.nn.Linear(32, 32))
+    hf.accelerate(model, "w8a8", calibration=torch.randn(64, 32))
+    with pytest.raises(ValueError, match="calibration has rescaled"):
+        peft.get_peft_model(model, lora(target_modules=["1"], use_dora=True))
+
+
 def test_calibration_leaves_adapted_layers_unscaled():
     model = adapted(with_outliers())
     assert "smoothed 0" in hf.accelerate(model, "w8a8", calibration=tokens(4, 12)).calibration

@@ -21,6 +21,7 @@ from opwright.hf.adapters import _weights
 from opwright.hf.checkpoint._format import is_quantized
 from opwright.hf.layers import _experts
 from opwright.hf.layers._swap import Replacement, original_of, swap
+from opwright.hf.quantize import _rescaling
 from opwright.nn import GroupEmbedding
 from opwright.nn._codes import read_only
 from opwright.nn._loading import State
@@ -159,6 +160,7 @@ def _stand_ins_for(model: nn.Module) -> dict[nn.Module, StandIn]:
     for layer in filter(is_quantized, model.modules()):
         twin = _twin_with(layer, functools.partial(outline, getattr(layer, "_holder", layer)))
         vars(twin)["layer"] = layer
+        _rescaling.hand_over(layer, twin)
         twin.__class__ = _stand_in_class(twin.__class__)
         stand_ins[layer] = twin
     return stand_ins

@@ -80,7 +80,7 @@ def _faults(tuner: Any, model: Any, config: Any) -> Iterator[str]:
     named = {name: m for name, m in model.named_modules() if "base_layer" not in name.split(".")}
     for name, wrapper in named.items():
         module = wrapper.get_base_layer() if hasattr(type(wrapper), "get_base_layer") else wrapper
-        is_rescaled = module in rescaled or layer_behind(module) in rescaled
+        is_rescaled = module in rescaled
         if name and _private.is_peft_target(tuner, config, name):
             if type(tuner).__name__ == "MixedModel" and layer_behind(module) is not None:
                 yield f"PeftMixedModel cannot adapt `{name}`, which is quantized; {_KEEP_FLOAT}"

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from opwright.hf._summary import with_stars
+
 _ATTRIBUTE = "_rescaling"
 _CONFIG_KEY = "smoothed_modules"
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_WRAPPED = re.compile(r"\.(base_layer|original_module)")  # what PEFT adds to a name
 
 
 class _Rescaling(NamedTuple):
@@ -46,9 +48,7 @@ def _patterns_in(model: Any) -> dict[torch.nn.Module, str]:
     """The same for a layer of each block, in a task's model and in its base, adapted or not."""
     prefix = f"{model.base_model_prefix}."
     return {
-        module: _INDEX.sub("*", re.sub(r"\.(base_layer|original_module)", "", name)).removeprefix(
-            prefix
-        )
+        module: with_stars(_WRAPPED.sub("", name)).removeprefix(prefix)
         for name, module in model.named_modules()
     }
 
@@ -67,5 +67,4 @@ def rescaled_modules(model: torch.nn.Module) -> set[torch.nn.Module]:
             places = _patterns_in(part)
             lost = set(getattr(part.config, _CONFIG_KEY, ())) - {places.get(m) for m in found}
             found |= {module for module, pattern in places.items() if pattern in lost}
-    origins = ((module, vars(module).get("_origin")) for module in model.modules())
-    return found | {module for module, origin in origins if getattr(origin, "is_rescaled", False)}
+    return found
