@@ -91,6 +91,16 @@ def test_the_skip_names_the_culprit_and_does_what_it_promises(scheme, tmp_path, 
     assert second["bytes"] == first["bytes_with_skip"]
 
 
+def test_a_tied_head_takes_no_room_in_float():
+    def make():
+        return tiny("llama", tie_word_embeddings=True, **SIZES)
+
+    hf.accelerate(model := make(), "w8a8", quantize_head=True, skip=["*_proj"])
+    result = hf.evaluate(model, make(), byte_tokenizer(), TEXT)
+    assert result.skip == ["lm_head"]
+    assert result.bytes_with_skip == result.float_bytes < result.bytes
+
+
 @pytest.mark.parametrize(
     ("kind", "scheme"), [("mixtral", "w8a8"), ("gpt2", "w4a8"), ("mamba2", "w4a8"), ("t5", "w4a8")]
 )

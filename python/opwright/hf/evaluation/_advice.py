@@ -32,8 +32,19 @@ class Parts:
         roles: For each role that several layers have, all of them.
     """
 
-    def __init__(self, model: Module, twins: dict[str, Module], shares: dict[str, float]) -> None:
+    def __init__(
+        self, model: Module, reference: Module, twins: dict[str, Module], shares: dict[str, float]
+    ) -> None:
         self._model, self._twins, self._shares = model, twins, shares
+        theirs = dict(reference.named_parameters(remove_duplicate=False))
+        # A twin's weight that the model holds already, as a head's is in float embeddings.
+        self._held = {
+            id(theirs[name]): ours
+            for name, ours in model.named_parameters()
+            if name.rpartition(".")[0] not in twins
+            and name in theirs
+            and theirs[name].dtype == ours.dtype
+        }
         tied: dict[int, list[str]] = defaultdict(list)
         for name, twin in twins.items():
             tied[id(next(twin.parameters()))].append(name)
@@ -46,7 +57,9 @@ class Parts:
         floats = {id(t): t.nbytes for name in names for t in self._twins[name].parameters()}
         codes = sum(bytes_of(self._model.get_submodule(name)) for name in names)
         share = sum(self._shares[name] for name in names)
-        return Part(entries, set(names), share, sum(floats.values()) - codes)
+        return Part(
+            entries, set(names), share, sum(floats[t] for t in floats.keys() - self._held) - codes
+        )
 
     def to_skip(self) -> list[Part]:
         """The largest shares that are worth their bytes, as long as they fit into the allowed
@@ -72,10 +85,12 @@ class Parts:
     def model_without(self, parts: list[Part]) -> Module:
         """What quantizing would give if it skipped these. It shares all weights with the others."""
         model, skipped = self._model, set().union(*(part.layers for part in parts))
-        memo: dict[int, Any] = {id(t): t for t in (*model.parameters(), *model.buffers())}
+        twins = [self._twins[name] for name in skipped]
+        tensors = (t for part in (model, *twins) for t in (*part.parameters(), *part.buffers()))
+        memo: dict[int, Any] = {id(t): t for t in tensors} | self._held
         for name, twin in self._twins.items():
             layer = model.get_submodule(name)
-            memo[id(layer)] = twin if name in skipped else layer
+            memo[id(layer)] = copy.deepcopy(twin, memo) if name in skipped else layer
         return copy.deepcopy(model, memo)
 
 

@@ -97,11 +97,12 @@ def _compared(model: Any, reference: Any, task: Task, progress: bool) -> Evaluat
     """The layers are ranked first, so that one pass of the reference also judges the advice."""
     try:
         twins = _shares.twins_of(model, reference)
-        parts = Parts(model, twins, _shares.shares_of(model, reference, twins, task, progress))
+        shares = _shares.shares_of(model, reference, twins, task, progress)
     except _shares.UnrankableError as reason:
         result = summed_up(_distances([model], reference, task, progress)[0], task)
         result.why_unranked = str(reason)
         return result
+    parts = Parts(model, reference, twins, shares)
     advised = parts.model_without(skipped := parts.to_skip())
     distance, with_skip = _distances([model, advised], reference, task, progress)
     result = summed_up(distance, task)
