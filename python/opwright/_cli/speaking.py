@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from opwright.hf.chat._writer import Written
     from opwright.hf.checkpoint._named import Named
 
+_COLDEST = 1e-6  # below this temperature, logits / T may overflow; the limit is greedy search
+
 
 def add_options(parser: Parser, max_new_tokens: int) -> None:
     add = parser.add_argument
@@ -81,7 +83,7 @@ def _sampling(options: argparse.Namespace) -> dict[str, Any]:
     names = ("temperature", "top_k", "top_p")
     given = {name: value for name in names if (value := vars(options)[name]) is not None}
     settings: dict[str, Any] = given | {"do_sample": True} if given else {}
-    if options.temperature == 0:
+    if options.temperature is not None and options.temperature < _COLDEST:
         settings = {"do_sample": False}
     if options.repetition_penalty is not None:
         settings["repetition_penalty"] = options.repetition_penalty
