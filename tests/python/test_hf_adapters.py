@@ -371,6 +371,55 @@ def test_preparing_for_training_turns_on_checkpointing(reenters):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_an_adapter_of_the_embeddings_changes_no_base_weights(scheme, tmp_path):
+    tiny("llama", tie_word_embeddings=False).save_pretrained(tmp_path / "base")
+
+    def base(scheme=None):
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        hf.accelerate(model, scheme, **({"quantize_head": True} if scheme else {}))
+        return model
+
+    for source, targets, embeddings in (
+        (scheme, (scheme, None), "auto"),
+        (scheme, (scheme,), True),
+        (None, (scheme,), "auto"),
+    ):
+        adapted(base(source), lora(target_modules=ENDS)).save_pretrained(
+            tmp_path / "adapter", save_embedding_layers=embeddings
+        )
+        for target in targets:
+            loaded = peft.PeftModel.from_pretrained(base(target), tmp_path / "adapter")
+            torch.testing.assert_close(base_state(loaded), base_state(base(target)), rtol=0, atol=0)
+
+
+def test_new_tokens_travel_with_their_adapter(tmp_path):
+    tiny("llama", tie_word_embeddings=False).save_pretrained(tmp_path / "base")
+    models = []
+    for seed in 1, 2:
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        torch.manual_seed(seed)
+        model.resize_token_embeddings(model.config.vocab_size + 2, mean_resizing=False)
+        hf.accelerate(model, "w4a8")
+        models.append(model)
+    trained = adapted(models[0], lora(target_modules=ENDS))
+    trained.save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(models[1], tmp_path / "adapter")
+    assert relative_error(logits(loaded)[..., -2:], logits(trained)[..., -2:]) < 5 * ACTIVATIONS
+
+
+def test_a_model_and_its_adapter_are_not_mistaken_for_each_other(tmp_path):
+    (model := quantized("llama", "w8a8")).save_pretrained(tmp_path / "base")
+    (wrapped := adapted(model)).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match=r"PEFT has wrapped .*merge_and_unload"):
+        model.save_pretrained(tmp_path / "base")
+    assert_identical(logits(hf.load(tmp_path / "base")), logits(quantized("llama", "w8a8")))
+    with pytest.raises(ValueError, match="holds an adapter"):
+        wrapped.unload().save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match="is an adapter of"):
+        hf.load(tmp_path / "adapter")
+
+
 def test_a_pretrained_model_learns(download):
     folder = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

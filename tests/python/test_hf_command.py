@@ -323,6 +323,14 @@ def test_codes_in_a_float_source_are_refused(changes, words, source, target):
 def test_a_source_with_an_adapter_is_refused(source, target):
     write_files(source, {"adapter_config.json": "{}"})
     assert "merge it" in last_line(source, target)
+    (source / "config.json").unlink()
+    assert "is an adapter of" in last_line(source, target)
+
+
+def test_force_spares_a_trained_adapter(source, target):
+    write_files(target, {"adapter_config.json": "{}", "adapter_model.safetensors": "weeks"})
+    assert "trained adapter" in last_line(source, target, "--force")
+    assert (target / "adapter_model.safetensors").read_text() == "weeks"
 
 
 # ---- --force ----

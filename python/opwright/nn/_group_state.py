@@ -65,7 +65,10 @@ def faults_of_groups(state: State, key: str, shape: Sequence[int]) -> Iterator[s
     entries = entries_in(state, key)
     if key in state:
         got = getattr(state[key], "dtype", type(state[key]).__name__)
-        yield f"{key} is {got}, but its layer is low-bit; load float weights first, then quantize"
+        yield (
+            f"{key} is {got}, but its layer is low-bit; load float weights first, then quantize "
+            "(a quantized checkpoint is no state dict: opwright.hf.load opens it)"
+        )
     elif entries and (absent := [f for f in ("codes", "scale", "format") if f not in entries]):
         given = next(iter(entries))
         yield f'Missing key "{key}_{absent[0]}": it must be loaded together with "{key}_{given}"'

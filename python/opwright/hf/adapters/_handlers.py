@@ -53,15 +53,29 @@ def on_stand_ins(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any
         return original(model, *args, **kwargs)
 
 
+def _keeps_vocabulary(model: Any) -> bool:
+    """Whether the model is known to have the tokens of the checkpoint that it came from."""
+    try:
+        stored = type(model.config).from_pretrained(model.name_or_path, local_files_only=True)
+        return bool(
+            stored.get_text_config().vocab_size == model.config.get_text_config().vocab_size
+        )
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
 def state_dict(original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """No codes are unpacked. Embeddings that PEFT saves with the adapter are dequantized."""
+    """No codes are unpacked. PEFT also saves the embeddings and the head that it adapts, and those
+    would replace a float model's. So quantized ones are left out, unless they are needed."""
+    is_asked = _arguments(original, model, *args, **kwargs)["save_embedding_layers"] != "auto"
     with standing_in(model):
         state = original(model, *args, **kwargs)
         for place, module in model.named_modules(remove_duplicate=False):
             key = f"{place}.weight"
             if isinstance(module, StandIn) and (held := state.keys() & _weights.keys_of(key)):
                 state = {name: tensor for name, tensor in state.items() if name not in held}
-                state[key] = _weights.floats_of(module.layer, "weight", module.weight.dtype)
+                if is_asked or not _keeps_vocabulary(model):
+                    state[key] = _weights.floats_of(module.layer, "weight", module.weight.dtype)
     return state
 
 

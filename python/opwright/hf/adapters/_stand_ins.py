@@ -113,8 +113,7 @@ class StandIn(nn.Module):
                 f"the adapter's `{name}` for a quantized layer must be floats of the shape "
                 f"{list(parameters_of(self)[name].shape)}, got {floats.dtype} {list(floats.shape)}"
             )
-        entries = _weights.quantized(self.layer, name, floats, keeps_small_changes=False)
-        self.layer.load_state_dict(entries, strict=False)
+        _weights.take(self.layer, name, floats)
 
     def _load_from_state_dict(self, state: State, prefix: str, *rest: Any) -> None:
         for name in _weights.matrix_names(self.layer):

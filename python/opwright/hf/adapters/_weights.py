@@ -18,6 +18,8 @@ from opwright.nn._group_weights import HoldsGroups, Matrices
 from opwright.nn._groups import dequantize
 from opwright.nn._loading import State
 
+_ABOUT_AS_WELL = 4  # a ratio of squared errors: one bit
+
 
 def _is_experts(layer: Any) -> bool:
     return isinstance(layer, _experts.QuantExperts | _experts.GroupExperts)
@@ -91,3 +93,16 @@ def quantized(layer: Any, name: str, floats: Tensor, keeps_small_changes: bool) 
     if _is_experts(layer):
         codes, scale = _experts.as_out_by_in(layer, codes), _experts.as_out_by_in(layer, scale)
     return {name: codes, f"{name}_scale": scale}
+
+
+def take(layer: Any, name: str, floats: Tensor) -> None:
+    """Quantizes the floats into the layer, unless its codes fit every row about as well. They are
+    then the same weights, and the old codes may have had a calibration."""
+
+    def errors() -> Tensor:
+        return floats_of(layer, name, torch.float32).sub_(floats.detach()).square_().sum(-1)
+
+    old, old_errors = snapshot(layer, name), errors()
+    layer.load_state_dict(quantized(layer, name, floats, keeps_small_changes=False), strict=False)
+    if (old_errors <= _ABOUT_AS_WELL * errors()).all():
+        layer.load_state_dict(old, strict=False)

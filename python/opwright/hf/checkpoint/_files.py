@@ -15,7 +15,7 @@ import torch
 from opwright._printable import printable
 from opwright.hf._private import cached_file_or_none
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # Where the tools of each method write their settings, with or without an entry in config.json.
 SETTINGS_FILES = {
@@ -109,6 +109,14 @@ class Files:
         revision = self.options.get("revision")
         where = f" at the revision {revision}" if revision else ""
         raise FileNotFoundError(f"{self.source}: {name} is missing{where}")
+
+    def check_is_no_adapter(self) -> None:
+        if not self.find(CONFIG) and (path := self.find(ADAPTER_CONFIG)):
+            base = printable(str(read_json(path).get("base_model_name_or_path") or "another model"))
+            raise ValueError(
+                f"{self.source} is an adapter of {base}, and no whole model; put it on that with "
+                "PEFT, and save the result of merge_and_unload()"
+            )
 
     def has_safetensors(self) -> bool:
         return bool(self.find(WEIGHTS) or self.find(INDEX))

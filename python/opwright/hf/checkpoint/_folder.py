@@ -16,10 +16,9 @@ from typing import Any
 from huggingface_hub import snapshot_download
 
 from opwright import _switch
-from opwright.hf.checkpoint._files import CONFIG, SETTINGS_FILES, Files, read_json
+from opwright.hf.checkpoint._files import ADAPTER_CONFIG, CONFIG, SETTINGS_FILES, Files, read_json
 
 GENERATION_CONFIG = "generation_config.json"
-ADAPTER_CONFIG = "adapter_config.json"
 # The checksums of the carried files that no loader reads, such as a licence. They tell a later
 # `--force` which files came with the model, and that the user has not changed them.
 _RECORD = "opwright_carried.json"
@@ -51,8 +50,7 @@ _WEIGHTS_READ += ["tf_model.h5", "flax_model.msgpack", "consolidated.safetensors
 # first kind of name, but any project may have the second.
 _READ = [
     *_WEIGHTS_READ,
-    *(GENERATION_CONFIG, *SETTINGS_FILES),
-    *(ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin"),
+    *(GENERATION_CONFIG, ADAPTER_CONFIG, *SETTINGS_FILES),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "tokenizer.model.v*", "tekken.json", "tiktoken.model", "bpe.codes"),
     *("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "spm.model"),
@@ -185,6 +183,8 @@ def carry(source: Path, names: list[str], target: Path) -> None:
 
 def old_model(folder: Path, source: Path, carried: list[str]) -> set[str]:
     """The files of `folder` that give way to a new model. The user's own are never among them."""
+    for path in folder.glob("adapter_model.*"):
+        raise ValueError(f"{path} is a trained adapter, and no old checkpoint; move it away")
     names = {name for name in os.listdir(folder) if _is_read_by_loaders(name) or name == _RECORD}
     for part in _FOLDERS_READ:
         inside = _switch.files_in(folder / part) if _contains(folder, part) else set()

@@ -28,6 +28,7 @@ def load(path_or_name: str | os.PathLike[str], **options: Any) -> Any:
     check_can_load()
     source = os.fspath(path_or_name)
     files = Files(source, {name: options[name] for name in DOWNLOADING if name in options})
+    files.check_is_no_adapter()
     model, plan = _read_floats(files, Contents(files), options)
     for words in plan.finish(model):
         warnings.warn(f"{source}: {words}", stacklevel=2)

@@ -13,10 +13,10 @@ import transformers
 
 from opwright.hf.checkpoint import _schemes
 from opwright.hf.checkpoint._contents import Contents
-from opwright.hf.checkpoint._files import CONFIG, SETTINGS_FILES, Files, read_json
+from opwright.hf.checkpoint._files import ADAPTER_CONFIG, CONFIG, SETTINGS_FILES, Files, read_json
 from opwright.hf.checkpoint._float_files import float_tensors
 from opwright.hf.checkpoint._float_source import FloatSource
-from opwright.hf.checkpoint._folder import ADAPTER_CONFIG, check_is_at_top, is_embedder
+from opwright.hf.checkpoint._folder import check_is_at_top, is_embedder
 from opwright.hf.checkpoint._load import load
 from opwright.hf.checkpoint._pretrained import blaming, read_config, stored_class
 from opwright.hf.quantize import _memory
@@ -35,6 +35,7 @@ class Named:
             raise ValueError(f"--revision is for a model on the hub, and {name} is a folder")
         self.name, self._trust = name, {"trust_remote_code": trust_remote_code}
         self.files = files = Files(name, {"revision": revision} if revision else {})
+        files.check_is_no_adapter()
         check_is_at_top(files)
         if not revision and not os.path.isdir(name) and not files.find(CONFIG):
             raise ValueError(f"{name}: no such folder, and no model with a {CONFIG} on the hub")

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from opwright import _output
+from opwright._torch.private import children_of
 from opwright.hf import _private as transformers_private
 from opwright.hf.checkpoint import _format, _llama4, _low_bit, _low_bit_config
-from opwright.hf.checkpoint._files import CONFIG, SETTINGS_FILES
+from opwright.hf.checkpoint._files import ADAPTER_CONFIG, CONFIG, SETTINGS_FILES
 from opwright.hf.checkpoint._renaming import as_stored, misread_by_transformers, scales_as_stored
 from opwright.hf.layers._swap import with_globals
 from opwright.nn import QuantLinear
@@ -71,6 +72,7 @@ def _save_quantized(
         raise ValueError(
             "save_pretrained: the model mixes our quantized layers with another scheme"
         )
+    _check_has_no_adapter(model, folder)
     if options.get("distributed_checkpoint"):
         raise ValueError("save_pretrained: quantized layers do not take `distributed_checkpoint`")
     if options.get("variant") and ((folder / CONFIG).exists() or _weight_files(folder)):
@@ -122,6 +124,20 @@ def _describe(view: Any, save_original_format: bool) -> dict[str, _low_bit.HeldW
     _format.mark_unreadable(view.config, _low_bit_config.unreadable(view, low_bit.values()))
     _format.mark_unreadable(view.config, misread_by_transformers(view, codes, floats))
     return low_bit
+
+
+def _check_has_no_adapter(model: Any, folder: Path) -> None:
+    for name, module in model.named_modules():
+        if not {"base_layer", "original_module"}.isdisjoint(children_of(module)):
+            raise ValueError(
+                f"save_pretrained: PEFT has wrapped `{name}`; save the PeftModel for the adapter "
+                "alone, or the result of its merge_and_unload() or unload() for a checkpoint"
+            )
+    if (folder / ADAPTER_CONFIG).exists():
+        raise ValueError(
+            f"save_pretrained: {folder} holds an adapter, which from_pretrained would put on top "
+            "of this model; give the model a folder of its own"
+        )
 
 
 def _check_codes(model: Any, state: dict[str, Tensor]) -> None:
