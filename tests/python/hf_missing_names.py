@@ -160,7 +160,8 @@ def command(opw):
     with tempfile.TemporaryDirectory() as folder:
         tiny("llama").save_pretrained(f"{folder}/float")  # which must work in any case
         options = {"skip": None, "quantize_head": False, "calibration": None, "force": False}
-        export(f"{folder}/float", Path(folder, "int8"), smoothing=0.5, **options)
+        source, target = f"{folder}/float", Path(folder, "int8")
+        assert list(export(source, target, smoothing=0.5, evaluates=False, **options))
 
 
 @functools.cache
