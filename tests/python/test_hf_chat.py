@@ -294,6 +294,15 @@ def test_longrope_does_not_keep_the_keys_of_a_short_sequence():
     assert writer.write([*b"abcdefghijklmn"], 2, lambda _: None).cached == 0
 
 
+@pytest.fixture
+def in_the_foreground():
+    """A background job ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("in_the_foreground")
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
 @pytest.mark.parametrize("presses", [1, 2])
 @pytest.mark.parametrize("call", [1, 4], ids=["in the prompt", "in a step"])

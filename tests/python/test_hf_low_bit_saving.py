@@ -186,7 +186,7 @@ def test_accelerating_what_transformers_has_opened_points_to_load(scheme, has_ru
     theirs, twin = (type(model).from_pretrained(tmp_path) for _ in range(2))
     if has_run:
         logits(theirs)
-    with pytest.warns(UserWarning, match=r"opwright\.hf\.load opens"):
+    with pytest.warns(UserWarning, match=r"hf\.load or opwright\.hf\.register opens"):
         hf.accelerate(theirs, again, **({"quantize_head": False} if again else {}))
     assert relative_error(logits(theirs), logits(twin)) < 0.02  # their int8 activations may flip
 
