@@ -26,14 +26,13 @@ from opwright.hf.programs._decoder import (
 )
 from opwright.hf.programs._families import FAMILIES, BlockNames, Family
 from opwright.hf.programs._read_qwen4 import read_gated_residual, read_ngrams
-from opwright.hf.programs._source import DecoderSource, is_of_transformers
+from opwright.hf.programs._source import DecoderSource, family_among
 from opwright.nn import GroupEmbedding
 
 
 def family_of(model: Any) -> Family | None:
     """None unless it is one of the base models that we know."""
-    family = FAMILIES.get(type(model).__name__)
-    return family if family and is_of_transformers(model) else None
+    return family_among(FAMILIES, model)
 
 
 def read_decoder(model: Any) -> Decoder:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -58,12 +58,16 @@ _MASKS = (
     "build_attention_mask_from_topk",
 )
 
+_Family = TypeVar("_Family")
 
-def is_of_transformers(model: Any) -> bool:
-    """Whether its class is the one that transformers exports under that name."""
+
+def family_among(families: Mapping[str, _Family], model: Any) -> _Family | None:
+    """By the name of its class, if that is the one which transformers exports under the name."""
+    if (family := families.get(type(model).__name__)) is None:
+        return None
     cls = original_of(model)
     is_theirs = cls.__module__.startswith("transformers.models.")
-    return is_theirs and cls is getattr(transformers, cls.__name__, None)
+    return family if is_theirs and cls is getattr(transformers, cls.__name__, None) else None
 
 
 def registered_attention(model: Any) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from opwright.hf._patches import is_patched
 from opwright.hf.layers._swap import UnrecognisedError
-from opwright.hf.programs._source import Source, is_of_transformers
+from opwright.hf.programs._source import Source, family_among
 from opwright.hf.programs.encoders._encoder import Embeddings, Encoder, Layer
 from opwright.hf.programs.encoders._families import FAMILIES, Family
 
@@ -31,8 +31,7 @@ _METHODS = (
 
 def family_of(model: Any) -> Family | None:
     """None unless it is one of the base models that we know."""
-    family = FAMILIES.get(type(model).__name__)
-    return family if family and is_of_transformers(model) else None
+    return family_among(FAMILIES, model)
 
 
 def read_encoder(model: Any) -> Encoder:
