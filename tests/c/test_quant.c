@@ -101,6 +101,58 @@ TEST(sums_are_exact_at_the_largest_k) {
     }
 }
 
+/* Small codes, among which `per_mille` lie at or beside a bound of a pair's int16 sum. */
+static void draw_codes(int8_t *a, int64_t count, int per_mille, rng *source) {
+    static const int8_t edges[] = {-128, -127, -65, -64, -1, 0, 1, 2, 64, 65, 127};
+    for (int64_t i = 0; i < count; i++)
+        a[i] = (int8_t)(rng_int(source, 0, 999) < per_mille
+                            ? edges[rng_int(source, 0, OW_COUNT(edges) - 1)]
+                            : rng_int(source, -3, 3));
+}
+
+/* The differential tests draw codes evenly, and AVX2 weaves few such tiles. With weights at both
+ * ends of their range, any pair that saturated would show. All sums here are exact in float32. */
+TEST(rare_large_codes_give_exact_sums) {
+    enum { M = 13, N = 27, K = 1100, ROUNDS = 48 };
+    static int8_t a[M * K], b[K * N];
+    float want[M * N], out[M * N], one = 1;
+    rng source = {1};
+    for (int round = 0; round < ROUNDS; round++) {
+        const int64_t m = rng_int(&source, 2, M), n = rng_int(&source, 1, N);
+        const int64_t k = rng_int(&source, 1, K), block_size = round % 3 * 64;
+        draw_codes(a, m * k, (int)rng_int(&source, 0, 300), &source);
+        for (int64_t i = 0; i < k * n; i++)
+            b[i] = (int8_t)(rng_int(&source, 0, 1) ? 127 : -128);
+        for (int64_t i = 0; i < m * n; i++) {
+            int32_t sum = 0;
+            for (int64_t j = 0; j < k; j++)
+                sum += a[i / n * k + j] * b[j * n + i % n];
+            want[i] = (float)sum;
+        }
+
+        opw_quant_matmul_args args = opw_quant_matmul_defaults();
+        const opw_tensor *plain = TENSOR(b, OPW_INT8, k, n);
+        const opw_tensor *block_scale = with_strides(
+            TENSOR(&one, OPW_FLOAT32, m, ow_ceil_div(k, ow_max(block_size, 1))), DIMS(0, 0));
+        args.a = TENSOR(a, OPW_INT8, m, k);
+        args.a_scale = with_strides(TENSOR(&one, OPW_FLOAT32, m), DIMS(0));
+        args.b_scale = with_strides(TENSOR(&one, OPW_FLOAT32, n), DIMS(0));
+        args.out = TENSOR(out, OPW_FLOAT32, m, n);
+        if (block_size) {
+            args.a_block_scale = block_scale;
+            args.block_size = block_size;
+        }
+        for (const ow_tier *tier = NULL; next_tier(&tier);) {
+            int64_t size;
+            const opw_tensor packed = pack_of(plain, &size);
+            args.b = round % 4 ? &packed : plain;
+            assert_ok(opw_quant_matmul(&args));
+            assert_memory_equal(out, want, (size_t)(m * n) * sizeof(float));
+            test_free(packed.data);
+        }
+    }
+}
+
 /* Either other order would give 2^20 or infinity. */
 TEST(the_channel_scale_comes_first) {
     check_constant(1, 1, 2, 1, 0x1p-108f, 0x1p127f, OPW_FLOAT32, INFINITY);
@@ -324,6 +376,7 @@ int main(void) {
         cmocka_unit_test(pack_and_unpack_match_the_reference),
         cmocka_unit_test(sums_neither_saturate_nor_pass_through_f16),
         cmocka_unit_test(sums_are_exact_at_the_largest_k),
+        cmocka_unit_test(rare_large_codes_give_exact_sums),
         cmocka_unit_test(the_channel_scale_comes_first),
         cmocka_unit_test(the_stride_of_an_axis_of_one_is_not_trusted),
         cmocka_unit_test(offsets_pass_two_to_the_32),

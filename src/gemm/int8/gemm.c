@@ -44,6 +44,13 @@ static ow_i8_tile *begin_panel(panel_tile *storage, const ow_i8_task *task, int6
     return tile;
 }
 
+static ow_i8_micro_kernel *micro_kernel_for(const ow_i8_tiling *tiling, const ow_i8_tile *tile) {
+    const ow_i8_weaver *weaver = tiling->tier->weaver;
+    if (!tile->row->woven)
+        return tiling->micro.gemm;
+    return tile->scale_block ? weaver->scaled_gemm : weaver->gemm;
+}
+
 /* The micro-kernel stores dense rows; any other output goes through the stack. */
 static void multiply_and_scatter(const ow_i8_gemm *gemm, const ow_i8_tile *tile) {
     float dense[OW_I8_MAX_MR][OW_I8_MAX_NR];
@@ -51,9 +58,11 @@ static void multiply_and_scatter(const ow_i8_gemm *gemm, const ow_i8_tile *tile)
     ow_i8_tile staged = *tile;
     staged.row = rows;
     staged.out_offset = 0;
-    for (int r = 0; r < tile->rows; r++)
-        rows[r] = (ow_i8_row){(char *)dense[r], tile->row[r].scale, tile->row[r].compensation};
-    gemm->tiling->micro.gemm(&staged);
+    for (int r = 0; r < tile->rows; r++) {
+        rows[r] = tile->row[r];
+        rows[r].out = (char *)dense[r];
+    }
+    micro_kernel_for(gemm->tiling, tile)(&staged);
     const int64_t size = ow_dtype_size(gemm->out_dtype);
     for (int r = 0; r < tile->rows; r++)
         ow_copy_strided(tile->row[r].out + tile->out_offset, gemm->out_stride, rows[r].out, size,
@@ -64,7 +73,7 @@ static void multiply_tile(const ow_i8_gemm *gemm, const ow_i8_tile *tile) {
     if (tile->is_last && gemm->out_stride != ow_dtype_size(gemm->out_dtype))
         multiply_and_scatter(gemm, tile);
     else
-        gemm->tiling->micro.gemm(tile);
+        micro_kernel_for(gemm->tiling, tile)(tile);
 }
 
 /* With a depth of 0, all that is left of the micro-kernel is its epilogue. */

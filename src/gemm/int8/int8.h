@@ -47,6 +47,7 @@ typedef struct ow_i8_tiling {
     int64_t row_blocks, column_blocks;
     int64_t mc, nc, kc;              /* at most */
     int64_t a_stride, scales_offset; /* of a prepared row of A, and of its scale blocks in it */
+    int64_t woven_stride;            /* of a woven tile of A, or 0 if none is woven */
     int64_t one_stream_gap;          /* the widest ow_i8_prefetch.gap along a single stream */
     int max_quartering_tiles;        /* see ow_i8_prefetches_quarters */
     int64_t scratch_bytes;           /* of a worker */

@@ -6,7 +6,8 @@
 #include "gemm/int8/int8.h"
 
 typedef struct ow_i8_scratch {
-    char *a; /* the prepared block of A */
+    char *a;     /* the prepared block of A */
+    char *woven; /* its tiles, where they are woven instead */
     ow_i8_row *rows;
     int32_t *partial;    /* rows x nr accumulators for each panel of the task */
     char *panel;         /* kc x nr, if B is packed on the way */
@@ -38,14 +39,22 @@ ow_i8_macro_kernel ow_i8_gemv_dots, ow_i8_gemv_dot_streams, ow_i8_gemv_axpys;
 /* Applies the epilogue to the accumulators that a GEMV has left in `partial` for one panel. */
 void ow_i8_finish_panel(const ow_i8_task *task, int64_t column);
 
+/* A single row goes to the GEMVs, which read no woven tiles. */
+static inline bool ow_i8_weaves(const ow_i8_tiling *tiling, int64_t rows) {
+    return tiling->woven_stride && rows > 1;
+}
+
 static inline ow_i8_scratch ow_i8_lay_out(ow_arena *arena, const ow_i8_tiling *tiling) {
     const bool packs_b = tiling->kernel->packs_b;
     const bool has_block_sums =
         !packs_b && tiling->problem.b_layout == OW_I8_ROW_MAJOR && tiling->problem.scale_block;
     const int64_t nr = tiling->tier->nr; /* a power of two, which spares each task a division */
     const int64_t accumulators = tiling->mc * ((tiling->nc + nr - 1) & -nr);
+    const int64_t woven_tiles =
+        ow_i8_weaves(tiling, tiling->mc) ? ow_ceil_div(tiling->mc, tiling->tier->mr) : 0;
     ow_i8_scratch scratch;
     scratch.a = ow_arena_take(arena, tiling->mc, tiling->a_stride);
+    scratch.woven = ow_arena_take(arena, woven_tiles, tiling->woven_stride);
     scratch.rows = OW_ARENA_TAKE(arena, ow_i8_row, tiling->mc);
     scratch.partial = OW_ARENA_TAKE(arena, int32_t, accumulators);
     scratch.panel = ow_arena_take(arena, packs_b, ow_i8_panel_bytes(tiling->tier, tiling->kc));

@@ -221,7 +221,8 @@ static int64_t max_mc(const ow_i8_tiling *tiling, const ow_cpu *cpu) {
     const int64_t mc = tiling->problem.b_layout == OW_I8_PACKED
                            ? ow_min(ow_max(in_l2, MIN_PACKED_MC), MAX_PACKED_MC)
                            : PLAIN_MC;
-    return ow_min(mc, MAX_A_BYTES / tiling->a_stride);
+    const int64_t row_bytes = tiling->a_stride + tiling->woven_stride / tiling->tier->mr;
+    return ow_min(mc, MAX_A_BYTES / row_bytes);
 }
 
 /* A few more blocks than needed may fall more evenly on the threads. */
@@ -247,6 +248,11 @@ static void size_rows(ow_i8_tiling *tiling) {
     tiling->scales_offset = ow_round_up(k, OW_I8_ROW_PADDING) * tiling->tier->a_size;
     tiling->a_stride =
         ow_skewed_stride(tiling->scales_offset + scales * (int64_t)sizeof(ow_i8_block_scale));
+
+    /* The GEMVs on plain weights read no woven tiles. */
+    const bool is_on_panels = tiling->kernel->packs_b || tiling->problem.b_layout == OW_I8_PACKED;
+    if (tiling->tier->weaver && is_on_panels && k > 0)
+        tiling->woven_stride = tiling->tier->weaver->tile_bytes(k);
 }
 
 static void size_scratch(ow_i8_tiling *tiling) {

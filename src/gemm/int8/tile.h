@@ -28,6 +28,7 @@ enum {
 #endif
     OW_I8_ROW_PADDING = 64, /* a row of A is padded to a multiple of this many k */
     OW_I8_MAX_MR = 6,
+    OW_I8_AVX2_MR = 5,
     OW_I8_MAX_NR = 64,
     OW_I8_DOT_COLUMNS = 4,
     OW_I8_GEMV_PANELS = 4,
@@ -46,6 +47,7 @@ typedef struct ow_i8_row {
     char *out;
     float scale;
     int32_t compensation;
+    const void *woven; /* the tile that starts at this row, if an ow_i8_weaver has taken it */
 } ow_i8_row;
 
 /* One scale block of a row. A row's table of these follows its elements. */
@@ -115,6 +117,23 @@ typedef struct ow_i8_micro_kernels {
 typedef void ow_i8_packer(char *panel, const char *b, int64_t stride, int64_t depth, int columns,
                           int nr);
 
+/* A tile's rows of int8, padded but not yet prepared. */
+typedef struct ow_i8_rows {
+    char *a;
+    int64_t a_stride, scales_offset;
+    ow_i8_row *row;
+    int count;
+    int64_t depth, scale_block;
+} ow_i8_rows;
+
+/* A faster `gemm` that suits most values of A, and reads a tile's rows woven into one stream. */
+typedef struct ow_i8_weaver {
+    int64_t (*tile_bytes)(int64_t depth);
+    /* Returns false if the values do not suit it. Otherwise it has also set the compensations. */
+    bool (*weave)(void *woven, const ow_i8_rows *rows);
+    ow_i8_micro_kernel *gemm, *scaled_gemm;
+} ow_i8_weaver;
+
 typedef struct ow_i8_tier {
     ow_isa isa;
     int mr, nr, axpy_rows;
@@ -130,6 +149,7 @@ typedef struct ow_i8_tier {
     ow_i8_packer *pack_row_major, *pack_column_major;
 
     ow_i8_micro_kernels per_token, per_block;
+    const ow_i8_weaver *weaver; /* or NULL */
 
     /* `axpy`, prefetching B in the order of memory. A tier has it only if a vector is a whole cache
      * line: with narrower ones, no core has been seen to prefer it. */
@@ -140,6 +160,7 @@ typedef struct ow_i8_tier {
 
 extern const ow_i8_tier ow_i8_portable, ow_i8_avx2, ow_i8_avx2_vnni, ow_i8_avx512,
     ow_i8_avx512_vnni, ow_i8_neon, ow_i8_neon_dotprod, ow_i8_neon_i8mm;
+extern const ow_i8_weaver ow_i8_weaver_avx2;
 
 ow_i8_packer ow_i8_pack_row_major, ow_i8_pack_column_major; /* for any nr that 16 divides */
 ow_i8_packer ow_i8_pack_row_major_avx512, ow_i8_pack_column_major_avx512; /* for nr = 64 */

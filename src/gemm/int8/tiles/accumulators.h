@@ -27,6 +27,18 @@ OW_INLINE void load_accumulators(vi acc[][TILE_VECTORS], const ow_i8_tile *tile,
     }
 }
 
+/* Emits no instruction, but separates the loop over k from the code after it. Without it, gcc
+ * copies accumulators between registers inside the loop. */
+OW_INLINE void pin(vi acc[][TILE_VECTORS], int rows, int vectors) {
+#ifdef __AVX2__
+    OW_UNROLL
+    for (int i = 0; i < rows * vectors; i++)
+        __asm__ volatile("" : "+v"(acc[i / vectors][i % vectors]));
+#else
+    (void)acc, (void)rows, (void)vectors;
+#endif
+}
+
 /* value * channel scale * token scale + bias, each operation rounded to f32, for vector v of a row.
  */
 OW_INLINE void store_vector(const ow_i8_tile *tile, char *out, int v, vf value, vf token_scale,

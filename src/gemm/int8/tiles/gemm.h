@@ -33,22 +33,12 @@ OW_INLINE int64_t add_mmla(vi acc[][TILE_VECTORS], int rows, int vectors, panel_
 }
 #endif
 
-/* Emits no instruction, but separates the loop over k from the code after it. Without it, gcc
- * copies accumulators between registers inside the loop. */
-OW_INLINE void pin(vi acc[][TILE_VECTORS], int rows, int vectors) {
-#ifdef __AVX2__
-    OW_UNROLL
-    for (int i = 0; i < rows * vectors; i++)
-        __asm__ volatile("" : "+v"(acc[i / vectors][i % vectors]));
-#else
-    (void)acc, (void)rows, (void)vectors;
-#endif
-}
-
 /* The loop over k. `depth` is whole vectors of A unless it ends the row. The pointers are hidden
  * from gcc, or it derives one from them for each row and part, and runs out of registers. */
 OW_INLINE void add_panel(vi acc[][TILE_VECTORS], int rows, int vectors, panel_cursor *cursor,
                          int64_t depth) {
+    if (GROUP_BYTES <= (int)OW_CACHE_LINE)
+        cursor->prefetch.gap = 0; /* as it is anyway, but now the loop need not ask */
     depth -= add_mmla(acc, rows, vectors, cursor, depth);
     const int64_t adjacent = PARTS == 1 ? depth : VECTOR_BYTES; /* k that are contiguous in A */
     for (; depth > 0; depth -= adjacent, cursor->a += (PARTS - 1) * VECTOR_BYTES) {
@@ -90,44 +80,7 @@ OW_INLINE void scaled_gemm_tile(const ow_i8_tile *tile, int rows, int vectors) {
     }
 }
 
-OW_INLINE void gemm_with_shape(const ow_i8_tile *tile, bool is_scaled, int rows, int vectors) {
-    if (is_scaled)
-        scaled_gemm_tile(tile, rows, vectors);
-    else
-        gemm_tile(tile, rows, vectors);
-}
-
-OW_INLINE void gemm_with_rows(const ow_i8_tile *tile, bool is_scaled, int rows) {
-    if (tile->columns > (TILE_VECTORS - 1) * VF_LANES)
-        gemm_with_shape(tile, is_scaled, rows, TILE_VECTORS);
-    else if (tile->columns <= VF_LANES || TILE_VECTORS == 2)
-        gemm_with_shape(tile, is_scaled, rows, 1);
-    else if (tile->columns <= 2 * VF_LANES)
-        gemm_with_shape(tile, is_scaled, rows, 2);
-    else
-        gemm_with_shape(tile, is_scaled, rows, TILE_VECTORS - 1);
-}
-
-OW_INLINE void gemm_with_scaling(const ow_i8_tile *tile, bool is_scaled) {
-    switch (tile->rows) {
-    case 1: gemm_with_rows(tile, is_scaled, 1); break;
-    case 2: gemm_with_rows(tile, is_scaled, 2); break;
-    case 3: gemm_with_rows(tile, is_scaled, 3); break;
-    case 4: gemm_with_rows(tile, is_scaled, 4); break;
-    case 5: gemm_with_rows(tile, is_scaled, (int)ow_min(5, MR)); break;
-    default: gemm_with_rows(tile, is_scaled, MR); break;
-    }
-}
-
-static void gemm(const ow_i8_tile *tile) {
-    gemm_with_scaling(tile, false);
-}
-
-static void scaled_gemm(const ow_i8_tile *tile) {
-    gemm_with_scaling(tile, true);
-    if (tile->is_last)
-        store_totals(tile);
-}
+#include "gemm/int8/tiles/shapes.h"
 
 /* ---- GEMV: one row times several panels ---- */
 
