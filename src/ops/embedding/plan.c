@@ -104,6 +104,19 @@ static void link_tokens(const sum_job *job) {
     }
 }
 
+/* Most ids have a single token, which then takes one pass and never touches `sum`. */
+static void sum_tokens(const sum_job *job, int64_t id, float *sum) {
+    const ow_embedding_grad *op = &job->op;
+    const float scale = (float)op->scale;
+    float *so_far = NULL;
+    for (int64_t t = job->first[id]; t >= 0; t = job->next[t], so_far = sum) {
+        const ow_span from = ow_span_of(op->out_grad, t);
+        const ow_span to = job->next[t] < 0 ? ow_span_of(op->weight_grad, id) : ow_f32_span(sum);
+        const ow_terms term = {1, from.dtype, from.stride, &from.data, &scale, NULL};
+        job->plan->convert->sum(&to, so_far, &term, op->D);
+    }
+}
+
 static void sum_rows(const void *context, ow_worker *worker) {
     const sum_job *job = context;
     const ow_embedding_grad *op = &job->op;
@@ -113,16 +126,10 @@ static void sum_rows(const void *context, ow_worker *worker) {
     for (int64_t part; (part = ow_next_task(worker)) >= 0;) {
         const int64_t end = ow_part_start(plan->rows, plan->parts, part + 1);
         for (int64_t id = ow_part_start(plan->rows, plan->parts, part); id < end; id++) {
-            const ow_span to = ow_span_of(op->weight_grad, id);
-            if (job->first[id] < 0) {
-                ow_span_zero(to, op->D);
-                continue;
-            }
-            ow_span_zero(ow_f32_span(sum), op->D);
-            for (int64_t t = job->first[id]; t >= 0; t = job->next[t])
-                ow_accumulate(plan->convert, sum, (float)op->scale, ow_span_of(op->out_grad, t),
-                              op->D);
-            ow_narrow(plan->convert, to, sum, op->D);
+            if (job->first[id] < 0)
+                ow_span_zero(ow_span_of(op->weight_grad, id), op->D);
+            else
+                sum_tokens(job, id, sum);
         }
     }
 }

@@ -16,11 +16,11 @@
 
 typedef struct ow_norm_task {
     const ow_norm *op;
-    opw_dtype dense;                 /* of the tensors [..., D]; see simd/spans.h */
-    bool has_dense_parameters;       /* in that dtype */
-    float *u, *dn, *dweight, *dbias; /* [D] each, or NULL if not needed */
-    float *weight;                   /* backward: a copy in floats, or NULL without a weight */
-    double *sums;                    /* [2, D]: of dweight and dbias, or NULL */
+    opw_dtype dense;            /* of the tensors [..., D]; see simd/spans.h */
+    bool has_dense_parameters;  /* in that dtype */
+    float *u, *dweight, *dbias; /* [D] each, or NULL if not needed */
+    float *weight;              /* backward: a copy in floats, or NULL without a weight */
+    double *sums;               /* [2, D]: of dweight and dbias, or NULL */
 } ow_norm_task;
 
 typedef void ow_norm_kernel(const ow_norm_task *task, int64_t first_row, int64_t end);

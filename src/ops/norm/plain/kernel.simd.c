@@ -10,7 +10,7 @@ typedef struct row_operands {
     float input_scale, weight_offset;
     ow_span input, weight, bias, residual, post_residual, out, sum;
     ow_span out_grad, sum_grad, input_grad, residual_grad, post_residual_grad;
-    float *u, *dn, *dweight, *dbias;
+    float *u, *dweight, *dbias;
 } row_operands;
 
 OW_INLINE row_operands operands_of(const ow_norm_task *task) {
@@ -25,7 +25,6 @@ OW_INLINE row_operands operands_of(const ow_norm_task *task) {
                                : (ow_span){0},
         .bias = op->bias ? ow_span_of(op->bias, 0) : (ow_span){0},
         .u = task->u,
-        .dn = task->dn,
         .dweight = task->dweight,
         .dbias = task->dbias,
     };
@@ -186,13 +185,12 @@ static void forward(const ow_norm_task *task, int64_t first, int64_t end) {
 /* Replaces u by n. */
 OW_INLINE moments project_strip(moments m, const row_operands *r, opw_dtype dense, scaling by,
                                 vf_strip strip) {
-    vf n[VF_STRIP], grad[VF_STRIP], dn[VF_STRIP];
+    vf n[VF_STRIP], grad[VF_STRIP];
     OW_UNROLL
     for (int v = 0; v < strip.vectors; v++) {
         n[v] = first_lanes(normalised(in_scratch(r->u, strip)[v], by), strip.count);
         grad[v] = vf_read_in(r->out_grad, dense, strip, v);
-        dn[v] = times_gain(grad[v], r, OPW_FLOAT32, strip, v);
-        m = add_terms(m, dn[v], n[v]);
+        m = add_terms(m, times_gain(grad[v], r, OPW_FLOAT32, strip, v), n[v]);
     }
     OW_UNROLL
     for (int v = 0; v < strip.vectors; v++) {
@@ -202,7 +200,6 @@ OW_INLINE moments project_strip(moments m, const row_operands *r, opw_dtype dens
         if (r->dbias)
             in_scratch(r->dbias, strip)[v] += grad[v];
         in_scratch(r->u, strip)[v] = n[v];
-        in_scratch(r->dn, strip)[v] = dn[v];
     }
     if (r->post_residual_grad.data)
         vf_write_strip(r->post_residual_grad, dense, strip, grad);
@@ -215,13 +212,16 @@ typedef struct projection {
     float factor[2]; /* their product is the inverse deviation, which one float may not hold */
 } projection;
 
+/* dn is computed again, since another row of scratch would crowd L1. */
 OW_INLINE void store_gradients(const row_operands *r, opw_dtype dense, projection p,
                                vf_strip strip) {
-    const vf *n = in_scratch(r->u, strip), *dn = in_scratch(r->dn, strip);
+    const vf *n = in_scratch(r->u, strip);
     vf du[VF_STRIP], scaled[VF_STRIP];
     OW_UNROLL
     for (int v = 0; v < strip.vectors; v++) {
-        du[v] = vf_fma(n[v], vf_splat(-p.along_n), dn[v] - p.mean) * p.factor[0] * p.factor[1];
+        const vf dn =
+            times_gain(vf_read_in(r->out_grad, dense, strip, v), r, OPW_FLOAT32, strip, v);
+        du[v] = vf_fma(n[v], vf_splat(-p.along_n), dn - p.mean) * p.factor[0] * p.factor[1];
         if (r->sum_grad.data)
             du[v] += vf_read_in(r->sum_grad, dense, strip, v);
         scaled[v] = du[v] * r->input_scale;

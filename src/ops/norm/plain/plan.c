@@ -29,7 +29,6 @@ static ow_norm_task lay_out_scratch(ow_arena *arena, const norm_job *job) {
     const ow_norm *op = &job->op;
     ow_norm_task task = {op, job->plan->dense, job->plan->has_dense_parameters, .sums = NULL};
     task.u = OW_ARENA_TAKE(arena, float, op->D);
-    task.dn = op->out_grad ? OW_ARENA_TAKE(arena, float, op->D) : NULL;
     task.dweight = op->weight_grad ? OW_ARENA_TAKE(arena, float, op->D) : NULL;
     task.dbias = op->bias_grad ? OW_ARENA_TAKE(arena, float, op->D) : NULL;
     task.weight = op->out_grad && op->weight ? OW_ARENA_TAKE(arena, float, op->D) : NULL;
