@@ -1,5 +1,7 @@
 """The installed C library, as its users find it."""
 
+import re
+
 import pytest
 
 import opwright as opw
@@ -67,16 +69,17 @@ def test_find_package(libdir, tmp_path, language):
 
 
 def test_a_compiler_that_lacks_a_tier_drops_it(tmp_path):
-    tier, flag = ("neon_i8mm", "i8mm") if "neon" in opw.isa() else ("avx512_bf16", "avx512bf16")
+    tiers, flag = ["avx512", "avx512_vnni", "avx512_bf16"], "mavx512f"
+    if "neon" in opw.isa():
+        tiers, flag = ["neon_i8mm"], "i8mm"
     compiler = tmp_path / "old-cc"
     compiler.write_text(f'#!/bin/sh\ncase "$*" in *{flag}*) exit 1;; esac\nexec cc "$@"\n')
     compiler.chmod(0o755)
     options = f"-DCMAKE_C_COMPILER={compiler}", "-DCMAKE_BUILD_TYPE=None"
     said = run("cmake", "-S", ROOT, "-B", tmp_path, *options).stderr
-    assert f"cannot build the {tier} tier" in said
-    assert said.count("cannot build") == 1
+    assert re.findall(r"cannot build the (\w+) tier", said) == tiers
     run("cmake", "--build", tmp_path, "--parallel", 2, "--target", "opwright-bench")
     for op in ("quant_matmul", 9, 40, 70, 0, 1), ("quant_linear_grad", 20, 40, 70, 1, "x=bfloat16"):
         report = run(tmp_path / "opwright-bench", *op).stdout
         assert "Compare success." in report
-        assert tier not in report
+        assert not any(tier in report for tier in tiers)
