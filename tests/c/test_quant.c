@@ -113,9 +113,9 @@ static void draw_codes(int8_t *a, int64_t count, int per_mille, rng *source) {
 /* The differential tests draw codes evenly, and AVX2 weaves few such tiles. With weights at both
  * ends of their range, any pair that saturated would show. All sums here are exact in float32. */
 TEST(rare_large_codes_give_exact_sums) {
-    enum { M = 13, N = 27, K = 1100, ROUNDS = 48 };
+    enum { M = 13, N = 27, K = 1100, BLOCKS = K / 64 + 1, ROUNDS = 48 };
     static int8_t a[M * K], b[K * N];
-    float want[M * N], out[M * N], one = 1;
+    float want[M * N], out[M * N], one = 1, block_scales[M * BLOCKS];
     rng source = {1};
     for (int round = 0; round < ROUNDS; round++) {
         const int64_t m = rng_int(&source, 2, M), n = rng_int(&source, 1, N);
@@ -123,17 +123,22 @@ TEST(rare_large_codes_give_exact_sums) {
         draw_codes(a, m * k, (int)rng_int(&source, 0, 300), &source);
         for (int64_t i = 0; i < k * n; i++)
             b[i] = (int8_t)(rng_int(&source, 0, 1) ? 127 : -128);
+        for (int i = 0; i < M * BLOCKS; i++)
+            block_scales[i] = block_size ? (float)rng_int(&source, 1, 2) : 1;
         for (int64_t i = 0; i < m * n; i++) {
+            const float *scales = block_scales + i / n * BLOCKS;
             int32_t sum = 0;
             for (int64_t j = 0; j < k; j++)
-                sum += a[i / n * k + j] * b[j * n + i % n];
+                sum += a[i / n * k + j] * b[j * n + i % n] *
+                       (int)scales[block_size ? j / block_size : 0];
             want[i] = (float)sum;
         }
 
         opw_quant_matmul_args args = opw_quant_matmul_defaults();
         const opw_tensor *plain = TENSOR(b, OPW_INT8, k, n);
         const opw_tensor *block_scale = with_strides(
-            TENSOR(&one, OPW_FLOAT32, m, ow_ceil_div(k, ow_max(block_size, 1))), DIMS(0, 0));
+            TENSOR(block_scales, OPW_FLOAT32, m, ow_ceil_div(k, ow_max(block_size, 1))),
+            DIMS(BLOCKS, 1));
         args.a = TENSOR(a, OPW_INT8, m, k);
         args.a_scale = with_strides(TENSOR(&one, OPW_FLOAT32, m), DIMS(0));
         args.b_scale = with_strides(TENSOR(&one, OPW_FLOAT32, n), DIMS(0));
@@ -346,6 +351,15 @@ TEST(the_workspace_is_bounded_for_each_thread) {
         }
 }
 
+/* Experts also have buffers that all threads share. */
+TEST(the_scratch_of_experts_is_bounded) {
+    for (const ow_tier *tier = NULL; next_tier(&tier);) {
+        const opw_plan plan = plan_of("quant_moe_experts T=1024 k=1 E=2 N=512 H=14336 "
+                                      "gate_up_proj=int8[2,512,14336] down_proj=int8[2,14336,256]");
+        assert_in_range(plan.scratch.used, 1, 5 << 20);
+    }
+}
+
 TEST(shape_and_layout_choose_the_kernel) {
     const ow_tier *tier = NULL;
     next_tier(&tier);
@@ -389,6 +403,7 @@ int main(void) {
         cmocka_unit_test(bad_packed_weights_are_refused),
         cmocka_unit_test(weights_packed_for_another_tier_are_refused),
         cmocka_unit_test(the_workspace_is_bounded_for_each_thread),
+        cmocka_unit_test(the_scratch_of_experts_is_bounded),
         cmocka_unit_test(shape_and_layout_choose_the_kernel),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -39,11 +39,13 @@ static void plan_grouped(ow_gemm_plan *plan, ow_i8_problem problem, const ow_cpu
     problem.m = ow_min(gemv_rows, 1);
     ow_i8_plan_blocks(&plan->tiling[0].int8, &problem, cpu, ow_min(gemv_rows, plan->mc));
     adopt_tiling(plan, &plan->tiling[0]);
-    if (plan->mc <= gemv_rows)
+    if (plan->mc <= plan->tiling[0].mc)
         return;
     problem.m = ow_max(average_rows, gemv_rows + 1);
     ow_i8_plan_blocks(&plan->tiling[1].int8, &problem, cpu, plan->mc);
     adopt_tiling(plan, &plan->tiling[1]);
+    if (plan->tiling[1].mc) /* or else the product is empty */
+        plan->mc = plan->tiling[1].mc;
 }
 
 static void plan_int8(ow_gemm_plan *plan, const ow_gemm *gemm, const ow_cpu *cpu) {

@@ -12,6 +12,7 @@
  * On packed weights the loop over panels is outside the one over slices. With few rows, a GEMV
  * (gemv.c) replaces the loops inside a task and reads plain weights in place.
  *
+ * Loading a block also prepares its tiles for the micro-kernel: widened or woven (tile.h).
  * A worker keeps the block of A in its own scratch for as many tasks as it can, so nothing is
  * shared and no thread waits. */
 #ifndef OW_GEMM_INT8_INT8_H
@@ -82,7 +83,7 @@ void ow_i8_describe(const ow_i8_tiling *tiling, ow_text *text);
 /* The most rows that a GEMV takes. */
 int ow_i8_few_rows(const ow_i8_tier *tier, const ow_i8_problem *problem);
 
-/* Blocks of at most `rows`, with the kernel that suits problem->m of them. */
+/* Blocks of at most `rows`, fewer if k is large, with the kernel that suits problem->m of them. */
 void ow_i8_plan_blocks(ow_i8_tiling *tiling, const ow_i8_problem *problem, const ow_cpu *cpu,
                        int64_t rows);
 

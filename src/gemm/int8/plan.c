@@ -212,17 +212,21 @@ static double busiest_cycles(const ow_i8_tiling *tiling, int64_t row_blocks) {
     return (double)tasks * per_task + (double)loads * rows * k * problem->load_cycles;
 }
 
+/* This bounds the workspace. */
+static int64_t rows_that_fit(const ow_i8_tiling *tiling) {
+    enum { MAX_A_BYTES = 3 << 20 };
+    return MAX_A_BYTES / (tiling->a_stride + tiling->woven_stride / tiling->tier->mr);
+}
+
 /* A block of A need not fit L2: it is read slowly enough to stream from L3. A taller one reads B
  * less often, which counts for more if B is packed anew each time. */
 static int64_t max_mc(const ow_i8_tiling *tiling, const ow_cpu *cpu) {
     enum { MIN_PACKED_MC = 192, MAX_PACKED_MC = 256, PLAIN_MC = 512 };
-    enum { MAX_A_BYTES = 3 << 20 }; /* bounds the workspace */
     const int64_t in_l2 = cpu->l2_bytes / 2 / tiling->a_stride;
     const int64_t mc = tiling->problem.b_layout == OW_I8_PACKED
                            ? ow_min(ow_max(in_l2, MIN_PACKED_MC), MAX_PACKED_MC)
                            : PLAIN_MC;
-    const int64_t row_bytes = tiling->a_stride + tiling->woven_stride / tiling->tier->mr;
-    return ow_min(mc, MAX_A_BYTES / row_bytes);
+    return ow_min(mc, rows_that_fit(tiling));
 }
 
 /* A few more blocks than needed may fall more evenly on the threads. */
@@ -249,9 +253,9 @@ static void size_rows(ow_i8_tiling *tiling) {
     tiling->a_stride =
         ow_skewed_stride(tiling->scales_offset + scales * (int64_t)sizeof(ow_i8_block_scale));
 
-    /* The GEMVs on plain weights read no woven tiles. */
+    /* No GEMV reads woven tiles. Those on panels take a single row, but for gemv_split_k. */
     const bool is_on_panels = tiling->kernel->packs_b || tiling->problem.b_layout == OW_I8_PACKED;
-    if (tiling->tier->weaver && is_on_panels && k > 0)
+    if (tiling->tier->weaver && is_on_panels && !tiling->micro.gemv_split_k && k > 0)
         tiling->woven_stride = tiling->tier->weaver->tile_bytes(k);
 }
 
@@ -290,7 +294,7 @@ void ow_i8_plan_blocks(ow_i8_tiling *tiling, const ow_i8_problem *problem, const
                        int64_t rows) {
     if (!begin_plan(tiling, problem, cpu, 1))
         return;
-    tiling->mc = rows;
+    tiling->mc = ow_min(rows, rows_that_fit(tiling));
     size_scratch(tiling);
 }
 

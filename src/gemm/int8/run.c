@@ -4,7 +4,7 @@
 
 /* Weaves the rows into `woven` where that is given and suits them, or else prepares each in place.
  */
-static void prepare_tile(const ow_i8_tiling *tiling, const ow_i8_rows *rows, char *woven) {
+static void prepare_tile(const ow_i8_tiling *tiling, const ow_i8_raw_tile *rows, char *woven) {
     const ow_i8_tier *tier = tiling->tier;
     const int64_t k = rows->depth, padded = ow_round_up(k, OW_I8_ROW_PADDING);
     for (int r = 0; r < rows->count; r++) {
@@ -33,12 +33,12 @@ void ow_i8_load_block(const ow_i8_gemm *gemm, char *scratch, int64_t first, int6
 
     const row_split split = split_rows(rows, tiling->tier->mr);
     const bool weaves = ow_i8_weaves(tiling, rows);
-    ow_i8_rows tile = {.a = block.a,
-                       .a_stride = tiling->a_stride,
-                       .scales_offset = tiling->scales_offset,
-                       .row = block.rows,
-                       .depth = tiling->problem.k,
-                       .scale_block = tiling->problem.scale_block};
+    ow_i8_raw_tile tile = {.a = block.a,
+                           .a_stride = tiling->a_stride,
+                           .scales_offset = tiling->scales_offset,
+                           .row = block.rows,
+                           .depth = tiling->problem.k,
+                           .scale_block = tiling->problem.scale_block};
     for (int t = 0; t < split.count; t++) {
         tile.count = height_of(split, t);
         prepare_tile(tiling, &tile, weaves ? block.woven + t * tiling->woven_stride : NULL);

@@ -118,19 +118,19 @@ typedef void ow_i8_packer(char *panel, const char *b, int64_t stride, int64_t de
                           int nr);
 
 /* A tile's rows of int8, padded but not yet prepared. */
-typedef struct ow_i8_rows {
+typedef struct ow_i8_raw_tile {
     char *a;
     int64_t a_stride, scales_offset;
     ow_i8_row *row;
     int count;
     int64_t depth, scale_block;
-} ow_i8_rows;
+} ow_i8_raw_tile;
 
 /* A faster `gemm` that suits most values of A, and reads a tile's rows woven into one stream. */
 typedef struct ow_i8_weaver {
     int64_t (*tile_bytes)(int64_t depth);
     /* Returns false if the values do not suit it. Otherwise it has also set the compensations. */
-    bool (*weave)(void *woven, const ow_i8_rows *rows);
+    bool (*weave)(void *woven, const ow_i8_raw_tile *rows);
     ow_i8_micro_kernel *gemm, *scaled_gemm;
 } ow_i8_weaver;
 

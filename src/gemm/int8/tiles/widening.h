@@ -1,5 +1,6 @@
-/* int8 products on x86 without VNNI. vpmaddubsw would saturate, so both sides are widened to int16
- * for vpmaddwd, which is exact. A mask and a shift split B's bytes into the even and the odd k. */
+/* int8 products on x86 without VNNI. vpmaddubsw could saturate, so both sides are widened to int16
+ * for vpmaddwd, which is exact. A mask and a shift split B's bytes into the even and the odd k.
+ * This suits any codes; woven_avx2.c is faster on most. */
 #ifndef OW_GEMM_INT8_TILES_WIDENING_H
 #define OW_GEMM_INT8_TILES_WIDENING_H
 

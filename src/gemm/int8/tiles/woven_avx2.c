@@ -1,14 +1,14 @@
 /* Exact int8 products on vpmaddubsw: three instructions for 32 terms, where widening takes four.
  *
  * vpmaddubsw adds the products of a *pair* of k in an int16, with saturation. A stored weight w is
- * at most 255, so the sum fits whenever |a0 + a1| <= 128. Otherwise a0 and a1 have the same sign,
- * and the pair can be *flipped*:
+ * in [0, 255], so the sum fits if a0 and a1 have opposite signs, or if |a0 + a1| <= 128. Any other
+ * pair can be *flipped* to opposite signs, unless a1 is -128:
  *
  *     a1 * w1 = -a1 * (255 - w1) + 255 * a1
  *
- * Then |a0 - a1| <= 128 is the condition. 255 - w1 costs an XOR, and the last term goes into the
+ * 255 - w1 costs an XOR, and the last term goes into the
  * compensation. The rows of a tile share their weights, and so their flips. If one row needs a flip
- * that another cannot bear, the group is *split* into two updates that cannot saturate:
+ * that would put another at risk, the group is *split* into two updates that cannot saturate:
  *
  *     (a0, a1, a2, a3) = (a0, 0, a2, 0) + (0, a1, 0, a3)
  *
@@ -79,7 +79,7 @@ typedef int16_t pairs __attribute__((vector_size(sizeof(vi))));
 
 /* Writes the updates of the VF_LANES groups from k on. Returns a bit for each that is split, whose
  * update has only its even k. */
-OW_INLINE unsigned weave_groups(update *updates, const ow_i8_rows *rows, int64_t k) {
+OW_INLINE unsigned weave_groups(update *updates, const ow_i8_raw_tile *rows, int64_t k) {
     vi lanes[VF_LANES] = {{0}};
     pairs needs_flip = {0}, forbids_flip = {0};
     OW_UNROLL
@@ -105,7 +105,7 @@ OW_INLINE unsigned weave_groups(update *updates, const ow_i8_rows *rows, int64_t
 }
 
 /* Returns the end of the span's updates: one for each group, then the odd k of those that split. */
-OW_INLINE update *weave_span(update *updates, const ow_i8_rows *rows, int64_t k) {
+OW_INLINE update *weave_span(update *updates, const ow_i8_raw_tile *rows, int64_t k) {
     unsigned split = weave_groups(updates, rows, k);
     split |= weave_groups(updates + VF_LANES, rows, k + SPAN / 2) << VF_LANES;
     updates += ow_ceil_div(ow_min(SPAN, rows->depth - k), OW_I8_GROUP);
@@ -118,6 +118,7 @@ OW_INLINE update *weave_span(update *updates, const ow_i8_rows *rows, int64_t k)
     return updates;
 }
 
+/* k is the start of a span or the end of the row, which rounds up to the last entry. */
 OW_INLINE const update *updates_from(const void *woven, int64_t k) {
     return (const update *)((const char *)woven +
                             ((const span_offset *)woven)[(uint64_t)(k + SPAN - 1) / SPAN]);
@@ -133,7 +134,7 @@ static vi compensations(const void *woven, int64_t k, int64_t depth) {
     return (vi) - (vu)sums;
 }
 
-static void compensate(const void *woven, const ow_i8_rows *rows) {
+static void compensate(const void *woven, const ow_i8_raw_tile *rows) {
     const int64_t block_size = rows->scale_block ? rows->scale_block : rows->depth;
     for (int64_t i = 0, k = 0; k < rows->depth; i++, k += block_size) {
         const vi of_rows = compensations(woven, k, ow_min(block_size, rows->depth - k));
@@ -148,8 +149,8 @@ static void compensate(const void *woven, const ow_i8_rows *rows) {
 }
 
 /* It gives up as soon as the splits are well ahead of their share. */
-static bool weave(void *woven, const ow_i8_rows *given) {
-    const ow_i8_rows rows = *given; /* a copy, which the stores below cannot alias */
+static bool weave(void *woven, const ow_i8_raw_tile *given) {
+    const ow_i8_raw_tile rows = *given; /* a copy, which the stores below cannot alias */
     span_offset *list = woven;
     update *const first = (update *)((char *)woven + list_bytes(rows.depth)), *next = first;
     for (int64_t k = 0; k < rows.depth; k += SPAN) {
@@ -177,6 +178,7 @@ OW_INLINE update_cursor begin_updates(const ow_i8_tile *tile) {
                            {tile->prefetch.address, 0, tile->prefetch.advance}};
 }
 
+/* There is at least one: only a GEMV finishes with a depth of 0. */
 OW_INLINE void add_updates(vi acc[][TILE_VECTORS], int rows, int vectors, update_cursor *cursor,
                            const update *end) {
     const update *at = cursor->next;
