@@ -37,6 +37,7 @@ def test_a_pattern_keeps_its_commas():
         ("quantize M", "required: OUT_DIR"),
         ("quantize M --skip a,b", "required: OUT_DIR"),
         ("generate M -n many", "invalid int value"),
+        ("generate M why", "a prompt goes after --prompt"),
         ("eval M --\x1b[2J", r"unrecognized arguments: --\x1b[2J; see `opwright eval --help`"),
         ("talk M", "invalid choice"),
     ],

@@ -18,7 +18,7 @@ from opwright import hf
 from opwright._cli import main, terminal
 from opwright.hf.chat._conversation import Conversation
 from opwright.hf.chat._detokenizer import Detokenizer
-from opwright.hf.chat._writer import Writer
+from opwright.hf.chat._writer import Writer, context_of
 
 TOKENIZER = byte_tokenizer()
 NOT_LETTERS = [token for token in range(VOCABULARY) if not ord("a") <= token <= ord("z")]
@@ -361,3 +361,10 @@ def test_a_person_goes_on_after_ctrl_c_and_mistakes(folder, type_in):
     assert done.out.split() == answers("one", "two")
     assert "context holds 128" in done.err
     assert "not UTF-8" in done.err
+
+
+@pytest.mark.parametrize(("positions", "context"), [(32768, 131072), (163840, 163840)])
+def test_yarn_lengthens_the_context(positions, context):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    config = transformers.Qwen2Config(max_position_embeddings=positions, rope_parameters=rope)
+    assert context_of(config) == context

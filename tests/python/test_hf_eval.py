@@ -197,7 +197,7 @@ def test_the_text_is_bounded_and_the_same_however_it_was_saved(tmp_path, text):
     for data, words in (b"a", "too short"), (b" ", "no text"), (TEXT.encode("utf-16"), "UTF-8"):
         text.write_bytes(data)
         assert words in refused("eval", folder, "--text", text)
-    assert "No such file" in refused("eval", folder, "--text", tmp_path / "absent")
+    assert "absent: No such file" in refused("eval", folder, "--text", tmp_path / "absent")
 
 
 def test_what_cannot_be_measured_is_refused(tmp_path):

@@ -57,6 +57,8 @@ class Parser(argparse.ArgumentParser):
         options, rest = super().parse_known_args(args, namespace)
         # Files and words may also follow options.
         listed = getattr(options, "files", getattr(options, "words", None))
+        if rest and hasattr(options, "prompt") and not rest[0].startswith("-"):
+            self.error(f"unrecognized arguments: {' '.join(rest)}; a prompt goes after --prompt")
         if rest and (listed is None or any(word.startswith("-") for word in rest)):
             self.error(f"unrecognized arguments: {' '.join(rest)}")
         if listed is not None:

@@ -41,8 +41,16 @@ CHARACTERS_PER_TOKEN = 32  # far more than the mean of any real text
 
 def context_of(config: Any) -> int | None:
     """The most tokens in a sequence, if there is a limit."""
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return positions if isinstance(positions, int) and positions > 0 else None  # XLNet's is -1
+    config = config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None)
+    if not isinstance(positions, int) or positions <= 0:  # XLNet's is -1
+        return None
+    # Qwen's users turn YaRN on in the config, and leave the number of positions as it was.
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "yarn":
+        return positions
+    trained = rope.get("original_max_position_embeddings") or positions
+    return max(positions, int(trained * (rope.get("factor") or 1)))
 
 
 def shared_start(first: list[int], second: list[int]) -> int:

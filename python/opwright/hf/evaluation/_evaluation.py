@@ -104,7 +104,10 @@ def _advice(result: Evaluation) -> list[str]:
     gain = (
         f"cosine {result.cosine_with_skip:.5f}" if is_encoder else f"KL {result.kl_with_skip:.3g}"
     )
-    return [
+    lines = [
         f"For {gain} at {size_in_words(result.bytes_with_skip)}, keep these layers float:",
         f"  --skip {shlex.quote(','.join(result.skip))}",
     ]
+    if result.bytes and result.bytes_with_skip < result.bytes:
+        lines.append("That is smaller, as a float head shares its weights with the embeddings.")
+    return lines
