@@ -53,10 +53,13 @@ test-python: all package env-test
 	@tools/require.sh test
 	$(PY) -m pytest $(ARGS)
 
+# Slow tests whose subject is PyTorch, a process or a pretrained model; test-python runs them.
+NOT_ON_OLDEST := example or perplexity or no_others[torch or compile or pretrained_model_learns or \
+	pretrained_embedder or from_the_hub or before_a_pickle or need_not_import or spawned or memory_follows
+
 test-oldest-hf: package env-test $(CACHE)/oldest-hf # opwright.hf on the oldest transformers
 	PYTHONPATH=$(CACHE)/oldest-hf:$(CURDIR)/$(SITE) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(VENV)/bin/python -m pytest tests/python/test_hf*.py \
-		-k 'not example and not perplexity and not no_others[torch' $(ARGS)
+		$(VENV)/bin/python -m pytest tests/python/test_hf*.py -k 'not ($(NOT_ON_OLDEST))' $(ARGS)
 
 $(CACHE)/oldest-hf: | $(VENV)/ready
 	@rm -rf $@.part
