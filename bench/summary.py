@@ -61,23 +61,25 @@ _MODELS = (
         where={"work": "decoding in bf16", "beside": "bf16"},
     ),
     _Ratios(
-        "Decoding in float32: Granite, and Mamba-2 and DeepSeek-V4 with random weights",
+        "Decoding in float32: Granite, Mamba-2, DeepSeek-V4",
         "transformers",
         "families-float",
         "decoding ratio",
     ),
     _Ratios(
-        "Embeddings, w8a8, with and without `skip_padding`",
+        "Sentence embeddings, w8a8, computing or skipping the padding",
         "ONNX Runtime",
         "embeddings",
         "to ONNX Runtime",
         {"runs as": "W8A8"},
     ),
-    _Ratios("A step of LoRA, w4a8", "float32", "lora", "speed over float32", {"form": "w4a8"}),
+    _Ratios(
+        "A step of LoRA, w4a8", "PEFT in float32", "lora", "speed over float32", {"form": "w4a8"}
+    ),
 )
 _OPS = (
     _Ratios("W8A8 products", "oneDNN", "w8a8-packed", "to oneDNN"),
-    _Ratios("4-bit and 8-bit groups", "ONNX Runtime", "low-bit", "to ONNX Runtime"),
+    _Ratios("Products with low-bit weights", "ONNX Runtime", "low-bit", "to ONNX Runtime"),
     _Ratios("Attention on a prompt", "PyTorch", "attention-prompt"),
     _Ratios(
         "DeepSeek-V4's attention block in float32",
@@ -136,7 +138,14 @@ def _scheme(scheme: str) -> list[str]:
 
 
 def _headline() -> str:
-    columns = "scheme", "beside", _DECODING, _PROMPT, "KL divergence from bfloat16", "llama.cpp's"
+    columns = (
+        "scheme",
+        "beside",
+        _DECODING,
+        _PROMPT,
+        "KL divergence from bfloat16",
+        "llama.cpp's KL",
+    )
     return _table(columns, map(_scheme, _PEER_FORMS))
 
 

@@ -2,7 +2,8 @@
 
 The old weights lie exactly on their codes, so a change of less than half a step would round back to
 them, and the adapter would vanish. Such a row keeps its scales, and each code moves with the
-probability change / step. That keeps the change on average, at an error of under one step.
+probability change / step. That keeps the change on average, at an error of under one step,
+but for what would leave the range of the codes, which is cut off.
 Without `keeps_small_changes`, each weight gets its nearest code.
 """
 
