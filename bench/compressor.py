@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 import opwright as opw
+from bench import cpu
 from bench.table import Table
 from bench.timing import Contenders, race
 
@@ -60,18 +61,22 @@ def _step(
 
 
 def _against_torch(*, with_backward: bool) -> Table:
-    title = f"bf16, {TOKENS:,} tokens, forward{' and backward' * with_backward}"
+    # Without bf16 instructions, PyTorch's bfloat16 products are slow, which would flatter us.
+    dtype, label = (
+        (torch.bfloat16, "bf16") if cpu.has("avx512_bf16") else (torch.float32, "float32")
+    )
+    title = f"{label}, {TOKENS:,} tokens, forward{' and backward' * with_backward}"
     place = "compressor-backward" if with_backward else "compressor-forward"
     table = Table(place, title, "scenario", "H", "Opwright ms", "eager ms", "compiled ms", "ratio")
     for (name, (width, ratio, coff)), hidden in itertools.product(SCENARIOS.items(), (4096, 7168)):
-        weights = [(torch.randn(coff * width, hidden) / hidden**0.5).bfloat16() for _ in range(2)]
+        weights = [(torch.randn(coff * width, hidden) / hidden**0.5).to(dtype) for _ in range(2)]
         leaves = [
-            torch.randn(1, TOKENS, hidden).bfloat16(),
+            torch.randn(1, TOKENS, hidden).to(dtype),
             *weights,
             torch.randn(ratio, coff * width),
         ]
         leaves = [leaf.requires_grad_(with_backward) for leaf in leaves]
-        grad = torch.randn(1, TOKENS // ratio, width).bfloat16() if with_backward else None
+        grad = torch.randn(1, TOKENS // ratio, width).to(dtype) if with_backward else None
         torch.compiler.reset()
         functions: dict[str, Callable[..., torch.Tensor]] = {
             "ours": _ours,

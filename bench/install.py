@@ -12,6 +12,7 @@ from pathlib import Path
 
 import rattler
 
+from bench import cpu
 from bench.cache import CACHE, kept
 
 
@@ -45,7 +46,7 @@ def onednn() -> Path:
 
 def zentorch() -> Path | None:
     """A Python that has it, beside the one release of PyTorch that it fits. None if that fails."""
-    if "AuthenticAMD" not in Path("/proc/cpuinfo").read_text():
+    if not cpu.has("AuthenticAMD"):
         return None
     packages = "pytorch 2.14.* cpu*", "numpy", "pip"
     python = from_conda_forge("zentorch", *packages) / "bin/python"

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-from bench import install
+from bench import cpu, install
 from bench.table import Table, send
 
 # oneDNN's name for each tier, and the CPU flag that it needs.
@@ -44,9 +43,8 @@ def compare() -> Iterator[Table]:
 
     title = "Packed weights and float32 out, beside oneDNN under the same cap"
     table = Table("w8a8-tiers", title, "cap", "m, n, k", "GOP/s", "ratio", "oneDNN's sums")
-    flags = Path("/proc/cpuinfo").read_text().split()
     for tier, (cap, flag) in _CAPS.items():
-        if flag in flags:
+        if cpu.has(flag):
             caps = {"OPWRIGHT_MAX_ISA": tier, "ONEDNN_MAX_CPU_ISA": cap}
             threads = str(torch.get_num_threads())
             table.add_from(sys.executable, __name__, OMP_NUM_THREADS=threads, **caps)

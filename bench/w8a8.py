@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 import opwright as opw
-from bench import ceilings, onednn, onnx_runtime
+from bench import ceilings, cpu, onednn, onnx_runtime
 from bench.int8_problem import ALL_SHAPES, Problem
 from bench.memory import copies
 from bench.table import Table
@@ -18,6 +18,18 @@ from bench.timing import Contenders, race
 
 _PLAIN_SHAPES = (1, 14336, 4096), (12, 768, 3072), (128, 3072, 768), (512, 3584, 3584)
 _PLAIN_SHAPES_ON_ONE_THREAD = (3, 1536, 8960), (333, 1000, 1111)
+
+
+# Without AVX-512 VNNI, oneDNN has no fast product with bf16 out, and PyTorch's `_int_mm` is a plain
+# loop, far slower than its float32 product. oneDNN and ONNX Runtime also saturate there, unless the
+# weights have only 7 bits.
+_HAS_VNNI = cpu.has("avx512_vnni")
+_OUT = "bfloat16" if _HAS_VNNI else "float32"
+
+
+def _draw(shape: tuple[int, int, int]) -> Problem:
+    p = Problem.draw(*shape, dtype=getattr(torch, _OUT))
+    return p if _HAS_VNNI else dataclasses.replace(p, b=p.b >> 1)
 
 
 @contextlib.contextmanager
@@ -31,7 +43,7 @@ def _threads(count: int) -> Iterator[None]:
 
 
 def _scaled(sums: torch.Tensor, a_scale: torch.Tensor, b_scale: torch.Tensor) -> torch.Tensor:
-    return (sums * b_scale * a_scale[:, None]).bfloat16()
+    return (sums * b_scale * a_scale[:, None]).to(torch.bfloat16 if _HAS_VNNI else torch.float32)
 
 
 def _compiled() -> Callable[..., torch.Tensor]:
@@ -41,18 +53,22 @@ def _compiled() -> Callable[..., torch.Tensor]:
 
 
 def _in_torch(p: Problem, compiled: Callable[..., torch.Tensor]) -> Contenders:
-    weights = itertools.cycle(copies(p.b, cold=p.is_cold))
+    a, b, product = (p.a, p.b, torch._int_mm) if _HAS_VNNI else (p.a.float(), p.b.float(), torch.mm)
+    weights = itertools.cycle(copies(b, cold=p.is_cold))
 
     def call(scale: Callable[..., torch.Tensor]) -> torch.Tensor:
-        return scale(torch._int_mm(p.a, next(weights)), p.a_scale, p.b_scale)
+        return scale(product(a, next(weights)), p.a_scale, p.b_scale)
 
     p.check("PyTorch", call(compiled))
     return {"eager": lambda: call(_scaled), "compiled": lambda: call(compiled)}
 
 
 def _add_packed(table: Table, p: Problem, threads: int) -> None:
-    ours = p.ours(opw.pack(p.b), p.out)
+    packed = opw.pack(p.b)
+    normal = dataclasses.replace(p, a=opw.quantize_per_token(torch.randn(p.a.shape))[0])
+    ours, on_normal = p.ours(packed, p.out), normal.ours(packed, p.out)
     p.check("Opwright", ours())
+    normal.check("Opwright", on_normal())
     of_onednn, of_torch = onednn.contenders(p), _in_torch(p, _compiled())
     for call in of_onednn.values():
         p.out.zero_()
@@ -60,28 +76,30 @@ def _add_packed(table: Table, p: Problem, threads: int) -> None:
         p.check("oneDNN", p.out)
     runtime, layers = onnx_runtime.of_int8(p)
     p.check("ONNX Runtime", runtime())
-    result = race({"ours": ours, "runtime": runtime, **of_onednn, **of_torch}, seconds=1.5)
-    line = f"quant_matmul {p.label} 0 1 b=packed out_dtype=bfloat16"
+    contenders = {"ours": ours, "normal": on_normal, "runtime": runtime, **of_onednn, **of_torch}
+    result = race(contenders, seconds=1.5)
+    line = f"quant_matmul {p.label} 0 1 b=packed out_dtype={_OUT}"
     table.add(
         *(p.label, str(threads), p.gops(result.seconds("ours"))),
         ceilings.share(ceilings.measure(line)[0]),
         result.speedup("ours", result.fastest(of_onednn)),
         result.speedup("ours", "runtime") / layers,
         result.speedup("ours", result.fastest(of_torch)),
+        result.speedup("normal", "ours"),
     )
 
 
 def _packed() -> Table:
     title = (
-        f"Packed weights, both scales and bf16 out, beside oneDNN {onednn.version()}, "
+        f"Packed weights, both scales and {_OUT} out, beside oneDNN {onednn.version()}, "
         f"ONNX Runtime {onnx_runtime.VERSION} and PyTorch {torch.__version__}"
     )
-    ratios = "to oneDNN", "to ONNX Runtime", "to PyTorch"
+    ratios = "to oneDNN", "to ONNX Runtime", "to PyTorch", "gain on normal A"
     table = Table("w8a8-packed", title, "m, n, k", "threads", "GOP/s", "ceiling", *ratios)
     for threads, shapes in (torch.get_num_threads(), ALL_SHAPES), (1, ALL_SHAPES[::3]):
         with _threads(threads):
             for shape in shapes:
-                _add_packed(table, Problem.draw(*shape), threads)
+                _add_packed(table, _draw(shape), threads)
     table.summarise(*ratios)
     return table
 
@@ -110,7 +128,7 @@ def _plain() -> Table:
     ):
         with _threads(threads):
             for shape in shapes:
-                _add_plain(table, Problem.draw(*shape), threads)
+                _add_plain(table, _draw(shape), threads)
     table.summarise("ratio")
     return table
 

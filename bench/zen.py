@@ -59,8 +59,11 @@ def _send_row(p: Problem) -> None:
 
 
 def compare() -> Iterator[Table]:
-    from bench import install
+    from bench import cpu, install
 
+    if not cpu.has("avx512_vnni"):
+        print("zentorch's int8 products need AVX-512 VNNI")
+        return
     python = install.zentorch()
     if not python:
         print("zentorch does not install on this machine")

@@ -1,0 +1,10 @@
+"""What this CPU can do, which decides the best form of a peer."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+
+def has(word: str) -> bool:
+    """A flag such as `avx512_vnni`, or a vendor."""
+    return word in Path("/proc/cpuinfo").read_text().split()
