@@ -79,6 +79,7 @@ _MODELS = (
 )
 _OPS = (
     _Ratios("W8A8 products", "oneDNN", "w8a8-packed", "to oneDNN"),
+    _Ratios("W8A8 products", "ONNX Runtime", "w8a8-packed", "to ONNX Runtime"),
     _Ratios("Products with low-bit weights", "ONNX Runtime", "low-bit", "to ONNX Runtime"),
     _Ratios("Attention on a prompt", "PyTorch", "attention-prompt"),
     _Ratios(
@@ -87,6 +88,7 @@ _OPS = (
         "deepseek-v4-block",
         where={"dtype": "f32"},
     ),
+    _Ratios("DeepSeek-V4's compressor, forward", "PyTorch", "compressor-forward"),
     _Ratios("Mamba-2 and Mamba-3 scans", "PyTorch", "scans"),
     _Ratios("The delta rule", "compiled transformers", "delta-rule", "ratio to compiled"),
     _Ratios("Experts in bfloat16", "PyTorch", "moe-bfloat16"),
