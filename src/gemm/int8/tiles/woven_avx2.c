@@ -6,9 +6,9 @@
  *
  *     a1 * w1 = -a1 * (255 - w1) + 255 * a1
  *
- * 255 - w1 costs an XOR, and the last term goes into the
- * compensation. The rows of a tile share their weights, and so their flips. If one row needs a flip
- * that would put another at risk, the group is *split* into two updates that cannot saturate:
+ * 255 - w1 costs an XOR, and the last term goes into the compensation. The rows of a tile share
+ * their weights, and so their flips. If one row needs a flip that would put another at risk, the
+ * group is *split* into two updates that cannot saturate:
  *
  *     (a0, a1, a2, a3) = (a0, 0, a2, 0) + (0, a1, 0, a3)
  *
@@ -26,8 +26,7 @@ enum { MR = OW_I8_AVX2_MR, TILE_VECTORS = 2 };
 #include "simd/shuffle.h"
 
 enum {
-    SPAN =
-        OW_I8_ROW_PADDING, /* k that are woven together; slices and scale blocks are whole ones */
+    SPAN = OW_I8_ROW_PADDING, /* k woven together; slices and scale blocks are whole spans */
     SPAN_GROUPS = SPAN / OW_I8_GROUP,
     GROUPS_PER_SPLIT = 4, /* at least, over a tile: with more splits, widening is as fast */
     EVEN_BYTES = 0x00ff00ff
@@ -124,8 +123,7 @@ OW_INLINE const update *updates_from(const void *woven, int64_t k) {
                             ((const span_offset *)woven)[(uint64_t)(k + SPAN - 1) / SPAN]);
 }
 
-/* Lane r is the compensation of row r: the opposite of what its updates make of weights that are 0.
- */
+/* Lane r is the compensation of row r: minus what its updates make of weights of 0. */
 static vi compensations(const void *woven, int64_t k, int64_t depth) {
     vi sums = {0};
     for (const update *at = updates_from(woven, k), *end = updates_from(woven, k + depth); at < end;
