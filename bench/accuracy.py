@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -45,11 +45,14 @@ class _WideProducts(TorchFunctionMode):
 
 
 @contextmanager
-def _a_scale_per_token() -> Iterator[None]:
-    with (
-        mock.patch.object(_quant_linear, "block_size_for", return_value=None),
-        mock.patch.object(_experts, "block_size_for", return_value=None),
-    ):
+def _a_scale_per_token(model: torch.nn.Module) -> Iterator[None]:
+    """A program has its blocks recorded, so hooks make the model run module by module."""
+    with ExitStack() as stack:
+        for home in _quant_linear, _experts:
+            stack.enter_context(mock.patch.object(home, "block_size_for", return_value=None))
+        for module in model.modules():
+            if isinstance(module, QuantLinear):
+                stack.enter_context(module.register_forward_pre_hook(lambda *_: None))
         yield
 
 
@@ -117,7 +120,7 @@ def _language_models() -> Table:
             for kind, rows in windows.items():
                 want, per_token = floats[dtype][kind], ""
                 if kind == "news":
-                    with _a_scale_per_token():
+                    with _a_scale_per_token(model):
                         per_token = f"{_divergence(want, predictions(model, rows)):.4f}"
                 noise = _divergence(floats[torch.float32][kind], floats[torch.bfloat16][kind])
                 labels = name.rpartition("/")[2], str(dtype).removeprefix("torch."), head, kind
@@ -187,7 +190,7 @@ def _other_models() -> Table:
         inputs = inputs_for(name, model)
         want = _outputs(model, inputs)
         hf.accelerate(model, "w8a8")
-        with _a_scale_per_token():
+        with _a_scale_per_token(model):
             per_token = _divergence(want, _outputs(model, inputs))
         table.add(name, f"{_divergence(want, _outputs(model, inputs)):.4f}", f"{per_token:.4f}")
     return table
