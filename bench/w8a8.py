@@ -25,10 +25,11 @@ _PLAIN_SHAPES_ON_ONE_THREAD = (3, 1536, 8960), (333, 1000, 1111)
 # weights have only 7 bits.
 _HAS_VNNI = cpu.has("avx512_vnni")
 _OUT = "bfloat16" if _HAS_VNNI else "float32"
+_OUT_DTYPE = getattr(torch, _OUT)
 
 
 def _draw(shape: tuple[int, int, int]) -> Problem:
-    p = Problem.draw(*shape, dtype=getattr(torch, _OUT))
+    p = Problem.draw(*shape, dtype=_OUT_DTYPE)
     return p if _HAS_VNNI else dataclasses.replace(p, b=p.b >> 1)
 
 
@@ -43,7 +44,7 @@ def _threads(count: int) -> Iterator[None]:
 
 
 def _scaled(sums: torch.Tensor, a_scale: torch.Tensor, b_scale: torch.Tensor) -> torch.Tensor:
-    return (sums * b_scale * a_scale[:, None]).to(torch.bfloat16 if _HAS_VNNI else torch.float32)
+    return (sums * b_scale * a_scale[:, None]).to(_OUT_DTYPE)
 
 
 def _compiled() -> Callable[..., torch.Tensor]:
