@@ -61,7 +61,7 @@ _MODELS = (
         where={"work": "decoding in bf16", "beside": "bf16"},
     ),
     _Ratios(
-        "Decoding in float32: Granite, Mamba-2, DeepSeek-V4",
+        "Decoding in float32: Granite; Mamba-2 and DeepSeek-V4 (random weights)",
         "transformers",
         "families-float",
         "decoding ratio",
