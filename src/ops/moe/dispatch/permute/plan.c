@@ -55,8 +55,17 @@ enum {
     PREFETCH_BYTES = 2048, /* at the start of a row; the hardware prefetches the rest */
 };
 
-static float weight_of(const row_job *job, int64_t route) {
-    return job->weights ? ow_element_f32(job->weights, route) : 1;
+/* Choice j of token t, in a tensor [T, k]. A flat index would cost a division. */
+static char *choice_in(const ow_view *view, int64_t t, int64_t j) {
+    return view->data + t * view->stride[0] + j * view->stride[1];
+}
+
+static int64_t row_of(const row_job *job, int64_t t, int64_t j) {
+    return ow_load_index(choice_in(job->row_of_route, t, j), job->row_of_route->dtype);
+}
+
+static float weight_of(const row_job *job, int64_t t, int64_t j) {
+    return job->weights ? ow_load_f32(choice_in(job->weights, t, j), job->weights->dtype) : 1;
 }
 
 static void copy_token(const row_job *job, int64_t row) {
@@ -70,11 +79,10 @@ static void copy_token(const row_job *job, int64_t row) {
                     ow_dtype_size(to.dtype));
 }
 
-/* The address to prefetch for a route, which may be skipped or past the last. Rows are gathered in
- * no order, so the hardware prefetcher would miss the start of each. */
-static uintptr_t row_ahead(const row_job *job, const ow_view *rows, int64_t route) {
-    const int64_t row =
-        ow_view_index(job->row_of_route, ow_min(route, job->row_of_route->numel - 1));
+/* The address to prefetch for a route, which may be skipped or past the last token. Rows are
+ * gathered in no order, so the hardware prefetcher would miss the start of each. */
+static uintptr_t row_ahead(const row_job *job, const ow_view *rows, int64_t t, int64_t j) {
+    const int64_t row = row_of(job, ow_min(t, job->row_of_route->shape[0] - 1), j);
     return (uintptr_t)ow_view_row(rows, ow_max(row, 0));
 }
 
@@ -97,18 +105,19 @@ static void begin_sum(row_sum *sum, const row_job *job, int64_t column) {
     sum->start = NULL;
 }
 
-/* The hardware keeps up with several streams that are a page long, and prefetches only slow it. */
+/* TERMS streams that are a page long keep memory busy, and prefetches only slow them. Fewer do not:
+ * without prefetches, Zen 5 takes nearly twice as long for two. */
 static void store_sum(const row_sum *sum, const row_job *job, ow_span to) {
     enum { PAGE_BYTES = 4096 };
     const int64_t stride = job->from->stride[1];
     const uintptr_t *next =
-        sum->count > 1 && sum->columns * stride >= PAGE_BYTES ? NULL : sum->next;
+        sum->count == TERMS && sum->columns * stride >= PAGE_BYTES ? NULL : sum->next;
     const ow_terms terms = {sum->count, job->from->dtype, stride, sum->data, sum->factor, next};
     job->plan.convert->sum(&to, sum->start, &terms, sum->columns);
 }
 
 /* `next` is a row to prefetch. */
-static void add_term(row_sum *sum, const row_job *job, int64_t row, int64_t route, uintptr_t next) {
+static void add_term(row_sum *sum, const row_job *job, int64_t row, float weight, uintptr_t next) {
     if (sum->count == TERMS) {
         store_sum(sum, job, ow_f32_span(sum->earlier));
         sum->start = sum->earlier;
@@ -117,17 +126,18 @@ static void add_term(row_sum *sum, const row_job *job, int64_t row, int64_t rout
     const int64_t offset = sum->column * job->from->stride[1];
     sum->data[sum->count] = ow_view_row(job->from, row) + offset;
     sum->next[sum->count] = next + (uintptr_t)offset;
-    sum->factor[sum->count++] = weight_of(job, route);
+    sum->factor[sum->count++] = weight;
 }
 
 static void sum_rows_of_token(const row_job *job, int64_t t) {
+    const int64_t later = t + ow_ceil_div(TERMS, ow_max(job->k, 1)); /* about TERMS rows on */
     for (int64_t column = 0; column < job->plan.width; column += SPAN) {
         row_sum sum;
         begin_sum(&sum, job, column);
-        for (int64_t route = t * job->k; route < (t + 1) * job->k; route++) {
-            const int64_t row = ow_view_index(job->row_of_route, route);
+        for (int64_t j = 0; j < job->k; j++) {
+            const int64_t row = row_of(job, t, j);
             if (row >= 0)
-                add_term(&sum, job, row, route, row_ahead(job, job->from, route + job->k));
+                add_term(&sum, job, row, weight_of(job, t, j), row_ahead(job, job->from, later, j));
         }
         store_sum(&sum, job, ow_span_from(ow_span_of(job->to, t), column));
     }
@@ -139,24 +149,27 @@ static void sum_tokens_of_row(const row_job *job, int64_t row) {
     for (int64_t column = 0; column < job->plan.width; column += SPAN) {
         row_sum sum;
         begin_sum(&sum, job, column);
-        for (int64_t i = job->sorted.offsets[row]; i < job->sorted.offsets[row + 1]; i++)
-            add_term(&sum, job, routes[i] / job->k, routes[i],
+        for (int64_t i = job->sorted.offsets[row]; i < job->sorted.offsets[row + 1]; i++) {
+            const int64_t t = routes[i] / job->k, j = routes[i] % job->k;
+            add_term(&sum, job, t, weight_of(job, t, j),
                      (uintptr_t)ow_view_row(job->from, routes[ow_min(i + 1, last)] / job->k));
+        }
         store_sum(&sum, job, ow_span_from(ow_span_of(job->to, row), column));
     }
 }
 
 static void dot_rows_of_token(const row_job *job, int64_t t) {
-    for (int64_t route = t * job->k; route < (t + 1) * job->k; route++) {
-        const int64_t row = ow_view_index(job->row_of_route, route);
+    for (int64_t j = 0; j < job->k; j++) {
+        const int64_t row = row_of(job, t, j);
+        const bool is_last = j + 1 == job->k;
         ow_prefetch_span(
-            row_ahead(job, job->other, route + 1),
+            row_ahead(job, job->other, t + is_last, is_last ? 0 : j + 1),
             ow_min(job->plan.width * ow_dtype_size(job->other->dtype), PREFETCH_BYTES));
         const float dot = row >= 0 && job->plan.width
                               ? ow_dot(job->plan.convert, ow_span_of(job->from, t),
                                        ow_span_of(job->other, row), job->plan.width)
                               : 0;
-        ow_store_f32(ow_view_element(job->to, route), job->to->dtype, dot);
+        ow_store_f32(choice_in(job->to, t, j), job->to->dtype, dot);
     }
 }
 
