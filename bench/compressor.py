@@ -61,10 +61,7 @@ def _step(
 
 
 def _against_torch(*, with_backward: bool) -> Table:
-    # Without bf16 instructions, PyTorch's bfloat16 products are slow, which would flatter us.
-    dtype, label = (
-        (torch.bfloat16, "bf16") if cpu.has("avx512_bf16") else (torch.float32, "float32")
-    )
+    dtype, label = (torch.bfloat16, "bf16") if cpu.has_bf16() else (torch.float32, "float32")
     title = f"{label}, {TOKENS:,} tokens, forward{' and backward' * with_backward}"
     place = "compressor-backward" if with_backward else "compressor-forward"
     table = Table(place, title, "scenario", "H", "Opwright ms", "eager ms", "compiled ms", "ratio")

@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import opwright as opw
-from bench import ceilings, generating
+from bench import ceilings, cpu, generating
 from bench.llama_cpp.peer import Context
 from bench.models.subject import HAVE_4_BIT_TARGETS, PEER_FORMS, Subject
 from bench.onnx_genai.peer import Model
@@ -208,10 +207,7 @@ class Speeds:
                 both = stack.enter_context(peers) | stack.enter_context(others)
                 timers |= _around(scheme, ours, both)
             if PLAIN in self._part.rows:
-                # Without bf16 instructions, PyTorch's float32 products are many times as fast.
-                plain = self._subject.plain(
-                    torch.bfloat16 if "bf16" in opw.isa() else torch.float32
-                )
+                plain = self._subject.plain(torch.bfloat16 if cpu.has_bf16() else torch.float32)
                 generating.prompt_seconds(plain, ids[:, :SHORT])
                 timers[PLAIN] = partial(generating.prompt_seconds, plain, ids)
             rounds = self._part.rounds or PROMPT_ROUNDS
