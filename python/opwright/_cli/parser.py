@@ -32,6 +32,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._operands: list[argparse.Action] = []
+        self.hint_for_stray_words = ""
 
     def teach(self, about: str, examples: str) -> None:
         self.formatter_class = argparse.RawDescriptionHelpFormatter
@@ -57,8 +58,8 @@ class Parser(argparse.ArgumentParser):
         options, rest = super().parse_known_args(args, namespace)
         # Files and words may also follow options.
         listed = getattr(options, "files", getattr(options, "words", None))
-        if rest and hasattr(options, "prompt") and not rest[0].startswith("-"):
-            self.error(f"unrecognized arguments: {' '.join(rest)}; a prompt goes after --prompt")
+        if rest and self.hint_for_stray_words and not rest[0].startswith("-"):
+            self.error(f"unrecognized arguments: {' '.join(rest)}; {self.hint_for_stray_words}")
         if rest and (listed is None or any(word.startswith("-") for word in rest)):
             self.error(f"unrecognized arguments: {' '.join(rest)}")
         if listed is not None:
