@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import fnmatch
 import re
 from collections import Counter
@@ -40,6 +41,16 @@ def _matches(entry: str, name: str, module: torch.nn.Module) -> bool:
     return entry in names or any(fnmatch.fnmatchcase(name, glob) for glob in (entry, f"*.{entry}"))
 
 
+def _similar_to(entry: str, named: list[tuple[str, torch.nn.Module]]) -> str:
+    """A hint for a misspelt entry, which may be a module's class, its name or any end of that."""
+    entries = {type(module).__name__ for _, module in named}
+    entries |= {
+        name.split(".", dots)[-1] for name, _ in named for dots in range(name.count(".") + 1)
+    }
+    similar = difflib.get_close_matches(entry[:200], entries, 1)
+    return f"; perhaps {similar[0]!r}" if similar else ""
+
+
 def _skipped(model: torch.nn.Module, skip: str | Iterable[str]) -> set[torch.nn.Module]:
     """A module that has several names is skipped by any of them."""
     named = list(model.named_modules(remove_duplicate=False))
@@ -52,7 +63,8 @@ def _skipped(model: torch.nn.Module, skip: str | Iterable[str]) -> set[torch.nn.
         except re.error as error:
             raise ValueError(f"accelerate: `skip` has a bad pattern, {entry!r}: {error}") from None
         if not matching:
-            raise ValueError(f"accelerate: `skip` has {entry!r}, which matches no module")
+            hint = _similar_to(entry, named)
+            raise ValueError(f"accelerate: `skip` has {entry!r}, which matches no module{hint}")
         skipped.update(*(module.modules() for module in matching))
     return skipped
 
