@@ -1,5 +1,5 @@
 /* Telling cheaply that nothing has changed. A decoder asks at every token, when its weights have
- * pushed all these objects out of the caches, so each one is prefetched. */
+ * pushed all these objects out of the caches, so each one is prefetched, and then its contents. */
 #include "native.h"
 
 uint64_t fingerprint_of_layout(const opw_tensor *tensor) {
@@ -29,8 +29,21 @@ static uint64_t fingerprint_of_dict(PyObject *dict) {
     return hash;
 }
 
+/* A dict points to its entries, and a tensor to its sizes, from one of the first words after its
+ * header. Which one is private to them, but a prefetch of any other word does no harm. */
+static void prefetch_contents(PyObject *object) {
+    enum { DICT_WORDS = 4, TENSOR_WORDS = 2, LOWEST_ADDRESS = 1 << 24 };
+    const uintptr_t *words = (const uintptr_t *)(object + 1);
+    const int count = PyDict_Check(object)      ? DICT_WORDS
+                      : is_torch_tensor(object) ? TENSOR_WORDS
+                                                : 0;
+    for (int i = 0; i < count; i++)
+        if (words[i] >= LOWEST_ADDRESS) /* and so not a count, or NULL */
+            ow_prefetch_span(words[i], 6 * OW_CACHE_LINE);
+}
+
 PyObject *native_fingerprint(PyObject *module, PyObject *objects) {
-    enum { LEAD = 12 };
+    enum { LEAD = 16 };
     (void)module;
     const Py_ssize_t count = PyTuple_Size(objects);
     if (count < 0)
@@ -40,6 +53,7 @@ PyObject *native_fingerprint(PyObject *module, PyObject *objects) {
         PyObject *object = PyTuple_GetItem(objects, i);
         ow_prefetch_span((uintptr_t)PyTuple_GetItem(objects, ow_min(i + LEAD, count - 1)),
                          2 * OW_CACHE_LINE);
+        prefetch_contents(PyTuple_GetItem(objects, ow_min(i + LEAD / 2, count - 1)));
         hash = mix(hash, (uintptr_t)Py_TYPE(object));
         if (PyDict_Check(object))
             hash = mix(hash, fingerprint_of_dict(object));
