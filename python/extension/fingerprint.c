@@ -30,16 +30,18 @@ static uint64_t fingerprint_of_dict(PyObject *dict) {
 }
 
 /* A dict points to its entries, and a tensor to its sizes, from one of the first words after its
- * header. Which one is private to them, but a prefetch of any other word does no harm. */
+ * header. Which one is private to them, but a prefetch of any other word does no harm. A dict has
+ * exactly DICT_WORDS there, and a tensor more than TENSOR_WORDS. */
 static void prefetch_contents(PyObject *object) {
     enum { DICT_WORDS = 4, TENSOR_WORDS = 2, LOWEST_ADDRESS = 1 << 24 };
+    enum { CONTENT_BYTES = 6 * OW_CACHE_LINE }; /* about the entries of a module's __dict__ */
     const uintptr_t *words = (const uintptr_t *)(object + 1);
     const int count = PyDict_Check(object)      ? DICT_WORDS
                       : is_torch_tensor(object) ? TENSOR_WORDS
                                                 : 0;
     for (int i = 0; i < count; i++)
-        if (words[i] >= LOWEST_ADDRESS) /* and so not a count, or NULL */
-            ow_prefetch_span(words[i], 6 * OW_CACHE_LINE);
+        if (words[i] >= LOWEST_ADDRESS) /* neither a count nor NULL */
+            ow_prefetch_span(words[i], CONTENT_BYTES);
 }
 
 PyObject *native_fingerprint(PyObject *module, PyObject *objects) {

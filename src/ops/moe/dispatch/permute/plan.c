@@ -105,8 +105,8 @@ static void begin_sum(row_sum *sum, const row_job *job, int64_t column) {
     sum->start = NULL;
 }
 
-/* TERMS streams that are a page long keep memory busy, and prefetches only slow them. Fewer do not:
- * without prefetches, Zen 5 takes nearly twice as long for two. */
+/* TERMS streams that are a page long keep memory busy, and prefetches only slow them. Fewer streams
+ * need the prefetches: without them, Zen 5 takes 1.6 times as long to read two from memory. */
 static void store_sum(const row_sum *sum, const row_job *job, ow_span to) {
     enum { PAGE_BYTES = 4096 };
     const int64_t stride = job->from->stride[1];
@@ -130,7 +130,7 @@ static void add_term(row_sum *sum, const row_job *job, int64_t row, float weight
 }
 
 static void sum_rows_of_token(const row_job *job, int64_t t) {
-    const int64_t later = t + ow_ceil_div(TERMS, ow_max(job->k, 1)); /* about TERMS rows on */
+    const int64_t later = t + ow_ceil_div(TERMS, ow_max(job->k, 1)); /* TERMS routes on, or more */
     for (int64_t column = 0; column < job->plan.width; column += SPAN) {
         row_sum sum;
         begin_sum(&sum, job, column);
