@@ -73,8 +73,15 @@ _MODELS = (
         "to ONNX Runtime",
         {"runs as": "W8A8"},
     ),
-    _Ratios(
-        "A step of LoRA, w4a8", "PEFT in float32", "lora", "speed over float32", {"form": "w4a8"}
+    *(
+        _Ratios(
+            "A step of LoRA, w4a8",
+            f"PEFT in {dtype}",
+            "lora",
+            f"speed over {dtype}",
+            {"form": "w4a8"},
+        )
+        for dtype in ("bfloat16", "float32")
     ),
 )
 _OPS = (
