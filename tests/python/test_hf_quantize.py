@@ -377,6 +377,8 @@ def test_a_partly_quantized_model_is_saved_as_such(monkeypatch, tmp_path):
         ({"quantize": None, "skip": ["lm_head"]}, ValueError, "need quantize"),
         ({"skip": ["lm_haed"]}, ValueError, "which matches no module; perhaps 'lm_head'"),
         ({"skip": ["self_attn.qproj"]}, ValueError, "perhaps 'self_attn.q_proj'"),
+        ({"skip": ["model.layer.*.mlp"]}, ValueError, r"perhaps 'model.layers.\*.mlp'"),
+        ({"skip": ["re:lm_haed"]}, ValueError, "which matches no module$"),
         ({"skip": ["zzz"]}, ValueError, "'zzz', which matches no module$"),
         ({"quantize": None, "quantize_head": True}, ValueError, "need quantize"),
         ({"quantize_head": "no"}, TypeError, "True, False or None"),

@@ -14,7 +14,7 @@ import torch
 from opwright._torch import private as torch_private
 from opwright.hf import _private as transformers_private
 from opwright.hf._progress import shown
-from opwright.hf._summary import Summary
+from opwright.hf._summary import Summary, with_stars
 from opwright.hf.layers import _experts
 from opwright.hf.layers._compressor import Compressor
 from opwright.hf.layers._linear import LINEAR, is_plain
@@ -42,11 +42,16 @@ def _matches(entry: str, name: str, module: torch.nn.Module) -> bool:
 
 
 def _similar_to(entry: str, named: list[tuple[str, torch.nn.Module]]) -> str:
-    """A hint for a misspelt entry, which may be a module's class, its name or any end of that."""
+    """A hint for a misspelt entry, which may be a module's class, its name or any end of that.
+    A glob gets a glob, or following the hint would skip one layer instead of all."""
+    if entry.startswith("re:") or any(sign in entry for sign in "?["):
+        return ""
     entries = {type(module).__name__ for _, module in named}
     entries |= {
         name.split(".", dots)[-1] for name, _ in named for dots in range(name.count(".") + 1)
     }
+    if "*" in entry:
+        entries = {glob for glob in map(with_stars, entries) if "*" in glob}
     similar = difflib.get_close_matches(entry[:200], entries, 1)
     return f"; perhaps {similar[0]!r}" if similar else ""
 
