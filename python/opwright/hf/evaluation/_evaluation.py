@@ -104,10 +104,10 @@ def _advice(result: Evaluation) -> list[str]:
     gain = (
         f"cosine {result.cosine_with_skip:.5f}" if is_encoder else f"KL {result.kl_with_skip:.3g}"
     )
-    lines = [
-        f"For {gain} at {size_in_words(result.bytes_with_skip)}, keep these layers float:",
+    size = size_in_words(result.bytes_with_skip)
+    if result.bytes and result.bytes_with_skip < result.bytes:
+        size += " (smaller, as a float head shares its weights with the embeddings)"
+    return [  # the option comes last, where people and scripts copy it from
+        f"For {gain} at {size}, keep these layers float:",
         f"  --skip {shlex.quote(','.join(result.skip))}",
     ]
-    if result.bytes and result.bytes_with_skip < result.bytes:
-        lines.append("That is smaller, as a float head shares its weights with the embeddings.")
-    return lines
