@@ -55,17 +55,8 @@ enum {
     PREFETCH_BYTES = 2048, /* at the start of a row; the hardware prefetches the rest */
 };
 
-/* Choice j of token t, in a tensor [T, k]. A flat index would cost a division. */
-static char *choice_in(const ow_view *view, int64_t t, int64_t j) {
-    return view->data + t * view->stride[0] + j * view->stride[1];
-}
-
-static int64_t row_of(const row_job *job, int64_t t, int64_t j) {
-    return ow_load_index(choice_in(job->row_of_route, t, j), job->row_of_route->dtype);
-}
-
 static float weight_of(const row_job *job, int64_t t, int64_t j) {
-    return job->weights ? ow_load_f32(choice_in(job->weights, t, j), job->weights->dtype) : 1;
+    return job->weights ? ow_load_f32(ow_route_at(job->weights, t, j), job->weights->dtype) : 1;
 }
 
 static void copy_token(const row_job *job, int64_t row) {
@@ -82,7 +73,8 @@ static void copy_token(const row_job *job, int64_t row) {
 /* The address to prefetch for a route, which may be skipped or past the last token. Rows are
  * gathered in no order, so the hardware prefetcher would miss the start of each. */
 static uintptr_t row_ahead(const row_job *job, const ow_view *rows, int64_t t, int64_t j) {
-    const int64_t row = row_of(job, ow_min(t, job->row_of_route->shape[0] - 1), j);
+    const int64_t row =
+        ow_route_id(job->row_of_route, ow_min(t, job->row_of_route->shape[0] - 1), j);
     return (uintptr_t)ow_view_row(rows, ow_max(row, 0));
 }
 
@@ -135,7 +127,7 @@ static void sum_rows_of_token(const row_job *job, int64_t t) {
         row_sum sum;
         begin_sum(&sum, job, column);
         for (int64_t j = 0; j < job->k; j++) {
-            const int64_t row = row_of(job, t, j);
+            const int64_t row = ow_route_id(job->row_of_route, t, j);
             if (row >= 0)
                 add_term(&sum, job, row, weight_of(job, t, j), row_ahead(job, job->from, later, j));
         }
@@ -160,7 +152,7 @@ static void sum_tokens_of_row(const row_job *job, int64_t row) {
 
 static void dot_rows_of_token(const row_job *job, int64_t t) {
     for (int64_t j = 0; j < job->k; j++) {
-        const int64_t row = row_of(job, t, j);
+        const int64_t row = ow_route_id(job->row_of_route, t, j);
         const bool is_last = j + 1 == job->k;
         ow_prefetch_span(
             row_ahead(job, job->other, t + is_last, is_last ? 0 : j + 1),
@@ -169,7 +161,7 @@ static void dot_rows_of_token(const row_job *job, int64_t t) {
                               ? ow_dot(job->plan.convert, ow_span_of(job->from, t),
                                        ow_span_of(job->other, row), job->plan.width)
                               : 0;
-        ow_store_f32(choice_in(job->to, t, j), job->to->dtype, dot);
+        ow_store_f32(ow_route_at(job->to, t, j), job->to->dtype, dot);
     }
 }
 
