@@ -375,7 +375,11 @@ def test_a_partly_quantized_model_is_saved_as_such(monkeypatch, tmp_path):
     [
         ({"quantize": "w4a16"}, ValueError, 'must be None or "w8a8"'),
         ({"quantize": None, "skip": ["lm_head"]}, ValueError, "need quantize"),
-        ({"skip": ["lm_haed"]}, ValueError, "which matches no module; perhaps 'lm_head'"),
+        (
+            {"skip": ["lm_haed"]},
+            ValueError,
+            "'lm_haed', which matches no module; perhaps 'lm_head'",
+        ),
         ({"skip": ["self_attn.qproj"]}, ValueError, "perhaps 'self_attn.q_proj'"),
         ({"skip": ["model.layer.*.mlp"]}, ValueError, r"perhaps 'model.layers.\*.mlp'"),
         ({"skip": ["re:lm_haed"]}, ValueError, "which matches no module$"),
