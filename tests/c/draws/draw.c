@@ -128,10 +128,11 @@ static bool is_packed(const ow_param *param) {
            (ow_param_is(param, OPW_PARAM_OUTPUT) && strcmp(param->info.name, "packed") == 0);
 }
 
-/* qemu lets flush-to-zero act on vcvtps2ph, as no CPU does. Only the Mamba ops set that mode. */
+/* qemu lets flush-to-zero act on vcvtps2ph, as no CPU does. There, an op that sets that mode would
+ * lose its float16 results below 2^-14, so it gets bfloat16 instead. */
 static void spare_the_emulator(problem *drawn) {
     const ow_op *op = drawn->args.op;
-    if (!getenv("OPWRIGHT_TEST_QEMU_F16C") || strcmp(op->info.family, "mamba") != 0)
+    if (!getenv("OPWRIGHT_TEST_QEMU_F16C") || op->flushes == OW_FLUSHES_NONE)
         return;
     for (int i = 0; i < ow_param_count(op); i++) {
         const bool is_tensor = i < ow_tensor_count(op);
