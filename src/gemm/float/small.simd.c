@@ -6,8 +6,6 @@
 #define multiply_add vf_accumulate
 #include "gemm/float/tiles/rank1.h"
 
-enum { WORDS_PER_ISSUE = OW_SMALL_MACS_PER_ISSUE / (MR * NR) };
-
 /* Tiles of one height, below each other: the rows [row, end) of one panel. */
 typedef struct tile_column {
     const ow_small_product *product;
@@ -40,10 +38,11 @@ OW_INLINE void multiply_tile(tile_shape shape, const tile_column *tiles, int64_t
         for (int i = 0; i < shape.rows * shape.vectors; i++)
             acc[i / shape.vectors][i % shape.vectors] *= p->factors[row + i / shape.vectors];
     }
-    for (; first < end; first += WORDS_PER_ISSUE) {
+    const int words_per_issue = OW_SMALL_MACS_PER_ISSUE / (MR * shape.vectors * VF_LANES);
+    for (; first < end; first += words_per_issue) {
         ow_prefetch_queue_issue(tiles->queue);
         rank1_updates(acc, shape.rows, shape.vectors, &cursor,
-                      ow_min(end - first, WORDS_PER_ISSUE));
+                      ow_min(end - first, words_per_issue));
     }
     store_accumulators(acc, shape.rows, shape.vectors, p->sums.data + corner, p->sums.stride);
 }
