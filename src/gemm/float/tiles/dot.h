@@ -78,6 +78,8 @@ OW_INLINE void dot_columns_in_turn(dot_tile *tile, const ow_float_dots *dots) {
             for (int64_t offset = 0; offset < span; offset += VECTOR_DEPTH)
                 dot_vector(tile, &dots->gemv, c, c + 1, k + offset, VECTOR_DEPTH);
         }
+        for (int64_t line = 0; line * OW_CACHE_LINE < (depth - k) * size; line++)
+            ow_prefetch(address + (uintptr_t)(k * size + line * dots->gap));
         for (; k < depth; k += VECTOR_DEPTH)
             dot_vector(tile, &dots->gemv, c, c + 1, k, depth - k);
     }
