@@ -54,7 +54,8 @@ typedef struct ow_float_gemv {
 
 /* For each cache line that `dot` reads of column c, it prefetches the one at address + c * gap, and
  * then adds `advance` to the address. `dot_one_stream` prefetches as far ahead of what it reads as
- * `address` is of its first column: for every four lines, four addresses `gap` apart. */
+ * `address` is of its first column: one address for each line. In each group of four lines, the
+ * addresses are `gap` apart. */
 typedef struct ow_float_dots {
     ow_float_gemv gemv;
     int64_t sums_spacing; /* from column to column, in floats */

@@ -255,8 +255,8 @@ static inline void load_chunk(const ow_delta_task *task) {
 /* ---- Prefetching. A head's rows are short and far apart, so the hardware does not. ---- */
 
 /* For a chunk with so many products of its tokens and the state. Each tile issues at least once.
- * With vectors under 16 lanes, a tile whose depth is the tokens is so small that this doubles the
- * chunk's issues. */
+ * With vectors under 16 lanes, a tile whose depth is the tokens is so small that a chunk issues up
+ * to twice as often. */
 static inline void start_queue(const ow_delta_task *task, ow_prefetch_queue *queue, int products) {
     const int64_t macs = products * task->tokens * task->op->K * task->columns;
     ow_prefetch_queue_init(queue, (VF_LANES < 16 ? 2 : 1) * macs / OW_SMALL_MACS_PER_ISSUE);

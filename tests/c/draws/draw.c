@@ -128,8 +128,8 @@ static bool is_packed(const ow_param *param) {
            (ow_param_is(param, OPW_PARAM_OUTPUT) && strcmp(param->info.name, "packed") == 0);
 }
 
-/* qemu lets flush-to-zero act on vcvtps2ph, as no CPU does. There, an op that sets that mode would
- * lose its float16 results below 2^-14, so it gets bfloat16 instead. */
+/* qemu lets flush-to-zero act on vcvtps2ph, as no CPU does. Under qemu, an op that sets that mode
+ * would lose its float16 results below 2^-14, so it gets bfloat16 instead. */
 static void spare_the_emulator(problem *drawn) {
     const ow_op *op = drawn->args.op;
     if (!getenv("OPWRIGHT_TEST_QEMU_F16C") || op->flushes == OW_FLUSHES_NONE)
