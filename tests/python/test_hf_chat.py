@@ -214,6 +214,9 @@ def test_a_model_that_cannot_answer_is_named(tmp_path, monkeypatch):
     assert "no such folder" in line(tmp_path / "absent")
     monkeypatch.setattr("opwright.hf.checkpoint._files.cached_file_or_none", lambda *_: None)
     assert "no such folder, and no model" in line("mistyped/name")
+    for is_offline, where in (False, "on the hub"), (True, "in the cache (offline mode is on)"):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", is_offline)
+        assert line("mistyped/name").rstrip().endswith(where)
 
 
 def test_a_closed_pipe_ends_it_quietly(folder, monkeypatch, capsys, tmp_path):

@@ -22,7 +22,7 @@ examples:
 def add_options(parser: Parser) -> None:
     parser.teach(_ABOUT, _EXAMPLES)
     parser.usage = "%(prog)s MODEL --prompt TEXT [--max-new-tokens N] [--quantize SCHEME] [options]"
-    parser.hint_for_stray_words = "a prompt goes after --prompt"
+    parser.hint_for_stray_words = "a prompt goes after --prompt, in quotes"
     add = parser.add_argument
     add("-p", "--prompt", metavar="TEXT", help="without it, or as -, it is read from stdin")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import re
 from typing import Any, NamedTuple, NoReturn
 
@@ -58,15 +59,20 @@ class Parser(argparse.ArgumentParser):
         options, rest = super().parse_known_args(args, namespace)
         # Files and words may also follow options.
         listed = getattr(options, "files", getattr(options, "words", None))
-        if rest and self.hint_for_stray_words and not rest[0].startswith("-"):
-            self.error(f"unrecognized arguments: {' '.join(rest)}; {self.hint_for_stray_words}")
         if rest and (listed is None or any(word.startswith("-") for word in rest)):
-            self.error(f"unrecognized arguments: {' '.join(rest)}")
+            self.error(f"unrecognized arguments: {' '.join(rest)}{self._hint_for(rest[0])}")
         if listed is not None:
             listed += rest
         if self._operands:
             self._sort_words(options, vars(options).pop("_words", []))
         return options, []
+
+    def _hint_for(self, word: str) -> str:
+        if not word.startswith("-"):
+            return self.hint_for_stray_words and f"; {self.hint_for_stray_words}"
+        flag = word.partition("=")[0][:80]
+        similar = difflib.get_close_matches(flag, self._option_string_actions, 1, 0.75)
+        return f"; perhaps {similar[0]}" if similar else ""
 
     def _with_dashes(self, word: str) -> str:
         """Those who know the keyword of Python type `--max_new_tokens`."""

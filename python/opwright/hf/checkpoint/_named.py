@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import is_offline_mode
 
 from opwright.hf.checkpoint import _schemes
 from opwright.hf.checkpoint._contents import Contents
@@ -38,7 +39,8 @@ class Named:
         files.check_is_no_adapter()
         check_is_at_top(files)
         if not revision and not os.path.isdir(name) and not files.find(CONFIG):
-            raise ValueError(f"{name}: no such folder, and no model with a {CONFIG} on the hub")
+            where = "in the cache (offline mode is on)" if is_offline_mode() else "on the hub"
+            raise ValueError(f"{name}: no such folder, and no model with a {CONFIG} {where}")
         described = _schemes.found_in(read_json(files.need(CONFIG)))
         self.is_quantized = bool(described or any(map(files.find, SETTINGS_FILES)))
         if not self.is_quantized and files.find(ADAPTER_CONFIG):
